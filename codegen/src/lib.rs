@@ -1,0 +1,90 @@
+//! Generates tonic code from protos without protoc.
+//!
+//! This crate takes the name of `tonic-prost-build` through `[patch]`, so that etcd-client's build
+//! script uses it too. It offers only the calls that etcd-client and `leasehand-proto` make.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use prost::Message;
+use tonic_build::{CodeGenBuilder, manual};
+
+/// Starts with clients and servers both generated.
+pub fn configure() -> Builder {
+    Builder { server: true, descriptors: None, config: prost_build::Config::new() }
+}
+
+/// What to generate.
+pub struct Builder {
+    server: bool,
+    descriptors: Option<PathBuf>,
+    config: prost_build::Config,
+}
+
+impl Builder {
+    /// Whether to generate server traits.
+    pub fn build_server(mut self, server: bool) -> Self {
+        self.server = server;
+        self
+    }
+
+    /// Also writes the encoded descriptors, for reflection.
+    pub fn file_descriptor_set_path(mut self, path: impl AsRef<Path>) -> Self {
+        self.descriptors = Some(path.as_ref().to_owned());
+        self
+    }
+
+    /// Uses `Bytes` for the `bytes` fields under a proto path.
+    pub fn bytes(mut self, path: &str) -> Self {
+        self.config.bytes([path]);
+        self
+    }
+
+    /// Uses `BTreeMap` for the maps under a proto path, which makes their encoding repeatable.
+    pub fn btree_map(mut self, path: &str) -> Self {
+        self.config.btree_map([path]);
+        self
+    }
+
+    /// Parses the protos and writes Rust to `OUT_DIR`.
+    pub fn compile_protos<P: AsRef<Path>>(mut self, protos: &[P], includes: &[P]) -> io::Result<()> {
+        let files = protox::compile(protos, includes).map_err(|e| io::Error::other(format!("{e:?}")))?;
+        if let Some(path) = &self.descriptors {
+            std::fs::write(path, files.encode_to_vec())?;
+        }
+        self.config.service_generator(Box::new(Services { server: self.server }));
+        self.config.compile_fds(files)
+    }
+}
+
+struct Services {
+    server: bool,
+}
+
+impl prost_build::ServiceGenerator for Services {
+    fn generate(&mut self, service: prost_build::Service, out: &mut String) {
+        let described = manual::Service::builder().name(&service.proto_name).package(&service.package);
+        let described = service.methods.iter().map(method).fold(described, |s, m| s.method(m)).build();
+        let generator = CodeGenBuilder::new();
+        out.push_str(&generator.generate_client(&described, "").to_string());
+        if self.server {
+            out.push_str(&generator.generate_server(&described, "").to_string());
+        }
+    }
+}
+
+fn method(rpc: &prost_build::Method) -> manual::Method {
+    let mut method = manual::Method::builder()
+        .name(&rpc.name)
+        .route_name(&rpc.proto_name)
+        .input_type(format!("super::{}", rpc.input_type))
+        .output_type(format!("super::{}", rpc.output_type))
+        .codec_path("tonic_prost::ProstCodec");
+    if rpc.client_streaming {
+        method = method.client_streaming();
+    }
+    if rpc.server_streaming {
+        method = method.server_streaming();
+    }
+    method.build()
+}

@@ -1,0 +1,1 @@
+//! Leasehand's rules, with no I/O.

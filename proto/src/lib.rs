@@ -1,0 +1,1 @@
+//! Leasehand's gRPC protocol and stored records.

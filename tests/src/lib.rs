@@ -1,0 +1,1 @@
+//! Simulator, cluster harness, checkers and scenarios.
