@@ -1,1 +1,3 @@
 //! Leasehand's rules, with no I/O.
+
+pub mod syntax;
