@@ -1,3 +1,37 @@
-//! Leasehand's rules, with no I/O.
+//! Leasehand's rules, with no I/O. Time and randomness are arguments.
+//!
+//! The types at the top level are the ones that users see, and the SDK re-exports them. The modules
+//! are for Leasehand's own components, and are not a stable interface.
 
+#[macro_use]
+mod words;
+
+pub mod agent;
+pub mod limits;
+pub mod link;
+pub mod records;
 pub mod syntax;
+
+mod event;
+mod fleet;
+mod ids;
+mod refusal;
+mod run;
+mod schedule;
+mod time;
+mod wait;
+mod workflow;
+
+pub use event::{Event, EventKind};
+pub use fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
+pub use ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
+pub use refusal::{Refusal, RefusalKind};
+pub use run::{
+    Attempt, Chunk, Ending, Extent, Job, JobCounts, JobState, Outcome, Plan, PlannedStep, Run, RunFilter, RunState,
+    Stream,
+};
+pub use schedule::{Overlap, Schedule, ScheduleChange, ScheduleStatus};
+pub use syntax::HostName;
+pub use time::{Moment, Now, Timestamp};
+pub use wait::{Claimant, Explanation, LockStatus, Wait, WaitKind};
+pub use workflow::{Action, Content, Lock, Step, Upload, Workflow};

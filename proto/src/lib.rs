@@ -1,1 +1,26 @@
-//! Leasehand's gRPC protocol and stored records.
+//! Leasehand's gRPC protocol and stored records, and checked conversions to and from the model.
+
+mod wire;
+
+pub use wire::{Wire, WireError};
+
+/// The code generated from `leasehand/v1/*.proto`.
+#[allow(clippy::all, rustdoc::all)]
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/leasehand.v1.rs"));
+}
+
+/// The encoded descriptors of every proto, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The version of the agent protocol that this build speaks.
+pub const PROTOCOL: u32 = 1;
+
+/// The largest gRPC message that either end takes.
+pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+
+/// The response header that lists the controllers' addresses, separated by commas.
+pub const CONTROLLERS_HEADER: &str = "leasehand-controllers";
+
+/// The header that marks an UNAVAILABLE as one for a request that certainly had no effect.
+pub const NOT_APPLIED_HEADER: &str = "leasehand-not-applied";

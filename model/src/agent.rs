@@ -1,0 +1,237 @@
+//! The agent's side of the lease, and which orders it obeys.
+//!
+//! The caller owns the stream, the journal and the processes. It feeds in what happens, on
+//! CLOCK_BOOTTIME, and carries out [`AgentState::take_actions`] in order.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::link::{Command, FromAgent, Hello, Instance, Known, Order, Report, Start, ToAgent, Welcome};
+use crate::{AttemptId, Ending, Moment, Outcome};
+
+/// How long an attach may take before any lease is known, and the least that it is given.
+const MIN_ATTACH_WAIT: Duration = Duration::from_secs(4);
+
+/// What the agent must do.
+#[derive(Clone, Debug, PartialEq)]
+pub enum AgentAction {
+    Send(FromAgent),
+    /// Drop the stream, and attach again, at another controller if there is one.
+    Abandon(&'static str),
+    /// Tell the supervisors of guarded attempts that the lease now stands so.
+    Extend(Lease),
+    /// Journal the attempt, then start it.
+    Spawn(Box<Start>),
+    /// End the attempt's process tree, and report this ending.
+    Kill(AttemptId, Ending),
+    /// The result is committed. The journal entry may go once the output is stored.
+    Forget(AttemptId),
+}
+
+/// A lease, counted from when the last acknowledged message was sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Lease {
+    pub from: Moment,
+    pub length: Duration,
+}
+
+/// One agent process's view of its lease and attempts.
+pub struct AgentState {
+    instance: Instance,
+    link: Link,
+    lease: Lease,
+    attach_number: u64,
+    attempts: BTreeMap<AttemptId, Entry>,
+    /// Attempts that were cancelled before their start arrived, in this epoch.
+    cancelled: BTreeSet<AttemptId>,
+    actions: Vec<AgentAction>,
+}
+
+enum Link {
+    Down,
+    Attaching { sent: Moment },
+    Attached { welcome: Welcome, beat: Moment, answered: bool },
+}
+
+enum Entry {
+    Running { guarded: bool, lost_after: Duration, killed: bool },
+    Ended { outcome: Box<Outcome>, sent: Moment },
+}
+
+impl Lease {
+    /// When a guarded attempt with this `lost_after` must be sent TERM.
+    pub fn deadline(self, lost_after: Duration) -> Moment {
+        self.from + self.length.max(lost_after)
+    }
+}
+
+impl AgentState {
+    /// `lease` is what an earlier process on this boot last gave the supervisors, or the default.
+    pub fn new(instance: Instance, lease: Lease) -> AgentState {
+        let (attempts, cancelled, actions) = Default::default();
+        AgentState { instance, link: Link::Down, lease, attach_number: 0, attempts, cancelled, actions }
+    }
+
+    /// Takes over an attempt from the journal. Follow with `handle_finished` if it has ended.
+    pub fn adopt(&mut self, attempt: AttemptId, guarded: bool, lost_after: Duration) {
+        self.attempts.insert(attempt, Entry::Running { guarded, lost_after, killed: false });
+    }
+
+    /// Begins an attach on a new stream. Nothing more may be fed in from an older stream.
+    ///
+    /// `number` must be above any that an earlier process used on this boot: CLOCK_BOOTTIME in
+    /// microseconds is, and needs no disk.
+    pub fn attach(&mut self, now: Moment, number: u64, slots: u32, facts: BTreeMap<String, String>) -> Hello {
+        self.link = Link::Attaching { sent: now };
+        self.cancelled.clear();
+        self.attach_number = number.max(self.attach_number + 1);
+        let known = |(attempt, entry): (&AttemptId, &Entry)| match entry {
+            Entry::Running { guarded, .. } => Known { attempt: *attempt, running: true, guarded: *guarded },
+            Entry::Ended { .. } => Known { attempt: *attempt, running: false, guarded: false },
+        };
+        let attempts = self.attempts.iter().map(known).collect();
+        Hello { instance: self.instance.clone(), number: self.attach_number, slots, facts, attempts }
+    }
+
+    pub fn handle_closed(&mut self) {
+        self.link = Link::Down;
+    }
+
+    pub fn handle_message(&mut self, now: Moment, message: ToAgent) {
+        match (message, &mut self.link) {
+            (ToAgent::Welcome(welcome), &mut Link::Attaching { sent }) => {
+                self.link = Link::Attached { welcome, beat: sent, answered: true };
+                self.extend(now, Lease { from: sent, length: welcome.lease });
+                self.report_sent_before(now, Moment(u64::MAX));
+            }
+            (ToAgent::Ack(echo), Link::Attached { welcome, beat, answered }) if echo == beat.0 => {
+                *answered = true;
+                let lease = Lease { from: *beat, length: welcome.lease };
+                self.extend(now, lease);
+            }
+            (ToAgent::Order(order), _) => self.handle_order(now, order),
+            _ => {}
+        }
+    }
+
+    /// The attempt's main process has ended. If it was killed, its whole tree is dead.
+    pub fn handle_finished(&mut self, now: Moment, attempt: AttemptId, outcome: Outcome) {
+        if matches!(self.link, Link::Attached { .. }) {
+            self.actions.push(report(attempt, &outcome));
+        }
+        self.attempts.insert(attempt, Entry::Ended { outcome: Box::new(outcome), sent: now });
+    }
+
+    pub fn handle_timeout(&mut self, now: Moment) {
+        if self.next_deadline().is_none_or(|deadline| now < deadline) {
+            return;
+        }
+        match &mut self.link {
+            Link::Down => {}
+            Link::Attaching { .. } => self.abandon("the attach was not answered"),
+            Link::Attached { answered: false, .. } => self.abandon("a heartbeat was not answered"),
+            Link::Attached { beat, answered, .. } => {
+                let previous = std::mem::replace(beat, now);
+                *answered = false;
+                self.actions.push(AgentAction::Send(FromAgent::Heartbeat(now.0)));
+                // A report is dropped if its gateway has no leader, so it is repeated until it is settled.
+                self.report_sent_before(now, previous);
+            }
+        }
+    }
+
+    /// When `handle_timeout` is next due.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        match &self.link {
+            Link::Down => None,
+            Link::Attaching { sent } => Some(*sent + (self.lease.length * 2 / 5).max(MIN_ATTACH_WAIT)),
+            Link::Attached { welcome, beat, .. } => Some(*beat + welcome.lease / 5),
+        }
+    }
+
+    pub fn take_actions(&mut self) -> Vec<AgentAction> {
+        std::mem::take(&mut self.actions)
+    }
+
+    fn handle_order(&mut self, now: Moment, order: Order) {
+        let Link::Attached { welcome, .. } = &mut self.link else { return };
+        if order.epoch != welcome.epoch || order.term < welcome.term {
+            return;
+        }
+        welcome.term = order.term;
+        match order.command {
+            Command::Start(start) => self.start(now, start),
+            Command::Kill(attempt) => self.cancel(now, attempt),
+            Command::Settled(attempt) => {
+                if let Some(Entry::Ended { .. }) = self.attempts.get(&attempt) {
+                    self.attempts.remove(&attempt);
+                    self.actions.push(AgentAction::Forget(attempt));
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, now: Moment, start: Box<Start>) {
+        match self.attempts.get(&start.attempt) {
+            Some(Entry::Running { .. }) => {}
+            // A new leader repeats the order because it has not seen the result.
+            Some(Entry::Ended { outcome, .. }) => self.actions.push(report(start.attempt, outcome)),
+            None if self.cancelled.contains(&start.attempt) => {}
+            // The attach tells the leader that the order is not here, and it decides again.
+            None if now >= self.lease.deadline(Duration::ZERO) => self.abandon("an order came after the lease ran out"),
+            None => {
+                self.adopt(start.attempt, start.guarded, start.lost_after);
+                self.actions.push(AgentAction::Spawn(start));
+            }
+        }
+    }
+
+    fn cancel(&mut self, now: Moment, attempt: AttemptId) {
+        match self.attempts.get_mut(&attempt) {
+            Some(Entry::Running { killed: true, .. }) => {}
+            Some(Entry::Running { killed, .. }) => {
+                *killed = true;
+                self.actions.push(AgentAction::Kill(attempt, Ending::Cancelled));
+            }
+            Some(Entry::Ended { outcome, .. }) => self.actions.push(report(attempt, outcome)),
+            None => {
+                self.cancelled.insert(attempt);
+                self.handle_finished(now, attempt, Outcome { ending: Ending::Cancelled, ..Default::default() });
+            }
+        }
+    }
+
+    fn extend(&mut self, now: Moment, lease: Lease) {
+        // A supervisor that was slow to wake must not take the new lease for an unbroken one.
+        for (attempt, entry) in &mut self.attempts {
+            if let Entry::Running { guarded: true, lost_after, killed: killed @ false } = entry
+                && now >= self.lease.deadline(*lost_after)
+            {
+                *killed = true;
+                self.actions.push(AgentAction::Kill(*attempt, Ending::LeaseExpired));
+            }
+        }
+        self.lease = lease;
+        self.actions.push(AgentAction::Extend(lease));
+    }
+
+    fn report_sent_before(&mut self, now: Moment, before: Moment) {
+        for (attempt, entry) in &mut self.attempts {
+            if let Entry::Ended { outcome, sent } = entry
+                && *sent <= before
+            {
+                *sent = now;
+                self.actions.push(report(*attempt, outcome));
+            }
+        }
+    }
+
+    fn abandon(&mut self, why: &'static str) {
+        self.link = Link::Down;
+        self.actions.push(AgentAction::Abandon(why));
+    }
+}
+
+fn report(attempt: AttemptId, outcome: &Outcome) -> AgentAction {
+    AgentAction::Send(FromAgent::Report(Box::new(Report { attempt, outcome: outcome.clone() })))
+}

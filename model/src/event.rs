@@ -1,0 +1,117 @@
+//! The entries of the one log that followers and the audit trail read.
+
+use serde_json::json;
+
+use crate::{Job, Run, RunId, Timestamp};
+
+words! {
+    /// What an event reports. The word is its tag's first and last segment.
+    #[non_exhaustive]
+    pub enum EventKind {
+        /// A kind that this version does not know. The tag and data say more.
+        Other = "other",
+        /// A run was accepted.
+        RunSubmitted = "run/submitted",
+        /// A run's first job started.
+        RunStarted = "run/started",
+        /// A run was told to stop.
+        RunStopping = "run/stopping",
+        /// A run ended.
+        RunFinished = "run/finished",
+        /// An attempt was given to its host.
+        JobStarted = "job/started",
+        /// An attempt ended, and the job went back in the queue.
+        JobRetrying = "job/retrying",
+        /// A job ended.
+        JobFinished = "job/finished",
+        /// A host reported on an attempt that was already lost.
+        JobLateResult = "job/late_result",
+        /// A host joined.
+        HostEnrolled = "host/enrolled",
+        /// A host attached after being offline.
+        HostOnline = "host/online",
+        /// A host's lease ran out.
+        HostOffline = "host/offline",
+        /// A second agent claimed a live host's identity.
+        HostConflict = "host/conflict",
+        /// A host was labelled, drained, resumed or revoked.
+        HostChanged = "host/changed",
+        /// A host was forgotten.
+        HostRemoved = "host/removed",
+        /// A join token was made.
+        TokenCreated = "token/created",
+        /// A join token was revoked.
+        TokenRevoked = "token/revoked",
+        /// A schedule was added, replaced, paused, resumed or removed.
+        ScheduleChanged = "schedule/changed",
+        /// A tick started no run.
+        ScheduleSkipped = "schedule/skipped",
+        /// Ticks fell in an outage, and were not run.
+        ScheduleMissed = "schedule/missed",
+    }
+}
+
+/// Something that happened.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Event {
+    /// Its place in the log. Numbers rise by one, except across a restore.
+    pub seq: u64,
+    /// When it happened, by the leader's wall clock.
+    pub time: Timestamp,
+    /// What it reports.
+    pub kind: EventKind,
+    /// Its tag, such as `job/RUN/web-1/finished`.
+    pub tag: String,
+    /// Who caused it: `system`, `user/NAME`, `host/NAME` or `schedule/NAME`.
+    pub source: String,
+    /// Its details, as JSON text.
+    pub data: String,
+    /// The run as it then stood, in a run's event.
+    pub run: Option<Run>,
+    /// The job as it then stood, in a job's event.
+    pub job: Option<Job>,
+}
+
+impl Event {
+    /// The run that it concerns.
+    pub fn run_id(&self) -> Option<RunId> {
+        self.run.as_ref().map(|run| run.id).or(self.job.as_ref().map(|job| job.run))
+    }
+
+    /// Fills in `data` from `run` or `job`. The log does not store the same facts twice.
+    #[doc(hidden)]
+    pub fn with_data(mut self) -> Event {
+        if let Some(run) = &self.run {
+            self.data = json!({
+                "run": run.id, "name": run.name, "target": run.target, "user": run.user, "state": run.state,
+                "reason": given(&run.reason), "schedule": given(&run.schedule), "hosts": run.hosts, "jobs": run.counts,
+            })
+            .to_string();
+        } else if let Some(job) = &self.job {
+            let attempt = job.attempts.last();
+            let outcome = attempt.and_then(|attempt| attempt.result.as_ref().or(attempt.late_result.as_ref()));
+            self.data = json!({
+                "run": job.run, "host": job.host, "step": job.step, "state": job.state, "reason": given(&job.reason),
+                "attempt": attempt.map(|attempt| attempt.id.number), "fence": attempt.map(|attempt| attempt.fence),
+                "exit_code": outcome.and_then(|outcome| outcome.exit_code),
+            })
+            .to_string();
+        }
+        self
+    }
+
+    /// An event about `subject`, which makes the middle of its tag. The outbox numbers and dates it.
+    pub(crate) fn new(kind: EventKind, subject: impl std::fmt::Display, source: impl Into<String>) -> Event {
+        let (family, verb) = kind.as_str().split_once('/').unwrap_or_default();
+        Event { kind, tag: format!("{family}/{subject}/{verb}"), source: source.into(), ..Default::default() }
+    }
+
+    pub(crate) fn data(self, data: serde_json::Value) -> Event {
+        Event { data: data.to_string(), ..self }
+    }
+}
+
+fn given(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}

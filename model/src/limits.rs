@@ -1,0 +1,69 @@
+//! Limits and defaults that more than one component relies on.
+
+use std::time::Duration;
+
+/// Added to every lease at the controllers' end, for clock drift and delay.
+pub const MARGIN: Duration = Duration::from_millis(500);
+/// From TERM to KILL, unless the step says otherwise.
+pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
+/// The wait before the first retry, unless the step says otherwise. It doubles from there.
+pub const DEFAULT_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// The longest wait between retries, unless the step says otherwise.
+pub const DEFAULT_RETRY_MAX_DELAY: Duration = Duration::from_secs(300);
+/// The time-out of a scheduled run, unless the schedule says otherwise.
+pub const DEFAULT_TRIGGERED_TIMEOUT: Duration = Duration::from_secs(3600);
+/// Bytes kept of each output stream of an attempt, unless the step says otherwise.
+pub const DEFAULT_MAX_OUTPUT: u64 = 4 << 30;
+/// The longest duration anywhere in a request: ten years.
+pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
+
+/// Hosts in one run.
+pub const MAX_HOSTS: usize = 50_000;
+/// Jobs in one run.
+pub const MAX_JOBS: usize = 1_000_000;
+/// Steps in one workflow.
+pub const MAX_STEPS: usize = 2_000;
+/// Items in one loop.
+pub const MAX_ITEMS: usize = 10_000;
+/// A workflow's text and its hosts' names together, which must fit one store record.
+pub const MAX_RUN_BYTES: usize = 900 << 10;
+/// One argument, variable or shell text: Linux takes no more.
+pub const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
+/// Retries of one job.
+pub const MAX_RETRIES: u32 = 1_000;
+/// Times that a job may put itself back in the queue.
+pub const MAX_REQUEUES: u32 = 100;
+/// Locks of one step.
+pub const MAX_LOCKS: usize = 32;
+/// Holders of one lock.
+pub const MAX_LOCK_LIMIT: u32 = 100_000;
+/// Windows of each kind in one workflow.
+pub const MAX_WINDOWS: usize = 32;
+/// An idempotency key.
+pub const MAX_KEY_BYTES: usize = 256;
+/// Unfinished runs in the cluster.
+pub const MAX_LIVE_RUNS: usize = 500_000;
+/// Schedules in the cluster.
+pub const MAX_SCHEDULES: usize = 10_000;
+
+/// Content up to this size travels inside a request. Larger content is uploaded first.
+pub const MAX_INLINE_CONTENT: usize = 16 << 10;
+/// One uploaded file.
+pub const MAX_UPLOAD_BYTES: u64 = 64 << 30;
+/// Output up to this size, per stream, rides in the attempt's record.
+pub const MAX_INLINE_OUTPUT: usize = 2 << 10;
+/// Later attempts than this put all output in blobs, which bounds a job's record.
+pub const MAX_INLINE_ATTEMPT: u32 = 4;
+/// One stored piece of output.
+pub const MAX_OUTPUT_CHUNK: usize = 2 << 20;
+/// The `key=value` lines that a job writes to `LEASEHAND_OUTPUT`, together.
+pub const MAX_OUTPUTS_BYTES: usize = 16 << 10;
+/// The explanation that an agent gives with a result.
+pub const MAX_DETAIL_BYTES: usize = 512;
+
+/// Labels of one host.
+pub const MAX_LABELS: usize = 128;
+/// A host's facts, together.
+pub const MAX_FACTS_BYTES: usize = 16 << 10;
+/// Slots of one host.
+pub const MAX_SLOTS: u32 = 4_096;

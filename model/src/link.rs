@@ -1,0 +1,160 @@
+//! The control messages between agents, the controllers' gateways and the leader.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::{AttemptId, Content, Epoch, HostName, Outcome, SessionId, Term};
+
+/// One boot of one state directory: the only place where an attempt given to it can be.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Instance {
+    /// The kernel's boot id.
+    pub boot: String,
+    /// Differs for a copy of the state directory, and once its journal has been wiped.
+    pub directory: String,
+}
+
+/// An agent's request for a new epoch.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Hello {
+    pub instance: Instance,
+    /// Rises with every attach of this instance, across restarts of the agent.
+    pub number: u64,
+    pub slots: u32,
+    pub facts: BTreeMap<String, String>,
+    /// Every attempt that the agent runs, or whose result is not yet acknowledged.
+    pub attempts: Vec<Known>,
+}
+
+/// An attempt in a [`Hello`].
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Known {
+    pub attempt: AttemptId,
+    pub running: bool,
+    pub guarded: bool,
+}
+
+/// The terms of an epoch.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Welcome {
+    pub epoch: Epoch,
+    pub term: Term,
+    pub lease: Duration,
+}
+
+/// Everything that an agent needs to run an attempt.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Start {
+    pub attempt: AttemptId,
+    pub argv: Vec<String>,
+    /// Includes the `LEASEHAND_*` variables, but for `LEASEHAND_OUTPUT`, which the agent adds.
+    pub env: BTreeMap<String, String>,
+    pub cwd: String,
+    pub user: String,
+    pub stdin: Option<Content>,
+    pub timeout: Option<Duration>,
+    pub grace: Duration,
+    pub max_output: u64,
+    /// Whether the host must end it when the lease runs out.
+    pub guarded: bool,
+    /// Lengthens the lease for this attempt.
+    pub lost_after: Duration,
+}
+
+/// What the leader tells an agent to do. Each is safe to repeat.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Command {
+    Start(Box<Start>),
+    /// End the attempt's whole process tree, or never start it.
+    Kill(AttemptId),
+    /// The attempt's result is committed, and the agent may forget it.
+    Settled(AttemptId),
+}
+
+/// A command, with what the agent needs to drop a stale one.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Order {
+    pub epoch: Epoch,
+    pub term: Term,
+    pub command: Command,
+}
+
+/// An attempt's result.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Report {
+    pub attempt: AttemptId,
+    pub outcome: Outcome,
+}
+
+/// From an agent to its gateway. A stream begins with one `Hello`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum FromAgent {
+    Hello(Box<Hello>),
+    /// Carries the agent's own clock, which the acknowledgement echoes.
+    Heartbeat(u64),
+    Report(Box<Report>),
+}
+
+/// From a gateway to an agent. The `Welcome` comes first, and acknowledges the `Hello`.
+#[derive(Clone, Debug, PartialEq)]
+pub enum ToAgent {
+    Welcome(Welcome),
+    Ack(u64),
+    Order(Order),
+}
+
+/// From a gateway to the leader, about one host.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Notice {
+    pub host: HostName,
+    pub session: SessionId,
+    pub news: News,
+}
+
+/// What a [`Notice`] says.
+#[derive(Clone, Debug, PartialEq)]
+pub enum News {
+    /// The host, holding the key with this fingerprint, asks for an epoch.
+    Attach { key: String, hello: Box<Hello> },
+    /// The session's stream has closed. That alone ends nothing.
+    Detached,
+    /// The session was silent for lease + margin, and will never be acknowledged again.
+    Silent,
+    Report(Box<Report>),
+}
+
+/// From the leader to a gateway, about one host.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Directive {
+    pub host: HostName,
+    pub session: SessionId,
+    pub verdict: Verdict,
+}
+
+/// What a [`Directive`] says.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Verdict {
+    /// The session holds this epoch. It is repeated whenever the gateway links to a leader.
+    Welcome(Welcome),
+    /// The session has no epoch, or no longer has one.
+    Close(Closing),
+    Order(Order),
+}
+
+/// Why a stream is closed.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Closing {
+    /// Whether attaching again at once would be refused too.
+    pub refused: bool,
+    pub reason: String,
+}
+
+impl Closing {
+    pub fn retry(reason: impl Into<String>) -> Closing {
+        Closing { refused: false, reason: reason.into() }
+    }
+
+    pub fn refuse(reason: impl Into<String>) -> Closing {
+        Closing { refused: true, reason: reason.into() }
+    }
+}

@@ -1,0 +1,302 @@
+//! What the leader commits, and what a new leader starts from.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::link::{Instance, Known};
+use crate::{
+    AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, Lock, Moment, Outcome, Run, RunId, Schedule,
+    SessionId, Term, Timestamp, Token, Workflow,
+};
+
+/// Counters carry the store's generation above this bit, so that it orders them first.
+pub const GENERATION_SHIFT: u32 = 40;
+
+/// The cluster's counters, each the last value handed out. Every transaction writes them.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Head {
+    pub term: Term,
+    pub event: u64,
+    pub run: u64,
+    pub fence: u64,
+    pub epoch: Epoch,
+    /// The leader's clocks, from which the next leader continues the steady one.
+    pub steady: Moment,
+    pub wall: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct HostRecord {
+    pub name: HostName,
+    /// The fingerprint of its key.
+    pub key: String,
+    pub labels: BTreeMap<String, String>,
+    pub facts: BTreeMap<String, String>,
+    pub slots: u32,
+    pub draining: bool,
+    pub revoked: bool,
+    pub ephemeral: Option<Duration>,
+    /// Its latest epoch, which is alive only while `online`.
+    pub grant: Grant,
+    pub online: bool,
+    pub since: Timestamp,
+    /// Another instance that claimed this identity while the epoch was alive.
+    pub rival: Option<Instance>,
+    /// Lost attempts that it still ran when it last attached. They take slots.
+    pub lingering: Vec<Known>,
+}
+
+/// An epoch, and to whom it was given.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Grant {
+    pub epoch: Epoch,
+    pub controller: ControllerId,
+    pub session: SessionId,
+    pub instance: Instance,
+    pub attach_number: u64,
+    pub lease: Duration,
+    /// The TTL of that controller's registration.
+    pub ttl: Duration,
+}
+
+/// What is frozen when a run is submitted.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunRecord {
+    pub id: RunId,
+    pub workflow: Workflow,
+    pub hosts: Vec<HostName>,
+    /// The own hosts or the delegate of each step that has either, by step index.
+    pub step_hosts: BTreeMap<u32, Vec<HostName>>,
+    pub user: String,
+    pub schedule: String,
+    /// The run that it waits for: to succeed, or only to end if a schedule queued this one.
+    pub after: Option<RunId>,
+    pub submitted_at: Timestamp,
+    pub submitted: Moment,
+    pub first_event: u64,
+    /// Recognises the same request when a client repeats it; zero if there is none.
+    pub request: u64,
+}
+
+/// How far a run has come.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Progress {
+    pub batch: u32,
+    pub step: u32,
+    /// When the run stopped waiting for its delay and for another run. Its time-out counts from here.
+    pub cleared: Option<Moment>,
+    pub holds_run_lock: bool,
+    /// When the current step's jobs began to wait. None while the batch may not start.
+    pub opened: Option<Moment>,
+    pub started_at: Option<Timestamp>,
+    pub stop: Option<Stop>,
+    /// The run as it ended.
+    pub finished: Option<Run>,
+}
+
+words! {
+    /// What stops a run early.
+    pub enum StopKind {
+        /// A cancel, which ends its live jobs.
+        Cancel = "cancel",
+        /// A cancel that lets the current batch finish.
+        AfterBatch = "after_batch",
+        /// Its time-out or expiry, which ends its live jobs.
+        Timeout = "timeout",
+        /// Too many failures.
+        Failures = "failures",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stop {
+    pub kind: StopKind,
+    pub reason: String,
+    /// Whether it ends the `on_failure` and `always` steps too.
+    pub cleanup: bool,
+}
+
+/// A job that has started or ended. Other jobs are derived from their run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct JobRecord {
+    pub job: Job,
+    /// Where its latest attempt was sent.
+    pub instance: Instance,
+    /// When its next attempt may start.
+    pub not_before: Moment,
+    /// How many attempts ended by putting the job back in the queue.
+    pub requeues: u32,
+}
+
+/// A lost attempt whose host has not yet said what became of it. It outlives its run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Stray {
+    pub attempt: AttemptId,
+    pub host: HostName,
+    pub instance: Instance,
+    pub step: String,
+    pub started_at: Timestamp,
+    /// The locks that it keeps while it is held.
+    pub locks: Vec<Lock>,
+    /// How long a guarded attempt may yet live; zero once that has passed. A new leader waits it all again.
+    pub hold: Duration,
+    /// Whether the host must end it on return.
+    pub kill: bool,
+    /// When to stop expecting the host.
+    pub forget: Moment,
+}
+
+/// A result that arrived after its attempt was lost.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LateResult {
+    pub attempt: AttemptId,
+    pub outcome: Outcome,
+    pub reported_at: Timestamp,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct TokenRecord {
+    pub token: Token,
+    pub secret_hash: String,
+}
+
+words! {
+    /// What a user may do. Each role includes those before it.
+    pub enum Role {
+        /// Read.
+        Viewer = "viewer",
+        /// Run and cancel.
+        Operator = "operator",
+        /// Manage hosts, tokens and the cluster.
+        Admin = "admin",
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UserRecord {
+    pub name: String,
+    pub role: Role,
+    /// The fingerprint of their key.
+    pub key: String,
+}
+
+/// A user's latest manual submission.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct LastRun {
+    pub user: String,
+    pub run: RunId,
+}
+
+/// An idempotency key in use.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct KeyRecord {
+    /// A hash of the user and the key.
+    pub key: String,
+    /// A hash of what was submitted.
+    pub content: String,
+    pub run: RunId,
+    /// Set when the run is archived.
+    pub forget: Option<Moment>,
+}
+
+/// The request ids of runs that were archived together, kept while a client may still repeat one.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RecentRequests {
+    pub first: RunId,
+    pub requests: Vec<u64>,
+    /// The run that each request made.
+    pub runs: Vec<RunId>,
+    pub forget: Moment,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ScheduleRecord {
+    pub schedule: Schedule,
+    pub author: String,
+    /// When it was added. Fixed periods count from here.
+    pub anchor: Timestamp,
+}
+
+/// The part of a schedule that each tick rewrites, with the run that it starts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ScheduleCursor {
+    pub name: String,
+    pub paused: bool,
+    /// Every tick up to here has been dealt with.
+    pub through: Timestamp,
+    pub last_run: Option<RunId>,
+    pub skipped: u64,
+    pub missed: u64,
+}
+
+/// Anything that the leader stores.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record {
+    Host(Box<HostRecord>),
+    Run(Box<RunRecord>),
+    Progress(RunId, Box<Progress>),
+    Job(Box<JobRecord>),
+    Stray(Box<Stray>),
+    Late(Box<LateResult>),
+    Event(Box<Event>),
+    Token(Box<TokenRecord>),
+    User(UserRecord),
+    LastRun(LastRun),
+    Key(KeyRecord),
+    Requests(RecentRequests),
+    Schedule(Box<ScheduleRecord>),
+    Cursor(ScheduleCursor),
+}
+
+/// Where a [`Record`] is stored.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Host(HostName),
+    Run(RunId),
+    Progress(RunId),
+    Job(RunId, JobKey),
+    Stray(AttemptId),
+    Late(AttemptId),
+    Event(u64),
+    Token(String),
+    User(String),
+    LastRun(String),
+    Key(String),
+    Requests(RunId),
+    Schedule(String),
+    Cursor(String),
+}
+
+/// One change to the store.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Write {
+    Put(Record),
+    Delete(Key),
+    /// Deletes the run, progress and job records of every run from the first to the second.
+    DeleteRuns(RunId, RunId),
+    /// Deletes every event up to this one.
+    DeleteEvents(u64),
+    /// Deletes a controller's registration.
+    Evict(ControllerId),
+}
+
+impl Record {
+    pub fn key(&self) -> Key {
+        match self {
+            Record::Host(host) => Key::Host(host.name.clone()),
+            Record::Run(run) => Key::Run(run.id),
+            Record::Progress(run, _) => Key::Progress(*run),
+            Record::Job(record) => Key::Job(record.job.run, record.job.key),
+            Record::Stray(stray) => Key::Stray(stray.attempt),
+            Record::Late(late) => Key::Late(late.attempt),
+            Record::Event(event) => Key::Event(event.seq),
+            Record::Token(record) => Key::Token(record.token.id.clone()),
+            Record::User(user) => Key::User(user.name.clone()),
+            Record::LastRun(last) => Key::LastRun(last.user.clone()),
+            Record::Key(key) => Key::Key(key.key.clone()),
+            Record::Requests(requests) => Key::Requests(requests.first),
+            Record::Schedule(record) => Key::Schedule(record.schedule.name.clone()),
+            Record::Cursor(cursor) => Key::Cursor(cursor.name.clone()),
+        }
+    }
+}

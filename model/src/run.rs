@@ -1,0 +1,353 @@
+//! What users see of runs, jobs and attempts.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::{AttemptId, HostName, JobKey, RunId, Timestamp, Wait};
+
+words! {
+    /// Where a run stands.
+    #[non_exhaustive]
+    pub enum RunState {
+        /// No job has started.
+        Pending = "pending",
+        /// A job has started, and the run has not ended.
+        Running = "running",
+        /// Every job succeeded, or was skipped by its own condition.
+        Succeeded = "succeeded",
+        /// Some job did not succeed.
+        Failed = "failed",
+        /// It was cancelled.
+        Cancelled = "cancelled",
+    }
+}
+
+words! {
+    /// Where a job or an attempt stands.
+    #[non_exhaustive]
+    pub enum JobState {
+        /// It waits; see [`Job::waiting_for`].
+        Pending = "pending",
+        /// Its host has been told to run it.
+        Running = "running",
+        /// It exited with 0.
+        Succeeded = "succeeded",
+        /// It exited otherwise, died of a signal, or could not be started.
+        Failed = "failed",
+        /// It ran, or waited, for too long.
+        TimedOut = "timed_out",
+        /// Its run was cancelled.
+        Cancelled = "cancelled",
+        /// Its host went silent or rebooted. It may or may not have finished.
+        Lost = "lost",
+        /// Its host was offline. It did not start.
+        Unreachable = "unreachable",
+        /// It was not reached, or its condition was false.
+        Skipped = "skipped",
+    }
+}
+
+words! {
+    /// How an attempt ended, as its host saw it.
+    #[non_exhaustive]
+    pub enum Ending {
+        /// The main process ended by itself, or by someone else's signal.
+        Exited = "exited",
+        /// It could not be started.
+        NotStarted = "not_started",
+        /// The host ended it at its time-out.
+        TimedOut = "timed_out",
+        /// The host ended it, or never began it, because it was told to.
+        Cancelled = "cancelled",
+        /// The host ended it because it was guarded and the host's lease ran out.
+        LeaseExpired = "lease_expired",
+        /// The host no longer knows: it rebooted, or the supervisor was killed.
+        Unknown = "unknown",
+    }
+}
+
+words! {
+    /// One of a job's two output streams.
+    pub enum Stream {
+        /// Standard output.
+        Stdout = "stdout",
+        /// Standard error.
+        Stderr = "stderr",
+    }
+}
+
+/// A run, without its jobs.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Run {
+    /// Its id.
+    pub id: RunId,
+    /// The workflow's name, or the start of its only command.
+    pub name: String,
+    /// The start of its target's text.
+    pub target: String,
+    /// Who submitted it, or wrote the schedule that did.
+    pub user: String,
+    /// The schedule that started it, if one did.
+    pub schedule: String,
+    /// Where it stands.
+    pub state: RunState,
+    /// Why it was stopped, if it was.
+    pub reason: String,
+    /// When it was submitted.
+    pub submitted_at: Timestamp,
+    /// When its first job started.
+    pub started_at: Option<Timestamp>,
+    /// When it ended.
+    pub finished_at: Option<Timestamp>,
+    /// How many hosts its target matched.
+    pub hosts: u32,
+    /// How many batches it has.
+    pub batches: u32,
+    /// How many of its jobs are in each state.
+    pub counts: JobCounts,
+    /// What a pending run waits for.
+    pub waiting_for: Option<Wait>,
+}
+
+/// How many jobs are in each state.
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct JobCounts(BTreeMap<JobState, u32>);
+
+/// One step, or one loop item of it, on one host.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Job {
+    /// Its run.
+    pub run: RunId,
+    /// Its place in the run.
+    pub key: JobKey,
+    /// The host that it is for. A job for any host has none until its first attempt.
+    pub host: Option<HostName>,
+    /// Its step's id.
+    pub step: String,
+    /// Its loop item as JSON text, or empty.
+    pub item: String,
+    /// Where it stands.
+    pub state: JobState,
+    /// Why, where the state and exit code do not say it all.
+    pub reason: String,
+    /// The time-out of each attempt.
+    pub timeout: Option<Duration>,
+    /// Its attempts, oldest first. In an event, only the one that the event is about.
+    pub attempts: Vec<Attempt>,
+    /// What a pending job waits for.
+    pub waiting_for: Option<Wait>,
+}
+
+/// One try of a job.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Attempt {
+    /// Its id, which holds its number.
+    pub id: AttemptId,
+    /// The host that executes it.
+    pub host: HostName,
+    /// Where it stands. A final state never changes.
+    pub state: JobState,
+    /// Why, where the state and exit code do not say it all.
+    pub reason: String,
+    /// Its fencing token, which is higher than that of every earlier attempt in the cluster.
+    pub fence: u64,
+    /// When it was given to its host.
+    pub started_at: Timestamp,
+    /// When its end was recorded.
+    pub finished_at: Option<Timestamp>,
+    /// What the host reported in time.
+    pub result: Option<Outcome>,
+    /// What the host reported after the attempt was lost. It decides nothing.
+    pub late_result: Option<Outcome>,
+}
+
+/// A host's report of how an attempt ended.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// How it ended.
+    pub ending: Ending,
+    /// False only if the job's program certainly never ran.
+    pub ran: bool,
+    /// The main process's exit code, unless a signal ended it.
+    pub exit_code: Option<i32>,
+    /// The signal that ended the main process.
+    pub signal: Option<i32>,
+    /// The host's explanation, such as why the program could not be started.
+    pub detail: String,
+    /// How long it ran, by the host's steady clock.
+    pub runtime: Duration,
+    /// The extent of its standard output.
+    pub stdout: Extent,
+    /// The extent of its standard error.
+    pub stderr: Extent,
+    /// The `key=value` lines that it wrote to `LEASEHAND_OUTPUT`.
+    pub outputs: BTreeMap<String, String>,
+}
+
+/// How much a stream of an ended attempt holds.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Extent {
+    /// Bytes that the job wrote, dropped ones included.
+    pub size: u64,
+    /// Bytes that a limit dropped.
+    pub dropped: u64,
+    /// The last bytes, where they ride in the record. Often that is all of them.
+    pub tail: Bytes,
+    /// Some bytes were still only on the host when it reported.
+    pub unsent: bool,
+}
+
+/// A piece of one stream of one attempt.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Chunk {
+    /// The attempt.
+    pub attempt: AttemptId,
+    /// The stream.
+    pub stream: Stream,
+    /// Where `data` begins in the stream.
+    pub offset: u64,
+    /// Bytes just before `offset` that are missing: a limit dropped them, or they went with their host.
+    pub dropped: u64,
+    /// The bytes.
+    pub data: Bytes,
+}
+
+/// Picks runs. Every part that is given must match.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct RunFilter {
+    /// Any of these states.
+    pub states: Vec<RunState>,
+    /// Started by this schedule.
+    pub schedule: String,
+    /// Submitted by this user.
+    pub user: String,
+}
+
+/// What a submission would do.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Plan {
+    /// The hosts, in the order in which batches take them.
+    pub hosts: Vec<HostName>,
+    /// Those of them that are offline now.
+    pub offline: Vec<HostName>,
+    /// The size of each batch.
+    pub batches: Vec<u32>,
+    /// The steps.
+    pub steps: Vec<PlannedStep>,
+}
+
+/// One step of a [`Plan`].
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct PlannedStep {
+    /// The step's id.
+    pub id: String,
+    /// The start of its command.
+    pub command: String,
+    /// Whether a host ends its jobs when the lease runs out.
+    pub guarded: bool,
+    /// Whether it runs on one host only.
+    pub any: bool,
+    /// Its own hosts or its delegate, if it has either.
+    pub hosts: Vec<HostName>,
+}
+
+impl RunState {
+    /// Whether the run has ended.
+    pub fn is_final(self) -> bool {
+        !matches!(self, RunState::Pending | RunState::Running)
+    }
+}
+
+impl JobState {
+    /// Whether the job or attempt has ended.
+    pub fn is_final(self) -> bool {
+        !matches!(self, JobState::Pending | JobState::Running)
+    }
+
+    pub(crate) fn is_failure(self) -> bool {
+        self.is_final() && !matches!(self, JobState::Succeeded | JobState::Skipped)
+    }
+}
+
+impl JobCounts {
+    /// How many jobs are in `state`.
+    pub fn get(&self, state: JobState) -> u32 {
+        self.0.get(&state).copied().unwrap_or(0)
+    }
+
+    /// The states that have jobs, each with its count.
+    pub fn iter(&self) -> impl Iterator<Item = (JobState, u32)> {
+        self.0.iter().map(|(state, count)| (*state, *count))
+    }
+}
+
+impl FromIterator<(JobState, u32)> for JobCounts {
+    fn from_iter<I: IntoIterator<Item = (JobState, u32)>>(counts: I) -> JobCounts {
+        let mut sum = BTreeMap::<_, u32>::new();
+        for (state, count) in counts.into_iter().filter(|(_, count)| *count > 0) {
+            let total = sum.entry(state).or_default();
+            *total = total.saturating_add(count);
+        }
+        JobCounts(sum)
+    }
+}
+
+impl Job {
+    /// The exit code of its latest attempt, if the host reported one in time.
+    pub fn exit_code(&self) -> Option<i32> {
+        self.attempts.last()?.result.as_ref()?.exit_code
+    }
+}
+
+impl Outcome {
+    /// The state that this report stands for.
+    pub fn state(&self) -> JobState {
+        match self.ending {
+            Ending::Exited if self.exit_code == Some(0) => JobState::Succeeded,
+            Ending::Exited | Ending::NotStarted => JobState::Failed,
+            Ending::TimedOut => JobState::TimedOut,
+            Ending::Cancelled => JobState::Cancelled,
+            Ending::LeaseExpired | Ending::Unknown => JobState::Lost,
+        }
+    }
+
+    /// The extent of one stream.
+    pub fn extent(&self, stream: Stream) -> &Extent {
+        match stream {
+            Stream::Stdout => &self.stdout,
+            Stream::Stderr => &self.stderr,
+        }
+    }
+}
+
+impl Chunk {
+    /// The offset just past this piece, from which a reader resumes.
+    pub fn end(&self) -> u64 {
+        self.offset.saturating_add(self.data.len() as u64)
+    }
+
+    #[doc(hidden)]
+    pub fn new(attempt: AttemptId, stream: Stream, offset: u64, data: Bytes) -> Chunk {
+        Chunk { attempt, stream, offset, dropped: 0, data }
+    }
+}
+
+impl RunFilter {
+    #[doc(hidden)]
+    pub fn matches(&self, state: RunState, schedule: &str, user: &str) -> bool {
+        (self.states.is_empty() || self.states.contains(&state))
+            && (self.schedule.is_empty() || self.schedule == schedule)
+            && (self.user.is_empty() || self.user == user)
+    }
+}

@@ -1,0 +1,89 @@
+//! Schedules, as users write and see them.
+
+use std::time::Duration;
+
+use crate::syntax::{Cadence, check_name};
+use crate::{Refusal, RunId, Timestamp, Workflow};
+
+words! {
+    /// What a tick does while the schedule's last run is still live.
+    #[non_exhaustive]
+    pub enum Overlap {
+        /// Start nothing.
+        Skip = "skip",
+        /// Start a run that waits its turn, unless one already waits.
+        Queue = "queue",
+        /// Start a run beside it.
+        Allow = "allow",
+    }
+}
+
+words! {
+    /// Something that a user does to a schedule.
+    #[non_exhaustive]
+    pub enum ScheduleChange {
+        /// Stop ticking.
+        Pause = "pause",
+        /// Tick again, from now.
+        Resume = "resume",
+        /// Forget it. Its live runs go on.
+        Remove = "remove",
+    }
+}
+
+/// A workflow that runs by the clock.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Schedule {
+    /// Its name. Adding a schedule replaces one of the same name.
+    pub name: String,
+    /// A cron line. Give this or `every`.
+    pub cron: String,
+    /// A fixed period.
+    pub every: Option<Duration>,
+    /// The cron line's time zone; UTC by default.
+    pub timezone: String,
+    /// What a tick does while the last run is live.
+    pub overlap: Overlap,
+    /// The time-out of each run: an hour by default, and none if zero.
+    pub timeout: Option<Duration>,
+    /// What it runs.
+    pub workflow: Workflow,
+}
+
+/// A schedule and what it has done.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ScheduleStatus {
+    /// The schedule.
+    pub schedule: Schedule,
+    /// Who added it. Its runs are theirs.
+    pub author: String,
+    /// Whether it is paused.
+    pub paused: bool,
+    /// Its next five ticks.
+    pub next: Vec<Timestamp>,
+    /// Its latest run.
+    pub last_run: Option<RunId>,
+    /// How many of its runs are live.
+    pub live_runs: u32,
+    /// Ticks that started no run.
+    pub skipped: u64,
+    /// Ticks that fell in an outage.
+    pub missed: u64,
+}
+
+impl Schedule {
+    /// Checks everything but the workflow, and says when it ticks.
+    #[doc(hidden)]
+    pub fn cadence(&self) -> Result<Cadence, Refusal> {
+        check_name("schedule name", &self.name)?;
+        let zone = Some(self.timezone.as_str()).filter(|zone| !zone.is_empty());
+        match (self.cron.is_empty(), self.every) {
+            (false, None) => Ok(Cadence::cron(&self.cron, zone)?),
+            // A period has no use for a zone, but a misspelt one is still a mistake.
+            (true, Some(every)) => Ok(Cadence::cron("* * * * *", zone).and_then(|_| Cadence::every(every))?),
+            _ => Err(Refusal::invalid("a schedule needs one of `cron: \"*/5 * * * *\"` and `every: 30s`")),
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! What a user submits. An ad-hoc command is a workflow of one step.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::Refusal;
+use crate::limits::{DEFAULT_GRACE, MAX_LOCK_LIMIT};
+use crate::syntax::check_lock_name;
+
+/// Steps to run on hosts. Empty text means that a setting is not given.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Workflow {
+    /// A name for listings.
+    pub name: String,
+    /// The target, such as `web-*&env=prod`. It is resolved once, at submission.
+    pub hosts: String,
+    /// The steps, in order.
+    pub steps: Vec<Step>,
+    /// Steps that run at the end if anything failed or the run was cancelled.
+    pub on_failure: Vec<Step>,
+    /// Steps that run at the end in any case.
+    pub always: Vec<Step>,
+    /// Batch sizes, such as `5` or `1,25%`. All hosts make one batch by default.
+    pub batch: String,
+    /// How many hosts may fail before the run stops, such as `2` or `10%`.
+    pub max_failures: String,
+    /// Runs with the same run lock go one at a time.
+    pub run_lock: String,
+    /// Higher goes first.
+    pub priority: i32,
+    /// How long after submission the run may start.
+    pub delay: Duration,
+    /// How long a job may wait for its first attempt before it is timed out.
+    pub expire: Option<Duration>,
+    /// A time-out for the whole run.
+    pub timeout: Option<Duration>,
+    /// A run (an id, a unique prefix or `last`) that must succeed first.
+    pub after: String,
+    /// How long a job waits for an offline host before it is unreachable.
+    pub wait_online: Duration,
+    /// Windows in which no batch starts, such as `Mon-Fri 04:00-07:00 Europe/Berlin`.
+    pub not_during: Vec<String>,
+    /// Windows outside which no batch starts.
+    pub only_during: Vec<String>,
+}
+
+/// One thing to do on each host.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Step {
+    /// A name that is unique in the workflow.
+    pub id: String,
+    /// What to do.
+    pub action: Action,
+    /// Variables added to the job's environment.
+    pub env: BTreeMap<String, String>,
+    /// The working directory.
+    pub cwd: String,
+    /// The user to run as; the agent's own by default.
+    pub user: String,
+    /// Standard input; `/dev/null` by default.
+    pub stdin: Option<Content>,
+    /// A time-out for each attempt.
+    pub timeout: Option<Duration>,
+    /// From TERM to KILL; 5 s by default.
+    pub grace: Option<Duration>,
+    /// Bytes kept of each output stream; 4 GiB by default.
+    pub max_output: Option<u64>,
+    /// Run on one host with a free slot, not on each.
+    pub any: bool,
+    /// Further attempts after a failure or time-out.
+    pub retries: u32,
+    /// The wait before the first retry; 1 s by default. It doubles each time, with jitter.
+    pub retry_delay: Option<Duration>,
+    /// The longest wait between retries; 5 min by default.
+    pub retry_max_delay: Option<Duration>,
+    /// Retry a lost attempt too.
+    pub retry_lost: bool,
+    /// Tolerate a silence this long, where that is longer than the host's lease.
+    pub lost_after: Option<Duration>,
+    /// Locks that each attempt takes, all at once.
+    pub locks: Vec<Lock>,
+    /// A target of the step's own, where it runs once per batch.
+    pub hosts: String,
+    /// A host that executes the job on behalf of each of the run's hosts.
+    pub delegate: String,
+    /// Loop items, each as JSON text. A host takes them one after another.
+    pub items: Vec<String>,
+    /// A host that fails this step stays in the run.
+    pub continue_on_error: bool,
+}
+
+/// What a step does.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Action {
+    /// A program and its arguments, with no shell.
+    Exec(Vec<String>),
+    /// Text for `/bin/sh -c`.
+    Shell(String),
+}
+
+/// Bytes that a job needs.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Content {
+    /// The bytes themselves, up to 16 KiB.
+    Inline(Bytes),
+    /// Bytes that were uploaded.
+    Uploaded(Upload),
+}
+
+/// Names uploaded bytes by their content.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Upload {
+    /// The SHA-256 of the bytes, in lower-case hex.
+    pub sha256: String,
+    /// How many bytes.
+    pub size: u64,
+}
+
+/// A cluster-wide lock or semaphore. It parses from `NAME` or `NAME:LIMIT`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Lock {
+    /// The lock's name.
+    pub name: String,
+    /// How many may hold it at once. Among holders, the smallest limit applies.
+    pub limit: u32,
+}
+
+impl Workflow {
+    /// A workflow of one step on the hosts that `target` matches.
+    pub fn new(target: impl Into<String>, step: Step) -> Workflow {
+        Workflow { hosts: target.into(), steps: vec![step], ..Default::default() }
+    }
+
+    /// Every step, in the order that [`JobKey::step`](crate::JobKey::step) counts.
+    pub fn all_steps(&self) -> impl Iterator<Item = &Step> + Clone {
+        self.steps.iter().chain(&self.on_failure).chain(&self.always)
+    }
+
+    /// The uploads that its jobs read.
+    #[doc(hidden)]
+    pub fn uploads(&self) -> impl Iterator<Item = &Upload> {
+        self.all_steps().filter_map(|step| match &step.stdin {
+            Some(Content::Uploaded(upload)) => Some(upload),
+            _ => None,
+        })
+    }
+}
+
+impl Step {
+    /// Runs a program with arguments, with no shell.
+    pub fn exec(argv: impl IntoIterator<Item = impl Into<String>>) -> Step {
+        Step { action: Action::Exec(argv.into_iter().map(Into::into).collect()), ..Default::default() }
+    }
+
+    /// Runs text through `/bin/sh -c`.
+    pub fn shell(text: impl Into<String>) -> Step {
+        Step { action: Action::Shell(text.into()), ..Default::default() }
+    }
+
+    /// Whether a second copy could start elsewhere, so that a host must end the job when its lease runs out.
+    pub fn is_guarded(&self) -> bool {
+        !self.locks.is_empty() || self.retry_lost
+    }
+
+    pub(crate) fn grace(&self) -> Duration {
+        self.grace.unwrap_or(DEFAULT_GRACE)
+    }
+}
+
+impl Default for Action {
+    fn default() -> Action {
+        Action::Exec(Vec::new())
+    }
+}
+
+impl Upload {
+    #[doc(hidden)]
+    pub fn new(sha256: String, size: u64) -> Upload {
+        Upload { sha256, size }
+    }
+
+    /// Checked before the digest becomes part of a blob's name.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), Refusal> {
+        let hex = self.sha256.len() == 64 && self.sha256.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'));
+        hex.then_some(()).ok_or_else(|| Refusal::invalid("an upload's sha256 must be 64 lower-case hex digits"))
+    }
+}
+
+impl Lock {
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        check_lock_name(&self.name)?;
+        if !(1..=MAX_LOCK_LIMIT).contains(&self.limit) {
+            return Err(bad_limit(&self.name));
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Lock {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Lock, Refusal> {
+        let (name, limit) = text.rsplit_once(':').unwrap_or((text, "1"));
+        let lock = Lock { name: name.trim().to_owned(), limit: limit.trim().parse().unwrap_or(0) };
+        lock.check().map(|()| lock)
+    }
+}
+
+fn bad_limit(name: &str) -> Refusal {
+    Refusal::invalid(format!("the limit of lock {name} must be from 1 to {MAX_LOCK_LIMIT}, as in {name}:3"))
+}

@@ -1,0 +1,82 @@
+//! The proto forms of the control messages between agents, gateways and the leader.
+
+use leasehand_model::link::{
+    Closing, Command, Directive, Hello, Instance, Known, News, Notice, Order, Report, Start, Verdict, Welcome,
+};
+use leasehand_model::{Epoch, SessionId, Term};
+
+use super::{Wire, WireError};
+use crate::v1::{self, Nothing, directive, notice, order};
+
+message!(Instance => v1::Instance { boot, directory });
+message!(Hello => v1::Hello { instance, number, slots, facts, attempts });
+message!(Known => v1::Known { attempt, running, guarded });
+message!(Report => v1::Report { attempt, outcome });
+message!(Welcome => v1::Welcome { epoch, term, lease = lease_ms });
+message!(Closing => v1::Closing { refused, reason });
+message!(Start => v1::Start {
+    attempt, argv, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, guarded,
+    lost_after = lost_after_ms,
+});
+
+impl Wire<v1::Order> for Order {
+    fn to_wire(self) -> v1::Order {
+        let command = match self.command {
+            Command::Start(start) => order::Command::Start(start.to_wire()),
+            Command::Kill(attempt) => order::Command::Kill(attempt.to_wire()),
+            Command::Settled(attempt) => order::Command::Settled(attempt.to_wire()),
+        };
+        v1::Order { epoch: self.epoch.0, term: self.term.0, command: Some(command) }
+    }
+
+    fn from_wire(wire: v1::Order) -> Result<Self, WireError> {
+        let command = match wire.command.ok_or_else(WireError::unset)? {
+            order::Command::Start(start) => Command::Start(Wire::from_wire(start)?),
+            order::Command::Kill(attempt) => Command::Kill(Wire::from_wire(attempt)?),
+            order::Command::Settled(attempt) => Command::Settled(Wire::from_wire(attempt)?),
+        };
+        Ok(Order { epoch: Epoch(wire.epoch), term: Term(wire.term), command })
+    }
+}
+
+impl Wire<v1::Notice> for Notice {
+    fn to_wire(self) -> v1::Notice {
+        let news = match self.news {
+            News::Attach { key, hello } => notice::News::Attach(v1::AttachNotice { key, hello: hello.to_wire() }),
+            News::Detached => notice::News::Detached(Nothing {}),
+            News::Silent => notice::News::Silent(Nothing {}),
+            News::Report(report) => notice::News::Report(report.to_wire()),
+        };
+        v1::Notice { host: self.host.to_wire(), session: self.session.0, news: Some(news) }
+    }
+
+    fn from_wire(wire: v1::Notice) -> Result<Self, WireError> {
+        let news = match wire.news.ok_or_else(WireError::unset)? {
+            notice::News::Attach(attach) => News::Attach { key: attach.key, hello: Wire::from_wire(attach.hello)? },
+            notice::News::Detached(_) => News::Detached,
+            notice::News::Silent(_) => News::Silent,
+            notice::News::Report(report) => News::Report(Wire::from_wire(report)?),
+        };
+        Ok(Notice { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), news })
+    }
+}
+
+impl Wire<v1::Directive> for Directive {
+    fn to_wire(self) -> v1::Directive {
+        let verdict = match self.verdict {
+            Verdict::Welcome(welcome) => directive::Verdict::Welcome(welcome.to_wire()),
+            Verdict::Close(closing) => directive::Verdict::Close(closing.to_wire()),
+            Verdict::Order(order) => directive::Verdict::Order(order.to_wire()),
+        };
+        v1::Directive { host: self.host.to_wire(), session: self.session.0, verdict: Some(verdict) }
+    }
+
+    fn from_wire(wire: v1::Directive) -> Result<Self, WireError> {
+        let verdict = match wire.verdict.ok_or_else(WireError::unset)? {
+            directive::Verdict::Welcome(welcome) => Verdict::Welcome(Wire::from_wire(welcome)?),
+            directive::Verdict::Close(closing) => Verdict::Close(Wire::from_wire(closing)?),
+            directive::Verdict::Order(order) => Verdict::Order(Wire::from_wire(order)?),
+        };
+        Ok(Directive { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), verdict })
+    }
+}

@@ -1,0 +1,180 @@
+//! Converts between the model's types and their proto forms.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use leasehand_model::{AttemptId, ControllerId, Epoch, HostName, JobKey, Moment, RunId, SessionId, Term, Timestamp};
+
+/// A model type whose proto form is `P`.
+pub trait Wire<P>: Sized {
+    /// Makes the proto form.
+    fn to_wire(self) -> P;
+    /// Checks a proto form that came from outside.
+    fn from_wire(wire: P) -> Result<Self, WireError>;
+}
+
+/// A message that does not stand for a value of the model.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}{problem}", path.iter().rev().map(|field| format!("{field}: ")).collect::<String>())]
+pub struct WireError {
+    /// The fields that lead to the fault, innermost first.
+    path: Vec<&'static str>,
+    problem: String,
+}
+
+impl WireError {
+    fn new(problem: impl ToString) -> WireError {
+        WireError { path: Vec::new(), problem: problem.to_string() }
+    }
+
+    fn unset() -> WireError {
+        WireError::new("it is not set, or is of a kind that only a newer version knows")
+    }
+
+    fn within(mut self, field: &'static str) -> WireError {
+        self.path.push(field);
+        self
+    }
+}
+
+impl From<WireError> for tonic::Status {
+    fn from(error: WireError) -> tonic::Status {
+        tonic::Status::invalid_argument(error.to_string())
+    }
+}
+
+/// Pairs a struct with a message, field by field. `field = other` renames. An absent message is the default.
+macro_rules! message {
+    ($model:ty => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
+        message!(@paired $model => $wire { $(($field $($renamed)? $field))* });
+    };
+    (@paired $model:ty => $wire:ty { $(($field:ident $name:ident $($unused:ident)?))* }) => {
+        impl Wire<$wire> for $model {
+            fn to_wire(self) -> $wire {
+                type Message = $wire;
+                Message { $($name: self.$field.to_wire()),* }
+            }
+
+            #[allow(clippy::field_reassign_with_default)]
+            fn from_wire(wire: $wire) -> Result<Self, WireError> {
+                let mut model = Self::default();
+                $(model.$field = Wire::from_wire(wire.$name).map_err(|error| error.within(stringify!($name)))?;)*
+                Ok(model)
+            }
+        }
+
+        impl Wire<Option<$wire>> for $model {
+            fn to_wire(self) -> Option<$wire> {
+                Some(Wire::<$wire>::to_wire(self))
+            }
+
+            fn from_wire(wire: Option<$wire>) -> Result<Self, WireError> {
+                wire.map_or_else(|| Ok(Self::default()), Wire::<$wire>::from_wire)
+            }
+        }
+    };
+}
+
+/// Pairs an enum with a proto enum of the same variants. `else` names the variant for values that are unknown.
+macro_rules! choice {
+    ($model:ident => $wire:ty { $($variant:ident),* $(,)? } $(else $unknown:ident)?) => {
+        impl Wire<i32> for $model {
+            #[allow(unreachable_patterns)]
+            fn to_wire(self) -> i32 {
+                match self {
+                    $($model::$variant => <$wire>::$variant as i32,)*
+                    _ => 0,
+                }
+            }
+
+            fn from_wire(wire: i32) -> Result<Self, WireError> {
+                let known = [$((<$wire>::$variant as i32, $model::$variant)),*];
+                let found = known.iter().find(|(number, _)| *number == wire).map(|(_, variant)| *variant);
+                found$(.or(Some($model::$unknown)))?.ok_or_else(WireError::unset)
+            }
+        }
+    };
+}
+
+mod admin;
+mod link;
+mod records;
+mod run;
+mod workflow;
+
+macro_rules! scalar {
+    ($($model:ty => $wire:ty: $to:expr, $from:expr;)*) => {$(
+        impl Wire<$wire> for $model {
+            fn to_wire(self) -> $wire {
+                let to: fn($model) -> $wire = $to;
+                to(self)
+            }
+
+            fn from_wire(wire: $wire) -> Result<Self, WireError> {
+                let from: fn($wire) -> Result<$model, WireError> = $from;
+                from(wire)
+            }
+        }
+    )*};
+}
+
+scalar! {
+    bool => bool: |v| v, Ok;
+    i32 => i32: |v| v, Ok;
+    u32 => u32: |v| v, Ok;
+    u64 => u64: |v| v, Ok;
+    String => String: |v| v, Ok;
+    Bytes => Bytes: |v| v, Ok;
+    Duration => u64: |v| v.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX), |v| Ok(Duration::from_millis(v));
+    Timestamp => i64: |v| v.0, |v| Ok(Timestamp(v));
+    Moment => u64: |v| v.0, |v| Ok(Moment(v));
+    Epoch => u64: |v| v.0, |v| Ok(Epoch(v));
+    Term => u64: |v| v.0, |v| Ok(Term(v));
+    SessionId => u64: |v| v.0, |v| Ok(SessionId(v));
+    ControllerId => u64: |v| v.0, |v| Ok(ControllerId(v));
+    RunId => String: |v| v.to_string(), |v| v.parse().map_err(WireError::new);
+    JobKey => String: |v| v.to_string(), |v| v.parse().map_err(WireError::new);
+    AttemptId => String: |v| v.to_string(), |v| v.parse().map_err(WireError::new);
+    HostName => String: |v| v.as_str().to_owned(), |v| v.parse().map_err(WireError::new);
+}
+
+impl<P, T: Wire<P>> Wire<Option<P>> for Option<T> {
+    fn to_wire(self) -> Option<P> {
+        self.map(T::to_wire)
+    }
+
+    fn from_wire(wire: Option<P>) -> Result<Self, WireError> {
+        wire.map(T::from_wire).transpose()
+    }
+}
+
+impl<P, T: Wire<P>> Wire<Vec<P>> for Vec<T> {
+    fn to_wire(self) -> Vec<P> {
+        self.into_iter().map(T::to_wire).collect()
+    }
+
+    fn from_wire(wire: Vec<P>) -> Result<Self, WireError> {
+        wire.into_iter().map(T::from_wire).collect()
+    }
+}
+
+impl<P, T: Wire<P>> Wire<P> for Box<T> {
+    fn to_wire(self) -> P {
+        T::to_wire(*self)
+    }
+
+    fn from_wire(wire: P) -> Result<Self, WireError> {
+        T::from_wire(wire).map(Box::new)
+    }
+}
+
+impl<K: Ord, P, T: Wire<P>> Wire<BTreeMap<K, P>> for BTreeMap<K, T> {
+    fn to_wire(self) -> BTreeMap<K, P> {
+        self.into_iter().map(|(key, value)| (key, value.to_wire())).collect()
+    }
+
+    fn from_wire(wire: BTreeMap<K, P>) -> Result<Self, WireError> {
+        wire.into_iter().map(|(key, value)| Ok((key, T::from_wire(value)?))).collect()
+    }
+}

@@ -1,0 +1,80 @@
+//! The proto forms of stored records.
+
+use leasehand_model::HostName;
+use leasehand_model::records::{
+    Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, RecentRequests, Record, Role,
+    RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray, TokenRecord, UserRecord,
+};
+
+use super::{Wire, WireError};
+use crate::v1::record::Kind;
+use crate::v1::{self, ProgressRecord};
+
+message!(Head => v1::Head { term, event, run, fence, epoch, steady = moment, wall = wall_ms });
+message!(HostRecord => v1::HostRecord {
+    name, key, labels, facts, slots, draining, revoked, ephemeral = ephemeral_ms, grant, online, since = since_ms,
+    rival, lingering,
+});
+message!(Grant => v1::Grant { epoch, controller, session, instance, attach_number, lease = lease_ms, ttl = ttl_ms });
+message!(RunRecord => v1::RunRecord {
+    id, workflow, hosts, step_hosts, user, schedule, after, submitted_at = submitted_at_ms,
+    submitted = submitted_moment, first_event, request,
+});
+message!(Progress => v1::Progress {
+    batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,
+    finished,
+});
+message!(Stop => v1::Stop { kind, reason, cleanup });
+message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues });
+message!(Stray => v1::Stray {
+    attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, forget = forget_moment,
+});
+message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
+message!(TokenRecord => v1::TokenRecord { token, secret_hash });
+message!(UserRecord => v1::UserRecord { name, role, key });
+message!(LastRun => v1::LastRun { user, run });
+message!(KeyRecord => v1::KeyRecord { key, content, run, forget = forget_moment });
+message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });
+message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms });
+message!(ScheduleCursor => v1::ScheduleCursor { name, paused, through = through_ms, last_run, skipped, missed });
+
+choice!(StopKind => v1::StopKind { Cancel, AfterBatch, Timeout, Failures });
+choice!(Role => v1::Role { Viewer, Operator, Admin });
+
+impl Wire<v1::HostNames> for Vec<HostName> {
+    fn to_wire(self) -> v1::HostNames {
+        v1::HostNames { names: self.to_wire() }
+    }
+
+    fn from_wire(wire: v1::HostNames) -> Result<Self, WireError> {
+        Wire::from_wire(wire.names)
+    }
+}
+
+/// Pairs the kinds of record that wrap one value of the same name.
+macro_rules! records {
+    ($($kind:ident),*) => {
+        impl Wire<v1::Record> for Record {
+            fn to_wire(self) -> v1::Record {
+                let kind = match self {
+                    $(Record::$kind(record) => Kind::$kind(record.to_wire()),)*
+                    Record::Progress(run, progress) => {
+                        Kind::Progress(ProgressRecord { run: run.to_wire(), progress: progress.to_wire() })
+                    }
+                };
+                v1::Record { kind: Some(kind) }
+            }
+
+            fn from_wire(wire: v1::Record) -> Result<Self, WireError> {
+                Ok(match wire.kind.ok_or_else(WireError::unset)? {
+                    $(Kind::$kind(record) => Record::$kind(Wire::from_wire(record)?),)*
+                    Kind::Progress(record) => {
+                        Record::Progress(Wire::from_wire(record.run)?, Wire::from_wire(record.progress)?)
+                    }
+                })
+            }
+        }
+    };
+}
+
+records!(Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Schedule, Cursor);

@@ -1,0 +1,55 @@
+//! The proto forms of workflows and schedules.
+
+use leasehand_model::{Action, Content, Lock, Overlap, Schedule, Step, Upload, Workflow};
+
+use super::{Wire, WireError};
+use crate::v1;
+
+message!(Workflow => v1::Workflow {
+    name, hosts, steps, on_failure, always, batch, max_failures, run_lock, priority, delay = delay_ms,
+    expire = expire_ms, timeout = timeout_ms, after, wait_online = wait_online_ms, not_during, only_during,
+});
+message!(Step => v1::Step {
+    id, action, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, any, retries,
+    retry_delay = retry_delay_ms, retry_max_delay = retry_max_delay_ms, retry_lost, lost_after = lost_after_ms,
+    locks, hosts, delegate, items, continue_on_error,
+});
+message!(Upload => v1::Upload { sha256, size });
+message!(Lock => v1::Lock { name, limit });
+message!(Schedule => v1::Schedule { name, cron, every = every_ms, timezone, overlap, timeout = timeout_ms, workflow });
+choice!(Overlap => v1::Overlap { Skip, Queue, Allow });
+
+impl Wire<Option<v1::step::Action>> for Action {
+    fn to_wire(self) -> Option<v1::step::Action> {
+        match self {
+            Action::Exec(argv) => Some(v1::step::Action::Exec(v1::Exec { argv })),
+            Action::Shell(text) => Some(v1::step::Action::Shell(text)),
+            _ => None,
+        }
+    }
+
+    fn from_wire(wire: Option<v1::step::Action>) -> Result<Self, WireError> {
+        Ok(match wire.ok_or_else(WireError::unset)? {
+            v1::step::Action::Exec(exec) => Action::Exec(exec.argv),
+            v1::step::Action::Shell(text) => Action::Shell(text),
+        })
+    }
+}
+
+impl Wire<v1::Content> for Content {
+    fn to_wire(self) -> v1::Content {
+        let source = match self {
+            Content::Inline(bytes) => Some(v1::content::Source::Inline(bytes)),
+            Content::Uploaded(upload) => Some(v1::content::Source::Uploaded(upload.to_wire())),
+            _ => None,
+        };
+        v1::Content { source }
+    }
+
+    fn from_wire(wire: v1::Content) -> Result<Self, WireError> {
+        Ok(match wire.source.ok_or_else(WireError::unset)? {
+            v1::content::Source::Inline(bytes) => Content::Inline(bytes),
+            v1::content::Source::Uploaded(upload) => Content::Uploaded(Wire::from_wire(upload)?),
+        })
+    }
+}
