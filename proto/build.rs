@@ -2,7 +2,8 @@
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=leasehand");
-    let mut protos: Vec<_> = std::fs::read_dir("leasehand/v1")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;
+    let mut protos: Vec<_> =
+        std::fs::read_dir("leasehand/v1")?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<_>>()?;
     protos.sort();
     let out = std::path::PathBuf::from(std::env::var_os("OUT_DIR").unwrap_or_default());
     tonic_prost_build::configure()

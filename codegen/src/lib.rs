@@ -63,13 +63,43 @@ struct Services {
 
 impl prost_build::ServiceGenerator for Services {
     fn generate(&mut self, service: prost_build::Service, out: &mut String) {
-        let described = manual::Service::builder().name(&service.proto_name).package(&service.package);
-        let described = service.methods.iter().map(method).fold(described, |s, m| s.method(m)).build();
+        let described = Described { methods: service.methods.iter().map(method).collect(), service };
         let generator = CodeGenBuilder::new();
         out.push_str(&generator.generate_client(&described, "").to_string());
         if self.server {
             out.push_str(&generator.generate_server(&described, "").to_string());
         }
+    }
+}
+
+/// tonic's own `manual::Service` has one name, but `KV` in a proto is `Kv` in Rust.
+struct Described {
+    service: prost_build::Service,
+    methods: Vec<manual::Method>,
+}
+
+impl tonic_build::Service for Described {
+    type Comment = String;
+    type Method = manual::Method;
+
+    fn name(&self) -> &str {
+        &self.service.name
+    }
+
+    fn package(&self) -> &str {
+        &self.service.package
+    }
+
+    fn identifier(&self) -> &str {
+        &self.service.proto_name
+    }
+
+    fn methods(&self) -> &[manual::Method] {
+        &self.methods
+    }
+
+    fn comment(&self) -> &[String] {
+        &[]
     }
 }
 

@@ -116,7 +116,8 @@ const fn inverse(odd: u64) -> u64 {
 }
 
 fn decode(text: &[u8]) -> Option<u64> {
-    text.iter().try_fold(0, |bits, c| Some(bits << 5 | ALPHABET.iter().position(|a| *a == c.to_ascii_lowercase())? as u64))
+    text.iter()
+        .try_fold(0, |bits, c| Some(bits << 5 | ALPHABET.iter().position(|a| *a == c.to_ascii_lowercase())? as u64))
 }
 
 impl fmt::Display for RunId {

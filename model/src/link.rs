@@ -115,7 +115,10 @@ pub struct Notice {
 #[derive(Clone, Debug, PartialEq)]
 pub enum News {
     /// The host, holding the key with this fingerprint, asks for an epoch.
-    Attach { key: String, hello: Box<Hello> },
+    Attach {
+        key: String,
+        hello: Box<Hello>,
+    },
     /// The session's stream has closed. That alone ends nothing.
     Detached,
     /// The session was silent for lease + margin, and will never be acknowledged again.
