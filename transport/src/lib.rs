@@ -1,1 +1,25 @@
-//! Credentials and mutual-TLS dialling.
+//! Credentials and mutual-TLS dialling, shared by the agent, the SDK and the controller.
+//!
+//! This crate knows no RPC. Callers enrol and renew over the channels that a [`Dialer`] opens, and keep the result
+//! as [`Credentials`].
+
+mod address;
+mod backoff;
+mod credentials;
+mod dial;
+mod error;
+pub mod files;
+mod identity;
+mod key;
+mod token;
+mod trust;
+
+pub use address::{AddressError, DEFAULT_PORT, parse_address};
+pub use backoff::Backoff;
+pub use credentials::{Credentials, parse_certificates};
+pub use dial::{DialError, Dialer, explain};
+pub use error::CredentialsError;
+pub use identity::{BACKDATE, Identity, Kind, fingerprint};
+pub use key::PrivateKey;
+pub use token::{JoinToken, TokenError};
+pub use trust::{CONTROLLER_NAME, Trust, crypto_provider};

@@ -1,0 +1,175 @@
+//! Opens gRPC channels to controllers, and says why when it cannot.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::Uri;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::ServerName;
+use rustls::{AlertDescription, CertificateError, ClientConfig};
+use tokio::io::AsyncBufReadExt;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::{AddressError, CONTROLLER_NAME, CredentialsError, Trust, parse_address};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How much a controller may send ahead of the reader. One stalled stream leaves room for the others.
+const STREAM_WINDOW: u32 = 2 << 20;
+const CONNECTION_WINDOW: u32 = 32 << 20;
+
+/// Connects to controllers with one identity.
+#[derive(Clone, Debug)]
+pub struct Dialer {
+    tls: Arc<ClientConfig>,
+    timeout: Duration,
+    keepalive: Option<(Duration, Duration)>,
+}
+
+impl Dialer {
+    /// A dialer that gives up after 3 s and sends no keepalives.
+    pub fn new(trust: Trust<'_>) -> Result<Self, CredentialsError> {
+        let tls = trust.client_config().map_err(|e| CredentialsError::Invalid(format!("cannot set up TLS: {e}")))?;
+        Ok(Self { tls: Arc::new(tls), timeout: DEFAULT_TIMEOUT, keepalive: None })
+    }
+
+    /// Limits name look-up, TCP and TLS together.
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// While a call is open, pings after `interval` of silence, and drops the connection if `timeout` brings no answer.
+    pub fn with_keepalive(self, interval: Duration, timeout: Duration) -> Self {
+        Self { keepalive: Some((interval, timeout)), ..self }
+    }
+
+    /// Connects now. If the connection later breaks, the channel dials the same address again on its next call.
+    pub async fn connect(&self, address: &str) -> Result<Channel, DialError> {
+        let address = parse_address(address)?;
+        // With `https` here tonic would add TLS of its own. Requests carry the origin's scheme.
+        let mut endpoint = Endpoint::from_static("http://controller.leasehand.internal")
+            .origin(Uri::from_static("https://controller.leasehand.internal"))
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW);
+        if let Some((interval, timeout)) = self.keepalive {
+            endpoint = endpoint.http2_keep_alive_interval(interval).keep_alive_timeout(timeout);
+        }
+        let (dialer, target) = (self.clone(), address.clone());
+        let connector = tower::service_fn(move |_: Uri| {
+            let (dialer, address) = (dialer.clone(), target.clone());
+            async move {
+                let after = dialer.timeout;
+                let opened = tokio::time::timeout(after, dialer.open(&address)).await;
+                opened.unwrap_or(Err(DialError::TimedOut { address, after })).map(TokioIo::new)
+            }
+        });
+        endpoint.connect_with_connector(connector).await.map_err(|error| match DialError::behind(&error) {
+            Some(cause) => cause.clone(),
+            None => DialError::Handshake { address, cause: explain(&error) },
+        })
+    }
+
+    async fn open(&self, address: &str) -> Result<TlsStream<TcpStream>, DialError> {
+        let unreachable = |e: io::Error| DialError::Unreachable { address: address.into(), cause: e.to_string() };
+        let tcp = TcpStream::connect(address).await.map_err(unreachable)?;
+        tcp.set_nodelay(true).map_err(unreachable)?;
+        let name = ServerName::try_from(CONTROLLER_NAME).expect("the constant is a DNS name");
+        let refused = |e| DialError::from_handshake(address.into(), &e);
+        let mut stream = TlsConnector::from(self.tls.clone()).connect(name, tcp).await.map_err(refused)?;
+        // In TLS 1.3 our side finishes before the server has judged our certificate. Its verdict is either an alert or
+        // its HTTP/2 settings. Waiting for that tells a refusal from a request that broke off and may have been served.
+        if self.tls.client_auth_cert_resolver.has_certs() && stream.fill_buf().await.map_err(refused)?.is_empty() {
+            return Err(refused(io::ErrorKind::UnexpectedEof.into()));
+        }
+        Ok(stream)
+    }
+}
+
+/// No connection was made, so no request was sent.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum DialError {
+    /// The address is misspelt.
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    /// The name has no address, or nothing listens there.
+    #[error("cannot reach {address}: {cause}")]
+    Unreachable { address: String, cause: String },
+    /// Nothing answered in time.
+    #[error("{address} did not answer within {after:?}")]
+    TimedOut { address: String, after: Duration },
+    /// The server's certificate is not from a CA that we trust.
+    #[error(
+        "wrong CA: {address} has a certificate from another cluster's CA; check the address, and the profile or token"
+    )]
+    WrongCa { address: String },
+    /// By our clock, the server's certificate is not valid yet.
+    #[error(
+        "the certificate of {address} is not valid yet; this machine's clock is over a day slow, or the controller's is fast"
+    )]
+    NotValidYet { address: String },
+    /// By our clock, the server's certificate has expired.
+    #[error("the certificate of {address} has expired; check this machine's clock and the controller's")]
+    Expired { address: String },
+    /// By the server's clock, our certificate is out of date. Renew it over [`Trust::Anonymous`].
+    #[error("{address} refused our certificate because it has expired, or the controller's clock is wrong")]
+    OwnCertificateExpired { address: String },
+    /// The server does not accept our certificate.
+    #[error("{address} refused our certificate ({cause}); it was not issued by that cluster's CA")]
+    OwnCertificateRefused { address: String, cause: String },
+    /// Something answered, but not as a controller does.
+    #[error("the TLS handshake with {address} failed ({cause}); check that a Leasehand controller listens there")]
+    Handshake { address: String, cause: String },
+}
+
+impl DialError {
+    /// The failure to connect that caused `error`, if one did. A channel that dials again reports it inside a status.
+    pub fn behind<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        causes(error).find_map(|cause| cause.downcast_ref())
+    }
+
+    fn from_handshake(address: String, error: &io::Error) -> Self {
+        use {AlertDescription as Alert, CertificateError as Fault};
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(rustls::Error::InvalidCertificate(fault)) => match fault {
+                Fault::UnknownIssuer | Fault::BadSignature => Self::WrongCa { address },
+                Fault::NotValidYet | Fault::NotValidYetContext { .. } => Self::NotValidYet { address },
+                Fault::Expired | Fault::ExpiredContext { .. } => Self::Expired { address },
+                _ => Self::Handshake { address, cause: error.to_string() },
+            },
+            Some(rustls::Error::AlertReceived(Alert::CertificateExpired)) => Self::OwnCertificateExpired { address },
+            Some(rustls::Error::AlertReceived(
+                alert
+                @ (Alert::UnknownCA | Alert::BadCertificate | Alert::UnsupportedCertificate | Alert::DecryptError),
+            )) => Self::OwnCertificateRefused { address, cause: format!("{alert:?}") },
+            Some(_) => Self::Handshake { address, cause: error.to_string() },
+            None => Self::Unreachable {
+                address,
+                cause: format!("the connection closed during the handshake ({})", error.kind()),
+            },
+        }
+    }
+}
+
+/// Words a `tonic::Status` or a transport error by its root cause, where tonic would say only "transport error".
+pub fn explain(error: &(dyn Error + 'static)) -> String {
+    if let Some(cause) = DialError::behind(error) {
+        return cause.to_string();
+    }
+    let root = causes(error).last().unwrap_or(error);
+    let io = root.downcast_ref::<io::Error>().or_else(|| root.downcast_ref::<h2::Error>()?.get_io());
+    match (root.downcast_ref::<tonic::Status>(), io) {
+        (Some(status), _) if status.message().is_empty() => status.code().description().into(),
+        (Some(status), _) => status.message().into(),
+        (_, Some(io)) if io.kind() == io::ErrorKind::UnexpectedEof => "the connection was closed".into(),
+        _ => root.to_string(),
+    }
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
+}

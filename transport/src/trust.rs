@@ -1,0 +1,103 @@
+//! Whom a client believes and what it shows in return, as a TLS configuration.
+
+use std::sync::Arc;
+
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+
+use crate::{Credentials, JoinToken, fingerprint};
+
+/// The name in every controller's certificate. Clients check this name and not the address that they dialled, so a
+/// controller can move, or sit behind a TCP load balancer, without a new certificate.
+pub const CONTROLLER_NAME: &str = "controller.leasehand.internal";
+
+/// How the two ends of a connection know each other.
+#[derive(Clone, Copy, Debug)]
+pub enum Trust<'a> {
+    /// Verify the controller, and show our certificate.
+    Mutual(&'a Credentials),
+    /// Verify the controller and show nothing, which is how an expired certificate is renewed.
+    Anonymous(&'a Credentials),
+    /// Verify the controller against the CA that a token names, and show nothing, which is how a host enrols.
+    Pinned(&'a JoinToken),
+}
+
+impl Trust<'_> {
+    pub(crate) fn client_config(self) -> Result<ClientConfig, Error> {
+        let provider = crypto_provider();
+        let algorithms = provider.signature_verification_algorithms;
+        let builder =
+            ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&rustls::version::TLS13])?;
+        let mut config = match self {
+            Self::Mutual(own) => builder
+                .with_root_certificates(own.roots())
+                .with_client_auth_cert(vec![own.certificate().clone()], own.key().to_der())?,
+            Self::Anonymous(own) => builder.with_root_certificates(own.roots()).with_no_client_auth(),
+            Self::Pinned(token) => builder
+                .dangerous()
+                .with_custom_certificate_verifier(Arc::new(PinnedCa { fingerprint: token.ca.clone(), algorithms }))
+                .with_no_client_auth(),
+        };
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.resumption = Resumption::disabled();
+        Ok(config)
+    }
+}
+
+/// The cryptography that both ends use.
+pub fn crypto_provider() -> Arc<CryptoProvider> {
+    Arc::new(aws_lc_rs::default_provider())
+}
+
+/// Finds the pinned CA in the chain that the server sent, and then verifies as if it were the only root.
+#[derive(Debug)]
+struct PinnedCa {
+    fingerprint: String,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for PinnedCa {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        chain: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, Error> {
+        let ca = chain.iter().find(|ca| fingerprint(ca) == self.fingerprint).ok_or(CertificateError::UnknownIssuer)?;
+        let mut roots = RootCertStore::empty();
+        roots.add(ca.clone())?;
+        // The CA's certificate is public, so sending it proves nothing: the server's own must be signed by it.
+        let certificate = ParsedCertificate::try_from(certificate)?;
+        verify_server_cert_signed_by_trust_anchor(&certificate, &roots, &[], now, self.algorithms.all)?;
+        verify_server_name(&certificate, name)?;
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        rustls::crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer<'_>,
+        _: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, Error> {
+        Err(rustls::PeerIncompatible::Tls12NotOffered.into())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
