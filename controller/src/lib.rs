@@ -1,1 +1,7 @@
 //! The Leasehand controller.
+
+#[doc(hidden)]
+pub mod blobs;
+pub mod pki;
+#[doc(hidden)]
+pub mod store;

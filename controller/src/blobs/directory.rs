@@ -1,0 +1,98 @@
+//! Writes blobs into a directory. object_store reads them, but would make them readable by every local user.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use object_store::PutMode;
+use object_store::local::LocalFileSystem;
+use object_store::path::Path as Name;
+
+/// A delete prunes empty directories, and can take one that a write has just made.
+const PRUNING_RACES: usize = 16;
+
+#[derive(Clone, Debug)]
+pub(super) struct Directory {
+    root: Arc<Path>,
+}
+
+impl Directory {
+    pub fn open(root: &Path) -> io::Result<(Self, LocalFileSystem)> {
+        leasehand_transport::files::create_dir(root).map_err(io::Error::other)?;
+        let root = root.canonicalize()?;
+        let objects = LocalFileSystem::new_with_prefix(&root)?.with_automatic_cleanup(true);
+        Ok((Self { root: root.into() }, objects))
+    }
+
+    pub async fn write(&self, name: &Name, bytes: Bytes, mode: PutMode) -> object_store::Result<()> {
+        self.blocking(name, move |root, path| {
+            for _ in 0..PRUNING_RACES {
+                match write(root, path, &bytes, &mode) {
+                    Err(e) if e.kind() == ErrorKind::NotFound => {}
+                    done => return done,
+                }
+            }
+            write(root, path, &bytes, &mode)
+        })
+        .await
+    }
+
+    /// This also removes the drafts that a crash left, which no listing shows.
+    pub async fn remove_tree(&self, prefix: &Name) -> object_store::Result<()> {
+        self.blocking(prefix, |root, path| {
+            match fs::remove_dir_all(path) {
+                Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {}
+                other => other?,
+            }
+            let _ = parents(root, path).try_for_each(fs::remove_dir);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn blocking(
+        &self,
+        name: &Name,
+        work: impl FnOnce(&Path, &Path) -> io::Result<()> + Send + 'static,
+    ) -> object_store::Result<()> {
+        let (root, path) = (self.root.clone(), self.root.join(name.as_ref()));
+        tokio::task::spawn_blocking(move || work(&root, &path)).await?.map_err(|error| match error.kind() {
+            ErrorKind::AlreadyExists => {
+                object_store::Error::AlreadyExists { path: name.to_string(), source: error.into() }
+            }
+            _ => object_store::Error::Generic { store: "directory", source: error.into() },
+        })
+    }
+}
+
+fn write(root: &Path, path: &Path, bytes: &[u8], mode: &PutMode) -> io::Result<()> {
+    // The root is never made again: if it has gone, a volume is missing, and blobs must not land beneath its mount.
+    let parents: Vec<_> = parents(root, path).collect();
+    for parent in parents.iter().rev() {
+        match DirBuilder::new().mode(0o700).create(parent) {
+            Err(e) if e.kind() == ErrorKind::AlreadyExists => {}
+            other => other?,
+        }
+    }
+    // object_store leaves names that end in `#` and digits out of its listings.
+    let mut draft = path.as_os_str().to_owned();
+    draft.push(format!("#{}", RandomState::new().hash_one(path)));
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+    let published = file.write_all(bytes).and_then(|()| file.sync_all()).and_then(|()| match mode {
+        PutMode::Create => fs::hard_link(&draft, path),
+        _ => fs::rename(&draft, path),
+    });
+    let _ = fs::remove_file(&draft);
+    published?;
+    // Every level is synced, because another writer may have made one and not synced it yet.
+    parents.into_iter().chain([root]).try_for_each(|dir| File::open(dir)?.sync_all())
+}
+
+/// The directories between the root and a path, deepest first.
+fn parents<'a>(root: &Path, path: &'a Path) -> impl Iterator<Item = &'a Path> {
+    path.ancestors().skip(1).take_while(move |parent| *parent != root)
+}

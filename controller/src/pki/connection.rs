@@ -1,0 +1,96 @@
+//! An accepted connection: who is on it, and a way to close it from outside.
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use leasehand_transport::Identity;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+use tokio_rustls::server::TlsStream;
+use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
+use tonic::transport::server::Connected;
+
+/// The other end of a connection. tonic puts one in the extensions of every request.
+#[derive(Clone, Debug)]
+pub struct Peer {
+    /// Whom its verified certificate names, or `None` if it showed none.
+    pub identity: Option<Arc<Identity>>,
+    /// Where it connected from.
+    pub address: SocketAddr,
+    /// Cancelling this closes the connection with all of its streams. It is cancelled when the connection ends.
+    pub closer: CancellationToken,
+}
+
+/// A connection whose handshake is done.
+pub struct Conn {
+    stream: TlsStream<TcpStream>,
+    peer: Peer,
+    closed: Pin<Box<WaitForCancellationFutureOwned>>,
+}
+
+impl Conn {
+    pub(super) fn new(stream: TlsStream<TcpStream>, address: SocketAddr) -> io::Result<Self> {
+        let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
+        let identity = certificate.map(|der| Identity::from_der(der)).transpose().map_err(io::Error::other)?;
+        let closer = CancellationToken::new();
+        let closed = Box::pin(closer.clone().cancelled_owned());
+        Ok(Self { stream, peer: Peer { identity: identity.map(Arc::new), address, closer }, closed })
+    }
+
+    /// Polling the token also wakes a task that is waiting on a silent or stalled peer.
+    fn open_stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TlsStream<TcpStream>>> {
+        match self.closed.as_mut().poll(cx) {
+            Poll::Ready(()) => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "closed by this controller")),
+            Poll::Pending => Ok(Pin::new(&mut self.stream)),
+        }
+    }
+}
+
+impl Connected for Conn {
+    type ConnectInfo = Peer;
+
+    fn connect_info(&self) -> Peer {
+        self.peer.clone()
+    }
+}
+
+impl Drop for Conn {
+    fn drop(&mut self) {
+        self.peer.closer.cancel();
+    }
+}
+
+impl AsyncRead for Conn {
+    fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().open_stream(cx)?.poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Conn {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.get_mut().open_stream(cx)?.poll_write(cx, buf)
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.get_mut().open_stream(cx)?.poll_write_vectored(cx, bufs)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().open_stream(cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.get_mut().open_stream(cx)?.poll_shutdown(cx)
+    }
+}

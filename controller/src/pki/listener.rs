@@ -1,0 +1,145 @@
+//! Accepts TLS connections. tonic's own acceptor can neither take a renewed certificate nor close a revoked peer.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::Stream;
+use leasehand_transport::{Backoff, Credentials, crypto_provider, parse_address};
+use rustls::ServerConfig;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsAcceptor;
+
+use super::{Conn, PkiError, Result};
+
+/// Room for a fleet that reconnects at once. The kernel lowers it to `net.core.somaxconn`.
+const BACKLOG: u32 = 16_384;
+/// Further connections wait in the backlog.
+const MAX_HANDSHAKES: usize = 1024;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A bound port.
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+    tls: TlsHandle,
+}
+
+/// Changes the certificate of a running [`Listener`].
+#[derive(Clone)]
+pub struct TlsHandle(watch::Sender<Arc<ServerConfig>>);
+
+impl Listener {
+    /// Binds `address`, which is written as [`parse_address`] takes it. Call it inside the runtime.
+    pub fn bind(address: &str, credentials: &Credentials) -> Result<Self> {
+        let tls = TlsHandle(watch::Sender::new(server_config(credentials)?));
+        let address = parse_address(address)?;
+        match listen(&address) {
+            Ok((socket, address)) => Ok(Self { socket, address, tls }),
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Err(PkiError::PortBusy(address)),
+            Err(cause) => Err(PkiError::Listen { address, cause }),
+        }
+    }
+
+    /// The bound address, with the port that the kernel chose for port 0.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// A handle for renewing the certificate.
+    pub fn handle(&self) -> TlsHandle {
+        self.tls.clone()
+    }
+
+    /// The connections, for tonic's `serve_with_incoming`. It never ends or fails, and dropping it closes the port and
+    /// abandons the handshakes.
+    ///
+    /// The server must speak only HTTP/2: a client with a certificate waits for the server's settings before it sends.
+    pub fn incoming(self) -> impl Stream<Item = io::Result<Conn>> + Send + 'static {
+        futures::stream::unfold((self, JoinSet::new()), |(listener, mut handshakes)| async move {
+            let connection = listener.next(&mut handshakes).await;
+            Some((Ok(connection), (listener, handshakes)))
+        })
+    }
+
+    async fn next(&self, handshakes: &mut JoinSet<Option<Conn>>) -> Conn {
+        loop {
+            tokio::select! {
+                biased;
+                Some(done) = handshakes.join_next() => if let Ok(Some(connection)) = done {
+                    return connection;
+                },
+                (tcp, address) = self.accept(), if handshakes.len() < MAX_HANDSHAKES => {
+                    let acceptor = TlsAcceptor::from(self.tls.0.borrow().clone());
+                    handshakes.spawn(async move {
+                        let done = handshake(acceptor, tcp, address).await;
+                        done.inspect_err(|error| tracing::debug!(%address, %error, "a TLS handshake failed")).ok()
+                    });
+                }
+            }
+        }
+    }
+
+    /// The usual error is a lack of descriptors, which lasts a while and would otherwise make this spin.
+    async fn accept(&self) -> (TcpStream, SocketAddr) {
+        let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
+        loop {
+            match self.socket.accept().await {
+                Ok(accepted) => return accepted,
+                Err(error) => tracing::warn!(%error, "cannot accept a connection; check the limit on open files"),
+            }
+            sleep(backoff.next_delay()).await;
+        }
+    }
+}
+
+impl TlsHandle {
+    /// Uses these credentials for new connections. Open ones carry on.
+    pub fn replace(&self, credentials: &Credentials) -> Result<()> {
+        self.0.send_replace(server_config(credentials)?);
+        Ok(())
+    }
+}
+
+fn listen(address: &str) -> io::Result<(TcpListener, SocketAddr)> {
+    // A name such as `localhost` can have both kinds of address, and more peers can reach the IPv4 one.
+    let address = std::net::ToSocketAddrs::to_socket_addrs(address)?
+        .min_by_key(SocketAddr::is_ipv6)
+        .ok_or_else(|| io::Error::other("the name has no address"))?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    let bound = socket.local_addr()?;
+    Ok((socket.listen(BACKLOG)?, bound))
+}
+
+async fn handshake(acceptor: TlsAcceptor, tcp: TcpStream, address: SocketAddr) -> io::Result<Conn> {
+    // Without this, the second of two small replies waits 40 ms for an acknowledgement.
+    tcp.set_nodelay(true)?;
+    Conn::new(timeout(HANDSHAKE_TIMEOUT, acceptor.accept(tcp)).await??, address)
+}
+
+fn server_config(own: &Credentials) -> Result<Arc<ServerConfig>> {
+    let provider = crypto_provider();
+    // Hosts enrol and renew without a certificate, so each RPC decides whether it needs one.
+    let clients = WebPkiClientVerifier::builder_with_provider(Arc::new(own.roots()), provider.clone())
+        .allow_unauthenticated()
+        .build()
+        .map_err(|e| PkiError::Tls(e.to_string()))?;
+    // An enrolling host knows only the CA's fingerprint, and takes the CA itself from the chain.
+    let chain = std::iter::once(own.certificate()).chain(own.authorities()).cloned().collect();
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&[&rustls::version::TLS13])
+        .and_then(|builder| builder.with_client_cert_verifier(clients).with_single_cert(chain, own.key().to_der()))
+        .map_err(|e| PkiError::Tls(e.to_string()))?;
+    config.alpn_protocols = vec![b"h2".to_vec()];
+    // A resumed session would skip the check of a certificate that has expired since.
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config))
+}

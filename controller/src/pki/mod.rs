@@ -1,0 +1,47 @@
+//! The cluster's certificate authority, and the TLS listener that turns certificates into identities.
+
+mod authority;
+mod connection;
+mod directory;
+mod listener;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::path::PathBuf;
+
+pub use authority::{Authority, Request};
+pub use connection::{Conn, Peer};
+pub use directory::init;
+use leasehand_transport::{AddressError, CredentialsError};
+pub use listener::{Listener, TlsHandle};
+
+/// A result whose error is a [`PkiError`].
+pub type Result<T> = std::result::Result<T, PkiError>;
+
+/// The CA or the listener could not do what was asked.
+#[derive(Debug, thiserror::Error)]
+pub enum PkiError {
+    #[error("{} exists, and `init` never overwrites a cluster's keys; use that directory as it is, or choose another", .0.display())]
+    AlreadyInitialised(PathBuf),
+    #[error("{dir} is not a controller's directory (it has no cluster.toml); make one with `leasehand init --dir {dir}`", dir = dir.display())]
+    NotInitialised { dir: PathBuf },
+    #[error("{0:?} cannot be a name in a certificate; give a DNS name or an IP address, without a port")]
+    BadSan(String),
+    #[error("the certificate request is not acceptable: {0}")]
+    BadRequest(String),
+    #[error("cannot issue a certificate: {0}")]
+    Issue(String),
+    #[error(
+        "cannot listen on {0}: the port is already in use; stop what listens there, or choose another with --listen"
+    )]
+    PortBusy(String),
+    #[error("cannot listen on {address}: {cause}")]
+    Listen { address: String, cause: io::Error },
+    #[error("cannot set up TLS: {0}")]
+    Tls(String),
+    #[error(transparent)]
+    Address(#[from] AddressError),
+    #[error(transparent)]
+    Credentials(#[from] CredentialsError),
+}

@@ -1,0 +1,80 @@
+//! Sends each call to the member that is in use, and moves on when that one fails.
+
+use std::time::Duration;
+
+use etcd_client::Client;
+use tokio::sync::watch;
+
+use super::fault::Fault;
+use crate::store::{Result, StoreError};
+
+pub(super) struct Members {
+    pub all: Vec<Member>,
+    /// Calls and watches share this, so whichever first notices a bad member moves the others off it.
+    current: watch::Sender<usize>,
+}
+
+pub(super) struct Member {
+    pub endpoint: String,
+    pub client: Client,
+}
+
+/// When a failed call may go to the next member.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Repeat {
+    Always,
+    IfUnsent,
+}
+
+impl Members {
+    pub fn new(all: Vec<Member>) -> Self {
+        Self { all, current: watch::Sender::new(0) }
+    }
+
+    /// Tries each member at most once, each for at most `limit`.
+    pub async fn call<T, F>(&self, limit: Duration, repeat: Repeat, mut request: impl FnMut(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = std::result::Result<T, etcd_client::Error>>,
+    {
+        let (first, mut failures) = (self.current(), Vec::new());
+        for index in (first..self.all.len()).chain(0..first) {
+            let Member { endpoint, client } = &self.all[index];
+            let (why, unsent) = match within(limit, request(client.clone())).await {
+                Ok(reply) => return Ok(reply),
+                Err(Fault::Answer(error)) => return Err(error),
+                Err(Fault::Unsent(why)) => (why, true),
+                Err(Fault::Unknown(why)) => (why, false),
+            };
+            self.leave(index, &why);
+            if !unsent && repeat == Repeat::IfUnsent {
+                return Err(StoreError::InDoubt(format!("etcd at {endpoint}: {why}")));
+            }
+            failures.push(format!("etcd at {endpoint}: {why}"));
+        }
+        Err(StoreError::Unavailable(failures.join("; ")))
+    }
+
+    pub fn current(&self) -> usize {
+        *self.current.borrow()
+    }
+
+    /// Only the first of several calls that fail together moves on, or they would go round to the bad member again.
+    pub fn leave(&self, index: usize, why: &str) {
+        let next = (index + 1) % self.all.len();
+        if self.current.send_if_modified(|current| *current == index && std::mem::replace(current, next) != next) {
+            tracing::debug!(endpoint = self.all[index].endpoint, why, "moving to the next etcd member");
+        }
+    }
+
+    /// Waits until another member than this one is in use.
+    pub async fn left(&self, index: usize) {
+        let _ = self.current.subscribe().wait_for(|current| *current != index).await;
+    }
+}
+
+pub(super) async fn within<T>(
+    limit: Duration,
+    request: impl Future<Output = std::result::Result<T, etcd_client::Error>>,
+) -> std::result::Result<T, Fault> {
+    Ok(tokio::time::timeout(limit, request).await.map_err(|_| Fault::Unknown(format!("no answer in {limit:?}")))??)
+}
