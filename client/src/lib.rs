@@ -1,1 +1,88 @@
-//! The Rust SDK for Leasehand.
+//! The Rust SDK for Leasehand: submit work to a fleet, follow it, and manage hosts, tokens and schedules.
+//!
+//! ```no_run
+//! use leasehand_client::{Client, Step, Update, Workflow};
+//!
+//! # async fn example() -> leasehand_client::Result<()> {
+//! let client = Client::connect().await?;
+//! let submitted = client.submit(Workflow::new("role=web", Step::exec(["uname", "-a"]))).await?;
+//! let mut follower = client.follow(submitted.run);
+//! while let Some(update) = follower.next().await {
+//!     match update? {
+//!         Update::Event(event) => eprintln!("{}", event.tag),
+//!         Update::Output(chunk) => print!("{}", String::from_utf8_lossy(&chunk.data)),
+//!         _ => {}
+//!     }
+//! }
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! # Failover
+//!
+//! A [`Client`] talks to one controller at a time, learns of the others from it, and moves to another when that one
+//! fails or freezes. Calls are repeated for as long as [`ClientBuilder::patience`] allows, and a repeat never makes a
+//! second run. Streams resume where they were, with no gap and nothing twice. When a call does fail, [`Error`] says
+//! whether anything can have happened.
+//!
+//! # Ownership
+//!
+//! Runs belong to the cluster. Dropping a client, a stream or a call's future cancels no run and disturbs no other
+//! stream. Everything works on any Tokio runtime that has I/O and time enabled, a current-thread one included.
+//!
+//! Wherever a method takes a run as text, it accepts an id, a unique prefix of one, or `last`.
+
+#![deny(missing_docs)]
+
+mod admin;
+mod builder;
+mod content;
+mod dial;
+mod error;
+mod profile;
+mod retry;
+mod runs;
+mod session;
+mod stream;
+mod stubs;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use bytes::Bytes;
+pub use leasehand_model::{
+    Action, Attempt, AttemptId, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation, Extent,
+    Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus, Outcome, Overlap, Plan,
+    PlannedStep, Run, RunFilter, RunId, RunState, Schedule, ScheduleChange, ScheduleStatus, Status, Step, StoreStatus,
+    Stream, Timestamp, Token, TokenSpec, Upload, Wait, WaitKind, Workflow,
+};
+
+pub use crate::builder::ClientBuilder;
+pub use crate::error::{Error, Result};
+pub use crate::profile::{default_profile, dev_profile};
+pub use crate::runs::{Cancelled, Submission, Submitted};
+pub use crate::stream::{EventReader, Follower, OutputReader, Update};
+
+/// One user's connection to a cluster. Clones are cheap, and share it.
+#[derive(Clone)]
+pub struct Client {
+    session: Arc<session::Session>,
+}
+
+impl Client {
+    /// Connects with every setting at its default; see [`ClientBuilder`].
+    pub async fn connect() -> Result<Client> {
+        Client::builder().connect().await
+    }
+
+    /// Starts to describe a connection.
+    pub fn builder() -> ClientBuilder {
+        ClientBuilder::default()
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("controllers", &self.session.addresses()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,145 @@
+//! Opens a connection to whichever controller answers first, renewing the user's certificate on the way.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use leasehand_proto::v1;
+use leasehand_transport::{DialError, Dialer, Kind, Trust, explain};
+use tokio::time::{sleep, timeout};
+use tonic::transport::Channel;
+
+use crate::profile::Profile;
+use crate::retry::is_transient;
+use crate::stubs;
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long one address has to itself before the next is dialled beside it.
+const HEAD_START: Duration = Duration::from_millis(200);
+const PING_INTERVAL: Duration = Duration::from_secs(2);
+const PING_TIMEOUT: Duration = Duration::from_secs(3);
+const RENEWAL_TIMEOUT: Duration = Duration::from_secs(3);
+/// The pause between renewals that fail while the certificate still works.
+const RENEWAL_PAUSE: Duration = Duration::from_secs(60);
+
+/// An open connection.
+#[derive(Clone)]
+pub(crate) struct Link {
+    pub(crate) address: Arc<str>,
+    pub(crate) channel: Channel,
+    /// From then on, calls go over a new connection with a new certificate.
+    pub(crate) renew_at: SystemTime,
+}
+
+/// No connection was made, so nothing was sent.
+#[derive(Clone, Debug)]
+pub(crate) struct NoLink {
+    pub(crate) cause: String,
+    /// Some controller answered, and one end does not trust the other.
+    pub(crate) distrusted: bool,
+    /// Nothing else went wrong, so trying again will not help.
+    pub(crate) lasting: bool,
+}
+
+pub(crate) async fn dial(profile: Arc<Profile>, addresses: Vec<String>) -> Result<Link, NoLink> {
+    let first = race(&profile, &addresses).await;
+    match &first {
+        Ok(link) if profile.credentials().renewal_due(SystemTime::now()) => {
+            // The old certificate was accepted, so the call need not fail with the renewal.
+            if renew(&profile, &link.address).await.is_err() {
+                return Ok(Link { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..link.clone() });
+            }
+        }
+        Ok(link) => return Ok(link.clone()),
+        Err(Lost::Expired(address)) => renew(&profile, address).await?,
+        Err(Lost::Failed(failure)) => return Err(failure.clone()),
+    }
+    match race(&profile, &addresses).await {
+        // By a clock that runs ahead, even a new certificate is due.
+        Ok(link) if link.renew_at <= SystemTime::now() => {
+            Ok(Link { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..link })
+        }
+        Ok(link) => Ok(link),
+        Err(Lost::Expired(address)) => Err(NoLink::refused(DialError::OwnCertificateExpired { address })),
+        Err(Lost::Failed(failure)) => Err(failure),
+    }
+}
+
+enum Lost {
+    /// The controller at this address is there, but wants a newer certificate.
+    Expired(String),
+    Failed(NoLink),
+}
+
+/// Dials the addresses in order, each as soon as the one before has failed or had its head start.
+async fn race(profile: &Profile, addresses: &[String]) -> Result<Link, Lost> {
+    let credentials = profile.credentials();
+    let dialer = &dialer(Trust::Mutual(&credentials)).map_err(Lost::Failed)?;
+    let mut waiting = addresses.iter();
+    let mut dialling = FuturesUnordered::new();
+    let mut errors = Vec::new();
+    while errors.len() < addresses.len() {
+        if let Some(address) = waiting.next() {
+            dialling.push(async move { (address, dialer.connect(address).await) });
+        }
+        tokio::select! {
+            Some((address, dialled)) = dialling.next() => match dialled {
+                Ok(channel) => {
+                    return Ok(Link { address: address.as_str().into(), channel, renew_at: credentials.renewal_time() });
+                }
+                Err(DialError::OwnCertificateExpired { address }) => return Err(Lost::Expired(address)),
+                Err(error) => errors.push(error),
+            },
+            () = sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+    Err(Lost::Failed(NoLink::from_errors(&errors)))
+}
+
+async fn renew(profile: &Profile, address: &str) -> Result<(), NoLink> {
+    let credentials = profile.credentials();
+    let request = v1::RenewRequest {
+        name: credentials.identity().name.clone(),
+        user: credentials.identity().kind == Kind::User,
+        signing_request: credentials.signing_request().map_err(NoLink::refused)?.into(),
+    };
+    let dialled = dialer(Trust::Anonymous(&credentials))?.connect(address).await;
+    let mut enrolment = stubs::enrolment(dialled.map_err(|error| NoLink::from_errors(&[error]))?);
+    let answer = timeout(RENEWAL_TIMEOUT, enrolment.renew(request)).await;
+    let issued = answer.unwrap_or_else(|_| Err(tonic::Status::unavailable("no answer came"))).map_err(|status| {
+        let (dir, cause, lasting) = (profile.dir().display(), explain(&status), !is_transient(&status));
+        let cause = format!("the certificate in {dir} has expired, and {address} did not renew it: {cause}");
+        NoLink { cause, distrusted: lasting, lasting }
+    })?;
+    let v1::Certificate { certificate, authorities, .. } = issued.into_inner();
+    profile.keep_certificate(certificate, authorities).await.map_err(NoLink::refused)
+}
+
+fn dialer(trust: Trust<'_>) -> Result<Dialer, NoLink> {
+    let dialer = Dialer::new(trust).map_err(NoLink::refused)?;
+    Ok(dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(PING_INTERVAL, PING_TIMEOUT))
+}
+
+impl NoLink {
+    fn refused(cause: impl ToString) -> NoLink {
+        NoLink { cause: cause.to_string(), distrusted: true, lasting: true }
+    }
+
+    fn from_errors(errors: &[DialError]) -> NoLink {
+        let distrust = |error: &DialError| {
+            matches!(
+                error,
+                DialError::WrongCa { .. }
+                    | DialError::NotValidYet { .. }
+                    | DialError::Expired { .. }
+                    | DialError::OwnCertificateRefused { .. }
+            )
+        };
+        NoLink {
+            cause: errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "),
+            distrusted: errors.iter().any(distrust),
+            lasting: errors.iter().all(distrust),
+        }
+    }
+}

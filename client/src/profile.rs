@@ -1,0 +1,94 @@
+//! Finds a user's profile, and keeps what changes in it.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use leasehand_transport::{Credentials, CredentialsError};
+
+use crate::{Error, Result};
+
+/// Where a user's own profile lives: `leasehand` in `$XDG_CONFIG_HOME`, or else in `~/.config`.
+///
+/// It is `None` for a user with no home directory.
+pub fn default_profile() -> Option<PathBuf> {
+    let config = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    Some(config.or_else(|| Some(env::home_dir()?.join(".config")))?.join("leasehand"))
+}
+
+/// Where a running `leasehand dev` links its profile: `dev` in [`default_profile`].
+pub fn dev_profile() -> Option<PathBuf> {
+    Some(default_profile()?.join("dev"))
+}
+
+pub(crate) struct Profile {
+    dir: PathBuf,
+    credentials: Mutex<Credentials>,
+}
+
+impl Profile {
+    pub(crate) fn open(named: Option<PathBuf>) -> Result<Profile> {
+        let candidates = match named {
+            Some(dir) => vec![dir],
+            None => default_profile().into_iter().chain(dev_profile()).collect(),
+        };
+        for dir in &candidates {
+            match Credentials::load(dir) {
+                Ok(credentials) => return Ok(Profile { dir: dir.clone(), credentials: Mutex::new(credentials) }),
+                Err(CredentialsError::Missing(_)) => {}
+                Err(error) => return Err(Error::Profile(error.to_string())),
+            }
+        }
+        Err(missing(candidates.first()))
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub(crate) fn credentials(&self) -> Credentials {
+        self.lock().clone()
+    }
+
+    pub(crate) async fn keep_certificate(&self, certificate: String, authorities: String) -> Result<()> {
+        let renewed = self.credentials().with_certificate(&certificate, &authorities).map_err(Error::malformed)?;
+        *self.lock() = renewed;
+        self.amend(move |stored| stored.with_certificate(&certificate, &authorities).ok()).await;
+        Ok(())
+    }
+
+    pub(crate) async fn keep_controllers(&self, addresses: Vec<String>) {
+        self.amend(|mut stored| {
+            stored.controllers = addresses;
+            Some(stored)
+        })
+        .await;
+    }
+
+    /// Changes the stored profile if it can be written; a read-only one works from memory.
+    ///
+    /// It is read afresh, because another process may have renewed it, replaced it or removed it since.
+    async fn amend(&self, change: impl FnOnce(Credentials) -> Option<Credentials> + Send + 'static) {
+        let (dir, key) = (self.dir.clone(), self.lock().identity().key.clone());
+        let write = move || {
+            let stored = Credentials::load(&dir).ok().filter(|stored| stored.identity().key == key)?;
+            change(stored)?.save(&dir).ok()
+        };
+        let _ = tokio::task::spawn_blocking(write).await;
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Credentials> {
+        self.credentials.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn missing(dir: Option<&PathBuf>) -> Error {
+    let place = dir.map(|dir| format!(" in {}", dir.display())).unwrap_or_default();
+    let remedy = match dir.map(|dir| dir.join("admin")).filter(|admin| admin.is_dir()) {
+        Some(admin) => format!("did you mean {}?", admin.display()),
+        None => "name one with --profile or LEASEHAND_PROFILE (`leasehand init --dir DIR` writes DIR/admin), \
+                 or start a local cluster with `leasehand dev`"
+            .into(),
+    };
+    Error::Profile(format!("there is no profile{place}; {remedy}"))
+}

@@ -1,0 +1,192 @@
+//! The one loop that repeats a request at controller after controller, and says what became of it.
+
+use std::error::Error as _;
+use std::time::Duration;
+
+use leasehand_model::syntax::format_size;
+use leasehand_proto::{MAX_MESSAGE_BYTES, NOT_APPLIED_HEADER};
+use leasehand_transport::{Backoff, DialError, explain};
+use prost::Message;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::transport::Channel;
+use tonic::{Code, Response, Status, Streaming};
+
+use crate::dial::Link;
+use crate::session::Session;
+use crate::{Error, Result};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+/// The cluster knows a request id for 60 s. This leaves time for the last repeat to get there.
+const REPEAT_WINDOW: Duration = Duration::from_secs(45);
+/// The shortest and longest wait for an answer from a controller that still answers pings.
+const ANSWER_WAIT: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Effect {
+    /// It makes no difference whether the request arrived.
+    None,
+    Change,
+}
+
+/// A request that finally failed.
+pub(crate) struct Failed {
+    pub(crate) error: Error,
+    /// An earlier try may have been applied, and be the reason why the last was refused.
+    pub(crate) repeated: bool,
+}
+
+/// How much longer to keep trying.
+pub(crate) struct Budget {
+    limit: Duration,
+    since: Option<Instant>,
+    backoff: Backoff,
+}
+
+impl Session {
+    pub(crate) async fn unary<Q: Message + Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        effect: Effect,
+        request: Q,
+        rpc: impl Fn(Channel, Q) -> F,
+    ) -> Result<A, Failed> {
+        check_size("request", request.encoded_len(), MAX_MESSAGE_BYTES)?;
+        let mut budget = Budget::from_now(self.patience.calls);
+        let send = |channel| self.in_time(rpc(channel, request.clone()));
+        Ok(self.persist(effect, &mut budget, send).await?.0)
+    }
+
+    /// Reads every page of a listing. One that breaks off starts again, so that its pages fit together.
+    pub(crate) async fn pages<Q: Message + Clone, A, F: Future<Output = Result<Response<Streaming<A>>, Status>>>(
+        &self,
+        request: Q,
+        rpc: impl Fn(Channel, Q) -> F,
+    ) -> Result<Vec<A>, Failed> {
+        check_size("request", request.encoded_len(), MAX_MESSAGE_BYTES)?;
+        let send = |channel| {
+            let opening = self.in_time(rpc(channel, request.clone()));
+            async move {
+                let (headers, mut stream, extensions) = opening.await?.into_parts();
+                let mut pages = Vec::new();
+                while let Some(page) = self.in_time(stream.message()).await? {
+                    pages.push(page);
+                }
+                Ok(Response::from_parts(headers, pages, extensions))
+            }
+        };
+        Ok(self.persist(Effect::None, &mut Budget::from_now(self.patience.calls), send).await?.0)
+    }
+
+    /// Calls `send` until a controller answers or refuses, or the budget is spent.
+    pub(crate) async fn persist<A, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        effect: Effect,
+        budget: &mut Budget,
+        send: impl Fn(Channel) -> F,
+    ) -> Result<(A, Link), Failed> {
+        // When the first try that may have been applied was sent.
+        let mut doubt = None;
+        let cause = loop {
+            let cause = match self.link().await {
+                Err(failure) if failure.lasting && doubt.is_none() => return Err(Error::Denied(failure.cause).into()),
+                Err(failure) => failure.cause,
+                Ok(link) => {
+                    let sent = Instant::now();
+                    let status = match send(link.channel.clone()).await {
+                        Ok(response) => {
+                            let (headers, answer, _) = response.into_parts();
+                            self.learn(&link, &headers).await;
+                            return Ok((answer, link));
+                        }
+                        Err(status) => status,
+                    };
+                    self.learn(&link, status.metadata()).await;
+                    if !is_transient(&status) {
+                        return Err(Failed { error: Error::refusal(&status), repeated: doubt.is_some() });
+                    }
+                    if effect == Effect::Change && may_have_applied(&status) {
+                        doubt.get_or_insert(sent);
+                    }
+                    self.abandon(&link);
+                    describe(&link, &status)
+                }
+            };
+            if doubt.is_some_and(|sent| sent.elapsed() > REPEAT_WINDOW) || !budget.pause().await {
+                break cause;
+            }
+        };
+        Err(Failed::from(match doubt {
+            Some(_) => in_doubt(&cause),
+            None => Error::Unavailable(format!("no controller could serve the request: {cause}")),
+        }))
+    }
+
+    /// Pings find a frozen controller. This finds one that lives and does not answer.
+    pub(crate) async fn in_time<A>(&self, answer: impl Future<Output = Result<A, Status>>) -> Result<A, Status> {
+        let wait = self.patience.calls.clamp(ANSWER_WAIT.0, ANSWER_WAIT.1);
+        timeout(wait, answer).await.unwrap_or_else(|_| Err(Status::unavailable(format!("no answer within {wait:?}"))))
+    }
+}
+
+impl Budget {
+    pub(crate) fn from_now(limit: Duration) -> Budget {
+        Budget { since: Some(Instant::now()), ..Budget::from_first_failure(limit) }
+    }
+
+    /// For work that may rightly take long.
+    pub(crate) fn from_first_failure(limit: Duration) -> Budget {
+        Budget { limit, since: None, backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE) }
+    }
+
+    /// Waits until the next try is due, or returns false if there is to be none.
+    pub(crate) async fn pause(&mut self) -> bool {
+        let left = self.limit.saturating_sub(self.since.get_or_insert_with(Instant::now).elapsed());
+        let delay = self.backoff.next_delay().min(left);
+        if !delay.is_zero() {
+            sleep(delay).await;
+        }
+        !left.is_zero()
+    }
+}
+
+impl From<Error> for Failed {
+    fn from(error: Error) -> Failed {
+        Failed { error, repeated: false }
+    }
+}
+
+impl From<Failed> for Error {
+    fn from(failed: Failed) -> Error {
+        failed.error
+    }
+}
+
+/// Whether another try could go better. Only a status that was made here, of a broken connection, has a source.
+pub(crate) fn is_transient(status: &Status) -> bool {
+    status.source().is_some()
+        || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded | Code::Unknown)
+}
+
+fn may_have_applied(status: &Status) -> bool {
+    !status.metadata().contains_key(NOT_APPLIED_HEADER) && DialError::behind(status).is_none()
+}
+
+pub(crate) fn describe(link: &Link, status: &Status) -> String {
+    DialError::behind(status).map_or_else(|| format!("{}: {}", link.address, explain(status)), ToString::to_string)
+}
+
+pub(crate) fn in_doubt(cause: &str) -> Error {
+    Error::InDoubt(format!(
+        "contact was lost after the request was sent, so it may have taken effect; look before repeating it ({cause})"
+    ))
+}
+
+pub(crate) fn check_size(what: &str, size: usize, limit: usize) -> Result<()> {
+    if size <= limit {
+        return Ok(());
+    }
+    let limit = format_size(limit as u64);
+    Err(Error::Invalid(format!(
+        "the {what} is too large: it takes {size} bytes, and the limit is {limit}; send bulky data as standard input"
+    )))
+}

@@ -1,0 +1,169 @@
+//! Submits, inspects and cancels runs.
+
+use leasehand_model::limits::MAX_RUN_BYTES;
+use leasehand_proto::v1::cancel_request::Which;
+use leasehand_proto::{Wire, v1};
+use prost::Message;
+
+use crate::error::decode;
+use crate::retry::{Effect, check_size};
+use crate::stubs::rpc;
+use crate::{Client, Error, Explanation, Job, LockStatus, Plan, Result, Run, RunFilter, RunId, Workflow};
+
+/// A workflow with the conditions under which to accept it. A bare [`Workflow`] converts into one.
+///
+/// ```
+/// use leasehand_client::{Step, Submission, Workflow};
+///
+/// let workflow = Workflow::new("role=db", Step::shell("backup-now"));
+/// let submission = Submission::new(workflow).key("backup-2031-01-05").max_hosts(3);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Submission {
+    workflow: Workflow,
+    key: String,
+    max_hosts: u32,
+}
+
+/// A run that the cluster has accepted, and will not forget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Submitted {
+    /// Its id.
+    pub run: RunId,
+    /// An earlier submission with the same key made it.
+    pub existing: bool,
+}
+
+/// A cancel that the cluster has accepted. The jobs end soon after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cancelled {
+    /// The run, if one was named.
+    pub run: Option<RunId>,
+    /// How many live runs were told to stop.
+    pub count: u64,
+}
+
+impl Submission {
+    /// A submission with no key and no cap.
+    pub fn new(workflow: Workflow) -> Submission {
+        Submission { workflow, key: String::new(), max_hosts: 0 }
+    }
+
+    /// Submissions with one key make one run. The same key with other content is an [`Error::Conflict`].
+    pub fn key(self, key: impl Into<String>) -> Submission {
+        Submission { key: key.into(), ..self }
+    }
+
+    /// Refuses the run if its target matches more hosts than this. Zero sets no cap.
+    pub fn max_hosts(self, max_hosts: u32) -> Submission {
+        Submission { max_hosts, ..self }
+    }
+}
+
+impl From<Workflow> for Submission {
+    fn from(workflow: Workflow) -> Submission {
+        Submission::new(workflow)
+    }
+}
+
+impl Client {
+    /// Starts a run. With a [key](Submission::key), it is safe to call again even after [`Error::InDoubt`].
+    pub async fn submit(&self, submission: impl Into<Submission>) -> Result<Submitted> {
+        let Submission { workflow, key, max_hosts } = submission.into();
+        let request = v1::SubmitRequest { workflow: checked(workflow)?, key, request_id: request_id(), max_hosts };
+        submitted(self.session.unary(Effect::Change, request, rpc!(runs.submit)).await?)
+    }
+
+    /// Checks a workflow and says what it would do. Nothing runs.
+    pub async fn plan(&self, workflow: Workflow) -> Result<Plan> {
+        let request = v1::PlanRequest { workflow: checked(workflow)? };
+        decode(self.session.unary(Effect::None, request, rpc!(runs.plan)).await?)
+    }
+
+    /// Starts a new run over the hosts on which an ended run failed, or that it did not reach.
+    pub async fn retry(&self, run: &str) -> Result<Submitted> {
+        let request = v1::RetryRequest { run: run.into(), request_id: request_id() };
+        submitted(self.session.unary(Effect::Change, request, rpc!(runs.retry)).await?)
+    }
+
+    /// A run as it stands.
+    pub async fn run(&self, run: &str) -> Result<Run> {
+        Ok(self.get_run(v1::GetRunRequest { run: run.into(), without_jobs: true }).await?.0)
+    }
+
+    /// A run as it stands, with all of its jobs.
+    pub async fn run_with_jobs(&self, run: &str) -> Result<(Run, Vec<Job>)> {
+        self.get_run(v1::GetRunRequest { run: run.into(), without_jobs: false }).await
+    }
+
+    /// The newest runs that match, newest first: at most `limit`, or 50 if that is zero.
+    pub async fn runs(&self, filter: RunFilter, limit: u32) -> Result<Vec<Run>> {
+        let request = v1::ListRunsRequest { filter: filter.to_wire(), limit };
+        let pages = self.session.pages(request, rpc!(runs.list_runs)).await?;
+        pages.into_iter().flat_map(|page| page.runs).map(decode).collect()
+    }
+
+    /// Stops a run and kills its jobs. Its clean-up steps still run, unless it is cancelled a second time.
+    pub async fn cancel(&self, run: &str) -> Result<Cancelled> {
+        self.send_cancel(Which::Run(run.into()), false).await
+    }
+
+    /// Stops a run once its current batch has finished.
+    pub async fn cancel_after_batch(&self, run: &str) -> Result<Cancelled> {
+        self.send_cancel(Which::Run(run.into()), true).await
+    }
+
+    /// Stops every live run that matches. An empty filter is refused.
+    pub async fn cancel_matching(&self, filter: RunFilter, after_batch: bool) -> Result<Cancelled> {
+        self.send_cancel(Which::Filter(filter.to_wire()), after_batch).await
+    }
+
+    /// Says why a run's jobs wait, with one explanation for each distinct reason.
+    pub async fn why(&self, run: &str) -> Result<(Run, Vec<Explanation>)> {
+        let request = v1::ExplainRequest { run: run.into() };
+        let answer = self.session.unary(Effect::None, request, rpc!(runs.explain)).await?;
+        Ok((required(answer.run)?, decode(answer.explanations)?))
+    }
+
+    /// The locks that are held or wanted, by name.
+    pub async fn locks(&self) -> Result<Vec<LockStatus>> {
+        let pages = self.session.pages(v1::ListLocksRequest {}, rpc!(runs.list_locks)).await?;
+        pages.into_iter().flat_map(|page| page.locks).map(decode).collect()
+    }
+
+    async fn get_run(&self, request: v1::GetRunRequest) -> Result<(Run, Vec<Job>)> {
+        let mut pages = self.session.pages(request, rpc!(runs.get_run)).await?;
+        let run = required(pages.first_mut().and_then(|page| page.run.take()))?;
+        Ok((run, pages.into_iter().flat_map(|page| page.jobs).map(decode).collect::<Result<_>>()?))
+    }
+
+    async fn send_cancel(&self, which: Which, after_batch: bool) -> Result<Cancelled> {
+        let request = v1::CancelRequest { which: Some(which), after_batch, request_id: request_id() };
+        let answer = self.session.unary(Effect::Change, request, rpc!(runs.cancel)).await?;
+        Ok(Cancelled { run: decode(Some(answer.run).filter(|run| !run.is_empty()))?, count: answer.cancelled })
+    }
+}
+
+fn checked(workflow: Workflow) -> Result<Option<v1::Workflow>> {
+    let wire: v1::Workflow = workflow.to_wire();
+    check_size("workflow", wire.encoded_len(), MAX_RUN_BYTES)?;
+    Ok(Some(wire))
+}
+
+fn submitted(answer: v1::SubmitResponse) -> Result<Submitted> {
+    Ok(Submitted { run: decode(answer.run)?, existing: answer.existing })
+}
+
+fn required(run: Option<v1::Run>) -> Result<Run> {
+    decode(run.ok_or_else(|| Error::malformed("it holds no run"))?)
+}
+
+/// Every try of one call carries the same id, by which the cluster knows a repeat.
+fn request_id() -> String {
+    let mut random = [0; 16];
+    aws_lc_rs::rand::fill(&mut random).expect("the system's random source works");
+    hex::encode(random)
+}

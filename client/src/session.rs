@@ -1,0 +1,154 @@
+//! What the clones of a client share: the controllers that they know of, and the connection in use.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use leasehand_proto::CONTROLLERS_HEADER;
+use leasehand_transport::parse_address;
+use tonic::metadata::MetadataMap;
+
+use crate::dial::{Link, NoLink, dial};
+use crate::profile::Profile;
+use crate::retry::Budget;
+use crate::{Error, Result};
+
+/// For how long a first contact starts new rounds of dialling, which lets a controller finish starting.
+const FIRST_CONTACT: Duration = Duration::from_secs(1);
+/// How many addresses are kept. Those that the cluster has not named for longest go first.
+const MAX_ADDRESSES: usize = 16;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Patience {
+    pub(crate) calls: Duration,
+    pub(crate) streams: Duration,
+}
+
+pub(crate) struct Session {
+    pub(crate) patience: Patience,
+    profile: Arc<Profile>,
+    /// Whether learned addresses are written to the profile.
+    remember: bool,
+    state: Mutex<State>,
+}
+
+struct State {
+    addresses: Vec<String>,
+    /// Any caller that waits for the dial drives it. With a lock instead, a stream whose owner had stopped polling
+    /// it in mid-dial would hold up every other call.
+    link: Option<Shared<BoxFuture<'static, Result<Link, NoLink>>>>,
+}
+
+impl Session {
+    pub(crate) fn new(profile: Profile, addresses: Vec<String>, remember: bool, patience: Patience) -> Session {
+        Session { patience, profile: Arc::new(profile), remember, state: Mutex::new(State { addresses, link: None }) }
+    }
+
+    pub(crate) async fn first_contact(&self) -> Result<()> {
+        let mut budget = Budget::from_now(self.patience.calls.min(FIRST_CONTACT));
+        loop {
+            let Err(failure) = self.link().await else { return Ok(()) };
+            if !failure.lasting && budget.pause().await {
+                continue;
+            }
+            return Err(match failure {
+                NoLink { distrusted: true, cause, .. } => Error::Denied(cause),
+                NoLink { cause, .. } => Error::Unavailable(format!(
+                    "no controller answered: {cause}; check that one is running, \
+                     or name another with --controller or LEASEHAND_CONTROLLER"
+                )),
+            });
+        }
+    }
+
+    /// The connection in use, or a new one.
+    pub(crate) async fn link(&self) -> Result<Link, NoLink> {
+        let dialling = {
+            let State { addresses, link } = &mut *self.state();
+            link.take_if(|link| match link.peek() {
+                Some(Ok(link)) => link.renew_at <= SystemTime::now(),
+                Some(Err(_)) => true,
+                None => false,
+            });
+            link.get_or_insert_with(|| dial(self.profile.clone(), addresses.clone()).boxed().shared()).clone()
+        };
+        dialling.await
+    }
+
+    /// Sends later calls elsewhere. Streams that are open on the link keep it.
+    pub(crate) fn abandon(&self, failed: &Link) {
+        let mut state = self.state();
+        // Many calls fail together, and only the first may act, or it would discard the replacement.
+        let in_use = state
+            .link
+            .take_if(|link| matches!(link.peek(), Some(Ok(link)) if Arc::ptr_eq(&link.address, &failed.address)));
+        if in_use.is_some()
+            && let Some(place) = state.addresses.iter().position(|address| **address == *failed.address)
+        {
+            state.addresses.rotate_left(place + 1);
+        }
+    }
+
+    /// Takes note of the controllers that an answer lists.
+    pub(crate) async fn learn(&self, link: &Link, headers: &MetadataMap) {
+        let Some(listed) = headers.get(CONTROLLERS_HEADER).and_then(|value| value.to_str().ok()) else { return };
+        let addresses = {
+            let mut state = self.state();
+            let Some(merged) = merge(&link.address, listed, &state.addresses) else { return };
+            state.addresses.clone_from(&merged);
+            merged
+        };
+        if self.remember {
+            self.profile.keep_controllers(addresses).await;
+        }
+    }
+
+    pub(crate) fn addresses(&self) -> Vec<String> {
+        self.state().addresses.clone()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The addresses to keep, if `listed` has a new one.
+///
+/// Known ones stay although they are not listed: a controller may be restarting, and the one that works from here
+/// may be a load balancer's.
+fn merge(working: &str, listed: &str, known: &[String]) -> Option<Vec<String>> {
+    let listed: Vec<_> =
+        listed.split(',').filter_map(|text| parse_address(text).ok()).take(MAX_ADDRESSES - 1).collect();
+    if listed.iter().all(|address| known.contains(address)) {
+        return None;
+    }
+    let mut merged = vec![working.to_owned()];
+    for address in listed.iter().chain(known) {
+        if merged.len() < MAX_ADDRESSES && !merged.contains(address) {
+            merged.push(address.clone());
+        }
+    }
+    Some(merged)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn learning_keeps_the_address_that_works_first_and_ignores_nonsense() {
+        let known = ["old:1".to_owned(), "balancer:1".to_owned()];
+        assert_eq!(merge("balancer:1", "a:1, b:1,,x y", &known).unwrap(), ["balancer:1", "a:1", "b:1", "old:1"]);
+        assert_eq!(merge("balancer:1", "old:1", &known), None);
+    }
+
+    #[test]
+    fn controllers_that_come_and_go_do_not_pile_up() {
+        let mut known = vec!["balancer:1".to_owned()];
+        for port in 1..100 {
+            known = merge("balancer:1", &format!("a:{port}"), &known).unwrap();
+        }
+        assert_eq!((known.len(), &known[..2]), (MAX_ADDRESSES, &["balancer:1".to_owned(), "a:99".to_owned()][..]));
+    }
+}

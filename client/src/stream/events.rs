@@ -1,0 +1,87 @@
+//! Reads the cluster's log of events.
+
+use std::{fmt, vec};
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use leasehand_proto::v1;
+use tonic::transport::Channel;
+
+use super::{Cursor, Opened, Resuming};
+use crate::error::decode;
+use crate::{Client, Event, Result, stubs};
+
+/// The log's events in order, each once. [`Client::events`] makes one.
+#[must_use]
+pub struct EventReader {
+    pages: Resuming<Place>,
+    page: vec::IntoIter<Event>,
+}
+
+#[derive(Debug)]
+struct Place {
+    rest: v1::ReadEventsRequest,
+    expired: u64,
+}
+
+impl Client {
+    /// Reads the events after `after_seq`: to the end of the log, or with `follow`, for ever.
+    ///
+    /// `tag` picks events, with `*` for one segment and `**` for any number; if it is empty, all are read.
+    pub fn events(&self, after_seq: u64, tag: &str, follow: bool) -> EventReader {
+        let place = Place { rest: v1::ReadEventsRequest { after_seq, tag: tag.into(), follow }, expired: 0 };
+        EventReader { pages: Resuming::new(self, place), page: vec::IntoIter::default() }
+    }
+}
+
+impl EventReader {
+    /// The next event, or `None` at the end or after an error. This is cancel-safe.
+    pub async fn next(&mut self) -> Option<Result<Event>> {
+        loop {
+            if let Some(event) = self.page.next() {
+                return Some(Ok(event));
+            }
+            match self.pages.next(Place::advance).await? {
+                Ok(page) => self.page = page.into_iter(),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+
+    /// How many events, of any tag, have been passed over so far because they were past retention and gone.
+    pub fn expired(&self) -> u64 {
+        self.pages.cursor.expired
+    }
+}
+
+impl Place {
+    fn advance(&mut self, page: v1::ReadEventsResponse) -> Result<Vec<Event>> {
+        let last = page.events.last().map_or(0, |event| event.seq);
+        self.rest.after_seq = self.rest.after_seq.max(page.through_seq).max(last);
+        self.expired = self.expired.saturating_add(page.expired);
+        decode(page.events)
+    }
+}
+
+impl Cursor for Place {
+    type Request = v1::ReadEventsRequest;
+    type Message = v1::ReadEventsResponse;
+
+    fn request(&self) -> v1::ReadEventsRequest {
+        self.rest.clone()
+    }
+
+    fn open(channel: Channel, request: v1::ReadEventsRequest) -> BoxFuture<'static, Opened<v1::ReadEventsResponse>> {
+        async move { stubs::events(channel).read_events(request).await }.boxed()
+    }
+
+    fn may_end(&self) -> bool {
+        !self.rest.follow
+    }
+}
+
+impl fmt::Debug for EventReader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("EventReader").field(&self.pages.cursor).finish()
+    }
+}

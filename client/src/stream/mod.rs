@@ -1,0 +1,130 @@
+//! Streams that outlive their connections: each knows how far it has come, and asks for the rest.
+
+mod events;
+mod follow;
+mod output;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::time::Instant;
+use tonic::transport::Channel;
+use tonic::{Response, Status, Streaming};
+
+pub use self::events::EventReader;
+pub use self::follow::{Follower, Update};
+pub use self::output::OutputReader;
+use crate::dial::Link;
+use crate::retry::{Budget, Effect, describe, is_transient};
+use crate::session::Session;
+use crate::{Client, Error, Result};
+
+/// A stream that stayed open this long was being served, even if it had nothing to say.
+const STEADY: Duration = Duration::from_secs(10);
+
+type Opened<M> = Result<Response<Streaming<M>>, Status>;
+
+/// A place in one kind of stream.
+trait Cursor {
+    type Request: Clone + Send + Sync + 'static;
+    type Message: Send + 'static;
+
+    /// Asks for everything after this place.
+    fn request(&self) -> Self::Request;
+
+    fn open(channel: Channel, request: Self::Request) -> BoxFuture<'static, Opened<Self::Message>>;
+
+    /// Whether a stream that the controller ends without an error is complete.
+    fn may_end(&self) -> bool;
+}
+
+/// All state lives here and none in the future of `next`, which is what makes that cancel-safe.
+struct Resuming<C: Cursor> {
+    session: Arc<Session>,
+    cursor: C,
+    state: State<C::Message>,
+}
+
+enum State<M> {
+    Unopened,
+    Opening(BoxFuture<'static, Result<Box<Open<M>>>>),
+    Open(Box<Open<M>>),
+    Ended,
+}
+
+struct Open<M> {
+    messages: Streaming<M>,
+    link: Link,
+    since: Instant,
+    /// What is left from getting here, until the stream makes progress.
+    budget: Option<Budget>,
+}
+
+impl<C: Cursor> Resuming<C> {
+    fn new(client: &Client, cursor: C) -> Self {
+        Resuming { session: client.session.clone(), cursor, state: State::Unopened }
+    }
+
+    /// The next message, as `advance` gives it back after moving the cursor past it. An error ends the stream.
+    async fn next<T>(&mut self, advance: impl FnOnce(&mut C, C::Message) -> Result<T>) -> Option<Result<T>> {
+        let message = self.receive().await.transpose()?;
+        Some(message.and_then(|message| advance(&mut self.cursor, message)).inspect_err(|_| self.end()))
+    }
+
+    async fn receive(&mut self) -> Result<Option<C::Message>> {
+        loop {
+            self.state = match &mut self.state {
+                State::Ended => return Ok(None),
+                State::Unopened => self.reopen(None, None),
+                State::Opening(opening) => State::Open(opening.await?),
+                State::Open(open) => {
+                    let status = match open.messages.message().await {
+                        Ok(Some(message)) => {
+                            open.budget = None;
+                            return Ok(Some(message));
+                        }
+                        Ok(None) if self.cursor.may_end() => {
+                            self.end();
+                            return Ok(None);
+                        }
+                        Ok(None) => Status::unavailable("it ended the stream early"),
+                        Err(status) if is_transient(&status) => status,
+                        Err(status) => return Err(Error::refusal(&status)),
+                    };
+                    self.session.abandon(&open.link);
+                    let budget = open.budget.take().filter(|_| open.since.elapsed() < STEADY);
+                    let cause = describe(&open.link, &status);
+                    self.reopen(budget, Some(cause))
+                }
+            };
+        }
+    }
+
+    fn reopen(&self, budget: Option<Budget>, broke: Option<String>) -> State<C::Message> {
+        let (session, request, open) = (self.session.clone(), self.cursor.request(), C::open as fn(_, _) -> _);
+        let opening = async move {
+            let lost = |cause| Error::Disconnected(format!("contact with the cluster was lost: {cause}"));
+            let mut budget = budget.unwrap_or_else(|| Budget::from_first_failure(session.patience.streams));
+            if let Some(cause) = broke
+                && !budget.pause().await
+            {
+                return Err(lost(cause));
+            }
+            let send = |channel| session.in_time(open(channel, request.clone()));
+            match session.persist(Effect::None, &mut budget, send).await.map_err(Error::from) {
+                Ok((messages, link)) => {
+                    Ok(Box::new(Open { messages, link, since: Instant::now(), budget: Some(budget) }))
+                }
+                Err(Error::Unavailable(cause)) => Err(lost(cause)),
+                Err(refusal) => Err(refusal),
+            }
+        };
+        State::Opening(opening.boxed())
+    }
+
+    fn end(&mut self) {
+        self.state = State::Ended;
+    }
+}
