@@ -1,0 +1,52 @@
+//! The agent's flags.
+
+use std::path::PathBuf;
+
+use leasehand_model::HostName;
+use leasehand_model::limits::MAX_SLOTS;
+use leasehand_model::syntax::parse_size;
+
+const MIN_SPOOL_LIMIT: u64 = 64 << 10;
+
+/// How to run an agent.
+#[derive(Clone, clap::Args)]
+pub struct Args {
+    /// Where the agent keeps its identity, journal and spooled output
+    #[arg(long, env = "LEASEHAND_DIR", value_name = "DIR")]
+    pub dir: PathBuf,
+
+    /// Controllers to dial; the agent learns the others, and remembers them
+    #[arg(long, env = "LEASEHAND_CONTROLLER", value_name = "ADDR,...", value_delimiter = ',', value_parser = address)]
+    pub controller: Vec<String>,
+
+    /// A join token from `leasehand token create`; needed only at the first start
+    #[arg(long, env = "LEASEHAND_TOKEN", hide_env_values = true)]
+    pub token: Option<String>,
+
+    /// The name to enrol under [default: this machine's host name]
+    #[arg(long, env = "LEASEHAND_NAME")]
+    pub name: Option<HostName>,
+
+    /// How many jobs run at once [default: 4 per CPU, and at least 16]
+    #[arg(long, env = "LEASEHAND_SLOTS", value_name = "N")]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
+    pub slots: Option<u32>,
+
+    /// How much of a job's output may wait on this host to be uploaded
+    #[arg(long, env = "LEASEHAND_SPOOL_LIMIT", value_name = "SIZE", default_value = "256MiB")]
+    #[arg(value_parser = spool_limit)]
+    pub spool_limit: u64,
+
+    /// A TOML file that can hold any of these flags, as in `slots = 8`
+    #[arg(long, env = "LEASEHAND_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+}
+
+fn address(text: &str) -> Result<String, leasehand_transport::AddressError> {
+    leasehand_transport::parse_address(text)
+}
+
+fn spool_limit(text: &str) -> Result<u64, String> {
+    let bytes = parse_size(text).map_err(|error| error.to_string())?;
+    if bytes < MIN_SPOOL_LIMIT { Err("the spool needs at least 64KiB".into()) } else { Ok(bytes) }
+}
