@@ -1,1 +1,4 @@
 //! Simulator, cluster harness, checkers and scenarios.
+
+pub mod etcd;
+pub mod s3;

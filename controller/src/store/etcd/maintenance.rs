@@ -58,7 +58,7 @@ pub(super) async fn reclaim(members: &Members) -> Result<()> {
 }
 
 async fn status(member: &Member) -> std::result::Result<StatusResponse, String> {
-    within(READ_TIMEOUT, member.client.clone().status()).await.map_err(|fault| blame(member, fault))
+    within(READ_TIMEOUT, member.probe.clone().status()).await.map_err(|fault| blame(member, fault))
 }
 
 fn blame(member: &Member, fault: Fault) -> String {

@@ -1,5 +1,6 @@
 //! Sends each call to the member that is in use, and moves on when that one fails.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use etcd_client::Client;
@@ -12,11 +13,14 @@ pub(super) struct Members {
     pub all: Vec<Member>,
     /// Calls and watches share this, so whichever first notices a bad member moves the others off it.
     current: watch::Sender<usize>,
+    ever_answered: AtomicBool,
 }
 
 pub(super) struct Member {
     pub endpoint: String,
     pub client: Client,
+    /// For asking its status, which `client` is refused while the member has no leader.
+    pub probe: Client,
 }
 
 /// When a failed call may go to the next member.
@@ -28,7 +32,7 @@ pub(super) enum Repeat {
 
 impl Members {
     pub fn new(all: Vec<Member>) -> Self {
-        Self { all, current: watch::Sender::new(0) }
+        Self { all, current: watch::Sender::new(0), ever_answered: AtomicBool::new(false) }
     }
 
     /// Tries each member at most once, each for at most `limit`.
@@ -38,9 +42,12 @@ impl Members {
     {
         let (first, mut failures) = (self.current(), Vec::new());
         for index in (first..self.all.len()).chain(0..first) {
-            let Member { endpoint, client } = &self.all[index];
+            let Member { endpoint, client, .. } = &self.all[index];
             let (why, unsent) = match within(limit, request(client.clone())).await {
-                Ok(reply) => return Ok(reply),
+                Ok(reply) => {
+                    self.ever_answered.store(true, Ordering::Relaxed);
+                    return Ok(reply);
+                }
                 Err(Fault::Answer(error)) => return Err(error),
                 Err(Fault::Unsent(why)) => (why, true),
                 Err(Fault::Unknown(why)) => (why, false),
@@ -50,6 +57,12 @@ impl Members {
                 return Err(StoreError::InDoubt(format!("etcd at {endpoint}: {why}")));
             }
             failures.push(format!("etcd at {endpoint}: {why}"));
+        }
+        // etcd refuses a client certificate after the handshake, which often shows as no more than a broken pipe.
+        if !self.ever_answered.load(Ordering::Relaxed) {
+            failures.push(
+                "it has never answered, so check --etcd, and for TLS --etcd-ca, --etcd-cert and --etcd-key".into(),
+            );
         }
         Err(StoreError::Unavailable(failures.join("; ")))
     }

@@ -31,9 +31,7 @@ pub struct EtcdSettings {
 
 impl EtcdSettings {
     pub(super) async fn members(&self) -> Result<Vec<Member>> {
-        // Without `require_leader`, a watch on a member that has lost quorum stays open and silent.
         let mut options = ConnectOptions::new()
-            .with_require_leader(true)
             .with_connect_timeout(CONNECT_TIMEOUT)
             .with_keep_alive(PING_INTERVAL, PING_TIMEOUT)
             .with_keep_alive_while_idle(false);
@@ -43,15 +41,10 @@ impl EtcdSettings {
         let mut members = Vec::new();
         for text in self.endpoints.iter().map(|text| text.trim()).filter(|text| !text.is_empty()) {
             let endpoint = self.url(text)?;
-            let client = Client::connect([&endpoint], Some(options.clone())).await.map_err(|error| {
-                StoreError::Broken(match error {
-                    etcd_client::Error::TransportError(e) => {
-                        format!("--etcd-cert and --etcd-key are not a usable pair: {}", explain(&e))
-                    }
-                    other => format!("cannot use the etcd endpoint {endpoint}: {other}"),
-                })
-            })?;
-            members.push(Member { endpoint, client });
+            // Without `require_leader`, a watch on a member that has lost quorum stays open and silent.
+            let client = connect(&endpoint, options.clone().with_require_leader(true)).await?;
+            let probe = connect(&endpoint, options.clone()).await?;
+            members.push(Member { endpoint, client, probe });
         }
         if members.is_empty() {
             return Err(StoreError::Broken("--etcd names no endpoint".into()));
@@ -87,6 +80,17 @@ impl EtcdSettings {
         };
         Ok(format!("{scheme}://{}:{}", authority.host(), port.ok_or_else(malformed)?))
     }
+}
+
+async fn connect(endpoint: &str, options: ConnectOptions) -> Result<Client> {
+    Client::connect([endpoint], Some(options)).await.map_err(|error| {
+        StoreError::Broken(match error {
+            etcd_client::Error::TransportError(e) => {
+                format!("--etcd-cert and --etcd-key are not a usable pair: {}", explain(&e))
+            }
+            other => format!("cannot use the etcd endpoint {endpoint}: {other}"),
+        })
+    })
 }
 
 fn certificates(path: &Path) -> Result<String> {
