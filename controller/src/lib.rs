@@ -2,6 +2,7 @@
 
 #[doc(hidden)]
 pub mod blobs;
+pub mod layout;
 pub mod pki;
 #[doc(hidden)]
 pub mod store;

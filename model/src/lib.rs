@@ -7,11 +7,15 @@
 mod words;
 
 pub mod agent;
+pub mod course;
+pub mod gateway;
+pub mod leader;
 pub mod limits;
 pub mod link;
 pub mod records;
 pub mod syntax;
 
+mod admission;
 mod event;
 mod fleet;
 mod ids;

@@ -20,6 +20,8 @@ pub struct Head {
     pub run: u64,
     pub fence: u64,
     pub epoch: Epoch,
+    /// No guarded job starts before this. After a restore, holders that the backup never knew may live so long.
+    pub guarded_from: Moment,
     /// The leader's clocks, from which the next leader continues the steady one.
     pub steady: Moment,
     pub wall: Timestamp,
@@ -105,6 +107,8 @@ words! {
         Timeout = "timeout",
         /// Too many failures.
         Failures = "failures",
+        /// A restore, after which nobody knows what the run went on to do.
+        Restore = "restore",
     }
 }
 
@@ -114,6 +118,8 @@ pub struct Stop {
     pub reason: String,
     /// Whether it ends the `on_failure` and `always` steps too.
     pub cleanup: bool,
+    /// The cancel request, so that a repeat of it is not taken for a second cancel.
+    pub request: u64,
 }
 
 /// A job that has started or ended. Other jobs are derived from their run.

@@ -10,7 +10,7 @@ use super::{Wire, WireError};
 use crate::v1::record::Kind;
 use crate::v1::{self, ProgressRecord};
 
-message!(Head => v1::Head { term, event, run, fence, epoch, steady = moment, wall = wall_ms });
+message!(Head => v1::Head { term, event, run, fence, epoch, guarded_from = guarded_from_moment, steady = moment, wall = wall_ms });
 message!(HostRecord => v1::HostRecord {
     name, key, labels, facts, slots, draining, revoked, ephemeral = ephemeral_ms, grant, online, since = since_ms,
     rival, lingering,
@@ -24,7 +24,7 @@ message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,
     finished,
 });
-message!(Stop => v1::Stop { kind, reason, cleanup });
+message!(Stop => v1::Stop { kind, reason, cleanup, request });
 message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues });
 message!(Stray => v1::Stray {
     attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, forget = forget_moment,
@@ -38,7 +38,7 @@ message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = 
 message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms });
 message!(ScheduleCursor => v1::ScheduleCursor { name, paused, through = through_ms, last_run, skipped, missed });
 
-choice!(StopKind => v1::StopKind { Cancel, AfterBatch, Timeout, Failures });
+choice!(StopKind => v1::StopKind { Cancel, AfterBatch, Timeout, Failures, Restore });
 choice!(Role => v1::Role { Viewer, Operator, Admin });
 
 impl Wire<v1::HostNames> for Vec<HostName> {

@@ -1,0 +1,171 @@
+//! Checks a workflow before anything of it is accepted.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::limits::*;
+use crate::syntax::{Amount, Batches, Target, Window, check_lock_name, check_name, format_size, next_allowed};
+use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Workflow};
+
+impl Workflow {
+    /// Names the steps that have no id, and refuses whatever could not be carried out.
+    #[doc(hidden)]
+    pub fn admit(&mut self, now: Timestamp) -> Result<(), Refusal> {
+        let count = self.all_steps().count();
+        ensure(!self.steps.is_empty(), || "the workflow has no steps".into())?;
+        ensure(count <= MAX_STEPS, || format!("the workflow has {count} steps, and the limit is {MAX_STEPS}"))?;
+        ensure(self.name.len() <= 200, || "the name is longer than 200 bytes".into())?;
+        let mut ids = BTreeSet::new();
+        for (index, step) in self.steps.iter_mut().chain(&mut self.on_failure).chain(&mut self.always).enumerate() {
+            if step.id.is_empty() {
+                step.id = if count == 1 { "run".to_owned() } else { format!("step-{}", index + 1) };
+            }
+            check_name("step id", &step.id)?;
+            ensure(ids.insert(step.id.clone()), || format!("two steps have the id {}", step.id))?;
+            let place = if count == 1 { String::new() } else { format!("step {}: ", step.id) };
+            check_step(step).map_err(|refusal| Refusal::invalid(format!("{place}{refusal}")))?;
+        }
+        self.check_rollout()?;
+        self.check_timing(now)
+    }
+
+    /// An upper bound of the bytes that it takes in a record.
+    pub(crate) fn weight(&self) -> usize {
+        let step = |step: &Step| {
+            let stdin = if let Some(Content::Inline(bytes)) = &step.stdin { bytes.len() } else { 0 };
+            let locks = step.locks.iter().map(|lock| &lock.name);
+            let texts = [&step.id, &step.cwd, &step.user, &step.hosts, &step.delegate].into_iter();
+            let texts = texts.chain(step.action.words()).chain(&step.items).chain(locks);
+            160 + stdin + weigh(texts.chain(step.env.keys()).chain(step.env.values()))
+        };
+        let own = [&self.name, &self.hosts, &self.batch, &self.max_failures, &self.after, &self.run_lock];
+        weigh(own.into_iter().chain(&self.not_during).chain(&self.only_during))
+            + self.all_steps().map(step).sum::<usize>()
+    }
+
+    /// The earliest time, from `now` on, at which a batch may start.
+    pub(crate) fn next_window(&self, now: Timestamp) -> Result<Option<Timestamp>, Refusal> {
+        if self.only_during.is_empty() && self.not_during.is_empty() {
+            return Ok(Some(now));
+        }
+        let parse = |texts: &[String]| texts.iter().map(|text| text.parse()).collect::<Result<Vec<Window>, _>>();
+        Ok(next_allowed(now.0, &parse(&self.only_during)?, &parse(&self.not_during)?).map(Timestamp))
+    }
+
+    fn check_rollout(&self) -> Result<(), Refusal> {
+        self.hosts.parse::<Target>()?;
+        if !self.batch.is_empty() {
+            self.batch.parse::<Batches>()?;
+            ensure(!self.steps.iter().all(|step| step.any), || {
+                "`any` runs on one host, so there is nothing to batch; give one of `any` and `batch`".into()
+            })?;
+        }
+        if !self.max_failures.is_empty() {
+            self.max_failures.parse::<Amount>()?;
+        }
+        if !self.run_lock.is_empty() {
+            check_lock_name(&self.run_lock)?;
+        }
+        Ok(())
+    }
+
+    fn check_timing(&self, now: Timestamp) -> Result<(), Refusal> {
+        check_durations([("delay", Some(self.delay)), ("wait_online", Some(self.wait_online))], true)?;
+        check_durations([("expire", self.expire), ("timeout", self.timeout)], false)?;
+        ensure(self.expire.is_none_or(|expire| expire > self.delay), || {
+            "the run would expire before its delay is over; both count from submission".into()
+        })?;
+        ensure(self.not_during.len().max(self.only_during.len()) <= MAX_WINDOWS, || {
+            format!("a run may have {MAX_WINDOWS} windows of each kind")
+        })?;
+        ensure(self.next_window(now)?.is_some(), || "the windows leave no time at which the run could start".into())
+    }
+}
+
+impl Action {
+    fn words(&self) -> &[String] {
+        match self {
+            Action::Exec(argv) => argv,
+            Action::Shell(text) => std::slice::from_ref(text),
+        }
+    }
+
+    /// The start of the command, for listings.
+    pub(crate) fn summary(&self) -> String {
+        let words: Vec<_> = self.words().iter().take(40).map(|word| clipped(word, 200)).collect();
+        clipped(&words.join(" "), 200)
+    }
+}
+
+fn check_step(step: &Step) -> Result<(), Refusal> {
+    ensure(step.action.words().first().is_some_and(|word| !word.trim().is_empty()), || "the command is empty".into())?;
+    for (index, word) in step.action.words().iter().enumerate() {
+        check_text(&format!("word {} of the command", index + 1), word, 0)?;
+    }
+    for (name, value) in &step.env {
+        ensure(!name.is_empty() && !name.contains(['=', '\0']), || {
+            format!("{:?} cannot name an environment variable; write NAME=value", clipped(name, 60))
+        })?;
+        check_text(&format!("variable {:?}", clipped(name, 60)), value, name.len() + 1)?;
+    }
+    check_text("the directory", &step.cwd, 0)?;
+    check_text("the user", &step.user, 0)?;
+    match &step.stdin {
+        Some(Content::Inline(bytes)) => ensure(bytes.len() <= MAX_INLINE_CONTENT, || {
+            format!("inline stdin is limited to {}; upload it first", format_size(MAX_INLINE_CONTENT as u64))
+        })?,
+        Some(Content::Uploaded(upload)) => upload.check()?,
+        None => {}
+    }
+    check_durations([("timeout", step.timeout), ("lost_after", step.lost_after)], false)?;
+    let delays = [("grace", step.grace), ("retry_delay", step.retry_delay), ("retry_max_delay", step.retry_max_delay)];
+    check_durations(delays, true)?;
+    ensure(step.retries <= MAX_RETRIES, || format!("a job may have {MAX_RETRIES} retries"))?;
+    ensure(step.locks.len() <= MAX_LOCKS, || format!("a job may take {MAX_LOCKS} locks"))?;
+    let mut locks = BTreeSet::new();
+    for lock in &step.locks {
+        lock.check()?;
+        ensure(locks.insert(&lock.name), || format!("lock {} is named twice", lock.name))?;
+    }
+    ensure(step.items.len() <= MAX_ITEMS, || format!("a loop may have {MAX_ITEMS} items"))?;
+    ensure(step.items.iter().all(|item| serde_json::from_str::<serde::de::IgnoredAny>(item).is_ok()), || {
+        "each loop item must be JSON text".into()
+    })?;
+    if !step.hosts.is_empty() {
+        step.hosts.parse::<Target>()?;
+    }
+    if !step.delegate.is_empty() {
+        step.delegate.parse::<HostName>()?;
+        ensure(step.hosts.is_empty() && !step.any, || "`delegate` goes with neither `hosts` nor `any`".into())?;
+    }
+    Ok(())
+}
+
+fn check_text(what: &str, text: &str, extra: usize) -> Result<(), Refusal> {
+    ensure(!text.contains('\0'), || format!("{what} holds a NUL byte, which no program can be given"))?;
+    ensure(text.len() + extra <= MAX_ARGUMENT_BYTES, || {
+        format!("{what} is too large: {} bytes, and the limit is {MAX_ARGUMENT_BYTES}; pass it on stdin", text.len())
+    })
+}
+
+fn check_durations<const N: usize>(spans: [(&str, Option<Duration>); N], zero: bool) -> Result<(), Refusal> {
+    spans.into_iter().filter_map(|(name, span)| Some((name, span?))).try_for_each(|(name, span)| {
+        ensure(zero || !span.is_zero(), || {
+            format!("{name} must be more than zero, such as 30s; leave it out for none")
+        })?;
+        ensure(span <= MAX_DURATION, || format!("{name} is longer than the limit of ten years"))
+    })
+}
+
+fn weigh<'a>(texts: impl Iterator<Item = &'a String>) -> usize {
+    texts.map(|text| text.len() + 6).sum()
+}
+
+pub(crate) fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal::invalid(problem())) }
+}
+
+/// At most `bytes` of `text`, with an ellipsis if more was there.
+pub(crate) fn clipped(text: &str, bytes: usize) -> String {
+    if text.len() <= bytes { text.to_owned() } else { format!("{}…", &text[..text.floor_char_boundary(bytes - 3)]) }
+}

@@ -1,0 +1,223 @@
+//! A controller's side of its hosts' leases: which heartbeats to acknowledge, and when a host is silent.
+//!
+//! Heartbeats end here, so an idle fleet costs the leader and the store nothing. The gateway keeps nothing that it
+//! cannot lose: whenever it links to a leader, that leader repeats every epoch that it holds for this registration.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::limits::MARGIN;
+use crate::link::{Closing, Directive, FromAgent, Hello, News, Notice, ToAgent, Verdict, Welcome};
+use crate::{HostName, Moment, SessionId};
+
+/// Attaches put to the leader at once. The rest wait here, so that a reconnecting fleet cannot swamp it.
+const MAX_ASKED: usize = 256;
+
+/// What the gateway's driver must do, in order.
+#[derive(Clone, Debug, PartialEq)]
+pub enum GatewayAction {
+    Send(SessionId, ToAgent),
+    Close(SessionId, Closing),
+    Notify(Notice),
+}
+
+/// The agent streams of one controller.
+#[derive(Default)]
+pub struct Gateway {
+    /// Acknowledgements stop here unless the registration is confirmed again.
+    confirmed_until: Moment,
+    /// Silence counts from no earlier than this, because before it the gateway could not have answered.
+    able_since: Moment,
+    linked: bool,
+    last_session: SessionId,
+    sessions: BTreeMap<SessionId, Session>,
+    queued: BTreeSet<SessionId>,
+    asked: BTreeSet<SessionId>,
+    deadlines: BTreeSet<(Moment, SessionId)>,
+    actions: Vec<GatewayAction>,
+}
+
+struct Session {
+    host: HostName,
+    phase: Phase,
+}
+
+enum Phase {
+    Attaching { key: String, hello: Box<Hello> },
+    Granted { lease: Duration, deadline: Moment, open: bool, owed: Option<u64> },
+}
+
+impl Gateway {
+    /// A stream from the host that holds `key` has sent its `Hello`.
+    pub fn handle_hello(&mut self, host: HostName, key: String, hello: Box<Hello>) -> SessionId {
+        self.last_session.0 += 1;
+        self.sessions.insert(self.last_session, Session { host, phase: Phase::Attaching { key, hello } });
+        self.queued.insert(self.last_session);
+        self.admit();
+        self.last_session
+    }
+
+    pub fn handle_message(&mut self, now: Moment, id: SessionId, message: FromAgent) {
+        let Some(Session { phase: Phase::Granted { lease, deadline, open: true, owed }, .. }) =
+            self.sessions.get_mut(&id)
+        else {
+            return;
+        };
+        match message {
+            FromAgent::Heartbeat(beat) => {
+                self.deadlines.remove(&(*deadline, id));
+                *deadline = now + (*lease + MARGIN);
+                self.deadlines.insert((*deadline, id));
+                if now < self.confirmed_until {
+                    self.actions.push(GatewayAction::Send(id, ToAgent::Ack(beat)));
+                } else {
+                    *owed = Some(beat);
+                }
+            }
+            FromAgent::Report(report) => self.notify(id, News::Report(report)),
+            FromAgent::Hello(_) => {}
+        }
+    }
+
+    /// The stream has closed. Its epoch, if it has one, runs on until it is silent or replaced.
+    pub fn handle_closed(&mut self, id: SessionId) {
+        match self.sessions.get_mut(&id).map(|session| &mut session.phase) {
+            Some(Phase::Granted { open, .. }) => {
+                *open = false;
+                self.notify(id, News::Detached);
+            }
+            _ => self.forget(id),
+        }
+    }
+
+    pub fn handle_directive(&mut self, now: Moment, Directive { host, session: id, verdict }: Directive) {
+        match verdict {
+            Verdict::Welcome(welcome) => self.welcome(now, host, id, welcome),
+            Verdict::Close(closing) => self.close(id, closing),
+            Verdict::Order(order) => {
+                if let Some(Session { phase: Phase::Granted { open: true, .. }, .. }) = self.sessions.get(&id) {
+                    self.actions.push(GatewayAction::Send(id, ToAgent::Order(order)));
+                }
+            }
+        }
+    }
+
+    /// A linearizable read that was sent at `sent` has shown this controller's registration.
+    pub fn handle_confirmed(&mut self, now: Moment, sent: Moment, ttl: Duration) {
+        let lapsed = now >= self.confirmed_until;
+        self.confirmed_until = self.confirmed_until.max(sent + ttl);
+        if lapsed && now < self.confirmed_until {
+            self.able_since = now;
+            for (id, session) in &mut self.sessions {
+                if let Phase::Granted { owed, open: true, .. } = &mut session.phase {
+                    self.actions.extend(owed.take().map(|beat| GatewayAction::Send(*id, ToAgent::Ack(beat))));
+                }
+            }
+        }
+    }
+
+    /// The registration is gone, and its epochs with it.
+    pub fn handle_unregistered(&mut self) {
+        self.linked = false;
+        self.confirmed_until = Moment::default();
+        for id in self.sessions.keys().copied().collect::<Vec<_>>() {
+            self.close(id, Closing::retry("the controller has lost its registration"));
+        }
+    }
+
+    /// A link to a leader has come up or gone down. Notices sent on an earlier link may have been lost.
+    pub fn handle_link(&mut self, up: bool) {
+        self.linked = up;
+        self.queued.append(&mut self.asked);
+        self.admit();
+    }
+
+    /// This process was not running for a while, so heartbeats may be lying unread.
+    pub fn handle_stall(&mut self, now: Moment) {
+        self.able_since = now;
+    }
+
+    pub fn handle_timeout(&mut self, now: Moment) {
+        while let Some(&(due, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
+            self.deadlines.remove(&(due, id));
+            let Some(Session { phase: Phase::Granted { lease, deadline, .. }, .. }) = self.sessions.get_mut(&id) else {
+                continue;
+            };
+            let able_since = if now < self.confirmed_until { self.able_since } else { now };
+            *deadline = able_since + (*lease + MARGIN);
+            if now < *deadline {
+                self.deadlines.insert((*deadline, id));
+            } else {
+                self.notify(id, News::Silent);
+                self.close(id, Closing::retry("its lease ran out"));
+            }
+        }
+    }
+
+    /// When `handle_timeout` is next due.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        self.deadlines.first().map(|(due, _)| *due)
+    }
+
+    pub fn take_actions(&mut self) -> Vec<GatewayAction> {
+        std::mem::take(&mut self.actions)
+    }
+
+    fn welcome(&mut self, now: Moment, host: HostName, id: SessionId, welcome: Welcome) {
+        let open = match self.sessions.get(&id).map(|session| &session.phase) {
+            Some(Phase::Granted { open: true, .. }) => return,
+            Some(Phase::Granted { open: false, .. }) => return self.notify(id, News::Detached),
+            // The welcome is the first acknowledgement, and has the same condition as the rest.
+            Some(Phase::Attaching { .. }) if now < self.confirmed_until => {
+                self.actions.push(GatewayAction::Send(id, ToAgent::Welcome(welcome)));
+                true
+            }
+            Some(Phase::Attaching { .. }) => {
+                self.actions.push(GatewayAction::Close(id, Closing::retry("the controller cannot reach its store")));
+                false
+            }
+            // The stream is gone, but the epoch was committed, and only this gateway can report it silent.
+            None => false,
+        };
+        self.forget(id);
+        let deadline = now + (welcome.lease + MARGIN);
+        self.deadlines.insert((deadline, id));
+        let phase = Phase::Granted { lease: welcome.lease, deadline, open, owed: None };
+        self.sessions.insert(id, Session { host, phase });
+        if !open {
+            self.notify(id, News::Detached);
+        }
+    }
+
+    fn close(&mut self, id: SessionId, closing: Closing) {
+        if self.sessions.get(&id).is_some_and(|session| !matches!(session.phase, Phase::Granted { open: false, .. })) {
+            self.actions.push(GatewayAction::Close(id, closing));
+        }
+        self.forget(id);
+    }
+
+    fn forget(&mut self, id: SessionId) {
+        if let Some(Session { phase: Phase::Granted { deadline, .. }, .. }) = self.sessions.remove(&id) {
+            self.deadlines.remove(&(deadline, id));
+        }
+        self.queued.remove(&id);
+        self.asked.remove(&id);
+        self.admit();
+    }
+
+    fn admit(&mut self) {
+        while self.linked && self.asked.len() < MAX_ASKED {
+            let Some(id) = self.queued.pop_first() else { return };
+            if let Some(Session { phase: Phase::Attaching { key, hello }, .. }) = self.sessions.get(&id) {
+                self.asked.insert(id);
+                self.notify(id, News::Attach { key: key.clone(), hello: hello.clone() });
+            }
+        }
+    }
+
+    fn notify(&mut self, id: SessionId, news: News) {
+        if let Some(session) = self.sessions.get(&id).filter(|_| self.linked) {
+            self.actions.push(GatewayAction::Notify(Notice { host: session.host.clone(), session: id, news }));
+        }
+    }
+}

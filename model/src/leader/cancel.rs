@@ -1,0 +1,59 @@
+//! Stops runs. A stop is committed as an intent, and each job then ends in a transition of its own.
+
+use super::Leader;
+use crate::link::Command;
+use crate::records::{Stop, StopKind};
+use crate::{EventKind, RunFilter, RunId};
+
+/// A user's request to cancel.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel {
+    pub user: String,
+    pub after_batch: bool,
+    /// Recognises the same request when a client repeats it; zero if there is none.
+    pub request: u64,
+}
+
+impl Leader {
+    /// True if the run was live. A run that has ended may still have lost attempts, and those are ended too.
+    pub fn cancel(&mut self, id: RunId, cancel: &Cancel) -> bool {
+        if !cancel.after_batch {
+            self.doom_strays(id);
+        }
+        let Some(course) = self.runs.get(&id).map(|run| &run.course) else { return false };
+        let (step, earlier) = (course.progress.step, course.progress.stop.as_ref());
+        let repeated = earlier.is_some_and(|stop| cancel.request != 0 && stop.request == cancel.request);
+        let needless = if cancel.after_batch { earlier.is_some() } else { course.abort(step).is_some() };
+        if !repeated && !needless {
+            let (kind, when) =
+                if cancel.after_batch { (StopKind::AfterBatch, " after a batch") } else { (StopKind::Cancel, "") };
+            // Clean-up steps run after a cancel, so only a cancel that finds them running ends them.
+            let cleanup = !course.is_main(step);
+            let stop =
+                Stop { kind, reason: format!("cancelled by {}{when}", cancel.user), cleanup, request: cancel.request };
+            self.stop(id, stop, &format!("user/{}", cancel.user));
+            self.seal();
+        }
+        true
+    }
+
+    /// Every live run that matches, newest first, so that cancelling them in order starts none that waits behind another.
+    pub fn live_matching(&self, filter: &RunFilter) -> Vec<RunId> {
+        let courses = self.runs.values().rev().map(|run| &run.course);
+        let matching =
+            courses.filter(|course| filter.matches(course.state(), &course.record.schedule, &course.record.user));
+        matching.map(|course| course.record.id).collect()
+    }
+
+    pub(super) fn stop(&mut self, id: RunId, stop: Stop, source: &str) {
+        self.update(id, |progress| progress.stop = Some(stop));
+        self.announce(id, EventKind::RunStopping, source);
+        self.agenda.push(id);
+        let course = &self.runs[&id].course;
+        if course.abort(course.progress.step).is_some() {
+            let running: Vec<_> = course.running().map(|attempt| (attempt.host.clone(), attempt.id)).collect();
+            running.into_iter().for_each(|(host, attempt)| self.order(&host, Command::Kill(attempt)));
+            self.queue.doom(id);
+        }
+    }
+}

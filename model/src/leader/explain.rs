@@ -1,0 +1,292 @@
+//! Puts into words what each pending job waits for, and what that waits for in turn.
+
+use std::collections::BTreeSet;
+
+use super::Leader;
+use super::hosts::Link;
+use super::locks::LockState;
+use super::placement::choose;
+use super::queue::{Blocked, Ticket, Waiter};
+use super::runs::{Gate, run_ticket};
+use super::timers::Timer;
+use crate::syntax::format_age;
+use crate::{AttemptId, Claimant, Explanation, HostName, JobKey, JobState, Moment, RunId, Wait, WaitKind};
+
+const MAX_BLOCKERS: usize = 3;
+const MAX_CHAIN: usize = 16;
+const MAX_EXPLANATIONS: usize = 100;
+const SAMPLE_HOSTS: usize = 5;
+
+impl Leader {
+    /// The run's pending jobs, grouped by what they wait for.
+    pub fn explain(&self, id: RunId) -> Vec<Explanation> {
+        let Some(run) = self.runs.get(&id) else { return Vec::new() };
+        let mut groups: Vec<Explanation> = Vec::new();
+        let later = run.course.keys(JobKey::default()).filter(|key| self.queue.get(id, *key).is_none());
+        let later = later.filter(|key| run.course.state_of(*key) == JobState::Pending);
+        let behind = self.wait_behind(id);
+        let queued = self.queue.of_run(id).map(|waiter| (waiter.ticket.job, Some(self.wait_in_queue(waiter))));
+        for (key, wait) in queued.chain(later.map(|key| (key, None))) {
+            let wait = wait.as_ref().unwrap_or(&behind);
+            let same =
+                groups.iter().position(|group| (group.chain[0].kind, &group.chain[0].name) == (wait.kind, &wait.name));
+            let group = match same {
+                Some(index) => &mut groups[index],
+                None if groups.len() == MAX_EXPLANATIONS => continue,
+                None => {
+                    let (step, chain) = (run.course.step(key.step).id.clone(), self.chain(id, wait.clone()));
+                    groups.push_mut(Explanation { step, chain, ..Default::default() })
+                }
+            };
+            group.jobs += 1;
+            if group.hosts.len() < SAMPLE_HOSTS {
+                let host = run.course.job(key).host.filter(|host| !group.hosts.contains(host));
+                group.hosts.extend(host);
+            }
+        }
+        groups
+    }
+
+    pub(super) fn wait_of_job(&self, run: RunId, job: JobKey) -> Wait {
+        self.queue.get(run, job).map_or_else(|| self.wait_behind(run), |waiter| self.wait_in_queue(waiter))
+    }
+
+    /// What holds up a run that has nothing running: its gate, or else its first job.
+    pub(super) fn wait_of_run(&self, id: RunId) -> Option<Wait> {
+        let run = self.runs.get(&id)?;
+        let workflow = &run.course.record.workflow;
+        Some(match run.gate {
+            Some(Gate::After(awaited)) => {
+                let text = format!(
+                    "run {awaited} to {}",
+                    if run.course.record.schedule.is_empty() { "succeed" } else { "end" }
+                );
+                Wait {
+                    blockers: vec![self.claimant_of_run(awaited)],
+                    ..wait(WaitKind::Run, awaited, text, cancel(awaited))
+                }
+            }
+            Some(Gate::Delay(until)) => self.timed(WaitKind::Delay, "the end of its delay", until, id),
+            Some(Gate::Window(opens)) => {
+                let only = workflow.only_during.iter().map(|window| format!("only during {window}"));
+                let rules: Vec<_> =
+                    only.chain(workflow.not_during.iter().map(|window| format!("not during {window}"))).collect();
+                let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(self.now.wall))));
+                let text = format!("its window ({}){}", rules.join("; "), when.unwrap_or_default());
+                Wait { until: opens, ..wait(WaitKind::Window, rules.join("; "), text, cancel(id)) }
+            }
+            Some(Gate::RunLock) => {
+                let state = self.run_locks.all.get(&workflow.run_lock)?;
+                self.wait_for_lock(WaitKind::RunLock, &workflow.run_lock, state, run_ticket(&run.course))
+            }
+            None if run.course.running().next().is_some() => return None,
+            None => self.wait_in_queue(self.queue.of_run(id).next()?),
+        })
+    }
+
+    /// What a job waits for that is not in the queue yet.
+    pub(super) fn wait_behind(&self, id: RunId) -> Wait {
+        let run = &self.runs[&id];
+        let progress = &run.course.progress;
+        run.gate.and_then(|_| self.wait_of_run(id)).unwrap_or_else(|| match progress.opened {
+            None => dispatch(),
+            Some(_) => {
+                let (step, blocker) = (&run.course.step(progress.step).id, self.claimant_of_run(id));
+                let on = blocker.host.as_ref().map(|host| format!(", running on {host} for {}", self.age(&blocker)));
+                let text = format!("step `{step}` of batch {} to end{}", progress.batch + 1, on.unwrap_or_default());
+                Wait { blockers: vec![blocker], ..wait(WaitKind::Step, step, text, cancel(id)) }
+            }
+        })
+    }
+
+    pub(super) fn holders<'a>(&'a self, state: &'a LockState) -> impl Iterator<Item = Claimant> {
+        state.holders.iter().map(|(id, holder)| match &holder.host {
+            Some(host) => Claimant {
+                run: id.run,
+                attempt: Some(*id),
+                host: Some(host.clone()),
+                since: holder.since,
+                ..Default::default()
+            },
+            None => Claimant { since: holder.since, ..self.claimant_of_run(id.run) },
+        })
+    }
+
+    pub(super) fn claimant_of_ticket(&self, ticket: &Ticket) -> Claimant {
+        let hosts = self.queue.get(ticket.run, ticket.job).map(|waiter| &waiter.hosts[..]);
+        let host = if let Some([host]) = hosts { Some(host.clone()) } else { None };
+        Claimant { run: ticket.run, host, since: self.now.wall_at(ticket.since), ..Default::default() }
+    }
+
+    fn chain(&self, run: RunId, first: Wait) -> Vec<Wait> {
+        let mut seen = BTreeSet::from_iter((first.kind != WaitKind::Step).then_some(run));
+        let mut chain = vec![first];
+        // A blocker that has an attempt is the root: it is running, or is lost and will be dead by a known time.
+        while let Some(blocker) =
+            chain.last().and_then(|wait| wait.blockers.first()).filter(|blocker| blocker.attempt.is_none())
+            && chain.len() < MAX_CHAIN
+            && seen.insert(blocker.run)
+        {
+            let queued = || self.queue.of_run(blocker.run).next().map(|waiter| self.wait_in_queue(waiter));
+            chain.extend(self.wait_of_run(blocker.run).or_else(queued));
+        }
+        chain
+    }
+
+    fn wait_in_queue(&self, waiter: &Waiter) -> Wait {
+        let Ticket { run, job, since, .. } = waiter.ticket;
+        let course = &self.runs[&run].course;
+        let tries = course.stored(job).map_or(0, |record| record.job.attempts.len() as u32);
+        match waiter.blocked {
+            Blocked::No => dispatch(),
+            Blocked::Until(until) if until == since => {
+                self.timed(WaitKind::Retry, &format!("attempt {}", tries + 1), until, run)
+            }
+            Blocked::Until(until) => {
+                self.timed(WaitKind::LostAttempt, "guarded jobs from before the restore to be dead", until, run)
+            }
+            Blocked::Stray => {
+                let until = self.timers.get(&Timer::Stray(AttemptId { run, job, number: tries })).unwrap_or_default();
+                self.timed(WaitKind::LostAttempt, &format!("its lost attempt {tries} to be certainly dead"), until, run)
+            }
+            Blocked::Lock => {
+                let lock = self.locks.obstacle(&course.step(job.step).locks, waiter.ticket);
+                let found = lock.and_then(|lock| Some((lock, self.locks.all.get(&lock.name)?)));
+                found.map_or_else(dispatch, |(lock, state)| {
+                    self.wait_for_lock(WaitKind::Lock, &lock.name, state, waiter.ticket)
+                })
+            }
+            Blocked::Offline | Blocked::Reconnecting | Blocked::Draining | Blocked::Slot => self.wait_for_host(waiter),
+        }
+    }
+
+    /// The hosts are looked at afresh, because a job deep in a line is not woken each time that they change.
+    fn wait_for_host(&self, waiter: &Waiter) -> Wait {
+        let run = waiter.ticket.run;
+        let (name, which) = match &waiter.hosts[..] {
+            [host] => (host.to_string(), format!("host {host}")),
+            hosts => (String::new(), format!("one of its {} hosts", hosts.len())),
+        };
+        let known = waiter.hosts.iter().filter_map(|host| self.hosts.get(host));
+        match choose(&self.hosts, &waiter.hosts) {
+            Ok(_) => dispatch(),
+            Err(Blocked::Slot) => {
+                let busy = known.flat_map(|host| {
+                    let lost = host.record.lingering.iter().map(|known| known.attempt);
+                    host.running.iter().copied().chain(lost).map(|id| self.claimant_of_attempt(id, &host.record.name))
+                });
+                let blockers: Vec<_> = busy.take(MAX_BLOCKERS).collect();
+                let by =
+                    blockers.first().map(|first| format!(", where all are taken, one by {}", self.describe(first)));
+                let remedy = cancel(blockers.first().map_or(run, |first| first.run));
+                Wait {
+                    blockers,
+                    ..wait(WaitKind::Slot, name, format!("a free slot on {which}{}", by.unwrap_or_default()), remedy)
+                }
+            }
+            Err(Blocked::Draining) => {
+                let draining = known.map(|host| &host.record).find(|record| record.draining && record.online);
+                let remedy =
+                    draining.map(|record| format!("leasehand host resume {}", record.name)).unwrap_or_default();
+                wait(WaitKind::Drain, name, format!("{which}, which is draining"), remedy)
+            }
+            Err(Blocked::Reconnecting) => wait(WaitKind::Host, name, format!("{which} to reconnect"), cancel(run)),
+            Err(_) => {
+                let until =
+                    waiter.offline_since.map(|since| since + self.runs[&run].course.record.workflow.wait_online);
+                let left = until.map(|until| format!(", for {} more", format_age(until.since(self.now.steady))));
+                let text = format!("{which}, which is offline{}", left.unwrap_or_default());
+                Wait {
+                    until: until.map(|until| self.now.wall_at(until)),
+                    ..wait(WaitKind::Host, name, text, cancel(run))
+                }
+            }
+        }
+    }
+
+    fn wait_for_lock(&self, kind: WaitKind, name: &str, state: &LockState, ticket: Ticket) -> Wait {
+        let what = if kind == WaitKind::RunLock { "run lock" } else { "lock" };
+        let own_limit = state.waiters.get(&ticket).copied().unwrap_or(1);
+        let full = state.holders.len() >= state.limit().min(own_limit) as usize;
+        let (blockers, how): (Vec<_>, _) = if full {
+            (self.holders(state).take(MAX_BLOCKERS).collect(), "held by")
+        } else {
+            (
+                state
+                    .waiters
+                    .range(..ticket)
+                    .take(MAX_BLOCKERS)
+                    .map(|(ahead, _)| self.claimant_of_ticket(ahead))
+                    .collect(),
+                "in line behind",
+            )
+        };
+        let Some(first) = blockers.first() else { return dispatch() };
+        let more = Some(state.holders.len().saturating_sub(1)).filter(|more| full && *more > 0);
+        let more = more.map(|more| format!("{more} more and ")).unwrap_or_default();
+        let text = format!("{what} `{name}`, {how} {more}{}", self.describe(first));
+        // A lost holder lets go by itself, and cancelling it would change nothing.
+        let until =
+            first.attempt.filter(|id| self.strays.is_held(*id)).and_then(|id| self.timers.get(&Timer::Stray(id)));
+        let remedy = if until.is_some() { String::new() } else { cancel(first.run) };
+        Wait { until: until.map(|until| self.now.wall_at(until)), blockers, ..wait(kind, name, text, remedy) }
+    }
+
+    fn describe(&self, claimant: &Claimant) -> String {
+        let on = claimant.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+        let link = claimant.host.as_ref().and_then(|host| self.hosts.get(host)).map(|host| host.link);
+        let note = match claimant.attempt {
+            Some(id) if self.strays.is_held(id) => " (lost, and not yet certainly dead)",
+            Some(id) if self.strays.get(id).is_some() => " (lost, but still running)",
+            Some(_) if link != Some(Link::Attached) => " (its host is not connected)",
+            _ => "",
+        };
+        format!("run {}{on}{note} for {}", claimant.run, self.age(claimant))
+    }
+
+    fn age(&self, claimant: &Claimant) -> String {
+        format_age(self.now.wall.since(claimant.since))
+    }
+
+    /// A run, by way of its first running attempt if it has one.
+    fn claimant_of_run(&self, id: RunId) -> Claimant {
+        let course = self.runs.get(&id).map(|run| &run.course);
+        match course.and_then(|course| course.running().next()) {
+            Some(attempt) => self.claimant_of_attempt(attempt.id, &attempt.host),
+            None => Claimant {
+                run: id,
+                since: course.map_or(self.now.wall, |course| course.record.submitted_at),
+                ..Default::default()
+            },
+        }
+    }
+
+    fn claimant_of_attempt(&self, id: AttemptId, host: &HostName) -> Claimant {
+        let since =
+            self.attempt(id).map(|attempt| attempt.started_at).or(self.strays.get(id).map(|stray| stray.started_at));
+        Claimant {
+            run: id.run,
+            attempt: Some(id),
+            host: Some(host.clone()),
+            since: since.unwrap_or(self.now.wall),
+            ..Default::default()
+        }
+    }
+
+    fn timed(&self, kind: WaitKind, what: &str, until: Moment, run: RunId) -> Wait {
+        let text = format!("{what}, due in {}", format_age(until.since(self.now.steady)));
+        Wait { until: Some(self.now.wall_at(until)), ..wait(kind, "", text, cancel(run)) }
+    }
+}
+
+fn wait(kind: WaitKind, name: impl ToString, text: String, remedy: String) -> Wait {
+    Wait { kind, name: name.to_string(), text, remedy, ..Default::default() }
+}
+
+fn dispatch() -> Wait {
+    wait(WaitKind::Dispatch, "", "its turn to be dispatched".to_owned(), String::new())
+}
+
+fn cancel(run: RunId) -> String {
+    format!("leasehand cancel {run}")
+}

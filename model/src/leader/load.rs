@@ -1,0 +1,121 @@
+//! Builds a new leader's state from the store's records.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::outbox::Outbox;
+use super::{Config, Leader, Transition};
+use crate::course::Course;
+use crate::limits::{DEFAULT_GRACE, MARGIN};
+use crate::records::{GENERATION_SHIFT, Head, Record, Stop, StopKind};
+use crate::{ControllerId, Epoch, Moment, Now, Term};
+
+impl Leader {
+    /// Begins a term. `records` are all but events and late results, with each run's own record before its others.
+    /// `controllers` are the registrations that stand, with their TTLs.
+    ///
+    /// The driver must commit [`Leader::head`] before it does anything else.
+    pub fn load(
+        config: Config,
+        now: Now,
+        head: Head,
+        records: Vec<Record>,
+        controllers: &BTreeMap<ControllerId, Duration>,
+    ) -> Leader {
+        // Only the time between two leaders is taken from the wall clock, and no lease depends on it.
+        let idle = if head.steady == Moment(0) { Duration::from_millis(1) } else { now.wall.since(head.wall) };
+        let steady = head.steady + idle;
+        let mut leader = Leader {
+            config,
+            now: Now { steady, wall: now.wall },
+            offset: steady.0 as i64 - now.steady.0 as i64,
+            skew: now.wall.0 - steady.0 as i64,
+            calm_since: steady,
+            rng: fastrand::Rng::with_seed(config.seed),
+            out: Outbox::default(),
+            timers: Default::default(),
+            peers: Default::default(),
+            hosts: Default::default(),
+            runs: Default::default(),
+            agenda: Default::default(),
+            queue: Default::default(),
+            locks: Default::default(),
+            run_locks: Default::default(),
+            strays: Default::default(),
+            finished: Default::default(),
+            intake: Default::default(),
+            access: Default::default(),
+            schedules: Default::default(),
+        };
+        leader.out.head = Head { term: Term(head.term.0 + 1), steady, wall: now.wall, ..head };
+        leader.handle_controllers(controllers);
+        leader.load_records(records);
+        leader.retire_orphaned_keys();
+        leader
+    }
+
+    pub fn head(&self) -> Head {
+        self.out.head
+    }
+
+    /// Turns the records of a backup into those of a new generation, in which nothing unfinished can run again.
+    /// `head.run` must be at least the highest run number in the archive.
+    pub fn restore(
+        config: Config,
+        now: Now,
+        head: Head,
+        records: Vec<Record>,
+        generation: u64,
+    ) -> (Head, Vec<Transition>) {
+        let base = generation << GENERATION_SHIFT;
+        let head = Head { term: Term(base), event: base, fence: base, epoch: Epoch(base), ..head };
+        let mut leader = Leader::load(config, now, head, records, &BTreeMap::new());
+        leader.out.head.guarded_from = leader.now.steady + (2 * config.lease + DEFAULT_GRACE + MARGIN);
+        let reason = "the store was restored from a backup that was made before this ended";
+        for run in leader.runs.keys().copied().collect::<Vec<_>>() {
+            leader.stop(
+                run,
+                Stop { kind: StopKind::Restore, reason: reason.into(), cleanup: true, request: 0 },
+                "system",
+            );
+            leader.seal();
+        }
+        for host in leader.hosts.keys().cloned().collect::<Vec<_>>() {
+            leader.end_epoch_now(&host, reason);
+        }
+        leader.pass_over_ticks();
+        while leader.work(usize::MAX) {}
+        let transitions = leader.take_transitions();
+        (leader.head(), transitions)
+    }
+
+    fn load_records(&mut self, records: Vec<Record>) {
+        let (mut of_runs, mut schedules, mut cursors) = (Vec::new(), Vec::new(), BTreeMap::new());
+        for record in records {
+            match record {
+                Record::Host(host) => self.load_host(*host),
+                Record::Stray(stray) => self.keep_stray(*stray),
+                Record::Token(token) => self.keep_token(*token),
+                Record::User(user) => self.keep_user(user),
+                Record::LastRun(last) => self.intake.keep_last(last),
+                Record::Key(key) => self.keep_key(key),
+                Record::Requests(requests) => self.keep_requests(requests),
+                Record::Schedule(schedule) => schedules.push(*schedule),
+                Record::Cursor(cursor) => drop(cursors.insert(cursor.name.clone(), cursor)),
+                Record::Run(_) | Record::Progress(..) | Record::Job(_) => of_runs.push(record),
+                Record::Event(_) | Record::Late(_) => {}
+            }
+        }
+        for schedule in schedules {
+            let cursor = cursors.remove(&schedule.schedule.name).unwrap_or_default();
+            self.keep_schedule(schedule, cursor);
+        }
+        for course in Course::gather(of_runs) {
+            self.intake.keep_request(course.record.request, course.record.id);
+            match course.progress.finished {
+                Some(_) => self.finished.keep(&course),
+                None => self.keep_run(course),
+            }
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! The waiting jobs, indexed by what they await, so that a change touches only those that it could start.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::{HostName, JobKey, Moment, RunId};
+
+/// A job's place in every line: by priority, then first come, first served. It is the same under any leader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Ticket {
+    pub priority: Reverse<i32>,
+    pub since: Moment,
+    pub run: RunId,
+    pub job: JobKey,
+}
+
+pub(super) struct Waiter {
+    pub ticket: Ticket,
+    /// The hosts of which one must execute it.
+    pub hosts: Arc<[HostName]>,
+    pub blocked: Blocked,
+    /// Since when none of those hosts has been online.
+    pub offline_since: Option<Moment>,
+    /// How often its turn at its locks came while it had no slot.
+    pub missed_turns: u32,
+    line: Option<LineId>,
+}
+
+/// What held a job up when it was last looked at.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Blocked {
+    No,
+    Until(Moment),
+    Stray,
+    Offline,
+    Reconnecting,
+    Draining,
+    Slot,
+    Lock,
+}
+
+type LineId = u64;
+
+/// The jobs that wait for any one of the same hosts.
+struct Line {
+    hosts: Arc<[HostName]>,
+    tickets: BTreeSet<Ticket>,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    waiters: BTreeMap<(RunId, JobKey), Waiter>,
+    /// Jobs to look at, each with the hosts that offered it a slot. Those offer it to the next job afterwards.
+    ready: BTreeMap<Ticket, Vec<HostName>>,
+    /// Jobs to end. They come after `ready`, so that a wide cancel holds up no other work.
+    doomed: BTreeSet<Ticket>,
+    lines: BTreeMap<LineId, Line>,
+    line_ids: BTreeMap<Arc<[HostName]>, LineId>,
+    lines_of: BTreeMap<HostName, BTreeSet<LineId>>,
+    last_line: LineId,
+    turn: u32,
+}
+
+impl Queue {
+    pub fn add(&mut self, ticket: Ticket, hosts: Vec<HostName>) {
+        let waiter = Waiter {
+            ticket,
+            hosts: hosts.into(),
+            blocked: Blocked::No,
+            offline_since: None,
+            missed_turns: 0,
+            line: None,
+        };
+        self.waiters.insert((ticket.run, ticket.job), waiter);
+        self.wake(ticket);
+    }
+
+    pub fn remove(&mut self, run: RunId, job: JobKey) -> Option<Ticket> {
+        self.leave_line(run, job);
+        self.waiters.remove(&(run, job)).map(|waiter| waiter.ticket)
+    }
+
+    pub fn get(&self, run: RunId, job: JobKey) -> Option<&Waiter> {
+        self.waiters.get(&(run, job))
+    }
+
+    pub fn get_mut(&mut self, run: RunId, job: JobKey) -> Option<&mut Waiter> {
+        self.waiters.get_mut(&(run, job))
+    }
+
+    pub fn of_run(&self, run: RunId) -> impl Iterator<Item = &Waiter> {
+        self.waiters
+            .range((run, JobKey::default())..)
+            .map(|(_, waiter)| waiter)
+            .take_while(move |waiter| waiter.ticket.run == run)
+    }
+
+    pub fn pop_ready(&mut self) -> Option<(Ticket, Vec<HostName>)> {
+        self.turn = self.turn.wrapping_add(1);
+        let doomed = (self.ready.is_empty() || self.turn.is_multiple_of(4)).then(|| self.doomed.pop_first()).flatten();
+        doomed.map(|ticket| (ticket, Vec::new())).or_else(|| self.ready.pop_first())
+    }
+
+    pub fn wake(&mut self, ticket: Ticket) {
+        self.ready.entry(ticket).or_default();
+    }
+
+    pub fn wake_job(&mut self, run: RunId, job: JobKey) {
+        if let Some(ticket) = self.get(run, job).map(|waiter| waiter.ticket) {
+            self.wake(ticket);
+        }
+    }
+
+    pub fn doom(&mut self, run: RunId) {
+        let tickets: Vec<_> = self.of_run(run).map(|waiter| waiter.ticket).collect();
+        self.doomed.extend(tickets);
+    }
+
+    /// Offers a host's free slot to the first job that waits for it.
+    pub fn offer(&mut self, host: &HostName) {
+        let firsts = self.lines_of.get(host).into_iter().flatten().filter_map(|id| self.lines[id].tickets.first());
+        if let Some(first) = firsts.min().copied() {
+            let offering = self.ready.entry(first).or_default();
+            if !offering.contains(host) {
+                offering.push(host.clone());
+            }
+        }
+    }
+
+    /// Wakes every job in those of a host's lines whose hosts meet a condition.
+    pub fn wake_lines(&mut self, host: &HostName, condition: impl Fn(&[HostName]) -> bool) {
+        let lines = self.lines_of.get(host).into_iter().flatten().map(|id| &self.lines[id]);
+        for ticket in lines.filter(|line| condition(&line.hosts)).flat_map(|line| &line.tickets) {
+            self.ready.entry(*ticket).or_default();
+        }
+    }
+
+    pub fn join_line(&mut self, run: RunId, job: JobKey) {
+        let Some(waiter) = self.waiters.get_mut(&(run, job)).filter(|waiter| waiter.line.is_none()) else { return };
+        let id = *self.line_ids.entry(waiter.hosts.clone()).or_insert_with(|| {
+            self.last_line += 1;
+            for host in waiter.hosts.iter() {
+                self.lines_of.entry(host.clone()).or_default().insert(self.last_line);
+            }
+            self.last_line
+        });
+        let line =
+            self.lines.entry(id).or_insert_with(|| Line { hosts: waiter.hosts.clone(), tickets: BTreeSet::new() });
+        line.tickets.insert(waiter.ticket);
+        (waiter.line, waiter.hosts) = (Some(id), line.hosts.clone());
+    }
+
+    pub fn leave_line(&mut self, run: RunId, job: JobKey) {
+        let Some(waiter) = self.waiters.get_mut(&(run, job)) else { return };
+        let Some((id, line)) = waiter.line.take().and_then(|id| Some((id, self.lines.get_mut(&id)?))) else { return };
+        line.tickets.remove(&waiter.ticket);
+        if line.tickets.is_empty() {
+            self.lines.remove(&id);
+            self.line_ids.remove(&waiter.hosts);
+            for host in waiter.hosts.iter() {
+                if self.lines_of.get_mut(host).is_some_and(|lines| lines.remove(&id) && lines.is_empty()) {
+                    self.lines_of.remove(host);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Fires schedules. A tick's cursor commits with the run that it starts, so it fires once under any failover.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::submit::check_weight;
+use super::timers::Timer;
+use super::{Leader, Submission};
+use crate::admission::ensure;
+use crate::limits::{DEFAULT_TRIGGERED_TIMEOUT, MAX_SCHEDULES};
+use crate::records::{Key, Record, ScheduleCursor, ScheduleRecord};
+use crate::syntax::Cadence;
+use crate::{
+    Event, EventKind, Overlap, Refusal, RefusalKind, RunId, RunState, Schedule, ScheduleChange, ScheduleStatus,
+    Timestamp, Upload, Workflow,
+};
+
+/// A tick this late still runs, which covers a failover. A later one fell in an outage.
+const TOLERANCE: Duration = Duration::from_secs(15);
+/// Missed ticks are counted so many at a time, so that a long outage cannot hold the leader up.
+const MISSED_AT_ONCE: usize = 2_000;
+
+pub(super) struct Ticker {
+    record: ScheduleRecord,
+    cursor: ScheduleCursor,
+    /// None if this version cannot read it, which no tick gets past.
+    cadence: Option<Cadence>,
+    pub live: BTreeSet<RunId>,
+}
+
+impl Ticker {
+    fn ticks(&self) -> impl Iterator<Item = Timestamp> {
+        let next = |after: Timestamp| self.cadence.as_ref()?.next_after(self.record.anchor.0, after.0).map(Timestamp);
+        std::iter::successors(next(self.cursor.through).filter(|_| !self.cursor.paused), move |tick| next(*tick))
+    }
+
+    fn status(&self) -> ScheduleStatus {
+        let ScheduleCursor { paused, last_run, skipped, missed, .. } = self.cursor;
+        let (schedule, author) = (self.record.schedule.clone(), self.record.author.clone());
+        let (next, live_runs) = (self.ticks().take(5).collect(), self.live.len() as u32);
+        ScheduleStatus { schedule, author, paused, next, last_run, live_runs, skipped, missed }
+    }
+}
+
+impl Leader {
+    /// Adds or replaces a schedule, or with `plan` only says what that would give.
+    pub fn put_schedule(&mut self, schedule: Schedule, user: &str, plan: bool) -> Result<ScheduleStatus, Refusal> {
+        let cadence = schedule.cadence()?;
+        ensure(schedule.workflow.after.is_empty(), || "a schedule's workflow cannot have `after`".into())?;
+        check_weight(schedule.workflow.weight())?;
+        self.plan(workflow_of(&schedule))?;
+        let name = schedule.name.clone();
+        let earlier = self.schedules.get(&name);
+        if earlier.is_none() && self.schedules.len() >= MAX_SCHEDULES {
+            return Err(Refusal::new(
+                RefusalKind::Full,
+                format!("there are {MAX_SCHEDULES} schedules, which is the limit"),
+            ));
+        }
+        // Adding the same file again, as configuration management does, must not move or drop a tick.
+        let same_ticks = earlier.filter(|earlier| earlier.cadence.as_ref() == Some(&cadence));
+        let (anchor, through) =
+            same_ticks.map_or((self.now.wall, self.now.wall), |same| (same.record.anchor, same.cursor.through));
+        let cursor =
+            ScheduleCursor { name: name.clone(), through, ..earlier.map(|e| e.cursor.clone()).unwrap_or_default() };
+        let record = ScheduleRecord { schedule, author: user.to_owned(), anchor };
+        if plan {
+            return Ok(Ticker { record, cursor, cadence: Some(cadence), live: BTreeSet::new() }.status());
+        }
+        self.note_change(&name, if earlier.is_some() { "replace" } else { "add" }, user);
+        self.out.put(Record::Schedule(Box::new(record.clone())));
+        self.out.put(Record::Cursor(cursor.clone()));
+        self.keep_schedule(record, cursor);
+        self.schedule(&name)
+    }
+
+    pub fn change_schedule(&mut self, name: &str, change: ScheduleChange, user: &str) -> Result<(), Refusal> {
+        let (paused, now) = (self.schedule(name)?.paused, self.now.wall);
+        match change {
+            ScheduleChange::Pause => self.move_cursor(name, |cursor| cursor.paused = true),
+            ScheduleChange::Resume if !paused => return Ok(()),
+            ScheduleChange::Resume => {
+                self.move_cursor(name, |cursor| (cursor.paused, cursor.through) = (false, cursor.through.max(now)))
+            }
+            ScheduleChange::Remove => {
+                self.schedules.remove(name);
+                self.timers.clear(Timer::Schedule(name.to_owned()));
+                self.out.delete(Key::Schedule(name.to_owned()));
+                self.out.delete(Key::Cursor(name.to_owned()));
+            }
+        }
+        self.note_change(name, change.as_str(), user);
+        Ok(())
+    }
+
+    pub fn schedule(&self, name: &str) -> Result<ScheduleStatus, Refusal> {
+        let missing =
+            || Refusal::not_found(format!("there is no schedule {name:.130?}; `leasehand schedule list` shows them"));
+        self.schedules.get(name).map(Ticker::status).ok_or_else(missing)
+    }
+
+    pub fn schedule_names(&self) -> Vec<String> {
+        self.schedules.keys().cloned().collect()
+    }
+
+    /// The uploads that live runs and schedules may still read.
+    pub fn uploads_in_use(&self) -> BTreeSet<Upload> {
+        let scheduled = self.schedules.values().map(|ticker| &ticker.record.schedule.workflow);
+        let workflows = self.runs.values().map(|run| &run.course.record.workflow).chain(scheduled);
+        workflows.flat_map(Workflow::uploads).cloned().collect()
+    }
+
+    pub(super) fn keep_schedule(&mut self, record: ScheduleRecord, cursor: ScheduleCursor) {
+        let name = record.schedule.name.clone();
+        let live = self.runs.iter().filter(|(_, run)| run.course.record.schedule == name).map(|(id, _)| *id).collect();
+        self.schedules.insert(name.clone(), Ticker { cadence: record.schedule.cadence().ok(), record, cursor, live });
+        self.arm_schedule(&name);
+    }
+
+    pub(super) fn rearm_schedules(&mut self) {
+        self.schedule_names().iter().for_each(|name| self.arm_schedule(name));
+    }
+
+    /// After a restore, ticks since the backup may already have run.
+    pub(super) fn pass_over_ticks(&mut self) {
+        let now = self.now.wall;
+        for name in self.schedule_names() {
+            self.move_cursor(&name, |cursor| cursor.through = cursor.through.max(now));
+            self.seal();
+        }
+    }
+
+    pub(super) fn tick(&mut self, name: &str) {
+        let now = self.now.wall;
+        let Some(ticker) = self.schedules.get(name) else { return };
+        let mut due: Vec<_> = ticker.ticks().take_while(|tick| *tick <= now).take(MISSED_AT_ONCE).collect();
+        let Some(&latest) = due.last() else { return self.arm_schedule(name) };
+        let on_time = due.len() < MISSED_AT_ONCE && now.since(latest) <= TOLERANCE;
+        due.truncate(due.len() - usize::from(on_time));
+        if let (Some(first), Some(last)) = (due.first(), due.last()) {
+            let data = json!({"schedule": name, "count": due.len(), "first": first, "last": last});
+            self.out.event(self.now, Event::new(EventKind::ScheduleMissed, name, "system").data(data));
+        }
+        let started = on_time.then(|| self.start_tick(name));
+        if let Some(Err(reason)) = &started {
+            let data = json!({"schedule": name, "tick": latest, "reason": reason});
+            self.out.event(self.now, Event::new(EventKind::ScheduleSkipped, name, "system").data(data));
+        }
+        self.move_cursor(name, |cursor| {
+            cursor.through = latest;
+            cursor.missed += due.len() as u64;
+            match started {
+                Some(Ok(run)) => cursor.last_run = Some(run),
+                Some(Err(_)) => cursor.skipped += 1,
+                None => {}
+            }
+        });
+    }
+
+    fn start_tick(&mut self, name: &str) -> Result<RunId, String> {
+        let Ticker { record, live, .. } = &self.schedules[name];
+        let after = match (record.schedule.overlap, live.last()) {
+            (Overlap::Allow, _) | (_, None) => None,
+            (Overlap::Queue, Some(run)) if live.len() == 1 => Some((*run, RunState::Running)),
+            (Overlap::Queue, Some(run)) => return Err(format!("run {run} already waits its turn")),
+            (Overlap::Skip, Some(run)) => return Err(format!("run {run} has not ended")),
+        };
+        let (workflow, user, schedule) = (workflow_of(&record.schedule), record.author.clone(), name.to_owned());
+        let submitted = self.submit(Submission { workflow, user, schedule, after, ..Default::default() });
+        submitted.map(|submitted| submitted.run).map_err(|refusal| refusal.message)
+    }
+
+    fn move_cursor(&mut self, name: &str, change: impl FnOnce(&mut ScheduleCursor)) {
+        if let Some(ticker) = self.schedules.get_mut(name) {
+            change(&mut ticker.cursor);
+            self.out.put(Record::Cursor(ticker.cursor.clone()));
+            self.arm_schedule(name);
+        }
+    }
+
+    fn arm_schedule(&mut self, name: &str) {
+        let next = self.schedules.get(name).and_then(|ticker| ticker.ticks().next());
+        self.timers.set(Timer::Schedule(name.to_owned()), next.map(|tick| self.now.steady + tick.since(self.now.wall)));
+    }
+
+    fn note_change(&mut self, name: &str, change: &str, user: &str) {
+        let data = json!({"schedule": name, "change": change});
+        self.out.event(self.now, Event::new(EventKind::ScheduleChanged, name, format!("user/{user}")).data(data));
+    }
+}
+
+fn workflow_of(schedule: &Schedule) -> Workflow {
+    let timeout = schedule.timeout.or(schedule.workflow.timeout).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
+    Workflow { timeout: Some(timeout).filter(|timeout| !timeout.is_zero()), ..schedule.workflow.clone() }
+}

@@ -1,0 +1,270 @@
+//! Accepts runs, once each however often they are asked for.
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use super::Leader;
+use super::hosts::Link;
+use super::timers::Timer;
+use crate::admission::ensure;
+use crate::course::Course;
+use crate::limits::{MAX_HOSTS, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES};
+use crate::records::{Key, KeyRecord, LastRun, RecentRequests, Record, RunRecord, Stop};
+use crate::syntax::format_size;
+use crate::{EventKind, HostName, Plan, PlannedStep, Refusal, RefusalKind, RunId, RunState, Step, Workflow};
+
+/// How long an idempotency key outlasts its run's stay in the store.
+const KEY_MEMORY: Duration = Duration::from_secs(86_400);
+/// The same for a request id, which clients repeat for a minute at most.
+const REQUEST_MEMORY: Duration = Duration::from_secs(120);
+
+/// A request for a run.
+#[derive(Clone, Debug, Default)]
+pub struct Submission {
+    pub workflow: Workflow,
+    pub user: String,
+    /// Hashes of the idempotency key and of the content.
+    pub key: Option<(String, String)>,
+    /// Recognises the same request when a client repeats it; zero if there is none.
+    pub request: u64,
+    /// Zero for no cap.
+    pub max_hosts: u32,
+    /// The run that `workflow.after` names, and its state when it was looked up.
+    pub after: Option<(RunId, RunState)>,
+    /// These hosts, sorted, instead of what the target matches now.
+    pub hosts: Option<Vec<HostName>>,
+    pub schedule: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Submitted {
+    pub run: RunId,
+    /// An earlier request with the same idempotency key made it.
+    pub existing: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Intake {
+    /// Why nothing more can be stored.
+    full: Option<String>,
+    keys: HashMap<String, KeyRecord>,
+    /// The keys of the runs that are still in the store.
+    key_of: HashMap<RunId, String>,
+    requests: HashMap<u64, RunId>,
+    recent: HashMap<RunId, Vec<u64>>,
+    last: HashMap<String, RunId>,
+}
+
+impl Intake {
+    pub fn keep_last(&mut self, last: LastRun) {
+        self.last.insert(last.user, last.run);
+    }
+
+    pub fn keep_request(&mut self, request: u64, run: RunId) {
+        self.requests.extend((request != 0).then_some((request, run)));
+    }
+}
+
+impl Leader {
+    pub fn submit(&mut self, submission: Submission) -> Result<Submitted, Refusal> {
+        if let Some(earlier) = self.earlier(&submission)? {
+            return Ok(earlier);
+        }
+        let (key, after) = (submission.key.clone(), submission.after);
+        let mut course = self.prepare(submission)?;
+        if let Some(reason) = &self.intake.full {
+            return Err(Refusal::new(RefusalKind::Full, reason));
+        }
+        if self.runs.len() >= MAX_LIVE_RUNS {
+            return Err(Refusal::new(
+                RefusalKind::Full,
+                format!("{MAX_LIVE_RUNS} runs are unfinished, which is the limit"),
+            ));
+        }
+        // A run that is no longer in the store cannot be waited for, so its verdict is taken now.
+        if let Some((awaited, state)) = after.filter(|(awaited, _)| self.state_of(*awaited).is_none()) {
+            course.record.after = None;
+            course.progress.stop = (state != RunState::Succeeded).then(|| Stop::after(awaited, state));
+        }
+        self.out.head.run += 1;
+        let run = RunId::new(self.out.head.run, self.rng.u32(..));
+        (course.record.id, course.record.first_event) = (run, self.out.head.event + 1);
+        let RunRecord { user, schedule, request, .. } = &course.record;
+        let source = if schedule.is_empty() { format!("user/{user}") } else { format!("schedule/{schedule}") };
+        if schedule.is_empty() {
+            let last = LastRun { user: user.clone(), run };
+            self.out.put(Record::LastRun(last.clone()));
+            self.intake.keep_last(last);
+        }
+        if let Some((key, content)) = key {
+            let record = KeyRecord { key, content, run, forget: None };
+            self.out.put(Record::Key(record.clone()));
+            self.keep_key(record);
+        }
+        self.intake.keep_request(*request, run);
+        self.out.put(Record::Run(Box::new(course.record.clone())));
+        self.keep_run(course);
+        self.update(run, |_| {});
+        self.announce(run, EventKind::RunSubmitted, &source);
+        Ok(Submitted { run, existing: false })
+    }
+
+    pub fn plan(&self, workflow: Workflow) -> Result<Plan, Refusal> {
+        let course = self.prepare(Submission { workflow, ..Default::default() })?;
+        let RunRecord { workflow, hosts, step_hosts, .. } = &course.record;
+        let planned = |(index, step): (u32, &Step)| PlannedStep {
+            id: step.id.clone(),
+            command: step.action.summary(),
+            guarded: step.is_guarded(),
+            any: step.any,
+            hosts: step_hosts.get(&index).cloned().unwrap_or_default(),
+        };
+        Ok(Plan {
+            offline: hosts.iter().filter(|name| self.hosts[*name].link == Link::Offline).cloned().collect(),
+            hosts: hosts.clone(),
+            batches: course.batch_sizes(),
+            steps: (0..).zip(workflow.all_steps()).map(planned).collect(),
+        })
+    }
+
+    /// A user's latest manual submission.
+    pub fn last_run(&self, user: &str) -> Option<RunId> {
+        self.intake.last.get(user).copied()
+    }
+
+    /// Refuses new runs for this reason, or accepts them again.
+    pub fn set_full(&mut self, reason: Option<String>) {
+        self.intake.full = reason;
+    }
+
+    /// These runs, each with its request id, are leaving the store.
+    pub(super) fn retire_requests(&mut self, runs: &[(RunId, u64)]) {
+        for (run, _) in runs {
+            if let Some(record) = self.intake.key_of.remove(run).and_then(|key| self.intake.keys.get(&key)) {
+                let record = KeyRecord { forget: Some(self.now.steady + KEY_MEMORY), ..record.clone() };
+                self.out.put(Record::Key(record.clone()));
+                self.keep_key(record);
+                self.seal();
+            }
+        }
+        let (runs, requests): (Vec<_>, Vec<_>) = runs.iter().copied().filter(|(_, request)| *request != 0).unzip();
+        if let Some(&first) = runs.first() {
+            let record = RecentRequests { first, requests, runs, forget: self.now.steady + REQUEST_MEMORY };
+            self.out.put(Record::Requests(record.clone()));
+            self.keep_requests(record);
+            self.seal();
+        }
+    }
+
+    pub(super) fn keep_key(&mut self, record: KeyRecord) {
+        self.timers.set(Timer::Key(record.key.clone()), record.forget);
+        self.intake.key_of.extend(record.forget.is_none().then(|| (record.run, record.key.clone())));
+        self.intake.keys.insert(record.key.clone(), record);
+    }
+
+    /// Starts the countdown of keys whose runs left the store while no leader could write.
+    pub(super) fn retire_orphaned_keys(&mut self) {
+        let mut orphans: Vec<_> =
+            self.intake.key_of.keys().filter(|run| self.state_of(**run).is_none()).map(|run| (*run, 0)).collect();
+        orphans.sort();
+        self.retire_requests(&orphans);
+    }
+
+    pub(super) fn drop_key(&mut self, key: &str) {
+        self.intake.keys.remove(key);
+        self.out.delete(Key::Key(key.to_owned()));
+    }
+
+    pub(super) fn keep_requests(&mut self, record: RecentRequests) {
+        self.timers.set(Timer::Requests(record.first), record.forget);
+        self.intake.requests.extend(record.requests.iter().copied().zip(record.runs));
+        self.intake.recent.insert(record.first, record.requests);
+    }
+
+    pub(super) fn drop_requests(&mut self, first: RunId) {
+        for request in self.intake.recent.remove(&first).unwrap_or_default() {
+            self.intake.requests.remove(&request);
+        }
+        self.out.delete(Key::Requests(first));
+    }
+
+    fn earlier(&self, submission: &Submission) -> Result<Option<Submitted>, Refusal> {
+        if let Some(run) = self.intake.requests.get(&submission.request) {
+            return Ok(Some(Submitted { run: *run, existing: false }));
+        }
+        let Some((key, content)) = &submission.key else { return Ok(None) };
+        match self.intake.keys.get(key) {
+            Some(record) if record.content != *content => Err(Refusal::conflict(format!(
+                "this idempotency key made run {}, which has other content; use a new key for a new run",
+                record.run
+            ))),
+            known => Ok(known.map(|record| Submitted { run: record.run, existing: true })),
+        }
+    }
+
+    /// Checks a submission and freezes its hosts. The run has no id yet.
+    fn prepare(&self, submission: Submission) -> Result<Course, Refusal> {
+        let Submission { mut workflow, user, request, max_hosts, after, hosts, schedule, .. } = submission;
+        check_weight(workflow.weight())?;
+        workflow.admit(self.now.wall)?;
+        let hosts = hosts.map_or_else(|| self.select_runnable(&workflow.hosts), Ok)?;
+        let mut step_hosts = BTreeMap::new();
+        let names = |hosts: &[HostName]| hosts.iter().map(|name| name.as_str().len() + 3).sum::<usize>();
+        let mut weight = workflow.weight() + names(&hosts);
+        for (index, step) in (0..).zip(workflow.all_steps()) {
+            if let Some(target) = [&step.hosts, &step.delegate].into_iter().find(|target| !target.is_empty()) {
+                let own = self
+                    .select_runnable(target)
+                    .map_err(|error| Refusal::invalid(format!("step {}: {error}", step.id)))?;
+                weight += names(&own);
+                check_weight(weight)?;
+                step_hosts.insert(index, own);
+            }
+        }
+        ensure(hosts.len() <= MAX_HOSTS, || {
+            format!("the target matches {} hosts, and the limit is {MAX_HOSTS}", hosts.len())
+        })?;
+        check_weight(weight)?;
+        let touched = if workflow.all_steps().all(|step| step.any) { 1 } else { hosts.len() };
+        if max_hosts != 0 && touched > max_hosts as usize {
+            let message = format!("the target matches {touched} hosts, which is more than --max-hosts {max_hosts}");
+            return Err(Refusal::new(RefusalKind::Full, message));
+        }
+        let course = Course::new(RunRecord {
+            workflow,
+            hosts,
+            step_hosts,
+            user,
+            schedule,
+            after: after.map(|(run, _)| run),
+            submitted_at: self.now.wall,
+            submitted: self.now.steady,
+            request,
+            ..Default::default()
+        });
+        ensure(course.size() <= MAX_JOBS, || {
+            format!("the run has {} jobs, and the limit is {MAX_JOBS}", course.size())
+        })?;
+        Ok(course)
+    }
+
+    /// A revoked host never runs anything again, so it is left out unless the target names it.
+    fn select_runnable(&self, target: &str) -> Result<Vec<HostName>, Refusal> {
+        let mut hosts = self.select(target)?;
+        let revoked = |name: &HostName| self.hosts[name].record.revoked;
+        if hosts.iter().any(revoked) && target.parse::<crate::syntax::Target>()?.plain_names().is_none() {
+            hosts.retain(|name| !revoked(name));
+            ensure(!hosts.is_empty(), || "the target matches only revoked hosts".into())?;
+        }
+        Ok(hosts)
+    }
+}
+
+pub(super) fn check_weight(bytes: usize) -> Result<(), Refusal> {
+    ensure(bytes <= MAX_RUN_BYTES, || {
+        let (size, limit) = (format_size(bytes as u64), format_size(MAX_RUN_BYTES as u64));
+        format!(
+            "the request is too large: its text and host names take {size}, and the limit is {limit}; pass data on stdin"
+        )
+    })
+}

@@ -1,0 +1,63 @@
+//! Answers questions about the runs and locks that are in the store.
+
+use std::ops::Bound;
+
+use super::Leader;
+use super::locks::LockState;
+use crate::{Job, JobKey, JobState, LockStatus, Run, RunFilter, RunId};
+
+const MAX_CLAIMANTS: usize = 100;
+
+impl Leader {
+    /// A run that is in the store, live or not.
+    pub fn run(&self, id: RunId) -> Option<Run> {
+        match self.runs.get(&id) {
+            Some(run) => Some(Run { waiting_for: self.wait_of_run(id), ..run.course.summary() }),
+            None => self.finished.get(id).cloned(),
+        }
+    }
+
+    /// The run in the store that has this serial number.
+    pub fn run_numbered(&self, number: u64) -> Option<RunId> {
+        let live = self.runs.range(RunId::new(number, 0)..).next().map(|(id, _)| *id);
+        live.into_iter().chain(self.finished.numbered(number)).find(|id| id.number() == number)
+    }
+
+    /// A page of a live run's jobs, from `from` on. None if the run is not live.
+    pub fn jobs(&self, id: RunId, from: JobKey, limit: usize) -> Option<Vec<Job>> {
+        let course = &self.runs.get(&id)?.course;
+        let behind = self.wait_behind(id);
+        let explained = |job: Job| {
+            let wait =
+                || if self.queue.get(id, job.key).is_some() { self.wait_of_job(id, job.key) } else { behind.clone() };
+            Job { waiting_for: (job.state == JobState::Pending).then(wait), ..job }
+        };
+        Some(course.jobs(from).take(limit).map(explained).collect())
+    }
+
+    /// The runs in the store that match, with lower ids than `before`, newest first.
+    pub fn runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Vec<Run> {
+        let live = self.runs.range(..before).rev().map(|(_, run)| &run.course);
+        let live = live.filter(|course| filter.matches(course.state(), &course.record.schedule, &course.record.user));
+        let ended = self.finished.before(before).filter(|run| filter.matches(run.state, &run.schedule, &run.user));
+        let mut ids: Vec<_> =
+            live.map(|course| course.record.id).take(limit).chain(ended.map(|run| run.id).take(limit)).collect();
+        ids.sort_unstable_by(|one, other| other.cmp(one));
+        ids.into_iter().take(limit).filter_map(|id| self.run(id)).collect()
+    }
+
+    /// A page of the locks or run locks whose names come after `after`.
+    pub fn locks(&self, run_lock: bool, after: &str, limit: usize) -> Vec<LockStatus> {
+        let status = |(name, state): (&String, &LockState)| LockStatus {
+            name: name.clone(),
+            run_lock,
+            limit: state.limit(),
+            holders: self.holders(state).take(MAX_CLAIMANTS).collect(),
+            waiters: state.waiters.keys().take(MAX_CLAIMANTS).map(|ticket| self.claimant_of_ticket(ticket)).collect(),
+            holder_count: state.holders.len() as u32,
+            waiter_count: state.waiters.len() as u32,
+        };
+        let locks = if run_lock { &self.run_locks } else { &self.locks };
+        locks.all.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).take(limit).map(status).collect()
+    }
+}
