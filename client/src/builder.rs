@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use leasehand_model::syntax::parse_duration;
 use leasehand_transport::{DEFAULT_PORT, parse_address};
 
 use crate::profile::Profile;
@@ -41,8 +42,9 @@ impl ClientBuilder {
         self
     }
 
-    /// How long to keep trying while no controller serves: by default 15 s for a call, and 60 s for a stream.
+    /// How long to keep trying while no controller serves.
     ///
+    /// The default is `LEASEHAND_PATIENCE`, such as `2m`, and then 15 s for a call and 60 s for a stream.
     /// A change that may have been applied is repeated for 45 s at most, while the cluster still knows it as a repeat.
     pub fn patience(mut self, patience: Duration) -> Self {
         self.patience = Some(patience);
@@ -66,11 +68,17 @@ impl ClientBuilder {
         if addresses.is_empty() {
             addresses.push(format!("127.0.0.1:{DEFAULT_PORT}"));
         }
-        let patience = self.patience.map_or(DEFAULT_PATIENCE, |limit| Patience { calls: limit, streams: limit });
+        let patience = self.patience.map(Ok).or_else(patience_from_environment).transpose()?;
+        let patience = patience.map_or(DEFAULT_PATIENCE, |limit| Patience { calls: limit, streams: limit });
         let session = Session::new(profile, addresses, remember, patience);
         session.first_contact().await?;
         Ok(Client { session: Arc::new(session) })
     }
+}
+
+fn patience_from_environment() -> Option<Result<Duration>> {
+    let text = env::var("LEASEHAND_PATIENCE").ok().filter(|text| !text.is_empty())?;
+    Some(parse_duration(&text).map_err(|problem| Error::Invalid(format!("LEASEHAND_PATIENCE: {problem}"))))
 }
 
 fn parse_addresses(lists: &[String]) -> Result<Vec<String>, String> {
