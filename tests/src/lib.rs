@@ -1,4 +1,5 @@
 //! Simulator, cluster harness, checkers and scenarios.
 
 pub mod etcd;
+pub mod harness;
 pub mod s3;
