@@ -1,0 +1,81 @@
+//! Certificates renew themselves, even after they have expired.
+
+use std::fs;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use leasehand_client::{HostChange, HostState, JobState};
+use leasehand_controller::pki::Authority;
+use leasehand_tests::harness::{Cluster, GATE, is_root, skip, wait_until};
+use leasehand_transport::{Credentials, Kind};
+
+fn expiry(dir: &str) -> SystemTime {
+    Credentials::load(Path::new(dir)).unwrap().validity().end
+}
+
+/// Certificates count whole seconds, and their last second is valid.
+async fn wait_past(expiry: SystemTime) {
+    wait_until("a certificate to expire", || SystemTime::now() > expiry + Duration::from_secs(1)).await;
+}
+
+async fn expire_admin(cluster: &Cluster) {
+    let (profile, authority) = (cluster.profile(), Authority::open(Path::new(&cluster.controllers[0].dir)).unwrap());
+    let admin = Credentials::load(Path::new(&profile)).unwrap();
+    let request = authority.inspect(&admin.signing_request().unwrap()).unwrap();
+    let brief = authority.issue(&request, Kind::User, "admin", Duration::ZERO).unwrap();
+    admin.with_certificate(&brief, authority.ca_pem()).unwrap().save(Path::new(&profile)).unwrap();
+    wait_past(expiry(&profile)).await;
+}
+
+#[tokio::test]
+async fn a_host_renews_its_certificate_in_mid_job_and_after_it_has_expired() {
+    let mut cluster = Cluster::builder().controller_args(["--certificate-lifetime", "3s"]).start().await;
+    let dir = cluster.agent_dir("h1");
+    let first = expiry(&dir);
+    let run = cluster.submit("h1", cluster.shell(&format!("{GATE}; seq 100000"))).await;
+    wait_past(first).await;
+    assert!(expiry(&dir) > first);
+    cluster.open_gate();
+    let ended = cluster.transcript(run).await;
+    assert_eq!((ended.job().state, ended.stdout().lines().count()), (JobState::Succeeded, 100_000));
+
+    cluster.agents[0].kill();
+    wait_past(expiry(&dir)).await;
+    cluster.agents[0].restart();
+    cluster.cli(["run", "h1", "--wait-online", "1m", "--", "true"]).run().await.exits(0);
+}
+
+#[tokio::test]
+async fn an_expired_user_certificate_is_renewed_and_saved() {
+    let cluster = Cluster::start(0).await;
+    expire_admin(&cluster).await;
+    cluster.cli(["hosts"]).run().await.exits(0);
+    assert!(expiry(&cluster.profile()) > SystemTime::now());
+}
+
+#[tokio::test]
+async fn an_expired_certificate_in_a_read_only_profile_still_works() {
+    let cluster = Cluster::start(0).await;
+    expire_admin(&cluster).await;
+    let profile = cluster.profile();
+    let mount = r#"mount --bind -o ro "$0" "$0" && exec "$@""#;
+    let read_only = ["unshare", if is_root() { "-m" } else { "-rm" }, "sh", "-c", mount, &profile];
+    if !cluster.sandbox.program("true").through(read_only).run().await.status.success() {
+        return skip("root, or user namespaces, to mount a directory read-only");
+    }
+    let stored = || fs::read(format!("{profile}/cert.pem")).unwrap();
+    let before = stored();
+    cluster.cli(["hosts"]).through(read_only).run().await.exits(0);
+    assert_eq!(stored(), before);
+}
+
+#[tokio::test]
+async fn a_revoked_host_is_cut_off_and_told_why() {
+    let cluster = Cluster::start(1).await;
+    cluster.client.change_hosts("h1", HostChange::Revoke).await.unwrap();
+    cluster.agents[0].process().wait_to_print("revoked").await;
+    cluster.wait_for_host("h1", HostState::Revoked).await;
+    let marker = cluster.sandbox.work("ran");
+    assert!(!cluster.cli(["run", "h1", "--", "touch", &marker]).run().await.status.success());
+    assert!(!Path::new(&marker).exists());
+}

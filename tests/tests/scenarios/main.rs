@@ -1,0 +1,23 @@
+//! What users see of real controllers, agents and commands. One binary holds them all, because linking is slow.
+
+mod access;
+mod certificates;
+mod clocks;
+mod commands;
+mod dev;
+mod errors;
+mod failover;
+mod leases;
+mod output;
+mod processes;
+mod restarts;
+mod sdk;
+mod targets;
+mod terminal;
+
+/// Every byte value, in an order that is the same on each run.
+fn noise(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
+    bytes
+}
