@@ -83,6 +83,11 @@ impl Blobs {
         Ok(Self { objects, directory: None, location: location.into() })
     }
 
+    /// Where it is, as it was given.
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
     /// Writes or replaces a blob. Readers see all of it or none, and it is durable when this returns.
     pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
         self.run("write", name, self.write(&blob(name)?, bytes, PutMode::Overwrite)).await
@@ -145,6 +150,12 @@ impl Blobs {
     pub async fn list_after(&self, prefix: &str, name: &str) -> Result<Vec<Entry>> {
         let listing = self.objects.list_with_offset(Some(&folder(prefix)?), &blob(name)?);
         self.run("list", prefix, listing.try_collect()).await.map(sorted)
+    }
+
+    /// The next segments of the names that go on for two or more after a prefix: its subdirectories, as it were.
+    pub async fn folders(&self, prefix: &str) -> Result<Vec<String>> {
+        let listing = self.run("list", prefix, self.objects.list_with_delimiter(Some(&folder(prefix)?))).await?;
+        Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())
     }
 
     /// Deletes a blob, if it exists.

@@ -1,0 +1,87 @@
+//! Finished runs and old events, in the blob store.
+//!
+//! They are kept in segments, which never change and whose names say which numbers they hold. A segment is written
+//! before its contents leave the store, so segments may overlap each other and the store, and readers drop repeats.
+
+mod cache;
+mod catalog;
+mod read;
+mod write;
+
+use std::sync::Arc;
+
+use cache::Cache;
+use catalog::Catalog;
+pub use catalog::Segment;
+use leasehand_model::{Event, Run};
+pub use write::RunWriter;
+pub(crate) use write::unique;
+
+use crate::blobs::{BlobError, Blobs};
+use crate::layout::FORMAT;
+
+const RUNS: &str = "archive/runs";
+const EVENTS: &str = "archive/events";
+/// Holds a folder for each segment of runs, with the records that the segment points into.
+const RECORDS: &str = "archive/records";
+
+const CACHED_RUN_SEGMENTS: usize = 16;
+const CACHED_EVENT_SEGMENTS: usize = 2;
+
+/// A result whose error is an [`ArchiveError`].
+pub type Result<T> = std::result::Result<T, ArchiveError>;
+
+/// The archive of one blob store. Clones share their caches.
+#[derive(Clone)]
+pub struct Archive {
+    blobs: Blobs,
+    runs: Arc<Shelf<Vec<Placed>>>,
+    events: Arc<Shelf<Vec<Event>>>,
+}
+
+/// The segments of one kind, and the contents of those last read.
+struct Shelf<T> {
+    catalog: Catalog,
+    cache: Cache<T>,
+}
+
+/// An archived run, and where its records are.
+struct Placed {
+    run: Run,
+    bytes: std::ops::Range<u64>,
+    part_bytes: u64,
+}
+
+/// The highest numbers in the archive, or zero.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Extent {
+    pub last_run: u64,
+    pub last_event: u64,
+}
+
+/// The archive could not be read or written.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ArchiveError {
+    #[error(transparent)]
+    Blobs(#[from] BlobError),
+    #[error("the blob {name} is damaged ({reason}); put back a copy of it, or delete it to give up what it held")]
+    Damaged { name: String, reason: String },
+    #[error("the blob {name} has format {format}, which is newer than this version's {FORMAT}; upgrade leasehand here")]
+    Newer { name: String, format: u32 },
+}
+
+impl Archive {
+    pub fn new(blobs: Blobs) -> Archive {
+        let runs = Shelf { catalog: Catalog::new(blobs.clone(), RUNS), cache: Cache::new(CACHED_RUN_SEGMENTS) };
+        let events = Shelf { catalog: Catalog::new(blobs.clone(), EVENTS), cache: Cache::new(CACHED_EVENT_SEGMENTS) };
+        Archive { blobs, runs: Arc::new(runs), events: Arc::new(events) }
+    }
+}
+
+fn part_name(segment: u64, part: u64) -> String {
+    format!("{RECORDS}/{segment:016x}/{part:06}")
+}
+
+fn damaged(name: &str, reason: impl ToString) -> ArchiveError {
+    ArchiveError::Damaged { name: name.into(), reason: reason.to_string() }
+}

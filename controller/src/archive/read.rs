@@ -1,0 +1,185 @@
+//! Finds runs and events in the archive.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use leasehand_model::course::Course;
+use leasehand_model::records::Record;
+use leasehand_model::{Event, Run, RunFilter, RunId};
+use leasehand_proto::{Wire, v1};
+use prost::Message;
+
+use super::{Archive, ArchiveError, Extent, Placed, Result, Segment, damaged, part_name};
+use crate::layout::FORMAT;
+
+/// A run's segment, that segment's runs, and which of them it is.
+type Found = (Segment, Arc<Vec<Placed>>, usize);
+
+impl Archive {
+    /// The run with this serial number, with all its jobs. Late results stay in the store.
+    pub async fn run(&self, number: u64) -> Result<Option<Course>> {
+        let Some((segment, runs, place)) = self.find(&[number]).await?.remove(&number) else { return Ok(None) };
+        match self.records(&segment, &runs[place]).await? {
+            Some(records) => Ok(Course::gather(records).pop()),
+            // Retention deletes a segment before its records.
+            None if !self.runs.catalog.current().await?.contains(&segment) => Ok(None),
+            None => Err(damaged(&self.runs.catalog.name(&segment), "the blobs with its runs' records are missing")),
+        }
+    }
+
+    /// Those of the runs with these serial numbers that are archived, in the order given.
+    pub async fn summaries(&self, numbers: &[u64]) -> Result<Vec<Run>> {
+        let found = self.find(numbers).await?;
+        Ok(numbers.iter().filter_map(|number| found.get(number)).map(|(_, runs, at)| runs[*at].run.clone()).collect())
+    }
+
+    /// The runs that match, with lower ids than `before`, newest first.
+    pub async fn runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Result<Vec<Run>> {
+        if limit == 0 || !filter.states.is_empty() && !filter.states.iter().any(|state| state.is_final()) {
+            return Ok(Vec::new());
+        }
+        let mut segments = self.runs.catalog.current().await?.to_vec();
+        segments.retain(|segment| segment.first <= before.number());
+        segments.sort_unstable_by_key(|segment| Reverse(segment.last));
+        let mut found = BTreeMap::<RunId, Run>::new();
+        for segment in segments {
+            if found.len() == limit && found.keys().next().is_some_and(|lowest| lowest.number() > segment.last) {
+                break;
+            }
+            for Placed { run, .. } in self.runs_of(&segment).await?.iter() {
+                if run.id < before && filter.matches(run.state, &run.schedule, &run.user) {
+                    found.entry(run.id).or_insert_with(|| run.clone());
+                }
+            }
+            while found.len() > limit {
+                found.pop_first();
+            }
+        }
+        Ok(found.into_values().rev().collect())
+    }
+
+    /// The next events after `seq`, as far as one segment has them. Their numbers are consecutive, but the first is
+    /// above `seq + 1` across a restore, or where retention has deleted what came between.
+    pub async fn events_after(&self, seq: u64) -> Result<Vec<Event>> {
+        let next = seq.saturating_add(1);
+        let known = self.events.catalog.known().await?;
+        if let Some(segment) = known.iter().find(|segment| segment.covers(next))
+            && let Some(events) = self.events_of(segment, seq).await?
+        {
+            return Ok(events);
+        }
+        for segment in self.events.catalog.current().await?.iter().filter(|segment| segment.last > seq) {
+            if let Some(events) = self.events_of(segment, seq).await? {
+                return Ok(events);
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    pub async fn extent(&self) -> Result<Extent> {
+        let last = |segments: Arc<[Segment]>| segments.iter().map(|segment| segment.last).max().unwrap_or(0);
+        let last_run = last(self.runs.catalog.current().await?);
+        Ok(Extent { last_run, last_event: last(self.events.catalog.current().await?) })
+    }
+
+    async fn find(&self, numbers: &[u64]) -> Result<BTreeMap<u64, Found>> {
+        let (mut wanted, mut found) = (BTreeSet::from_iter(numbers.iter().copied()), BTreeMap::new());
+        let mut searched = BTreeSet::new();
+        for relist in [false, true] {
+            if wanted.is_empty() {
+                break;
+            }
+            let listed = if relist { self.runs.catalog.current().await? } else { self.runs.catalog.known().await? };
+            let covers =
+                |segment: &Segment, wanted: &BTreeSet<u64>| wanted.range(segment.first..=segment.last).next().is_some();
+            let mut segments: Vec<_> = listed.iter().filter(|segment| covers(segment, &wanted)).collect();
+            // One run that lasted long makes its segment wide, and a wide segment has few of the numbers it covers.
+            segments.sort_unstable_by_key(|segment| (segment.last - segment.first, segment.id));
+            for segment in segments {
+                if !covers(segment, &wanted) || !searched.insert(segment.id) {
+                    continue;
+                }
+                let runs = self.runs_of(segment).await?;
+                for (place, Placed { run, .. }) in runs.iter().enumerate() {
+                    if wanted.remove(&run.id.number()) {
+                        found.insert(run.id.number(), (*segment, runs.clone(), place));
+                    }
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// Empty if retention has deleted the segment.
+    async fn runs_of(&self, segment: &Segment) -> Result<Arc<Vec<Placed>>> {
+        if let Some(runs) = self.runs.cache.get(segment.id) {
+            return Ok(runs);
+        }
+        let name = self.runs.catalog.name(segment);
+        let Some(v1::RunSegment { part_bytes, runs, .. }) = self.read(&name).await? else { return Ok(Arc::default()) };
+        let placed = |v1::ArchivedRun { run, offset, length }| {
+            let run = Run::from_wire(run).map_err(|error| damaged(&name, error))?;
+            Ok(Placed { run, bytes: offset..offset.saturating_add(length), part_bytes: part_bytes.max(1) })
+        };
+        Ok(self.runs.cache.keep(segment.id, runs.into_iter().map(placed).collect::<Result<_>>()?))
+    }
+
+    /// Decodes a part at a time, so that a wide run is never in memory both encoded and decoded.
+    async fn records(&self, segment: &Segment, placed: &Placed) -> Result<Option<Vec<Record>>> {
+        let (mut records, mut pending, mut at) = (Vec::new(), Vec::new(), placed.bytes.start);
+        while at < placed.bytes.end {
+            let (name, start) = (part_name(segment.id, at / placed.part_bytes), at % placed.part_bytes);
+            let length = (placed.part_bytes - start).min(placed.bytes.end - at);
+            let Some(bytes) = self.blobs.get_range(&name, start..start + length).await? else { return Ok(None) };
+            at += length;
+            pending.extend_from_slice(&bytes);
+            let mut rest = pending.as_slice();
+            while let Some(encoded) = delimited(&mut rest) {
+                let record = v1::Record::decode(encoded).map_err(|error| damaged(&name, error))?;
+                records.push(Record::from_wire(record).map_err(|error| damaged(&name, error))?);
+            }
+            if bytes.len() as u64 != length || at == placed.bytes.end && !rest.is_empty() {
+                return Err(damaged(&name, "it ends too soon"));
+            }
+            pending.drain(..pending.len() - rest.len());
+        }
+        Ok(Some(records))
+    }
+
+    async fn events_of(&self, segment: &Segment, after: u64) -> Result<Option<Vec<Event>>> {
+        let events = match self.events.cache.get(segment.id) {
+            Some(events) => events,
+            None => {
+                let name = self.events.catalog.name(segment);
+                let Some(v1::EventSegment { events, .. }) = self.read(&name).await? else { return Ok(None) };
+                let events = Vec::<Event>::from_wire(events).map_err(|error| damaged(&name, error))?;
+                if !events.iter().map(|event| event.seq).eq(segment.first..=segment.last) {
+                    return Err(damaged(&name, "it lacks events that its name promises"));
+                }
+                self.events.cache.keep(segment.id, events)
+            }
+        };
+        Ok(Some(events.iter().filter(|event| event.seq > after).cloned().collect()))
+    }
+
+    async fn read<M: Message + Default>(&self, name: &str) -> Result<Option<M>> {
+        let decode = |bytes: Bytes| match v1::Versioned::decode(&*bytes).map_err(|error| damaged(name, error))?.format {
+            0 => Err(damaged(name, "it names no format")),
+            format if format > FORMAT => Err(ArchiveError::Newer { name: name.into(), format }),
+            _ => M::decode(&*bytes).map_err(|error| damaged(name, error)),
+        };
+        self.blobs.get(name).await?.map(decode).transpose()
+    }
+}
+
+/// Takes one length-delimited message off the front, if all of it is there.
+fn delimited<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let mut rest = *bytes;
+    let length = prost::decode_length_delimiter(&mut rest).ok()?;
+    let message = rest.get(..length)?;
+    rest.advance(length);
+    *bytes = rest;
+    Some(message)
+}

@@ -1,0 +1,90 @@
+//! Adds segments to the archive.
+
+use std::hash::{BuildHasher, RandomState};
+
+use leasehand_model::records::Record;
+use leasehand_model::{Event, Run, RunId, Timestamp};
+use leasehand_proto::{Wire, v1};
+use prost::Message;
+
+use super::{Archive, Result, Segment, part_name};
+use crate::layout::FORMAT;
+
+const PART_BYTES: usize = 8 << 20;
+
+/// Builds one segment of runs. Nothing can be read until it is finished.
+pub struct RunWriter<'a> {
+    archive: &'a Archive,
+    id: u64,
+    /// The parts that are written, and the bytes that follow them.
+    parts: u64,
+    pending: Vec<u8>,
+    /// Where the current run's records begin.
+    offset: u64,
+    runs: Vec<(Run, u64, u64)>,
+}
+
+impl Archive {
+    pub fn write_runs(&self) -> RunWriter<'_> {
+        RunWriter { archive: self, id: unique(), parts: 0, pending: Vec::new(), offset: 0, runs: Vec::new() }
+    }
+
+    /// Archives events, which are in order, as one segment for each stretch of consecutive numbers.
+    pub async fn write_events(&self, events: &[Event]) -> Result<()> {
+        for events in events.chunk_by(|one, next| one.seq + 1 == next.seq) {
+            let newest = events.iter().map(|event| event.time).max().unwrap_or_default();
+            let segment = Segment { first: events[0].seq, last: events[events.len() - 1].seq, newest, id: unique() };
+            let contents = v1::EventSegment { format: FORMAT, events: events.to_vec().to_wire() };
+            self.blobs.put(&self.events.catalog.name(&segment), contents.encode_to_vec().into()).await?;
+        }
+        Ok(())
+    }
+}
+
+impl RunWriter<'_> {
+    /// Adds a record of the current run. The run's own record comes first.
+    pub async fn add(&mut self, record: Record) -> Result<()> {
+        self.pending.extend(Wire::<v1::Record>::to_wire(record).encode_length_delimited_to_vec());
+        while self.pending.len() >= PART_BYTES {
+            self.write_part().await?;
+        }
+        Ok(())
+    }
+
+    /// Ends the current run. Without its summary, the records that were added for it are passed over.
+    pub fn end_run(&mut self, summary: Option<Run>) {
+        let end = self.parts * PART_BYTES as u64 + self.pending.len() as u64;
+        self.runs.extend(summary.map(|run| (run, self.offset, end - self.offset)));
+        self.offset = end;
+    }
+
+    /// Returns the runs that are now archived.
+    pub async fn finish(mut self) -> Result<Vec<RunId>> {
+        let ids: Vec<_> = self.runs.iter().map(|(run, ..)| run.id).collect();
+        let (Some(first), Some(last)) = (ids.iter().min(), ids.iter().max()) else { return Ok(ids) };
+        if !self.pending.is_empty() {
+            self.write_part().await?;
+        }
+        let newest: Option<Timestamp> = self.runs.iter().filter_map(|(run, ..)| run.finished_at).max();
+        let segment =
+            Segment { first: first.number(), last: last.number(), newest: newest.unwrap_or_default(), id: self.id };
+        let entry = |(run, offset, length): (Run, _, _)| v1::ArchivedRun { run: run.to_wire(), offset, length };
+        let runs = self.runs.into_iter().map(entry).collect();
+        let contents = v1::RunSegment { format: FORMAT, part_bytes: PART_BYTES as u64, runs };
+        self.archive.blobs.put(&self.archive.runs.catalog.name(&segment), contents.encode_to_vec().into()).await?;
+        Ok(ids)
+    }
+
+    async fn write_part(&mut self) -> Result<()> {
+        let rest = self.pending.split_off(PART_BYTES.min(self.pending.len()));
+        let part = std::mem::replace(&mut self.pending, rest);
+        self.archive.blobs.put(&part_name(self.id, self.parts), part.into()).await?;
+        self.parts += 1;
+        Ok(())
+    }
+}
+
+/// A number that no other call, here or elsewhere, is likely to return.
+pub(crate) fn unique() -> u64 {
+    RandomState::new().hash_one(std::time::SystemTime::now())
+}

@@ -1,0 +1,162 @@
+//! Checks that a store and a blob store belong to this cluster and to each other, and marks fresh ones.
+
+use bytes::Bytes;
+use leasehand_proto::v1::{Marker, Versioned};
+use prost::Message;
+
+use crate::archive::{Archive, ArchiveError, Extent};
+use crate::blobs::{BlobError, Blobs};
+use crate::layout::{self, FORMAT};
+use crate::store::{Guard, Op, Store, StoreError};
+
+pub(crate) const BLOB: &str = "marker";
+/// Written once a store holds the marker too. Until then, an empty store is one whose first start was cut short.
+pub(crate) const IN_USE_BLOB: &str = "in-use";
+
+const RESTORE: &str = "stop every controller and run `leasehand restore` with your latest backup";
+
+/// A controller cannot use its store and blob store.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum MarkerError {
+    /// Trying again later may work.
+    #[error("{0}")]
+    Unavailable(String),
+    /// An operator must act.
+    #[error("{0}")]
+    Refused(String),
+}
+
+/// Returns the store's generation. It changes nothing in a store or blob store that it refuses.
+pub async fn join(store: &(dyn Store + 'static), blobs: &Blobs, cluster_id: &str) -> Result<u64, MarkerError> {
+    let ours = match of_store(store, cluster_id).await? {
+        Some(marker) => marker,
+        None => initialise(store, blobs, cluster_id).await?,
+    };
+    if ours.restoring {
+        return refuse("a restore of this store did not finish; run `leasehand restore` again".into());
+    }
+    let theirs = of_blobs(blobs, cluster_id).await?;
+    if let Some(theirs) = theirs.as_ref().filter(|theirs| theirs.generation > ours.generation) {
+        return refuse(format!(
+            "the store is behind the blob store: it is of generation {}, and a restore has since begun generation {}; \
+             point this controller at the restored store, or {RESTORE}",
+            ours.generation, theirs.generation
+        ));
+    }
+    if theirs.is_none_or(|theirs| theirs.pairing != ours.pairing) {
+        return refuse(format!(
+            "the blob store {} lacks the marker of this store, so it is not the one that the cluster shares; give \
+             every controller the same --blobs (a shared directory or s3://BUCKET/PREFIX), or if it is lost, {RESTORE}",
+            blobs.location()
+        ));
+    }
+    check_not_rolled_back(store, blobs).await?;
+    if blobs.size(IN_USE_BLOB).await?.is_none() {
+        blobs.put(IN_USE_BLOB, Bytes::new()).await?;
+    }
+    Ok(ours.generation)
+}
+
+/// The blob store is marked first, so a marked store whose blob store is not can only mean that they are not shared.
+async fn initialise(store: &(dyn Store + 'static), blobs: &Blobs, cluster_id: &str) -> Result<Marker, MarkerError> {
+    let found = of_blobs(blobs, cluster_id).await?;
+    let used = found.as_ref().is_some_and(|marker| marker.generation > 0)
+        || blobs.size(IN_USE_BLOB).await?.is_some()
+        || Archive::new(blobs.clone()).extent().await? != Extent::default();
+    if !used {
+        if found.is_none() {
+            blobs.create(BLOB, fresh(cluster_id, 0).encode_to_vec().into()).await?;
+        }
+        // Whoever won the race to create it, that is the one to copy.
+        let marker = of_blobs(blobs, cluster_id).await?;
+        let marker = marker.ok_or_else(|| MarkerError::Unavailable("the blob store lost its new marker".into()))?;
+        let _either_way = store.commit(vec![Guard::Absent(layout::MARKER.into())], vec![put(&marker)]).await?;
+    }
+    // Another controller may have marked the store, and begun to use the blobs, since the store was first read.
+    match of_store(store, cluster_id).await? {
+        Some(marker) => Ok(marker),
+        None => refuse(format!(
+            "the store is empty, but the blob store {} holds this cluster's history; check --etcd, or {RESTORE}, or \
+             start afresh with an empty --blobs",
+            blobs.location()
+        )),
+    }
+}
+
+/// A store that was put back from a copy of its files keeps its generation, but not up with the archive.
+async fn check_not_rolled_back(store: &(dyn Store + 'static), blobs: &Blobs) -> Result<(), MarkerError> {
+    // In this order, because both grow meanwhile.
+    let archived = Archive::new(blobs.clone()).extent().await?;
+    let head = store.get(layout::HEAD).await?.as_ref().map(layout::head).transpose()?.unwrap_or_default();
+    if archived.last_run <= head.run && archived.last_event <= head.event {
+        return Ok(());
+    }
+    refuse(format!(
+        "the store is behind the blob store: it ends at run number {} and event {}, but the archive has run number {} \
+         and event {}; it was rolled back, and would run finished work again, so {RESTORE}",
+        head.run, head.event, archived.last_run, archived.last_event
+    ))
+}
+
+pub(crate) async fn of_store(store: &(dyn Store + 'static), cluster_id: &str) -> Result<Option<Marker>, MarkerError> {
+    store.get(layout::MARKER).await?.map(|item| decode("the store", &item.value, cluster_id)).transpose()
+}
+
+pub(crate) async fn of_blobs(blobs: &Blobs, cluster_id: &str) -> Result<Option<Marker>, MarkerError> {
+    let place = format!("the blob store {}", blobs.location());
+    blobs.get(BLOB).await?.map(|bytes| decode(&place, &bytes, cluster_id)).transpose()
+}
+
+pub(crate) fn fresh(cluster_id: &str, generation: u64) -> Marker {
+    Marker {
+        format: FORMAT,
+        cluster: cluster_id.into(),
+        generation,
+        pairing: crate::archive::unique(),
+        restoring: false,
+    }
+}
+
+pub(crate) fn put(marker: &Marker) -> Op {
+    Op::Put { key: layout::MARKER.into(), value: marker.encode_to_vec().into(), lease: None }
+}
+
+fn decode(place: &str, bytes: &[u8], cluster_id: &str) -> Result<Marker, MarkerError> {
+    match (Versioned::decode(bytes), Marker::decode(bytes)) {
+        (Ok(Versioned { format }), _) if format > FORMAT => refuse(format!(
+            "{place} has format {format}, which is newer than this version's {FORMAT}; upgrade leasehand here"
+        )),
+        (_, Ok(marker)) if marker.format > 0 && marker.cluster == cluster_id => Ok(marker),
+        (_, Ok(marker)) if marker.format > 0 => refuse(format!(
+            "{place} belongs to cluster {:.64?}, but this controller's directory is that of cluster {cluster_id:?}; \
+             use a copy of that cluster's directory, or give this cluster a store and a blob store of its own",
+            marker.cluster
+        )),
+        _ => refuse(format!("{place} has a marker that Leasehand did not write; check that it is the right one")),
+    }
+}
+
+fn refuse<T>(reason: String) -> Result<T, MarkerError> {
+    Err(MarkerError::Refused(reason))
+}
+
+impl From<StoreError> for MarkerError {
+    fn from(error: StoreError) -> MarkerError {
+        match error {
+            StoreError::Broken(reason) => MarkerError::Refused(reason),
+            passing => MarkerError::Unavailable(passing.to_string()),
+        }
+    }
+}
+
+impl From<BlobError> for MarkerError {
+    fn from(error: BlobError) -> MarkerError {
+        MarkerError::Unavailable(error.to_string())
+    }
+}
+
+impl From<ArchiveError> for MarkerError {
+    fn from(error: ArchiveError) -> MarkerError {
+        MarkerError::Unavailable(error.to_string())
+    }
+}
