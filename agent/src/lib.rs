@@ -1,18 +1,105 @@
-//! The Leasehand agent.
+//! The Leasehand agent: it dials a controller, holds the host's lease, and runs jobs under supervisors that outlive it.
+//!
+//! `link` keeps a control stream open and `ward` carries out what [`leasehand_model::agent`] decides. Each `attempt` is
+//! a task that tends one `supervisor` process. The two share a `journal` entry with its `spool`, and a socket.
 
-mod args;
 pub mod daemon;
 
+mod args;
+mod attempt;
+mod clock;
+mod disk;
+mod error;
+mod facts;
+mod journal;
+mod link;
+mod messages;
+mod spool;
+mod state;
+mod supervisor;
+mod tree;
+mod ward;
+
+use std::convert::Infallible;
+use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
+
+use leasehand_model::limits::MAX_SLOTS;
+use rustix::process::WaitOptions;
+use tokio::signal::unix::{SignalKind, signal};
 
 pub use args::Args;
 
+use crate::error::Fatal;
+use crate::facts::Facts;
+use crate::journal::Journal;
+use crate::link::Link;
+use crate::state::StateDir;
+use crate::ward::Ward;
+
+/// How long a stop waits for a spawn or a write that is under way.
+const STOP_WAIT: Duration = Duration::from_secs(2);
+
 /// Runs an agent in the foreground until TERM or INT. Jobs carry on after it returns.
+///
+/// The process must do nothing else: the agent reaps all its children, and runs its binary again for each supervisor.
 pub fn run(args: Args) -> ExitCode {
     daemon::init_logging();
-    tracing::error!("this build has no link to a controller, and cannot serve {}", args.dir.display());
-    ExitCode::FAILURE
+    match claim_and_serve(&args) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // Whatever the log level, whoever started the agent must learn why it stopped.
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("error: {error}\n").as_bytes());
+            ExitCode::FAILURE
+        }
+    }
 }
 
-/// Call this first in `main`. It returns unless an agent started this process as a job's supervisor.
-pub fn dispatch_supervisor() {}
+/// Call this first in `main`, before any thread starts. It returns unless an agent started this process as a supervisor.
+pub fn dispatch_supervisor() {
+    if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
+        std::process::exit(i32::from(supervisor::main().is_err()));
+    }
+}
+
+fn claim_and_serve(args: &Args) -> Result<(), Fatal> {
+    let state = StateDir::claim(&args.dir)?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(disk::BLOCKING_THREADS)
+        .build()
+        .map_err(|error| Fatal::System("start the runtime", error))?;
+    let stopped = runtime.block_on(async {
+        let catch = |kind| signal(kind).map_err(|error| Fatal::System("catch signals", error));
+        let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+        tokio::select! {
+            _ = term.recv() => {}
+            _ = int.recv() => {}
+            () = reap(catch(SignalKind::child())?) => {}
+            Err(error) = serve(&state.path, args) => return Err(error),
+        }
+        tracing::info!("stopping; running jobs carry on");
+        Ok(())
+    });
+    // The directory stays locked meanwhile, so that the next agent does not read a journal that is being written.
+    runtime.shutdown_timeout(STOP_WAIT);
+    stopped
+}
+
+async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
+    let boot = facts::boot_id()?;
+    let facts = Facts::gather(&boot);
+    let slots = args.slots.unwrap_or_else(|| (4 * facts::cpus()).clamp(16, MAX_SLOTS));
+    let mut ward = Ward::open(Journal::open(dir, boot)?, args.spool_limit).await?;
+    let link = ward.during(Link::prepare(dir.into(), args)).await??;
+    link.serve(&mut ward, slots, facts).await
+}
+
+/// Reaps supervisors and, when the agent is PID 1, every orphan.
+async fn reap(mut exits: tokio::signal::unix::Signal) {
+    loop {
+        while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+        exits.recv().await;
+    }
+}

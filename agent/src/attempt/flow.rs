@@ -1,0 +1,60 @@
+//! Where one stream of an attempt stands, between its supervisor and the controllers.
+
+use leasehand_model::limits::MAX_INLINE_ATTEMPT;
+use leasehand_model::{AttemptId, Extent};
+
+use crate::messages::Progress;
+
+#[derive(Clone, Default)]
+pub struct Flow {
+    pub progress: Progress,
+    /// Below this offset, the controllers have whatever was kept.
+    pub stored: u64,
+    /// The backlog at which an upload begins without waiting.
+    pub chunk: u64,
+    /// `progress` is final.
+    pub ended: bool,
+    /// The latest upload failed, or is overdue.
+    pub failing: bool,
+    /// A result without the tail may be on record, so the tail is uploaded too.
+    pub upload_tail: bool,
+}
+
+impl Flow {
+    /// The offset up to which bytes can be handed out. A tail past the cap keeps moving until the end.
+    pub fn available(&self) -> u64 {
+        if self.ended { self.progress.size } else { self.progress.spooled }
+    }
+
+    pub fn backlog(&self) -> u64 {
+        self.available().saturating_sub(self.stored)
+    }
+
+    pub fn has_full_chunk(&self) -> bool {
+        self.backlog() >= self.chunk.max(1)
+    }
+
+    /// Whether every kept byte that is not stored is in the tail.
+    pub fn is_tail_only(&self) -> bool {
+        self.stored >= self.progress.tail_start().min(self.progress.spooled)
+    }
+
+    /// Whether the result can carry all that is not stored.
+    pub fn is_reportable(&self, attempt: AttemptId) -> bool {
+        self.ended && (self.backlog() == 0 || (self.is_tail_only() && attempt.number <= MAX_INLINE_ATTEMPT))
+    }
+
+    pub fn is_finished(&self, attempt: AttemptId) -> bool {
+        self.is_reportable(attempt) && (self.backlog() == 0 || !self.upload_tail)
+    }
+
+    pub fn extent(&self, attempt: AttemptId) -> Extent {
+        let Progress { size, tail, .. } = &self.progress;
+        let mut extent = Extent::default();
+        (extent.size, extent.dropped, extent.unsent) = (*size, self.progress.dropped(), !self.is_reportable(attempt));
+        if !extent.unsent {
+            extent.tail = tail.slice(tail.len() - self.backlog().min(tail.len() as u64) as usize..);
+        }
+        extent
+    }
+}

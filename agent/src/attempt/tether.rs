@@ -1,0 +1,88 @@
+//! The agent's end of a supervisor's socket: orders go down it, and progress and the result come back.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use leasehand_model::Moment;
+use leasehand_proto::Wire;
+use prost::Message;
+use rustix::net::{RecvFlags, SendFlags};
+use rustix::process::Signal;
+use tokio::io::Interest;
+use tokio::net::UnixStream;
+
+use super::Attempt;
+use crate::clock::{self, NEVER};
+use crate::messages::{Orders, Status, Terms};
+use crate::tree::Process;
+
+/// How often a supervisor that should be ending its job is sent CONT, in case someone has stopped it.
+const ROUSE_PACE: Duration = Duration::from_secs(1);
+
+/// The socket carries packets. The stream type only tells when it is ready.
+pub struct Tether(UnixStream);
+
+impl Attempt {
+    /// Returns the attempt's last status. By then, the job has ended by itself or its tree is dead.
+    pub(super) async fn supervise(&self, terms: &Terms, tether: Option<Tether>, supervisor: Option<Process>) -> Status {
+        let Some(tether) = tether else { return self.salvage(terms, false).await };
+        let (mut view, mut lease) = (self.view.subscribe(), self.host.lease.subscribe());
+        let (mut sent, mut roused) = (Orders { stored: vec![0, 0], ..Orders::default() }, Moment(0));
+        loop {
+            // One message carries both, so an extension cannot overtake the kill for the lapse before it.
+            let current = *lease.borrow_and_update();
+            let orders = {
+                let view = view.borrow_and_update();
+                let stored = view.flows.iter().map(|flow| flow.stored).collect();
+                Orders { lease: terms.guarded.then(|| current.into()), kill: view.kill.to_wire(), stored }
+            };
+            let due = orders.kill.map_or(NEVER, |_| Moment(0)).min(terms.expiry(current)).min(terms.timeout());
+            tokio::select! {
+                status = tether.receive() => match status {
+                    Some(status) if status.outcome.is_some() => return status,
+                    Some(status) => self.take_progress(status, false),
+                    None => return self.salvage(terms, true).await,
+                },
+                () = tether.send(&orders), if orders != sent => sent = orders,
+                _ = view.changed() => {}
+                _ = lease.changed(), if terms.guarded => {}
+                () = clock::sleep_until(due.max(roused + ROUSE_PACE)) => {
+                    roused = clock::now();
+                    supervisor.inspect(|supervisor| supervisor.signal(Signal::CONT));
+                }
+            }
+        }
+    }
+}
+
+impl Tether {
+    pub fn new(socket: OwnedFd) -> io::Result<Tether> {
+        UnixStream::from_std(socket.into()).map(Tether)
+    }
+
+    /// `None` means that the supervisor has closed its socket, or died.
+    pub async fn receive(&self) -> Option<Status> {
+        let socket = &self.0;
+        let read = || {
+            let (_, length) = rustix::net::recv(socket, &mut [0; 1], RecvFlags::PEEK | RecvFlags::TRUNC)?;
+            let mut message = vec![0; length];
+            rustix::net::recv(socket, &mut message[..], RecvFlags::empty())?;
+            Ok(message)
+        };
+        loop {
+            match self.0.async_io(Interest::READABLE, read).await {
+                Ok(message) if !message.is_empty() => return Status::decode(message.as_slice()).ok(),
+                // A reset is reported ahead of the messages that were sent before it.
+                Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
+                _ => return None,
+            }
+        }
+    }
+
+    /// A failure shows up in `receive`.
+    async fn send(&self, orders: &Orders) {
+        let write = || Ok(rustix::net::send(&self.0, &orders.encode_to_vec(), SendFlags::NOSIGNAL)?);
+        let _ = self.0.async_io(Interest::WRITABLE, write).await;
+    }
+}

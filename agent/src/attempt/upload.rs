@@ -1,0 +1,136 @@
+//! Uploads an attempt's output in order, and decides how long its result waits for that.
+
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use leasehand_model::Extent;
+use leasehand_model::limits::MAX_OUTPUT_CHUNK;
+use leasehand_proto::{Wire, v1};
+use leasehand_transport::{Backoff, explain};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tonic::Code;
+
+use super::{Attempt, View};
+use crate::messages::STREAMS;
+use crate::{disk, spool};
+
+/// How long less than a chunk waits for more. It doubles each time, so that a trickle makes few blobs.
+const FIRST_PACE: Duration = Duration::from_secs(1);
+const SLOWEST_PACE: Duration = Duration::from_secs(30);
+/// How long a result, or a reader, waits for uploads that make no progress.
+const STALL: Duration = Duration::from_secs(3);
+
+/// Bounds the chunks in memory.
+static TURNS: Semaphore = Semaphore::const_new(4);
+
+impl Attempt {
+    /// Returns once the job has ended, and all that was kept of the stream is stored or rides in the result.
+    pub(super) async fn upload(&self, index: usize) {
+        let mut pace = FIRST_PACE;
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+        let mut wanted = true;
+        loop {
+            self.until(|view| view.flows[index].ended || view.flows[index].backlog() > 0).await;
+            let is_due = |view: &View| {
+                let flow = &view.flows[index];
+                flow.ended || flow.failing || flow.has_full_chunk()
+            };
+            if timeout(pace, self.until(is_due)).await.is_err() {
+                pace = (pace * 2).min(SLOWEST_PACE);
+            }
+            if self.flow(index).is_finished(self.id) {
+                return;
+            }
+            // Boxed, so that the many attempts that never upload do not each carry its state.
+            match Box::pin(self.store_next(index, &mut wanted)).await {
+                Ok(()) => backoff.reset(),
+                Err(status) => {
+                    if !self.flow(index).failing {
+                        tracing::warn!(attempt = %self.id, "cannot store output, and will retry: {}", explain(&status));
+                    }
+                    self.change_flow(index, |flow| flow.failing = true);
+                    sleep(backoff.next_delay()).await;
+                }
+            }
+        }
+    }
+
+    /// Waits for the uploads of an ended job for as long as they advance, and describes what they have left.
+    pub(super) async fn extents(&self) -> [Extent; 2] {
+        let stored = |view: &View| view.flows.each_ref().map(|flow| flow.stored);
+        while !self.view.borrow().flows.iter().all(|flow| flow.is_reportable(self.id)) {
+            let before = stored(&self.view.borrow());
+            if timeout(STALL, self.until(|view| stored(view) != before)).await.is_err() {
+                break;
+            }
+        }
+        [0, 1].map(|index| {
+            let extent = self.flow(index).extent(self.id);
+            self.change_flow(index, |flow| flow.upload_tail |= extent.unsent);
+            extent
+        })
+    }
+
+    /// Once the controllers have forgotten the attempt, its output is not `wanted` and is only cleared away.
+    async fn store_next(&self, index: usize, wanted: &mut bool) -> Result<(), tonic::Status> {
+        let mut stored = self.flow(index).available();
+        if *wanted {
+            let mut put = pin!(self.put(index));
+            let answer = match timeout(STALL, &mut put).await {
+                Ok(answer) => answer,
+                Err(_) => {
+                    self.change_flow(index, |flow| flow.failing = true);
+                    put.await
+                }
+            };
+            match answer {
+                Err(status) if status.code() == Code::NotFound => *wanted = false,
+                other => stored = other?,
+            }
+        }
+        self.change_flow(index, |flow| (flow.stored, flow.failing) = (stored, false));
+        if let Some(entry) = self.entry.get().cloned() {
+            // A segment that cannot be removed now goes with the entry.
+            let _ = disk::run(move || spool::free(&entry, STREAMS[index], stored)).await;
+        }
+        Ok(())
+    }
+
+    /// Returns the offset up to which the stream is then stored.
+    async fn put(&self, index: usize) -> Result<u64, tonic::Status> {
+        let route = self.host.bulk.route().await;
+        let _turn = TURNS.acquire().await;
+        let stored = self.flow(index).stored;
+        let (offset, data) = self.piece(index, stored, MAX_OUTPUT_CHUNK).await?;
+        let end = offset + data.len() as u64;
+        if !data.is_empty() {
+            let (attempt, stream) = (self.id.to_wire(), STREAMS[index].to_wire());
+            let chunk = v1::Chunk { attempt, stream, offset, dropped: offset - stored, data };
+            route.call(|mut client| async move { client.put_output(chunk).await }).await?;
+        }
+        Ok(end)
+    }
+
+    /// The first bytes that were kept at or after `from`, with their offset. With none, the offset is where more can come.
+    pub(super) async fn piece(&self, index: usize, from: u64, max: usize) -> io::Result<(u64, Bytes)> {
+        let flow = self.flow(index);
+        let (tail_start, available) = (flow.progress.tail_start(), flow.available());
+        if from < tail_start.min(flow.progress.spooled)
+            && let Some(entry) = self.entry.get().cloned()
+        {
+            let span = from..flow.progress.spooled;
+            let (offset, data) = disk::run(move || spool::read(&entry, STREAMS[index], span, max)).await?;
+            if !data.is_empty() {
+                return Ok((offset, data));
+            }
+        }
+        let start = from.max(tail_start);
+        if start >= available {
+            return Ok((from.max(available), Bytes::new()));
+        }
+        Ok((start, flow.progress.tail.slice((start - tail_start) as usize..(available - tail_start) as usize)))
+    }
+}

@@ -1,0 +1,134 @@
+//! One attempt's directory: its record, its supervisor's socket, and its spool.
+
+use std::fs::{self, DirBuilder, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use prost::Message;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::messages::{Record, Terms};
+
+/// How much of one attempt's data may be in the reserve, which is memory.
+pub const RESERVE_LIMIT: u64 = 16 << 20;
+
+const RECORD: &str = "record";
+const SOCKET: &str = "socket";
+const BACKLOG: i32 = 128;
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub home: PathBuf,
+    /// Takes what `home` has no room for. It is made only then.
+    pub reserve: Option<PathBuf>,
+}
+
+impl Entry {
+    pub(super) fn in_reserve(&self) -> Option<Entry> {
+        self.reserve.clone().map(|home| Entry { home, reserve: None })
+    }
+
+    /// Makes the whole entry, or nothing.
+    pub(super) fn create(&self, terms: &Terms) -> io::Result<OwnedFd> {
+        DirBuilder::new().mode(0o700).create(&self.home)?;
+        let listen = |socket: &OwnedFd, address: &SocketAddrUnix| {
+            rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
+        };
+        append_in(&self.home, &Record { terms: Some(terms.clone()), ..Record::default() })
+            .and_then(|()| self.socket(listen))
+            .inspect_err(|_| drop(fs::remove_dir_all(&self.home)))
+    }
+
+    /// Connects to the supervisor, or finds that there is none.
+    ///
+    /// The socket listens from before the spawn until the result is recorded, so there is no moment at which a live
+    /// supervisor seems absent. A copy of the directory leads to no process.
+    pub fn connect(&self) -> io::Result<Option<OwnedFd>> {
+        match self.socket(|socket, address| rustix::net::connect(socket, address)) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) => {
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    pub fn append(&self, part: &Record) -> io::Result<()> {
+        append_in(&self.home, part).or_else(|error| append_in(self.overflow(error)?, part))
+    }
+
+    /// Whatever parts of the record are whole.
+    pub fn record(&self) -> io::Result<Record> {
+        let mut record = Record::default();
+        for dir in self.dirs() {
+            let bytes = match fs::read(dir.join(RECORD)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                other => other?,
+            };
+            let mut rest = bytes.as_slice();
+            while let Ok(part) = Record::decode_length_delimited(&mut rest) {
+                record.terms = record.terms.or(part.terms);
+                record.family = record.family.or(part.family);
+                record.end = record.end.or(part.end);
+            }
+        }
+        Ok(record)
+    }
+
+    /// The directory in which to try again after `error` in the home.
+    pub fn overflow(&self, error: io::Error) -> io::Result<&Path> {
+        match &self.reserve {
+            // With its home gone, no agent would ever clear the reserve.
+            Some(reserve) if error.kind() != io::ErrorKind::NotFound => claim_private(reserve).map(|()| &**reserve),
+            _ => Err(error),
+        }
+    }
+
+    /// The directories that hold something.
+    pub fn dirs(&self) -> impl DoubleEndedIterator<Item = &Path> {
+        std::iter::once(&*self.home).chain(self.reserve.as_deref().filter(|reserve| is_private(reserve)))
+    }
+
+    pub fn remove(&self) {
+        for dir in self.dirs().rev() {
+            if let Err(error) = fs::remove_dir_all(dir)
+                && error.kind() != io::ErrorKind::NotFound
+            {
+                tracing::warn!("cannot remove {}: {error}", dir.display());
+            }
+        }
+    }
+
+    fn socket(&self, set_up: impl Fn(&OwnedFd, &SocketAddrUnix) -> Result<(), Errno>) -> io::Result<OwnedFd> {
+        // A socket's path may have only 107 bytes, and the state directory's can be longer.
+        let dir = File::open(&self.home)?;
+        let address = SocketAddrUnix::new(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd()))?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        set_up(&socket, &address)?;
+        Ok(socket)
+    }
+}
+
+fn append_in(dir: &Path, part: &Record) -> io::Result<()> {
+    OpenOptions::new()
+        .append(true)
+        .create(true)
+        .open(dir.join(RECORD))?
+        .write_all(&part.encode_length_delimited_to_vec())
+}
+
+/// Makes a directory in a place where anyone can, and refuses one that someone else made first.
+pub(super) fn claim_private(dir: &Path) -> io::Result<()> {
+    match DirBuilder::new().mode(0o700).create(dir) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists && is_private(dir) => Ok(()),
+        other => other,
+    }
+}
+
+pub(super) fn is_private(dir: &Path) -> bool {
+    let me = rustix::process::geteuid().as_raw();
+    dir.symlink_metadata().is_ok_and(|found| found.is_dir() && found.uid() == me && found.mode() & 0o077 == 0)
+}

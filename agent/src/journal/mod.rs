@@ -1,0 +1,134 @@
+//! The journal: a directory for each attempt, from before its spawn until its result and output are safe.
+//!
+//! Nothing here is synced to disk. Within a boot the page cache is the truth, and an entry from another boot is never
+//! started. When the disk is full, an entry goes to, or overflows into, a private directory on a tmpfs: the reserve.
+
+mod entry;
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use leasehand_model::AttemptId;
+use leasehand_model::link::Instance;
+use leasehand_transport::files;
+use rustix::fs::{Access, FallocateFlags, Mode, OFlags};
+use rustix::io::Errno;
+
+pub use entry::{Entry, RESERVE_LIMIT};
+
+use crate::error::Fatal;
+use crate::messages::Terms;
+
+pub struct Journal {
+    pub instance: Instance,
+    dir: PathBuf,
+    tmpfs: Option<PathBuf>,
+}
+
+impl Journal {
+    pub fn open(state: &Path, boot: String) -> Result<Journal, Fatal> {
+        let tmpfs = ["/run", "/dev/shm"].map(PathBuf::from).into_iter().find(|dir| is_usable_tmpfs(dir));
+        let mut dir = state.join("journal");
+        let directory = match (identify(&dir), &tmpfs) {
+            (Ok(directory), _) => directory,
+            (Err(error), Some(tmpfs)) if !dir.join("id").exists() => {
+                let state = state.metadata().map_err(Fatal::file("open", state))?;
+                dir = tmpfs.join(format!("leasehand-journal-{:x}-{:x}", state.dev(), state.ino()));
+                tracing::warn!("{error}; keeping the journal in {} instead", dir.display());
+                entry::claim_private(&dir).map_err(Fatal::file("create", &dir))?;
+                identify(&dir)?
+            }
+            (Err(error), _) => return Err(error),
+        };
+        Ok(Journal { instance: Instance { boot, directory }, dir, tmpfs })
+    }
+
+    /// The entries that earlier processes left.
+    pub fn entries(&self) -> Result<Vec<(AttemptId, Entry)>, Fatal> {
+        let mut attempts = attempts_in(&self.dir, "").map_err(Fatal::file("read", &self.dir))?;
+        attempts.extend(self.tmpfs.iter().flat_map(|tmpfs| attempts_in(tmpfs, &self.prefix())).flatten());
+        let entry = |attempt: AttemptId| {
+            let entry = self.on_disk(attempt);
+            if entry.home.is_dir() { Some(entry) } else { entry.in_reserve().filter(|it| entry::is_private(&it.home)) }
+        };
+        Ok(attempts.into_iter().filter_map(|attempt| Some((attempt, entry(attempt)?))).collect())
+    }
+
+    /// Records an attempt, and returns the listening socket that its supervisor is to hold.
+    pub fn begin(&self, attempt: AttemptId, terms: &Terms) -> io::Result<(Entry, OwnedFd)> {
+        let entry = self.on_disk(attempt);
+        match (entry.create(terms), entry.in_reserve()) {
+            (Ok(listener), _) => Ok((entry, listener)),
+            (Err(error), Some(reserve)) if error.kind() != io::ErrorKind::AlreadyExists => {
+                tracing::warn!("cannot write to {}: {error}; using {}", self.dir.display(), reserve.home.display());
+                reserve.create(terms).map(|listener| (reserve, listener))
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// A file with no name and room for `size` bytes. Any user may read it, so that a job can reopen /dev/stdin.
+    pub fn scratch(&self, size: u64) -> io::Result<File> {
+        let create = |dir: &Path| {
+            let file = rustix::fs::open(dir, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR)?;
+            rustix::fs::fchmod(&file, Mode::from_raw_mode(0o444))?;
+            match rustix::fs::fallocate(&file, FallocateFlags::KEEP_SIZE, 0, size.max(1)) {
+                Ok(()) | Err(Errno::OPNOTSUPP) => Ok(File::from(file)),
+                Err(error) => Err(io::Error::from(error)),
+            }
+        };
+        create(&self.dir).or_else(|error| match &self.tmpfs {
+            Some(tmpfs) if size <= RESERVE_LIMIT => create(tmpfs),
+            _ => Err(error),
+        })
+    }
+
+    pub fn is_in_memory(&self, entry: &Entry) -> bool {
+        self.tmpfs.is_some() && entry.reserve.is_none()
+    }
+
+    fn on_disk(&self, attempt: AttemptId) -> Entry {
+        let reserve = self.tmpfs.as_ref().map(|tmpfs| tmpfs.join(format!("{}{attempt}", self.prefix())));
+        Entry { home: self.dir.join(attempt.to_string()), reserve }
+    }
+
+    fn prefix(&self) -> String {
+        format!("leasehand-{}-", self.instance.directory)
+    }
+}
+
+/// 128 bits that nobody else can guess, in hex.
+pub fn random_id() -> String {
+    let keyed = RandomState::new();
+    format!("{:016x}{:016x}", keyed.hash_one(0u8), keyed.hash_one(1u8))
+}
+
+/// The id tells a wiped journal from the old one, and the inode tells a copy from its original.
+fn identify(dir: &Path) -> Result<String, Fatal> {
+    files::create_dir(dir)?;
+    let file = dir.join("id");
+    let id = match files::read(&file)? {
+        Some(id) if id.len() == 32 && id.bytes().all(|byte| byte.is_ascii_hexdigit()) => id,
+        _ => {
+            let id = random_id();
+            files::replace(&file, &id)?;
+            id
+        }
+    };
+    Ok(format!("{id}.{:x}", dir.metadata().map_err(Fatal::file("open", dir))?.ino()))
+}
+
+fn attempts_in(dir: &Path, prefix: &str) -> io::Result<BTreeSet<AttemptId>> {
+    let names = fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    Ok(names.iter().filter_map(|name| name.to_str()?.strip_prefix(prefix)?.parse().ok()).collect())
+}
+
+fn is_usable_tmpfs(dir: &Path) -> bool {
+    rustix::fs::statfs(dir).is_ok_and(|found| found.f_type == libc::TMPFS_MAGIC)
+        && rustix::fs::access(dir, Access::WRITE_OK).is_ok()
+}

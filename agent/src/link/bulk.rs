@@ -1,0 +1,114 @@
+//! The second connection, which carries output and downloads so that they never queue ahead of a heartbeat.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_proto::MAX_MESSAGE_BYTES;
+use leasehand_proto::v1::agents_client::AgentsClient;
+use leasehand_transport::{Dialer, Trust};
+use tokio::sync::{Mutex, Notify, watch};
+use tonic::Status;
+use tonic::transport::Channel;
+
+use super::identity::Identity;
+
+/// How long an unused connection stays open.
+const IDLE: Duration = Duration::from_secs(45);
+/// The longest wait for one message, which lets four chunks at once through a line of 256 kbit/s.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// A ping queues behind the data in flight, so it is given long.
+const PING_AFTER: Duration = Duration::from_secs(15);
+const PING_WAIT: Duration = Duration::from_secs(60);
+
+/// The way to whichever controller holds the link.
+#[derive(Clone, Default)]
+pub struct Bulk(watch::Sender<Option<Arc<Route>>>);
+
+/// The way to one controller, for as long as the link to it lasts.
+pub struct Route {
+    address: String,
+    identity: Identity,
+    channel: Mutex<Option<Channel>>,
+    used: Notify,
+    closed: watch::Sender<bool>,
+}
+
+impl Bulk {
+    /// Waits until the agent is attached.
+    pub async fn route(&self) -> Arc<Route> {
+        let mut current = self.0.subscribe();
+        loop {
+            if let Some(route) = current.borrow_and_update().clone() {
+                return route;
+            }
+            let _ = current.changed().await;
+        }
+    }
+
+    /// Ends the calls on the old route, since its controller may be frozen.
+    pub(super) fn switch(&self, route: Option<Arc<Route>>) {
+        if let Some(old) = self.0.send_replace(route) {
+            old.closed.send_replace(true);
+        }
+    }
+}
+
+impl Route {
+    pub(super) fn new(address: String, identity: Identity) -> Arc<Route> {
+        Arc::new(Route {
+            address,
+            identity,
+            channel: Mutex::default(),
+            used: Notify::new(),
+            closed: Default::default(),
+        })
+    }
+
+    /// Makes one call, connecting first if need be.
+    pub async fn call<T, F>(&self, call: impl FnOnce(AgentsClient<Channel>) -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<T, Status>>,
+    {
+        let client =
+            AgentsClient::new(self.wait_for(self.connect()).await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let answer = self.wait_for(call(client)).await;
+        if answer.as_ref().is_err_and(|status| status.code() != tonic::Code::NotFound) {
+            // A channel would dial again by itself, but with the certificate that it began with.
+            *self.channel.lock().await = None;
+        }
+        answer
+    }
+
+    /// Gives up on `answer` when the link moves, or it takes too long.
+    pub async fn wait_for<T>(&self, answer: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+        self.used.notify_one();
+        let mut closed = self.closed.subscribe();
+        tokio::select! {
+            biased;
+            _ = closed.wait_for(|closed| *closed) => Err(Status::unavailable(format!("the link to {} ended", self.address))),
+            answer = tokio::time::timeout(PATIENCE, answer) => {
+                answer.unwrap_or_else(|_| Err(Status::deadline_exceeded(format!("{} did not answer", self.address))))
+            }
+        }
+    }
+
+    /// Runs until it is dropped. Calls in flight keep their connection until they end.
+    pub(super) async fn close_when_idle(self: Arc<Self>) {
+        loop {
+            self.used.notified().await;
+            while tokio::time::timeout(IDLE, self.used.notified()).await.is_ok() {}
+            *self.channel.lock().await = None;
+        }
+    }
+
+    async fn connect(&self) -> Result<Channel, Status> {
+        let mut slot = self.channel.lock().await;
+        if let Some(channel) = &*slot {
+            return Ok(channel.clone());
+        }
+        let dialer = Dialer::new(Trust::Mutual(&self.identity.credentials()));
+        let dialer = dialer.map_err(|error| Status::internal(error.to_string()))?.with_keepalive(PING_AFTER, PING_WAIT);
+        let channel = dialer.connect(&self.address).await.map_err(|error| Status::unavailable(error.to_string()))?;
+        Ok(slot.insert(channel).clone())
+    }
+}

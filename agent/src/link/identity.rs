@@ -1,0 +1,182 @@
+//! Who this host is to the controllers: enrolment, renewal, and what is remembered of them between starts.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytes::Bytes;
+use leasehand_model::HostName;
+use leasehand_proto::v1::enrolment_client::EnrolmentClient;
+use leasehand_proto::v1::{EnrolRequest, RenewRequest};
+use leasehand_transport::{
+    Backoff, Credentials, CredentialsError, DialError, Dialer, JoinToken, PrivateKey, Trust, explain, files,
+    parse_address,
+};
+use tokio::sync::watch;
+use tonic::{Code, Status};
+
+use super::roster::Roster;
+use crate::disk;
+use crate::error::Fatal;
+
+const RECEIPT_FILE: &str = "receipt";
+const CALL_WAIT: Duration = Duration::from_secs(10);
+const MAX_LEARNED: usize = 64;
+
+/// The current credentials and receipt. Changes take effect at once, and reach the disk when they can.
+#[derive(Clone)]
+pub struct Identity(watch::Sender<Saved>);
+
+#[derive(Clone)]
+struct Saved {
+    credentials: Credentials,
+    receipt: Bytes,
+}
+
+impl Identity {
+    /// Reads the identity in `dir`, if this host has one.
+    pub fn load(dir: &Path) -> Result<Option<Identity>, Fatal> {
+        let credentials = match Credentials::load(dir) {
+            Err(CredentialsError::Missing(_)) => return Ok(None),
+            other => other?,
+        };
+        let receipt = files::read(&dir.join(RECEIPT_FILE))?.and_then(|text| hex::decode(text.trim()).ok());
+        Ok(Some(Identity(watch::Sender::new(Saved { credentials, receipt: receipt.unwrap_or_default().into() }))))
+    }
+
+    pub fn new(credentials: Credentials) -> Identity {
+        Identity(watch::Sender::new(Saved { credentials, receipt: Bytes::new() }))
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        self.0.borrow().credentials.clone()
+    }
+
+    pub fn receipt(&self) -> Bytes {
+        self.0.borrow().receipt.clone()
+    }
+
+    pub fn set_receipt(&self, receipt: Bytes) {
+        self.0.send_modify(|saved| saved.receipt = receipt);
+    }
+
+    pub fn replace(&self, credentials: Credentials) {
+        self.0.send_replace(Saved { credentials, receipt: Bytes::new() });
+    }
+
+    pub fn learn(&self, addresses: &[String]) {
+        let addresses = checked(addresses);
+        self.0.send_if_modified(|saved| {
+            !addresses.is_empty()
+                && std::mem::replace(&mut saved.credentials.controllers, addresses.clone()) != addresses
+        });
+    }
+
+    /// Saves each change, until it is dropped. A failure costs nothing that the next attach does not bring back.
+    pub fn keep_saved(&self, dir: PathBuf) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.0.subscribe();
+        async move {
+            while changes.changed().await.is_ok() {
+                let (saved, dir) = (changes.borrow_and_update().clone(), dir.clone());
+                let written = disk::run(move || {
+                    saved.credentials.save(&dir)?;
+                    files::replace(&dir.join(RECEIPT_FILE), &hex::encode(&saved.receipt))
+                });
+                if let Err(error) = written.await {
+                    tracing::warn!("{error}; carrying on without it");
+                }
+            }
+        }
+    }
+
+    /// Shows no certificate, so it works after the old one has expired.
+    pub async fn renew(&self, address: &str) -> Result<(), Status> {
+        let local = |error: CredentialsError| Status::internal(error.to_string());
+        let own = self.credentials();
+        let signing_request = own.signing_request().map_err(local)?.into();
+        let request = RenewRequest { name: own.identity().name.clone(), user: false, signing_request };
+        let channel = Dialer::new(Trust::Anonymous(&own)).map_err(local)?.connect(address).await;
+        let mut client = EnrolmentClient::new(channel.map_err(|error| Status::unavailable(error.to_string()))?);
+        let issued = in_time(client.renew(request)).await?;
+        let renewed = self.credentials().with_certificate(&issued.certificate, &issued.authorities).map_err(local)?;
+        self.0.send_modify(|saved| saved.credentials = renewed);
+        tracing::info!("renewed the certificate");
+        Ok(())
+    }
+
+    /// Renews after `wait`, and then at half of each certificate's life, until it is dropped.
+    pub async fn keep_renewed(self, address: String, mut wait: Duration) {
+        let mut backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(600));
+        loop {
+            tokio::time::sleep(wait).await;
+            wait = match self.renew(&address).await {
+                Ok(()) => {
+                    backoff.reset();
+                    let life = self.credentials().validity();
+                    (life.end.duration_since(life.start).unwrap_or_default() / 2).max(Duration::from_millis(500))
+                }
+                Err(status) => {
+                    tracing::warn!("cannot renew the certificate yet: {}", explain(&status));
+                    backoff.next_delay()
+                }
+            };
+        }
+    }
+}
+
+/// Trades the token for a certificate, and saves it. It keeps trying until a controller says yes or no.
+pub async fn enrol(dir: &Path, token: &str, name: &HostName, roster: &mut Roster) -> Result<Credentials, Fatal> {
+    let token: JoinToken = token.parse()?;
+    // With the key saved first, a request that is repeated after a crash uses the token only once.
+    let key = disk::run({
+        let dir = dir.to_owned();
+        move || PrivateKey::load_or_create(&dir)
+    })
+    .await?;
+    let request = EnrolRequest {
+        token_id: token.id.clone(),
+        token_secret: token.secret.clone(),
+        name: name.to_string(),
+        signing_request: key.signing_request()?.into(),
+    };
+    let dialer = Dialer::new(Trust::Pinned(&token))?;
+    let (mut backoff, mut foreign, known) = (roster.backoff(), HashSet::new(), roster.len());
+    let issued = loop {
+        let all_foreign = |address: &str, error: &DialError| {
+            matches!(error, DialError::WrongCa { .. }) && foreign.insert(address.to_owned()) && foreign.len() == known
+        };
+        let (address, channel) = roster.dial(&dialer, all_foreign).await;
+        match in_time(EnrolmentClient::new(channel?).enrol(request.clone())).await {
+            Ok(issued) => break issued,
+            Err(status) if is_verdict(&status) => {
+                return Err(Fatal::Refused { address, name: name.to_string(), reason: explain(&status) });
+            }
+            Err(status) => roster.complain(&address, format!("cannot enrol at {address}: {}", explain(&status))),
+        }
+        roster.demote(&address);
+        tokio::time::sleep(backoff.next_delay()).await;
+    };
+    let credentials = Credentials::new(key, &issued.certificate, &issued.authorities, checked(&issued.controllers))?;
+    let (saved, dir) = (credentials.clone(), dir.to_owned());
+    disk::run(move || saved.save(&dir)).await?;
+    tracing::info!("enrolled as {}", credentials.identity().name);
+    Ok(credentials)
+}
+
+/// Whether asking again would get the same answer.
+fn is_verdict(status: &Status) -> bool {
+    use Code::*;
+    !matches!(
+        status.code(),
+        Unavailable | DeadlineExceeded | Cancelled | Unknown | Internal | Aborted | ResourceExhausted
+    )
+}
+
+fn checked(addresses: &[String]) -> Vec<String> {
+    addresses.iter().filter_map(|address| parse_address(address).ok()).take(MAX_LEARNED).collect()
+}
+
+async fn in_time<T>(call: impl Future<Output = Result<tonic::Response<T>, Status>>) -> Result<T, Status> {
+    let answer = tokio::time::timeout(CALL_WAIT, call).await;
+    Ok(answer.map_err(|_| Status::deadline_exceeded("the controller did not answer"))??.into_inner())
+}

@@ -1,0 +1,143 @@
+//! Keeps the agent attached to some controller, whatever happens to the last one.
+
+mod bulk;
+mod identity;
+mod roster;
+mod session;
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use leasehand_model::HostName;
+use leasehand_transport::{Backoff, DialError, Dialer, Trust, explain};
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+pub use self::bulk::{Bulk, Route};
+
+use self::identity::Identity;
+use self::roster::Roster;
+use self::session::{Parting, Session};
+use crate::error::Fatal;
+use crate::facts::{self, Facts};
+use crate::ward::Ward;
+use crate::{Args, clock};
+
+/// The wait after a refusal that only an admin, or the end of another agent's epoch, can lift.
+const REFUSED_WAIT: Duration = Duration::from_secs(2);
+/// A link that lasted this long was a success, and the next one is tried at once.
+const STEADY: Duration = Duration::from_millis(500);
+
+pub struct Link {
+    dir: PathBuf,
+    token: Option<String>,
+    identity: Identity,
+    roster: Roster,
+    backoff: Backoff,
+    /// The refusal that has been looked into already.
+    refusal: Option<String>,
+}
+
+impl Link {
+    /// Enrols, unless this host has.
+    pub async fn prepare(dir: PathBuf, args: &Args) -> Result<Link, Fatal> {
+        let token = args.token.clone().filter(|token| !token.trim().is_empty());
+        let mut roster = Roster::new(args.controller.clone());
+        let identity = match Identity::load(&dir)? {
+            Some(identity) => identity,
+            None if roster.len() == 0 => return Err(Fatal::NoController),
+            None => {
+                let name = args.name.clone().map_or_else(|| facts::host_name().parse(), Ok).map_err(Fatal::BadName)?;
+                Identity::new(identity::enrol(&dir, token.as_ref().ok_or(Fatal::NoToken)?, &name, &mut roster).await?)
+            }
+        };
+        let own = identity.credentials();
+        if let Some(name) = args.name.as_ref().filter(|name| name.as_str() != own.identity().name) {
+            tracing::warn!("ignoring --name {name}: {} is enrolled as {}", dir.display(), own.identity().name);
+        }
+        roster.learn(&own.controllers);
+        if roster.len() == 0 {
+            return Err(Fatal::NoController);
+        }
+        Ok(Link { dir, token, identity, backoff: roster.backoff(), roster, refusal: None })
+    }
+
+    pub async fn serve(mut self, ward: &mut Ward, slots: u32, facts: Facts) -> Result<Infallible, Fatal> {
+        let mut tasks = tokio::task::JoinSet::new();
+        tasks.spawn(self.identity.keep_saved(self.dir.clone()));
+        loop {
+            let (address, channel) = ward.during(self.connect()).await??;
+            let began = clock::now();
+            let session = Session::open(ward, &self.identity, &address, channel, slots, facts.current());
+            let (parting, lease) = session.run().await?;
+            if let Some(lease) = lease {
+                self.roster.attached(lease);
+                self.refusal = None;
+                if clock::now().since(began) >= STEADY {
+                    self.backoff = self.roster.backoff();
+                }
+            }
+            self.roster.learn(&self.identity.credentials().controllers);
+            self.roster.demote(&address);
+            ward.during(self.recover(&address, parting)).await??;
+        }
+    }
+
+    async fn connect(&mut self) -> Result<(String, Channel), Fatal> {
+        let is_ours = |_: &str, error: &DialError| {
+            matches!(error, DialError::OwnCertificateExpired { .. } | DialError::OwnCertificateRefused { .. })
+        };
+        loop {
+            tokio::time::sleep(self.backoff.next_delay()).await;
+            let dialer = Dialer::new(Trust::Mutual(&self.identity.credentials()))?;
+            match self.roster.dial(&dialer, is_ours).await {
+                (address, Ok(channel)) => return Ok((address, channel)),
+                (address, Err(error)) => {
+                    self.roster.demote(&address);
+                    if let Err(status) = self.restore_identity(&address).await? {
+                        self.roster
+                            .complain(&address, format!("{error}, and renewing it failed: {}", explain(&status)));
+                        tokio::time::sleep(REFUSED_WAIT).await;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn recover(&mut self, address: &str, parting: Parting) -> Result<(), Fatal> {
+        let status = match parting {
+            Parting::Refused(status) => status,
+            Parting::Broken(why) => {
+                self.roster.complain(address, format!("lost the link to {address}: {why}"));
+                return Ok(());
+            }
+        };
+        let reason = explain(&status);
+        if self.refusal.as_ref() != Some(&reason) || status.code() != Code::PermissionDenied {
+            if self.refusal.as_ref() != Some(&reason) {
+                tracing::warn!("{address} refuses this agent: {reason}; still trying");
+            }
+            // The answer to a renewal tells a host that was removed from one that is revoked or in conflict.
+            let inconclusive = (status.code() != Code::PermissionDenied || self.token.is_some())
+                && self.restore_identity(address).await?.is_err_and(|status| status.code() == Code::Unavailable);
+            self.refusal = Some(reason).filter(|_| !inconclusive);
+        }
+        // The backoff adds its jitter to this.
+        tokio::time::sleep(REFUSED_WAIT / 2).await;
+        Ok(())
+    }
+
+    /// Renews the certificate, or enrols again if the controllers no longer know this host and there is a token.
+    async fn restore_identity(&mut self, address: &str) -> Result<Result<(), Status>, Fatal> {
+        match (self.identity.renew(address).await, &self.token) {
+            (Err(status), Some(token)) if matches!(status.code(), Code::NotFound | Code::Unauthenticated) => {
+                tracing::warn!("{}; enrolling again", explain(&status));
+                let name: HostName = self.identity.credentials().identity().name.parse().map_err(Fatal::BadName)?;
+                self.identity.replace(identity::enrol(&self.dir, token, &name, &mut self.roster).await?);
+                Ok(Ok(()))
+            }
+            (renewed, _) => Ok(renewed),
+        }
+    }
+}

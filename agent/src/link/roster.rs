@@ -1,0 +1,104 @@
+//! Chooses which controller to dial, and gets through to one however the others fail.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use leasehand_transport::{Backoff, DialError, Dialer};
+use tonic::transport::Channel;
+
+/// How long one dial has to itself before the next address is tried beside it.
+const STAGGER: Duration = Duration::from_millis(200);
+/// The lease that is assumed until a controller has granted one.
+const USUAL_LEASE: Duration = Duration::from_secs(10);
+
+/// The controllers that are known, in the order in which to try them.
+pub struct Roster {
+    given: Vec<String>,
+    order: Vec<String>,
+    /// A fifth of the lease.
+    beat: Duration,
+    /// The last complaint about each address, so that an outage is logged once.
+    logged: HashMap<String, String>,
+}
+
+impl Roster {
+    pub fn new(given: Vec<String>) -> Roster {
+        let mut roster = Roster { given, order: Vec::new(), beat: USUAL_LEASE / 5, logged: HashMap::new() };
+        roster.learn(&[]);
+        roster
+    }
+
+    pub fn len(&self) -> usize {
+        self.order.len()
+    }
+
+    /// Replaces the learned addresses. The order is random, so that a fleet spreads over the controllers.
+    pub fn learn(&mut self, learned: &[String]) {
+        let shuffle = RandomState::new();
+        self.order = self.given.iter().chain(learned).cloned().collect();
+        self.order.sort_by_key(|address| shuffle.hash_one(address));
+        self.order.dedup();
+        self.logged.retain(|address, _| self.order.contains(address));
+    }
+
+    /// Notes that a controller has granted this lease.
+    pub fn attached(&mut self, lease: Duration) {
+        self.beat = lease / 5;
+        self.logged.clear();
+    }
+
+    /// Tries `address` last from now on.
+    pub fn demote(&mut self, address: &str) {
+        self.order.sort_by_key(|other| other == address);
+    }
+
+    pub fn backoff(&self) -> Backoff {
+        Backoff::new(Duration::from_millis(50), self.beat.clamp(Duration::from_millis(200), Duration::from_secs(2)))
+    }
+
+    /// Logs a problem, unless it is the one that was last logged for this address.
+    pub fn complain(&mut self, address: &str, problem: String) {
+        if self.logged.get(address) != Some(&problem) {
+            tracing::warn!("{problem}; still trying");
+            self.logged.insert(address.into(), problem);
+        }
+    }
+
+    /// Dials until a controller answers, or `give_up` accepts an error.
+    ///
+    /// Each address is retried on its own schedule, so one that accepts and never answers delays no other.
+    pub async fn dial(
+        &mut self,
+        dialer: &Dialer,
+        mut give_up: impl FnMut(&str, &DialError) -> bool,
+    ) -> (String, Result<Channel, DialError>) {
+        let patience = self.beat.max(Duration::from_secs(1));
+        let dial = |address: String, mut backoff: Backoff, failures: u32| async move {
+            if failures > 0 {
+                tokio::time::sleep(backoff.next_delay()).await;
+            }
+            // Now and then a slow line, or a controller that a whole fleet is dialling, is given longer.
+            let limit = if failures % 3 == 2 { patience * 4 } else { patience };
+            let result = dialer.clone().with_timeout(limit).connect(&address).await;
+            (address, backoff, failures, result)
+        };
+        let mut untried = self.order.clone().into_iter();
+        let mut dials = FuturesUnordered::new();
+        loop {
+            dials.extend(untried.next().map(|address| dial(address, self.backoff(), 0)));
+            tokio::select! {
+                () = tokio::time::sleep(STAGGER), if untried.len() > 0 => {}
+                (address, backoff, failures, result) = dials.select_next_some() => match result {
+                    Err(error) if !give_up(&address, &error) => {
+                        self.complain(&address, error.to_string());
+                        dials.push(dial(address, backoff, failures + 1));
+                    }
+                    result => return (address, result),
+                },
+            }
+        }
+    }
+}

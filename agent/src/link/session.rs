@@ -1,0 +1,158 @@
+//! One control stream: it feeds the agent's state machine, and sends what that decides.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream, PollNext};
+use futures::{StreamExt, TryStreamExt};
+use leasehand_model::link::{FromAgent, ToAgent, Welcome};
+use leasehand_proto::v1::agent_message::Body as Up;
+use leasehand_proto::v1::agents_client::AgentsClient;
+use leasehand_proto::v1::gateway_message::Body as Down;
+use leasehand_proto::{MAX_MESSAGE_BYTES, PROTOCOL, Wire, WireError, v1};
+use leasehand_transport::explain;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use super::bulk::Route;
+use super::identity::Identity;
+use crate::clock::{self, NEVER};
+use crate::error::Fatal;
+use crate::ward::Ward;
+
+/// Reports and answers that wait to be sent. One that does not fit is repeated, or asked for again.
+const MAX_QUEUED: usize = 8192;
+/// Reads that wait for output: both streams of every slot. One more goes unanswered.
+const MAX_READS: usize = 2 * leasehand_model::limits::MAX_SLOTS as usize;
+
+pub struct Session<'a> {
+    ward: &'a mut Ward,
+    identity: &'a Identity,
+    address: &'a str,
+    inbound: BoxStream<'static, Result<v1::GatewayMessage, Status>>,
+    /// The attach and the heartbeats, which overtake the queue.
+    urgent: mpsc::Sender<v1::AgentMessage>,
+    queue: mpsc::Sender<v1::AgentMessage>,
+    route: Arc<Route>,
+    /// The lease's length, once the attach has been answered.
+    lease: Option<Duration>,
+    tasks: JoinSet<()>,
+}
+
+/// Why a session ended.
+pub enum Parting {
+    Broken(String),
+    /// Attaching again at once would not help.
+    Refused(Status),
+}
+
+impl<'a> Session<'a> {
+    pub fn open(
+        ward: &'a mut Ward,
+        identity: &'a Identity,
+        address: &'a str,
+        channel: Channel,
+        slots: u32,
+        facts: BTreeMap<String, String>,
+    ) -> Session<'a> {
+        let ((urgent, first), (queue, second)) = (mpsc::channel(4), mpsc::channel(MAX_QUEUED));
+        let hello = ward.state.attach(clock::now(), clock::micros(), slots, facts);
+        let attach = v1::Attach { protocol: PROTOCOL, hello: hello.to_wire(), receipt: identity.receipt() };
+        post(&urgent, Up::Attach(attach));
+        let (first, second) = (ReceiverStream::new(first), ReceiverStream::new(second));
+        let outbound = stream::select_with_strategy(first, second, urgent_first);
+        let mut client = AgentsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let call = async move { client.link(outbound).await.map(tonic::Response::into_inner) };
+        let inbound = stream::once(call).try_flatten().boxed();
+        let route = Route::new(address.into(), identity.clone());
+        Session { ward, identity, address, inbound, urgent, queue, route, lease: None, tasks: JoinSet::new() }
+    }
+
+    /// Returns why it ended, and the length of the lease if one was granted.
+    pub async fn run(mut self) -> Result<(Parting, Option<Duration>), Fatal> {
+        let parting = loop {
+            let deadline = self.ward.state.next_deadline().unwrap_or(NEVER);
+            tokio::select! {
+                message = self.inbound.next() => match message {
+                    Some(Ok(message)) => {
+                        if let Err(error) = self.handle(message) {
+                            tracing::warn!("ignoring a message from {}: {error}", self.address);
+                        }
+                    }
+                    Some(Err(status)) => break parting(status),
+                    None => break Parting::Broken("the controller closed it".into()),
+                },
+                () = clock::sleep_until(deadline) => self.ward.state.handle_timeout(clock::now()),
+                tended = self.ward.tend() => tended?,
+                Some(finished) = self.tasks.join_next() => finished?,
+            }
+            let send = |message| match message {
+                FromAgent::Heartbeat(beat) => post(&self.urgent, Up::Heartbeat(beat)),
+                FromAgent::Report(report) => post(&self.queue, Up::Report(report.to_wire())),
+                // `open` has sent the only one.
+                FromAgent::Hello(_) => {}
+            };
+            if let Some(why) = self.ward.act(send) {
+                break Parting::Broken(why.into());
+            }
+        };
+        self.ward.state.handle_closed();
+        self.ward.host.bulk.switch(None);
+        Ok((parting, self.lease))
+    }
+
+    fn handle(&mut self, message: v1::GatewayMessage) -> Result<(), WireError> {
+        match message.body {
+            Some(Down::Attached(attached)) if self.lease.is_none() => self.handle_attached(attached)?,
+            Some(Down::Ack(echo)) => self.ward.state.handle_message(clock::now(), ToAgent::Ack(echo)),
+            Some(Down::Order(order)) => {
+                self.ward.state.handle_message(clock::now(), ToAgent::Order(Wire::from_wire(order)?))
+            }
+            Some(Down::Read(read)) => self.handle_read(read),
+            Some(Down::Learn(addresses)) => self.identity.learn(&addresses.controllers),
+            Some(Down::Attached(_)) | None => {}
+        }
+        Ok(())
+    }
+
+    fn handle_attached(&mut self, attached: v1::Attached) -> Result<(), WireError> {
+        let welcome = Welcome::from_wire(attached.welcome)?;
+        tracing::info!("attached to {} as {}", self.address, self.identity.credentials().identity().name);
+        self.lease = Some(welcome.lease);
+        self.ward.state.handle_message(clock::now(), ToAgent::Welcome(welcome));
+        self.ward.host.bulk.switch(Some(self.route.clone()));
+        self.identity.learn(&attached.controllers);
+        self.identity.set_receipt(attached.receipt);
+        let renew_in = Duration::from_millis(attached.renew_in_ms);
+        self.tasks.spawn(self.identity.clone().keep_renewed(self.address.into(), renew_in));
+        self.tasks.spawn(self.route.clone().close_when_idle());
+        Ok(())
+    }
+
+    fn handle_read(&mut self, read: v1::SpoolRead) {
+        match read.attempt.parse().ok().and_then(|attempt| self.ward.attempt(attempt)) {
+            None => post(&self.queue, Up::Answer(v1::SpoolAnswer { id: read.id, unknown: true, ..Default::default() })),
+            Some(_) if self.tasks.len() >= MAX_READS => tracing::debug!("too many reads are waiting; ignoring one"),
+            Some(attempt) => drop(self.tasks.spawn(attempt.answer(read, self.queue.clone(), self.route.clone()))),
+        }
+    }
+}
+
+fn parting(status: Status) -> Parting {
+    match status.code() {
+        Code::PermissionDenied | Code::Unauthenticated | Code::NotFound => Parting::Refused(status),
+        _ => Parting::Broken(explain(&status)),
+    }
+}
+
+fn post(channel: &mpsc::Sender<v1::AgentMessage>, body: Up) {
+    let _ = channel.try_send(v1::AgentMessage { body: Some(body) });
+}
+
+fn urgent_first((): &mut ()) -> PollNext {
+    PollNext::Left
+}

@@ -1,0 +1,58 @@
+//! Looks up the job's user, and becomes that user.
+
+use std::ffi::CString;
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+
+use nix::unistd::{self, Gid, Uid, User};
+
+use super::child::Failure;
+
+/// The group of a uid that has no account: `nogroup`, which owns nothing.
+const NO_GROUP: Gid = Gid::from_raw(65534);
+
+pub struct Account {
+    pub name: String,
+    pub home: PathBuf,
+    pub shell: PathBuf,
+    /// The agent runs as this user too.
+    pub is_agents: bool,
+    uid: Uid,
+    gid: Gid,
+}
+
+impl Account {
+    /// Takes a name, a number, or nothing for the agent's own user. A number needs no account.
+    pub fn find(user: &str) -> Result<Account, Failure> {
+        let own = Uid::effective();
+        let named = if user.is_empty() { None } else { User::from_name(user).ok().flatten() };
+        let uid = match (&named, user.parse()) {
+            (Some(named), _) => named.uid,
+            (None, _) if user.is_empty() => own,
+            // To the kernel, the highest number means "leave the user as it is".
+            (None, Ok(number)) if number != u32::MAX => Uid::from_raw(number),
+            (None, _) => return Err(Failure::UnknownUser(user.into())),
+        };
+        let (name, gid, home, shell) = match named.or_else(|| User::from_uid(uid).ok().flatten()) {
+            Some(known) => (known.name, known.gid, known.dir, known.shell),
+            None => (uid.to_string(), NO_GROUP, PathBuf::new(), PathBuf::new()),
+        };
+        let or = |path: PathBuf, default: &str| if path.as_os_str().is_empty() { default.into() } else { path };
+        Ok(Account { name, home: or(home, "/"), shell: or(shell, "/bin/sh"), is_agents: uid == own, uid, gid })
+    }
+
+    /// Gives `files` to the user, and then drops this process's rights for good.
+    pub fn assume(&self, files: &[BorrowedFd<'_>]) -> Result<(), Failure> {
+        if self.is_agents {
+            return Ok(());
+        }
+        let name = CString::new(&*self.name).map_err(|_| Failure::UnknownUser(self.name.clone()))?;
+        let refused = |error| Failure::CannotBecome(self.name.clone(), error);
+        unistd::initgroups(&name, self.gid).map_err(refused)?;
+        for file in files {
+            std::os::unix::fs::fchown(file, Some(self.uid.as_raw()), None)?;
+        }
+        unistd::setresgid(self.gid, self.gid, self.gid).map_err(refused)?;
+        unistd::setresuid(self.uid, self.uid, self.uid).map_err(refused)
+    }
+}

@@ -1,0 +1,157 @@
+//! The supervisor's child: it sheds the agent's identity, and then becomes the job.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use leasehand_model::limits::MAX_DETAIL_BYTES;
+use leasehand_model::link::Start;
+use rustix::pipe::PipeFlags;
+use rustix::process::Pid;
+
+use super::account::Account;
+use super::outputs::OutputFile;
+use super::sys;
+use crate::journal::Entry;
+use crate::messages::{Family, Record};
+use crate::tree::Process;
+
+/// For a job that runs as another user, to whom the agent's own search path may be closed.
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub struct Child {
+    pub pid: Pid,
+    /// Holds the reason if the child gave up. An exec closes it.
+    excuse: File,
+}
+
+/// Why the job's program did not run.
+#[derive(Debug, thiserror::Error)]
+pub enum Failure {
+    #[error("there is no user {0:?} on this host")]
+    UnknownUser(String),
+    #[error("cannot run as {0:?}: {1}; only an agent that runs as root can change user")]
+    CannotBecome(String, nix::Error),
+    #[error("cannot enter the working directory {0:?}: {1}")]
+    Directory(String, io::Error),
+    #[error("the program {0:?} was not found")]
+    NoProgram(String),
+    #[error("the program {0:?} was not found in PATH ({1})")]
+    NotOnPath(String, String),
+    #[error("the program {0:?} exists, but the interpreter or loader that it names was not found")]
+    NoInterpreter(PathBuf),
+    #[error("the program {0:?} is not executable: {1}")]
+    NotExecutable(PathBuf, io::Error),
+    #[error("cannot run the program {0:?}: {1}")]
+    Exec(String, io::Error),
+    #[error("the host cannot set up the job's process: {0}")]
+    System(#[from] io::Error),
+}
+
+impl Child {
+    /// Returns the child, with the pipes that are its standard output and error.
+    pub fn fork(
+        start: &Start,
+        entry: &Entry,
+        stdin: OwnedFd,
+        output: &OutputFile,
+    ) -> io::Result<(Child, [PipeReader; 2])> {
+        let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
+        let (excuse, excuse_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let supervisor = own_process()?;
+        let Some(pid) = sys::fork()? else {
+            let stdio = [stdin, stdout_end.into(), stderr_end.into()];
+            let Err(failure) =
+                prepare(start, entry, supervisor, stdio, output).and_then(|it| execute(start, &it, output));
+            let _ = File::from(excuse_end).write_all(failure.to_string().as_bytes());
+            std::process::exit(127);
+        };
+        Ok((Child { pid, excuse: excuse.into() }, [stdout, stderr]))
+    }
+
+    /// Why the child, which has ended, never became the job.
+    pub fn failure(self) -> Option<String> {
+        let mut text = Vec::new();
+        let _ = self.excuse.take(MAX_DETAIL_BYTES as u64).read_to_end(&mut text);
+        (!text.is_empty()).then(|| String::from_utf8_lossy(&text).into_owned())
+    }
+}
+
+/// What any kind of step needs: afterwards this process is the job's user, in its directory, on its descriptors.
+fn prepare(
+    start: &Start,
+    entry: &Entry,
+    supervisor: Process,
+    stdio: [OwnedFd; 3],
+    output: &OutputFile,
+) -> Result<Account, Failure> {
+    // In a group of its own, a job's `kill 0` spares the supervisor.
+    rustix::process::setpgid(None, None).map_err(io::Error::from)?;
+    // This process holds the listening socket until it execs. So an agent that finds the socket closed, and this part
+    // missing, knows that the program has not run and never will.
+    entry.append(&Record { family: Some(Family { supervisor, main: own_process()? }), ..Record::default() })?;
+    sys::reset_signals()?;
+    let [stdin, stdout, stderr] = &stdio;
+    let account = Account::find(&start.user)?;
+    // Without owning its pipes, a job could not open /dev/stdout.
+    account.assume(&[stdout.as_fd(), stderr.as_fd(), output.as_fd()])?;
+    rustix::stdio::dup2_stdin(stdin)
+        .and_then(|()| rustix::stdio::dup2_stdout(stdout))
+        .and_then(|()| rustix::stdio::dup2_stderr(stderr))
+        .map_err(io::Error::from)?;
+    // A relative directory counts from the home, and a missing home leaves the supervisor's own, which is the root.
+    if !start.cwd.starts_with('/') {
+        let _ = std::env::set_current_dir(&account.home);
+    }
+    if !start.cwd.is_empty() {
+        std::env::set_current_dir(&start.cwd).map_err(|error| Failure::Directory(start.cwd.clone(), error))?;
+    }
+    Ok(account)
+}
+
+fn execute(start: &Start, account: &Account, output: &OutputFile) -> Result<Infallible, Failure> {
+    let (program, arguments) = start.argv.split_first().ok_or(Failure::NoProgram(String::new()))?;
+    let inherited = std::env::var_os("PATH").filter(|_| account.is_agents);
+    let path = start.env.get("PATH").map(OsString::from).or(inherited).unwrap_or(DEFAULT_PATH.into());
+    // The supervisor's environment holds only what the agent chose to pass on.
+    let error = Command::new(program)
+        .args(arguments)
+        .env("PATH", &path)
+        .env("HOME", &account.home)
+        .env("SHELL", &account.shell)
+        .env("USER", &account.name)
+        .env("LOGNAME", &account.name)
+        .envs(&start.env)
+        .env("LEASEHAND_OUTPUT", output.path())
+        .exec();
+    Err(diagnose(program, &path, error))
+}
+
+/// An exec's own errors mislead: "not found" can mean the interpreter, and "denied" any directory of the path.
+fn diagnose(program: &str, path: &OsString, error: io::Error) -> Failure {
+    use io::ErrorKind::{NotFound, PermissionDenied};
+    let searched = !program.contains('/');
+    let found = match searched {
+        true => std::env::split_paths(path).map(|dir| dir.join(program)).find(|file| file.is_file()),
+        false => Path::new(program).exists().then(|| program.into()),
+    };
+    match (error.kind(), found) {
+        (NotFound, Some(file)) => Failure::NoInterpreter(file),
+        (PermissionDenied, Some(file)) => Failure::NotExecutable(file, error),
+        (NotFound | PermissionDenied, None) if searched => {
+            Failure::NotOnPath(program.into(), path.display().to_string())
+        }
+        (NotFound, None) => Failure::NoProgram(program.into()),
+        _ => Failure::Exec(program.into(), error),
+    }
+}
+
+fn own_process() -> io::Result<Process> {
+    Process::of(rustix::process::getpid().as_raw_pid())
+        .ok_or_else(|| io::Error::other("/proc does not show this process"))
+}

@@ -1,0 +1,173 @@
+//! Waits for the job's end, and brings it about at a time-out, at the lease's end, or on an order.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use leasehand_model::agent::Lease;
+use leasehand_model::{Ending, Moment};
+use leasehand_proto::Wire;
+use nix::sys::signal::{self, SigSet};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid};
+use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::line::Line;
+use super::pump::Pumps;
+use crate::clock::{self, NEVER};
+use crate::messages::{Orders, Status, Terms};
+use crate::tree;
+
+/// The least time between two statuses, so that a job's many small writes do not each wake the agent.
+const STATUS_PACE: Duration = Duration::from_millis(2);
+/// A death brings on the next round of KILL. This one is for a process that could not be signalled before.
+const KILL_AGAIN: Duration = Duration::from_secs(1);
+
+pub struct Guard {
+    terms: Terms,
+    lease: Lease,
+    signals: SignalFd,
+    timer: OwnedFd,
+    stopping: Option<Stopping>,
+}
+
+/// Once begun it is final, whatever lease comes afterwards.
+struct Stopping {
+    ending: Ending,
+    detail: String,
+    kill_at: Moment,
+}
+
+/// How the job ended. If it was stopped, none of its processes is left.
+pub struct Verdict {
+    pub ending: Ending,
+    pub detail: String,
+    pub exit: WaitStatus,
+    pub lease: Lease,
+}
+
+impl Guard {
+    /// From here on, every orphan among this process's descendants becomes its child.
+    pub fn new(terms: Terms, lease: Lease) -> io::Result<Guard> {
+        rustix::process::set_child_subreaper(Some(getpid()))?;
+        let caught = SigSet::from_iter([signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]);
+        caught.thread_block()?;
+        let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let timer = rustix::time::timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
+        Ok(Guard { terms, lease, signals, timer, stopping: None })
+    }
+
+    pub fn watch(mut self, main: Pid, line: &mut Line, pumps: &Pumps) -> io::Result<Verdict> {
+        let (mut exit, mut status_owed, mut status_due) = (None, false, Moment(0));
+        loop {
+            // A job that has ended by itself is not stopped afterwards, so reaping comes before any reason to stop.
+            let told_to_stop = self.take_signals()?;
+            let childless = reap(main, &mut exit)?;
+            if let Some(exit) = exit.filter(|_| childless || self.stopping.is_none()) {
+                let (ending, detail) =
+                    self.stopping.map_or((Ending::Exited, String::new()), |it| (it.ending, it.detail));
+                return Ok(Verdict { ending, detail, exit, lease: self.lease });
+            }
+            // The clock is read first: an extension that was sent before this moment is then certain to be seen.
+            let now = clock::now();
+            status_owed |= line.receive(|orders| self.obey(orders, pumps)) | pumps.take_news();
+            if told_to_stop {
+                self.stop(
+                    Ending::Unknown,
+                    "the job's supervisor was told to stop; the host may be shutting down".into(),
+                );
+            }
+            let mut wake_at = self.enforce(now);
+            if status_owed && now >= status_due {
+                line.send(&Status { lease: self.lease.into(), streams: pumps.progress(), outcome: None });
+                (status_owed, status_due) = (false, now + STATUS_PACE);
+            } else if status_owed {
+                wake_at = wake_at.min(status_due);
+            }
+            self.sleep(wake_at, line, pumps, status_owed)?;
+        }
+    }
+
+    /// Sends TERM to the whole tree, unless that was done before.
+    pub fn stop(&mut self, ending: Ending, detail: String) {
+        if self.stopping.is_none() {
+            let kill_at = self.terms.end_of_grace(clock::now(), self.lease);
+            self.stopping = Some(Stopping { ending, detail, kill_at });
+            // A stopped process handles TERM only once it runs again.
+            signal_descendants(&[Signal::TERM, Signal::CONT]);
+        }
+    }
+
+    fn obey(&mut self, orders: Orders, pumps: &Pumps) {
+        if let Some(ending) = orders.kill {
+            self.stop(Ending::from_wire(ending).unwrap_or(Ending::Unknown), String::new());
+        }
+        if let Some(lease) = orders.lease.map(Lease::from).filter(|lease| lease.from >= self.lease.from) {
+            self.lease = lease;
+        }
+        pumps.release(&orders.stored);
+    }
+
+    /// Does what is due, and returns when the next thing will be.
+    fn enforce(&mut self, now: Moment) -> Moment {
+        let (expiry, timeout) = (self.terms.expiry(self.lease), self.terms.timeout());
+        if now >= expiry.min(timeout) {
+            self.stop(if timeout <= expiry { Ending::TimedOut } else { Ending::LeaseExpired }, String::new());
+        }
+        match &self.stopping {
+            None => expiry.min(timeout),
+            Some(stopping) if now < stopping.kill_at => stopping.kill_at,
+            Some(_) => {
+                signal_descendants(&[Signal::KILL]);
+                now + KILL_AGAIN
+            }
+        }
+    }
+
+    /// Returns whether there was a TERM or INT among them.
+    fn take_signals(&self) -> io::Result<bool> {
+        let mut told_to_stop = false;
+        while let Some(caught) = self.signals.read_signal()? {
+            told_to_stop |= [libc::SIGTERM, libc::SIGINT].contains(&(caught.ssi_signo as i32));
+        }
+        Ok(told_to_stop)
+    }
+
+    /// While a status is being held back, more news or room to send it is no reason to wake.
+    fn sleep(&self, until: Moment, line: &Line, pumps: &Pumps, holding_back: bool) -> io::Result<()> {
+        let at = |ms: u64| Timespec { tv_sec: (ms / 1000) as _, tv_nsec: (ms % 1000 * 1_000_000) as _ };
+        let alarm = Itimerspec { it_interval: at(0), it_value: at(if until == NEVER { 0 } else { until.0 }) };
+        rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &alarm)?;
+        let mut interests = vec![PollFd::new(&self.signals, PollFlags::IN), PollFd::new(&self.timer, PollFlags::IN)];
+        if !holding_back {
+            interests.extend(line.interests().chain([pumps.interest()]));
+        }
+        match rustix::event::poll(&mut interests, None) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+}
+
+/// Returns whether no child is left. For a subreaper that is proof, as no scan can be, that no descendant is.
+fn reap(main: Pid, exit: &mut Option<WaitStatus>) -> io::Result<bool> {
+    loop {
+        match rustix::process::wait(WaitOptions::NOHANG) {
+            Ok(Some((pid, status))) if pid == main && exit.is_none() => *exit = Some(status),
+            Ok(Some(_)) => {}
+            Ok(None) => return Ok(false),
+            Err(Errno::CHILD) => return Ok(true),
+            Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+fn signal_descendants(signals: &[Signal]) {
+    let me = getpid().as_raw_pid();
+    let descendants = tree::with_descendants(&tree::table(), |row| row.parent == me);
+    for signal in signals {
+        tree::signal_all(&descendants, Some(me), *signal);
+    }
+}

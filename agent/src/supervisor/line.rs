@@ -1,0 +1,64 @@
+//! The supervisor's end of its socket. Nothing here ever waits for the agent.
+
+use std::os::fd::OwnedFd;
+
+use prost::Message;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, SocketFlags};
+
+use crate::messages::{Orders, Status};
+
+const MAX_ORDERS_BYTES: usize = 4 << 10;
+
+pub struct Line {
+    listener: OwnedFd,
+    agent: Option<OwnedFd>,
+    /// The agent is not reading, and the last status did not fit.
+    clogged: bool,
+}
+
+impl Line {
+    pub fn new(listener: OwnedFd) -> Line {
+        Line { listener, agent: None, clogged: false }
+    }
+
+    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let wanted = if self.clogged { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let agent = self.agent.iter().map(move |agent| PollFd::new(agent, wanted));
+        agent.chain([PollFd::new(&self.listener, PollFlags::IN)])
+    }
+
+    /// Passes on every order that waits, those of an agent that has since died too. Returns whether a status is owed.
+    pub fn receive(&mut self, mut obey: impl FnMut(Orders)) -> bool {
+        let mut owed = self.clogged;
+        loop {
+            while let Some(orders) = self.next_orders() {
+                obey(orders);
+            }
+            match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+                Ok(agent) => (self.agent, owed) = (Some(agent), true),
+                Err(_) => return owed,
+            }
+        }
+    }
+
+    pub fn send(&mut self, status: &Status) {
+        let sent =
+            self.agent.as_ref().map(|agent| rustix::net::send(agent, &status.encode_to_vec(), SendFlags::NOSIGNAL));
+        self.clogged = sent == Some(Err(Errno::AGAIN));
+    }
+
+    fn next_orders(&mut self) -> Option<Orders> {
+        let mut buffer = [0; MAX_ORDERS_BYTES];
+        loop {
+            match rustix::net::recv(self.agent.as_ref()?, &mut buffer, RecvFlags::empty()) {
+                Ok((length @ 1.., _)) => return Some(Orders::decode(&buffer[..length]).unwrap_or_default()),
+                Err(Errno::AGAIN) => return None,
+                // A reset is reported ahead of the messages that were sent before it.
+                Err(Errno::CONNRESET | Errno::INTR) => {}
+                Ok(_) | Err(_) => self.agent = None,
+            }
+        }
+    }
+}

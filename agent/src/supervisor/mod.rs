@@ -1,0 +1,138 @@
+//! The supervisor: one small process for each attempt, which outlives the agent and needs nothing from it.
+//!
+//! It inherits the job's standard input as descriptor 0, the entry's listening socket as 1, and its [`Plan`] as 2.
+//! The main thread only keeps time, signals and reaps. Output is written by other threads, and whatever can hang on
+//! the way to the job's program is done in the child, so that neither a disk nor a directory service delays a kill.
+
+mod account;
+mod child;
+mod guard;
+mod line;
+pub mod outputs;
+mod pump;
+mod sys;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Seek};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
+
+use leasehand_model::link::Start;
+use leasehand_model::{Ending, limits};
+use leasehand_proto::Wire;
+use prost::Message;
+use rustix::process::{Resource, Rlimit};
+
+use self::child::Child;
+use self::guard::{Guard, Verdict};
+use self::line::Line;
+use self::outputs::OutputFile;
+use self::pump::Pumps;
+use crate::clock;
+use crate::journal::Entry;
+use crate::messages::{Plan, Record, Status};
+
+/// The `argv[0]` that makes either binary a supervisor.
+pub const NAME: &str = "leasehand-supervisor";
+
+pub fn main() -> io::Result<()> {
+    let (plan, stdin, listener) = inherit()?;
+    let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
+    let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
+    let mut line = Line::new(listener);
+    let (status, pumps) = match begin(&plan, &entry, stdin) {
+        Ok(job) => job.see_through(&mut line)?,
+        Err(status) => (*status, None),
+    };
+    // An agent that finds the socket closed looks in the record, so the record comes first.
+    let recorded = entry.append(&Record { end: Some(status.clone()), ..Record::default() });
+    line.send(&status);
+    drop(line);
+    if let Some(pumps) = pumps {
+        // A daemon that the job left may hold its pipes, and would get SIGPIPE if nobody read them.
+        sys::reap_automatically();
+        pumps.join();
+    }
+    recorded
+}
+
+/// Takes over what the agent passed, and lets go of everything else.
+fn inherit() -> io::Result<(Plan, OwnedFd, OwnedFd)> {
+    rustix::process::setsid()?;
+    sys::close_inherited();
+    let _ = rustix::thread::set_name(c"leasehand-job");
+    let stdin = io::stdin().as_fd().try_clone_to_owned()?;
+    let listener = io::stdout().as_fd().try_clone_to_owned()?;
+    let mut file = File::from(io::stderr().as_fd().try_clone_to_owned()?);
+    let mut bytes = Vec::new();
+    file.rewind()?;
+    file.read_to_end(&mut bytes)?;
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    rustix::stdio::dup2_stderr(&null)?;
+    std::env::set_current_dir("/")?;
+    Ok((Plan::decode(bytes.as_slice())?, stdin, listener))
+}
+
+struct Job {
+    guard: Guard,
+    child: Child,
+    pumps: Pumps,
+    output: OutputFile,
+}
+
+/// Fails with the result of a job that never ran.
+fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>> {
+    if clock::now() >= plan.terms.expiry(plan.lease.into()) {
+        return Err(Status::ended(Ending::LeaseExpired, false, "the lease ran out before the job could start").into());
+    }
+    let set_up = || {
+        let start = Start::from_wire(plan.start.clone()).map_err(io::Error::other)?;
+        if let Some(current) = plan.open_files {
+            let limit = Rlimit { current: Some(current), ..rustix::process::getrlimit(Resource::Nofile) };
+            rustix::process::setrlimit(Resource::Nofile, limit)?;
+        }
+        let guard = Guard::new(plan.terms.clone(), plan.lease.into())?;
+        let mut pumps = Pumps::new(plan.terms.spool_limit, start.max_output)?;
+        let output = OutputFile::create(&plan.terms.marker, &entry.home)?;
+        let (child, pipes) = Child::fork(&start, entry, stdin, &output)?;
+        let started = pumps.start(entry, pipes);
+        let mut job = Job { guard, child, pumps, output };
+        if let Err(error) = started {
+            job.guard.stop(Ending::Unknown, format!("the supervisor could not start a thread: {error}"));
+        }
+        Ok(job)
+    };
+    set_up().map_err(|error: io::Error| {
+        Status::ended(Ending::NotStarted, false, &format!("the host cannot set up a process: {error}")).into()
+    })
+}
+
+impl Job {
+    fn see_through(self, line: &mut Line) -> io::Result<(Status, Option<Pumps>)> {
+        let Job { guard, child, mut pumps, output } = self;
+        let started = clock::now();
+        let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &pumps)?;
+        let runtime = clock::now().since(started);
+        pumps.drain();
+        let failure = child.failure();
+        let ran = failure.is_none();
+        if let Some(cause) = failure.filter(|_| ending == Ending::Exited) {
+            (ending, detail) = (Ending::NotStarted, cause);
+        }
+        let (outputs, complaint) = output.collect(limits::MAX_OUTPUTS_BYTES);
+        if detail.is_empty() {
+            detail = complaint;
+        }
+        let mut status =
+            Status { lease: lease.into(), streams: pumps.progress(), ..Status::ended(ending, ran, &detail) };
+        if let Some(outcome) = status.outcome.as_mut().filter(|_| ran) {
+            (outcome.exit_code, outcome.signal) = (exit.exit_status(), exit.terminating_signal());
+            (outcome.runtime_ms, outcome.outputs) = (runtime.to_wire(), outputs);
+        }
+        Ok((status, Some(pumps)))
+    }
+}

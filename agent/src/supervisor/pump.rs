@@ -1,0 +1,284 @@
+//! Moves the job's output from its pipes to the spool, a thread for each stream, and holds the job back when it is full.
+
+use std::collections::VecDeque;
+use std::io::{self, PipeReader, Read};
+use std::ops::Range;
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use leasehand_model::Moment;
+use leasehand_model::limits::MAX_INLINE_OUTPUT;
+use rustix::event::{EventfdFlags, PollFd, PollFlags};
+
+use crate::clock;
+use crate::journal::{Entry, RESERVE_LIMIT};
+use crate::messages::{Progress, STREAMS};
+use crate::spool::Writer;
+
+/// How long a full spool holds a job back with no upload succeeding. After that, output is dropped.
+const PATIENCE: Duration = Duration::from_secs(60);
+/// The buffer, and the size that a pipe is given once the job has filled it.
+const BUFFER_BYTES: usize = 256 << 10;
+const DEFAULT_PIPE_BYTES: usize = 64 << 10;
+
+pub struct Pumps {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+struct Shared {
+    spool_limit: u64,
+    max_output: u64,
+    patience: Duration,
+    /// Never held during I/O.
+    ledger: Mutex<Ledger>,
+    changed: Condvar,
+    /// Readable when there is progress to tell.
+    news: OwnedFd,
+    /// Readable once the job has ended.
+    ended: OwnedFd,
+}
+
+#[derive(Default)]
+struct Ledger {
+    progress: [Progress; 2],
+    /// What is in the spool and not yet stored, each span with whether it is in the reserve.
+    unstored: [VecDeque<(Range<u64>, bool)>; 2],
+    /// When the spool was first found full since an upload last succeeded.
+    full_since: Option<Moment>,
+    /// Counts the uploads that freed something.
+    releases: u64,
+    ended: bool,
+    drained: usize,
+}
+
+impl Pumps {
+    pub fn new(spool_limit: u64, max_output: u64) -> io::Result<Pumps> {
+        Pumps::with_patience(spool_limit, max_output, PATIENCE)
+    }
+
+    fn with_patience(spool_limit: u64, max_output: u64, patience: Duration) -> io::Result<Pumps> {
+        let event = || rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let silent = Progress { wrote_at: clock::now().0, ..Progress::default() };
+        let ledger = Mutex::new(Ledger { progress: [silent.clone(), silent], ..Ledger::default() });
+        let shared = Shared {
+            spool_limit,
+            max_output,
+            patience,
+            ledger,
+            changed: Condvar::new(),
+            news: event()?,
+            ended: event()?,
+        };
+        Ok(Pumps { shared: Arc::new(shared), threads: Vec::new() })
+    }
+
+    pub fn start(&mut self, entry: &Entry, pipes: [PipeReader; 2]) -> io::Result<()> {
+        for (index, pipe) in pipes.into_iter().enumerate() {
+            let writer = Writer::new(entry.clone(), STREAMS[index], self.shared.spool_limit);
+            let pump = Pump { shared: self.shared.clone(), index, writer, offset: 0 };
+            self.threads.push(std::thread::Builder::new().spawn(move || pump.run(pipe))?);
+        }
+        Ok(())
+    }
+
+    pub fn interest(&self) -> PollFd<'_> {
+        PollFd::new(&self.shared.news, PollFlags::IN)
+    }
+
+    pub fn take_news(&self) -> bool {
+        rustix::io::read(&self.shared.news, &mut [0; 8]).is_ok()
+    }
+
+    pub fn progress(&self) -> Vec<Progress> {
+        self.shared.lock().progress.to_vec()
+    }
+
+    /// Makes room, now that each stream is stored up to its offset.
+    pub fn release(&self, stored: &[u64]) {
+        let mut ledger = self.shared.lock();
+        let before = ledger.backlog(false);
+        for (spans, stored) in ledger.unstored.iter_mut().zip(stored) {
+            spans.retain_mut(|(span, _)| {
+                span.start = span.start.max(*stored);
+                !span.is_empty()
+            });
+        }
+        if ledger.backlog(false) < before {
+            ledger.full_since = None;
+            ledger.releases += 1;
+            self.shared.changed.notify_all();
+        }
+    }
+
+    /// Waits until what is in the pipes now is in the spool, full or not. Whatever comes later is thrown away.
+    pub fn drain(&mut self) {
+        self.shared.lock().ended = true;
+        ring(&self.shared.ended);
+        self.shared.changed.notify_all();
+        drop(self.shared.changed.wait_while(self.shared.lock(), |ledger| ledger.drained < self.threads.len()));
+    }
+
+    /// Waits until nothing holds the pipes open.
+    pub fn join(self) {
+        for thread in self.threads {
+            let _ = thread.join();
+        }
+    }
+}
+
+struct Pump {
+    shared: Arc<Shared>,
+    index: usize,
+    writer: Writer,
+    offset: u64,
+}
+
+impl Pump {
+    fn run(mut self, mut pipe: PipeReader) {
+        let mut buffer = vec![0; BUFFER_BYTES];
+        let mut widened = false;
+        while self.is_readable_before_end(&pipe)
+            && let Ok(length @ 1..) = pipe.read(&mut buffer)
+        {
+            if length >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut widened, true) {
+                let _ = rustix::pipe::fcntl_setpipe_size(&pipe, BUFFER_BYTES);
+            }
+            self.take(&buffer[..length]);
+        }
+        // Counting first keeps a daemon that writes without pause from holding the job open.
+        let mut rest = (&mut pipe).take(0);
+        rest.set_limit(rustix::io::ioctl_fionread(rest.get_ref()).unwrap_or(0));
+        while let Ok(length @ 1..) = rest.read(&mut buffer) {
+            self.take(&buffer[..length]);
+        }
+        self.shared.lock().drained += 1;
+        self.shared.changed.notify_all();
+        drop(self);
+        while let Ok(1..) = pipe.read(&mut buffer) {}
+    }
+
+    fn is_readable_before_end(&self, pipe: &PipeReader) -> bool {
+        let mut interests = [PollFd::new(pipe, PollFlags::IN), PollFd::new(&self.shared.ended, PollFlags::IN)];
+        while rustix::event::poll(&mut interests, None).is_err() {}
+        interests[1].revents().is_empty()
+    }
+
+    fn take(&mut self, mut data: &[u8]) {
+        while !data.is_empty() {
+            let kept = self.keep(data);
+            let (done, rest) = data.split_at(kept.unwrap_or(data.len()));
+            self.account(done, kept.is_some());
+            data = rest;
+        }
+    }
+
+    /// Spools the start of `data`, waiting for room if that may help. `None` means that it is all to be dropped.
+    fn keep(&mut self, data: &[u8]) -> Option<usize> {
+        let shared = &self.shared;
+        let allowed = shared.max_output.checked_sub(self.offset).filter(|left| *left > 0)?.min(data.len() as u64);
+        loop {
+            let ledger = shared.lock();
+            let (room, releases) = (ledger.room(shared.spool_limit), ledger.releases);
+            drop(ledger);
+            if room > 0
+                && let Ok(written @ 1..) = self.writer.write(self.offset, &data[..allowed.min(room) as usize])
+            {
+                return Some(written);
+            }
+            let mut ledger = shared.lock();
+            if ledger.releases != releases || (ledger.ended && room == 0) {
+                continue;
+            }
+            let now = clock::now();
+            let left = (*ledger.full_since.get_or_insert(now) + shared.patience).since(now);
+            // With nothing to upload, no room will come.
+            if left.is_zero() || ledger.ended || ledger.backlog(false) == 0 {
+                return None;
+            }
+            drop(shared.changed.wait_timeout(ledger, left));
+        }
+    }
+
+    fn account(&mut self, data: &[u8], kept: bool) {
+        let span = self.offset..self.offset + data.len() as u64;
+        self.offset = span.end;
+        let ledger = &mut *self.shared.lock();
+        let progress = &mut ledger.progress[self.index];
+        if kept {
+            if progress.spooled < span.start {
+                // The hole is final now, and counted. The tail must not fill part of it in.
+                progress.holes += span.start - progress.spooled;
+                progress.tail.clear();
+            }
+            progress.spooled = span.end;
+            let (spans, in_reserve) = (&mut ledger.unstored[self.index], self.writer.in_reserve());
+            match spans.back_mut() {
+                Some((last, place)) if last.end == span.start && *place == in_reserve => last.end = span.end,
+                _ => spans.push_back((span.clone(), in_reserve)),
+            }
+        }
+        let new = &data[data.len().saturating_sub(MAX_INLINE_OUTPUT)..];
+        let old = &progress.tail[(progress.tail.len() + new.len()).saturating_sub(MAX_INLINE_OUTPUT)..];
+        (progress.tail, progress.size, progress.wrote_at) = ([old, new].concat().into(), span.end, clock::now().0);
+        ring(&self.shared.news);
+    }
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Ledger {
+    /// After the end there is only a pipe's worth left, and the result must not wait for an upload.
+    fn room(&self, limit: u64) -> u64 {
+        let room = limit.saturating_sub(self.backlog(false)).min(RESERVE_LIMIT.saturating_sub(self.backlog(true)));
+        if self.ended { u64::MAX } else { room }
+    }
+
+    fn backlog(&self, reserve_only: bool) -> u64 {
+        let spans = self.unstored.iter().flatten().filter(|(_, in_reserve)| *in_reserve || !reserve_only);
+        spans.map(|(span, _)| span.end - span.start).sum()
+    }
+}
+
+fn ring(event: &OwnedFd) {
+    let _ = rustix::io::write(event, &1u64.to_ne_bytes());
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use leasehand_model::Stream;
+
+    use super::*;
+    use crate::spool;
+
+    #[test]
+    fn output_is_dropped_only_while_a_full_spool_makes_no_progress() {
+        let dir = tempfile::tempdir().unwrap();
+        let entry = Entry { home: dir.path().into(), reserve: None };
+        let mut pumps = Pumps::with_patience(100, u64::MAX, Duration::from_millis(20)).unwrap();
+        let ((stdout, mut job), (stderr, _)) = (io::pipe().unwrap(), io::pipe().unwrap());
+        pumps.start(&entry, [stdout, stderr]).unwrap();
+        job.write_all(&[b'a'; 130]).unwrap();
+        while pumps.progress()[0].size < 130 {
+            rustix::event::poll(&mut [pumps.interest()], None).unwrap();
+            pumps.take_news();
+        }
+        pumps.release(&[100, 0]);
+        job.write_all(b"again").unwrap();
+        pumps.drain();
+
+        let progress = &pumps.progress()[0];
+        assert_eq!((progress.size, progress.dropped(), &*progress.tail), (135, 30, &b"again"[..]));
+        let read = |from| spool::read(&entry, Stream::Stdout, from..135, 1000).unwrap();
+        assert_eq!(read(0), (0, vec![b'a'; 100].into()));
+        assert_eq!(read(100), (130, "again".into()));
+    }
+}

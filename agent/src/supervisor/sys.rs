@@ -1,0 +1,55 @@
+//! The supervisor's few calls that have no safe wrapper.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::ptr;
+
+use nix::sys::signal::{SigHandler, SigSet, Signal};
+use nix::unistd::ForkResult;
+use rustix::process::{Pid, WaitOptions};
+
+/// Closes what the agent's own parent leaked to it, from descriptor 3 up. Call it before opening anything.
+pub fn close_inherited() {
+    // SAFETY: nothing in this new process owns a descriptor above 2 yet.
+    if unsafe { libc::syscall(libc::SYS_close_range, 3u32, u32::MAX, 0u32) } == 0 {
+        return;
+    }
+    let listed = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let open: Vec<i32> = listed.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for descriptor in open.into_iter().filter(|descriptor| *descriptor > 2) {
+        // SAFETY: as above. The listing's own descriptor is closed already, which makes this call fail harmlessly.
+        unsafe { libc::close(descriptor) };
+    }
+}
+
+/// Returns the child's pid, or `None` in the child. Call it before starting any thread.
+pub fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: the supervisor has one thread so far, so the child inherits no held lock and may run any code.
+    match unsafe { nix::unistd::fork() }? {
+        ForkResult::Parent { child } => Ok(Pid::from_raw(child.as_raw())),
+        ForkResult::Child => Ok(None),
+    }
+}
+
+/// Gives every signal its default action, and unblocks them all.
+pub fn reset_signals() -> io::Result<()> {
+    // The C library refuses to touch its own two signals, which its posix_spawn leaves ignored.
+    let default_action = [0u64; 8];
+    let last = libc::SIGRTMAX();
+    for signal in 1..=last {
+        // SAFETY: zeroes are the kernel's `sigaction` for SIG_DFL on every architecture, and the array is larger than it.
+        unsafe {
+            let set_size = (last as usize).div_ceil(8);
+            libc::syscall(libc::SYS_rt_sigaction, signal, default_action.as_ptr(), ptr::null_mut::<u8>(), set_size);
+        }
+    }
+    Ok(SigSet::empty().thread_set_mask()?)
+}
+
+/// Leaves it to the kernel to reap children from now on.
+pub fn reap_automatically() {
+    // SAFETY: ignoring a signal installs no handler.
+    let _ = unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigIgn) };
+    while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+}

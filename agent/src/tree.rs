@@ -1,0 +1,123 @@
+//! Finds and signals a job's processes through /proc, without hitting a stranger that reused a pid.
+
+use std::collections::{HashMap, HashSet};
+use std::fs;
+use std::io::Read;
+use std::os::fd::OwnedFd;
+
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open, pidfd_send_signal};
+
+/// One process of this boot. A reused pid has another start time.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, prost::Message)]
+pub struct Process {
+    #[prost(int32, tag = "1")]
+    pub pid: i32,
+    #[prost(uint64, tag = "2")]
+    started: u64,
+}
+
+/// A line of the process table.
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub process: Process,
+    pub parent: i32,
+    pub group: i32,
+    pub session: i32,
+    /// It only waits to be reaped.
+    pub dead: bool,
+}
+
+impl Process {
+    pub fn of(pid: i32) -> Option<Process> {
+        Row::read(pid).map(|row| row.process)
+    }
+
+    pub fn exists(self) -> bool {
+        Process::of(self.pid) == Some(self)
+    }
+
+    /// A descriptor that becomes readable when the process ends.
+    pub fn open(self) -> Result<OwnedFd, Errno> {
+        let pidfd = pidfd_open(Pid::from_raw(self.pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
+        // If the pid is still this process's now, it was when the descriptor was opened.
+        if self.exists() { Ok(pidfd) } else { Err(Errno::SRCH) }
+    }
+
+    pub fn signal(self, signal: Signal) {
+        let _ = match (self.open(), Pid::from_raw(self.pid)) {
+            (Ok(pidfd), _) => pidfd_send_signal(pidfd, signal),
+            // Old kernels and some sandboxes have no pidfds.
+            (Err(_), Some(pid)) if self.exists() => kill_process(pid, signal),
+            (Err(_), _) => Ok(()),
+        };
+    }
+}
+
+impl Row {
+    fn read(pid: i32) -> Option<Row> {
+        let mut line = [0; 1024];
+        let length = fs::File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut line).ok()?;
+        // The name in brackets may hold anything, brackets too.
+        let after_name = line[..length].iter().rposition(|byte| *byte == b')')? + 1;
+        let fields: Vec<_> = str::from_utf8(&line[after_name..length]).ok()?.split_ascii_whitespace().collect();
+        let number = |index: usize| fields.get(index)?.parse::<i32>().ok();
+        Some(Row {
+            process: Process { pid, started: fields.get(19)?.parse().ok()? },
+            parent: number(1)?,
+            group: number(2)?,
+            session: number(3)?,
+            // A process whose first thread has ended looks like a zombie while its other threads run.
+            dead: matches!(fields[0], "Z" | "X") && number(17)? <= 1,
+        })
+    }
+}
+
+/// Every process that is visible.
+pub fn table() -> Vec<Row> {
+    let names = fs::read_dir("/proc").into_iter().flatten().flatten();
+    names.filter_map(|entry| Row::read(entry.file_name().to_str()?.parse().ok()?)).collect()
+}
+
+/// The rows that `is_root` picks, and all their descendants.
+pub fn with_descendants(table: &[Row], is_root: impl Fn(&Row) -> bool) -> Vec<Row> {
+    let (mut found, rest): (Vec<Row>, Vec<Row>) = table.iter().partition(|row| is_root(row));
+    let mut children = HashMap::<i32, Vec<Row>>::new();
+    for row in rest {
+        children.entry(row.parent).or_default().push(row);
+    }
+    let mut next = 0;
+    while let Some(&Row { process: parent, .. }) = found.get(next) {
+        // The table is not read in an instant. A child that is older than its parent had another one with that pid.
+        let own = children.remove(&parent.pid).into_iter().flatten();
+        found.extend(own.filter(|child| child.process.started >= parent.started));
+        next += 1;
+    }
+    found
+}
+
+/// Signals each of `rows` once.
+///
+/// Where a process group was made within `session`, or within a session that one of the rows leads, the whole group is signalled in one call.
+/// The kernel lets no fork slip past that, as it could past the reading of the table.
+pub fn signal_all(rows: &[Row], session: Option<i32>, signal: Signal) {
+    let pids: HashSet<i32> = rows.iter().map(|row| row.process.pid).collect();
+    let own_group = rustix::process::getpgrp().as_raw_pid();
+    let mut signalled = HashSet::new();
+    for row in rows {
+        if signalled.contains(&row.group) {
+            continue;
+        }
+        let ours =
+            row.group > 1 && row.group != own_group && (Some(row.session) == session || pids.contains(&row.session));
+        // A group's number cannot be reused while the group has a member.
+        let stands =
+            || Row::read(row.process.pid).is_some_and(|now| now.process == row.process && now.group == row.group);
+        match Pid::from_raw(row.group) {
+            Some(group) if ours && stands() && kill_process_group(group, signal).is_ok() => {
+                signalled.insert(row.group);
+            }
+            _ => row.process.signal(signal),
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! The attempts in the agent's care, and the state machine that decides about them. It outlives every link.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_model::agent::{AgentAction, AgentState};
+use leasehand_model::link::FromAgent;
+use leasehand_model::{AttemptId, Ending, Outcome};
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use crate::attempt::{self, Attempt, Host, Origin};
+use crate::clock;
+use crate::error::Fatal;
+use crate::journal::Journal;
+
+const MAX_WAITING_RESULTS: usize = 64;
+
+pub struct Ward {
+    pub state: AgentState,
+    pub host: Arc<Host>,
+    attempts: BTreeMap<AttemptId, Arc<Attempt>>,
+    tasks: JoinSet<AttemptId>,
+    results: mpsc::Receiver<(AttemptId, Outcome)>,
+}
+
+impl Ward {
+    /// Takes over whatever is in the journal.
+    pub async fn open(journal: Journal, spool_limit: u64) -> Result<Ward, Fatal> {
+        let open_files = attempt::raise_open_files();
+        let (recovered, lease) = attempt::recover(&journal).await?;
+        let state = AgentState::new(journal.instance.clone(), lease);
+        let (results, received) = mpsc::channel(MAX_WAITING_RESULTS);
+        let lease = watch::Sender::new(lease);
+        let host = Arc::new(Host { journal, bulk: Default::default(), lease, results, spool_limit, open_files });
+        let mut ward = Ward { state, host, attempts: BTreeMap::new(), tasks: JoinSet::new(), results: received };
+        if !recovered.is_empty() {
+            tracing::info!("taking over {} attempts from the journal", recovered.len());
+        }
+        for found in recovered {
+            ward.state.adopt(found.id, found.terms.guarded, Duration::from_millis(found.terms.lost_after_ms));
+            ward.admit(found.id, Origin::Recovered(Box::new(found)));
+        }
+        Ok(ward)
+    }
+
+    pub fn attempt(&self, id: AttemptId) -> Option<Arc<Attempt>> {
+        self.attempts.get(&id).cloned()
+    }
+
+    /// Looks after the attempts while there is no link, until `work` is done.
+    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Fatal> {
+        let mut work = pin!(work);
+        loop {
+            tokio::select! {
+                biased;
+                tended = self.tend() => tended?,
+                done = &mut work => return Ok(done),
+            }
+        }
+    }
+
+    /// Takes in one attempt's result or departure. It is safe to cancel.
+    pub async fn tend(&mut self) -> Result<(), Fatal> {
+        tokio::select! {
+            Some((id, outcome)) = self.results.recv() => self.state.handle_finished(clock::now(), id, outcome),
+            Some(departed) = self.tasks.join_next() => drop(self.attempts.remove(&departed?)),
+        }
+        Ok(())
+    }
+
+    /// Carries out what the state machine has decided. Returns the reason if that is to abandon the link.
+    pub fn act(&mut self, mut send: impl FnMut(FromAgent)) -> Option<&'static str> {
+        let mut abandon = None;
+        for action in self.state.take_actions() {
+            match action {
+                AgentAction::Send(message) => send(message),
+                AgentAction::Abandon(why) => abandon = Some(why),
+                AgentAction::Extend(lease) => drop(self.host.lease.send_replace(lease)),
+                // It is settled, and only its output is still on its way. It must not run again.
+                AgentAction::Spawn(start) if self.attempts.contains_key(&start.attempt) => {
+                    let mut outcome = Outcome::default();
+                    (outcome.ending, outcome.ran) = (Ending::Unknown, true);
+                    self.state.handle_finished(clock::now(), start.attempt, outcome);
+                }
+                AgentAction::Spawn(start) => self.admit(start.attempt, Origin::Ordered(start)),
+                AgentAction::Kill(id, ending) => self.attempt(id).into_iter().for_each(|attempt| attempt.kill(ending)),
+                AgentAction::Forget(id) => self.attempt(id).into_iter().for_each(|attempt| attempt.settle()),
+            }
+        }
+        abandon
+    }
+
+    fn admit(&mut self, id: AttemptId, origin: Origin) {
+        let attempt = Attempt::new(id, self.host.clone());
+        self.attempts.insert(id, attempt.clone());
+        self.tasks.spawn(attempt.run(origin));
+    }
+}
