@@ -1,5 +1,7 @@
 //! Simulator, cluster harness, checkers and scenarios.
 
+pub mod check;
 pub mod etcd;
 pub mod harness;
+pub mod history;
 pub mod s3;

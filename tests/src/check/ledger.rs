@@ -1,0 +1,134 @@
+//! Joins a history's log, requests and processes by run and by attempt.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use leasehand_model::limits::DEFAULT_GRACE;
+use leasehand_model::{Attempt, AttemptId, EventKind, HostName, RunId, Step, Workflow};
+
+use crate::history::{Bounds, History, Logged, Process, Time};
+
+pub struct Ledger<'a> {
+    pub history: &'a History,
+    /// The runs in the log whose workflows are known.
+    pub runs: BTreeMap<RunId, RunFacts<'a>>,
+    pub attempts: BTreeMap<AttemptId, AttemptFacts<'a>>,
+    pub by_fence: BTreeMap<u64, AttemptId>,
+}
+
+pub struct RunFacts<'a> {
+    pub workflow: &'a Workflow,
+    pub submitted: &'a Logged,
+    pub started: Option<&'a Logged>,
+    pub finished: Option<&'a Logged>,
+}
+
+pub struct AttemptFacts<'a> {
+    pub id: AttemptId,
+    pub host: &'a HostName,
+    pub fence: u64,
+    pub step: &'a Step,
+    pub started: &'a Logged,
+    /// The first event that gave it a final state, and the attempt as that shows it.
+    pub ended: Option<(&'a Logged, &'a Attempt)>,
+    pub processes: Vec<&'a Process>,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn new(history: &'a History) -> Ledger<'a> {
+        let named: BTreeMap<_, _> = history.submissions.iter().map(|s| (&s.workflow.name, &s.workflow)).collect();
+        let scheduled: BTreeMap<_, _> = history.schedules.iter().map(|s| (&s.name, &s.workflow)).collect();
+        let (runs, attempts, by_fence) = Default::default();
+        let mut ledger = Ledger { history, runs, attempts, by_fence };
+        for logged in &history.log {
+            match &logged.event.run {
+                Some(run) if logged.event.kind == EventKind::RunSubmitted => {
+                    if let Some(workflow) = scheduled.get(&run.schedule).or(named.get(&run.name)) {
+                        let facts = RunFacts { workflow, submitted: logged, started: None, finished: None };
+                        ledger.runs.entry(run.id).or_insert(facts);
+                    }
+                }
+                _ => _ = ledger.enter(logged),
+            }
+        }
+        for process in &history.processes {
+            if let Some(attempt) = ledger.by_fence.get(&process.fence).and_then(|id| ledger.attempts.get_mut(id)) {
+                attempt.processes.push(process);
+            }
+        }
+        ledger
+    }
+
+    /// Whether a restore undid part of the run, so that the store need not agree with what was said before.
+    pub fn undone(&self, run: RunId) -> bool {
+        let slack = self.history.bounds.slack;
+        self.history.restores.iter().any(|restore| {
+            self.runs.get(&run).is_none_or(|run| {
+                run.submitted.at <= restore.at && run.finished.is_none_or(|end| end.at + slack >= restore.backup)
+            })
+        })
+    }
+
+    /// Whether a restore undid what happened at this time.
+    pub fn undone_at(&self, at: Time) -> bool {
+        let slack = self.history.bounds.slack;
+        self.history.restores.iter().any(|restore| restore.backup <= at + slack && at <= restore.at)
+    }
+
+    /// The attempts of the runs that no restore touched.
+    pub fn standing(&self) -> impl Iterator<Item = &AttemptFacts<'a>> {
+        self.attempts.values().filter(|attempt| !self.undone(attempt.id.run))
+    }
+
+    fn enter(&mut self, logged: &'a Logged) -> Option<()> {
+        let run = self.runs.get_mut(&logged.event.run_id()?)?;
+        let attempt = logged.event.job.as_ref().and_then(|job| job.attempts.last());
+        match logged.event.kind {
+            EventKind::RunStarted => _ = run.started.get_or_insert(logged),
+            EventKind::RunFinished => _ = run.finished.get_or_insert(logged),
+            EventKind::JobStarted => {
+                let Attempt { id, host, fence, .. } = attempt?;
+                let step = run.workflow.all_steps().nth(id.job.step as usize)?;
+                let facts = AttemptFacts {
+                    id: *id,
+                    host,
+                    fence: *fence,
+                    step,
+                    started: logged,
+                    ended: None,
+                    processes: vec![],
+                };
+                self.attempts.entry(*id).or_insert(facts);
+                self.by_fence.insert(*fence, *id);
+            }
+            EventKind::JobRetrying | EventKind::JobFinished => {
+                self.attempts.get_mut(&attempt?.id)?.ended.get_or_insert((logged, attempt?));
+            }
+            _ => {}
+        }
+        Some(())
+    }
+}
+
+impl AttemptFacts<'_> {
+    /// When it was given a final state, or never.
+    pub fn end(&self) -> Time {
+        self.ended.map_or(Time::MAX, |(logged, _)| logged.at)
+    }
+
+    /// The silence that it tolerates.
+    pub fn patience(&self, bounds: &Bounds) -> Duration {
+        bounds.lease.max(self.step.lost_after.unwrap_or_default())
+    }
+
+    pub fn grace(&self) -> Duration {
+        self.step.grace.unwrap_or(DEFAULT_GRACE)
+    }
+}
+
+impl Process {
+    /// When it ended, or never.
+    pub(super) fn end(&self) -> Time {
+        self.ended.unwrap_or(Time::MAX)
+    }
+}
