@@ -121,7 +121,7 @@ pub(crate) fn put(marker: &Marker) -> Op {
     Op::Put { key: layout::MARKER.into(), value: marker.encode_to_vec().into(), lease: None }
 }
 
-fn decode(place: &str, bytes: &[u8], cluster_id: &str) -> Result<Marker, MarkerError> {
+pub(crate) fn decode(place: &str, bytes: &[u8], cluster_id: &str) -> Result<Marker, MarkerError> {
     match (Versioned::decode(bytes), Marker::decode(bytes)) {
         (Ok(Versioned { format }), _) if format > FORMAT => refuse(format!(
             "{place} has format {format}, which is newer than this version's {FORMAT}; upgrade leasehand here"

@@ -14,7 +14,7 @@ const TRUSTED_FOR: Duration = Duration::from_secs(60);
 
 /// What a segment's name says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Segment {
+pub(super) struct Segment {
     /// The lowest run number or event number in it. A segment of runs may lack numbers between the two.
     pub first: u64,
     pub last: u64,

@@ -5,6 +5,7 @@
 
 mod cache;
 mod catalog;
+mod expiry;
 mod read;
 mod write;
 
@@ -12,7 +13,8 @@ use std::sync::Arc;
 
 use cache::Cache;
 use catalog::Catalog;
-pub use catalog::Segment;
+use catalog::Segment;
+pub use expiry::Coverage;
 use leasehand_model::{Event, Run};
 pub use write::RunWriter;
 pub(crate) use write::unique;
@@ -79,7 +81,11 @@ impl Archive {
 }
 
 fn part_name(segment: u64, part: u64) -> String {
-    format!("{RECORDS}/{segment:016x}/{part:06}")
+    format!("{}/{part:06}", parts_folder(segment))
+}
+
+fn parts_folder(segment: u64) -> String {
+    format!("{RECORDS}/{segment:016x}")
 }
 
 fn damaged(name: &str, reason: impl ToString) -> ArchiveError {

@@ -113,7 +113,7 @@ impl Archive {
     }
 
     /// Empty if retention has deleted the segment.
-    async fn runs_of(&self, segment: &Segment) -> Result<Arc<Vec<Placed>>> {
+    pub(super) async fn runs_of(&self, segment: &Segment) -> Result<Arc<Vec<Placed>>> {
         if let Some(runs) = self.runs.cache.get(segment.id) {
             return Ok(runs);
         }

@@ -158,6 +158,11 @@ impl Blobs {
         Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())
     }
 
+    /// Whether no blob under a prefix was written in the last `span`.
+    pub async fn untouched_for(&self, prefix: &str, span: Duration) -> Result<bool> {
+        Ok(self.list(prefix).await?.iter().all(|entry| entry.is_older_than(span)))
+    }
+
     /// Deletes a blob, if it exists.
     pub async fn delete(&self, name: &str) -> Result<()> {
         self.run("delete", name, optional(self.objects.delete(&blob(name)?))).await.map(drop)
@@ -188,6 +193,13 @@ impl Blobs {
             Err(_) => format!("no answer in {DEADLINE:?}"),
         };
         Err(BlobError::Failed { action, name: name.into(), location: self.location.to_string(), cause })
+    }
+}
+
+impl Entry {
+    /// Whether it was last written more than `span` ago.
+    pub fn is_older_than(&self, span: Duration) -> bool {
+        self.modified.elapsed().is_ok_and(|age| age > span)
     }
 }
 

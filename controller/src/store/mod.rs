@@ -3,8 +3,10 @@
 mod embedded;
 mod etcd;
 mod limits;
+mod pages;
 mod span;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -13,6 +15,7 @@ pub use embedded::EmbeddedStore;
 pub use etcd::{EtcdSettings, EtcdStore};
 use futures::stream::BoxStream;
 pub use limits::{MAX_COMMIT_BYTES, MAX_OPS, MAX_PAGE};
+pub use pages::Pages;
 pub use span::Span;
 
 /// A result whose error is a [`StoreError`].
@@ -20,6 +23,9 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 
 /// Rises with every commit that changes something, not always by one.
 pub type Revision = i64;
+
+/// How long a snapshot whose reader has stalled or gone keeps old data alive.
+pub const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What both stores do alike. Every call ends by itself, and none retries for long: the caller backs off.
 #[async_trait]
@@ -29,6 +35,11 @@ pub trait Store: Send + Sync {
     /// A page holds at most `limit` items (0 means [`MAX_PAGE`]), and fewer when they are large, so only
     /// [`Page::more`] tells whether the span has ended. `at` pins a snapshot on etcd; the embedded store ignores it.
     async fn range(&self, span: &Span, limit: usize, at: Option<Revision>) -> Result<Page>;
+
+    /// Reads a span as it stood at one moment, in pages, however much is written or compacted meanwhile. Keys under a
+    /// lease may be left out. It can fail with [`StoreError::Compacted`] if no page is asked for in
+    /// [`SNAPSHOT_PATIENCE`].
+    fn snapshot(self: Arc<Self>, span: Span) -> BoxStream<'static, Result<Vec<Item>>>;
 
     /// Applies all of `ops`, durably, if every guard holds.
     ///
@@ -50,7 +61,7 @@ pub trait Store: Send + Sync {
     /// Ends a lease and deletes its keys. One that has ended already is no error.
     async fn revoke(&self, id: LeaseId) -> Result<()>;
 
-    /// Forgets history, so that a watch can start after `up_to` but no earlier.
+    /// Forgets history, so that a watch can start after `up_to` but no earlier. It spares what a snapshot needs.
     async fn compact(&self, up_to: Revision) -> Result<()>;
 
     /// Describes the store and its members.

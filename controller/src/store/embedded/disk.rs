@@ -6,7 +6,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, TableError};
+use redb::{Database, ReadOnlyTable, ReadableDatabase, ReadableTable, TableDefinition, TableError};
 
 use crate::store::{Item, Result, Revision, Span, StoreError};
 
@@ -15,6 +15,9 @@ const FORMAT: u64 = 1;
 const ITEMS: TableDefinition<&str, (i64, i64, &[u8])> = TableDefinition::new("items");
 const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
 const CACHE_BYTES: usize = 16 << 20;
+
+/// The items as they stood at one moment. The file reuses no page that it can see.
+pub(super) type View = ReadOnlyTable<&'static str, (i64, i64, &'static [u8])>;
 
 pub(super) struct Disk {
     pub path: PathBuf,
@@ -105,6 +108,14 @@ impl Disk {
             !more
         })?;
         Ok((items, more))
+    }
+
+    /// `None` before the first write.
+    pub fn view(&mut self) -> Result<Option<View>> {
+        if self.ceiling == 0 {
+            return Ok(None);
+        }
+        self.attempt(|database| Ok(Some(database.begin_read()?.open_table(ITEMS)?)))
     }
 
     /// Visits a span for as long as `visit` returns true.

@@ -9,11 +9,12 @@ use tokio::sync::watch;
 use super::disk::Disk;
 use super::history::History;
 use super::leases::Leases;
+use super::snapshots::Snapshots;
 use crate::store::{
     Change, Guard, Health, Item, LeaseId, MemberHealth, Op, Outcome, Page, Result, Revision, Span, StoreError,
 };
 
-const MAX_PAGE_BYTES: usize = 8 << 20;
+pub(super) const MAX_PAGE_BYTES: usize = 8 << 20;
 /// How many revisions each write to the file reserves for commits that touch only leased keys. Those need no disk, so
 /// elections and expiry go on when it is full, and yet no revision comes twice after a crash.
 const RESERVE: Revision = 1000;
@@ -21,6 +22,8 @@ const EXPIRY_RETRY: Duration = Duration::from_millis(500);
 
 pub(super) struct Engine {
     pub leases: Leases,
+    /// Before `disk`, so that they end before the file is closed.
+    pub snapshots: Snapshots,
     disk: Disk,
     revision: Revision,
     history: watch::Sender<History>,
@@ -46,6 +49,7 @@ impl Engine {
         let revision = disk.ceiling + 1;
         Ok(Self {
             leases: Leases::default(),
+            snapshots: Snapshots::default(),
             disk,
             revision,
             history: watch::Sender::new(History::starting_after(revision)),
@@ -68,6 +72,11 @@ impl Engine {
         more |= items.len() > limit;
         items.truncate(limit);
         Ok(Page { items, more, revision: self.revision })
+    }
+
+    pub fn begin_snapshot(&mut self) -> Result<u64> {
+        self.recover()?;
+        Ok(self.snapshots.begin(self.disk.view()?))
     }
 
     pub fn commit(&mut self, guards: &[Guard], ops: Vec<Op>) -> Result<Outcome> {
@@ -171,6 +180,7 @@ impl Engine {
     }
 
     pub fn expire(&mut self, now: Instant) {
+        self.snapshots.expire(now);
         while let Some((_, id)) = self.leases.earliest().filter(|(at, _)| self.no_expiry_before.max(*at) <= now) {
             if let Err(error) = self.revoke(id) {
                 tracing::warn!(%error, "cannot end an expired lease yet");

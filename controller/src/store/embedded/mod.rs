@@ -4,6 +4,7 @@ mod disk;
 mod engine;
 mod history;
 mod leases;
+mod snapshots;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use history::History;
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::{
-    Change, Guard, Health, Lease, LeaseId, Op, Outcome, Page, Result, Revision, Span, Store, StoreError, limits,
+    Change, Guard, Health, Item, Lease, LeaseId, Op, Outcome, Page, Result, Revision, Span, Store, StoreError, limits,
 };
 
 /// Further callers wait for a place.
@@ -84,6 +85,10 @@ impl Store for EmbeddedStore {
     async fn range(&self, span: &Span, limit: usize, _at: Option<Revision>) -> Result<Page> {
         let span = span.clone();
         self.call(move |engine| engine.range(&span, limits::page_limit(limit))).await
+    }
+
+    fn snapshot(self: Arc<Self>, span: Span) -> BoxStream<'static, Result<Vec<Item>>> {
+        snapshots::read(self, span)
     }
 
     async fn commit(&self, guards: Vec<Guard>, ops: Vec<Op>) -> Result<Outcome> {

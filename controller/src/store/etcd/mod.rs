@@ -4,6 +4,7 @@ mod fault;
 mod maintenance;
 mod members;
 mod settings;
+mod snapshot;
 mod watch;
 
 use std::sync::Arc;
@@ -78,6 +79,10 @@ impl Store for EtcdStore {
         Ok(Page { items, more: reply.more(), revision: at.map_or_else(|| revision(reply.header()), Ok)? })
     }
 
+    fn snapshot(self: Arc<Self>, span: Span) -> BoxStream<'static, Result<Vec<Item>>> {
+        snapshot::read(self, span)
+    }
+
     async fn commit(&self, guards: Vec<Guard>, ops: Vec<Op>) -> Result<Outcome> {
         limits::check_commit(&guards, &ops)?;
         let sent = self.members.call(WRITE_TIMEOUT, Repeat::IfUnsent, |mut client| {
@@ -121,8 +126,8 @@ impl Store for EtcdStore {
     }
 
     async fn compact(&self, up_to: Revision) -> Result<()> {
-        // This finds a member that answers, so that a frozen one cannot use up the long time-out.
-        self.range(&Span::key("\0"), 1, None).await?;
+        // This also finds a member that answers, so that a frozen one cannot use up the long time-out.
+        let up_to = snapshot::oldest_pin(self).await?.map_or(up_to, |pinned| pinned.min(up_to));
         let compacted = self.members.call(MAINTENANCE_TIMEOUT, Repeat::IfUnsent, |mut client| async move {
             // Waiting until the space is really free lets `reclaim` follow at once.
             client.compact(up_to, Some(CompactionOptions::new().with_physical())).await.map(drop)

@@ -1,0 +1,75 @@
+//! Deletes the segments that are past retention.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use leasehand_model::{RunId, Timestamp};
+
+use super::{Archive, ArchiveError, RECORDS, Result, Segment, parts_folder};
+
+/// The numbers that some segment may hold.
+pub struct Coverage {
+    /// Each segment's first number, in order, with the highest number that it or an earlier one reaches.
+    reach: Vec<(u64, u64)>,
+}
+
+impl Archive {
+    /// Deletes segments whose last event came before `cutoff`, from the start of the log only, so that it has no hole.
+    pub async fn expire_events(&self, cutoff: Timestamp) -> Result<()> {
+        for segment in self.events.catalog.current().await?.iter().take_while(|segment| segment.newest < cutoff) {
+            self.blobs.delete(&self.events.catalog.name(segment)).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes segments whose last run ended before `cutoff`, and returns their runs.
+    pub async fn expire_runs(&self, cutoff: Timestamp) -> Result<HashSet<RunId>> {
+        let mut expired = HashSet::new();
+        for segment in self.runs.catalog.current().await?.iter().filter(|segment| segment.newest < cutoff) {
+            match self.runs_of(segment).await {
+                Ok(runs) => expired.extend(runs.iter().map(|placed| placed.run.id)),
+                Err(ArchiveError::Damaged { .. }) => {}
+                Err(error) => return Err(error),
+            }
+            self.blobs.delete(&self.runs.catalog.name(segment)).await?;
+            self.blobs.delete_all(&parts_folder(segment.id)).await?;
+        }
+        Ok(expired)
+    }
+
+    /// Deletes records that no segment points into, which a crash leaves. Those younger than `age` may be a writer's.
+    pub async fn expire_loose_records(&self, age: Duration) -> Result<()> {
+        let wanted: HashSet<_> = self.runs.catalog.current().await?.iter().map(|segment| segment.id).collect();
+        for folder in self.blobs.folders(RECORDS).await? {
+            let Some(id) = u64::from_str_radix(&folder, 16).ok().filter(|id| !wanted.contains(id)) else { continue };
+            if self.blobs.untouched_for(&parts_folder(id), age).await? {
+                self.blobs.delete_all(&parts_folder(id)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn run_coverage(&self) -> Result<Coverage> {
+        Ok(Coverage::of(&self.runs.catalog.current().await?))
+    }
+
+    /// This is exact, because a segment of events lacks no number.
+    pub async fn event_coverage(&self) -> Result<Coverage> {
+        Ok(Coverage::of(&self.events.catalog.current().await?))
+    }
+}
+
+impl Coverage {
+    fn of(segments: &[Segment]) -> Coverage {
+        let reach = segments.iter().scan(0, |highest, segment| {
+            *highest = segment.last.max(*highest);
+            Some((segment.first, *highest))
+        });
+        Coverage { reach: reach.collect() }
+    }
+
+    pub fn covers(&self, number: u64) -> bool {
+        let begun = self.reach.partition_point(|(first, _)| *first <= number);
+        self.reach[..begun].last().is_some_and(|(_, highest)| number <= *highest)
+    }
+}

@@ -1,0 +1,79 @@
+//! Decides when finished runs and old events move to the archive.
+
+use std::sync::atomic::Ordering;
+
+use leasehand_model::Timestamp;
+use leasehand_model::leader::Backlog;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::copy::{self, BATCH_EVENTS, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS};
+use super::{PAUSE, Result, Upkeep, persist, wall_before};
+
+pub(super) async fn run(upkeep: &Upkeep) {
+    let mut commits = upkeep.leader.commits();
+    let (mut held, mut next_round) = (Backlog::default(), Instant::now());
+    loop {
+        commits.mark_unchanged();
+        // Age counts only once in a while, or a steady trickle would make a segment of each run and event.
+        let by_age = Instant::now() >= next_round;
+        let cutoff = by_age.then(|| wall_before(upkeep.period() / 2));
+        let Some(left) = persist("archiving", || pass(upkeep, held, cutoff)).await else { return };
+        held = left;
+        if by_age {
+            next_round = Instant::now() + upkeep.period() / 2;
+        }
+        sleep(PAUSE).await;
+        tokio::select! {
+            changed = commits.changed() => if changed.is_err() { return },
+            () = upkeep.pressure.notified() => {}
+            () = sleep_until(next_round) => {}
+        }
+    }
+}
+
+/// Moves each full batch, and what is older than `cutoff`. `held` is the part of the backlog that had to stay last
+/// time, because live runs wait for it, and so fills no batch. The same is returned for next time.
+async fn pass(upkeep: &Upkeep, mut held: Backlog, cutoff: Option<Timestamp>) -> Result<Backlog> {
+    let is_old = |time: Option<Timestamp>| time.zip(cutoff).is_some_and(|(time, cutoff)| time <= cutoff);
+    let mut first_batch = true;
+    loop {
+        let backlog = upkeep.leader.call(|leader| leader.backlog()).await?;
+        let pressed = upkeep.pressed.load(Ordering::Relaxed);
+        let runs_due = backlog.runs >= held.runs + BATCH_RUNS
+            || backlog.jobs >= held.jobs + BATCH_JOBS
+            || pressed && backlog.runs > 0
+            || first_batch && is_old(backlog.oldest);
+        let mut moved = false;
+        if runs_due {
+            (moved, held) = move_runs(upkeep).await?;
+        }
+        let through = backlog.last_event.saturating_sub(KEPT_EVENTS);
+        if let Some(oldest) = copy::oldest_event(&*upkeep.store).await?.filter(|oldest| oldest.seq <= through)
+            && (through - oldest.seq >= if pressed { KEPT_EVENTS } else { BATCH_EVENTS }
+                || first_batch && is_old(Some(oldest.time)))
+            && let Some(last) = copy::events(&*upkeep.store, &upkeep.archive, through).await?
+        {
+            upkeep.leader.call(move |leader| leader.forget_events(last)).await?;
+            moved = true;
+        }
+        if !moved {
+            return Ok(held);
+        }
+        upkeep.freed.notify_one();
+        first_batch = false;
+        if pressed {
+            sleep(PAUSE).await;
+        }
+    }
+}
+
+/// Returns whether any could move, and the backlog that cannot.
+async fn move_runs(upkeep: &Upkeep) -> Result<(bool, Backlog)> {
+    let ids = upkeep.leader.call(|leader| leader.archivable(BATCH_RUNS, BATCH_JOBS)).await?;
+    copy::runs(&*upkeep.store, &upkeep.archive, &ids).await?;
+    let forget = upkeep.leader.call(move |leader| {
+        leader.forget_runs(&ids);
+        (!ids.is_empty(), if leader.archivable(1, 1).is_empty() { leader.backlog() } else { Backlog::default() })
+    });
+    Ok(forget.await?)
+}

@@ -1,0 +1,116 @@
+//! Keeps the store's size in step with live work, and the blob store's with retention.
+//!
+//! The leader runs three loops side by side, so that a blob store that hangs delays neither compaction nor the
+//! high-water mark.
+
+mod archiver;
+mod copy;
+mod rescue;
+mod retention;
+mod space;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::{Duration, SystemTime};
+
+pub(crate) use copy::BATCH_EVENTS;
+use leasehand_model::Timestamp;
+use leasehand_transport::Backoff;
+pub use rescue::rescue;
+use tokio::sync::Notify;
+
+use crate::archive::{Archive, ArchiveError};
+use crate::blobs::{BlobError, Blobs};
+use crate::leadership::{Deposed, LeaderHandle};
+use crate::store::{Store, StoreError};
+
+/// The least time between two looks at a busy store.
+const PAUSE: Duration = Duration::from_millis(100);
+
+/// A result whose error is an [`UpkeepError`].
+pub type Result<T> = std::result::Result<T, UpkeepError>;
+
+/// A piece of upkeep could not be done now. Nothing is lost by that.
+#[derive(Debug, thiserror::Error)]
+pub enum UpkeepError {
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Archive(#[from] ArchiveError),
+    #[error(transparent)]
+    Blobs(#[from] BlobError),
+    #[error("this controller no longer leads")]
+    Deposed,
+}
+
+struct Upkeep {
+    store: Arc<dyn Store>,
+    blobs: Blobs,
+    archive: Archive,
+    leader: LeaderHandle,
+    retain: Duration,
+    high_water: u64,
+    /// The store is above the high-water mark, so nothing waits for a full batch.
+    pressed: AtomicBool,
+    /// Tells the archiver that `pressed` has been set.
+    pressure: Notify,
+    /// Tells the compactor that the archiver has deleted something.
+    freed: Notify,
+}
+
+/// Looks after the store and the blobs, and ends when `leader` is deposed.
+pub async fn run(
+    store: Arc<dyn Store>,
+    blobs: Blobs,
+    archive: Archive,
+    leader: LeaderHandle,
+    retain: Duration,
+    high_water: u64,
+) {
+    let (pressed, pressure, freed) = Default::default();
+    let upkeep = Upkeep { store, blobs, archive, leader, retain, high_water, pressed, pressure, freed };
+    tokio::select! {
+        () = archiver::run(&upkeep) => {}
+        () = space::run(&upkeep) => {}
+        () = retention::run(&upkeep) => {}
+    }
+}
+
+impl Upkeep {
+    /// The longest that anything waits to be archived, and the time between two sweeps for what is past retention.
+    fn period(&self) -> Duration {
+        (self.retain / 10).clamp(Duration::from_millis(500), Duration::from_secs(3600))
+    }
+}
+
+/// Repeats a piece of upkeep until it is done. `None` if this controller no longer leads.
+async fn persist<T, F: Future<Output = Result<T>>>(what: &str, mut attempt: impl FnMut() -> F) -> Option<T> {
+    let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+    let mut failed = false;
+    loop {
+        match attempt().await {
+            Ok(done) => {
+                if failed {
+                    tracing::info!("{what} works again");
+                }
+                return Some(done);
+            }
+            Err(UpkeepError::Deposed) => return None,
+            Err(error) if failed => tracing::debug!(%error, "{what} is still postponed"),
+            Err(error) => tracing::warn!(%error, "{what} is postponed"),
+        }
+        failed = true;
+        tokio::time::sleep(PAUSE + backoff.next_delay()).await;
+    }
+}
+
+/// What the wall clock showed `span` ago.
+pub(crate) fn wall_before(span: Duration) -> Timestamp {
+    Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(span)
+}
+
+impl From<Deposed> for UpkeepError {
+    fn from(_: Deposed) -> UpkeepError {
+        UpkeepError::Deposed
+    }
+}

@@ -1,0 +1,114 @@
+//! Deletes what is older than `--retain`: archived runs and events, and the output, late results and uploads of runs.
+
+use std::collections::{BTreeSet, HashSet};
+use std::time::Duration;
+
+use leasehand_model::records::Record;
+use leasehand_model::{AttemptId, RunId, Timestamp};
+
+use super::{Result, Upkeep, persist, wall_before};
+use crate::layout;
+use crate::store::{Pages, Span};
+
+const OUTPUT: &str = "output";
+const UPLOADS: &str = "uploads";
+/// However short retention is, an upload or a segment gets this long to be finished and used.
+const MIN_AGE: Duration = Duration::from_secs(3600);
+/// A new leader has more pressing work, but must not wait a whole period, which it may not last.
+const FIRST_SWEEP: Duration = Duration::from_secs(60);
+
+pub(super) async fn run(upkeep: &Upkeep) {
+    tokio::time::sleep(FIRST_SWEEP.min(upkeep.period())).await;
+    while persist("retention", || sweep(upkeep)).await.is_some() {
+        tokio::time::sleep(upkeep.period()).await;
+    }
+}
+
+async fn sweep(upkeep: &Upkeep) -> Result<()> {
+    let cutoff = wall_before(upkeep.retain);
+    upkeep.archive.expire_events(cutoff).await?;
+    let expired = upkeep.archive.expire_runs(cutoff).await?;
+    sweep_output(upkeep, &expired).await?;
+    sweep_late_results(upkeep, cutoff).await?;
+    sweep_uploads(upkeep).await?;
+    Ok(upkeep.archive.expire_loose_records(upkeep.retain.max(MIN_AGE)).await?)
+}
+
+/// One listing finds the runs that have any output, among them those that a restore forgot or a crash left behind.
+async fn sweep_output(upkeep: &Upkeep, expired: &HashSet<RunId>) -> Result<()> {
+    let with_output = upkeep.blobs.folders(OUTPUT).await?.into_iter().filter_map(|name| name.parse::<RunId>().ok());
+    let (gone, mut unknown): (Vec<_>, Vec<_>) = with_output.partition(|run| expired.contains(run));
+    for run in gone {
+        upkeep.blobs.delete_all(&format!("{OUTPUT}/{run}")).await?;
+    }
+    let archived = upkeep.archive.run_coverage().await?;
+    unknown.retain(|run| !archived.covers(run.number()));
+    for run in strangers(upkeep, unknown).await? {
+        let folder = format!("{OUTPUT}/{run}");
+        if upkeep.blobs.untouched_for(&folder, upkeep.retain).await? {
+            upkeep.blobs.delete_all(&folder).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn sweep_late_results(upkeep: &Upkeep, cutoff: Timestamp) -> Result<()> {
+    let mut pages = Pages::new(&*upkeep.store, Span::prefix(layout::LATE));
+    while let Some(items) = pages.next().await? {
+        let mut old = Vec::<AttemptId>::new();
+        for item in &items {
+            match layout::record(item)? {
+                Record::Late(late) if late.reported_at < cutoff => old.push(late.attempt),
+                _ => {}
+            }
+        }
+        // Its run may have ended long after it came.
+        let gone = strangers(upkeep, old.iter().map(|attempt| attempt.run).collect()).await?;
+        old.retain(|attempt| gone.contains(&attempt.run));
+        if !old.is_empty() {
+            upkeep.leader.call(|leader| old.into_iter().for_each(|late| leader.forget_late_result(late))).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Those of the runs that neither the store nor the archive holds. A run moves from the first to the second, so they
+/// are asked in that order.
+async fn strangers(upkeep: &Upkeep, mut runs: Vec<RunId>) -> Result<BTreeSet<RunId>> {
+    if runs.is_empty() {
+        return Ok(BTreeSet::new());
+    }
+    let unstored = upkeep.leader.call(|leader| {
+        runs.retain(|run| leader.run_numbered(run.number()) != Some(*run) && !leader.expects_more_of(*run));
+        runs
+    });
+    let mut runs = BTreeSet::from_iter(unstored.await?);
+    for archived in upkeep.archive.summaries(&runs.iter().map(|run| run.number()).collect::<Vec<_>>()).await? {
+        runs.remove(&archived.id);
+    }
+    Ok(runs)
+}
+
+/// An upload is as old as its newest blob, which is `done` unless it was abandoned.
+async fn sweep_uploads(upkeep: &Upkeep) -> Result<()> {
+    let age = upkeep.retain.max(MIN_AGE);
+    let blobs = upkeep.blobs.list(UPLOADS).await?;
+    let hash = |name: &str| name.split('/').nth(1).unwrap_or_default().to_owned();
+    let uploads = blobs.chunk_by(|one, next| hash(&one.name) == hash(&next.name));
+    let stale = uploads.filter(|blobs| blobs.iter().all(|blob| blob.is_older_than(age)));
+    let mut stale: BTreeSet<_> = stale.map(|blobs| hash(&blobs[0].name)).collect();
+    if stale.is_empty() {
+        return Ok(());
+    }
+    for upload in upkeep.leader.call(|leader| leader.uploads_in_use()).await? {
+        stale.remove(&upload.sha256);
+    }
+    for folder in stale.iter().map(|hash| format!("{UPLOADS}/{hash}")) {
+        // A run may have come to use it since the listing. `done` goes first, so that none does from here on.
+        if upkeep.blobs.untouched_for(&folder, age).await? {
+            upkeep.blobs.delete(&format!("{folder}/done")).await?;
+            upkeep.blobs.delete_all(&folder).await?;
+        }
+    }
+    Ok(())
+}

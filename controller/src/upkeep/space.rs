@@ -1,0 +1,89 @@
+//! Compacts the store's history, and refuses new runs while the store is above its high-water mark.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use leasehand_model::syntax::format_size;
+use tokio::time::{Instant, sleep};
+
+use super::{PAUSE, Result, Upkeep, persist};
+use crate::store::{Health, Revision};
+
+/// etcd's file never shrinks by itself, so it is as large as its history has ever been long.
+const MAX_HISTORY: Revision = 200;
+/// How often the store is weighed while it changes or is full.
+const WEIGH_EVERY: Duration = Duration::from_secs(1);
+/// A few commits are compacted after so long.
+const LINGER: Duration = Duration::from_secs(30);
+
+pub(super) async fn run(upkeep: &Upkeep) {
+    tokio::select! {
+        () = compact(upkeep) => {}
+        () = guard_the_mark(upkeep) => {}
+    }
+}
+
+async fn compact(upkeep: &Upkeep) {
+    let (mut commits, mut compacted) = (upkeep.leader.commits(), 0);
+    while commits.wait_for(|revision| *revision > compacted).await.is_ok() {
+        tokio::select! {
+            _ = async { commits.wait_for(|revision| *revision >= compacted + MAX_HISTORY).await.is_ok() } => {}
+            () = upkeep.freed.notified() => {}
+            () = sleep(LINGER) => {}
+        }
+        compacted = *commits.borrow();
+        // Watches get this long to pass that revision. One that has not, lists again.
+        sleep(PAUSE).await;
+        persist("compaction", || async { Ok(upkeep.store.compact(compacted).await?) }).await;
+    }
+}
+
+async fn guard_the_mark(upkeep: &Upkeep) {
+    let mut commits = upkeep.leader.commits();
+    loop {
+        commits.mark_unchanged();
+        let (began, revision) = (Instant::now(), *commits.borrow());
+        let Some(full) = persist("weighing the store", || weigh(upkeep, revision)).await else { return };
+        sleep(WEIGH_EVERY.saturating_sub(began.elapsed())).await;
+        // etcd counts a write only when it next syncs its file, so a burst is weighed once more after it has ended.
+        if !full && !commits.has_changed().unwrap_or(true) {
+            let Some(full) = persist("weighing the store", || weigh(upkeep, revision)).await else { return };
+            if !full && commits.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+/// Returns whether the store is above the mark.
+async fn weigh(upkeep: &Upkeep, revision: Revision) -> Result<bool> {
+    let was_full = upkeep.pressed.load(Ordering::Relaxed);
+    if was_full {
+        // etcd counts freed pages as in use until its next write, and a store that takes no runs may see none.
+        upkeep.store.compact(revision).await?;
+        let lease = upkeep.store.grant(WEIGH_EVERY).await?;
+        upkeep.store.revoke(lease.id).await?;
+    }
+    let health = upkeep.store.health().await?;
+    let full = health.used > upkeep.high_water;
+    if full != was_full {
+        let reason = full.then(|| refusal(&health, upkeep.high_water));
+        match &reason {
+            Some(reason) => tracing::warn!("{reason}"),
+            None => tracing::info!("the store is below its high-water mark again, and takes new runs"),
+        }
+        upkeep.leader.call(|leader| leader.set_full(reason)).await?;
+        upkeep.pressed.store(full, Ordering::Relaxed);
+        upkeep.pressure.notify_one();
+    }
+    Ok(full)
+}
+
+fn refusal(health: &Health, high_water: u64) -> String {
+    let quota = if health.kind == "etcd" { ", and etcd's --quota-backend-bytes with it" } else { "" };
+    format!(
+        "the store is above its high-water mark of {}, so it takes no new runs; let unfinished runs end or cancel \
+         them, check that the controllers can write to the blob store, or raise --high-water{quota}",
+        format_size(high_water)
+    )
+}
