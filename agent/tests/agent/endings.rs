@@ -41,14 +41,15 @@ async fn a_stopped_job_under_a_stopped_supervisor_still_gets_to_clean_up() {
 }
 
 #[tokio::test]
-async fn a_time_out_ends_a_job_that_keeps_forking_away() {
+async fn a_cancel_ends_a_job_that_keeps_forking_away() {
     let rig = Rig::attached(&[]).await;
-    let mut start =
-        rig.job("trap '' TERM; for i in $(seq 300); do setsid sleep 30 & echo $! >>pids; sleep 0.002; done; hold");
-    start.timeout = Some(Duration::from_millis(300));
-    assert_eq!(rig.run(start).await.ending, Ending::TimedOut);
-    let pids = std::fs::read_to_string(rig.path("pids")).unwrap_or_default();
-    assert!(!pids.lines().any(|pid| exists(pid.parse().unwrap())));
+    let script = "trap '' TERM; for i in $(seq 300); do setsid sleep 30 & echo $! >>pids; sleep 0.002; done; hold";
+    let attempt = rig.start(rig.job(script)).await;
+    let pids = || std::fs::read_to_string(rig.path("pids")).unwrap_or_default();
+    eventually("some forks", || pids().lines().count() >= 10).await;
+    rig.kill(attempt).await;
+    assert_eq!(rig.outcome(attempt).await.signal, Some(9));
+    assert!(!pids().lines().any(|pid| exists(pid.parse().unwrap())));
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::process::Command;
 use leasehand_model::{Ending, Stream};
 use rustix::process::Signal;
 
-use crate::rig::{AGENT, Rig, eventually, runs, sequence, stdout};
+use crate::rig::{AGENT, Rig, eventually, runs, sequence, signal, stdout};
 
 #[tokio::test]
 async fn a_guarded_job_carries_on_through_a_restart_with_all_its_output() {
@@ -86,7 +86,10 @@ async fn on_a_full_disk_the_agent_restarts_and_runs_the_job_that_frees_it() {
     assert!(rig.stored(filling, Stream::Stdout) == sequence(50_000));
 
     rig.gateway.state().link = None;
-    crate::rig::signal(rig.pids(1).await[0], Signal::KILL);
+    rig.gateway.state().reports.clear();
+    signal(rig.pids(1).await[0], Signal::KILL);
+    // An agent takes a result as settled only once it has reported it itself.
+    assert_eq!(rig.outcome(filling).await.exit_code, Some(6));
     let freeing = rig.start(rig.job("echo x >state/more || echo full; rm state/junk && echo freed")).await;
     assert_eq!(stdout(&rig.outcome(freeing).await), "full\nfreed\n");
 
