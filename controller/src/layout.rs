@@ -18,6 +18,8 @@ pub const HEAD: &str = "/leasehand/v1/head";
 /// Holds the leased keys, so that one watch sees both registrations and the leader.
 pub const MEMBERS: &str = "/leasehand/v1/members/";
 pub const LEADER: &str = "/leasehand/v1/members/leader";
+/// Says why nobody may lead. Only a restore removes it.
+pub const HALTED: &str = "/leasehand/v1/members/halted";
 pub const RUNS: &str = "/leasehand/v1/runs/";
 pub const EVENTS: &str = "/leasehand/v1/events/";
 pub const LATE: &str = "/leasehand/v1/late/";
@@ -55,6 +57,11 @@ pub fn registration(id: ControllerId) -> String {
 /// Every record of the runs from `first` to `last`.
 pub fn runs(first: RunId, last: RunId) -> Span {
     Span { start: run_prefix(first), end: Span::prefix(&run_prefix(last)).end }
+}
+
+/// The records of the run with this serial number, whatever the rest of its id.
+pub fn run_numbered(number: u64) -> Span {
+    Span::prefix(&format!("{RUNS}{number:010x}-"))
 }
 
 pub fn events_after(seq: u64) -> Span {

@@ -1,12 +1,30 @@
-//! The Leasehand controller.
+//! The Leasehand controller: it serves agents and clients, and decides for the cluster while it leads.
 
 #[doc(hidden)]
-pub mod archive;
-#[doc(hidden)]
 pub mod blobs;
+#[doc(hidden)]
 pub mod layout;
 #[doc(hidden)]
-pub mod marker;
 pub mod pki;
 #[doc(hidden)]
 pub mod store;
+
+mod api;
+mod archive;
+mod backup;
+mod clock;
+mod cluster;
+mod controller;
+mod gateway;
+mod leadership;
+mod marker;
+mod node;
+mod reading;
+mod settings;
+mod upkeep;
+mod uploads;
+
+pub use backup::{Restored, restore};
+pub use controller::{Controller, init};
+pub use settings::Settings;
+pub use store::EtcdSettings;

@@ -5,10 +5,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::admission::clipped;
+use crate::admission::{clipped, ensure};
 use crate::records::{JobRecord, Progress, Record, RunRecord, Stop, StopKind};
 use crate::syntax::{Amount, Batches};
-use crate::{AttemptId, HostName, Job, JobCounts, JobKey, JobState, Run, RunState, Step, Workflow};
+use crate::{HostName, Job, JobCounts, JobKey, JobState, Refusal, Run, RunState, Step, Workflow};
 
 /// A run and its jobs.
 #[derive(Clone, Debug)]
@@ -74,9 +74,8 @@ impl Course {
         self.keys(from).map(|key| self.job(key))
     }
 
-    /// The host that executes an attempt, if the attempt exists.
-    pub fn host_of(&self, attempt: AttemptId) -> Option<&HostName> {
-        self.jobs.get(&attempt.job)?.job.attempts.iter().find(|known| known.id == attempt).map(|known| &known.host)
+    pub fn attempts(&self, key: JobKey) -> &[crate::Attempt] {
+        self.jobs.get(&key).map_or(&[], |record| &record.job.attempts)
     }
 
     pub fn job(&self, key: JobKey) -> Job {
@@ -99,8 +98,21 @@ impl Course {
         }
     }
 
-    /// The hosts that failed or were not reached.
-    pub fn unfinished_hosts(&self) -> Vec<HostName> {
+    /// What a retry submits: the same steps, at once, on the hosts that failed or were not reached.
+    pub fn retry(&self) -> Result<(Workflow, Vec<HostName>), Refusal> {
+        let (id, hosts) = (self.record.id, self.unfinished_hosts());
+        ensure(self.progress.finished.is_some(), || {
+            format!("run {id} has not ended; wait for it, or cancel it first")
+        })?;
+        ensure(!hosts.is_empty(), || format!("run {id} has no host that failed or was not reached"))?;
+        let mut workflow = Workflow { after: String::new(), delay: Default::default(), ..self.record.workflow.clone() };
+        if hosts.len() < self.record.hosts.len() {
+            workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
+        }
+        Ok((workflow, hosts))
+    }
+
+    fn unfinished_hosts(&self) -> Vec<HostName> {
         let mut lanes = BTreeSet::new();
         for key in self.main_keys(JobKey::default()) {
             let done = self.jobs.get(&key).is_some_and(|record| !record.job.state.is_failure());

@@ -148,10 +148,7 @@ impl Workflow {
     /// The uploads that its jobs read.
     #[doc(hidden)]
     pub fn uploads(&self) -> impl Iterator<Item = &Upload> {
-        self.all_steps().filter_map(|step| match &step.stdin {
-            Some(Content::Uploaded(upload)) => Some(upload),
-            _ => None,
-        })
+        self.all_steps().flat_map(Step::uploads)
     }
 }
 
@@ -169,6 +166,14 @@ impl Step {
     /// Whether a second copy could start elsewhere, so that a host must end the job when its lease runs out.
     pub fn is_guarded(&self) -> bool {
         !self.locks.is_empty() || self.retry_lost
+    }
+
+    /// The uploads that its jobs read.
+    #[doc(hidden)]
+    pub fn uploads(&self) -> impl Iterator<Item = &Upload> {
+        self.stdin
+            .iter()
+            .filter_map(|content| if let Content::Uploaded(upload) = content { Some(upload) } else { None })
     }
 
     pub(crate) fn grace(&self) -> Duration {

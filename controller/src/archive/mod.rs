@@ -14,9 +14,7 @@ use std::sync::Arc;
 use cache::Cache;
 use catalog::Catalog;
 use catalog::Segment;
-pub use expiry::Coverage;
 use leasehand_model::{Event, Run};
-pub use write::RunWriter;
 pub(crate) use write::unique;
 
 use crate::blobs::{BlobError, Blobs};

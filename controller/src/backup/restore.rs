@@ -59,7 +59,7 @@ pub async fn restore(settings: &Settings, file: &Path) -> anyhow::Result<Restore
     let archive = Archive::new(blobs.clone());
     let present = [marker::of_store(&*store, &cluster).await?, marker::of_blobs(&blobs, &cluster).await?];
     ensure!(
-        store.range(&Span::prefix(layout::MEMBERS), 1, None).await?.items.is_empty(),
+        store.list(Span::prefix(layout::MEMBERS)).await?.0.iter().all(|item| item.key == layout::HALTED),
         "a controller is registered in this store; stop every controller, allow a few seconds for the registration of \
          one that was killed to lapse, and restore again"
     );

@@ -79,7 +79,7 @@ async fn strangers(upkeep: &Upkeep, mut runs: Vec<RunId>) -> Result<BTreeSet<Run
         return Ok(BTreeSet::new());
     }
     let unstored = upkeep.leader.call(|leader| {
-        runs.retain(|run| leader.run_numbered(run.number()) != Some(*run) && !leader.expects_more_of(*run));
+        runs.retain(|run| leader.run(*run).is_none() && !leader.expects_more_of(*run));
         runs
     });
     let mut runs = BTreeSet::from_iter(unstored.await?);

@@ -47,10 +47,6 @@ impl Finished {
         self.runs.range(..before).rev().map(|(_, entry)| &entry.run)
     }
 
-    pub fn numbered(&self, number: u64) -> Option<RunId> {
-        self.runs.range(RunId::new(number, 0)..).next().map(|(id, _)| *id)
-    }
-
     pub fn awaiting(&self, id: RunId) -> impl Iterator<Item = RunId> {
         self.awaited.range((id, RunId::default())..).take_while(move |(awaited, _)| *awaited == id).map(|(_, run)| *run)
     }

@@ -97,13 +97,12 @@ impl Leader {
                 Record::Stray(stray) => self.keep_stray(*stray),
                 Record::Token(token) => self.keep_token(*token),
                 Record::User(user) => self.keep_user(user),
-                Record::LastRun(last) => self.intake.keep_last(last),
                 Record::Key(key) => self.keep_key(key),
                 Record::Requests(requests) => self.keep_requests(requests),
                 Record::Schedule(schedule) => schedules.push(*schedule),
                 Record::Cursor(cursor) => drop(cursors.insert(cursor.name.clone(), cursor)),
                 Record::Run(_) | Record::Progress(..) | Record::Job(_) => of_runs.push(record),
-                Record::Event(_) | Record::Late(_) => {}
+                Record::Event(_) | Record::Late(_) | Record::LastRun(_) => {}
             }
         }
         for schedule in schedules {

@@ -52,14 +52,9 @@ pub(super) struct Intake {
     key_of: HashMap<RunId, String>,
     requests: HashMap<u64, RunId>,
     recent: HashMap<RunId, Vec<u64>>,
-    last: HashMap<String, RunId>,
 }
 
 impl Intake {
-    pub fn keep_last(&mut self, last: LastRun) {
-        self.last.insert(last.user, last.run);
-    }
-
     pub fn keep_request(&mut self, request: u64, run: RunId) {
         self.requests.extend((request != 0).then_some((request, run)));
     }
@@ -92,9 +87,7 @@ impl Leader {
         let RunRecord { user, schedule, request, .. } = &course.record;
         let source = if schedule.is_empty() { format!("user/{user}") } else { format!("schedule/{schedule}") };
         if schedule.is_empty() {
-            let last = LastRun { user: user.clone(), run };
-            self.out.put(Record::LastRun(last.clone()));
-            self.intake.keep_last(last);
+            self.out.put(Record::LastRun(LastRun { user: user.clone(), run }));
         }
         if let Some((key, content)) = key {
             let record = KeyRecord { key, content, run, forget: None };
@@ -127,9 +120,9 @@ impl Leader {
         })
     }
 
-    /// A user's latest manual submission.
-    pub fn last_run(&self, user: &str) -> Option<RunId> {
-        self.intake.last.get(user).copied()
+    /// The run that a recent request made.
+    pub fn made_by(&self, request: u64) -> Option<RunId> {
+        self.intake.requests.get(&request).copied()
     }
 
     /// Refuses new runs for this reason, or accepts them again.
@@ -189,8 +182,8 @@ impl Leader {
     }
 
     fn earlier(&self, submission: &Submission) -> Result<Option<Submitted>, Refusal> {
-        if let Some(run) = self.intake.requests.get(&submission.request) {
-            return Ok(Some(Submitted { run: *run, existing: false }));
+        if let Some(run) = self.made_by(submission.request) {
+            return Ok(Some(Submitted { run, existing: false }));
         }
         let Some((key, content)) = &submission.key else { return Ok(None) };
         match self.intake.keys.get(key) {

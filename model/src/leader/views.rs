@@ -17,12 +17,6 @@ impl Leader {
         }
     }
 
-    /// The run in the store that has this serial number.
-    pub fn run_numbered(&self, number: u64) -> Option<RunId> {
-        let live = self.runs.range(RunId::new(number, 0)..).next().map(|(id, _)| *id);
-        live.into_iter().chain(self.finished.numbered(number)).find(|id| id.number() == number)
-    }
-
     /// A page of a live run's jobs, from `from` on. None if the run is not live.
     pub fn jobs(&self, id: RunId, from: JobKey, limit: usize) -> Option<Vec<Job>> {
         let course = &self.runs.get(&id)?.course;

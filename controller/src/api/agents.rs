@@ -1,0 +1,158 @@
+//! The `Agents` service. A host can speak only of the attempts that it was given.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use futures::{StreamExt, TryStreamExt};
+use leasehand_model::limits::MAX_OUTPUT_CHUNK;
+use leasehand_model::link::{FromAgent, ToAgent};
+use leasehand_model::{AttemptId, Chunk, HostName, SessionId, Upload};
+use leasehand_proto::v1::{self, agent_message, agents_server::Agents, gateway_message::Body};
+use leasehand_proto::{PROTOCOL, Wire};
+use tokio::sync::oneshot;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::Api;
+use super::guard::Caller;
+use super::outlet::Streamed;
+use crate::gateway::{Outbound, check_receipt, receipt};
+use crate::node::Node;
+use crate::pki::Peer;
+use crate::{reading, uploads};
+
+const ATTACH_WITHIN: Duration = Duration::from_secs(10);
+/// How long an agent waits for a controller that has only just started.
+const REGISTERED_WITHIN: Duration = Duration::from_millis(500);
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Agents for Api {
+    type LinkStream = Streamed<v1::GatewayMessage>;
+    type DownloadStream = Streamed<v1::DownloadResponse>;
+
+    async fn link(&self, request: Request<Streaming<v1::AgentMessage>>) -> Answer<Self::LinkStream> {
+        let (caller, node) = (Caller::of(&request)?, self.0.clone());
+        let (host, renew_at) = (caller.host()?, renewal_time(&request));
+        let mut inbound = request.into_inner();
+        let first = tokio::time::timeout(ATTACH_WITHIN, inbound.message()).await.unwrap_or(Ok(None))?;
+        let Some(agent_message::Body::Attach(attach)) = first.and_then(|message| message.body) else {
+            return Err(Status::invalid_argument("a link must begin with an attach"));
+        };
+        if attach.protocol != PROTOCOL {
+            return Err(Status::permission_denied(format!(
+                "the agent speaks protocol {} and the controller {PROTOCOL}; upgrade the older of the two",
+                attach.protocol
+            )));
+        }
+        let mut standing = node.standing.subscribe();
+        if tokio::time::timeout(REGISTERED_WITHIN, standing.wait_for(|standing| standing.in_touch)).await.is_err() {
+            return Err(Status::unavailable("the controller cannot reach its store"));
+        }
+        check_receipt(&node, &host, &attach.receipt).await?;
+
+        let (session, outbound) = node.sessions.open(host.clone(), caller.key, Wire::from_wire(attach.hello)?);
+        let (alive, ended) = oneshot::channel::<()>();
+        node.spawn(listen(node.clone(), host.clone(), session, inbound, ended));
+        let messages = ReceiverStream::new(outbound).map(move |message| {
+            // The listener ends when the response does.
+            let _ = &alive;
+            Ok(v1::GatewayMessage { body: Some(encode(&node, &host, renew_at, message)?) })
+        });
+        Ok(Response::new(messages.boxed()))
+    }
+
+    async fn put_output(&self, request: Request<v1::Chunk>) -> Answer<v1::PutOutputResponse> {
+        let (host, chunk) = (Caller::of(&request)?.host()?, Chunk::from_wire(request.into_inner())?);
+        if chunk.data.len() > MAX_OUTPUT_CHUNK || chunk.offset > i64::MAX as u64 {
+            return Err(Status::invalid_argument(format!("a chunk may have {MAX_OUTPUT_CHUNK} bytes")));
+        }
+        self.check_owner(&host, chunk.attempt).await?;
+        reading::store_chunk(&self.0.blobs, chunk).await?;
+        Ok(Response::new(v1::PutOutputResponse {}))
+    }
+
+    async fn answer_read(&self, request: Request<v1::SpoolAnswer>) -> Answer<v1::AnswerReadResponse> {
+        self.0.sessions.handle_answer(&Caller::of(&request)?.host()?, request.into_inner());
+        Ok(Response::new(v1::AnswerReadResponse {}))
+    }
+
+    async fn download(&self, request: Request<v1::DownloadRequest>) -> Answer<Self::DownloadStream> {
+        let host = Caller::of(&request)?.host()?;
+        let v1::DownloadRequest { attempt, upload, offset } = request.into_inner();
+        let (attempt, upload) = (AttemptId::from_wire(attempt)?, Upload::from_wire(upload)?);
+        self.check_owner(&host, attempt).await?;
+        let (record, _) = self.0.outline(attempt.run).await?;
+        let step = record.workflow.all_steps().nth(attempt.job.step as usize);
+        if !step.is_some_and(|step| step.uploads().any(|needed| *needed == upload)) {
+            return Err(Status::permission_denied(format!("attempt {attempt} does not use that upload")));
+        }
+        let parts = uploads::read(self.0.blobs.clone(), upload, offset).await?;
+        Ok(Response::new(parts.map_ok(|data| v1::DownloadResponse { data }).boxed()))
+    }
+}
+
+impl Api {
+    async fn check_owner(&self, host: &HostName, attempt: AttemptId) -> Result<(), Status> {
+        if self.0.attempt(attempt).await?.host != *host {
+            return Err(Status::permission_denied(format!("attempt {attempt} was not given to host {host}")));
+        }
+        Ok(())
+    }
+}
+
+/// Feeds what an agent sends to the gateway, until either end closes the stream.
+async fn listen(
+    node: Arc<Node>,
+    host: HostName,
+    session: SessionId,
+    mut inbound: Streaming<v1::AgentMessage>,
+    ended: oneshot::Receiver<()>,
+) {
+    let feed = async {
+        while let Ok(Some(message)) = inbound.message().await {
+            match message.body {
+                Some(agent_message::Body::Heartbeat(beat)) => {
+                    node.sessions.handle_message(session, FromAgent::Heartbeat(beat)).await
+                }
+                Some(agent_message::Body::Report(report)) => match Wire::from_wire(report) {
+                    Ok(report) => node.sessions.handle_message(session, FromAgent::Report(report)).await,
+                    Err(error) => tracing::warn!(%host, "a report cannot be read: {error}"),
+                },
+                Some(agent_message::Body::Answer(answer)) => node.sessions.handle_answer(&host, answer),
+                Some(agent_message::Body::Attach(_)) | None => {}
+            }
+        }
+    };
+    tokio::select! {
+        () = feed => {}
+        _ = ended => {}
+    }
+    node.sessions.handle_closed(session);
+}
+
+fn encode(node: &Node, host: &HostName, renew_at: SystemTime, message: Outbound) -> Result<Body, Status> {
+    Ok(match message {
+        Outbound::Control(ToAgent::Welcome(welcome)) => Body::Attached(v1::Attached {
+            receipt: receipt(node, host, welcome.epoch),
+            welcome: welcome.to_wire(),
+            renew_in_ms: renew_at.duration_since(SystemTime::now()).unwrap_or_default().to_wire(),
+            controllers: node.members.borrow().addresses(),
+        }),
+        Outbound::Control(ToAgent::Ack(beat)) => Body::Ack(beat),
+        Outbound::Control(ToAgent::Order(order)) => Body::Order(order.to_wire()),
+        Outbound::Read(read) => Body::Read(read),
+        Outbound::Learn(controllers) => Body::Learn(v1::Addresses { controllers }),
+        Outbound::Close(closing) if closing.refused => return Err(Status::permission_denied(closing.reason)),
+        Outbound::Close(closing) => return Err(Status::unavailable(closing.reason)),
+    })
+}
+
+/// Halfway through the life of the certificate that the caller connected with.
+fn renewal_time<T>(request: &Request<T>) -> SystemTime {
+    let identity = request.extensions().get::<Peer>().and_then(|peer| peer.identity.as_ref());
+    identity.map_or(SystemTime::UNIX_EPOCH, |who| {
+        who.issued + who.expires.duration_since(who.issued).unwrap_or_default() / 2
+    })
+}

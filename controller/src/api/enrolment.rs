@@ -1,0 +1,63 @@
+//! The `Enrolment` service, whose callers prove themselves with a token or a key instead of a certificate.
+
+use leasehand_model::HostName;
+use leasehand_model::leader::Enrolment as Joining;
+use leasehand_model::syntax::check_name;
+use leasehand_proto::v1::{self, enrolment_server::Enrolment};
+use leasehand_transport::{Kind, fingerprint};
+use tonic::{Request, Response, Status};
+
+use super::guard::unknown;
+use super::{Api, refused};
+use crate::pki;
+
+#[tonic::async_trait]
+impl Enrolment for Api {
+    async fn enrol(&self, request: Request<v1::EnrolRequest>) -> Result<Response<v1::Certificate>, Status> {
+        let v1::EnrolRequest { token_id, token_secret, name, signing_request } = request.into_inner();
+        let proof = self.proof(&signing_request)?;
+        let name: HostName = name.parse().map_err(|error| refused(From::from(error)))?;
+        let joining = Joining {
+            token_id,
+            secret_hash: fingerprint(token_secret.as_bytes()),
+            name: name.clone(),
+            key: proof.key.clone(),
+        };
+        self.leader()?.call(|leader| leader.enrol(joining)).await?.map_err(refused)?;
+        self.certify(&proof, Kind::Host, name.as_str())
+    }
+
+    /// Anyone may replay a signing request, but the certificate is of use only to the holder of the key.
+    async fn renew(&self, request: Request<v1::RenewRequest>) -> Result<Response<v1::Certificate>, Status> {
+        let v1::RenewRequest { name, user, signing_request } = request.into_inner();
+        let proof = self.proof(&signing_request)?;
+        let (kind, valid) = if user {
+            (Kind::User, check_name("user", &name))
+        } else {
+            (Kind::Host, name.parse::<HostName>().map(drop))
+        };
+        valid.map_err(|error| Status::unauthenticated(error.to_string()))?;
+        let who = format!("{} {name}", kind.as_str());
+        match self.0.enrolled(kind, &name, &proof.key).await?.filter(|enrolled| enrolled.key == proof.key) {
+            None => Err(unknown(&who)),
+            Some(enrolled) if enrolled.revoked => Err(Status::permission_denied(format!("{who} is revoked"))),
+            Some(_) => self.certify(&proof, kind, &name),
+        }
+    }
+}
+
+impl Api {
+    fn proof(&self, signing_request: &[u8]) -> Result<pki::Request, Status> {
+        self.0.authority.inspect(signing_request).map_err(|error| Status::unauthenticated(error.to_string()))
+    }
+
+    fn certify(&self, proof: &pki::Request, kind: Kind, name: &str) -> Result<Response<v1::Certificate>, Status> {
+        let node = &self.0;
+        let issued = node.authority.issue(proof, kind, name, node.settings.certificate_lifetime);
+        Ok(Response::new(v1::Certificate {
+            certificate: issued.map_err(|error| Status::internal(error.to_string()))?,
+            authorities: node.authority.ca_pem().to_owned(),
+            controllers: node.members.borrow().addresses(),
+        }))
+    }
+}

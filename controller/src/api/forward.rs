@@ -1,0 +1,94 @@
+//! Passes a call to the leader as it is, and the leader's answer back.
+
+use std::time::Duration;
+
+use http::HeaderValue;
+use leasehand_transport::{DialError, Kind, explain};
+use tonic::Status;
+use tonic::body::Body;
+use tonic::transport::Channel;
+use tower::ServiceExt;
+
+use super::guard::Caller;
+use super::status::not_applied;
+use crate::cluster;
+use crate::node::Node;
+
+/// Holds the name and key of the user whose call this is, or nothing for an anonymous one.
+pub const FORWARDED_FOR: &str = "leasehand-forwarded-for";
+
+/// How long a call waits for a leader: an election, but not an outage.
+const LEADER_WITHIN: Duration = Duration::from_secs(4);
+
+pub enum Route {
+    Here,
+    Leader(Remote),
+}
+
+pub struct Remote {
+    address: String,
+    channel: Channel,
+}
+
+/// A call that was forwarded once is never forwarded again, so none can go round in circles.
+pub async fn find_leader(node: &Node, forwarded: bool) -> Result<Route, Status> {
+    let (mut members, mut leading) = (node.members.subscribe(), node.leading.subscribe());
+    let mut obstacle = "no controller leads; the store may be unreachable, see `leasehand status`".to_owned();
+    let find = async {
+        let mut backoff = cluster::backoff();
+        loop {
+            if leading.borrow_and_update().is_some() {
+                return Ok(Route::Here);
+            }
+            let cluster::Members { leader, halted, .. } = members.borrow_and_update().clone();
+            match leader.filter(|seat| seat.address != node.address) {
+                _ if halted.is_some() => return Err(not_applied(halted.unwrap_or_default())),
+                Some(_) if forwarded => return Err(not_applied("the leader has changed")),
+                Some(seat) => match node.peers.shared(&seat.address).await {
+                    Ok(channel) => return Ok(Route::Leader(Remote { address: seat.address, channel })),
+                    Err(error) => obstacle = format!("the leader cannot be reached: {error}"),
+                },
+                None => {}
+            }
+            tokio::select! {
+                _ = members.changed() => {}
+                _ = leading.changed() => {}
+                () = tokio::time::sleep(backoff.next_delay()) => {}
+            }
+        }
+    };
+    let found = tokio::time::timeout(LEADER_WITHIN, find).await;
+    found.unwrap_or_else(|_| Err(not_applied(obstacle)))
+}
+
+pub fn caller_in(header: &HeaderValue) -> Option<Caller> {
+    let (name, key) = header.to_str().ok()?.split_once(' ')?;
+    Some(Caller { kind: Kind::User, name: name.to_owned(), key: key.to_owned() })
+}
+
+impl Remote {
+    pub async fn forward(
+        self,
+        node: &Node,
+        mut head: http::request::Parts,
+        body: Body,
+    ) -> Result<http::Response<Body>, Status> {
+        let caller = head.extensions.get().map(|Caller { name, key, .. }| format!("{name} {key}")).unwrap_or_default();
+        head.headers
+            .insert(FORWARDED_FOR, caller.parse().map_err(|_| Status::internal("the caller's name is not text"))?);
+        head.extensions.clear();
+        let mut members = node.members.subscribe();
+        let replaced =
+            members.wait_for(|members| members.leader.as_ref().is_none_or(|seat| seat.address != self.address));
+        let failure = tokio::select! {
+            answer = self.channel.oneshot(http::Request::from_parts(head, body)) => match answer {
+                Ok(response) => return Ok(response),
+                Err(error) if DialError::behind(&error).is_some() => not_applied(explain(&error)),
+                Err(error) => Status::unavailable(format!("the leader did not answer: {}", explain(&error))),
+            },
+            _ = replaced => Status::unavailable("the leader changed during the call"),
+        };
+        node.peers.forget(&self.address);
+        Err(failure)
+    }
+}

@@ -1,0 +1,77 @@
+//! The gRPC services. Every call passes [`guard`] first, and handlers trust what it found.
+
+mod admin;
+mod agents;
+mod enrolment;
+mod events;
+mod forward;
+mod guard;
+mod outlet;
+mod peers;
+mod runs;
+mod status;
+mod table;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_model::limits::MAX_OUTPUT_CHUNK;
+use leasehand_proto::v1::*;
+use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
+pub use outlet::Outlet;
+pub use status::refused;
+use tonic::transport::Server;
+
+use crate::leadership::LeaderHandle;
+use crate::node::Node;
+use crate::pki::Listener;
+
+/// All that a caller with no certificate may make the controller hold.
+const MAX_ENROLMENT_BYTES: usize = 16 << 10;
+/// Frees the connections of clients that vanished. Hosts' leases do not depend on it.
+const KEEPALIVE: Duration = Duration::from_secs(30);
+
+/// Implements every service.
+#[derive(Clone)]
+struct Api(Arc<Node>);
+
+pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
+    let api = Api(node.clone());
+    let (_, health) = tonic_health::server::health_reporter();
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    Server::builder()
+        .initial_stream_window_size(4 << 20)
+        .initial_connection_window_size(8 << 20)
+        .max_frame_size(256 << 10)
+        .http2_keepalive_interval(Some(KEEPALIVE))
+        .http2_keepalive_timeout(Some(KEEPALIVE))
+        // A follower ends the long reads of thousands of attempts at once, which is no attack.
+        .http2_max_pending_accept_reset_streams(Some(100_000))
+        .layer(tower::layer::layer_fn(move |inner| guard::Guard::new(node.clone(), inner)))
+        .add_service(runs_server::RunsServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(events_server::EventsServer::new(api.clone()))
+        .add_service(fleet_server::FleetServer::new(api.clone()))
+        .add_service(tokens_server::TokensServer::new(api.clone()))
+        .add_service(schedules_server::SchedulesServer::new(api.clone()))
+        .add_service(cluster_server::ClusterServer::new(api.clone()))
+        .add_service(enrolment_server::EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES))
+        .add_service(agents_server::AgentsServer::new(api.clone()).max_decoding_message_size(MAX_OUTPUT_CHUNK + 4096))
+        .add_service(peers_server::PeersServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(health)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .serve_with_incoming(listener.incoming())
+        .await?;
+    Ok(())
+}
+
+impl Api {
+    /// The guard sends a call here only while this controller leads, but that may have just ended.
+    fn leader(&self) -> Result<LeaderHandle, tonic::Status> {
+        self.0.leading.borrow().clone().ok_or_else(|| status::not_applied("this controller no longer leads"))
+    }
+}

@@ -1,0 +1,65 @@
+//! The `Peers` service: the leader's end of a gateway's link, and the relay of output.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+use leasehand_model::link::Directive;
+use leasehand_model::{ControllerId, HostName};
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, peers_server::Peers};
+use tonic::{Request, Response, Status, Streaming};
+
+use super::Api;
+use super::outlet::Streamed;
+use crate::gateway::in_batches;
+
+/// How long a link waits for this controller to finish loading, and to see the caller's registration.
+const READY_WITHIN: Duration = Duration::from_secs(2);
+const IDLE: Duration = Duration::from_secs(60);
+
+#[tonic::async_trait]
+impl Peers for Api {
+    type LinkStream = Streamed<v1::Directives>;
+
+    async fn link(&self, request: Request<Streaming<v1::Notices>>) -> Result<Response<Self::LinkStream>, Status> {
+        let mut inbound = request.into_inner();
+        let ready = async {
+            let first = inbound.message().await.ok()??;
+            let gateway = ControllerId(first.controller);
+            self.0.members.subscribe().wait_for(|members| members.controllers.contains_key(&gateway)).await.ok()?;
+            let leader = self.0.leading.subscribe().wait_for(Option::is_some).await.ok()?.clone()?;
+            Some((gateway, first, leader))
+        };
+        let ready = tokio::time::timeout(READY_WITHIN, ready).await.ok().flatten();
+        let (gateway, first, leader) =
+            ready.ok_or_else(|| Status::unavailable("this controller does not lead, or does not know the caller"))?;
+        let directives = leader.link(gateway).await?;
+        self.stream(|outlet| async move {
+            let up = async {
+                let mut next = Some(first);
+                while let Some(batch) = next {
+                    leader.notify(gateway, Wire::from_wire(batch.notices)?).await?;
+                    next = inbound.message().await?;
+                }
+                Ok(())
+            };
+            let down = async {
+                let mut batches = in_batches::<v1::Directive, Directive>(directives, IDLE).boxed();
+                while let Some(directives) = batches.next().await {
+                    outlet.send(v1::Directives { directives }).await?;
+                }
+                Ok(())
+            };
+            tokio::select! {
+                ended = up => ended,
+                ended = down => ended,
+            }
+        })
+    }
+
+    async fn read_spool(&self, request: Request<v1::ReadSpoolRequest>) -> Result<Response<v1::SpoolAnswer>, Status> {
+        let v1::ReadSpoolRequest { host, read } = request.into_inner();
+        let answer = self.0.sessions.read_spool(&HostName::from_wire(host)?, read.unwrap_or_default()).await;
+        answer.map(Response::new).ok_or_else(|| Status::unavailable("the host's stream is not here"))
+    }
+}

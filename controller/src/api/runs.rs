@@ -1,0 +1,278 @@
+//! The `Runs` service.
+
+use futures::future::join_all;
+use futures::{StreamExt, TryStreamExt};
+use leasehand_model::leader::{Cancel, Submission};
+use leasehand_model::limits::MAX_KEY_BYTES;
+use leasehand_model::{Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
+use leasehand_transport::fingerprint;
+use prost::Message;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::guard::Caller;
+use super::outlet::{Outlet, Streamed};
+use super::{Api, refused};
+use crate::{reading, uploads};
+
+/// How much one call on the leader takes on, so that a long listing or a wide cancel yields to everything else.
+pub const SLICE: usize = 500;
+const DEFAULT_LIMIT: u32 = 50;
+const MAX_LIMIT: u32 = 1_000_000;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Runs for Api {
+    type GetRunStream = Streamed<v1::GetRunResponse>;
+    type ListRunsStream = Streamed<v1::ListRunsResponse>;
+    type ListLocksStream = Streamed<v1::ListLocksResponse>;
+    type FollowStream = Streamed<v1::FollowResponse>;
+    type ReadOutputStream = Streamed<v1::Chunk>;
+
+    async fn submit(&self, request: Request<v1::SubmitRequest>) -> Answer<v1::SubmitResponse> {
+        let user = Caller::of(&request)?.name;
+        let v1::SubmitRequest { workflow, key, request_id, max_hosts } = request.into_inner();
+        if key.len() > MAX_KEY_BYTES {
+            return Err(Status::invalid_argument(format!("the idempotency key is longer than {MAX_KEY_BYTES} bytes")));
+        }
+        let content = || fingerprint(&workflow.as_ref().map(Message::encode_to_vec).unwrap_or_default());
+        let key = (!key.is_empty()).then(|| (fingerprint(format!("{user} {key}").as_bytes()), content()));
+        let (workflow, request) = (Workflow::from_wire(workflow)?, request_hash(&user, &request_id));
+        let after = self.awaited(&workflow, &user).await?.map(|run| (run.id, run.state));
+        self.accept(Submission { workflow, user, key, request, max_hosts, after, ..Default::default() }).await
+    }
+
+    async fn plan(&self, request: Request<v1::PlanRequest>) -> Answer<v1::PlanResponse> {
+        let user = Caller::of(&request)?.name;
+        let workflow = Workflow::from_wire(request.into_inner().workflow)?;
+        self.awaited(&workflow, &user).await?;
+        Ok(Response::new(self.leader()?.call(|leader| leader.plan(workflow)).await?.map_err(refused)?.to_wire()))
+    }
+
+    async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<v1::SubmitResponse> {
+        let user = Caller::of(&request)?.name;
+        let v1::RetryRequest { run, request_id } = request.into_inner();
+        let request = request_hash(&user, &request_id);
+        // By the time of a repeat, `last` means the run that the first call made.
+        if let Some(run) = self.leader()?.call(move |leader| leader.made_by(request)).await? {
+            return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false }));
+        }
+        let (workflow, hosts) = self.0.course(self.0.resolve(&run, &user).await?).await?.retry().map_err(refused)?;
+        self.accept(Submission { workflow, user, request, hosts: Some(hosts), ..Default::default() }).await
+    }
+
+    async fn get_run(&self, request: Request<v1::GetRunRequest>) -> Answer<Self::GetRunStream> {
+        let id = self.0.resolve(&request.get_ref().run, &Caller::of(&request)?.name).await?;
+        let api = self.clone();
+        self.stream(|outlet| async move {
+            if request.get_ref().without_jobs {
+                return outlet
+                    .send(v1::GetRunResponse { run: api.summary(id).await?.to_wire(), jobs: Vec::new() })
+                    .await;
+            }
+            api.send_run(id, outlet).await
+        })
+    }
+
+    async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> Answer<Self::ListRunsStream> {
+        let v1::ListRunsRequest { filter, limit } = request.into_inner();
+        if limit > MAX_LIMIT {
+            return Err(Status::invalid_argument(format!("a listing may have {MAX_LIMIT} runs")));
+        }
+        let (filter, mut left) =
+            (RunFilter::from_wire(filter)?, if limit == 0 { DEFAULT_LIMIT } else { limit } as usize);
+        let api = self.clone();
+        self.stream(|outlet| async move {
+            let mut before = RunId::new(u64::MAX, u32::MAX);
+            while left > 0 {
+                let runs = api.page_of_runs(&filter, before, left.min(SLICE)).await?;
+                let Some(last) = runs.last() else { break };
+                (before, left) = (last.id, if runs.len() < left.min(SLICE) { 0 } else { left - runs.len() });
+                outlet.send_pages(runs.to_wire(), |runs| v1::ListRunsResponse { runs }).await?;
+            }
+            Ok(())
+        })
+    }
+
+    async fn cancel(&self, request: Request<v1::CancelRequest>) -> Answer<v1::CancelResponse> {
+        let user = Caller::of(&request)?.name;
+        let v1::CancelRequest { which, after_batch, request_id } = request.into_inner();
+        let leader = self.leader()?;
+        let (ids, named) = match which {
+            Some(Which::Run(run)) => {
+                let id = self.summary(self.0.resolve(&run, &user).await?).await?.id;
+                (vec![id], id.to_wire())
+            }
+            Some(Which::Filter(filter)) if filter != v1::RunFilter::default() => {
+                let filter = RunFilter::from_wire(filter)?;
+                (leader.call(move |leader| leader.live_matching(&filter)).await?, String::new())
+            }
+            _ => {
+                return Err(Status::invalid_argument("name a run to cancel, or give a filter such as --state pending"));
+            }
+        };
+        let cancel = Cancel { request: request_hash(&user, &request_id), user, after_batch };
+        // In a task of its own, so that a client that goes does not leave a wide cancel half done.
+        let cancelling = tokio::spawn(async move {
+            let mut cancelled = 0;
+            for slice in ids.chunks(SLICE / 4) {
+                let (slice, cancel) = (slice.to_vec(), cancel.clone());
+                cancelled += leader
+                    .call(move |leader| slice.into_iter().filter(|id| leader.cancel(*id, &cancel)).count())
+                    .await?;
+            }
+            Ok::<_, crate::leadership::Deposed>(cancelled as u64)
+        });
+        let cancelled = cancelling
+            .await
+            .ok()
+            .and_then(Result::ok)
+            .ok_or_else(|| Status::unavailable("the leader has stepped down"))?;
+        Ok(Response::new(v1::CancelResponse { cancelled, run: named }))
+    }
+
+    async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
+        let id = self.0.resolve(&request.get_ref().run, &Caller::of(&request)?.name).await?;
+        let mut explanations = self.leader()?.call(move |leader| leader.explain(id)).await?;
+        let roots =
+            explanations.iter_mut().filter_map(|explanation| explanation.chain.last_mut()?.blockers.first_mut());
+        join_all(roots.map(|root| reading::last_words(&self.0, root))).await;
+        Ok(Response::new(v1::ExplainResponse {
+            run: self.summary(id).await?.to_wire(),
+            explanations: explanations.to_wire(),
+        }))
+    }
+
+    async fn list_locks(&self, _: Request<v1::ListLocksRequest>) -> Answer<Self::ListLocksStream> {
+        let leader = self.leader()?;
+        self.stream(|outlet| async move {
+            for run_locks in [false, true] {
+                let mut after = String::new();
+                loop {
+                    let locks = leader.call(move |leader| leader.locks(run_locks, &after, SLICE)).await?;
+                    let Some(last) = locks.last() else { break };
+                    after = last.name.clone();
+                    outlet.send_pages(locks.to_wire(), |locks| v1::ListLocksResponse { locks }).await?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn follow(&self, request: Request<v1::FollowRequest>) -> Answer<Self::FollowStream> {
+        let run = self.0.resolve(&request.get_ref().run, &Caller::of(&request)?.name).await?;
+        self.stream(|outlet| reading::follow_run(self.0.clone(), run, request.into_inner(), outlet))
+    }
+
+    async fn read_output(&self, request: Request<v1::ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {
+        let v1::ReadOutputRequest { from, follow } = request.into_inner();
+        self.stream(|outlet| reading::follow_output(self.0.clone(), from.unwrap_or_default(), follow, outlet))
+    }
+
+    async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Answer<v1::UploadResponse> {
+        let mut messages = request.into_inner();
+        let first = messages.message().await?.unwrap_or_default();
+        let bytes = futures::stream::iter([Ok(first.data)]).chain(messages.map_ok(|message| message.data));
+        uploads::store(&self.0.blobs, &Upload::from_wire(first.upload)?, bytes).await?;
+        Ok(Response::new(v1::UploadResponse {}))
+    }
+}
+
+impl Api {
+    pub(super) async fn check_uploads(&self, workflow: &Workflow) -> Result<(), Status> {
+        for upload in workflow.uploads().collect::<std::collections::BTreeSet<_>>() {
+            if !uploads::touch(&self.0.blobs, upload).await? {
+                return Err(Status::invalid_argument(format!(
+                    "upload {} is not stored; upload it first",
+                    upload.sha256
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    async fn accept(&self, submission: Submission) -> Answer<v1::SubmitResponse> {
+        self.check_uploads(&submission.workflow).await?;
+        let submitted = self.leader()?.call(|leader| leader.submit(submission)).await?.map_err(refused)?;
+        Ok(Response::new(v1::SubmitResponse { run: submitted.run.to_wire(), existing: submitted.existing }))
+    }
+
+    async fn awaited(&self, workflow: &Workflow, user: &str) -> Result<Option<Run>, Status> {
+        if workflow.after.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(self.summary(self.0.resolve(&workflow.after, user).await?).await?))
+    }
+
+    async fn summary(&self, id: RunId) -> Result<Run, Status> {
+        match self.leader()?.call(move |leader| leader.run(id)).await? {
+            Some(run) => Ok(run),
+            None => Ok(self.0.course(id).await?.summary()),
+        }
+    }
+
+    /// A live run comes from the leader, which alone knows what its jobs wait for. It may end between two pages.
+    async fn send_run(&self, id: RunId, outlet: Outlet<v1::GetRunResponse>) -> Result<(), Status> {
+        let (leader, mut from, mut first) = (self.leader()?, JobKey::default(), true);
+        loop {
+            let live = leader
+                .call(move |leader| Some((leader.jobs(id, from, SLICE)?, first.then(|| leader.run(id)).flatten())));
+            let Some((jobs, run)) = live.await? else { break };
+            let last = jobs.last().map(|job| job.key).filter(|_| jobs.len() == SLICE);
+            self.send_jobs(&outlet, run, jobs).await?;
+            let Some(last) = last else { return Ok(()) };
+            (from, first) = (JobKey { item: last.item + 1, ..last }, false);
+        }
+        let course = self.0.course(id).await?;
+        loop {
+            let jobs: Vec<_> = course.jobs(from).take(SLICE).collect();
+            let last = jobs.last().map(|job| job.key).filter(|_| jobs.len() == SLICE);
+            self.send_jobs(&outlet, first.then(|| course.summary()), jobs).await?;
+            let Some(last) = last else { return Ok(()) };
+            (from, first) = (JobKey { item: last.item + 1, ..last }, false);
+        }
+    }
+
+    async fn send_jobs(
+        &self,
+        outlet: &Outlet<v1::GetRunResponse>,
+        run: Option<Run>,
+        mut jobs: Vec<Job>,
+    ) -> Result<(), Status> {
+        let mut lost: Vec<_> =
+            jobs.iter_mut().flat_map(|job| &mut job.attempts).filter(|one| one.state == JobState::Lost).collect();
+        if let Some(first) = lost.first() {
+            let mut late = self.0.late_results(first.id.run).await?;
+            lost.iter_mut().for_each(|attempt| attempt.late_result = late.remove(&attempt.id));
+        }
+        if run.is_some() {
+            outlet.send(v1::GetRunResponse { run: run.to_wire(), jobs: Vec::new() }).await?;
+        }
+        outlet.send_pages(jobs.to_wire(), |jobs| v1::GetRunResponse { run: None, jobs }).await
+    }
+
+    async fn page_of_runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Result<Vec<Run>, Status> {
+        let asked = filter.clone();
+        let mut runs = self.leader()?.call(move |leader| leader.runs(&asked, before, limit)).await?;
+        // The archive has only finished runs, and can add none between runs whose numbers are consecutive.
+        let unbroken = runs.len() == limit
+            && runs.windows(2).all(|pair| pair[0].id.number() == pair[1].id.number() + 1)
+            && runs[0].id.number() >= before.number().saturating_sub(1).min(self.0.head().await?.run);
+        if !unbroken && (filter.states.is_empty() || filter.states.iter().any(|state| state.is_final())) {
+            runs.extend(self.0.archive.runs(filter, before, limit).await?);
+            runs.sort_by_key(|run| std::cmp::Reverse(run.id));
+            runs.dedup_by_key(|run| run.id);
+            runs.truncate(limit);
+        }
+        Ok(runs)
+    }
+}
+
+/// Zero stands for no request id.
+fn request_hash(user: &str, request_id: &str) -> u64 {
+    let hash =
+        || u64::from_str_radix(&fingerprint(format!("{user} {request_id}").as_bytes())[..16], 16).unwrap_or_default();
+    if request_id.is_empty() { 0 } else { hash().max(1) }
+}

@@ -1,0 +1,66 @@
+//! The one table that says who may make each call, and which controller answers it. What is not here is denied.
+
+use leasehand_model::records::Role::{self, Admin, Operator, Viewer};
+
+use self::Answerer::{Any, Leader};
+use self::Callers::{Anonymous, Certified, Controllers, Hosts, Users};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Callers {
+    /// The request carries its own proof, which the handler checks.
+    Anonymous,
+    /// Any host, user or controller.
+    Certified,
+    /// Users with this role or a higher one.
+    Users(Role),
+    Hosts,
+    Controllers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Answerer {
+    /// The controller that was called.
+    Any,
+    /// The leader, to which the others forward the call.
+    Leader,
+}
+
+pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
+    Some(match path {
+        "/leasehand.v1.Runs/Submit" => (Users(Operator), Leader),
+        "/leasehand.v1.Runs/Plan" => (Users(Operator), Leader),
+        "/leasehand.v1.Runs/Retry" => (Users(Operator), Leader),
+        "/leasehand.v1.Runs/Cancel" => (Users(Operator), Leader),
+        "/leasehand.v1.Runs/Upload" => (Users(Operator), Any),
+        "/leasehand.v1.Runs/GetRun" => (Users(Viewer), Leader),
+        "/leasehand.v1.Runs/ListRuns" => (Users(Viewer), Leader),
+        "/leasehand.v1.Runs/Explain" => (Users(Viewer), Leader),
+        "/leasehand.v1.Runs/ListLocks" => (Users(Viewer), Leader),
+        "/leasehand.v1.Runs/Follow" => (Users(Viewer), Any),
+        "/leasehand.v1.Runs/ReadOutput" => (Users(Viewer), Any),
+        "/leasehand.v1.Events/ReadEvents" => (Users(Viewer), Any),
+        "/leasehand.v1.Fleet/ListHosts" => (Users(Viewer), Leader),
+        "/leasehand.v1.Fleet/ChangeHosts" => (Users(Admin), Leader),
+        "/leasehand.v1.Tokens/CreateToken" => (Users(Admin), Leader),
+        "/leasehand.v1.Tokens/ListTokens" => (Users(Admin), Leader),
+        "/leasehand.v1.Tokens/RevokeToken" => (Users(Admin), Leader),
+        "/leasehand.v1.Schedules/PutSchedule" => (Users(Operator), Leader),
+        "/leasehand.v1.Schedules/ChangeSchedule" => (Users(Operator), Leader),
+        "/leasehand.v1.Schedules/ListSchedules" => (Users(Viewer), Leader),
+        "/leasehand.v1.Cluster/GetStatus" => (Users(Viewer), Any),
+        "/leasehand.v1.Cluster/Backup" => (Users(Admin), Any),
+        "/leasehand.v1.Enrolment/Enrol" => (Anonymous, Leader),
+        "/leasehand.v1.Enrolment/Renew" => (Anonymous, Any),
+        "/leasehand.v1.Agents/Link" => (Hosts, Any),
+        "/leasehand.v1.Agents/PutOutput" => (Hosts, Any),
+        "/leasehand.v1.Agents/AnswerRead" => (Hosts, Any),
+        "/leasehand.v1.Agents/Download" => (Hosts, Any),
+        "/leasehand.v1.Peers/Link" => (Controllers, Any),
+        "/leasehand.v1.Peers/ReadSpool" => (Controllers, Any),
+        "/grpc.health.v1.Health/Check" => (Certified, Any),
+        "/grpc.health.v1.Health/Watch" => (Certified, Any),
+        "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo" => (Certified, Any),
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" => (Certified, Any),
+        _ => return None,
+    })
+}

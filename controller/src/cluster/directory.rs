@@ -1,0 +1,136 @@
+//! Every controller's copy of who is enrolled: for checking callers, closing revoked ones and finding a host's stream.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use leasehand_model::records::{Key, Record, Role};
+use leasehand_model::{ControllerId, Epoch, HostName};
+use leasehand_proto::v1;
+use leasehand_transport::Kind;
+use tokio_util::sync::CancellationToken;
+
+use super::mirror::mirror;
+use crate::layout;
+use crate::node::Node;
+use crate::pki::Peer;
+use crate::store::{Change, Span, StoreError};
+
+/// A host or a user.
+#[derive(Clone, Debug, Default)]
+pub struct Enrolled {
+    /// The fingerprint of its key.
+    pub key: String,
+    pub revoked: bool,
+    pub role: Role,
+    /// The holder of a host's stream, while it is online.
+    pub controller: Option<ControllerId>,
+    pub epoch: Epoch,
+}
+
+/// Entries go by their keys in the store.
+#[derive(Default)]
+pub struct Directory(Mutex<Entries>);
+
+#[derive(Default)]
+struct Entries {
+    enrolled: HashMap<String, Enrolled>,
+    connections: HashMap<String, Vec<Connection>>,
+}
+
+struct Connection {
+    address: SocketAddr,
+    key: String,
+    closer: CancellationToken,
+}
+
+impl Directory {
+    pub fn host(&self, name: &HostName) -> Option<Enrolled> {
+        self.lock().enrolled.get(&layout::key(&Key::Host(name.clone()))).cloned()
+    }
+
+    /// How many hosts are enrolled, and how many of them are online.
+    pub fn count_hosts(&self) -> (u32, u32) {
+        let entries = self.lock();
+        let hosts = entries.enrolled.iter().filter(|(key, _)| key.starts_with(layout::HOSTS));
+        hosts.fold((0, 0), |(all, online), (_, host)| (all + 1, online + u32::from(host.controller.is_some())))
+    }
+
+    /// Arranges for a connection to be closed once its identity is no longer good. Called before that identity is
+    /// checked, so that no revocation can fall between the two.
+    pub fn track(&self, kind: Kind, name: &str, key: &str, peer: &Peer) {
+        let mut entries = self.lock();
+        let connections = entries.connections.entry(place(kind, name)).or_default();
+        connections.retain(|connection| !connection.closer.is_cancelled() && connection.address != peer.address);
+        connections.push(Connection { address: peer.address, key: key.to_owned(), closer: peer.closer.clone() });
+    }
+
+    fn apply(&self, prefix: &str, whole: bool, changes: Vec<Change>) -> Result<(), StoreError> {
+        let mut entries = self.lock();
+        let mut touched = Vec::new();
+        if whole {
+            touched.extend(entries.enrolled.extract_if(|key, _| key.starts_with(prefix)));
+        }
+        for Change { key, value, .. } in changes {
+            let before = match value {
+                Some(value) => entries.enrolled.insert(key.clone(), enrolled(&key, &value)?),
+                None => entries.enrolled.remove(&key),
+            };
+            touched.extend(before.map(|before| (key, before)));
+        }
+        for (place, before) in touched {
+            if entries.enrolled.get(&place).is_none_or(|now| now.revoked || now.key != before.key) {
+                let connections = entries.connections.remove(&place).unwrap_or_default();
+                let (ended, kept): (Vec<_>, Vec<_>) = connections.into_iter().partition(|open| open.key == before.key);
+                ended.iter().for_each(|connection| connection.closer.cancel());
+                entries.connections.extend((!kept.is_empty()).then_some((place, kept)));
+            }
+        }
+        Ok(())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Entries> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Node {
+    /// The record for a name. The copy is trusted only where it agrees with `key`, since it may lag an enrolment.
+    pub async fn enrolled(&self, kind: Kind, name: &str, key: &str) -> Result<Option<Enrolled>, StoreError> {
+        let copy = self.directory.lock().enrolled.get(&place(kind, name)).filter(|entry| entry.key == key).cloned();
+        let entry = if copy.is_some() { copy } else { self.enrolled_now(kind, name).await? };
+        // The first admin has a record only once somebody has led, and must be able to ask why nobody does.
+        let founder = kind == Kind::User && name == "admin" && key == self.authority.admin_key();
+        Ok(entry.or_else(|| founder.then(|| Enrolled { key: key.to_owned(), role: Role::Admin, ..Default::default() })))
+    }
+
+    pub async fn enrolled_now(&self, kind: Kind, name: &str) -> Result<Option<Enrolled>, StoreError> {
+        self.store.get(&place(kind, name)).await?.map(|item| enrolled(&item.key, &item.value)).transpose()
+    }
+}
+
+pub async fn watch_directory(node: Arc<Node>) -> anyhow::Result<()> {
+    let node = &node;
+    let watch = |prefix| {
+        mirror(&*node.store, Span::prefix(prefix), move |whole, changes| node.directory.apply(prefix, whole, changes))
+    };
+    tokio::try_join!(watch(layout::HOSTS), watch(layout::USERS)).map(drop)
+}
+
+fn place(kind: Kind, name: &str) -> String {
+    format!("{}{name}", if kind == Kind::Host { layout::HOSTS } else { layout::USERS })
+}
+
+fn enrolled(place: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
+    match layout::decode::<v1::Record, Record>(place, value)? {
+        Record::User(user) => Ok(Enrolled { key: user.key, role: user.role, ..Default::default() }),
+        Record::Host(host) => Ok(Enrolled {
+            controller: host.online.then_some(host.grant.controller),
+            epoch: host.grant.epoch,
+            revoked: host.revoked,
+            key: host.key,
+            role: Role::default(),
+        }),
+        _ => Err(StoreError::Broken(format!("the record at {place} is neither a host nor a user"))),
+    }
+}

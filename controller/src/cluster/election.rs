@@ -1,0 +1,69 @@
+//! Takes the leader key when it is free, leads, and gives the key up when in doubt.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tracing::{error, warn};
+
+use super::Registered;
+use crate::layout::{HALTED, LEADER};
+use crate::leadership::{self, lead};
+use crate::node::Node;
+use crate::store::{Guard, Op, StoreError};
+
+/// Runs for as long as the registration stands. `value` is the registration, of which the leader key is a copy.
+pub async fn campaign(node: &Arc<Node>, me: Registered, value: Bytes) -> anyhow::Result<()> {
+    let (mut members, mut backoff) = (node.members.subscribe(), super::backoff());
+    loop {
+        node.standing.subscribe().wait_for(|standing| standing.in_touch).await?;
+        let free = |members: &super::Members| members.leader.as_ref().is_none_or(|seat| seat.id == me.id);
+        let seat = members
+            .wait_for(|members| members.known && members.halted.is_none() && free(members))
+            .await?
+            .leader
+            .clone();
+        // A win is learnt from the watch. That settles a put in doubt, and means that the watch has shown every
+        // registration under which an earlier leader granted an epoch.
+        let failure = match seat {
+            None => {
+                let guards = [LEADER, HALTED].map(|key| Guard::Absent(key.to_owned()));
+                let put = Op::Put { key: LEADER.to_owned(), value: value.clone(), lease: Some(me.lease) };
+                node.store.commit(guards.into(), vec![put]).await.err()
+            }
+            Some(seat) => {
+                let ours = |members: &super::Members| members.leader.as_ref() == Some(&seat);
+                let mut members = node.members.subscribe();
+                let why = tokio::select! {
+                    why = lead(node, me, seat.created) => why.to_string(),
+                    () = node.out_of_touch() => "the store has not answered for a TTL".to_owned(),
+                    _ = members.wait_for(|members| !ours(members)) => "the leader key is gone".to_owned(),
+                };
+                warn!("stepping down: {why}");
+                let guard = Guard::Created(LEADER.to_owned(), seat.created);
+                let resigned = node.store.commit(vec![guard], vec![Op::Delete(LEADER.to_owned())]).await;
+                tokio::time::sleep(backoff.next_delay()).await;
+                resigned.err()
+            }
+        };
+        match failure {
+            Some(StoreError::NoSpace) => leadership::make_room(node).await,
+            Some(_) => tokio::time::sleep(backoff.next_delay()).await,
+            None if members.has_changed()? => {}
+            None => _ = tokio::time::timeout(me.ttl, members.changed()).await,
+        }
+    }
+}
+
+/// The store has lost commits, and whoever led from it could run jobs again. Stops every controller from leading.
+pub async fn halt(node: &Node, evidence: &str) {
+    let reason = format!(
+        "the store has been rolled back ({evidence}), so no controller leads; take a `leasehand backup`, stop the \
+         controllers, and `leasehand restore` it"
+    );
+    error!("{reason}");
+    let ops =
+        vec![Op::Put { key: HALTED.to_owned(), value: reason.into(), lease: None }, Op::Delete(LEADER.to_owned())];
+    if let Err(error) = node.store.commit(Vec::new(), ops).await {
+        warn!("cannot record that: {error}");
+    }
+}

@@ -1,0 +1,75 @@
+//! The registered controllers, and which of them leads.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_model::ControllerId;
+use leasehand_proto::v1::Registration;
+
+use super::mirror::mirror;
+use crate::layout;
+use crate::node::Node;
+use crate::store::{Change, Revision, Span, StoreError};
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Members {
+    /// False until the store has first been read.
+    pub known: bool,
+    pub controllers: BTreeMap<ControllerId, Registration>,
+    pub leader: Option<Seat>,
+    /// Why nobody may lead.
+    pub halted: Option<String>,
+}
+
+/// One holding of the leader key.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Seat {
+    pub id: ControllerId,
+    pub address: String,
+    /// The key's create revision, which every transaction of this leader compares.
+    pub created: Revision,
+}
+
+impl Members {
+    /// Sorted and distinct.
+    pub fn addresses(&self) -> Vec<String> {
+        let addresses: std::collections::BTreeSet<_> =
+            self.controllers.values().map(|member| &member.address).collect();
+        addresses.into_iter().cloned().collect()
+    }
+
+    pub fn ttls(&self) -> BTreeMap<ControllerId, Duration> {
+        self.controllers.iter().map(|(id, member)| (*id, Duration::from_millis(member.ttl_ms))).collect()
+    }
+
+    fn apply(&mut self, Change { key, value, created, .. }: Change) -> Result<(), StoreError> {
+        if key == layout::HALTED {
+            self.halted = value.map(|reason| String::from_utf8_lossy(&reason).into_owned());
+            return Ok(());
+        }
+        match value.map(|value| layout::message::<Registration>(&key, &value)).transpose()? {
+            member if key == layout::LEADER => {
+                self.leader =
+                    member.map(|member| Seat { id: ControllerId(member.id), address: member.address, created });
+            }
+            Some(member) => _ = self.controllers.insert(ControllerId(member.id), member),
+            None => self.controllers.retain(|id, _| layout::registration(*id) != key),
+        }
+        Ok(())
+    }
+}
+
+pub async fn watch_members(node: Arc<Node>) -> anyhow::Result<()> {
+    mirror(&*node.store, Span::prefix(layout::MEMBERS), |whole, changes| {
+        let before = node.members.borrow().clone();
+        let mut members = if whole { Members { known: true, ..Default::default() } } else { before.clone() };
+        changes.into_iter().try_for_each(|change| members.apply(change))?;
+        if members.addresses() != before.addresses() {
+            node.sessions.teach(members.addresses());
+        }
+        node.members.send_replace(members);
+        Ok(())
+    })
+    .await
+}

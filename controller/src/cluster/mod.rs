@@ -1,0 +1,19 @@
+//! This controller's place among the others: its registration, the election, and what it knows of everyone.
+
+mod directory;
+mod election;
+mod members;
+mod mirror;
+mod peers;
+mod registration;
+
+pub use directory::{Directory, watch_directory};
+pub use election::halt;
+pub use members::{Members, watch_members};
+pub use peers::Peers;
+pub use registration::{Registered, Standing, stay_registered};
+
+/// Paces the loops that try the store or a peer again.
+pub fn backoff() -> leasehand_transport::Backoff {
+    leasehand_transport::Backoff::new(std::time::Duration::from_millis(50), std::time::Duration::from_millis(500))
+}

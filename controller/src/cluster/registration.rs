@@ -1,0 +1,133 @@
+//! Keeps this controller registered under a lease, and knows whether it still is.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use leasehand_model::{ControllerId, Moment};
+use leasehand_proto::v1::Registration;
+use prost::Message;
+use tokio::sync::watch;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::election::campaign;
+use crate::node::Node;
+use crate::store::{LeaseId, Op, StoreError};
+use crate::{clock, layout};
+
+/// Asked of the store, which may grant more.
+const TTL: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    pub registered: Option<Registered>,
+    /// A read that was sent within the last TTL showed the registration.
+    pub in_touch: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Registered {
+    pub id: ControllerId,
+    pub lease: LeaseId,
+    pub ttl: Duration,
+}
+
+pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
+    let mut backoff = super::backoff();
+    let mut complaint = None;
+    loop {
+        match register(&node).await {
+            Ok((registered, value)) => {
+                info!(id = %registered.id, "registered");
+                complaint = None;
+                backoff.reset();
+                node.standing.send_replace(Standing { registered: Some(registered), in_touch: false });
+                let confirmed = watch::Sender::new(Moment::default());
+                tokio::select! {
+                    () = renew(&node, registered) => {}
+                    () = confirm(&node, registered, &confirmed) => {}
+                    () = keep_in_touch(&node, confirmed.subscribe()) => {}
+                    failure = campaign(&node, registered, value) => return failure,
+                }
+                warn!(id = %registered.id, "the registration is gone; registering again");
+                node.standing.send_replace(Standing::default());
+                node.sessions.handle_unregistered();
+                // The leader deletes only the registration, and the lease may hold the leader key too.
+                _ = node.store.revoke(registered.lease).await;
+            }
+            Err(error) => {
+                if complaint.as_ref() != Some(&error) {
+                    warn!("cannot register: {error}");
+                }
+                if error == StoreError::NoSpace {
+                    crate::leadership::make_room(&node).await;
+                }
+                complaint = Some(error);
+            }
+        }
+        sleep(backoff.next_delay()).await;
+    }
+}
+
+async fn register(node: &Node) -> Result<(Registered, Bytes), StoreError> {
+    let lease = node.store.grant(TTL).await?;
+    let id = ControllerId(fastrand::u64(1..));
+    let registration = Registration {
+        id: id.0,
+        address: node.address.clone(),
+        version: env!("CARGO_PKG_VERSION").to_owned(),
+        ttl_ms: lease.ttl.as_millis() as u64,
+        since_ms: clock::now().wall.0,
+    };
+    let (key, value) = (layout::registration(id), Bytes::from(registration.encode_to_vec()));
+    let put = Op::Put { key, value: value.clone(), lease: Some(lease.id) };
+    let _ = node.store.commit(Vec::new(), vec![put]).await?;
+    Ok((Registered { id, lease: lease.id, ttl: lease.ttl }, value))
+}
+
+/// Returns when the lease has ended.
+async fn renew(node: &Node, registered: Registered) {
+    let mut backoff = super::backoff();
+    loop {
+        match node.store.renew(registered.lease).await {
+            Ok(()) => {
+                backoff.reset();
+                sleep(registered.ttl / 4).await;
+            }
+            Err(StoreError::LeaseGone) => return,
+            Err(_) => sleep(backoff.next_delay()).await,
+        }
+    }
+}
+
+/// Returns when the registration is gone. Only a read proves that it stands: etcd may acknowledge the renewal of a
+/// lease that it is revoking.
+async fn confirm(node: &Node, registered: Registered, confirmed: &watch::Sender<Moment>) {
+    let (key, mut backoff) = (layout::registration(registered.id), super::backoff());
+    loop {
+        let sent = clock::steady();
+        match node.store.get(&key).await {
+            Ok(Some(_)) => {
+                node.sessions.handle_confirmed(sent, registered.ttl);
+                confirmed.send_replace(sent + registered.ttl);
+                backoff.reset();
+                sleep(registered.ttl / 4).await;
+            }
+            Ok(None) => return,
+            Err(_) => sleep(backoff.next_delay()).await,
+        }
+    }
+}
+
+async fn keep_in_touch(node: &Node, mut confirmed: watch::Receiver<Moment>) {
+    loop {
+        let left = confirmed.borrow_and_update().since(clock::steady());
+        let in_touch = !left.is_zero();
+        node.standing.send_if_modified(|standing| std::mem::replace(&mut standing.in_touch, in_touch) != in_touch);
+        tokio::select! {
+            _ = confirmed.changed() => {}
+            () = sleep(left), if in_touch => {}
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! Joins the gateway's state machine to the open streams. Nothing here waits while it holds the lock.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use leasehand_model::gateway::{Gateway, GatewayAction};
+use leasehand_model::link::{Closing, Directive, FromAgent, Hello, Notice, ToAgent};
+use leasehand_model::{HostName, Moment, SessionId};
+use leasehand_proto::v1::{SpoolAnswer, SpoolRead};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::clock;
+
+/// Messages that may wait for one agent: a start and a kill for each of its slots, and more.
+const STREAM_BACKLOG: usize = 16_384;
+/// Notices that may wait for the leader. Reports wait for half of it to be free.
+const UPLINK_BACKLOG: usize = 65_536;
+
+/// What goes out on an agent's stream.
+pub enum Outbound {
+    Control(ToAgent),
+    Read(SpoolRead),
+    Learn(Vec<String>),
+    Close(Closing),
+}
+
+#[derive(Default)]
+pub struct Sessions(Mutex<Inner>);
+
+#[derive(Default)]
+struct Inner {
+    gateway: Gateway,
+    streams: HashMap<SessionId, Stream>,
+    /// The stream that holds each host's epoch.
+    welcomed: HashMap<HostName, SessionId>,
+    uplink: Option<mpsc::Sender<Notice>>,
+    last_read: u64,
+}
+
+struct Stream {
+    host: HostName,
+    outbound: mpsc::Sender<Outbound>,
+    reads: HashMap<u64, oneshot::Sender<SpoolAnswer>>,
+}
+
+impl Sessions {
+    pub fn open(&self, host: HostName, key: String, hello: Box<Hello>) -> (SessionId, mpsc::Receiver<Outbound>) {
+        let (outbound, receiver) = mpsc::channel(STREAM_BACKLOG);
+        let id = self.drive(|inner| {
+            let id = inner.gateway.handle_hello(host.clone(), key, hello);
+            inner.streams.insert(id, Stream { host, outbound, reads: HashMap::new() });
+            id
+        });
+        (id, receiver)
+    }
+
+    pub async fn handle_message(&self, id: SessionId, message: FromAgent) {
+        // A flood of reports slows its own stream, and cannot overflow the link that every host depends on.
+        let uplink = matches!(message, FromAgent::Report(_)).then(|| self.lock().uplink.clone()).flatten();
+        if let Some(uplink) = uplink.filter(|uplink| uplink.capacity() < UPLINK_BACKLOG / 2) {
+            _ = uplink.reserve().await;
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        self.drive(|inner| inner.gateway.handle_message(clock::steady(), id, message));
+    }
+
+    pub fn handle_closed(&self, id: SessionId) {
+        self.drive(|inner| {
+            inner.remove(id);
+            inner.gateway.handle_closed(id);
+        });
+    }
+
+    pub fn handle_directives(&self, directives: impl IntoIterator<Item = Directive>) {
+        let now = clock::steady();
+        self.drive(|inner| directives.into_iter().for_each(|directive| inner.gateway.handle_directive(now, directive)));
+    }
+
+    pub fn handle_confirmed(&self, sent: Moment, ttl: Duration) {
+        self.drive(|inner| inner.gateway.handle_confirmed(clock::steady(), sent, ttl));
+    }
+
+    pub fn handle_unregistered(&self) {
+        self.drive(|inner| {
+            inner.uplink = None;
+            inner.gateway.handle_unregistered();
+        });
+    }
+
+    /// Returns when it is next due.
+    pub fn handle_timeout(&self, now: Moment, stalled: bool) -> Option<Moment> {
+        self.drive(|inner| {
+            if stalled {
+                inner.gateway.handle_stall(now);
+            }
+            inner.gateway.handle_timeout(now);
+            inner.gateway.next_deadline()
+        })
+    }
+
+    /// A link to the leader is up. It ends when the receiver is dropped, or if the receiver falls too far behind.
+    pub fn link(&self) -> mpsc::Receiver<Notice> {
+        let (uplink, notices) = mpsc::channel(UPLINK_BACKLOG);
+        self.drive(|inner| {
+            inner.uplink = Some(uplink);
+            inner.gateway.handle_link(true);
+        });
+        notices
+    }
+
+    /// Tells every agent where the controllers are.
+    pub fn teach(&self, addresses: Vec<String>) {
+        let inner = self.lock();
+        for id in inner.welcomed.values() {
+            _ = inner.streams[id].outbound.try_send(Outbound::Learn(addresses.clone()));
+        }
+    }
+
+    /// Asks a host whose stream is here for output. None if it is not here, or goes, or does not answer in time.
+    pub async fn read_spool(&self, host: &HostName, read: SpoolRead) -> Option<SpoolAnswer> {
+        let within = Duration::from_millis(read.wait_ms) + Duration::from_secs(5);
+        let (answer, answered) = oneshot::channel();
+        {
+            let inner = &mut *self.lock();
+            inner.last_read += 1;
+            let stream = inner.streams.get_mut(inner.welcomed.get(host)?)?;
+            stream.reads.retain(|_, reader| !reader.is_closed());
+            stream.reads.insert(inner.last_read, answer);
+            stream.outbound.try_send(Outbound::Read(SpoolRead { id: inner.last_read, ..read })).ok()?;
+        }
+        tokio::time::timeout(within, answered).await.ok()?.ok()
+    }
+
+    /// A host can answer only what it was asked.
+    pub fn handle_answer(&self, host: &HostName, answer: SpoolAnswer) {
+        let inner = &mut *self.lock();
+        let stream = inner.welcomed.get(host).and_then(|id| inner.streams.get_mut(id));
+        if let Some(reader) = stream.and_then(|stream| stream.reads.remove(&answer.id)) {
+            _ = reader.send(answer);
+        }
+    }
+
+    fn drive<R>(&self, input: impl FnOnce(&mut Inner) -> R) -> R {
+        let mut inner = self.lock();
+        let result = input(&mut inner);
+        loop {
+            let actions = inner.gateway.take_actions();
+            if actions.is_empty() {
+                return result;
+            }
+            actions.into_iter().for_each(|action| inner.act(action));
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Inner> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Inner {
+    /// No message is ever skipped: a stream or link that cannot take one ends, and the next one reconciles.
+    fn act(&mut self, action: GatewayAction) {
+        match action {
+            GatewayAction::Send(id, message) => {
+                let Some(stream) = self.streams.get(&id) else { return };
+                if let ToAgent::Welcome(_) = message {
+                    self.welcomed.insert(stream.host.clone(), id);
+                }
+                if stream.outbound.try_send(Outbound::Control(message)).is_err() {
+                    self.remove(id);
+                    self.gateway.handle_closed(id);
+                }
+            }
+            GatewayAction::Close(id, closing) => {
+                _ = self.remove(id).map(|stream| stream.outbound.try_send(Outbound::Close(closing)))
+            }
+            GatewayAction::Notify(notice) => {
+                if self.uplink.take_if(|uplink| uplink.try_send(notice).is_err()).is_some() {
+                    self.gateway.handle_link(false);
+                }
+            }
+        }
+    }
+
+    fn remove(&mut self, id: SessionId) -> Option<Stream> {
+        let stream = self.streams.remove(&id)?;
+        if self.welcomed.get(&stream.host) == Some(&id) {
+            self.welcomed.remove(&stream.host);
+        }
+        Some(stream)
+    }
+}

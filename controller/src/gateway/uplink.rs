@@ -1,0 +1,104 @@
+//! Keeps the gateway linked to whichever controller leads.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::{Stream, StreamExt, stream};
+use leasehand_model::link::{Directive, Notice};
+use leasehand_proto::v1::peers_client::PeersClient;
+use leasehand_proto::{MAX_MESSAGE_BYTES, Wire, v1};
+use prost::Message;
+use tokio::sync::mpsc;
+use tonic::transport::Channel;
+use tonic::{Response, Streaming};
+use tracing::debug;
+
+use crate::cluster::{self, Registered};
+use crate::node::Node;
+
+/// A batch on a link is closed once it is this large.
+const BATCH_BYTES: usize = 512 << 10;
+const BATCH_LENGTH: usize = 512;
+
+pub async fn stay_linked(node: Arc<Node>) -> anyhow::Result<()> {
+    let (mut standing, mut members) = (node.standing.subscribe(), node.members.subscribe());
+    let mut backoff = cluster::backoff();
+    loop {
+        let (me, seat) = (standing.borrow_and_update().registered, members.borrow_and_update().leader.clone());
+        let linked = async {
+            let (Some(me), Some(seat)) = (me, &seat) else { return std::future::pending().await };
+            let ended =
+                if seat.id == me.id { link_here(&node, me).await } else { link_to(&node, me, &seat.address).await };
+            debug!(leader = seat.address, "the link has ended: {ended:?}");
+            tokio::time::sleep(backoff.next_delay()).await;
+        };
+        let moved = tokio::select! {
+            () = linked => false,
+            _ = standing.wait_for(|standing| standing.registered != me) => true,
+            _ = members.wait_for(|members| members.leader != seat) => true,
+        };
+        if moved {
+            backoff.reset();
+        }
+    }
+}
+
+/// Batches what is ready. An empty batch comes first, and after each `idle` in which nothing else did.
+pub fn in_batches<P: Message, T: Wire<P>>(items: mpsc::Receiver<T>, idle: Duration) -> impl Stream<Item = Vec<P>> {
+    stream::iter([Vec::new()]).chain(stream::unfold(items, move |mut items| async move {
+        let Ok(first) = tokio::time::timeout(idle, items.recv()).await else { return Some((Vec::new(), items)) };
+        let mut batch = vec![first?.to_wire()];
+        let mut bytes = batch[0].encoded_len();
+        while bytes < BATCH_BYTES
+            && batch.len() < BATCH_LENGTH
+            && let Ok(item) = items.try_recv()
+        {
+            bytes += batch.push_mut(item.to_wire()).encoded_len();
+        }
+        Some((batch, items))
+    }))
+}
+
+async fn link_here(node: &Node, me: Registered) -> anyhow::Result<()> {
+    let leading = node.leading.subscribe().wait_for(Option::is_some).await?.clone();
+    let Some(leader) = leading else { return Ok(()) };
+    let mut directives = leader.link(me.id).await?;
+    let mut notices = node.sessions.link();
+    let up = async {
+        let mut batch = Vec::new();
+        while notices.recv_many(&mut batch, BATCH_LENGTH).await > 0 {
+            leader.notify(me.id, std::mem::take(&mut batch)).await?;
+        }
+        Ok(())
+    };
+    let down = async {
+        let mut batch = Vec::new();
+        while directives.recv_many(&mut batch, BATCH_LENGTH).await > 0 {
+            node.sessions.handle_directives(batch.drain(..));
+        }
+    };
+    tokio::select! {
+        ended = up => ended,
+        () = down => Ok(()),
+    }
+}
+
+async fn link_to(node: &Node, me: Registered, address: &str) -> anyhow::Result<()> {
+    let mut leader = PeersClient::new(node.peers.dial(address).await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let mut directives = open(&mut leader, me, node.sessions.link()).await?.into_inner();
+    while let Some(batch) = directives.message().await? {
+        node.sessions.handle_directives(Vec::<Directive>::from_wire(batch.directives)?);
+    }
+    Ok(())
+}
+
+/// Boxed, because the compiler cannot see that this future is `Send` from inside another.
+fn open(
+    leader: &mut PeersClient<Channel>,
+    me: Registered,
+    notices: mpsc::Receiver<Notice>,
+) -> BoxFuture<'_, tonic::Result<Response<Streaming<v1::Directives>>>> {
+    let batches = in_batches::<v1::Notice, Notice>(notices, me.ttl / 4);
+    Box::pin(leader.link(batches.map(move |notices| v1::Notices { controller: me.id.0, notices })))
+}

@@ -1,0 +1,135 @@
+//! Packs transitions into guarded transactions, and finds out whether each was committed.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use leasehand_model::ControllerId;
+use leasehand_model::leader::Transition;
+use leasehand_model::link::Directive;
+use leasehand_model::records::Head;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use crate::layout::{self, HEAD, LEADER};
+use crate::node::Node;
+use crate::store::{Guard, MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Revision, StoreError};
+
+/// Room for the head, and for the store's own framing.
+const HEADROOM: usize = 16 << 10;
+
+/// Why a leader stops.
+#[derive(Debug, thiserror::Error)]
+pub enum StepDown {
+    #[error("another controller has taken over")]
+    Replaced,
+    #[error("the store is behind the blob store")]
+    Behind,
+    #[error(transparent)]
+    Store(#[from] StoreError),
+}
+
+/// Whole transitions that fit one commit.
+#[derive(Default)]
+pub struct Transaction {
+    /// The last write to each key wins, since a transaction may name a key only once.
+    keyed: BTreeMap<String, Op>,
+    spans: Vec<Op>,
+    bytes: usize,
+    head: Head,
+    pub directives: Vec<(ControllerId, Directive)>,
+}
+
+impl Transaction {
+    pub fn of_head(head: Head) -> Transaction {
+        Transaction { head, ..Default::default() }
+    }
+
+    pub fn pack(transitions: Vec<Transition>) -> impl Iterator<Item = Transaction> {
+        let encode = |transition: Transition| {
+            let ops: Vec<_> = transition.writes.into_iter().map(layout::op).collect();
+            (ops, transition.head, transition.directives)
+        };
+        let mut encoded = transitions.into_iter().map(encode).peekable();
+        std::iter::from_fn(move || {
+            encoded.peek()?;
+            let mut packed = Transaction::default();
+            while let Some((ops, head, directives)) = encoded.next_if(|(ops, ..)| packed.has_room(ops)) {
+                ops.into_iter().for_each(|op| packed.add(op));
+                packed.head = head;
+                packed.directives.extend(directives);
+            }
+            Some(packed)
+        })
+    }
+
+    pub fn writes(&self) -> bool {
+        self.count() > 0
+    }
+
+    fn count(&self) -> usize {
+        self.keyed.len() + self.spans.len()
+    }
+
+    fn has_room(&self, ops: &[Op]) -> bool {
+        let bytes = self.bytes + ops.iter().map(Op::size).sum::<usize>();
+        !self.writes() || (self.count() + ops.len() < MAX_OPS && bytes + HEADROOM <= MAX_COMMIT_BYTES)
+    }
+
+    fn add(&mut self, op: Op) {
+        self.bytes += op.size();
+        match &op {
+            Op::Put { key, .. } | Op::Delete(key) => {
+                self.bytes -= self.keyed.insert(key.clone(), op).map_or(0, |old| old.size())
+            }
+            Op::DeleteSpan(_) => self.spans.push(op),
+        }
+    }
+}
+
+pub struct Committer<'a> {
+    node: &'a Node,
+    seat: Revision,
+    /// When the head was last written. It counts commits, so no transaction can be applied twice or out of turn.
+    latest: watch::Sender<Revision>,
+    patience: Duration,
+}
+
+impl<'a> Committer<'a> {
+    pub fn new(node: &'a Node, seat: Revision, head_modified: Revision, patience: Duration) -> Committer<'a> {
+        Committer { node, seat, latest: watch::Sender::new(head_modified), patience }
+    }
+
+    pub fn commits(&self) -> watch::Receiver<Revision> {
+        self.latest.subscribe()
+    }
+
+    pub async fn commit(&mut self, Transaction { keyed, spans, head, .. }: Transaction) -> Result<(), StepDown> {
+        let previous = *self.latest.borrow();
+        let guards = vec![Guard::Created(LEADER.to_owned(), self.seat), Guard::Modified(HEAD.to_owned(), previous)];
+        let ops: Vec<_> = keyed.into_values().chain(spans).chain([layout::put_head(head)]).collect();
+        let (give_up, mut backoff, mut in_doubt) = (Instant::now() + self.patience, crate::cluster::backoff(), false);
+        let revision = loop {
+            match self.node.store.commit(guards.clone(), ops.clone()).await {
+                Ok(Outcome::Committed(revision)) => break revision,
+                Ok(Outcome::Refused) if in_doubt => break self.resolve(head, previous).await?,
+                Ok(Outcome::Refused) => return Err(StepDown::Replaced),
+                Err(error) if Instant::now() >= give_up => return Err(error.into()),
+                Err(StoreError::InDoubt(_)) => in_doubt = true,
+                Err(StoreError::Unavailable(_)) => {}
+                Err(StoreError::NoSpace) => super::make_room(self.node).await,
+                Err(error) => return Err(error.into()),
+            }
+            sleep(backoff.next_delay()).await;
+        };
+        self.latest.send_replace(revision);
+        Ok(())
+    }
+
+    /// A repeat was refused. If the head is now exactly ours, it was refused because the first try had landed.
+    async fn resolve(&self, ours: Head, previous: Revision) -> Result<Revision, StepDown> {
+        match self.node.store.get(HEAD).await? {
+            Some(item) if item.modified != previous && layout::head(&item)? == ours => Ok(item.modified),
+            _ => Err(StepDown::Replaced),
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! What a controller's tasks and request handlers share.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::Settings;
+use crate::archive::Archive;
+use crate::blobs::Blobs;
+use crate::cluster::{Directory, Members, Peers, Standing};
+use crate::gateway::Sessions;
+use crate::leadership::LeaderHandle;
+use crate::pki::Authority;
+use crate::reading::Log;
+use crate::store::Store;
+
+pub struct Node {
+    pub settings: Settings,
+    /// Where others reach this controller.
+    pub address: String,
+    pub generation: u64,
+    pub authority: Authority,
+    pub store: Arc<dyn Store>,
+    pub blobs: Blobs,
+    pub archive: Archive,
+    pub members: watch::Sender<Members>,
+    pub standing: watch::Sender<Standing>,
+    /// Set while this controller leads.
+    pub leading: watch::Sender<Option<LeaderHandle>>,
+    pub directory: Directory,
+    pub peers: Peers,
+    pub sessions: Sessions,
+    pub log: Log,
+    /// Ends every task that a request started.
+    pub stopping: CancellationToken,
+}
+
+impl Node {
+    /// Runs a request's task, for no longer than the controller runs.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(task));
+    }
+
+    /// Returns when this controller can no longer vouch for what it knows.
+    pub async fn out_of_touch(&self) {
+        _ = self.standing.subscribe().wait_for(|standing| !standing.in_touch).await;
+    }
+}

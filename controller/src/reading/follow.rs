@@ -1,0 +1,180 @@
+//! Weaves a run's events and its attempts' output into one stream that can be resumed.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_model::{Attempt, AttemptId, Event, EventKind, RunId, Stream};
+use leasehand_proto::v1::follow_response::Update;
+use leasehand_proto::{Wire, v1};
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tonic::Status;
+
+use super::log::RunEvents;
+use super::output::{End, Reader};
+use crate::api::Outlet;
+use crate::node::Node;
+
+/// An attempt's host is first asked for output after this long. Most tiny jobs have ended by then, and their output
+/// comes with their result.
+const FIRST_READ_AFTER: Duration = Duration::from_millis(25);
+/// Ended attempts whose output is read at once, which bounds the chunks in memory when history is replayed.
+const READ_AHEAD: usize = 16;
+
+/// The readers of one attempt's two streams.
+struct Pumps {
+    ends: [watch::Sender<Option<End>>; 2],
+    tasks: JoinSet<()>,
+}
+
+struct Follower {
+    node: Arc<Node>,
+    outlet: Outlet<v1::FollowResponse>,
+    positions: HashMap<(AttemptId, Stream), u64>,
+    open: BTreeMap<AttemptId, Pumps>,
+    ended_reads: Arc<Semaphore>,
+}
+
+pub async fn follow_run(
+    node: Arc<Node>,
+    run: RunId,
+    request: v1::FollowRequest,
+    outlet: Outlet<v1::FollowResponse>,
+) -> Result<(), Status> {
+    let position = |at: v1::Position| Ok(((Wire::from_wire(at.attempt)?, Wire::from_wire(at.stream)?), at.offset));
+    let positions = request.positions.into_iter().map(position).collect::<Result<_, Status>>()?;
+    let (record, finished) = node.outline(run).await?;
+    let mut log = RunEvents::new(node.clone(), run, record.first_event - 1);
+    let ended_reads = Arc::new(Semaphore::new(READ_AHEAD));
+    let mut follower = Follower { node, outlet, positions, open: BTreeMap::new(), ended_reads };
+    // The events that the client already has are read again, to learn which attempts were running where it left off.
+    let mut unended = BTreeMap::new();
+    while let Some(events) = log.next(!finished).await? {
+        events.iter().for_each(|event| follower.foresee(event));
+        for event in events {
+            let attempt = attempt_of(&event).filter(|_| !request.without_output);
+            match attempt {
+                _ if event.seq > request.after_seq => {}
+                Some(attempt) if event.kind == EventKind::JobStarted => _ = unended.insert(attempt.id, attempt.clone()),
+                Some(attempt) => _ = unended.remove(&attempt.id),
+                None => {}
+            }
+            if event.seq >= request.after_seq {
+                std::mem::take(&mut unended).values().for_each(|attempt| follower.pump(attempt));
+            }
+            if event.seq > request.after_seq {
+                follower.forward(&event, attempt).await?;
+            }
+            if event.kind == EventKind::RunFinished {
+                return Ok(());
+            }
+        }
+    }
+    Err(Status::not_found(format!("the events of run {run} are past retention; `leasehand show` still has its result")))
+}
+
+/// Streams one stream of one attempt.
+pub async fn follow_output(
+    node: Arc<Node>,
+    from: v1::Position,
+    follow: bool,
+    outlet: Outlet<v1::Chunk>,
+) -> Result<(), Status> {
+    let (id, stream) = (AttemptId::from_wire(from.attempt)?, Stream::from_wire(from.stream)?);
+    // The log is read from before the attempt's record, so that its end cannot fall between the two.
+    let before = if follow { node.head().await?.event } else { 0 };
+    let attempt = node.attempt(id).await?;
+    let following = follow && !attempt.state.is_final();
+    let end = watch::Sender::new(End::of(&attempt, stream).or((!following).then_some(End::Present)));
+    let mut reader = Reader::new(node.clone(), &attempt, stream, from.offset, end.subscribe());
+    let copy = async {
+        while let Some(chunk) = reader.next().await? {
+            outlet.send(chunk.to_wire()).await?;
+        }
+        Ok(())
+    };
+    let await_end = async {
+        let mut log = RunEvents::new(node, id.run, before);
+        while let Some(events) = log.next(true).await? {
+            if let Some(ended) =
+                events.iter().filter_map(|event| attempt_of(event)).find(|one| one.id == id && one.state.is_final())
+            {
+                end.send_replace(Some(End::of(ended, stream).unwrap_or(End::Stored)));
+                break;
+            }
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        copied = copy => copied,
+        failed = await_end, if following => failed,
+    }
+}
+
+impl Follower {
+    /// Lets readers finish side by side, before their events' turns come.
+    fn foresee(&self, event: &Event) {
+        if let Some((attempt, pumps)) =
+            attempt_of(event).and_then(|attempt| Some((attempt, self.open.get(&attempt.id)?)))
+        {
+            pumps.end(attempt);
+        }
+    }
+
+    /// An attempt's output follows its started event, and precedes the event that ends it.
+    async fn forward(&mut self, event: &Event, attempt: Option<&Attempt>) -> Result<(), Status> {
+        let started = attempt.filter(|_| event.kind == EventKind::JobStarted);
+        if let Some((attempt, mut pumps)) = attempt.and_then(|attempt| Some((attempt, self.open.remove(&attempt.id)?)))
+        {
+            pumps.end(attempt);
+            while pumps.tasks.join_next().await.is_some() {}
+        }
+        self.outlet
+            .send(v1::FollowResponse { update: Some(Update::Event(event.clone().with_data().to_wire())) })
+            .await?;
+        started.inspect(|attempt| self.pump(attempt));
+        Ok(())
+    }
+
+    fn pump(&mut self, attempt: &Attempt) {
+        let mut tasks = JoinSet::new();
+        let ends = [Stream::Stdout, Stream::Stderr].map(|stream| {
+            let (end, mut ended) = watch::channel(None);
+            let offset = self.positions.remove(&(attempt.id, stream)).unwrap_or(0);
+            let mut reader = Reader::new(self.node.clone(), attempt, stream, offset, end.subscribe());
+            let (outlet, ended_reads) = (self.outlet.clone(), self.ended_reads.clone());
+            tasks.spawn(async move {
+                _ = tokio::time::timeout(FIRST_READ_AFTER, ended.changed()).await;
+                let copy = async {
+                    loop {
+                        let has_ended = ended.borrow().is_some();
+                        let _turn = if has_ended { ended_reads.acquire().await.ok() } else { None };
+                        let Some(chunk) = reader.next().await? else { return Ok(()) };
+                        outlet.send(v1::FollowResponse { update: Some(Update::Output(chunk.to_wire())) }).await?;
+                    }
+                };
+                // The failure ends the whole stream before this attempt's last event can be sent.
+                if let Err(status) = copy.await {
+                    outlet.fail(status).await;
+                }
+            });
+            end
+        });
+        self.open.insert(attempt.id, Pumps { ends, tasks });
+    }
+}
+
+impl Pumps {
+    fn end(&self, attempt: &Attempt) {
+        for (end, stream) in self.ends.iter().zip([Stream::Stdout, Stream::Stderr]) {
+            if attempt.state.is_final() && end.borrow().is_none() {
+                end.send_replace(Some(End::of(attempt, stream).unwrap_or(End::Stored)));
+            }
+        }
+    }
+}
+
+fn attempt_of(event: &Event) -> Option<&Attempt> {
+    event.job.as_ref()?.attempts.last()
+}

@@ -1,0 +1,113 @@
+//! Finds a run, wherever it is by now: in the store, or in the archive.
+//!
+//! Runs only ever move from the first to the second, so the store is always asked first.
+
+use std::collections::BTreeMap;
+
+use leasehand_model::course::Course;
+use leasehand_model::records::{Head, Key, Record, RunRecord};
+use leasehand_model::{Attempt, AttemptId, JobState, Outcome, RunId};
+use tonic::Status;
+
+use crate::layout;
+use crate::node::Node;
+
+/// A prefix too short to fix a run's number is looked for among this many of the latest runs,
+const PREFIX_REACH: u64 = 1_000_000;
+/// and in this many of their numbers that fit it.
+const PREFIX_CANDIDATES: usize = 32;
+
+impl Node {
+    /// The run that a user means by an id, a unique prefix or `last`. A whole id is taken at its word.
+    pub async fn resolve(&self, text: &str, user: &str) -> Result<RunId, Status> {
+        let text = text.trim().to_ascii_lowercase();
+        if text == "last" {
+            return match self.record(Key::LastRun(user.to_owned())).await? {
+                Some(Record::LastRun(last)) => Ok(last.run),
+                _ => Err(Status::not_found(format!("there is no last run: {user} has not submitted one"))),
+            };
+        }
+        if let Ok(id) = text.parse() {
+            return Ok(id);
+        }
+        let latest = self.head().await?.run;
+        let numbers = RunId::numbers_with_prefix(&text, latest.saturating_sub(PREFIX_REACH) + 1..latest + 1);
+        let mut found = None;
+        for number in numbers.filter(|number| *number <= latest).take(PREFIX_CANDIDATES).collect::<Vec<_>>() {
+            let id = self.run_numbered(number).await?.filter(|id| id.to_string().starts_with(&text));
+            if let (Some(one), Some(other)) = (found, id) {
+                return Err(Status::invalid_argument(format!(
+                    "{text} is ambiguous: it begins {one} and {other}; give more of the id"
+                )));
+            }
+            found = found.or(id);
+        }
+        found.ok_or_else(|| no_such_run(format!("{:?}", text.chars().take(40).collect::<String>())))
+    }
+
+    /// All of a run. Only a finished run is certain to be read consistently.
+    pub async fn course(&self, id: RunId) -> Result<Course, Status> {
+        let (items, _) = self.store.list(layout::runs(id, id)).await?;
+        let records = items.iter().map(layout::record).collect::<Result<Vec<_>, _>>()?;
+        match Course::gather(records).pop() {
+            // A listing takes several reads, and the run may have been archived between them.
+            Some(course) if items.last().is_some_and(|item| item.key == layout::key(&Key::Progress(id))) => Ok(course),
+            _ => self.archived(id).await,
+        }
+    }
+
+    /// What was submitted, and whether the run has ended.
+    pub async fn outline(&self, id: RunId) -> Result<(RunRecord, bool), Status> {
+        match tokio::try_join!(self.record(Key::Run(id)), self.record(Key::Progress(id)))? {
+            (Some(Record::Run(run)), Some(Record::Progress(_, progress))) => Ok((*run, progress.finished.is_some())),
+            _ => Ok((self.archived(id).await?.record, true)),
+        }
+    }
+
+    pub async fn attempt(&self, id: AttemptId) -> Result<Attempt, Status> {
+        let attempts = match self.record(Key::Job(id.run, id.job)).await? {
+            Some(Record::Job(record)) => record.job.attempts,
+            _ => self.archived(id.run).await?.attempts(id.job).to_vec(),
+        };
+        let found = attempts.into_iter().find(|attempt| attempt.id == id);
+        let mut attempt = found.ok_or_else(|| Status::not_found(format!("there is no attempt {id}")))?;
+        if attempt.state == JobState::Lost
+            && let Some(Record::Late(late)) = self.record(Key::Late(id)).await?
+        {
+            attempt.late_result = Some(late.outcome);
+        }
+        Ok(attempt)
+    }
+
+    /// These are kept apart from their runs, which may have been archived before they came.
+    pub async fn late_results(&self, run: RunId) -> Result<BTreeMap<AttemptId, Outcome>, Status> {
+        let (items, _) = self.store.list(layout::late_results(run)).await?;
+        let records = items.iter().map(layout::record).collect::<Result<Vec<_>, _>>()?;
+        let late = |record| if let Record::Late(late) = record { Some((late.attempt, late.outcome)) } else { None };
+        Ok(records.into_iter().filter_map(late).collect())
+    }
+
+    pub async fn head(&self) -> Result<Head, Status> {
+        Ok(self.store.get(layout::HEAD).await?.as_ref().map(layout::head).transpose()?.unwrap_or_default())
+    }
+
+    async fn run_numbered(&self, number: u64) -> Result<Option<RunId>, Status> {
+        let first = self.store.range(&layout::run_numbered(number), 1, None).await?.items.pop();
+        match first.as_ref().map(layout::record).transpose()? {
+            Some(Record::Run(run)) => Ok(Some(run.id)),
+            _ => Ok(self.archive.summaries(&[number]).await?.pop().map(|run| run.id)),
+        }
+    }
+
+    async fn archived(&self, id: RunId) -> Result<Course, Status> {
+        self.archive.run(id.number()).await?.filter(|course| course.record.id == id).ok_or_else(|| no_such_run(id))
+    }
+
+    async fn record(&self, key: Key) -> Result<Option<Record>, Status> {
+        Ok(self.store.get(&layout::key(&key)).await?.as_ref().map(layout::record).transpose()?)
+    }
+}
+
+fn no_such_run(name: impl std::fmt::Display) -> Status {
+    Status::not_found(format!("there is no run {name}, or it is past retention; `leasehand runs` lists them"))
+}

@@ -1,0 +1,77 @@
+//! What a controller is started with.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use leasehand_model::limits::MAX_DURATION;
+use leasehand_transport::DEFAULT_PORT;
+
+use crate::blobs::Blobs;
+use crate::store::{EmbeddedStore, EtcdSettings, EtcdStore, Store};
+
+/// A controller's settings.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The directory that `init` made.
+    pub dir: PathBuf,
+    /// The address to listen on.
+    pub listen: String,
+    /// Where agents, clients and other controllers reach it, if not at `listen`.
+    pub advertise: Option<String>,
+    /// The hosts' lease, while this controller leads.
+    pub lease: Duration,
+    /// How long finished runs and events stay readable.
+    pub retain: Duration,
+    /// How long the certificates that it issues last.
+    pub certificate_lifetime: Duration,
+    /// The size of the store's data above which it takes no new runs.
+    pub high_water: u64,
+    /// The cluster's etcd. Without it the store is a file in `dir`.
+    pub etcd: Option<EtcdSettings>,
+    /// A directory or an `s3://` URL; `blobs` in `dir` by default.
+    pub blobs: Option<String>,
+}
+
+impl Settings {
+    /// The defaults, for a single controller in `dir`.
+    pub fn new(dir: impl Into<PathBuf>) -> Settings {
+        let month = Duration::from_secs(30 * 86_400);
+        Settings {
+            dir: dir.into(),
+            listen: format!("127.0.0.1:{DEFAULT_PORT}"),
+            advertise: None,
+            lease: Duration::from_secs(10),
+            retain: month,
+            certificate_lifetime: month,
+            high_water: 3 << 29,
+            etcd: None,
+            blobs: None,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let second = Duration::from_secs(1);
+        ensure!((second..=3600 * second).contains(&self.lease), "--lease must be from 1s to 1h, such as 10s");
+        ensure!((second..=MAX_DURATION).contains(&self.retain), "--retain must be from 1s to ten years, such as 30d");
+        ensure!(
+            (2 * second..=MAX_DURATION).contains(&self.certificate_lifetime),
+            "--certificate-lifetime must be from 2s to ten years, such as 30d"
+        );
+        Ok(())
+    }
+
+    pub(crate) async fn open_store(&self) -> Result<Arc<dyn Store>> {
+        Ok(match &self.etcd {
+            Some(etcd) => Arc::new(EtcdStore::connect(etcd.clone()).await?),
+            None => Arc::new(EmbeddedStore::open(&self.dir.join("store.redb"))?),
+        })
+    }
+
+    pub(crate) fn open_blobs(&self) -> Result<Blobs> {
+        let default = self.dir.join("blobs");
+        let location = self.blobs.as_deref().or(default.to_str()).context("the path of --dir must be UTF-8")?;
+        Ok(Blobs::open(location)?)
+    }
+}

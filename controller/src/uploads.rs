@@ -1,0 +1,103 @@
+//! Stores and reads the bytes that users upload, named by their content.
+//!
+//! The parts of an upload go under `uploads/SHA256/TRY/`. Only once they are verified does `uploads/SHA256/done` name
+//! that try, so wrong bytes can never stand in for right ones.
+
+use aws_lc_rs::digest::{Context, SHA256};
+use bytes::{Bytes, BytesMut};
+use futures::{Stream, StreamExt};
+use leasehand_model::Upload;
+use leasehand_model::limits::MAX_UPLOAD_BYTES;
+use leasehand_model::syntax::format_size;
+use tonic::Status;
+
+use crate::blobs::Blobs;
+
+/// Every part but the last is exactly this long.
+const PART_BYTES: usize = 2 << 20;
+
+pub async fn store(
+    blobs: &Blobs,
+    upload: &Upload,
+    bytes: impl Stream<Item = Result<Bytes, Status>>,
+) -> Result<(), Status> {
+    if upload.size > MAX_UPLOAD_BYTES {
+        return Err(Status::invalid_argument(format!(
+            "the upload is too large; the limit is {}",
+            format_size(MAX_UPLOAD_BYTES)
+        )));
+    }
+    if touch(blobs, upload).await? {
+        return Ok(());
+    }
+    let attempt = format!("{:016x}", fastrand::u64(..));
+    let folder = format!("uploads/{}/{attempt}", upload.sha256);
+    if let Err(error) = store_parts(blobs, upload, &folder, bytes).await {
+        _ = blobs.delete_all(&folder).await;
+        return Err(error);
+    }
+    Ok(blobs.put(&done(upload), format!("{attempt} {}", upload.size).into()).await?)
+}
+
+/// Whether the upload is stored. If so, its retention starts again.
+pub async fn touch(blobs: &Blobs, upload: &Upload) -> Result<bool, Status> {
+    let Some(attempt) = finished_try(blobs, upload).await? else { return Ok(false) };
+    blobs.put(&done(upload), format!("{attempt} {}", upload.size).into()).await?;
+    Ok(true)
+}
+
+/// The upload's bytes from `offset` on.
+pub async fn read(
+    blobs: Blobs,
+    upload: Upload,
+    offset: u64,
+) -> Result<impl Stream<Item = Result<Bytes, Status>>, Status> {
+    let missing = || Status::not_found("the upload is no longer stored");
+    let folder = format!("uploads/{}/{}", upload.sha256, finished_try(&blobs, &upload).await?.ok_or_else(missing)?);
+    let part = PART_BYTES as u64;
+    Ok(futures::stream::iter(offset / part..upload.size.div_ceil(part)).then(move |index| {
+        let (blobs, name) = (blobs.clone(), format!("{folder}/{index:08}"));
+        async move { blobs.get_range(&name, offset.saturating_sub(index * part)..part).await?.ok_or_else(missing) }
+    }))
+}
+
+async fn store_parts(
+    blobs: &Blobs,
+    upload: &Upload,
+    folder: &str,
+    bytes: impl Stream<Item = Result<Bytes, Status>>,
+) -> Result<(), Status> {
+    let mut bytes = std::pin::pin!(bytes);
+    let (mut digest, mut buffer, mut size, mut index) = (Context::new(&SHA256), BytesMut::new(), 0, 0);
+    loop {
+        let next = bytes.next().await.transpose()?;
+        if let Some(next) = &next {
+            size += next.len() as u64;
+            digest.update(next);
+            buffer.extend_from_slice(next);
+        }
+        while buffer.len() >= PART_BYTES || (next.is_none() && !buffer.is_empty()) {
+            blobs.put(&format!("{folder}/{index:08}"), buffer.split_to(buffer.len().min(PART_BYTES)).freeze()).await?;
+            index += 1;
+        }
+        if next.is_none() || size > upload.size {
+            break;
+        }
+    }
+    if size != upload.size || hex::encode(digest.finish()) != upload.sha256 {
+        return Err(Status::invalid_argument(
+            "the bytes differ from those announced; did the file change while it was read?",
+        ));
+    }
+    Ok(())
+}
+
+async fn finished_try(blobs: &Blobs, upload: &Upload) -> Result<Option<String>, Status> {
+    upload.check().map_err(crate::api::refused)?;
+    let text = blobs.get(&done(upload)).await?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    Ok(text.and_then(|text| Some(text.strip_suffix(&format!(" {}", upload.size))?.to_owned())))
+}
+
+fn done(upload: &Upload) -> String {
+    format!("uploads/{}/done", upload.sha256)
+}
