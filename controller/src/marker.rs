@@ -160,3 +160,70 @@ impl From<ArchiveError> for MarkerError {
         MarkerError::Unavailable(error.to_string())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures::future::join_all;
+
+    use super::*;
+    use crate::store::{EmbeddedStore, Span};
+
+    struct Scratch(tempfile::TempDir);
+
+    impl Scratch {
+        fn new() -> Scratch {
+            Scratch(tempfile::tempdir().unwrap())
+        }
+
+        fn store(&self, name: &str) -> EmbeddedStore {
+            EmbeddedStore::open(&self.0.path().join(name)).unwrap()
+        }
+
+        fn blobs(&self, name: &str) -> Blobs {
+            Blobs::open(self.0.path().join(name).to_str().unwrap()).unwrap()
+        }
+    }
+
+    async fn assert_refused_untouched(store: &(dyn Store + 'static), blobs: &Blobs, cluster: &str, why: &str) {
+        let contents = async || (store.list(Span::prefix("/")).await.unwrap(), blobs.list("").await.unwrap());
+        let before = contents().await;
+        let joined = join(store, blobs, cluster).await;
+        assert!(matches!(&joined, Err(MarkerError::Refused(reason)) if reason.contains(why)), "{joined:?}");
+        assert_eq!(contents().await, before);
+    }
+
+    #[tokio::test]
+    async fn controllers_that_start_together_all_join_if_they_share_blobs_and_else_one_does() {
+        for (folders, joining) in [(["a", "a", "a"], 3), (["a", "b", "c"], 1)] {
+            let scratch = Scratch::new();
+            let (store, blobs) = (scratch.store("store"), folders.map(|name| scratch.blobs(name)));
+            let joined = join_all(blobs.iter().map(|blobs| join(&store, blobs, "ours"))).await;
+            assert_eq!(joined.iter().filter(|joined| **joined == Ok(0)).count(), joining, "{joined:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn a_first_start_that_was_cut_short_is_finished() {
+        let scratch = Scratch::new();
+        let blobs = scratch.blobs("blobs");
+        blobs.put(BLOB, fresh("ours", 0).encode_to_vec().into()).await.unwrap();
+        assert_eq!(join(&scratch.store("store"), &blobs, "ours").await, Ok(0));
+    }
+
+    #[tokio::test]
+    async fn what_does_not_belong_together_is_refused_untouched() {
+        let scratch = Scratch::new();
+        let (store, blobs) = (scratch.store("store"), scratch.blobs("blobs"));
+        let (empty_store, empty_blobs) = (scratch.store("empty-store"), scratch.blobs("empty-blobs"));
+        join(&store, &blobs, "ours").await.unwrap();
+        assert_refused_untouched(&store, &empty_blobs, "theirs", "the store belongs to cluster").await;
+        assert_refused_untouched(&empty_store, &blobs, "theirs", "blobs belongs to cluster").await;
+        assert_refused_untouched(&store, &empty_blobs, "ours", "lacks the marker").await;
+        assert_refused_untouched(&empty_store, &blobs, "ours", "the store is empty").await;
+        blobs.put(BLOB, fresh("ours", 1).encode_to_vec().into()).await.unwrap();
+        assert_refused_untouched(&store, &blobs, "ours", "the store is behind").await;
+        let restoring = Marker { restoring: true, ..fresh("ours", 1) };
+        let _ = store.commit(Vec::new(), vec![put(&restoring)]).await.unwrap();
+        assert_refused_untouched(&store, &blobs, "ours", "did not finish").await;
+    }
+}

@@ -6,6 +6,8 @@ mod conformance;
 mod embedded;
 #[path = "store/etcd.rs"]
 mod etcd;
+#[path = "store/snapshots.rs"]
+mod snapshots;
 
 use std::time::Duration;
 

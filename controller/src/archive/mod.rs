@@ -7,6 +7,8 @@ mod cache;
 mod catalog;
 mod expiry;
 mod read;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::sync::Arc;

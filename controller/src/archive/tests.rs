@@ -1,0 +1,137 @@
+//! The archive on a directory.
+
+use std::time::Duration;
+
+use leasehand_model::records::{JobRecord, Progress, Record, RunRecord};
+use leasehand_model::{JobKey, RunFilter, RunId, RunState, Step, Timestamp, Workflow};
+
+use super::*;
+
+fn open() -> (tempfile::TempDir, Archive) {
+    let dir = tempfile::tempdir().unwrap();
+    let archive = Archive::new(Blobs::open(dir.path().to_str().unwrap()).unwrap());
+    (dir, archive)
+}
+
+fn id(number: u64) -> RunId {
+    RunId::new(number, 7)
+}
+
+/// Each run ends at the millisecond of its number, and each of its jobs has a reason of `weight` bytes.
+async fn write(archive: &Archive, numbers: impl IntoIterator<Item = u64>, jobs: u32, weight: usize) {
+    let mut writer = archive.write_runs();
+    for number in numbers {
+        let hosts = (0..jobs).map(|lane| format!("h{lane:06}").parse().unwrap()).collect();
+        let workflow = Workflow::new("all", Step::exec(["true"]));
+        let record = RunRecord { id: id(number), workflow, hosts, ..Default::default() };
+        writer.add(Record::Run(record.into())).await.unwrap();
+        for lane in 0..jobs {
+            let mut record = JobRecord::default();
+            (record.job.run, record.job.key.lane, record.job.reason) = (id(number), lane, "x".repeat(weight));
+            writer.add(Record::Job(record.into())).await.unwrap();
+        }
+        let mut run = Run::default();
+        (run.id, run.finished_at) = (id(number), Some(Timestamp(number as i64)));
+        run.state = if number % 2 == 0 { RunState::Succeeded } else { RunState::Failed };
+        let progress = Progress { finished: Some(run.clone()), ..Default::default() };
+        writer.add(Record::Progress(run.id, progress.into())).await.unwrap();
+        writer.end_run(Some(run));
+    }
+    writer.finish().await.unwrap();
+}
+
+async fn write_events(archive: &Archive, numbers: impl IntoIterator<Item = u64>) {
+    let event = |seq| {
+        let mut event = Event::default();
+        (event.seq, event.time) = (seq, Timestamp(seq as i64));
+        event
+    };
+    archive.write_events(&numbers.into_iter().map(event).collect::<Vec<_>>()).await.unwrap();
+}
+
+async fn log(archive: &Archive) -> Vec<u64> {
+    let mut numbers = Vec::new();
+    loop {
+        match archive.events_after(numbers.last().copied().unwrap_or(0)).await.unwrap() {
+            events if events.is_empty() => return numbers,
+            events => numbers.extend(events.iter().map(|event| event.seq)),
+        }
+    }
+}
+
+fn numbers(runs: Result<Vec<Run>>) -> Vec<u64> {
+    runs.unwrap().iter().map(|run| run.id.number()).collect()
+}
+
+#[tokio::test]
+async fn runs_that_cross_from_one_blob_to_the_next_come_back_whole() {
+    let (_dir, archive) = open();
+    write(&archive, 1..=2, 1000, 10_000).await;
+    assert_eq!(archive.blobs.list(RECORDS).await.unwrap().len(), 3);
+    for number in 1..=2 {
+        let course = archive.run(number).await.unwrap().unwrap();
+        assert_eq!(course.summary().finished_at, Some(Timestamp(number as i64)));
+        assert_eq!(course.jobs(JobKey::default()).filter(|job| job.reason.len() == 10_000).count(), 1000);
+    }
+}
+
+#[tokio::test]
+async fn segments_that_overlap_or_interleave_list_each_run_once_and_in_order() {
+    let (_dir, archive) = open();
+    let reader = Archive::new(archive.blobs.clone());
+    assert!(reader.run(2).await.unwrap().is_none());
+    for batch in [&[1, 3, 4][..], &[3, 4, 5, 6], &[2, 9], &[7]] {
+        write(&archive, batch.iter().copied(), 1, 0).await;
+    }
+    assert_eq!(reader.run(2).await.unwrap().unwrap().record.id, id(2), "a miss lists again");
+    assert_eq!(numbers(reader.summaries(&[9, 8, 1, 4]).await), [9, 1, 4]);
+    let mut filter = RunFilter::default();
+    assert_eq!(numbers(reader.runs(&filter, id(99), 99).await), [9, 7, 6, 5, 4, 3, 2, 1]);
+    assert_eq!(numbers(reader.runs(&filter, id(99), 2).await), [9, 7]);
+    assert_eq!(numbers(reader.runs(&filter, id(5), 3).await), [4, 3, 2]);
+    filter.states = vec![RunState::Succeeded];
+    assert_eq!(numbers(reader.runs(&filter, id(99), 99).await), [6, 4, 2]);
+}
+
+#[tokio::test]
+async fn events_are_read_once_across_overlaps_and_jumps() {
+    let (_dir, archive) = open();
+    write_events(&archive, [1, 2, 3, 100, 101]).await;
+    assert_eq!(log(&archive).await, [1, 2, 3, 100, 101]);
+    write_events(&archive, 2..=5).await;
+    assert_eq!(log(&archive).await, [1, 2, 3, 4, 5, 100, 101]);
+    assert_eq!(archive.extent().await.unwrap(), Extent { last_run: 0, last_event: 101 });
+}
+
+#[tokio::test]
+async fn expiry_takes_whole_segments_and_what_a_crash_left() {
+    let (_dir, archive) = open();
+    for batch in [1..=3, 4..=6] {
+        write(&archive, batch.clone(), 1, 0).await;
+        write_events(&archive, batch).await;
+    }
+    let reader = Archive::new(archive.blobs.clone());
+    assert!(reader.run(1).await.unwrap().is_some());
+    archive.blobs.put(&part_name(1, 0), "loose".into()).await.unwrap();
+    archive.expire_events(Timestamp(6)).await.unwrap();
+    assert_eq!(archive.expire_runs(Timestamp(6)).await.unwrap(), (1..=3).map(id).collect());
+    archive.expire_loose_records(Duration::from_secs(3600)).await.unwrap();
+    assert_eq!(archive.blobs.list(RECORDS).await.unwrap().len(), 2);
+    archive.expire_loose_records(Duration::ZERO).await.unwrap();
+    assert_eq!(archive.blobs.list(RECORDS).await.unwrap().len(), 1);
+    assert!(reader.run(1).await.unwrap().is_none() && reader.run(4).await.unwrap().is_some());
+    assert_eq!(log(&reader).await, [4, 5, 6]);
+}
+
+#[tokio::test]
+async fn a_damaged_or_newer_segment_is_named() {
+    let (_dir, archive) = open();
+    write(&archive, [1], 1, 0).await;
+    let only = async |folder| archive.blobs.list(folder).await.unwrap().remove(0).name;
+    let failure = async || Archive::new(archive.blobs.clone()).run(1).await.unwrap_err();
+    let (part, segment) = (only(RECORDS).await, only(RUNS).await);
+    archive.blobs.put(&part, "cut".into()).await.unwrap();
+    assert!(matches!(failure().await, ArchiveError::Damaged { name, .. } if name == part));
+    archive.blobs.put(&segment, vec![0x08, FORMAT as u8 + 1].into()).await.unwrap();
+    assert_eq!(failure().await, ArchiveError::Newer { name: segment, format: FORMAT + 1 });
+}
