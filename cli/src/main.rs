@@ -1,1 +1,80 @@
-fn main() {}
+//! The `leasehand` binary: it parses the command line, gives the command a runtime, and turns its end into an exit code.
+
+mod args;
+mod commands;
+mod console;
+mod exit;
+mod explain;
+mod follow;
+mod json;
+mod output;
+mod signals;
+mod target;
+mod words;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser};
+use tokio::runtime::Builder;
+
+use crate::args::{Cli, Command};
+use crate::commands::Context;
+use crate::console::Console;
+use crate::exit::{Code, Failure, Kind};
+
+fn main() -> ExitCode {
+    leasehand_agent::dispatch_supervisor();
+    let Cli { global, command } = match parse() {
+        Ok(cli) => cli,
+        Err(code) => return code.into(),
+    };
+    let cx = Context::new(global, command.streams_json());
+    let result = match command {
+        Command::Agent(args) => return commands::agent::run(args),
+        Command::Completions(args) => commands::completions::run(&cx, &args),
+        Command::Init(args) => commands::init::run(&cx, &args),
+        Command::Controller(args) => block_on(Builder::new_multi_thread(), commands::controller::run(args)),
+        Command::Restore(args) => block_on(Builder::new_multi_thread(), commands::restore::run(&cx, args)),
+        Command::Dev(args) => block_on(Builder::new_multi_thread(), commands::dev::run(&cx, args)),
+        Command::Client(command) => block_on(Builder::new_current_thread(), command.run(&cx)),
+    };
+    conclude(&cx.console, cx.json, result).into()
+}
+
+fn parse() -> Result<Cli, Code> {
+    let given: Vec<_> = std::env::args_os().collect();
+    let json = given.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json" || arg == "--json-lines");
+    let refuse = |message: &str| conclude(&Console::detect(), json, Err(Failure::new(Kind::Usage, message)));
+    let args =
+        leasehand_agent::daemon::with_config(Cli::command(), given).map_err(|error| refuse(&error.to_string()))?;
+    Cli::try_parse_from(args).map_err(|error| match error.to_string().strip_prefix("error: ") {
+        Some(message) => refuse(message),
+        // Help and the version. A reader that has gone needs neither.
+        None => {
+            _ = error.print();
+            if error.use_stderr() { Code::BadInput } else { Code::Success }
+        }
+    })
+}
+
+fn block_on(mut builder: Builder, command: impl Future<Output = Result<Code, Failure>>) -> Result<Code, Failure> {
+    let runtime = builder.enable_all().build().map_err(|error| Failure::internal(format!("cannot start: {error}")))?;
+    let result = runtime.block_on(command);
+    // A thread may be blocked for good, on a stalled reader or an unanswered question.
+    runtime.shutdown_background();
+    result
+}
+
+fn conclude(console: &Console, json: bool, result: Result<Code, Failure>) -> Code {
+    let failure = match result {
+        Err(failure) => failure,
+        Ok(code) => match console.finish().map_err(Failure::from) {
+            Err(failure) if failure.kind() != Kind::PipeClosed => failure,
+            _ => return code,
+        },
+    };
+    failure.report(console, json);
+    // There is nowhere left to report a failure to print.
+    _ = if failure.kind() == Kind::Interrupted { console.abandon() } else { console.finish() };
+    failure.code()
+}

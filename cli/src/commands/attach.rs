@@ -1,0 +1,32 @@
+//! `leasehand attach`: follows a run from its beginning.
+
+use super::Context;
+use crate::console::Tone;
+use crate::exit::{Code, Failure};
+use crate::follow::{Follower, View};
+use crate::signals;
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand attach last
+  leasehand attach 7k2m --group
+
+Ctrl-C only detaches. The exit code is the run's.";
+
+/// Follow a run's output from its beginning to its end
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A run's id, a unique prefix of one, or `last`
+    run: String,
+    #[command(flatten)]
+    pub view: View,
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
+    let client = cx.connect().await?;
+    let run = client.run(&args.run).await?.id;
+    let interrupts = signals::interrupts()?;
+    cx.console.note(Tone::Dim, format_args!("run {run}"));
+    Follower { cx, client: &client, view: &args.view, run, hint: None }.until_interrupted(interrupts).await
+}

@@ -1,0 +1,98 @@
+//! `leasehand controller`: turns flags into settings, and runs a controller until it is told to stop.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::ValueHint;
+use leasehand_controller::{Controller, EtcdSettings, Settings};
+use leasehand_model::syntax::{parse_duration, parse_size};
+
+use crate::exit::{Code, Failure};
+use crate::signals::Stops;
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand controller --dir /var/lib/leasehand
+  leasehand controller --dir /var/lib/leasehand --listen 0.0.0.0:7410 --advertise ctl-1:7410 --etcd https://etcd-1:2379 --blobs s3://leasehand
+  leasehand controller --config /etc/leasehand/controller.toml
+
+LEASEHAND_LOG sets the log level: error, warn, info, debug or trace.";
+
+/// Serve agents and clients, in the foreground
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    storage: Storage,
+    /// The address to listen on [default: 127.0.0.1:7410]
+    #[arg(long, env = "LEASEHAND_LISTEN", value_name = "ADDR")]
+    listen: Option<String>,
+    /// The address at which others reach this controller [default: the one it listens on]
+    #[arg(long, env = "LEASEHAND_ADVERTISE", value_name = "ADDR")]
+    advertise: Option<String>,
+    /// How long a host may be silent before its jobs are lost [default: 10s]
+    #[arg(long, env = "LEASEHAND_LEASE", value_name = "D", value_parser = parse_duration)]
+    lease: Option<Duration>,
+    /// How long finished runs, their output and events stay readable [default: 30d]
+    #[arg(long, env = "LEASEHAND_RETAIN", value_name = "D", value_parser = parse_duration)]
+    retain: Option<Duration>,
+    /// The lifetime of the certificates that it issues; they renew themselves [default: 30d]
+    #[arg(long, env = "LEASEHAND_CERTIFICATE_LIFETIME", value_name = "D", value_parser = parse_duration)]
+    certificate_lifetime: Option<Duration>,
+    /// Refuse submissions while the store holds more than this [default: 1.5GiB]
+    #[arg(long, env = "LEASEHAND_HIGH_WATER", value_name = "SIZE", value_parser = parse_size)]
+    high_water: Option<u64>,
+    /// A TOML file that can hold any of these flags, as in `lease = "10s"`
+    #[arg(long, env = "LEASEHAND_CONFIG", value_name = "FILE", value_hint = ValueHint::FilePath)]
+    config: Option<PathBuf>,
+}
+
+/// Where a cluster keeps its state.
+#[derive(clap::Args)]
+pub struct Storage {
+    /// The directory that `leasehand init` made
+    #[arg(long, env = "LEASEHAND_DIR", value_hint = ValueHint::DirPath)]
+    dir: PathBuf,
+    /// Keep state in this etcd cluster [default: an embedded store in DIR]
+    #[arg(long, env = "LEASEHAND_ETCD", value_name = "URL,...", value_delimiter = ',')]
+    etcd: Vec<String>,
+    /// The CA that signed etcd's certificates
+    #[arg(long, env = "LEASEHAND_ETCD_CA", value_name = "FILE", requires = "etcd")]
+    etcd_ca: Option<PathBuf>,
+    /// A client certificate for etcd
+    #[arg(long, env = "LEASEHAND_ETCD_CERT", value_name = "FILE", requires_all = ["etcd", "etcd_key"])]
+    etcd_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, env = "LEASEHAND_ETCD_KEY", value_name = "FILE", requires = "etcd_cert")]
+    etcd_key: Option<PathBuf>,
+    /// Keep output and finished runs in this directory, or at s3://BUCKET/PREFIX [default: in DIR]
+    #[arg(long, env = "LEASEHAND_BLOBS", value_name = "PATH_OR_URL", hide_env_values = true)]
+    blobs: Option<String>,
+}
+
+pub async fn run(args: Args) -> Result<Code, Failure> {
+    leasehand_agent::daemon::init_logging();
+    let mut settings = args.storage.settings();
+    settings.listen = args.listen.unwrap_or(settings.listen);
+    settings.advertise = args.advertise;
+    settings.lease = args.lease.unwrap_or(settings.lease);
+    settings.retain = args.retain.unwrap_or(settings.retain);
+    settings.certificate_lifetime = args.certificate_lifetime.unwrap_or(settings.certificate_lifetime);
+    settings.high_water = args.high_water.unwrap_or(settings.high_water);
+
+    let mut stops = Stops::new()?;
+    let controller = tokio::select! {
+        started = Controller::start(settings) => started.map_err(Failure::invalid)?,
+        () = stops.next(true) => return Ok(Code::Success),
+    };
+    controller.run(async move { stops.next(true).await }).await.map_err(Failure::internal)?;
+    Ok(Code::Success)
+}
+
+impl Storage {
+    pub fn settings(self) -> Settings {
+        let Storage { dir, etcd: endpoints, etcd_ca: ca, etcd_cert: cert, etcd_key: key, blobs } = self;
+        let etcd = (!endpoints.is_empty()).then_some(EtcdSettings { endpoints, ca, cert, key });
+        Settings { etcd, blobs, ..Settings::new(dir) }
+    }
+}

@@ -1,0 +1,51 @@
+//! `leasehand events`: the log, a line of JSON for each event.
+
+use futures::FutureExt;
+use leasehand_model::syntax::TagPattern;
+
+use super::Context;
+use crate::console::Tone;
+use crate::exit::Failure;
+use crate::{json, words};
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand events --tag 'host/*/offline'
+  leasehand events --after 1200 --tag 'job/**' --follow";
+
+/// Print the event log, a line of JSON for each event
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Begin after the event with this number
+    #[arg(long, value_name = "SEQ", default_value_t = 0)]
+    after: u64,
+    /// Only these tags; * is one segment, and ** any number
+    #[arg(long, value_name = "GLOB")]
+    tag: Option<TagPattern>,
+    /// Wait for new events at the end of the log
+    #[arg(long, short)]
+    follow: bool,
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
+    let (console, tag) = (&cx.console, args.tag.map(|tag| tag.to_string()).unwrap_or_default());
+    let mut events = cx.connect().await?.events(args.after, &tag, args.follow);
+    let mut marked = 0;
+    loop {
+        let next = match events.next().now_or_never() {
+            Some(next) => next,
+            None => {
+                console.flush().await?;
+                events.next().await
+            }
+        };
+        let expired = events.expired() - std::mem::replace(&mut marked, events.expired());
+        if expired > 0 {
+            console.note(Tone::Warning, format_args!("[{} past retention, and gone]", words::count(expired, "event")));
+        }
+        let Some(event) = next.transpose()? else { return Ok(()) };
+        json::print(console, &json::event(&event));
+        console.make_room().await?;
+    }
+}

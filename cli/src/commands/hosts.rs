@@ -1,0 +1,53 @@
+//! `leasehand hosts`: lists the hosts that a target matches.
+
+use super::Context;
+use crate::console::{Cell, Table, Tone};
+use crate::exit::Failure;
+use crate::{json, target, words};
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand hosts
+  leasehand hosts 'role=web&fact.os=debian' --names
+  leasehand hosts db-1 --json
+
+--json has every fact.";
+
+/// List hosts
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Which hosts [default: all]
+    target: Option<String>,
+    /// Print only the names, one a line
+    #[arg(long)]
+    names: bool,
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
+    let target = args.target.as_deref().map(target::expand).transpose()?.unwrap_or_default();
+    let (console, hosts) = (&cx.console, cx.connect().await?.hosts(&target).await?);
+    match (cx.json, args.names) {
+        (true, true) => json::print_list(console, &hosts, |host| host.name.as_str().into()),
+        (true, false) => json::print_list(console, &hosts, json::host),
+        (false, true) => hosts.iter().for_each(|host| console.say(&host.name)),
+        (false, false) => {
+            let mut table = Table::new(&["NAME", "STATE", "SINCE", "JOBS", "OS", "LABELS"]);
+            for host in &hosts {
+                table.row([
+                    Cell::plain(&host.name),
+                    Cell::state(host.state),
+                    Cell::plain(words::age(host.since)),
+                    Cell::plain(format_args!("{}/{}", host.running, host.slots)),
+                    Cell::optional(host.facts.get("os")),
+                    Cell::plain(words::labels(&host.labels)),
+                ]);
+            }
+            table.print(console, "no hosts; `leasehand token create` makes a token for an agent to join with");
+            for host in hosts.iter().filter(|host| !host.conflict.is_empty()) {
+                console.note(Tone::Warning, format_args!("conflict on {}: {}", host.name, host.conflict));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,119 @@
+//! One module for each command, and what they all are given.
+
+pub mod agent;
+mod attach;
+mod backup;
+mod cancel;
+pub mod completions;
+pub mod controller;
+pub mod dev;
+mod events;
+mod host;
+mod hosts;
+pub mod init;
+mod locks;
+mod logs;
+pub mod restore;
+mod retry;
+mod run;
+mod runs;
+mod schedule;
+mod show;
+mod status;
+mod token;
+mod why;
+
+use std::fmt::Display;
+
+use leasehand_client::Client;
+use serde_json::Value;
+
+use crate::args::Global;
+use crate::console::Console;
+use crate::exit::{Code, Failure};
+use crate::follow::View;
+
+/// The commands that talk to a controller.
+#[derive(clap::Subcommand)]
+pub enum ClientCommand {
+    Run(Box<run::Args>),
+    Attach(attach::Args),
+    Show(show::Args),
+    Logs(logs::Args),
+    Why(why::Args),
+    Cancel(cancel::Args),
+    Retry(retry::Args),
+    Runs(runs::Args),
+    Hosts(hosts::Args),
+    Locks(locks::Args),
+    Events(events::Args),
+    Status(status::Args),
+    Host(host::Args),
+    Token(token::Args),
+    Schedule(schedule::Args),
+    Backup(backup::Args),
+}
+
+pub struct Context {
+    pub console: Console,
+    pub json: bool,
+    global: Global,
+    /// The connection to `dev`'s own cluster, which takes the place of any other.
+    local: std::cell::OnceCell<Client>,
+}
+
+impl ClientCommand {
+    pub async fn run(self, cx: &Context) -> Result<Code, Failure> {
+        let done = match self {
+            ClientCommand::Run(args) => return run::run(cx, *args).await,
+            ClientCommand::Attach(args) => return attach::run(cx, args).await,
+            ClientCommand::Retry(args) => return retry::run(cx, args).await,
+            ClientCommand::Show(args) => show::run(cx, args).await,
+            ClientCommand::Logs(args) => logs::run(cx, args).await,
+            ClientCommand::Why(args) => why::run(cx, args).await,
+            ClientCommand::Cancel(args) => cancel::run(cx, args).await,
+            ClientCommand::Runs(args) => runs::run(cx, args).await,
+            ClientCommand::Hosts(args) => hosts::run(cx, args).await,
+            ClientCommand::Locks(_) => locks::run(cx).await,
+            ClientCommand::Events(args) => events::run(cx, args).await,
+            ClientCommand::Status(_) => status::run(cx).await,
+            ClientCommand::Host(args) => host::run(cx, args).await,
+            ClientCommand::Token(args) => token::run(cx, args).await,
+            ClientCommand::Schedule(args) => schedule::run(cx, args).await,
+            ClientCommand::Backup(args) => backup::run(cx, args).await,
+        };
+        done.map(|()| Code::Success)
+    }
+
+    /// How the command prints a run, if it follows one. Those that do also answer Ctrl-C themselves.
+    pub fn view(&self) -> Option<&View> {
+        match self {
+            ClientCommand::Run(args) => Some(&args.view),
+            ClientCommand::Attach(args) => Some(&args.view),
+            ClientCommand::Retry(args) => Some(&args.view),
+            _ => None,
+        }
+    }
+}
+
+impl Context {
+    pub fn new(global: Global, streams_json: bool) -> Context {
+        Context { console: Console::detect(), json: global.json || streams_json, global, local: Default::default() }
+    }
+
+    async fn connect(&self) -> Result<Client, Failure> {
+        if let Some(client) = self.local.get() {
+            return Ok(client.clone());
+        }
+        let mut builder = Client::builder().controllers(&self.global.controller);
+        if let Some(profile) = &self.global.profile {
+            builder = builder.profile(profile);
+        }
+        Ok(builder.connect().await?)
+    }
+
+    /// Prints the result of a command that has one line to say.
+    fn answer(&self, json: &Value, text: impl Display) {
+        if self.json { crate::json::print(&self.console, json) } else { self.console.say(text) }
+    }
+}

@@ -1,0 +1,42 @@
+//! `leasehand restore`: loads a backup straight into a store, with no controller running.
+
+use std::path::PathBuf;
+
+use clap::ValueHint;
+use serde_json::json;
+
+use super::Context;
+use super::controller::Storage;
+use crate::exit::{Code, Failure};
+use crate::words;
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand restore leasehand.backup --dir /var/lib/leasehand
+  leasehand restore leasehand.backup --dir /var/lib/leasehand --etcd https://etcd-1:2379 --blobs s3://leasehand
+
+Stop every controller first. Runs that were unfinished in the backup end as lost, so nothing runs twice.";
+
+/// Load a backup into the embedded store or into etcd
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A file from `leasehand backup`
+    #[arg(value_hint = ValueHint::FilePath)]
+    file: PathBuf,
+    #[command(flatten)]
+    storage: Storage,
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
+    let restored =
+        leasehand_controller::restore(&args.storage.settings(), &args.file).await.map_err(Failure::invalid)?;
+    let (generation, records, ended) = (restored.generation, restored.records, restored.ended_runs);
+    let text = format!(
+        "restored {} as generation {generation}, and ended {}",
+        words::count(records, "record"),
+        words::count(ended, "unfinished run")
+    );
+    cx.answer(&json!({"generation": generation, "records": records, "ended_runs": ended}), text);
+    Ok(Code::Success)
+}

@@ -1,0 +1,57 @@
+//! Shows what a submission would do, and asks before a wide one.
+
+use leasehand_client::{Client, Plan, Workflow};
+
+use crate::commands::Context;
+use crate::console::{Console, Tone};
+use crate::exit::{Failure, Kind};
+use crate::{json, words};
+
+const HOSTS_IN_QUESTION: usize = 10;
+
+pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: Option<u32>) -> Result<(), Failure> {
+    let (console, plan) = (&cx.console, client.plan(workflow).await?);
+    let hosts = words::count(plan.hosts.len(), "host");
+    if let Some(cap) = max_hosts.filter(|cap| plan.hosts.len() > *cap as usize) {
+        return Err(Failure::new(Kind::Full, format_args!("the target matches {hosts}, more than --max-hosts {cap}")));
+    }
+    if cx.json {
+        json::print(console, &json::plan(&plan));
+        return Ok(());
+    }
+    for step in &plan.steps {
+        console.say(format_args!("step {}: {}", step.id, step.command));
+        if step.any {
+            console.say("  on one of the hosts only");
+        }
+        if step.guarded {
+            console.say("  guarded: a host ends the job when its lease runs out");
+        }
+    }
+    let mut rest = plan.hosts.iter();
+    for (size, number) in plan.batches.iter().zip(1..) {
+        let names: Vec<_> = rest.by_ref().take(*size as usize).collect();
+        let (size, names) = (words::count(size, "host"), words::list(&names));
+        console.say(format_args!("batch {number} of {} ({size}): {names}", plan.batches.len()));
+    }
+    if !plan.offline.is_empty() {
+        console.say(format_args!("offline now: {}", words::list(&plan.offline)));
+    }
+    console.note(Tone::Dim, format_args!("a plan for {hosts}; nothing ran"));
+    Ok(())
+}
+
+pub async fn confirm(console: &Console, plan: &Plan) -> Result<(), Failure> {
+    let total = plan.hosts.len();
+    console.note(
+        Tone::Plain,
+        format_args!("the target matches {}", words::some_of(&plan.hosts, HOSTS_IN_QUESTION, total)),
+    );
+    console.prompt(&format!("run on {total} hosts? [y/N] "));
+    console.flush().await?;
+    let line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await;
+    match line {
+        Ok(Some(Ok(line))) if ["y", "yes"].contains(&line.trim().to_lowercase().as_str()) => Ok(()),
+        _ => Err(Failure::new(Kind::Interrupted, "nothing ran; --yes skips this question")),
+    }
+}

@@ -1,0 +1,129 @@
+//! `leasehand schedule`: shows and changes workflows that run by the clock.
+
+use jiff::tz::TimeZone;
+use leasehand_client::{Schedule, ScheduleChange, ScheduleStatus, Timestamp};
+use leasehand_model::limits::DEFAULT_TRIGGERED_TIMEOUT;
+use leasehand_model::syntax::format_duration;
+use serde_json::json;
+
+use super::Context;
+use crate::console::{Cell, Table, Tone};
+use crate::exit::Failure;
+use crate::{json, words};
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand schedule list
+  leasehand schedule pause inventory";
+
+/// List, show, pause, resume or remove schedules
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// List schedules
+    #[command(after_help = "Examples:\n  leasehand schedule list")]
+    List,
+    /// Show a schedule and its next ticks
+    #[command(after_help = "Examples:\n  leasehand schedule show inventory")]
+    Show(Named),
+    /// Stop a schedule's ticks
+    #[command(after_help = "Examples:\n  leasehand schedule pause inventory")]
+    Pause(Named),
+    /// Let a paused schedule tick again, from now
+    #[command(after_help = "Examples:\n  leasehand schedule resume inventory")]
+    Resume(Named),
+    /// Forget a schedule; its live runs go on
+    #[command(after_help = "Examples:\n  leasehand schedule remove inventory")]
+    Remove(Named),
+}
+
+#[derive(clap::Args)]
+struct Named {
+    /// The schedule's name
+    name: String,
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
+    match args.verb {
+        Verb::List => list(cx, &cx.connect().await?.schedules().await?),
+        Verb::Show(Named { name }) => show(cx, &cx.connect().await?.schedule(&name).await?),
+        Verb::Pause(Named { name }) => change(cx, &name, ScheduleChange::Pause, "paused").await?,
+        Verb::Resume(Named { name }) => change(cx, &name, ScheduleChange::Resume, "resumed").await?,
+        Verb::Remove(Named { name }) => change(cx, &name, ScheduleChange::Remove, "removed").await?,
+    }
+    Ok(())
+}
+
+async fn change(cx: &Context, name: &str, change: ScheduleChange, done: &str) -> Result<(), Failure> {
+    cx.connect().await?.change_schedule(name, change).await?;
+    cx.answer(&json!({"name": name, "change": change}), format_args!("{done} schedule {name}"));
+    Ok(())
+}
+
+fn list(cx: &Context, schedules: &[ScheduleStatus]) {
+    if cx.json {
+        return json::print_list(&cx.console, schedules, json::schedule);
+    }
+    let mut table = Table::new(&["NAME", "STATE", "WHEN", "NEXT", "LIVE", "SKIPPED", "MISSED", "LAST"]);
+    for status in schedules {
+        table.row([
+            Cell::plain(&status.schedule.name),
+            Cell::toned(if status.paused { Tone::Warning } else { Tone::Good }, state(status)),
+            Cell::plain(when(&status.schedule)),
+            Cell::optional(status.next.first().filter(|_| !status.paused).map(|tick| words::relative(*tick))),
+            Cell::plain(status.live_runs),
+            Cell::plain(status.skipped),
+            Cell::plain(status.missed),
+            Cell::optional(status.last_run),
+        ]);
+    }
+    table.print(&cx.console, "no schedules");
+}
+
+fn show(cx: &Context, status: &ScheduleStatus) {
+    let (console, schedule) = (&cx.console, &status.schedule);
+    if cx.json {
+        return json::print(console, &json::schedule(status));
+    }
+    let timeout = schedule.timeout.unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
+    let steps: Vec<_> = schedule.workflow.all_steps().map(|step| &step.id).collect();
+    console.say(format_args!("schedule:  {} ({}, by {})", schedule.name, state(status), status.author));
+    console.say(format_args!("when:      {}", when(schedule)));
+    console.say(format_args!("runs:      {} on {}", words::count(steps.len(), "step"), schedule.workflow.hosts));
+    console.say(format_args!("overlap:   {}", schedule.overlap));
+    console
+        .say(format_args!("timeout:   {}", if timeout.is_zero() { "none".into() } else { format_duration(timeout) }));
+    if let Some(run) = status.last_run {
+        console.say(format_args!("last run:  {run} ({} live)", status.live_runs));
+    }
+    if status.skipped + status.missed > 0 {
+        console.say(format_args!("ticks:     {} skipped, {} missed", status.skipped, status.missed));
+    }
+    for (tick, lead) in status.next.iter().zip(std::iter::once("next:").chain(std::iter::repeat(""))) {
+        console.say(format_args!("{lead:11}{} ({})", local(*tick, &schedule.timezone), words::relative(*tick)));
+    }
+}
+
+fn state(status: &ScheduleStatus) -> &'static str {
+    if status.paused { "paused" } else { "active" }
+}
+
+fn when(schedule: &Schedule) -> String {
+    match (schedule.every, schedule.timezone.as_str()) {
+        (Some(period), _) => format!("every {}", format_duration(period)),
+        (None, "") => format!("{} UTC", schedule.cron),
+        (None, zone) => format!("{} {zone}", schedule.cron),
+    }
+}
+
+/// A tick as the schedule's own clock shows it, which is how its author can check it.
+fn local(tick: Timestamp, zone: &str) -> String {
+    let Ok(time) = jiff::Timestamp::from_millisecond(tick.0) else { return tick.to_string() };
+    time.to_zoned_datetime(TimeZone::get(zone).unwrap_or(TimeZone::UTC)).strftime("%a %Y-%m-%d %H:%M:%S %Z").to_string()
+}

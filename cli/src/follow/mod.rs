@@ -1,0 +1,221 @@
+//! Follows a run to its end, for `run`, `retry` and `attach`.
+
+pub mod feed;
+pub mod group;
+mod progress;
+pub mod summary;
+mod waits;
+
+use std::collections::HashMap;
+
+use leasehand_client::Client;
+use leasehand_client::{AttemptId, Ending, Event, EventKind, Job, Run, RunId};
+use tokio::signal::unix::Signal;
+
+use self::feed::{Feed, Item};
+use self::progress::Progress;
+use self::summary::Summary;
+use self::waits::Waits;
+use crate::commands::Context;
+use crate::console::lines::Lines;
+use crate::console::{Console, Tone};
+use crate::exit::{Code, Failure, Kind};
+use crate::{json, words};
+
+/// How a followed run is printed.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Output")]
+pub struct View {
+    /// When the run ends, print each distinct output once with its hosts, rarest last
+    #[arg(long, conflicts_with = "json_lines")]
+    pub group: bool,
+    /// Stream the run's events and output as they happen, one JSON object a line
+    #[arg(long)]
+    pub json_lines: bool,
+}
+
+pub struct Follower<'a> {
+    pub cx: &'a Context,
+    pub client: &'a Client,
+    pub view: &'a View,
+    pub run: RunId,
+    /// What to say if some job's program could not be started.
+    pub hint: Option<String>,
+}
+
+impl Follower<'_> {
+    /// Ctrl-C leaves the run alone.
+    pub async fn until_interrupted(&self, mut interrupts: Signal) -> Result<Code, Failure> {
+        self.unless(async {
+            interrupts.recv().await;
+            Failure::new(Kind::Interrupted, "detached")
+        })
+        .await
+    }
+
+    /// The first Ctrl-C, which may have come already, cancels the run. The second stops waiting for it to end.
+    pub async fn cancelling(&self, mut interrupts: Signal, interrupted: bool) -> Result<Code, Failure> {
+        self.unless(async {
+            if !interrupted {
+                interrupts.recv().await;
+            }
+            tokio::select! {
+                Err(failure) = self.cancel() => failure,
+                _ = interrupts.recv() => Failure::new(Kind::Interrupted, "left before the cancel was seen through"),
+            }
+        })
+        .await
+    }
+
+    async fn cancel(&self) -> Result<(), Failure> {
+        let run = self.run.to_string();
+        self.cx.console.note(Tone::Warning, format_args!("cancelling run {run}; press Ctrl-C again to stop waiting"));
+        let (cancelled, flushed) = futures::join!(self.client.cancel(&run), self.cx.console.flush());
+        cancelled?;
+        Ok(flushed?)
+    }
+
+    async fn unless(&self, stop: impl Future<Output = Failure>) -> Result<Code, Failure> {
+        let result = tokio::select! {
+            result = self.follow() => result,
+            failure = stop => Err(failure),
+        };
+        result.map_err(|failure| failure.while_following(self.run))
+    }
+
+    async fn follow(&self) -> Result<Code, Failure> {
+        let console = &self.cx.console;
+        let at_end = !self.view.json_lines && (self.cx.json || self.view.group);
+        let updates = if at_end { self.client.follow_events(self.run) } else { self.client.follow(self.run) };
+        let mut feed = Feed::new(console, updates);
+        let mut waits = Waits::new(self.client, self.run);
+        let mut watch = Watch::new(console, self.view.json_lines);
+        let run = loop {
+            let pending = watch.progress.pending() > 0;
+            if !pending {
+                waits.rest();
+            }
+            tokio::select! {
+                item = feed.next(console.is_animated() || watch.lines.is_holding()) => {
+                    if let Some(run) = watch.take(item?) {
+                        break run;
+                    }
+                }
+                () = waits.report(console), if pending => {}
+            }
+        };
+        let Watch { summary, not_started, lines, .. } = watch;
+        drop(lines);
+        console.set_progress("");
+
+        if at_end {
+            console.flush().await?;
+            let (run, jobs) = self.client.run_with_jobs(&self.run.to_string()).await?;
+            if self.cx.json {
+                json::print_run(console, self.client, &run, &jobs).await?;
+            } else {
+                group::print(console, self.client, &jobs).await?;
+            }
+        }
+        summary.print(console, &run);
+        if let Some(hint) = self.hint.as_ref().filter(|_| not_started) {
+            console.note(Tone::Plain, format_args!("hint: {hint}"));
+        }
+        Ok(Code::of(&run))
+    }
+}
+
+/// What is known of the run so far.
+struct Watch<'a> {
+    console: &'a Console,
+    lines: Lines<'a>,
+    pieces: Option<json::Pieces<'a>>,
+    running: HashMap<AttemptId, Job>,
+    progress: Progress,
+    /// The first tick has passed. An instant run never shows progress.
+    lasting: bool,
+    summary: Summary,
+    not_started: bool,
+}
+
+impl<'a> Watch<'a> {
+    fn new(console: &'a Console, json_lines: bool) -> Watch<'a> {
+        Watch {
+            console,
+            lines: Lines::new(console),
+            pieces: json_lines.then(|| json::Pieces::lines(console)),
+            running: HashMap::new(),
+            progress: Progress::default(),
+            lasting: false,
+            summary: Summary::default(),
+            not_started: false,
+        }
+    }
+
+    /// Returns the run once it has ended.
+    fn take(&mut self, item: Item) -> Option<Run> {
+        match item {
+            Item::Output(chunk) => {
+                let unannounced = Job::default();
+                let job = self.running.get(&chunk.attempt).unwrap_or(&unannounced);
+                match &mut self.pieces {
+                    Some(pieces) => pieces.push(job, chunk),
+                    None => self.lines.push(&words::label(job), &chunk),
+                }
+                return None;
+            }
+            Item::Event(event) => {
+                self.event(&event);
+                if event.kind == EventKind::RunFinished {
+                    return event.run;
+                }
+            }
+            Item::Tick => {
+                self.lines.tick();
+                self.lasting = self.console.is_animated();
+            }
+        }
+        if self.lasting {
+            self.console.set_progress(&self.progress.line());
+        }
+        None
+    }
+
+    fn event(&mut self, event: &Event) {
+        self.progress.observe(event);
+        if let Some(job) = &event.job {
+            self.job_event(event.kind, job);
+        }
+        if self.pieces.is_some() {
+            json::print(self.console, &json::event(event));
+        }
+    }
+
+    fn job_event(&mut self, kind: EventKind, job: &Job) {
+        if kind == EventKind::JobFinished {
+            self.summary.add(job);
+        }
+        let Some(attempt) = job.attempts.last() else { return };
+        if kind == EventKind::JobStarted {
+            self.running.insert(attempt.id, job.clone());
+            return;
+        }
+        self.running.remove(&attempt.id);
+        self.lines.end(attempt.id);
+        if let Some(pieces) = &mut self.pieces {
+            pieces.end(job, attempt.id);
+        }
+        self.not_started |= attempt.result.as_ref().is_some_and(|result| result.ending == Ending::NotStarted);
+        let sequel = match kind {
+            EventKind::JobRetrying => match job.waiting_for.as_ref().and_then(|wait| wait.until) {
+                Some(time) if time > words::now() => format!("; retrying {}", words::relative(time)),
+                _ => "; retrying".to_owned(),
+            },
+            EventKind::JobLateResult => String::new(),
+            _ => return,
+        };
+        let verdict = words::verdict(attempt.state, &words::attempt_detail(attempt));
+        let (label, number) = (words::label(job), attempt.id.number);
+        self.console.note(Tone::Warning, format_args!("{label} attempt {number} {verdict}{sequel}"));
+    }
+}

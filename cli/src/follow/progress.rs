@@ -1,0 +1,86 @@
+//! Counts a run's jobs by state as its events arrive.
+
+use std::collections::{BTreeMap, HashSet};
+
+use leasehand_client::{Event, EventKind, JobCounts, JobKey, JobState, Timestamp};
+
+use crate::words;
+
+#[derive(Default)]
+pub struct Progress {
+    total: u32,
+    batches: u32,
+    batch: u32,
+    submitted_at: Option<Timestamp>,
+    running: HashSet<JobKey>,
+    ended: BTreeMap<JobState, u32>,
+}
+
+impl Progress {
+    pub fn observe(&mut self, event: &Event) {
+        if let Some(run) = &event.run {
+            let jobs: u32 = run.counts.iter().map(|(_, count)| count).sum();
+            self.total = if jobs > 0 { jobs } else { run.hosts };
+            (self.batches, self.submitted_at) = (run.batches, Some(run.submitted_at));
+        }
+        let Some(job) = &event.job else { return };
+        match event.kind {
+            EventKind::JobStarted => {
+                self.running.insert(job.key);
+                self.batch = self.batch.max(job.key.batch);
+            }
+            EventKind::JobRetrying => _ = self.running.remove(&job.key),
+            EventKind::JobFinished => {
+                self.running.remove(&job.key);
+                *self.ended.entry(job.state).or_default() += 1;
+            }
+            _ => {}
+        }
+    }
+
+    pub fn pending(&self) -> u32 {
+        self.total.saturating_sub(self.done() + self.running.len() as u32)
+    }
+
+    fn done(&self) -> u32 {
+        self.ended.values().sum()
+    }
+
+    /// `[2/5] batch 1/3: 1 pending, 2 running, 2 succeeded (4.2s)`.
+    pub fn line(&self) -> String {
+        let live = [(JobState::Pending, self.pending()), (JobState::Running, self.running.len() as u32)];
+        let counts: JobCounts = self.ended.iter().map(|(state, count)| (*state, *count)).chain(live).collect();
+        let batch = match self.batches {
+            0 | 1 => String::new(),
+            batches => format!("batch {}/{batches}: ", batches.min(self.batch + 1)),
+        };
+        let age = self.submitted_at.map(|time| format!(" ({})", words::age(time))).unwrap_or_default();
+        format!("[{}/{}] {batch}{}{age}", self.done(), self.total, words::tally(&counts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use leasehand_client::{Job, Run};
+
+    use super::*;
+
+    #[test]
+    fn a_job_is_pending_until_it_starts_and_again_while_it_awaits_a_retry() {
+        let (mut progress, mut event, mut run) = (Progress::default(), Event::default(), Run::default());
+        run.counts = [(JobState::Pending, 2)].into_iter().collect();
+        event.run = Some(run);
+        progress.observe(&event);
+        let mut step = |kind, lane, state| {
+            let (mut event, mut job) = (Event::default(), Job::default());
+            (job.key.lane, job.state) = (lane, state);
+            (event.kind, event.job) = (kind, Some(job));
+            progress.observe(&event);
+            progress.pending()
+        };
+        assert_eq!(step(EventKind::JobStarted, 0, JobState::Running), 1);
+        assert_eq!(step(EventKind::JobFinished, 1, JobState::Unreachable), 0);
+        assert_eq!(step(EventKind::JobRetrying, 0, JobState::Pending), 1);
+        assert!(progress.line().starts_with("[1/2] 1 pending, 1 unreachable ("), "{}", progress.line());
+    }
+}

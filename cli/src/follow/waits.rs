@@ -1,0 +1,97 @@
+//! Says what a followed run's jobs wait for, once for each reason.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use leasehand_client::Client;
+use leasehand_client::{Explanation, RunId, WaitKind};
+
+use crate::console::{Console, Tone};
+use crate::explain;
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+/// A lock can change hands with no event in this run, so the question is repeated, ever more rarely.
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+const SHOWN_REASONS: usize = 3;
+
+/// A reason without its words, which hold ages that change all the time.
+type Reason = Vec<(WaitKind, String, Option<RunId>)>;
+
+pub struct Waits<'a> {
+    client: &'a Client,
+    run: RunId,
+    pause: Duration,
+    question: Option<LocalBoxFuture<'a, Option<Vec<Explanation>>>>,
+    said: BTreeSet<Reason>,
+}
+
+impl<'a> Waits<'a> {
+    pub fn new(client: &'a Client, run: RunId) -> Waits<'a> {
+        Waits { client, run, pause: FIRST_PAUSE, question: None, said: BTreeSet::new() }
+    }
+
+    /// Drops any question that is under way, because nothing is pending.
+    pub fn rest(&mut self) {
+        (self.question, self.pause) = (None, FIRST_PAUSE);
+    }
+
+    /// Pauses, asks, and prints what is new. If the future is dropped, the next call carries on with the same question.
+    pub async fn report(&mut self, console: &Console) {
+        let (client, run, pause) = (self.client, self.run, self.pause);
+        let ask = async move {
+            tokio::time::sleep(pause).await;
+            // The stream of events is what decides whether contact is lost.
+            client.why(&run.to_string()).await.ok().map(|(_, explanations)| explanations)
+        };
+        let answer = self.question.get_or_insert_with(|| ask.boxed_local()).await;
+        let news = answer.is_some_and(|explanations| say_news(console, run, &mut self.said, &explanations));
+        self.question = None;
+        self.pause = if news { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+    }
+}
+
+fn say_news(console: &Console, run: RunId, said: &mut BTreeSet<Reason>, explanations: &[Explanation]) -> bool {
+    let before = std::mem::replace(said, explanations.iter().map(reason).collect());
+    let worth_saying = |explanation: &&Explanation| {
+        explanation.chain.first().is_some_and(|wait| wait.kind != WaitKind::Dispatch)
+            && !before.contains(&reason(explanation))
+    };
+    let news: Vec<_> = explanations.iter().filter(worth_saying).collect();
+    for line in news.iter().take(SHOWN_REASONS).flat_map(|explanation| explain::lines(explanation)) {
+        console.note(Tone::Warning, line);
+    }
+    if news.len() > SHOWN_REASONS {
+        console.note(Tone::Warning, format_args!("other jobs wait too; `leasehand why {run}` says for what"));
+    }
+    !news.is_empty()
+}
+
+fn reason(explanation: &Explanation) -> Reason {
+    let links = explanation.chain.iter();
+    links.map(|wait| (wait.kind, wait.name.clone(), wait.blockers.first().map(|blocker| blocker.run))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use leasehand_client::Wait;
+
+    use super::*;
+
+    #[test]
+    fn a_reason_is_said_again_only_when_it_changes() {
+        let (console, mut said) = (Console::default(), BTreeSet::new());
+        let mut hear = |kind, name: &str, text: &str| {
+            let (mut explanation, mut wait) = (Explanation::default(), Wait::default());
+            (wait.kind, wait.name, wait.text) = (kind, name.into(), text.into());
+            (explanation.jobs, explanation.chain) = (1, vec![wait]);
+            say_news(&console, RunId::default(), &mut said, &[explanation]);
+            console.text()
+        };
+        assert_eq!(hear(WaitKind::Dispatch, "", "its turn"), "");
+        assert_eq!(hear(WaitKind::Lock, "a", "lock a, held for 1s"), "1 job waits for lock a, held for 1s\n");
+        assert_eq!(hear(WaitKind::Lock, "a", "lock a, held for 3s"), "");
+        assert_eq!(hear(WaitKind::Lock, "b", "lock b"), "1 job waits for lock b\n");
+    }
+}

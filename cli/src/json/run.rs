@@ -1,0 +1,85 @@
+//! Runs, jobs, attempts and waits as JSON, without their output.
+
+use leasehand_client::{Attempt, Claimant, Explanation, Job, Outcome, Run, Wait};
+use serde_json::{Value, json};
+
+use super::{embedded, given, millis};
+
+pub fn run(run: &Run) -> Value {
+    json!({
+        "id": run.id, "state": run.state, "reason": given(&run.reason), "name": run.name, "target": run.target,
+        "user": run.user, "schedule": given(&run.schedule), "submitted_at": run.submitted_at,
+        "started_at": run.started_at, "finished_at": run.finished_at, "hosts": run.hosts, "batches": run.batches,
+        "counts": run.counts, "waiting_for": run.waiting_for.as_ref().map(wait),
+    })
+}
+
+pub(super) fn job(job: &Job) -> Value {
+    let result = job.attempts.last().and_then(|attempt| attempt.result.as_ref());
+    json!({
+        "host": job.host, "step": job.step, "item": embedded(&job.item), "batch": job.key.batch + 1,
+        "state": job.state, "reason": given(&job.reason), "exit_code": job.exit_code(),
+        "signal": result.and_then(|result| result.signal), "outputs": result.map(|result| &result.outputs),
+        "waiting_for": job.waiting_for.as_ref().map(wait),
+        "attempts": job.attempts.iter().map(attempt).collect::<Value>(),
+    })
+}
+
+fn attempt(attempt: &Attempt) -> Value {
+    let result = attempt.result.as_ref();
+    json!({
+        "number": attempt.id.number, "host": attempt.host, "state": attempt.state, "reason": given(&attempt.reason),
+        "exit_code": result.and_then(|result| result.exit_code), "signal": result.and_then(|result| result.signal),
+        "fence": attempt.fence, "started_at": attempt.started_at, "finished_at": attempt.finished_at,
+        "runtime_ms": result.map(|result| millis(result.runtime)),
+        "ran": result.or(attempt.late_result.as_ref()).map(|result| result.ran),
+        "late_result": attempt.late_result.as_ref().map(late_result),
+    })
+}
+
+fn late_result(outcome: &Outcome) -> Value {
+    json!({
+        "state": outcome.state(), "ending": outcome.ending, "exit_code": outcome.exit_code, "signal": outcome.signal,
+        "ran": outcome.ran, "reason": given(&outcome.detail), "runtime_ms": millis(outcome.runtime),
+    })
+}
+
+pub fn explanation(explanation: &Explanation) -> Value {
+    json!({
+        "jobs": explanation.jobs, "hosts": explanation.hosts, "step": explanation.step,
+        "chain": explanation.chain.iter().map(wait).collect::<Value>(),
+    })
+}
+
+fn wait(wait: &Wait) -> Value {
+    json!({
+        "kind": wait.kind, "name": given(&wait.name), "text": wait.text, "until": wait.until,
+        "blockers": wait.blockers.iter().map(claimant).collect::<Value>(), "remedy": given(&wait.remedy),
+    })
+}
+
+pub(super) fn claimant(claimant: &Claimant) -> Value {
+    json!({
+        "run": claimant.run, "host": claimant.host, "attempt": claimant.attempt.map(|attempt| attempt.number),
+        "since": claimant.since, "last_output": given(&claimant.last_output), "last_output_at": claimant.last_output_at,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use leasehand_client::JobState;
+
+    use super::*;
+
+    #[test]
+    fn a_late_result_is_shown_and_decides_nothing() {
+        let (mut lost, mut tried, mut late) = (Job::default(), Attempt::default(), Outcome::default());
+        (late.exit_code, late.ran) = (Some(0), true);
+        (tried.state, tried.late_result) = (JobState::Lost, Some(late));
+        (lost.state, lost.attempts) = (JobState::Lost, vec![tried]);
+        let shown = job(&lost);
+        assert_eq!((&shown["state"], shown.get("exit_code")), (&json!("lost"), Some(&Value::Null)));
+        let late = &shown["attempts"][0]["late_result"];
+        assert_eq!((&late["state"], &late["exit_code"]), (&json!("succeeded"), &json!(0)));
+    }
+}

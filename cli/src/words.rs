@@ -1,0 +1,103 @@
+//! The phrases that several commands share.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use leasehand_client::{Attempt, Ending, Job, JobCounts, JobState, Outcome, Timestamp};
+use leasehand_model::syntax::format_age;
+
+pub fn now() -> Timestamp {
+    Timestamp(jiff::Timestamp::now().as_millisecond())
+}
+
+/// `3m ago` or `in 2h`.
+pub fn relative(time: Timestamp) -> String {
+    let now = now();
+    if time > now { format!("in {}", format_age(time.since(now))) } else { format!("{} ago", age(time)) }
+}
+
+pub fn age(since: Timestamp) -> String {
+    format_age(now().since(since))
+}
+
+/// `1 host` or `3 hosts`.
+pub fn count(number: impl Display, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
+/// `a, b and 7 more`: at most `limit` of `items`, which are the first of `total`.
+pub fn some_of(items: &[impl Display], limit: usize, total: usize) -> String {
+    let shown: Vec<_> = items.iter().take(limit).map(ToString::to_string).collect();
+    match total.saturating_sub(shown.len()) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+pub fn list(items: &[impl Display]) -> String {
+    some_of(items, items.len(), items.len())
+}
+
+/// `text` as one word for a shell.
+pub fn quoted(text: &str) -> String {
+    let plain = !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+pub fn labels(labels: &BTreeMap<String, String>) -> String {
+    labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}
+
+/// `2 succeeded, 1 failed`.
+pub fn tally(counts: &JobCounts) -> String {
+    counts.iter().map(|(state, count)| format!("{count} {state}")).collect::<Vec<_>>().join(", ")
+}
+
+pub fn host_of(job: &Job) -> &str {
+    job.host.as_ref().or(job.attempts.last().map(|attempt| &attempt.host)).map_or("any", |host| host.as_str())
+}
+
+/// What stands before a job's lines: its host, and its step unless that is the first.
+pub fn label(job: &Job) -> String {
+    match (job.key.step, job.key.item) {
+        (0, 0) => host_of(job).to_owned(),
+        (_, 0) => format!("{} {}", host_of(job), job.step),
+        (_, item) => format!("{} {}[{item}]", host_of(job), job.step),
+    }
+}
+
+/// `failed: exit code 3`, or only the state where that says it all.
+pub fn verdict(state: JobState, detail: &str) -> String {
+    if detail.is_empty() { state.to_string() } else { format!("{state}: {detail}") }
+}
+
+/// Why a job stands where it does.
+pub fn detail(job: &Job) -> String {
+    match (&job.waiting_for, job.attempts.last()) {
+        (Some(wait), _) if job.state == JobState::Pending => format!("waits for {}", wait.text),
+        (_, Some(attempt)) if job.reason.is_empty() || job.reason == attempt.reason => attempt_detail(attempt),
+        _ => job.reason.clone(),
+    }
+}
+
+pub fn attempt_detail(attempt: &Attempt) -> String {
+    let detail = match &attempt.result {
+        Some(result) if attempt.reason.is_empty() => outcome_detail(result),
+        _ => attempt.reason.clone(),
+    };
+    match &attempt.late_result {
+        Some(late) => format!("{detail}; its host reported later: {}", verdict(late.state(), &outcome_detail(late))),
+        None => detail,
+    }
+}
+
+fn outcome_detail(outcome: &Outcome) -> String {
+    match (outcome.ending, outcome.exit_code, outcome.signal) {
+        _ if !outcome.detail.is_empty() => outcome.detail.clone(),
+        _ if !outcome.ran => "it never ran".to_owned(),
+        (Ending::Exited, Some(code @ 1..), _) => format!("exit code {code}"),
+        (Ending::Exited, None, Some(signal)) => format!("killed by signal {signal}"),
+        _ => String::new(),
+    }
+}
