@@ -50,7 +50,7 @@ async fn a_controller_says_why_it_cannot_start() {
     assert!(!controller.run().await.says(&dir).says("leasehand init").status.success());
     let init = sandbox.leasehand(["init", "--dir", &dir]);
     init.run().await.exits(0);
-    assert!(!init.run().await.says("already").status.success());
+    assert!(!init.run().await.says("never overwrites").status.success());
     let _busy = TcpListener::bind(&address).unwrap();
     assert!(!controller.run().await.says(&address).says("in use").status.success());
 }
@@ -69,7 +69,7 @@ async fn an_oversized_request_names_the_limit_and_runs_nothing() {
     let cluster = Cluster::start(1).await;
     let argument = "x".repeat(100_000);
     cluster.cli(["run", "h1", "--", "echo"]).args([&argument; 10]).run().await.exits(2).says("too large").says("900");
-    for (size, limit) in [(200_000, "128"), (20_000_000, "900")] {
+    for (size, limit) in [(200_000, "131071"), (20_000_000, "900")] {
         let refusal = cluster.client.submit(Workflow::new("h1", Step::shell("x".repeat(size)))).await.unwrap_err();
         assert!(matches!(&refusal, Error::Invalid(message) if message.contains(limit)), "{refusal:?}");
     }
