@@ -66,7 +66,12 @@ impl Sandbox {
 
     /// Waits for a job to write a process id to a file, as with `echo $$ > name`.
     pub async fn pid_in(&self, name: &str) -> u32 {
-        wait_for(&format!("a process id in {name}"), async || self.read(name).strip_suffix('\n')?.parse().ok()).await
+        self.number_in(name).await
+    }
+
+    /// Waits until a file holds one line, which is a number.
+    pub async fn number_in(&self, name: &str) -> u32 {
+        wait_for(&format!("a number in {name}"), async || self.read(name).strip_suffix('\n')?.parse().ok()).await
     }
 
     /// `leasehand` with these arguments, and no profile.

@@ -12,11 +12,11 @@ pub async fn assert_job_carries_on(mut cluster: Cluster, disturb: impl AsyncFnOn
     let run = cluster.cli(["run", "h1", "--cwd", &cluster.sandbox.work(""), "--shell", script]).spawn();
     run.wait_to_print("h1: 300\n").await;
     disturb(&mut cluster).await;
-    let later = cluster.sandbox.pid_in("count").await + 300;
+    let later = cluster.sandbox.number_in("count").await + 300;
     run.wait_to_print(&format!("h1: {later}\n")).await;
     cluster.open_gate();
     let ran = run.wait().await.exits(1);
-    let count = cluster.sandbox.pid_in("count").await;
+    let count = cluster.sandbox.number_in("count").await;
     assert!(ran.stdout.lines().eq((1..=count).map(|n| format!("h1: {n}"))), "of {count} lines, {ran:?}");
     let logs = cluster.cli(["logs", "last"]).run().await.exits(0);
     assert!(logs.stdout.lines().eq((1..=count).map(|n| n.to_string())), "of {count} lines, {logs:?}");
@@ -130,6 +130,6 @@ async fn a_key_makes_one_run_even_across_a_crash() {
     cluster.controllers[0].restart();
     let again = cluster.client.submit(submission).await.unwrap();
     assert_eq!((again.run, again.existing), (answers[0].run, true));
-    cluster.cli(["run", "h1", "--key", "once", "--", "true"]).run().await.exits(2).says("once");
+    cluster.cli(["run", "h1", "--key", "once", "--", "true"]).run().await.exits(2).says(&again.run.to_string());
     assert_eq!(cluster.sandbox.read("starts"), "start\n");
 }
