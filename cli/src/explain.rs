@@ -14,9 +14,7 @@ pub fn lines(explanation: &Explanation) -> Vec<String> {
     let mut lead = format!("{who} {}", if *jobs == 1 { "waits" } else { "wait" });
     let mut lines = Vec::new();
     for wait in chain {
-        let until = wait.until.filter(|until| *until > words::now());
-        let until = until.map(|until| format!(" (ends {})", words::relative(until))).unwrap_or_default();
-        lines.push(format!("{lead} for {}{until}", wait.text));
+        lines.push(format!("{lead} for {}", wait.text));
         let unquoted = wait.blockers.iter().filter(|blocker| !wait.text.contains(&blocker.last_output));
         lines.extend(unquoted.map(last_output));
         lead = "  which waits".to_owned();

@@ -67,9 +67,13 @@ pub fn label(job: &Job) -> String {
     }
 }
 
-/// `failed: exit code 3`, or only the state where that says it all.
+/// `failed: exit code 3`, with no word said twice: `cancelled by admin`, `timed_out after 5s`.
 pub fn verdict(state: JobState, detail: &str) -> String {
-    if detail.is_empty() { state.to_string() } else { format!("{state}: {detail}") }
+    match detail.strip_prefix(&state.as_str().replace('_', " ")) {
+        Some(rest) if rest.is_empty() || rest.starts_with(' ') => format!("{state}{rest}"),
+        _ if detail.is_empty() => state.to_string(),
+        _ => format!("{state}: {detail}"),
+    }
 }
 
 /// Why a job stands where it does.

@@ -54,7 +54,7 @@ enum Verb {
     /// Refuse hosts' identities from now on, and close their links
     #[command(after_help = "Examples:\n  leasehand host revoke web-3")]
     Revoke(Hosts),
-    /// Forget offline hosts, which frees their names
+    /// Forget hosts, which frees their names
     #[command(after_help = "Examples:\n  leasehand host remove @retired.txt")]
     Remove(Hosts),
 }

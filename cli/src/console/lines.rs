@@ -35,6 +35,8 @@ struct Tail {
     held: Vec<u8>,
     /// The line was cut by a buffer, and is no prompt.
     mid_block: bool,
+    /// The start of the current line has been printed.
+    begun: bool,
     /// Ticks since the held line began.
     ticks: u32,
     scrubber: Option<Scrubber>,
@@ -125,11 +127,17 @@ impl Drop for Lines<'_> {
 
 impl Tail {
     /// Prints what is held, then `data`.
-    fn print(&mut self, console: &Console, source: Source, data: &[u8]) {
+    fn print(&mut self, console: &Console, source: Source, mut data: &[u8]) {
         let held = std::mem::take(&mut self.held);
+        let Some(last) = data.last().or(held.last()) else { return };
+        let begun = std::mem::replace(&mut self.begun, *last != b'\n');
         self.ticks = 0;
-        if held.is_empty() && data.is_empty() {
-            return;
+        // Whoever interrupted the line has ended it already.
+        if begun && held.is_empty() && !console.is_open(source.1, source) {
+            data = data.strip_prefix(b"\n").unwrap_or(data);
+            if data.is_empty() {
+                return;
+            }
         }
         console.append(source.1, Some(source), |buffer, continued| {
             if !continued {
@@ -209,6 +217,18 @@ mod tests {
         lines.push("b", &out(2, "hello\n"));
         lines.push("a", &out(1, "no\n"));
         assert_eq!(console.text(), "\nb: hello\na: no\n");
+    }
+
+    #[test]
+    fn a_line_that_was_ended_early_is_not_ended_twice() {
+        let console = Console::default();
+        let mut lines = Lines::new(&console);
+        lines.push("a", &out(1, "wait"));
+        lines.push("b", &out(2, "wait"));
+        (0..QUIET_TICKS).for_each(|_| lines.tick());
+        lines.push("a", &out(1, "\n"));
+        lines.push("b", &out(2, "\n\n"));
+        assert_eq!(console.text(), "a: wait\nb: wait\nb: \n");
     }
 
     #[test]

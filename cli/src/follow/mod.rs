@@ -7,7 +7,10 @@ pub mod summary;
 mod waits;
 
 use std::collections::HashMap;
+use std::pin::pin;
 
+use futures::FutureExt;
+use futures::future::{maybe_done, try_join};
 use leasehand_client::Client;
 use leasehand_client::{AttemptId, Ending, Event, EventKind, Job, Run, RunId};
 use tokio::signal::unix::Signal;
@@ -46,41 +49,45 @@ pub struct Follower<'a> {
 impl Follower<'_> {
     /// Ctrl-C leaves the run alone.
     pub async fn until_interrupted(&self, mut interrupts: Signal) -> Result<Code, Failure> {
-        self.unless(async {
-            interrupts.recv().await;
-            Failure::new(Kind::Interrupted, "detached")
-        })
-        .await
+        let result = tokio::select! {
+            result = self.follow() => result,
+            _ = interrupts.recv() => Err(Failure::new(Kind::Interrupted, "detached")),
+        };
+        result.map_err(|failure| failure.while_following(self.run))
     }
 
     /// The first Ctrl-C, which may have come already, cancels the run. The second stops waiting for it to end.
     pub async fn cancelling(&self, mut interrupts: Signal, interrupted: bool) -> Result<Code, Failure> {
-        self.unless(async {
-            if !interrupted {
-                interrupts.recv().await;
+        let mut following = pin!(maybe_done(self.follow()));
+        let interrupted = interrupted
+            || tokio::select! {
+                _ = interrupts.recv() => true,
+                // Ctrl-C also ends the reader of our pipe, and the failed write can be seen before the signal.
+                () = &mut following => {
+                    tokio::task::yield_now().await;
+                    interrupts.recv().now_or_never().is_some()
+                }
+            };
+        let result = async {
+            if interrupted {
+                // Following may fail meanwhile, for the same reason, and must not take the cancel with it.
+                let both = try_join(self.cancel(), following.as_mut().map(Ok));
+                tokio::select! {
+                    cancelled = both => cancelled?,
+                    _ = interrupts.recv() => return Err(Failure::new(Kind::Interrupted, "left before the run ended")),
+                };
             }
-            tokio::select! {
-                Err(failure) = self.cancel() => failure,
-                _ = interrupts.recv() => Failure::new(Kind::Interrupted, "left before the cancel was seen through"),
-            }
-        })
-        .await
+            following.take_output().expect("following has been awaited")
+        };
+        result.await.map_err(|failure| failure.while_following(self.run))
     }
 
     async fn cancel(&self) -> Result<(), Failure> {
-        let run = self.run.to_string();
-        self.cx.console.note(Tone::Warning, format_args!("cancelling run {run}; press Ctrl-C again to stop waiting"));
-        let (cancelled, flushed) = futures::join!(self.client.cancel(&run), self.cx.console.flush());
-        cancelled?;
-        Ok(flushed?)
-    }
-
-    async fn unless(&self, stop: impl Future<Output = Failure>) -> Result<Code, Failure> {
-        let result = tokio::select! {
-            result = self.follow() => result,
-            failure = stop => Err(failure),
-        };
-        result.map_err(|failure| failure.while_following(self.run))
+        let (console, run) = (&self.cx.console, self.run.to_string());
+        console.note(Tone::Warning, format_args!("cancelling run {run}; press Ctrl-C again to stop waiting"));
+        // A failure to print is for the follower to report.
+        let (cancelled, _) = futures::join!(self.client.cancel(&run), console.flush());
+        Ok(cancelled.map(drop)?)
     }
 
     async fn follow(&self) -> Result<Code, Failure> {

@@ -60,7 +60,8 @@ impl Summary {
 /// `run ID failed in 1.2s: 2 succeeded, 1 failed`.
 pub fn headline(console: &Console, stream: Stream, run: &Run) -> String {
     let took = run.finished_at.map(|end| format!(" in {}", format_age(end.since(run.submitted_at))));
-    let reason = if run.reason.is_empty() { String::new() } else { format!(" ({})", run.reason) };
+    let reason = run.reason.strip_prefix(run.state.as_str()).unwrap_or(&run.reason).trim();
+    let reason = if reason.is_empty() { String::new() } else { format!(" ({reason})") };
     let rest = format!("{}{reason}: {}", took.unwrap_or_default(), words::tally(&run.counts));
     let state = console.paint(stream, run.state.into(), run.state);
     format!("run {} {state}{}", run.id, console.paint(stream, Tone::Plain, rest))

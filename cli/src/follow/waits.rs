@@ -46,13 +46,19 @@ impl<'a> Waits<'a> {
             client.why(&run.to_string()).await.ok().map(|(_, explanations)| explanations)
         };
         let answer = self.question.get_or_insert_with(|| ask.boxed_local()).await;
-        let news = answer.is_some_and(|explanations| say_news(console, run, &mut self.said, &explanations));
+        let news = answer.is_some_and(|explanations| say_news(console, run, &mut self.said, explanations));
         self.question = None;
         self.pause = if news { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
     }
 }
 
-fn say_news(console: &Console, run: RunId, said: &mut BTreeSet<Reason>, explanations: &[Explanation]) -> bool {
+fn say_news(console: &Console, run: RunId, said: &mut BTreeSet<Reason>, mut explanations: Vec<Explanation>) -> bool {
+    // Whoever follows a run needs no telling that it can be cancelled.
+    for wait in explanations.iter_mut().flat_map(|explanation| &mut explanation.chain) {
+        if wait.remedy.ends_with(&format!("cancel {run}")) {
+            wait.remedy.clear();
+        }
+    }
     let before = std::mem::replace(said, explanations.iter().map(reason).collect());
     let worth_saying = |explanation: &&Explanation| {
         explanation.chain.first().is_some_and(|wait| wait.kind != WaitKind::Dispatch)
@@ -86,7 +92,7 @@ mod tests {
             let (mut explanation, mut wait) = (Explanation::default(), Wait::default());
             (wait.kind, wait.name, wait.text) = (kind, name.into(), text.into());
             (explanation.jobs, explanation.chain) = (1, vec![wait]);
-            say_news(&console, RunId::default(), &mut said, &[explanation]);
+            say_news(&console, RunId::default(), &mut said, vec![explanation]);
             console.text()
         };
         assert_eq!(hear(WaitKind::Dispatch, "", "its turn"), "");

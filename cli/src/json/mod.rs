@@ -6,7 +6,8 @@ mod run;
 use std::fmt::Write;
 use std::time::Duration;
 
-use leasehand_client::{Event, Host, LockStatus, Plan, ScheduleStatus, Status, Token};
+use leasehand_client::{Event, Host, LockStatus, Plan, ScheduleStatus, Status, Timestamp, Token};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use output::{Pieces, print_run};
@@ -15,7 +16,7 @@ pub use run::{explanation, run};
 use crate::console::{Console, scrub};
 
 /// Prints one value on one line.
-pub fn print(console: &Console, value: &Value) {
+pub fn print(console: &Console, value: &impl Serialize) {
     console.say(text(value));
 }
 
@@ -26,8 +27,8 @@ pub fn print_list<T>(console: &Console, items: &[T], view: impl Fn(&T) -> Value)
 }
 
 /// JSON text in which even the control characters that JSON allows are escaped.
-fn text(value: &Value) -> String {
-    let plain = value.to_string();
+fn text(value: &impl Serialize) -> String {
+    let plain = serde_json::to_string(value).expect("every key is text");
     if !plain.contains(scrub::is_unsafe) {
         return plain;
     }
@@ -51,8 +52,19 @@ fn millis(duration: Duration) -> u64 {
     duration.as_millis().try_into().unwrap_or(u64::MAX)
 }
 
-pub fn event(event: &Event) -> Value {
-    json!({"seq": event.seq, "time": event.time, "tag": event.tag, "source": event.source, "data": embedded(&event.data)})
+/// A line of `events`. People read these as they come, so the fields keep this order.
+#[derive(Serialize)]
+pub struct EventLine<'a> {
+    seq: Option<u64>,
+    time: Timestamp,
+    tag: &'a str,
+    source: &'a str,
+    data: Value,
+}
+
+pub fn event(event: &Event) -> EventLine<'_> {
+    let Event { seq, time, tag, source, data, .. } = event;
+    EventLine { seq: Some(*seq), time: *time, tag, source, data: embedded(data) }
 }
 
 pub fn host(host: &Host) -> Value {
@@ -134,7 +146,7 @@ mod tests {
     fn an_events_data_is_json_and_not_a_string() {
         let mut logged = Event::default();
         logged.data = r#"{"hosts":3}"#.into();
-        assert_eq!(event(&logged)["data"]["hosts"], 3);
-        assert_eq!(event(&logged)["time"], "1970-01-01T00:00:00.000Z");
+        let expected = r#"{"seq":0,"time":"1970-01-01T00:00:00.000Z","tag":"","source":"","data":{"hosts":3}}"#;
+        assert_eq!(text(&event(&logged)), expected);
     }
 }

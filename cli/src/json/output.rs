@@ -10,6 +10,7 @@ use leasehand_client::Client;
 use leasehand_client::{AttemptId, Chunk, Job, Run, Stream};
 use serde_json::{Value, json};
 
+use super::EventLine;
 use crate::console::{Console, Source, scrub};
 use crate::exit::Failure;
 use crate::{output, words};
@@ -185,7 +186,7 @@ impl<'a> Pieces<'a> {
         let (tag, source) = (format!("job/{run}/{host}/output"), format!("host/{host}"));
         super::print(
             self.console,
-            &json!({"seq": null, "time": words::now(), "tag": tag, "source": source, "data": piece}),
+            &EventLine { seq: None, time: words::now(), tag: &tag, source: &source, data: piece },
         );
     }
 }
