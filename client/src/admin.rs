@@ -9,8 +9,7 @@ use crate::error::decode;
 use crate::retry::{Budget, Effect, Failed, check_size, describe, in_doubt, is_transient};
 use crate::stubs::{self, rpc};
 use crate::{
-    Client, Error, Host, HostChange, HostName, Result, Schedule, ScheduleChange, ScheduleStatus, Status, Token,
-    TokenSpec,
+    Change, Client, Error, Host, HostChange, HostName, Result, Schedule, ScheduleStatus, Status, Token, TokenSpec,
 };
 
 impl Client {
@@ -76,10 +75,10 @@ impl Client {
     }
 
     /// Pauses, resumes or removes a schedule.
-    pub async fn change_schedule(&self, name: &str, change: ScheduleChange) -> Result<()> {
+    pub async fn change_schedule(&self, name: &str, change: Change) -> Result<()> {
         let request = v1::ChangeScheduleRequest { name: name.into(), change: change.to_wire() };
         let answer = self.session.unary(Effect::Change, request, rpc!(schedules.change_schedule)).await;
-        settle(answer, change == ScheduleChange::Remove).map(drop)
+        settle(answer, change == Change::Remove).map(drop)
     }
 
     /// The controllers, the leader and the store's health. This works without a leader.

@@ -51,9 +51,9 @@ use std::sync::Arc;
 
 pub use bytes::Bytes;
 pub use leasehand_model::{
-    Action, Attempt, AttemptId, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation, Extent,
-    Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus, Outcome, Overlap, Plan,
-    PlannedStep, Run, RunFilter, RunId, RunState, Schedule, ScheduleChange, ScheduleStatus, Status, Step, StoreStatus,
+    Action, Attempt, AttemptId, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation,
+    Extent, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus, Outcome,
+    Overlap, Plan, PlannedStep, Run, RunFilter, RunId, RunState, Schedule, ScheduleStatus, Status, Step, StoreStatus,
     Stream, Timestamp, Token, TokenSpec, Upload, Wait, WaitKind, Workflow,
 };
 

@@ -27,8 +27,20 @@ pub const HOSTS: &str = "/leasehand/v1/hosts/";
 pub const USERS: &str = "/leasehand/v1/users/";
 
 /// The folders under [`ROOT`] that a new leader loads: all but events, late results and members.
-pub const LIVE: [&str; 10] =
-    ["hosts", "users", "tokens", "strays", "last", "keys", "requests", "schedules", "cursors", "runs"];
+pub const LIVE: [&str; 12] = [
+    "hosts",
+    "users",
+    "tokens",
+    "strays",
+    "last",
+    "keys",
+    "requests",
+    "schedules",
+    "cursors",
+    "rules",
+    "rule-cursors",
+    "runs",
+];
 
 /// Keys sort as their records do, and a run's own record sorts before its others.
 pub fn key(key: &Key) -> String {
@@ -47,6 +59,8 @@ pub fn key(key: &Key) -> String {
         Key::Requests(first) => format!("{ROOT}requests/{first}"),
         Key::Schedule(name) => format!("{ROOT}schedules/{name}"),
         Key::Cursor(name) => format!("{ROOT}cursors/{name}"),
+        Key::Rule(name) => format!("{ROOT}rules/{name}"),
+        Key::RuleCursor(name) => format!("{ROOT}rule-cursors/{name}"),
     }
 }
 

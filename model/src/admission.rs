@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::limits::*;
 use crate::syntax::{Amount, Batches, Target, Window, check_lock_name, check_name, format_size, next_allowed};
-use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Workflow};
+use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Upload, Workflow};
 
 impl Workflow {
     /// Names the steps that have no id, and refuses whatever could not be carried out.
@@ -23,8 +23,12 @@ impl Workflow {
             check_name("step id", &step.id)?;
             ensure(ids.insert(step.id.clone()), || format!("two steps have the id {}", step.id))?;
             let place = if count == 1 { String::new() } else { format!("step {}: ", step.id) };
-            check_step(step).map_err(|refusal| Refusal::invalid(format!("{place}{refusal}")))?;
+            check_step(step, self.templates).map_err(|refusal| Refusal::invalid(format!("{place}{refusal}")))?;
         }
+        let json = |text: &String| serde_json::from_str::<serde_json::Value>(text).is_ok();
+        ensure(self.inputs.values().all(json) && (self.event.is_empty() || json(&self.event)), || {
+            "each input, and the event, must be JSON text".into()
+        })?;
         self.check_rollout()?;
         self.check_timing(now)
     }
@@ -32,15 +36,23 @@ impl Workflow {
     /// An upper bound of the bytes that it takes in a record.
     pub(crate) fn weight(&self) -> usize {
         let step = |step: &Step| {
-            let stdin = if let Some(Content::Inline(bytes)) = &step.stdin { bytes.len() } else { 0 };
+            let sources = step.action.sources().iter();
+            let sources = sources.map(|source| 90 + weigh(source.templates.keys().chain(source.templates.values())));
+            let excludes = match &step.action {
+                Action::Sync(sync) => weigh(sync.excludes.iter().chain([&sync.owner, &sync.group])),
+                Action::Fetch(fetch) => weigh(fetch.excludes.iter()),
+                _ => 0,
+            };
+            let carried = excludes + sources.chain(step.contents().map(inline_bytes)).sum::<usize>();
             let locks = step.locks.iter().map(|lock| &lock.name);
-            let texts = [&step.id, &step.cwd, &step.user, &step.hosts, &step.delegate].into_iter();
+            let texts = [&step.id, &step.cwd, &step.user, &step.hosts, &step.delegate, &step.when, &step.items_from]
+                .into_iter();
             let texts = texts.chain(step.action.words()).chain(&step.items).chain(locks);
-            160 + stdin + weigh(texts.chain(step.env.keys()).chain(step.env.values()))
+            240 + carried + weigh(texts.chain(step.env.keys()).chain(step.env.values()))
         };
-        let own = [&self.name, &self.hosts, &self.batch, &self.max_failures, &self.after, &self.run_lock];
-        weigh(own.into_iter().chain(&self.not_during).chain(&self.only_during))
-            + self.all_steps().map(step).sum::<usize>()
+        let own = [&self.name, &self.hosts, &self.batch, &self.max_failures, &self.after, &self.run_lock, &self.event];
+        let own = own.into_iter().chain(self.inputs.keys()).chain(self.inputs.values());
+        weigh(own.chain(&self.not_during).chain(&self.only_during)) + self.all_steps().map(step).sum::<usize>()
     }
 
     /// The earliest time, from `now` on, at which a batch may start.
@@ -82,23 +94,13 @@ impl Workflow {
     }
 }
 
-impl Action {
-    fn words(&self) -> &[String] {
-        match self {
-            Action::Exec(argv) => argv,
-            Action::Shell(text) => std::slice::from_ref(text),
-        }
-    }
-
-    /// The start of the command, for listings.
-    pub(crate) fn summary(&self) -> String {
-        let words: Vec<_> = self.words().iter().take(40).map(|word| clipped(word, 200)).collect();
-        clipped(&words.join(" "), 200)
-    }
-}
-
-fn check_step(step: &Step) -> Result<(), Refusal> {
-    ensure(step.action.words().first().is_some_and(|word| !word.trim().is_empty()), || "the command is empty".into())?;
+/// Checks what reaches a process. A job whose texts are templates is checked again once they are expanded.
+pub(crate) fn check_launch(step: &Step) -> Result<(), Refusal> {
+    let optional = matches!(step.action, Action::Script(_) | Action::Reboot(_));
+    let what = if matches!(step.action, Action::Sync(_) | Action::Fetch(_)) { "path" } else { "command" };
+    ensure(optional || step.action.words().first().is_some_and(|word| !word.trim().is_empty()), || {
+        format!("the {what} is empty")
+    })?;
     for (index, word) in step.action.words().iter().enumerate() {
         check_text(&format!("word {} of the command", index + 1), word, 0)?;
     }
@@ -109,13 +111,25 @@ fn check_step(step: &Step) -> Result<(), Refusal> {
         check_text(&format!("variable {:?}", clipped(name, 60)), value, name.len() + 1)?;
     }
     check_text("the directory", &step.cwd, 0)?;
-    check_text("the user", &step.user, 0)?;
-    match &step.stdin {
-        Some(Content::Inline(bytes)) => ensure(bytes.len() <= MAX_INLINE_CONTENT, || {
-            format!("inline stdin is limited to {}; upload it first", format_size(MAX_INLINE_CONTENT as u64))
-        })?,
-        Some(Content::Uploaded(upload)) => upload.check()?,
-        None => {}
+    check_text("the user", &step.user, 0)
+}
+
+fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
+    check_launch(step)?;
+    step.uploads().try_for_each(Upload::check)?;
+    // Text that is a template cannot be uploaded, so it has only the limit of the whole request.
+    let inline = if templates { MAX_RUN_BYTES } else { MAX_INLINE_CONTENT };
+    ensure(step.contents().all(|content| inline_bytes(content) <= inline), || {
+        format!("inline content is limited to {}; upload it first", format_size(inline as u64))
+    })?;
+    ensure(templates || (step.when.is_empty() && step.items_from.is_empty()), || {
+        "`when` and `items_from` need `templates`".into()
+    })?;
+    if let Action::Sync(sync) = &step.action {
+        ensure([1, step.items.len().max(1)].contains(&sync.sources.len()), || {
+            "a sync needs one source, or one for each loop item".into()
+        })?;
+        ensure(sync.mode <= Some(0o7777), || "the mode must be octal, such as \"0644\"".into())?;
     }
     check_durations([("timeout", step.timeout), ("lost_after", step.lost_after)], false)?;
     let delays = [("grace", step.grace), ("retry_delay", step.retry_delay), ("retry_max_delay", step.retry_max_delay)];
@@ -155,6 +169,10 @@ fn check_durations<const N: usize>(spans: [(&str, Option<Duration>); N], zero: b
         })?;
         ensure(span <= MAX_DURATION, || format!("{name} is longer than the limit of ten years"))
     })
+}
+
+fn inline_bytes(content: &Content) -> usize {
+    if let Content::Inline(bytes) = content { bytes.len() } else { 0 }
 }
 
 fn weigh<'a>(texts: impl Iterator<Item = &'a String>) -> usize {

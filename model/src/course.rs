@@ -57,6 +57,8 @@ impl Course {
             target: clipped(&workflow.hosts, 200),
             user: self.record.user.clone(),
             schedule: self.record.schedule.clone(),
+            rule: self.record.rule.clone(),
+            depth: self.record.depth,
             state: self.state(),
             reason: self.progress.stop.as_ref().map(|stop| stop.reason.clone()).unwrap_or_default(),
             submitted_at: self.record.submitted_at,
@@ -87,7 +89,7 @@ impl Course {
         Job {
             run: self.record.id,
             key,
-            host: (!step.any).then(|| self.lane_hosts(key.step)[key.lane as usize].clone()),
+            host: self.subject(key).cloned(),
             step: step.id.clone(),
             item: step.items.get(key.item as usize).cloned().unwrap_or_default(),
             state,
@@ -142,6 +144,38 @@ impl Course {
 
     pub(crate) fn stored(&self, key: JobKey) -> Option<&JobRecord> {
         self.jobs.get(&key)
+    }
+
+    /// The host that a job is for, unless it is for any.
+    pub(crate) fn subject(&self, key: JobKey) -> Option<&HostName> {
+        self.lane_hosts(key.step).get(key.lane as usize).filter(|_| !self.step(key.step).any)
+    }
+
+    pub(crate) fn failed_hosts(&self) -> Vec<&HostName> {
+        self.failed.iter().map(|lane| &self.record.hosts[*lane as usize]).collect()
+    }
+
+    /// The jobs of an earlier step that bear on the job `seer`: those of its own host, or else of its batch, or else all.
+    pub(crate) fn jobs_seen_by(&self, step: u32, seer: JobKey) -> impl Iterator<Item = &Job> {
+        let cleanup = self.batches.len() as u32;
+        let own = !self.is_solo(seer.step);
+        let batches = match () {
+            () if !self.is_main(step) || self.is_main(seer.step) => seer.batch..seer.batch + 1,
+            () if own => {
+                let batch = self.batches.partition_point(|batch| batch.end <= seer.lane) as u32;
+                batch..batch + 1
+            }
+            () => 0..cleanup,
+        };
+        let lanes = if own && !self.is_solo(step) { seer.lane..seer.lane + 1 } else { 0..u32::MAX };
+        let key = move |batch, lane| JobKey { batch, step, lane, item: 0 };
+        batches
+            .flat_map(move |batch| self.jobs.range(key(batch, lanes.start)..key(batch, lanes.end)))
+            .map(|(_, record)| &record.job)
+    }
+
+    pub(crate) fn matches(&self, filter: &crate::RunFilter) -> bool {
+        filter.matches(self.state(), &self.record.schedule, &self.record.rule, &self.record.user)
     }
 
     pub(crate) fn stored_count(&self) -> usize {

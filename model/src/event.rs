@@ -48,6 +48,12 @@ words! {
         ScheduleSkipped = "schedule/skipped",
         /// Ticks fell in an outage, and were not run.
         ScheduleMissed = "schedule/missed",
+        /// A rule was added, replaced, paused, resumed or removed.
+        RuleChanged = "rule/changed",
+        /// A rule could not make a run for an event.
+        RuleFailed = "rule/failed",
+        /// A user, a host or a webhook emitted it, under a tag of their own.
+        Emitted = "emitted",
     }
 }
 
@@ -63,7 +69,7 @@ pub struct Event {
     pub kind: EventKind,
     /// Its tag, such as `job/RUN/web-1/finished`.
     pub tag: String,
-    /// Who caused it: `system`, `user/NAME`, `host/NAME` or `schedule/NAME`.
+    /// Who caused it: `system`, `user/NAME`, `host/NAME`, `webhook`, `schedule/NAME` or `rule/NAME`.
     pub source: String,
     /// Its details, as JSON text.
     pub data: String,
@@ -71,6 +77,8 @@ pub struct Event {
     pub run: Option<Run>,
     /// The job as it then stood, in a job's event.
     pub job: Option<Job>,
+    /// The [`Run::depth`] of the run that caused it, or zero.
+    pub depth: u32,
 }
 
 impl Event {
@@ -85,7 +93,8 @@ impl Event {
         if let Some(run) = &self.run {
             self.data = json!({
                 "run": run.id, "name": run.name, "target": run.target, "user": run.user, "state": run.state,
-                "reason": given(&run.reason), "schedule": given(&run.schedule), "hosts": run.hosts, "jobs": run.counts,
+                "reason": given(&run.reason), "schedule": given(&run.schedule), "rule": given(&run.rule),
+                "hosts": run.hosts, "jobs": run.counts,
             })
             .to_string();
         } else if let Some(job) = &self.job {
@@ -99,6 +108,12 @@ impl Event {
             .to_string();
         }
         self
+    }
+
+    /// What a rule's templates see as `event`, as JSON text.
+    pub(crate) fn for_templates(&self) -> String {
+        let data: serde_json::Value = serde_json::from_str(&self.clone().with_data().data).unwrap_or_default();
+        json!({"seq": self.seq, "time": self.time, "tag": self.tag, "source": self.source, "data": data}).to_string()
     }
 
     /// An event about `subject`, which makes the middle of its tag. The outbox numbers and dates it.

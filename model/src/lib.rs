@@ -8,34 +8,40 @@ mod words;
 
 pub mod agent;
 pub mod course;
+pub mod expansion;
 pub mod gateway;
 pub mod leader;
 pub mod limits;
 pub mod link;
 pub mod records;
 pub mod syntax;
+pub mod template;
 
+mod action;
 mod admission;
 mod event;
 mod fleet;
 mod ids;
 mod refusal;
+mod rule;
 mod run;
 mod schedule;
 mod time;
 mod wait;
 mod workflow;
 
+pub use action::{Action, Content, Fetch, FileSync, Script, Source, Upload};
 pub use event::{Event, EventKind};
 pub use fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
 pub use ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
 pub use refusal::{Refusal, RefusalKind};
+pub use rule::{Reaction, Rule, RuleStatus};
 pub use run::{
     Attempt, Chunk, Ending, Extent, Job, JobCounts, JobState, Outcome, Plan, PlannedStep, Run, RunFilter, RunState,
     Stream,
 };
-pub use schedule::{Overlap, Schedule, ScheduleChange, ScheduleStatus};
+pub use schedule::{Change, Overlap, Schedule, ScheduleStatus};
 pub use syntax::HostName;
 pub use time::{Moment, Now, Timestamp};
 pub use wait::{Claimant, Explanation, LockStatus, Wait, WaitKind};
-pub use workflow::{Action, Content, Lock, Step, Upload, Workflow};
+pub use workflow::{Lock, Step, Workflow};

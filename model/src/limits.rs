@@ -10,7 +10,11 @@ pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 pub const DEFAULT_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// The longest wait between retries, unless the step says otherwise.
 pub const DEFAULT_RETRY_MAX_DELAY: Duration = Duration::from_secs(300);
-/// The time-out of a scheduled run, unless the schedule says otherwise.
+/// How long a reboot step waits for its host, unless it has a time-out.
+pub const DEFAULT_REBOOT_TIMEOUT: Duration = Duration::from_secs(600);
+/// Live runs of one rule, unless it says otherwise.
+pub const DEFAULT_RULE_CONCURRENCY: u32 = 100;
+/// The time-out of a run that a schedule or rule starts, unless that says otherwise.
 pub const DEFAULT_TRIGGERED_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Bytes kept of each output stream of an attempt, unless the step says otherwise.
 pub const DEFAULT_MAX_OUTPUT: u64 = 4 << 30;
@@ -45,6 +49,18 @@ pub const MAX_KEY_BYTES: usize = 256;
 pub const MAX_LIVE_RUNS: usize = 500_000;
 /// Schedules in the cluster.
 pub const MAX_SCHEDULES: usize = 10_000;
+/// Rules in the cluster.
+pub const MAX_RULES: usize = 1_000;
+/// Runs in one period of a rule's rate.
+pub const MAX_RATE: usize = 100_000;
+/// Runs in a chain in which each was started by a rule, for an event of the one before.
+pub const MAX_DEPTH: u32 = 6;
+/// An event's tag.
+pub const MAX_TAG_BYTES: usize = 1_024;
+/// An event's data.
+pub const MAX_EVENT_BYTES: usize = 512 << 10;
+/// Operations in one expansion of one template.
+pub const MAX_TEMPLATE_FUEL: u64 = 200_000;
 
 /// Content up to this size travels inside a request. Larger content is uploaded first.
 pub const MAX_INLINE_CONTENT: usize = 16 << 10;

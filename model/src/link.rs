@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{AttemptId, Content, Epoch, HostName, Outcome, SessionId, Term};
+use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Outcome, SessionId, Term};
 
 /// One boot of one state directory: the only place where an attempt given to it can be.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -46,7 +46,9 @@ pub struct Welcome {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Start {
     pub attempt: AttemptId,
+    /// The program and its arguments; with a task, whatever that says.
     pub argv: Vec<String>,
+    pub task: Option<Task>,
     /// Includes the `LEASEHAND_*` variables, but for `LEASEHAND_OUTPUT`, which the agent adds.
     pub env: BTreeMap<String, String>,
     pub cwd: String,
@@ -59,6 +61,18 @@ pub struct Start {
     pub guarded: bool,
     /// Lengthens the lease for this attempt.
     pub lost_after: Duration,
+}
+
+/// What an attempt does, if it does not simply run a program.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Task {
+    /// Runs this script, with `argv` as its arguments.
+    Script(Content),
+    /// It has one source, whose templates are already expanded.
+    Sync(FileSync),
+    Fetch(Fetch),
+    /// Runs `argv`, or the agent's own reboot command if that is empty.
+    Reboot,
 }
 
 /// What the leader tells an agent to do. Each is safe to repeat.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::link::{Instance, Known};
 use crate::{
-    AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, Lock, Moment, Outcome, Run, RunId, Schedule,
+    AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, Lock, Moment, Outcome, Rule, Run, RunId, Schedule,
     SessionId, Term, Timestamp, Token, Workflow,
 };
 
@@ -71,6 +71,8 @@ pub struct RunRecord {
     pub step_hosts: BTreeMap<u32, Vec<HostName>>,
     pub user: String,
     pub schedule: String,
+    pub rule: String,
+    pub depth: u32,
     /// The run that it waits for: to succeed, or only to end if a schedule queued this one.
     pub after: Option<RunId>,
     pub submitted_at: Timestamp,
@@ -201,6 +203,8 @@ pub struct KeyRecord {
     /// A hash of what was submitted.
     pub content: String,
     pub run: RunId,
+    /// The event that it made, if it made no run.
+    pub event: u64,
     /// Set when the run is archived.
     pub forget: Option<Moment>,
 }
@@ -235,6 +239,26 @@ pub struct ScheduleCursor {
     pub missed: u64,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RuleRecord {
+    pub rule: Rule,
+    pub author: String,
+}
+
+/// The part of a rule that each reaction rewrites, with the run that it starts.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RuleCursor {
+    pub name: String,
+    pub paused: bool,
+    /// Every event up to this one has been dealt with.
+    pub through: u64,
+    pub started: u64,
+    pub failed: u64,
+    pub last_error: String,
+    pub last_run: Option<RunId>,
+    pub last_start: Option<Moment>,
+}
+
 /// Anything that the leader stores.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
@@ -252,6 +276,8 @@ pub enum Record {
     Requests(RecentRequests),
     Schedule(Box<ScheduleRecord>),
     Cursor(ScheduleCursor),
+    Rule(Box<RuleRecord>),
+    RuleCursor(RuleCursor),
 }
 
 /// Where a [`Record`] is stored.
@@ -271,6 +297,8 @@ pub enum Key {
     Requests(RunId),
     Schedule(String),
     Cursor(String),
+    Rule(String),
+    RuleCursor(String),
 }
 
 /// One change to the store.
@@ -303,6 +331,8 @@ impl Record {
             Record::Requests(requests) => Key::Requests(requests.first),
             Record::Schedule(record) => Key::Schedule(record.schedule.name.clone()),
             Record::Cursor(cursor) => Key::Cursor(cursor.name.clone()),
+            Record::Rule(record) => Key::Rule(record.rule.name.clone()),
+            Record::RuleCursor(cursor) => Key::RuleCursor(cursor.name.clone()),
         }
     }
 }

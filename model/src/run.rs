@@ -88,10 +88,14 @@ pub struct Run {
     pub name: String,
     /// The start of its target's text.
     pub target: String,
-    /// Who submitted it, or wrote the schedule that did.
+    /// Who submitted it, or wrote the schedule or rule that did.
     pub user: String,
     /// The schedule that started it, if one did.
     pub schedule: String,
+    /// The rule that started it, if one did.
+    pub rule: String,
+    /// How many runs, itself included, rules have started in the chain that led to it.
+    pub depth: u32,
     /// Where it stands.
     pub state: RunState,
     /// Why it was stopped, if it was.
@@ -228,6 +232,8 @@ pub struct RunFilter {
     pub states: Vec<RunState>,
     /// Started by this schedule.
     pub schedule: String,
+    /// Started by this rule.
+    pub rule: String,
     /// Submitted by this user.
     pub user: String,
 }
@@ -304,6 +310,14 @@ impl FromIterator<(JobState, u32)> for JobCounts {
 }
 
 impl Job {
+    /// Whether it changed anything. A job says so with the output `changed`; one that ran and does not say, did.
+    pub fn changed(&self) -> bool {
+        let result = self.attempts.last().and_then(|attempt| attempt.result.as_ref());
+        result.is_some_and(|result| {
+            result.outputs.get("changed").map_or(result.ran, |said| said.trim().eq_ignore_ascii_case("true"))
+        })
+    }
+
     /// The exit code of its latest attempt, if the host reported one in time.
     pub fn exit_code(&self) -> Option<i32> {
         self.attempts.last()?.result.as_ref()?.exit_code
@@ -345,9 +359,10 @@ impl Chunk {
 
 impl RunFilter {
     #[doc(hidden)]
-    pub fn matches(&self, state: RunState, schedule: &str, user: &str) -> bool {
+    pub fn matches(&self, state: RunState, schedule: &str, rule: &str, user: &str) -> bool {
         (self.states.is_empty() || self.states.contains(&state))
             && (self.schedule.is_empty() || self.schedule == schedule)
+            && (self.rule.is_empty() || self.rule == rule)
             && (self.user.is_empty() || self.user == user)
     }
 }

@@ -19,12 +19,12 @@ words! {
 }
 
 words! {
-    /// Something that a user does to a schedule.
+    /// Something that a user does to a schedule or a rule.
     #[non_exhaustive]
-    pub enum ScheduleChange {
-        /// Stop ticking.
+    pub enum Change {
+        /// Start no runs.
         Pause = "pause",
-        /// Tick again, from now.
+        /// Start runs again: a schedule from now, and a rule from where it stopped.
         Resume = "resume",
         /// Forget it. Its live runs go on.
         Remove = "remove",

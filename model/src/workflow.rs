@@ -4,11 +4,9 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use bytes::Bytes;
-
-use crate::Refusal;
-use crate::limits::{DEFAULT_GRACE, MAX_LOCK_LIMIT};
+use crate::limits::{DEFAULT_GRACE, DEFAULT_TRIGGERED_TIMEOUT, MAX_LOCK_LIMIT};
 use crate::syntax::check_lock_name;
+use crate::{Action, Content, FileSync, Refusal, Upload};
 
 /// Steps to run on hosts. Empty text means that a setting is not given.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,6 +44,12 @@ pub struct Workflow {
     pub not_during: Vec<String>,
     /// Windows outside which no batch starts.
     pub only_during: Vec<String>,
+    /// Whether its texts are templates. Without this, `{{ }}` is text like any other.
+    pub templates: bool,
+    /// What templates see as `inputs`, each as JSON text.
+    pub inputs: BTreeMap<String, String>,
+    /// What templates see as `event`, as JSON text. A rule fills it in.
+    pub event: String,
 }
 
 /// One thing to do on each host.
@@ -90,38 +94,12 @@ pub struct Step {
     pub delegate: String,
     /// Loop items, each as JSON text. A host takes them one after another.
     pub items: Vec<String>,
+    /// An expression on `inputs` and `event` that gives the loop items at submission, instead.
+    pub items_from: String,
+    /// A condition without which each job is skipped.
+    pub when: String,
     /// A host that fails this step stays in the run.
     pub continue_on_error: bool,
-}
-
-/// What a step does.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Action {
-    /// A program and its arguments, with no shell.
-    Exec(Vec<String>),
-    /// Text for `/bin/sh -c`.
-    Shell(String),
-}
-
-/// Bytes that a job needs.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Content {
-    /// The bytes themselves, up to 16 KiB.
-    Inline(Bytes),
-    /// Bytes that were uploaded.
-    Uploaded(Upload),
-}
-
-/// Names uploaded bytes by their content.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub struct Upload {
-    /// The SHA-256 of the bytes, in lower-case hex.
-    pub sha256: String,
-    /// How many bytes.
-    pub size: u64,
 }
 
 /// A cluster-wide lock or semaphore. It parses from `NAME` or `NAME:LIMIT`.
@@ -143,6 +121,12 @@ impl Workflow {
     /// Every step, in the order that [`JobKey::step`](crate::JobKey::step) counts.
     pub fn all_steps(&self) -> impl Iterator<Item = &Step> + Clone {
         self.steps.iter().chain(&self.on_failure).chain(&self.always)
+    }
+
+    /// The workflow as a schedule or rule with this time-out submits it.
+    pub(crate) fn triggered(&self, timeout: Option<Duration>) -> Workflow {
+        let timeout = timeout.or(self.timeout).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
+        Workflow { timeout: Some(timeout).filter(|timeout| !timeout.is_zero()), ..self.clone() }
     }
 
     /// The uploads that its jobs read.
@@ -171,9 +155,49 @@ impl Step {
     /// The uploads that its jobs read.
     #[doc(hidden)]
     pub fn uploads(&self) -> impl Iterator<Item = &Upload> {
-        self.stdin
-            .iter()
-            .filter_map(|content| if let Content::Uploaded(upload) = content { Some(upload) } else { None })
+        let uploaded = self
+            .contents()
+            .filter_map(|content| if let Content::Uploaded(upload) = content { Some(upload) } else { None });
+        uploaded.chain(self.action.sources().iter().map(|source| &source.tree))
+    }
+
+    pub(crate) fn contents(&self) -> impl Iterator<Item = &Content> {
+        self.stdin.iter().chain(if let Action::Script(script) = &self.action { Some(&script.content) } else { None })
+    }
+
+    /// What one job needs of the step: no other item, nor another item's source.
+    pub(crate) fn for_item(&self, item: usize) -> Step {
+        let action = match &self.action {
+            Action::Sync(FileSync { sources, dest, owner, group, mode, delete, excludes }) => Action::Sync(FileSync {
+                sources: sources.get(item).or(sources.first()).cloned().into_iter().collect(),
+                dest: dest.clone(),
+                owner: owner.clone(),
+                group: group.clone(),
+                mode: *mode,
+                delete: *delete,
+                excludes: excludes.clone(),
+            }),
+            other => other.clone(),
+        };
+        Step {
+            action,
+            env: self.env.clone(),
+            cwd: self.cwd.clone(),
+            user: self.user.clone(),
+            stdin: self.stdin.clone(),
+            locks: self.locks.clone(),
+            id: String::new(),
+            hosts: String::new(),
+            delegate: String::new(),
+            items: Vec::new(),
+            items_from: String::new(),
+            when: String::new(),
+            ..*self
+        }
+    }
+
+    pub(crate) fn is_reboot(&self) -> bool {
+        matches!(self.action, Action::Reboot(_))
     }
 
     pub(crate) fn grace(&self) -> Duration {
@@ -181,27 +205,12 @@ impl Step {
     }
 }
 
-impl Default for Action {
-    fn default() -> Action {
-        Action::Exec(Vec::new())
-    }
-}
-
-impl Upload {
-    #[doc(hidden)]
-    pub fn new(sha256: String, size: u64) -> Upload {
-        Upload { sha256, size }
-    }
-
-    /// Checked before the digest becomes part of a blob's name.
-    #[doc(hidden)]
-    pub fn check(&self) -> Result<(), Refusal> {
-        let hex = self.sha256.len() == 64 && self.sha256.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'));
-        hex.then_some(()).ok_or_else(|| Refusal::invalid("an upload's sha256 must be 64 lower-case hex digits"))
-    }
-}
-
 impl Lock {
+    /// A lock whose name is not checked until submission, and so may be a template.
+    pub fn new(name: impl Into<String>, limit: u32) -> Lock {
+        Lock { name: name.into(), limit }
+    }
+
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         check_lock_name(&self.name)?;
         if !(1..=MAX_LOCK_LIMIT).contains(&self.limit) {

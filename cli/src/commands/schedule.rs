@@ -1,7 +1,7 @@
 //! `leasehand schedule`: shows and changes workflows that run by the clock.
 
 use jiff::tz::TimeZone;
-use leasehand_client::{Schedule, ScheduleChange, ScheduleStatus, Timestamp};
+use leasehand_client::{Change, Schedule, ScheduleStatus, Timestamp};
 use leasehand_model::limits::DEFAULT_TRIGGERED_TIMEOUT;
 use leasehand_model::syntax::format_duration;
 use serde_json::json;
@@ -53,14 +53,14 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::List => list(cx, &cx.connect().await?.schedules().await?),
         Verb::Show(Named { name }) => show(cx, &cx.connect().await?.schedule(&name).await?),
-        Verb::Pause(Named { name }) => change(cx, &name, ScheduleChange::Pause, "paused").await?,
-        Verb::Resume(Named { name }) => change(cx, &name, ScheduleChange::Resume, "resumed").await?,
-        Verb::Remove(Named { name }) => change(cx, &name, ScheduleChange::Remove, "removed").await?,
+        Verb::Pause(Named { name }) => change(cx, &name, Change::Pause, "paused").await?,
+        Verb::Resume(Named { name }) => change(cx, &name, Change::Resume, "resumed").await?,
+        Verb::Remove(Named { name }) => change(cx, &name, Change::Remove, "removed").await?,
     }
     Ok(())
 }
 
-async fn change(cx: &Context, name: &str, change: ScheduleChange, done: &str) -> Result<(), Failure> {
+async fn change(cx: &Context, name: &str, change: Change, done: &str) -> Result<(), Failure> {
     cx.connect().await?.change_schedule(name, change).await?;
     cx.answer(&json!({"name": name, "change": change}), format_args!("{done} schedule {name}"));
     Ok(())

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use leasehand_model::{HostChange, Schedule, ScheduleChange, TokenSpec};
+use leasehand_model::{Change, HostChange, Schedule, TokenSpec};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::cluster_server::Cluster;
 use leasehand_proto::v1::fleet_server::Fleet;
@@ -119,7 +119,7 @@ impl Schedules for Api {
     async fn change_schedule(&self, request: Request<v1::ChangeScheduleRequest>) -> Answer<v1::ChangeScheduleResponse> {
         let user = Caller::of(&request)?.name;
         let v1::ChangeScheduleRequest { name, change } = request.into_inner();
-        let change = ScheduleChange::from_wire(change)?;
+        let change = Change::from_wire(change)?;
         self.leader()?.call(move |leader| leader.change_schedule(&name, change, &user)).await?.map_err(refused)?;
         Ok(Response::new(v1::ChangeScheduleResponse {}))
     }

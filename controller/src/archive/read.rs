@@ -49,7 +49,7 @@ impl Archive {
                 break;
             }
             for Placed { run, .. } in self.runs_of(&segment).await?.iter() {
-                if run.id < before && filter.matches(run.state, &run.schedule, &run.user) {
+                if run.id < before && filter.matches(run.state, &run.schedule, &run.rule, &run.user) {
                     found.entry(run.id).or_insert_with(|| run.clone());
                 }
             }

@@ -9,12 +9,10 @@ use super::timers::Timer;
 use crate::admission::clipped;
 use crate::course::Course;
 use crate::limits::*;
-use crate::link::{Command, Report, Start};
+use crate::link::{Command, Report};
 use crate::records::{JobRecord, Record};
 use crate::syntax::{format_duration, parse_duration};
-use crate::{
-    Action, Attempt, AttemptId, Ending, Event, EventKind, HostName, Job, JobKey, JobState, Outcome, RunId, Step,
-};
+use crate::{Attempt, AttemptId, Ending, Event, EventKind, HostName, Job, JobKey, JobState, Outcome, RunId, Step};
 
 /// The exit code with which a job asks to go back in the queue: EX_TEMPFAIL.
 const TRY_LATER: i32 = 75;
@@ -22,29 +20,35 @@ const TRY_LATER: i32 = 75;
 impl Leader {
     /// Gives a job to a host. The attempt is committed before the order is sent, so it is never given twice.
     pub(super) fn dispatch(&mut self, run: RunId, key: JobKey, name: HostName) {
-        self.mark_started(run);
         let (course, host) = (&self.runs[&run].course, &self.hosts[&name]);
         let mut record = record_of(course, key);
-        self.out.head.fence += 1;
         let id = AttemptId { run, job: key, number: record.job.attempts.len() as u32 + 1 };
         if let Some(outcome) = record.job.attempts.last_mut().and_then(|earlier| earlier.result.as_mut()) {
             // Only the last attempt's are of use, and a thousand of each would not fit a record.
             outcome.outputs.clear();
             outcome.detail.clear();
         }
-        let (fence, started_at) = (self.out.head.fence, self.now.wall);
+        let (fence, started_at) = (self.out.head.fence + 1, self.now.wall);
         let attempt =
             Attempt { id, host: name.clone(), state: JobState::Running, fence, started_at, ..Default::default() };
-        let start = start_order(course, &attempt);
+        let start = match self.start_order(&attempt) {
+            Ok(start) => start,
+            Err(refusal) => {
+                return self.end_waiting(run, key, JobState::Failed, clipped(&refusal.message, MAX_DETAIL_BYTES));
+            }
+        };
         if course.step(key.step).any {
             record.job.host = Some(name.clone());
         }
         (record.job.state, record.job.reason) = (JobState::Running, String::new());
         record.instance = host.record.grant.instance.clone();
         record.job.attempts.push(attempt.clone());
+        self.out.head.fence = fence;
+        self.mark_started(run);
         self.save_job(record, EventKind::JobStarted, true);
         self.occupy(&attempt);
         self.order(&name, Command::Start(start));
+        self.withdraw(run, key);
     }
 
     /// Takes the slot and the locks of a running attempt.
@@ -54,7 +58,9 @@ impl Leader {
         let Some(host) = self.hosts.get_mut(&attempt.host) else { return };
         host.running.insert(attempt.id);
         host.last_fence = attempt.fence;
-        if host.link == Link::Offline {
+        if step.is_reboot() {
+            self.await_reboot(attempt);
+        } else if host.link == Link::Offline {
             self.arm_loss(attempt.id);
         }
     }
@@ -68,7 +74,11 @@ impl Leader {
             if course.abort(id.job.step).is_some() {
                 commands.push(Command::Kill(*id));
             } else if !known.contains(id) {
-                commands.extend(self.attempt(*id).map(|attempt| Command::Start(start_order(course, attempt))));
+                // A template that worked once can fail on facts that have changed since. The kill then ends the attempt.
+                let unreported = self.attempt(*id).filter(|attempt| attempt.result.is_none());
+                commands.extend(
+                    unreported.map(|attempt| self.start_order(attempt).map_or(Command::Kill(*id), Command::Start)),
+                );
             }
         }
         let doomed = host.record.lingering.iter().filter(|known| known.guarded || self.strays.must_die(known.attempt));
@@ -80,8 +90,10 @@ impl Leader {
     pub(super) fn report(&mut self, name: &HostName, Report { attempt, outcome }: Report) {
         let outcome = bounded(outcome, attempt);
         if self.hosts[name].running.contains(&attempt) {
-            let (state, reason) = judge(&self.runs[&attempt.run].course, attempt, &outcome);
-            self.end_attempt(attempt, state, reason, Some(outcome));
+            if !(self.is_reboot(attempt) && self.reboot_begun(attempt, &outcome)) {
+                let (state, reason) = judge(&self.runs[&attempt.run].course, attempt, &outcome);
+                self.end_attempt(attempt, state, reason, Some(outcome));
+            }
         } else {
             self.late_result(name, attempt, outcome);
         }
@@ -90,7 +102,7 @@ impl Leader {
 
     /// The attempt's host has just been found silent for its lease.
     pub(super) fn arm_loss(&mut self, id: AttemptId) {
-        if let Some((lease, patience)) = self.patience(id) {
+        if let Some((lease, patience)) = self.patience(id).filter(|_| !self.is_reboot(id)) {
             self.timers.set(Timer::Lose(id), self.now.steady + (patience - lease));
         }
     }
@@ -139,7 +151,7 @@ impl Leader {
         self.end_attempt(id, JobState::Lost, reason, None);
     }
 
-    fn end_attempt(&mut self, id: AttemptId, state: JobState, reason: String, result: Option<Outcome>) {
+    pub(super) fn end_attempt(&mut self, id: AttemptId, state: JobState, reason: String, result: Option<Outcome>) {
         let course = &self.runs[&id.run].course;
         let (step, mut record) = (course.step(id.job.step), record_of(course, id.job));
         let Some(attempt) = record.job.attempts.last_mut() else { return };
@@ -155,6 +167,7 @@ impl Leader {
         self.save_job(record, if pause.is_some() { EventKind::JobRetrying } else { EventKind::JobFinished }, true);
 
         self.timers.clear(Timer::Lose(id));
+        self.timers.clear(Timer::Reboot(id));
         self.hosts.entry(host.clone()).and_modify(|host| _ = host.running.remove(&id));
         self.wake_host(&host);
         if !self.strays.is_held(id) {
@@ -178,7 +191,8 @@ impl Leader {
             waiting_for: None,
         };
         self.out.put(Record::Job(Box::new(record.clone())));
-        self.out.event(self.now, job_event(kind, job));
+        let depth = self.runs[run].course.record.depth;
+        self.out.event(self.now, Event { depth, ..job_event(kind, job) });
         if let Some(run) = self.runs.get_mut(&record.job.run) {
             run.course.keep(record);
         }
@@ -192,32 +206,6 @@ pub(super) fn job_event(kind: EventKind, job: Job) -> Event {
 
 fn record_of(course: &Course, key: JobKey) -> JobRecord {
     course.stored(key).cloned().unwrap_or_else(|| JobRecord { job: course.job(key), ..Default::default() })
-}
-
-fn start_order(course: &Course, attempt: &Attempt) -> Box<Start> {
-    let step = course.step(attempt.id.job.step);
-    let argv = match &step.action {
-        Action::Exec(argv) => argv.clone(),
-        Action::Shell(text) => vec!["/bin/sh".to_owned(), "-c".to_owned(), text.clone()],
-    };
-    let mut env = step.env.clone();
-    env.insert("LEASEHAND_HOST".to_owned(), attempt.host.to_string());
-    env.insert("LEASEHAND_RUN".to_owned(), attempt.id.run.to_string());
-    env.insert("LEASEHAND_ATTEMPT".to_owned(), attempt.id.number.to_string());
-    env.insert("LEASEHAND_FENCE".to_owned(), attempt.fence.to_string());
-    Box::new(Start {
-        attempt: attempt.id,
-        argv,
-        env,
-        cwd: step.cwd.clone(),
-        user: step.user.clone(),
-        stdin: step.stdin.clone(),
-        timeout: step.timeout,
-        grace: step.grace(),
-        max_output: step.max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
-        guarded: step.is_guarded(),
-        lost_after: step.lost_after.unwrap_or_default(),
-    })
 }
 
 /// Holds a host's report to the limits, whatever the host sent.

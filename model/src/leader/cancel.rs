@@ -1,6 +1,7 @@
 //! Stops runs. A stop is committed as an intent, and each job then ends in a transition of its own.
 
 use super::Leader;
+use super::timers::Timer;
 use crate::link::Command;
 use crate::records::{Stop, StopKind};
 use crate::{EventKind, RunFilter, RunId};
@@ -40,8 +41,7 @@ impl Leader {
     /// Every live run that matches, newest first, so that cancelling them in order starts none that waits behind another.
     pub fn live_matching(&self, filter: &RunFilter) -> Vec<RunId> {
         let courses = self.runs.values().rev().map(|run| &run.course);
-        let matching =
-            courses.filter(|course| filter.matches(course.state(), &course.record.schedule, &course.record.user));
+        let matching = courses.filter(|course| course.matches(filter));
         matching.map(|course| course.record.id).collect()
     }
 
@@ -52,7 +52,13 @@ impl Leader {
         let course = &self.runs[&id].course;
         if course.abort(course.progress.step).is_some() {
             let running: Vec<_> = course.running().map(|attempt| (attempt.host.clone(), attempt.id)).collect();
-            running.into_iter().for_each(|(host, attempt)| self.order(&host, Command::Kill(attempt)));
+            for (host, attempt) in running {
+                if self.is_reboot(attempt) {
+                    self.timers.set(Timer::Reboot(attempt), self.now.steady);
+                } else {
+                    self.order(&host, Command::Kill(attempt));
+                }
+            }
             self.queue.doom(id);
         }
     }

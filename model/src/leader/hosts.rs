@@ -49,7 +49,7 @@ impl HostEntry {
         self.link == Link::Attached && !self.record.draining && self.load() < self.record.slots as usize
     }
 
-    fn candidate(&self) -> Candidate<'_> {
+    pub fn candidate(&self) -> Candidate<'_> {
         Candidate { name: &self.record.name, labels: &self.record.labels, facts: &self.record.facts }
     }
 

@@ -88,6 +88,9 @@ impl Leader {
         let previous = self.hosts[&name].record.grant.clone();
         if previous.instance != hello.instance {
             let rebooted = previous.instance.boot != hello.instance.boot;
+            if rebooted {
+                self.finish_reboots(&name);
+            }
             self.lose_all(
                 &name,
                 if rebooted { "the host rebooted" } else { "the agent's state directory was replaced" },

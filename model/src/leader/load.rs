@@ -46,6 +46,7 @@ impl Leader {
             intake: Default::default(),
             access: Default::default(),
             schedules: Default::default(),
+            rules: Default::default(),
         };
         leader.out.head = Head { term: Term(head.term.0 + 1), steady, wall: now.wall, ..head };
         leader.handle_controllers(controllers);
@@ -84,6 +85,7 @@ impl Leader {
             leader.end_epoch_now(&host, reason);
         }
         leader.pass_over_ticks();
+        leader.pass_over_events();
         while leader.work(usize::MAX) {}
         let transitions = leader.take_transitions();
         (leader.head(), transitions)
@@ -91,6 +93,7 @@ impl Leader {
 
     fn load_records(&mut self, records: Vec<Record>) {
         let (mut of_runs, mut schedules, mut cursors) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let (mut rules, mut rule_cursors) = (Vec::new(), BTreeMap::new());
         for record in records {
             match record {
                 Record::Host(host) => self.load_host(*host),
@@ -101,6 +104,8 @@ impl Leader {
                 Record::Requests(requests) => self.keep_requests(requests),
                 Record::Schedule(schedule) => schedules.push(*schedule),
                 Record::Cursor(cursor) => drop(cursors.insert(cursor.name.clone(), cursor)),
+                Record::Rule(rule) => rules.push(*rule),
+                Record::RuleCursor(cursor) => drop(rule_cursors.insert(cursor.name.clone(), cursor)),
                 Record::Run(_) | Record::Progress(..) | Record::Job(_) => of_runs.push(record),
                 Record::Event(_) | Record::Late(_) | Record::LastRun(_) => {}
             }
@@ -108,6 +113,10 @@ impl Leader {
         for schedule in schedules {
             let cursor = cursors.remove(&schedule.schedule.name).unwrap_or_default();
             self.keep_schedule(schedule, cursor);
+        }
+        for rule in rules {
+            let cursor = rule_cursors.remove(&rule.rule.name).unwrap_or_default();
+            self.keep_rule(rule, cursor);
         }
         for course in Course::gather(of_runs) {
             self.intake.keep_request(course.record.request, course.record.id);

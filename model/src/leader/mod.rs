@@ -7,15 +7,19 @@
 mod access;
 mod attempts;
 mod cancel;
+mod emit;
 mod explain;
 mod finished;
 mod hosts;
+mod launch;
 mod leases;
 mod load;
 mod locks;
 mod outbox;
 mod placement;
 mod queue;
+mod reboots;
+mod rules;
 mod runs;
 mod schedules;
 mod strays;
@@ -28,6 +32,7 @@ use std::time::Duration;
 
 pub use access::Enrolment;
 pub use cancel::Cancel;
+pub use emit::Emission;
 pub use finished::Backlog;
 pub use outbox::Transition;
 pub use submit::{Submission, Submitted};
@@ -75,6 +80,7 @@ pub struct Leader {
     intake: submit::Intake,
     access: access::Access,
     schedules: BTreeMap<String, schedules::Ticker>,
+    rules: BTreeMap<String, rules::Reactor>,
 }
 
 impl Leader {
@@ -148,6 +154,8 @@ impl Leader {
             Timer::Run(run) => self.agenda.push(run),
             Timer::Job(run, job) => self.queue.wake_job(run, job),
             Timer::Schedule(name) => self.tick(&name),
+            Timer::Rule(name) => self.react(&name),
+            Timer::Reboot(attempt) => self.give_up_reboot(attempt),
             Timer::Token(id) => self.drop_token(&id),
             Timer::Key(key) => self.drop_key(&key),
             Timer::Requests(first) => self.drop_requests(first),

@@ -28,6 +28,13 @@ impl Leader {
             let unstarted = if tries == 0 && stop.job_state() != JobState::Lost { " before it started" } else { "" };
             return self.end_waiting(run, job, stop.job_state(), format!("{}{unstarted}", stop.reason));
         }
+        if tries == 0 && waiter.blocked == Blocked::No {
+            match course.is_wanted(job, self.subject(course, job, None)) {
+                Ok(true) => {}
+                Ok(false) => return self.end_waiting(run, job, JobState::Skipped, "its `when` is false".to_owned()),
+                Err(refusal) => return self.end_waiting(run, job, JobState::Failed, refusal.message),
+            }
+        }
         if expiry.is_some_and(|expiry| now >= expiry) {
             let (expire, wait) =
                 (format_duration(workflow.expire.unwrap_or_default()), self.wait_of_job(run, job).text);
@@ -52,7 +59,6 @@ impl Leader {
                     return self.park(ticket, Blocked::Lock, expiry);
                 }
                 self.dispatch(run, job, host);
-                self.withdraw(run, job);
             }
             Err(Blocked::Offline) => {
                 let give_up = waiter.offline_since.unwrap_or(now) + workflow.wait_online;

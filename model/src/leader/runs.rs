@@ -60,6 +60,9 @@ impl Leader {
         if let Some(ticker) = self.schedules.get_mut(&course.record.schedule) {
             ticker.live.insert(id);
         }
+        if let Some(reactor) = self.rules.get_mut(&course.record.rule) {
+            reactor.live.insert(id);
+        }
         let running: Vec<_> = course.running().cloned().collect();
         // Counted at once, because a result may arrive before the run's turn on the agenda.
         let opened = course.progress.opened.is_some();
@@ -144,8 +147,8 @@ impl Leader {
     }
 
     pub(super) fn announce(&mut self, id: RunId, kind: EventKind, source: &str) {
-        let run = Some(self.runs[&id].course.summary());
-        self.out.event(self.now, Event { run, ..Event::new(kind, id, source) });
+        let run = self.runs[&id].course.summary();
+        self.out.event(self.now, Event { depth: run.depth, run: Some(run), ..Event::new(kind, id, source) });
     }
 
     fn check_time(&mut self, id: RunId) {
@@ -263,6 +266,9 @@ impl Leader {
         }
         if let Some(ticker) = self.schedules.get_mut(&course.record.schedule) {
             ticker.live.remove(&id);
+        }
+        if self.rules.get_mut(&course.record.rule).is_some_and(|reactor| reactor.live.remove(&id)) {
+            self.wake_rule(&course.record.rule);
         }
         self.finished.keep(&course);
     }

@@ -9,12 +9,12 @@ use super::submit::check_weight;
 use super::timers::Timer;
 use super::{Leader, Submission};
 use crate::admission::ensure;
-use crate::limits::{DEFAULT_TRIGGERED_TIMEOUT, MAX_SCHEDULES};
+use crate::limits::MAX_SCHEDULES;
 use crate::records::{Key, Record, ScheduleCursor, ScheduleRecord};
 use crate::syntax::Cadence;
 use crate::{
-    Event, EventKind, Overlap, Refusal, RefusalKind, RunId, RunState, Schedule, ScheduleChange, ScheduleStatus,
-    Timestamp, Upload, Workflow,
+    Change, Event, EventKind, Overlap, Refusal, RefusalKind, RunId, RunState, Schedule, ScheduleStatus, Timestamp,
+    Upload, Workflow,
 };
 
 /// A tick this late still runs, which covers a failover. A later one fell in an outage.
@@ -50,7 +50,7 @@ impl Leader {
         let cadence = schedule.cadence()?;
         ensure(schedule.workflow.after.is_empty(), || "a schedule's workflow cannot have `after`".into())?;
         check_weight(schedule.workflow.weight())?;
-        self.plan(workflow_of(&schedule))?;
+        self.plan(schedule.workflow.triggered(schedule.timeout))?;
         let name = schedule.name.clone();
         let earlier = self.schedules.get(&name);
         if earlier.is_none() && self.schedules.len() >= MAX_SCHEDULES {
@@ -76,15 +76,15 @@ impl Leader {
         self.schedule(&name)
     }
 
-    pub fn change_schedule(&mut self, name: &str, change: ScheduleChange, user: &str) -> Result<(), Refusal> {
+    pub fn change_schedule(&mut self, name: &str, change: Change, user: &str) -> Result<(), Refusal> {
         let (paused, now) = (self.schedule(name)?.paused, self.now.wall);
         match change {
-            ScheduleChange::Pause => self.move_cursor(name, |cursor| cursor.paused = true),
-            ScheduleChange::Resume if !paused => return Ok(()),
-            ScheduleChange::Resume => {
+            Change::Pause => self.move_cursor(name, |cursor| cursor.paused = true),
+            Change::Resume if !paused => return Ok(()),
+            Change::Resume => {
                 self.move_cursor(name, |cursor| (cursor.paused, cursor.through) = (false, cursor.through.max(now)))
             }
-            ScheduleChange::Remove => {
+            Change::Remove => {
                 self.schedules.remove(name);
                 self.timers.clear(Timer::Schedule(name.to_owned()));
                 self.out.delete(Key::Schedule(name.to_owned()));
@@ -105,10 +105,15 @@ impl Leader {
         self.schedules.keys().cloned().collect()
     }
 
-    /// The uploads that live runs and schedules may still read.
+    /// The uploads that live runs, schedules and rules may still read.
     pub fn uploads_in_use(&self) -> BTreeSet<Upload> {
         let scheduled = self.schedules.values().map(|ticker| &ticker.record.schedule.workflow);
-        let workflows = self.runs.values().map(|run| &run.course.record.workflow).chain(scheduled);
+        let workflows = self
+            .runs
+            .values()
+            .map(|run| &run.course.record.workflow)
+            .chain(scheduled)
+            .chain(self.rules.values().map(|reactor| &reactor.record.rule.workflow));
         workflows.flat_map(Workflow::uploads).cloned().collect()
     }
 
@@ -167,7 +172,8 @@ impl Leader {
             (Overlap::Queue, Some(run)) => return Err(format!("run {run} already waits its turn")),
             (Overlap::Skip, Some(run)) => return Err(format!("run {run} has not ended")),
         };
-        let (workflow, user, schedule) = (workflow_of(&record.schedule), record.author.clone(), name.to_owned());
+        let (workflow, user, schedule) =
+            (record.schedule.workflow.triggered(record.schedule.timeout), record.author.clone(), name.to_owned());
         let submitted = self.submit(Submission { workflow, user, schedule, after, ..Default::default() });
         submitted.map(|submitted| submitted.run).map_err(|refusal| refusal.message)
     }
@@ -189,9 +195,4 @@ impl Leader {
         let data = json!({"schedule": name, "change": change});
         self.out.event(self.now, Event::new(EventKind::ScheduleChanged, name, format!("user/{user}")).data(data));
     }
-}
-
-fn workflow_of(schedule: &Schedule) -> Workflow {
-    let timeout = schedule.timeout.or(schedule.workflow.timeout).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
-    Workflow { timeout: Some(timeout).filter(|timeout| !timeout.is_zero()), ..schedule.workflow.clone() }
 }

@@ -53,7 +53,7 @@ impl Leader {
             started_at: attempt.started_at,
             locks: step.locks.clone(),
             hold: if step.is_guarded() { lease_left + step.grace() + MARGIN } else { Duration::ZERO },
-            kill: cancelled || step.is_guarded(),
+            kill: cancelled || step.is_guarded() || step.is_reboot(),
             forget: self.now.steady + self.config.retain,
         };
         self.out.put(Record::Stray(Box::new(stray.clone())));

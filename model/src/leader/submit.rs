@@ -11,12 +11,13 @@ use crate::course::Course;
 use crate::limits::{MAX_HOSTS, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES};
 use crate::records::{Key, KeyRecord, LastRun, RecentRequests, Record, RunRecord, Stop};
 use crate::syntax::format_size;
-use crate::{EventKind, HostName, Plan, PlannedStep, Refusal, RefusalKind, RunId, RunState, Step, Workflow};
+use crate::template;
+use crate::{EventKind, HostName, JobKey, Plan, PlannedStep, Refusal, RefusalKind, RunId, RunState, Step, Workflow};
 
 /// How long an idempotency key outlasts its run's stay in the store.
-const KEY_MEMORY: Duration = Duration::from_secs(86_400);
+pub(super) const KEY_MEMORY: Duration = Duration::from_secs(86_400);
 /// The same for a request id, which clients repeat for a minute at most.
-const REQUEST_MEMORY: Duration = Duration::from_secs(120);
+pub(super) const REQUEST_MEMORY: Duration = Duration::from_secs(120);
 
 /// A request for a run.
 #[derive(Clone, Debug, Default)]
@@ -31,9 +32,11 @@ pub struct Submission {
     pub max_hosts: u32,
     /// The run that `workflow.after` names, and its state when it was looked up.
     pub after: Option<(RunId, RunState)>,
-    /// These hosts, sorted, instead of what the target matches now.
+    /// For a retry, whose workflow is already frozen: these hosts, sorted, instead of what the target matches now.
     pub hosts: Option<Vec<HostName>>,
     pub schedule: String,
+    pub rule: String,
+    pub depth: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,15 +70,7 @@ impl Leader {
         }
         let (key, after) = (submission.key.clone(), submission.after);
         let mut course = self.prepare(submission)?;
-        if let Some(reason) = &self.intake.full {
-            return Err(Refusal::new(RefusalKind::Full, reason));
-        }
-        if self.runs.len() >= MAX_LIVE_RUNS {
-            return Err(Refusal::new(
-                RefusalKind::Full,
-                format!("{MAX_LIVE_RUNS} runs are unfinished, which is the limit"),
-            ));
-        }
+        self.check_room()?;
         // A run that is no longer in the store cannot be waited for, so its verdict is taken now.
         if let Some((awaited, state)) = after.filter(|(awaited, _)| self.state_of(*awaited).is_none()) {
             course.record.after = None;
@@ -84,13 +79,14 @@ impl Leader {
         self.out.head.run += 1;
         let run = RunId::new(self.out.head.run, self.rng.u32(..));
         (course.record.id, course.record.first_event) = (run, self.out.head.event + 1);
-        let RunRecord { user, schedule, request, .. } = &course.record;
-        let source = if schedule.is_empty() { format!("user/{user}") } else { format!("schedule/{schedule}") };
-        if schedule.is_empty() {
+        let RunRecord { user, schedule, rule, request, .. } = &course.record;
+        let trigger = [("schedule", schedule), ("rule", rule)].into_iter().find(|(_, name)| !name.is_empty());
+        let source = trigger.map_or_else(|| format!("user/{user}"), |(kind, name)| format!("{kind}/{name}"));
+        if trigger.is_none() {
             self.out.put(Record::LastRun(LastRun { user: user.clone(), run }));
         }
         if let Some((key, content)) = key {
-            let record = KeyRecord { key, content, run, forget: None };
+            let record = KeyRecord { key, content, run, event: 0, forget: None };
             self.out.put(Record::Key(record.clone()));
             self.keep_key(record);
         }
@@ -105,9 +101,16 @@ impl Leader {
     pub fn plan(&self, workflow: Workflow) -> Result<Plan, Refusal> {
         let course = self.prepare(Submission { workflow, ..Default::default() })?;
         let RunRecord { workflow, hosts, step_hosts, .. } = &course.record;
+        // The command as it would run, if that is the same for every job of the step.
+        let expanded = |step| {
+            let key = JobKey { step, ..Default::default() };
+            course.expand(key, self.subject(&course, key, hosts.first()))
+        };
+        let is_uniform =
+            |step: &Step| step.action.words().iter().all(|word| template::check(word, &["inputs", "event"]).is_ok());
         let planned = |(index, step): (u32, &Step)| PlannedStep {
             id: step.id.clone(),
-            command: step.action.summary(),
+            command: expanded(index).ok().filter(|_| is_uniform(step)).as_ref().unwrap_or(step).action.summary(),
             guarded: step.is_guarded(),
             any: step.any,
             hosts: step_hosts.get(&index).cloned().unwrap_or_default(),
@@ -186,19 +189,38 @@ impl Leader {
             return Ok(Some(Submitted { run, existing: false }));
         }
         let Some((key, content)) = &submission.key else { return Ok(None) };
+        Ok(self.key_record(key, content)?.map(|record| Submitted { run: record.run, existing: true }))
+    }
+
+    pub(super) fn key_record(&self, key: &str, content: &str) -> Result<Option<&KeyRecord>, Refusal> {
         match self.intake.keys.get(key) {
-            Some(record) if record.content != *content => Err(Refusal::conflict(format!(
-                "this idempotency key made run {}, which has other content; use a new key for a new run",
-                record.run
-            ))),
-            known => Ok(known.map(|record| Submitted { run: record.run, existing: true })),
+            Some(record) if record.content != content => {
+                let made =
+                    if record.event == 0 { format!("run {}", record.run) } else { format!("event {}", record.event) };
+                Err(Refusal::conflict(format!(
+                    "this idempotency key made {made}, which has other content; use a new key"
+                )))
+            }
+            known => Ok(known),
         }
+    }
+
+    pub(super) fn check_room(&self) -> Result<(), Refusal> {
+        let crowded = || {
+            (self.runs.len() >= MAX_LIVE_RUNS)
+                .then(|| format!("{MAX_LIVE_RUNS} runs are unfinished, which is the limit"))
+        };
+        self.intake.full.clone().or_else(crowded).map_or(Ok(()), |reason| Err(Refusal::new(RefusalKind::Full, reason)))
     }
 
     /// Checks a submission and freezes its hosts. The run has no id yet.
     fn prepare(&self, submission: Submission) -> Result<Course, Refusal> {
-        let Submission { mut workflow, user, request, max_hosts, after, hosts, schedule, .. } = submission;
+        let Submission { mut workflow, user, request, max_hosts, after, hosts, schedule, rule, depth, .. } = submission;
         check_weight(workflow.weight())?;
+        if workflow.templates && hosts.is_none() {
+            workflow.check_templates(!workflow.event.is_empty())?;
+            workflow.freeze()?;
+        }
         workflow.admit(self.now.wall)?;
         let hosts = hosts.map_or_else(|| self.select_runnable(&workflow.hosts), Ok)?;
         let mut step_hosts = BTreeMap::new();
@@ -229,6 +251,8 @@ impl Leader {
             step_hosts,
             user,
             schedule,
+            rule,
+            depth,
             after: after.map(|(run, _)| run),
             submitted_at: self.now.wall,
             submitted: self.now.steady,

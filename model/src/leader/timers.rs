@@ -18,6 +18,9 @@ pub(super) enum Timer {
     Lose(AttemptId),
     /// A lost attempt is certainly dead, or is no longer expected back.
     Stray(AttemptId),
+    /// A host has not come back from a reboot step in time.
+    Reboot(AttemptId),
+    Rule(String),
     Run(RunId),
     Job(RunId, JobKey),
     Schedule(String),

@@ -32,8 +32,9 @@ impl Leader {
     /// The runs in the store that match, with lower ids than `before`, newest first.
     pub fn runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Vec<Run> {
         let live = self.runs.range(..before).rev().map(|(_, run)| &run.course);
-        let live = live.filter(|course| filter.matches(course.state(), &course.record.schedule, &course.record.user));
-        let ended = self.finished.before(before).filter(|run| filter.matches(run.state, &run.schedule, &run.user));
+        let live = live.filter(|course| course.matches(filter));
+        let ended =
+            self.finished.before(before).filter(|run| filter.matches(run.state, &run.schedule, &run.rule, &run.user));
         let mut ids: Vec<_> =
             live.map(|course| course.record.id).take(limit).chain(ended.map(|run| run.id).take(limit)).collect();
         ids.sort_unstable_by(|one, other| other.cmp(one));

@@ -1,11 +1,11 @@
 //! The proto forms of hosts, tokens, schedules' standing and the cluster's status.
 
 use leasehand_model::{
-    Controller, Host, HostChange, HostState, ScheduleChange, ScheduleStatus, Status, StoreStatus, Token, TokenSpec,
+    Change, Controller, Host, HostChange, HostState, ScheduleStatus, Status, StoreStatus, Token, TokenSpec,
 };
 
 use super::{Wire, WireError};
-use crate::v1::change_hosts_request::Change;
+use crate::v1::change_hosts_request::Change as Kind;
 use crate::v1::{self, Nothing};
 
 message!(Host => v1::Host { name, state, labels, facts, controller, slots, running, since = since_ms, conflict });
@@ -17,27 +17,27 @@ message!(Controller => v1::Controller { id, address, version, leader, since = si
 message!(StoreStatus => v1::StoreStatus { kind, healthy, problems, size_bytes, used_bytes, generation });
 
 choice!(HostState => v1::HostState { Online, Offline, Draining, Revoked });
-choice!(ScheduleChange => v1::ScheduleChange { Pause, Resume, Remove });
+choice!(Change => v1::Change { Pause, Resume, Remove });
 
-impl Wire<Option<Change>> for HostChange {
-    fn to_wire(self) -> Option<Change> {
+impl Wire<Option<Kind>> for HostChange {
+    fn to_wire(self) -> Option<Kind> {
         match self {
-            HostChange::Resume => Some(Change::Resume(Nothing {})),
-            HostChange::Drain => Some(Change::Drain(Nothing {})),
-            HostChange::Label { set, remove } => Some(Change::Label(v1::LabelChange { set, remove })),
-            HostChange::Revoke => Some(Change::Revoke(Nothing {})),
-            HostChange::Remove => Some(Change::Remove(Nothing {})),
+            HostChange::Resume => Some(Kind::Resume(Nothing {})),
+            HostChange::Drain => Some(Kind::Drain(Nothing {})),
+            HostChange::Label { set, remove } => Some(Kind::Label(v1::LabelChange { set, remove })),
+            HostChange::Revoke => Some(Kind::Revoke(Nothing {})),
+            HostChange::Remove => Some(Kind::Remove(Nothing {})),
             _ => None,
         }
     }
 
-    fn from_wire(wire: Option<Change>) -> Result<Self, WireError> {
+    fn from_wire(wire: Option<Kind>) -> Result<Self, WireError> {
         Ok(match wire.ok_or_else(|| WireError::unset().within("change"))? {
-            Change::Resume(_) => HostChange::Resume,
-            Change::Drain(_) => HostChange::Drain,
-            Change::Label(v1::LabelChange { set, remove }) => HostChange::Label { set, remove },
-            Change::Revoke(_) => HostChange::Revoke,
-            Change::Remove(_) => HostChange::Remove,
+            Kind::Resume(_) => HostChange::Resume,
+            Kind::Drain(_) => HostChange::Drain,
+            Kind::Label(v1::LabelChange { set, remove }) => HostChange::Label { set, remove },
+            Kind::Revoke(_) => HostChange::Revoke,
+            Kind::Remove(_) => HostChange::Remove,
         })
     }
 }

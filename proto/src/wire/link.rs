@@ -1,12 +1,12 @@
 //! The proto forms of the control messages between agents, gateways and the leader.
 
 use leasehand_model::link::{
-    Closing, Command, Directive, Hello, Instance, Known, News, Notice, Order, Report, Start, Verdict, Welcome,
+    Closing, Command, Directive, Hello, Instance, Known, News, Notice, Order, Report, Start, Task, Verdict, Welcome,
 };
 use leasehand_model::{Epoch, SessionId, Term};
 
 use super::{Wire, WireError};
-use crate::v1::{self, Nothing, directive, notice, order};
+use crate::v1::{self, Nothing, directive, notice, order, start};
 
 message!(Instance => v1::Instance { boot, directory });
 message!(Hello => v1::Hello { instance, number, slots, facts, attempts });
@@ -15,9 +15,29 @@ message!(Report => v1::Report { attempt, outcome });
 message!(Welcome => v1::Welcome { epoch, term, lease = lease_ms });
 message!(Closing => v1::Closing { refused, reason });
 message!(Start => v1::Start {
-    attempt, argv, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, guarded,
+    attempt, argv, task, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, guarded,
     lost_after = lost_after_ms,
 });
+
+impl Wire<start::Task> for Task {
+    fn to_wire(self) -> start::Task {
+        match self {
+            Task::Script(content) => start::Task::Script(content.to_wire()),
+            Task::Sync(sync) => start::Task::Sync(sync.to_wire()),
+            Task::Fetch(fetch) => start::Task::Fetch(fetch.to_wire()),
+            Task::Reboot => start::Task::Reboot(true),
+        }
+    }
+
+    fn from_wire(wire: start::Task) -> Result<Self, WireError> {
+        Ok(match wire {
+            start::Task::Script(content) => Task::Script(Wire::from_wire(content)?),
+            start::Task::Sync(sync) => Task::Sync(Wire::from_wire(sync)?),
+            start::Task::Fetch(fetch) => Task::Fetch(Wire::from_wire(fetch)?),
+            start::Task::Reboot(_) => Task::Reboot,
+        })
+    }
+}
 
 impl Wire<v1::Order> for Order {
     fn to_wire(self) -> v1::Order {

@@ -3,7 +3,7 @@
 use leasehand_model::HostName;
 use leasehand_model::records::{
     Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, RecentRequests, Record, Role,
-    RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray, TokenRecord, UserRecord,
+    RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray, TokenRecord, UserRecord,
 };
 
 use super::{Wire, WireError};
@@ -18,7 +18,7 @@ message!(HostRecord => v1::HostRecord {
 message!(Grant => v1::Grant { epoch, controller, session, instance, attach_number, lease = lease_ms, ttl = ttl_ms });
 message!(RunRecord => v1::RunRecord {
     id, workflow, hosts, step_hosts, user, schedule, after, submitted_at = submitted_at_ms,
-    submitted = submitted_moment, first_event, request,
+    submitted = submitted_moment, first_event, request, rule, depth,
 });
 message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,
@@ -33,10 +33,14 @@ message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported
 message!(TokenRecord => v1::TokenRecord { token, secret_hash });
 message!(UserRecord => v1::UserRecord { name, role, key });
 message!(LastRun => v1::LastRun { user, run });
-message!(KeyRecord => v1::KeyRecord { key, content, run, forget = forget_moment });
+message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });
 message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms });
 message!(ScheduleCursor => v1::ScheduleCursor { name, paused, through = through_ms, last_run, skipped, missed });
+message!(RuleRecord => v1::RuleRecord { rule, author });
+message!(RuleCursor => v1::RuleCursor {
+    name, paused, through, started, failed, last_error, last_run, last_start = last_start_moment,
+});
 
 choice!(StopKind => v1::StopKind { Cancel, AfterBatch, Timeout, Failures, Restore });
 choice!(Role => v1::Role { Viewer, Operator, Admin });
@@ -77,4 +81,4 @@ macro_rules! records {
     };
 }
 
-records!(Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Schedule, Cursor);
+records!(Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Schedule, Cursor, Rule, RuleCursor);

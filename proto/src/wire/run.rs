@@ -10,7 +10,7 @@ use crate::v1;
 
 message!(Run => v1::Run {
     id, name, target, user, schedule, state, reason, submitted_at = submitted_at_ms, started_at = started_at_ms,
-    finished_at = finished_at_ms, hosts, batches, counts, waiting_for,
+    finished_at = finished_at_ms, hosts, batches, counts, waiting_for, rule, depth,
 });
 message!(Job => v1::Job { run, key, host, step, item, state, reason, timeout = timeout_ms, attempts, waiting_for });
 message!(Attempt => v1::Attempt {
@@ -23,8 +23,8 @@ message!(Wait => v1::Wait { kind, name, text, until = until_ms, blockers, remedy
 message!(Claimant => v1::Claimant { run, attempt, host, since = since_ms, last_output, last_output_at = last_output_at_ms });
 message!(Explanation => v1::Explanation { jobs, hosts, step, chain });
 message!(LockStatus => v1::LockStatus { name, run_lock, limit, holders, waiters, holder_count, waiter_count });
-message!(Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job });
-message!(RunFilter => v1::RunFilter { states, schedule, user });
+message!(Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job, depth });
+message!(RunFilter => v1::RunFilter { states, schedule, rule, user });
 message!(Plan => v1::PlanResponse { hosts, offline, batches, steps });
 message!(PlannedStep => v1::PlannedStep { id, command, guarded, any, hosts });
 
@@ -38,7 +38,7 @@ choice!(WaitKind => v1::WaitKind {
 choice!(EventKind => v1::EventKind {
     RunSubmitted, RunStarted, RunStopping, RunFinished, JobStarted, JobRetrying, JobFinished, JobLateResult,
     HostEnrolled, HostOnline, HostOffline, HostConflict, HostChanged, HostRemoved, TokenCreated, TokenRevoked,
-    ScheduleChanged, ScheduleSkipped, ScheduleMissed,
+    ScheduleChanged, ScheduleSkipped, ScheduleMissed, RuleChanged, RuleFailed, Emitted,
 } else Other);
 
 impl Wire<Vec<v1::JobCount>> for JobCounts {

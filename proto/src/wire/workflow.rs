@@ -1,6 +1,8 @@
 //! The proto forms of workflows and schedules.
 
-use leasehand_model::{Action, Content, Lock, Overlap, Schedule, Step, Upload, Workflow};
+use leasehand_model::{
+    Action, Content, Fetch, FileSync, Lock, Overlap, Rule, Schedule, Script, Source, Step, Upload, Workflow,
+};
 
 use super::{Wire, WireError};
 use crate::v1;
@@ -8,11 +10,19 @@ use crate::v1;
 message!(Workflow => v1::Workflow {
     name, hosts, steps, on_failure, always, batch, max_failures, run_lock, priority, delay = delay_ms,
     expire = expire_ms, timeout = timeout_ms, after, wait_online = wait_online_ms, not_during, only_during,
+    templates, inputs, event,
 });
 message!(Step => v1::Step {
     id, action, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, any, retries,
     retry_delay = retry_delay_ms, retry_max_delay = retry_max_delay_ms, retry_lost, lost_after = lost_after_ms,
-    locks, hosts, delegate, items, continue_on_error,
+    locks, hosts, delegate, items, continue_on_error, items_from, when,
+});
+message!(Script => v1::Script { content, args });
+message!(FileSync => v1::FileSync { sources, dest, owner, group, mode, delete, excludes });
+message!(Source => v1::Source { tree, templates });
+message!(Fetch => v1::Fetch { src, excludes });
+message!(Rule => v1::Rule {
+    name, tag, when, from, concurrency, rate, timeout = timeout_ms, wait_online = wait_online_ms, workflow,
 });
 message!(Upload => v1::Upload { sha256, size });
 message!(Lock => v1::Lock { name, limit });
@@ -24,6 +34,10 @@ impl Wire<Option<v1::step::Action>> for Action {
         match self {
             Action::Exec(argv) => Some(v1::step::Action::Exec(v1::Exec { argv })),
             Action::Shell(text) => Some(v1::step::Action::Shell(text)),
+            Action::Script(script) => Some(v1::step::Action::Script(script.to_wire())),
+            Action::Sync(sync) => Some(v1::step::Action::Sync(sync.to_wire())),
+            Action::Fetch(fetch) => Some(v1::step::Action::Fetch(fetch.to_wire())),
+            Action::Reboot(argv) => Some(v1::step::Action::Reboot(v1::Exec { argv })),
             _ => None,
         }
     }
@@ -32,6 +46,10 @@ impl Wire<Option<v1::step::Action>> for Action {
         Ok(match wire.ok_or_else(WireError::unset)? {
             v1::step::Action::Exec(exec) => Action::Exec(exec.argv),
             v1::step::Action::Shell(text) => Action::Shell(text),
+            v1::step::Action::Script(script) => Action::Script(Wire::from_wire(script)?),
+            v1::step::Action::Sync(sync) => Action::Sync(Wire::from_wire(sync)?),
+            v1::step::Action::Fetch(fetch) => Action::Fetch(Wire::from_wire(fetch)?),
+            v1::step::Action::Reboot(exec) => Action::Reboot(exec.argv),
         })
     }
 }
@@ -51,5 +69,15 @@ impl Wire<v1::Content> for Content {
             v1::content::Source::Inline(bytes) => Content::Inline(bytes),
             v1::content::Source::Uploaded(upload) => Content::Uploaded(Wire::from_wire(upload)?),
         })
+    }
+}
+
+impl Wire<Option<v1::Content>> for Content {
+    fn to_wire(self) -> Option<v1::Content> {
+        Some(Wire::<v1::Content>::to_wire(self))
+    }
+
+    fn from_wire(wire: Option<v1::Content>) -> Result<Self, WireError> {
+        Wire::<v1::Content>::from_wire(wire.ok_or_else(WireError::unset)?)
     }
 }

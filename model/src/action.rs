@@ -1,0 +1,151 @@
+//! What a step does, and the bytes that it needs.
+
+use std::collections::BTreeMap;
+
+use bytes::Bytes;
+
+use crate::Refusal;
+
+/// What a step does.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Action {
+    /// A program and its arguments, with no shell.
+    Exec(Vec<String>),
+    /// Text for `/bin/sh -c`. It is never a template.
+    Shell(String),
+    /// A script that is sent to the host.
+    Script(Script),
+    /// Puts files on the host.
+    Sync(FileSync),
+    /// Writes files of the host to the job's standard output, for the SDK to unpack.
+    Fetch(Fetch),
+    /// Runs this command, or the agent's own if it is empty, and succeeds when the host is back with a new boot id.
+    Reboot(Vec<String>),
+}
+
+/// A script and its arguments. Without a `#!` line it is run by `/bin/sh`.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Script {
+    /// The script. It is never a template.
+    pub content: Content,
+    /// Its arguments.
+    pub args: Vec<String>,
+}
+
+/// Files to put on a host.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct FileSync {
+    /// One source for all of the step's loop items, or one for each.
+    pub sources: Vec<Source>,
+    /// The path on the host.
+    pub dest: String,
+    /// The owner to give the files, or empty.
+    pub owner: String,
+    /// The group to give the files, or empty.
+    pub group: String,
+    /// The mode to give regular files, instead of their own.
+    pub mode: Option<u32>,
+    /// Remove what the source lacks, unless it is excluded.
+    pub delete: bool,
+    /// Patterns of paths that are neither sent nor removed.
+    pub excludes: Vec<String>,
+}
+
+/// A local file or tree, frozen.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Source {
+    /// The uploaded list of its entries.
+    pub tree: Upload,
+    /// Text that is expanded for each host, by the path of the file whose content it becomes.
+    pub templates: BTreeMap<String, String>,
+}
+
+/// Files to take from a host.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Fetch {
+    /// The file or tree on the host.
+    pub src: String,
+    /// Patterns of paths to leave out.
+    pub excludes: Vec<String>,
+}
+
+/// Bytes that a job needs.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Content {
+    /// The bytes themselves, up to 16 KiB.
+    Inline(Bytes),
+    /// Bytes that were uploaded.
+    Uploaded(Upload),
+}
+
+/// Names uploaded bytes by their content.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Upload {
+    /// The SHA-256 of the bytes, in lower-case hex.
+    pub sha256: String,
+    /// How many bytes.
+    pub size: u64,
+}
+
+impl Default for Action {
+    fn default() -> Action {
+        Action::Exec(Vec::new())
+    }
+}
+
+impl Default for Content {
+    fn default() -> Content {
+        Content::Inline(Bytes::new())
+    }
+}
+
+impl Action {
+    /// The command's words, or the paths of a transfer.
+    pub(crate) fn words(&self) -> &[String] {
+        match self {
+            Action::Exec(words) | Action::Reboot(words) | Action::Script(Script { args: words, .. }) => words,
+            Action::Shell(word)
+            | Action::Sync(FileSync { dest: word, .. })
+            | Action::Fetch(Fetch { src: word, .. }) => std::slice::from_ref(word),
+        }
+    }
+
+    /// The start of the command, for listings.
+    pub(crate) fn summary(&self) -> String {
+        let verb = match self {
+            Action::Exec(_) | Action::Shell(_) => None,
+            Action::Script(_) => Some("script"),
+            Action::Sync(_) => Some("sync"),
+            Action::Fetch(_) => Some("fetch"),
+            Action::Reboot(_) => Some("reboot"),
+        };
+        let words = verb.into_iter().chain(self.words().iter().map(String::as_str));
+        let words: Vec<_> = words.take(40).map(|word| crate::admission::clipped(word, 200)).collect();
+        crate::admission::clipped(&words.join(" "), 200)
+    }
+
+    pub(crate) fn sources(&self) -> &[Source] {
+        if let Action::Sync(sync) = self { &sync.sources } else { &[] }
+    }
+}
+
+impl Upload {
+    #[doc(hidden)]
+    pub fn new(sha256: String, size: u64) -> Upload {
+        Upload { sha256, size }
+    }
+
+    /// Checked before the digest becomes part of a blob's name.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), Refusal> {
+        let hex = self.sha256.len() == 64 && self.sha256.bytes().all(|c| matches!(c, b'0'..=b'9' | b'a'..=b'f'));
+        hex.then_some(()).ok_or_else(|| Refusal::invalid("an upload's sha256 must be 64 lower-case hex digits"))
+    }
+}

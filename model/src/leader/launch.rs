@@ -1,0 +1,55 @@
+//! Makes the order that starts an attempt.
+
+use super::Leader;
+use crate::course::Course;
+use crate::limits::DEFAULT_MAX_OUTPUT;
+use crate::link::{Start, Task};
+use crate::records::HostRecord;
+use crate::{Action, Attempt, HostName, JobKey, Refusal};
+
+impl Leader {
+    /// Fails if one of the step's templates does.
+    pub(super) fn start_order(&self, attempt: &Attempt) -> Result<Box<Start>, Refusal> {
+        let course = &self.runs[&attempt.id.run].course;
+        let step = course.expand(attempt.id.job, self.subject(course, attempt.id.job, Some(&attempt.host)))?;
+        // A reboot outlasts any lease. Its locks are safe all the same, because it is never lost to silence.
+        let (grace, guarded) = (step.grace(), step.is_guarded() && !step.is_reboot());
+        let (argv, task) = match step.action {
+            Action::Exec(argv) => (argv, None),
+            Action::Shell(text) => (vec!["/bin/sh".to_owned(), "-c".to_owned(), text], None),
+            Action::Script(script) => (script.args, Some(Task::Script(script.content))),
+            Action::Sync(sync) => (Vec::new(), Some(Task::Sync(sync))),
+            Action::Fetch(fetch) => (Vec::new(), Some(Task::Fetch(fetch))),
+            Action::Reboot(argv) => (argv, Some(Task::Reboot)),
+        };
+        let mut env = step.env;
+        env.insert("LEASEHAND_HOST".to_owned(), attempt.host.to_string());
+        env.insert("LEASEHAND_RUN".to_owned(), attempt.id.run.to_string());
+        env.insert("LEASEHAND_ATTEMPT".to_owned(), attempt.id.number.to_string());
+        env.insert("LEASEHAND_FENCE".to_owned(), attempt.fence.to_string());
+        Ok(Box::new(Start {
+            attempt: attempt.id,
+            argv,
+            task,
+            env,
+            cwd: step.cwd,
+            user: step.user,
+            stdin: step.stdin,
+            timeout: step.timeout,
+            grace,
+            max_output: step.max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
+            guarded,
+            lost_after: step.lost_after.unwrap_or_default(),
+        }))
+    }
+
+    /// The host that a job's templates see: the one that it is for, or for any host the one that executes it.
+    pub(super) fn subject<'a>(
+        &'a self,
+        course: &Course,
+        key: JobKey,
+        executor: Option<&HostName>,
+    ) -> Option<&'a HostRecord> {
+        self.hosts.get(course.subject(key).or(executor)?).map(|host| &host.record)
+    }
+}

@@ -1,0 +1,318 @@
+//! Starts a run for each event that a rule wants. The rule's cursor commits with that run, so there is exactly one.
+//!
+//! A backlog waits in the log, not here: the driver reads it, and feeds each rule only a little at a time.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::submit::check_weight;
+use super::timers::Timer;
+use super::{Leader, Submission};
+use crate::admission::{clipped, ensure};
+use crate::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT, MAX_DEPTH, MAX_RULES};
+use crate::records::{Key, Record, RuleCursor, RuleRecord};
+use crate::rule::Trigger;
+use crate::template::is_template;
+use crate::{Change, Event, EventKind, Moment, Reaction, Refusal, RefusalKind, Rule, RuleStatus, RunId, Workflow};
+
+/// A rule is fed when it has fewer events than this in hand.
+const HUNGRY_BELOW: usize = 64;
+/// Passing over this many unwanted events is worth a commit, so that a new leader need not read them again.
+const SAVE_EVERY: u64 = 2_000;
+/// How soon a rule tries again when the cluster takes no more runs.
+const FULL_RETRY: std::time::Duration = std::time::Duration::from_secs(1);
+
+pub(super) struct Reactor {
+    pub record: RuleRecord,
+    cursor: RuleCursor,
+    /// None if this version cannot read it, which no event gets past.
+    trigger: Option<Trigger>,
+    /// The log has been read up to here, and what matched is in `pending`.
+    read: u64,
+    pending: VecDeque<Arc<Event>>,
+    /// Its latest starts, as many as its rate allows in one period.
+    starts: VecDeque<Moment>,
+    pub live: BTreeSet<RunId>,
+}
+
+impl Leader {
+    pub fn put_rule(&mut self, rule: Rule, user: &str) -> Result<RuleStatus, Refusal> {
+        self.check_rule(&rule)?;
+        let (name, earlier) = (rule.name.clone(), self.rules.get(&rule.name).map(|reactor| reactor.cursor.clone()));
+        if earlier.is_none() && self.rules.len() >= MAX_RULES {
+            return Err(Refusal::new(RefusalKind::Full, format!("there are {MAX_RULES} rules, which is the limit")));
+        }
+        // What the old version passed over is not offered to the new one.
+        let through = self.rules.get(&name).map(Reactor::dealt_with);
+        self.note_rule(&name, if earlier.is_some() { "replace" } else { "add" }, user);
+        let cursor = RuleCursor {
+            name: name.clone(),
+            through: through.unwrap_or(self.out.head.event),
+            ..earlier.unwrap_or_default()
+        };
+        let record = RuleRecord { rule, author: user.to_owned() };
+        self.out.put(Record::Rule(Box::new(record.clone())));
+        self.out.put(Record::RuleCursor(cursor.clone()));
+        self.keep_rule(record, cursor);
+        self.rule(&name)
+    }
+
+    pub fn change_rule(&mut self, name: &str, change: Change, user: &str) -> Result<(), Refusal> {
+        self.rule(name)?;
+        if change == Change::Remove {
+            self.rules.remove(name);
+            self.out.delete(Key::Rule(name.to_owned()));
+            self.out.delete(Key::RuleCursor(name.to_owned()));
+        } else {
+            self.save_rule(name, |cursor| cursor.paused = change == Change::Pause);
+            self.wake_rule(name);
+        }
+        self.note_rule(name, change.as_str(), user);
+        Ok(())
+    }
+
+    /// Its backlog is left for the caller to count, by reading the log through [`Leader::count_matching`].
+    pub fn rule(&self, name: &str) -> Result<RuleStatus, Refusal> {
+        let missing = || {
+            Refusal::not_found(format!("there is no rule {:?}; `leasehand rule list` shows them", clipped(name, 130)))
+        };
+        let reactor = self.rules.get(name).ok_or_else(missing)?;
+        let RuleCursor { paused, started, failed, last_error, last_run, .. } = reactor.cursor.clone();
+        let (rule, author) = (reactor.record.rule.clone(), reactor.record.author.clone());
+        let waiting_for = self.obstacle(reactor).map(|(what, _)| what).unwrap_or_default();
+        let (cursor, live_runs) = (reactor.dealt_with(), reactor.live.len() as u32);
+        Ok(RuleStatus {
+            rule,
+            author,
+            paused,
+            cursor,
+            backlog: 0,
+            waiting_for,
+            live_runs,
+            started,
+            failed,
+            last_error,
+            last_run,
+        })
+    }
+
+    pub fn rule_names(&self) -> Vec<String> {
+        self.rules.keys().cloned().collect()
+    }
+
+    pub fn count_matching(&self, name: &str, events: &[Arc<Event>]) -> usize {
+        self.rules
+            .get(name)
+            .map_or(0, |reactor| events.iter().filter(|event| self.matches(reactor.trigger.as_ref(), event)).count())
+    }
+
+    /// The rules that want more of the log, each with the event after which to read.
+    pub fn hungry_rules(&self) -> Vec<(String, u64)> {
+        let hungry = self
+            .rules
+            .iter()
+            .filter(|(_, reactor)| reactor.pending.len() < HUNGRY_BELOW && reactor.read < self.out.head.event);
+        hungry.map(|(name, reactor)| (name.clone(), reactor.read)).collect()
+    }
+
+    /// Retention must keep the events after this one.
+    pub fn oldest_rule_cursor(&self) -> Option<u64> {
+        self.rules.values().map(|reactor| reactor.cursor.through).min()
+    }
+
+    /// `events` are the committed ones that come next after `after`.
+    pub fn feed_rule(&mut self, name: &str, after: u64, events: &[Arc<Event>]) {
+        let Some(reactor) = self.rules.get(name).filter(|reactor| reactor.read == after) else { return };
+        let matching: Vec<_> =
+            events.iter().filter(|event| self.matches(reactor.trigger.as_ref(), event)).cloned().collect();
+        let Some(reactor) = self.rules.get_mut(name).filter(|reactor| reactor.trigger.is_some()) else { return };
+        reactor.read = events.last().map_or(after, |event| event.seq);
+        reactor.pending.extend(matching);
+        if reactor.dealt_with() - reactor.cursor.through >= SAVE_EVERY {
+            self.save_rule(name, |_| {});
+        }
+        self.wake_rule(name);
+    }
+
+    /// What these rules, or all that are stored if none is given, would do with an event.
+    pub fn test_rules(&self, given: Vec<Rule>, event: &Event) -> Result<Vec<Reaction>, Refusal> {
+        let stored = self.rules.values().filter(|_| given.is_empty()).map(|reactor| &reactor.record.rule);
+        let test = |rule: &Rule| {
+            let trigger = rule.trigger()?;
+            let outcome = match () {
+                () if !trigger.tag.matches(&event.tag) => Ok(Err(format!("the tag does not match {}", rule.tag))),
+                () if !self.matches(Some(&trigger), event) => {
+                    Ok(Err(format!("its `from` does not accept {}", event.source)))
+                }
+                () => workflow_for(rule, event).and_then(|workflow| match workflow {
+                    Some(workflow) => self.plan(workflow).map(Ok),
+                    None => Ok(Err("its `when` is false".to_owned())),
+                }),
+            };
+            let failed = outcome.is_err();
+            let outcome = outcome.unwrap_or_else(|refusal| Err(refusal.message));
+            Ok(Reaction {
+                rule: rule.name.clone(),
+                reason: outcome.clone().err().unwrap_or_default(),
+                plan: outcome.ok(),
+                failed,
+            })
+        };
+        given.iter().chain(stored).map(test).collect()
+    }
+
+    pub(super) fn keep_rule(&mut self, record: RuleRecord, cursor: RuleCursor) {
+        let (name, trigger) = (record.rule.name.clone(), record.rule.trigger().ok());
+        let live = self.runs.iter().filter(|(_, run)| run.course.record.rule == name).map(|(id, _)| *id).collect();
+        // Only the latest start is stored, so a new leader takes the whole allowance to have been used then.
+        let allowance = trigger.as_ref().and_then(|trigger| trigger.rate).map_or(0, |(count, _)| count);
+        let starts = cursor.last_start.into_iter().flat_map(|at| std::iter::repeat_n(at, allowance)).collect();
+        self.rules.insert(
+            name,
+            Reactor { read: cursor.through, record, cursor, trigger, pending: VecDeque::new(), starts, live },
+        );
+    }
+
+    /// After a restore, events since the backup may already have had their runs.
+    pub(super) fn pass_over_events(&mut self) {
+        for name in self.rule_names() {
+            self.rules.entry(name.clone()).and_modify(|reactor| reactor.read = self.out.head.event);
+            self.save_rule(&name, |_| {});
+            self.seal();
+        }
+    }
+
+    pub(super) fn wake_rule(&mut self, name: &str) {
+        if self.rules.get(name).is_some_and(|reactor| !reactor.pending.is_empty()) {
+            self.timers.set(Timer::Rule(name.to_owned()), self.now.steady);
+        }
+    }
+
+    /// Deals with the rule's next event, if it may.
+    pub(super) fn react(&mut self, name: &str) {
+        let Some(reactor) = self.rules.get(name) else { return };
+        let Some(event) = reactor.pending.front().cloned() else { return };
+        if let Some((_, until)) = self.obstacle(reactor) {
+            return self.timers.set(Timer::Rule(name.to_owned()), until);
+        }
+        let (user, depth) = (reactor.record.author.clone(), event.depth + 1);
+        let outcome = workflow_for(&reactor.record.rule, &event).and_then(|workflow| {
+            ensure(workflow.is_none() || depth <= MAX_DEPTH, || {
+                format!(
+                    "rules have triggered each other to the depth limit of {MAX_DEPTH}; does this one trigger itself?"
+                )
+            })?;
+            let submit = |workflow| {
+                self.submit(Submission { workflow, user, rule: name.to_owned(), depth, ..Default::default() })
+            };
+            workflow.map(submit).transpose()
+        });
+        let now = self.now.steady;
+        let Some(reactor) = self.rules.get_mut(name) else { return };
+        reactor.pending.pop_front();
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(submitted)) => {
+                reactor.starts.push_back(now);
+                let allowance = reactor.trigger.as_ref().and_then(|trigger| trigger.rate).map_or(0, |(count, _)| count);
+                reactor.starts.drain(..reactor.starts.len().saturating_sub(allowance));
+                self.save_rule(name, |cursor| {
+                    (cursor.started, cursor.last_run, cursor.last_start) =
+                        (cursor.started + 1, Some(submitted.run), Some(now));
+                });
+            }
+            Err(refusal) => {
+                let data = json!({"rule": name, "event": event.seq, "tag": event.tag, "reason": refusal.message});
+                self.out
+                    .event(self.now, Event { depth, ..Event::new(EventKind::RuleFailed, name, "system").data(data) });
+                let error = format!("event {}: {}", event.seq, clipped(&refusal.message, 500));
+                self.save_rule(name, |cursor| (cursor.failed, cursor.last_error) = (cursor.failed + 1, error));
+            }
+        }
+        self.wake_rule(name);
+    }
+
+    /// What keeps the rule from starting a run now, and when to look again if nothing else will say.
+    fn obstacle(&self, reactor: &Reactor) -> Option<(String, Option<Moment>)> {
+        let rule = &reactor.record.rule;
+        let concurrency = rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY);
+        let rate = reactor
+            .trigger
+            .as_ref()
+            .and_then(|trigger| trigger.rate)
+            .filter(|(count, _)| reactor.starts.len() >= *count);
+        let allowed_at =
+            rate.and_then(|(_, period)| Some(*reactor.starts.front()? + period)).filter(|at| self.now.steady < *at);
+        if reactor.cursor.paused {
+            Some((format!("`leasehand rule resume {}`", rule.name), None))
+        } else if reactor.live.len() >= concurrency as usize {
+            Some((format!("one of its {concurrency} live runs to end"), None))
+        } else if allowed_at.is_some() {
+            Some((format!("its rate of {}", rule.rate), allowed_at))
+        } else {
+            self.check_room().err().map(|full| (format!("room: {full}"), Some(self.now.steady + FULL_RETRY)))
+        }
+    }
+
+    fn matches(&self, trigger: Option<&Trigger>, event: &Event) -> bool {
+        let host =
+            || event.source.strip_prefix("host/").and_then(|name| self.hosts.get(name)).map(|host| host.candidate());
+        // Past the limit, even the report of having reached it starts nothing.
+        event.depth <= MAX_DEPTH
+            && trigger.is_some_and(|trigger| trigger.tag.matches(&event.tag) && trigger.accepts(event, host()))
+    }
+
+    /// Whatever does not depend on the event is checked now, so that it does not fail on every event later.
+    fn check_rule(&self, rule: &Rule) -> Result<(), Refusal> {
+        rule.check()?;
+        ensure(rule.workflow.after.is_empty(), || "a rule's workflow cannot have `after`".into())?;
+        check_weight(rule.workflow.weight() + rule.when.len() + rule.from.iter().map(String::len).sum::<usize>())?;
+        rule.workflow.check_templates(true)?;
+        let mut blank = Workflow { templates: false, ..rule.workflow.clone() };
+        let open = |text: &mut String, instead: &str| {
+            if is_template(text) {
+                *text = instead.to_owned();
+            }
+        };
+        [&mut blank.run_lock, &mut blank.batch, &mut blank.max_failures].into_iter().for_each(|text| open(text, ""));
+        open(&mut blank.hosts, "all");
+        for step in blank.steps.iter_mut().chain(&mut blank.on_failure).chain(&mut blank.always) {
+            [&mut step.hosts, &mut step.delegate].into_iter().for_each(|text| open(text, ""));
+            step.locks.retain(|lock| !is_template(&lock.name));
+            (step.when, step.items_from) = Default::default();
+        }
+        self.plan(blank).map(drop)
+    }
+
+    fn save_rule(&mut self, name: &str, change: impl FnOnce(&mut RuleCursor)) {
+        if let Some(reactor) = self.rules.get_mut(name) {
+            reactor.cursor.through = reactor.dealt_with();
+            change(&mut reactor.cursor);
+            self.out.put(Record::RuleCursor(reactor.cursor.clone()));
+        }
+    }
+
+    fn note_rule(&mut self, name: &str, change: &str, user: &str) {
+        let data = json!({"rule": name, "change": change});
+        self.out.event(self.now, Event::new(EventKind::RuleChanged, name, format!("user/{user}")).data(data));
+    }
+}
+
+impl Reactor {
+    fn dealt_with(&self) -> u64 {
+        self.pending.front().map_or(self.read, |event| event.seq - 1)
+    }
+}
+
+/// The workflow with the event frozen into it, unless the rule's `when` is false.
+fn workflow_for(rule: &Rule, event: &Event) -> Result<Option<Workflow>, Refusal> {
+    let event = event.for_templates();
+    if !rule.wants(&event)? {
+        return Ok(None);
+    }
+    let own_wait = Some(rule.workflow.wait_online).filter(|wait| !wait.is_zero());
+    let wait_online = rule.wait_online.or(own_wait).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
+    Ok(Some(Workflow { event, wait_online, templates: true, ..rule.workflow.triggered(rule.timeout) }))
+}

@@ -1,0 +1,172 @@
+//! Rules, as users write and see them.
+
+use std::time::Duration;
+
+use crate::admission::ensure;
+use crate::limits::{MAX_DURATION, MAX_RATE};
+use crate::syntax::{Candidate, TagPattern, Target, check_name, parse_duration};
+use crate::template::{self, Context};
+use crate::{Event, Plan, Refusal, RunId, Workflow};
+
+/// A workflow that runs once for each event that matches.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Rule {
+    /// Its name. Adding a rule replaces one of the same name, and keeps its place in the log.
+    pub name: String,
+    /// The tags that it reacts to: `*` is one segment, and `**` any number.
+    pub tag: String,
+    /// A condition on `event`, or empty.
+    pub when: String,
+    /// The sources that it accepts: `users`, `user/NAME`, `system`, `webhooks`, or a target of hosts. By default, all
+    /// but hosts.
+    pub from: Vec<String>,
+    /// How many of its runs may be live at once; 100 by default.
+    pub concurrency: Option<u32>,
+    /// How many runs it may start in any period, such as `10/1m`, or empty.
+    pub rate: String,
+    /// The time-out of each run: an hour by default, and none if zero.
+    pub timeout: Option<Duration>,
+    /// How long its jobs wait for an offline host: the workflow's own if that is not zero, or else an hour.
+    pub wait_online: Option<Duration>,
+    /// What it runs.
+    pub workflow: Workflow,
+}
+
+/// A rule and what it has done.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct RuleStatus {
+    /// The rule.
+    pub rule: Rule,
+    /// Who added it. Its runs are theirs.
+    pub author: String,
+    /// Whether it is paused. Events wait for it meanwhile.
+    pub paused: bool,
+    /// It has dealt with every event up to this one.
+    pub cursor: u64,
+    /// How many later events match its tag and sources.
+    pub backlog: u64,
+    /// What its backlog waits for, or empty.
+    pub waiting_for: String,
+    /// How many of its runs are live.
+    pub live_runs: u32,
+    /// How many runs it has started.
+    pub started: u64,
+    /// How many events it could not make a run for.
+    pub failed: u64,
+    /// Why it last could not.
+    pub last_error: String,
+    /// Its latest run.
+    pub last_run: Option<RunId>,
+}
+
+/// What one rule would do with an event.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Reaction {
+    /// The rule's name.
+    pub rule: String,
+    /// The run that it would start.
+    pub plan: Option<Plan>,
+    /// Why it would start none.
+    pub reason: String,
+    /// Whether that is a fault, and not just an event that it does not want.
+    pub failed: bool,
+}
+
+/// A rule's conditions, parsed.
+#[derive(Clone, Debug)]
+pub(crate) struct Trigger {
+    pub tag: TagPattern,
+    from: Vec<Origin>,
+    pub rate: Option<(usize, Duration)>,
+}
+
+#[derive(Clone, Debug)]
+enum Origin {
+    /// Sources with this prefix.
+    Family(&'static str),
+    Exactly(String),
+    Hosts(Target),
+}
+
+impl Rule {
+    /// Checks everything but the workflow.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), Refusal> {
+        self.trigger().map(drop)
+    }
+
+    pub(crate) fn trigger(&self) -> Result<Trigger, Refusal> {
+        check_name("rule name", &self.name)?;
+        ensure(self.concurrency != Some(0), || "concurrency must be at least 1".into())?;
+        ensure(self.from.len() <= 64, || "`from` may have 64 entries".into())?;
+        ensure(self.timeout.max(self.wait_online) <= Some(MAX_DURATION), || {
+            "a duration is longer than ten years".into()
+        })?;
+        if !self.when.is_empty() {
+            template::check_condition(&self.when, &["event"])
+                .map_err(|error| Refusal::invalid(format!("when: {error}")))?;
+        }
+        let from = self
+            .from
+            .iter()
+            .map(String::as_str)
+            .chain(["users", "system", "webhooks"].into_iter().filter(|_| self.from.is_empty()));
+        let from = from.map(origin).collect::<Result<Vec<_>, _>>()?.concat();
+        Ok(Trigger {
+            tag: self.tag.parse()?,
+            from,
+            rate: (!self.rate.is_empty()).then(|| rate(&self.rate)).transpose()?,
+        })
+    }
+
+    /// Whether its `when` holds for an event, given as templates see it.
+    pub(crate) fn wants(&self, event: &str) -> Result<bool, Refusal> {
+        if self.when.is_empty() {
+            return Ok(true);
+        }
+        Context::default()
+            .with_json("event", event)
+            .holds(&self.when)
+            .map_err(|error| Refusal::invalid(format!("when: {error}")))
+    }
+}
+
+impl Trigger {
+    /// `host` describes the source, if that is an enrolled host.
+    pub fn accepts(&self, event: &Event, host: Option<Candidate<'_>>) -> bool {
+        self.from.iter().any(|origin| match origin {
+            Origin::Family(prefix) => event.source.starts_with(prefix),
+            Origin::Exactly(source) => event.source == *source,
+            Origin::Hosts(target) => host.as_ref().is_some_and(|host| target.matches(host)),
+        })
+    }
+}
+
+fn origin(text: &str) -> Result<Vec<Origin>, Refusal> {
+    let text = text.trim();
+    Ok(match text.to_ascii_lowercase().as_str() {
+        "users" => vec![Origin::Family("user/")],
+        "webhooks" => vec![Origin::Family("webhook")],
+        "system" => ["system", "schedule/", "rule/"].map(Origin::Family).into(),
+        word if word.starts_with("user/") => vec![Origin::Exactly(text.to_owned())],
+        _ => {
+            let target: Target = text.parse()?;
+            // A host reports its own facts, so it could make itself match.
+            ensure(!target.uses_facts(), || "`from` decides access, so it takes names and labels, not facts".into())?;
+            vec![Origin::Hosts(target)]
+        }
+    })
+}
+
+fn rate(text: &str) -> Result<(usize, Duration), Refusal> {
+    let parsed = text.split_once('/').and_then(|(count, period)| {
+        let period = parse_duration(period).or_else(|_| parse_duration(&format!("1{}", period.trim())));
+        Some((count.trim().parse().ok()?, period.ok()?))
+    });
+    parsed.filter(|(count, period)| (1..=MAX_RATE).contains(count) && !period.is_zero()).ok_or_else(|| {
+        Refusal::invalid(format!("the rate must be from 1 to {MAX_RATE} runs in a period, such as 10/1m"))
+    })
+}
