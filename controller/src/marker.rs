@@ -6,6 +6,7 @@ use prost::Message;
 
 use crate::archive::{Archive, ArchiveError, Extent};
 use crate::blobs::{BlobError, Blobs};
+use crate::cluster;
 use crate::layout::{self, FORMAT};
 use crate::store::{Guard, Op, Store, StoreError};
 
@@ -50,7 +51,7 @@ pub async fn join(store: &(dyn Store + 'static), blobs: &Blobs, cluster_id: &str
             blobs.location()
         ));
     }
-    check_not_rolled_back(store, blobs).await?;
+    halt_if_rolled_back(store, blobs).await?;
     if blobs.size(IN_USE_BLOB).await?.is_none() {
         blobs.put(IN_USE_BLOB, Bytes::new()).await?;
     }
@@ -83,19 +84,18 @@ async fn initialise(store: &(dyn Store + 'static), blobs: &Blobs, cluster_id: &s
     }
 }
 
-/// A store that was put back from a copy of its files keeps its generation, but not up with the archive.
-async fn check_not_rolled_back(store: &(dyn Store + 'static), blobs: &Blobs) -> Result<(), MarkerError> {
+/// A store that was put back from a copy of its files keeps its generation, but not up with the archive. The controller
+/// starts all the same, because the remedy begins with a backup.
+async fn halt_if_rolled_back(store: &(dyn Store + 'static), blobs: &Blobs) -> Result<(), MarkerError> {
     // In this order, because both grow meanwhile.
     let archived = Archive::new(blobs.clone()).extent().await?;
     let head = store.get(layout::HEAD).await?.as_ref().map(layout::head).transpose()?.unwrap_or_default();
     if archived.last_run <= head.run && archived.last_event <= head.event {
         return Ok(());
     }
-    refuse(format!(
-        "the store is behind the blob store: it ends at run number {} and event {}, but the archive has run number {} \
-         and event {}; it was rolled back, and would run finished work again, so {RESTORE}",
-        head.run, head.event, archived.last_run, archived.last_event
-    ))
+    cluster::halt(store, "the blob store holds later history").await;
+    let halted = store.get(layout::HALTED).await?;
+    halted.map(drop).ok_or_else(|| MarkerError::Unavailable("the store was rolled back, and cannot be halted".into()))
 }
 
 pub(crate) async fn of_store(store: &(dyn Store + 'static), cluster_id: &str) -> Result<Option<Marker>, MarkerError> {
@@ -108,13 +108,7 @@ pub(crate) async fn of_blobs(blobs: &Blobs, cluster_id: &str) -> Result<Option<M
 }
 
 pub(crate) fn fresh(cluster_id: &str, generation: u64) -> Marker {
-    Marker {
-        format: FORMAT,
-        cluster: cluster_id.into(),
-        generation,
-        pairing: crate::archive::unique(),
-        restoring: false,
-    }
+    Marker { format: FORMAT, cluster: cluster_id.into(), generation, pairing: fastrand::u64(..), restoring: false }
 }
 
 pub(crate) fn put(marker: &Marker) -> Op {

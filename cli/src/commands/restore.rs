@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::Context;
 use super::controller::Storage;
+use crate::console::Tone;
 use crate::exit::{Code, Failure};
 use crate::words;
 
@@ -16,6 +17,9 @@ Examples:
   leasehand restore leasehand.backup --dir /var/lib/leasehand --etcd https://etcd-1:2379 --blobs s3://leasehand
 
 Stop every controller first. Runs that were unfinished in the backup end as lost, so nothing runs twice.";
+
+const BLOBS_MISSING: &str = "warning: the cluster's blobs were not copied to this blob store, so it lacks archived \
+    runs, output and uploads; if you still have them, copy them there and restore again before starting a controller";
 
 /// Load a backup into the embedded store or into etcd
 #[derive(clap::Args)]
@@ -37,6 +41,11 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         words::count(records, "record"),
         words::count(ended, "unfinished run")
     );
-    cx.answer(&json!({"generation": generation, "records": records, "ended_runs": ended}), text);
+    let missing = restored.blobs_missing;
+    if missing {
+        cx.console.note(Tone::Warning, BLOBS_MISSING);
+    }
+    let json = json!({"generation": generation, "records": records, "ended_runs": ended, "blobs_missing": missing});
+    cx.answer(&json, text);
     Ok(Code::Success)
 }

@@ -209,7 +209,7 @@ impl Api {
     async fn summary(&self, id: RunId) -> Result<Run, Status> {
         match self.leader()?.call(move |leader| leader.run(id)).await? {
             Some(run) => Ok(run),
-            None => Ok(self.0.course(id).await?.summary()),
+            None => self.0.archived_summary(id).await,
         }
     }
 

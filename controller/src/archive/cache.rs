@@ -1,11 +1,11 @@
-//! Keeps the few segments that were read last.
+//! Keeps the few segments or runs that were read last.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub(super) struct Cache<T> {
     capacity: usize,
-    /// By segment id, the most recently used first.
+    /// The most recently used first.
     entries: Mutex<VecDeque<(u64, Arc<T>)>>,
 }
 

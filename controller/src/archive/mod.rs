@@ -16,8 +16,8 @@ use std::sync::Arc;
 use cache::Cache;
 use catalog::Catalog;
 use catalog::Segment;
+use leasehand_model::course::Course;
 use leasehand_model::{Event, Run};
-pub(crate) use write::unique;
 
 use crate::blobs::{BlobError, Blobs};
 use crate::layout::FORMAT;
@@ -29,6 +29,10 @@ const RECORDS: &str = "archive/records";
 
 const CACHED_RUN_SEGMENTS: usize = 16;
 const CACHED_EVENT_SEGMENTS: usize = 2;
+/// Reading a run's output looks the run up once for each attempt.
+const CACHED_COURSES: usize = 4;
+/// A run whose records take more than this is not worth its room in memory.
+const MAX_CACHED_COURSE_BYTES: u64 = 32 << 20;
 
 /// A result whose error is an [`ArchiveError`].
 pub type Result<T> = std::result::Result<T, ArchiveError>;
@@ -39,6 +43,8 @@ pub struct Archive {
     blobs: Blobs,
     runs: Arc<Shelf<Vec<Placed>>>,
     events: Arc<Shelf<Vec<Event>>>,
+    /// By run number.
+    courses: Arc<Cache<Course>>,
 }
 
 /// The segments of one kind, and the contents of those last read.
@@ -76,7 +82,7 @@ impl Archive {
     pub fn new(blobs: Blobs) -> Archive {
         let runs = Shelf { catalog: Catalog::new(blobs.clone(), RUNS), cache: Cache::new(CACHED_RUN_SEGMENTS) };
         let events = Shelf { catalog: Catalog::new(blobs.clone(), EVENTS), cache: Cache::new(CACHED_EVENT_SEGMENTS) };
-        Archive { blobs, runs: Arc::new(runs), events: Arc::new(events) }
+        Archive { blobs, runs: Arc::new(runs), events: Arc::new(events), courses: Arc::new(Cache::new(CACHED_COURSES)) }
     }
 }
 

@@ -11,7 +11,7 @@ use leasehand_model::{Event, Run, RunFilter, RunId};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
 
-use super::{Archive, ArchiveError, Extent, Placed, Result, Segment, damaged, part_name};
+use super::{Archive, ArchiveError, Extent, MAX_CACHED_COURSE_BYTES, Placed, Result, Segment, damaged, part_name};
 use crate::layout::FORMAT;
 
 /// A run's segment, that segment's runs, and which of them it is.
@@ -19,10 +19,18 @@ type Found = (Segment, Arc<Vec<Placed>>, usize);
 
 impl Archive {
     /// The run with this serial number, with all its jobs. Late results stay in the store.
-    pub async fn run(&self, number: u64) -> Result<Option<Course>> {
+    pub async fn run(&self, number: u64) -> Result<Option<Arc<Course>>> {
         let Some((segment, runs, place)) = self.find(&[number]).await?.remove(&number) else { return Ok(None) };
-        match self.records(&segment, &runs[place]).await? {
-            Some(records) => Ok(Course::gather(records).pop()),
+        let placed = &runs[place];
+        if let Some(course) = self.courses.get(number).filter(|course| course.record.id == placed.run.id) {
+            return Ok(Some(course));
+        }
+        let share = |course| match placed.bytes.end - placed.bytes.start {
+            ..=MAX_CACHED_COURSE_BYTES => self.courses.keep(number, course),
+            _ => Arc::new(course),
+        };
+        match self.records(&segment, placed).await? {
+            Some(records) => Ok(Course::gather(records).pop().map(share)),
             // Retention deletes a segment before its records.
             None if !self.runs.catalog.current().await?.contains(&segment) => Ok(None),
             None => Err(damaged(&self.runs.catalog.name(&segment), "the blobs with its runs' records are missing")),

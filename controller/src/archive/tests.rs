@@ -111,7 +111,7 @@ async fn expiry_takes_whole_segments_and_what_a_crash_left() {
         write_events(&archive, batch).await;
     }
     let reader = Archive::new(archive.blobs.clone());
-    assert!(reader.run(1).await.unwrap().is_some());
+    assert!(reader.run(2).await.unwrap().is_some());
     archive.blobs.put(&part_name(1, 0), "loose".into()).await.unwrap();
     archive.expire_events(Timestamp(6)).await.unwrap();
     assert_eq!(archive.expire_runs(Timestamp(6)).await.unwrap(), (1..=3).map(id).collect());

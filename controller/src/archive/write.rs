@@ -1,7 +1,5 @@
 //! Adds segments to the archive.
 
-use std::hash::{BuildHasher, RandomState};
-
 use leasehand_model::records::Record;
 use leasehand_model::{Event, Run, RunId, Timestamp};
 use leasehand_proto::{Wire, v1};
@@ -26,14 +24,15 @@ pub struct RunWriter<'a> {
 
 impl Archive {
     pub fn write_runs(&self) -> RunWriter<'_> {
-        RunWriter { archive: self, id: unique(), parts: 0, pending: Vec::new(), offset: 0, runs: Vec::new() }
+        RunWriter { archive: self, id: fastrand::u64(..), parts: 0, pending: Vec::new(), offset: 0, runs: Vec::new() }
     }
 
     /// Archives events, which are in order, as one segment for each stretch of consecutive numbers.
     pub async fn write_events(&self, events: &[Event]) -> Result<()> {
         for events in events.chunk_by(|one, next| one.seq + 1 == next.seq) {
             let newest = events.iter().map(|event| event.time).max().unwrap_or_default();
-            let segment = Segment { first: events[0].seq, last: events[events.len() - 1].seq, newest, id: unique() };
+            let segment =
+                Segment { first: events[0].seq, last: events[events.len() - 1].seq, newest, id: fastrand::u64(..) };
             let contents = v1::EventSegment { format: FORMAT, events: events.to_vec().to_wire() };
             self.blobs.put(&self.events.catalog.name(&segment), contents.encode_to_vec().into()).await?;
         }
@@ -82,9 +81,4 @@ impl RunWriter<'_> {
         self.parts += 1;
         Ok(())
     }
-}
-
-/// A number that no other call, here or elsewhere, is likely to return.
-pub(crate) fn unique() -> u64 {
-    RandomState::new().hash_one(std::time::SystemTime::now())
 }

@@ -4,23 +4,22 @@ use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
 use leasehand_model::leader::{Config, Leader};
 use leasehand_model::records::{GENERATION_SHIFT, Head, Key, Record};
-use leasehand_model::{ControllerId, Event, Now, RunId};
+use leasehand_model::{ControllerId, Event, RunId};
 use leasehand_proto::v1::backup_entry::Kind;
 use leasehand_proto::v1::{self, Marker};
 use prost::Message;
 
 use super::file;
-use crate::archive::{Archive, unique};
+use crate::archive::Archive;
 use crate::pki::Authority;
 use crate::store::{Guard, MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Pages, Revision, Span, Store, StoreError};
-use crate::upkeep::{BATCH_EVENTS, wall_before};
-use crate::{Settings, layout, marker};
+use crate::upkeep::BATCH_EVENTS;
+use crate::{Settings, clock, layout, marker};
 
 /// What [`restore`] did.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,9 +129,9 @@ fn is_unfinished(record: &Record) -> bool {
 fn renew(settings: &Settings, head: Head, records: Vec<Record>, generation: u64) -> BTreeMap<String, Bytes> {
     let encoded = records.iter().map(|record| (layout::key(&record.key()), layout::encode(record.clone())));
     let mut contents: BTreeMap<_, _> = encoded.collect();
-    let config = Config { me: ControllerId::default(), lease: settings.lease, retain: settings.retain, seed: unique() };
-    let now = Now { wall: wall_before(Duration::ZERO), ..Default::default() };
-    let (head, transitions) = Leader::restore(config, now, head, records, generation);
+    let config =
+        Config { me: ControllerId::default(), lease: settings.lease, retain: settings.retain, seed: fastrand::u64(..) };
+    let (head, transitions) = Leader::restore(config, clock::now(), head, records, generation);
     let writes = transitions.into_iter().flat_map(|transition| transition.writes);
     for op in writes.map(layout::op).chain([layout::put_head(head)]) {
         match op {

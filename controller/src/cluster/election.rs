@@ -9,7 +9,7 @@ use super::Registered;
 use crate::layout::{HALTED, LEADER};
 use crate::leadership::{self, lead};
 use crate::node::Node;
-use crate::store::{Guard, Op, StoreError};
+use crate::store::{Guard, Op, Store, StoreError};
 
 /// Runs for as long as the registration stands. `value` is the registration, of which the leader key is a copy.
 pub async fn campaign(node: &Arc<Node>, me: Registered, value: Bytes) -> anyhow::Result<()> {
@@ -55,7 +55,7 @@ pub async fn campaign(node: &Arc<Node>, me: Registered, value: Bytes) -> anyhow:
 }
 
 /// The store has lost commits, and whoever led from it could run jobs again. Stops every controller from leading.
-pub async fn halt(node: &Node, evidence: &str) {
+pub async fn halt(store: &dyn Store, evidence: &str) {
     let reason = format!(
         "the store has been rolled back ({evidence}), so no controller leads; take a `leasehand backup`, stop the \
          controllers, and `leasehand restore` it"
@@ -63,7 +63,7 @@ pub async fn halt(node: &Node, evidence: &str) {
     error!("{reason}");
     let ops =
         vec![Op::Put { key: HALTED.to_owned(), value: reason.into(), lease: None }, Op::Delete(LEADER.to_owned())];
-    if let Err(error) = node.store.commit(Vec::new(), ops).await {
+    if let Err(error) = store.commit(Vec::new(), ops).await {
         warn!("cannot record that: {error}");
     }
 }

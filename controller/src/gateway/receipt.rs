@@ -34,7 +34,7 @@ pub async fn check_receipt(node: &Node, host: &HostName, receipt: &[u8]) -> Resu
         return Ok(());
     }
     if node.members.borrow().halted.is_none() {
-        cluster::halt(node, &format!("host {host} was granted an epoch that it does not know")).await;
+        cluster::halt(&*node.store, &format!("host {host} was granted an epoch that it does not know")).await;
     }
     Err(Status::unavailable("the controller's store has been rolled back, and must be restored"))
 }

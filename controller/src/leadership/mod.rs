@@ -81,7 +81,7 @@ impl<'a> Driver<'a> {
             && (archived.last_event > head.event || archived.last_run > head.run)
             && node.store.get(layout::HEAD).await? == stored
         {
-            cluster::halt(node, "the blob store holds later history").await;
+            cluster::halt(&*node.store, "the blob store holds later history").await;
             return Err(StepDown::Behind);
         }
         let records = lists?.into_iter().flat_map(|(items, _)| items).map(|item| layout::record(&item));

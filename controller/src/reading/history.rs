@@ -3,10 +3,11 @@
 //! Runs only ever move from the first to the second, so the store is always asked first.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use leasehand_model::course::Course;
 use leasehand_model::records::{Head, Key, Record, RunRecord};
-use leasehand_model::{Attempt, AttemptId, JobState, Outcome, RunId};
+use leasehand_model::{Attempt, AttemptId, JobState, Outcome, Run, RunId};
 use tonic::Status;
 
 use crate::layout;
@@ -46,12 +47,14 @@ impl Node {
     }
 
     /// All of a run. Only a finished run is certain to be read consistently.
-    pub async fn course(&self, id: RunId) -> Result<Course, Status> {
+    pub async fn course(&self, id: RunId) -> Result<Arc<Course>, Status> {
         let (items, _) = self.store.list(layout::runs(id, id)).await?;
         let records = items.iter().map(layout::record).collect::<Result<Vec<_>, _>>()?;
         match Course::gather(records).pop() {
             // A listing takes several reads, and the run may have been archived between them.
-            Some(course) if items.last().is_some_and(|item| item.key == layout::key(&Key::Progress(id))) => Ok(course),
+            Some(course) if items.last().is_some_and(|item| item.key == layout::key(&Key::Progress(id))) => {
+                Ok(course.into())
+            }
             _ => self.archived(id).await,
         }
     }
@@ -60,7 +63,7 @@ impl Node {
     pub async fn outline(&self, id: RunId) -> Result<(RunRecord, bool), Status> {
         match tokio::try_join!(self.record(Key::Run(id)), self.record(Key::Progress(id)))? {
             (Some(Record::Run(run)), Some(Record::Progress(_, progress))) => Ok((*run, progress.finished.is_some())),
-            _ => Ok((self.archived(id).await?.record, true)),
+            _ => Ok((self.archived(id).await?.record.clone(), true)),
         }
     }
 
@@ -91,6 +94,11 @@ impl Node {
         Ok(self.store.get(layout::HEAD).await?.as_ref().map(layout::head).transpose()?.unwrap_or_default())
     }
 
+    /// A run that has left the store, without reading its jobs.
+    pub async fn archived_summary(&self, id: RunId) -> Result<Run, Status> {
+        self.archive.summaries(&[id.number()]).await?.pop().filter(|run| run.id == id).ok_or_else(|| no_such_run(id))
+    }
+
     async fn run_numbered(&self, number: u64) -> Result<Option<RunId>, Status> {
         let first = self.store.range(&layout::run_numbered(number), 1, None).await?.items.pop();
         match first.as_ref().map(layout::record).transpose()? {
@@ -99,7 +107,7 @@ impl Node {
         }
     }
 
-    async fn archived(&self, id: RunId) -> Result<Course, Status> {
+    async fn archived(&self, id: RunId) -> Result<Arc<Course>, Status> {
         self.archive.run(id.number()).await?.filter(|course| course.record.id == id).ok_or_else(|| no_such_run(id))
     }
 

@@ -11,7 +11,7 @@ mod space;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 pub(crate) use copy::BATCH_EVENTS;
 use leasehand_model::Timestamp;
@@ -21,6 +21,7 @@ use tokio::sync::Notify;
 
 use crate::archive::{Archive, ArchiveError};
 use crate::blobs::{BlobError, Blobs};
+use crate::clock;
 use crate::leadership::{Deposed, LeaderHandle};
 use crate::store::{Store, StoreError};
 
@@ -105,8 +106,8 @@ async fn persist<T, F: Future<Output = Result<T>>>(what: &str, mut attempt: impl
 }
 
 /// What the wall clock showed `span` ago.
-pub(crate) fn wall_before(span: Duration) -> Timestamp {
-    Timestamp(0) + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(span)
+fn wall_before(span: Duration) -> Timestamp {
+    Timestamp(clock::now().wall.0.saturating_sub_unsigned(span.as_millis().try_into().unwrap_or(u64::MAX)))
 }
 
 impl From<Deposed> for UpkeepError {
