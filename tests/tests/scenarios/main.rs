@@ -1,6 +1,8 @@
 //! What users see of real controllers, agents and commands. One binary holds them all, because linking is slow.
 
 mod access;
+mod archive;
+mod backup;
 mod certificates;
 mod clocks;
 mod commands;
