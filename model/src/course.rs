@@ -194,11 +194,15 @@ impl Course {
         let step = self.step(key.step);
         if self.is_main(key.step) {
             let drops_out = state.is_failure() && !step.continue_on_error;
-            let subject = host.as_ref().filter(|_| step.hosts.is_empty());
-            if let Some(lane) = subject.and_then(|host| self.record.hosts.binary_search(host).ok()) {
-                self.started.extend((!attempts.is_empty()).then_some(lane as u32));
-                self.failed.extend(drops_out.then_some(lane as u32));
-            }
+            let lane = |host: &HostName| {
+                self.record.hosts.binary_search(host).ok().filter(|_| step.hosts.is_empty()).map(|lane| lane as u32)
+            };
+            let subject = host.as_ref().and_then(lane);
+            // A new leader sees only a job's last record, so nothing here may rest on an earlier one.
+            let tried = attempts.iter().filter_map(|attempt| if step.any { lane(&attempt.host) } else { subject });
+            let tried: Vec<_> = tried.collect();
+            self.started.extend(tried);
+            self.failed.extend(subject.filter(|_| drops_out));
             self.halted |= drops_out && self.is_solo(key.step);
         }
         self.jobs.insert(*key, record);
@@ -228,10 +232,11 @@ impl Course {
         let Progress { batch, step, .. } = self.progress;
         let subjects = self.subjects();
         let on_failure = self.record.workflow.steps.len() + self.record.workflow.on_failure.len();
+        let called_off = self.progress.stop.as_ref().is_some_and(|stop| stop.kind != StopKind::Failures);
         let wanted = match self.step(step) {
             _ if self.is_main(step) => !subjects.is_empty(),
-            // A run that was stopped before it touched anything has nothing to clean up.
-            _ if self.progress.started_at.is_none() && self.abort(0).is_some() => false,
+            // A run that was stopped before it touched anything has nothing to clean up, and may not hold its run lock.
+            _ if self.progress.started_at.is_none() && called_off => false,
             own if own.hosts.is_empty() => !subjects.is_empty(),
             _ => step as usize >= on_failure || self.halted || !self.failed.is_empty() || self.progress.stop.is_some(),
         };
