@@ -9,7 +9,7 @@ use super::timers::Timer;
 use crate::limits::MARGIN;
 use crate::link::Command;
 use crate::records::{Key, LateResult, Record, Stray};
-use crate::{Attempt, AttemptId, EventKind, HostName, Job, JobState, Outcome, RunId};
+use crate::{Attempt, AttemptId, Ending, EventKind, HostName, Job, JobState, Outcome, RunId};
 
 #[derive(Default)]
 pub(super) struct Strays {
@@ -97,12 +97,17 @@ impl Leader {
         let Some(stray) = self.strays.get(id).filter(|stray| stray.host == *name && now.steady < stray.forget) else {
             return;
         };
+        // A clone has a copy of the journal too. Only the instance that ran the attempt can say that it is dead, and
+        // that one may yet return with the real result, or have to be told of a cancel.
+        let dead = stray.instance == reporter;
+        if !dead && outcome.ending == Ending::Unknown {
+            return;
+        }
         let (host, state, late_result) = (name.clone(), JobState::Lost, Some(outcome.clone()));
         let attempt = Attempt { id, host, state, started_at: stray.started_at, late_result, ..Default::default() };
         let (host, step) = (Some(name.clone()), stray.step.clone());
         let job = Job { run: id.run, key: id.job, host, step, state, attempts: vec![attempt], ..Default::default() };
-        // A clone has a copy of the journal too. Only the instance that ran the attempt can say that it is dead.
-        let dead = stray.instance == reporter;
+
         self.out.put(Record::Late(Box::new(LateResult { attempt: id, outcome, reported_at: now.wall })));
         self.out.event(now, job_event(EventKind::JobLateResult, job));
         self.stop_expecting(id, dead);
