@@ -96,6 +96,15 @@ impl Queue {
             .take_while(move |waiter| waiter.ticket.run == run)
     }
 
+    pub fn len(&self) -> usize {
+        self.waiters.len()
+    }
+
+    /// The size of the largest index of lines.
+    pub fn line_count(&self) -> usize {
+        self.lines.len().max(self.line_ids.len()).max(self.lines_of.len())
+    }
+
     pub fn pop_ready(&mut self) -> Option<(Ticket, Vec<HostName>)> {
         self.turn = self.turn.wrapping_add(1);
         let doomed = (self.ready.is_empty() || self.turn.is_multiple_of(4)).then(|| self.doomed.pop_first()).flatten();

@@ -31,6 +31,10 @@ impl Strays {
         self.get(id).is_some_and(|stray| stray.kill)
     }
 
+    pub fn len(&self) -> usize {
+        self.all.len().max(self.by_host.len())
+    }
+
     pub fn any_of(&self, run: RunId) -> bool {
         self.all.range(AttemptId::all_of(run)).next().is_some()
     }

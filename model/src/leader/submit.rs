@@ -58,6 +58,10 @@ pub(super) struct Intake {
 }
 
 impl Intake {
+    pub fn len(&self) -> usize {
+        self.keys.len() + self.key_of.len() + self.requests.len() + self.recent.len()
+    }
+
     pub fn keep_request(&mut self, request: u64, run: RunId) {
         self.requests.extend((request != 0).then_some((request, run)));
     }

@@ -54,6 +54,10 @@ impl Timers {
         self.due.get(timer).copied()
     }
 
+    pub fn len(&self) -> usize {
+        self.order.len()
+    }
+
     pub fn earliest(&self) -> Option<Moment> {
         self.order.first().map(|(due, _)| *due)
     }

@@ -3,6 +3,7 @@
 use std::ops::Bound;
 
 use super::Leader;
+use super::hosts::HostEntry;
 use super::locks::LockState;
 use crate::{Job, JobKey, JobState, LockStatus, Run, RunFilter, RunId};
 
@@ -39,6 +40,21 @@ impl Leader {
             live.map(|course| course.record.id).take(limit).chain(ended.map(|run| run.id).take(limit)).collect();
         ids.sort_unstable_by(|one, other| other.cmp(one));
         ids.into_iter().take(limit).filter_map(|id| self.run(id)).collect()
+    }
+
+    /// How many of each passing thing it holds. All fall to zero once every run is archived and time has passed.
+    pub fn census(&self) -> [(&'static str, usize); 9] {
+        [
+            ("live runs", self.runs.len()),
+            ("finished runs", self.backlog().runs + self.finished.awaited.len()),
+            ("waiting jobs", self.queue.len()),
+            ("lines for hosts", self.queue.line_count()),
+            ("taken slots", self.hosts.values().map(HostEntry::load).sum()),
+            ("locks", self.locks.all.len() + self.run_locks.all.len()),
+            ("lost attempts", self.strays.len()),
+            ("remembered requests", self.intake.len()),
+            ("timers", self.timers.len()),
+        ]
     }
 
     /// A page of the locks or run locks whose names come after `after`.
