@@ -5,3 +5,4 @@ pub mod etcd;
 pub mod harness;
 pub mod history;
 pub mod s3;
+pub mod sim;

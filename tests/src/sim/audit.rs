@@ -1,0 +1,174 @@
+//! Ends a history: lets the world settle, looks for what was left behind, and runs the checkers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use leasehand_model::records::{Key, Record};
+use leasehand_model::{EventKind, HostChange, JobKey, Now, Overlap, Schedule, ScheduleChange};
+
+use super::stage::{millis, span};
+use super::{Call, Ms, SECOND, TTL, World};
+use crate::check::{Report, check};
+use crate::history::{Fault, FaultKind, History, Inspection, View};
+
+/// How long the queue may take to empty once the faults are over.
+const SETTLING: Ms = 3600 * SECOND;
+/// Longer than the leader remembers anything.
+const LONG_AFTER: Duration = Duration::from_secs(3 * 86_400);
+
+/// A history and its judgement.
+pub struct Ending {
+    pub history: History,
+    pub report: Report,
+    /// What went wrong besides the named guarantees.
+    pub problems: Vec<String>,
+}
+
+impl Ending {
+    /// Fails on any violation or problem.
+    pub fn verdict(&self) -> Result<(), String> {
+        let verdict = self.report.verdict(|_| 0).err();
+        let problems = Vec::from_iter(self.problems.iter().take(5).cloned().chain(verdict));
+        if problems.is_empty() { Ok(()) } else { Err(problems.join("\n")) }
+    }
+}
+
+impl World {
+    /// Waits out the faults, removes the schedules, resumes the hosts, lets every run end, and judges the history.
+    pub fn finish(mut self) -> Ending {
+        self.settle();
+        self.follow_events(usize::MAX);
+        self.excuse_clones();
+        self.stage.history.schedules.clone().iter().for_each(|schedule| self.audit_schedule(schedule));
+        self.show_runs();
+        self.inspect_hosts();
+        self.inspect_leader();
+        let history = self.stage.history;
+        Ending { report: check(&history), history, problems: self.stage.problems }
+    }
+
+    fn settle(&mut self) {
+        let ends = self.stage.history.faults.iter().map(|fault| millis(fault.until));
+        let ends = ends.chain(self.clones.iter().map(|(.., until)| *until));
+        self.pass(ends.filter(|end| *end < SETTLING).max().unwrap_or(0).saturating_sub(self.now()));
+        self.wait(World::clients_are_done);
+        for Schedule { name, .. } in self.stage.history.schedules.clone() {
+            self.send(Call::ChangeSchedule(name, ScheduleChange::Remove));
+        }
+        for host in 0..self.stage.setup.hosts {
+            self.send(Call::ChangeHost(self.machines[host].name.clone(), HostChange::Resume));
+        }
+        self.wait(|world| world.clients_are_done() && world.is_at_rest());
+    }
+
+    fn wait(&mut self, condition: impl Fn(&World) -> bool) {
+        let limit = self.now() + SETTLING;
+        while !condition(self) && self.now() < limit {
+            self.pass(SECOND);
+        }
+    }
+
+    fn is_at_rest(&self) -> bool {
+        let live = |record: &Record| matches!(record, Record::Progress(_, progress) if progress.finished.is_none());
+        let idle = |index: usize| self.controllers[index].reign(self.now()).zip(Some(self.controllers[index].clock));
+        self.stage.history.processes.iter().all(|process| process.ended.is_some())
+            && !self.store.records.values().any(live)
+            && self.machines.iter().all(|machine| machine.journal.is_empty() || self.banished.contains(&machine.name))
+            && self.leader().and_then(idle).is_some_and(|(reign, clock)| reign.is_idle(self.now(), clock))
+    }
+
+    /// A clone harms nothing, unless some other fault lets it take over.
+    fn excuse_clones(&mut self) {
+        let (faults, after) = (self.stage.history.faults.clone(), self.stage.setup.lease + 2 * TTL + 2 * SECOND);
+        for (host, from, until) in &self.clones {
+            let concerns = |fault: &&Fault| match &fault.kind {
+                FaultKind::Impaired(name) => name == host,
+                kind => matches!(kind, FaultKind::Controller | FaultKind::Outage),
+            };
+            let (from, until) = (span(*from), span(until + after));
+            if faults.iter().filter(concerns).any(|fault| fault.from <= until && from <= fault.until + span(after)) {
+                let kinds = [FaultKind::Impaired(host.clone()), FaultKind::Wrecked(host.clone())];
+                self.stage.history.faults.extend(kinds.map(|kind| Fault { kind, from, until }));
+            }
+        }
+    }
+
+    /// No tick is dealt with twice, and the overlap policy bounds the live runs.
+    fn audit_schedule(&mut self, schedule: &Schedule) {
+        let Schedule { name, overlap, every, .. } = schedule;
+        let (mut live, mut most, mut ticks, mut times) = (BTreeSet::new(), 0, 0, Vec::new());
+        for event in self.stage.history.log.iter().map(|logged| &logged.event) {
+            let own = event.tag.starts_with(&format!("schedule/{name}/"));
+            match (event.kind, event.run.as_ref().filter(|run| run.schedule == *name)) {
+                (EventKind::RunSubmitted, Some(run)) => ticks += u64::from(live.insert(run.id)),
+                (EventKind::RunFinished, Some(run)) => _ = live.remove(&run.id),
+                (EventKind::ScheduleSkipped, _) if own => ticks += 1,
+                (EventKind::ScheduleMissed, _) if own => {
+                    let data: serde_json::Value = serde_json::from_str(&event.data).expect("an event's data is JSON");
+                    ticks += data["count"].as_u64().expect("missed ticks are counted");
+                }
+                _ => {}
+            }
+            times.extend((own || event.source == format!("schedule/{name}")).then_some(event.time));
+            most = most.max(live.len());
+        }
+        let allowed = match overlap {
+            Overlap::Skip => 1,
+            Overlap::Queue => 2,
+            _ => usize::MAX,
+        };
+        let life = times.iter().max().zip(times.first()).map(|(last, added)| last.since(*added));
+        let due = life.zip(*every).map_or(u64::MAX, |(life, every)| millis(life) / millis(every));
+        if self.stage.history.restores.is_empty() && (most > allowed || ticks > due) {
+            self.stage.problems.push(format!("{name} had {most} live runs, and {ticks} ticks where {due} were due"));
+        }
+    }
+
+    fn show_runs(&mut self) {
+        let runs = BTreeSet::from_iter(self.stage.history.log.iter().filter_map(|logged| logged.event.run_id()));
+        for run in runs {
+            let Some(course) = self.store.course(run) else { continue };
+            let live = self.leader().and_then(|_| self.shown_jobs(run));
+            let jobs = live.unwrap_or_else(|| course.jobs(JobKey::default()).collect());
+            self.stage.history.finals.push(View { at: self.stage.time(), run: course.summary(), jobs });
+        }
+    }
+
+    fn inspect_hosts(&mut self) {
+        for machine in self.machines.iter().filter(|machine| !self.banished.contains(&machine.name)) {
+            let leftovers = machine.journal.keys().map(ToString::to_string).collect();
+            self.stage
+                .history
+                .inspections
+                .push(Inspection { place: format!("the journal of {}", machine.name), leftovers });
+        }
+    }
+
+    /// Archives every run and lets days pass for the leader alone. It must then hold nothing, nor must the store.
+    fn inspect_leader(&mut self) {
+        let Some(controller) = self.leader().map(|index| &mut self.controllers[index]) else {
+            return self.stage.problems.push("no controller leads".into());
+        };
+        let now = controller.clock.read(self.stage.now);
+        let Some(mut reign) = controller.process.take().and_then(|process| process.reign) else { return };
+        let leader = reign.leader.at(now);
+        leader.forget_runs(&leader.archivable(usize::MAX, usize::MAX));
+        leader.handle_controllers(&BTreeMap::new());
+        for later in [LONG_AFTER, 2 * LONG_AFTER] {
+            leader.at(Now { steady: now.steady + later, wall: now.wall + later }).work(1_000_000);
+        }
+        let held = leader.census().into_iter().filter(|(_, count)| *count > 0);
+        let leftovers = held.map(|(what, count)| format!("{count} {what}")).collect();
+        let mut inspections = vec![Inspection { place: "the leader".into(), leftovers }];
+
+        let logged = self.stage.history.log.len();
+        for transition in leader.take_transitions() {
+            self.store.apply(&mut self.stage, transition.head, &transition.writes);
+        }
+        self.stage.history.log.truncate(logged);
+        let lasting = |key: &&Key| matches!(key, Key::Host(_) | Key::Event(_) | Key::Late(_) | Key::LastRun(_));
+        let leftovers = self.store.records.keys().filter(|key| !lasting(key)).map(|key| format!("{key:?}")).collect();
+        inspections.push(Inspection { place: "the store".into(), leftovers });
+        self.stage.history.inspections.extend(inspections);
+    }
+}

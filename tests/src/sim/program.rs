@@ -1,0 +1,57 @@
+//! The one program that simulated jobs run. Its command line says how it behaves.
+
+use leasehand_model::link::Start;
+use leasehand_model::{Outcome, Step};
+
+use super::Ms;
+
+/// Text that must arrive as it is.
+pub(super) const HOSTILE: &str = "$(id) {{ inputs.x }} ${HOME} '\"";
+
+#[derive(Clone, Debug, Default)]
+pub struct Program {
+    pub runtime: Ms,
+    /// Its first so many attempts ask to go back in the queue.
+    pub requeues: u32,
+    /// So many attempts after those fail.
+    pub failures: u32,
+    /// It always fails on the hosts named here.
+    pub fails_on: String,
+    /// It ignores TERM.
+    pub stubborn: bool,
+}
+
+impl Program {
+    /// A program that succeeds after this long.
+    pub fn lasting(runtime: Ms) -> Program {
+        Program { runtime, ..Default::default() }
+    }
+
+    pub fn step(&self) -> Step {
+        let Program { runtime, requeues, failures, fails_on, stubborn } = self;
+        let numbers = [runtime.to_string(), requeues.to_string(), failures.to_string()];
+        Step::exec(["work".into()].into_iter().chain(numbers).chain([
+            fails_on.clone(),
+            stubborn.to_string(),
+            HOSTILE.into(),
+        ]))
+    }
+
+    pub(super) fn of(start: &Start) -> Program {
+        let number = |index: usize| start.argv[index].parse::<u32>().expect("the command line is a program's");
+        let (fails_on, stubborn) = (start.argv[4].clone(), start.argv[5] == "true");
+        Program { runtime: number(1).into(), requeues: number(2), failures: number(3), fails_on, stubborn }
+    }
+
+    /// How it ends if it is left alone.
+    pub(super) fn outcome(&self, start: &Start) -> Outcome {
+        let (number, mut outcome) = (start.attempt.number, Outcome::default());
+        outcome.exit_code = Some(if number <= self.requeues {
+            outcome.outputs.insert("retry_after".into(), "200ms".into());
+            75
+        } else {
+            i32::from(number - self.requeues <= self.failures || self.fails_on.contains(&start.env["LEASEHAND_HOST"]))
+        });
+        outcome
+    }
+}

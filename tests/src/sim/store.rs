@@ -1,0 +1,222 @@
+//! A stand-in for etcd and the archive: leases, the leader key, and guarded transactions over typed records.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use leasehand_model::course::Course;
+use leasehand_model::records::{Head, Key, Record, Write};
+use leasehand_model::{ControllerId, Event, JobKey, Moment, RunId};
+
+use super::network::Node;
+use super::stage::{Happening, Stage};
+use super::{Ms, SECOND, TTL};
+use crate::history::Logged;
+
+#[derive(Clone)]
+pub(super) enum Request {
+    /// Grants a lease and registers under it, then answers as `Confirm` does.
+    Register(ControllerId, Moment),
+    /// Renews the lease and reads the registration. The moment of sending is echoed.
+    Confirm(ControllerId, Moment),
+    Campaign(ControllerId),
+    /// Deletes the leader key, if it is still the one that was made at this revision.
+    Resign(u64),
+    Commit(Rc<Transaction>),
+}
+
+pub(super) struct Transaction {
+    /// Its guards: the leader key's create revision, and how many commits came before.
+    pub guards: (u64, u64),
+    pub head: Head,
+    pub writes: Vec<Write>,
+}
+
+pub(super) enum Reply {
+    Confirmed { id: ControllerId, sent: Moment, standing: bool, membership: Membership },
+    Watched(Membership),
+    Won { membership: Membership, head: Head, commits: u64, records: Vec<Record> },
+    Committed { guards: (u64, u64), done: bool },
+}
+
+/// What controllers watch.
+#[derive(Clone, Default)]
+pub(super) struct Membership {
+    pub revision: u64,
+    /// Each registration, and the controller that made it.
+    pub registrations: BTreeMap<ControllerId, usize>,
+    /// The leader key's holder and create revision.
+    pub leader: Option<(ControllerId, u64)>,
+}
+
+#[derive(Default)]
+pub(super) struct Store {
+    pub membership: Membership,
+    pub head: Head,
+    pub records: BTreeMap<Key, Record>,
+    pub archived_runs: BTreeMap<RunId, Course>,
+    pub archived_events: BTreeMap<u64, Event>,
+    /// It has no quorum until then.
+    pub down_until: Ms,
+    /// Until then requests are lost, late or unanswered.
+    pub shaky_until: Ms,
+    commits: u64,
+    expiries: BTreeMap<ControllerId, Ms>,
+}
+
+impl Stage {
+    pub fn ask_store(&mut self, from: usize, request: Request) {
+        if self.network.cut_until(self.now, Node::Controller(from), Node::Store).is_none() {
+            let delay = self.latency();
+            self.after(delay, Happening::ToStore(from, request));
+        }
+    }
+
+    fn answer_controller(&mut self, to: usize, reply: Reply) {
+        if self.network.cut_until(self.now, Node::Store, Node::Controller(to)).is_none() {
+            let delay = self.latency();
+            self.after(delay, Happening::FromStore(to, reply));
+        }
+    }
+}
+
+impl Store {
+    pub fn handle(&mut self, stage: &mut Stage, from: usize, request: Request) {
+        let (down, shaky) = (stage.now < self.down_until, stage.now < self.shaky_until);
+        if down || (shaky && stage.rng.bool()) {
+            if stage.rng.bool() {
+                let late = self.down_until.saturating_sub(stage.now) + stage.rng.u64(..4 * SECOND);
+                stage.after(late, Happening::ToStore(from, request));
+            }
+        } else if let Some(reply) = self.serve(stage, from, request).filter(|_| !shaky || stage.rng.bool()) {
+            stage.answer_controller(from, reply);
+        }
+    }
+
+    /// Expires leases. None does without a quorum, and all begin afresh when it returns.
+    pub fn wake(&mut self, stage: &mut Stage) {
+        self.expiries.values_mut().for_each(|expiry| *expiry = (self.down_until + TTL).max(*expiry));
+        let now = stage.now;
+        for (id, _) in self.expiries.clone().into_iter().filter(|(_, expiry)| *expiry <= now) {
+            self.revoke(stage, id);
+        }
+        if let Some(next) = self.expiries.values().min() {
+            stage.alarm(Node::Store, *next);
+        }
+    }
+
+    pub fn revoke(&mut self, stage: &mut Stage, id: ControllerId) {
+        self.expiries.remove(&id);
+        self.membership.leader.take_if(|(leader, _)| *leader == id);
+        self.membership.registrations.remove(&id);
+        self.announce(stage);
+    }
+
+    pub fn apply(&mut self, stage: &mut Stage, head: Head, writes: &[Write]) {
+        (self.head, self.commits) = (head, self.commits + 1);
+        for write in writes {
+            match write {
+                Write::Put(record) => {
+                    if let Record::Event(event) = record {
+                        trace!(stage, "event {} {}", event.tag, (**event).clone().with_data().data);
+                        stage.history.log.push(Logged { at: stage.time(), event: (**event).clone() });
+                    }
+                    self.records.insert(record.key(), record.clone());
+                }
+                Write::Delete(key) => _ = self.records.remove(key),
+                Write::DeleteRuns(first, last) => {
+                    self.records.retain(|key, _| run_of(key).is_none_or(|run| !(*first..=*last).contains(&run)));
+                }
+                Write::DeleteEvents(through) => {
+                    self.records.retain(|key, _| !matches!(key, Key::Event(seq) if seq <= through))
+                }
+                Write::Evict(id) => self.revoke(stage, *id),
+            }
+        }
+    }
+
+    /// What a leader starts from, with each run's records together.
+    pub fn load(&self) -> Vec<Record> {
+        let mut records =
+            Vec::from_iter(self.records.iter().filter(|(key, _)| !matches!(key, Key::Event(_) | Key::Late(_))));
+        records.sort_by_key(|(key, _)| run_of(key));
+        records.into_iter().map(|(_, record)| record.clone()).collect()
+    }
+
+    /// A run that is in the store or the archive.
+    pub fn course(&self, run: RunId) -> Option<Course> {
+        let own = [Key::Run(run), Key::Progress(run)].map(|key| self.records.get(&key));
+        let jobs =
+            self.records.range(Key::Job(run, JobKey::default())..).take_while(|(key, _)| run_of(key) == Some(run));
+        let records = own.into_iter().flatten().chain(jobs.map(|(_, record)| record));
+        Course::gather(records.cloned()).pop().or_else(|| self.archived_runs.get(&run).cloned())
+    }
+
+    /// The first event after this one, in the store or the archive.
+    pub fn event_after(&self, seq: u64) -> Option<&Event> {
+        let stored = match self.records.range(Key::Event(seq + 1)..).next() {
+            Some((_, Record::Event(event))) => Some(&**event),
+            _ => None,
+        };
+        let archived = self.archived_events.range(seq + 1..).next().map(|(_, event)| event);
+        stored.into_iter().chain(archived).min_by_key(|event| event.seq)
+    }
+
+    fn serve(&mut self, stage: &mut Stage, from: usize, request: Request) -> Option<Reply> {
+        match request {
+            Request::Register(id, sent) => {
+                self.membership.registrations.insert(id, from);
+                self.announce(stage);
+                self.serve(stage, from, Request::Confirm(id, sent))
+            }
+            Request::Confirm(id, sent) => {
+                let standing = self.membership.registrations.contains_key(&id);
+                if standing {
+                    // etcd looks for expired leases twice a second.
+                    let expiry = (stage.now + TTL).next_multiple_of(500);
+                    self.expiries.insert(id, expiry);
+                    stage.alarm(Node::Store, expiry);
+                }
+                Some(Reply::Confirmed { id, sent, standing, membership: self.membership.clone() })
+            }
+            Request::Campaign(id) => {
+                if self.membership.leader.is_some() || !self.membership.registrations.contains_key(&id) {
+                    return None;
+                }
+                self.membership.leader = Some((id, self.membership.revision + 1));
+                self.announce(stage);
+                let Store { head, commits, .. } = *self;
+                Some(Reply::Won { membership: self.membership.clone(), head, commits, records: self.load() })
+            }
+            Request::Resign(key) => {
+                self.membership.leader.take_if(|(_, made)| *made == key)?;
+                self.announce(stage);
+                None
+            }
+            Request::Commit(transaction) => {
+                let guards @ (key, commits) = transaction.guards;
+                let leads = self.membership.leader.is_some_and(|(_, made)| made == key);
+                // A repeat finds that the first copy has landed, as reading the head would show.
+                let done = leads && (commits..=commits + 1).contains(&self.commits);
+                if done && commits == self.commits {
+                    self.apply(stage, transaction.head, &transaction.writes);
+                }
+                Some(Reply::Committed { guards, done })
+            }
+        }
+    }
+
+    fn announce(&mut self, stage: &mut Stage) {
+        self.membership.revision += 1;
+        trace!(stage, "store: {:?}, led by {:?}", self.membership.registrations, self.membership.leader);
+        for controller in 0..stage.setup.controllers {
+            stage.answer_controller(controller, Reply::Watched(self.membership.clone()));
+        }
+    }
+}
+
+fn run_of(key: &Key) -> Option<RunId> {
+    match key {
+        Key::Run(run) | Key::Progress(run) | Key::Job(run, _) => Some(*run),
+        _ => None,
+    }
+}

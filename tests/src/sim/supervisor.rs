@@ -1,0 +1,105 @@
+//! An attempt's supervisor and process. It enforces the time-out and the lease by itself, and outlives the agent.
+
+use leasehand_model::agent::Lease;
+use leasehand_model::link::Start;
+use leasehand_model::{Ending, HostName, Outcome};
+
+use super::clock::Clock;
+use super::stage::{Stage, millis};
+use super::{Ms, Program, Sabotage};
+use crate::history::Process;
+
+/// How long a process takes to die of TERM.
+const DYING: Ms = 20;
+
+#[derive(Clone)]
+pub(super) struct Supervisor {
+    pub start: Box<Start>,
+    /// What it has written down, once the process has ended.
+    pub outcome: Option<Outcome>,
+    /// The running agent has been given that.
+    pub collected: bool,
+    program: Program,
+    /// Its place among the history's processes.
+    process: usize,
+    began: Ms,
+    heeds_lease: bool,
+    /// Why it was sent TERM, and when it dies of that or of KILL.
+    doom: Option<(Ending, Ms)>,
+}
+
+impl Supervisor {
+    pub fn spawn(stage: &mut Stage, host: &HostName, start: Box<Start>) -> Supervisor {
+        trace!(stage, "{host} starts {}", start.attempt);
+        let fence = start.env["LEASEHAND_FENCE"].parse().expect("a fence is a number");
+        let (args, env) = (start.argv.clone(), start.env.clone());
+        let process = Process { host: host.clone(), fence, started: stage.time(), args, env, ..Default::default() };
+        stage.history.processes.push(process);
+        Supervisor {
+            program: Program::of(&start),
+            process: stage.history.processes.len() - 1,
+            began: stage.now,
+            heeds_lease: start.guarded && !stage.is_sabotaged(Sabotage::OutliveLease),
+            start,
+            outcome: None,
+            collected: false,
+            doom: None,
+        }
+    }
+
+    /// Does what is due, and returns when more is.
+    pub fn wake(&mut self, stage: &mut Stage, clock: Clock, lease: Lease) -> Option<Ms> {
+        if self.outcome.is_some() {
+            return None;
+        }
+        let timeout = self.start.timeout.map(|timeout| (self.began + millis(timeout), Ending::TimedOut));
+        let expiry =
+            self.heeds_lease.then(|| (clock.when(lease.deadline(self.start.lost_after)), Ending::LeaseExpired));
+        let limit = timeout.into_iter().chain(expiry).min();
+        let exit = self.began + self.program.runtime;
+        if let Some((_, ending)) = limit.filter(|(due, _)| *due <= stage.now && *due < exit) {
+            self.terminate(stage.now, ending);
+        }
+        match self.doom {
+            Some((ending, death)) if stage.now >= death => self.end(stage, killed(ending)),
+            Some((_, death)) => return Some(death),
+            None if stage.now >= exit => self.end(stage, self.program.outcome(&self.start)),
+            None => return Some(limit.map_or(exit, |(due, _)| due.min(exit))),
+        }
+        None
+    }
+
+    pub fn terminate(&mut self, now: Ms, ending: Ending) {
+        let grace = millis(self.start.grace);
+        self.doom.get_or_insert((ending, now + if self.program.stubborn { grace } else { DYING.min(grace) }));
+    }
+
+    /// The process is dead, and nobody saw how it ended.
+    pub fn vanish(&mut self, stage: &mut Stage) {
+        if self.outcome.is_none() {
+            self.end(stage, killed(Ending::Unknown));
+        }
+    }
+
+    /// What a copy of the disk shows of it on another machine.
+    pub fn copied(&self) -> Supervisor {
+        let mut unknown = killed(Ending::Unknown);
+        unknown.ran = true;
+        Supervisor { outcome: self.outcome.clone().or(Some(unknown)), ..self.clone() }
+    }
+
+    fn end(&mut self, stage: &mut Stage, mut outcome: Outcome) {
+        trace!(stage, "{} ends: {} {:?}", self.start.attempt, outcome.ending, outcome.exit_code);
+        let now = stage.time();
+        let process = &mut stage.history.processes[self.process];
+        (process.ended, process.exit_code) = (Some(now), outcome.exit_code);
+        (outcome.ran, outcome.runtime) = (true, now - process.started);
+        self.outcome = Some(outcome);
+    }
+}
+
+fn killed(ending: Ending) -> Outcome {
+    let mut outcome = Outcome::default();
+    outcome.ending = ending;
+    outcome
+}

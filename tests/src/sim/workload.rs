@@ -1,0 +1,161 @@
+//! Chooses the work of a random history: a mix of everything that the leader does.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use leasehand_model::{HostChange, Overlap, RunFilter, RunId, RunState, Schedule, ScheduleChange, Step, Workflow};
+
+use super::program::HOSTILE;
+use super::stage::span;
+use super::{Answer, Call, Ms, Program, SECOND, World};
+
+/// Makes choices, with its own leaning towards each feature, so that histories differ in kind.
+struct Dice {
+    rng: Rng,
+    leanings: u64,
+    hosts: usize,
+    lease: Ms,
+}
+
+pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {
+    let (leanings, hosts, lease) = (rng.u64(..), world.stage.setup.hosts, world.stage.setup.lease);
+    for serial in 0..rng.usize(10..24) {
+        let mut dice = Dice { rng: rng.fork(), leanings, hosts, lease };
+        world.later(rng.u64(..within), move |world| dice.act(world, serial));
+    }
+}
+
+impl Dice {
+    fn act(&mut self, world: &mut World, serial: usize) {
+        let host = self.host().parse().expect("the name is valid");
+        let call = match self.rng.u8(..40) {
+            0..=4 => self.recent(world).map(Call::Cancel),
+            5 => self.recent(world).map(Call::CancelAfterBatch),
+            6 => {
+                let mut filter = RunFilter::default();
+                filter.states.extend(self.rng.bool().then_some(RunState::Pending));
+                Some(Call::CancelMatching(filter))
+            }
+            7 => Some(Call::ChangeHost(host, HostChange::Drain)),
+            8 if self.rng.bool() => Some(Call::ChangeHost(host, HostChange::Resume)),
+            8 => Some(Call::ChangeHost(host, if self.rng.bool() { HostChange::Remove } else { HostChange::Revoke })),
+            9 | 10 => Some(Call::PutSchedule(Box::new(self.schedule(serial)))),
+            11 => {
+                let change = if self.rng.bool() { ScheduleChange::Pause } else { ScheduleChange::Resume };
+                world.stage.history.schedules.last().map(|last| Call::ChangeSchedule(last.name.clone(), change))
+            }
+            12..=15 => Some(Call::Archivable(self.rng.usize(1..8))),
+            _ => return self.submit(world, serial),
+        };
+        call.map(|call| world.send(call));
+    }
+
+    fn submit(&mut self, world: &mut World, serial: usize) {
+        let mut workflow = self.workflow(serial);
+        if let Some(run) = self.recent(world).filter(|_| self.leans(0)) {
+            workflow.after = run.to_string();
+        }
+        let key = if self.leans(1) { workflow.name.clone() } else { String::new() };
+        let call = Call::Submit(Box::new(workflow), key.clone());
+        let errand = world.send(call.clone());
+        if !key.is_empty() {
+            world.later(self.rng.u64(..20 * SECOND) * self.rng.u64(..2), move |world| _ = world.send(call));
+        }
+        if self.leans(2) {
+            let soon = self.rng.u64(..60) + self.rng.u64(..4 * SECOND) * self.rng.u64(..2);
+            world.later(soon, move |world| {
+                if let Some(Answer::Submitted(run)) = world.errands[errand].answer {
+                    world.send(Call::Cancel(run));
+                }
+            });
+        }
+    }
+
+    fn schedule(&mut self, serial: usize) -> Schedule {
+        let mut schedule = Schedule::default();
+        (schedule.name, schedule.every) = (format!("schedule-{serial}"), Some(self.seconds(5..15)));
+        schedule.overlap = Overlap::ALL[self.rng.usize(..Overlap::ALL.len())];
+        schedule.timeout = self.leans(3).then(|| self.seconds(3..20));
+        schedule.workflow = Workflow::new(self.host(), self.step(serial));
+        schedule
+    }
+
+    fn workflow(&mut self, serial: usize) -> Workflow {
+        let target = if self.rng.bool() { "all".into() } else { self.host() };
+        let mut workflow = Workflow::new(target, self.step(serial));
+        workflow.name = format!("request-{serial}");
+        if self.leans(4) || self.leans(5) {
+            self.elaborate(&mut workflow, serial);
+        }
+        workflow.priority = if self.leans(6) { self.rng.i32(-1..3) } else { 0 };
+        workflow.delay = if self.leans(7) { self.seconds(0..8) } else { Duration::ZERO };
+        workflow.expire = self.leans(8).then(|| workflow.delay + self.seconds(1..15));
+        workflow.timeout = self.leans(9).then(|| self.seconds(1..20));
+        workflow.wait_online = if self.leans(10) { self.seconds(1..30) } else { Duration::ZERO };
+        workflow.run_lock = if self.leans(11) { "release".into() } else { String::new() };
+        workflow.not_during.extend(self.leans(12).then(|| "23:00-00:00".into()));
+        workflow.only_during.extend(self.leans(13).then(|| "00:00-12:00 UTC".into()));
+        workflow
+    }
+
+    fn elaborate(&mut self, workflow: &mut Workflow, serial: usize) {
+        workflow.hosts = "all".into();
+        workflow.batch = ["", "1", "2", "1,50%"][self.rng.usize(..4)].into();
+        workflow.max_failures = ["", "1", "100%"][self.rng.usize(..3)].into();
+        for (steps, most) in [(&mut workflow.steps, 2), (&mut workflow.on_failure, 1), (&mut workflow.always, 1)] {
+            for _ in 0..self.rng.usize(..=most) {
+                let mut step = self.step(serial);
+                match self.rng.u8(..6) {
+                    0 => step.items = vec!["1".into(), "\"two\"".into()],
+                    1 if !step.any => step.delegate = self.host(),
+                    2 => step.hosts = self.host(),
+                    3 => step.continue_on_error = true,
+                    _ => {}
+                }
+                steps.push(step);
+            }
+        }
+    }
+
+    fn step(&mut self, serial: usize) -> Step {
+        let longest = [50, 2 * SECOND, 2 * SECOND, 6 * SECOND, 3 * self.lease][self.rng.usize(..5)];
+        let program = Program {
+            runtime: self.rng.u64(..longest),
+            requeues: if self.leans(14) { self.rng.u32(..3) } else { 0 },
+            failures: if self.leans(15) { self.rng.u32(..3) } else { 0 },
+            fails_on: if self.leans(16) { self.host() } else { String::new() },
+            stubborn: self.rng.bool(),
+        };
+        let mut step = program.step();
+        step.env.insert(format!("INPUT_{}", serial % 3), format!("{serial} {HOSTILE}"));
+        step.any = self.leans(17);
+        step.timeout = self.leans(18).then(|| self.seconds(1..8));
+        step.grace = self.rng.bool().then(|| self.seconds(0..3));
+        step.retries = if self.leans(19) { self.rng.u32(1..3) } else { 0 };
+        step.retry_lost = self.leans(20);
+        step.lost_after = self.leans(21).then(|| span(self.rng.u64(self.lease..2 * self.lease)));
+        for (feature, name, most) in [(22, "repo", 1), (23, "db", 1), (24, "pool", 3)] {
+            let lock = self.leans(feature).then(|| format!("{name}:{}", self.rng.u32(1..=most)));
+            step.locks.extend(lock.map(|lock| lock.parse().expect("the lock is valid")));
+        }
+        step
+    }
+
+    /// One of the last few runs that were acknowledged.
+    fn recent(&mut self, world: &World) -> Option<RunId> {
+        let runs = world.stage.history.submissions.iter().rev().filter_map(|submission| submission.run);
+        self.rng.choice(Vec::from_iter(runs.take(4)))
+    }
+
+    fn leans(&mut self, feature: u32) -> bool {
+        self.rng.u8(..20) < if self.leanings >> feature & 1 == 1 { 7 } else { 1 }
+    }
+
+    fn host(&mut self) -> String {
+        format!("h{}", self.rng.usize(..self.hosts))
+    }
+
+    fn seconds(&mut self, range: std::ops::Range<u64>) -> Duration {
+        Duration::from_secs(self.rng.u64(range))
+    }
+}
