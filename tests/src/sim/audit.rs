@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use leasehand_model::records::{Key, Record};
-use leasehand_model::{EventKind, HostChange, JobKey, Now, Overlap, Schedule, ScheduleChange};
+use leasehand_model::{Change, EventKind, HostChange, JobKey, Now, Overlap, Schedule};
 
 use super::stage::{millis, span};
 use super::{Call, Ms, SECOND, TTL, World};
@@ -53,7 +53,7 @@ impl World {
         self.pass(ends.filter(|end| *end < SETTLING).max().unwrap_or(0).saturating_sub(self.now()));
         self.wait(World::clients_are_done);
         for Schedule { name, .. } in self.stage.history.schedules.clone() {
-            self.send(Call::ChangeSchedule(name, ScheduleChange::Remove));
+            self.send(Call::ChangeSchedule(name, Change::Remove));
         }
         for host in 0..self.stage.setup.hosts {
             self.send(Call::ChangeHost(self.machines[host].name.clone(), HostChange::Resume));

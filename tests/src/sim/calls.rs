@@ -2,7 +2,7 @@
 
 use leasehand_model::leader::{Cancel, Enrolment, Leader, Submission};
 use leasehand_model::{
-    HostChange, HostName, Refusal, RunFilter, RunId, RunState, Schedule, ScheduleChange, TokenSpec, Workflow,
+    Change, HostChange, HostName, Refusal, RunFilter, RunId, RunState, Schedule, TokenSpec, Workflow,
 };
 
 pub(super) type CallId = usize;
@@ -19,7 +19,7 @@ pub enum Call {
     CancelMatching(RunFilter),
     ChangeHost(HostName, HostChange),
     PutSchedule(Box<Schedule>),
-    ChangeSchedule(String, ScheduleChange),
+    ChangeSchedule(String, Change),
     /// The archiver asks for at most so many runs.
     Archivable(usize),
     /// The archiver has copied these runs, and the events up to this one.

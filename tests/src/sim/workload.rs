@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use leasehand_model::{HostChange, Overlap, RunFilter, RunId, RunState, Schedule, ScheduleChange, Step, Workflow};
+use leasehand_model::{Change, HostChange, Overlap, RunFilter, RunId, RunState, Schedule, Step, Workflow};
 
 use super::program::HOSTILE;
 use super::stage::span;
@@ -41,7 +41,7 @@ impl Dice {
             8 => Some(Call::ChangeHost(host, if self.rng.bool() { HostChange::Remove } else { HostChange::Revoke })),
             9 | 10 => Some(Call::PutSchedule(Box::new(self.schedule(serial)))),
             11 => {
-                let change = if self.rng.bool() { ScheduleChange::Pause } else { ScheduleChange::Resume };
+                let change = if self.rng.bool() { Change::Pause } else { Change::Resume };
                 world.stage.history.schedules.last().map(|last| Call::ChangeSchedule(last.name.clone(), change))
             }
             12..=15 => Some(Call::Archivable(self.rng.usize(1..8))),
