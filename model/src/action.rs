@@ -32,6 +32,8 @@ pub struct Script {
     pub content: Content,
     /// Its arguments.
     pub args: Vec<String>,
+    /// A script for each of the step's loop items, instead of `content`.
+    pub per_item: Vec<Content>,
 }
 
 /// Files to put on a host.

@@ -125,8 +125,14 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
     ensure(templates || (step.when.is_empty() && step.items_from.is_empty()), || {
         "`when` and `items_from` need `templates`".into()
     })?;
+    if let Action::Script(script) = &step.action {
+        ensure([0, step.items.len()].contains(&script.per_item.len()), || {
+            "`per_item` needs one script for each loop item".into()
+        })?;
+    }
     if let Action::Sync(sync) = &step.action {
-        ensure([1, step.items.len().max(1)].contains(&sync.sources.len()), || {
+        // A loop with no items has no sources, and is left with a `when` of false.
+        ensure([1, step.items.len().max(1)].contains(&sync.sources.len()) || step.when == "false", || {
             "a sync needs one source, or one for each loop item".into()
         })?;
         ensure(sync.mode <= Some(0o7777), || "the mode must be octal, such as \"0644\"".into())?;

@@ -73,9 +73,9 @@ impl Context {
     }
 
     pub fn holds(&self, source: &str) -> Result<bool, TemplateError> {
-        // Inputs and outputs arrive as text, and nobody means `false` to be true.
-        self.value_of(source)
-            .map(|value| value.is_true() && !value.as_str().is_some_and(|text| text.eq_ignore_ascii_case("false")))
+        // Inputs and outputs arrive as text, and nobody means `false` or `no` to be true.
+        let denies = |text: &str| ["false", "no", "off", "0"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
+        self.value_of(source).map(|value| value.is_true() && !value.as_str().is_some_and(denies))
     }
 
     fn value_of(&self, source: &str) -> Result<Value, TemplateError> {

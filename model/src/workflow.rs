@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::limits::{DEFAULT_GRACE, DEFAULT_TRIGGERED_TIMEOUT, MAX_LOCK_LIMIT};
 use crate::syntax::check_lock_name;
-use crate::{Action, Content, FileSync, Refusal, Upload};
+use crate::{Action, Content, FileSync, Refusal, Script, Upload};
 
 /// Steps to run on hosts. Empty text means that a setting is not given.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -162,7 +162,8 @@ impl Step {
     }
 
     pub(crate) fn contents(&self) -> impl Iterator<Item = &Content> {
-        self.stdin.iter().chain(if let Action::Script(script) = &self.action { Some(&script.content) } else { None })
+        let script = if let Action::Script(script) = &self.action { Some(script) } else { None };
+        self.stdin.iter().chain(script.into_iter().flat_map(|script| script.per_item.iter().chain([&script.content])))
     }
 
     /// What one job needs of the step: no other item, nor another item's source.
@@ -176,6 +177,11 @@ impl Step {
                 mode: *mode,
                 delete: *delete,
                 excludes: excludes.clone(),
+            }),
+            Action::Script(Script { content, args, per_item }) => Action::Script(Script {
+                content: per_item.get(item).unwrap_or(content).clone(),
+                args: args.clone(),
+                per_item: Vec::new(),
             }),
             other => other.clone(),
         };

@@ -17,7 +17,7 @@ message!(Step => v1::Step {
     retry_delay = retry_delay_ms, retry_max_delay = retry_max_delay_ms, retry_lost, lost_after = lost_after_ms,
     locks, hosts, delegate, items, continue_on_error, items_from, when,
 });
-message!(Script => v1::Script { content, args });
+message!(Script => v1::Script { content, args, per_item });
 message!(FileSync => v1::FileSync { sources, dest, owner, group, mode, delete, excludes });
 message!(Source => v1::Source { tree, templates });
 message!(Fetch => v1::Fetch { src, excludes });
