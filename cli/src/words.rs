@@ -58,12 +58,23 @@ pub fn host_of(job: &Job) -> &str {
     job.host.as_ref().or(job.attempts.last().map(|attempt| &attempt.host)).map_or("any", |host| host.as_str())
 }
 
-/// What stands before a job's lines: its host, and its step unless that is the first.
+/// What stands before a job's lines: its host, and its step unless the run is one command.
 pub fn label(job: &Job) -> String {
-    match (job.key.step, job.key.item) {
-        (0, 0) => host_of(job).to_owned(),
-        (_, 0) => format!("{} {}", host_of(job), job.step),
-        (_, item) => format!("{} {}[{item}]", host_of(job), job.step),
+    if is_lone(job) { host_of(job).to_owned() } else { format!("{} {}", host_of(job), step_of(job)) }
+}
+
+/// Whether its step has the id that a command, and not a person, gives.
+pub fn is_lone(job: &Job) -> bool {
+    job.key.step == 0 && job.item.is_empty() && ["", "run", "sync", "fetch"].contains(&job.step.as_str())
+}
+
+/// `install`, or in a loop `install[nginx]`. An item that is not a short, plain word is shown by its index.
+pub fn step_of(job: &Job) -> String {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "/._-".contains(c);
+    match job.item.trim_matches('"') {
+        _ if job.item.is_empty() => job.step.clone(),
+        word if (1..=32).contains(&word.len()) && word.chars().all(plain) => format!("{}[{word}]", job.step),
+        _ => format!("{}[{}]", job.step, job.key.item),
     }
 }
 

@@ -18,6 +18,8 @@
 //! # }
 //! ```
 //!
+//! [`Client::watch`] does the same through [`Callbacks`], and [`files`] reads workflows from YAML.
+//!
 //! # Failover
 //!
 //! A [`Client`] talks to one controller at a time, learns of the others from it, and moves to another when that one
@@ -34,8 +36,11 @@
 
 #![deny(missing_docs)]
 
+pub mod files;
+
 mod admin;
 mod builder;
+mod callbacks;
 mod content;
 mod dial;
 mod error;
@@ -58,10 +63,11 @@ pub use leasehand_model::{
 };
 
 pub use crate::builder::ClientBuilder;
+pub use crate::callbacks::Callbacks;
 pub use crate::error::{Error, Result};
 pub use crate::profile::{default_profile, dev_profile};
 pub use crate::runs::{Cancelled, Submission, Submitted};
-pub use crate::stream::{EventReader, Follower, OutputReader, Update};
+pub use crate::stream::{EventReader, Follower, OutputReader, Progress, Update};
 
 /// One user's connection to a cluster. Clones are cheap, and share it.
 #[derive(Clone)]

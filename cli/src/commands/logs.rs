@@ -160,6 +160,7 @@ async fn follow(
                     *known = job;
                 }
             }
+            Item::Progress(_) => {}
             Item::Tick => {
                 if let Form::Lines(lines) = &mut printer.form {
                     lines.tick();

@@ -1,6 +1,7 @@
 //! One module for each command, and what they all are given.
 
 pub mod agent;
+mod apply;
 mod attach;
 mod backup;
 mod cancel;
@@ -37,6 +38,7 @@ use crate::follow::View;
 #[derive(clap::Subcommand)]
 pub enum ClientCommand {
     Run(Box<run::Args>),
+    Apply(apply::Args),
     Attach(attach::Args),
     Show(show::Args),
     Logs(logs::Args),
@@ -66,6 +68,7 @@ impl ClientCommand {
     pub async fn run(self, cx: &Context) -> Result<Code, Failure> {
         let done = match self {
             ClientCommand::Run(args) => return run::run(cx, *args).await,
+            ClientCommand::Apply(args) => return apply::run(cx, args).await,
             ClientCommand::Attach(args) => return attach::run(cx, args).await,
             ClientCommand::Retry(args) => return retry::run(cx, args).await,
             ClientCommand::Show(args) => show::run(cx, args).await,
@@ -89,6 +92,7 @@ impl ClientCommand {
     pub fn view(&self) -> Option<&View> {
         match self {
             ClientCommand::Run(args) => Some(&args.view),
+            ClientCommand::Apply(args) => Some(&args.view),
             ClientCommand::Attach(args) => Some(&args.view),
             ClientCommand::Retry(args) => Some(&args.view),
             _ => None,

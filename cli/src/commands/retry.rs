@@ -17,7 +17,7 @@ pub struct Args {
     /// An ended run's id, a unique prefix of one, or `last`
     run: String,
     /// Print only the new run's id, and return
-    #[arg(long, conflicts_with_all = ["group", "json_lines"])]
+    #[arg(long, conflicts_with_all = ["group", "json_lines", "poll"])]
     detach: bool,
     #[command(flatten)]
     pub view: View,

@@ -34,6 +34,9 @@ pub struct Filter {
     /// Only runs that this schedule started
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     schedule: Option<String>,
+    /// Only runs that this rule started
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    rule: Option<String>,
     /// Only runs that this user submitted
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     user: Option<String>,
@@ -64,7 +67,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
 impl From<Filter> for RunFilter {
     fn from(given: Filter) -> RunFilter {
         let mut filter = RunFilter::default();
-        filter.states = given.state;
+        (filter.states, filter.rule) = (given.state, given.rule.unwrap_or_default());
         (filter.schedule, filter.user) = (given.schedule.unwrap_or_default(), given.user.unwrap_or_default());
         filter
     }

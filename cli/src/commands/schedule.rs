@@ -1,6 +1,10 @@
-//! `leasehand schedule`: shows and changes workflows that run by the clock.
+//! `leasehand schedule`: adds, shows and changes workflows that run by the clock.
 
+use std::path::PathBuf;
+
+use clap::ValueHint;
 use jiff::tz::TimeZone;
+use leasehand_client::files::load_schedule;
 use leasehand_client::{Change, Schedule, ScheduleStatus, Timestamp};
 use leasehand_model::limits::DEFAULT_TRIGGERED_TIMEOUT;
 use leasehand_model::syntax::format_duration;
@@ -13,10 +17,20 @@ use crate::{json, words};
 
 const EXAMPLES: &str = "\
 Examples:
-  leasehand schedule list
-  leasehand schedule pause inventory";
+  leasehand schedule add inventory.yaml --plan
+  leasehand schedule add inventory.yaml
 
-/// List, show, pause, resume or remove schedules
+A schedule file:
+  name: inventory
+  cron: \"*/5 * * * *\"        # or `every: 30s`
+  timezone: Europe/Berlin
+  overlap: skip              # or queue, allow
+  workflow:
+    hosts: role=db
+    steps:
+      - run: [/usr/local/bin/inventory]";
+
+/// Add, list, show, pause, resume or remove schedules
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -26,6 +40,16 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
+    /// Add a schedule from a file, or replace the one of its name
+    #[command(after_help = EXAMPLES)]
+    Add {
+        /// The schedule's YAML file
+        #[arg(value_hint = ValueHint::FilePath)]
+        file: PathBuf,
+        /// Check it and show its next ticks; add nothing
+        #[arg(long)]
+        plan: bool,
+    },
     /// List schedules
     #[command(after_help = "Examples:\n  leasehand schedule list")]
     List,
@@ -51,6 +75,16 @@ struct Named {
 
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
+        Verb::Add { file, plan } => {
+            let (draft, client) = (load_schedule(&file)?, cx.connect().await?);
+            let status = if plan {
+                client.plan_schedule(draft.preview()).await?
+            } else {
+                client.put_schedule(client.freeze(draft).await?).await?
+            };
+            show(cx, &status);
+            cx.console.note(Tone::Dim, if plan { "a plan; nothing was added" } else { "the schedule is saved" });
+        }
         Verb::List => list(cx, &cx.connect().await?.schedules().await?),
         Verb::Show(Named { name }) => show(cx, &cx.connect().await?.schedule(&name).await?),
         Verb::Pause(Named { name }) => change(cx, &name, Change::Pause, "paused").await?,

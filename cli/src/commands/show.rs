@@ -40,7 +40,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     for job in &jobs {
         table.row([
             Cell::plain(words::host_of(job)),
-            Cell::plain(&job.step),
+            Cell::plain(words::step_of(job)),
             Cell::state(job.state),
             Cell::optional(job.exit_code()),
             Cell::plain(job.attempts.last().map_or(0, |attempt| attempt.id.number)),
@@ -59,9 +59,10 @@ fn describe(console: &Console, run: &Run) {
     console.painted(Stream::Stdout, &summary::headline(console, Stream::Stdout, run));
     console.say(format_args!("name:       {}", run.name));
     console.say(format_args!("target:     {} ({})", run.target, words::count(run.hosts, "host")));
-    let schedule = if run.schedule.is_empty() { String::new() } else { format!(", through schedule {}", run.schedule) };
+    let trigger = [("schedule", &run.schedule), ("rule", &run.rule)].into_iter().find(|(_, name)| !name.is_empty());
+    let trigger = trigger.map(|(kind, name)| format!(", through {kind} {name}")).unwrap_or_default();
     let (at, ago) = (run.submitted_at, words::relative(run.submitted_at));
-    console.say(format_args!("submitted:  {at} ({ago}) by {}{schedule}", run.user));
+    console.say(format_args!("submitted:  {at} ({ago}) by {}{trigger}", run.user));
     if let Some(wait) = &run.waiting_for {
         console.say(format_args!("waits for:  {}", wait.text));
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::FutureExt;
-use leasehand_client::{Chunk, Event};
+use leasehand_client::{Chunk, Event, Progress};
 use leasehand_client::{Follower, Update};
 use tokio::time::{Instant, sleep_until};
 
@@ -21,6 +21,7 @@ pub struct Feed<'a> {
 pub enum Item {
     Event(Box<Event>),
     Output(Chunk),
+    Progress(Box<Progress>),
     Tick,
 }
 
@@ -50,6 +51,7 @@ impl<'a> Feed<'a> {
             match update.transpose()? {
                 Some(Update::Event(event)) => return Ok(Item::Event(event.into())),
                 Some(Update::Output(chunk)) => return Ok(Item::Output(chunk)),
+                Some(Update::Progress(progress)) => return Ok(Item::Progress(progress.into())),
                 Some(_) => {}
                 None => return Err(Failure::new(Kind::Disconnected, "the run's events ended before the run did")),
             }

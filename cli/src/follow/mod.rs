@@ -1,4 +1,4 @@
-//! Follows a run to its end, for `run`, `retry` and `attach`.
+//! Follows a run to its end, for `run`, `apply`, `retry` and `attach`.
 
 pub mod feed;
 pub mod group;
@@ -8,11 +8,13 @@ mod waits;
 
 use std::collections::HashMap;
 use std::pin::pin;
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{maybe_done, try_join};
 use leasehand_client::Client;
 use leasehand_client::{AttemptId, Ending, Event, EventKind, Job, Run, RunId};
+use leasehand_model::syntax::{format_age, parse_duration};
 use tokio::signal::unix::Signal;
 
 use self::feed::{Feed, Item};
@@ -35,6 +37,14 @@ pub struct View {
     /// Stream the run's events and output as they happen, one JSON object a line
     #[arg(long)]
     pub json_lines: bool,
+    /// Report each running job at this interval, with its time spent and time left
+    #[arg(long, value_name = "D", value_parser = poll_interval)]
+    pub poll: Option<Duration>,
+}
+
+fn poll_interval(text: &str) -> Result<Duration, String> {
+    let interval = parse_duration(text).map_err(|error| error.to_string())?;
+    (interval >= Duration::from_millis(100)).then_some(interval).ok_or_else(|| "the shortest is 100ms".to_owned())
 }
 
 pub struct Follower<'a> {
@@ -94,6 +104,10 @@ impl Follower<'_> {
         let console = &self.cx.console;
         let at_end = !self.view.json_lines && (self.cx.json || self.view.group);
         let updates = if at_end { self.client.follow_events(self.run) } else { self.client.follow(self.run) };
+        let updates = match self.view.poll {
+            Some(interval) => updates.with_progress(interval),
+            None => updates,
+        };
         let mut feed = Feed::new(console, updates);
         let mut waits = Waits::new(self.client, self.run);
         let mut watch = Watch::new(console, self.view.json_lines);
@@ -176,6 +190,12 @@ impl<'a> Watch<'a> {
                 if event.kind == EventKind::RunFinished {
                     return event.run;
                 }
+            }
+            Item::Progress(progress) if self.pieces.is_some() => json::print_progress(self.console, &progress),
+            Item::Progress(progress) => {
+                let left = progress.left.map(|left| format!(", {} left", format_age(left))).unwrap_or_default();
+                let (label, spent) = (words::label(&progress.job), format_age(progress.spent));
+                self.console.note(Tone::Dim, format_args!("{label} running for {spent}{left}"));
             }
             Item::Tick => {
                 self.lines.tick();

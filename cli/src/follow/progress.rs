@@ -11,6 +11,8 @@ pub struct Progress {
     total: u32,
     batches: u32,
     batch: u32,
+    /// The step that last started a job, unless the run is one command.
+    step: Option<String>,
     submitted_at: Option<Timestamp>,
     running: HashSet<JobKey>,
     ended: BTreeMap<JobState, u32>,
@@ -28,6 +30,7 @@ impl Progress {
             EventKind::JobStarted => {
                 self.running.insert(job.key);
                 self.batch = self.batch.max(job.key.batch);
+                self.step = (!words::is_lone(job)).then(|| job.step.clone());
             }
             EventKind::JobRetrying => _ = self.running.remove(&job.key),
             EventKind::JobFinished => {
@@ -46,16 +49,21 @@ impl Progress {
         self.ended.values().sum()
     }
 
-    /// `[2/5] batch 1/3: 1 pending, 2 running, 2 succeeded (4.2s)`.
+    /// `[2/5] batch 1/3, step conf: 1 pending, 2 running, 2 succeeded (4.2s)`.
     pub fn line(&self) -> String {
         let live = [(JobState::Pending, self.pending()), (JobState::Running, self.running.len() as u32)];
         let counts: JobCounts = self.ended.iter().map(|(state, count)| (*state, *count)).chain(live).collect();
         let batch = match self.batches {
-            0 | 1 => String::new(),
-            batches => format!("batch {}/{batches}: ", batches.min(self.batch + 1)),
+            batches @ 1.. if self.batch >= batches => Some("clean-up".to_owned()),
+            0 | 1 => None,
+            batches => Some(format!("batch {}/{batches}", self.batch + 1)),
         };
+        let place: Vec<_> = batch.into_iter().chain(self.step.iter().map(|step| format!("step {step}"))).collect();
+        let place = if place.is_empty() { String::new() } else { place.join(", ") + ": " };
+        // Clean-up jobs are not known beforehand.
+        let total = self.total.max(self.done() + self.running.len() as u32);
         let age = self.submitted_at.map(|time| format!(" ({})", words::age(time))).unwrap_or_default();
-        format!("[{}/{}] {batch}{}{age}", self.done(), self.total, words::tally(&counts))
+        format!("[{}/{total}] {place}{}{age}", self.done(), words::tally(&counts))
     }
 }
 

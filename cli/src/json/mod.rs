@@ -6,7 +6,7 @@ mod run;
 use std::fmt::Write;
 use std::time::Duration;
 
-use leasehand_client::{Event, Host, LockStatus, Plan, ScheduleStatus, Status, Timestamp, Token};
+use leasehand_client::{Event, Host, LockStatus, Plan, Progress, ScheduleStatus, Status, Timestamp, Token};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -14,6 +14,7 @@ pub use output::{Pieces, print_run};
 pub use run::{explanation, run};
 
 use crate::console::{Console, scrub};
+use crate::words;
 
 /// Prints one value on one line.
 pub fn print(console: &Console, value: &impl Serialize) {
@@ -65,6 +66,18 @@ pub struct EventLine<'a> {
 pub fn event(event: &Event) -> EventLine<'_> {
     let Event { seq, time, tag, source, data, .. } = event;
     EventLine { seq: Some(*seq), time: *time, tag, source, data: embedded(data) }
+}
+
+/// Prints a tick in the shape of an event.
+pub fn print_progress(console: &Console, progress: &Progress) {
+    let Progress { job, attempt, spent, left, .. } = progress;
+    let host = words::host_of(job);
+    let data = json!({
+        "run": job.run, "host": host, "step": job.step, "item": embedded(&job.item), "attempt": attempt.number,
+        "spent_ms": millis(*spent), "left_ms": left.map(millis),
+    });
+    let tag = format!("job/{}/{host}/progress", job.run);
+    print(console, &EventLine { seq: None, time: words::now(), tag: &tag, source: "client", data });
 }
 
 pub fn host(host: &Host) -> Value {

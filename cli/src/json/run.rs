@@ -8,9 +8,10 @@ use super::{embedded, given, millis};
 pub fn run(run: &Run) -> Value {
     json!({
         "id": run.id, "state": run.state, "reason": given(&run.reason), "name": run.name, "target": run.target,
-        "user": run.user, "schedule": given(&run.schedule), "submitted_at": run.submitted_at,
-        "started_at": run.started_at, "finished_at": run.finished_at, "hosts": run.hosts, "batches": run.batches,
-        "counts": run.counts, "waiting_for": run.waiting_for.as_ref().map(wait),
+        "user": run.user, "schedule": given(&run.schedule), "rule": given(&run.rule),
+        "submitted_at": run.submitted_at, "started_at": run.started_at, "finished_at": run.finished_at,
+        "hosts": run.hosts, "batches": run.batches, "counts": run.counts,
+        "waiting_for": run.waiting_for.as_ref().map(wait),
     })
 }
 
@@ -20,7 +21,7 @@ pub(super) fn job(job: &Job) -> Value {
         "host": job.host, "step": job.step, "item": embedded(&job.item), "batch": job.key.batch + 1,
         "state": job.state, "reason": given(&job.reason), "exit_code": job.exit_code(),
         "signal": result.and_then(|result| result.signal), "outputs": result.map(|result| &result.outputs),
-        "waiting_for": job.waiting_for.as_ref().map(wait),
+        "changed": job.changed(), "waiting_for": job.waiting_for.as_ref().map(wait),
         "attempts": job.attempts.iter().map(attempt).collect::<Value>(),
     })
 }

@@ -2,16 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use leasehand_proto::v1::follow_response::Update as WireUpdate;
 use leasehand_proto::{Wire, v1};
+use tokio::time::{Instant, timeout_at};
 use tonic::transport::Channel;
 
+use super::progress::{Progress, Ticker};
 use super::{Cursor, Opened, Resuming};
 use crate::error::decode;
-use crate::{AttemptId, Chunk, Client, Error, Event, EventKind, Result, Run, RunId, Stream, stubs};
+use crate::{AttemptId, Chunk, Client, Error, Event, EventKind, Result, Run, RunId, Stream, Timestamp, stubs};
 
 /// Something new about a run.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,6 +25,8 @@ pub enum Update {
     Event(Event),
     /// More output. An attempt's comes after the event that starts it, and before the one that ends it.
     Output(Chunk),
+    /// An attempt is still running. These come only after [`Follower::with_progress`].
+    Progress(Progress),
 }
 
 /// A run's story from its beginning, each part once. [`Client::follow`] makes one.
@@ -35,6 +40,9 @@ struct Place {
     /// How far the output of attempts that have not ended has come.
     offsets: BTreeMap<(AttemptId, Stream), u64>,
     finished: bool,
+    ticker: Option<Ticker>,
+    /// When the follower last looked at the stream.
+    heard: Instant,
 }
 
 impl Client {
@@ -62,8 +70,17 @@ impl Client {
 
 impl Follower {
     fn new(client: &Client, run: RunId, without_output: bool) -> Follower {
-        let place = Place { run, without_output, after_seq: 0, offsets: BTreeMap::new(), finished: false };
+        let (offsets, heard) = (BTreeMap::new(), Instant::now());
+        let place = Place { run, without_output, after_seq: 0, offsets, finished: false, ticker: None, heard };
         Follower(Resuming::new(client, place))
+    }
+
+    /// Also gives an [`Update::Progress`] once a `period` (10 ms at least) for each attempt whose start it reads later.
+    ///
+    /// Ticks are timed here, on a steady clock, so they go on while the follower looks for another controller.
+    pub fn with_progress(mut self, period: Duration) -> Follower {
+        self.0.cursor.ticker = Some(Ticker::new(period));
+        self
     }
 
     /// The next update, or `None` after [`EventKind::RunFinished`] or an error.
@@ -71,8 +88,22 @@ impl Follower {
     /// This is cancel-safe: if the future is dropped, as in `select!`, no update is lost.
     pub async fn next(&mut self) -> Option<Result<Update>> {
         loop {
-            let update = self.0.next(Place::advance).await?.transpose();
-            if self.0.cursor.finished {
+            // Only ticks from before the last message go ahead of the next, so neither kind can starve the other.
+            let Place { ticker, heard, .. } = &mut self.0.cursor;
+            if let Some(progress) = ticker.as_mut().and_then(|ticker| ticker.take(*heard, Instant::now())) {
+                return Some(Ok(Update::Progress(progress)));
+            }
+            let due = ticker.as_ref().and_then(Ticker::next_due);
+            let next = self.0.next(Place::advance);
+            let next = match due {
+                Some(due) => timeout_at(due, next).await,
+                None => Ok(next.await),
+            };
+            self.0.cursor.heard = Instant::now();
+            let Ok(update) = next else { continue };
+            let update = update?.transpose();
+            if self.0.cursor.finished || matches!(update, Some(Err(_))) {
+                self.0.cursor.ticker = None;
                 self.0.end();
             }
             if update.is_some() {
@@ -93,6 +124,9 @@ impl Place {
                 for ended in event.job.iter().flat_map(|job| &job.attempts).filter(|attempt| attempt.state.is_final()) {
                     self.offsets.remove(&(ended.id, Stream::Stdout));
                     self.offsets.remove(&(ended.id, Stream::Stderr));
+                }
+                if let Some(ticker) = &mut self.ticker {
+                    ticker.observe(&event, Timestamp(message.sent_at), Instant::now());
                 }
                 Some(Update::Event(event))
             }

@@ -3,6 +3,7 @@
 mod events;
 mod follow;
 mod output;
+mod progress;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use tonic::{Response, Status, Streaming};
 pub use self::events::EventReader;
 pub use self::follow::{Follower, Update};
 pub use self::output::OutputReader;
+pub use self::progress::Progress;
 use crate::dial::Link;
 use crate::retry::{Budget, Effect, describe, is_transient};
 use crate::session::Session;

@@ -130,9 +130,8 @@ impl Follower {
             pumps.end(attempt);
             while pumps.tasks.join_next().await.is_some() {}
         }
-        self.outlet
-            .send(v1::FollowResponse { update: Some(Update::Event(event.clone().with_data().to_wire())) })
-            .await?;
+        let update = Some(Update::Event(event.clone().with_data().to_wire()));
+        self.outlet.send(v1::FollowResponse { update, sent_at: crate::clock::now().wall.0 }).await?;
         started.inspect(|attempt| self.pump(attempt));
         Ok(())
     }
@@ -151,7 +150,9 @@ impl Follower {
                         let has_ended = ended.borrow().is_some();
                         let _turn = if has_ended { ended_reads.acquire().await.ok() } else { None };
                         let Some(chunk) = reader.next().await? else { return Ok(()) };
-                        outlet.send(v1::FollowResponse { update: Some(Update::Output(chunk.to_wire())) }).await?;
+                        outlet
+                            .send(v1::FollowResponse { update: Some(Update::Output(chunk.to_wire())), sent_at: 0 })
+                            .await?;
                     }
                 };
                 // The failure ends the whole stream before this attempt's last event can be sent.

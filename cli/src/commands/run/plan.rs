@@ -1,6 +1,6 @@
 //! Shows what a submission would do, and asks before a wide one.
 
-use leasehand_client::{Client, Plan, Workflow};
+use leasehand_client::{Client, Plan, Step, Workflow};
 
 use crate::commands::Context;
 use crate::console::{Console, Tone};
@@ -10,6 +10,7 @@ use crate::{json, words};
 const HOSTS_IN_QUESTION: usize = 10;
 
 pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: Option<u32>) -> Result<(), Failure> {
+    let notes = notes(&workflow);
     let (console, plan) = (&cx.console, client.plan(workflow).await?);
     let hosts = words::count(plan.hosts.len(), "host");
     if let Some(cap) = max_hosts.filter(|cap| plan.hosts.len() > *cap as usize) {
@@ -19,8 +20,12 @@ pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: 
         json::print(console, &json::plan(&plan));
         return Ok(());
     }
-    for step in &plan.steps {
+    for (step, notes) in plan.steps.iter().zip(notes) {
         console.say(format_args!("step {}: {}", step.id, step.command));
+        notes.iter().for_each(|note| console.say(format_args!("  {note}")));
+        if !step.hosts.is_empty() {
+            console.say(format_args!("  executed on {}", words::list(&step.hosts)));
+        }
         if step.any {
             console.say("  on one of the hosts only");
         }
@@ -39,6 +44,21 @@ pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: 
     }
     console.note(Tone::Dim, format_args!("a plan for {hosts}; nothing ran"));
     Ok(())
+}
+
+/// For each step, what decides whether and how often it runs.
+fn notes(workflow: &Workflow) -> Vec<Vec<String>> {
+    let (main, failure) = (workflow.steps.len(), workflow.on_failure.len());
+    let of_step = |(index, step): (usize, &Step)| {
+        let end = if index < main + failure { "at the end, if anything failed" } else { "at the end, in any case" };
+        let notes = [
+            (index >= main).then(|| end.to_owned()),
+            (!step.items.is_empty()).then(|| format!("for each of {}", words::count(step.items.len(), "item"))),
+            (!step.when.is_empty()).then(|| format!("when {}", step.when)),
+        ];
+        notes.into_iter().flatten().collect()
+    };
+    workflow.all_steps().enumerate().map(of_step).collect()
 }
 
 pub async fn confirm(console: &Console, plan: &Plan) -> Result<(), Failure> {

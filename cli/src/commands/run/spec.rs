@@ -58,7 +58,7 @@ pub struct Spec {
 
     /// Run on one matching host with a free slot, not on each
     #[arg(long, help_heading = HOSTS)]
-    pub any: bool,
+    any: bool,
     /// Go through the hosts in batches: a count, 25%, or a list such as 1,10%
     #[arg(long, value_name = "N", value_parser = checked::<Batches>, help_heading = HOSTS)]
     batch: Option<String>,

@@ -1,0 +1,67 @@
+//! The options that say how a workflow is submitted, and the question before a wide run.
+
+use std::io::{self, IsTerminal};
+
+use clap::builder::NonEmptyStringValueParser;
+use leasehand_client::{Client, Stream, Submission, Submitted, Workflow};
+
+use super::plan;
+use super::start::Start;
+use crate::commands::Context;
+use crate::exit::{Code, Failure, Kind};
+
+/// A person at a terminal is asked before a run on more hosts than this.
+const UNASKED_HOSTS: u32 = 50;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Submission")]
+pub struct Terms {
+    /// Print only the run's id, and return
+    #[arg(long, conflicts_with_all = ["group", "json_lines", "poll"])]
+    pub detach: bool,
+    /// An idempotency key: submissions with one key make one run
+    #[arg(long, value_name = "K", value_parser = NonEmptyStringValueParser::new())]
+    key: Option<String>,
+    /// Check the request and show its hosts, batches and steps; run nothing
+    #[arg(long)]
+    pub plan: bool,
+    /// Do not ask at a terminal before running on more than 50 hosts
+    #[arg(long, short)]
+    yes: bool,
+    /// Refuse if the target matches more hosts than this
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_hosts: Option<u32>,
+}
+
+impl Terms {
+    pub async fn show_plan(&self, cx: &Context, client: &Client, workflow: Workflow) -> Result<Code, Failure> {
+        plan::show(cx, client, workflow, self.max_hosts).await.map(|()| Code::Success)
+    }
+
+    pub async fn submit(
+        &self,
+        cx: &Context,
+        client: &Client,
+        start: &mut Start<'_>,
+        workflow: Workflow,
+    ) -> Result<Submitted, Failure> {
+        let key = self.key.as_deref().unwrap_or_default();
+        let call = |cap| client.submit(Submission::new(workflow.clone()).key(key).max_hosts(cap));
+        let attended = io::stdin().is_terminal() && cx.console.is_terminal(Stream::Stderr);
+        if !attended || self.yes || self.max_hosts.is_some() || workflow.all_steps().all(|step| step.any) {
+            return start.submit(call(self.max_hosts.unwrap_or(0))).await;
+        }
+        // Trying with the cap first spares every small run a second call.
+        let refusal = match start.submit(call(UNASKED_HOSTS)).await {
+            Err(failure) if failure.kind() == Kind::Full => failure,
+            answer => return answer,
+        };
+        let plan = start.prepare(async { Ok(client.plan(workflow.clone()).await?) }).await?;
+        if plan.hosts.len() <= UNASKED_HOSTS as usize {
+            return Err(refusal);
+        }
+        start.prepare(plan::confirm(&cx.console, &plan)).await?;
+        // Hosts that joined while the question stood were not agreed to.
+        start.submit(call(plan.hosts.len() as u32)).await
+    }
+}

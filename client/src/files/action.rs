@@ -1,0 +1,169 @@
+//! Reads what a step does, and finds the local files that it names.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use leasehand_model::expansion::Scope;
+use leasehand_model::limits::MAX_RUN_BYTES;
+use leasehand_model::{Action, FileSync, Script, Step, template};
+
+use super::draft::{Kind, Local, stand_in};
+use super::fields::Fields;
+use super::keys::{self, ACTIONS};
+use super::place::quote;
+use super::workflow::Reader;
+use super::yaml::{Node, Value};
+use crate::Result;
+
+impl Reader {
+    pub fn read_action(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<Option<Local>> {
+        let mut actions = ACTIONS.iter().filter_map(|key| Some((*key, fields.get(key)?)));
+        let none = || fields.node.fault("a step needs one of run, shell, script, sync or reboot, as in run: [uptime]");
+        let (key, node) = actions.next().ok_or_else(none)?;
+        if let Some((other, node)) = actions.next() {
+            return Err(node.fault(format_args!("this step has both `{key}` and `{other}`; start each step with `- `")));
+        }
+        if let Some(args) = fields.get("args").filter(|_| key != "script") {
+            return Err(args.fault("`args` goes only with `script`; `run` takes a list, as in run: [ls, -l]"));
+        }
+        match key {
+            "run" => step.action = Action::Exec(self.command(node, index)?),
+            "shell" => {
+                node.word()?;
+                node.blame(Scope::check_shell(node.text()?))?;
+                step.action = Action::Shell(node.text()?.to_owned());
+            }
+            "script" => return self.read_script(node, fields.get("args"), index, step).map(Some),
+            "sync" => return self.read_sync(&Fields::new(node, keys::SYNC)?, index, step).map(Some),
+            _ => self.read_reboot(node, index, step)?,
+        }
+        Ok(None)
+    }
+
+    fn command(&self, node: &Node, index: usize) -> Result<Vec<String>> {
+        if let Value::Scalar { text, .. } = &node.value {
+            // Spaces inside `{{ }}` do not part words.
+            let mut outside = text.trim().split("{{").map(|part| part.rsplit("}}").next().unwrap_or(part));
+            if outside.any(|part| part.contains(char::is_whitespace)) {
+                return Err(node.fault(
+                    "this runs with no shell, so it takes a list, as in [systemctl, restart, app]; \
+                     for a command line, use `shell`",
+                ));
+            }
+            return Ok(vec![self.late(node, node.word()?, index)?]);
+        }
+        if node.list()?.is_empty() {
+            return Err(node.fault("the command is empty; write it as in [systemctl, restart, app]"));
+        }
+        self.words(node.list()?, index)
+    }
+
+    fn words(&self, nodes: &[Node], index: usize) -> Result<Vec<String>> {
+        nodes.iter().map(|node| self.late(node, node.text()?, index)).collect()
+    }
+
+    fn read_script(&self, node: &Node, args: Option<&Node>, index: usize, step: &mut Step) -> Result<Local> {
+        let empty = || node.fault("`script` needs a path, as in script: [deploy.sh, --fast]");
+        let (path, own) = node.one_or_many().split_first().ok_or_else(empty)?;
+        if let Some(args) = args.filter(|_| !own.is_empty()) {
+            return Err(args.fault("the script has arguments in its list too; give them in one place"));
+        }
+        let mut script = Script::default();
+        script.args = self.words(args.map_or(Ok(own), Node::list)?, index)?;
+        let paths = self.local_paths(path, index, step)?;
+        paths.iter().try_for_each(|file| path.blame(check_script(file)))?;
+        step.action = Action::Script(script);
+        Ok(Local { step: index, paths, kind: Kind::Script })
+    }
+
+    fn read_sync(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<Local> {
+        let late = |node: &Node| self.late(node, node.word()?, index);
+        let src = fields.require("src", "files/app.conf")?;
+        let mut sync = FileSync::default();
+        sync.dest = late(fields.require("dest", "/etc/app.conf")?)?;
+        fields.set("owner", &mut sync.owner, late)?;
+        fields.set("group", &mut sync.group, late)?;
+        fields.set("delete", &mut sync.delete, Node::flag)?;
+        fields.set("exclude", &mut sync.excludes, |node| {
+            node.one_or_many().iter().map(|node| node.word().map(str::to_owned)).collect()
+        })?;
+        sync.mode = fields.read("mode", mode)?;
+        let template = fields.read("template", Node::flag)?.unwrap_or(false);
+        let paths = self.local_paths(src, index, step)?;
+        for path in &paths {
+            let metadata = src.blame(fs::metadata(path).map_err(|cause| unreadable(path, &cause)))?;
+            // Whatever else is wrong with a template, such as its size, is found when it is frozen.
+            let small = template && metadata.is_file() && metadata.len() <= MAX_RUN_BYTES as u64;
+            if let Some(text) = small.then(|| fs::read_to_string(path).ok()).flatten() {
+                let checked = self.scope(Some(index)).check_text(&text);
+                checked.map_err(|fault| src.fault(format_args!("template {}: {fault}", path.display())))?;
+            }
+        }
+        sync.sources = vec![stand_in()];
+        step.action = Action::Sync(sync);
+        Ok(Local { step: index, paths, kind: Kind::Sync { template } })
+    }
+
+    fn read_reboot(&self, node: &Node, index: usize, step: &mut Step) -> Result<()> {
+        let mut command = Vec::new();
+        if let Value::Map(_) = node.value {
+            let fields = Fields::new(node, keys::REBOOT)?;
+            fields.set("command", &mut command, |node| self.command(node, index))?;
+            fields.set("timeout", &mut step.timeout, |node| {
+                node.limit()?.map(Some).ok_or_else(|| node.fault("a reboot needs a limit, such as `30m`"))
+            })?;
+        } else if !node.flag().unwrap_or(false) {
+            return Err(node.fault(
+                "write `reboot: true`, or reboot: {command: [shutdown, -r, now], timeout: 20m}; `when` makes it conditional",
+            ));
+        }
+        step.action = Action::Reboot(command);
+        Ok(())
+    }
+
+    /// One path, or one for each loop item if it depends on that.
+    fn local_paths(&self, node: &Node, index: usize, step: &Step) -> Result<Vec<PathBuf>> {
+        let text = self.late(node, node.word()?, index)?;
+        let frozen =
+            "a local path is frozen at submission, so it can use only `inputs`, and `item` of a loop without `event`";
+        let used = template::check(&text, &["inputs", "item"]).map_err(|_| node.fault(frozen))?;
+        let contexts = match used.iter().any(|path| path.split('.').next() == Some("item")) {
+            false => vec![self.known.clone()],
+            true if !["", "[]"].contains(&step.items_from.as_str()) => return Err(node.fault(frozen)),
+            true => step.items.iter().map(|item| self.known.clone().with_json("item", item)).collect(),
+        };
+        let path = |context: &template::Context| match node.blame(context.render(&text))? {
+            // It would mean the whole directory of the workflow.
+            path if path.trim().is_empty() => Err(node.fault("the template gives no path")),
+            path => Ok(node.place.resolve(&path)),
+        };
+        contexts.iter().map(path).collect()
+    }
+}
+
+fn mode(node: &Node) -> Result<u32> {
+    let word = node.word()?;
+    let mode = u32::from_str_radix(word.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o7777);
+    mode.ok_or_else(|| node.fault(format_args!("the mode {} is not octal, such as \"0644\"", quote(word))))
+}
+
+/// A host would report these faults only as a missing interpreter.
+fn check_script(path: &Path) -> Result<(), String> {
+    let mut start = Vec::new();
+    if let Err(cause) = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)) {
+        let spaced = path.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b' '));
+        let hint = if spaced { "; arguments go in a list, as in script: [deploy.sh, --fast]" } else { "" };
+        return Err(unreadable(path, &cause) + hint);
+    }
+    let line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    if line.starts_with(b"\xef\xbb\xbf") || (line.starts_with(b"#!") && line.ends_with(b"\r")) {
+        let remedy = "save it with Unix line ends and no byte order mark";
+        return Err(format!("a host could not run {}, which is in a Windows form; {remedy}", path.display()));
+    }
+    Ok(())
+}
+
+fn unreadable(path: &Path, cause: &std::io::Error) -> String {
+    format!("cannot read {}: {cause}; local paths are relative to this file", quote(&path.display().to_string()))
+}

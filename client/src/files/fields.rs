@@ -1,0 +1,82 @@
+//! Matches a map's keys with those that it may have, and says which was meant when one is unknown.
+
+use std::collections::BTreeMap;
+
+use super::keys::{self, SYNONYMS, Shape};
+use super::place::quote;
+use super::yaml::{Entry, Node};
+use crate::Result;
+
+pub struct Fields<'a> {
+    pub node: &'a Node,
+    shape: Shape,
+    found: BTreeMap<&'static str, &'a Entry>,
+}
+
+impl<'a> Fields<'a> {
+    /// Keys may be in any case, with `-` for `_`. Those that start with `x-` are for holding anchors, and are skipped.
+    pub fn new(node: &'a Node, shape: Shape) -> Result<Fields<'a>> {
+        let mut found = BTreeMap::new();
+        for entry in node.entries()?.iter().filter(|entry| !entry.key.starts_with("x-") && &*entry.key != "$schema") {
+            let typed = entry.key.trim().to_ascii_lowercase().replace(['-', ' '], "_");
+            let Some(key) = shape.keys().find(|key| *key == typed) else {
+                let (key, name, hint) = (quote(&entry.key), shape.name, hint(&typed, shape));
+                return Err(entry.place.fault(format_args!("unknown key {key} in {name}; {hint}")));
+            };
+            if let Some(first) = found.insert(key, entry) {
+                let line = first.place.line;
+                return Err(entry.place.fault(format_args!("the key `{key}` is given twice, first on line {line}")));
+            }
+        }
+        Ok(Fields { node, shape, found })
+    }
+
+    pub fn get(&self, key: &str) -> Option<&'a Node> {
+        debug_assert!(self.shape.keys().any(|known| known == key), "{key} is not a key of {}", self.shape.name);
+        self.found.get(key).map(|entry| &entry.node)
+    }
+
+    /// The value of a key, if it is there.
+    pub fn read<T>(&self, key: &str, read: impl FnOnce(&'a Node) -> Result<T>) -> Result<Option<T>> {
+        self.get(key).map(read).transpose()
+    }
+
+    /// Replaces a default with the value of a key, if it is there.
+    pub fn set<T>(&self, key: &str, slot: &mut T, read: impl FnOnce(&'a Node) -> Result<T>) -> Result<()> {
+        if let Some(value) = self.read(key, read)? {
+            *slot = value;
+        }
+        Ok(())
+    }
+
+    pub fn require(&self, key: &str, example: &str) -> Result<&'a Node> {
+        let missing = || self.node.fault(format_args!("{} needs `{key}`, as in {key}: {example}", self.shape.name));
+        self.get(key).ok_or_else(missing)
+    }
+}
+
+fn hint(typed: &str, shape: Shape) -> String {
+    let synonym = SYNONYMS.iter().find(|(theirs, ours)| *theirs == typed && shape.keys().any(|key| key == *ours));
+    let owners = [
+        (keys::WORKFLOW, "at the top of a workflow"),
+        (keys::STEP, "in a step"),
+        (keys::SYNC, "under `sync`"),
+        (keys::SCHEDULE, "in a schedule, which `leasehand schedule add` reads"),
+        (keys::RULE, "in a rule, which `leasehand rule add` reads"),
+    ];
+    let owner = owners.iter().find(|(other, _)| other.keys().any(|key| key == typed));
+    match (synonym.map(|(_, ours)| *ours), owner, nearest(typed, shape.keys())) {
+        (Some(key), ..) | (None, None, Some(key)) => format!("did you mean `{key}`?"),
+        (None, Some((_, place)), _) => format!("it belongs {place}"),
+        (None, None, None) => format!("its keys are {}", shape.keys().collect::<Vec<_>>().join(", ")),
+    }
+}
+
+/// The option that `typed` is most likely a misspelling of, if one is near enough.
+pub fn nearest<'a>(typed: &str, options: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+    let (typed, tolerated) = (typed.to_lowercase(), (typed.len() / 3).clamp(1, 3));
+    let options = options.filter(|option| option.len().abs_diff(typed.len()) <= tolerated);
+    let (distance, option) =
+        options.map(|option| (strsim::osa_distance(&typed, &option.to_lowercase()), option)).min()?;
+    (distance <= tolerated).then_some(option)
+}

@@ -1,0 +1,77 @@
+//! Reads workflow, schedule and rule files.
+//!
+//! Loading checks the whole file without a controller, and gives a [`Draft`] that still names local scripts and sync
+//! sources. [`Client::freeze`](crate::Client::freeze) uploads those, and gives the value to submit.
+//!
+//! ```no_run
+//! use leasehand_client::Client;
+//! use leasehand_client::files::{Overrides, load_workflow};
+//!
+//! # async fn example() -> leasehand_client::Result<()> {
+//! let draft = load_workflow("release.yaml", &Overrides::default().input("version", "1.10"))?;
+//! let client = Client::connect().await?;
+//! println!("{} hosts", client.plan(draft.preview()).await?.hosts.len());
+//! client.submit(client.freeze(draft).await?).await?;
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A fault in a file is an [`Error::Invalid`](crate::Error::Invalid) whose text starts with `FILE:LINE:COLUMN:`.
+
+mod action;
+mod draft;
+mod fields;
+mod inputs;
+mod keys;
+mod place;
+mod step;
+mod trigger;
+mod value;
+mod workflow;
+mod yaml;
+
+use std::path::Path;
+
+use leasehand_model::{Rule, Schedule, Workflow};
+
+pub use self::draft::Draft;
+use self::inputs::Given;
+use crate::Result;
+
+/// What the caller adds to a workflow file.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Overrides {
+    inputs: Vec<(String, String)>,
+    hosts: Option<String>,
+}
+
+impl Overrides {
+    /// Gives a value to an input that the file declares. The text is read as that input's type.
+    pub fn input(mut self, name: impl Into<String>, value: impl Into<String>) -> Overrides {
+        self.inputs.push((name.into(), value.into()));
+        self
+    }
+
+    /// Keeps only those of the file's hosts that also match this target. If the file names none, this is its target.
+    pub fn hosts(self, target: impl Into<String>) -> Overrides {
+        Overrides { hosts: Some(target.into()), ..self }
+    }
+}
+
+/// Reads and checks a workflow file.
+pub fn load_workflow(path: impl AsRef<Path>, overrides: &Overrides) -> Result<Draft<Workflow>> {
+    let given = Given::Texts(&overrides.inputs);
+    let read = workflow::read(&yaml::load(path.as_ref())?, given, overrides.hosts.as_deref(), false)?;
+    Ok(Draft::new(read.workflow, read.locals, |workflow| workflow))
+}
+
+/// Reads and checks a schedule file, and the workflow file that it may name.
+pub fn load_schedule(path: impl AsRef<Path>) -> Result<Draft<Schedule>> {
+    trigger::schedule(&yaml::load(path.as_ref())?)
+}
+
+/// Reads and checks a rule file, and the workflow file that it may name.
+pub fn load_rule(path: impl AsRef<Path>) -> Result<Draft<Rule>> {
+    trigger::rule(&yaml::load(path.as_ref())?)
+}

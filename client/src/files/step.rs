@@ -1,0 +1,162 @@
+//! Reads a step: its id and loop, where and whether it runs, and the settings of its jobs.
+
+use leasehand_model::limits::{MAX_ITEMS, MAX_RETRIES};
+use leasehand_model::syntax::{check_name, parse_size};
+use leasehand_model::template::{self, is_template};
+use leasehand_model::{Action, Content, HostName, Lock, Step, Timestamp, Workflow};
+use serde_json::Value as Json;
+
+use super::draft::Local;
+use super::fields::Fields;
+use super::place::quote;
+use super::value::boolean;
+use super::workflow::Reader;
+use super::yaml::{Node, Value};
+use crate::Result;
+
+impl Reader {
+    /// The parts of a step that decide what its texts, and later ones, may refer to.
+    pub fn step_head(&self, fields: &Fields<'_>) -> Result<Step> {
+        let mut step = Step::default();
+        if let Some(node) = fields.get("id") {
+            step.id = node.word()?.to_owned();
+            node.blame(check_name("step", &step.id))?;
+            let taken = |(index, other): (usize, &Step)| {
+                other.id == step.id || (other.id.is_empty() && step.id == format!("step-{}", index + 1))
+            };
+            if let Some(index) = self.workflow.all_steps().enumerate().position(taken) {
+                return Err(node.fault(format_args!("step {} already has the id `{}`", index + 1, step.id)));
+            }
+        }
+        fields.read("loop", |node| self.read_loop(node, &mut step))?;
+        Ok(step)
+    }
+
+    pub fn step(
+        &self,
+        mut step: Step,
+        index: usize,
+        fields: &Fields<'_>,
+        top: &Fields<'_>,
+    ) -> Result<(Step, Option<Local>)> {
+        self.read_settings(top, index, &mut step)?;
+        fields.set("hosts", &mut step.hosts, |node| self.target(node))?;
+        fields.set("delegate", &mut step.delegate, |node| self.early(node, node.word()?, str::parse::<HostName>))?;
+        step.any &= step.delegate.is_empty();
+        self.read_settings(fields, index, &mut step)?;
+        if let Some(node) = fields.get("delegate").filter(|_| step.any || !step.hosts.is_empty()) {
+            return Err(node.fault("`delegate` goes with neither `hosts` nor `any`"));
+        }
+        fields.set("when", &mut step.when, |node| {
+            let when = condition(node)?;
+            node.blame(self.scope(Some(index)).check_condition(&when)).map(|()| when)
+        })?;
+        let local = self.read_action(fields, index, &mut step)?;
+        if let Action::Sync(_) = step.action {
+            step.stdin = None;
+        }
+        fields.node.blame(probe(&step).admit(Timestamp::default()))?;
+        Ok((step, local))
+    }
+
+    /// Checks a text that is expanded for each job.
+    pub fn late(&self, node: &Node, text: &str, index: usize) -> Result<String> {
+        node.blame(self.scope(Some(index)).check_text(text)).map(|()| text.to_owned())
+    }
+
+    fn read_loop(&self, node: &Node, step: &mut Step) -> Result<()> {
+        let items = if let Value::Scalar { .. } = node.value {
+            step.items_from = node.word()?.to_owned();
+            node.blame(self.scope(None).check_condition(&step.items_from))?;
+            if template::check_condition(&step.items_from, &["inputs"]).is_err() {
+                return Ok(());
+            }
+            node.blame(self.known.evaluate(&step.items_from))?
+        } else {
+            node.list()?;
+            node.json(&|node, text| {
+                if template::check(text, &["inputs"]).is_err() && self.scope(None).check_text(text).is_ok() {
+                    return Err(
+                        node.fault("a list cannot use `event`; write an expression, as in loop: event.data.disks")
+                    );
+                }
+                node.blame(self.scope(None).check_text(text))?;
+                node.blame(self.known.render(text))
+            })?
+        };
+        let Json::Array(items) = items else {
+            let found = quote(&items.to_string());
+            return Err(
+                node.fault(format_args!("`loop` needs a list, and this gives {found}; an input can have `type: list`"))
+            );
+        };
+        if items.len() > MAX_ITEMS {
+            return Err(node.fault(format_args!("this loop has {} items, and the limit is {MAX_ITEMS}", items.len())));
+        }
+        // No items would mean no loop. The controller skips a step whose expression gives none.
+        step.items_from = if items.is_empty() { "[]".to_owned() } else { String::new() };
+        step.items = items.iter().map(Json::to_string).collect();
+        Ok(())
+    }
+
+    /// Reads the keys that a step and the top of a workflow share, over what `step` has.
+    fn read_settings(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<()> {
+        let duration = |node: &Node| node.duration().map(Some);
+        fields.set("timeout", &mut step.timeout, Node::limit)?;
+        fields.set("lost_after", &mut step.lost_after, duration)?;
+        fields.set("grace", &mut step.grace, duration)?;
+        fields.set("retry_delay", &mut step.retry_delay, duration)?;
+        fields.set("retry_max_delay", &mut step.retry_max_delay, duration)?;
+        fields.set("retries", &mut step.retries, |node| match node.whole()? {
+            retries @ ..=MAX_RETRIES => Ok(retries),
+            _ => Err(node.fault(format_args!("a job may have {MAX_RETRIES} retries"))),
+        })?;
+        fields.set("retry_lost", &mut step.retry_lost, Node::flag)?;
+        fields.set("any", &mut step.any, Node::flag)?;
+        fields.set("continue_on_error", &mut step.continue_on_error, Node::flag)?;
+        fields.set("max_output", &mut step.max_output, |node| node.blame(parse_size(node.word()?)).map(Some))?;
+        fields.set("lock", &mut step.locks, |node| node.one_or_many().iter().map(|node| self.lock(node)).collect())?;
+        // `cwd: ~` is null to YAML, and is refused as such, because no shell would expand it.
+        fields.set("cwd", &mut step.cwd, |node| self.late(node, node.word()?, index))?;
+        fields.set("user", &mut step.user, |node| self.late(node, node.word()?, index))?;
+        fields.set("stdin", &mut step.stdin, |node| {
+            Ok(Some(Content::Inline(self.late(node, node.text()?, index)?.into())))
+        })?;
+        for entry in fields.read("env", Node::entries)?.unwrap_or_default() {
+            if entry.key.is_empty() || entry.key.contains(['=', '\0']) {
+                let name = quote(&entry.key);
+                return Err(entry
+                    .place
+                    .fault(format_args!("{name} cannot name a variable; write env: {{NAME: value}}")));
+            }
+            let text = if let Value::Empty = entry.node.value { "" } else { entry.node.text()? };
+            step.env.insert(entry.key.to_string(), self.late(&entry.node, text, index)?);
+        }
+        Ok(())
+    }
+
+    fn lock(&self, node: &Node) -> Result<Lock> {
+        let text = node.word()?;
+        // A colon inside a template is not the one before the limit.
+        let (name, limit) = text.rsplit_once(':').filter(|(_, limit)| !limit.contains('}')).unwrap_or((text, "1"));
+        let name = self.early(node, name.trim(), |name| format!("{name}:{limit}").parse::<Lock>())?;
+        let limit = limit.trim().parse().map_err(|_| node.fault("a lock's limit is a plain number, as in `repo:3`"))?;
+        Ok(Lock::new(name, limit))
+    }
+}
+
+/// A `when`, with YAML's booleans as templates write them.
+pub fn condition(node: &Node) -> Result<String> {
+    let word = node.word()?;
+    Ok(boolean(word).map_or_else(|| word.to_owned(), |flag| flag.to_string()))
+}
+
+/// The step alone, without the texts that cannot be judged before they are expanded.
+fn probe(step: &Step) -> Workflow {
+    let mut step = step.clone();
+    (step.hosts, step.delegate) = Default::default();
+    step.locks.retain(|lock| !is_template(&lock.name));
+    let mut workflow = Workflow::new("all", step);
+    workflow.templates = true;
+    workflow
+}

@@ -1,0 +1,165 @@
+//! Reads the top of a workflow, and checks the texts that shape its run.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read as _;
+
+use leasehand_model::expansion::Scope;
+use leasehand_model::limits::{MAX_STEPS, MAX_WINDOWS};
+use leasehand_model::syntax::target::MAX_LIST_BYTES;
+use leasehand_model::syntax::{Amount, Batches, Target, Window, check_lock_name, expand_lists};
+use leasehand_model::template::{self, Context};
+use leasehand_model::{Step, Timestamp, Workflow};
+
+use super::draft::Local;
+use super::fields::Fields;
+use super::inputs::{self, Given};
+use super::keys;
+use super::yaml::Node;
+use crate::{Error, Result};
+
+/// A workflow as far as it has been read.
+pub struct Reader {
+    pub workflow: Workflow,
+    pub locals: Vec<Local>,
+    /// Whether the file sets `wait_online`, which has another default in a rule.
+    pub sets_wait_online: bool,
+    /// Whether an event will start it.
+    pub event: bool,
+    /// The inputs, which are all that is known before submission.
+    pub known: Context,
+}
+
+pub fn read(node: &Node, given: Given<'_>, narrow: Option<&str>, event: bool) -> Result<Reader> {
+    let top = Fields::new(node, keys::WORKFLOW)?;
+    let mut workflow = Workflow::default();
+    (workflow.templates, workflow.inputs) = (true, inputs::resolve(node, top.get("inputs"), given)?);
+    let known = Context::default().with_inputs(&workflow.inputs);
+    let sets_wait_online = top.get("wait_online").is_some();
+    let mut reader = Reader { workflow, locals: Vec::new(), sets_wait_online, event, known };
+    reader.read_rollout(&top)?;
+    reader.read_timing(&top)?;
+    reader.read_steps(&top)?;
+    reader.read_hosts(&top, narrow)?;
+    reader.check_whole(&top)?;
+    Ok(reader)
+}
+
+impl Reader {
+    fn read_rollout(&mut self, top: &Fields<'_>) -> Result<()> {
+        let name = top.read("name", |node| self.early(node, node.word()?, |_| Ok::<_, Error>(())))?;
+        let batch = top.read("batch", |node| self.early(node, &joined(node)?, str::parse::<Batches>))?;
+        let failures = top.read("max_failures", |node| self.early(node, node.word()?, str::parse::<Amount>))?;
+        let run_lock = top.read("run_lock", |node| self.early(node, node.word()?, check_lock_name))?;
+        let workflow = &mut self.workflow;
+        (workflow.name, workflow.batch) = (name.unwrap_or_default(), batch.unwrap_or_default());
+        (workflow.max_failures, workflow.run_lock) = (failures.unwrap_or_default(), run_lock.unwrap_or_default());
+        top.set("priority", &mut workflow.priority, Node::whole)
+    }
+
+    fn read_timing(&mut self, top: &Fields<'_>) -> Result<()> {
+        let workflow = &mut self.workflow;
+        top.set("expire", &mut workflow.expire, Node::limit)?;
+        top.set("run_timeout", &mut workflow.timeout, Node::limit)?;
+        top.set("wait_online", &mut workflow.wait_online, Node::duration)?;
+        top.set("not_during", &mut workflow.not_during, windows)?;
+        top.set("only_during", &mut workflow.only_during, windows)
+    }
+
+    fn read_steps(&mut self, top: &Fields<'_>) -> Result<()> {
+        let steps = top.require("steps", "[{run: [uptime]}]")?;
+        if steps.list()?.is_empty() {
+            return Err(steps.fault("a workflow needs at least one step, as in steps: [{run: [uptime]}]"));
+        }
+        type Section = fn(&mut Workflow) -> &mut Vec<Step>;
+        let sections: [(_, Section); 3] =
+            [("steps", |w| &mut w.steps), ("on_failure", |w| &mut w.on_failure), ("always", |w| &mut w.always)];
+        for (key, section) in sections {
+            for node in top.get(key).filter(|node| !node.is_null()).map(Node::list).transpose()?.unwrap_or_default() {
+                let index = self.workflow.all_steps().count();
+                if index == MAX_STEPS {
+                    return Err(node.fault(format_args!("a workflow may have {MAX_STEPS} steps")));
+                }
+                let fields = Fields::new(node, keys::STEP)?;
+                // The step's texts are checked against the workflow, which must by then show whether the step loops.
+                let head = self.step_head(&fields)?;
+                section(&mut self.workflow).push(head.clone());
+                let (step, local) = self.step(head, index, &fields, top)?;
+                section(&mut self.workflow).pop();
+                section(&mut self.workflow).push(step);
+                self.locals.extend(local);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_hosts(&mut self, top: &Fields<'_>, narrow: Option<&str>) -> Result<()> {
+        let Some(narrow) = narrow else {
+            self.workflow.hosts = self.target(top.require("hosts", "role=web")?)?;
+            return Ok(());
+        };
+        // Each side is a whole target by itself, so neither can reach out of its parentheses.
+        narrow.parse::<Target>().map_err(|error| Error::Invalid(error.to_string()))?;
+        self.workflow.hosts = match top.read("hosts", |node| self.target(node))? {
+            Some(own) if !own.eq_ignore_ascii_case("all") => format!("({own})&({narrow})"),
+            _ => narrow.to_owned(),
+        };
+        Ok(())
+    }
+
+    /// Asks the controller's own checks about what concerns several keys at once.
+    fn check_whole(&self, top: &Fields<'_>) -> Result<()> {
+        let mut step = Step::exec(["true"]);
+        step.any = self.workflow.steps.iter().all(|step| step.any);
+        let mut probe = Workflow::new("all", step);
+        if let Some(node) = top.get("batch") {
+            probe.batch = "1".to_owned();
+            node.blame(probe.admit(Timestamp::default()))?;
+        }
+        (probe.not_during, probe.only_during) = (self.workflow.not_during.clone(), self.workflow.only_during.clone());
+        top.get("only_during").or(top.get("not_during")).unwrap_or(top.node).blame(probe.admit(Timestamp::default()))
+    }
+
+    /// A target, or a list of them, with each `@FILE` replaced by its names.
+    pub fn target(&self, node: &Node) -> Result<String> {
+        let text = joined(node)?;
+        let expanded = expand_lists(&text, |path| {
+            let (file, mut bytes) = (File::open(node.place.resolve(path)), Vec::new());
+            let read = file.and_then(|file| file.take(MAX_LIST_BYTES as u64 + 1).read_to_end(&mut bytes));
+            read.map(|_| bytes).map_err(|error| error.to_string())
+        });
+        self.early(node, &node.blame(expanded)?, str::parse::<Target>)
+    }
+
+    /// Checks a text that is expanded at submission and, unless it needs an event, what it will expand to.
+    pub fn early<T, E: Display>(
+        &self,
+        node: &Node,
+        text: &str,
+        check: impl FnOnce(&str) -> Result<T, E>,
+    ) -> Result<String> {
+        node.blame(self.scope(None).check_text(text))?;
+        if template::check(text, &["inputs"]).is_ok() {
+            node.blame(check(&node.blame(self.known.render(text))?))?;
+        }
+        Ok(text.to_owned())
+    }
+
+    pub fn scope(&self, step: Option<usize>) -> Scope<'_> {
+        Scope { workflow: &self.workflow, step, event: self.event }
+    }
+}
+
+/// Text, or a list as text with commas.
+fn joined(node: &Node) -> Result<String> {
+    let words = node.one_or_many().iter().map(Node::word).collect::<Result<Vec<_>>>()?;
+    if words.is_empty() { Err(node.fault("this list is empty")) } else { Ok(words.join(",")) }
+}
+
+fn windows(node: &Node) -> Result<Vec<String>> {
+    if let Some(extra) = node.one_or_many().get(MAX_WINDOWS) {
+        return Err(extra.fault(format_args!("a run may have {MAX_WINDOWS} windows of each kind")));
+    }
+    let window = |node: &Node| node.blame(node.word()?.parse::<Window>()).and(node.word().map(str::to_owned));
+    node.one_or_many().iter().map(window).collect()
+}
