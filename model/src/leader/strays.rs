@@ -104,9 +104,7 @@ impl Leader {
         // A clone has a copy of the journal too. Only the instance that ran the attempt can say that it is dead, and
         // that one may yet return with the real result, or have to be told of a cancel.
         let dead = stray.instance == reporter;
-        if !dead && outcome.ending == Ending::Unknown {
-            return;
-        }
+        let conclusive = dead || outcome.ending != Ending::Unknown;
         let (host, state, late_result) = (name.clone(), JobState::Lost, Some(outcome.clone()));
         let attempt = Attempt { id, host, state, started_at: stray.started_at, late_result, ..Default::default() };
         let (host, step) = (Some(name.clone()), stray.step.clone());
@@ -114,7 +112,9 @@ impl Leader {
 
         self.out.put(Record::Late(Box::new(LateResult { attempt: id, outcome, reported_at: now.wall })));
         self.out.event(now, job_event(EventKind::JobLateResult, job));
-        self.stop_expecting(id, dead);
+        if conclusive {
+            self.stop_expecting(id, dead);
+        }
     }
 
     /// Stops expecting results for a host's strays, but for those that it knows.

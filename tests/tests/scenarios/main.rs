@@ -3,6 +3,9 @@
 mod access;
 mod archive;
 mod backup;
+mod benchmarks;
+mod locks;
+mod queue;
 mod certificates;
 mod clocks;
 mod commands;
