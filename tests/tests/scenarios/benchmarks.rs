@@ -46,7 +46,9 @@ async fn measure_long_queue(store: &str, empty: Cluster, full: Cluster) {
     }
     let [on_empty, on_full] = times.map(median);
     let ratio = on_full.as_secs_f64() / on_empty.as_secs_f64();
-    println!("{store}: a command takes {on_empty:.1?} on an empty queue and {on_full:.1?} beside {WAITING} waiting runs: {ratio:.2} times");
+    println!(
+        "{store}: a command takes {on_empty:.1?} on an empty queue and {on_full:.1?} beside {WAITING} waiting runs: {ratio:.2} times"
+    );
 
     let mut pending = RunFilter::default();
     pending.states.push(RunState::Pending);

@@ -17,7 +17,9 @@ async fn a_frozen_holder_is_named_and_is_dead_before_its_waiter_starts() {
     let hang = "trap '' TERM; printf 'password:'; echo $$ > holder; while :; do sleep 0.1; done";
     let holder = detach(&cluster, "h1", "--lock repo --grace 1s", hang).await;
     let process = cluster.sandbox.pid_in("holder").await;
-    let waiter = cluster.cli(["run", "h2", "--lock", "repo", "--cwd", &cluster.sandbox.work(""), "--shell", HOLDER_IS_DEAD]).spawn();
+    let waiter = cluster
+        .cli(["run", "h2", "--lock", "repo", "--cwd", &cluster.sandbox.work(""), "--shell", HOLDER_IS_DEAD])
+        .spawn();
     waiter.wait_to_print(&format!("lock `repo`, held by run {holder} on h1")).await;
     let why = cluster.cli(["why", "last"]).run().await.exits(0).stdout;
     assert!(why.contains("\"password:\"") && why.contains(&format!("leasehand cancel {holder}")), "{why}");
@@ -36,7 +38,8 @@ async fn a_frozen_holder_is_named_and_is_dead_before_its_waiter_starts() {
 async fn a_lost_job_is_retried_elsewhere_once_it_is_dead_with_a_higher_fence() {
     let cluster = Cluster::builder().hosts(2).lease(LEASE).start().await;
     let first = "trap '' TERM; echo $$ > holder; while :; do sleep 0.1; done";
-    let script = format!("echo $LEASEHAND_FENCE >> fences; if [ $LEASEHAND_ATTEMPT = 1 ]; then {first}; fi; {HOLDER_IS_DEAD}");
+    let script =
+        format!("echo $LEASEHAND_FENCE >> fences; if [ $LEASEHAND_ATTEMPT = 1 ]; then {first}; fi; {HOLDER_IS_DEAD}");
     let run = detach(&cluster, "all", "--any --retries 1 --retry-lost --retry-delay 0 --grace 1s", &script).await;
     cluster.sandbox.pid_in("holder").await;
     cluster.agents[0].freeze().await;
@@ -65,7 +68,8 @@ async fn a_semaphore_admits_its_limit_and_holds_up_no_unrelated_job() {
     let cluster = Cluster::start(3).await;
     let run = detach(&cluster, "all", "--lock mirror:2", GATE).await;
     cluster.cli(["run", "h3", "--lock", "other", "--", "true"]).run().await.exits(0);
-    let states: Vec<_> = cluster.client.run_with_jobs(&run.to_string()).await.unwrap().1.iter().map(|job| job.state).collect();
+    let states: Vec<_> =
+        cluster.client.run_with_jobs(&run.to_string()).await.unwrap().1.iter().map(|job| job.state).collect();
     assert_eq!(states, [JobState::Running, JobState::Running, JobState::Pending]);
     cluster.open_gate();
     assert_eq!(cluster.transcript(run).await.run().state, RunState::Succeeded);

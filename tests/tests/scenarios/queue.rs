@@ -9,7 +9,8 @@ use leasehand_tests::harness::{Cluster, GATE, procfs, wait_until};
 /// Submits `run TARGET OPTIONS --shell TEXT` from the sandbox's working directory, and does not wait.
 pub async fn detach(cluster: &Cluster, target: &str, options: &str, text: &str) -> RunId {
     let cwd = cluster.sandbox.work("");
-    let command = cluster.cli(["run", target, "--detach", "--cwd", &cwd, "--shell", text]).args(options.split_whitespace());
+    let command =
+        cluster.cli(["run", target, "--detach", "--cwd", &cwd, "--shell", text]).args(options.split_whitespace());
     command.run().await.exits(0).stdout.trim().parse().unwrap()
 }
 
@@ -44,7 +45,9 @@ async fn any_takes_the_least_loaded_host_and_waits_when_all_are_full() {
     detach(&cluster, "h1", "", GATE).await;
     for _ in 0..3 {
         let run = detach(&cluster, "all", "--any", GATE).await;
-        hosts.push(cluster.wait_for_job(run, "a start", |job| job.state == JobState::Running).await.host.unwrap().to_string());
+        hosts.push(
+            cluster.wait_for_job(run, "a start", |job| job.state == JobState::Running).await.host.unwrap().to_string(),
+        );
     }
     assert_eq!(hosts, ["h2", "h1", "h2"]);
     let last = detach(&cluster, "all", "--any", "echo ran >> ran").await;
@@ -67,7 +70,12 @@ async fn delay_expire_and_after_hold_a_run_back_and_say_so() {
     let why = cluster.cli(["why", &third.to_string()]).run().await.exits(0).stdout;
     assert!(why.contains(&second.to_string()) && why.contains(&format!("leasehand cancel {first}")), "{why}");
 
-    let expired = cluster.cli(["run", "h1", "--lock", "l", "--expire", "200ms", "--json", "--", "true"]).run().await.exits(1).json();
+    let expired = cluster
+        .cli(["run", "h1", "--lock", "l", "--expire", "200ms", "--json", "--", "true"])
+        .run()
+        .await
+        .exits(1)
+        .json();
     assert_eq!(expired["jobs"][0]["state"], "timed_out");
     assert!(expired["jobs"][0]["reason"].as_str().unwrap().contains("lock `l`"), "{expired}");
 
@@ -93,7 +101,7 @@ async fn a_window_holds_a_run_until_it_opens() {
 async fn bad_durations_windows_zones_and_locks_are_refused_with_an_example() {
     let cluster = Cluster::start(1).await;
     for (flag, value, example) in [
-        ("--delay", "soon", "30s"),
+        ("--delay", "soon", "1h30m"),
         ("--not-during", "4-7", "04:00-07:00"),
         ("--only-during", "04:00-07:00 Europe/Berln", "Europe/Berlin"),
         ("--lock", "repo:0", "repo:3"),
@@ -169,7 +177,10 @@ async fn jobs_that_keep_requeueing_themselves_leave_no_zombie_and_grow_nothing()
             }
             assert_eq!(cluster.client.wait(run).await.unwrap().state, RunState::Succeeded);
         }
-        wait_until("every process and zombie to be gone", || cluster.agents[0].offspring().iter().all(|pid| *pid == agent)).await;
+        wait_until("every process and zombie to be gone", || {
+            cluster.agents[0].offspring().iter().all(|pid| *pid == agent)
+        })
+        .await;
         procfs::memory(agent).unwrap()
     };
     let memory = round(5).await;
@@ -186,7 +197,8 @@ async fn retries_back_off_and_retry_takes_only_the_hosts_that_failed() {
     let run = detach(&cluster, "all", "--retries 2 --retry-delay 100ms", script).await;
     cluster.transcript(run).await;
     let attempts = cluster.client.run_with_jobs("last").await.unwrap().1.remove(1).attempts;
-    let pauses: Vec<_> = attempts.windows(2).map(|pair| pair[1].started_at.since(pair[0].finished_at.unwrap()).as_millis()).collect();
+    let pauses: Vec<_> =
+        attempts.windows(2).map(|pair| pair[1].started_at.since(pair[0].finished_at.unwrap()).as_millis()).collect();
     assert!(pauses.len() == 2 && pauses[0] >= 99 && pauses[1] >= 199, "{pauses:?}");
     cluster.open_gate();
     let retried = cluster.cli(["retry", "last", "--json"]).run().await.exits(0).json();
