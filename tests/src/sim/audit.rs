@@ -58,7 +58,14 @@ impl World {
         for host in 0..self.stage.setup.hosts {
             self.send(Call::ChangeHost(self.machines[host].name.clone(), HostChange::Resume));
         }
-        self.wait(|world| world.clients_are_done() && world.is_at_rest());
+        self.wait(|world| world.clients_are_done() && world.is_at_rest() && world.absentee().is_none());
+        self.stage.problems.extend(self.absentee().map(|host| format!("h{host} never attached again")));
+    }
+
+    fn absentee(&self) -> Option<usize> {
+        let mut enrolled =
+            (0..self.stage.setup.hosts).filter(|host| !self.banished.contains(&self.machines[*host].name));
+        enrolled.find(|host| self.controller_of(*host).is_none())
     }
 
     fn wait(&mut self, condition: impl Fn(&World) -> bool) {

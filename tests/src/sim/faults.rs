@@ -71,8 +71,6 @@ impl World {
     pub fn reboot(&mut self, host: usize, length: Ms, abruptly: bool) {
         trace!(self.stage, "FAULT h{host} reboots for {length}, abruptly: {abruptly}");
         self.silence(host, length);
-        // The new boot is taken for a clone until the old one's epoch has ended.
-        self.impair(host, self.stage.setup.lease + 2 * TTL + 2 * SECOND);
         self.stage.fault(FaultKind::Wrecked(self.machines[host].name.clone()), length);
         let until = self.stage.now + length;
         self.machines[host].reboot(&mut self.stage, until, abruptly, abruptly);

@@ -11,7 +11,7 @@ use super::network::{End, Node, Packet};
 use super::stage::{Stage, span};
 use super::supervisor::Supervisor;
 use super::{Ms, SECOND, Sabotage};
-use crate::history::Renewal;
+use crate::history::{FaultKind, Renewal};
 
 const FIRST_BACKOFF: Ms = 50;
 /// The wait after an attach that was refused.
@@ -28,6 +28,8 @@ pub(super) struct Machine {
     pub paused_until: Ms,
     /// Whether it is a copy of the machine that enrolled.
     cloned: bool,
+    /// It has not been welcomed since it rebooted.
+    rebooted: bool,
     node: Node,
     clock: Clock,
     instance: Instance,
@@ -50,8 +52,21 @@ impl Machine {
         let (node, clock) = (Node::Host(index), Clock::boot(stage));
         let instance = Instance { boot: stage.rng.u32(..).to_string(), directory: name.to_string() };
         stage.alarm(node, stage.now);
-        let (journal, agent, dead_until, frozen_until, paused_until, cloned, lease) = Default::default();
-        Machine { name, journal, agent, dead_until, frozen_until, paused_until, cloned, node, clock, instance, lease }
+        let (journal, agent, dead_until, frozen_until, paused_until, cloned, rebooted, lease) = Default::default();
+        Machine {
+            name,
+            journal,
+            agent,
+            dead_until,
+            frozen_until,
+            paused_until,
+            cloned,
+            rebooted,
+            node,
+            clock,
+            instance,
+            lease,
+        }
     }
 
     /// Boots a copy of its disk.
@@ -71,7 +86,7 @@ impl Machine {
         self.kill_agent(stage, until, quietly);
         self.journal.values_mut().for_each(|supervisor| supervisor.vanish(stage));
         self.journal.retain(|_, _| !forgetful);
-        (self.clock, self.lease) = (Clock::boot(stage), Lease::default());
+        (self.clock, self.lease, self.rebooted) = (Clock::boot(stage), Lease::default(), true);
         self.instance.boot = stage.rng.u32(..).to_string();
     }
 
@@ -148,7 +163,7 @@ impl Machine {
             (Packet::ToAgent(message), _) => {
                 if let ToAgent::Welcome(_) = message {
                     trace!(stage, "{} ({:?}) is welcomed at c{}", self.name, self.node, agent.controller);
-                    (agent.welcomed, agent.backoff) = (true, 0);
+                    (agent.welcomed, agent.backoff, self.rebooted) = (true, 0, false);
                 }
                 agent.state.handle_message(now, message);
             }
@@ -188,6 +203,10 @@ impl Machine {
     fn hang_up(&mut self, stage: &mut Stage, agent: &mut Agent, closing: &Closing) {
         trace!(stage, "{} ({:?}) leaves c{}: {:.60}", self.name, self.node, agent.controller, closing.reason);
         agent.stream.take().inspect(|end| stage.close(*end, closing.clone()));
+        // A new boot is taken for a clone until the old one's epoch has ended, which an outage can put off.
+        if closing.refused && self.rebooted {
+            stage.fault(FaultKind::Impaired(self.name.clone()), REFUSAL_PAUSE);
+        }
         agent.state.handle_closed();
         let pause = stage.rng.u64(agent.backoff / 2..=agent.backoff) + if closing.refused { REFUSAL_PAUSE } else { 0 };
         (agent.welcomed, agent.redial) = (false, Some(stage.now + pause));

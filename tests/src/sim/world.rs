@@ -22,7 +22,7 @@ pub struct World {
     pub(super) errands: Vec<Errand>,
     /// The hosts that were removed or revoked.
     pub(super) banished: BTreeSet<HostName>,
-    /// When each clone ran, as a fault of its host.
+    /// Each clone's name, and from when until when it ran.
     pub(super) clones: Vec<(HostName, Ms, Ms)>,
     leaderless_since: Option<Ms>,
 }
