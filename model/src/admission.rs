@@ -129,6 +129,10 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
         ensure([0, step.items.len()].contains(&script.per_item.len()), || {
             "`per_item` needs one script for each loop item".into()
         })?;
+        let fits = |content: &Content| !matches!(content, Content::Uploaded(file) if file.size > MAX_SCRIPT_BYTES);
+        ensure(script.per_item.iter().chain([&script.content]).all(fits), || {
+            format!("a script may have {}; sync a larger program, and run that", format_size(MAX_SCRIPT_BYTES))
+        })?;
     }
     if let Action::Sync(sync) = &step.action {
         // A loop with no items has no sources, and is left with a `when` of false.

@@ -18,6 +18,8 @@ pub const DEFAULT_RULE_CONCURRENCY: u32 = 100;
 pub const DEFAULT_TRIGGERED_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Bytes kept of each output stream of an attempt, unless the step says otherwise.
 pub const DEFAULT_MAX_OUTPUT: u64 = 4 << 30;
+/// The same for a fetch, whose output is its files.
+pub const DEFAULT_MAX_FETCH: u64 = 64 << 30;
 /// The longest duration anywhere in a request: ten years.
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
 
@@ -66,6 +68,8 @@ pub const MAX_TEMPLATE_FUEL: u64 = 200_000;
 pub const MAX_INLINE_CONTENT: usize = 16 << 10;
 /// One uploaded file.
 pub const MAX_UPLOAD_BYTES: u64 = 64 << 30;
+/// One script, which a host keeps in memory.
+pub const MAX_SCRIPT_BYTES: u64 = 16 << 20;
 /// Output up to this size, per stream, rides in the attempt's record.
 pub const MAX_INLINE_OUTPUT: usize = 2 << 10;
 /// Later attempts than this put all output in blobs, which bounds a job's record.

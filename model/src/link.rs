@@ -73,6 +73,8 @@ pub enum Task {
     Fetch(Fetch),
     /// Runs `argv`, or the agent's own reboot command if that is empty.
     Reboot,
+    /// A kind that a newer leader knows. The agent refuses it.
+    Unknown,
 }
 
 /// What the leader tells an agent to do. Each is safe to repeat.

@@ -134,6 +134,12 @@ impl Workflow {
     pub fn uploads(&self) -> impl Iterator<Item = &Upload> {
         self.all_steps().flat_map(Step::uploads)
     }
+
+    /// Those of its uploads that are manifests.
+    #[doc(hidden)]
+    pub fn trees(&self) -> impl Iterator<Item = &Upload> {
+        self.all_steps().flat_map(|step| step.action.sources()).map(|source| &source.tree)
+    }
 }
 
 impl Step {
@@ -167,7 +173,8 @@ impl Step {
     }
 
     /// What one job needs of the step: no other item, nor another item's source.
-    pub(crate) fn for_item(&self, item: usize) -> Step {
+    #[doc(hidden)]
+    pub fn for_item(&self, item: usize) -> Step {
         let action = match &self.action {
             Action::Sync(FileSync { sources, dest, owner, group, mode, delete, excludes }) => Action::Sync(FileSync {
                 sources: sources.get(item).or(sources.first()).cloned().into_iter().collect(),

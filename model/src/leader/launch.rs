@@ -2,7 +2,7 @@
 
 use super::Leader;
 use crate::course::Course;
-use crate::limits::DEFAULT_MAX_OUTPUT;
+use crate::limits::{DEFAULT_MAX_FETCH, DEFAULT_MAX_OUTPUT};
 use crate::link::{Start, Task};
 use crate::records::HostRecord;
 use crate::{Action, Attempt, HostName, JobKey, Refusal};
@@ -22,6 +22,7 @@ impl Leader {
             Action::Fetch(fetch) => (Vec::new(), Some(Task::Fetch(fetch))),
             Action::Reboot(argv) => (argv, Some(Task::Reboot)),
         };
+        let max_output = if matches!(task, Some(Task::Fetch(_))) { DEFAULT_MAX_FETCH } else { DEFAULT_MAX_OUTPUT };
         let mut env = step.env;
         env.insert("LEASEHAND_HOST".to_owned(), attempt.host.to_string());
         env.insert("LEASEHAND_RUN".to_owned(), attempt.id.run.to_string());
@@ -37,7 +38,7 @@ impl Leader {
             stdin: step.stdin,
             timeout: step.timeout,
             grace,
-            max_output: step.max_output.unwrap_or(DEFAULT_MAX_OUTPUT),
+            max_output: step.max_output.unwrap_or(max_output),
             guarded,
             lost_after: step.lost_after.unwrap_or_default(),
         }))

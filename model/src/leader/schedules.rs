@@ -107,14 +107,21 @@ impl Leader {
 
     /// The uploads that live runs, schedules and rules may still read.
     pub fn uploads_in_use(&self) -> BTreeSet<Upload> {
+        self.workflows().flat_map(Workflow::uploads).cloned().collect()
+    }
+
+    /// Those of them that are manifests, and so name further uploads.
+    pub fn trees_in_use(&self) -> BTreeSet<Upload> {
+        self.workflows().flat_map(Workflow::trees).cloned().collect()
+    }
+
+    fn workflows(&self) -> impl Iterator<Item = &Workflow> {
         let scheduled = self.schedules.values().map(|ticker| &ticker.record.schedule.workflow);
-        let workflows = self
-            .runs
+        self.runs
             .values()
             .map(|run| &run.course.record.workflow)
             .chain(scheduled)
-            .chain(self.rules.values().map(|reactor| &reactor.record.rule.workflow));
-        workflows.flat_map(Workflow::uploads).cloned().collect()
+            .chain(self.rules.values().map(|reactor| &reactor.record.rule.workflow))
     }
 
     pub(super) fn keep_schedule(&mut self, record: ScheduleRecord, cursor: ScheduleCursor) {

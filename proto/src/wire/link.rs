@@ -6,7 +6,7 @@ use leasehand_model::link::{
 use leasehand_model::{Epoch, SessionId, Term};
 
 use super::{Wire, WireError};
-use crate::v1::{self, Nothing, directive, notice, order, start};
+use crate::v1::{self, Nothing, directive, notice, order, task};
 
 message!(Instance => v1::Instance { boot, directory });
 message!(Hello => v1::Hello { instance, number, slots, facts, attempts });
@@ -19,22 +19,25 @@ message!(Start => v1::Start {
     lost_after = lost_after_ms,
 });
 
-impl Wire<start::Task> for Task {
-    fn to_wire(self) -> start::Task {
-        match self {
-            Task::Script(content) => start::Task::Script(content.to_wire()),
-            Task::Sync(sync) => start::Task::Sync(sync.to_wire()),
-            Task::Fetch(fetch) => start::Task::Fetch(fetch.to_wire()),
-            Task::Reboot => start::Task::Reboot(true),
-        }
+impl Wire<v1::Task> for Task {
+    fn to_wire(self) -> v1::Task {
+        let kind = match self {
+            Task::Script(content) => Some(task::Kind::Script(content.to_wire())),
+            Task::Sync(sync) => Some(task::Kind::Sync(sync.to_wire())),
+            Task::Fetch(fetch) => Some(task::Kind::Fetch(fetch.to_wire())),
+            Task::Reboot => Some(task::Kind::Reboot(true)),
+            Task::Unknown => None,
+        };
+        v1::Task { kind }
     }
 
-    fn from_wire(wire: start::Task) -> Result<Self, WireError> {
-        Ok(match wire {
-            start::Task::Script(content) => Task::Script(Wire::from_wire(content)?),
-            start::Task::Sync(sync) => Task::Sync(Wire::from_wire(sync)?),
-            start::Task::Fetch(fetch) => Task::Fetch(Wire::from_wire(fetch)?),
-            start::Task::Reboot(_) => Task::Reboot,
+    fn from_wire(wire: v1::Task) -> Result<Self, WireError> {
+        Ok(match wire.kind {
+            Some(task::Kind::Script(content)) => Task::Script(Wire::from_wire(content)?),
+            Some(task::Kind::Sync(sync)) => Task::Sync(Wire::from_wire(sync)?),
+            Some(task::Kind::Fetch(fetch)) => Task::Fetch(Wire::from_wire(fetch)?),
+            Some(task::Kind::Reboot(_)) => Task::Reboot,
+            None => Task::Unknown,
         })
     }
 }
