@@ -37,6 +37,11 @@ pub struct Args {
     #[arg(value_parser = spool_limit)]
     pub spool_limit: u64,
 
+    /// Shell text that a reboot step runs, unless it names its own command [default: `reboot`, found on the job's PATH]
+    #[arg(long, env = "LEASEHAND_REBOOT_COMMAND", value_name = "TEXT")]
+    #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub reboot_command: Option<String>,
+
     /// A TOML file that can hold any of these flags, as in `slots = 8`
     #[arg(long, env = "LEASEHAND_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,

@@ -11,6 +11,7 @@ mod clock;
 mod disk;
 mod error;
 mod facts;
+mod feed;
 mod journal;
 mod link;
 mod messages;
@@ -91,7 +92,7 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
     let boot = facts::boot_id()?;
     let facts = Facts::gather(&boot);
     let slots = args.slots.unwrap_or_else(|| (4 * facts::cpus()).clamp(16, MAX_SLOTS));
-    let mut ward = Ward::open(Journal::open(dir, boot)?, args.spool_limit).await?;
+    let mut ward = Ward::open(Journal::open(dir, boot)?, args).await?;
     let link = ward.during(Link::prepare(dir.into(), args)).await??;
     link.serve(&mut ward, slots, facts).await
 }

@@ -12,9 +12,9 @@ use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use crate::attempt::{self, Attempt, Host, Origin};
-use crate::clock;
 use crate::error::Fatal;
 use crate::journal::Journal;
+use crate::{Args, clock};
 
 const MAX_WAITING_RESULTS: usize = 64;
 
@@ -28,13 +28,22 @@ pub struct Ward {
 
 impl Ward {
     /// Takes over whatever is in the journal.
-    pub async fn open(journal: Journal, spool_limit: u64) -> Result<Ward, Fatal> {
+    pub async fn open(journal: Journal, args: &Args) -> Result<Ward, Fatal> {
         let open_files = attempt::raise_open_files();
         let (recovered, lease) = attempt::recover(&journal).await?;
         let state = AgentState::new(journal.instance.clone(), lease);
         let (results, received) = mpsc::channel(MAX_WAITING_RESULTS);
         let lease = watch::Sender::new(lease);
-        let host = Arc::new(Host { journal, bulk: Default::default(), lease, results, spool_limit, open_files });
+        let (spool_limit, reboot_command) = (args.spool_limit, args.reboot_command.clone());
+        let host = Arc::new(Host {
+            journal,
+            bulk: Default::default(),
+            lease,
+            results,
+            spool_limit,
+            open_files,
+            reboot_command,
+        });
         let mut ward = Ward { state, host, attempts: BTreeMap::new(), tasks: JoinSet::new(), results: received };
         if !recovered.is_empty() {
             tracing::info!("taking over {} attempts from the journal", recovered.len());

@@ -55,6 +55,10 @@ impl Client {
         }
     }
 
+    pub(crate) async fn upload_bytes(&self, upload: Upload, bytes: Bytes) -> Result<()> {
+        self.upload(upload, Source::Memory(bytes), "the content").await.map(drop)
+    }
+
     async fn upload(&self, upload: Upload, source: Source, name: &str) -> Result<Content> {
         // A request stream cannot fail, only end. The controller refuses the short upload, and this holds the reason.
         let unreadable = Arc::new(OnceLock::new());
@@ -137,6 +141,8 @@ fn check_length(length: u64) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::FileTooLarge, problem))
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send + 'static) -> io::Result<T> {
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
 }

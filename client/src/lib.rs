@@ -44,10 +44,12 @@ mod callbacks;
 mod content;
 mod dial;
 mod error;
+mod fetch;
 mod profile;
 mod retry;
 mod runs;
 mod session;
+mod source;
 mod stream;
 mod stubs;
 
@@ -57,16 +59,18 @@ use std::sync::Arc;
 pub use bytes::Bytes;
 pub use leasehand_model::{
     Action, Attempt, AttemptId, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation,
-    Extent, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus, Outcome,
-    Overlap, Plan, PlannedStep, Run, RunFilter, RunId, RunState, Schedule, ScheduleStatus, Status, Step, StoreStatus,
-    Stream, Timestamp, Token, TokenSpec, Upload, Wait, WaitKind, Workflow,
+    Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus,
+    Outcome, Overlap, Plan, PlannedStep, Run, RunFilter, RunId, RunState, Schedule, ScheduleStatus, Script, Source,
+    Status, Step, StoreStatus, Stream, Timestamp, Token, TokenSpec, Upload, Wait, WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;
 pub use crate::callbacks::Callbacks;
 pub use crate::error::{Error, Result};
+pub use crate::fetch::Fetched;
 pub use crate::profile::{default_profile, dev_profile};
 pub use crate::runs::{Cancelled, Submission, Submitted};
+pub use crate::source::{SourceOptions, SourceProgress};
 pub use crate::stream::{EventReader, Follower, OutputReader, Progress, Update};
 
 /// One user's connection to a cluster. Clones are cheap, and share it.

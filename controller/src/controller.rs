@@ -55,6 +55,7 @@ impl Controller {
             directory: Default::default(),
             peers: Peers::new(&credentials)?,
             sessions: Default::default(),
+            manifests: Default::default(),
             log: Default::default(),
             stopping: Default::default(),
             settings,

@@ -14,6 +14,7 @@ use crate::leadership::LeaderHandle;
 use crate::pki::Authority;
 use crate::reading::Log;
 use crate::store::Store;
+use crate::uploads::Manifests;
 
 pub struct Node {
     pub settings: Settings,
@@ -24,6 +25,7 @@ pub struct Node {
     pub store: Arc<dyn Store>,
     pub blobs: Blobs,
     pub archive: Archive,
+    pub manifests: Manifests,
     pub members: watch::Sender<Members>,
     pub standing: watch::Sender<Standing>,
     /// Set while this controller leads.

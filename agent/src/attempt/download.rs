@@ -46,9 +46,7 @@ impl Attempt {
             (partial, broke_off) = self.download_more(upload, partial, &mut backoff).await?;
             match broke_off {
                 None => break,
-                Some(status)
-                    if matches!(status.code(), Code::NotFound | Code::PermissionDenied | Code::InvalidArgument) =>
-                {
+                Some(status) if is_refusal(&status) => {
                     return Err(DownloadError::Refused(explain(&status)));
                 }
                 Some(status) => tracing::debug!(attempt = %self.id, "a download broke off: {}", explain(&status)),
@@ -69,8 +67,12 @@ impl Attempt {
         mut partial: Partial,
         backoff: &mut Backoff,
     ) -> io::Result<(Partial, Option<tonic::Status>)> {
-        let request =
-            v1::DownloadRequest { attempt: self.id.to_wire(), upload: upload.clone().to_wire(), offset: partial.size };
+        let request = v1::DownloadRequest {
+            attempt: self.id.to_wire(),
+            upload: upload.clone().to_wire(),
+            offset: partial.size,
+            entries: Vec::new(),
+        };
         let route = self.host.bulk.route().await;
         let mut pieces = match route.call(|mut client| async move { client.download(request).await }).await {
             Ok(response) => response.into_inner(),
@@ -91,4 +93,9 @@ impl Attempt {
         }
         Ok((partial, None))
     }
+}
+
+/// Whether asking again would make no difference.
+pub(super) fn is_refusal(status: &tonic::Status) -> bool {
+    matches!(status.code(), Code::NotFound | Code::PermissionDenied | Code::InvalidArgument)
 }

@@ -1,7 +1,7 @@
 //! Journals a new attempt, and starts its supervisor.
 
 use std::fs::File;
-use std::io::{self, Seek, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
@@ -9,7 +9,8 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::link::Start;
+use bytes::Bytes;
+use leasehand_model::link::{Start, Task};
 use leasehand_model::{Content, Ending};
 use leasehand_proto::Wire;
 use prost::Message;
@@ -17,6 +18,7 @@ use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, Rlimit};
 
 use super::Attempt;
+use super::supply::Feeder;
 use super::tether::Tether;
 use crate::journal::{self, RESERVE_LIMIT};
 use crate::messages::{Plan, Status, Terms};
@@ -31,14 +33,14 @@ impl Attempt {
     ///
     /// Nothing is journalled until the input is here. An agent that restarts meanwhile does not know the attempt, and
     /// is sent the order again.
-    pub(super) async fn launch(self: &Arc<Self>, start: Start) -> Status {
+    pub(super) async fn launch(self: &Arc<Self>, mut start: Start) -> Status {
         tracing::debug!(attempt = %self.id, "starting");
         let waiting = Terms::of(&start, clock::now());
-        let stdin = tokio::select! {
+        let (stdin, feeder) = tokio::select! {
             biased;
             ending = self.called_off(&waiting) => return Status::ended(ending, false, ""),
-            ready = self.get_ready(&start) => match ready {
-                Ok(stdin) => stdin,
+            ready = self.get_ready(&mut start) => match ready {
+                Ok(ready) => ready,
                 Err(cause) => return Status::ended(Ending::NotStarted, false, &cause),
             },
         };
@@ -47,7 +49,18 @@ impl Attempt {
             Ok((terms, socket, supervisor)) => {
                 let chunk = spool::chunk_size(terms.spool_limit);
                 self.view.send_modify(|view| view.flows.iter_mut().for_each(|flow| flow.chunk = chunk));
-                self.supervise(&terms, socket.and_then(|socket| Tether::new(socket).ok()), supervisor).await
+                let tether = socket.and_then(|socket| Tether::new(socket).ok());
+                let supplying = async {
+                    if let Some(feeder) = feeder {
+                        // The job sees the socket close, and says so.
+                        let _ = Box::pin(self.supply(feeder)).await;
+                    }
+                    std::future::pending().await
+                };
+                tokio::select! {
+                    status = self.supervise(&terms, tether, supervisor) => status,
+                    status = supplying => status,
+                }
             }
             Err(error) => Status::ended(Ending::NotStarted, false, &format!("the agent cannot start a job: {error}")),
         }
@@ -69,17 +82,50 @@ impl Attempt {
         }
     }
 
-    async fn get_ready(&self, start: &Start) -> Result<Option<File>, String> {
-        let stdin = match &start.stdin {
-            None => return Ok(None),
-            Some(Content::Inline(bytes)) => memory_file(bytes).map_err(|error| error.to_string()),
-            Some(Content::Uploaded(upload)) => self.download(upload).await.map_err(|error| error.to_string()),
-            Some(_) => Err("it is of a kind that this agent does not know".into()),
-        };
-        let stdin = stdin.map_err(|cause| format!("cannot provide the job's standard input: {cause}"))?;
-        // A download can outlast the lease that the order came under, and nothing starts without one.
-        let _ = self.host.lease.subscribe().wait_for(|lease| clock::now() < lease.deadline(Duration::ZERO)).await;
-        Ok(Some(stdin))
+    /// Completes the order. Returns the job's standard input, and for a sync the other end of that.
+    async fn get_ready(&self, start: &mut Start) -> Result<(Option<File>, Option<Feeder>), String> {
+        let (mut stdin, mut feeder) = (None, None);
+        match &mut start.task {
+            None => {}
+            Some(Task::Reboot) if start.argv.is_empty() => start.argv = reboot(self.host.reboot_command.as_deref()),
+            Some(Task::Reboot) => {}
+            Some(Task::Script(script)) => {
+                let text = self.script(script).await.map_err(|cause| format!("cannot provide the script: {cause}"))?;
+                *script = Content::Inline(text);
+            }
+            Some(Task::Sync(sync)) => {
+                let tree = sync.sources.first().ok_or("the sync has no source")?.tree.clone();
+                let (ours, theirs) = Feeder::new(tree).map_err(|error| format!("cannot make a socket: {error}"))?;
+                (stdin, feeder, start.stdin) = (Some(OwnedFd::from(theirs).into()), Some(ours), None);
+            }
+            Some(Task::Fetch(_)) => start.stdin = None,
+            Some(Task::Unknown) => return Err("this agent does not know that kind of step; upgrade it".into()),
+        }
+        if let Some(content) = &start.stdin {
+            let file = self.file(content).await;
+            stdin = Some(file.map_err(|cause| format!("cannot provide the job's standard input: {cause}"))?);
+        }
+        if start.stdin.is_some() || matches!(start.task, Some(Task::Script(_))) {
+            // A download can outlast the lease that the order came under, and nothing starts without one.
+            let _ = self.host.lease.subscribe().wait_for(|lease| clock::now() < lease.deadline(Duration::ZERO)).await;
+        }
+        Ok((stdin, feeder))
+    }
+
+    async fn script(&self, content: &Content) -> Result<Bytes, String> {
+        if let Content::Inline(text) = content {
+            return Ok(text.clone());
+        }
+        let (mut file, mut text) = (self.file(content).await?, Vec::new());
+        disk::run(move || file.read_to_end(&mut text).map(|_| text.into())).await.map_err(|error| error.to_string())
+    }
+
+    async fn file(&self, content: &Content) -> Result<File, String> {
+        match content {
+            Content::Inline(bytes) => memory_file(bytes).map_err(|error| error.to_string()),
+            Content::Uploaded(upload) => self.download(upload).await.map_err(|error| error.to_string()),
+            _ => Err("it is of a kind that this agent does not know".into()),
+        }
     }
 
     fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(Terms, Option<OwnedFd>, Option<Process>)> {
@@ -127,9 +173,21 @@ pub fn raise_open_files() -> Option<u64> {
     limit.current
 }
 
+fn reboot(command: Option<&str>) -> Vec<String> {
+    command.map_or_else(|| vec!["reboot".into()], |text| vec!["/bin/sh".into(), "-c".into(), text.into()])
+}
+
 fn memory_file(bytes: &[u8]) -> io::Result<File> {
     let mut file = File::from(rustix::fs::memfd_create(c"leasehand", MemfdFlags::CLOEXEC)?);
     file.write_all(bytes)?;
     file.rewind()?;
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_default_reboot_command_is_left_to_the_jobs_path() {
+        assert_eq!(super::reboot(None), ["reboot"]);
+    }
 }

@@ -5,6 +5,7 @@ mod flow;
 mod launch;
 mod read;
 mod recover;
+mod supply;
 mod sweep;
 mod tether;
 mod upload;
@@ -35,6 +36,7 @@ pub struct Host {
     pub spool_limit: u64,
     /// The limit on open files that jobs get.
     pub open_files: Option<u64>,
+    pub reboot_command: Option<String>,
 }
 
 pub enum Origin {

@@ -9,14 +9,17 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use leasehand_model::Content;
 use leasehand_model::limits::MAX_DETAIL_BYTES;
-use leasehand_model::link::Start;
+use leasehand_model::link::{Start, Task};
 use rustix::pipe::PipeFlags;
 use rustix::process::Pid;
 
 use super::account::Account;
 use super::outputs::OutputFile;
+use super::script::ScriptFile;
 use super::sys;
+use super::transfer::{self, TransferError};
 use crate::journal::Entry;
 use crate::messages::{Family, Record};
 use crate::tree::Process;
@@ -49,6 +52,8 @@ pub enum Failure {
     NotExecutable(PathBuf, io::Error),
     #[error("cannot run the program {0:?}: {1}")]
     Exec(String, io::Error),
+    #[error("cannot save the script on the host: {0}")]
+    Script(io::Error),
     #[error("the host cannot set up the job's process: {0}")]
     System(#[from] io::Error),
 }
@@ -60,14 +65,15 @@ impl Child {
         entry: &Entry,
         stdin: OwnedFd,
         output: &OutputFile,
+        script: Option<ScriptFile>,
     ) -> io::Result<(Child, [PipeReader; 2])> {
         let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
         let (excuse, excuse_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let supervisor = own_process()?;
         let Some(pid) = sys::fork()? else {
             let stdio = [stdin, stdout_end.into(), stderr_end.into()];
-            let Err(failure) =
-                prepare(start, entry, supervisor, stdio, output).and_then(|it| execute(start, &it, output));
+            let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
+                .and_then(|account| become_job(start, &account, output, script));
             let _ = File::from(excuse_end).write_all(failure.to_string().as_bytes());
             std::process::exit(127);
         };
@@ -89,6 +95,7 @@ fn prepare(
     supervisor: Process,
     stdio: [OwnedFd; 3],
     output: &OutputFile,
+    script: Option<&ScriptFile>,
 ) -> Result<Account, Failure> {
     // In a group of its own, a job's `kill 0` spares the supervisor.
     rustix::process::setpgid(None, None).map_err(io::Error::from)?;
@@ -99,7 +106,8 @@ fn prepare(
     let [stdin, stdout, stderr] = &stdio;
     let account = Account::find(&start.user)?;
     // Without owning its pipes, a job could not open /dev/stdout.
-    account.assume(&[stdout.as_fd(), stderr.as_fd(), output.as_fd()])?;
+    let files = [stdout.as_fd(), stderr.as_fd(), output.as_fd()].into_iter().chain(script.map(AsFd::as_fd));
+    account.assume(&Vec::from_iter(files))?;
     rustix::stdio::dup2_stdin(stdin)
         .and_then(|()| rustix::stdio::dup2_stdout(stdout))
         .and_then(|()| rustix::stdio::dup2_stderr(stderr))
@@ -114,8 +122,39 @@ fn prepare(
     Ok(account)
 }
 
-fn execute(start: &Start, account: &Account, output: &OutputFile) -> Result<Infallible, Failure> {
-    let (program, arguments) = start.argv.split_first().ok_or(Failure::NoProgram(String::new()))?;
+fn become_job(
+    start: &Start,
+    account: &Account,
+    output: &OutputFile,
+    script: Option<ScriptFile>,
+) -> Result<Infallible, Failure> {
+    let argv = match (&start.task, script) {
+        (Some(Task::Sync(sync)), _) => in_process(|| transfer::sync(sync, &account.home, output.path())),
+        (Some(Task::Fetch(fetch)), _) => {
+            in_process(|| transfer::fetch(fetch, &account.home, output.path(), start.max_output))
+        }
+        (Some(Task::Script(Content::Inline(text))), Some(file)) => {
+            [file.write(text).map_err(Failure::Script)?, start.argv.clone()].concat()
+        }
+        (None | Some(Task::Reboot), _) => start.argv.clone(),
+        (Some(Task::Script(_) | Task::Unknown), _) => return Err(io::Error::from(io::ErrorKind::Unsupported).into()),
+    };
+    execute(&argv, start, account, output)
+}
+
+/// Is the job without an exec, since the job's user may not be allowed to run the agent's binary.
+fn in_process(work: impl FnOnce() -> Result<(), TransferError>) -> ! {
+    sys::close_inherited();
+    // Unwinding would drop the owners of the descriptors that were just closed.
+    let done = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    if let Ok(Err(error)) = &done {
+        let _ = writeln!(io::stderr(), "{error}");
+    }
+    std::process::exit(i32::from(!matches!(done, Ok(Ok(())))))
+}
+
+fn execute(argv: &[String], start: &Start, account: &Account, output: &OutputFile) -> Result<Infallible, Failure> {
+    let (program, arguments) = argv.split_first().ok_or(Failure::NoProgram(String::new()))?;
     let inherited = std::env::var_os("PATH").filter(|_| account.is_agents);
     let path = start.env.get("PATH").map(OsString::from).or(inherited).unwrap_or(DEFAULT_PATH.into());
     // The supervisor's environment holds only what the agent chose to pass on.

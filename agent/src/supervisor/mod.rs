@@ -10,7 +10,9 @@ mod guard;
 mod line;
 pub mod outputs;
 mod pump;
+mod script;
 mod sys;
+mod transfer;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -19,7 +21,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
-use leasehand_model::link::Start;
+use leasehand_model::link::{Start, Task};
 use leasehand_model::{Ending, limits};
 use leasehand_proto::Wire;
 use prost::Message;
@@ -30,6 +32,7 @@ use self::guard::{Guard, Verdict};
 use self::line::Line;
 use self::outputs::OutputFile;
 use self::pump::Pumps;
+use self::script::{ScriptFile, ScriptPath};
 use crate::clock;
 use crate::journal::Entry;
 use crate::messages::{Plan, Record, Status};
@@ -82,6 +85,7 @@ struct Job {
     child: Child,
     pumps: Pumps,
     output: OutputFile,
+    script: Option<ScriptPath>,
 }
 
 /// Fails with the result of a job that never ran.
@@ -98,9 +102,12 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
         let guard = Guard::new(plan.terms.clone(), plan.lease.into())?;
         let mut pumps = Pumps::new(plan.terms.spool_limit, start.max_output)?;
         let output = OutputFile::create(&plan.terms.marker, &entry.home)?;
-        let (child, pipes) = Child::fork(&start, entry, stdin, &output)?;
+        let is_script = matches!(start.task, Some(Task::Script(_)));
+        let (file, script) =
+            is_script.then(|| ScriptFile::create(&plan.terms.marker, &entry.home)).transpose()?.unzip();
+        let (child, pipes) = Child::fork(&start, entry, stdin, &output, file)?;
         let started = pumps.start(entry, pipes);
-        let mut job = Job { guard, child, pumps, output };
+        let mut job = Job { guard, child, pumps, output, script };
         if let Err(error) = started {
             job.guard.stop(Ending::Unknown, format!("the supervisor could not start a thread: {error}"));
         }
@@ -113,10 +120,11 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
 
 impl Job {
     fn see_through(self, line: &mut Line) -> io::Result<(Status, Option<Pumps>)> {
-        let Job { guard, child, mut pumps, output } = self;
+        let Job { guard, child, mut pumps, output, script } = self;
         let started = clock::now();
         let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &pumps)?;
         let runtime = clock::now().since(started);
+        drop(script);
         pumps.drain();
         let failure = child.failure();
         let ran = failure.is_none();

@@ -18,11 +18,7 @@ pub struct OutputFile {
 
 impl OutputFile {
     pub fn create(name: &str, last_resort: &Path) -> io::Result<OutputFile> {
-        let create = |dir: &Path| {
-            let path = dir.join(name);
-            File::options().write(true).create_new(true).mode(0o600).open(&path).map(|file| OutputFile { path, file })
-        };
-        PLACES.iter().find_map(|dir| create(dir.as_ref()).ok()).map_or_else(|| create(last_resort), Ok)
+        create_private(name, last_resort).map(|(path, file)| OutputFile { path, file })
     }
 
     pub fn path(&self) -> &Path {
@@ -72,10 +68,20 @@ impl Drop for OutputFile {
     }
 }
 
-/// Removes the file of a supervisor that was killed.
+/// Makes an empty file that only its owner can use, where any user can reach it.
+pub(super) fn create_private(name: &str, last_resort: &Path) -> io::Result<(PathBuf, File)> {
+    let create = |dir: &Path| {
+        let path = dir.join(name);
+        File::options().write(true).create_new(true).mode(0o600).open(&path).map(|file| (path, file))
+    };
+    PLACES.iter().find_map(|dir| create(dir.as_ref()).ok()).map_or_else(|| create(last_resort), Ok)
+}
+
+/// Removes the files of a supervisor that was killed.
 pub fn discard(name: &str) {
     for dir in PLACES {
         let _ = fs::remove_file(Path::new(dir).join(name));
+        let _ = fs::remove_file(Path::new(dir).join(format!("{name}{}", super::script::SUFFIX)));
     }
 }
 

@@ -9,9 +9,10 @@ use nix::sys::signal::{SigHandler, SigSet, Signal};
 use nix::unistd::ForkResult;
 use rustix::process::{Pid, WaitOptions};
 
-/// Closes what the agent's own parent leaked to it, from descriptor 3 up. Call it before opening anything.
+/// Closes what the agent's own parent leaked to it, from descriptor 3 up. Call it before opening anything, or
+/// in place of an exec: in a process that will exit without using or dropping anything that it opened before.
 pub fn close_inherited() {
-    // SAFETY: nothing in this new process owns a descriptor above 2 yet.
+    // SAFETY: nothing in this process will use or close a descriptor above 2 that is open now.
     if unsafe { libc::syscall(libc::SYS_close_range, 3u32, u32::MAX, 0u32) } == 0 {
         return;
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_model::link::{FromAgent, ToAgent};
-use leasehand_model::{AttemptId, Chunk, HostName, SessionId, Upload};
+use leasehand_model::{Action, AttemptId, Chunk, HostName, SessionId, Step, Upload};
 use leasehand_proto::v1::{self, agent_message, agents_server::Agents, gateway_message::Body};
 use leasehand_proto::{PROTOCOL, Wire};
 use tokio::sync::oneshot;
@@ -24,6 +24,8 @@ use crate::{reading, uploads};
 const ATTACH_WITHIN: Duration = Duration::from_secs(10);
 /// How long an agent waits for a controller that has only just started.
 const REGISTERED_WITHIN: Duration = Duration::from_millis(500);
+/// Bounds what each download holds in an agent's memory.
+const DOWNLOAD_PIECE_BYTES: usize = 256 << 10;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -80,16 +82,31 @@ impl Agents for Api {
 
     async fn download(&self, request: Request<v1::DownloadRequest>) -> Answer<Self::DownloadStream> {
         let host = Caller::of(&request)?.host()?;
-        let v1::DownloadRequest { attempt, upload, offset } = request.into_inner();
+        let v1::DownloadRequest { attempt, upload, offset, entries } = request.into_inner();
         let (attempt, upload) = (AttemptId::from_wire(attempt)?, Upload::from_wire(upload)?);
         self.check_owner(&host, attempt).await?;
         let (record, _) = self.0.outline(attempt.run).await?;
         let step = record.workflow.all_steps().nth(attempt.job.step as usize);
-        if !step.is_some_and(|step| step.uploads().any(|needed| *needed == upload)) {
+        let step = step.map(|step| step.for_item(attempt.job.item as usize));
+        let is_tree = |step: &Step| matches!(&step.action, Action::Sync(sync) if sync.sources[0].tree == upload);
+        let uses =
+            |step: Step| step.uploads().any(|needed| *needed == upload) && (entries.is_empty() || is_tree(&step));
+        if !step.is_some_and(uses) {
             return Err(Status::permission_denied(format!("attempt {attempt} does not use that upload")));
         }
-        let parts = uploads::read(self.0.blobs.clone(), upload, offset).await?;
-        Ok(Response::new(parts.map_ok(|data| v1::DownloadResponse { data }).boxed()))
+        let blobs = self.0.blobs.clone();
+        let parts = if entries.is_empty() {
+            uploads::read(blobs, upload, offset..u64::MAX).await?.boxed()
+        } else {
+            let manifest = self.0.manifests.get(&blobs, &upload).await?;
+            uploads::read_entries(blobs, &manifest, &entries, offset)?.boxed()
+        };
+        let pieces = parts.map_ok(|part| {
+            let starts = (0..part.len()).step_by(DOWNLOAD_PIECE_BYTES);
+            let piece = move |start| part.slice(start..part.len().min(start + DOWNLOAD_PIECE_BYTES));
+            futures::stream::iter(starts.map(piece).map(|data| Ok(v1::DownloadResponse { data })))
+        });
+        Ok(Response::new(pieces.try_flatten().boxed()))
     }
 }
 

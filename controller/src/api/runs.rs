@@ -20,6 +20,7 @@ use crate::{reading, uploads};
 pub const SLICE: usize = 500;
 const DEFAULT_LIMIT: u32 = 50;
 const MAX_LIMIT: u32 = 1_000_000;
+const MAX_ASKED_UPLOADS: usize = 1_000;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -178,19 +179,29 @@ impl Runs for Api {
         uploads::store(&self.0.blobs, &Upload::from_wire(first.upload)?, bytes).await?;
         Ok(Response::new(v1::UploadResponse {}))
     }
+
+    async fn find_missing(&self, request: Request<v1::FindMissingRequest>) -> Answer<v1::FindMissingResponse> {
+        let asked: Vec<Upload> = Wire::from_wire(request.into_inner().uploads)?;
+        if asked.len() > MAX_ASKED_UPLOADS {
+            return Err(Status::invalid_argument(format!("ask about at most {MAX_ASKED_UPLOADS} uploads at once")));
+        }
+        let missing = uploads::touch_all(&self.0.blobs, asked.into_iter().collect()).await?;
+        Ok(Response::new(v1::FindMissingResponse { missing: missing.to_wire() }))
+    }
 }
 
 impl Api {
+    /// Starts the retention of all that the workflow needs again, down to the files that its manifests name.
     pub(super) async fn check_uploads(&self, workflow: &Workflow) -> Result<(), Status> {
-        for upload in workflow.uploads().collect::<std::collections::BTreeSet<_>>() {
-            if !uploads::touch(&self.0.blobs, upload).await? {
-                return Err(Status::invalid_argument(format!(
-                    "upload {} is not stored; upload it first",
-                    upload.sha256
-                )));
-            }
+        let blobs = &self.0.blobs;
+        let mut missing = uploads::touch_all(blobs, workflow.uploads().cloned().collect()).await?;
+        if missing.is_empty() {
+            let contents = self.0.manifests.contents(blobs, workflow.trees().cloned().collect()).await?;
+            missing = uploads::touch_all(blobs, contents).await?;
         }
-        Ok(())
+        missing.first().map_or(Ok(()), |upload| {
+            Err(Status::invalid_argument(format!("upload {} is not stored; upload it first", upload.sha256)))
+        })
     }
 
     async fn accept(&self, submission: Submission) -> Answer<v1::SubmitResponse> {

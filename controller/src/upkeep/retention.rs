@@ -7,8 +7,8 @@ use leasehand_model::records::Record;
 use leasehand_model::{AttemptId, RunId, Timestamp};
 
 use super::{Result, Upkeep, persist, wall_before};
-use crate::layout;
 use crate::store::{Pages, Span};
+use crate::{layout, uploads};
 
 const OUTPUT: &str = "output";
 const UPLOADS: &str = "uploads";
@@ -100,8 +100,24 @@ async fn sweep_uploads(upkeep: &Upkeep) -> Result<()> {
     if stale.is_empty() {
         return Ok(());
     }
-    for upload in upkeep.leader.call(|leader| leader.uploads_in_use()).await? {
+    let (in_use, trees) = upkeep.leader.call(|leader| (leader.uploads_in_use(), leader.trees_in_use())).await?;
+    for upload in in_use {
         stale.remove(&upload.sha256);
+    }
+    for tree in trees {
+        match uploads::manifest(&upkeep.blobs, &tree).await {
+            Ok(manifest) => manifest.blobs().iter().for_each(|upload| _ = stale.remove(&upload.sha256)),
+            // No job can use it, as after a restore onto other blobs.
+            Err(status) if status.code() == tonic::Code::NotFound => {}
+            Err(status) => {
+                tracing::warn!(
+                    "keeping every upload, since manifest {} cannot be read: {}",
+                    tree.sha256,
+                    status.message()
+                );
+                return Ok(());
+            }
+        }
     }
     for folder in stale.iter().map(|hash| format!("{UPLOADS}/{hash}")) {
         // A run may have come to use it since the listing. `done` goes first, so that none does from here on.

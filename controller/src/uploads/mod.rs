@@ -3,18 +3,29 @@
 //! The parts of an upload go under `uploads/SHA256/TRY/`. Only once they are verified does `uploads/SHA256/done` name
 //! that try, so wrong bytes can never stand in for right ones.
 
+mod trees;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::time::Duration;
+
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::{Bytes, BytesMut};
-use futures::{Stream, StreamExt};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
 use leasehand_model::Upload;
 use leasehand_model::limits::MAX_UPLOAD_BYTES;
 use leasehand_model::syntax::format_size;
 use tonic::Status;
 
+pub use self::trees::{Manifests, manifest, read_entries};
 use crate::blobs::Blobs;
 
 /// Every part but the last is exactly this long.
 const PART_BYTES: usize = 2 << 20;
+/// Uploads that one request looks up at once.
+const AT_ONCE: usize = 16;
+/// An upload this new is not written to again when it is used. Retention keeps any for an hour at least.
+const FRESH_FOR: Duration = Duration::from_secs(600);
 
 pub async fn store(
     blobs: &Blobs,
@@ -39,25 +50,42 @@ pub async fn store(
     Ok(blobs.put(&done(upload), format!("{attempt} {}", upload.size).into()).await?)
 }
 
+/// Starts the retention of those that are stored again, and returns the others.
+pub async fn touch_all(blobs: &Blobs, uploads: BTreeSet<Upload>) -> Result<Vec<Upload>, Status> {
+    let check = |upload: Upload| async move { Ok((!touch(blobs, &upload).await?).then_some(upload)) };
+    let checked: Result<Vec<_>, Status> = stream::iter(uploads).map(check).buffered(AT_ONCE).try_collect().await;
+    Ok(checked?.into_iter().flatten().collect())
+}
+
 /// Whether the upload is stored. If so, its retention starts again.
-pub async fn touch(blobs: &Blobs, upload: &Upload) -> Result<bool, Status> {
+async fn touch(blobs: &Blobs, upload: &Upload) -> Result<bool, Status> {
     let Some(attempt) = finished_try(blobs, upload).await? else { return Ok(false) };
-    blobs.put(&done(upload), format!("{attempt} {}", upload.size).into()).await?;
+    if blobs.untouched_for(&format!("uploads/{}", upload.sha256), FRESH_FOR).await? {
+        // A sweep may have taken the parts since `done` was read, and a new `done` would vouch for nothing.
+        if finished_try(blobs, upload).await?.is_none() {
+            return Ok(false);
+        }
+        blobs.put(&done(upload), format!("{attempt} {}", upload.size).into()).await?;
+    }
     Ok(true)
 }
 
-/// The upload's bytes from `offset` on.
+/// Those of the upload's bytes that are in `range`, a piece for each part.
 pub async fn read(
     blobs: Blobs,
     upload: Upload,
-    offset: u64,
+    range: Range<u64>,
 ) -> Result<impl Stream<Item = Result<Bytes, Status>>, Status> {
-    let missing = || Status::not_found("the upload is no longer stored");
+    let missing = || Status::not_found("the upload is no longer stored, or not whole");
     let folder = format!("uploads/{}/{}", upload.sha256, finished_try(&blobs, &upload).await?.ok_or_else(missing)?);
-    let part = PART_BYTES as u64;
-    Ok(futures::stream::iter(offset / part..upload.size.div_ceil(part)).then(move |index| {
+    let (part, end) = (PART_BYTES as u64, range.end.min(upload.size));
+    Ok(stream::iter(range.start / part..end.div_ceil(part)).then(move |index| {
         let (blobs, name) = (blobs.clone(), format!("{folder}/{index:08}"));
-        async move { blobs.get_range(&name, offset.saturating_sub(index * part)..part).await?.ok_or_else(missing) }
+        let within = range.start.min(end).saturating_sub(index * part)..part.min(end - index * part);
+        async move {
+            let piece = blobs.get_range(&name, within.clone()).await?;
+            piece.filter(|piece| piece.len() as u64 == within.end - within.start).ok_or_else(missing)
+        }
     }))
 }
 

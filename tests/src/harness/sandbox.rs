@@ -91,6 +91,8 @@ impl Sandbox {
             .env("PATH", env::var_os("PATH").unwrap_or_default())
             .env("HOME", self.path("home"))
             .env("TMPDIR", self.path("tmp"))
+            // No test may reboot the machine that it runs on.
+            .env("LEASEHAND_REBOOT_COMMAND", "echo this test gave no --reboot-command >&2; exit 1")
     }
 
     /// Every live process that came from this sandbox.

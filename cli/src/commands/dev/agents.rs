@@ -12,6 +12,9 @@ use tokio::process::{Child, Command};
 use crate::exit::Failure;
 
 const SHOWN_LOG_LINES: usize = 15;
+const REBOOT_COMMAND: &str = "LEASEHAND_REBOOT_COMMAND";
+/// Trying out a workflow must not reboot the developer's own machine.
+const NO_REBOOT: &str = "echo 'dev hosts do not reboot; set LEASEHAND_REBOOT_COMMAND to a stand-in' >&2; exit 1";
 
 #[derive(Default)]
 pub struct Agents(Vec<Agent>);
@@ -34,6 +37,7 @@ impl Agents {
                 .args(["--die-with", &std::process::id().to_string(), "--dir"])
                 .arg(home.join(name))
                 .env("LEASEHAND_TOKEN", token)
+                .env(REBOOT_COMMAND, std::env::var_os(REBOOT_COMMAND).unwrap_or(NO_REBOOT.into()))
                 .env_remove("LEASEHAND_CONFIG")
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())

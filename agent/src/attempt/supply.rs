@@ -1,0 +1,101 @@
+//! Downloads what a sync job asks for, and passes it on without touching the disk.
+
+use std::io;
+use std::os::unix::net;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use leasehand_model::Upload;
+use leasehand_proto::{Wire, v1};
+use leasehand_transport::{Backoff, explain};
+use prost::Message;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+use tonic::Status;
+
+use super::Attempt;
+use super::download::is_refusal;
+use crate::feed::{MAX_REQUEST_BYTES, Reply, Request, framed};
+
+/// An unread stream fills the window of a connection that other jobs use, so it is given up after this long.
+const STALL: Duration = Duration::from_secs(5);
+
+/// The agent's end of a sync job's socket.
+pub struct Feeder {
+    socket: UnixStream,
+    tree: Upload,
+}
+
+impl Feeder {
+    /// Also returns the job's end.
+    pub fn new(tree: Upload) -> io::Result<(Feeder, net::UnixStream)> {
+        let (ours, theirs) = net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        Ok((Feeder { socket: UnixStream::from_std(ours)?, tree }, theirs))
+    }
+}
+
+impl Attempt {
+    /// Returns when the job closes its end. The job's own time-out, cancel and lease bound every wait.
+    pub(super) async fn supply(&self, mut feeder: Feeder) -> io::Result<()> {
+        loop {
+            let length = feeder.socket.read_u32().await? as usize;
+            if length > MAX_REQUEST_BYTES {
+                return Err(io::ErrorKind::InvalidData.into());
+            }
+            let mut request = vec![0; length];
+            feeder.socket.read_exact(&mut request).await?;
+            self.meet(&mut feeder, Request::decode(request.as_slice())?).await?;
+        }
+    }
+
+    async fn meet(&self, feeder: &mut Feeder, request: Request) -> io::Result<()> {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
+        let mut offset = 0;
+        while offset < request.bytes {
+            let before = offset;
+            let Some(status) = self.relay(feeder, &request, &mut offset).await? else { continue };
+            if is_refusal(&status) {
+                let failure = Some(format!("the controller refused the download: {}", explain(&status)));
+                return feeder.socket.write_all(&framed(&Reply { data: Bytes::new(), failure })).await;
+            }
+            tracing::info!(attempt = %self.id, "a download will resume at byte {offset}: {}", explain(&status));
+            if offset > before {
+                backoff.reset();
+            }
+            tokio::time::sleep(backoff.next_delay()).await;
+        }
+        Ok(())
+    }
+
+    /// Follows one stream until the request is met or the job stalls, or to the status that breaks it.
+    async fn relay(&self, feeder: &mut Feeder, wanted: &Request, offset: &mut u64) -> io::Result<Option<Status>> {
+        let (attempt, upload) = (self.id.to_wire(), feeder.tree.clone().to_wire());
+        let request = v1::DownloadRequest { attempt, upload, offset: *offset, entries: wanted.entries.clone() };
+        let route = self.host.bulk.route().await;
+        let mut pieces = match route.call(|mut client| async move { client.download(request).await }).await {
+            Ok(response) => response.into_inner(),
+            Err(status) => return Ok(Some(status)),
+        };
+        loop {
+            let data = match route.wait_for(pieces.message()).await {
+                Ok(Some(piece)) => piece.data,
+                // Reading to the end spares the stream a reset, too many of which close a connection.
+                _ if *offset >= wanted.bytes => return Ok(None),
+                Ok(None) => return Ok(Some(Status::unavailable("the stream ended early"))),
+                Err(status) => return Ok(Some(status)),
+            };
+            *offset += data.len() as u64;
+            let reply = framed(&Reply { data, failure: None });
+            let mut write = pin!(feeder.socket.write_all(&reply));
+            match tokio::time::timeout(STALL, &mut write).await {
+                Ok(written) => written?,
+                Err(_) => {
+                    drop(pieces);
+                    return write.await.map(|()| None);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Carries out a sync or fetch in the supervisor's child, which by now has only the rights of the job's user.
+
+use std::io::{self, BufWriter, Read, Stdout, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::digest::{SHA256, digest};
+use bytes::{Buf, Bytes};
+use leasehand_model::{Fetch, FileSync};
+use leasehand_tree::sync::{Change, Placement, Supply, apply};
+use leasehand_tree::{Manifest, Owner, shown};
+use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Group, User};
+use prost::Message;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::SendFlags;
+
+use crate::feed::{Reply, Request, framed};
+
+#[derive(Debug, thiserror::Error)]
+pub enum TransferError {
+    #[error("there is no {0} {1:?} on this host")]
+    Unknown(&'static str, String),
+    #[error("the list of files does not match its SHA-256; its stored copy is damaged")]
+    Damaged,
+    #[error("cannot write to LEASEHAND_OUTPUT: {0}")]
+    Output(io::Error),
+    #[error("the host cannot catch signals: {0}")]
+    Signals(#[from] nix::Error),
+    #[error(transparent)]
+    Tree(#[from] leasehand_tree::Error),
+}
+
+/// The job's side of its socket, and of its standard output.
+struct Feed {
+    /// A signal to stop is read rather than obeyed at once, so that no half-made file or link is left.
+    signals: SignalFd,
+    unread: Bytes,
+    changes: BufWriter<Stdout>,
+    changed: bool,
+}
+
+pub fn sync(sync: &FileSync, home: &Path, output: &Path) -> Result<(), TransferError> {
+    let stops = SigSet::from_iter([SIGTERM, SIGINT, SIGHUP]);
+    stops.thread_block()?;
+    let signals = SignalFd::with_flags(&stops, SfdFlags::SFD_NONBLOCK)?;
+    let mut feed = Feed { signals, unread: Bytes::new(), changes: BufWriter::new(io::stdout()), changed: false };
+    let synced = sync_from(&mut feed, sync, home);
+    let _ = feed.changes.flush();
+    let said = std::fs::write(output, format!("changed={}\n", feed.changed));
+    synced.and(said.map_err(TransferError::Output))
+}
+
+pub fn fetch(fetch: &Fetch, home: &Path, output: &Path, limit: u64) -> Result<(), TransferError> {
+    std::fs::write(output, "changed=false\n").map_err(TransferError::Output)?;
+    // Standard output itself would look for line ends in every piece.
+    let out = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned().map_err(leasehand_tree::Error::Cut)?);
+    let skipped = |path: &Path| _ = writeln!(io::stderr(), "skipped {}: it is a device, socket or pipe", shown(path));
+    let src = from_home(&fetch.src, home);
+    Ok(leasehand_tree::fetch::send(&src, &fetch.excludes, limit, BufWriter::with_capacity(64 << 10, out), skipped)?)
+}
+
+fn sync_from(feed: &mut Feed, sync: &FileSync, home: &Path) -> Result<(), TransferError> {
+    let uid = id("user", &sync.owner, |name| Some(User::from_name(name).ok()??.uid.as_raw()))?;
+    let gid = id("group", &sync.group, |name| Some(Group::from_name(name).ok()??.gid.as_raw()))?;
+    let source = sync.sources.first().ok_or(TransferError::Damaged)?;
+    let mut manifest = vec![0; source.tree.size.min(leasehand_tree::MAX_MANIFEST_BYTES) as usize];
+    let read = feed.request(&[], manifest.len() as u64).and_then(|()| feed.read_exact(&mut manifest));
+    read.map_err(leasehand_tree::Error::Cut)?;
+    if hex::encode(digest(&SHA256, &manifest)) != source.tree.sha256 {
+        return Err(TransferError::Damaged);
+    }
+    let placement = Placement {
+        dest: &from_home(&sync.dest, home),
+        owner: Owner { uid, gid },
+        mode: sync.mode,
+        delete: sync.delete,
+        excludes: &sync.excludes,
+        templates: &source.templates,
+    };
+    Ok(apply(&Manifest::decode(manifest.into())?, &placement, feed)?)
+}
+
+/// Takes a name, a number or nothing. To the kernel, the highest number means "leave it as it is".
+fn id(what: &'static str, name: &str, find: impl Fn(&str) -> Option<u32>) -> Result<Option<u32>, TransferError> {
+    if name.is_empty() {
+        return Ok(None);
+    }
+    let found = find(name).or(name.parse().ok().filter(|number| *number != u32::MAX));
+    found.map(Some).ok_or_else(|| TransferError::Unknown(what, name.into()))
+}
+
+fn from_home(path: &str, home: &Path) -> PathBuf {
+    match path.strip_prefix('~') {
+        Some(rest) if rest.is_empty() || rest.starts_with('/') => home.join(rest.trim_start_matches('/')),
+        _ => path.into(),
+    }
+}
+
+impl Feed {
+    fn receive(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
+        while !buffer.is_empty() {
+            self.wait(PollFlags::IN)?;
+            match rustix::io::read(io::stdin(), &mut *buffer) {
+                Ok(0) | Err(Errno::CONNRESET) => return Err(agent_gone()),
+                read => buffer = &mut buffer[read?..],
+            }
+        }
+        Ok(())
+    }
+
+    fn wait(&mut self, until: PollFlags) -> io::Result<()> {
+        let socket = io::stdin();
+        let mut interests = [PollFd::new(&socket, until), PollFd::new(&self.signals, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| rustix::event::poll(&mut interests, None))?;
+        if interests[1].revents().is_empty() { Ok(()) } else { self.go_on() }
+    }
+}
+
+impl Read for Feed {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.unread.is_empty() {
+            let _ = self.changes.flush();
+            let mut length = [0; 4];
+            self.receive(&mut length)?;
+            let mut reply = vec![0; u32::from_be_bytes(length) as usize];
+            self.receive(&mut reply)?;
+            let Reply { data, failure } = Reply::decode(Bytes::from(reply))?;
+            self.unread = failure.map_or(Ok(data), |failure| Err(io::Error::other(failure)))?;
+        }
+        let length = buffer.len().min(self.unread.len());
+        self.unread.copy_to_slice(&mut buffer[..length]);
+        Ok(length)
+    }
+}
+
+impl Supply for Feed {
+    fn request(&mut self, entries: &[u32], bytes: u64) -> io::Result<()> {
+        let request = framed(&Request { entries: entries.into(), bytes });
+        let mut rest = request.as_slice();
+        while !rest.is_empty() {
+            self.wait(PollFlags::OUT)?;
+            match rustix::net::send(io::stdin(), rest, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
+                Err(Errno::AGAIN) => {}
+                Err(Errno::PIPE | Errno::CONNRESET) => return Err(agent_gone()),
+                sent => rest = &rest[sent?..],
+            }
+        }
+        Ok(())
+    }
+
+    fn go_on(&mut self) -> io::Result<()> {
+        self.signals.read_signal()?.map_or(Ok(()), |_| Err(io::Error::other("the job was told to stop")))
+    }
+
+    fn report(&mut self, change: Change, path: &Path) {
+        let verb = match change {
+            Change::Created => "created",
+            Change::Updated => "updated",
+            Change::Adjusted => "adjusted",
+            Change::Deleted => "deleted",
+        };
+        self.changed = true;
+        let _ = writeln!(self.changes, "{verb} {}", shown(path));
+    }
+}
+
+fn agent_gone() -> io::Error {
+    io::Error::other("the agent stopped or restarted; no file is half written, so run the sync again")
+}

@@ -1,0 +1,113 @@
+//! Freezes a local file or tree for a sync, uploading what the cluster lacks.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::io;
+use std::path::Path;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use futures::{StreamExt, stream};
+use leasehand_proto::{Wire, v1};
+use leasehand_tree::sync::{Blob, scan};
+
+use crate::content::blocking;
+use crate::error::decode;
+use crate::retry::Effect;
+use crate::stubs::rpc;
+use crate::{Client, Error, Result, Source, Upload};
+
+/// Each holds a blob of up to 8 MiB in memory.
+const UPLOADS_AT_ONCE: usize = 3;
+/// Uploads in one question to the controller, which looks up each before it answers.
+const ASKED_AT_ONCE: usize = 500;
+
+/// How [`Client::source`] reads a file or tree.
+#[derive(Clone, Debug, Default)]
+pub struct SourceOptions {
+    /// Patterns of paths to leave out, such as `*.log`, `cache/` or `/etc/local.conf`. A sync never removes them.
+    pub excludes: Vec<String>,
+    /// Every file is a template: UTF-8 text, 512 KiB in all. The workflow needs [`templates`](crate::Workflow).
+    pub template: bool,
+}
+
+/// News from [`Client::source_with`].
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum SourceProgress<'a> {
+    /// This device, socket or pipe is left out.
+    Skipped(&'a Path),
+    /// How far the upload has come.
+    Uploaded {
+        /// The bytes so far.
+        done: u64,
+        /// The bytes of content that the cluster lacked.
+        total: u64,
+    },
+}
+
+impl Client {
+    /// Reads a file or tree for a [`FileSync`](crate::FileSync), and uploads whatever of it the cluster lacks.
+    ///
+    /// `path` itself may be a link; links below it are copied as links. Devices, sockets and pipes are left out.
+    pub async fn source(&self, path: impl AsRef<Path>, options: &SourceOptions) -> Result<Source> {
+        self.source_with(path, options, |_| {}).await
+    }
+
+    /// Like [`source`](Client::source), and tells how it goes.
+    pub async fn source_with(
+        &self,
+        path: impl AsRef<Path>,
+        options: &SourceOptions,
+        mut tell: impl FnMut(SourceProgress<'_>),
+    ) -> Result<Source> {
+        let (path, options) = (path.as_ref().to_owned(), options.clone());
+        let scan = on_files(move || scan(&path, &options.excludes, options.template)).await?;
+        scan.skipped.iter().for_each(|path| tell(SourceProgress::Skipped(path)));
+        let tree = Upload::new(hex::encode(digest(&SHA256, &scan.manifest)), scan.manifest.len() as u64);
+        let mut missing = self.missing(scan.blobs.iter().map(|blob| &blob.upload).chain([&tree]).collect()).await?;
+        let lacks_tree = missing.contains(&tree);
+        let blobs: Vec<_> = scan.blobs.into_iter().filter(|blob| missing.remove(&blob.upload)).collect();
+        let (mut done, total) = (0, blobs.iter().map(|blob| blob.upload.size).sum());
+        tell(SourceProgress::Uploaded { done, total });
+        let mut uploads = stream::iter(blobs).map(|blob| self.upload_blob(blob)).buffer_unordered(UPLOADS_AT_ONCE);
+        while let Some(size) = uploads.next().await {
+            done += size?;
+            tell(SourceProgress::Uploaded { done, total });
+        }
+        if lacks_tree {
+            self.upload_bytes(tree.clone(), scan.manifest).await?;
+        }
+        let mut source = Source::default();
+        (source.tree, source.templates) = (tree, scan.templates);
+        Ok(source)
+    }
+
+    async fn missing(&self, uploads: Vec<&Upload>) -> Result<BTreeSet<Upload>> {
+        let mut missing = BTreeSet::new();
+        for some in uploads.chunks(ASKED_AT_ONCE) {
+            let request = v1::FindMissingRequest { uploads: some.iter().map(|one| (*one).clone().to_wire()).collect() };
+            let answer = self.session.unary(Effect::None, request, rpc!(runs.find_missing)).await?;
+            missing.extend(decode::<_, Vec<Upload>>(answer.missing)?);
+        }
+        Ok(missing)
+    }
+
+    async fn upload_blob(&self, blob: Blob) -> Result<u64> {
+        let upload = blob.upload.clone();
+        let bytes = on_files(move || blob.read()).await?;
+        self.upload_bytes(upload.clone(), bytes).await.map(|()| upload.size)
+    }
+}
+
+async fn on_files<T: Send + 'static>(work: impl FnOnce() -> leasehand_tree::Result<T> + Send + 'static) -> Result<T> {
+    blocking(move || Ok(work())).await.map_err(Error::Io)?.map_err(|error| classify(error, "", Error::Invalid))
+}
+
+/// A local file's failure is [`Error::Io`], and any other is `otherwise`.
+pub(crate) fn classify(error: leasehand_tree::Error, lead: impl fmt::Display, otherwise: fn(String) -> Error) -> Error {
+    let message = format!("{lead}{error}");
+    match error {
+        leasehand_tree::Error::File { cause, .. } => Error::Io(io::Error::new(cause.kind(), message)),
+        _ => otherwise(message),
+    }
+}

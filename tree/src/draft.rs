@@ -1,0 +1,109 @@
+//! A file that is written beside its place, and takes that place only once it is whole and on disk.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use aws_lc_rs::digest::{Context, SHA256};
+use rustix::fs::{self, Advice, AtFlags, CWD, Mode, OFlags};
+use rustix::io::Errno;
+
+use crate::dir::{self, Dir, Owner};
+use crate::{Error, Result};
+
+/// Drafts hold descriptors, and their files' disk space twice.
+const BATCH_FILES: usize = 64;
+const BATCH_BYTES: u64 = 8 << 20;
+
+/// Dropping it leaves nothing.
+pub struct Draft {
+    pub dir: Rc<Dir>,
+    pub name: OsString,
+    file: File,
+    /// It has no name until the end, where the file system allows, so that not even a crash leaves it behind.
+    temporary: Option<OsString>,
+    digest: Context,
+    size: u64,
+}
+
+/// Drafts that reach the disk together, so that many small files share each wait for it.
+#[derive(Default)]
+pub struct Batch(Vec<Draft>);
+
+impl Draft {
+    pub fn new(dir: &Rc<Dir>, name: &OsStr) -> Result<Draft> {
+        let (flags, mode) = (OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+        let created = match fs::openat(dir, ".", flags | OFlags::TMPFILE, mode) {
+            Err(Errno::OPNOTSUPP | Errno::ISDIR) => {
+                let temporary = dir::draft_name();
+                fs::openat(dir, &temporary, flags | OFlags::CREATE | OFlags::EXCL, mode).map(|fd| (fd, Some(temporary)))
+            }
+            other => other.map(|fd| (fd, None)),
+        };
+        let (fd, temporary) = created.map_err(dir.at("write", name))?;
+        let digest = Context::new(&SHA256);
+        Ok(Draft { dir: dir.clone(), name: name.into(), file: fd.into(), temporary, digest, size: 0 })
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.dir.path.join(&self.name)
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.digest.update(bytes);
+        self.size += bytes.len() as u64;
+        self.file.write_all(bytes).map_err(self.dir.at("write", &self.name))
+    }
+
+    pub fn seal(self, sha256: &[u8], owner: Owner, mode: u32) -> Result<Draft> {
+        if self.digest.clone().finish().as_ref() != sha256 {
+            return Err(Error::refused(self.path(), "was left as it was: what arrived does not match its SHA-256"));
+        }
+        dir::set(&self.file, &self.path(), owner, Some(mode))?;
+        // This starts the writing, so that a batch's first fsync commits the others too.
+        _ = fs::fadvise(&self.file, 0, None, Advice::DontNeed);
+        Ok(self)
+    }
+
+    /// Takes the place of anything but a directory.
+    pub fn publish(mut self) -> Result<()> {
+        let temporary = self.temporary.clone().unwrap_or_else(dir::draft_name);
+        if self.temporary.is_none() {
+            let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
+            let linked = fs::linkat(CWD, own, &self.dir, &temporary, AtFlags::SYMLINK_FOLLOW);
+            linked.map_err(self.dir.at("write", &self.name))?;
+            self.temporary = Some(temporary.clone());
+        }
+        fs::renameat(&self.dir, &temporary, &self.dir, &self.name).map_err(self.dir.at("replace", &self.name))?;
+        self.temporary = None;
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Some(temporary) = &self.temporary {
+            _ = fs::unlinkat(&self.dir, temporary, AtFlags::empty());
+        }
+    }
+}
+
+impl Batch {
+    /// Returns whether it is time to commit.
+    pub fn add(&mut self, draft: Draft) -> bool {
+        self.0.push(draft);
+        self.0.len() >= BATCH_FILES || self.0.iter().map(|draft| draft.size).sum::<u64>() >= BATCH_BYTES
+    }
+
+    /// Flushes every draft, hands each to `publish`, and flushes their directories.
+    pub fn commit(self, publish: impl FnMut(Draft) -> Result<()>) -> Result<()> {
+        let mut dirs: Vec<_> = self.0.iter().map(|draft| draft.dir.clone()).collect();
+        dirs.dedup_by(|one, next| Rc::ptr_eq(one, next));
+        self.0.iter().try_for_each(|draft| draft.file.sync_all().map_err(draft.dir.at("write", &draft.name)))?;
+        self.0.into_iter().try_for_each(publish)?;
+        dirs.iter().try_for_each(|dir| dir.flush())
+    }
+}

@@ -1,0 +1,24 @@
+//! Reads, lists and safely writes trees of files: all of `sync` and `fetch` but the network.
+//!
+//! [`sync::scan`] makes a [`Manifest`] on the client, and [`sync::apply`] carries one out on a host. [`fetch::send`]
+//! writes a host's files as a stream, which [`fetch::receive`] unpacks. Below the path that the user named, every call
+//! takes one name and an open directory, and follows no link. All of it blocks.
+
+pub mod fetch;
+pub mod sync;
+
+mod dir;
+mod draft;
+mod error;
+mod excludes;
+mod manifest;
+mod outline;
+mod walk;
+
+pub use dir::Owner;
+pub use error::{Error, Result, shown};
+pub use excludes::Excludes;
+pub use manifest::{MAX_MANIFEST_BYTES, Manifest, Span};
+
+/// How much of a file is handled at once.
+const PIECE_BYTES: usize = 256 << 10;

@@ -1,0 +1,9 @@
+//! The two ends of a sync: listing the source, and making a host's destination match the list.
+
+mod apply;
+mod prune;
+mod scan;
+mod survey;
+
+pub use apply::{Change, Placement, Supply, apply};
+pub use scan::{Blob, Scan, scan};

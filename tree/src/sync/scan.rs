@@ -1,0 +1,189 @@
+//! Reads a source once, to make its manifest and to cut its content into blobs.
+//!
+//! A large file becomes blobs of its own, so that an upload resumes at the one that broke. Small files are packed, and
+//! a pack ends where a file's digest says, so that changing, adding or removing one file leaves the other packs alone.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::digest::{Context, SHA256, digest};
+use bytes::Bytes;
+use leasehand_model::Upload;
+use leasehand_model::limits::MAX_UPLOAD_BYTES;
+use leasehand_model::syntax::format_size;
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, EntryKind, TreeEntry};
+use prost::Message;
+
+use crate::manifest::{MAX_BLOBS, VERSION};
+use crate::walk::{Visitor, read_piece, walk};
+use crate::{Error, Excludes, MAX_MANIFEST_BYTES, Result};
+
+const BLOB_BYTES: usize = 8 << 20;
+/// A file of this size is not packed.
+const SMALL_BYTES: usize = 256 << 10;
+/// A pack's usual weight: its bytes, and `FILE_WEIGHT` for each file.
+const PACK_WEIGHT: u32 = 1 << 20;
+const FILE_WEIGHT: u32 = 1 << 10;
+/// The text rides in the run's record, and in each job's order.
+const MAX_TEMPLATE_BYTES: usize = 512 << 10;
+
+#[derive(Default)]
+pub struct Scan {
+    /// The encoded manifest.
+    pub manifest: Bytes,
+    pub blobs: Vec<Blob>,
+    pub templates: BTreeMap<String, String>,
+    /// The devices, sockets and pipes that were left out.
+    pub skipped: Vec<PathBuf>,
+}
+
+/// A blob, and the way to read it again if the cluster lacks it.
+#[derive(Default)]
+pub struct Blob {
+    pub upload: Upload,
+    /// Each is a file, an offset and a length.
+    parts: Vec<(PathBuf, u64, usize)>,
+}
+
+#[derive(Default)]
+struct Scanner {
+    scan: Scan,
+    as_templates: bool,
+    template_bytes: usize,
+    entries: Vec<TreeEntry>,
+    /// The open pack's place among the blobs, and its digest so far.
+    pack: Option<(usize, Context)>,
+    /// The blob and offset of each content, by its digest.
+    places: HashMap<Bytes, (u32, u64)>,
+    buffer: Vec<u8>,
+}
+
+pub fn scan(path: &Path, excludes: &[String], as_templates: bool) -> Result<Scan> {
+    let mut scanner = Scanner { as_templates, ..Scanner::default() };
+    walk(path, &Excludes::new(excludes)?, &mut scanner)?;
+    scanner.close_pack();
+    let Scanner { mut scan, entries, .. } = scanner;
+    let blobs = scan.blobs.iter().map(|blob| blob.upload.clone().to_wire()).collect();
+    let manifest = v1::Manifest { version: VERSION, entries, blobs, excludes: excludes.into() };
+    scan.manifest = manifest.encode_to_vec().into();
+    if scan.manifest.len() as u64 > MAX_MANIFEST_BYTES || scan.blobs.len() > MAX_BLOBS {
+        let limits = format!("{} of names or {MAX_BLOBS} blobs", format_size(MAX_MANIFEST_BYTES));
+        return Err(Error::refused(path, format!("is past the limit of {limits}; sync it in parts")));
+    }
+    Ok(scan)
+}
+
+impl Visitor for Scanner {
+    fn visit(&mut self, mut entry: TreeEntry, path: &Path, file: Option<File>) -> Result<()> {
+        match file {
+            Some(file) if self.as_templates => self.template(&mut entry, path, &file)?,
+            Some(file) => self.content(&mut entry, path, &file)?,
+            None => {}
+        }
+        self.entries.push(entry);
+        Ok(())
+    }
+
+    fn skip(&mut self, path: &Path) {
+        self.scan.skipped.push(path.into());
+    }
+}
+
+impl Scanner {
+    fn template(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
+        read_piece(file, path, MAX_TEMPLATE_BYTES + 1, &mut self.buffer)?;
+        self.template_bytes += self.buffer.len() + entry.path.len();
+        let refuse = |problem: &str| Error::refused(path, format!("{problem}; sync it without `template`"));
+        if self.template_bytes > MAX_TEMPLATE_BYTES {
+            let limit = format_size(MAX_TEMPLATE_BYTES as u64);
+            return Err(refuse(&format!("takes the source's templates past their limit of {limit}")));
+        }
+        let name = str::from_utf8(&entry.path).map_err(|_| refuse("has a name that is not UTF-8"))?;
+        let text = str::from_utf8(&self.buffer).map_err(|_| refuse("is not UTF-8 text"))?;
+        self.scan.templates.insert(name.into(), text.into());
+        entry.set_kind(EntryKind::Template);
+        Ok(())
+    }
+
+    fn content(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
+        let first = self.scan.blobs.len();
+        read_piece(file, path, BLOB_BYTES, &mut self.buffer)?;
+        let is_small = self.buffer.len() < SMALL_BYTES;
+        (entry.size, entry.sha256) = match is_small {
+            true => (self.buffer.len() as u64, Bytes::copy_from_slice(digest(&SHA256, &self.buffer).as_ref())),
+            false => self.cut(path, file)?,
+        };
+        if let Some(place) = self.places.get(&entry.sha256) {
+            self.scan.blobs.truncate(first);
+            (entry.blob, entry.offset) = *place;
+        } else if entry.size > 0 {
+            (entry.blob, entry.offset) = if is_small { self.pack(path, &entry.sha256) } else { (first as u32, 0) };
+            self.places.insert(entry.sha256.clone(), (entry.blob, entry.offset));
+        }
+        Ok(())
+    }
+
+    /// Makes blobs of the buffer and of the rest of the file. Returns the file's size and digest.
+    fn cut(&mut self, path: &Path, file: &File) -> Result<(u64, Bytes)> {
+        let (mut size, mut whole) = (0, Context::new(&SHA256));
+        let claimed = file.metadata().map_or(0, |metadata| metadata.len());
+        while !self.buffer.is_empty() {
+            let length = self.buffer.len();
+            if claimed.max(size + length as u64) > MAX_UPLOAD_BYTES {
+                let limit = format_size(MAX_UPLOAD_BYTES);
+                return Err(Error::refused(path, format!("is larger than the limit of {limit} for one file")));
+            }
+            whole.update(&self.buffer);
+            let own = if size == 0 { whole.clone().finish() } else { digest(&SHA256, &self.buffer) };
+            let upload = Upload::new(hex::encode(own), length as u64);
+            self.scan.blobs.push(Blob { upload, parts: vec![(path.into(), size, length)] });
+            size += length as u64;
+            read_piece(file, path, BLOB_BYTES, &mut self.buffer)?;
+        }
+        Ok((size, Bytes::copy_from_slice(whole.finish().as_ref())))
+    }
+
+    /// Adds the buffer to the open pack, and returns its place.
+    fn pack(&mut self, path: &Path, sha256: &[u8]) -> (u32, u64) {
+        let (index, digest) = self.pack.get_or_insert_with(|| {
+            self.scan.blobs.push(Blob::default());
+            (self.scan.blobs.len() - 1, Context::new(&SHA256))
+        });
+        let (pack, length) = (&mut self.scan.blobs[*index], self.buffer.len());
+        let place = (*index as u32, pack.upload.size);
+        digest.update(&self.buffer);
+        pack.parts.push((path.into(), 0, length));
+        pack.upload.size += length as u64;
+        let lot = u32::from_be_bytes([0, sha256[0], sha256[1], sha256[2]]) % PACK_WEIGHT;
+        if lot < length as u32 + FILE_WEIGHT || pack.upload.size as usize + SMALL_BYTES > BLOB_BYTES {
+            self.close_pack();
+        }
+        place
+    }
+
+    fn close_pack(&mut self) {
+        if let Some((index, digest)) = self.pack.take() {
+            self.scan.blobs[index].upload.sha256 = hex::encode(digest.finish());
+        }
+    }
+}
+
+impl Blob {
+    /// At most 8 MiB.
+    pub fn read(&self) -> Result<Bytes> {
+        let (mut bytes, mut filled) = (vec![0; self.upload.size as usize], 0);
+        for (path, offset, length) in &self.parts {
+            let read = File::open(path).and_then(|file| file.read_exact_at(&mut bytes[filled..][..*length], *offset));
+            read.map_err(|cause| Error::file("read again", path, cause))?;
+            filled += length;
+        }
+        if hex::encode(digest(&SHA256, &bytes)) != self.upload.sha256 {
+            let others = if self.parts.len() > 1 { "or a file after it " } else { "" };
+            return Err(Error::refused(&self.parts[0].0, format!("{others}changed while it was read; try again")));
+        }
+        Ok(bytes.into())
+    }
+}

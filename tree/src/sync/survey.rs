@@ -1,0 +1,89 @@
+//! Finds the files of a destination whose content differs, and mends those that differ only in owner or mode.
+
+use std::ffi::OsStr;
+use std::io;
+
+use aws_lc_rs::digest::{Context, SHA256};
+use leasehand_proto::v1::{EntryKind, TreeEntry};
+use rustix::fs::FileType;
+
+use super::apply::{Change, Job};
+use crate::dir::{self, Dir, Found};
+use crate::outline::name;
+use crate::walk::read_piece;
+use crate::{Error, PIECE_BYTES, Result};
+
+impl<'a> Job<'a> {
+    /// `dir` is `None` where the destination has no such directory yet.
+    pub(super) fn survey(&mut self, dir: Option<&Dir>, directory: usize) -> Result<()> {
+        self.children(directory).try_for_each(|(index, entry)| self.survey_entry(dir, name(entry), index))
+    }
+
+    pub(super) fn survey_entry(&mut self, dir: Option<&Dir>, name: &OsStr, index: usize) -> Result<()> {
+        let entry = &self.manifest.entries[index];
+        let old = dir.map(|dir| dir.look(name)).transpose()?.flatten();
+        let place = dir.zip(old);
+        if let Some((dir, old)) = place {
+            self.check_way(dir, name, old, entry)?;
+        }
+        match (entry.kind(), place) {
+            (EntryKind::Link, _) => {}
+            (EntryKind::Directory, Some((dir, old))) if old.kind.is_dir() => {
+                self.survey(Some(&*dir.enter(name)?), index)?;
+            }
+            (EntryKind::Directory, _) => self.survey(None, index)?,
+            (_, Some((dir, old))) if self.reuse(dir, name, old, entry)? => {}
+            _ => self.stale.push(index as u32),
+        }
+        Ok(())
+    }
+
+    /// Refuses, before any content is written, to destroy more than the one name that the source has.
+    fn check_way(&self, dir: &Dir, name: &OsStr, old: Found, entry: &TreeEntry) -> Result<()> {
+        let obstacle = if self.delete {
+            return Ok(());
+        } else if old.is_special() {
+            "a device, socket or pipe"
+        } else if old.kind.is_dir() && entry.kind() != EntryKind::Directory && !dir.enter(name)?.names()?.is_empty() {
+            "a directory that is not empty"
+        } else {
+            return Ok(());
+        };
+        let problem = format!("is {obstacle}, and in the way; remove it, or sync its directory with `delete`");
+        Err(Error::refused(dir.path.join(name), problem))
+    }
+
+    /// Returns whether the file has the right content. If so, it also has the right owner and mode afterwards.
+    fn reuse(&mut self, dir: &Dir, name: &OsStr, old: Found, entry: &'a TreeEntry) -> Result<bool> {
+        let (content, path) = (self.content(entry)?, dir.path.join(name));
+        if old.kind != FileType::RegularFile || old.size != content.size {
+            return Ok(false);
+        }
+        let (file, old) = match dir.read(name) {
+            Err(error) if error.is(io::ErrorKind::PermissionDenied) || error.is(io::ErrorKind::NotFound) => {
+                return Ok(false);
+            }
+            other => other?,
+        };
+        let (owner, mode) = (self.placement.owner, self.mode(entry));
+        let is_right = old.belongs_to(owner) && old.mode == mode;
+        // Its other names may be outside the destination, and must keep their owner and mode.
+        if !is_right && old.has_other_names {
+            return Ok(false);
+        }
+        let mut digest = Context::new(&SHA256);
+        loop {
+            self.go_on()?;
+            read_piece(&file, &path, PIECE_BYTES, &mut self.buffer)?;
+            digest.update(&self.buffer);
+            if self.buffer.len() < PIECE_BYTES {
+                break;
+            }
+        }
+        let is_same = digest.finish().as_ref() == &*content.sha256;
+        if is_same && !is_right && dir::set(&file, &path, owner, Some(mode))? {
+            self.supply.report(Change::Adjusted, &path);
+        }
+        Ok(is_same)
+    }
+}
