@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use crate::link::{Instance, Known};
 use crate::{
     AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, Lock, Moment, Outcome, Rule, Run, RunId, Schedule,
@@ -219,6 +221,16 @@ pub struct RecentRequests {
     pub forget: Moment,
 }
 
+/// Stands in for [`RecentRequests`] where those would take too much room.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RequestPrints {
+    pub first: RunId,
+    pub last: RunId,
+    /// Three bytes of each request id, sorted.
+    pub prints: Bytes,
+    pub forget: Moment,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ScheduleRecord {
     pub schedule: Schedule,
@@ -274,6 +286,7 @@ pub enum Record {
     LastRun(LastRun),
     Key(KeyRecord),
     Requests(RecentRequests),
+    Prints(RequestPrints),
     Schedule(Box<ScheduleRecord>),
     Cursor(ScheduleCursor),
     Rule(Box<RuleRecord>),
@@ -329,6 +342,7 @@ impl Record {
             Record::LastRun(last) => Key::LastRun(last.user.clone()),
             Record::Key(key) => Key::Key(key.key.clone()),
             Record::Requests(requests) => Key::Requests(requests.first),
+            Record::Prints(prints) => Key::Requests(prints.first),
             Record::Schedule(record) => Key::Schedule(record.schedule.name.clone()),
             Record::Cursor(cursor) => Key::Cursor(cursor.name.clone()),
             Record::Rule(record) => Key::Rule(record.rule.name.clone()),

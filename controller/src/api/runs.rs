@@ -1,8 +1,10 @@
 //! The `Runs` service.
 
+use std::ops::ControlFlow::{Break, Continue};
+
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
-use leasehand_model::leader::{Cancel, Submission};
+use leasehand_model::leader::{Cancel, Submission, Submitted};
 use leasehand_model::limits::MAX_KEY_BYTES;
 use leasehand_model::{Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
 use leasehand_proto::Wire;
@@ -57,7 +59,10 @@ impl Runs for Api {
         let v1::RetryRequest { run, request_id } = request.into_inner();
         let request = request_hash(&user, &request_id);
         // By the time of a repeat, `last` means the run that the first call made.
-        if let Some(run) = self.leader()?.call(move |leader| leader.made_by(request)).await? {
+        let leader = self.leader()?;
+        let (made, batches) =
+            leader.call(move |leader| (leader.made_by(request), leader.batches_that_may_have(request))).await?;
+        if let Some(run) = made.or(self.0.archive.made_by(request, &batches).await?) {
             return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false }));
         }
         let (workflow, hosts) = self.0.course(self.0.resolve(&run, &user).await?).await?.retry().map_err(refused)?;
@@ -206,7 +211,19 @@ impl Api {
 
     async fn accept(&self, submission: Submission) -> Answer<v1::SubmitResponse> {
         self.check_uploads(&submission.workflow).await?;
-        let submitted = self.leader()?.call(|leader| leader.submit(submission)).await?.map_err(refused)?;
+        let leader = self.leader()?;
+        let at_once = leader.call(|leader| match leader.batches_that_may_have(submission.request) {
+            batches if batches.is_empty() => Break(leader.submit(submission)),
+            batches => Continue((submission, batches)),
+        });
+        let submitted = match at_once.await? {
+            Break(submitted) => submitted,
+            Continue((submission, batches)) => match self.0.archive.made_by(submission.request, &batches).await? {
+                Some(run) => Ok(Submitted { run, existing: false }),
+                None => leader.call(|leader| leader.submit(submission)).await?,
+            },
+        };
+        let submitted = submitted.map_err(refused)?;
         Ok(Response::new(v1::SubmitResponse { run: submitted.run.to_wire(), existing: submitted.existing }))
     }
 

@@ -56,6 +56,7 @@ struct Shelf<T> {
 /// An archived run, and where its records are.
 struct Placed {
     run: Run,
+    request: u64,
     bytes: std::ops::Range<u64>,
     part_bytes: u64,
 }

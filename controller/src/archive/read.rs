@@ -68,6 +68,22 @@ impl Archive {
         Ok(found.into_values().rev().collect())
     }
 
+    /// The run that a request made, if it is in one of the batches that begin and end with these runs.
+    pub async fn made_by(&self, request: u64, batches: &[(RunId, RunId)]) -> Result<Option<RunId>> {
+        let ends: Vec<_> = batches.iter().flat_map(|(first, last)| [first.number(), last.number()]).collect();
+        if ends.is_empty() {
+            return Ok(None);
+        }
+        for segment in self.runs.catalog.current().await?.iter() {
+            if ends.iter().any(|number| segment.covers(*number))
+                && let Some(placed) = self.runs_of(segment).await?.iter().find(|placed| placed.request == request)
+            {
+                return Ok(Some(placed.run.id));
+            }
+        }
+        Ok(None)
+    }
+
     /// The next events after `seq`, as far as one segment has them. Their numbers are consecutive, but the first is
     /// above `seq + 1` across a restore, or where retention has deleted what came between.
     pub async fn events_after(&self, seq: u64) -> Result<Vec<Event>> {
@@ -127,9 +143,9 @@ impl Archive {
         }
         let name = self.runs.catalog.name(segment);
         let Some(v1::RunSegment { part_bytes, runs, .. }) = self.read(&name).await? else { return Ok(Arc::default()) };
-        let placed = |v1::ArchivedRun { run, offset, length }| {
+        let placed = |v1::ArchivedRun { run, offset, length, request }| {
             let run = Run::from_wire(run).map_err(|error| damaged(&name, error))?;
-            Ok(Placed { run, bytes: offset..offset.saturating_add(length), part_bytes: part_bytes.max(1) })
+            Ok(Placed { run, request, bytes: offset..offset.saturating_add(length), part_bytes: part_bytes.max(1) })
         };
         Ok(self.runs.cache.keep(segment.id, runs.into_iter().map(placed).collect::<Result<_>>()?))
     }

@@ -17,14 +17,18 @@ pub struct RunWriter<'a> {
     /// The parts that are written, and the bytes that follow them.
     parts: u64,
     pending: Vec<u8>,
-    /// Where the current run's records begin.
+    /// Where the current run's records begin, and the request that made it.
     offset: u64,
-    runs: Vec<(Run, u64, u64)>,
+    request: u64,
+    ids: Vec<RunId>,
+    newest: Timestamp,
+    runs: Vec<v1::ArchivedRun>,
 }
 
 impl Archive {
     pub fn write_runs(&self) -> RunWriter<'_> {
-        RunWriter { archive: self, id: fastrand::u64(..), parts: 0, pending: Vec::new(), offset: 0, runs: Vec::new() }
+        let (parts, pending, offset, request, ids, newest, runs) = Default::default();
+        RunWriter { archive: self, id: fastrand::u64(..), parts, pending, offset, request, ids, newest, runs }
     }
 
     /// Archives events, which are in order, as one segment for each stretch of consecutive numbers.
@@ -43,6 +47,9 @@ impl Archive {
 impl RunWriter<'_> {
     /// Adds a record of the current run. The run's own record comes first.
     pub async fn add(&mut self, record: Record) -> Result<()> {
+        if let Record::Run(run) = &record {
+            self.request = run.request;
+        }
         self.pending.extend(Wire::<v1::Record>::to_wire(record).encode_length_delimited_to_vec());
         while self.pending.len() >= PART_BYTES {
             self.write_part().await?;
@@ -53,25 +60,22 @@ impl RunWriter<'_> {
     /// Ends the current run. Without its summary, the records that were added for it are passed over.
     pub fn end_run(&mut self, summary: Option<Run>) {
         let end = self.parts * PART_BYTES as u64 + self.pending.len() as u64;
-        self.runs.extend(summary.map(|run| (run, self.offset, end - self.offset)));
-        self.offset = end;
+        let offset = std::mem::replace(&mut self.offset, end);
+        if let Some(run) = summary {
+            self.ids.push(run.id);
+            self.newest = self.newest.max(run.finished_at.unwrap_or_default());
+            self.runs.push(v1::ArchivedRun { run: run.to_wire(), offset, length: end - offset, request: self.request });
+        }
     }
 
-    /// Returns the runs that are now archived.
-    pub async fn finish(mut self) -> Result<Vec<RunId>> {
-        let ids: Vec<_> = self.runs.iter().map(|(run, ..)| run.id).collect();
-        let (Some(first), Some(last)) = (ids.iter().min(), ids.iter().max()) else { return Ok(ids) };
+    pub async fn finish(mut self) -> Result<()> {
+        let (Some(first), Some(last)) = (self.ids.iter().min(), self.ids.iter().max()) else { return Ok(()) };
+        let segment = Segment { first: first.number(), last: last.number(), newest: self.newest, id: self.id };
         if !self.pending.is_empty() {
             self.write_part().await?;
         }
-        let newest: Option<Timestamp> = self.runs.iter().filter_map(|(run, ..)| run.finished_at).max();
-        let segment =
-            Segment { first: first.number(), last: last.number(), newest: newest.unwrap_or_default(), id: self.id };
-        let entry = |(run, offset, length): (Run, _, _)| v1::ArchivedRun { run: run.to_wire(), offset, length };
-        let runs = self.runs.into_iter().map(entry).collect();
-        let contents = v1::RunSegment { format: FORMAT, part_bytes: PART_BYTES as u64, runs };
-        self.archive.blobs.put(&self.archive.runs.catalog.name(&segment), contents.encode_to_vec().into()).await?;
-        Ok(ids)
+        let contents = v1::RunSegment { format: FORMAT, part_bytes: PART_BYTES as u64, runs: self.runs };
+        Ok(self.archive.blobs.put(&self.archive.runs.catalog.name(&segment), contents.encode_to_vec().into()).await?)
     }
 
     async fn write_part(&mut self) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Leader;
+use super::repeats::Repeats;
 use crate::course::Course;
 use crate::records::{Key, Write};
 use crate::{AttemptId, Run, RunId, RunState, Timestamp};
@@ -13,6 +14,7 @@ pub(super) struct Finished {
     jobs: usize,
     /// Pairs of a run and a live run that waits for it. The first stays in the store until the second has seen it end.
     pub awaited: BTreeSet<(RunId, RunId)>,
+    pub repeats: Repeats,
 }
 
 struct Entry {
@@ -80,7 +82,7 @@ impl Leader {
                 gone.push((id, entry.request));
             }
         }
-        self.retire_requests(&gone);
+        self.retire_batch(&gone);
         let adjacent = |(one, _): &(RunId, u64), (other, _): &(RunId, u64)| {
             self.runs.range(one..other).next().is_none() && self.finished.runs.range(one..other).next().is_none()
         };

@@ -102,6 +102,7 @@ impl Leader {
                 Record::User(user) => self.keep_user(user),
                 Record::Key(key) => self.keep_key(key),
                 Record::Requests(requests) => self.keep_requests(requests),
+                Record::Prints(prints) => self.keep_prints(prints),
                 Record::Schedule(schedule) => schedules.push(*schedule),
                 Record::Cursor(cursor) => drop(cursors.insert(cursor.name.clone(), cursor)),
                 Record::Rule(rule) => rules.push(*rule),

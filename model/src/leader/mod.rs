@@ -19,6 +19,7 @@ mod outbox;
 mod placement;
 mod queue;
 mod reboots;
+mod repeats;
 mod rules;
 mod runs;
 mod schedules;

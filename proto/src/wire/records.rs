@@ -2,8 +2,9 @@
 
 use leasehand_model::HostName;
 use leasehand_model::records::{
-    Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, RecentRequests, Record, Role,
-    RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray, TokenRecord, UserRecord,
+    Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, RecentRequests, Record,
+    RequestPrints, Role, RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray,
+    TokenRecord, UserRecord,
 };
 
 use super::{Wire, WireError};
@@ -35,6 +36,7 @@ message!(UserRecord => v1::UserRecord { name, role, key });
 message!(LastRun => v1::LastRun { user, run });
 message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });
+message!(RequestPrints => v1::RequestPrints { first, last, prints, forget = forget_moment });
 message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms });
 message!(ScheduleCursor => v1::ScheduleCursor { name, paused, through = through_ms, last_run, skipped, missed });
 message!(RuleRecord => v1::RuleRecord { rule, author });
@@ -81,4 +83,6 @@ macro_rules! records {
     };
 }
 
-records!(Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Schedule, Cursor, Rule, RuleCursor);
+records!(
+    Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Prints, Schedule, Cursor, Rule, RuleCursor
+);

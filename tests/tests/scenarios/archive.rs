@@ -10,8 +10,11 @@ use leasehand_client::{
 };
 use leasehand_controller::layout;
 use leasehand_controller::store::{EtcdStore, Span, Store};
+use leasehand_proto::v1::runs_client::RunsClient;
+use leasehand_proto::{Wire, v1};
 use leasehand_tests::etcd::{EtcdCluster, EtcdOptions};
 use leasehand_tests::harness::{Cluster, ClusterBuilder, GATE, in_time, wait_for, wait_until};
+use leasehand_transport::{Credentials, Dialer, Trust};
 
 use crate::noise;
 
@@ -74,6 +77,32 @@ async fn a_run_stays_in_the_store_while_another_waits_to_follow_it() {
     cluster.controllers[0].restart();
     cluster.execute("h1", Step::exec(["true"])).await;
     assert_eq!(cluster.client.run(&second.to_string()).await.unwrap().state, RunState::Pending);
+}
+
+#[tokio::test]
+async fn a_new_leader_recognises_the_repeat_of_a_request_whose_run_is_archived() {
+    let etcd = EtcdCluster::start(1).await;
+    let store = etcd.store(&[0]).await;
+    let mut cluster = with_offline_host(Cluster::builder().etcd(etcd.endpoints(), 1)).await;
+    let submit = async |cluster: &Cluster, request_id: &str| -> RunId {
+        let workflow = Workflow::new("h2", Step::exec(["true"])).to_wire();
+        let request = v1::SubmitRequest { workflow, request_id: request_id.into(), ..Default::default() };
+        let admin = Credentials::load(Path::new(&cluster.profile())).unwrap();
+        let channel = Dialer::new(Trust::Mutual(&admin)).unwrap().connect(&cluster.addresses[0]).await.unwrap();
+        RunsClient::new(channel).submit(request).await.unwrap().into_inner().run.parse().unwrap()
+    };
+    // The store keeps the ids of the first two batches whole, and only prints of the third's.
+    let early = submit(&cluster, "early").await;
+    make_runs(&cluster, 2_500).await;
+    let late = submit(&cluster, "late").await;
+    make_runs(&cluster, 500).await;
+    wait_until_archived(&store, late).await;
+    assert_eq!(submit(&cluster, "late").await, late);
+    cluster.controllers[0].stop().await.exits(0);
+    cluster.controllers[0].restart();
+    let newest = make_runs(&cluster, 1).await[0];
+    assert_eq!((submit(&cluster, "early").await, submit(&cluster, "late").await), (early, late));
+    assert!(submit(&cluster, "fresh").await > newest);
 }
 
 #[tokio::test]
