@@ -1,6 +1,6 @@
 //! Particular failures, each told from start to end.
 
-use leasehand_model::{EventKind, JobState, RunState, WaitKind};
+use leasehand_model::{Ending, EventKind, JobState, RunState, WaitKind};
 use leasehand_tests::sim::{Call, Node, Program, SECOND};
 
 use crate::{cluster, locking, seconds, states, wait_of, work};
@@ -101,7 +101,8 @@ fn a_cancel_reaches_a_host_that_returns_after_its_clone_stood_in_for_it() {
     world.call(Call::Cancel(run));
     world.pass(15 * SECOND);
     assert!(world.processes(run)[0].ended.is_some());
-    assert_eq!(world.events(EventKind::JobLateResult).count(), 1);
+    let last = world.events(EventKind::JobLateResult).last().and_then(|event| event.job.as_ref()).unwrap();
+    assert_eq!(last.attempts[0].late_result.as_ref().unwrap().ending, Ending::Cancelled);
     world.assert_sound();
 }
 
