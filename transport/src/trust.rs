@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, ring};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
@@ -28,7 +28,8 @@ pub enum Trust<'a> {
 
 impl Trust<'_> {
     pub(crate) fn client_config(self) -> Result<ClientConfig, Error> {
-        let provider = crypto_provider();
+        // aws-lc spends about 40 ms gathering entropy in each new process, which is several times a whole command.
+        let provider = Arc::new(ring::default_provider());
         let algorithms = provider.signature_verification_algorithms;
         let builder =
             ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&rustls::version::TLS13])?;
@@ -48,7 +49,7 @@ impl Trust<'_> {
     }
 }
 
-/// The cryptography that both ends use.
+/// The cryptography of a listener, which starts once and then makes many handshakes.
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
