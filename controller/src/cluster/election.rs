@@ -12,7 +12,8 @@ use crate::node::Node;
 use crate::store::{Guard, Op, Store, StoreError};
 
 /// Runs for as long as the registration stands. `value` is the registration, of which the leader key is a copy.
-pub async fn campaign(node: &Arc<Node>, me: Registered, value: Bytes) -> anyhow::Result<()> {
+pub async fn campaign(node: Arc<Node>, me: Registered, value: Bytes) -> anyhow::Result<()> {
+    let node = &node;
     let (mut members, mut backoff) = (node.members.subscribe(), super::backoff());
     loop {
         node.standing.subscribe().wait_for(|standing| standing.in_touch).await?;

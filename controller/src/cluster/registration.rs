@@ -8,6 +8,7 @@ use leasehand_model::{ControllerId, Moment};
 use leasehand_proto::v1::Registration;
 use prost::Message;
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
@@ -44,12 +45,16 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
                 backoff.reset();
                 node.standing.send_replace(Standing { registered: Some(registered), in_touch: false });
                 let confirmed = watch::Sender::new(Moment::default());
+                // A task of its own, so that nothing that the leader does can hold up the renewals.
+                let mut leading = JoinSet::new();
+                leading.spawn(campaign(node.clone(), registered, value));
                 tokio::select! {
                     () = renew(&node, registered) => {}
                     () = confirm(&node, registered, &confirmed) => {}
                     () = keep_in_touch(&node, confirmed.subscribe()) => {}
-                    failure = campaign(&node, registered, value) => return failure,
+                    Some(failure) = leading.join_next() => return failure?,
                 }
+                leading.shutdown().await;
                 warn!(id = %registered.id, "the registration is gone; registering again");
                 node.standing.send_replace(Standing::default());
                 node.sessions.handle_unregistered();

@@ -22,7 +22,7 @@ use self::handle::{Input, Reply};
 use crate::clock::{self, Watchdog};
 use crate::cluster::{self, Members, Registered};
 use crate::node::Node;
-use crate::store::{Revision, Span};
+use crate::store::{Revision, Span, StoreError};
 use crate::{layout, upkeep};
 
 /// Inputs that may wait for the leader. Past that, their senders wait.
@@ -84,14 +84,19 @@ impl<'a> Driver<'a> {
             cluster::halt(&*node.store, "the blob store holds later history").await;
             return Err(StepDown::Behind);
         }
-        let records = lists?.into_iter().flat_map(|(items, _)| items).map(|item| layout::record(&item));
-        let records = records.collect::<Result<_, _>>()?;
-
+        let lists = lists?;
         let mut members = node.members.subscribe();
+        let standing = members.borrow_and_update().ttls();
         let config =
             Config { me: me.id, lease: node.settings.lease, retain: node.settings.retain, seed: fastrand::u64(..) };
         let watchdog = Watchdog::new(STALL);
-        let mut leader = Leader::load(config, clock::now(), head, records, &members.borrow_and_update().ttls());
+        // With a long queue this takes seconds, in which the runtime's threads have heartbeats to answer.
+        let loading = tokio::task::spawn_blocking(move || {
+            let records = lists.into_iter().flat_map(|(items, _)| items).map(|item| layout::record(&item));
+            let records = records.collect::<Result<_, StoreError>>()?;
+            Ok::<_, StoreError>(Leader::load(config, clock::now(), head, records, &standing))
+        });
+        let mut leader = loading.await.map_err(|error| StoreError::Broken(error.to_string()))??;
         let mut committer = Committer::new(node, seat, stored.map_or(0, |item| item.modified), me.ttl);
         committer.commit(Transaction::of_head(leader.head())).await?;
         leader.seed_user(UserRecord {
