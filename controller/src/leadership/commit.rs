@@ -114,7 +114,11 @@ impl<'a> Committer<'a> {
                 Ok(Outcome::Refused) if in_doubt => break self.resolve(head, previous).await?,
                 Ok(Outcome::Refused) => return Err(StepDown::Replaced),
                 Err(error) if Instant::now() >= give_up => return Err(error.into()),
-                Err(StoreError::InDoubt(_)) => in_doubt = true,
+                // The write that fills etcd takes effect, and no repeat of it is let through to be refused.
+                Err(StoreError::InDoubt(_)) => match self.resolve(head, previous).await {
+                    Ok(revision) => break revision,
+                    Err(_) => in_doubt = true,
+                },
                 Err(StoreError::Unavailable(_)) => {}
                 Err(StoreError::NoSpace) => super::make_room(self.node).await,
                 Err(error) => return Err(error.into()),
@@ -125,7 +129,7 @@ impl<'a> Committer<'a> {
         Ok(())
     }
 
-    /// A repeat was refused. If the head is now exactly ours, it was refused because the first try had landed.
+    /// If the head has been written since, and is exactly ours, a try that was in doubt has landed.
     async fn resolve(&self, ours: Head, previous: Revision) -> Result<Revision, StepDown> {
         match self.node.store.get(HEAD).await? {
             Some(item) if item.modified != previous && layout::head(&item)? == ours => Ok(item.modified),
