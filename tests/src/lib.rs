@@ -4,5 +4,6 @@ pub mod check;
 pub mod etcd;
 pub mod harness;
 pub mod history;
+pub mod proxy;
 pub mod s3;
 pub mod sim;

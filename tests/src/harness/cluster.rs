@@ -9,6 +9,7 @@ use leasehand_client::{Client, HostState, TokenSpec};
 use leasehand_transport::Credentials;
 
 use super::{Daemon, Launch, Sandbox, unused_address, wait_for};
+use crate::proxy::Proxy;
 
 /// Describes a cluster: by default one controller on the embedded store, and one host.
 #[must_use]
@@ -16,7 +17,9 @@ pub struct ClusterBuilder {
     controllers: usize,
     hosts: usize,
     etcd: Vec<String>,
+    proxied: bool,
     controller_args: Vec<String>,
+    controller_env: Vec<(String, String)>,
     agent_args: Vec<String>,
 }
 
@@ -24,8 +27,10 @@ pub struct ClusterBuilder {
 pub struct Cluster {
     /// The controllers, in the order of [`addresses`](Self::addresses).
     pub controllers: Vec<Daemon>,
-    /// Where each controller listens.
+    /// Where each controller is reached.
     pub addresses: Vec<String>,
+    /// What stands before each controller, if the cluster is [`proxied`](ClusterBuilder::proxied).
+    pub proxies: Vec<Proxy>,
     /// The agents, in the order in which they were added. The builder's are named `h1`, `h2` and so on.
     pub agents: Vec<Daemon>,
     /// The admin, through the SDK.
@@ -57,6 +62,17 @@ impl ClusterBuilder {
         self
     }
 
+    /// A variable for every controller.
+    pub fn controller_env(mut self, name: &str, value: &str) -> Self {
+        self.controller_env.push((name.into(), value.into()));
+        self
+    }
+
+    /// Puts each controller behind a proxy, whose address it advertises.
+    pub fn proxied(self) -> Self {
+        Self { proxied: true, ..self }
+    }
+
     /// Further flags for every agent.
     pub fn agent_args(mut self, args: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.agent_args.extend(args.into_iter().map(Into::into));
@@ -66,7 +82,11 @@ impl ClusterBuilder {
     /// Starts everything, and waits until there is a leader and every host is online.
     pub async fn start(mut self) -> Cluster {
         let sandbox = Sandbox::create();
-        let addresses: Vec<_> = (0..self.controllers).map(|_| unused_address()).collect();
+        let listeners: Vec<_> = (0..self.controllers).map(|_| unused_address()).collect();
+        let (mut addresses, mut proxies) = (listeners.clone(), Vec::new());
+        for address in addresses.iter_mut().filter(|_| self.proxied) {
+            *address = proxies.push_mut(Proxy::start(address).await).address().into();
+        }
         initialise(&sandbox, &addresses).await;
         if !self.etcd.is_empty() {
             if !self.controller_args.iter().any(|arg| arg == "--blobs") {
@@ -75,11 +95,13 @@ impl ClusterBuilder {
             self.controller_args.extend(["--etcd".into(), self.etcd.join(",")]);
         }
         let mut controllers = Vec::new();
-        for (index, address) in addresses.iter().enumerate() {
+        for (index, address) in listeners.iter().enumerate() {
             let name = format!("controller-{index}");
             let dir = sandbox.path(&name);
             sandbox.program("cp").args(["-a", &sandbox.path("init"), &dir]).run().await.exits(0);
             let launch = sandbox.leasehand(["controller", "--dir", &dir, "--listen", address]);
+            let launch = launch.args(proxies.get(index).into_iter().flat_map(|proxy| ["--advertise", proxy.address()]));
+            let launch = self.controller_env.iter().fold(launch, |launch, (name, value)| launch.env(name, value));
             controllers.push(Daemon::start(launch.args(&self.controller_args).named(&name), dir));
         }
         let client = wait_for("a controller to listen", async || {
@@ -87,8 +109,15 @@ impl ClusterBuilder {
             Client::builder().profile(sandbox.path("init/admin")).controllers(&addresses).connect().await.ok()
         })
         .await;
-        let mut cluster =
-            Cluster { controllers, addresses, agents: Vec::new(), client, sandbox, agent_args: self.agent_args };
+        let mut cluster = Cluster {
+            controllers,
+            addresses,
+            proxies,
+            agents: Vec::new(),
+            client,
+            sandbox,
+            agent_args: self.agent_args,
+        };
         wait_for("every controller to register", async || {
             (cluster.client.status().await.ok()?.controllers.len() == self.controllers).then_some(())
         })
@@ -123,7 +152,15 @@ impl Cluster {
 
     /// Starts to describe a cluster.
     pub fn builder() -> ClusterBuilder {
-        ClusterBuilder { controllers: 1, hosts: 1, etcd: vec![], controller_args: vec![], agent_args: vec![] }
+        ClusterBuilder {
+            controllers: 1,
+            hosts: 1,
+            etcd: vec![],
+            proxied: false,
+            controller_args: vec![],
+            controller_env: vec![],
+            agent_args: vec![],
+        }
     }
 
     /// The admin's profile.

@@ -1,0 +1,131 @@
+//! Keeps a mix of work going through every controller.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_client::{Client, Workflow};
+use leasehand_tests::harness::in_time;
+use tokio::sync::{oneshot, watch};
+use tokio::task::JoinSet;
+use tokio::time::{MissedTickBehavior, interval, sleep};
+
+use super::job::{Task, Temper};
+use super::record::Record;
+
+const PACE: Duration = Duration::from_millis(200);
+/// Runs that are under way at once.
+const MAX_RUNS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Plain,
+    Locked,
+    Limited,
+    Retried,
+    Cancelled,
+    Chatty,
+    TimedOut,
+    Keyed,
+}
+
+const MIX: [Kind; 10] = {
+    use Kind::*;
+    [Plain, Locked, Chatty, Cancelled, Retried, Limited, Keyed, Locked, Cancelled, TimedOut]
+};
+
+pub struct Traffic {
+    /// How many of its runs have ended.
+    ended: watch::Receiver<usize>,
+    stop: oneshot::Sender<()>,
+    task: JoinSet<()>,
+}
+
+impl Traffic {
+    pub fn start(record: Arc<Record>, clients: Vec<Client>) -> Traffic {
+        let ((count, ended), (stop, stopped), mut task) = (watch::channel(0), oneshot::channel(), JoinSet::new());
+        task.spawn(drive(record, clients, count, stopped));
+        Traffic { ended, stop, task }
+    }
+
+    /// Waits until as many more runs have ended as the mix has.
+    pub async fn round(&mut self) {
+        let enough = *self.ended.borrow() + MIX.len();
+        in_time("a round of traffic", self.ended.wait_for(|ended| *ended >= enough)).await.unwrap();
+    }
+
+    /// Submits no more, and waits for the end of its runs.
+    pub async fn stop(self) {
+        drop(self.stop);
+        in_time("the traffic's runs to end", self.task.join_all()).await;
+    }
+}
+
+async fn drive(
+    record: Arc<Record>,
+    clients: Vec<Client>,
+    ended: watch::Sender<usize>,
+    mut stop: oneshot::Receiver<()>,
+) {
+    let (mut pace, mut runs, mut turn) = (interval(PACE), JoinSet::new(), 0);
+    pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        tokio::select! {
+            _ = pace.tick(), if runs.len() < MAX_RUNS => {
+                let pair = [turn, turn + 1].map(|index| clients[index % clients.len()].clone());
+                runs.spawn(one_run(record.clone(), pair, MIX[turn % MIX.len()]));
+                turn += 1;
+            }
+            Some(run) = runs.join_next() => {
+                run.unwrap();
+                ended.send_modify(|ended| *ended += 1);
+            }
+            _ = &mut stop => break,
+        }
+    }
+    runs.join_all().await;
+}
+
+/// Submits through one client, and follows through the other.
+async fn one_run(record: Arc<Record>, [first, second]: [Client; 2], kind: Kind) {
+    let workflow = workflow(&record, kind);
+    let run = if kind == Kind::Keyed {
+        let submit = |client| record.submit(client, workflow.clone(), &workflow.name);
+        tokio::join!(submit(&first), submit(&second)).0
+    } else {
+        record.submit(&first, workflow, "").await
+    };
+    let Some(run) = run else { return };
+    let meddle = async {
+        record.sample(&first, run).await;
+        // Some cancels race the start, and the rest find the job running.
+        sleep(Duration::from_millis(fastrand::u64(..500).saturating_sub(100))).await;
+        match kind {
+            Kind::Cancelled => record.cancel(&first, run).await,
+            _ => record.sample(&second, run).await,
+        }
+    };
+    tokio::join!(record.follow(&second, run, watch::Sender::default()), meddle);
+}
+
+fn workflow(record: &Record, kind: Kind) -> Workflow {
+    let (beats, lines, temper) = match kind {
+        Kind::Plain | Kind::Keyed | Kind::Retried => (2, 1, Temper::Meek),
+        Kind::Locked | Kind::Limited => (5, 1, Temper::Stubborn),
+        Kind::Cancelled | Kind::TimedOut => (600, 0, Temper::Forking),
+        Kind::Chatty => (30, 40, Temper::Meek),
+    };
+    let failures = u32::from(kind == Kind::Retried);
+    let mut step = record.step(Task { beats, lines, temper, failures, ..Task::default() });
+    step.any = !matches!(kind, Kind::Plain | Kind::Limited);
+    step.retry_delay = Some(Duration::from_millis(200));
+    match kind {
+        Kind::Locked => (step.locks, step.retry_lost) = (vec!["one".parse().unwrap()], true),
+        Kind::Limited => step.locks = vec!["two:2".parse().unwrap()],
+        Kind::Retried => step.retries = 2,
+        Kind::TimedOut => step.timeout = Some(Duration::from_millis(300)),
+        // In case the cancel never gets through.
+        Kind::Cancelled => step.timeout = Some(Duration::from_secs(25)),
+        _ => {}
+    }
+    record.workflow("all", step)
+}
