@@ -152,6 +152,8 @@ pub struct Stray {
     pub hold: Duration,
     /// Whether the host must end it on return.
     pub kill: bool,
+    /// It is a reboot's, which ended without being lost, so what its command reports is no late result.
+    pub reboot: bool,
     /// When to stop expecting the host.
     pub forget: Moment,
 }

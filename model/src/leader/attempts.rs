@@ -102,7 +102,11 @@ impl Leader {
 
     /// The attempt's host has just been found silent for its lease.
     pub(super) fn arm_loss(&mut self, id: AttemptId) {
-        if let Some((lease, patience)) = self.patience(id).filter(|_| !self.is_reboot(id)) {
+        if self.is_reboot(id) {
+            if self.runs[&id.run].course.abort(id.job.step).is_some() {
+                self.timers.set(Timer::Reboot(id), self.now.steady);
+            }
+        } else if let Some((lease, patience)) = self.patience(id) {
             self.timers.set(Timer::Lose(id), self.now.steady + (patience - lease));
         }
     }

@@ -64,10 +64,16 @@ impl Leader {
         };
         if result.is_none() {
             // The command may be running, so its host must end it, now or on its return.
-            self.stray(id, self.config.lease);
-            if self.hosts.get(&host).is_some_and(|host| host.link == Link::Attached) {
+            let (stopped, link) = (course.abort(id.job.step).is_some(), self.hosts.get(&host).map(|host| &host.link));
+            let can_answer = link.is_some_and(|link| *link != Link::Offline);
+            if link == Some(&Link::Attached) {
                 self.order(&host, Command::Kill(id));
             }
+            // As after any cancel, the host's word or its silence ends the attempt.
+            if stopped && can_answer {
+                return;
+            }
+            self.stray(id, self.config.lease);
         }
         self.end_attempt(id, state, reason, result);
     }

@@ -58,6 +58,7 @@ impl Leader {
             locks: step.locks.clone(),
             hold: if step.is_guarded() { lease_left + step.grace() + MARGIN } else { Duration::ZERO },
             kill: cancelled || step.is_guarded() || step.is_reboot(),
+            reboot: step.is_reboot(),
             forget: self.now.steady + self.config.retain,
         };
         self.out.put(Record::Stray(Box::new(stray.clone())));
@@ -110,8 +111,10 @@ impl Leader {
         let (host, step) = (Some(name.clone()), stray.step.clone());
         let job = Job { run: id.run, key: id.job, host, step, state, attempts: vec![attempt], ..Default::default() };
 
-        self.out.put(Record::Late(Box::new(LateResult { attempt: id, outcome, reported_at: now.wall })));
-        self.out.event(now, job_event(EventKind::JobLateResult, job));
+        if !stray.reboot {
+            self.out.put(Record::Late(Box::new(LateResult { attempt: id, outcome, reported_at: now.wall })));
+            self.out.event(now, job_event(EventKind::JobLateResult, job));
+        }
         if conclusive {
             self.stop_expecting(id, dead);
         }

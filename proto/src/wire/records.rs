@@ -28,7 +28,7 @@ message!(Progress => v1::Progress {
 message!(Stop => v1::Stop { kind, reason, cleanup, request });
 message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues });
 message!(Stray => v1::Stray {
-    attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, forget = forget_moment,
+    attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, reboot, forget = forget_moment,
 });
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
 message!(TokenRecord => v1::TokenRecord { token, secret_hash });
