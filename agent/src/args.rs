@@ -10,10 +10,14 @@ const MIN_SPOOL_LIMIT: u64 = 64 << 10;
 
 /// How to run an agent.
 #[derive(Clone, clap::Args)]
+#[command(subcommand_negates_reqs = true, disable_help_subcommand = true)]
 pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+
     /// Where the agent keeps its identity, journal and spooled output
-    #[arg(long, env = "LEASEHAND_DIR", value_name = "DIR")]
-    pub dir: PathBuf,
+    #[arg(long, env = "LEASEHAND_DIR", value_name = "DIR", required = true)]
+    pub dir: Option<PathBuf>,
 
     /// Controllers to dial; the agent learns the others, and remembers them
     #[arg(long, env = "LEASEHAND_CONTROLLER", value_name = "ADDR,...", value_delimiter = ',', value_parser = address)]
@@ -42,9 +46,19 @@ pub struct Args {
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub reboot_command: Option<String>,
 
+    /// Let this group's members use `emit` on this host, as well as root and the agent's own user
+    #[arg(long, env = "LEASEHAND_EMIT_GROUP", value_name = "GROUP")]
+    pub emit_group: Option<String>,
+
     /// A TOML file that can hold any of these flags, as in `slots = 8`
     #[arg(long, env = "LEASEHAND_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
+}
+
+/// What the binary can do besides being the agent.
+#[derive(Clone, clap::Subcommand)]
+pub enum Command {
+    Emit(crate::emit::Args),
 }
 
 fn address(text: &str) -> Result<String, leasehand_transport::AddressError> {

@@ -14,6 +14,10 @@ pub enum Fatal {
     File { action: &'static str, path: PathBuf, cause: io::Error },
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
+    #[error("the agent needs a directory of its own; name one with --dir")]
+    NoDirectory,
+    #[error("--emit-group: there is no group {0:?} on this host")]
+    NoGroup(String),
     #[error("no controller is known; name one with --controller HOST:PORT")]
     NoController,
     #[error("this host is not enrolled yet; pass --token with a token from `leasehand token create`")]

@@ -4,6 +4,7 @@
 //! a task that tends one `supervisor` process. The two share a `journal` entry with its `spool`, and a socket.
 
 pub mod daemon;
+pub mod emit;
 
 mod args;
 mod attempt;
@@ -30,7 +31,7 @@ use leasehand_model::limits::MAX_SLOTS;
 use rustix::process::WaitOptions;
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use args::Args;
+pub use args::{Args, Command};
 
 use crate::error::Fatal;
 use crate::facts::Facts;
@@ -43,9 +44,13 @@ use crate::ward::Ward;
 const STOP_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs an agent in the foreground until TERM or INT. Jobs carry on after it returns.
+/// With a subcommand, it runs that instead.
 ///
 /// The process must do nothing else: the agent reaps all its children, and runs its binary again for each supervisor.
 pub fn run(args: Args) -> ExitCode {
+    if let Some(Command::Emit(emit)) = args.command {
+        return emit::run(emit, args.dir);
+    }
     daemon::init_logging();
     match claim_and_serve(&args) {
         Ok(()) => ExitCode::SUCCESS,
@@ -65,7 +70,7 @@ pub fn dispatch_supervisor() {
 }
 
 fn claim_and_serve(args: &Args) -> Result<(), Fatal> {
-    let state = StateDir::claim(&args.dir)?;
+    let state = StateDir::claim(args.dir.as_deref().ok_or(Fatal::NoDirectory)?)?;
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .max_blocking_threads(disk::BLOCKING_THREADS)
@@ -92,7 +97,11 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
     let boot = facts::boot_id()?;
     let facts = Facts::gather(&boot);
     let slots = args.slots.unwrap_or_else(|| (4 * facts::cpus()).clamp(16, MAX_SLOTS));
-    let mut ward = Ward::open(Journal::open(dir, boot)?, args).await?;
+    let mut ward = Ward::open(Journal::open(dir, boot)?, dir.into(), args).await?;
+    let mut tasks = tokio::task::JoinSet::new();
+    if let Some(socket) = emit::Socket::bind(dir, args.emit_group.as_deref())? {
+        tasks.spawn(socket.serve(ward.host.bulk.clone()));
+    }
     let link = ward.during(Link::prepare(dir.into(), args)).await??;
     link.serve(&mut ward, slots, facts).await
 }

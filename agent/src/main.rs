@@ -14,6 +14,7 @@ const EXAMPLES: &str = "\
 Examples:
   leasehand-agent --dir /var/lib/leasehand-agent --controller ctl-1,ctl-2 --token \"$TOKEN\"
   leasehand-agent --config /etc/leasehand/agent.toml
+  leasehand-agent emit disk/full --dir /var/lib/leasehand-agent --data @report.json
 
 LEASEHAND_LOG sets the log level: error, warn, info, debug or trace.";
 

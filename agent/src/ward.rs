@@ -1,6 +1,7 @@
 //! The attempts in the agent's care, and the state machine that decides about them. It outlives every link.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,7 +29,7 @@ pub struct Ward {
 
 impl Ward {
     /// Takes over whatever is in the journal.
-    pub async fn open(journal: Journal, args: &Args) -> Result<Ward, Fatal> {
+    pub async fn open(journal: Journal, dir: PathBuf, args: &Args) -> Result<Ward, Fatal> {
         let open_files = attempt::raise_open_files();
         let (recovered, lease) = attempt::recover(&journal).await?;
         let state = AgentState::new(journal.instance.clone(), lease);
@@ -37,6 +38,7 @@ impl Ward {
         let (spool_limit, reboot_command) = (args.spool_limit, args.reboot_command.clone());
         let host = Arc::new(Host {
             journal,
+            dir,
             bulk: Default::default(),
             lease,
             results,

@@ -122,7 +122,7 @@ impl Client {
 }
 
 /// Reads the answer to a change that has no request id, whose repeat can be refused because the first try worked.
-fn settle<A: Default>(answer: Result<A, Failed>, removal: bool) -> Result<A> {
+pub(crate) fn settle<A: Default>(answer: Result<A, Failed>, removal: bool) -> Result<A> {
     match answer {
         Err(Failed { error: Error::NotFound(_), repeated: true }) if removal => Ok(A::default()),
         Err(Failed { error, repeated: true }) => Err(in_doubt(&format!("its repeat was refused: {error}"))),

@@ -43,10 +43,12 @@ mod builder;
 mod callbacks;
 mod content;
 mod dial;
+mod emit;
 mod error;
 mod fetch;
 mod profile;
 mod retry;
+mod rules;
 mod runs;
 mod session;
 mod source;
@@ -60,12 +62,14 @@ pub use bytes::Bytes;
 pub use leasehand_model::{
     Action, Attempt, AttemptId, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation,
     Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus,
-    Outcome, Overlap, Plan, PlannedStep, Run, RunFilter, RunId, RunState, Schedule, ScheduleStatus, Script, Source,
-    Status, Step, StoreStatus, Stream, Timestamp, Token, TokenSpec, Upload, Wait, WaitKind, Workflow,
+    Outcome, Overlap, Plan, PlannedStep, Reaction, Rule, RuleStatus, Run, RunFilter, RunId, RunState, Schedule,
+    ScheduleStatus, Script, Source, Status, Step, StoreStatus, Stream, Timestamp, Token, TokenSpec, Upload, Wait,
+    WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;
 pub use crate::callbacks::Callbacks;
+pub use crate::emit::{Emission, Emitted};
 pub use crate::error::{Error, Result};
 pub use crate::fetch::Fetched;
 pub use crate::profile::{default_profile, dev_profile};

@@ -16,6 +16,7 @@ stubs! {
     enrolment: enrolment_client::EnrolmentClient,
     events: events_client::EventsClient,
     fleet: fleet_client::FleetClient,
+    rules: rules_client::RulesClient,
     runs: runs_client::RunsClient,
     schedules: schedules_client::SchedulesClient,
     tokens: tokens_client::TokensClient,

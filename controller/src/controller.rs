@@ -19,6 +19,7 @@ use crate::marker::{self, MarkerError};
 use crate::node::Node;
 use crate::pki::{self, Authority, Listener, TlsHandle};
 use crate::store::Store;
+use crate::webhook::Webhook;
 use crate::{Settings, api, gateway, reading};
 
 /// How long a stopping controller tries to give up its lease, before leaving it to expire.
@@ -44,6 +45,7 @@ impl Controller {
         let advertise = settings.advertise.as_deref().map(parse_address).transpose()?;
         let credentials = own_credentials(&authority, advertise.as_deref())?;
         let listener = Listener::bind(&settings.listen, &credentials)?;
+        let webhook = settings.webhook.as_ref().map(|webhook| Webhook::bind(webhook, listener.handle())).transpose()?;
         let (store, blobs) = (settings.open_store().await?, settings.open_blobs()?);
         let node = Arc::new(Node {
             address: advertise.unwrap_or_else(|| reachable(listener.local_addr())),
@@ -57,6 +59,7 @@ impl Controller {
             sessions: Default::default(),
             manifests: Default::default(),
             log: Default::default(),
+            pacer: Default::default(),
             stopping: Default::default(),
             settings,
             authority,
@@ -73,6 +76,9 @@ impl Controller {
         loops.spawn(gateway::watch_silence(node.clone()));
         loops.spawn(gateway::stay_linked(node.clone()));
         loops.spawn(reading::watch_log(node.clone()));
+        if let Some(webhook) = webhook {
+            loops.spawn(webhook.serve(node.clone()));
+        }
         Ok(Controller { node, loops })
     }
 

@@ -23,8 +23,10 @@ mod reading;
 mod settings;
 mod upkeep;
 mod uploads;
+mod webhook;
 
 pub use backup::{Restored, restore};
 pub use controller::{Controller, init};
 pub use settings::Settings;
 pub use store::EtcdSettings;
+pub use webhook::WebhookSettings;

@@ -6,6 +6,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
+use crate::api::Pacer;
 use crate::archive::Archive;
 use crate::blobs::Blobs;
 use crate::cluster::{Directory, Members, Peers, Standing};
@@ -34,6 +35,7 @@ pub struct Node {
     pub peers: Peers,
     pub sessions: Sessions,
     pub log: Log,
+    pub pacer: Pacer,
     /// Ends every task that a request started.
     pub stopping: CancellationToken,
 }

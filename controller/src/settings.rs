@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use leasehand_model::limits::MAX_DURATION;
 use leasehand_transport::DEFAULT_PORT;
 
+use crate::WebhookSettings;
 use crate::blobs::Blobs;
 use crate::store::{EmbeddedStore, EtcdSettings, EtcdStore, Store};
 
@@ -32,6 +33,8 @@ pub struct Settings {
     pub etcd: Option<EtcdSettings>,
     /// A directory or an `s3://` URL; `blobs` in `dir` by default.
     pub blobs: Option<String>,
+    /// The HTTPS endpoint that takes events, if there is to be one.
+    pub webhook: Option<WebhookSettings>,
 }
 
 impl Settings {
@@ -48,6 +51,7 @@ impl Settings {
             high_water: 3 << 29,
             etcd: None,
             blobs: None,
+            webhook: None,
         }
     }
 

@@ -103,6 +103,21 @@ impl Workflow {
         })
     }
 
+    /// Tries the texts that are sure to be expanded and need only `inputs` and `event`, so that an event that lacks a
+    /// field fails before the first step, and not at the one that reads it.
+    pub(crate) fn rehearse(&self) -> Result<(), Refusal> {
+        let context = Context::default().with_inputs(&self.inputs).with_json("event", &self.event);
+        let rehearse = |text: &str| {
+            let is_known = template::check(text, &["inputs", "event"]).is_ok();
+            if is_known { context.render(text).map_err(invalid) } else { Ok(String::new()) }
+        };
+        let certain = |(_, step): &(usize, &Step)| step.when.is_empty() && step.items_from.is_empty();
+        self.steps.iter().enumerate().filter(certain).try_for_each(|(index, step)| {
+            let rehearsed = step.clone().map_texts(rehearse);
+            rehearsed.map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))
+        })
+    }
+
     /// Expands the texts that shape the run. A step whose loop turns out empty is left with a `when` of false.
     pub(crate) fn freeze(&mut self) -> Result<(), Refusal> {
         let context = Context::default().with_inputs(&self.inputs).with_json("event", &self.event);

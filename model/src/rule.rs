@@ -47,6 +47,8 @@ pub struct RuleStatus {
     pub cursor: u64,
     /// How many later events match its tag and sources.
     pub backlog: u64,
+    /// The count stopped at its limit, so the backlog may be longer.
+    pub backlog_capped: bool,
     /// What its backlog waits for, or empty.
     pub waiting_for: String,
     /// How many of its runs are live.
@@ -149,11 +151,11 @@ fn origin(text: &str) -> Result<Vec<Origin>, Refusal> {
     let text = text.trim();
     Ok(match text.to_ascii_lowercase().as_str() {
         "users" => vec![Origin::Family("user/")],
-        "webhooks" => vec![Origin::Family("webhook")],
+        "webhook" | "webhooks" => vec![Origin::Family("webhook")],
         "system" => ["system", "schedule/", "rule/"].map(Origin::Family).into(),
         word if word.starts_with("user/") => vec![Origin::Exactly(text.to_owned())],
         _ => {
-            let target: Target = text.parse()?;
+            let target: Target = text.strip_prefix("host/").unwrap_or(text).parse()?;
             // A host reports its own facts, so it could make itself match.
             ensure(!target.uses_facts(), || "`from` decides access, so it takes names and labels, not facts".into())?;
             vec![Origin::Hosts(target)]

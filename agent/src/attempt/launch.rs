@@ -158,6 +158,7 @@ impl Attempt {
             .arg(self.id.to_string())
             .env_clear()
             .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+            .env(crate::emit::DIR_VARIABLE, &host.dir)
             .stdin(stdin.map_or_else(Stdio::null, Stdio::from))
             .stdout(listener)
             .stderr(memory_file(&plan.encode_to_vec())?)

@@ -191,6 +191,10 @@ impl Agents for Service {
     type LinkStream = ReceiverStream<Result<GatewayMessage, Status>>;
     type DownloadStream = BoxStream<'static, Result<DownloadResponse, Status>>;
 
+    async fn emit(&self, _: Request<leasehand_proto::v1::EmitRequest>) -> Reply<leasehand_proto::v1::EmitResponse> {
+        Err(Status::unimplemented("this gateway keeps no log"))
+    }
+
     async fn link(&self, request: Request<Streaming<AgentMessage>>) -> Reply<Self::LinkStream> {
         if self.0.state().removed {
             return Err(Status::permission_denied("no such host"));

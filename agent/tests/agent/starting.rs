@@ -40,7 +40,7 @@ async fn a_job_inherits_no_secret_descriptor_signal_setting_or_terminal() {
     let environment = rig.run(rig.program(&["env"])).await;
     let names: Vec<_> = stdout(&environment).lines().filter_map(|line| Some(line.split_once('=')?.0)).collect();
     let names: Vec<_> = names.into_iter().filter(|name| !["LANG", "TZ"].contains(name)).collect();
-    assert_eq!(names, ["HOME", "LEASEHAND_OUTPUT", "LOGNAME", "PATH", "SHELL", "USER"]);
+    assert_eq!(names, ["HOME", "LEASEHAND_AGENT_DIR", "LEASEHAND_OUTPUT", "LOGNAME", "PATH", "SHELL", "USER"]);
     let signals = rig.run(rig.program(&["grep", "-cE", "^Sig(Blk|Ign):.0+$", "/proc/self/status"])).await;
     assert_eq!(stdout(&signals), "2\n");
     assert_eq!(stdout(&rig.run(rig.program(&["ls", "/proc/self/fd"])).await), "0\n1\n2\n3\n");

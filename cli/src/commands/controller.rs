@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::ValueHint;
-use leasehand_controller::{Controller, EtcdSettings, Settings};
+use leasehand_controller::{Controller, EtcdSettings, Settings, WebhookSettings};
 use leasehand_model::syntax::{parse_duration, parse_size};
 
 use crate::exit::{Code, Failure};
@@ -42,6 +42,21 @@ pub struct Args {
     /// Refuse submissions while the store holds more than this [default: 1.5GiB]
     #[arg(long, env = "LEASEHAND_HIGH_WATER", value_name = "SIZE", value_parser = parse_size)]
     high_water: Option<u64>,
+    /// Take events as HTTPS posts on this HOST:PORT [default: off]
+    #[arg(long, env = "LEASEHAND_WEBHOOK", value_name = "ADDR", requires = "webhook_token_file")]
+    webhook: Option<String>,
+    /// A file with the secret that posts must carry, as a bearer token or a basic password
+    #[arg(long, env = "LEASEHAND_WEBHOOK_TOKEN_FILE", value_name = "FILE", requires = "webhook")]
+    webhook_token_file: Option<PathBuf>,
+    /// Makes a post's tag from its `body` and `path` [default: webhook/PATH]
+    #[arg(long, env = "LEASEHAND_WEBHOOK_TAG", value_name = "TEMPLATE", requires = "webhook")]
+    webhook_tag: Option<String>,
+    /// The webhook's certificate chain, in PEM [default: the controller's own]
+    #[arg(long, env = "LEASEHAND_WEBHOOK_CERT", value_name = "FILE", requires_all = ["webhook", "webhook_key"])]
+    webhook_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, env = "LEASEHAND_WEBHOOK_KEY", value_name = "FILE", requires = "webhook_cert")]
+    webhook_key: Option<PathBuf>,
     /// A TOML file that can hold any of these flags, as in `lease = "10s"`
     #[arg(long, env = "LEASEHAND_CONFIG", value_name = "FILE", value_hint = ValueHint::FilePath)]
     config: Option<PathBuf>,
@@ -79,6 +94,12 @@ pub async fn run(args: Args) -> Result<Code, Failure> {
     settings.retain = args.retain.unwrap_or(settings.retain);
     settings.certificate_lifetime = args.certificate_lifetime.unwrap_or(settings.certificate_lifetime);
     settings.high_water = args.high_water.unwrap_or(settings.high_water);
+    settings.webhook = args.webhook.zip(args.webhook_token_file).map(|(listen, token_file)| WebhookSettings {
+        listen,
+        token_file,
+        tag: args.webhook_tag,
+        certificate: args.webhook_cert.zip(args.webhook_key),
+    });
 
     let mut stops = Stops::new()?;
     let controller = tokio::select! {

@@ -8,6 +8,7 @@ mod cancel;
 pub mod completions;
 pub mod controller;
 pub mod dev;
+mod emit;
 mod events;
 mod host;
 mod hosts;
@@ -16,6 +17,7 @@ mod locks;
 mod logs;
 pub mod restore;
 mod retry;
+mod rule;
 mod run;
 mod runs;
 mod schedule;
@@ -49,9 +51,11 @@ pub enum ClientCommand {
     Hosts(hosts::Args),
     Locks(locks::Args),
     Events(events::Args),
+    Emit(emit::Args),
     Status(status::Args),
     Host(host::Args),
     Token(token::Args),
+    Rule(rule::Args),
     Schedule(schedule::Args),
     Backup(backup::Args),
 }
@@ -71,6 +75,7 @@ impl ClientCommand {
             ClientCommand::Apply(args) => return apply::run(cx, args).await,
             ClientCommand::Attach(args) => return attach::run(cx, args).await,
             ClientCommand::Retry(args) => return retry::run(cx, args).await,
+            ClientCommand::Rule(args) => return rule::run(cx, args).await,
             ClientCommand::Show(args) => show::run(cx, args).await,
             ClientCommand::Logs(args) => logs::run(cx, args).await,
             ClientCommand::Why(args) => why::run(cx, args).await,
@@ -79,6 +84,7 @@ impl ClientCommand {
             ClientCommand::Hosts(args) => hosts::run(cx, args).await,
             ClientCommand::Locks(_) => locks::run(cx).await,
             ClientCommand::Events(args) => events::run(cx, args).await,
+            ClientCommand::Emit(args) => emit::run(cx, args).await,
             ClientCommand::Status(_) => status::run(cx).await,
             ClientCommand::Host(args) => host::run(cx, args).await,
             ClientCommand::Token(args) => token::run(cx, args).await,

@@ -1,6 +1,7 @@
 //! The JSON that commands print. Its field names are a promise, so they are spelled out here and not derived.
 
 mod output;
+mod rule;
 mod run;
 
 use std::fmt::Write;
@@ -11,6 +12,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use output::{Pieces, print_run};
+pub use rule::{reaction, rule};
 pub use run::{explanation, run};
 
 use crate::console::{Console, scrub};

@@ -8,7 +8,7 @@ use super::{embedded, given, millis};
 pub fn run(run: &Run) -> Value {
     json!({
         "id": run.id, "state": run.state, "reason": given(&run.reason), "name": run.name, "target": run.target,
-        "user": run.user, "schedule": given(&run.schedule), "rule": given(&run.rule),
+        "user": run.user, "schedule": given(&run.schedule), "rule": given(&run.rule), "depth": run.depth,
         "submitted_at": run.submitted_at, "started_at": run.started_at, "finished_at": run.finished_at,
         "hosts": run.hosts, "batches": run.batches, "counts": run.counts,
         "waiting_for": run.waiting_for.as_ref().map(wait),

@@ -65,6 +65,12 @@ impl Agents for Api {
         Ok(Response::new(messages.boxed()))
     }
 
+    async fn emit(&self, request: Request<v1::EmitRequest>) -> Answer<v1::EmitResponse> {
+        let host = Caller::of(&request)?.host()?;
+        self.0.pacer.admit(&host, request.get_ref().data.len()).await?;
+        self.emit_from(format!("host/{host}"), request.into_inner()).await.map(Response::new)
+    }
+
     async fn put_output(&self, request: Request<v1::Chunk>) -> Answer<v1::PutOutputResponse> {
         let (host, chunk) = (Caller::of(&request)?.host()?, Chunk::from_wire(request.into_inner())?);
         if chunk.data.len() > MAX_OUTPUT_CHUNK || chunk.offset > i64::MAX as u64 {

@@ -5,17 +5,24 @@ use leasehand_model::syntax::TagPattern;
 use leasehand_model::{Event, Refusal};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, events_server::Events};
+use prost::Message;
 use tonic::{Request, Response, Status};
 
+use super::guard::Caller;
 use super::outlet::Streamed;
 use super::{Api, refused};
 
-/// Events in one message, each of which may carry a few KiB of output and 16 KiB of outputs.
-const PAGE: usize = 128;
+/// A message is closed when it has this many bytes of events.
+const PAGE_BYTES: usize = 512 << 10;
 
 #[tonic::async_trait]
 impl Events for Api {
     type ReadEventsStream = Streamed<v1::ReadEventsResponse>;
+
+    async fn emit(&self, request: Request<v1::EmitRequest>) -> Result<Response<v1::EmitResponse>, Status> {
+        let source = format!("user/{}", Caller::of(&request)?.name);
+        self.emit_from(source, request.into_inner()).await.map(Response::new)
+    }
 
     async fn read_events(
         &self,
@@ -48,12 +55,17 @@ impl Events for Api {
                         cursor = through_seq;
                     }
                 }
-                for page in events.chunks(PAGE) {
-                    let wanted =
-                        page.iter().filter(|event| pattern.as_ref().is_none_or(|pattern| pattern.matches(&event.tag)));
-                    let events = wanted.map(|event| Event::clone(event).with_data().to_wire()).collect();
-                    let expired = missing(cursor, page[0].seq);
-                    cursor = page[page.len() - 1].seq;
+                let mut rest = events.iter().peekable();
+                while let Some(first) = rest.peek() {
+                    let (expired, mut events, mut bytes) = (missing(cursor, first.seq), Vec::new(), 0);
+                    while let Some(event) = rest.next_if(|_| bytes < PAGE_BYTES) {
+                        cursor = event.seq;
+                        if pattern.as_ref().is_none_or(|pattern| pattern.matches(&event.tag)) {
+                            let event: v1::Event = Event::clone(event).with_data().to_wire();
+                            bytes += event.encoded_len();
+                            events.push(event);
+                        }
+                    }
                     outlet.send(v1::ReadEventsResponse { events, through_seq: cursor, expired }).await?;
                 }
             }

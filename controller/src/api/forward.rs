@@ -14,7 +14,7 @@ use super::status::not_applied;
 use crate::cluster;
 use crate::node::Node;
 
-/// Holds the name and key of the user whose call this is, or nothing for an anonymous one.
+/// Holds the kind, name and key of the user or host whose call this is, or nothing for an anonymous one.
 pub const FORWARDED_FOR: &str = "leasehand-forwarded-for";
 
 /// How long a call waits for a leader: an election, but not an outage.
@@ -26,8 +26,8 @@ pub enum Route {
 }
 
 pub struct Remote {
-    address: String,
-    channel: Channel,
+    pub address: String,
+    pub channel: Channel,
 }
 
 /// A call that was forwarded once is never forwarded again, so none can go round in circles.
@@ -62,8 +62,10 @@ pub async fn find_leader(node: &Node, forwarded: bool) -> Result<Route, Status> 
 }
 
 pub fn caller_in(header: &HeaderValue) -> Option<Caller> {
-    let (name, key) = header.to_str().ok()?.split_once(' ')?;
-    Some(Caller { kind: Kind::User, name: name.to_owned(), key: key.to_owned() })
+    let (kind, rest) = header.to_str().ok()?.split_once(' ')?;
+    let (name, key) = rest.split_once(' ')?;
+    let kind = [Kind::User, Kind::Host].into_iter().find(|known| known.as_str() == kind)?;
+    Some(Caller { kind, name: name.to_owned(), key: key.to_owned() })
 }
 
 impl Remote {
@@ -73,7 +75,8 @@ impl Remote {
         mut head: http::request::Parts,
         body: Body,
     ) -> Result<http::Response<Body>, Status> {
-        let caller = head.extensions.get().map(|Caller { name, key, .. }| format!("{name} {key}")).unwrap_or_default();
+        let caller =
+            head.extensions.get().map(|Caller { kind, name, key }| format!("{kind} {name} {key}")).unwrap_or_default();
         head.headers
             .insert(FORWARDED_FOR, caller.parse().map_err(|_| Status::internal("the caller's name is not text"))?);
         head.extensions.clear();

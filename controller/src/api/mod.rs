@@ -2,12 +2,14 @@
 
 mod admin;
 mod agents;
+mod emit;
 mod enrolment;
 mod events;
 mod forward;
 mod guard;
 mod outlet;
 mod peers;
+mod rules;
 mod runs;
 mod status;
 mod table;
@@ -15,6 +17,7 @@ mod table;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use emit::{Pacer, emit_webhook};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
@@ -57,6 +60,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(fleet_server::FleetServer::new(api.clone()))
         .add_service(tokens_server::TokensServer::new(api.clone()))
         .add_service(schedules_server::SchedulesServer::new(api.clone()))
+        .add_service(rules_server::RulesServer::new(api.clone()))
         .add_service(cluster_server::ClusterServer::new(api.clone()))
         .add_service(enrolment_server::EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES))
         .add_service(agents_server::AgentsServer::new(api.clone()).max_decoding_message_size(MAX_OUTPUT_CHUNK + 4096))

@@ -1,4 +1,4 @@
-//! The `Peers` service: the leader's end of a gateway's link, and the relay of output.
+//! The `Peers` service: the leader's end of a gateway's link, and the relay of output and of webhooks.
 
 use std::time::Duration;
 
@@ -55,6 +55,10 @@ impl Peers for Api {
                 ended = down => ended,
             }
         })
+    }
+
+    async fn emit_webhook(&self, request: Request<v1::EmitRequest>) -> Result<Response<v1::EmitResponse>, Status> {
+        self.emit_from(super::emit::WEBHOOK.to_owned(), request.into_inner()).await.map(Response::new)
     }
 
     async fn read_spool(&self, request: Request<v1::ReadSpoolRequest>) -> Result<Response<v1::SpoolAnswer>, Status> {

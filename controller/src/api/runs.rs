@@ -299,7 +299,7 @@ impl Api {
 }
 
 /// Zero stands for no request id.
-fn request_hash(user: &str, request_id: &str) -> u64 {
+pub fn request_hash(user: &str, request_id: &str) -> u64 {
     let hash =
         || u64::from_str_radix(&fingerprint(format!("{user} {request_id}").as_bytes())[..16], 16).unwrap_or_default();
     if request_id.is_empty() { 0 } else { hash().max(1) }

@@ -15,8 +15,10 @@ pub struct Coverage {
 
 impl Archive {
     /// Deletes segments whose last event came before `cutoff`, from the start of the log only, so that it has no hole.
-    pub async fn expire_events(&self, cutoff: Timestamp) -> Result<()> {
-        for segment in self.events.catalog.current().await?.iter().take_while(|segment| segment.newest < cutoff) {
+    /// Events after `through` stay, whatever their age.
+    pub async fn expire_events(&self, cutoff: Timestamp, through: u64) -> Result<()> {
+        let expired = |segment: &&Segment| segment.newest < cutoff && segment.last <= through;
+        for segment in self.events.catalog.current().await?.iter().take_while(expired) {
             self.blobs.delete(&self.events.catalog.name(segment)).await?;
         }
         Ok(())

@@ -1,9 +1,10 @@
 //! Drives the leader's state machine: feeds it inputs, commits what comes out, and only then sends anything.
 
 mod commit;
+mod feeder;
 mod handle;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,8 +46,9 @@ pub async fn lead(node: &Arc<Node>, me: Registered, seat: Revision) -> StepDown 
     let handle = LeaderHandle::new(inputs, driver.committer.commits());
     let _published = Published::new(node, handle.clone());
     let (store, blobs, archive) = (node.store.clone(), node.blobs.clone(), node.archive.clone());
-    let mut upkeep = JoinSet::new();
-    upkeep.spawn(upkeep::run(store, blobs, archive, handle, node.settings.retain, node.settings.high_water));
+    let mut tasks = JoinSet::new();
+    tasks.spawn(feeder::run(node.clone(), handle.clone(), driver.hunger.subscribe()));
+    tasks.spawn(upkeep::run(store, blobs, archive, handle, node.settings.retain, node.settings.high_water));
     driver.run(inbox).await
 }
 
@@ -64,6 +66,8 @@ struct Driver<'a> {
     committer: Committer<'a>,
     members: watch::Receiver<Members>,
     links: HashMap<ControllerId, mpsc::Sender<Directive>>,
+    /// The committed places in the log after which rules want to read.
+    hunger: watch::Sender<BTreeSet<u64>>,
     watchdog: Watchdog,
     stalled: bool,
 }
@@ -104,7 +108,15 @@ impl<'a> Driver<'a> {
             role: Role::Admin,
             key: node.authority.admin_key().to_owned(),
         });
-        Ok(Driver { leader, committer, members, links: HashMap::new(), watchdog, stalled: false })
+        Ok(Driver {
+            leader,
+            committer,
+            members,
+            links: HashMap::new(),
+            hunger: Default::default(),
+            watchdog,
+            stalled: false,
+        })
     }
 
     async fn run(&mut self, mut inbox: mpsc::Receiver<Input>) -> StepDown {
@@ -115,6 +127,11 @@ impl<'a> Driver<'a> {
             let busy = self.leader().work(ROUND);
             if let Err(why) = self.flush().await {
                 return why;
+            }
+            // Before the replies, so that a feeder that has been answered does not see the hunger that it just met.
+            let hungry = self.leader.hungry_rules();
+            if *self.hunger.borrow() != hungry {
+                self.hunger.send_replace(hungry);
             }
             replies.into_iter().for_each(|reply| reply());
             if busy {

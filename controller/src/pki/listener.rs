@@ -8,7 +8,8 @@ use std::time::Duration;
 use futures::Stream;
 use leasehand_transport::{Backoff, Credentials, crypto_provider, parse_address};
 use rustls::ServerConfig;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier};
+use rustls::sign::CertifiedKey;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -31,13 +32,18 @@ pub struct Listener {
 }
 
 /// Changes the certificate of a running [`Listener`].
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct TlsHandle(watch::Sender<Arc<ServerConfig>>);
 
 impl Listener {
     /// Binds `address`, which is written as [`parse_address`] takes it. Call it inside the runtime.
     pub fn bind(address: &str, credentials: &Credentials) -> Result<Self> {
-        let tls = TlsHandle(watch::Sender::new(server_config(credentials)?));
+        Self::bind_with(address, server_config(credentials)?)
+    }
+
+    /// The same, for a port that does not serve the cluster's own callers.
+    pub fn bind_with(address: &str, config: Arc<ServerConfig>) -> Result<Self> {
+        let tls = TlsHandle(watch::Sender::new(config));
         let address = parse_address(address)?;
         match listen(&address) {
             Ok((socket, address)) => Ok(Self { socket, address, tls }),
@@ -103,6 +109,13 @@ impl TlsHandle {
     pub fn replace(&self, credentials: &Credentials) -> Result<()> {
         self.0.send_replace(server_config(credentials)?);
         Ok(())
+    }
+}
+
+/// Lets another port show the same certificate, through its renewals.
+impl ResolvesServerCert for TlsHandle {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        self.0.borrow().cert_resolver.resolve(hello)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Reads the event log from any position: the newest from memory, older ones from the store, the rest from blobs.
 
 use std::collections::{HashMap, VecDeque};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::StreamExt;
@@ -14,10 +15,18 @@ use crate::node::Node;
 use crate::store::{Change, Span, StoreError};
 use crate::{cluster, layout};
 
+/// What stays in memory.
 const RECENT: usize = 4_096;
+const RECENT_BYTES: usize = 32 << 20;
+/// What one read takes from memory. The store and the archive have limits of their own.
 const PAGE: usize = 256;
-/// Events that may wait for one follower. A slower one is dropped, and catches up from the log by itself.
+const PAGE_BYTES: usize = 2 << 20;
+/// What may wait for one follower. A slower one is dropped, and catches up from the log by itself.
 const BACKLOG: usize = 4_096;
+const BACKLOG_BYTES: usize = 8 << 20;
+
+/// An event, and its size in the store.
+type Weighed = (Arc<Event>, usize);
 
 #[derive(Default)]
 pub struct Log {
@@ -29,8 +38,21 @@ pub struct Log {
 #[derive(Default)]
 struct Inner {
     /// Consecutive, up to `last`.
-    recent: VecDeque<Arc<Event>>,
-    followers: HashMap<RunId, Vec<mpsc::Sender<Arc<Event>>>>,
+    recent: VecDeque<Weighed>,
+    recent_bytes: usize,
+    followers: HashMap<RunId, Vec<Follower>>,
+}
+
+struct Follower {
+    events: mpsc::Sender<Weighed>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+struct Subscription {
+    /// Events after this number come on the channel.
+    from: u64,
+    events: mpsc::Receiver<Weighed>,
+    queued_bytes: Arc<AtomicUsize>,
 }
 
 /// Reads one run's events in order. It is woken by no other run's.
@@ -38,8 +60,7 @@ pub struct RunEvents {
     node: Arc<Node>,
     run: RunId,
     cursor: u64,
-    /// Events after this number come on the channel.
-    live: Option<(u64, mpsc::Receiver<Arc<Event>>)>,
+    live: Option<Subscription>,
 }
 
 impl RunEvents {
@@ -49,16 +70,22 @@ impl RunEvents {
 
     /// The next events, of which there may be none. It waits for more only if `wait`; otherwise None is the log's end.
     pub async fn next(&mut self, wait: bool) -> Result<Option<Vec<Arc<Event>>>, Status> {
-        let (from, channel) = self.live.get_or_insert_with(|| self.node.log.subscribe(self.run));
+        let live = self.live.get_or_insert_with(|| self.node.log.subscribe(self.run));
         let mut events = Vec::new();
-        if self.cursor < *from || !wait {
+        if self.cursor < live.from || !wait {
             events = self.node.events_after(self.cursor).await?;
             if events.is_empty() {
-                self.cursor = self.cursor.max(*from);
+                self.cursor = self.cursor.max(live.from);
                 return Ok(wait.then_some(events));
             }
-        } else if channel.recv_many(&mut events, PAGE).await == 0 {
-            self.live = None;
+        } else {
+            let mut received = Vec::new();
+            live.events.recv_many(&mut received, PAGE).await;
+            live.queued_bytes.fetch_sub(received.iter().map(|(_, bytes)| bytes).sum(), Ordering::Relaxed);
+            events.extend(received.into_iter().map(|(event, _)| event));
+            if events.is_empty() {
+                self.live = None;
+            }
         }
         events.retain(|event| event.seq > self.cursor);
         self.cursor = events.last().map_or(self.cursor, |event| event.seq);
@@ -72,7 +99,7 @@ impl Drop for RunEvents {
         self.live = None;
         let followers = &mut self.node.log.lock().followers;
         if let Some(of_run) = followers.get_mut(&self.run) {
-            of_run.retain(|follower| !follower.is_closed());
+            of_run.retain(|follower| !follower.events.is_closed());
             if of_run.is_empty() {
                 followers.remove(&self.run);
             }
@@ -107,15 +134,19 @@ impl Log {
 
     fn recent_after(&self, seq: u64) -> Option<Vec<Arc<Event>>> {
         let recent = &self.lock().recent;
-        let skip = usize::try_from(seq.checked_add(1)?.checked_sub(recent.front()?.seq)?).ok()?;
-        (skip < recent.len()).then(|| recent.range(skip..).take(PAGE).cloned().collect())
+        let skip = usize::try_from(seq.checked_add(1)?.checked_sub(recent.front()?.0.seq)?).ok()?;
+        let page = (skip < recent.len()).then(|| recent.range(skip..).take(PAGE))?;
+        let fitting = page.scan(0, |taken, (event, bytes)| {
+            (std::mem::replace(taken, *taken + bytes) < PAGE_BYTES).then(|| event.clone())
+        });
+        Some(fitting.collect())
     }
 
-    fn subscribe(&self, run: RunId) -> (u64, mpsc::Receiver<Arc<Event>>) {
-        let (follower, events) = mpsc::channel(BACKLOG);
+    fn subscribe(&self, run: RunId) -> Subscription {
+        let ((sender, events), queued_bytes) = (mpsc::channel(BACKLOG), Arc::<AtomicUsize>::default());
         let mut inner = self.lock();
-        inner.followers.entry(run).or_default().push(follower);
-        (*self.last.borrow(), events)
+        inner.followers.entry(run).or_default().push(Follower { events: sender, queued_bytes: queued_bytes.clone() });
+        Subscription { from: *self.last.borrow(), events, queued_bytes }
     }
 
     fn restart(&self, last: u64) {
@@ -124,19 +155,24 @@ impl Log {
         self.last.send_replace(last);
     }
 
-    fn append(&self, events: Vec<Event>) {
-        let mut inner = self.lock();
-        let Some(last) = events.last().map(|event| event.seq) else { return };
-        for event in events.into_iter().map(Arc::new) {
+    fn append(&self, events: Vec<Weighed>) {
+        let inner = &mut *self.lock();
+        let Some(last) = events.last().map(|(event, _)| event.seq) else { return };
+        for (event, bytes) in events {
             if let Some(followers) = event.run_id().and_then(|run| inner.followers.get_mut(&run)) {
-                followers.retain(|follower| follower.try_send(event.clone()).is_ok());
+                followers.retain(|follower| {
+                    follower.queued_bytes.fetch_add(bytes, Ordering::Relaxed) < BACKLOG_BYTES
+                        && follower.events.try_send((event.clone(), bytes)).is_ok()
+                });
             }
-            if inner.recent.back().is_some_and(|previous| previous.seq + 1 != event.seq) {
-                inner.recent.clear();
-            } else if inner.recent.len() == RECENT {
-                inner.recent.pop_front();
+            let follows = inner.recent.back().is_none_or(|(previous, _)| previous.seq + 1 == event.seq);
+            while (!follows || inner.recent.len() >= RECENT || inner.recent_bytes + bytes > RECENT_BYTES)
+                && let Some((_, freed)) = inner.recent.pop_front()
+            {
+                inner.recent_bytes -= freed;
             }
-            inner.recent.push_back(event);
+            inner.recent_bytes += bytes;
+            inner.recent.push_back((event, bytes));
         }
         self.last.send_replace(last);
     }
@@ -154,7 +190,9 @@ pub async fn watch_log(node: Arc<Node>) -> anyhow::Result<()> {
             let mut watch = node.store.watch(Span::prefix(layout::EVENTS), page.revision);
             while let Some(Ok(changes)) = watch.next().await {
                 backoff.reset();
-                let added = changes.iter().filter_map(|Change { key, value, .. }| Some(event(key, value.as_ref()?)));
+                let added = changes.iter().filter_map(|Change { key, value, .. }| {
+                    value.as_ref().map(|value| event(key, value).map(|event| (Arc::new(event), value.len())))
+                });
                 node.log.append(added.collect::<Result<_, _>>()?);
             }
         }

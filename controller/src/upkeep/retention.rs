@@ -26,7 +26,8 @@ pub(super) async fn run(upkeep: &Upkeep) {
 
 async fn sweep(upkeep: &Upkeep) -> Result<()> {
     let cutoff = wall_before(upkeep.retain);
-    upkeep.archive.expire_events(cutoff).await?;
+    let dealt_with = upkeep.leader.call(|leader| leader.oldest_rule_cursor()).await?;
+    upkeep.archive.expire_events(cutoff, dealt_with.unwrap_or(u64::MAX)).await?;
     let expired = upkeep.archive.expire_runs(cutoff).await?;
     sweep_output(upkeep, &expired).await?;
     sweep_late_results(upkeep, cutoff).await?;

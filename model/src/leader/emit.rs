@@ -41,21 +41,26 @@ impl Emission {
         ensure(!RESERVED.iter().any(|reserved| reserved.eq_ignore_ascii_case(family)), || {
             wrong(format!("is under {family}/, which is reserved for the system's own events"))
         })?;
-        ensure(self.data.len() <= MAX_EVENT_BYTES, || {
-            format!("the event's data is too large; the limit is {}", format_size(MAX_EVENT_BYTES as u64))
-        })?;
-        let data = if self.data.trim().is_empty() { "{}" } else { self.data.trim() };
-        // It is read again inside an envelope, so it must leave room under the parser's limit on nesting.
-        serde_json::from_str::<serde::de::IgnoredAny>(data)
-            .and_then(|_| serde_json::from_str::<serde_json::Value>(&format!("[[[[{data}]]]]")))
-            .map_err(|error| Refusal::invalid(format!("the event's data is not JSON: {error}")))?;
         Ok(Event {
             kind: EventKind::Emitted,
             tag: tag.to_owned(),
             source: self.source.clone(),
-            data: data.to_owned(),
+            data: Emission::checked_data(&self.data)?.to_owned(),
             ..Default::default()
         })
+    }
+
+    /// The JSON text as it is stored.
+    pub fn checked_data(data: &str) -> Result<&str, Refusal> {
+        ensure(data.len() <= MAX_EVENT_BYTES, || {
+            format!("the event's data is too large; the limit is {}", format_size(MAX_EVENT_BYTES as u64))
+        })?;
+        let data = Some(data.trim_start_matches('\u{feff}').trim()).filter(|data| !data.is_empty()).unwrap_or("{}");
+        // It is read again inside an envelope, so it must leave room under the parser's limit on nesting.
+        serde_json::from_str::<serde::de::IgnoredAny>(data)
+            .and_then(|_| serde_json::from_str::<serde_json::Value>(&format!("[[[[{data}]]]]")))
+            .map_err(|error| Refusal::invalid(format!("the event's data is not JSON: {error}")))?;
+        Ok(data)
     }
 }
 

@@ -17,8 +17,8 @@ use crate::rule::Trigger;
 use crate::template::is_template;
 use crate::{Change, Event, EventKind, Moment, Reaction, Refusal, RefusalKind, Rule, RuleStatus, RunId, Workflow};
 
-/// A rule is fed when it has fewer events than this in hand.
-const HUNGRY_BELOW: usize = 64;
+/// The most events, and bytes of their data, that a rule takes in hand. It is fed again at a quarter of both.
+const HAND: (usize, usize) = (256, 2 << 20);
 /// Passing over this many unwanted events is worth a commit, so that a new leader need not read them again.
 const SAVE_EVERY: u64 = 2_000;
 /// How soon a rule tries again when the cluster takes no more runs.
@@ -32,6 +32,7 @@ pub(super) struct Reactor {
     /// The log has been read up to here, and what matched is in `pending`.
     read: u64,
     pending: VecDeque<Arc<Event>>,
+    pending_bytes: usize,
     /// Its latest starts, as many as its rate allows in one period.
     starts: VecDeque<Moment>,
     pub live: BTreeSet<RunId>,
@@ -89,6 +90,7 @@ impl Leader {
             paused,
             cursor,
             backlog: 0,
+            backlog_capped: false,
             waiting_for,
             live_runs,
             started,
@@ -108,59 +110,81 @@ impl Leader {
             .map_or(0, |reactor| events.iter().filter(|event| self.matches(reactor.trigger.as_ref(), event)).count())
     }
 
-    /// The rules that want more of the log, each with the event after which to read.
-    pub fn hungry_rules(&self) -> Vec<(String, u64)> {
-        let hungry = self
-            .rules
-            .iter()
-            .filter(|(_, reactor)| reactor.pending.len() < HUNGRY_BELOW && reactor.read < self.out.head.event);
-        hungry.map(|(name, reactor)| (name.clone(), reactor.read)).collect()
+    /// The places in the log after which some rule wants to read.
+    pub fn hungry_rules(&self) -> BTreeSet<u64> {
+        let hungry = self.rules.values().filter(|reactor| reactor.is_hungry(self.out.head.event));
+        hungry.map(|reactor| reactor.read).collect()
     }
 
-    /// Retention must keep the events after this one.
-    pub fn oldest_rule_cursor(&self) -> Option<u64> {
+    /// Feeds the rules that are hungry at `after` with the committed events that come next. Each takes what it can hold.
+    pub fn feed_rules(&mut self, after: u64, events: &[Arc<Event>]) {
+        let last_event = self.out.head.event;
+        let hungry = self.rules.iter().filter(|(_, reactor)| reactor.read == after && reactor.is_hungry(last_event));
+        for name in hungry.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            self.feed_rule(&name, events);
+            self.seal();
+        }
+    }
+
+    /// Stores how far each rule has read, and returns the event after which retention must keep the log for them.
+    pub fn oldest_rule_cursor(&mut self) -> Option<u64> {
+        let unsaved = self.rules.iter().filter(|(_, reactor)| reactor.cursor.through < reactor.dealt_with());
+        for name in unsaved.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
+            self.save_rule(&name, |_| {});
+            self.seal();
+        }
         self.rules.values().map(|reactor| reactor.cursor.through).min()
     }
 
-    /// `events` are the committed ones that come next after `after`.
-    pub fn feed_rule(&mut self, name: &str, after: u64, events: &[Arc<Event>]) {
-        let Some(reactor) = self.rules.get(name).filter(|reactor| reactor.read == after) else { return };
-        let matching: Vec<_> =
-            events.iter().filter(|event| self.matches(reactor.trigger.as_ref(), event)).cloned().collect();
-        let Some(reactor) = self.rules.get_mut(name).filter(|reactor| reactor.trigger.is_some()) else { return };
-        reactor.read = events.last().map_or(after, |event| event.seq);
-        reactor.pending.extend(matching);
-        if reactor.dealt_with() - reactor.cursor.through >= SAVE_EVERY {
+    /// What this rule, or each that is stored if none is given, would do with an event.
+    pub fn test_rules(&self, given: Option<&Rule>, event: &Event) -> Result<Vec<Reaction>, Refusal> {
+        given.map(|rule| self.check_rule(rule)).transpose()?;
+        let stored = self.rules.values().filter(|_| given.is_none()).map(|reactor| &reactor.record.rule);
+        let test = |rule: &Rule| {
+            let trigger = rule.trigger()?;
+            let outcome = if !trigger.tag.matches(&event.tag) {
+                Ok(Err(format!("the tag does not match {}", rule.tag)))
+            } else if !self.matches(Some(&trigger), &Event { depth: 0, ..event.clone() }) {
+                Ok(Err(format!("its `from` does not accept {}", event.source)))
+            } else {
+                workflow_for(rule, event).and_then(|workflow| match workflow {
+                    Some(workflow) => self.plan(workflow).map(Ok),
+                    None => Ok(Err("its `when` is false".to_owned())),
+                })
+            };
+            let failed = outcome.is_err();
+            let (plan, reason) = match outcome.unwrap_or_else(|refusal| Err(refusal.message)) {
+                Ok(plan) => (Some(plan), String::new()),
+                Err(reason) => (None, reason),
+            };
+            Ok(Reaction { rule: rule.name.clone(), plan, reason, failed })
+        };
+        given.into_iter().chain(stored).map(test).collect()
+    }
+
+    fn feed_rule(&mut self, name: &str, events: &[Arc<Event>]) {
+        for event in events {
+            let Some(reactor) = self.rules.get(name) else { return };
+            if reactor.pending.len() >= HAND.0 || reactor.pending_bytes >= HAND.1 {
+                break;
+            }
+            let (wanted, next) = (self.matches(reactor.trigger.as_ref(), event), reactor.read + 1);
+            let Some(reactor) = self.rules.get_mut(name) else { return };
+            reactor.read = event.seq;
+            if wanted {
+                reactor.pending_bytes += event.data.len();
+                reactor.pending.push_back(event.clone());
+            }
+            // Retention spares what a rule waits for, so only damage to the blob store leaves a hole.
+            if event.seq > next {
+                let reason = format!("it and the events up to {} are missing from the log", event.seq - 1);
+                self.fail_reaction(name, &Event { seq: next, ..Default::default() }, &reason);
+            }
+        }
+        if self.rules.get(name).is_some_and(|reactor| reactor.dealt_with() - reactor.cursor.through >= SAVE_EVERY) {
             self.save_rule(name, |_| {});
         }
         self.wake_rule(name);
-    }
-
-    /// What these rules, or all that are stored if none is given, would do with an event.
-    pub fn test_rules(&self, given: Vec<Rule>, event: &Event) -> Result<Vec<Reaction>, Refusal> {
-        let stored = self.rules.values().filter(|_| given.is_empty()).map(|reactor| &reactor.record.rule);
-        let test = |rule: &Rule| {
-            let trigger = rule.trigger()?;
-            let outcome = match () {
-                () if !trigger.tag.matches(&event.tag) => Ok(Err(format!("the tag does not match {}", rule.tag))),
-                () if !self.matches(Some(&trigger), event) => {
-                    Ok(Err(format!("its `from` does not accept {}", event.source)))
-                }
-                () => workflow_for(rule, event).and_then(|workflow| match workflow {
-                    Some(workflow) => self.plan(workflow).map(Ok),
-                    None => Ok(Err("its `when` is false".to_owned())),
-                }),
-            };
-            let failed = outcome.is_err();
-            let outcome = outcome.unwrap_or_else(|refusal| Err(refusal.message));
-            Ok(Reaction {
-                rule: rule.name.clone(),
-                reason: outcome.clone().err().unwrap_or_default(),
-                plan: outcome.ok(),
-                failed,
-            })
-        };
-        given.iter().chain(stored).map(test).collect()
     }
 
     pub(super) fn keep_rule(&mut self, record: RuleRecord, cursor: RuleCursor) {
@@ -169,10 +193,8 @@ impl Leader {
         // Only the latest start is stored, so a new leader takes the whole allowance to have been used then.
         let allowance = trigger.as_ref().and_then(|trigger| trigger.rate).map_or(0, |(count, _)| count);
         let starts = cursor.last_start.into_iter().flat_map(|at| std::iter::repeat_n(at, allowance)).collect();
-        self.rules.insert(
-            name,
-            Reactor { read: cursor.through, record, cursor, trigger, pending: VecDeque::new(), starts, live },
-        );
+        let (read, pending) = (cursor.through, VecDeque::new());
+        self.rules.insert(name, Reactor { read, record, cursor, trigger, pending, pending_bytes: 0, starts, live });
     }
 
     /// After a restore, events since the backup may already have had their runs.
@@ -199,11 +221,6 @@ impl Leader {
         }
         let (user, depth) = (reactor.record.author.clone(), event.depth + 1);
         let outcome = workflow_for(&reactor.record.rule, &event).and_then(|workflow| {
-            ensure(workflow.is_none() || depth <= MAX_DEPTH, || {
-                format!(
-                    "rules have triggered each other to the depth limit of {MAX_DEPTH}; does this one trigger itself?"
-                )
-            })?;
             let submit = |workflow| {
                 self.submit(Submission { workflow, user, rule: name.to_owned(), depth, ..Default::default() })
             };
@@ -212,6 +229,7 @@ impl Leader {
         let now = self.now.steady;
         let Some(reactor) = self.rules.get_mut(name) else { return };
         reactor.pending.pop_front();
+        reactor.pending_bytes -= event.data.len();
         match outcome {
             Ok(None) => {}
             Ok(Some(submitted)) => {
@@ -223,15 +241,17 @@ impl Leader {
                         (cursor.started + 1, Some(submitted.run), Some(now));
                 });
             }
-            Err(refusal) => {
-                let data = json!({"rule": name, "event": event.seq, "tag": event.tag, "reason": refusal.message});
-                self.out
-                    .event(self.now, Event { depth, ..Event::new(EventKind::RuleFailed, name, "system").data(data) });
-                let error = format!("event {}: {}", event.seq, clipped(&refusal.message, 500));
-                self.save_rule(name, |cursor| (cursor.failed, cursor.last_error) = (cursor.failed + 1, error));
-            }
+            Err(refusal) => self.fail_reaction(name, &event, &refusal.message),
         }
         self.wake_rule(name);
+    }
+
+    fn fail_reaction(&mut self, name: &str, event: &Event, reason: &str) {
+        let data = json!({"rule": name, "event": event.seq, "tag": event.tag, "reason": reason});
+        let report = Event::new(EventKind::RuleFailed, name, "system").data(data);
+        self.out.event(self.now, Event { depth: event.depth + 1, ..report });
+        let error = format!("event {}: {}", event.seq, clipped(reason, 500));
+        self.save_rule(name, |cursor| (cursor.failed, cursor.last_error) = (cursor.failed + 1, error));
     }
 
     /// What keeps the rule from starting a run now, and when to look again if nothing else will say.
@@ -245,7 +265,9 @@ impl Leader {
             .filter(|(count, _)| reactor.starts.len() >= *count);
         let allowed_at =
             rate.and_then(|(_, period)| Some(*reactor.starts.front()? + period)).filter(|at| self.now.steady < *at);
-        if reactor.cursor.paused {
+        if reactor.trigger.is_none() {
+            Some(("a leader of the version that added it".to_owned(), None))
+        } else if reactor.cursor.paused {
             Some((format!("`leasehand rule resume {}`", rule.name), None))
         } else if reactor.live.len() >= concurrency as usize {
             Some((format!("one of its {concurrency} live runs to end"), None))
@@ -301,6 +323,11 @@ impl Leader {
 }
 
 impl Reactor {
+    fn is_hungry(&self, last_event: u64) -> bool {
+        let has_room = self.pending.len() < HAND.0 / 4 && self.pending_bytes < HAND.1 / 4;
+        self.read < last_event && has_room && self.trigger.is_some()
+    }
+
     fn dealt_with(&self) -> u64 {
         self.pending.front().map_or(self.read, |event| event.seq - 1)
     }
@@ -308,11 +335,16 @@ impl Reactor {
 
 /// The workflow with the event frozen into it, unless the rule's `when` is false.
 fn workflow_for(rule: &Rule, event: &Event) -> Result<Option<Workflow>, Refusal> {
-    let event = event.for_templates();
+    let (depth, event) = (event.depth, event.for_templates());
     if !rule.wants(&event)? {
         return Ok(None);
     }
+    ensure(depth < MAX_DEPTH, || {
+        format!("rules have triggered each other to the depth limit of {MAX_DEPTH}; does this one trigger itself?")
+    })?;
     let own_wait = Some(rule.workflow.wait_online).filter(|wait| !wait.is_zero());
     let wait_online = rule.wait_online.or(own_wait).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
-    Ok(Some(Workflow { event, wait_online, templates: true, ..rule.workflow.triggered(rule.timeout) }))
+    let workflow = Workflow { event, wait_online, templates: true, ..rule.workflow.triggered(rule.timeout) };
+    workflow.rehearse()?;
+    Ok(Some(workflow))
 }

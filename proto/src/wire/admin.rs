@@ -1,7 +1,8 @@
-//! The proto forms of hosts, tokens, schedules' standing and the cluster's status.
+//! The proto forms of hosts, tokens, schedules' and rules' standing and the cluster's status.
 
 use leasehand_model::{
-    Change, Controller, Host, HostChange, HostState, ScheduleStatus, Status, StoreStatus, Token, TokenSpec,
+    Change, Controller, Host, HostChange, HostState, Reaction, RuleStatus, ScheduleStatus, Status, StoreStatus, Token,
+    TokenSpec,
 };
 
 use super::{Wire, WireError};
@@ -12,6 +13,10 @@ message!(Host => v1::Host { name, state, labels, facts, controller, slots, runni
 message!(TokenSpec => v1::TokenSpec { labels, uses, ttl = ttl_ms, name, replace, ephemeral = ephemeral_ms });
 message!(Token => v1::Token { id, spec, used, created_by, expires_at = expires_at_ms });
 message!(ScheduleStatus => v1::ScheduleStatus { schedule, author, paused, next = next_ms, last_run, live_runs, skipped, missed });
+message!(RuleStatus => v1::RuleStatus {
+    rule, author, paused, cursor, backlog, backlog_capped, waiting_for, live_runs, started, failed, last_error, last_run,
+});
+message!(Reaction => v1::Reaction { rule, plan, reason, failed });
 message!(Status => v1::GetStatusResponse { controllers, store, blobs_problem, hosts, hosts_online });
 message!(Controller => v1::Controller { id, address, version, leader, since = since_ms });
 message!(StoreStatus => v1::StoreStatus { kind, healthy, problems, size_bytes, used_bytes, generation });

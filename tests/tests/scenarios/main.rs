@@ -8,7 +8,9 @@ mod certificates;
 mod clocks;
 mod commands;
 mod dev;
+mod emit;
 mod errors;
+mod event_kinds;
 mod failover;
 mod leases;
 mod locks;
@@ -16,9 +18,11 @@ mod output;
 mod processes;
 mod queue;
 mod restarts;
+mod rules;
 mod sdk;
 mod targets;
 mod terminal;
+mod webhook;
 
 /// Every byte value, in an order that is the same on each run.
 fn noise(length: usize) -> Vec<u8> {

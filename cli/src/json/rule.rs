@@ -1,0 +1,28 @@
+//! Rules, and what they would do with an event, as JSON.
+
+use leasehand_client::{Reaction, RuleStatus};
+use leasehand_model::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT};
+use serde_json::{Value, json};
+
+use super::{given, millis, plan};
+
+pub fn rule(status: &RuleStatus) -> Value {
+    let rule = &status.rule;
+    let timeout = rule.timeout.or(rule.workflow.timeout).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
+    json!({
+        "name": rule.name, "match": rule.tag, "when": given(&rule.when), "from": rule.from,
+        "concurrency": rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY), "rate": given(&rule.rate),
+        "timeout_ms": Some(millis(timeout)).filter(|ms| *ms > 0), "target": rule.workflow.hosts,
+        "author": status.author, "paused": status.paused, "cursor": status.cursor, "backlog": status.backlog,
+        "backlog_capped": status.backlog_capped, "waiting_for": given(&status.waiting_for),
+        "live_runs": status.live_runs, "started": status.started, "failed": status.failed,
+        "last_error": given(&status.last_error), "last_run": status.last_run,
+    })
+}
+
+pub fn reaction(reaction: &Reaction) -> Value {
+    json!({
+        "rule": reaction.rule, "plan": reaction.plan.as_ref().map(plan), "reason": given(&reaction.reason),
+        "failed": reaction.failed,
+    })
+}

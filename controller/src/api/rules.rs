@@ -1,0 +1,125 @@
+//! The `Rules` service.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_model::leader::Emission;
+use leasehand_model::syntax::TagPattern;
+use leasehand_model::{Change, Event, Refusal, Rule, RuleStatus};
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, rules_server::Rules};
+use tokio::time::{Instant, timeout_at};
+use tonic::{Request, Response, Status};
+
+use super::guard::Caller;
+use super::outlet::Streamed;
+use super::{Api, refused};
+use crate::leadership::LeaderHandle;
+
+/// Counting a backlog stops after reading this many events, or for this long.
+const COUNT_EVENTS: usize = 100_000;
+const COUNT_WITHIN: Duration = Duration::from_secs(3);
+/// Events whose sources are checked in one call on the leader.
+const COUNT_SLICE: usize = 4_096;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Rules for Api {
+    type ListRulesStream = Streamed<v1::RuleStatus>;
+    type TestRulesStream = Streamed<v1::Reaction>;
+
+    async fn put_rule(&self, request: Request<v1::PutRuleRequest>) -> Answer<v1::RuleStatus> {
+        let (user, rule) = (Caller::of(&request)?.name, Rule::from_wire(request.into_inner().rule)?);
+        self.check_uploads(&rule.workflow).await?;
+        let leader = self.leader()?;
+        let put = leader.call(move |leader| (leader.put_rule(rule, &user), leader.head().event));
+        let (status, last_event) = put.await?;
+        Ok(Response::new(self.with_backlog(&leader, status.map_err(refused)?, last_event).await?.to_wire()))
+    }
+
+    async fn list_rules(&self, request: Request<v1::ListRulesRequest>) -> Answer<Self::ListRulesStream> {
+        let (api, leader, only) = (self.clone(), self.leader()?, request.into_inner().name);
+        let names = if only.is_empty() { leader.call(|leader| leader.rule_names()).await? } else { vec![only.clone()] };
+        self.stream(|outlet| async move {
+            for name in names {
+                match leader.call(move |leader| (leader.rule(&name), leader.head().event)).await? {
+                    (Ok(status), last) => outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?,
+                    (Err(_), _) if only.is_empty() => {}
+                    (Err(missing), _) => return Err(refused(missing)),
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn change_rule(&self, request: Request<v1::ChangeRuleRequest>) -> Answer<v1::ChangeRuleResponse> {
+        let user = Caller::of(&request)?.name;
+        let v1::ChangeRuleRequest { name, change } = request.into_inner();
+        let change = Change::from_wire(change)?;
+        self.leader()?.call(move |leader| leader.change_rule(&name, change, &user)).await?.map_err(refused)?;
+        Ok(Response::new(v1::ChangeRuleResponse {}))
+    }
+
+    async fn test_rules(&self, request: Request<v1::TestRulesRequest>) -> Answer<Self::TestRulesStream> {
+        let user = Caller::of(&request)?.name;
+        let v1::TestRulesRequest { rule, event } = request.into_inner();
+        let (rule, mut event) = (rule.map(Rule::from_wire).transpose()?, Event::from_wire(event)?);
+        if event.tag.is_empty() {
+            return Err(Status::invalid_argument("the event has no tag"));
+        }
+        event.data = Emission::checked_data(&event.data).map_err(refused)?.to_owned();
+        if event.source.is_empty() {
+            event.source = format!("user/{user}");
+        }
+        let tested = self.leader()?.call(move |leader| leader.test_rules(rule.as_ref(), &event)).await?;
+        let reactions = tested.map_err(refused)?;
+        self.stream(|outlet| async move {
+            for reaction in reactions {
+                outlet.send(reaction.to_wire()).await?;
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Api {
+    /// Counts the events that wait for a rule, up to `last_event`. A log that cannot be read only cuts the count short.
+    async fn with_backlog(
+        &self,
+        leader: &LeaderHandle,
+        mut status: RuleStatus,
+        last_event: u64,
+    ) -> Result<RuleStatus, Status> {
+        let pattern: TagPattern = status.rule.tag.parse().map_err(|error| refused(Refusal::from(error)))?;
+        let (deadline, mut cursor, mut read, mut tagged) =
+            (Instant::now() + COUNT_WITHIN, status.cursor, 0, Vec::new());
+        loop {
+            let more = cursor < last_event && read < COUNT_EVENTS && Instant::now() < deadline;
+            let page = if more { timeout_at(deadline, self.0.events_after(cursor)).await.ok() } else { None };
+            let page = page.and_then(Result::ok).unwrap_or_default();
+            (cursor, read) = (page.last().map_or(cursor, |event| event.seq), read + page.len());
+            let wanted = page.iter().filter(|event| event.seq <= last_event && pattern.matches(&event.tag));
+            tagged.extend(wanted.map(|event| envelope(event)));
+            if tagged.len() >= COUNT_SLICE || page.is_empty() && !tagged.is_empty() {
+                let (name, events) = (status.rule.name.clone(), std::mem::take(&mut tagged));
+                status.backlog += leader.call(move |leader| leader.count_matching(&name, &events)).await? as u64;
+            }
+            if page.is_empty() {
+                break;
+            }
+        }
+        status.backlog_capped = cursor < last_event;
+        if status.backlog == 0 && !status.backlog_capped {
+            status.waiting_for.clear();
+        }
+        Ok(status)
+    }
+}
+
+/// What a rule matches on, without the data that would make a slice of events heavy.
+fn envelope(event: &Event) -> Arc<Event> {
+    let mut envelope = Event::default();
+    (envelope.tag, envelope.source, envelope.depth) = (event.tag.clone(), event.source.clone(), event.depth);
+    Arc::new(envelope)
+}

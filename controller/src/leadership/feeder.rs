@@ -1,0 +1,54 @@
+//! Reads the log for the rules that want more of it. It sleeps unless the driver says that one does.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use tokio::sync::watch;
+
+use super::LeaderHandle;
+use crate::node::Node;
+
+/// Places in the log that are read at once, so that a rule whose backlog is in a slow blob store delays no other.
+const MAX_READS: usize = 8;
+/// Events in one call on the leader, which matches each against every rule that waits there.
+const MEAL: usize = 1_024;
+/// The pause after a read that failed.
+const RETRY: Duration = Duration::from_secs(1);
+
+pub async fn run(node: Arc<Node>, leader: LeaderHandle, mut hunger: watch::Receiver<BTreeSet<u64>>) {
+    let (mut places, mut meals) = (BTreeSet::new(), FuturesUnordered::new());
+    loop {
+        // The newest come first, because they are in memory and soon done.
+        for &after in hunger.borrow_and_update().iter().rev() {
+            if places.len() < MAX_READS && places.insert(after) {
+                meals.push(feed(&node, &leader, after));
+            }
+        }
+        tokio::select! {
+            Some(after) = meals.next() => {
+                places.remove(&after);
+            }
+            changed = hunger.changed() => if changed.is_err() { return },
+        }
+    }
+}
+
+async fn feed(node: &Node, leader: &LeaderHandle, after: u64) -> u64 {
+    // The event is committed, and waiting for the watch to bring it saves a read of the store.
+    node.log.wait_past(after).await;
+    let problem = match node.events_after(after).await {
+        Ok(events) if events.is_empty() => "they are in neither the store nor the archive".to_owned(),
+        Ok(mut events) => {
+            events.truncate(MEAL);
+            _ = leader.call(move |leader| leader.feed_rules(after, &events)).await;
+            return after;
+        }
+        Err(status) => status.message().to_owned(),
+    };
+    tracing::warn!("rules wait for the events after {after}: {problem}");
+    tokio::time::sleep(RETRY).await;
+    after
+}

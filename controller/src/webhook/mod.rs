@@ -1,0 +1,72 @@
+//! The HTTPS endpoint that turns posts into events: its port, and the limits on its connections.
+
+mod post;
+mod settings;
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use futures::{FutureExt, StreamExt};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioIo, TokioTimer};
+pub use settings::WebhookSettings;
+use tokio::task::JoinSet;
+use tokio::time::timeout;
+
+use self::post::Gate;
+use crate::node::Node;
+use crate::pki::{Conn, Listener, PkiError, TlsHandle};
+
+/// Further connections wait their turn.
+const MAX_CONNECTIONS: usize = 256;
+const MAX_HEAD_BYTES: usize = 32 << 10;
+/// How long a connection may take over a request's head, or stay idle before one.
+const HEAD_WITHIN: Duration = Duration::from_secs(10);
+/// A connection is then closed, and given time to finish its request. This frees one whose client never reads.
+const LIFETIME: Duration = Duration::from_secs(300);
+const FINISH_WITHIN: Duration = Duration::from_secs(30);
+
+pub struct Webhook {
+    listener: Listener,
+    gate: Arc<Gate>,
+}
+
+impl Webhook {
+    /// Checks the settings and binds the port. `own` has the controller's certificate.
+    pub fn bind(settings: &WebhookSettings, own: TlsHandle) -> Result<Webhook> {
+        let gate = Arc::new(Gate::new(&settings.token()?, settings.template()?));
+        let listener = Listener::bind_with(settings.address()?, settings.tls(own)?).map_err(|error| match error {
+            PkiError::PortBusy(address) => anyhow!("--webhook: {address} is already in use; choose another port"),
+            other => anyhow!("--webhook: {other}"),
+        })?;
+        Ok(Webhook { listener, gate })
+    }
+
+    pub async fn serve(self, node: Arc<Node>) -> Result<()> {
+        tracing::info!("taking events at https://{}", self.listener.local_addr());
+        let (mut incoming, mut connections) = (pin!(self.listener.incoming()), JoinSet::new());
+        loop {
+            tokio::select! {
+                Some(_) = connections.join_next() => {}
+                Some(accepted) = incoming.next(), if connections.len() < MAX_CONNECTIONS => {
+                    connections.spawn(converse(node.clone(), self.gate.clone(), accepted?));
+                }
+            }
+        }
+    }
+}
+
+async fn converse(node: Arc<Node>, gate: Arc<Gate>, connection: Conn) {
+    let service = service_fn(|request| gate.answer(&node, request).map(Ok::<_, Infallible>));
+    let mut builder = http1::Builder::new();
+    builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD_BYTES);
+    let mut connection = pin!(builder.serve_connection(TokioIo::new(connection), service));
+    if timeout(LIFETIME, connection.as_mut()).await.is_err() {
+        connection.as_mut().graceful_shutdown();
+        _ = timeout(FINISH_WITHIN, connection).await;
+    }
+}

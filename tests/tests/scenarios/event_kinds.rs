@@ -1,0 +1,81 @@
+//! Every kind of event that the protocol declares really happens.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use leasehand_client::{HostChange, HostState, JobState, Schedule, Step, TokenSpec, Workflow};
+use leasehand_proto::{DESCRIPTORS, Wire};
+use leasehand_tests::harness::{Cluster, Daemon, GATE, PATIENCE, wait_for};
+use prost::Message;
+use prost_types::FileDescriptorSet;
+
+use crate::rules::{add, settled};
+
+#[tokio::test]
+async fn every_kind_of_event_in_the_protocol_is_emitted() {
+    let mut cluster = Cluster::builder().lease(Duration::from_secs(3)).start().await;
+    use_runs_rules_and_tokens(&cluster).await;
+    disturb_a_schedule(&cluster).await;
+    mistreat_a_host(&mut cluster).await;
+
+    let seen: BTreeSet<i32> = cluster.events("").await.into_iter().map(|event| event.kind.to_wire()).collect();
+    let enums = FileDescriptorSet::decode(DESCRIPTORS).unwrap().file.into_iter().flat_map(|file| file.enum_type);
+    let declared = enums.into_iter().find(|choice| choice.name() == "EventKind").unwrap().value;
+    let unseen: Vec<_> =
+        declared.iter().filter(|kind| !seen.contains(&kind.number())).map(|kind| kind.name()).collect();
+    assert_eq!(unseen, ["EVENT_KIND_UNSPECIFIED"], "each kind needs a step in this test that brings it about");
+}
+
+async fn use_runs_rules_and_tokens(cluster: &Cluster) {
+    let mut failing = Step::exec(["false"]);
+    (failing.retries, failing.retry_delay) = (1, Some(Duration::from_millis(1)));
+    cluster.execute("h1", failing).await;
+    add(cluster, "needy", "ping", "", r#"[{run: [echo, "{{ event.data.absent }}"]}]"#).await;
+    cluster.client.emit("ping").await.unwrap();
+    settled(cluster, "needy", 0).await;
+    let (token, _) = cluster.client.create_token(TokenSpec::default()).await.unwrap();
+    cluster.client.revoke_token(&token.id).await.unwrap();
+}
+
+async fn disturb_a_schedule(cluster: &Cluster) {
+    let mut schedule = Schedule::default();
+    (schedule.name, schedule.every) = ("often".into(), Some(Duration::from_secs(1)));
+    schedule.workflow = Workflow::new("h1", cluster.shell(GATE));
+    cluster.client.put_schedule(schedule).await.unwrap();
+    wait_for_event(cluster, "schedule/often/skipped").await;
+    cluster.controllers[0].freeze().await;
+    // The outage is the fault, and it must span two ticks.
+    tokio::time::sleep(Duration::from_millis(2_100)).await;
+    cluster.controllers[0].thaw();
+    wait_for_event(cluster, "schedule/often/missed").await;
+    cluster.cli(["schedule", "remove", "often"]).run().await.exits(0);
+    cluster.cli(["cancel", "--schedule", "often"]).run().await.exits(0);
+}
+
+async fn mistreat_a_host(cluster: &mut Cluster) {
+    let mut workflow = Workflow::new("h1", cluster.shell(&format!("echo $$ > main; {GATE}")));
+    workflow.wait_online = PATIENCE;
+    let run = cluster.client.submit(workflow).await.unwrap().run;
+    cluster.sandbox.pid_in("main").await;
+    cluster.agents[0].freeze().await;
+    cluster.wait_for_job(run, "the job to be lost", |job| job.state == JobState::Lost).await;
+    cluster.open_gate();
+    cluster.agents[0].thaw();
+    wait_for_event(cluster, "job/*/h1/late_result").await;
+    cluster.wait_for_host("h1", HostState::Online).await;
+
+    let dir = cluster.agent_dir("clone");
+    std::fs::create_dir(&dir).unwrap();
+    let identity = "cp -a \"$0\"/*.pem \"$0\"/*.toml \"$1\"";
+    cluster.sandbox.program("sh").args(["-c", identity, &cluster.agent_dir("h1"), &dir]).run().await.exits(0);
+    let clone = Daemon::start(cluster.agent("clone", "").without("--name").without("--token"), dir);
+    wait_for_event(cluster, "host/h1/conflict").await;
+    drop(clone);
+    for change in [HostChange::Drain, HostChange::Remove] {
+        cluster.client.change_hosts("h1", change).await.unwrap();
+    }
+}
+
+async fn wait_for_event(cluster: &Cluster, tag: &str) {
+    wait_for(tag, async || cluster.events(tag).await.pop()).await;
+}
