@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use leasehand_model::{AttemptId, Chunk, Event, HostName, Job, Run, RunId, Schedule, Stream, Workflow};
+use leasehand_model::{AttemptId, Chunk, Event, HostName, Job, Rule, Run, RunId, Schedule, Stream, Workflow};
 
 /// Time since the history began, on the observer's one clock.
 pub type Time = Duration;
@@ -20,6 +20,8 @@ pub struct History {
     pub submissions: Vec<Submission>,
     /// Every schedule that was added.
     pub schedules: Vec<Schedule>,
+    /// Every rule that was added. Each names its runs `{{ event.seq }}`, which is how they are matched with events.
+    pub rules: Vec<Rule>,
     /// Every acknowledged cancel, one entry per run. Leave out those with `after_batch`, which end no job.
     pub cancels: Vec<Cancellation>,
     /// The whole event log in order, with any events that a restore later undid.

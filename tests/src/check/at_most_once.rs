@@ -6,7 +6,9 @@ use leasehand_model::limits::MAX_REQUEUES;
 use leasehand_model::{Attempt, AttemptId, EventKind, JobState};
 
 use super::ledger::AttemptFacts;
+use super::trouble::struck;
 use super::{Finding, Ledger};
+use crate::history::{FaultKind, Time};
 
 pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let mut given = BTreeSet::new();
@@ -23,13 +25,19 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
         finding.require(processes.len() <= 1, || format!("{id} started {} times", processes.len()));
         finding.require(processes.iter().all(|process| process.host == **host), || format!("{id} ran off {host}"));
         if attempt.ended.is_some_and(|(_, end)| end.state == JobState::Succeeded) {
-            let did = processes.iter().any(|process| process.exit_code == Some(0));
+            let did = processes.iter().any(|process| process.exit_code == Some(0))
+                || attempt.is_reboot() && has_booted(ledger, attempt);
             finding.require(did, || format!("{id} succeeded, but no process of it exited with 0"));
         }
         if id.number > 1 {
             finding.require(is_allowed(ledger, attempt), || format!("the retry policy does not allow {id}"));
         }
     }
+}
+
+/// Whether its host went down before it ended. A reboot step cannot tell what the cause was.
+fn has_booted(ledger: &Ledger, attempt: &AttemptFacts) -> bool {
+    struck(ledger.history, &FaultKind::Wrecked(attempt.host.clone()), Time::ZERO, attempt.end())
 }
 
 fn is_allowed(ledger: &Ledger, AttemptFacts { id, step, started, .. }: &AttemptFacts) -> bool {

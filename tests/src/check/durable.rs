@@ -23,7 +23,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let submitted = history.log.iter().filter(|logged| logged.event.kind == EventKind::RunSubmitted);
     for run in submitted.filter_map(|logged| logged.event.run.as_ref()) {
         finding.require(ledger.runs.contains_key(&run.id), || format!("nobody asked for run {}", run.id));
-        if run.schedule.is_empty() && !ledger.undone(run.id) {
+        if run.schedule.is_empty() && run.rule.is_empty() && !ledger.undone(run.id) {
             let first = *by_name.entry(&run.name).or_insert(run.id);
             finding.require(first == run.id, || format!("one request or key made both {first} and {}", run.id));
         }

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use leasehand_model::Action;
+use leasehand_model::{Action, RunId};
+use serde_json::Value;
 
 use super::ledger::AttemptFacts;
 use super::{Finding, Ledger};
@@ -11,6 +12,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let steps = ledger.runs.values().flat_map(|run| run.workflow.all_steps());
     let names: BTreeSet<_> = steps.flat_map(|step| step.env.keys()).collect();
     for AttemptFacts { id, host, fence, step, processes, .. } in ledger.attempts.values() {
+        let meant = |text: &String| expanded(ledger, id.run, text).unwrap_or_else(|| text.clone());
         for process in processes {
             finding.examined += 1;
             let own = [
@@ -19,13 +21,15 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
                 ("LEASEHAND_ATTEMPT", id.number.to_string()),
                 ("LEASEHAND_FENCE", fence.to_string()),
             ];
-            let given = names.iter().map(|name| (name.as_str(), step.env.get(*name)));
-            for (name, wanted) in given.chain(own.iter().map(|(name, value)| (*name, Some(value)))) {
-                let seen = process.env.get(name);
+            let given = names.iter().map(|name| (name.as_str(), step.env.get(*name).map(meant)));
+            for (name, wanted) in given.chain(own.map(|(name, value)| (name, Some(value)))) {
+                let seen = process.env.get(name).cloned();
                 finding.require(seen == wanted, || format!("{id} saw {name} as {seen:?}, and was given {wanted:?}"));
             }
             let faithful = match &step.action {
-                Action::Exec(argv) => argv.ends_with(&process.args),
+                Action::Exec(argv) | Action::Reboot(argv) => {
+                    Vec::from_iter(argv.iter().map(meant)).ends_with(&process.args)
+                }
                 Action::Shell(text) => process.args.last().is_none_or(|last| last == text),
                 _ => true,
             };
@@ -34,6 +38,22 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
             });
         }
     }
+}
+
+/// What a text stands for, if it is one of the templates that histories use. The real engine has no say in this.
+fn expanded(ledger: &Ledger, id: RunId, text: &str) -> Option<String> {
+    let run = ledger.runs.get(&id).filter(|run| run.workflow.templates)?;
+    let value: Value = match text {
+        "{{ run.id }}" => return Some(id.to_string()),
+        "{{ inputs.text }}" => serde_json::from_str(run.workflow.inputs.get("text")?).ok()?,
+        "{{ event.data.text }}" => {
+            let seq: u64 = run.submitted.event.run.as_ref()?.name.parse().ok()?;
+            let event = &ledger.history.log.iter().find(|logged| logged.event.seq == seq)?.event;
+            serde_json::from_str::<Value>(&event.data).ok()?["text"].take()
+        }
+        _ => return None,
+    };
+    value.as_str().map(str::to_owned)
 }
 
 #[cfg(test)]

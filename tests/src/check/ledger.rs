@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use leasehand_model::limits::DEFAULT_GRACE;
-use leasehand_model::{Attempt, AttemptId, EventKind, HostName, RunId, Step, Workflow};
+use leasehand_model::{Action, Attempt, AttemptId, EventKind, HostName, RunId, Step, Workflow};
 
 use crate::history::{Bounds, History, Logged, Process, Time};
 
@@ -38,12 +38,15 @@ impl<'a> Ledger<'a> {
     pub fn new(history: &'a History) -> Ledger<'a> {
         let named: BTreeMap<_, _> = history.submissions.iter().map(|s| (&s.workflow.name, &s.workflow)).collect();
         let scheduled: BTreeMap<_, _> = history.schedules.iter().map(|s| (&s.name, &s.workflow)).collect();
+        let ruled: BTreeMap<_, _> = history.rules.iter().map(|rule| (&rule.name, &rule.workflow)).collect();
         let (runs, attempts, by_fence) = Default::default();
         let mut ledger = Ledger { history, runs, attempts, by_fence };
         for logged in &history.log {
             match &logged.event.run {
                 Some(run) if logged.event.kind == EventKind::RunSubmitted => {
-                    if let Some(workflow) = scheduled.get(&run.schedule).or(named.get(&run.name)) {
+                    if let Some(workflow) =
+                        scheduled.get(&run.schedule).or(ruled.get(&run.rule)).or(named.get(&run.name))
+                    {
                         let facts = RunFacts { workflow, submitted: logged, started: None, finished: None };
                         ledger.runs.entry(run.id).or_insert(facts);
                     }
@@ -119,6 +122,11 @@ impl AttemptFacts<'_> {
     /// The silence that it tolerates.
     pub fn patience(&self, bounds: &Bounds) -> Duration {
         bounds.lease.max(self.step.lost_after.unwrap_or_default())
+    }
+
+    /// Whether it ends with its host's next boot, whatever its process does and however long the host is silent.
+    pub fn is_reboot(&self) -> bool {
+        matches!(self.step.action, Action::Reboot(_))
     }
 
     pub fn grace(&self) -> Duration {

@@ -18,7 +18,9 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
             let (id, end) = (attempt.id, process.end());
             finding.examined += u64::from(process.exit_code.is_none());
             finding.require(process.ended.is_some(), || format!("{id} is still alive on {}", process.host));
-            if attempt.ended.is_some_and(|(_, end)| matches!(end.state, JobState::Cancelled | JobState::TimedOut)) {
+            // A reboot whose host never reported is given up on, which says nothing of its command.
+            let judged = attempt.ended.filter(|(_, end)| !attempt.is_reboot() || end.result.is_some());
+            if judged.is_some_and(|(_, end)| matches!(end.state, JobState::Cancelled | JobState::TimedOut)) {
                 finding
                     .require(end <= attempt.end() + slack, || format!("{id} was alive after it was said to be dead"));
             }

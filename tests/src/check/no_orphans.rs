@@ -15,7 +15,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
         let FaultKind::Silent(host) = &silence.kind else { continue };
         for attempt in ledger.standing().filter(|attempt| attempt.host == host && attempt.end() > silence.from) {
             let due = deadline(history, silence.from, attempt.patience(&history.bounds));
-            if due <= silence.until && attempt.started.at < silence.until {
+            if !attempt.is_reboot() && due <= silence.until && attempt.started.at < silence.until {
                 finding.examined += 1;
                 finding.require(attempt.end() <= due, || {
                     let (id, from, end) = (attempt.id, silence.from, attempt.ended.map(|(end, _)| end.at));

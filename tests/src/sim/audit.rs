@@ -34,13 +34,15 @@ impl Ending {
 }
 
 impl World {
-    /// Waits out the faults, removes the schedules, resumes the hosts, lets every run end, and judges the history.
+    /// Waits out the faults, removes the schedules and rules, resumes the hosts, lets every run end, and judges the history.
     pub fn finish(mut self) -> Ending {
         self.settle();
         self.follow_events(usize::MAX);
         self.excuse_clones();
         self.stage.history.schedules.clone().iter().for_each(|schedule| self.audit_schedule(schedule));
+        self.audit_reactions();
         self.show_runs();
+        self.audit_conditions();
         self.inspect_hosts();
         self.inspect_leader();
         let history = self.stage.history;
@@ -58,6 +60,9 @@ impl World {
         for host in 0..self.stage.setup.hosts {
             self.send(Call::ChangeHost(self.machines[host].name.clone(), HostChange::Resume));
         }
+        self.change_rules(Change::Resume);
+        self.wait(|world| world.clients_are_done() && world.rules_have_caught_up());
+        self.change_rules(Change::Remove);
         self.wait(|world| world.clients_are_done() && world.is_at_rest() && world.absentee().is_none());
         self.stage.problems.extend(self.absentee().map(|host| format!("h{host} never attached again")));
     }
@@ -128,6 +133,20 @@ impl World {
         let due = life.zip(*every).map_or(u64::MAX, |(life, every)| millis(life) / millis(every));
         if self.stage.history.restores.is_empty() && (most > allowed || ticks > due) {
             self.stage.problems.push(format!("{name} had {most} live runs, and {ticks} ticks where {due} were due"));
+        }
+    }
+
+    /// No attempt is made for a job whose `when` is false.
+    fn audit_conditions(&mut self) {
+        for View { run, jobs, .. } in &self.stage.history.finals {
+            let Some(course) = self.store.course(run.id) else { continue };
+            for job in jobs.iter().filter(|job| !job.attempts.is_empty()) {
+                let when = course.record.workflow.all_steps().nth(job.key.step as usize).map_or("", |step| &step.when);
+                let excluded = job.host.as_ref().map(|host| format!("host.name != '{host}'"));
+                if when == "not inputs.text" || excluded.is_some_and(|excluded| when == excluded) {
+                    self.stage.problems.push(format!("job {}-{} ran in spite of `{when}`", run.id, job.key));
+                }
+            }
         }
     }
 

@@ -1,8 +1,8 @@
 //! What clients and the archiver ask of the leader, and what it answers.
 
-use leasehand_model::leader::{Cancel, Enrolment, Leader, Submission};
+use leasehand_model::leader::{Cancel, Emission, Enrolment, Leader, Submission};
 use leasehand_model::{
-    Change, HostChange, HostName, Refusal, RunFilter, RunId, RunState, Schedule, TokenSpec, Workflow,
+    Change, HostChange, HostName, Refusal, Rule, RunFilter, RunId, RunState, Schedule, TokenSpec, Workflow,
 };
 
 pub(super) type CallId = usize;
@@ -20,6 +20,10 @@ pub enum Call {
     ChangeHost(HostName, HostChange),
     PutSchedule(Box<Schedule>),
     ChangeSchedule(String, Change),
+    /// A tag, its data, and an idempotency key or an empty one.
+    Emit(String, String, String),
+    PutRule(Box<Rule>),
+    ChangeRule(String, Change),
     /// The archiver asks for at most so many runs.
     Archivable(usize),
     /// The archiver has copied these runs, and the events up to this one.
@@ -30,6 +34,7 @@ pub enum Call {
 pub enum Answer {
     Done,
     Submitted(RunId),
+    Emitted(u64),
     Cancelled(Vec<RunId>),
     Archivable(Vec<RunId>, u64),
     Refused(Refusal),
@@ -77,6 +82,12 @@ impl Asked {
             Call::ChangeHost(name, change) => leader.change_hosts(&[name], &change, USER)?,
             Call::PutSchedule(schedule) => _ = leader.put_schedule(*schedule, USER, false)?,
             Call::ChangeSchedule(name, change) => leader.change_schedule(&name, change, USER)?,
+            Call::Emit(tag, data, key) => {
+                let (key, source) = ((!key.is_empty()).then(|| (key, data.clone())), format!("user/{USER}"));
+                return Ok(Answer::Emitted(leader.emit(Emission { tag, data, source, key, request, cause: None })?.0));
+            }
+            Call::PutRule(rule) => _ = leader.put_rule(*rule, USER)?,
+            Call::ChangeRule(name, change) => leader.change_rule(&name, change, USER)?,
             Call::Archivable(runs) => {
                 return Ok(Answer::Archivable(leader.archivable(runs, usize::MAX), leader.backlog().last_event));
             }

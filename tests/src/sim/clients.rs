@@ -21,7 +21,7 @@ const EVER: Ms = 1 << 40;
 
 /// One call, over all its repeats.
 pub(super) struct Errand {
-    call: Call,
+    pub call: Call,
     given_up: Ms,
     /// Its place among the history's submissions.
     submission: usize,
@@ -38,6 +38,7 @@ impl World {
                 history.submissions.push(Submission { workflow: (**workflow).clone(), key: key.clone(), run: None });
             }
             Call::PutSchedule(schedule) => history.schedules.push((**schedule).clone()),
+            Call::PutRule(rule) if !history.rules.contains(rule) => history.rules.push((**rule).clone()),
             Call::ChangeHost(name, HostChange::Remove | HostChange::Revoke) => {
                 self.stage.fault(FaultKind::Wrecked(name.clone()), EVER);
                 self.stage.fault(FaultKind::Impaired(name.clone()), EVER);
@@ -89,7 +90,7 @@ impl World {
                 self.stage.history.cancels.extend(runs.iter().map(|run| Cancellation { run: *run, at }));
             }
             Answer::Archivable(runs, through) => self.archive(runs, *through),
-            Answer::Done | Answer::Refused(_) => {}
+            Answer::Done | Answer::Emitted(_) | Answer::Refused(_) => {}
         }
         self.errands[id].answer = Some(answer);
     }

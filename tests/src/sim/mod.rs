@@ -17,6 +17,7 @@ mod faults;
 mod machine;
 mod network;
 mod program;
+mod reactions;
 mod reign;
 mod sabotage;
 mod script;

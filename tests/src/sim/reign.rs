@@ -1,13 +1,14 @@
 //! The leader's driver: feeds it inputs, commits what it decides, and only then sends directives and answers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::ControllerId;
 use leasehand_model::leader::{Config, Leader, Transition};
 use leasehand_model::link::{Closing, Directive, Notice};
 use leasehand_model::records::{Head, Record};
+use leasehand_model::{ControllerId, Event};
 
 use super::calls::{Answer, Asked, CallId};
 use super::clock::Clock;
@@ -42,6 +43,8 @@ pub(super) struct Reign {
     links: BTreeMap<End, ControllerId>,
     /// The link that each controller opened last.
     routes: BTreeMap<ControllerId, End>,
+    /// The places in the log that are being read for rules.
+    reading: BTreeSet<u64>,
     stalled: bool,
     busy: bool,
     saboteur: Saboteur,
@@ -52,6 +55,7 @@ pub(super) enum Input {
     Link(ControllerId, End),
     Heard(ControllerId, Option<Notice>),
     Call(CallId, Box<Asked>),
+    Feed(u64, Vec<Arc<Event>>),
 }
 
 struct Commit {
@@ -91,6 +95,7 @@ impl Reign {
             commit,
             links,
             routes,
+            reading: BTreeSet::new(),
             stalled,
             busy: true,
             saboteur,
@@ -153,6 +158,10 @@ impl Reign {
                 let delay = stage.latency();
                 stage.after(delay, Happening::Answer(call, answer));
             }
+            for after in self.leader.hungry_rules().into_iter().filter(|after| self.reading.insert(*after)) {
+                let (index, key, delay) = (self.index, self.key, stage.latency());
+                stage.after(delay, Happening::Act(Box::new(move |world| world.feed(index, key, after))));
+            }
             if self.is_idle(stage.now, clock) {
                 return true;
             }
@@ -203,6 +212,10 @@ impl Reign {
                     }
                 }
                 Input::Call(id, asked) => self.answers.push((id, asked.put_to(leader))),
+                Input::Feed(after, events) => {
+                    leader.feed_rules(after, &events);
+                    self.reading.remove(&after);
+                }
             }
         }
         self.busy = self.leader.at(now).work([1, 3, 64, 64][stage.rng.usize(..4)]);

@@ -102,7 +102,7 @@ impl World {
         self.machine()?.jobs(run, JobKey::default(), usize::MAX)
     }
 
-    fn machine(&self) -> Option<&Leader> {
+    pub(super) fn machine(&self) -> Option<&Leader> {
         Some(&self.controllers[self.leader()?].reign(self.now())?.leader)
     }
 }

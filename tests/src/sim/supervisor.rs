@@ -1,11 +1,11 @@
 //! An attempt's supervisor and process. It enforces the time-out and the lease by itself, and outlives the agent.
 
 use leasehand_model::agent::Lease;
-use leasehand_model::link::Start;
+use leasehand_model::link::{Start, Task};
 use leasehand_model::{Ending, HostName, Outcome};
 
 use super::clock::Clock;
-use super::stage::{Stage, millis};
+use super::stage::{Happening, Stage, millis};
 use super::{Ms, Program, Sabotage};
 use crate::history::Process;
 
@@ -94,6 +94,17 @@ impl Supervisor {
         let process = &mut stage.history.processes[self.process];
         (process.ended, process.exit_code) = (Some(now), outcome.exit_code);
         (outcome.ran, outcome.runtime) = (true, now - process.started);
+        if self.start.task == Some(Task::Reboot) && outcome.exit_code == Some(0) {
+            let host = process.host.clone();
+            // The shutdown races with the report of this result.
+            let (delay, length, abruptly) =
+                (stage.rng.u64(..8), stage.rng.u64(..2 * stage.setup.lease), stage.rng.bool());
+            let reboot = move |world: &mut super::World| {
+                let index = world.machines.iter().position(|machine| machine.name == host);
+                world.reboot(index.expect("the host has a machine"), length, abruptly);
+            };
+            stage.after(delay, Happening::Act(Box::new(reboot)));
+        }
         self.outcome = Some(outcome);
     }
 }

@@ -3,9 +3,13 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use leasehand_model::{Change, HostChange, Overlap, RunFilter, RunId, RunState, Schedule, Step, Workflow};
+use leasehand_model::{
+    Action, Change, HostChange, Overlap, Rule, RunFilter, RunId, RunState, Schedule, Step, Workflow,
+};
+use serde_json::json;
 
 use super::program::HOSTILE;
+use super::reactions::EVEN;
 use super::stage::span;
 use super::{Answer, Call, Ms, Program, SECOND, World};
 
@@ -22,6 +26,11 @@ pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {
     for serial in 0..rng.usize(10..24) {
         let mut dice = Dice { rng: rng.fork(), leanings, hosts, lease };
         world.later(rng.u64(..within), move |world| dice.act(world, serial));
+    }
+    // Half of the histories have rules. The first few acts add them, and come early.
+    for serial in 0..rng.usize(4..16) * rng.usize(..2) {
+        let mut dice = Dice { rng: rng.fork(), leanings, hosts, lease };
+        world.later(rng.u64(..if serial < 2 { within / 5 } else { within }), move |world| dice.react(world, serial));
     }
 }
 
@@ -48,6 +57,40 @@ impl Dice {
             _ => return self.submit(world, serial),
         };
         call.map(|call| world.send(call));
+    }
+
+    fn react(&mut self, world: &mut World, serial: usize) {
+        let known = self.rng.choice(&world.stage.history.rules).cloned();
+        match (self.rng.u8(..8), known) {
+            _ if serial < 2 => _ = world.send(Call::PutRule(Box::new(self.rule(serial)))),
+            (0, Some(rule)) => _ = world.send(Call::PutRule(Box::new(rule))),
+            (1, Some(rule)) => _ = world.send(Call::ChangeRule(rule.name, Change::Pause)),
+            (2, Some(rule)) => _ = world.send(Call::ChangeRule(rule.name, Change::Resume)),
+            _ => (0..self.rng.usize(1..4)).for_each(|place| self.emit(world, serial * 10 + place)),
+        }
+    }
+
+    fn emit(&mut self, world: &mut World, serial: usize) {
+        let field = if self.rng.u8(..8) == 0 { "misspelt" } else { "text" };
+        let data = json!({"serial": serial, field: format!("{serial} {HOSTILE}")}).to_string();
+        let key = if self.rng.bool() { format!("event-{serial}") } else { String::new() };
+        let call = Call::Emit(["sim/a", "sim/b"][self.rng.usize(..2)].into(), data, key.clone());
+        world.send(call.clone());
+        if !key.is_empty() {
+            world.later(self.rng.u64(..5 * SECOND), move |world| _ = world.send(call));
+        }
+    }
+
+    fn rule(&mut self, serial: usize) -> Rule {
+        let mut rule = Rule::default();
+        (rule.name, rule.tag) = (format!("rule-{serial}"), ["sim/*", "sim/*", "sim/a"][self.rng.usize(..3)].into());
+        rule.when = ["", "", EVEN][self.rng.usize(..3)].into();
+        rule.rate = ["", "", "2/3s"][self.rng.usize(..3)].into();
+        (rule.concurrency, rule.wait_online) = (self.rng.bool().then(|| self.rng.u32(1..3)), Some(self.seconds(0..30)));
+        rule.workflow = Workflow::new(self.host(), self.step(serial));
+        rule.workflow.name = "{{ event.seq }}".into();
+        make_templates(&mut rule.workflow, "{{ event.data.text }}");
+        rule
     }
 
     fn submit(&mut self, world: &mut World, serial: usize) {
@@ -87,6 +130,20 @@ impl Dice {
         if self.leans(4) || self.leans(5) {
             self.elaborate(&mut workflow, serial);
         }
+        if self.leans(26) && self.rng.bool() {
+            let mut step =
+                Program { failures: self.rng.u32(..4) / 3, ..Program::lasting(self.rng.u64(..SECOND)) }.step();
+            if let Action::Exec(argv) = step.action {
+                (step.action, step.timeout) = (Action::Reboot(argv), Some(self.seconds(5..60)));
+            }
+            if self.rng.u8(..4) > 0 {
+                workflow.hosts = self.host();
+            }
+            workflow.steps.insert(self.rng.usize(..=workflow.steps.len()), step);
+        }
+        if self.leans(25) {
+            self.add_conditions(&mut workflow, serial);
+        }
         workflow.priority = if self.leans(6) { self.rng.i32(-1..3) } else { 0 };
         workflow.delay = if self.leans(7) { self.seconds(0..8) } else { Duration::ZERO };
         workflow.expire = self.leans(8).then(|| workflow.delay + self.seconds(1..15));
@@ -96,6 +153,21 @@ impl Dice {
         workflow.not_during.extend(self.leans(12).then(|| "23:00-00:00".into()));
         workflow.only_during.extend(self.leans(13).then(|| "00:00-12:00 UTC".into()));
         workflow
+    }
+
+    fn add_conditions(&mut self, workflow: &mut Workflow, serial: usize) {
+        workflow.inputs.insert("text".into(), json!(format!("{serial} {HOSTILE}")).to_string());
+        make_templates(workflow, "{{ inputs.text }}");
+        workflow.steps[0].id = "first".into();
+        for step in workflow.steps.iter_mut().chain(&mut workflow.always) {
+            let is_plain = !step.any && step.hosts.is_empty() && step.delegate.is_empty();
+            step.when = match self.rng.u8(..6) {
+                0 => "not inputs.text".into(),
+                1 | 2 if is_plain => format!("host.name != '{}'", self.host()),
+                3 if step.id.is_empty() => "steps.first.state == 'succeeded'".into(),
+                _ => String::new(),
+            };
+        }
     }
 
     fn elaborate(&mut self, workflow: &mut Workflow, serial: usize) {
@@ -157,5 +229,16 @@ impl Dice {
 
     fn seconds(&mut self, range: std::ops::Range<u64>) -> Duration {
         Duration::from_secs(self.rng.u64(range))
+    }
+}
+
+/// Has the hostile text of each step come through a template, since a workflow with templates cannot hold it as it is.
+fn make_templates(workflow: &mut Workflow, source: &str) {
+    workflow.templates = true;
+    for step in workflow.steps.iter_mut().chain(&mut workflow.on_failure).chain(&mut workflow.always) {
+        let words =
+            if let Action::Exec(argv) | Action::Reboot(argv) = &mut step.action { argv.last_mut() } else { None };
+        words.into_iter().chain(step.env.values_mut()).for_each(|text| *text = source.into());
+        step.env.insert("OWN_RUN".into(), "{{ run.id }}".into());
     }
 }
