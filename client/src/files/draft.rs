@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use leasehand_model::{Action, Source, Upload, Workflow};
 
-use crate::{Client, Error, Result};
+use crate::{Client, Result, SourceOptions};
 
 /// A checked workflow, schedule or rule whose scripts and sync sources are still local files.
 #[derive(Clone, Debug)]
@@ -58,9 +58,12 @@ impl Client {
                         script.content = script.per_item.remove(0);
                     }
                 }
-                (_, Kind::Sync { template }) => {
-                    let what = if template { "templates" } else { "files" };
-                    return Err(Error::Invalid(format!("this version cannot sync {what} from a workflow")));
+                (Action::Sync(sync), Kind::Sync { template }) => {
+                    let options = SourceOptions { excludes: sync.excludes.clone(), template };
+                    sync.sources.clear();
+                    for path in paths {
+                        sync.sources.push(self.source(path, &options).await?);
+                    }
                 }
                 _ => unreachable!("a step's local files are of its own kind"),
             }

@@ -59,10 +59,15 @@ impl Overrides {
     }
 }
 
-/// Reads and checks a workflow file.
+/// Reads and checks a workflow file. A workflow with no name gets that of its file.
 pub fn load_workflow(path: impl AsRef<Path>, overrides: &Overrides) -> Result<Draft<Workflow>> {
     let given = Given::Texts(&overrides.inputs);
-    let read = workflow::read(&yaml::load(path.as_ref())?, given, overrides.hosts.as_deref(), false)?;
+    let mut read = workflow::read(&yaml::load(path.as_ref())?, given, overrides.hosts.as_deref(), false)?;
+    if read.workflow.name.is_empty() {
+        let stem = path.as_ref().file_stem().unwrap_or_default().to_string_lossy();
+        // A name is a template, and a file's name must not become one.
+        read.workflow.name = stem.replace('{', "");
+    }
     Ok(Draft::new(read.workflow, read.locals, |workflow| workflow))
 }
 

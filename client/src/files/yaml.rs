@@ -159,9 +159,22 @@ impl Builder {
     }
 
     fn explain(&self, error: &ScanError) -> Error {
-        let place = self.place(error.marker());
+        let mut place = self.place(error.marker());
+        // The parser blames the scalar that the line with the tab would continue.
+        if matches!(error.kind(), ErrorKind::TabInPlainScalar) {
+            let tabbed = |line: &str| line.trim_start_matches(' ').starts_with('\t');
+            if let Some(below) = self.text.body.split('\n').skip(place.line).position(tabbed) {
+                (place.line, place.column) = (place.line + below + 1, 1);
+            }
+        }
         let indent: String = place.whole_line().chars().take_while(|c| c.is_whitespace()).collect();
+        // A colon before a no-break space ends no key, which the parser notices only at the next one.
+        let body = &self.text.body;
+        if let Some(found) = body.find(":\u{a0}").map(|at| self.text.at(at + 1)).filter(|at| at.line <= place.line) {
+            return found.fault("this is a no-break space, and YAML needs a plain one after a colon");
+        }
         let remedy = match error.kind() {
+            _ if place.whole_line().starts_with("```") => "; remove this Markdown fence",
             _ if indent.contains('\t') => "; this line is indented with a tab, and YAML takes only spaces",
             _ if !indent.is_ascii() => "; this line is indented with no-break spaces, and YAML takes only plain ones",
             ErrorKind::TabInPlainScalar | ErrorKind::TabNotAllowed => "; indent with spaces, not tabs",

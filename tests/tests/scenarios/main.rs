@@ -16,13 +16,18 @@ mod leases;
 mod locks;
 mod output;
 mod processes;
+mod progress;
 mod queue;
 mod restarts;
+mod rollouts;
 mod rules;
+mod schedules;
 mod sdk;
 mod targets;
 mod terminal;
 mod webhook;
+mod workflow_files;
+mod workflows;
 
 /// Every byte value, in an order that is the same on each run.
 fn noise(length: usize) -> Vec<u8> {

@@ -10,12 +10,13 @@ use crate::syntax::names::HostName;
 /// The largest file of names.
 pub const MAX_LIST_BYTES: usize = 16 << 20;
 
-/// Replaces each `@FILE` term of a target by a union of its names, in parentheses. The path runs to the next operator.
-/// `read` returns the file's bytes, or the reason why it cannot.
+/// Replaces each `@FILE` term of a target by a union of its names, in parentheses. The path runs to the next operator,
+/// unless the whole target names a file, such as `@hosts (copy).txt`. `read` returns a file's bytes, or why it cannot.
 pub fn expand_lists(text: &str, mut read: impl FnMut(&str) -> Result<Vec<u8>, String>) -> Result<String, SyntaxError> {
     let mut expanded = String::new();
-    for piece in text.split_inclusive(OPERATORS) {
-        let (term, operator) = split_term(piece);
+    let lone = text.trim().strip_prefix('@').is_some_and(|path| path.contains(OPERATORS) && read(path.trim()).is_ok());
+    let terms = if lone { vec![(text, "")] } else { text.split_inclusive(OPERATORS).map(split_term).collect() };
+    for (term, operator) in terms {
         match term.trim().strip_prefix('@').map(str::trim) {
             None => expanded += term,
             Some("") => return Err(SyntaxError::invalid("target", text, "`@` needs a file, as in `@hosts.txt`")),
