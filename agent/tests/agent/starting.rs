@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
 use bytes::Bytes;
+use leasehand_model::link::Task;
 use leasehand_model::{Content, Ending, Upload};
 
 use crate::rig::{AGENT, Rig, eventually, sequence, stdout};
@@ -139,4 +140,14 @@ async fn many_jobs_leave_no_descriptor_or_entry_behind() {
     }
     eventually("an empty journal", || fs::read_dir(rig.path("state/journal")).unwrap().count() == 1).await;
     eventually("the descriptors to close", || descriptors() <= before).await;
+}
+
+#[tokio::test]
+async fn a_task_of_an_unknown_kind_is_refused_and_its_arguments_are_not_run() {
+    let rig = Rig::attached(&[]).await;
+    let mut start = rig.job("touch ran");
+    start.task = Some(Task::Unknown);
+    let outcome = rig.run(start).await;
+    assert_eq!((outcome.ending, outcome.ran), (Ending::NotStarted, false));
+    assert!(outcome.detail.contains("upgrade") && !rig.path("ran").exists(), "{}", outcome.detail);
 }

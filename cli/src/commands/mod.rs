@@ -24,6 +24,7 @@ mod schedule;
 mod show;
 mod status;
 mod token;
+mod transfer;
 mod why;
 
 use std::fmt::Display;
@@ -41,6 +42,8 @@ use crate::follow::View;
 pub enum ClientCommand {
     Run(Box<run::Args>),
     Apply(apply::Args),
+    Sync(Box<transfer::sync::Args>),
+    Fetch(Box<transfer::fetch::Args>),
     Attach(attach::Args),
     Show(show::Args),
     Logs(logs::Args),
@@ -73,6 +76,8 @@ impl ClientCommand {
         let done = match self {
             ClientCommand::Run(args) => return run::run(cx, *args).await,
             ClientCommand::Apply(args) => return apply::run(cx, args).await,
+            ClientCommand::Sync(args) => return transfer::sync::run(cx, *args).await,
+            ClientCommand::Fetch(args) => return transfer::fetch::run(cx, *args).await,
             ClientCommand::Attach(args) => return attach::run(cx, args).await,
             ClientCommand::Retry(args) => return retry::run(cx, args).await,
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
@@ -99,6 +104,8 @@ impl ClientCommand {
         match self {
             ClientCommand::Run(args) => Some(&args.view),
             ClientCommand::Apply(args) => Some(&args.view),
+            ClientCommand::Sync(args) => Some(&args.view),
+            ClientCommand::Fetch(args) => Some(&args.view),
             ClientCommand::Attach(args) => Some(&args.view),
             ClientCommand::Retry(args) => Some(&args.view),
             _ => None,

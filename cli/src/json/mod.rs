@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 pub use output::{Pieces, print_run};
 pub use rule::{reaction, rule};
-pub use run::{explanation, run};
+pub use run::{explanation, job, run};
 
 use crate::console::{Console, scrub};
 use crate::words;

@@ -15,7 +15,7 @@ pub fn run(run: &Run) -> Value {
     })
 }
 
-pub(super) fn job(job: &Job) -> Value {
+pub fn job(job: &Job) -> Value {
     let result = job.attempts.last().and_then(|attempt| attempt.result.as_ref());
     json!({
         "host": job.host, "step": job.step, "item": embedded(&job.item), "batch": job.key.batch + 1,

@@ -59,7 +59,7 @@ fn is_refusal(code: Code) -> bool {
     matches!(code, Code::Unauthenticated | Code::PermissionDenied)
 }
 
-async fn dial(cluster: &Cluster, trust: Trust<'_>) -> Channel {
+pub async fn dial(cluster: &Cluster, trust: Trust<'_>) -> Channel {
     Dialer::new(trust).unwrap().with_timeout(Duration::from_secs(30)).connect(&cluster.addresses[0]).await.unwrap()
 }
 

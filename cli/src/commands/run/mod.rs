@@ -1,7 +1,7 @@
 //! `leasehand run`: submits one command, after any plan or question, and follows it.
 
 mod plan;
-mod spec;
+pub mod spec;
 pub mod start;
 pub mod terms;
 

@@ -160,12 +160,12 @@ impl Spec {
 }
 
 /// Refuses bad text before any call is made, and passes good text on as it was written.
-fn checked<T: std::str::FromStr<Err = SyntaxError>>(text: &str) -> Result<String, SyntaxError> {
+pub fn checked<T: std::str::FromStr<Err = SyntaxError>>(text: &str) -> Result<String, SyntaxError> {
     text.parse::<T>().map(|_| text.to_owned())
 }
 
 /// A workflow reads empty text as "not given", so `--user "$UNSET"` would quietly run as root.
-fn given(option: &str, text: &Option<String>) -> Result<String, Failure> {
+pub fn given(option: &str, text: &Option<String>) -> Result<String, Failure> {
     match text {
         Some(text) if text.trim().is_empty() => {
             Err(Failure::invalid(format!("{option} is empty; give a value or leave it out")))

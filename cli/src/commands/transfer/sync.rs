@@ -1,0 +1,157 @@
+//! `leasehand sync`: uploads a file or tree, puts it on hosts, and says which of them changed.
+
+use std::cell::Cell;
+use std::path::{Component, Path, PathBuf};
+
+use clap::ValueHint;
+use leasehand_client::{Action, Client, FileSync, JobState, RunId, Source, SourceOptions, SourceProgress, Upload};
+use leasehand_tree::shown;
+
+use super::{Jobs, bar, place};
+use crate::commands::Context;
+use crate::commands::run::start::Start;
+use crate::commands::run::terms::Terms;
+use crate::console::{Console, Tone};
+use crate::exit::{Code, Failure};
+use crate::follow::View;
+use crate::words;
+
+const SHOWN_HOSTS: usize = 10;
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand sync motd all:/etc/motd
+  leasehand sync site role=web:/srv/www --delete --exclude .git --owner www-data:www-data
+  leasehand sync app.conf.j2 'web-*:/etc/app.conf' --template --mode 0640 --batch 1,25%
+
+A directory's contents go to DEST. A file goes to DEST, or into it if that is a directory or ends in /.";
+
+/// Put a file or a tree on hosts, sending only what differs
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// The local file or directory
+    #[arg(value_hint = ValueHint::AnyPath)]
+    src: PathBuf,
+    /// The hosts, as for `run`, and the path on them
+    #[arg(value_name = "TARGET:DEST")]
+    place: String,
+    /// Remove whatever is in DEST and not in the directory SRC, unless it is excluded
+    #[arg(long)]
+    delete: bool,
+    /// The files' owner and group, as names or numbers [default: a replaced file keeps its own]
+    #[arg(long, value_name = "USER[:GROUP]", value_parser = owner)]
+    owner: Option<(String, String)>,
+    /// The mode of regular files, in octal [default: the source's]
+    #[arg(long, value_parser = mode)]
+    mode: Option<u32>,
+    /// Expand the files for each host, as in {{ host.name }}
+    #[arg(long)]
+    template: bool,
+    #[command(flatten)]
+    jobs: Jobs,
+    #[command(flatten)]
+    terms: Terms,
+    #[command(flatten)]
+    pub view: View,
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
+    let (target, dest) = place(&args.place, "sync SRC TARGET:DEST")?;
+    if args.delete && is_root(dest) {
+        return Err(Failure::invalid("--delete would empty the root directory; name one below it"));
+    }
+    let mut sync = FileSync::default();
+    (sync.dest, sync.mode, sync.delete) = (dest.to_owned(), args.mode, args.delete);
+    (sync.owner, sync.group) = args.owner.clone().unwrap_or_default();
+    sync.excludes = args.jobs.exclude.clone();
+    let mut workflow = args.jobs.workflow("sync", target, Action::default())?;
+    workflow.templates = args.template;
+
+    let mut start = Start::new(cx)?;
+    let client = start.prepare(cx.connect()).await?;
+    let options = SourceOptions { excludes: sync.excludes.clone(), template: args.template };
+    sync.sources.push(match args.terms.plan {
+        true => start.prepare(examine(args.src.clone(), options)).await?,
+        false => start.prepare(upload(&cx.console, &client, &args.src, &options)).await?,
+    });
+    workflow.steps[0].action = Action::Sync(sync);
+    if args.terms.plan {
+        return start.prepare(args.terms.show_plan(cx, &client, workflow)).await;
+    }
+    let submitted = args.terms.submit(cx, &client, &mut start, workflow).await?;
+    let code = start.see_through(&client, &submitted, (!args.terms.detach).then_some(&args.view), None).await?;
+    if !args.terms.detach && !cx.json {
+        summarise(&cx.console, &client, submitted.run).await;
+    }
+    Ok(code)
+}
+
+async fn upload(console: &Console, client: &Client, src: &Path, options: &SourceOptions) -> Result<Source, Failure> {
+    let sent = Cell::new(None);
+    let tell = |news: SourceProgress<'_>| match news {
+        SourceProgress::Skipped(path) => {
+            console.note(Tone::Warning, format_args!("skipped {}: it is a device, socket or pipe", shown(path)));
+        }
+        SourceProgress::Uploaded { done, total } => sent.set(Some((done, total))),
+        _ => {}
+    };
+    let text = || match sent.get() {
+        None => format!("reading {}", shown(src)),
+        Some((_, 0)) => String::new(),
+        Some((done, total)) => format!("uploading {}", bar::line(done, total)),
+    };
+    Ok(bar::showing(console, text, client.source_with(src, options, tell)).await?)
+}
+
+/// Reads the source as an upload would, for a plan, and sends nothing.
+async fn examine(src: PathBuf, options: SourceOptions) -> Result<Source, Failure> {
+    let scan =
+        tokio::task::spawn_blocking(move || leasehand_tree::sync::scan(&src, &options.excludes, options.template));
+    let scan = scan.await.map_err(Failure::internal)?.map_err(Failure::invalid)?;
+    let mut source = Source::default();
+    source.tree = Upload::new(leasehand_transport::fingerprint(&scan.manifest), scan.manifest.len() as u64);
+    source.templates = scan.templates;
+    Ok(source)
+}
+
+/// The run has ended and been reported, so a failure here changes no exit code.
+async fn summarise(console: &Console, client: &Client, run: RunId) {
+    let jobs = match client.run_with_jobs(&run.to_string()).await {
+        Ok((_, jobs)) => jobs,
+        Err(error) => return console.note(Tone::Warning, format_args!("cannot tell which hosts changed: {error}")),
+    };
+    let succeeded = jobs.iter().filter(|job| job.state == JobState::Succeeded);
+    let (changed, unchanged): (Vec<_>, Vec<_>) = succeeded.partition(|job| job.changed());
+    let names: Vec<_> = changed.iter().map(|job| words::host_of(job)).collect();
+    let which = match names.len() {
+        0 if unchanged.is_empty() => return,
+        0 => String::new(),
+        count => format!(" ({})", words::some_of(&names, SHOWN_HOSTS, count)),
+    };
+    console.note(Tone::Plain, format_args!("{} changed{which}, {} unchanged", names.len(), unchanged.len()));
+}
+
+/// Hosts refuse the root by any name. This spares a run for the plain ones.
+fn is_root(dest: &str) -> bool {
+    dest.starts_with('/') && !Path::new(dest).components().any(|part| matches!(part, Component::Normal(_)))
+}
+
+fn owner(text: &str) -> Result<(String, String), &'static str> {
+    match text.trim().split_once(':').unwrap_or((text.trim(), "")) {
+        ("", "") => Err("write USER, USER:GROUP or :GROUP"),
+        (user, group) => Ok((user.to_owned(), group.to_owned())),
+    }
+}
+
+fn mode(text: &str) -> Result<u32, &'static str> {
+    u32::from_str_radix(text.trim(), 8).ok().filter(|mode| *mode <= 0o7777).ok_or("write it in octal, such as 0644")
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_root_is_known_by_its_plain_spellings() {
+        assert_eq!(["/", "//", "/./", "/..", "/srv", "."].map(super::is_root), [true, true, true, true, false, false]);
+    }
+}
