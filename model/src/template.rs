@@ -5,8 +5,8 @@ use std::io;
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, UndefinedBehavior, Value};
+use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, Value};
 use serde_json::Value as Json;
 
 use crate::admission::clipped;
@@ -82,7 +82,9 @@ impl Context {
         let source = bare(source);
         let value = TEXT.compile_expression(source).and_then(|expression| expression.eval(self.0.clone()));
         match value.map_err(|error| explain(&error, source))? {
-            value if value.is_undefined() => Err(TemplateError(format!("`{}` is undefined", clipped(source, 120)))),
+            value if check_defined(&value).is_err() => {
+                Err(TemplateError(format!("`{}` is undefined", clipped(source, 120))))
+            }
             value => Ok(value),
         }
     }
@@ -153,7 +155,13 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     let syntax = SyntaxConfig::builder().keep_trailing_newline(true).trim_blocks(true).build();
     environment.set_syntax(syntax.unwrap_or_default());
+    environment.add_filter("tojson", |state: &mut State, value: &Value, indent: Option<Value>, options: Kwargs| {
+        // Only the built-in filters can charge fuel by size.
+        state.apply_filter("pprint", std::slice::from_ref(value))?;
+        check_defined(value).and_then(|()| minijinja::filters::tojson(value, indent, options))
+    });
     environment.set_formatter(move |out: &mut Output, _, value| {
+        check_defined(value)?;
         let text = match value.kind() {
             ValueKind::Bool => value.is_true().to_string(),
             ValueKind::None => "null".to_owned(),
@@ -164,6 +172,16 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
         Ok(out.write_str(&text)?)
     });
     environment
+}
+
+/// JSON has no undefined, and would pass a missing field off as null.
+fn check_defined(value: &Value) -> Result<(), Error> {
+    match value.kind() {
+        ValueKind::Undefined => Err(ErrorKind::UndefinedError.into()),
+        ValueKind::Seq => value.try_iter()?.try_for_each(|item| check_defined(&item)),
+        ValueKind::Map => value.try_iter()?.try_for_each(|key| check_defined(&value.get_item(&key)?)),
+        _ => Ok(()),
+    }
 }
 
 fn bare(source: &str) -> &str {
@@ -247,9 +265,15 @@ mod tests {
             "a {{ event.data.hots }} b",
             "{{ event.data.hots | tojson }}",
             "{{ [event.data.hots] }}",
+            "{{ {'a': [event.data.hots]} | tojson }}",
+            "{{ [event.data.hots] | join }}",
+            "{{ event.data.hots | urlencode }}",
+            "{{ event.data.hots | int }}",
+            "{{ event.data.hots | upper }}",
+            "{{ event.data.hots | length }}",
             "{{ event.data.hots ~ 'x' }}",
         ] {
-            let error = event(json!({})).render(source).unwrap_err().to_string();
+            let error = event(json!({})).render(source).expect_err(source).to_string();
             assert!(error.contains("undefined") && error.contains("event.data.hots"), "{source}: {error}");
         }
         assert!(event(json!({})).holds("event.data.hots").is_err());
