@@ -21,6 +21,7 @@ mod state;
 mod supervisor;
 mod tree;
 mod ward;
+mod wiring;
 
 use std::convert::Infallible;
 use std::path::Path;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use leasehand_model::agent::Lease;
-use leasehand_model::link::Start;
+use leasehand_model::link::{Start, Task};
 use leasehand_model::{Ending, Moment, Outcome, Stream, limits};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
@@ -58,6 +58,9 @@ pub struct Terms {
     pub times_out_at: Option<u64>,
     #[prost(uint64, tag = "8")]
     pub spool_limit: u64,
+    /// Its streams pass through the agent process that started it, and cannot be taken over.
+    #[prost(bool, tag = "9")]
+    pub ssh: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -138,6 +141,7 @@ impl Terms {
     pub fn of(start: &Start, now: Moment) -> Terms {
         Terms {
             guarded: start.guarded,
+            ssh: matches!(start.task, Some(Task::Ssh(_))),
             lost_after_ms: start.lost_after.to_wire(),
             grace_ms: start.grace.to_wire(),
             times_out_at: start.timeout.map(|timeout| (now + timeout).0),

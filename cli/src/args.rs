@@ -30,7 +30,7 @@ pub struct Cli {
     pub global: Global,
 }
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "Global options")]
 pub struct Global {
     /// Your identity [default: $LEASEHAND_PROFILE, then ~/.config/leasehand, then a running `dev`]

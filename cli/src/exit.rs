@@ -12,12 +12,14 @@ use crate::console::{Console, Tone};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
-    Success = 0,
-    Failed = 1,
-    BadInput = 2,
-    HostLost = 3,
-    NoController = 4,
-    InDoubt = 5,
+    Success,
+    Failed,
+    BadInput,
+    HostLost,
+    NoController,
+    InDoubt,
+    /// What ssh would exit with.
+    Ssh(u8),
 }
 
 /// Why a command could not do its own work. A run that fails is a result, and not one of these.
@@ -50,6 +52,18 @@ pub enum Kind {
 }
 
 impl Code {
+    pub fn number(self) -> u8 {
+        match self {
+            Code::Success => 0,
+            Code::Failed => 1,
+            Code::BadInput => 2,
+            Code::HostLost => 3,
+            Code::NoController => 4,
+            Code::InDoubt => 5,
+            Code::Ssh(number) => number,
+        }
+    }
+
     pub fn of(run: &Run) -> Code {
         match run.state {
             _ if run.counts.get(JobState::Lost) > 0 || run.counts.get(JobState::Unreachable) > 0 => Code::HostLost,
@@ -61,7 +75,7 @@ impl Code {
 
 impl From<Code> for std::process::ExitCode {
     fn from(code: Code) -> Self {
-        Self::from(code as u8)
+        Self::from(code.number())
     }
 }
 
@@ -122,7 +136,7 @@ impl Failure {
         }
         if json {
             let error =
-                json!({"kind": self.kind, "message": self.message, "exit_code": self.code() as u8, "run": self.run});
+                json!({"kind": self.kind, "message": self.message, "exit_code": self.code().number(), "run": self.run});
             crate::json::print(console, &json!({"error": error}));
         }
     }
@@ -169,7 +183,7 @@ mod tests {
         let code = |state, jobs: &[JobState]| {
             let mut run = Run::default();
             (run.state, run.counts) = (state, jobs.iter().map(|job| (*job, 1)).collect());
-            Code::of(&run) as u8
+            Code::of(&run).number()
         };
         assert_eq!(code(RunState::Succeeded, &[JobState::Succeeded, JobState::Skipped]), 0);
         assert_eq!(code(RunState::Failed, &[JobState::Succeeded, JobState::TimedOut]), 1);

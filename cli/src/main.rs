@@ -43,6 +43,9 @@ fn main() -> ExitCode {
 
 fn parse() -> Result<Cli, Code> {
     let given: Vec<_> = std::env::args_os().collect();
+    if let Some(args) = commands::ssh::Args::direct(&given) {
+        return Ok(Cli { command: Command::Client(commands::ClientCommand::Ssh(args)), global: Default::default() });
+    }
     let json = given.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json" || arg == "--json-lines");
     let refuse = |message: &str| conclude(&Console::detect(), json, Err(Failure::new(Kind::Usage, message)));
     let args =

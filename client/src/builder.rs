@@ -10,7 +10,7 @@ use leasehand_transport::{DEFAULT_PORT, parse_address};
 
 use crate::profile::Profile;
 use crate::session::{Patience, Session};
-use crate::{Client, Error, Result};
+use crate::{Client, Error, Result, Ssh, SshInput, SshOutput};
 
 const DEFAULT_PATIENCE: Patience = Patience { calls: Duration::from_secs(15), streams: Duration::from_secs(60) };
 
@@ -53,6 +53,17 @@ impl ClientBuilder {
 
     /// Reads the profile and connects. If no controller can be dialled, this fails in about 2 s.
     pub async fn connect(self) -> Result<Client> {
+        let session = self.session()?;
+        session.first_contact().await?;
+        Ok(Client { session: Arc::new(session) })
+    }
+
+    /// Does what [`Client::ssh`] does, without first making a connection that the session would not use.
+    pub async fn ssh(self, ssh: Ssh) -> Result<(SshInput, SshOutput)> {
+        ssh.open(&self.session()?).await
+    }
+
+    fn session(self) -> Result<Session> {
         let named = env::var_os("LEASEHAND_PROFILE").filter(|dir| !dir.is_empty()).map(PathBuf::from);
         let profile = Profile::open(self.profile.or(named))?;
         let mut addresses = parse_addresses(&self.controllers).map_err(Error::Invalid)?;
@@ -70,9 +81,7 @@ impl ClientBuilder {
         }
         let patience = self.patience.map(Ok).or_else(patience_from_environment).transpose()?;
         let patience = patience.map_or(DEFAULT_PATIENCE, |limit| Patience { calls: limit, streams: limit });
-        let session = Session::new(profile, addresses, remember, patience);
-        session.first_contact().await?;
-        Ok(Client { session: Arc::new(session) })
+        Ok(Session::new(profile, addresses, remember, patience))
     }
 }
 

@@ -17,8 +17,9 @@ use crate::stubs;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long one address has to itself before the next is dialled beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
-const PING_INTERVAL: Duration = Duration::from_secs(2);
-const PING_TIMEOUT: Duration = Duration::from_secs(3);
+/// The silence after which a controller is pinged, and the wait for its answer.
+pub(crate) type Pings = (Duration, Duration);
+pub(crate) const BRISK_PINGS: Pings = (Duration::from_secs(2), Duration::from_secs(3));
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// The pause between renewals that fail while the certificate still works.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(60);
@@ -42,8 +43,8 @@ pub(crate) struct NoLink {
     pub(crate) lasting: bool,
 }
 
-pub(crate) async fn dial(profile: Arc<Profile>, addresses: Vec<String>) -> Result<Link, NoLink> {
-    let first = race(&profile, &addresses).await;
+pub(crate) async fn dial(profile: Arc<Profile>, addresses: Vec<String>, pings: Pings) -> Result<Link, NoLink> {
+    let first = race(&profile, &addresses, pings).await;
     match &first {
         Ok(link) if profile.credentials().renewal_due(SystemTime::now()) => {
             // The old certificate was accepted, so the call need not fail with the renewal.
@@ -55,7 +56,7 @@ pub(crate) async fn dial(profile: Arc<Profile>, addresses: Vec<String>) -> Resul
         Err(Lost::Expired(address)) => renew(&profile, address).await?,
         Err(Lost::Failed(failure)) => return Err(failure.clone()),
     }
-    match race(&profile, &addresses).await {
+    match race(&profile, &addresses, pings).await {
         // By a clock that runs ahead, even a new certificate is due.
         Ok(link) if link.renew_at <= SystemTime::now() => {
             Ok(Link { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..link })
@@ -73,9 +74,9 @@ enum Lost {
 }
 
 /// Dials the addresses in order, each as soon as the one before has failed or had its head start.
-async fn race(profile: &Profile, addresses: &[String]) -> Result<Link, Lost> {
+async fn race(profile: &Profile, addresses: &[String], pings: Pings) -> Result<Link, Lost> {
     let credentials = profile.credentials();
-    let dialer = &dialer(Trust::Mutual(&credentials)).map_err(Lost::Failed)?;
+    let dialer = &dialer(Trust::Mutual(&credentials), pings).map_err(Lost::Failed)?;
     let mut waiting = addresses.iter();
     let mut dialling = FuturesUnordered::new();
     let mut errors = Vec::new();
@@ -104,7 +105,7 @@ async fn renew(profile: &Profile, address: &str) -> Result<(), NoLink> {
         user: credentials.identity().kind == Kind::User,
         signing_request: credentials.signing_request().map_err(NoLink::refused)?.into(),
     };
-    let dialled = dialer(Trust::Anonymous(&credentials))?.connect(address).await;
+    let dialled = dialer(Trust::Anonymous(&credentials), BRISK_PINGS)?.connect(address).await;
     let mut enrolment = stubs::enrolment(dialled.map_err(|error| NoLink::from_errors(&[error]))?);
     let answer = timeout(RENEWAL_TIMEOUT, enrolment.renew(request)).await;
     let issued = answer.unwrap_or_else(|_| Err(tonic::Status::unavailable("no answer came"))).map_err(|status| {
@@ -116,9 +117,9 @@ async fn renew(profile: &Profile, address: &str) -> Result<(), NoLink> {
     profile.keep_certificate(certificate, authorities).await.map_err(NoLink::refused)
 }
 
-fn dialer(trust: Trust<'_>) -> Result<Dialer, NoLink> {
+fn dialer(trust: Trust<'_>, (interval, wait): Pings) -> Result<Dialer, NoLink> {
     let dialer = Dialer::new(trust).map_err(NoLink::refused)?;
-    Ok(dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(PING_INTERVAL, PING_TIMEOUT))
+    Ok(dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(interval, wait))
 }
 
 impl NoLink {

@@ -30,7 +30,9 @@
 //! # Ownership
 //!
 //! Runs belong to the cluster. Dropping a client, a stream or a call's future cancels no run and disturbs no other
-//! stream. Everything works on any Tokio runtime that has I/O and time enabled, a current-thread one included.
+//! stream. The one exception is an [`Ssh`] session, which ends with its [`SshOutput`].
+//!
+//! Everything works on any Tokio runtime that has I/O and time enabled, a current-thread one included.
 //!
 //! Wherever a method takes a run as text, it accepts an id, a unique prefix of one, or `last`.
 
@@ -52,6 +54,7 @@ mod rules;
 mod runs;
 mod session;
 mod source;
+mod ssh;
 mod stream;
 mod stubs;
 
@@ -63,8 +66,8 @@ pub use leasehand_model::{
     Action, Attempt, AttemptId, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation,
     Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus,
     Outcome, Overlap, Plan, PlannedStep, Reaction, Rule, RuleStatus, Run, RunFilter, RunId, RunState, Schedule,
-    ScheduleStatus, Script, Source, Status, Step, StoreStatus, Stream, Timestamp, Token, TokenSpec, Upload, Wait,
-    WaitKind, Workflow,
+    ScheduleStatus, Script, Source, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp, Token, TokenSpec,
+    Upload, Wait, WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;
@@ -75,6 +78,7 @@ pub use crate::fetch::Fetched;
 pub use crate::profile::{default_profile, dev_profile};
 pub use crate::runs::{Cancelled, Submission, Submitted};
 pub use crate::source::{SourceOptions, SourceProgress};
+pub use crate::ssh::{Ssh, SshInput, SshOutput, SshUpdate};
 pub use crate::stream::{EventReader, Follower, OutputReader, Progress, Update};
 
 /// One user's connection to a cluster. Clones are cheap, and share it.

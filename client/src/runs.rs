@@ -164,6 +164,7 @@ fn required(run: Option<v1::Run>) -> Result<Run> {
 /// Every try of one call carries the same id, by which the cluster knows a repeat.
 pub(crate) fn request_id() -> String {
     let mut random = [0; 16];
-    ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut random).expect("the system's random source works");
+    ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut random)
+        .expect("the system's random source works");
     hex::encode(random)
 }

@@ -9,7 +9,7 @@ use leasehand_proto::CONTROLLERS_HEADER;
 use leasehand_transport::parse_address;
 use tonic::metadata::MetadataMap;
 
-use crate::dial::{Link, NoLink, dial};
+use crate::dial::{BRISK_PINGS, Link, NoLink, Pings, dial};
 use crate::profile::Profile;
 use crate::retry::Budget;
 use crate::{Error, Result};
@@ -30,6 +30,7 @@ pub(crate) struct Session {
     profile: Arc<Profile>,
     /// Whether learned addresses are written to the profile.
     remember: bool,
+    pings: Pings,
     state: Mutex<State>,
 }
 
@@ -42,7 +43,19 @@ struct State {
 
 impl Session {
     pub(crate) fn new(profile: Profile, addresses: Vec<String>, remember: bool, patience: Patience) -> Session {
-        Session { patience, profile: Arc::new(profile), remember, state: Mutex::new(State { addresses, link: None }) }
+        Session {
+            patience,
+            profile: Arc::new(profile),
+            remember,
+            pings: BRISK_PINGS,
+            state: Mutex::new(State { addresses, link: None }),
+        }
+    }
+
+    /// A session of the same user that shares no connection with this one.
+    pub(crate) fn apart(&self, pings: Pings) -> Session {
+        let state = Mutex::new(State { addresses: self.addresses(), link: None });
+        Session { profile: self.profile.clone(), pings, state, ..*self }
     }
 
     pub(crate) async fn first_contact(&self) -> Result<()> {
@@ -71,7 +84,8 @@ impl Session {
                 Some(Err(_)) => true,
                 None => false,
             });
-            link.get_or_insert_with(|| dial(self.profile.clone(), addresses.clone()).boxed().shared()).clone()
+            link.get_or_insert_with(|| dial(self.profile.clone(), addresses.clone(), self.pings).boxed().shared())
+                .clone()
         };
         dialling.await
     }

@@ -19,6 +19,7 @@ stubs! {
     rules: rules_client::RulesClient,
     runs: runs_client::RunsClient,
     schedules: schedules_client::SchedulesClient,
+    ssh: ssh_client::SshClient,
     tokens: tokens_client::TokensClient,
 }
 

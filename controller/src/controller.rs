@@ -60,6 +60,7 @@ impl Controller {
             manifests: Default::default(),
             log: Default::default(),
             pacer: Default::default(),
+            meetings: Default::default(),
             stopping: Default::default(),
             settings,
             authority,

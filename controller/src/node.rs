@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
-use crate::api::Pacer;
+use crate::api::{Meetings, Pacer};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
 use crate::cluster::{Directory, Members, Peers, Standing};
@@ -36,6 +36,7 @@ pub struct Node {
     pub sessions: Sessions,
     pub log: Log,
     pub pacer: Pacer,
+    pub meetings: Meetings,
     /// Ends every task that a request started.
     pub stopping: CancellationToken,
 }

@@ -22,6 +22,9 @@ pub enum Action {
     Fetch(Fetch),
     /// Runs this command, or the agent's own if it is empty, and succeeds when the host is back with a new boot id.
     Reboot(Vec<String>),
+    /// Only the SDK's `ssh` makes such a step.
+    #[doc(hidden)]
+    Ssh(Login),
 }
 
 /// A script and its arguments. Without a `#!` line it is run by `/bin/sh`.
@@ -76,6 +79,28 @@ pub struct Fetch {
     pub excludes: Vec<String>,
 }
 
+/// A command or shell whose streams go to a client that is waiting.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Login {
+    /// Text for the user's own shell, or empty for a login shell.
+    pub command: String,
+    /// Its terminal's first size, if it has one.
+    pub terminal: Option<TerminalSize>,
+    /// The address of the controller at which the client waits.
+    pub controller: String,
+    /// Which of that controller's clients it is.
+    pub ticket: u64,
+}
+
+/// The size of a terminal, in characters. Zero stands for unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct TerminalSize {
+    /// Its width.
+    pub columns: u32,
+    /// Its height.
+    pub rows: u32,
+}
+
 /// Bytes that a job needs.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -114,6 +139,7 @@ impl Action {
         match self {
             Action::Exec(words) | Action::Reboot(words) | Action::Script(Script { args: words, .. }) => words,
             Action::Shell(word)
+            | Action::Ssh(Login { command: word, .. })
             | Action::Sync(FileSync { dest: word, .. })
             | Action::Fetch(Fetch { src: word, .. }) => std::slice::from_ref(word),
         }
@@ -127,10 +153,11 @@ impl Action {
             Action::Sync(_) => Some("sync"),
             Action::Fetch(_) => Some("fetch"),
             Action::Reboot(_) => Some("reboot"),
+            Action::Ssh(_) => Some("ssh"),
         };
         let words = verb.into_iter().chain(self.words().iter().map(String::as_str));
         let words: Vec<_> = words.take(40).map(|word| crate::admission::clipped(word, 200)).collect();
-        crate::admission::clipped(&words.join(" "), 200)
+        crate::admission::clipped(words.join(" ").trim_end(), 200)
     }
 
     pub(crate) fn sources(&self) -> &[Source] {

@@ -96,7 +96,7 @@ impl Workflow {
 
 /// Checks what reaches a process. A job whose texts are templates is checked again once they are expanded.
 pub(crate) fn check_launch(step: &Step) -> Result<(), Refusal> {
-    let optional = matches!(step.action, Action::Script(_) | Action::Reboot(_));
+    let optional = matches!(step.action, Action::Script(_) | Action::Reboot(_) | Action::Ssh(_));
     let what = if matches!(step.action, Action::Sync(_) | Action::Fetch(_)) { "path" } else { "command" };
     ensure(optional || step.action.words().first().is_some_and(|word| !word.trim().is_empty()), || {
         format!("the {what} is empty")

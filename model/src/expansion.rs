@@ -164,7 +164,7 @@ impl Step {
     /// Replaces each text that is expanded for a job.
     fn map_texts(&mut self, mut map: impl FnMut(&str) -> Result<String, Refusal>) -> Result<(), Refusal> {
         let of_action: Vec<&mut String> = match &mut self.action {
-            Action::Shell(_) => Vec::new(),
+            Action::Shell(_) | Action::Ssh(_) => Vec::new(),
             Action::Exec(words) | Action::Reboot(words) => words.iter_mut().collect(),
             Action::Script(script) => script.args.iter_mut().collect(),
             Action::Fetch(fetch) => vec![&mut fetch.src],

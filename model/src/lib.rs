@@ -30,7 +30,7 @@ mod time;
 mod wait;
 mod workflow;
 
-pub use action::{Action, Content, Fetch, FileSync, Script, Source, Upload};
+pub use action::{Action, Content, Fetch, FileSync, Login, Script, Source, TerminalSize, Upload};
 pub use event::{Event, EventKind};
 pub use fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
 pub use ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};

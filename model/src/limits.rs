@@ -87,3 +87,5 @@ pub const MAX_LABELS: usize = 128;
 pub const MAX_FACTS_BYTES: usize = 16 << 10;
 /// Slots of one host.
 pub const MAX_SLOTS: u32 = 4_096;
+/// How far ssh sessions may take a host past its slots, so that one can get into a host that is full of stuck jobs.
+pub const SPARE_SSH_SLOTS: usize = 64;

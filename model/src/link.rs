@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Outcome, SessionId, Term};
+use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, SessionId, Term};
 
 /// One boot of one state directory: the only place where an attempt given to it can be.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -73,6 +73,8 @@ pub enum Task {
     Fetch(Fetch),
     /// Runs `argv`, or the agent's own reboot command if that is empty.
     Reboot,
+    /// Runs the user's shell, on streams that go to a client.
+    Ssh(Login),
     /// A kind that a newer leader knows. The agent refuses it.
     Unknown,
 }

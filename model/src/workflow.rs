@@ -213,6 +213,10 @@ impl Step {
         matches!(self.action, Action::Reboot(_))
     }
 
+    pub(crate) fn is_ssh(&self) -> bool {
+        matches!(self.action, Action::Ssh(_))
+    }
+
     pub(crate) fn grace(&self) -> Duration {
         self.grace.unwrap_or(DEFAULT_GRACE)
     }

@@ -24,3 +24,9 @@ pub const CONTROLLERS_HEADER: &str = "leasehand-controllers";
 
 /// The header that marks an UNAVAILABLE as one for a request that certainly had no effect.
 pub const NOT_APPLIED_HEADER: &str = "leasehand-not-applied";
+
+/// The largest piece of an ssh session's input or output that passes between a controller and an agent.
+pub const SSH_PIECE_BYTES: usize = 64 << 10;
+
+/// How many pieces of input an agent holds for a job that does not read them.
+pub const SSH_WINDOW: usize = 32;

@@ -9,7 +9,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use crate::{Credentials, JoinToken, fingerprint};
+use crate::{Credentials, JoinToken, Kind, fingerprint};
 
 /// The name in every controller's certificate. Clients check this name and not the address that they dialled, so a
 /// controller can move, or sit behind a TCP load balancer, without a new certificate.
@@ -28,8 +28,10 @@ pub enum Trust<'a> {
 
 impl Trust<'_> {
     pub(crate) fn client_config(self) -> Result<ClientConfig, Error> {
-        // aws-lc spends about 40 ms gathering entropy in each new process, which is several times a whole command.
-        let provider = Arc::new(ring::default_provider());
+        let provider = match self {
+            Self::Mutual(own) if own.identity().kind == Kind::User => quick_provider(),
+            _ => crypto_provider(),
+        };
         let algorithms = provider.signature_verification_algorithms;
         let builder =
             ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&rustls::version::TLS13])?;
@@ -49,9 +51,16 @@ impl Trust<'_> {
     }
 }
 
-/// The cryptography of a listener, which starts once and then makes many handshakes.
+/// The cryptography of controllers and agents. Its key exchange is the post-quantum hybrid X25519MLKEM768.
 pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
+}
+
+/// The cryptography of a user's command. aws-lc spends about 40 ms gathering entropy in each new process, which is
+/// several times a whole command.
+#[expect(deprecated, reason = "it exchanges keys by X25519 alone, as the manual says")]
+fn quick_provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
 }
 
 /// Finds the pinned CA in the chain that the server sent, and then verifies as if it were the only root.

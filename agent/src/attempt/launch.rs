@@ -18,6 +18,7 @@ use rustix::fs::MemfdFlags;
 use rustix::process::{Resource, Rlimit};
 
 use super::Attempt;
+use super::ssh::Conversation;
 use super::supply::Feeder;
 use super::tether::Tether;
 use crate::journal::{self, RESERVE_LIMIT};
@@ -28,6 +29,13 @@ use crate::{clock, disk, spool, supervisor};
 /// The only variables of the agent's that a supervisor, and so a job, gets to see.
 const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
 
+/// What the agent does for a job while it runs.
+enum Service {
+    None,
+    Feed(Feeder),
+    Converse(Box<Conversation>),
+}
+
 impl Attempt {
     /// Returns the attempt's last status.
     ///
@@ -36,7 +44,7 @@ impl Attempt {
     pub(super) async fn launch(self: &Arc<Self>, mut start: Start) -> Status {
         tracing::debug!(attempt = %self.id, "starting");
         let waiting = Terms::of(&start, clock::now());
-        let (stdin, feeder) = tokio::select! {
+        let (stdin, service) = tokio::select! {
             biased;
             ending = self.called_off(&waiting) => return Status::ended(ending, false, ""),
             ready = self.get_ready(&mut start) => match ready {
@@ -50,16 +58,21 @@ impl Attempt {
                 let chunk = spool::chunk_size(terms.spool_limit);
                 self.view.send_modify(|view| view.flows.iter_mut().for_each(|flow| flow.chunk = chunk));
                 let tether = socket.and_then(|socket| Tether::new(socket).ok());
-                let supplying = async {
-                    if let Some(feeder) = feeder {
-                        // The job sees the socket close, and says so.
-                        let _ = Box::pin(self.supply(feeder)).await;
+                let job = self.supervise(&terms, tether, supervisor);
+                match service {
+                    Service::None => job.await,
+                    Service::Converse(conversation) => Box::pin(self.converse(*conversation, job)).await,
+                    Service::Feed(feeder) => {
+                        let supplying = async {
+                            // The job sees the socket close, and says so.
+                            let _ = Box::pin(self.supply(feeder)).await;
+                            std::future::pending().await
+                        };
+                        tokio::select! {
+                            status = job => status,
+                            status = supplying => status,
+                        }
                     }
-                    std::future::pending().await
-                };
-                tokio::select! {
-                    status = self.supervise(&terms, tether, supervisor) => status,
-                    status = supplying => status,
                 }
             }
             Err(error) => Status::ended(Ending::NotStarted, false, &format!("the agent cannot start a job: {error}")),
@@ -82,9 +95,9 @@ impl Attempt {
         }
     }
 
-    /// Completes the order. Returns the job's standard input, and for a sync the other end of that.
-    async fn get_ready(&self, start: &mut Start) -> Result<(Option<File>, Option<Feeder>), String> {
-        let (mut stdin, mut feeder) = (None, None);
+    /// Completes the order. Returns the job's standard input, and whatever is at the other end of that.
+    async fn get_ready(&self, start: &mut Start) -> Result<(Option<File>, Service), String> {
+        let (mut stdin, mut service) = (None, Service::None);
         match &mut start.task {
             None => {}
             Some(Task::Reboot) if start.argv.is_empty() => start.argv = reboot(self.host.reboot_command.as_deref()),
@@ -96,7 +109,11 @@ impl Attempt {
             Some(Task::Sync(sync)) => {
                 let tree = sync.sources.first().ok_or("the sync has no source")?.tree.clone();
                 let (ours, theirs) = Feeder::new(tree).map_err(|error| format!("cannot make a socket: {error}"))?;
-                (stdin, feeder, start.stdin) = (Some(OwnedFd::from(theirs).into()), Some(ours), None);
+                (stdin, service, start.stdin) = (Some(OwnedFd::from(theirs).into()), Service::Feed(ours), None);
+            }
+            Some(Task::Ssh(login)) => {
+                let (ours, theirs) = Box::pin(self.greet(login)).await?;
+                (stdin, service, start.stdin) = (Some(theirs.into()), Service::Converse(Box::new(ours)), None);
             }
             Some(Task::Fetch(_)) => start.stdin = None,
             Some(Task::Unknown) => return Err("this agent does not know that kind of step; upgrade it".into()),
@@ -105,11 +122,11 @@ impl Attempt {
             let file = self.file(content).await;
             stdin = Some(file.map_err(|cause| format!("cannot provide the job's standard input: {cause}"))?);
         }
-        if start.stdin.is_some() || matches!(start.task, Some(Task::Script(_))) {
+        if start.stdin.is_some() || matches!(start.task, Some(Task::Script(_) | Task::Ssh(_))) {
             // A download can outlast the lease that the order came under, and nothing starts without one.
             let _ = self.host.lease.subscribe().wait_for(|lease| clock::now() < lease.deadline(Duration::ZERO)).await;
         }
-        Ok((stdin, feeder))
+        Ok((stdin, service))
     }
 
     async fn script(&self, content: &Content) -> Result<Bytes, String> {

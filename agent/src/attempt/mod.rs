@@ -5,6 +5,7 @@ mod flow;
 mod launch;
 mod read;
 mod recover;
+mod ssh;
 mod supply;
 mod sweep;
 mod tether;

@@ -86,6 +86,9 @@ impl Attempt {
                 self.with_spooled(Status::ended(Ending::Unknown, true, detail)).await
             }
             (None, greeting) => {
+                if terms.ssh {
+                    self.kill(Ending::Cancelled);
+                }
                 self.take_progress(greeting.unwrap_or_default(), false);
                 self.supervise(&terms, tether, record.family.map(|family| family.supervisor)).await
             }

@@ -3,15 +3,15 @@
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, PipeReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use leasehand_model::Content;
 use leasehand_model::limits::MAX_DETAIL_BYTES;
 use leasehand_model::link::{Start, Task};
+use leasehand_model::{Content, Login};
 use rustix::pipe::PipeFlags;
 use rustix::process::Pid;
 
@@ -59,25 +59,22 @@ pub enum Failure {
 }
 
 impl Child {
-    /// Returns the child, with the pipes that are its standard output and error.
     pub fn fork(
         start: &Start,
         entry: &Entry,
-        stdin: OwnedFd,
+        stdio: [OwnedFd; 3],
         output: &OutputFile,
         script: Option<ScriptFile>,
-    ) -> io::Result<(Child, [PipeReader; 2])> {
-        let ((stdout, stdout_end), (stderr, stderr_end)) = (io::pipe()?, io::pipe()?);
+    ) -> io::Result<Child> {
         let (excuse, excuse_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let supervisor = own_process()?;
         let Some(pid) = sys::fork()? else {
-            let stdio = [stdin, stdout_end.into(), stderr_end.into()];
             let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
                 .and_then(|account| become_job(start, &account, output, script));
             let _ = File::from(excuse_end).write_all(failure.to_string().as_bytes());
             std::process::exit(127);
         };
-        Ok((Child { pid, excuse: excuse.into() }, [stdout, stderr]))
+        Ok(Child { pid, excuse: excuse.into() })
     }
 
     /// Why the child, which has ended, never became the job.
@@ -97,8 +94,13 @@ fn prepare(
     output: &OutputFile,
     script: Option<&ScriptFile>,
 ) -> Result<Account, Failure> {
-    // In a group of its own, a job's `kill 0` spares the supervisor.
-    rustix::process::setpgid(None, None).map_err(io::Error::from)?;
+    let login = if let Some(Task::Ssh(login)) = &start.task { Some(login) } else { None };
+    // In a group of its own, a job's `kill 0` spares the supervisor. Only a session's leader can have a terminal.
+    match login.and_then(|login| login.terminal) {
+        Some(_) => rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(&stdio[0])),
+        None => rustix::process::setpgid(None, None),
+    }
+    .map_err(io::Error::from)?;
     // This process holds the listening socket until it execs. So an agent that finds the socket closed, and this part
     // missing, knows that the program has not run and never will.
     entry.append(&Record { family: Some(Family { supervisor, main: own_process()? }), ..Record::default() })?;
@@ -107,7 +109,7 @@ fn prepare(
     let account = Account::find(&start.user)?;
     // Without owning its pipes, a job could not open /dev/stdout.
     let files = [stdout.as_fd(), stderr.as_fd(), output.as_fd()].into_iter().chain(script.map(AsFd::as_fd));
-    account.assume(&Vec::from_iter(files))?;
+    account.assume(&Vec::from_iter(files.chain(login.map(|_| stdin.as_fd()))))?;
     rustix::stdio::dup2_stdin(stdin)
         .and_then(|()| rustix::stdio::dup2_stdout(stdout))
         .and_then(|()| rustix::stdio::dup2_stderr(stderr))
@@ -136,10 +138,25 @@ fn become_job(
         (Some(Task::Script(Content::Inline(text))), Some(file)) => {
             [file.write(text).map_err(Failure::Script)?, start.argv.clone()].concat()
         }
+        (Some(Task::Ssh(login)), _) => return log_in(login, start, account, output),
         (None | Some(Task::Reboot), _) => start.argv.clone(),
         (Some(Task::Script(_) | Task::Unknown), _) => return Err(io::Error::from(io::ErrorKind::Unsupported).into()),
     };
-    execute(&argv, start, account, output)
+    let (program, arguments) = argv.split_first().ok_or(Failure::NoProgram(String::new()))?;
+    execute(Command::new(program).args(arguments), start, account, output)
+}
+
+/// Runs the user's own shell as sshd would. A dash before its name makes it a login shell.
+fn log_in(login: &Login, start: &Start, account: &Account, output: &OutputFile) -> Result<Infallible, Failure> {
+    let (mut shell, name) = (Command::new(&account.shell), account.shell.file_name().unwrap_or_default());
+    match &*login.command {
+        "" => shell.arg0(format!("-{}", name.display())),
+        command => shell.arg0(name).args(["-c", command]),
+    };
+    if let Ok(terminal) = rustix::termios::ttyname(io::stdin(), []) {
+        shell.env("SSH_TTY", &*terminal.to_string_lossy());
+    }
+    execute(&mut shell, start, account, output)
 }
 
 /// Is the job without an exec, since the job's user may not be allowed to run the agent's binary.
@@ -153,13 +170,16 @@ fn in_process(work: impl FnOnce() -> Result<(), TransferError>) -> ! {
     std::process::exit(i32::from(!matches!(done, Ok(Ok(())))))
 }
 
-fn execute(argv: &[String], start: &Start, account: &Account, output: &OutputFile) -> Result<Infallible, Failure> {
-    let (program, arguments) = argv.split_first().ok_or(Failure::NoProgram(String::new()))?;
+fn execute(
+    command: &mut Command,
+    start: &Start,
+    account: &Account,
+    output: &OutputFile,
+) -> Result<Infallible, Failure> {
     let inherited = std::env::var_os("PATH").filter(|_| account.is_agents);
     let path = start.env.get("PATH").map(OsString::from).or(inherited).unwrap_or(DEFAULT_PATH.into());
     // The supervisor's environment holds only what the agent chose to pass on.
-    let error = Command::new(program)
-        .args(arguments)
+    let error = command
         .env("PATH", &path)
         .env("HOME", &account.home)
         .env("SHELL", &account.shell)
@@ -168,7 +188,7 @@ fn execute(argv: &[String], start: &Start, account: &Account, output: &OutputFil
         .envs(&start.env)
         .env("LEASEHAND_OUTPUT", output.path())
         .exec();
-    Err(diagnose(program, &path, error))
+    Err(diagnose(&command.get_program().to_string_lossy(), &path, error))
 }
 
 /// An exec's own errors mislead: "not found" can mean the interpreter, and "denied" any directory of the path.

@@ -96,7 +96,9 @@ impl Guard {
             let kill_at = self.terms.end_of_grace(clock::now(), self.lease);
             self.stopping = Some(Stopping { ending, detail, kill_at });
             // A stopped process handles TERM only once it runs again.
-            signal_descendants(&[Signal::TERM, Signal::CONT]);
+            // An interactive shell ignores TERM, and expects to be hung up on.
+            let signals = [Signal::HUP, Signal::TERM, Signal::CONT];
+            signal_descendants(&signals[usize::from(!self.terms.ssh)..]);
         }
     }
 

@@ -33,9 +33,10 @@ use self::line::Line;
 use self::outputs::OutputFile;
 use self::pump::Pumps;
 use self::script::{ScriptFile, ScriptPath};
-use crate::clock;
 use crate::journal::Entry;
 use crate::messages::{Plan, Record, Status};
+use crate::wiring::Leftovers;
+use crate::{clock, wiring};
 
 /// The `argv[0]` that makes either binary a supervisor.
 pub const NAME: &str = "leasehand-supervisor";
@@ -45,18 +46,19 @@ pub fn main() -> io::Result<()> {
     let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
     let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
     let mut line = Line::new(listener);
-    let (status, pumps) = match begin(&plan, &entry, stdin) {
-        Ok(job) => job.see_through(&mut line)?,
+    let (status, drains) = match begin(&plan, &entry, stdin) {
+        Ok(job) => job.see_through(&mut line).map(|(status, drains)| (status, Some(drains)))?,
         Err(status) => (*status, None),
     };
     // An agent that finds the socket closed looks in the record, so the record comes first.
     let recorded = entry.append(&Record { end: Some(status.clone()), ..Record::default() });
     line.send(&status);
     drop(line);
-    if let Some(pumps) = pumps {
+    if let Some((pumps, leftovers)) = drains {
         // A daemon that the job left may hold its pipes, and would get SIGPIPE if nobody read them.
         sys::reap_automatically();
         pumps.join();
+        leftovers.into_iter().for_each(Leftovers::discard);
     }
     recorded
 }
@@ -84,6 +86,8 @@ struct Job {
     guard: Guard,
     child: Child,
     pumps: Pumps,
+    /// For an ssh job, whose output the agent reads instead of the pumps.
+    leftovers: Option<Leftovers>,
     output: OutputFile,
     script: Option<ScriptPath>,
 }
@@ -105,9 +109,16 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
         let is_script = matches!(start.task, Some(Task::Script(_)));
         let (file, script) =
             is_script.then(|| ScriptFile::create(&plan.terms.marker, &entry.home)).transpose()?.unzip();
-        let (child, pipes) = Child::fork(&start, entry, stdin, &output, file)?;
-        let started = pumps.start(entry, pipes);
-        let mut job = Job { guard, child, pumps, output, script };
+        let (stdio, pipes, leftovers) = if plan.terms.ssh {
+            let (stdio, leftovers) = wiring::receive(stdin)?;
+            (stdio, None, Some(leftovers))
+        } else {
+            let (stdout, stderr) = (io::pipe()?, io::pipe()?);
+            ([stdin, stdout.1.into(), stderr.1.into()], Some([stdout.0, stderr.0]), None)
+        };
+        let child = Child::fork(&start, entry, stdio, &output, file)?;
+        let started = pipes.map_or(Ok(()), |pipes| pumps.start(entry, pipes));
+        let mut job = Job { guard, child, pumps, leftovers, output, script };
         if let Err(error) = started {
             job.guard.stop(Ending::Unknown, format!("the supervisor could not start a thread: {error}"));
         }
@@ -119,8 +130,8 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
 }
 
 impl Job {
-    fn see_through(self, line: &mut Line) -> io::Result<(Status, Option<Pumps>)> {
-        let Job { guard, child, mut pumps, output, script } = self;
+    fn see_through(self, line: &mut Line) -> io::Result<(Status, (Pumps, Option<Leftovers>))> {
+        let Job { guard, child, mut pumps, leftovers, output, script } = self;
         let started = clock::now();
         let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &pumps)?;
         let runtime = clock::now().since(started);
@@ -141,6 +152,6 @@ impl Job {
             (outcome.exit_code, outcome.signal) = (exit.exit_status(), exit.terminating_signal());
             (outcome.runtime_ms, outcome.outputs) = (runtime.to_wire(), outputs);
         }
-        Ok((status, Some(pumps)))
+        Ok((status, (pumps, leftovers)))
     }
 }

@@ -189,7 +189,12 @@ impl Enrolment for Service {
 #[tonic::async_trait]
 impl Agents for Service {
     type LinkStream = ReceiverStream<Result<GatewayMessage, Status>>;
+    type ConverseStream = BoxStream<'static, Result<leasehand_proto::v1::SshRequest, Status>>;
     type DownloadStream = BoxStream<'static, Result<DownloadResponse, Status>>;
+
+    async fn converse(&self, _: Request<Streaming<leasehand_proto::v1::SshOutput>>) -> Reply<Self::ConverseStream> {
+        Err(Status::not_found("this gateway has no clients"))
+    }
 
     async fn emit(&self, _: Request<leasehand_proto::v1::EmitRequest>) -> Reply<leasehand_proto::v1::EmitResponse> {
         Err(Status::unimplemented("this gateway keeps no log"))

@@ -22,6 +22,7 @@ mod run;
 mod runs;
 mod schedule;
 mod show;
+pub mod ssh;
 mod status;
 mod token;
 mod transfer;
@@ -29,7 +30,7 @@ mod why;
 
 use std::fmt::Display;
 
-use leasehand_client::Client;
+use leasehand_client::{Client, ClientBuilder};
 use serde_json::Value;
 
 use crate::args::Global;
@@ -44,6 +45,7 @@ pub enum ClientCommand {
     Apply(apply::Args),
     Sync(Box<transfer::sync::Args>),
     Fetch(Box<transfer::fetch::Args>),
+    Ssh(ssh::Args),
     Attach(attach::Args),
     Show(show::Args),
     Logs(logs::Args),
@@ -80,6 +82,7 @@ impl ClientCommand {
             ClientCommand::Fetch(args) => return transfer::fetch::run(cx, *args).await,
             ClientCommand::Attach(args) => return attach::run(cx, args).await,
             ClientCommand::Retry(args) => return retry::run(cx, args).await,
+            ClientCommand::Ssh(args) => return Ok(ssh::run(cx, args).await),
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
             ClientCommand::Show(args) => show::run(cx, args).await,
             ClientCommand::Logs(args) => logs::run(cx, args).await,
@@ -122,11 +125,11 @@ impl Context {
         if let Some(client) = self.local.get() {
             return Ok(client.clone());
         }
-        let mut builder = Client::builder().controllers(&self.global.controller);
-        if let Some(profile) = &self.global.profile {
-            builder = builder.profile(profile);
-        }
-        Ok(builder.connect().await?)
+        Ok(self.builder().connect().await?)
+    }
+
+    fn builder(&self) -> ClientBuilder {
+        self.global.profile.iter().fold(Client::builder().controllers(&self.global.controller), ClientBuilder::profile)
     }
 
     /// Prints the result of a command that has one line to say.

@@ -32,6 +32,7 @@ type Answer<T> = Result<Response<T>, Status>;
 #[tonic::async_trait]
 impl Agents for Api {
     type LinkStream = Streamed<v1::GatewayMessage>;
+    type ConverseStream = Streamed<v1::SshRequest>;
     type DownloadStream = Streamed<v1::DownloadResponse>;
 
     async fn link(&self, request: Request<Streaming<v1::AgentMessage>>) -> Answer<Self::LinkStream> {
@@ -84,6 +85,10 @@ impl Agents for Api {
     async fn answer_read(&self, request: Request<v1::SpoolAnswer>) -> Answer<v1::AnswerReadResponse> {
         self.0.sessions.handle_answer(&Caller::of(&request)?.host()?, request.into_inner());
         Ok(Response::new(v1::AnswerReadResponse {}))
+    }
+
+    async fn converse(&self, request: Request<Streaming<v1::SshOutput>>) -> Answer<Self::ConverseStream> {
+        self.meet(Some(Caller::of(&request)?.host()?), request.into_inner()).await
     }
 
     async fn download(&self, request: Request<v1::DownloadRequest>) -> Answer<Self::DownloadStream> {

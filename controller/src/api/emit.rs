@@ -79,11 +79,8 @@ async fn offer(node: &Arc<Node>, request: v1::EmitRequest) -> Result<v1::EmitRes
     match forward::find_leader(node, false).await? {
         Route::Here => Api(node.clone()).emit_from(WEBHOOK.to_owned(), request).await,
         Route::Leader(leader) => {
-            let answer = PeersClient::new(leader.channel).emit_webhook(request).await;
-            if answer.as_ref().is_err_and(is_transient) {
-                node.peers.forget(&leader.address);
-            }
-            Ok(answer?.into_inner())
+            let emit = |channel| async { PeersClient::new(channel).emit_webhook(request).await };
+            Ok(leader.call(node, emit).await?.into_inner())
         }
     }
 }

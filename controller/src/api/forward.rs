@@ -69,6 +69,21 @@ pub fn caller_in(header: &HeaderValue) -> Option<Caller> {
 }
 
 impl Remote {
+    /// Makes a call of this controller's own. After a failure of the connection, the next one dials afresh.
+    pub async fn call<T, F: Future<Output = Result<T, Status>>>(
+        self,
+        node: &Node,
+        call: impl FnOnce(Channel) -> F,
+    ) -> Result<T, Status> {
+        call(self.channel).await.map_err(|status| {
+            if std::error::Error::source(&status).is_none() {
+                return status;
+            }
+            node.peers.forget(&self.address);
+            Status::unavailable(format!("the leader did not answer: {}", explain(&status)))
+        })
+    }
+
     pub async fn forward(
         self,
         node: &Node,

@@ -7,10 +7,12 @@ mod enrolment;
 mod events;
 mod forward;
 mod guard;
+mod meetings;
 mod outlet;
 mod peers;
 mod rules;
 mod runs;
+mod ssh;
 mod status;
 mod table;
 
@@ -21,6 +23,7 @@ pub use emit::{Pacer, emit_webhook};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
+pub use meetings::Meetings;
 pub use outlet::Outlet;
 pub use status::refused;
 use tonic::transport::Server;
@@ -48,7 +51,8 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
     };
     Server::builder()
         .initial_stream_window_size(4 << 20)
-        .initial_connection_window_size(8 << 20)
+        // An ssh session that nobody reads keeps its stream's window full, and must not fill the connection's.
+        .initial_connection_window_size(512 << 20)
         .max_frame_size(256 << 10)
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(KEEPALIVE))
@@ -57,6 +61,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .layer(tower::layer::layer_fn(move |inner| guard::Guard::new(node.clone(), inner)))
         .add_service(runs_server::RunsServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(events_server::EventsServer::new(api.clone()))
+        .add_service(ssh_server::SshServer::new(api.clone()))
         .add_service(fleet_server::FleetServer::new(api.clone()))
         .add_service(tokens_server::TokensServer::new(api.clone()))
         .add_service(schedules_server::SchedulesServer::new(api.clone()))

@@ -1,4 +1,4 @@
-//! The `Peers` service: the leader's end of a gateway's link, and the relay of output and of webhooks.
+//! The `Peers` service: the leader's end of a gateway's link, and the relay of output, webhooks and ssh sessions.
 
 use std::time::Duration;
 
@@ -20,6 +20,7 @@ const IDLE: Duration = Duration::from_secs(60);
 #[tonic::async_trait]
 impl Peers for Api {
     type LinkStream = Streamed<v1::Directives>;
+    type ConverseStream = Streamed<v1::SshRequest>;
 
     async fn link(&self, request: Request<Streaming<v1::Notices>>) -> Result<Response<Self::LinkStream>, Status> {
         let mut inbound = request.into_inner();
@@ -59,6 +60,17 @@ impl Peers for Api {
 
     async fn emit_webhook(&self, request: Request<v1::EmitRequest>) -> Result<Response<v1::EmitResponse>, Status> {
         self.emit_from(super::emit::WEBHOOK.to_owned(), request.into_inner()).await.map(Response::new)
+    }
+
+    async fn submit_ssh(&self, request: Request<v1::SubmitSshRequest>) -> Result<Response<v1::SubmitResponse>, Status> {
+        self.submit_ssh_here(request.into_inner()).await
+    }
+
+    async fn converse(
+        &self,
+        request: Request<Streaming<v1::SshOutput>>,
+    ) -> Result<Response<Self::ConverseStream>, Status> {
+        self.meet(None, request.into_inner()).await
     }
 
     async fn read_spool(&self, request: Request<v1::ReadSpoolRequest>) -> Result<Response<v1::SpoolAnswer>, Status> {

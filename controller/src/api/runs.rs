@@ -209,7 +209,7 @@ impl Api {
         })
     }
 
-    async fn accept(&self, submission: Submission) -> Answer<v1::SubmitResponse> {
+    pub(super) async fn accept(&self, submission: Submission) -> Answer<v1::SubmitResponse> {
         self.check_uploads(&submission.workflow).await?;
         let leader = self.leader()?;
         let at_once = leader.call(|leader| match leader.batches_that_may_have(submission.request) {

@@ -11,6 +11,7 @@ use tonic::transport::Channel;
 const DIAL_WITHIN: Duration = Duration::from_secs(1);
 /// A frozen peer is noticed after twice this, which ends the calls that were forwarded to it.
 const KEEPALIVE: Duration = Duration::from_secs(2);
+const PATIENT_KEEPALIVE: Duration = Duration::from_secs(15);
 
 pub struct Peers(Mutex<Inner>);
 
@@ -32,6 +33,12 @@ impl Peers {
     /// A connection of the caller's own, on which no bulk data can hold up its messages.
     pub async fn dial(&self, address: &str) -> Result<Channel, DialError> {
         let dialer = self.lock().dialer.clone();
+        dialer.connect(address).await
+    }
+
+    /// The same, for a stream that cannot be resumed, and so should outlast a short stall.
+    pub async fn dial_patiently(&self, address: &str) -> Result<Channel, DialError> {
+        let dialer = self.lock().dialer.clone().with_keepalive(PATIENT_KEEPALIVE, PATIENT_KEEPALIVE);
         dialer.connect(address).await
     }
 

@@ -6,5 +6,5 @@ mod log;
 mod output;
 
 pub use follow::{follow_output, follow_run};
-pub use log::{Log, watch_log};
+pub use log::{Log, RunEvents, watch_log};
 pub use output::{last_words, store_chunk};

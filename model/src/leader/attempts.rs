@@ -90,6 +90,9 @@ impl Leader {
     pub(super) fn report(&mut self, name: &HostName, Report { attempt, outcome }: Report) {
         let outcome = bounded(outcome, attempt);
         if self.hosts[name].running.contains(&attempt) {
+            if outcome.ending == Ending::Cancelled {
+                self.abandon_ssh(attempt);
+            }
             if !(self.is_reboot(attempt) && self.reboot_begun(attempt, &outcome)) {
                 let (state, reason) = judge(&self.runs[&attempt.run].course, attempt, &outcome);
                 self.end_attempt(attempt, state, reason, Some(outcome));

@@ -4,7 +4,7 @@ use super::Leader;
 use super::timers::Timer;
 use crate::link::Command;
 use crate::records::{Stop, StopKind};
-use crate::{EventKind, RunFilter, RunId};
+use crate::{AttemptId, EventKind, RunFilter, RunId};
 
 /// A user's request to cancel.
 #[derive(Clone, Debug, Default)]
@@ -43,6 +43,15 @@ impl Leader {
         let courses = self.runs.values().rev().map(|run| &run.course);
         let matching = courses.filter(|course| course.matches(filter));
         matching.map(|course| course.record.id).collect()
+    }
+
+    /// The host has ended an attempt as cancelled. If nobody ordered that, it was a session whose client had gone.
+    pub(super) fn abandon_ssh(&mut self, id: AttemptId) {
+        let course = &self.runs[&id.run].course;
+        if course.step(id.job.step).is_ssh() && course.progress.stop.is_none() {
+            let reason = "its client went away".to_owned();
+            self.stop(id.run, Stop { kind: StopKind::Cancel, reason, cleanup: false, request: 0 }, "system");
+        }
     }
 
     pub(super) fn stop(&mut self, id: RunId, stop: Stop, source: &str) {

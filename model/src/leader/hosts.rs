@@ -7,7 +7,7 @@ use serde_json::json;
 use super::Leader;
 use super::timers::Timer;
 use crate::admission::ensure;
-use crate::limits::MAX_LABELS;
+use crate::limits::{MAX_LABELS, SPARE_SSH_SLOTS};
 use crate::link::Instance;
 use crate::records::{HostRecord, Key, Record};
 use crate::syntax::{Candidate, Target, check_label};
@@ -47,6 +47,11 @@ impl HostEntry {
 
     pub fn is_free(&self) -> bool {
         self.link == Link::Attached && !self.record.draining && self.load() < self.record.slots as usize
+    }
+
+    /// A drained host is one that somebody is about to work on, so it takes sessions too.
+    pub fn takes_ssh(&self) -> bool {
+        self.link == Link::Attached && self.load() < self.record.slots as usize + SPARE_SSH_SLOTS
     }
 
     pub fn candidate(&self) -> Candidate<'_> {

@@ -21,6 +21,7 @@ impl Leader {
             Action::Sync(sync) => (Vec::new(), Some(Task::Sync(sync))),
             Action::Fetch(fetch) => (Vec::new(), Some(Task::Fetch(fetch))),
             Action::Reboot(argv) => (argv, Some(Task::Reboot)),
+            Action::Ssh(login) => (Vec::new(), Some(Task::Ssh(login))),
         };
         let max_output = if matches!(task, Some(Task::Fetch(_))) { DEFAULT_MAX_FETCH } else { DEFAULT_MAX_OUTPUT };
         let mut env = step.env;

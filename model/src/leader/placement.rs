@@ -52,7 +52,8 @@ impl Leader {
         if self.strays.is_held(AttemptId { run, job, number: tries }) {
             return self.park(ticket, Blocked::Stray, None);
         }
-        match choose(&self.hosts, &waiter.hosts) {
+        let takes_ssh = |name: &&HostName| step.is_ssh() && self.hosts.get(*name).is_some_and(HostEntry::takes_ssh);
+        match waiter.hosts.first().filter(takes_ssh).cloned().map_or_else(|| choose(&self.hosts, &waiter.hosts), Ok) {
             Ok(host) => {
                 self.locks.join(&step.locks, ticket);
                 if self.locks.obstacle(&step.locks, ticket).is_some() {

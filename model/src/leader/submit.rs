@@ -37,6 +37,8 @@ pub struct Submission {
     pub schedule: String,
     pub rule: String,
     pub depth: u32,
+    /// A client waits for its streams. No other submission may have an ssh step.
+    pub attended: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -219,7 +221,12 @@ impl Leader {
 
     /// Checks a submission and freezes its hosts. The run has no id yet.
     fn prepare(&self, submission: Submission) -> Result<Course, Refusal> {
-        let Submission { mut workflow, user, request, max_hosts, after, hosts, schedule, rule, depth, .. } = submission;
+        let Submission {
+            mut workflow, user, request, max_hosts, after, hosts, schedule, rule, depth, attended, ..
+        } = submission;
+        ensure(attended || !workflow.all_steps().any(Step::is_ssh), || {
+            "an ssh session needs its client, so it cannot be submitted or retried; use `leasehand ssh`".into()
+        })?;
         check_weight(workflow.weight())?;
         if workflow.templates && hosts.is_none() {
             workflow.check_templates(!workflow.event.is_empty())?;

@@ -26,6 +26,7 @@ impl Wire<v1::Task> for Task {
             Task::Sync(sync) => Some(task::Kind::Sync(sync.to_wire())),
             Task::Fetch(fetch) => Some(task::Kind::Fetch(fetch.to_wire())),
             Task::Reboot => Some(task::Kind::Reboot(true)),
+            Task::Ssh(login) => Some(task::Kind::Ssh(login.to_wire())),
             Task::Unknown => None,
         };
         v1::Task { kind }
@@ -37,6 +38,7 @@ impl Wire<v1::Task> for Task {
             Some(task::Kind::Sync(sync)) => Task::Sync(Wire::from_wire(sync)?),
             Some(task::Kind::Fetch(fetch)) => Task::Fetch(Wire::from_wire(fetch)?),
             Some(task::Kind::Reboot(_)) => Task::Reboot,
+            Some(task::Kind::Ssh(login)) => Task::Ssh(Wire::from_wire(login)?),
             None => Task::Unknown,
         })
     }

@@ -1,7 +1,8 @@
 //! The proto forms of workflows and schedules.
 
 use leasehand_model::{
-    Action, Content, Fetch, FileSync, Lock, Overlap, Rule, Schedule, Script, Source, Step, Upload, Workflow,
+    Action, Content, Fetch, FileSync, Lock, Login, Overlap, Rule, Schedule, Script, Source, Step, TerminalSize, Upload,
+    Workflow,
 };
 
 use super::{Wire, WireError};
@@ -21,6 +22,8 @@ message!(Script => v1::Script { content, args, per_item });
 message!(FileSync => v1::FileSync { sources, dest, owner, group, mode, delete, excludes });
 message!(Source => v1::Source { tree, templates });
 message!(Fetch => v1::Fetch { src, excludes });
+message!(Login => v1::Login { command, terminal, controller, ticket });
+message!(TerminalSize => v1::TerminalSize { columns, rows });
 message!(Rule => v1::Rule {
     name, tag, when, from, concurrency, rate, timeout = timeout_ms, wait_online = wait_online_ms, workflow,
 });
@@ -38,6 +41,7 @@ impl Wire<Option<v1::step::Action>> for Action {
             Action::Sync(sync) => Some(v1::step::Action::Sync(sync.to_wire())),
             Action::Fetch(fetch) => Some(v1::step::Action::Fetch(fetch.to_wire())),
             Action::Reboot(argv) => Some(v1::step::Action::Reboot(v1::Exec { argv })),
+            Action::Ssh(login) => Some(v1::step::Action::Ssh(login.to_wire())),
             _ => None,
         }
     }
@@ -50,6 +54,7 @@ impl Wire<Option<v1::step::Action>> for Action {
             v1::step::Action::Sync(sync) => Action::Sync(Wire::from_wire(sync)?),
             v1::step::Action::Fetch(fetch) => Action::Fetch(Wire::from_wire(fetch)?),
             v1::step::Action::Reboot(exec) => Action::Reboot(exec.argv),
+            v1::step::Action::Ssh(login) => Action::Ssh(Wire::from_wire(login)?),
         })
     }
 }

@@ -24,6 +24,7 @@ mod rollouts;
 mod rules;
 mod schedules;
 mod sdk;
+mod ssh;
 mod sync;
 mod targets;
 mod tasks;

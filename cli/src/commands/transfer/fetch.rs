@@ -29,7 +29,7 @@ const MAX_REMARK_BYTES: usize = 8 << 10;
 
 const EXAMPLES: &str = "\
 Examples:
-  leasehand fetch all:/etc/os-release out              writes out/HOST/os-release
+  leasehand fetch all:/etc/os-release out
   leasehand fetch role=web:/var/log/nginx logs --exclude '*.gz'
 
 A directory's contents go to DEST_DIR/HOST. Links are copied as links, and set-id bits are dropped.";

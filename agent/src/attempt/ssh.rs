@@ -1,0 +1,189 @@
+//! Carries an ssh job's streams between its descriptors and its client. Nothing of them touches the disk.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::join_all;
+use leasehand_model::{Ending, Login};
+use leasehand_proto::v1::ssh_output::Body as Up;
+use leasehand_proto::v1::ssh_request::Body as Down;
+use leasehand_proto::{SSH_PIECE_BYTES, SSH_WINDOW, Wire, v1};
+use leasehand_transport::{Backoff, explain};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, Streaming};
+
+use super::Attempt;
+use crate::messages::Status;
+use crate::wiring;
+
+const TRIES: usize = 3;
+const BACKLOG: usize = 4;
+/// All that a pipe can hold. No more is read after the job's end, so a daemon that writes without pause cannot delay it.
+const MAX_REMAINDER: usize = 1 << 20;
+
+/// The agent's part in one session.
+pub struct Conversation {
+    inbound: Streaming<v1::SshRequest>,
+    outbound: Outbound,
+    input: Option<AsyncFd<OwnedFd>>,
+    outputs: Vec<AsyncFd<OwnedFd>>,
+    _socket: UnixStream,
+}
+
+struct Outbound(mpsc::Sender<v1::SshOutput>);
+
+impl Attempt {
+    /// Finds the client, without which the job never starts. Also returns the supervisor's standard input.
+    pub(super) async fn greet(&self, login: &Login) -> Result<(Conversation, OwnedFd), String> {
+        let (inbound, outbound) = self.arrive(login).await?;
+        let wire = || {
+            let (near, far) = wiring::make(login.terminal)?;
+            let outputs = near.outputs.into_iter().map(registered).collect::<Result<_, _>>()?;
+            Ok((
+                Conversation { inbound, outbound, input: Some(registered(near.input)?), outputs, _socket: near.socket },
+                far,
+            ))
+        };
+        wire().map_err(|error: std::io::Error| format!("cannot make the session's pipes or terminal: {error}"))
+    }
+
+    /// Returns once the job has ended and its output has left, so that a host that falls silent before then is lost.
+    pub(super) async fn converse(&self, mut conversation: Conversation, job: impl Future<Output = Status>) -> Status {
+        let (ended, mut job) = (watch::Sender::new(false), pin!(job));
+        let Conversation { inbound, outbound, input, outputs, .. } = &mut conversation;
+        let (pieces, waiting) = mpsc::channel(SSH_WINDOW);
+        // The input is closed only at its proper end. A job must not take a client's death for that.
+        let mut carry = pin!(async {
+            let send = async {
+                let kinds = [Up::Stdout, Up::Stderr];
+                join_all(outputs.iter().zip(kinds).map(|(end, kind)| read(end, kind, outbound, &ended))).await;
+                let _ = ended.subscribe().wait_for(|ended| *ended).await;
+                outbound.send(Up::End(true)).await;
+            };
+            tokio::select! {
+            biased;
+            () = listen(inbound, pieces, &outputs[0]) => {}
+                            () = async { tokio::join!(send, write(input, waiting, outbound), std::future::pending::<()>()).2 } => {}
+                        }
+        });
+        tokio::select! {
+            status = &mut job => {
+                ended.send_replace(true);
+                tokio::select! {
+                    () = carry => {}
+                    () = self.until(|view| view.kill.is_some()) => {}
+                }
+                status
+            }
+            () = &mut carry => {
+                self.kill(Ending::Cancelled);
+                job.await
+            }
+        }
+    }
+
+    async fn arrive(&self, login: &Login) -> Result<(Streaming<v1::SshRequest>, Outbound), String> {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
+        let mut cause = String::new();
+        for _ in 0..TRIES {
+            let (sender, messages) = mpsc::channel(BACKLOG);
+            let (attempt, controller, outbound) = (self.id.to_wire(), login.controller.clone(), Outbound(sender));
+            outbound
+                .send(Up::Arrival(v1::Arrival { attempt, controller, ticket: login.ticket, host: String::new() }))
+                .await;
+            let route = self.host.bulk.route().await;
+            match route.call(|mut client| async move { client.converse(ReceiverStream::new(messages)).await }).await {
+                Ok(response) => return Ok((response.into_inner(), outbound)),
+                Err(status) if status.code() == Code::NotFound => {
+                    self.kill(Ending::Cancelled);
+                    return std::future::pending().await;
+                }
+                Err(status) => cause = explain(&status),
+            }
+            tokio::time::sleep(backoff.next_delay()).await;
+        }
+        Err(format!("the host cannot reach the session's client: {cause}"))
+    }
+}
+
+/// Returns when the controller ends the stream. It never waits for the job, so it sees that at once.
+async fn listen(inbound: &mut Streaming<v1::SshRequest>, pieces: mpsc::Sender<Bytes>, terminal: &AsyncFd<OwnedFd>) {
+    let mut pieces = Some(pieces);
+    while let Ok(Some(message)) = inbound.message().await {
+        match (message.body, &pieces) {
+            (Some(Down::Stdin(data)), Some(pieces)) => drop(pieces.send(data).await),
+            (Some(Down::EndStdin(_)), _) => pieces = None,
+            (Some(Down::Resize(size)), _) => wiring::resize(terminal, Wire::from_wire(size).unwrap_or_default()),
+            _ => {}
+        }
+    }
+}
+
+/// Input that the job has closed its door to is thrown away.
+async fn write(input: &mut Option<AsyncFd<OwnedFd>>, mut pieces: mpsc::Receiver<Bytes>, outbound: &Outbound) {
+    let mut taken = 0;
+    while let Some(mut data) = pieces.recv().await {
+        while !data.is_empty()
+            && let Some(input) = input
+            && let Some(written) = when_ready(input, Interest::WRITABLE, |end| rustix::io::write(end, &data)).await
+        {
+            data = data.slice(written..);
+        }
+        taken += 1;
+        if taken == SSH_WINDOW / 4 {
+            outbound.send(Up::Taken(std::mem::take(&mut taken) as u32)).await;
+        }
+    }
+    // A terminal stays open through its other descriptor, as it does under ssh.
+    *input = None;
+}
+
+async fn read(end: &AsyncFd<OwnedFd>, kind: fn(Bytes) -> Up, outbound: &Outbound, ended: &watch::Sender<bool>) {
+    let (mut buffer, mut ended, mut remainder) = (vec![0; SSH_PIECE_BYTES], ended.subscribe(), MAX_REMAINDER);
+    while remainder > 0 {
+        let live = tokio::select! {
+            biased;
+            _ = ended.wait_for(|ended| *ended) => None,
+            length = when_ready(end, Interest::READABLE, |end| rustix::io::read(end, &mut buffer[..])) => Some(length),
+        };
+        let Some(length @ 1..) = live.unwrap_or_else(|| rustix::io::read(end, &mut buffer[..]).ok()) else { return };
+        remainder = remainder.saturating_sub(if live.is_none() { length } else { 0 });
+        outbound.send(kind(Bytes::copy_from_slice(&buffer[..length]))).await;
+    }
+}
+
+#[allow(unsafe_code)]
+fn registered(end: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the descriptor is owned, and nothing here takes it out or replaces it.
+    Ok(unsafe { AsyncFd::register(end) }?)
+}
+
+/// None if the descriptor is of no more use. A terminal that has been hung up stays ready while it refuses writes.
+async fn when_ready(
+    end: &AsyncFd<OwnedFd>,
+    interest: Interest,
+    mut transfer: impl FnMut(&OwnedFd) -> rustix::io::Result<usize>,
+) -> Option<usize> {
+    loop {
+        let mut guard = end.ready(interest).await.ok()?;
+        let closed = guard.ready().is_read_closed() || guard.ready().is_write_closed();
+        match guard.try_io(|end| Ok(transfer(end.get_ref())?)) {
+            Ok(result) => return result.ok(),
+            Err(_) if closed => return None,
+            Err(_) => {}
+        }
+    }
+}
+
+impl Outbound {
+    /// A failure shows in the other direction.
+    async fn send(&self, body: Up) {
+        let _ = self.0.send(v1::SshOutput { body: Some(body) }).await;
+    }
+}

@@ -1,0 +1,98 @@
+//! The pipes or the terminal of an ssh job. The agent makes them, and passes the job's ends through a socket.
+
+use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use leasehand_model::TerminalSize;
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, InputModes, OptionalActions, Winsize};
+
+/// The job's three, and the reading ends of its two outputs.
+const MAX_PASSED: usize = 5;
+
+/// The agent's ends, none of which blocks.
+pub struct Near {
+    pub input: OwnedFd,
+    /// Standard output and, without a terminal, standard error.
+    pub outputs: Vec<OwnedFd>,
+    /// Closing it tells the supervisor that the agent reads no more.
+    pub socket: UnixStream,
+}
+
+/// What the supervisor keeps, so that a daemon that the job leaves behind gets no SIGPIPE.
+pub struct Leftovers {
+    socket: UnixStream,
+    outputs: Vec<OwnedFd>,
+}
+
+/// Also returns the socket for [`receive`].
+pub fn make(terminal: Option<TerminalSize>) -> io::Result<(Near, OwnedFd)> {
+    let (input, outputs, far): (OwnedFd, Vec<OwnedFd>, [OwnedFd; 3]) = match terminal {
+        Some(size) => {
+            let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+            let master = pty::openpt(flags)?;
+            pty::unlockpt(&master)?;
+            let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+            let mut modes = termios::tcgetattr(&slave)?;
+            modes.input_modes |= InputModes::IUTF8;
+            termios::tcsetattr(&slave, OptionalActions::Now, &modes)?;
+            resize(&master, size);
+            (master.try_clone()?, vec![master], [slave.try_clone()?, slave.try_clone()?, slave])
+        }
+        None => {
+            let (stdin, stdout, stderr) = (io::pipe()?, io::pipe()?, io::pipe()?);
+            (stdin.1.into(), vec![stdout.0.into(), stderr.0.into()], [stdin.0.into(), stdout.1.into(), stderr.1.into()])
+        }
+    };
+    outputs.iter().chain([&input]).try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
+    // A terminal is hung up when the agent closes it, so the supervisor gets no copy of that end.
+    let passed: Vec<_> = far.iter().chain(outputs.iter().filter(|_| terminal.is_none())).map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&passed));
+    let (socket, theirs) = UnixStream::pair()?;
+    rustix::net::sendmsg(&socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+    Ok((Near { input, outputs, socket }, theirs.into()))
+}
+
+/// It does nothing to a pipe.
+pub fn resize(terminal: impl AsFd, size: TerminalSize) {
+    let [ws_col, ws_row] = [size.columns, size.rows].map(|length| length.try_into().unwrap_or(u16::MAX));
+    let _ = termios::tcsetwinsize(terminal, Winsize { ws_col, ws_row, ws_xpixel: 0, ws_ypixel: 0 });
+}
+
+/// Returns the job's standard input, output and error.
+pub fn receive(socket: OwnedFd) -> io::Result<([OwnedFd; 3], Leftovers)> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let mut passed = Vec::new();
+    if let Some(RecvAncillaryMessage::ScmRights(ends)) = control.drain().next() {
+        passed.extend(ends);
+    }
+    let outputs = passed.split_off(passed.len().min(3));
+    let stdio = passed.try_into().map_err(|_| io::Error::other("the session's descriptors did not arrive"))?;
+    Ok((stdio, Leftovers { socket: socket.into(), outputs }))
+}
+
+impl Leftovers {
+    /// Once the agent has read what it wants, throws away whatever comes until nothing holds the pipes open.
+    pub fn discard(mut self) {
+        let mut buffer = vec![0; 64 << 10];
+        let _ = self.socket.read_to_end(&mut Vec::new());
+        while !self.outputs.is_empty() {
+            let mut interests: Vec<_> = self.outputs.iter().map(|end| PollFd::new(end, PollFlags::IN)).collect();
+            let _ = rustix::event::poll(&mut interests, None);
+            self.outputs.retain(|end| {
+                matches!(rustix::io::read(end, &mut buffer[..]), Ok(1..) | Err(Errno::AGAIN | Errno::INTR))
+            });
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! `leasehand ssh`: stands in for ssh, for people and for the programs that call it.
+
+mod options;
+mod stdio;
+mod terminal;
+
+use std::ffi::OsString;
+use std::io::IsTerminal;
+use std::path::Path;
+
+use leasehand_client::{Ending, Job, Ssh, SshInput, SshOutput, SshUpdate};
+use tokio::signal::unix::SignalKind;
+
+use self::options::{Options, Request, Tty};
+use self::stdio::Printer;
+use self::terminal::{Escape, Raw};
+use super::Context;
+use crate::console::Tone;
+use crate::exit::{Code, Failure, Kind};
+use crate::signals::{self, Stops};
+
+const SUMMARY: &str = "Run a command or a shell on one host, as ssh would";
+const USAGE: &str = "leasehand ssh [SSH OPTIONS] [USER@]HOST [COMMAND]...";
+const EXAMPLES: &str = "\
+Examples:
+  leasehand ssh web-1
+  leasehand ssh -t postgres@db-1 psql
+  rsync -a -e 'leasehand ssh' site/ web-1:/srv/site/
+
+It is also what the binary does when called through a link named `ssh`. It exits with the command's status, or with 255
+if the host is unreachable or lost. On a terminal, Enter ~ . ends the session.
+
+It honours -l, -t, -T, -n, -e, -q, -s sftp, and -o with User, HostName, RequestTTY, RemoteCommand, StdinNull, SetEnv,
+SendEnv, EscapeChar or ConnectTimeout. It refuses forwarding, and ignores what only concerns ssh's own connection.
+--profile and --controller go before the host.";
+
+/// What ssh exits with when the fault is not the command's.
+const FAULT: Code = Code::Ssh(255);
+
+#[derive(clap::Args)]
+#[command(about = SUMMARY, override_usage = USAGE, after_help = EXAMPLES, disable_help_flag = true)]
+pub struct Args {
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true, hide = true)]
+    words: Vec<OsString>,
+}
+
+impl Args {
+    /// Takes the words as they are, if the binary is called through a link or `ssh` comes first.
+    pub fn direct(given: &[OsString]) -> Option<Args> {
+        let name = Path::new(given.first()?).file_name()?;
+        let skip = if name == "ssh" || name == "leasehand-ssh" { 1 } else { (given.get(1)? == "ssh").then_some(2)? };
+        Some(Args { words: given[skip..].to_vec() })
+    }
+}
+
+pub async fn run(cx: &Context, args: Args) -> Code {
+    let done = match options::parse(args.words) {
+        Ok(Request::Session(options)) => session(cx, *options).await,
+        Ok(Request::Describe(options)) => {
+            [format!("hostname {}", options.host), format!("user {}", options.user)]
+                .iter()
+                .for_each(|line| cx.console.say(line));
+            Ok(Code::Success)
+        }
+        Ok(Request::Help) => {
+            format!("{SUMMARY}\n\nUsage: {USAGE}\n\n{EXAMPLES}").lines().for_each(|line| cx.console.say(line));
+            Ok(Code::Success)
+        }
+        Ok(Request::Version) => {
+            cx.console.note(Tone::Plain, concat!("leasehand ", env!("CARGO_PKG_VERSION")));
+            Ok(Code::Success)
+        }
+        Ok(Request::Nothing) => Ok(Code::Success),
+        Err(problem) => Err(Failure::new(Kind::Usage, problem)),
+    };
+    done.unwrap_or_else(|failure| {
+        failure.report(&cx.console, false);
+        FAULT
+    })
+}
+
+async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
+    let interactive = !options.no_stdin && std::io::stdin().is_terminal();
+    let wanted = options.tty == Tty::Yes || (options.tty == Tty::Auto && options.command.is_empty());
+    let has_terminal = options.tty == Tty::Force || (wanted && interactive);
+    if options.tty == Tty::Yes && !has_terminal && !options.quiet {
+        cx.console.note(Tone::Warning, "the command gets no terminal, because standard input is none; -tt forces one");
+    }
+    let mut ssh = Ssh::new(&options.host).user(&options.user).command(&options.command);
+    if has_terminal {
+        ssh = ssh.terminal(terminal::size()).env("TERM", std::env::var("TERM").unwrap_or_else(|_| "dumb".into()));
+    }
+    ssh = options.environment().into_iter().fold(ssh, |ssh, (name, value)| ssh.env(name, value));
+    ssh = options.connect_timeout.into_iter().fold(ssh, Ssh::wait);
+    let (input, output) = match cx.local.get() {
+        Some(client) => client.ssh(ssh).await?,
+        None => {
+            let builder = options.profile.iter().fold(cx.builder(), |builder, dir| builder.profile(dir));
+            options.controllers.iter().fold(builder, |builder, list| builder.controllers([list])).ssh(ssh).await?
+        }
+    };
+    // Signals are caught first, so that none can leave the terminal raw.
+    let (mut stops, mut resizes) = (Stops::new()?, signals::listen(SignalKind::window_change())?);
+    let raw = (has_terminal && interactive).then(Raw::enter).flatten();
+    let escape = options.escape.filter(|_| raw.is_some()).map(Escape::new);
+    let resize = async {
+        while resizes.recv().await.is_some() {
+            input.resize(terminal::size()).await;
+        }
+    };
+    let closed = || Failure::new(Kind::Interrupted, format_args!("the session on {} is closed", options.host));
+    tokio::select! {
+        job = print(output) => status(&options.host, &job?),
+        () = feed(&input, options.no_stdin, escape) => Err(closed()),
+        () = stops.next(true) => Err(closed()),
+        () = resize, if has_terminal => Err(closed()),
+    }
+}
+
+/// Returns only if the user escapes.
+async fn feed(input: &SshInput, no_stdin: bool, mut escape: Option<Escape>) {
+    if !no_stdin {
+        let mut pieces = stdio::read_stdin();
+        while let Some(mut piece) = pieces.recv().await {
+            if let Some(escape) = &mut escape {
+                let Some(typed) = escape.filter(&piece) else { return };
+                piece = typed;
+            }
+            input.write(piece).await;
+        }
+    }
+    input.close().await;
+    std::future::pending().await
+}
+
+async fn print(mut output: SshOutput) -> Result<Job, Failure> {
+    let mut printer = Printer::default();
+    let last = loop {
+        match output.next().await {
+            Some(Ok(SshUpdate::Output(stream, data))) => printer.print(stream, data).await?,
+            Some(Ok(SshUpdate::Finished(job))) => break Ok(*job),
+            Some(Ok(_)) => {}
+            Some(Err(error)) => break Err(error.into()),
+            None => break Err(Failure::internal("the session ended without a result")),
+        }
+    };
+    printer.finish().await?;
+    last
+}
+
+fn status(host: &str, job: &Job) -> Result<Code, Failure> {
+    let result = job.attempts.last().and_then(|attempt| attempt.result.as_ref());
+    let code = result.filter(|result| result.ending == Ending::Exited).and_then(|result| result.exit_code);
+    let fault =
+        || Failure::new(Kind::Unavailable, format_args!("{host}: {}: {} (run {})", job.state, job.reason, job.run));
+    code.map(|code| Code::Ssh(code as u8)).ok_or_else(fault)
+}

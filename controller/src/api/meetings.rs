@@ -1,0 +1,126 @@
+//! Brings a host's end of an ssh session to the controller at which the client waits.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use futures::{StreamExt, future, stream};
+use leasehand_model::{AttemptId, HostName};
+use leasehand_proto::Wire;
+use leasehand_proto::v1::peers_client::PeersClient;
+use leasehand_proto::v1::{self, ssh_output::Body};
+use tokio::sync::{mpsc, oneshot};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Response, Status, Streaming};
+
+use super::Api;
+use super::outlet::Streamed;
+
+const ARRIVAL_WITHIN: Duration = Duration::from_secs(10);
+const BACKLOG: usize = 4;
+
+/// The clients that wait here for their hosts, by ticket.
+#[derive(Default)]
+pub struct Meetings(Arc<Waiting>);
+
+#[derive(Default)]
+struct Waiting(Mutex<HashMap<u64, (HostName, oneshot::Sender<HostEnd>)>>);
+
+/// One client's place among them.
+pub struct Seat {
+    waiting: Arc<Waiting>,
+    ticket: u64,
+    arrival: oneshot::Receiver<HostEnd>,
+}
+
+pub struct HostEnd {
+    pub attempt: AttemptId,
+    /// Dropping it tells the host that the session is over.
+    pub input: mpsc::Sender<Result<v1::SshRequest, Status>>,
+    pub output: Streaming<v1::SshOutput>,
+}
+
+impl Meetings {
+    /// A client that repeats its request takes the place of its earlier self.
+    pub fn reserve(&self, ticket: u64, host: HostName) -> Seat {
+        let (arrive, arrival) = oneshot::channel();
+        self.0.lock().insert(ticket, (host, arrive));
+        Seat { waiting: self.0.clone(), ticket, arrival }
+    }
+
+    fn join(&self, ticket: u64, host: &str, end: HostEnd) -> Option<()> {
+        let mut waiting = self.0.lock();
+        waiting.get(&ticket).filter(|(expected, _)| expected.as_str() == host)?;
+        waiting.remove(&ticket)?.1.send(end).ok()
+    }
+}
+
+impl Waiting {
+    fn lock(&self) -> MutexGuard<'_, HashMap<u64, (HostName, oneshot::Sender<HostEnd>)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Seat {
+    pub async fn taken(mut self) -> Option<HostEnd> {
+        (&mut self.arrival).await.ok()
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.arrival.close();
+        let mut waiting = self.waiting.lock();
+        if waiting.get(&self.ticket).is_some_and(|(_, arrive)| arrive.is_closed()) {
+            waiting.remove(&self.ticket);
+        }
+    }
+}
+
+impl Api {
+    /// `caller` is the host if it calls itself. Otherwise a controller relays for it, and has said which it is.
+    pub(super) async fn meet(
+        &self,
+        caller: Option<HostName>,
+        mut output: Streaming<v1::SshOutput>,
+    ) -> Result<Response<Streamed<v1::SshRequest>>, Status> {
+        let first = tokio::time::timeout(ARRIVAL_WITHIN, output.message()).await.unwrap_or(Ok(None))?;
+        let Some(Body::Arrival(mut arrival)) = first.and_then(|message| message.body) else {
+            return Err(Status::invalid_argument("a conversation must begin with an arrival"));
+        };
+        if let Some(host) = caller {
+            arrival.host = host.to_wire();
+            if arrival.controller != self.0.address {
+                return self.relay(arrival, output).await;
+            }
+        }
+        let (input, inputs) = mpsc::channel(BACKLOG);
+        let end = HostEnd { attempt: Wire::from_wire(arrival.attempt)?, input, output };
+        self.0.meetings.join(arrival.ticket, &arrival.host, end).ok_or_else(gone)?;
+        Ok(Response::new(ReceiverStream::new(inputs).boxed()))
+    }
+
+    async fn relay(
+        &self,
+        arrival: v1::Arrival,
+        output: Streaming<v1::SshOutput>,
+    ) -> Result<Response<Streamed<v1::SshRequest>>, Status> {
+        // The address comes from the host, so only a registered controller's is dialled.
+        if !self.0.members.borrow().addresses().contains(&arrival.controller) {
+            return Err(gone());
+        }
+        // On a connection of its own, a session whose client does not read holds up nothing else.
+        let channel = self.0.peers.dial_patiently(&arrival.controller).await;
+        let channel = channel.map_err(|error| Status::unavailable(error.to_string()))?;
+        let rest = output
+            .take_while(|message| future::ready(message.is_ok()))
+            .filter_map(|message| future::ready(message.ok()));
+        let relayed = stream::iter([v1::SshOutput { body: Some(Body::Arrival(arrival)) }]).chain(rest);
+        let input = PeersClient::new(channel).converse(relayed).await?.into_inner();
+        Ok(Response::new(input.take_until(self.0.stopping.clone().cancelled_owned()).boxed()))
+    }
+}
+
+fn gone() -> Status {
+    Status::not_found("no client waits for this session")
+}

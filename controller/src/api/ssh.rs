@@ -1,0 +1,170 @@
+//! The `Ssh` service: it makes a session's run, and carries its streams between the client and the host.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use leasehand_model::leader::Submission;
+use leasehand_model::{Action, Ending, EventKind, HostName, Job, Login, RunId, Step, Workflow};
+use leasehand_proto::v1::peers_client::PeersClient;
+use leasehand_proto::v1::ssh_output::Body as FromHost;
+use leasehand_proto::v1::ssh_request::Body as Up;
+use leasehand_proto::v1::ssh_response::Body as Down;
+use leasehand_proto::v1::{self, ssh_server::Ssh};
+use leasehand_proto::{SSH_PIECE_BYTES, SSH_WINDOW, Wire};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::forward::{self, Route};
+use super::guard::Caller;
+use super::meetings::{HostEnd, Seat};
+use super::outlet::{Outlet, Streamed};
+use super::runs::request_hash;
+use super::{Api, refused};
+use crate::node::Node;
+use crate::reading::RunEvents;
+
+const START_WITHIN: Duration = Duration::from_secs(10);
+const DEFAULT_WAIT: Duration = Duration::from_secs(30);
+/// When the host's stream breaks, how long to wait for the job's end, which says why.
+const REASON_WITHIN: Duration = Duration::from_secs(1);
+
+#[tonic::async_trait]
+impl Ssh for Api {
+    type OpenStream = Streamed<v1::SshResponse>;
+
+    async fn open(&self, request: Request<Streaming<v1::SshRequest>>) -> Result<Response<Self::OpenStream>, Status> {
+        let (user, node) = (Caller::of(&request)?.name, self.0.clone());
+        let mut client = request.into_inner();
+        let first = timeout(START_WITHIN, client.message()).await.unwrap_or(Ok(None))?;
+        let Some(Up::Start(start)) = first.and_then(|message| message.body) else {
+            return Err(Status::invalid_argument("a session must begin with a start"));
+        };
+        let host = host_of(&start)?;
+        let ticket = Some(request_hash(&user, &start.request_id)).filter(|hash| *hash != 0);
+        let ticket = ticket.unwrap_or_else(|| fastrand::u64(1..));
+        // The host may arrive before the leader's answer does.
+        let seat = node.meetings.reserve(ticket, host.clone());
+        let asked = v1::SubmitSshRequest { user, start: Some(start), controller: node.address.clone(), ticket };
+        let submitted = match forward::find_leader(&node, false).await? {
+            Route::Here => self.submit_ssh_here(asked).await?,
+            Route::Leader(leader) => {
+                leader.call(&node, |channel| async { PeersClient::new(channel).submit_ssh(asked).await }).await?
+            }
+        };
+        let run = RunId::from_wire(submitted.into_inner().run)?;
+        self.stream(|outlet| async move {
+            send(&outlet, Down::Run(run.to_wire())).await?;
+            let mut finished = pin!(finished(node, run));
+            let (job, whole) = tokio::select! {
+                biased;
+                whole = carry(seat, run, client, &outlet) => match whole {
+                    true => (finished.await?, true),
+                    false => (timeout(REASON_WITHIN, finished).await.map_err(|_| broken(&host))??, false),
+                },
+                job = &mut finished => (job?, false),
+            };
+            // An exit code vouches for the output, so it is withheld if some of that went with a restarted agent.
+            let ending = job.attempts.last().and_then(|attempt| attempt.result.as_ref()).map(|result| result.ending);
+            if !whole && ending == Some(Ending::Exited) {
+                return Err(broken(&host));
+            }
+            send(&outlet, Down::Finished(job.to_wire())).await
+        })
+    }
+}
+
+impl Api {
+    pub(super) async fn submit_ssh_here(
+        &self,
+        request: v1::SubmitSshRequest,
+    ) -> Result<Response<v1::SubmitResponse>, Status> {
+        let v1::SubmitSshRequest { user, start, controller, ticket } = request;
+        let start = start.unwrap_or_default();
+        let (host, mut step) = (host_of(&start)?, Step::default());
+        let login = Login { command: start.command, terminal: Wire::from_wire(start.terminal)?, controller, ticket };
+        (step.id, step.action, step.user, step.env) = ("ssh".into(), Action::Ssh(login), start.user, start.env);
+        let mut workflow = Workflow::new(host.as_str(), step);
+        workflow.expire = Some(start.wait_ms.map_or(DEFAULT_WAIT, Duration::from_millis));
+        self.accept(Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() })
+            .await
+    }
+}
+
+/// Returns whether the job's output has all been passed on.
+async fn carry(
+    seat: Seat,
+    run: RunId,
+    mut client: Streaming<v1::SshRequest>,
+    outlet: &Outlet<v1::SshResponse>,
+) -> bool {
+    let Some(HostEnd { input, mut output, .. }) = seat.taken().await.filter(|end| end.attempt.run == run) else {
+        return false;
+    };
+    // Input waits here and not on the way, where the news that the client has gone would be stuck behind it.
+    let window = Semaphore::new(SSH_WINDOW);
+    let pass = async |body| _ = input.send(Ok(v1::SshRequest { body: Some(body) })).await;
+    let up = async {
+        while let Ok(Some(message)) = client.message().await {
+            match message.body {
+                Some(Up::Stdin(mut data)) => {
+                    while !data.is_empty() {
+                        window.acquire().await.into_iter().for_each(|permit| permit.forget());
+                        pass(Up::Stdin(data.split_to(data.len().min(SSH_PIECE_BYTES)))).await;
+                    }
+                }
+                Some(body @ (Up::EndStdin(_) | Up::Resize(_))) => pass(body).await,
+                Some(Up::Start(_)) | None => {}
+            }
+        }
+        std::future::pending().await
+    };
+    let down = async {
+        while let Ok(Some(message)) = output.message().await {
+            let body = match message.body {
+                Some(FromHost::Stdout(data)) => Down::Stdout(data),
+                Some(FromHost::Stderr(data)) => Down::Stderr(data),
+                Some(FromHost::Taken(pieces)) => {
+                    window.add_permits((pieces as usize).min(SSH_WINDOW.saturating_sub(window.available_permits())));
+                    continue;
+                }
+                Some(FromHost::End(_)) => return true,
+                Some(FromHost::Arrival(_)) | None => continue,
+            };
+            if send(outlet, body).await.is_err() {
+                break;
+            }
+        }
+        false
+    };
+    tokio::select! {
+        whole = down => whole,
+        whole = up => whole,
+    }
+}
+
+async fn finished(node: Arc<Node>, run: RunId) -> Result<Job, Status> {
+    let after = node.outline(run).await?.0.first_event - 1;
+    let mut log = RunEvents::new(node, run, after);
+    loop {
+        let events = log.next(true).await?.unwrap_or_default();
+        if let Some(job) =
+            events.iter().find(|event| event.kind == EventKind::JobFinished).and_then(|event| event.job.clone())
+        {
+            return Ok(job);
+        }
+    }
+}
+
+fn host_of(start: &v1::SshStart) -> Result<HostName, Status> {
+    start.host.parse::<HostName>().map_err(|error| refused(error.into()))
+}
+
+async fn send(outlet: &Outlet<v1::SshResponse>, body: Down) -> Result<(), Status> {
+    outlet.send(v1::SshResponse { body: Some(body) }).await
+}
+
+fn broken(host: &HostName) -> Status {
+    Status::unavailable(format!("the stream from host {host} broke"))
+}
