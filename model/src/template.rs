@@ -5,8 +5,8 @@ use std::io;
 use std::sync::LazyLock;
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, Value};
+use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, Value, filters};
 use serde_json::Value as Json;
 
 use crate::admission::clipped;
@@ -158,8 +158,20 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     environment.add_filter("tojson", |state: &mut State, value: &Value, indent: Option<Value>, options: Kwargs| {
         // Only the built-in filters can charge fuel by size.
         state.apply_filter("pprint", std::slice::from_ref(value))?;
-        check_defined(value).and_then(|()| minijinja::filters::tojson(value, indent, options))
+        check_defined(value).and_then(|()| filters::tojson(value, indent, options))
     });
+    // These would take an undefined value for empty text or for zero, even in strict mode.
+    environment.add_filter("lax_join", filters::join);
+    environment.add_filter("lax_int", filters::int);
+    environment.add_filter("lax_float", filters::float);
+    environment.add_filter("lax_sum", filters::sum);
+    for (name, lax) in [("join", "lax_join"), ("int", "lax_int"), ("float", "lax_float"), ("sum", "lax_sum")] {
+        environment.add_filter(name, move |state: &mut State, arguments: Rest<ValueOrKwargs>| {
+            let arguments = arguments.into_values();
+            let result = state.apply_filter(lax, &arguments)?;
+            arguments.first().map_or(Ok(()), check_defined).map(|()| result)
+        });
+    }
     environment.set_formatter(move |out: &mut Output, _, value| {
         check_defined(value)?;
         let text = match value.kind() {
@@ -267,7 +279,9 @@ mod tests {
             "{{ [event.data.hots] }}",
             "{{ {'a': [event.data.hots]} | tojson }}",
             "{{ [event.data.hots] | join }}",
-            "{{ event.data.hots | urlencode }}",
+            "{{ [event.data.hots] | sum }}",
+            "{{ event.data.hots | float }}",
+            "{{ event.data.hots | string }}",
             "{{ event.data.hots | int }}",
             "{{ event.data.hots | upper }}",
             "{{ event.data.hots | length }}",
@@ -277,6 +291,10 @@ mod tests {
             assert!(error.contains("undefined") && error.contains("event.data.hots"), "{source}: {error}");
         }
         assert!(event(json!({})).holds("event.data.hots").is_err());
+        let names = event(json!([{"name": "a"}, {"name": "b"}]));
+        assert_eq!(names.render("{{ event.data | map(attribute='name') | join(',') }}").unwrap(), "a,b");
+        assert_eq!(names.render("{{ event.data | join('+', attribute='name') }}").unwrap(), "a+b");
+        assert!(names.render("{{ event.data | map(attribute='nmae') | join }}").is_err());
         assert_eq!(event(json!({})).render("{{ event.data.hots | default('x') }}").unwrap(), "x");
     }
 
