@@ -30,7 +30,7 @@ pub struct Ward {
 impl Ward {
     /// Takes over whatever is in the journal.
     pub async fn open(journal: Journal, dir: PathBuf, args: &Args) -> Result<Ward, Fatal> {
-        let open_files = attempt::raise_open_files();
+        let open_files = crate::daemon::raise_open_files();
         let (recovered, lease) = attempt::recover(&journal).await?;
         let state = AgentState::new(journal.instance.clone(), lease);
         let (results, received) = mpsc::channel(MAX_WAITING_RESULTS);

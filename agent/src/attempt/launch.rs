@@ -15,7 +15,6 @@ use leasehand_model::{Content, Ending};
 use leasehand_proto::Wire;
 use prost::Message;
 use rustix::fs::MemfdFlags;
-use rustix::process::{Resource, Rlimit};
 
 use super::Attempt;
 use super::ssh::Conversation;
@@ -182,13 +181,6 @@ impl Attempt {
             .spawn()?;
         Ok((plan.terms, socket, Process::of(child.id() as i32)))
     }
-}
-
-/// Lets the agent hold a socket for each of thousands of slots. Returns the limit as it was, for jobs.
-pub fn raise_open_files() -> Option<u64> {
-    let limit = rustix::process::getrlimit(Resource::Nofile);
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    limit.current
 }
 
 fn reboot(command: Option<&str>) -> Vec<String> {

@@ -19,7 +19,6 @@ use leasehand_model::{AttemptId, Ending, Outcome};
 use leasehand_proto::Wire;
 use tokio::sync::{mpsc, watch};
 
-pub use self::launch::raise_open_files;
 pub use self::recover::{Recovered, recover};
 
 use self::flow::Flow;

@@ -1,9 +1,10 @@
-//! What every Leasehand daemon shares: its log, and flags that can come from a file.
+//! What every Leasehand daemon shares: its log, its limit on open files, and flags that can come from a file.
 
 mod config;
 
 use clap::Parser;
 use clap::error::ErrorKind;
+use rustix::process::{Resource, Rlimit};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -32,4 +33,16 @@ pub fn init_logging() {
     if installed.is_ok() && matches!(parsed, Some(Err(_))) {
         tracing::warn!("LEASEHAND_LOG={wanted:?} is not one of off, error, warn, info, debug and trace; using info");
     }
+}
+
+/// Raises the soft limit on open files to the hard one, as each host or slot takes sockets. Returns the limit as it
+/// was, for jobs: programs that use `select` break above 1,024.
+pub fn raise_open_files() -> Option<u64> {
+    let limit = rustix::process::getrlimit(Resource::Nofile);
+    let shown = |limit: Option<u64>| limit.map_or_else(|| "unlimited".to_owned(), |count| count.to_string());
+    match rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }) {
+        Ok(()) => tracing::info!("the limit on open files is {}", shown(limit.maximum)),
+        Err(error) => tracing::warn!("cannot raise the limit on open files from {}: {error}", shown(limit.current)),
+    }
+    limit.current
 }

@@ -87,6 +87,7 @@ pub struct Storage {
 
 pub async fn run(args: Args) -> Result<Code, Failure> {
     leasehand_agent::daemon::init_logging();
+    leasehand_agent::daemon::raise_open_files();
     let mut settings = args.storage.settings();
     settings.listen = args.listen.unwrap_or(settings.listen);
     settings.advertise = args.advertise;

@@ -57,3 +57,16 @@ async fn dev_keeps_its_history_in_a_directory_that_it_is_given() {
     assert_eq!(dev().args(["logs", "last"]).run().await.exits(0).stdout, "remembered\n");
     dev().args(["run", "all", "--", "true"]).run().await.exits(0);
 }
+
+#[tokio::test]
+async fn a_controller_raises_its_limit_on_open_files_and_jobs_keep_theirs() {
+    let sandbox = Sandbox::create();
+    let limited = ["sh", "-c", r#"ulimit -n 900 && ulimit -Sn 300 && exec "$@""#, "sh"];
+    let dev = sandbox.leasehand(["dev", "--hosts", "1", "--dir", "kept", "run", "all", "--shell", "ulimit -Sn"]);
+    assert_eq!(dev.through(limited).run().await.exits(0).stdout, "dev-1: 300\n");
+    let controller = sandbox.leasehand(["controller", "--dir", "kept", "--listen", "127.0.0.1:0"]);
+    let controller = controller.through(limited).spawn();
+    controller.wait_to_print("open files is 900").await;
+    let limits = fs::read_to_string(format!("/proc/{}/limits", controller.pid())).unwrap();
+    assert!(limits.lines().any(|line| line.contains("open files") && line.matches("900").count() == 2), "{limits}");
+}

@@ -6,7 +6,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use futures::future::{join_all, select_all};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
 use tokio::process::{Child, Command};
 
 use crate::exit::Failure;
@@ -16,8 +16,11 @@ const REBOOT_COMMAND: &str = "LEASEHAND_REBOOT_COMMAND";
 /// Trying out a workflow must not reboot the developer's own machine.
 const NO_REBOOT: &str = "echo 'dev hosts do not reboot; set LEASEHAND_REBOOT_COMMAND to a stand-in' >&2; exit 1";
 
-#[derive(Default)]
-pub struct Agents(Vec<Agent>);
+pub struct Agents {
+    running: Vec<Agent>,
+    /// The limit that `dev` was started with, which agents pass on to their jobs.
+    open_files: Option<u64>,
+}
 
 struct Agent {
     name: String,
@@ -26,13 +29,17 @@ struct Agent {
 }
 
 impl Agents {
+    pub fn new(open_files: Option<u64>) -> Agents {
+        Agents { running: Vec::new(), open_files }
+    }
+
     /// It must be called on the main thread: the agent is killed when the thread that started it ends.
     pub fn spawn(&mut self, dir: &Path, name: &str, controller: &str, token: &str) -> Result<(), Failure> {
         let home = dir.join("agents");
         let log = home.join(format!("{name}.log"));
         let start = || {
             fs::create_dir_all(&home)?;
-            Command::new(std::env::current_exe()?)
+            command_with_open_files(&std::env::current_exe()?, self.open_files)
                 .args(["agent", "--name", name, "--controller", controller])
                 .args(["--die-with", &std::process::id().to_string(), "--dir"])
                 .arg(home.join(name))
@@ -48,19 +55,19 @@ impl Agents {
                 .spawn()
         };
         let process = start().map_err(|error| Failure::internal(format_args!("cannot start agent {name}: {error}")))?;
-        self.0.push(Agent { name: name.to_owned(), log, process });
+        self.running.push(Agent { name: name.to_owned(), log, process });
         Ok(())
     }
 
     /// Waits for any agent to exit. There must be at least one.
     pub async fn first_exit(&mut self) -> Failure {
-        let (_, index, _) = select_all(self.0.iter_mut().map(|agent| Box::pin(agent.process.wait()))).await;
-        self.failure(&self.0[index].name, "exited")
+        let (_, index, _) = select_all(self.running.iter_mut().map(|agent| Box::pin(agent.process.wait()))).await;
+        self.failure(&self.running[index].name, "exited")
     }
 
     /// Quotes the end of the agent's log, which may be about to go with the temporary directory.
     pub fn failure(&self, name: &str, what: &str) -> Failure {
-        let agent = self.0.iter().find(|agent| agent.name == name);
+        let agent = self.running.iter().find(|agent| agent.name == name);
         let log = agent.and_then(|agent| fs::read_to_string(&agent.log).ok()).unwrap_or_default();
         let lines: Vec<_> = log.lines().collect();
         let end = lines[lines.len().saturating_sub(SHOWN_LOG_LINES)..].join("\n  ");
@@ -78,6 +85,14 @@ impl Agents {
                 _ = process.kill().await;
             }
         };
-        join_all(self.0.into_iter().map(stop)).await;
+        join_all(self.running.into_iter().map(stop)).await;
     }
+}
+
+#[allow(unsafe_code)]
+fn command_with_open_files(program: &Path, current: Option<u64>) -> Command {
+    let (mut command, limit) = (Command::new(program), Rlimit { current, ..getrlimit(Resource::Nofile) });
+    // SAFETY: between fork and exec the closure makes one system call, and neither allocates nor locks.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
+    command
 }

@@ -31,6 +31,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(dir: &Path, lease: Option<Duration>) -> Result<Cluster, Failure> {
+        let agents = Agents::new(leasehand_agent::daemon::raise_open_files());
         let profile = dir.join(ADMIN);
         if !profile.exists() {
             leasehand_controller::init(dir, &[]).map_err(Failure::invalid)?;
@@ -49,7 +50,7 @@ impl Cluster {
         credentials.controllers = vec![address.clone()];
         credentials.save(&profile).map_err(unusable)?;
         let client = Client::builder().profile(profile).controllers([&address]).connect().await?;
-        Ok(Cluster { client, address, dir: dir.to_owned(), agents: Agents::default(), controller, shutdown })
+        Ok(Cluster { client, address, dir: dir.to_owned(), agents, controller, shutdown })
     }
 
     /// Returns once every one of the hosts is online.
