@@ -36,7 +36,7 @@ pub struct Global {
     /// Your identity [default: $LEASEHAND_PROFILE, then ~/.config/leasehand, then a running `dev`]
     #[arg(long, global = true, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub profile: Option<PathBuf>,
-    /// Controllers to try [default: $LEASEHAND_CONTROLLER, then the profile's]
+    /// Controllers to try first [default: $LEASEHAND_CONTROLLER, then the profile's]
     #[arg(long, global = true, value_name = "ADDR,...", value_delimiter = ',')]
     pub controller: Vec<String>,
     /// Print JSON on standard output, errors included

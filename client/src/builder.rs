@@ -20,6 +20,8 @@ const DEFAULT_PATIENCE: Patience = Patience { calls: Duration::from_secs(15), st
 pub struct ClientBuilder {
     profile: Option<PathBuf>,
     controllers: Vec<String>,
+    /// Whether `controllers` stand in for the profile's list, which is then neither read nor written.
+    exact: bool,
     patience: Option<Duration>,
 }
 
@@ -33,13 +35,20 @@ impl ClientBuilder {
         self
     }
 
-    /// The controllers to try first, each as `HOST` or `HOST:PORT`.
+    /// The controllers to begin with, each as `HOST` or `HOST:PORT`. The profile's list is neither read nor written.
     ///
-    /// The default is `LEASEHAND_CONTROLLER`, a list with commas, and then the profile's own list. Only in the last
-    /// case are the other controllers that the client learns of remembered in the profile.
-    pub fn controllers(mut self, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.controllers = addresses.into_iter().map(Into::into).collect();
-        self
+    /// The default is to [`prefer`](Self::prefer) those in `LEASEHAND_CONTROLLER`, a list with commas.
+    pub fn controllers(self, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        let preferred = self.prefer(addresses);
+        Self { exact: !preferred.controllers.is_empty(), ..preferred }
+    }
+
+    /// The controllers to try first. The one that answers, and those that it names, are remembered in the profile.
+    ///
+    /// The profile's others are tried next, but only if it lists one of these: an unknown address may be another
+    /// cluster's, and work that was meant for that one must not land here.
+    pub fn prefer(self, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { controllers: addresses.into_iter().map(Into::into).collect(), exact: false, ..self }
     }
 
     /// How long to keep trying while no controller serves.
@@ -71,10 +80,16 @@ impl ClientBuilder {
             addresses = parse_addresses(env::var("LEASEHAND_CONTROLLER").ok().as_slice())
                 .map_err(|problem| Error::Invalid(format!("LEASEHAND_CONTROLLER: {problem}")))?;
         }
-        let remember = addresses.is_empty();
-        if remember {
-            addresses = parse_addresses(&profile.credentials().controllers)
-                .map_err(|problem| Error::Profile(format!("in the profile {}: {problem}", profile.dir().display())))?;
+        let remember = !self.exact || addresses.is_empty();
+        match parse_addresses(&profile.credentials().controllers) {
+            Ok(mut known) if remember && (addresses.is_empty() || addresses.iter().any(|one| known.contains(one))) => {
+                known.retain(|address| !addresses.contains(address));
+                addresses.extend(known);
+            }
+            Err(problem) if addresses.is_empty() => {
+                return Err(Error::Profile(format!("in the profile {}: {problem}", profile.dir().display())));
+            }
+            _ => {}
         }
         if addresses.is_empty() {
             addresses.push(format!("127.0.0.1:{DEFAULT_PORT}"));

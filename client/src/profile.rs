@@ -57,9 +57,12 @@ impl Profile {
         Ok(())
     }
 
-    pub(crate) async fn keep_controllers(&self, addresses: Vec<String>) {
+    pub(crate) async fn keep_controllers(
+        &self,
+        change: impl FnOnce(&[String]) -> Option<Vec<String>> + Send + 'static,
+    ) {
         self.amend(|mut stored| {
-            stored.controllers = addresses;
+            stored.controllers = change(&stored.controllers)?;
             Some(stored)
         })
         .await;

@@ -107,14 +107,15 @@ impl Session {
     /// Takes note of the controllers that an answer lists.
     pub(crate) async fn learn(&self, link: &Link, headers: &MetadataMap) {
         let Some(listed) = headers.get(CONTROLLERS_HEADER).and_then(|value| value.to_str().ok()) else { return };
-        let addresses = {
+        {
             let mut state = self.state();
             let Some(merged) = merge(&link.address, listed, &state.addresses) else { return };
-            state.addresses.clone_from(&merged);
-            merged
-        };
+            state.addresses = merged;
+        }
         if self.remember {
-            self.profile.keep_controllers(addresses).await;
+            // Not our own list, in which an address that the user gave may never have answered.
+            let (working, listed) = (link.address.clone(), listed.to_owned());
+            self.profile.keep_controllers(move |stored| merge(&working, &listed, stored)).await;
         }
     }
 
@@ -127,14 +128,14 @@ impl Session {
     }
 }
 
-/// The addresses to keep, if `listed` has a new one.
+/// The addresses to keep, if `working` or one of `listed` is new.
 ///
 /// Known ones stay although they are not listed: a controller may be restarting, and the one that works from here
 /// may be a load balancer's.
 fn merge(working: &str, listed: &str, known: &[String]) -> Option<Vec<String>> {
     let listed: Vec<_> =
         listed.split(',').filter_map(|text| parse_address(text).ok()).take(MAX_ADDRESSES - 1).collect();
-    if listed.iter().all(|address| known.contains(address)) {
+    if known.iter().any(|address| address == working) && listed.iter().all(|address| known.contains(address)) {
         return None;
     }
     let mut merged = vec![working.to_owned()];

@@ -129,7 +129,7 @@ impl Context {
     }
 
     fn builder(&self) -> ClientBuilder {
-        self.global.profile.iter().fold(Client::builder().controllers(&self.global.controller), ClientBuilder::profile)
+        self.global.profile.iter().fold(Client::builder().prefer(&self.global.controller), ClientBuilder::profile)
     }
 
     /// Prints the result of a command that has one line to say.
