@@ -49,13 +49,15 @@ impl Controller {
         let (store, blobs) = (settings.open_store().await?, settings.open_blobs()?);
         let node = Arc::new(Node {
             address: advertise.unwrap_or_else(|| reachable(listener.local_addr())),
-            generation: join(&*store, &blobs, &authority).await?,
+            generation: join(&*store, &blobs, &authority, settings.etcd.is_some()).await?,
             archive: Archive::new(blobs.clone()),
             members: watch::Sender::default(),
             standing: watch::Sender::default(),
             leading: watch::Sender::default(),
             directory: Default::default(),
             peers: Peers::new(&credentials)?,
+            reach: Default::default(),
+            allowances: Default::default(),
             sessions: Default::default(),
             manifests: Default::default(),
             log: Default::default(),
@@ -107,10 +109,10 @@ impl Controller {
     }
 }
 
-async fn join(store: &(dyn Store + 'static), blobs: &Blobs, authority: &Authority) -> Result<u64> {
+async fn join(store: &(dyn Store + 'static), blobs: &Blobs, authority: &Authority, etcd: bool) -> Result<u64> {
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
     loop {
-        match marker::join(store, blobs, authority.cluster_id()).await {
+        match marker::join(store, blobs, authority.cluster_id(), etcd).await {
             Ok(generation) => return Ok(generation),
             Err(MarkerError::Refused(why)) => bail!(why),
             Err(MarkerError::Unavailable(why)) => warn!("waiting to join: {why}"),

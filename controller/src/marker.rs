@@ -28,10 +28,15 @@ pub enum MarkerError {
 }
 
 /// Returns the store's generation. It changes nothing in a store or blob store that it refuses.
-pub async fn join(store: &(dyn Store + 'static), blobs: &Blobs, cluster_id: &str) -> Result<u64, MarkerError> {
+pub async fn join(
+    store: &(dyn Store + 'static),
+    blobs: &Blobs,
+    cluster_id: &str,
+    etcd: bool,
+) -> Result<u64, MarkerError> {
     let ours = match of_store(store, cluster_id).await? {
         Some(marker) => marker,
-        None => initialise(store, blobs, cluster_id).await?,
+        None => initialise(store, blobs, cluster_id, etcd).await?,
     };
     if ours.restoring {
         return refuse("a restore of this store did not finish; run `leasehand restore` again".into());
@@ -59,14 +64,19 @@ pub async fn join(store: &(dyn Store + 'static), blobs: &Blobs, cluster_id: &str
 }
 
 /// The blob store is marked first, so a marked store whose blob store is not can only mean that they are not shared.
-async fn initialise(store: &(dyn Store + 'static), blobs: &Blobs, cluster_id: &str) -> Result<Marker, MarkerError> {
+async fn initialise(
+    store: &(dyn Store + 'static),
+    blobs: &Blobs,
+    cluster_id: &str,
+    etcd: bool,
+) -> Result<Marker, MarkerError> {
     let found = of_blobs(blobs, cluster_id).await?;
     let used = found.as_ref().is_some_and(|marker| marker.generation > 0)
         || blobs.size(IN_USE_BLOB).await?.is_some()
         || Archive::new(blobs.clone()).extent().await? != Extent::default();
     if !used {
         if found.is_none() {
-            blobs.create(BLOB, fresh(cluster_id, 0).encode_to_vec().into()).await?;
+            blobs.create(BLOB, fresh(cluster_id, 0, etcd).encode_to_vec().into()).await?;
         }
         // Whoever won the race to create it, that is the one to copy.
         let marker = of_blobs(blobs, cluster_id).await?;
@@ -98,6 +108,21 @@ async fn halt_if_rolled_back(store: &(dyn Store + 'static), blobs: &Blobs) -> Re
     halted.map(drop).ok_or_else(|| MarkerError::Unavailable("the store was rolled back, and cannot be halted".into()))
 }
 
+/// What is wrong with the blob store of a controller that joined at `generation`, if anything.
+pub(crate) async fn problem(blobs: &Blobs, cluster_id: &str, generation: u64) -> Option<String> {
+    match of_blobs(blobs, cluster_id).await {
+        Ok(Some(marker)) if marker.generation > generation => Some(format!(
+            "a restore into another store has marked the blob store with generation {}, ahead of this store's \
+             {generation}, so no controller can start; to keep this store, take a `leasehand backup`, stop every \
+             controller, and restore it here",
+            marker.generation
+        )),
+        Ok(Some(_)) => None,
+        Ok(None) => Some("the blob store has lost its marker; is it mounted?".to_owned()),
+        Err(error) => Some(error.to_string()),
+    }
+}
+
 pub(crate) async fn of_store(store: &(dyn Store + 'static), cluster_id: &str) -> Result<Option<Marker>, MarkerError> {
     store.get(layout::MARKER).await?.map(|item| decode("the store", &item.value, cluster_id)).transpose()
 }
@@ -107,8 +132,15 @@ pub(crate) async fn of_blobs(blobs: &Blobs, cluster_id: &str) -> Result<Option<M
     blobs.get(BLOB).await?.map(|bytes| decode(&place, &bytes, cluster_id)).transpose()
 }
 
-pub(crate) fn fresh(cluster_id: &str, generation: u64) -> Marker {
-    Marker { format: FORMAT, cluster: cluster_id.into(), generation, pairing: fastrand::u64(..), restoring: false }
+pub(crate) fn fresh(cluster_id: &str, generation: u64, etcd: bool) -> Marker {
+    Marker {
+        format: FORMAT,
+        cluster: cluster_id.into(),
+        generation,
+        pairing: fastrand::u64(..),
+        restoring: false,
+        etcd,
+    }
 }
 
 pub(crate) fn put(marker: &Marker) -> Op {
@@ -181,7 +213,7 @@ mod tests {
     async fn assert_refused_untouched(store: &(dyn Store + 'static), blobs: &Blobs, cluster: &str, why: &str) {
         let contents = async || (store.list(Span::prefix("/")).await.unwrap(), blobs.list("").await.unwrap());
         let before = contents().await;
-        let joined = join(store, blobs, cluster).await;
+        let joined = join(store, blobs, cluster, false).await;
         assert!(matches!(&joined, Err(MarkerError::Refused(reason)) if reason.contains(why)), "{joined:?}");
         assert_eq!(contents().await, before);
     }
@@ -191,7 +223,7 @@ mod tests {
         for (folders, joining) in [(["a", "a", "a"], 3), (["a", "b", "c"], 1)] {
             let scratch = Scratch::new();
             let (store, blobs) = (scratch.store("store"), folders.map(|name| scratch.blobs(name)));
-            let joined = join_all(blobs.iter().map(|blobs| join(&store, blobs, "ours"))).await;
+            let joined = join_all(blobs.iter().map(|blobs| join(&store, blobs, "ours", false))).await;
             assert_eq!(joined.iter().filter(|joined| **joined == Ok(0)).count(), joining, "{joined:?}");
         }
     }
@@ -200,8 +232,8 @@ mod tests {
     async fn a_first_start_that_was_cut_short_is_finished() {
         let scratch = Scratch::new();
         let blobs = scratch.blobs("blobs");
-        blobs.put(BLOB, fresh("ours", 0).encode_to_vec().into()).await.unwrap();
-        assert_eq!(join(&scratch.store("store"), &blobs, "ours").await, Ok(0));
+        blobs.put(BLOB, fresh("ours", 0, false).encode_to_vec().into()).await.unwrap();
+        assert_eq!(join(&scratch.store("store"), &blobs, "ours", false).await, Ok(0));
     }
 
     #[tokio::test]
@@ -209,14 +241,14 @@ mod tests {
         let scratch = Scratch::new();
         let (store, blobs) = (scratch.store("store"), scratch.blobs("blobs"));
         let (empty_store, empty_blobs) = (scratch.store("empty-store"), scratch.blobs("empty-blobs"));
-        join(&store, &blobs, "ours").await.unwrap();
+        join(&store, &blobs, "ours", false).await.unwrap();
         assert_refused_untouched(&store, &empty_blobs, "theirs", "the store belongs to cluster").await;
         assert_refused_untouched(&empty_store, &blobs, "theirs", "blobs belongs to cluster").await;
         assert_refused_untouched(&store, &empty_blobs, "ours", "lacks the marker").await;
         assert_refused_untouched(&empty_store, &blobs, "ours", "the store is empty").await;
-        blobs.put(BLOB, fresh("ours", 1).encode_to_vec().into()).await.unwrap();
+        blobs.put(BLOB, fresh("ours", 1, false).encode_to_vec().into()).await.unwrap();
         assert_refused_untouched(&store, &blobs, "ours", "the store is behind").await;
-        let restoring = Marker { restoring: true, ..fresh("ours", 1) };
+        let restoring = Marker { restoring: true, ..fresh("ours", 1, false) };
         let _ = store.commit(Vec::new(), vec![put(&restoring)]).await.unwrap();
         assert_refused_untouched(&store, &blobs, "ours", "did not finish").await;
     }

@@ -9,11 +9,11 @@ use crate::Settings;
 use crate::api::{Meetings, Pacer};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
-use crate::cluster::{Directory, Members, Peers, Standing};
+use crate::cluster::{Directory, Members, Peers, Reach, Standing};
 use crate::gateway::Sessions;
 use crate::leadership::LeaderHandle;
 use crate::pki::Authority;
-use crate::reading::Log;
+use crate::reading::{Allowances, Log};
 use crate::store::Store;
 use crate::uploads::Manifests;
 
@@ -33,8 +33,10 @@ pub struct Node {
     pub leading: watch::Sender<Option<LeaderHandle>>,
     pub directory: Directory,
     pub peers: Peers,
+    pub reach: Reach,
     pub sessions: Sessions,
     pub log: Log,
+    pub allowances: Allowances,
     pub pacer: Pacer,
     pub meetings: Meetings,
     /// Ends every task that a request started.

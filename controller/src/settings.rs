@@ -12,6 +12,8 @@ use crate::WebhookSettings;
 use crate::blobs::Blobs;
 use crate::store::{EmbeddedStore, EtcdSettings, EtcdStore, Store};
 
+const STORE_FILE: &str = "store.redb";
+
 /// A controller's settings.
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -55,6 +57,14 @@ impl Settings {
         }
     }
 
+    /// Which store these settings mean, in words.
+    pub fn store_name(&self) -> String {
+        match &self.etcd {
+            Some(etcd) => format!("etcd at {}", etcd.endpoints.join(",")),
+            None => format!("the embedded store {}", self.dir.join(STORE_FILE).display()),
+        }
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let second = Duration::from_secs(1);
         ensure!((second..=3600 * second).contains(&self.lease), "--lease must be from 1s to 1h, such as 10s");
@@ -69,7 +79,7 @@ impl Settings {
     pub(crate) async fn open_store(&self) -> Result<Arc<dyn Store>> {
         Ok(match &self.etcd {
             Some(etcd) => Arc::new(EtcdStore::connect(etcd.clone()).await?),
-            None => Arc::new(EmbeddedStore::open(&self.dir.join("store.redb"))?),
+            None => Arc::new(EmbeddedStore::open(&self.dir.join(STORE_FILE))?),
         })
     }
 

@@ -222,6 +222,9 @@ pub struct Chunk {
     pub dropped: u64,
     /// The bytes.
     pub data: Bytes,
+    /// The stream stops here only because the blob store did not answer, and the news that the attempt is lost could
+    /// not wait. More may be stored.
+    pub cut: bool,
 }
 
 /// Picks runs. Every part that is given must match.
@@ -353,7 +356,7 @@ impl Chunk {
 
     #[doc(hidden)]
     pub fn new(attempt: AttemptId, stream: Stream, offset: u64, data: Bytes) -> Chunk {
-        Chunk { attempt, stream, offset, dropped: 0, data }
+        Chunk { attempt, stream, offset, dropped: 0, data, cut: false }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::limits::{DEFAULT_GRACE, DEFAULT_TRIGGERED_TIMEOUT, MAX_LOCK_LIMIT};
+use crate::limits::{DEFAULT_GRACE, DEFAULT_MAX_FETCH, DEFAULT_MAX_OUTPUT, DEFAULT_TRIGGERED_TIMEOUT, MAX_LOCK_LIMIT};
 use crate::syntax::check_lock_name;
 use crate::{Action, Content, FileSync, Refusal, Script, Upload};
 
@@ -143,6 +143,12 @@ impl Workflow {
 }
 
 impl Step {
+    #[doc(hidden)]
+    pub fn output_limit(&self) -> u64 {
+        let default = if matches!(self.action, Action::Fetch(_)) { DEFAULT_MAX_FETCH } else { DEFAULT_MAX_OUTPUT };
+        self.max_output.unwrap_or(default)
+    }
+
     /// Runs a program with arguments, with no shell.
     pub fn exec(argv: impl IntoIterator<Item = impl Into<String>>) -> Step {
         Step { action: Action::Exec(argv.into_iter().map(Into::into).collect()), ..Default::default() }

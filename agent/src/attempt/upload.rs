@@ -74,7 +74,7 @@ impl Attempt {
         })
     }
 
-    /// Once the controllers have forgotten the attempt, its output is not `wanted` and is only cleared away.
+    /// Once the controllers have forgotten the attempt or take no more, its output is not `wanted` and is only cleared away.
     async fn store_next(&self, index: usize, wanted: &mut bool) -> Result<(), tonic::Status> {
         let mut stored = self.flow(index).available();
         if *wanted {
@@ -88,6 +88,10 @@ impl Attempt {
             };
             match answer {
                 Err(status) if status.code() == Code::NotFound => *wanted = false,
+                Err(status) if status.code() == Code::OutOfRange => {
+                    tracing::warn!(attempt = %self.id, "dropping the rest of the output: {}", explain(&status));
+                    *wanted = false;
+                }
                 other => stored = other?,
             }
         }
@@ -108,7 +112,7 @@ impl Attempt {
         let end = offset + data.len() as u64;
         if !data.is_empty() {
             let (attempt, stream) = (self.id.to_wire(), STREAMS[index].to_wire());
-            let chunk = v1::Chunk { attempt, stream, offset, dropped: offset - stored, data };
+            let chunk = v1::Chunk { attempt, stream, offset, dropped: offset - stored, data, cut: false };
             route.call(|mut client| async move { client.put_output(chunk).await }).await?;
         }
         Ok(end)

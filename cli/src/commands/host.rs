@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use leasehand_client::HostChange;
-use leasehand_model::syntax::parse_label;
+use leasehand_client::{HostChange, HostName, Token};
+use leasehand_model::syntax::{glob, parse_label};
 use serde_json::json;
 
 use super::Context;
+use crate::console::Tone;
 use crate::exit::Failure;
 use crate::{target, words};
 
@@ -74,10 +75,32 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
         Verb::Remove(hosts) => (hosts, HostChange::Remove, "removed"),
     };
     let target = target::expand(&hosts.target)?;
-    let names = cx.connect().await?.change_hosts(&target, change).await?;
+    let (client, shuts_out) = (cx.connect().await?, matches!(change, HostChange::Revoke | HostChange::Remove));
+    let names = client.change_hosts(&target, change).await?;
+    // The change is made, so a failure to look must not fail the command.
+    if shuts_out && let Ok(tokens) = client.tokens().await {
+        warn_of_tokens(cx, &tokens, &names);
+    }
     let shown = if names.is_empty() { hosts.target } else { words::some_of(&names, SHOWN_HOSTS, names.len()) };
     cx.answer(&json!({"hosts": names}), format_args!("{done} {shown}"));
     Ok(())
+}
+
+/// An agent keeps its token, and enrols again with it once its name is free.
+fn warn_of_tokens(cx: &Context, tokens: &[Token], names: &[HostName]) {
+    let readmits = |Token { spec, used, .. }: &&Token| {
+        let fits = |name: &HostName| spec.name.is_empty() || glob::matches(&spec.name, name.as_str());
+        *used > 0 && spec.uses.is_some_and(|uses| uses == 0 || *used < uses) && names.iter().any(fits)
+    };
+    let ids: Vec<_> = tokens.iter().filter(readmits).map(|token| &token.id).collect();
+    if !ids.is_empty() {
+        let ids = words::some_of(&ids, SHOWN_HOSTS, ids.len());
+        let text = format!(
+            "warning: a machine that holds a live join token can enrol again, and a removed host's agent does so by \
+             itself; to keep it out, run `leasehand token revoke` for: {ids}"
+        );
+        cx.console.note(Tone::Warning, text);
+    }
 }
 
 fn label_change(changes: &[String], mut remove: Vec<String>) -> Result<HostChange, Failure> {

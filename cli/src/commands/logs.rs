@@ -201,7 +201,7 @@ impl<'a> Printer<'a> {
             Form::Json(pieces) => pieces.push(job, chunk),
             Form::Lines(lines) => lines.push_to(Stream::Stdout, &label, &chunk),
             Form::Exact => {
-                if chunk.dropped > 0 {
+                if chunk.dropped > 0 || chunk.cut {
                     self.console.note(Tone::Warning, lines::gap(&label, &chunk));
                 }
                 self.console.raw(&chunk.data);

@@ -30,14 +30,19 @@ pub struct Args {
     file: PathBuf,
     #[command(flatten)]
     storage: Storage,
+    /// Move a cluster that was on etcd to the embedded store
+    #[arg(long, conflicts_with = "etcd")]
+    leave_etcd: bool,
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
+    let settings = args.storage.settings();
+    let store = settings.store_name();
     let restored =
-        leasehand_controller::restore(&args.storage.settings(), &args.file).await.map_err(Failure::invalid)?;
+        leasehand_controller::restore(&settings, &args.file, args.leave_etcd).await.map_err(Failure::invalid)?;
     let (generation, records, ended) = (restored.generation, restored.records, restored.ended_runs);
     let text = format!(
-        "restored {} as generation {generation}, and ended {}",
+        "restored {} into {store} as generation {generation}, and ended {}",
         words::count(records, "record"),
         words::count(ended, "unfinished run")
     );
@@ -45,7 +50,9 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     if missing {
         cx.console.note(Tone::Warning, BLOBS_MISSING);
     }
-    let json = json!({"generation": generation, "records": records, "ended_runs": ended, "blobs_missing": missing});
+    let json = json!({
+        "store": store, "generation": generation, "records": records, "ended_runs": ended, "blobs_missing": missing,
+    });
     cx.answer(&json, text);
     Ok(Code::Success)
 }

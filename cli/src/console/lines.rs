@@ -55,7 +55,7 @@ impl<'a> Lines<'a> {
     /// Like [`Lines::push`], on a stream of the caller's choice.
     pub fn push_to(&mut self, stream: Stream, label: &str, chunk: &Chunk) {
         let (console, source) = (self.console, (chunk.attempt, stream));
-        if chunk.dropped > 0 {
+        if chunk.dropped > 0 || chunk.cut {
             self.end_stream(source);
             console.note(Tone::Warning, gap(label, chunk));
         }
@@ -155,10 +155,15 @@ impl Tail {
     }
 }
 
-/// The mark that stands for the bytes missing before `chunk`.
+/// The mark that stands for the bytes missing before `chunk`, or after one that is cut.
 pub fn gap(label: &str, chunk: &Chunk) -> String {
     let (size, stream, at) = (format_size(chunk.dropped), chunk.stream, chunk.offset.saturating_sub(chunk.dropped));
     let separator = if label.is_empty() { "" } else { ": " };
+    if chunk.cut {
+        return format!(
+            "{label}{separator}[{stream} after byte {at} could not be read from the blob store; try `leasehand logs`]"
+        );
+    }
     format!("{label}{separator}[{size} of {stream} dropped after byte {at}: over a limit, or lost with the host]")
 }
 

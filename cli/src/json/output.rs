@@ -143,7 +143,7 @@ impl<'a> Pieces<'a> {
     pub fn push(&mut self, job: &Job, mut chunk: Chunk) {
         let source = (chunk.attempt, chunk.stream);
         match self.unfinished.remove(&source) {
-            Some(start) if chunk.dropped > 0 => self.print(job, &start),
+            Some(start) if chunk.dropped > 0 || chunk.cut => self.print(job, &start),
             Some(start) => (chunk.offset, chunk.data) = (start.offset, [start.data, chunk.data].concat().into()),
             None => {}
         }
@@ -151,7 +151,7 @@ impl<'a> Pieces<'a> {
         if !rest.is_empty() {
             self.unfinished.insert(source, Chunk::new(chunk.attempt, chunk.stream, chunk.end(), rest.to_vec().into()));
         }
-        if !chunk.data.is_empty() || chunk.dropped > 0 {
+        if !chunk.data.is_empty() || chunk.dropped > 0 || chunk.cut {
             self.print(job, &chunk);
         }
     }
@@ -178,6 +178,9 @@ impl<'a> Pieces<'a> {
             "run": run, "host": host, "step": job.step, "attempt": chunk.attempt.number, "stream": chunk.stream,
             "offset": chunk.offset, "dropped": chunk.dropped,
         });
+        if chunk.cut {
+            piece["cut"] = true.into();
+        }
         add_bytes(&mut piece, "text", &chunk.data);
         if let Some(separator) = &mut self.separator {
             self.console.raw(std::mem::replace(separator, ",").as_bytes());

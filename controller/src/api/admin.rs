@@ -51,7 +51,7 @@ impl Fleet for Api {
             .leader()?
             .call(move |leader| {
                 let names = leader.select(&target)?;
-                leader.change_hosts(&names, &change, &user).map(|()| names)
+                leader.change_hosts(&names, &change, &user)
             })
             .await?;
         Ok(Response::new(v1::ChangeHostsResponse { hosts: changed.map_err(refused)?.to_wire() }))
@@ -133,12 +133,10 @@ impl Cluster for Api {
         let node = &self.0;
         let (health, blobs) = tokio::join!(
             timeout(PROBE_WITHIN, node.store.health()),
-            timeout(PROBE_WITHIN, node.blobs.size(crate::marker::BLOB))
+            timeout(PROBE_WITHIN, crate::marker::problem(&node.blobs, node.authority.cluster_id(), node.generation))
         );
         let blobs_problem = match blobs {
-            Ok(Ok(Some(_))) => String::new(),
-            Ok(Ok(None)) => "the blob store has lost its marker; is it mounted?".to_owned(),
-            Ok(Err(error)) => error.to_string(),
+            Ok(problem) => problem.unwrap_or_default(),
             Err(_) => "the blob store does not answer".to_owned(),
         };
         let members = node.members.borrow().clone();

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_model::link::{FromAgent, ToAgent};
-use leasehand_model::{Action, AttemptId, Chunk, HostName, SessionId, Step, Upload};
+use leasehand_model::{Action, Attempt, AttemptId, Chunk, HostName, SessionId, Step, Upload};
 use leasehand_proto::v1::{self, agent_message, agents_server::Agents, gateway_message::Body};
 use leasehand_proto::{PROTOCOL, Wire};
 use tokio::sync::oneshot;
@@ -77,8 +77,8 @@ impl Agents for Api {
         if chunk.data.len() > MAX_OUTPUT_CHUNK || chunk.offset > i64::MAX as u64 {
             return Err(Status::invalid_argument(format!("a chunk may have {MAX_OUTPUT_CHUNK} bytes")));
         }
-        self.check_owner(&host, chunk.attempt).await?;
-        reading::store_chunk(&self.0.blobs, chunk).await?;
+        let attempt = self.check_owner(&host, chunk.attempt).await?;
+        reading::accept_chunk(&self.0, &attempt, chunk).await?;
         Ok(Response::new(v1::PutOutputResponse {}))
     }
 
@@ -122,11 +122,12 @@ impl Agents for Api {
 }
 
 impl Api {
-    async fn check_owner(&self, host: &HostName, attempt: AttemptId) -> Result<(), Status> {
-        if self.0.attempt(attempt).await?.host != *host {
+    async fn check_owner(&self, host: &HostName, attempt: AttemptId) -> Result<Attempt, Status> {
+        let found = self.0.attempt(attempt).await?;
+        if found.host != *host {
             return Err(Status::permission_denied(format!("attempt {attempt} was not given to host {host}")));
         }
-        Ok(())
+        Ok(found)
     }
 }
 

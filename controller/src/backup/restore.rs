@@ -47,16 +47,28 @@ struct Backup {
 ///
 /// Nothing changes until the file and the stores have been checked. From then on controllers refuse the store until a
 /// restore has finished, so one that was cut short is simply run again.
-pub async fn restore(settings: &Settings, file: &Path) -> anyhow::Result<Restored> {
+///
+/// Blobs that belong to a store in etcd go to an embedded store only with `leave_etcd`. That store cannot show whether
+/// controllers are still running on the other, and they could never start again.
+pub async fn restore(settings: &Settings, file: &Path, leave_etcd: bool) -> anyhow::Result<Restored> {
     let cluster = Authority::open(&settings.dir)?.cluster_id().to_owned();
     let (path, owner) = (file.to_owned(), cluster.clone());
     let backup = tokio::task::spawn_blocking(move || load(&path, &owner)).await?;
     let mut backup = backup.with_context(|| format!("cannot restore {}", file.display()))?;
     let records = backup.events.len() + backup.records.len();
 
-    let (store, blobs) = (settings.open_store().await?, settings.open_blobs()?);
+    let (blobs, etcd) = (settings.open_blobs()?, settings.etcd.is_some());
+    let of_blobs = marker::of_blobs(&blobs, &cluster).await?;
+    ensure!(
+        etcd || leave_etcd || of_blobs.as_ref().is_none_or(|marker| !marker.etcd),
+        "the blob store {} belongs to a cluster on etcd, but with no --etcd this would restore into {}; give --etcd, or \
+         to move the cluster to that store, stop every controller and give --leave-etcd",
+        blobs.location(),
+        settings.store_name()
+    );
+    let store = settings.open_store().await?;
     let archive = Archive::new(blobs.clone());
-    let present = [marker::of_store(&*store, &cluster).await?, marker::of_blobs(&blobs, &cluster).await?];
+    let present = [marker::of_store(&*store, &cluster).await?, of_blobs];
     ensure!(
         store.list(Span::prefix(layout::MEMBERS)).await?.0.iter().all(|item| item.key == layout::HALTED),
         "a controller is registered in this store; stop every controller, allow a few seconds for the registration of \
@@ -73,7 +85,7 @@ pub async fn restore(settings: &Settings, file: &Path) -> anyhow::Result<Restore
     let ended_runs = backup.records.iter().filter(|record| is_unfinished(record)).count();
     let contents = renew(settings, backup.head, backup.records, generation);
 
-    let marker = marker::fresh(&cluster, generation);
+    let marker = marker::fresh(&cluster, generation, etcd);
     let target = Target::claim(&*store, &marker).await?;
     let replace = async {
         blobs.put(marker::BLOB, marker.encode_to_vec().into()).await?;

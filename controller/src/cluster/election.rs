@@ -27,6 +27,13 @@ pub async fn campaign(node: Arc<Node>, me: Registered, value: Bytes) -> anyhow::
         // registration under which an earlier leader granted an epoch.
         let failure = match seat {
             None => {
+                // The others go first. If none of them takes the key, a leader that they cannot reach is better than none.
+                if node.reach.is_doubtful() {
+                    let taken = members.wait_for(|members| members.leader.is_some());
+                    if tokio::time::timeout(me.ttl, taken).await.is_ok() {
+                        continue;
+                    }
+                }
                 let guards = [LEADER, HALTED].map(|key| Guard::Absent(key.to_owned()));
                 let put = Op::Put { key: LEADER.to_owned(), value: value.clone(), lease: Some(me.lease) };
                 node.store.commit(guards.into(), vec![put]).await.err()
@@ -36,6 +43,7 @@ pub async fn campaign(node: Arc<Node>, me: Registered, value: Bytes) -> anyhow::
                 let mut members = node.members.subscribe();
                 let why = tokio::select! {
                     why = lead(node, me, seat.created) => why.to_string(),
+                    why = node.reach.lost(node) => why,
                     () = node.out_of_touch() => "the store has not answered for a TTL".to_owned(),
                     _ = members.wait_for(|members| !ours(members)) => "the leader key is gone".to_owned(),
                 };

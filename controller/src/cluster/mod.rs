@@ -2,15 +2,19 @@
 
 mod directory;
 mod election;
+mod hush;
 mod members;
 mod mirror;
 mod peers;
+mod reach;
 mod registration;
 
 pub use directory::{Directory, watch_directory};
 pub use election::halt;
+pub use hush::Hush;
 pub use members::{Members, watch_members};
 pub use peers::Peers;
+pub use reach::Reach;
 pub use registration::{Registered, Standing, stay_registered};
 
 /// Paces the loops that try the store or a peer again.

@@ -12,9 +12,10 @@ use prost::Message;
 use tokio::sync::mpsc;
 use tonic::transport::Channel;
 use tonic::{Response, Streaming};
-use tracing::debug;
+use tracing::{debug, warn};
 
-use crate::cluster::{self, Registered};
+use crate::clock;
+use crate::cluster::{self, Hush, Registered};
 use crate::node::Node;
 
 /// A batch on a link is closed once it is this large.
@@ -23,14 +24,19 @@ const BATCH_LENGTH: usize = 512;
 
 pub async fn stay_linked(node: Arc<Node>) -> anyhow::Result<()> {
     let (mut standing, mut members) = (node.standing.subscribe(), node.members.subscribe());
-    let mut backoff = cluster::backoff();
+    let (mut backoff, hush) = (cluster::backoff(), Hush::default());
     loop {
         let (me, seat) = (standing.borrow_and_update().registered, members.borrow_and_update().leader.clone());
         let linked = async {
             let (Some(me), Some(seat)) = (me, &seat) else { return std::future::pending().await };
             let ended =
                 if seat.id == me.id { link_here(&node, me).await } else { link_to(&node, me, &seat.address).await };
-            debug!(leader = seat.address, "the link has ended: {ended:?}");
+            match ended {
+                Err(error) if seat.id != me.id && hush.allows(&seat.address, clock::steady()) => {
+                    warn!("no link to the leader at {}, so agents cannot attach here: {error:#}", seat.address);
+                }
+                ended => debug!(leader = seat.address, "the link has ended: {ended:?}"),
+            }
             tokio::time::sleep(backoff.next_delay()).await;
         };
         let moved = tokio::select! {

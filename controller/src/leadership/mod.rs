@@ -13,7 +13,7 @@ pub use handle::{Deposed, LeaderHandle};
 use leasehand_model::ControllerId;
 use leasehand_model::leader::{Config, Leader};
 use leasehand_model::link::Directive;
-use leasehand_model::records::{Role, UserRecord};
+use leasehand_model::records::{Role, UserRecord, Write};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
@@ -21,7 +21,7 @@ use tracing::{info, warn};
 use self::commit::{Committer, StepDown, Transaction};
 use self::handle::{Input, Reply};
 use crate::clock::{self, Watchdog};
-use crate::cluster::{self, Members, Registered};
+use crate::cluster::{self, Members, Reach, Registered};
 use crate::node::Node;
 use crate::store::{Revision, Span, StoreError};
 use crate::{layout, upkeep};
@@ -62,6 +62,8 @@ pub async fn make_room(node: &Node) {
 }
 
 struct Driver<'a> {
+    me: ControllerId,
+    reach: &'a Reach,
     leader: Leader,
     committer: Committer<'a>,
     members: watch::Receiver<Members>,
@@ -109,6 +111,8 @@ impl<'a> Driver<'a> {
             key: node.authority.admin_key().to_owned(),
         });
         Ok(Driver {
+            me: me.id,
+            reach: &node.reach,
             leader,
             committer,
             members,
@@ -157,6 +161,9 @@ impl<'a> Driver<'a> {
                 self.leader().handle_link(id);
             }
             Input::Notices(id, notices) => {
+                if id != self.me {
+                    self.reach.handle_heard();
+                }
                 let leader = self.leader();
                 leader.handle_heard(id);
                 notices.into_iter().for_each(|notice| leader.handle_notice(id, notice));
@@ -184,7 +191,15 @@ impl<'a> Driver<'a> {
     }
 
     async fn flush(&mut self) -> Result<(), StepDown> {
-        for mut transaction in Transaction::pack(self.leader.take_transitions()) {
+        let transitions = self.leader.take_transitions();
+        for write in transitions.iter().flat_map(|transition| &transition.writes) {
+            if let Write::Evict(id) = write
+                && let Some(peer) = self.members.borrow().controllers.get(id)
+            {
+                self.reach.handle_evicted(&peer.address, Duration::from_millis(peer.ttl_ms));
+            }
+        }
+        for mut transaction in Transaction::pack(transitions) {
             let directives = std::mem::take(&mut transaction.directives);
             if transaction.writes() {
                 self.committer.commit(transaction).await?;

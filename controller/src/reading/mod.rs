@@ -1,10 +1,12 @@
 //! Reads what has been committed, through any controller and without the leader: runs, events and output.
 
+mod allowance;
 mod follow;
 mod history;
 mod log;
 mod output;
 
+pub use allowance::{Allowances, accept_chunk};
 pub use follow::{follow_output, follow_run};
 pub use log::{Log, RunEvents, watch_log};
-pub use output::{last_words, store_chunk};
+pub use output::last_words;

@@ -23,13 +23,16 @@ const LONG_POLL: Duration = Duration::from_secs(30);
 /// How long `why` waits for a holder's last words. Its host may well be frozen.
 const LAST_WORDS_WITHIN: Duration = Duration::from_millis(400);
 const LAST_WORDS_BYTES: u64 = 256;
+/// How long the news of a loss waits for a first sign of life from the blob store, and then for each chunk.
+const LOST_LISTING_WITHIN: Duration = Duration::from_secs(1);
+const LOST_CHUNK_WITHIN: Duration = Duration::from_secs(10);
 
 /// Where a reader stops.
 #[derive(Clone, Debug)]
 pub enum End {
     /// The host has said how long the stream is.
     Known(Extent),
-    /// At whatever is stored. The attempt is lost, and nothing may hold up that news.
+    /// At whatever is stored. The attempt is lost, and a failing blob store may not hold up that news.
     Stored,
     /// At whatever is stored or on the host just now.
     Present,
@@ -47,6 +50,8 @@ pub struct Reader {
     stored: u64,
     listed: VecDeque<Piece>,
     last_listed: String,
+    /// The reader has given up, and said so.
+    cut: bool,
     backoff: Backoff,
 }
 
@@ -83,6 +88,7 @@ impl Reader {
             stored: 0,
             listed: VecDeque::new(),
             last_listed: String::new(),
+            cut: false,
             backoff,
         }
     }
@@ -103,7 +109,7 @@ impl Reader {
                 return Ok(Some(stored.unwrap_or_else(|| self.deliver(self.stored.min(tail_at), Bytes::new()))));
             }
             if let Some(End::Stored) = end {
-                return Ok(timeout(LAST_WORDS_WITHIN, self.next_stored()).await.ok().and_then(Result::ok).flatten());
+                return Ok(self.next_of_lost().await);
             }
             let wait = if end.is_some() { Duration::ZERO } else { LONG_POLL };
             let read = SpoolRead {
@@ -143,8 +149,28 @@ impl Reader {
         }
     }
 
+    async fn next_of_lost(&mut self) -> Option<Chunk> {
+        if self.cut {
+            return None;
+        }
+        let read = async {
+            timeout(LOST_LISTING_WITHIN, self.list_more()).await.ok()?.ok()?;
+            timeout(LOST_CHUNK_WITHIN, self.next_listed()).await.ok()?.ok()
+        };
+        read.await.unwrap_or_else(|| {
+            let mut mark = self.deliver(self.offset, Bytes::new());
+            (mark.cut, self.cut) = (true, true);
+            Some(mark)
+        })
+    }
+
     /// Chunks are uploaded in order, so a hole before a stored chunk will never be filled.
     async fn next_stored(&mut self) -> Result<Option<Chunk>, Status> {
+        self.list_more().await?;
+        self.next_listed().await
+    }
+
+    async fn list_more(&mut self) -> Result<(), Status> {
         let offset = self.offset;
         self.listed.retain(|piece| piece.offset + piece.entry.size > offset);
         if self.listed.is_empty() {
@@ -152,6 +178,11 @@ impl Reader {
             self.last_listed = pieces.last().map_or(self.last_listed.clone(), |piece| piece.entry.name.clone());
             self.listed.extend(pieces.into_iter().filter(|piece| piece.offset + piece.entry.size > offset));
         }
+        Ok(())
+    }
+
+    async fn next_listed(&mut self) -> Result<Option<Chunk>, Status> {
+        let offset = self.offset;
         let Some(piece) = self.listed.front() else { return Ok(None) };
         let (at, data) = (piece.offset, self.node.blobs.get(&piece.entry.name).await?);
         Ok(data.filter(|data| at + data.len() as u64 > offset).map(|data| self.deliver(at, data)))

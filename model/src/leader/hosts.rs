@@ -99,8 +99,23 @@ impl Leader {
         names.iter().filter_map(|name| self.hosts.get(name)).map(HostEntry::view).collect()
     }
 
-    /// Changes all of these hosts, or none.
-    pub fn change_hosts(&mut self, names: &[HostName], change: &HostChange, user: &str) -> Result<(), Refusal> {
+    /// Changes all of these hosts, or none, and returns their names. Revoked ones take no jobs either way, so a drain or
+    /// a resume leaves them out.
+    pub fn change_hosts(
+        &mut self,
+        names: &[HostName],
+        change: &HostChange,
+        user: &str,
+    ) -> Result<Vec<HostName>, Refusal> {
+        let about_jobs = matches!(change, HostChange::Drain | HostChange::Resume);
+        let is_left_out = |name: &HostName| about_jobs && self.hosts.get(name).is_some_and(|host| host.record.revoked);
+        let (left_out, names): (Vec<_>, Vec<_>) = names.iter().cloned().partition(is_left_out);
+        ensure(left_out.is_empty() || !names.is_empty(), || {
+            format!(
+                "{} is revoked, which cannot be undone; `leasehand host remove` it, and enrol it again",
+                left_out[0]
+            )
+        })?;
         let source = format!("user/{user}");
         let records = names.iter().filter_map(|name| self.hosts.get(name)).map(|host| changed(&host.record, change));
         for record in records.collect::<Result<Vec<_>, _>>()? {
@@ -118,7 +133,7 @@ impl Leader {
             }
             self.seal();
         }
-        Ok(())
+        Ok(names)
     }
 
     pub(super) fn remove_host(&mut self, name: &HostName, source: &str) {

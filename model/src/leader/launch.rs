@@ -2,7 +2,7 @@
 
 use super::Leader;
 use crate::course::Course;
-use crate::limits::{DEFAULT_MAX_FETCH, DEFAULT_MAX_OUTPUT};
+
 use crate::link::{Start, Task};
 use crate::records::HostRecord;
 use crate::{Action, Attempt, HostName, JobKey, Refusal};
@@ -14,6 +14,7 @@ impl Leader {
         let step = course.expand(attempt.id.job, self.subject(course, attempt.id.job, Some(&attempt.host)))?;
         // A reboot outlasts any lease. Its locks are safe all the same, because it is never lost to silence.
         let (grace, guarded) = (step.grace(), step.is_guarded() && !step.is_reboot());
+        let max_output = step.output_limit();
         let (argv, task) = match step.action {
             Action::Exec(argv) => (argv, None),
             Action::Shell(text) => (vec!["/bin/sh".to_owned(), "-c".to_owned(), text], None),
@@ -23,7 +24,7 @@ impl Leader {
             Action::Reboot(argv) => (argv, Some(Task::Reboot)),
             Action::Ssh(login) => (Vec::new(), Some(Task::Ssh(login))),
         };
-        let max_output = if matches!(task, Some(Task::Fetch(_))) { DEFAULT_MAX_FETCH } else { DEFAULT_MAX_OUTPUT };
+
         let mut env = step.env;
         env.insert("LEASEHAND_HOST".to_owned(), attempt.host.to_string());
         env.insert("LEASEHAND_RUN".to_owned(), attempt.id.run.to_string());
@@ -39,7 +40,7 @@ impl Leader {
             stdin: step.stdin,
             timeout: step.timeout,
             grace,
-            max_output: step.max_output.unwrap_or(max_output),
+            max_output,
             guarded,
             lost_after: step.lost_after.unwrap_or_default(),
         }))

@@ -79,7 +79,7 @@ impl Asked {
                 runs.retain(|run| leader.cancel(*run, &cancel));
                 return Ok(Answer::Cancelled(runs));
             }
-            Call::ChangeHost(name, change) => leader.change_hosts(&[name], &change, USER)?,
+            Call::ChangeHost(name, change) => _ = leader.change_hosts(&[name], &change, USER)?,
             Call::PutSchedule(schedule) => _ = leader.put_schedule(*schedule, USER, false)?,
             Call::ChangeSchedule(name, change) => leader.change_schedule(&name, change, USER)?,
             Call::Emit(tag, data, key) => {

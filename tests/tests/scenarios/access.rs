@@ -205,3 +205,25 @@ async fn an_agent_cannot_speak_of_anothers_attempt() {
     assert_eq!((ended.job().state, ended.job().exit_code()), (JobState::Failed, Some(7)));
     assert!(ended.stdout().lines().eq((1..=2000).map(|n| n.to_string())));
 }
+
+#[tokio::test]
+async fn a_host_can_store_no_more_output_than_its_attempt_allows() {
+    let cluster = Cluster::start(1).await;
+    let mut step = cluster.shell(&format!("{GATE}; seq 2000"));
+    step.max_output = Some(10_000);
+    let run = cluster.submit("h1", step).await;
+    let attempt = cluster.wait_for_job(run, "an attempt", |job| !job.attempts.is_empty()).await.attempts[0].id;
+    let host = Credentials::load(Path::new(&cluster.agent_dir("h1"))).unwrap();
+    let mut agents = AgentsClient::new(dial(&cluster, Trust::Mutual(&host)).await);
+    let mut put = async |offset, length| {
+        let (attempt, stream, data) = (attempt.to_string(), Stream::Stdout.to_wire(), noise(length).into());
+        let answer = agents.put_output(v1::Chunk { attempt, stream, offset, data, ..Default::default() }).await;
+        answer.map_or_else(|status| status.code(), |_| Code::Ok)
+    };
+    assert_eq!(put(0, 10_001).await, Code::OutOfRange);
+    cluster.open_gate();
+    let printed = cluster.transcript(run).await.stdout();
+    assert_eq!(put(printed.len() as u64, 1).await, Code::OutOfRange);
+    assert_eq!(put(0, 100).await, Code::Ok);
+    assert_eq!(cluster.transcript(run).await.stdout(), printed);
+}

@@ -198,6 +198,18 @@ async fn a_store_of_a_newer_format_is_refused_untouched() {
     assert_eq!(contents(&store).await, before);
 }
 
+#[tokio::test]
+async fn a_restore_that_forgets_etcd_is_refused_and_one_that_insists_shows_in_status() {
+    let etcd = EtcdCluster::start(1).await;
+    let cluster = Cluster::builder().etcd(etcd.endpoints(), 1).hosts(0).start().await;
+    let restore = restore(&cluster, &back_up(&cluster).await).args(["--blobs", &cluster.sandbox.path("blobs")]);
+    restore.run().await.exits(2).says("give --etcd");
+    assert!(!fs::exists(format!("{}/store.redb", cluster.controllers[0].dir)).unwrap());
+    assert_eq!(cluster.client.status().await.unwrap().blobs_problem, "");
+    assert!(restore.args(["--leave-etcd"]).run().await.exits(0).stdout.contains("into the embedded store"));
+    assert!(cluster.client.status().await.unwrap().blobs_problem.contains("generation 1, ahead"));
+}
+
 async fn back_up(cluster: &Cluster) -> String {
     let file = cluster.sandbox.work("backup");
     cluster.cli(["backup", &file]).run().await.exits(0);

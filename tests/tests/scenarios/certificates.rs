@@ -79,3 +79,19 @@ async fn a_revoked_host_is_cut_off_and_told_why() {
     assert!(!cluster.cli(["run", "h1", "--", "touch", &marker]).run().await.status.success());
     assert!(!Path::new(&marker).exists());
 }
+
+#[tokio::test]
+async fn shutting_a_host_out_warns_of_a_token_that_lets_it_back_and_resume_does_not_undo_it() {
+    let mut cluster = Cluster::start(1).await;
+    let token = cluster.cli(["token", "create", "--uses", "unlimited", "--name", "web-*", "--json"]).run().await.json();
+    let (id, text) = (token["id"].as_str().unwrap(), token["token"].as_str().unwrap());
+    cluster.start_agent("web-1", cluster.agent("web-1", text)).await;
+    let host = async |verb, target| cluster.cli(["host", verb, target]).run().await;
+    host("revoke", "web-1").await.exits(0).says(id);
+    for verb in ["resume", "drain"] {
+        host(verb, "web-1").await.exits(2).says("web-1 is revoked");
+    }
+    assert_eq!(host("resume", "all").await.exits(0).stdout, "resumed h1\n");
+    host("remove", "web-1").await.exits(0).says(id);
+    assert_eq!(host("revoke", "h1").await.exits(0).stderr, "");
+}

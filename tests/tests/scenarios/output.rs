@@ -4,7 +4,7 @@ use std::io::Read;
 use std::time::Duration;
 
 use leasehand_client::{HostState, JobState, Step, Stream};
-use leasehand_tests::harness::{Cluster, Process, is_root, procfs, skip};
+use leasehand_tests::harness::{Cluster, Process, is_root, procfs, skip, wait_for};
 
 use crate::noise;
 
@@ -147,4 +147,23 @@ async fn a_host_with_a_full_disk_stays_online_and_can_free_it() {
     assert_eq!((after.job().state, after.bytes(Stream::Stdout).len()), (JobState::Succeeded, 3_000_000));
     assert_eq!(cluster.client.hosts("h1").await.unwrap()[0].state, HostState::Online);
     assert_eq!(cluster.events("host/h1/offline").await, []);
+}
+
+#[tokio::test]
+async fn output_of_a_lost_attempt_that_cannot_be_read_is_marked() {
+    let mut cluster = Cluster::builder().lease(Duration::from_secs(2)).start().await;
+    let run = cluster.submit("h1", Step::shell("echo stored; exec sleep 600")).await;
+    let output = format!("{}/blobs/output", cluster.controllers[0].dir);
+    wait_for("a stored chunk", async || {
+        cluster.sandbox.program("grep").args(["-rq", "stored", &output]).run().await.status.success().then_some(())
+    })
+    .await;
+    cluster.agents[0].power_off();
+    cluster.wait_for_job(run, "the loss", |job| job.state == JobState::Lost).await;
+    let attach = cluster.cli(["attach", &run.to_string()]);
+    assert_eq!(attach.run().await.exits(3).stdout, "h1: stored\n");
+    // A link to itself fails every read, even root's.
+    std::fs::remove_dir_all(&output).unwrap();
+    std::os::unix::fs::symlink("output", &output).unwrap();
+    attach.run().await.exits(3).says("stdout after byte 0 could not be read");
 }

@@ -1,0 +1,34 @@
+//! Keeps a lasting fault from flooding the log.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use leasehand_model::Moment;
+
+const PAUSE: Duration = Duration::from_secs(30);
+
+/// Until when each subject is passed over.
+#[derive(Default)]
+pub struct Hush(Mutex<HashMap<String, Moment>>);
+
+impl Hush {
+    /// Whether a line about `subject` is due.
+    pub fn allows(&self, subject: &str, now: Moment) -> bool {
+        let mut quiet = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        quiet.retain(|_, until| now < *until);
+        !quiet.contains_key(subject) && quiet.insert(subject.to_owned(), now + PAUSE).is_none()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_subject_gets_one_line_a_pause() {
+        let (hush, start) = (Hush::default(), Moment(0));
+        let lines = [("a", start), ("b", start), ("a", start + PAUSE / 2), ("a", start + PAUSE)];
+        assert_eq!(lines.map(|(subject, now)| hush.allows(subject, now)), [true, true, false, true]);
+    }
+}
