@@ -19,7 +19,7 @@ pub struct Args {
     #[arg(long, env = "LEASEHAND_DIR", value_name = "DIR", required = true)]
     pub dir: Option<PathBuf>,
 
-    /// Controllers to dial; the agent learns the others, and remembers them
+    /// Controllers or relays to dial; the agent learns the other controllers, and remembers them
     #[arg(long, env = "LEASEHAND_CONTROLLER", value_name = "ADDR,...", value_delimiter = ',', value_parser = address)]
     pub controller: Vec<String>,
 
@@ -35,6 +35,10 @@ pub struct Args {
     #[arg(long, env = "LEASEHAND_SLOTS", value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SLOTS)))]
     pub slots: Option<u32>,
+
+    /// Listen here, as in 0.0.0.0:7410, and forward other agents' connections towards the controllers
+    #[arg(long, env = "LEASEHAND_RELAY", value_name = "ADDR", value_parser = address)]
+    pub relay: Option<String>,
 
     /// How much of a job's output may wait on this host to be uploaded
     #[arg(long, env = "LEASEHAND_SPOOL_LIMIT", value_name = "SIZE", default_value = "256MiB")]

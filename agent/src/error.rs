@@ -18,6 +18,8 @@ pub enum Fatal {
     NoDirectory,
     #[error("--emit-group: there is no group {0:?} on this host")]
     NoGroup(String),
+    #[error("--relay: cannot listen on {address}: {cause}")]
+    Relay { address: String, cause: io::Error },
     #[error("no controller is known; name one with --controller HOST:PORT")]
     NoController,
     #[error("this host is not enrolled yet; pass --token with a token from `leasehand token create`")]

@@ -16,6 +16,7 @@ mod feed;
 mod journal;
 mod link;
 mod messages;
+mod relay;
 mod spool;
 mod state;
 mod supervisor;
@@ -38,6 +39,7 @@ use crate::error::Fatal;
 use crate::facts::Facts;
 use crate::journal::Journal;
 use crate::link::Link;
+use crate::relay::Relay;
 use crate::state::StateDir;
 use crate::ward::Ward;
 
@@ -103,7 +105,8 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
     if let Some(socket) = emit::Socket::bind(dir, args.emit_group.as_deref())? {
         tasks.spawn(socket.serve(ward.host.bulk.clone()));
     }
-    let link = ward.during(Link::prepare(dir.into(), args)).await??;
+    let relay = args.relay.as_deref().map(Relay::start).transpose()?;
+    let link = ward.during(Link::prepare(dir.into(), args, relay)).await??;
     link.serve(&mut ward, slots, facts).await
 }
 

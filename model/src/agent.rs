@@ -90,7 +90,7 @@ impl AgentState {
             Entry::Ended { .. } => Known { attempt: *attempt, running: false, guarded: false },
         };
         let attempts = self.attempts.iter().map(known).collect();
-        Hello { instance: self.instance.clone(), number: self.attach_number, slots, facts, attempts }
+        Hello { instance: self.instance.clone(), number: self.attach_number, slots, facts, attempts, via: Vec::new() }
     }
 
     pub fn handle_closed(&mut self) {

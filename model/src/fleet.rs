@@ -42,6 +42,8 @@ pub struct Host {
     pub since: Timestamp,
     /// Describes a second agent that claims its identity, or is empty.
     pub conflict: String,
+    /// The relays of its last attach, the one nearest to it first. They name themselves, so this proves nothing.
+    pub via: Vec<HostName>,
 }
 
 /// Something that an admin does to hosts.

@@ -24,6 +24,8 @@ pub struct Hello {
     pub facts: BTreeMap<String, String>,
     /// Every attempt that the agent runs, or whose result is not yet acknowledged.
     pub attempts: Vec<Known>,
+    /// The relays on its way, from the host on. The gateway fills it in, and it is only for showing.
+    pub via: Vec<HostName>,
 }
 
 /// An attempt in a [`Hello`].

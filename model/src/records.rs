@@ -48,6 +48,8 @@ pub struct HostRecord {
     pub rival: Option<Instance>,
     /// Lost attempts that it still ran when it last attached. They take slots.
     pub lingering: Vec<Known>,
+    /// The relays of its last attach.
+    pub via: Vec<HostName>,
 }
 
 /// An epoch, and to whom it was given.

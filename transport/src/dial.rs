@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use http::Uri;
 use hyper_util::rt::TokioIo;
+use leasehand_model::HostName;
 use rustls::pki_types::ServerName;
 use rustls::{AlertDescription, CertificateError, ClientConfig};
-use tokio::io::AsyncBufReadExt;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::relay::{self, Refusal};
 use crate::{AddressError, CONTROLLER_NAME, CredentialsError, Trust, parse_address};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -28,13 +30,14 @@ pub struct Dialer {
     tls: Arc<ClientConfig>,
     timeout: Duration,
     keepalive: Option<(Duration, Duration)>,
+    preamble: String,
 }
 
 impl Dialer {
     /// A dialer that gives up after 3 s and sends no keepalives.
     pub fn new(trust: Trust<'_>) -> Result<Self, CredentialsError> {
         let tls = trust.client_config().map_err(|e| CredentialsError::Invalid(format!("cannot set up TLS: {e}")))?;
-        Ok(Self { tls: Arc::new(tls), timeout: DEFAULT_TIMEOUT, keepalive: None })
+        Ok(Self { tls: Arc::new(tls), timeout: DEFAULT_TIMEOUT, keepalive: None, preamble: String::new() })
     }
 
     /// Limits name look-up, TCP and TLS together.
@@ -45,6 +48,11 @@ impl Dialer {
     /// While a call is open, pings after `interval` of silence, and drops the connection if `timeout` brings no answer.
     pub fn with_keepalive(self, interval: Duration, timeout: Duration) -> Self {
         Self { keepalive: Some((interval, timeout)), ..self }
+    }
+
+    /// Names the caller as a relay, so that a path which leads back through it is refused as a loop.
+    pub fn with_hop(self, name: HostName) -> Self {
+        Self { preamble: relay::preamble(&[name]), ..self }
     }
 
     /// Connects now. If the connection later breaks, the channel dials the same address again on its next call.
@@ -75,8 +83,9 @@ impl Dialer {
 
     async fn open(&self, address: &str) -> Result<TlsStream<TcpStream>, DialError> {
         let unreachable = |e: io::Error| DialError::Unreachable { address: address.into(), cause: e.to_string() };
-        let tcp = TcpStream::connect(address).await.map_err(unreachable)?;
+        let mut tcp = TcpStream::connect(address).await.map_err(unreachable)?;
         tcp.set_nodelay(true).map_err(unreachable)?;
+        tcp.write_all(self.preamble.as_bytes()).await.map_err(unreachable)?;
         let name = ServerName::try_from(CONTROLLER_NAME).expect("the constant is a DNS name");
         let refused = |e| DialError::from_handshake(address.into(), &e);
         let mut stream = TlsConnector::from(self.tls.clone()).connect(name, tcp).await.map_err(refused)?;
@@ -121,6 +130,9 @@ pub enum DialError {
     /// The server does not accept our certificate.
     #[error("{address} refused our certificate ({cause}); it was not issued by that cluster's CA")]
     OwnCertificateRefused { address: String, cause: String },
+    /// A relay on the way would not pass the connection on.
+    #[error("cannot get through {address}: {refusal}")]
+    Relay { address: String, refusal: Refusal },
     /// Something answered, but not as a controller does.
     #[error("the TLS handshake with {address} failed ({cause}); check that a Leasehand controller listens there")]
     Handshake { address: String, cause: String },
@@ -146,6 +158,9 @@ impl DialError {
                 alert
                 @ (Alert::UnknownCA | Alert::BadCertificate | Alert::UnsupportedCertificate | Alert::DecryptError),
             )) => Self::OwnCertificateRefused { address, cause: format!("{alert:?}") },
+            Some(rustls::Error::AlertReceived(alert)) if let Some(refusal) = Refusal::from_alert(u8::from(*alert)) => {
+                Self::Relay { address, refusal }
+            }
             Some(_) => Self::Handshake { address, cause: error.to_string() },
             None => Self::Unreachable {
                 address,

@@ -11,6 +11,7 @@ mod error;
 pub mod files;
 mod identity;
 mod key;
+pub mod relay;
 mod token;
 mod trust;
 

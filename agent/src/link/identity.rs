@@ -15,13 +15,15 @@ use leasehand_transport::{
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
-use super::roster::Roster;
+use super::roster::{Learned, Roster};
 use crate::disk;
 use crate::error::Fatal;
 
 const RECEIPT_FILE: &str = "receipt";
 const CALL_WAIT: Duration = Duration::from_secs(10);
 const MAX_LEARNED: usize = 64;
+/// Addresses that are kept although the latest list lacks them, since their controllers may only be restarting.
+const MAX_FORMER: usize = 8;
 
 /// The current credentials and receipt. Changes take effect at once, and reach the disk when they can.
 #[derive(Clone)]
@@ -31,6 +33,8 @@ pub struct Identity(watch::Sender<Saved>);
 struct Saved {
     credentials: Credentials,
     receipt: Bytes,
+    /// How many of the addresses, at the end of their list, are former ones. A restart forgets which are.
+    former: usize,
 }
 
 impl Identity {
@@ -41,11 +45,15 @@ impl Identity {
             other => other?,
         };
         let receipt = files::read(&dir.join(RECEIPT_FILE))?.and_then(|text| hex::decode(text.trim()).ok());
-        Ok(Some(Identity(watch::Sender::new(Saved { credentials, receipt: receipt.unwrap_or_default().into() }))))
+        Ok(Some(Identity(watch::Sender::new(Saved {
+            credentials,
+            receipt: receipt.unwrap_or_default().into(),
+            former: 0,
+        }))))
     }
 
     pub fn new(credentials: Credentials) -> Identity {
-        Identity(watch::Sender::new(Saved { credentials, receipt: Bytes::new() }))
+        Identity(watch::Sender::new(Saved { credentials, receipt: Bytes::new(), former: 0 }))
     }
 
     pub fn credentials(&self) -> Credentials {
@@ -61,14 +69,28 @@ impl Identity {
     }
 
     pub fn replace(&self, credentials: Credentials) {
-        self.0.send_replace(Saved { credentials, receipt: Bytes::new() });
+        self.0.send_replace(Saved { credentials, receipt: Bytes::new(), former: 0 });
     }
 
+    pub fn addresses(&self) -> Learned {
+        let saved = self.0.borrow();
+        let mut current = saved.credentials.controllers.clone();
+        let former = current.split_off(current.len().saturating_sub(saved.former));
+        Learned { current, former }
+    }
+
+    /// Puts these addresses first, and keeps the most recent of the others behind them.
     pub fn learn(&self, addresses: &[String]) {
-        let addresses = checked(addresses);
+        let current = checked(addresses);
         self.0.send_if_modified(|saved| {
-            !addresses.is_empty()
-                && std::mem::replace(&mut saved.credentials.controllers, addresses.clone()) != addresses
+            if current.is_empty() {
+                return false;
+            }
+            let known = &mut saved.credentials.controllers;
+            let former = known.iter().filter(|address| !current.contains(address)).take(MAX_FORMER);
+            let merged: Vec<_> = current.iter().chain(former).cloned().collect();
+            saved.former = merged.len() - current.len();
+            std::mem::replace(known, merged) != *known
         });
     }
 
@@ -141,13 +163,13 @@ pub async fn enrol(dir: &Path, token: &str, name: &HostName, roster: &mut Roster
     };
     let dialer = Dialer::new(Trust::Pinned(&token))?;
     let (mut backoff, mut foreign, known) = (roster.backoff(), HashSet::new(), roster.len());
-    let issued = loop {
+    let (address, issued) = loop {
         let all_foreign = |address: &str, error: &DialError| {
             matches!(error, DialError::WrongCa { .. }) && foreign.insert(address.to_owned()) && foreign.len() == known
         };
         let (address, channel) = roster.dial(&dialer, all_foreign).await;
         match in_time(EnrolmentClient::new(channel?).enrol(request.clone())).await {
-            Ok(issued) => break issued,
+            Ok(issued) => break (address, issued),
             Err(status) if is_verdict(&status) => {
                 return Err(Fatal::Refused { address, name: name.to_string(), reason: explain(&status) });
             }
@@ -156,7 +178,10 @@ pub async fn enrol(dir: &Path, token: &str, name: &HostName, roster: &mut Roster
         roster.demote(&address);
         tokio::time::sleep(backoff.next_delay()).await;
     };
-    let credentials = Credentials::new(key, &issued.certificate, &issued.authorities, checked(&issued.controllers))?;
+    // An address that is no controller's own may be a relay's, and the controllers out of reach. The attach will tell.
+    let advertised = checked(&issued.controllers);
+    let addresses = if advertised.contains(&address) { advertised } else { checked(roster.all()) };
+    let credentials = Credentials::new(key, &issued.certificate, &issued.authorities, addresses)?;
     let (saved, dir) = (credentials.clone(), dir.to_owned());
     disk::run(move || saved.save(&dir)).await?;
     tracing::info!("enrolled as {}", credentials.identity().name);

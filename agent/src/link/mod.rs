@@ -21,6 +21,7 @@ use self::roster::Roster;
 use self::session::{Parting, Session};
 use crate::error::Fatal;
 use crate::facts::{self, Facts};
+use crate::relay::Relay;
 use crate::ward::Ward;
 use crate::{Args, clock};
 
@@ -35,13 +36,14 @@ pub struct Link {
     identity: Identity,
     roster: Roster,
     backoff: Backoff,
+    relay: Option<Relay>,
     /// The refusal that has been looked into already.
     refusal: Option<String>,
 }
 
 impl Link {
     /// Enrols, unless this host has.
-    pub async fn prepare(dir: PathBuf, args: &Args) -> Result<Link, Fatal> {
+    pub async fn prepare(dir: PathBuf, args: &Args, relay: Option<Relay>) -> Result<Link, Fatal> {
         let token = args.token.clone().filter(|token| !token.trim().is_empty());
         let mut roster = Roster::new(args.controller.clone());
         let identity = match Identity::load(&dir)? {
@@ -56,21 +58,31 @@ impl Link {
         if let Some(name) = args.name.as_ref().filter(|name| name.as_str() != own.identity().name) {
             tracing::warn!("ignoring --name {name}: {} is enrolled as {}", dir.display(), own.identity().name);
         }
-        roster.learn(&own.controllers);
+        roster.learn(identity.addresses());
         if roster.len() == 0 {
             return Err(Fatal::NoController);
         }
-        Ok(Link { dir, token, identity, backoff: roster.backoff(), roster, refusal: None })
+        Ok(Link { dir, token, identity, backoff: roster.backoff(), roster, relay, refusal: None })
     }
 
     pub async fn serve(mut self, ward: &mut Ward, slots: u32, facts: Facts) -> Result<Infallible, Fatal> {
         let mut tasks = tokio::task::JoinSet::new();
         tasks.spawn(self.identity.keep_saved(self.dir.clone()));
+        let mut refused = false;
         loop {
             let (address, channel) = ward.during(self.connect()).await??;
             let began = clock::now();
-            let session = Session::open(ward, &self.identity, &address, channel, slots, facts.current());
-            let (parting, lease) = session.run().await?;
+            let (bulk, name) = (ward.host.bulk.clone(), self.name()?);
+            let session =
+                Session::open(ward, &self.identity, self.roster.given(), &address, channel, slots, facts.current());
+            let (parting, lease) = tokio::select! {
+                ended = session.run() => ended?,
+                never = self.lead_relay(&address, name, refused.then_some(&bulk)) => match never {},
+            };
+            refused = matches!(parting, Parting::Refused(_)) || (refused && lease.is_none());
+            if let Some(relay) = self.relay.as_ref().filter(|_| refused) {
+                relay.halt();
+            }
             if let Some(lease) = lease {
                 self.roster.attached(lease);
                 self.refusal = None;
@@ -78,10 +90,22 @@ impl Link {
                     self.backoff = self.roster.backoff();
                 }
             }
-            self.roster.learn(&self.identity.credentials().controllers);
+            self.roster.learn(self.identity.addresses());
             self.roster.demote(&address);
             ward.during(self.recover(&address, parting)).await??;
         }
+    }
+
+    /// Points the relay at the link's address. An agent that was refused goes from one controller to the next, and would
+    /// drag the hosts behind it along, so it passes `until_attached`.
+    async fn lead_relay(&self, address: &str, name: HostName, until_attached: Option<&Bulk>) -> Infallible {
+        if let Some(relay) = &self.relay {
+            if let Some(bulk) = until_attached {
+                bulk.route().await;
+            }
+            relay.follow(address, name);
+        }
+        std::future::pending().await
     }
 
     async fn connect(&mut self) -> Result<(String, Channel), Fatal> {
@@ -90,7 +114,10 @@ impl Link {
         };
         loop {
             tokio::time::sleep(self.backoff.next_delay()).await;
-            let dialer = Dialer::new(Trust::Mutual(&self.identity.credentials()))?;
+            let mut dialer = Dialer::new(Trust::Mutual(&self.identity.credentials()))?;
+            if self.relay.is_some() {
+                dialer = dialer.with_hop(self.name()?);
+            }
             match self.roster.dial(&dialer, is_ours).await {
                 (address, Ok(channel)) => return Ok((address, channel)),
                 (address, Err(error)) => {
@@ -133,11 +160,15 @@ impl Link {
         match (self.identity.renew(address).await, &self.token) {
             (Err(status), Some(token)) if matches!(status.code(), Code::NotFound | Code::Unauthenticated) => {
                 tracing::warn!("{}; enrolling again", explain(&status));
-                let name: HostName = self.identity.credentials().identity().name.parse().map_err(Fatal::BadName)?;
+                let name = self.name()?;
                 self.identity.replace(identity::enrol(&self.dir, token, &name, &mut self.roster).await?);
                 Ok(Ok(()))
             }
             (renewed, _) => Ok(renewed),
         }
+    }
+
+    fn name(&self) -> Result<HostName, Fatal> {
+        self.identity.credentials().identity().name.parse().map_err(Fatal::BadName)
     }
 }

@@ -14,10 +14,20 @@ const STAGGER: Duration = Duration::from_millis(200);
 /// The lease that is assumed until a controller has granted one.
 const USUAL_LEASE: Duration = Duration::from_secs(10);
 
+/// The addresses that an agent remembers.
+#[derive(Default)]
+pub struct Learned {
+    pub current: Vec<String>,
+    /// Those that the latest list lacked.
+    pub former: Vec<String>,
+}
+
 /// The controllers that are known, in the order in which to try them.
 pub struct Roster {
     given: Vec<String>,
     order: Vec<String>,
+    /// Those in `order` that are likely to be gone for good.
+    former: Vec<String>,
     /// A fifth of the lease.
     beat: Duration,
     /// The last complaint about each address, so that an outage is logged once.
@@ -26,8 +36,9 @@ pub struct Roster {
 
 impl Roster {
     pub fn new(given: Vec<String>) -> Roster {
-        let mut roster = Roster { given, order: Vec::new(), beat: USUAL_LEASE / 5, logged: HashMap::new() };
-        roster.learn(&[]);
+        let mut roster =
+            Roster { given, order: Vec::new(), former: Vec::new(), beat: USUAL_LEASE / 5, logged: HashMap::new() };
+        roster.learn(Learned::default());
         roster
     }
 
@@ -35,12 +46,23 @@ impl Roster {
         self.order.len()
     }
 
-    /// Replaces the learned addresses. The order is random, so that a fleet spreads over the controllers.
-    pub fn learn(&mut self, learned: &[String]) {
+    pub fn given(&self) -> &[String] {
+        &self.given
+    }
+
+    pub fn all(&self) -> &[String] {
+        &self.order
+    }
+
+    /// Replaces the learned addresses. The order is random, so that a fleet spreads over the controllers, but former
+    /// ones come last.
+    pub fn learn(&mut self, Learned { current, former }: Learned) {
         let shuffle = RandomState::new();
-        self.order = self.given.iter().chain(learned).cloned().collect();
+        self.former = former.into_iter().filter(|address| !self.given.contains(address)).collect();
+        self.order = self.given.iter().cloned().chain(current).collect();
         self.order.sort_by_key(|address| shuffle.hash_one(address));
         self.order.dedup();
+        self.order.extend_from_slice(&self.former);
         self.logged.retain(|address, _| self.order.contains(address));
     }
 
@@ -88,7 +110,14 @@ impl Roster {
         let mut untried = self.order.clone().into_iter();
         let mut dials = FuturesUnordered::new();
         loop {
-            dials.extend(untried.next().map(|address| dial(address, self.backoff(), 0)));
+            // A former address has no time to itself, or several that are silent would use up the lease.
+            for address in untried.by_ref() {
+                let is_former = self.former.contains(&address);
+                dials.push(dial(address, self.backoff(), 0));
+                if !is_former {
+                    break;
+                }
+            }
             tokio::select! {
                 () = tokio::time::sleep(STAGGER), if untried.len() > 0 => {}
                 (address, backoff, failures, result) = dials.select_next_some() => match result {

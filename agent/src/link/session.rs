@@ -32,6 +32,8 @@ const MAX_READS: usize = 2 * leasehand_model::limits::MAX_SLOTS as usize;
 pub struct Session<'a> {
     ward: &'a mut Ward,
     identity: &'a Identity,
+    /// The addresses in `--controller`.
+    given: &'a [String],
     address: &'a str,
     inbound: BoxStream<'static, Result<v1::GatewayMessage, Status>>,
     /// The attach and the heartbeats, which overtake the queue.
@@ -54,6 +56,7 @@ impl<'a> Session<'a> {
     pub fn open(
         ward: &'a mut Ward,
         identity: &'a Identity,
+        given: &'a [String],
         address: &'a str,
         channel: Channel,
         slots: u32,
@@ -69,7 +72,7 @@ impl<'a> Session<'a> {
         let call = async move { client.link(outbound).await.map(tonic::Response::into_inner) };
         let inbound = stream::once(call).try_flatten().boxed();
         let route = Route::new(address.into(), identity.clone());
-        Session { ward, identity, address, inbound, urgent, queue, route, lease: None, tasks: JoinSet::new() }
+        Session { ward, identity, given, address, inbound, urgent, queue, route, lease: None, tasks: JoinSet::new() }
     }
 
     /// Returns why it ended, and the length of the lease if one was granted.
@@ -125,7 +128,8 @@ impl<'a> Session<'a> {
         self.lease = Some(welcome.lease);
         self.ward.state.handle_message(clock::now(), ToAgent::Welcome(welcome));
         self.ward.host.bulk.switch(Some(self.route.clone()));
-        self.identity.learn(&attached.controllers);
+        // A host behind a relay is told of no controllers, and remembers its relays instead.
+        self.identity.learn(if attached.controllers.is_empty() { self.given } else { &attached.controllers });
         self.identity.set_receipt(attached.receipt);
         let renew_in = Duration::from_millis(attached.renew_in_ms);
         self.tasks.spawn(self.identity.clone().keep_renewed(self.address.into(), renew_in));

@@ -3,7 +3,9 @@
 use std::fs;
 use std::process::Command;
 
-use leasehand_transport::JoinToken;
+use leasehand_proto::v1::Addresses;
+use leasehand_proto::v1::gateway_message::Body;
+use leasehand_transport::{Credentials, JoinToken};
 
 use crate::gateway::Gateway;
 use crate::rig::{AGENT, Rig, eventually};
@@ -87,4 +89,17 @@ async fn a_token_is_used_again_only_once_the_host_has_been_removed() {
     rig.gateway.state().removed = true;
     rig.restart_agent().await;
     assert_eq!(rig.gateway.state().enrolments, 2);
+}
+
+#[tokio::test]
+async fn controllers_that_leave_the_list_are_remembered_up_to_a_limit() {
+    let rig = Rig::attached(&[]).await;
+    let address = |number: u16| format!("ctl-{number}.invalid:7410");
+    for number in 1..=12 {
+        let controllers = vec![rig.gateway.address.clone(), address(number)];
+        rig.gateway.send(Body::Learn(Addresses { controllers })).await;
+    }
+    let expected: Vec<_> = [rig.gateway.address.clone()].into_iter().chain((4..=12).rev().map(address)).collect();
+    let saved = || Credentials::load(&rig.path("state")).unwrap().controllers;
+    eventually("the current addresses and eight former ones", || saved() == expected).await;
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::ValueHint;
 use leasehand_controller::{Controller, EtcdSettings, Settings, WebhookSettings};
 use leasehand_model::syntax::{parse_duration, parse_size};
+use rustix::process::{Resource, Rlimit};
 
 use crate::exit::{Code, Failure};
 use crate::signals::Stops;
@@ -101,6 +102,10 @@ pub async fn run(args: Args) -> Result<Code, Failure> {
         tag: args.webhook_tag,
         certificate: args.webhook_cert.zip(args.webhook_key),
     });
+
+    // Every host holds a connection or two, and the usual soft limit is 1,024.
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
     let mut stops = Stops::new()?;
     let controller = tokio::select! {

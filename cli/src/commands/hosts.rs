@@ -32,16 +32,20 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
         (true, false) => json::print_list(console, &hosts, json::host),
         (false, true) => hosts.iter().for_each(|host| console.say(&host.name)),
         (false, false) => {
-            let mut table = Table::new(&["NAME", "STATE", "SINCE", "JOBS", "OS", "LABELS"]);
+            let relayed = hosts.iter().any(|host| !host.via.is_empty());
+            let headings = ["NAME", "STATE", "SINCE", "JOBS", "OS"].into_iter().chain(relayed.then_some("VIA"));
+            let mut table = Table::new(&headings.chain(["LABELS"]).collect::<Vec<_>>());
             for host in &hosts {
-                table.row([
+                let via: Vec<_> = host.via.iter().map(|relay| relay.as_str()).collect();
+                let cells = [
                     Cell::plain(&host.name),
                     Cell::state(host.state),
                     Cell::plain(words::age(host.since)),
                     Cell::plain(format_args!("{}/{}", host.running, host.slots)),
                     Cell::optional(host.facts.get("os")),
-                    Cell::plain(words::labels(&host.labels)),
-                ]);
+                ];
+                let via = relayed.then(|| Cell::plain(via.join(",")));
+                table.row(cells.into_iter().chain(via).chain([Cell::plain(words::labels(&host.labels))]));
             }
             table.print(console, "no hosts; `leasehand token create` makes a token for an agent to join with");
             for host in hosts.iter().filter(|host| !host.conflict.is_empty()) {

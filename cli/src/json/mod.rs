@@ -86,7 +86,7 @@ pub fn host(host: &Host) -> Value {
     json!({
         "name": host.name, "state": host.state, "labels": host.labels, "facts": host.facts,
         "controller": given(&host.controller), "slots": host.slots, "running": host.running, "since": host.since,
-        "conflict": given(&host.conflict),
+        "conflict": given(&host.conflict), "via": host.via,
     })
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
-use leasehand_model::link::{FromAgent, ToAgent};
+use leasehand_model::link::{FromAgent, Hello, ToAgent};
 use leasehand_model::{Action, Attempt, AttemptId, Chunk, HostName, SessionId, Step, Upload};
 use leasehand_proto::v1::{self, agent_message, agents_server::Agents, gateway_message::Body};
 use leasehand_proto::{PROTOCOL, Wire};
@@ -38,6 +38,8 @@ impl Agents for Api {
     async fn link(&self, request: Request<Streaming<v1::AgentMessage>>) -> Answer<Self::LinkStream> {
         let (caller, node) = (Caller::of(&request)?, self.0.clone());
         let (host, renew_at) = (caller.host()?, renewal_time(&request));
+        let via = request.extensions().get::<Peer>().map(|peer| peer.via.to_vec()).unwrap_or_default();
+        let relayed = !via.is_empty();
         let mut inbound = request.into_inner();
         let first = tokio::time::timeout(ATTACH_WITHIN, inbound.message()).await.unwrap_or(Ok(None))?;
         let Some(agent_message::Body::Attach(attach)) = first.and_then(|message| message.body) else {
@@ -55,13 +57,14 @@ impl Agents for Api {
         }
         check_receipt(&node, &host, &attach.receipt).await?;
 
-        let (session, outbound) = node.sessions.open(host.clone(), caller.key, Wire::from_wire(attach.hello)?);
+        let hello = Box::new(Hello { via, ..Wire::from_wire(attach.hello)? });
+        let (session, outbound) = node.sessions.open(host.clone(), caller.key, hello);
         let (alive, ended) = oneshot::channel::<()>();
         node.spawn(listen(node.clone(), host.clone(), session, inbound, ended));
         let messages = ReceiverStream::new(outbound).map(move |message| {
             // The listener ends when the response does.
             let _ = &alive;
-            Ok(v1::GatewayMessage { body: Some(encode(&node, &host, renew_at, message)?) })
+            Ok(v1::GatewayMessage { body: Some(encode(&node, &host, renew_at, relayed, message)?) })
         });
         Ok(Response::new(messages.boxed()))
     }
@@ -161,18 +164,26 @@ async fn listen(
     node.sessions.handle_closed(session);
 }
 
-fn encode(node: &Node, host: &HostName, renew_at: SystemTime, message: Outbound) -> Result<Body, Status> {
+fn encode(
+    node: &Node,
+    host: &HostName,
+    renew_at: SystemTime,
+    relayed: bool,
+    message: Outbound,
+) -> Result<Body, Status> {
+    // A host behind a relay would waste its lease on addresses that it cannot reach.
+    let reachable = |controllers| if relayed { Vec::new() } else { controllers };
     Ok(match message {
         Outbound::Control(ToAgent::Welcome(welcome)) => Body::Attached(v1::Attached {
             receipt: receipt(node, host, welcome.epoch),
             welcome: welcome.to_wire(),
             renew_in_ms: renew_at.duration_since(SystemTime::now()).unwrap_or_default().to_wire(),
-            controllers: node.members.borrow().addresses(),
+            controllers: reachable(node.members.borrow().addresses()),
         }),
         Outbound::Control(ToAgent::Ack(beat)) => Body::Ack(beat),
         Outbound::Control(ToAgent::Order(order)) => Body::Order(order.to_wire()),
         Outbound::Read(read) => Body::Read(read),
-        Outbound::Learn(controllers) => Body::Learn(v1::Addresses { controllers }),
+        Outbound::Learn(controllers) => Body::Learn(v1::Addresses { controllers: reachable(controllers) }),
         Outbound::Close(closing) if closing.refused => return Err(Status::permission_denied(closing.reason)),
         Outbound::Close(closing) => return Err(Status::unavailable(closing.reason)),
     })

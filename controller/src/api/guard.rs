@@ -71,12 +71,15 @@ where
         let (node, mut inner) = (self.node.clone(), std::mem::replace(&mut self.inner, fresh));
         Box::pin(async move {
             let (mut head, body) = request.into_parts();
+            let direct = head.extensions.get::<Peer>().is_some_and(|peer| peer.via.is_empty());
             let mut response = match admit(&node, &mut head).await {
                 Ok(Route::Here) => inner.call(http::Request::from_parts(head, body)).await?,
                 Ok(Route::Leader(leader)) => leader.forward(&node, head, body).await.unwrap_or_else(Status::into_http),
                 Err(status) => status.into_http(),
             };
-            if let Ok(addresses) = node.members.borrow().addresses().join(",").parse() {
+            // The leader has added its own to an answer that was forwarded.
+            response.headers_mut().remove(CONTROLLERS_HEADER);
+            if direct && let Ok(addresses) = node.members.borrow().addresses().join(",").parse() {
                 response.headers_mut().insert(CONTROLLERS_HEADER, addresses);
             }
             Ok(response)

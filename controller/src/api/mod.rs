@@ -16,24 +16,30 @@ mod ssh;
 mod status;
 mod table;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use emit::{Pacer, emit_webhook};
+use futures::{StreamExt, TryFutureExt};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
 pub use meetings::Meetings;
 pub use outlet::Outlet;
 pub use status::refused;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Server;
 
 use crate::leadership::LeaderHandle;
 use crate::node::Node;
-use crate::pki::Listener;
+use crate::pki::{Anonymous, Conn, Listener};
 
-/// All that a caller with no certificate may make the controller hold.
 const MAX_ENROLMENT_BYTES: usize = 16 << 10;
+/// Calls at once on one connection. A follower's carries a read for each attempt that is followed through it.
+const MAX_STREAMS: u32 = 100_000;
+const MAX_ANONYMOUS_STREAMS: u32 = 4;
 /// Frees the connections of clients that vanished. Hosts' leases do not depend on it.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
@@ -49,7 +55,19 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    Server::builder()
+    let guard = tower::layer::layer_fn(move |inner| guard::Guard::new(node.clone(), inner));
+    let enrolment = enrolment_server::EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES);
+    let ((to_certified, certified), (to_anonymous, anonymous)) = (mpsc::channel(1), mpsc::channel(1));
+    // HTTP/2's limits belong to a server, so callers without a certificate get one of their own.
+    let anonymous = Server::builder()
+        .initial_stream_window_size(64 << 10)
+        .initial_connection_window_size(64 << 10)
+        .max_concurrent_streams(MAX_ANONYMOUS_STREAMS)
+        .layer(guard.clone())
+        .add_service(enrolment.clone())
+        .serve_with_incoming(ReceiverStream::new(anonymous).map(anyhow::Ok));
+    let certified = Server::builder()
+        .max_concurrent_streams(MAX_STREAMS)
         .initial_stream_window_size(4 << 20)
         // An ssh session that nobody reads keeps its stream's window full, and must not fill the connection's.
         .initial_connection_window_size(512 << 20)
@@ -58,7 +76,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .http2_keepalive_timeout(Some(KEEPALIVE))
         // A follower ends the long reads of thousands of attempts at once, which is no attack.
         .http2_max_pending_accept_reset_streams(Some(100_000))
-        .layer(tower::layer::layer_fn(move |inner| guard::Guard::new(node.clone(), inner)))
+        .layer(guard)
         .add_service(runs_server::RunsServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(events_server::EventsServer::new(api.clone()))
         .add_service(ssh_server::SshServer::new(api.clone()))
@@ -67,14 +85,27 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(schedules_server::SchedulesServer::new(api.clone()))
         .add_service(rules_server::RulesServer::new(api.clone()))
         .add_service(cluster_server::ClusterServer::new(api.clone()))
-        .add_service(enrolment_server::EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES))
+        .add_service(enrolment)
         .add_service(agents_server::AgentsServer::new(api.clone()).max_decoding_message_size(MAX_OUTPUT_CHUNK + 4096))
         .add_service(peers_server::PeersServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(health)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming(listener.incoming())
-        .await?;
+        .serve_with_incoming(ReceiverStream::new(certified).map(anyhow::Ok));
+    tokio::try_join!(sort(listener, to_certified, to_anonymous), certified.err_into(), anonymous.err_into())?;
+    Ok(())
+}
+
+/// Hands each connection to its server.
+async fn sort(listener: Listener, certified: mpsc::Sender<Conn>, anonymous: mpsc::Sender<Conn>) -> anyhow::Result<()> {
+    let (mut incoming, mut limits) = (pin!(listener.incoming()), Anonymous::default());
+    while let Some(connection) = incoming.next().await.transpose()? {
+        let sent = match connection.peer().identity {
+            Some(_) => certified.send(connection),
+            None => anonymous.send(limits.admit(connection)),
+        };
+        anyhow::ensure!(sent.await.is_ok(), "a gRPC server has stopped");
+    }
     Ok(())
 }
 

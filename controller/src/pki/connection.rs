@@ -4,14 +4,17 @@ use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
-use leasehand_transport::Identity;
+use leasehand_model::HostName;
+use leasehand_transport::{Identity, Kind};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio_rustls::server::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
+
+use super::anonymous::Allowance;
 
 /// The other end of a connection. tonic puts one in the extensions of every request.
 #[derive(Clone, Debug)]
@@ -20,6 +23,8 @@ pub struct Peer {
     pub identity: Option<Arc<Identity>>,
     /// Where it connected from.
     pub address: SocketAddr,
+    /// The relays that the connection claims to have passed, from the caller on. Nothing vouches for them.
+    pub via: Arc<[HostName]>,
     /// Cancelling this closes the connection with all of its streams. It is cancelled when the connection ends.
     pub closer: CancellationToken,
 }
@@ -29,19 +34,35 @@ pub struct Conn {
     stream: TlsStream<TcpStream>,
     peer: Peer,
     closed: Pin<Box<WaitForCancellationFutureOwned>>,
+    pub(super) allowance: Option<Allowance>,
 }
 
 impl Conn {
-    pub(super) fn new(stream: TlsStream<TcpStream>, address: SocketAddr) -> io::Result<Self> {
+    pub(super) fn new(stream: TlsStream<TcpStream>, address: SocketAddr, mut via: Vec<HostName>) -> io::Result<Self> {
         let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
         let identity = certificate.map(|der| Identity::from_der(der)).transpose().map_err(io::Error::other)?;
+        // A relay names itself on its own link too.
+        via.retain(|hop| !identity.as_ref().is_some_and(|who| who.kind == Kind::Host && who.name == hop.as_str()));
         let closer = CancellationToken::new();
         let closed = Box::pin(closer.clone().cancelled_owned());
-        Ok(Self { stream, peer: Peer { identity: identity.map(Arc::new), address, closer }, closed })
+        Ok(Self {
+            stream,
+            peer: Peer { identity: identity.map(Arc::new), address, via: via.into(), closer },
+            closed,
+            allowance: None,
+        })
+    }
+
+    /// The other end.
+    pub fn peer(&self) -> &Peer {
+        &self.peer
     }
 
     /// Polling the token also wakes a task that is waiting on a silent or stalled peer.
     fn open_stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TlsStream<TcpStream>>> {
+        if let Some(allowance) = &mut self.allowance {
+            allowance.check(cx)?;
+        }
         match self.closed.as_mut().poll(cx) {
             Poll::Ready(()) => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "closed by this controller")),
             Poll::Pending => Ok(Pin::new(&mut self.stream)),
@@ -65,7 +86,9 @@ impl Drop for Conn {
 
 impl AsyncRead for Conn {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().open_stream(cx)?.poll_read(cx, buf)
+        let (this, before) = (self.get_mut(), buf.filled().len());
+        ready!(this.open_stream(cx)?.poll_read(cx, buf))?;
+        Poll::Ready(this.allowance.as_mut().map_or(Ok(()), |allowance| allowance.spend(buf.filled().len() - before)))
     }
 }
 

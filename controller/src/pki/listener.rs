@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::Stream;
-use leasehand_transport::{Backoff, Credentials, crypto_provider, parse_address};
+use leasehand_transport::{Backoff, Credentials, crypto_provider, parse_address, relay};
 use rustls::ServerConfig;
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
@@ -29,6 +29,8 @@ pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
     tls: TlsHandle,
+    /// Whether relays' lines may come before TLS.
+    relayed: bool,
 }
 
 /// Changes the certificate of a running [`Listener`].
@@ -38,7 +40,7 @@ pub struct TlsHandle(watch::Sender<Arc<ServerConfig>>);
 impl Listener {
     /// Binds `address`, which is written as [`parse_address`] takes it. Call it inside the runtime.
     pub fn bind(address: &str, credentials: &Credentials) -> Result<Self> {
-        Self::bind_with(address, server_config(credentials)?)
+        Ok(Self { relayed: true, ..Self::bind_with(address, server_config(credentials)?)? })
     }
 
     /// The same, for a port that does not serve the cluster's own callers.
@@ -46,7 +48,7 @@ impl Listener {
         let tls = TlsHandle(watch::Sender::new(config));
         let address = parse_address(address)?;
         match listen(&address) {
-            Ok((socket, address)) => Ok(Self { socket, address, tls }),
+            Ok((socket, address)) => Ok(Self { socket, address, tls, relayed: false }),
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Err(PkiError::PortBusy(address)),
             Err(cause) => Err(PkiError::Listen { address, cause }),
         }
@@ -82,8 +84,10 @@ impl Listener {
                 },
                 (tcp, address) = self.accept(), if handshakes.len() < MAX_HANDSHAKES => {
                     let acceptor = TlsAcceptor::from(self.tls.0.borrow().clone());
+                    let relayed = self.relayed;
                     handshakes.spawn(async move {
-                        let done = handshake(acceptor, tcp, address).await;
+                        let done = timeout(HANDSHAKE_TIMEOUT, handshake(acceptor, tcp, address, relayed)).await;
+                        let done = done.unwrap_or_else(|late| Err(late.into()));
                         done.inspect_err(|error| tracing::debug!(%address, %error, "a TLS handshake failed")).ok()
                     });
                 }
@@ -131,10 +135,17 @@ fn listen(address: &str) -> io::Result<(TcpListener, SocketAddr)> {
     Ok((socket.listen(BACKLOG)?, bound))
 }
 
-async fn handshake(acceptor: TlsAcceptor, tcp: TcpStream, address: SocketAddr) -> io::Result<Conn> {
+async fn handshake(acceptor: TlsAcceptor, mut tcp: TcpStream, address: SocketAddr, relayed: bool) -> io::Result<Conn> {
     // Without this, the second of two small replies waits 40 ms for an acknowledgement.
     tcp.set_nodelay(true)?;
-    Conn::new(timeout(HANDSHAKE_TIMEOUT, acceptor.accept(tcp)).await??, address)
+    let path = if relayed { relay::read_path(&mut tcp).await } else { Ok(Vec::new()) };
+    match path {
+        Ok(via) => Conn::new(acceptor.accept(tcp).await?, address, via),
+        Err(refusal) => {
+            refusal.send(tcp).await;
+            Err(io::Error::other(refusal))
+        }
+    }
 }
 
 fn server_config(own: &Credentials) -> Result<Arc<ServerConfig>> {

@@ -1,5 +1,6 @@
 //! The cluster's certificate authority, and the TLS listener that turns certificates into identities.
 
+mod anonymous;
 mod authority;
 mod connection;
 mod directory;
@@ -10,6 +11,7 @@ mod tests;
 use std::io;
 use std::path::PathBuf;
 
+pub use anonymous::Anonymous;
 pub use authority::{Authority, Request};
 pub use connection::{Conn, Peer};
 pub use directory::init;

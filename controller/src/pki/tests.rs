@@ -3,8 +3,10 @@
 use std::fs;
 use std::time::{Duration, SystemTime};
 
+use futures::StreamExt;
 use leasehand_transport::{Credentials, DialError, Dialer, JoinToken, Kind, PrivateKey, Trust, explain};
 use tempfile::TempDir;
+use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::service::InterceptorLayer;
@@ -212,4 +214,32 @@ async fn busy_silent_and_closed_ports_are_each_named() {
     closed.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let refused = dialer.connect(&closed.local_addr().unwrap().to_string()).await;
     assert!(matches!(refused, Err(DialError::Unreachable { .. })));
+}
+
+/// Both ends of a connection that shows no certificate.
+async fn anonymous_pair(cluster: &Cluster) -> (Channel, Conn) {
+    let listener = Listener::bind("127.0.0.1:0", &cluster.own()).unwrap();
+    let (address, mut incoming) = (listener.local_addr().to_string(), Box::pin(listener.incoming()));
+    let dialer = Dialer::new(Trust::Pinned(&cluster.token())).unwrap().with_timeout(Duration::from_secs(30));
+    let (channel, accepted) = tokio::join!(dialer.connect(&address), incoming.next());
+    (channel.unwrap(), accepted.unwrap().unwrap())
+}
+
+#[tokio::test]
+async fn anonymous_connections_end_in_time_and_displace_only_those_that_have_had_their_turn() {
+    let (cluster, lifetime) = (Cluster::new(), Duration::from_millis(1500));
+    let pair = || anonymous_pair(&cluster);
+    let ((_a, first), (_b, second), (_c, third)) = tokio::join!(pair(), pair(), pair());
+    let is_closed = |connection: &Conn| connection.peer().closer.is_cancelled();
+    let mut limits = Anonymous::new(1, lifetime);
+    let (first, second) = (limits.admit(first), limits.admit(second));
+    assert_eq!([&first, &second].map(is_closed), [false, true]);
+
+    tokio::time::sleep(lifetime / 3).await;
+    let began = std::time::Instant::now();
+    let mut third = limits.admit(third);
+    assert_eq!([&first, &third].map(is_closed), [true, false]);
+    let ended = tokio::time::timeout(Duration::from_secs(30), third.read_to_end(&mut Vec::new())).await;
+    assert_eq!(ended.unwrap().unwrap_err().kind(), io::ErrorKind::ConnectionAborted);
+    assert!(began.elapsed() >= lifetime);
 }

@@ -77,6 +77,7 @@ impl HostEntry {
             slots: record.slots,
             running: self.load() as u32,
             since: record.since,
+            via: record.via.clone(),
             conflict: record.rival.as_ref().map(conflict).unwrap_or_default(),
         }
     }

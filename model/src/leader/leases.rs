@@ -234,6 +234,7 @@ impl Leader {
         host.record.grant = Grant { epoch, instance, attach_number: hello.number, lease, ..grant };
         host.record.facts = hello.facts.clone();
         host.record.slots = hello.slots;
+        host.record.via = hello.via.clone();
         let lingering = hello.attempts.iter().filter(|known| known.running && !host.running.contains(&known.attempt));
         host.record.lingering = lingering.take(MAX_SLOTS as usize).cloned().collect();
         (host.link, host.granted) = (Link::Attached, self.now.steady);

@@ -9,7 +9,7 @@ use super::{Wire, WireError};
 use crate::v1::change_hosts_request::Change as Kind;
 use crate::v1::{self, Nothing};
 
-message!(Host => v1::Host { name, state, labels, facts, controller, slots, running, since = since_ms, conflict });
+message!(Host => v1::Host { name, state, labels, facts, controller, slots, running, since = since_ms, conflict, via });
 message!(TokenSpec => v1::TokenSpec { labels, uses, ttl = ttl_ms, name, replace, ephemeral = ephemeral_ms });
 message!(Token => v1::Token { id, spec, used, created_by, expires_at = expires_at_ms });
 message!(ScheduleStatus => v1::ScheduleStatus { schedule, author, paused, next = next_ms, last_run, live_runs, skipped, missed });

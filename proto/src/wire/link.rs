@@ -9,7 +9,7 @@ use super::{Wire, WireError};
 use crate::v1::{self, Nothing, directive, notice, order, task};
 
 message!(Instance => v1::Instance { boot, directory });
-message!(Hello => v1::Hello { instance, number, slots, facts, attempts });
+message!(Hello => v1::Hello { instance, number, slots, facts, attempts, via });
 message!(Known => v1::Known { attempt, running, guarded });
 message!(Report => v1::Report { attempt, outcome });
 message!(Welcome => v1::Welcome { epoch, term, lease = lease_ms });

@@ -14,7 +14,7 @@ use crate::v1::{self, ProgressRecord};
 message!(Head => v1::Head { term, event, run, fence, epoch, guarded_from = guarded_from_moment, steady = moment, wall = wall_ms });
 message!(HostRecord => v1::HostRecord {
     name, key, labels, facts, slots, draining, revoked, ephemeral = ephemeral_ms, grant, online, since = since_ms,
-    rival, lingering,
+    rival, lingering, via,
 });
 message!(Grant => v1::Grant { epoch, controller, session, instance, attach_number, lease = lease_ms, ttl = ttl_ms });
 message!(RunRecord => v1::RunRecord {

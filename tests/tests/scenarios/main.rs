@@ -1,6 +1,7 @@
 //! What users see of real controllers, agents and commands. One binary holds them all, because linking is slow.
 
 mod access;
+mod anonymous;
 mod archive;
 mod backup;
 mod benchmarks;
@@ -19,6 +20,7 @@ mod output;
 mod processes;
 mod progress;
 mod queue;
+mod relays;
 mod restarts;
 mod rollouts;
 mod rules;

@@ -46,6 +46,7 @@ impl Agents {
                 .env("LEASEHAND_TOKEN", token)
                 .env(REBOOT_COMMAND, std::env::var_os(REBOOT_COMMAND).unwrap_or(NO_REBOOT.into()))
                 .env_remove("LEASEHAND_CONFIG")
+                .env_remove("LEASEHAND_RELAY")
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
                 .stderr(File::create(&log)?)
