@@ -18,7 +18,7 @@ pub enum Code {
     HostLost,
     NoController,
     InDoubt,
-    /// What ssh would exit with.
+    /// What ssh would exit with, or what Ansible did.
     Ssh(u8),
 }
 

@@ -42,7 +42,8 @@ fn main() -> ExitCode {
 }
 
 fn parse() -> Result<Cli, Code> {
-    let given: Vec<_> = std::env::args_os().collect();
+    let mut given: Vec<_> = std::env::args_os().collect();
+    commands::ansible::inventory::spell_out(&mut given);
     if let Some(args) = commands::ssh::Args::direct(&given) {
         return Ok(Cli { command: Command::Client(commands::ClientCommand::Ssh(args)), global: Default::default() });
     }

@@ -1,6 +1,7 @@
 //! One module for each command, and what they all are given.
 
 pub mod agent;
+pub mod ansible;
 mod apply;
 mod attach;
 mod backup;
@@ -46,6 +47,11 @@ pub enum ClientCommand {
     Sync(Box<transfer::sync::Args>),
     Fetch(Box<transfer::fetch::Args>),
     Ssh(ssh::Args),
+    /// Run `ansible` over the mesh
+    Ansible(ansible::Args),
+    /// Run `ansible-playbook` over the mesh
+    AnsiblePlaybook(ansible::Args),
+    Inventory(ansible::inventory::Args),
     Attach(attach::Args),
     Show(show::Args),
     Logs(logs::Args),
@@ -71,6 +77,8 @@ pub struct Context {
     global: Global,
     /// The connection to `dev`'s own cluster, which takes the place of any other.
     local: std::cell::OnceCell<Client>,
+    /// The profile of that cluster, for the programs that a command starts.
+    local_profile: std::cell::OnceCell<std::path::PathBuf>,
 }
 
 impl ClientCommand {
@@ -83,6 +91,8 @@ impl ClientCommand {
             ClientCommand::Attach(args) => return attach::run(cx, args).await,
             ClientCommand::Retry(args) => return retry::run(cx, args).await,
             ClientCommand::Ssh(args) => return Ok(ssh::run(cx, args).await),
+            ClientCommand::Ansible(args) => return ansible::run(cx, "ansible", args).await,
+            ClientCommand::AnsiblePlaybook(args) => return ansible::run(cx, "ansible-playbook", args).await,
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
             ClientCommand::Show(args) => show::run(cx, args).await,
             ClientCommand::Logs(args) => logs::run(cx, args).await,
@@ -90,6 +100,7 @@ impl ClientCommand {
             ClientCommand::Cancel(args) => cancel::run(cx, args).await,
             ClientCommand::Runs(args) => runs::run(cx, args).await,
             ClientCommand::Hosts(args) => hosts::run(cx, args).await,
+            ClientCommand::Inventory(args) => ansible::inventory::run(cx, args).await,
             ClientCommand::Locks(_) => locks::run(cx).await,
             ClientCommand::Events(args) => events::run(cx, args).await,
             ClientCommand::Emit(args) => emit::run(cx, args).await,
@@ -118,7 +129,13 @@ impl ClientCommand {
 
 impl Context {
     pub fn new(global: Global, streams_json: bool) -> Context {
-        Context { console: Console::detect(), json: global.json || streams_json, global, local: Default::default() }
+        Context {
+            console: Console::detect(),
+            json: global.json || streams_json,
+            global,
+            local: Default::default(),
+            local_profile: Default::default(),
+        }
     }
 
     async fn connect(&self) -> Result<Client, Failure> {

@@ -2,6 +2,7 @@
 
 mod access;
 mod anonymous;
+mod ansible;
 mod archive;
 mod backup;
 mod benchmarks;
@@ -23,6 +24,7 @@ mod queue;
 mod relays;
 mod restarts;
 mod rollouts;
+mod rsync;
 mod rules;
 mod schedules;
 mod sdk;
@@ -34,6 +36,11 @@ mod terminal;
 mod webhook;
 mod workflow_files;
 mod workflows;
+
+/// The programs of the Python environment that `scripts/test` installs.
+fn python_dir() -> String {
+    format!("{}/.cache/leasehand-tests/python/bin", std::env::var("HOME").unwrap())
+}
 
 /// Every byte value, in an order that is the same on each run.
 fn noise(length: usize) -> Vec<u8> {

@@ -75,6 +75,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         (Err(failure), _) => Err(failure),
         (Ok(()), Some(command)) => {
             cx.local.get_or_init(|| cluster.client.clone());
+            cx.local_profile.get_or_init(|| dir.join(super::init::ADMIN));
             let on_interrupt = command.view().is_none();
             tokio::select! {
                 result = command.run(cx) => result,
