@@ -3,6 +3,7 @@
 mod access;
 mod anonymous;
 mod ansible;
+mod api;
 mod archive;
 mod backup;
 mod benchmarks;
