@@ -37,6 +37,15 @@ impl Scope<'_> {
         self.check_paths(template::check_condition(text, &self.names()))
     }
 
+    /// `any` says whether the step runs on any one host.
+    pub fn check_when(self, text: &str, any: bool) -> Result<(), Refusal> {
+        self.check_condition(text)?;
+        let hostless = Vec::from_iter(template::NAMES.into_iter().filter(|name| *name != "host"));
+        ensure(!any || template::check_condition(text, &hostless).is_ok(), || {
+            "with `any`, `when` is decided before a host is chosen, so it cannot use `host`; narrow `hosts`".into()
+        })
+    }
+
     pub fn check_shell(text: &str) -> Result<(), Refusal> {
         template::stray_name(text).map_or(Ok(()), |name| {
             Err(Refusal::invalid(format!(
@@ -61,7 +70,13 @@ impl Scope<'_> {
     fn check_paths(self, paths: Result<Vec<String>, TemplateError>) -> Result<(), Refusal> {
         for path in paths.map_err(invalid)? {
             let earlier = || {
-                self.workflow.all_steps().take(self.step.unwrap_or(0)).map(|step| step.id.as_str()).collect::<Vec<_>>()
+                let ids = self.workflow.all_steps().take(self.step.unwrap_or(0)).map(|step| step.id.as_str());
+                ids.filter(|id| !id.is_empty()).collect::<Vec<_>>()
+            };
+            // A step that has no id is `step-N`.
+            let is_cut = |id: &str| {
+                let longer = |known: &&str| known.strip_prefix(id).is_some_and(|rest| rest.starts_with('-'));
+                !earlier().contains(&id) && (id == "step" || earlier().iter().any(longer))
             };
             match path.split('.').collect::<Vec<_>>()[..] {
                 ["inputs", name, ..] => {
@@ -69,6 +84,11 @@ impl Scope<'_> {
                 }
                 ["host", field, ..] => one_of("host", field, &HOST_FIELDS)?,
                 ["run", field, ..] => one_of("run", field, &RUN_FIELDS)?,
+                ["steps", id, ..] if is_cut(id) => {
+                    return Err(Refusal::invalid(format!(
+                        "`{id}` is undefined in steps; `-` subtracts here, so write steps['{id}-…'], or give the step an `id` with `_`"
+                    )));
+                }
                 ["steps", id] => one_of("steps", id, &earlier())?,
                 ["steps", id, field, ..] => {
                     one_of("steps", id, &earlier()).and_then(|()| one_of("a step", field, &STEP_FIELDS))?
@@ -93,27 +113,44 @@ impl Workflow {
                 let locks = step.locks.iter().map(|lock| &lock.name);
                 locks.chain([&step.hosts, &step.delegate]).try_for_each(|text| early.check_text(text))?;
                 (!step.items_from.is_empty()).then(|| early.check_condition(&step.items_from)).transpose()?;
-                (!step.when.is_empty()).then(|| late.check_condition(&step.when)).transpose()?;
+                (!step.when.is_empty()).then(|| late.check_when(&step.when, step.any)).transpose()?;
                 if let Action::Shell(text) = &step.action {
                     Scope::check_shell(text)?;
                 }
-                step.clone().map_texts(|text| late.check_text(text).map(|()| text.to_owned()))
+                step.clone().map_texts(|_, text| late.check_text(text).map(|()| text.to_owned()))
             };
             check().map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))
         })
     }
 
-    /// Tries the texts that are sure to be expanded and need only `inputs` and `event`, so that an event that lacks a
-    /// field fails before the first step, and not at the one that reads it.
+    /// Tries what is sure to be expanded and needs only `inputs` and `event`, so that a missing field fails before the
+    /// first step, and not at the one that reads it.
     pub(crate) fn rehearse(&self) -> Result<(), Refusal> {
+        const KNOWN: [&str; 2] = ["inputs", "event"];
         let context = Context::default().with_inputs(&self.inputs).with_json("event", &self.event);
-        let rehearse = |text: &str| {
-            let is_known = template::check(text, &["inputs", "event"]).is_ok();
-            if is_known { context.render(text).map_err(invalid) } else { Ok(String::new()) }
+        let rehearse = |slot: Slot, text: &str| {
+            if template::check(text, &KNOWN).is_ok() {
+                return slot.fill(&context, text);
+            }
+            // With no statement or comment around them, tags stand alone.
+            if !text.contains("{%") && !text.contains("{#") {
+                let tags = text.split_inclusive("}}").take_while(|tag| template::check(tag, &template::NAMES).is_ok());
+                let slot = if let Slot::Pruned = slot { slot } else { Slot::Text };
+                for tag in tags.filter(|tag| template::check(tag, &KNOWN).is_ok()) {
+                    slot.fill(&context, tag)?;
+                }
+            }
+            Ok(String::new())
         };
-        let certain = |(_, step): &(usize, &Step)| step.when.is_empty() && step.items_from.is_empty();
-        self.steps.iter().enumerate().filter(certain).try_for_each(|(index, step)| {
-            let rehearsed = step.clone().map_texts(rehearse);
+        let is_certain = |step: &Step| match step.when.as_str() {
+            _ if !step.items_from.is_empty() && step.items.is_empty() => Ok(false),
+            "" => Ok(true),
+            when if template::check_condition(when, &KNOWN).is_err() => Ok(false),
+            when => context.holds(when).map_err(|error| Refusal::invalid(format!("when: {error}"))),
+        };
+        self.all_steps().enumerate().try_for_each(|(index, step)| {
+            let rehearsed =
+                is_certain(step).and_then(|certain| if certain { step.clone().map_texts(rehearse) } else { Ok(()) });
             rehearsed.map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))
         })
     }
@@ -156,31 +193,61 @@ impl Workflow {
                 }
             }
         }
-        Ok(())
+        self.rehearse()
+    }
+}
+
+/// What a job's text is for, which decides what it may come to.
+#[derive(Clone, Copy)]
+enum Slot {
+    Text,
+    File,
+    /// The `dest` of a sync with `delete`.
+    Pruned,
+    /// A setting for which empty text would mean the default, such as the agent's own user.
+    Setting(&'static str),
+}
+
+impl Slot {
+    fn fill(self, context: &Context, text: &str) -> Result<String, Refusal> {
+        match self {
+            Slot::Text => context.render(text).map_err(invalid),
+            Slot::File => context.render_file(text).map_err(invalid),
+            Slot::Pruned => context.render_pruned(text).map_err(invalid),
+            Slot::Setting(key) => {
+                let filled = context.render(text).map_err(invalid)?;
+                ensure(text.is_empty() || !filled.trim().is_empty(), || format!("{key}: the template gives no text"))?;
+                Ok(filled)
+            }
+        }
     }
 }
 
 impl Step {
     /// Replaces each text that is expanded for a job.
-    fn map_texts(&mut self, mut map: impl FnMut(&str) -> Result<String, Refusal>) -> Result<(), Refusal> {
-        let of_action: Vec<&mut String> = match &mut self.action {
+    fn map_texts(&mut self, mut map: impl FnMut(Slot, &str) -> Result<String, Refusal>) -> Result<(), Refusal> {
+        let plain = |text| (Slot::Text, text);
+        let of_action: Vec<(Slot, &mut String)> = match &mut self.action {
             Action::Shell(_) | Action::Ssh(_) => Vec::new(),
-            Action::Exec(words) | Action::Reboot(words) => words.iter_mut().collect(),
-            Action::Script(script) => script.args.iter_mut().collect(),
-            Action::Fetch(fetch) => vec![&mut fetch.src],
+            Action::Exec(words) | Action::Reboot(words) => words.iter_mut().map(plain).collect(),
+            Action::Script(script) => script.args.iter_mut().map(plain).collect(),
+            Action::Fetch(fetch) => vec![plain(&mut fetch.src)],
             Action::Sync(sync) => {
                 let files = sync.sources.iter_mut().flat_map(|source| source.templates.values_mut());
-                files.chain([&mut sync.dest, &mut sync.owner, &mut sync.group]).collect()
+                let dest = (if sync.delete { Slot::Pruned } else { Slot::Text }, &mut sync.dest);
+                let owners = [(Slot::Setting("owner"), &mut sync.owner), (Slot::Setting("group"), &mut sync.group)];
+                files.map(|text| (Slot::File, text)).chain([dest]).chain(owners).collect()
             }
         };
-        for text in of_action.into_iter().chain(self.env.values_mut()).chain([&mut self.cwd, &mut self.user]) {
-            let mapped = map(text)?;
+        let settings = [(Slot::Setting("cwd"), &mut self.cwd), (Slot::Setting("user"), &mut self.user)];
+        for (slot, text) in of_action.into_iter().chain(self.env.values_mut().map(plain)).chain(settings) {
+            let mapped = map(slot, text)?;
             *text = mapped;
         }
         if let Some(Content::Inline(bytes)) = &mut self.stdin
             && let Ok(text) = str::from_utf8(bytes)
         {
-            *bytes = map(text)?.into();
+            *bytes = map(Slot::Text, text)?.into();
         }
         Ok(())
     }
@@ -196,23 +263,18 @@ impl Course {
         let mut step = self.step(key.step).for_item(key.item as usize);
         if self.record.workflow.templates {
             let (mut context, mut bytes) = (None, 0);
-            let user = step.user.clone();
-            step.map_texts(|text| {
-                if !template::is_template(text) {
+            step.map_texts(|slot, text| {
+                if !template::is_template(text) && !text.contains("{#") {
                     return Ok(text.to_owned());
                 }
-                let expanded = self
-                    .widen(context.get_or_insert_with(|| self.context(key, host)), key, text)
-                    .render(text)
-                    .map_err(invalid)?;
+                let expanded =
+                    slot.fill(self.widen(context.get_or_insert_with(|| self.context(key, host)), key, text), text)?;
                 bytes += expanded.len();
                 ensure(bytes <= MAX_RUN_BYTES, || {
                     format!("its templates give more than the limit of {MAX_RUN_BYTES} bytes")
                 })?;
                 Ok(expanded)
             })?;
-            // Empty text means the agent's own user, which is usually root.
-            ensure(user.is_empty() || !step.user.is_empty(), || "user: the template gives no text".into())?;
             crate::admission::check_launch(&step)?;
         }
         Ok(step)
@@ -285,4 +347,60 @@ fn one_of(owner: &str, name: &str, known: &[&str]) -> Result<(), Refusal> {
 
 fn invalid(error: TemplateError) -> Refusal {
     Refusal::invalid(error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::FileSync;
+
+    /// What submission says of a second step, given the input `v`.
+    fn refusal(step: Step, value: Json) -> String {
+        let mut workflow = Workflow::new("all", Step::default());
+        workflow.steps.push(step);
+        workflow.inputs.insert("v".into(), value.to_string());
+        workflow.freeze().err().map(|refusal| refusal.message).unwrap_or_default()
+    }
+
+    fn sync(sync: FileSync) -> Step {
+        Step { action: Action::Sync(sync), ..Default::default() }
+    }
+
+    #[test]
+    fn an_inserted_value_cannot_turn_delete_on_the_directory_above() {
+        for dest in ["/srv/{{ inputs.v }}", "/srv/{{ host.name }}/{{ inputs.v }}"] {
+            let step = sync(FileSync { dest: dest.into(), delete: true, ..Default::default() });
+            for value in ["", " ", ".", "/", "..", "a/../.."] {
+                assert!(refusal(step.clone(), json!(value)).contains("prune"), "{dest} {value:?}");
+            }
+            assert_eq!(refusal(step, json!("app/v1..2")), "");
+        }
+    }
+
+    #[test]
+    fn a_setting_that_comes_to_nothing_is_not_taken_for_its_default() {
+        let text = || "{{ inputs.v }}".to_owned();
+        for (key, step) in [
+            ("owner", sync(FileSync { owner: text(), ..Default::default() })),
+            ("group", sync(FileSync { group: text(), ..Default::default() })),
+            ("cwd", Step { cwd: text(), ..Default::default() }),
+            ("user", Step { user: text(), ..Default::default() }),
+        ] {
+            assert_eq!(refusal(step, json!("")), format!("step 2: {key}: the template gives no text"));
+        }
+    }
+
+    #[test]
+    fn a_missing_key_is_found_at_submission_unless_a_condition_guards_it() {
+        let step = |when: &str| Step {
+            cwd: "{{ host.name }}/{{ inputs.v.b }}".into(),
+            when: when.into(),
+            ..Default::default()
+        };
+        for (when, refused) in
+            [("", true), ("inputs.v.a", true), ("inputs.v.b", true), ("inputs.v.b is defined", false)]
+        {
+            assert_eq!(refusal(step(when), json!({"a": 1})).contains("undefined"), refused, "{when}");
+        }
+    }
 }

@@ -63,6 +63,12 @@ pub const MAX_TAG_BYTES: usize = 1_024;
 pub const MAX_EVENT_BYTES: usize = 512 << 10;
 /// Operations in one expansion of one template.
 pub const MAX_TEMPLATE_FUEL: u64 = 200_000;
+/// Operations in all the templates of one job, or of one submission.
+pub const MAX_TEMPLATES_FUEL: u64 = 2_000_000;
+/// A list or map that a template builds: its text, and for each value in it one byte for each level of its depth.
+pub const MAX_TEMPLATE_VALUE_BYTES: usize = 4 << 20;
+/// The nesting of such a value. It is above what JSON text can bring.
+pub const MAX_TEMPLATE_VALUE_DEPTH: usize = 150;
 
 /// Content up to this size travels inside a request. Larger content is uploaded first.
 pub const MAX_INLINE_CONTENT: usize = 16 << 10;

@@ -5,8 +5,10 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use leasehand_model::expansion::Scope;
-use leasehand_model::limits::MAX_RUN_BYTES;
+
 use leasehand_model::{Action, FileSync, Script, Step, template};
+use leasehand_tree::Excludes;
+use leasehand_tree::sync::scan;
 
 use super::draft::{Kind, Local, stand_in};
 use super::fields::Fields;
@@ -86,18 +88,23 @@ impl Reader {
         fields.set("group", &mut sync.group, late)?;
         fields.set("delete", &mut sync.delete, Node::flag)?;
         fields.set("exclude", &mut sync.excludes, |node| {
-            node.one_or_many().iter().map(|node| node.word().map(str::to_owned)).collect()
+            let pattern = |node: &Node| {
+                let pattern = node.word()?.to_owned();
+                node.blame(Excludes::new([&pattern])).map(|_| pattern)
+            };
+            node.one_or_many().iter().map(pattern).collect()
         })?;
         sync.mode = fields.read("mode", mode)?;
         let template = fields.read("template", Node::flag)?.unwrap_or(false);
         let paths = self.local_paths(src, index, step)?;
         for path in &paths {
-            let metadata = src.blame(fs::metadata(path).map_err(|cause| unreadable(path, &cause)))?;
-            // Whatever else is wrong with a template, such as its size, is found when it is frozen.
-            let small = template && metadata.is_file() && metadata.len() <= MAX_RUN_BYTES as u64;
-            if let Some(text) = small.then(|| fs::read_to_string(path).ok()).flatten() {
-                let checked = self.scope(Some(index)).check_text(&text);
-                checked.map_err(|fault| src.fault(format_args!("template {}: {fault}", path.display())))?;
+            src.blame(fs::metadata(path).map_err(|cause| unreadable(path, &cause)))?;
+            if template {
+                for (name, text) in src.blame(scan(path, &sync.excludes, true))?.templates {
+                    let file = if path.is_dir() { path.join(name) } else { path.clone() };
+                    let checked = self.scope(Some(index)).check_text(&text);
+                    checked.map_err(|fault| src.fault(format_args!("template {}: {fault}", file.display())))?;
+                }
             }
         }
         sync.sources = vec![stand_in()];
@@ -148,20 +155,12 @@ fn mode(node: &Node) -> Result<u32> {
     mode.ok_or_else(|| node.fault(format_args!("the mode {} is not octal, such as \"0644\"", quote(word))))
 }
 
-/// A host would report these faults only as a missing interpreter.
 fn check_script(path: &Path) -> Result<(), String> {
-    let mut start = Vec::new();
-    if let Err(cause) = File::open(path).and_then(|file| file.take(256).read_to_end(&mut start)) {
+    File::open(path).and_then(|mut file| file.read(&mut [0])).map(drop).map_err(|cause| {
         let spaced = path.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b' '));
         let hint = if spaced { "; arguments go in a list, as in script: [deploy.sh, --fast]" } else { "" };
-        return Err(unreadable(path, &cause) + hint);
-    }
-    let line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
-    if line.starts_with(b"\xef\xbb\xbf") || (line.starts_with(b"#!") && line.ends_with(b"\r")) {
-        let remedy = "save it with Unix line ends and no byte order mark";
-        return Err(format!("a host could not run {}, which is in a Windows form; {remedy}", path.display()));
-    }
-    Ok(())
+        unreadable(path, &cause) + hint
+    })
 }
 
 fn unreadable(path: &Path, cause: &std::io::Error) -> String {

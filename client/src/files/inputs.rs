@@ -37,6 +37,7 @@ struct Input<'a> {
     entry: &'a Entry,
     kind: Type,
     description: &'a str,
+    required: bool,
     value: Option<Json>,
 }
 
@@ -55,12 +56,16 @@ pub fn resolve(workflow: &Node, declared: Option<&Node>, given: Given<'_>) -> Re
                 }
                 let input = declared.unwrap_or(workflow).blame(find(&mut inputs, name))?;
                 let refuse = |problem| input.entry.place.fault(format_args!("input {}: {problem}", quote(name)));
+                input.check_given(text).map_err(refuse)?;
                 input.value = Some(input.kind.parse(text).map_err(refuse)?);
             }
         }
         Given::Entries(entries) => {
             for Entry { place, key, node } in entries {
                 let input = find(&mut inputs, key).map_err(|problem| place.fault(problem))?;
+                if let Value::Scalar { text, .. } = &node.value {
+                    node.blame(input.check_given(text))?;
+                }
                 input.value = Some(input.kind.read(node)?);
             }
         }
@@ -108,7 +113,15 @@ impl<'a> Input<'a> {
             (_, Type::List) => Some(Json::Array(Vec::new())),
             (_, Type::Map) => Some(Json::Object(Default::default())),
         };
-        Ok(Input { entry, kind, description, value })
+        Ok(Input { entry, kind, description, required: value.is_none(), value })
+    }
+
+    /// Empty text is what an unset shell variable comes to.
+    fn check_given(&self, text: &str) -> Result<(), String> {
+        if self.required && text.trim().is_empty() {
+            return Err("it is required, and its value is empty; `required: false` allows that".to_owned());
+        }
+        Ok(())
     }
 
     fn value(&self, given: Given<'_>) -> Result<&Json> {

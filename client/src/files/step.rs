@@ -49,7 +49,7 @@ impl Reader {
         }
         fields.set("when", &mut step.when, |node| {
             let when = condition(node)?;
-            node.blame(self.scope(Some(index)).check_condition(&when)).map(|()| when)
+            node.blame(self.scope(Some(index)).check_when(&when, step.any)).map(|()| when)
         })?;
         let local = self.read_action(fields, index, &mut step)?;
         if let Action::Sync(_) = step.action {

@@ -101,7 +101,11 @@ fn a_fault_in_a_step_has_its_place_and_remedy() {
         ("run: [echo, '{{ host.nmae }}']", "4:15", "did you mean `name`?"),
         ("shell: echo {{ host.name }}", "4:10", "`env`"),
         ("script: gone.sh", "4:11", "relative to this file"),
-        ("script: dos.sh", "4:11", "Unix line ends"),
+        ("run: [echo, '{{ host.name | uper }}']", "4:15", "no filter `uper`"),
+        ("run: id\n  when: host.name == 'a'\n  any: true", "5:9", "before a host is chosen"),
+        ("run: id\n  when: steps.step-1.changed", "5:9", "`-` subtracts"),
+        ("sync: {src: t.j2, dest: /x, exclude: ['[ab]']}", "4:41", "[ab]"),
+        ("sync: {src: ., dest: /x, template: true}", "4:15", "t.j2: `hots` is undefined"),
         ("script: '{{ host.name }}.sh'", "4:11", "frozen at submission"),
         ("sync: {src: t.j2, dest: /x, mode: 0999}", "4:37", "\"0644\""),
         ("sync: {src: t.j2, dest: /x, template: true}", "4:15", "`hots` is undefined"),
@@ -110,6 +114,18 @@ fn a_fault_in_a_step_has_its_place_and_remedy() {
         let text = format!("hosts: all\nsteps:\n- {{id: first, run: id}}\n- {step}\n");
         assert_fault(load(text, Overrides::default()), place, words);
     }
+}
+
+#[test]
+fn a_script_may_be_in_a_windows_form() {
+    assert!(matches!(workflow("hosts: all\nsteps: [script: dos.sh]").steps[0].action, Action::Script(_)));
+}
+
+#[test]
+fn a_required_input_cannot_be_empty() {
+    let text = "hosts: all\nsteps: [run: id]\ninputs:\n  app: {required: true}\n  note: x";
+    assert_fault(load(text, Overrides::default().input("app", " ")), "4:3", "its value is empty");
+    assert_eq!(load(text, Overrides::default().input("app", "a").input("note", "")).unwrap().inputs["note"], r#""""#);
 }
 
 #[test]

@@ -1,19 +1,26 @@
 //! Expands templates. Each is expanded once, and what it inserts is never expanded again.
 
+mod compare;
+mod program;
+mod weight;
+
 use std::collections::{BTreeMap, HashSet};
-use std::io;
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, Value, filters};
 use serde_json::Value as Json;
 
+use self::program::{Outcome, Program};
 use crate::admission::clipped;
-use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL};
+use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATES_FUEL};
 
 /// Every name that a template may start from, somewhere.
 pub const NAMES: [&str; 6] = ["inputs", "item", "event", "host", "run", "steps"];
+
+const MAX_INDENT: usize = 16;
 
 static TEXT: LazyLock<Environment<'static>> = LazyLock::new(|| environment(|_| Ok(())));
 /// For targets, where an event's text may give a name and nothing more.
@@ -29,6 +36,18 @@ static NAME: LazyLock<Environment<'static>> = LazyLock::new(|| {
     })
 });
 
+/// For a directory that is pruned, where a value that names nothing would mean the directory above.
+static PRUNED: LazyLock<Environment<'static>> = LazyLock::new(|| {
+    environment(|text| {
+        let parts = || text.split('/').map(str::trim);
+        if parts().any(|part| !["", "."].contains(&part)) && !parts().any(|part| part == "..") {
+            return Ok(());
+        }
+        let refusal = format!("{:?} in `dest` could make `delete` prune a directory above", clipped(text, 60));
+        Err(Error::new(ErrorKind::InvalidOperation, refusal))
+    })
+});
+
 /// Why a template cannot be expanded, for a person.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
@@ -36,11 +55,15 @@ pub struct TemplateError(String);
 
 /// The values that templates see.
 #[derive(Clone, Debug, Default)]
-pub struct Context(BTreeMap<&'static str, Value>);
+pub struct Context {
+    values: BTreeMap<&'static str, Value>,
+    /// The operations of every template that has seen them.
+    spent: Arc<AtomicU64>,
+}
 
 impl Context {
     pub fn with(mut self, name: &'static str, value: &Json) -> Context {
-        self.0.insert(name, Value::from(Serde(value)));
+        self.values.insert(name, Value::from(Serde(value)));
         self
     }
 
@@ -64,7 +87,18 @@ impl Context {
 
     /// Where there is an event, each inserted value must be a plain name.
     pub fn render_target(&self, source: &str) -> Result<String, TemplateError> {
-        self.render_in(if self.0.contains_key("event") { &NAME } else { &TEXT }, source)
+        self.render_in(if self.values.contains_key("event") { &NAME } else { &TEXT }, source)
+    }
+
+    /// Each inserted value must name something, and may not lead upwards.
+    pub(crate) fn render_pruned(&self, source: &str) -> Result<String, TemplateError> {
+        self.render_in(&PRUNED, source)
+    }
+
+    /// In a file, a whole comment is enough to make a template.
+    pub(crate) fn render_file(&self, source: &str) -> Result<String, TemplateError> {
+        let commented = source.split_once("{#").is_some_and(|(_, rest)| rest.contains("#}"));
+        if commented { self.expand(&TEXT, source) } else { self.render(source) }
     }
 
     /// The value of an expression, which may stand inside `{{ }}`.
@@ -80,8 +114,7 @@ impl Context {
 
     fn value_of(&self, source: &str) -> Result<Value, TemplateError> {
         let source = bare(source);
-        let value = TEXT.compile_expression(source).and_then(|expression| expression.eval(self.0.clone()));
-        match value.map_err(|error| explain(&error, source))? {
+        match self.run(Program::expression(&TEXT, source), source)?.value.unwrap_or_default() {
             value if check_defined(&value).is_err() => {
                 Err(TemplateError(format!("`{}` is undefined", clipped(source, 120))))
             }
@@ -90,15 +123,26 @@ impl Context {
     }
 
     fn render_in(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
-        if !is_template(source) {
-            return Ok(source.to_owned());
+        if is_template(source) { self.expand(environment, source) } else { Ok(source.to_owned()) }
+    }
+
+    fn expand(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
+        let Outcome { text, .. } = self.run(Program::template(environment, source), source)?;
+        if text.len() > MAX_RUN_BYTES {
+            return Err(explain(&ErrorKind::WriteFailure.into(), source));
         }
-        let mut text = Bounded(Vec::new());
-        let rendered = environment
-            .template_from_str(source)
-            .and_then(|template| template.render_captured_to(self.0.clone(), &mut text).map(drop));
-        rendered.map_err(|error| explain(&error, source))?;
-        Ok(String::from_utf8_lossy(&text.0).into_owned())
+        Ok(text)
+    }
+
+    fn run(&self, program: Result<Program<'_>, Error>, source: &str) -> Result<Outcome, TemplateError> {
+        let outcome = program.and_then(|program| program.run(self.values.clone().into()));
+        let outcome = outcome.map_err(|error| explain(&error, source))?;
+        if self.spent.fetch_add(outcome.fuel, Ordering::Relaxed) + outcome.fuel > MAX_TEMPLATES_FUEL {
+            return Err(TemplateError(format!(
+                "the templates together take more than the limit of {MAX_TEMPLATES_FUEL} operations"
+            )));
+        }
+        Ok(outcome)
     }
 }
 
@@ -113,12 +157,14 @@ pub fn check(source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateErro
         return Ok(Vec::new());
     }
     let template = TEXT.template_from_str(source).map_err(|error| explain(&error, source))?;
+    check_names(Program::template(&TEXT, source))?;
     check_paths(template.undeclared_variables(true), allowed)
 }
 
 /// The same for an expression.
 pub fn check_condition(source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
     let expression = TEXT.compile_expression(bare(source)).map_err(|error| explain(&error, bare(source)))?;
+    check_names(Program::expression(&TEXT, bare(source)))?;
     check_paths(expression.undeclared_variables(true), allowed)
 }
 
@@ -128,6 +174,11 @@ pub fn stray_name(text: &str) -> Option<&'static str> {
         let mut words = inside.split(|c: char| !c.is_alphanumeric() && !"._$\"'".contains(c));
         words.find_map(|word| NAMES.into_iter().find(|name| word.split('.').next() == Some(name)))
     })
+}
+
+fn check_names(program: Result<Program<'_>, Error>) -> Result<(), TemplateError> {
+    let checked = program.and_then(|program| program.check_names());
+    checked.map_err(|error| TemplateError(clipped(error.detail().unwrap_or_default(), 200)))
 }
 
 fn check_paths(paths: HashSet<String>, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
@@ -155,7 +206,15 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     let syntax = SyntaxConfig::builder().keep_trailing_newline(true).trim_blocks(true).build();
     environment.set_syntax(syntax.unwrap_or_default());
+    // It prints every variable at once, at no cost in fuel.
+    environment.remove_global("debug");
+    compare::install(&mut environment);
+    weight::install(&mut environment);
     environment.add_filter("tojson", |state: &mut State, value: &Value, indent: Option<Value>, options: Kwargs| {
+        let width = indent.clone().or(options.peek("indent")?).and_then(|width| width.as_usize());
+        if width > Some(MAX_INDENT) {
+            return Err(Error::new(ErrorKind::InvalidOperation, format!("the limit of an indent is {MAX_INDENT}")));
+        }
         // Only the built-in filters can charge fuel by size.
         state.apply_filter("pprint", std::slice::from_ref(value))?;
         check_defined(value).and_then(|()| filters::tojson(value, indent, options))
@@ -231,98 +290,5 @@ fn explain(error: &Error, source: &str) -> TemplateError {
     TemplateError(format!("{cause}{line}, in `{tag}`"))
 }
 
-struct Bounded(Vec<u8>);
-
-impl io::Write for Bounded {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if self.0.len() + bytes.len() > MAX_RUN_BYTES {
-            Err(io::ErrorKind::FileTooLarge.into())
-        } else {
-            self.0.write(bytes)
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
 #[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-
-    fn event(data: Json) -> Context {
-        Context::default().with("event", &json!({ "data": data }))
-    }
-
-    #[test]
-    fn inserted_text_is_not_expanded_again() {
-        let text = "{{ event }} {% if %} \"'$(id)\n";
-        assert_eq!(event(json!(text)).render("{{ event.data }}\n").unwrap(), format!("{text}\n"));
-    }
-
-    #[test]
-    fn values_that_are_not_text_are_written_as_json() {
-        assert_eq!(
-            event(json!([true, null, "a"])).render("{{ event.data[0] }} {{ event.data }}").unwrap(),
-            r#"true [true,null,"a"]"#
-        );
-    }
-
-    #[test]
-    fn a_missing_field_is_named() {
-        for source in [
-            "a {{ event.data.hots }} b",
-            "{{ event.data.hots | tojson }}",
-            "{{ [event.data.hots] }}",
-            "{{ {'a': [event.data.hots]} | tojson }}",
-            "{{ [event.data.hots] | join }}",
-            "{{ [event.data.hots] | sum }}",
-            "{{ event.data.hots | float }}",
-            "{{ event.data.hots | string }}",
-            "{{ event.data.hots | int }}",
-            "{{ event.data.hots | upper }}",
-            "{{ event.data.hots | length }}",
-            "{{ event.data.hots ~ 'x' }}",
-        ] {
-            let error = event(json!({})).render(source).expect_err(source).to_string();
-            assert!(error.contains("undefined") && error.contains("event.data.hots"), "{source}: {error}");
-        }
-        assert!(event(json!({})).holds("event.data.hots").is_err());
-        let names = event(json!([{"name": "a"}, {"name": "b"}]));
-        assert_eq!(names.render("{{ event.data | map(attribute='name') | join(',') }}").unwrap(), "a,b");
-        assert_eq!(names.render("{{ event.data | join('+', attribute='name') }}").unwrap(), "a+b");
-        assert!(names.render("{{ event.data | map(attribute='nmae') | join }}").is_err());
-        assert_eq!(event(json!({})).render("{{ event.data.hots | default('x') }}").unwrap(), "x");
-    }
-
-    #[test]
-    fn an_event_cannot_widen_a_target() {
-        assert_eq!(event(json!("db-1")).render_target("{{ event.data }}").unwrap(), "db-1");
-        for wide in ["all", "ALL", "*", "a,b", "!a", "role=db", ""] {
-            assert!(event(json!(wide)).render_target("{{ event.data }}").is_err(), "{wide}");
-        }
-    }
-
-    #[test]
-    fn cost_and_size_are_limited() {
-        let loops = "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}";
-        assert!(Context::default().render(loops).unwrap_err().to_string().contains("limit"));
-        assert!(
-            Context::default()
-                .render("{% for a in range(99) %}{{ 'x' * 10000 }}{% endfor %}")
-                .unwrap_err()
-                .to_string()
-                .contains("limit")
-        );
-    }
-
-    #[test]
-    fn only_our_names_are_noticed_in_shell_text() {
-        assert_eq!(stray_name("docker ps --format '{{.Names}} {{ .host }} {{json .run}}'"), None);
-        assert_eq!(stray_name("echo {{ inputs.version }}"), Some("inputs"));
-        assert_eq!(stray_name("echo {{item|upper}}"), Some("item"));
-    }
-}
+mod tests;
