@@ -8,7 +8,7 @@ use crate::syntax::{Amount, Batches, Target, Window, check_lock_name, check_name
 use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Upload, Workflow};
 
 impl Workflow {
-    /// Names the steps that have no id, and refuses whatever could not be carried out.
+    /// Names the steps that have no id, puts the names of locks in lower case, and refuses whatever could not be carried out.
     #[doc(hidden)]
     pub fn admit(&mut self, now: Timestamp) -> Result<(), Refusal> {
         let count = self.all_steps().count();
@@ -20,6 +20,7 @@ impl Workflow {
             if step.id.is_empty() {
                 step.id = if count == 1 { "run".to_owned() } else { format!("step-{}", index + 1) };
             }
+            step.locks.iter_mut().for_each(|lock| lock.name.make_ascii_lowercase());
             check_name("step id", &step.id)?;
             ensure(ids.insert(step.id.clone()), || format!("two steps have the id {}", step.id))?;
             let place = if count == 1 { String::new() } else { format!("step {}: ", step.id) };
@@ -29,6 +30,7 @@ impl Workflow {
         ensure(self.inputs.values().all(json) && (self.event.is_empty() || json(&self.event)), || {
             "each input, and the event, must be JSON text".into()
         })?;
+        self.run_lock.make_ascii_lowercase();
         self.check_rollout()?;
         self.check_timing(now)
     }
@@ -196,4 +198,18 @@ pub(crate) fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<()
 /// At most `bytes` of `text`, with an ellipsis if more was there.
 pub(crate) fn clipped(text: &str, bytes: usize) -> String {
     if text.len() <= bytes { text.to_owned() } else { format!("{}…", &text[..text.floor_char_boundary(bytes - 3)]) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Lock;
+
+    #[test]
+    fn locks_that_differ_in_letter_case_are_one() {
+        let step = Step { action: Action::Shell("id".into()), locks: vec![Lock::new("DB", 1)], ..Default::default() };
+        let mut workflow = Workflow { run_lock: "Release".into(), ..Workflow::new("all", step) };
+        workflow.admit(Timestamp::default()).unwrap();
+        assert_eq!((&*workflow.run_lock, &*workflow.steps[0].locks[0].name), ("release", "db"));
+    }
 }

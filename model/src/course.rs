@@ -21,15 +21,19 @@ pub struct Course {
     failed: BTreeSet<u32>,
     /// The hosts on whose behalf a job has started.
     started: BTreeSet<u32>,
-    /// A step that runs once for its whole batch has failed, so no host can go on.
-    halted: bool,
+    /// The batch in which a step that runs once for all its hosts has failed, so that none can go on.
+    halted: Option<u32>,
+    /// The hosts on which it failed.
+    halted_by: BTreeSet<HostName>,
+    /// The latest batch of which a job has had an attempt.
+    begun: Option<u32>,
 }
 
 impl Course {
     pub fn new(record: RunRecord) -> Course {
         let batches = batches(&record.workflow, record.hosts.len());
-        let (progress, jobs, failed, started) = Default::default();
-        Course { record, progress, jobs, batches, failed, started, halted: false }
+        let (progress, jobs, failed, started, halted_by) = Default::default();
+        Course { record, progress, jobs, batches, failed, started, halted: None, halted_by, begun: None }
     }
 
     /// Gathers runs from their records, where each run's own record comes before its others.
@@ -107,6 +111,14 @@ impl Course {
             format!("run {id} has not ended; wait for it, or cancel it first")
         })?;
         ensure(!hosts.is_empty(), || format!("run {id} has no host that failed or was not reached"))?;
+        let RunRecord { after, workflow, schedule, .. } = &self.record;
+        let gated = (after.is_some() || !workflow.after.is_empty()) && schedule.is_empty();
+        ensure(!gated || self.progress.cleared.is_some(), || {
+            let awaited = after.map_or_else(|| workflow.after.clone(), |run| run.to_string());
+            format!(
+                "run {id} ended before it was cleared to follow run {awaited}, and a retry would not wait; submit it again"
+            )
+        })?;
         let mut workflow = Workflow { after: String::new(), delay: Default::default(), ..self.record.workflow.clone() };
         if hosts.len() < self.record.hosts.len() {
             workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
@@ -152,7 +164,14 @@ impl Course {
     }
 
     pub(crate) fn failed_hosts(&self) -> Vec<&HostName> {
-        self.failed.iter().map(|lane| &self.record.hosts[*lane as usize]).collect()
+        let dropped = self.dropped_out().into_iter().map(|lane| &self.record.hosts[lane as usize]);
+        Vec::from_iter(dropped.chain(&self.halted_by).collect::<BTreeSet<_>>())
+    }
+
+    /// Whether the run's windows decide when this job may start.
+    pub(crate) fn heeds_windows(&self, key: JobKey) -> bool {
+        let is_lone_retry = self.record.workflow.steps.len() == 1 && !self.attempts(key).is_empty();
+        self.is_main(key.step) && (self.begun < Some(key.batch) || is_lone_retry)
     }
 
     /// The jobs of an earlier step that bear on the job `seer`: those of its own host, or else of its batch, or else all.
@@ -203,7 +222,11 @@ impl Course {
             let tried: Vec<_> = tried.collect();
             self.started.extend(tried);
             self.failed.extend(subject.filter(|_| drops_out));
-            self.halted |= drops_out && self.is_solo(key.step);
+            self.begun = self.begun.max((!attempts.is_empty()).then_some(key.batch));
+            if drops_out && self.is_solo(key.step) {
+                self.halted = Some(key.batch);
+                self.halted_by.extend(host.as_ref().or(attempts.last().map(|attempt| &attempt.host)).cloned());
+            }
         }
         self.jobs.insert(*key, record);
     }
@@ -238,7 +261,12 @@ impl Course {
             // A run that was stopped before it touched anything has nothing to clean up, and may not hold its run lock.
             _ if self.progress.started_at.is_none() && called_off => false,
             own if own.hosts.is_empty() => !subjects.is_empty(),
-            _ => step as usize >= on_failure || self.halted || !self.failed.is_empty() || self.progress.stop.is_some(),
+            _ => {
+                step as usize >= on_failure
+                    || self.halted.is_some()
+                    || !self.failed.is_empty()
+                    || self.progress.stop.is_some()
+            }
         };
         match wanted {
             false => Vec::new(),
@@ -264,6 +292,14 @@ impl Course {
         self.progress.opened = None;
         self.progress.step += 1;
         if !was_main {
+            // What ended `on_failure` leaves `always` its turn.
+            let always = steps + self.record.workflow.on_failure.len() as u32;
+            if let Some(stop) = &mut self.progress.stop
+                && self.progress.step == always
+                && stop.kind != StopKind::Restore
+            {
+                stop.cleanup = false;
+            }
             return;
         }
         let batch_over = self.progress.step == steps;
@@ -278,6 +314,16 @@ impl Course {
         }
         if self.progress.stop.as_ref().is_some_and(|stop| batch_over || stop.kind != StopKind::AfterBatch) {
             self.begin_cleanup();
+        }
+    }
+
+    /// Words for a stop's reason that name the clean-up steps that it ends, if it comes during any.
+    pub(crate) fn during(&self) -> &'static str {
+        let Workflow { steps, on_failure, .. } = &self.record.workflow;
+        match self.progress.step as usize {
+            step if step < steps.len() => "",
+            step if step < steps.len() + on_failure.len() => " during `on_failure`",
+            _ => " during `always`",
         }
     }
 
@@ -350,7 +396,7 @@ impl Course {
         // Within a batch the other hosts go on, so that none is left half done.
         let counted = if batch.is_empty() { !max_failures.is_empty() } else { batch_over };
         let allowed = max_failures.parse::<Amount>().unwrap_or_default().of(self.record.hosts.len());
-        let reason = if self.halted {
+        let reason = if self.halted.is_some() {
             "stopped: a step that runs once for the whole batch failed".to_owned()
         } else if counted && self.failed.len() > allowed {
             format!("stopped: {} of the hosts failed, and max_failures is {allowed}", self.failed.len())
@@ -360,13 +406,20 @@ impl Course {
         Some(Stop { kind: StopKind::Failures, reason, ..Default::default() })
     }
 
+    /// The hosts that failed, and those that a step for their whole batch left half done.
+    fn dropped_out(&self) -> BTreeSet<u32> {
+        let stranded =
+            self.halted.into_iter().flat_map(|batch| self.started.range(self.batches[batch as usize].clone()));
+        self.failed.iter().chain(stranded).copied().collect()
+    }
+
     /// The run's hosts that the current step is for.
     fn subjects(&self) -> Vec<u32> {
         let Workflow { steps, on_failure, .. } = &self.record.workflow;
         match self.batches.get(self.progress.batch as usize) {
             Some(batch) => batch.clone().filter(|lane| !self.failed.contains(lane)).collect(),
             None if (self.progress.step as usize) < steps.len() + on_failure.len() => {
-                self.failed.iter().copied().collect()
+                self.dropped_out().into_iter().collect()
             }
             None => self.started.iter().copied().collect(),
         }
@@ -411,4 +464,34 @@ fn batches(workflow: &Workflow, hosts: usize) -> Vec<Range<u32>> {
     let bounds =
         workflow.batch.parse::<Batches>().map_or_else(|_| std::iter::once(0..hosts).collect(), |b| b.bounds(hosts));
     bounds.into_iter().map(|batch| batch.start as u32..batch.end as u32).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_failed_hosts_are_those_left_half_done_and_the_one_that_stopped_them() {
+        let mut workflow = Workflow::new("all", Step::default());
+        workflow.steps.push(Step { hosts: "db".into(), ..Default::default() });
+        let [web, db] = ["web", "db"].map(|name| name.parse::<HostName>().unwrap());
+        let (hosts, step_hosts) = (vec![web.clone()], [(1, vec![db.clone()])].into());
+        let mut course = Course::new(RunRecord { workflow, hosts, step_hosts, ..Default::default() });
+        for (step, state) in [(0, JobState::Succeeded), (1, JobState::Failed)] {
+            let job =
+                Job { state, attempts: vec![Default::default()], ..course.job(JobKey { step, ..Default::default() }) };
+            course.keep(JobRecord { job, ..Default::default() });
+        }
+        assert_eq!(course.failed_hosts(), [&db, &web]);
+    }
+
+    #[test]
+    fn a_retry_does_not_bypass_the_run_that_was_to_come_first() {
+        let workflow = Workflow { after: "first".into(), ..Workflow::new("a", Step::default()) };
+        let mut course = Course::new(RunRecord { workflow, hosts: vec!["a".parse().unwrap()], ..Default::default() });
+        course.progress.finished = Some(Run::default());
+        assert!(course.retry().unwrap_err().message.contains("to follow run first"));
+        course.progress.cleared = Some(Default::default());
+        assert_eq!(course.retry().unwrap().0.after, "");
+    }
 }

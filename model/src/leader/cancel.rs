@@ -26,8 +26,11 @@ impl Leader {
         let repeated = earlier.is_some_and(|stop| cancel.request != 0 && stop.request == cancel.request);
         let needless = if cancel.after_batch { earlier.is_some() } else { course.abort(step).is_some() };
         if !repeated && !needless {
-            let (kind, when) =
-                if cancel.after_batch { (StopKind::AfterBatch, " after a batch") } else { (StopKind::Cancel, "") };
+            let (kind, when) = if cancel.after_batch {
+                (StopKind::AfterBatch, " after a batch")
+            } else {
+                (StopKind::Cancel, course.during())
+            };
             // Clean-up steps run after a cancel, so only a cancel that finds them running ends them.
             let cleanup = !course.is_main(step);
             let stop =

@@ -10,7 +10,7 @@ use super::queue::{Blocked, Ticket, Waiter};
 use super::runs::{Gate, run_ticket};
 use super::timers::Timer;
 use crate::syntax::format_age;
-use crate::{AttemptId, Claimant, Explanation, HostName, JobKey, JobState, Moment, RunId, Wait, WaitKind};
+use crate::{AttemptId, Claimant, Explanation, HostName, JobKey, JobState, Moment, RunId, Timestamp, Wait, WaitKind};
 
 const MAX_BLOCKERS: usize = 3;
 const MAX_CHAIN: usize = 16;
@@ -67,14 +67,7 @@ impl Leader {
                 }
             }
             Some(Gate::Delay(until)) => self.timed(WaitKind::Delay, "the end of its delay", until, id),
-            Some(Gate::Window(opens)) => {
-                let only = workflow.only_during.iter().map(|window| format!("only during {window}"));
-                let rules: Vec<_> =
-                    only.chain(workflow.not_during.iter().map(|window| format!("not during {window}"))).collect();
-                let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(self.now.wall))));
-                let text = format!("its window ({}){}", rules.join("; "), when.unwrap_or_default());
-                Wait { until: opens, ..wait(WaitKind::Window, rules.join("; "), text, cancel(id)) }
-            }
+            Some(Gate::Window(opens)) => self.wait_for_window(id, opens),
             Some(Gate::RunLock) => {
                 let state = self.run_locks.all.get(&workflow.run_lock)?;
                 self.wait_for_lock(WaitKind::RunLock, &workflow.run_lock, state, run_ticket(&run.course))
@@ -145,6 +138,7 @@ impl Leader {
             Blocked::Until(until) => {
                 self.timed(WaitKind::LostAttempt, "guarded jobs from before the restore to be dead", until, run)
             }
+            Blocked::Window(opens) => self.wait_for_window(run, opens),
             Blocked::Stray => {
                 let until = self.timers.get(&Timer::Stray(AttemptId { run, job, number: tries })).unwrap_or_default();
                 self.timed(WaitKind::LostAttempt, &format!("its lost attempt {tries} to be certainly dead"), until, run)
@@ -158,6 +152,16 @@ impl Leader {
             }
             Blocked::Offline | Blocked::Reconnecting | Blocked::Draining | Blocked::Slot => self.wait_for_host(waiter),
         }
+    }
+
+    fn wait_for_window(&self, id: RunId, opens: Option<Timestamp>) -> Wait {
+        let workflow = &self.runs[&id].course.record.workflow;
+        let only = workflow.only_during.iter().map(|window| format!("only during {window}"));
+        let rules: Vec<_> =
+            only.chain(workflow.not_during.iter().map(|window| format!("not during {window}"))).collect();
+        let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(self.now.wall))));
+        let text = format!("its window ({}){}", rules.join("; "), when.unwrap_or_default());
+        Wait { until: opens, ..wait(WaitKind::Window, rules.join("; "), text, cancel(id)) }
     }
 
     /// The hosts are looked at afresh, because a job deep in a line is not woken each time that they change.

@@ -52,6 +52,14 @@ impl Leader {
         if self.strays.is_held(AttemptId { run, job, number: tries }) {
             return self.park(ticket, Blocked::Stray, None);
         }
+        // The window was open when the batch was, but the job may have waited for something else since.
+        if course.heeds_windows(job) {
+            let opens = workflow.next_window(self.now.wall).ok().flatten();
+            if opens != Some(self.now.wall) {
+                let due = opens.map(|opens| now + opens.since(self.now.wall));
+                return self.park(ticket, Blocked::Window(opens), earliest(expiry, due));
+            }
+        }
         let takes_ssh = |name: &&HostName| step.is_ssh() && self.hosts.get(*name).is_some_and(HostEntry::takes_ssh);
         match waiter.hosts.first().filter(takes_ssh).cloned().map_or_else(|| choose(&self.hosts, &waiter.hosts), Ok) {
             Ok(host) => {
@@ -109,7 +117,7 @@ impl Leader {
         waiter.blocked = blocked;
         waiter.offline_since = (blocked == Blocked::Offline).then(|| waiter.offline_since.unwrap_or(self.now.steady));
         let (for_host, for_locks) = match blocked {
-            Blocked::No | Blocked::Until(_) | Blocked::Stray => (false, false),
+            Blocked::No | Blocked::Until(_) | Blocked::Window(_) | Blocked::Stray => (false, false),
             Blocked::Offline | Blocked::Draining => (true, false),
             Blocked::Slot => (true, waiter.missed_turns >= MAX_MISSED_TURNS),
             // This lasts a lease at most, and a failover should not reorder the lines.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use crate::{HostName, JobKey, Moment, RunId};
+use crate::{HostName, JobKey, Moment, RunId, Timestamp};
 
 /// A job's place in every line: by priority, then first come, first served. It is the same under any leader.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +32,8 @@ pub(super) struct Waiter {
 pub(super) enum Blocked {
     No,
     Until(Moment),
+    /// With the time at which it opens.
+    Window(Option<Timestamp>),
     Stray,
     Offline,
     Reconnecting,

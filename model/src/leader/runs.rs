@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use super::Leader;
 use super::placement::earliest;
-use super::queue::Ticket;
+use super::queue::{Blocked, Ticket};
 use super::timers::Timer;
 use crate::course::Course;
 use crate::records::{Progress, Record, Stop, StopKind};
@@ -137,6 +137,9 @@ impl Leader {
     pub(super) fn recheck_windows(&mut self) {
         let gated = self.runs.iter().filter(|(_, run)| matches!(run.gate, Some(Gate::Window(_))));
         gated.for_each(|(id, _)| self.agenda.push(*id));
+        let waiters = self.runs.keys().flat_map(|id| self.queue.of_run(*id));
+        let parked = waiters.filter(|waiter| matches!(waiter.blocked, Blocked::Window(_)));
+        Vec::from_iter(parked.map(|waiter| waiter.ticket)).into_iter().for_each(|ticket| self.queue.wake(ticket));
     }
 
     pub(super) fn update(&mut self, id: RunId, change: impl FnOnce(&mut Progress)) {
@@ -293,7 +296,7 @@ fn time_limit(course: &Course) -> Option<(Moment, Stop)> {
     let timeout = record.workflow.timeout.zip(progress.cleared).filter(|_| course.abort(progress.step).is_none());
     let timeout = timeout.map(|(after, cleared)| {
         let due = if cleaning { progress.opened.unwrap_or(cleared + after) } else { cleared } + after;
-        (due, stop(format!("the run timed out after {}", format_duration(after)), cleaning))
+        (due, stop(format!("the run timed out after {}{}", format_duration(after), course.during()), cleaning))
     });
     expiry.into_iter().chain(timeout).min_by_key(|(due, _)| *due)
 }

@@ -1,10 +1,10 @@
 //! Workflows: batches, canaries, failures and clean-up.
 
-use leasehand_model::JobState::{Cancelled, Failed, Skipped, Succeeded};
+use leasehand_model::JobState::{Cancelled, Failed, Skipped, Succeeded, TimedOut};
 use leasehand_model::{RunId, RunState, Step, Workflow};
 use leasehand_tests::sim::{Call, Program, SECOND, World};
 
-use crate::{cluster, states, work};
+use crate::{cluster, seconds, states, work};
 
 #[test]
 fn each_batch_passes_through_every_step_before_the_next_begins_even_across_a_failover() {
@@ -109,6 +109,37 @@ fn a_second_cancel_ends_a_clean_up_that_hangs() {
         world.pass(SECOND);
     }
     assert_eq!(states(&world, run), [Cancelled, Cancelled]);
+    world.assert_sound();
+}
+
+#[test]
+fn always_has_its_turn_after_on_failure_is_cancelled_or_times_out_even_across_a_failover() {
+    for (timeout, ending) in [(None, Cancelled), (Some(seconds(10)), TimedOut)] {
+        let mut world = cluster(1, 1);
+        let mut workflow = Workflow::new("h0", failing_on("h0"));
+        (workflow.on_failure, workflow.always) = (vec![work(500), work(500)], vec![work(1)]);
+        workflow.timeout = timeout;
+        let run = world.submit(workflow);
+        world.pass(5 * SECOND);
+        if timeout.is_none() {
+            world.call(Call::Cancel(run));
+        }
+        world.fail_over();
+        assert!(world.until_ended(run).reason.contains("during `on_failure`"));
+        assert_eq!(states(&world, run), [Failed, ending, Succeeded]);
+        world.assert_sound();
+    }
+}
+
+#[test]
+fn a_failed_step_with_its_own_hosts_rolls_back_the_hosts_that_it_left_half_done() {
+    let mut world = cluster(4, 1);
+    let mut workflow = rolling("2", "", work(1));
+    workflow.steps.push(failing_on("h3"));
+    (workflow.steps[1].hosts, workflow.on_failure) = ("h3".into(), vec![work(1)]);
+    let run = world.submit(workflow);
+    assert_eq!(world.until_ended(run).state, RunState::Failed);
+    assert_eq!(waves(&world, run), ["h0 h1", "h3", "h0 h1"]);
     world.assert_sound();
 }
 

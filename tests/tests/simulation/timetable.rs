@@ -1,7 +1,7 @@
 //! Work by the calendar: windows and schedules.
 
 use leasehand_model::{EventKind, Overlap, RunState, Schedule, Step, Timestamp, WaitKind, Workflow};
-use leasehand_tests::sim::{Answer, Call, Ms, SECOND, Setup, World};
+use leasehand_tests::sim::{Answer, Call, Ms, Program, SECOND, Setup, World};
 
 use crate::{cluster, seconds, wait_of, work};
 
@@ -44,6 +44,27 @@ fn a_window_that_closes_lets_the_batch_finish_and_holds_the_next() {
     world.until_ended(run);
     let starts = world.processes(run).into_iter().map(|one| world.wall_at_start(&one).to_string()[11..19].to_owned());
     assert_eq!(Vec::from_iter(starts), ["23:59:30", "00:00:10", "00:03:00", "00:03:40"]);
+    world.assert_sound();
+}
+
+#[test]
+fn neither_a_job_that_waited_for_a_slot_nor_a_retry_starts_in_a_blackout() {
+    let mut world = cluster(2, 1);
+    world.run("h0", work(40));
+    let mut flaky = Program { failures: 1, ..Program::lasting(40 * SECOND) }.step();
+    flaky.retries = 1;
+    let runs = [("h0", work(1)), ("h1", flaky)].map(|(host, step)| {
+        let mut workflow = Workflow::new(host, step);
+        workflow.not_during = vec!["00:00-00:03".into()];
+        world.submit(workflow)
+    });
+    world.pass(MINUTE);
+    assert_eq!(runs.map(|run| wait_of(&world, run).kind), [WaitKind::Window; 2]);
+    world.fail_over();
+    for run in runs {
+        world.until_ended(run);
+        assert_eq!(&world.wall_at_start(world.processes(run).last().unwrap()).to_string()[11..19], "00:03:00");
+    }
     world.assert_sound();
 }
 
