@@ -153,13 +153,34 @@ fn origin(text: &str) -> Result<Vec<Origin>, Refusal> {
         "users" => vec![Origin::Family("user/")],
         "webhook" | "webhooks" => vec![Origin::Family("webhook")],
         "system" => ["system", "schedule/", "rule/"].map(Origin::Family).into(),
-        word if word.starts_with("user/") => vec![Origin::Exactly(text.to_owned())],
-        _ => {
-            let target: Target = text.strip_prefix("host/").unwrap_or(text).parse()?;
+        word if word.starts_with("user/") => {
+            let name = &text["user/".len()..];
+            check_name("user name", name)
+                .map_err(|error| Refusal::invalid(format!("from: {error}; `users` means all")))?;
+            vec![Origin::Exactly(format!("user/{name}"))]
+        }
+        word => {
+            let is_marked = word.starts_with("host/");
+            let target: Target = if is_marked { &text["host/".len()..] } else { text }.parse()?;
+            let names = target.plain_names().filter(|_| !is_marked).unwrap_or_default();
+            names.iter().try_for_each(|name| check_bare_host(name.as_str()))?;
             // A host reports its own facts, so it could make itself match.
             ensure(!target.uses_facts(), || "`from` decides access, so it takes names and labels, not facts".into())?;
             vec![Origin::Hosts(target)]
         }
+    })
+}
+
+/// A slip in one of our words would otherwise name a host that never speaks.
+fn check_bare_host(name: &str) -> Result<(), Refusal> {
+    let is_near = |word: &&str| strsim::damerau_levenshtein(word, name) <= 2;
+    let near = ["users", "system", "webhooks"].into_iter().find(is_near);
+    ensure(near.is_none() && !name.bytes().all(|c| c.is_ascii_alphabetic()), || {
+        let hint = near.map(|near| format!("did you mean `{near}`? ")).unwrap_or_default();
+        format!(
+            "from: `{name}` is not a source; {hint}Each entry is `users`, `user/NAME`, `system`, `webhooks` or a \
+             target, such as `all` for every host or `host/{name}` for one of that name"
+        )
     })
 }
 
@@ -171,4 +192,20 @@ fn rate(text: &str) -> Result<(usize, Duration), Refusal> {
     parsed.filter(|(count, period)| (1..=MAX_RATE).contains(count) && !period.is_zero()).ok_or_else(|| {
         Refusal::invalid(format!("the rate must be from 1 to {MAX_RATE} runs in a period, such as 10/1m"))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slip_in_from_is_refused() {
+        for slip in ["webhok", "web-hooks", "hosts", "user", "user/*", "user/", "users,system", "schedules"] {
+            assert!(origin(slip).is_err(), "{slip}");
+        }
+        for source in ["Webhooks", "all", "web-1", "web-*", "role=db", "Host/bastion", "user/admin"] {
+            assert!(origin(source).is_ok(), "{source}");
+        }
+        assert!(matches!(&origin("User/ann").unwrap()[..], [Origin::Exactly(source)] if source == "user/ann"));
+    }
 }
