@@ -58,7 +58,7 @@ pub fn fetch(fetch: &Fetch, home: &Path, output: &Path, limit: u64) -> Result<()
     // Standard output itself would look for line ends in every piece.
     let out = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned().map_err(leasehand_tree::Error::Cut)?);
     let skipped = |path: &Path| _ = writeln!(io::stderr(), "skipped {}: it is a device, socket or pipe", shown(path));
-    let src = from_home(&fetch.src, home);
+    let src = from_home(&fetch.src, home)?;
     Ok(leasehand_tree::fetch::send(&src, &fetch.excludes, limit, BufWriter::with_capacity(64 << 10, out), skipped)?)
 }
 
@@ -73,7 +73,7 @@ fn sync_from(feed: &mut Feed, sync: &FileSync, home: &Path) -> Result<(), Transf
         return Err(TransferError::Damaged);
     }
     let placement = Placement {
-        dest: &from_home(&sync.dest, home),
+        dest: &from_home(&sync.dest, home)?,
         owner: Owner { uid, gid },
         mode: sync.mode,
         delete: sync.delete,
@@ -92,11 +92,15 @@ fn id(what: &'static str, name: &str, find: impl Fn(&str) -> Option<u32>) -> Res
     found.map(Some).ok_or_else(|| TransferError::Unknown(what, name.into()))
 }
 
-fn from_home(path: &str, home: &Path) -> PathBuf {
-    match path.strip_prefix('~') {
-        Some(rest) if rest.is_empty() || rest.starts_with('/') => home.join(rest.trim_start_matches('/')),
-        _ => path.into(),
-    }
+/// Reads `~` and `~USER` as a shell does.
+fn from_home(path: &str, home: &Path) -> Result<PathBuf, TransferError> {
+    let Some(rest) = path.strip_prefix('~') else { return Ok(path.into()) };
+    let (name, rest) = rest.split_once('/').unwrap_or((rest, ""));
+    let home = match name {
+        "" => home.to_owned(),
+        _ => User::from_name(name).ok().flatten().ok_or_else(|| TransferError::Unknown("user", name.into()))?.dir,
+    };
+    Ok(home.join(rest.trim_start_matches('/')))
 }
 
 impl Feed {
@@ -169,4 +173,18 @@ impl Supply for Feed {
 
 fn agent_gone() -> io::Error {
     io::Error::other("the agent stopped or restarted; no file is half written, so run the sync again")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_tilde_names_a_home_and_never_a_directory() {
+        let path = |text| from_home(text, Path::new("/home/own"));
+        assert_eq!(path("~/a").unwrap(), Path::new("/home/own/a"));
+        assert_eq!(path("~root/a").unwrap(), User::from_name("root").unwrap().unwrap().dir.join("a"));
+        assert_eq!(path("./~root").unwrap(), Path::new("./~root"));
+        assert!(matches!(path("~no-such-user/a"), Err(TransferError::Unknown("user", _))));
+    }
 }
