@@ -4,13 +4,19 @@ use leasehand_client::{Claimant, Explanation};
 
 use crate::words;
 
-const SHOWN_HOSTS: usize = 5;
+/// An explanation names so many hosts at most.
+const SAMPLE_HOSTS: usize = 5;
 
 /// Who waits for what, then what that waits for, then the commands that would clear it, deepest cause first.
 pub fn lines(explanation: &Explanation) -> Vec<String> {
     let Explanation { jobs, hosts, chain, .. } = explanation;
-    let who =
-        if hosts.is_empty() { words::count(jobs, "job") } else { words::some_of(hosts, SHOWN_HOSTS, *jobs as usize) };
+    // A host may have several of the jobs, so how many hosts there are beyond the sample is not known.
+    let who = match hosts.len() {
+        0 => words::count(jobs, "job"),
+        shown if shown == *jobs as usize => words::list(hosts),
+        shown if shown < SAMPLE_HOSTS => format!("{} on {}", words::count(jobs, "job"), words::list(hosts)),
+        _ => format!("{} on hosts such as {}", words::count(jobs, "job"), words::list(hosts)),
+    };
     let mut lead = format!("{who} {}", if *jobs == 1 { "waits" } else { "wait" });
     let mut lines = Vec::new();
     for wait in chain {
@@ -55,7 +61,7 @@ mod tests {
         (explanation.jobs, explanation.hosts) = (3, vec!["web-1".parse().unwrap()]);
         explanation.chain = vec![lock, host];
         let quoted = format!("  the last output of run {} was \"password:\"", RunId::default());
-        let first = "web-1 and 2 more wait for lock repo";
+        let first = "3 jobs on web-1 wait for lock repo";
         let expected = [first, &quoted, "  which waits for host db-1", "  to clear it: resume", "  or: cancel"];
         assert_eq!(lines(&explanation), expected);
     }

@@ -61,7 +61,8 @@ fn say_news(console: &Console, run: RunId, said: &mut BTreeSet<Reason>, mut expl
     }
     let before = std::mem::replace(said, explanations.iter().map(reason).collect());
     let worth_saying = |explanation: &&Explanation| {
-        explanation.chain.first().is_some_and(|wait| wait.kind != WaitKind::Dispatch)
+        // Waiting for an earlier step is how a run goes. If that step is held up, its own jobs say so.
+        explanation.chain.first().is_some_and(|wait| !matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step))
             && !before.contains(&reason(explanation))
     };
     let news: Vec<_> = explanations.iter().filter(worth_saying).collect();
@@ -99,5 +100,6 @@ mod tests {
         assert_eq!(hear(WaitKind::Lock, "a", "lock a, held for 1s"), "1 job waits for lock a, held for 1s\n");
         assert_eq!(hear(WaitKind::Lock, "a", "lock a, held for 3s"), "");
         assert_eq!(hear(WaitKind::Lock, "b", "lock b"), "1 job waits for lock b\n");
+        assert_eq!(hear(WaitKind::Step, "a", "step `a` to end"), "");
     }
 }
