@@ -57,6 +57,7 @@ mod source;
 mod ssh;
 mod stream;
 mod stubs;
+mod users;
 
 use std::fmt;
 use std::sync::Arc;
@@ -65,9 +66,9 @@ pub use bytes::Bytes;
 pub use leasehand_model::{
     Action, Attempt, AttemptId, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation,
     Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus,
-    Outcome, Overlap, Plan, PlannedStep, Reaction, Rule, RuleStatus, Run, RunFilter, RunId, RunState, Schedule,
+    Outcome, Overlap, Plan, PlannedStep, Reaction, Role, Rule, RuleStatus, Run, RunFilter, RunId, RunState, Schedule,
     ScheduleStatus, Script, Source, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp, Token, TokenSpec,
-    Upload, Wait, WaitKind, Workflow,
+    Upload, User, UserSpec, UserState, Wait, WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;

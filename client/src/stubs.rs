@@ -21,6 +21,7 @@ stubs! {
     schedules: schedules_client::SchedulesClient,
     ssh: ssh_client::SshClient,
     tokens: tokens_client::TokensClient,
+    users: users_client::UsersClient,
 }
 
 /// Names one RPC, as a function of a channel and a request.

@@ -62,6 +62,7 @@ impl Controller {
             manifests: Default::default(),
             log: Default::default(),
             pacer: Default::default(),
+            denials: Default::default(),
             meetings: Default::default(),
             stopping: Default::default(),
             settings,

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
-use crate::api::{Meetings, Pacer};
+use crate::api::{Denials, Meetings, Pacer};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
 use crate::cluster::{Directory, Members, Peers, Reach, Standing};
@@ -38,6 +38,7 @@ pub struct Node {
     pub log: Log,
     pub allowances: Allowances,
     pub pacer: Pacer,
+    pub denials: Denials,
     pub meetings: Meetings,
     /// Ends every task that a request started.
     pub stopping: CancellationToken,

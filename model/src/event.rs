@@ -54,6 +54,16 @@ words! {
         RuleFailed = "rule/failed",
         /// A user, a host or a webhook emitted it, under a tag of their own.
         Emitted = "emitted",
+        /// A user was added or replaced.
+        UserAdded = "user/added",
+        /// A user was revoked.
+        UserRevoked = "user/revoked",
+        /// A user's time ran out.
+        UserExpired = "user/expired",
+        /// A call was denied.
+        AuditDenied = "audit/denied",
+        /// Somebody asked for a backup.
+        AuditBackup = "audit/backup",
     }
 }
 
@@ -85,6 +95,14 @@ impl Event {
     /// The run that it concerns.
     pub fn run_id(&self) -> Option<RunId> {
         self.run.as_ref().map(|run| run.id).or(self.job.as_ref().map(|job| job.run))
+    }
+
+    /// Whether it records that somebody did something, or tried to.
+    #[doc(hidden)]
+    pub fn is_audited(&self) -> bool {
+        use EventKind::{AuditDenied, HostEnrolled, RunSubmitted};
+        matches!(self.kind, AuditDenied | HostEnrolled | RunSubmitted)
+            || ["user/", "controller"].iter().any(|who| self.source.starts_with(who))
     }
 
     /// Fills in `data` from `run` or `job`. The log does not store the same facts twice.

@@ -14,6 +14,7 @@ pub mod leader;
 pub mod limits;
 pub mod link;
 pub mod records;
+pub mod rights;
 pub mod syntax;
 pub mod template;
 
@@ -27,6 +28,7 @@ mod rule;
 mod run;
 mod schedule;
 mod time;
+mod user;
 mod wait;
 mod workflow;
 
@@ -43,5 +45,6 @@ pub use run::{
 pub use schedule::{Change, Overlap, Schedule, ScheduleStatus};
 pub use syntax::HostName;
 pub use time::{Moment, Now, Timestamp};
+pub use user::{Role, User, UserSpec, UserState};
 pub use wait::{Claimant, Explanation, LockStatus, Wait, WaitKind};
 pub use workflow::{Lock, Step, Workflow};

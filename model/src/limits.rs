@@ -89,3 +89,9 @@ pub const MAX_FACTS_BYTES: usize = 16 << 10;
 pub const MAX_SLOTS: u32 = 4_096;
 /// How far ssh sessions may take a host past its slots, so that one can get into a host that is full of stuck jobs.
 pub const SPARE_SSH_SLOTS: usize = 64;
+/// Users, the revoked ones included.
+pub const MAX_USERS: usize = 100_000;
+/// The text of one user's limits.
+pub const MAX_LIMIT_BYTES: usize = 64 << 10;
+/// The accounts, and the tag patterns, in one user's limits.
+pub const MAX_LIMIT_ENTRIES: usize = 100;

@@ -174,22 +174,9 @@ pub struct TokenRecord {
     pub secret_hash: String,
 }
 
-words! {
-    /// What a user may do. Each role includes those before it.
-    pub enum Role {
-        /// Read.
-        Viewer = "viewer",
-        /// Run and cancel.
-        Operator = "operator",
-        /// Manage hosts, tokens and the cluster.
-        Admin = "admin",
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UserRecord {
-    pub name: String,
-    pub role: Role,
+    pub user: crate::User,
     /// The fingerprint of their key.
     pub key: String,
 }
@@ -286,7 +273,7 @@ pub enum Record {
     Late(Box<LateResult>),
     Event(Box<Event>),
     Token(Box<TokenRecord>),
-    User(UserRecord),
+    User(Box<UserRecord>),
     LastRun(LastRun),
     Key(KeyRecord),
     Requests(RecentRequests),
@@ -342,7 +329,7 @@ impl Record {
             Record::Late(late) => Key::Late(late.attempt),
             Record::Event(event) => Key::Event(event.seq),
             Record::Token(record) => Key::Token(record.token.id.clone()),
-            Record::User(user) => Key::User(user.name.clone()),
+            Record::User(record) => Key::User(record.user.name.clone()),
             Record::LastRun(last) => Key::LastRun(last.user.clone()),
             Record::Key(key) => Key::Key(key.key.clone()),
             Record::Requests(requests) => Key::Requests(requests.first),

@@ -3,6 +3,7 @@
 pub mod agent;
 mod apply;
 mod attach;
+mod audit;
 mod backup;
 mod cancel;
 pub mod completions;
@@ -26,6 +27,7 @@ pub mod ssh;
 mod status;
 mod token;
 mod transfer;
+mod user;
 mod why;
 
 use std::fmt::Display;
@@ -60,6 +62,8 @@ pub enum ClientCommand {
     Status(status::Args),
     Host(host::Args),
     Token(token::Args),
+    User(user::Args),
+    Audit(audit::Args),
     Rule(rule::Args),
     Schedule(schedule::Args),
     Backup(backup::Args),
@@ -96,6 +100,8 @@ impl ClientCommand {
             ClientCommand::Status(_) => status::run(cx).await,
             ClientCommand::Host(args) => host::run(cx, args).await,
             ClientCommand::Token(args) => token::run(cx, args).await,
+            ClientCommand::User(args) => user::run(cx, args).await,
+            ClientCommand::Audit(args) => audit::run(cx, args).await,
             ClientCommand::Schedule(args) => schedule::run(cx, args).await,
             ClientCommand::Backup(args) => backup::run(cx, args).await,
         };

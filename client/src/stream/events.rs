@@ -29,7 +29,16 @@ impl Client {
     ///
     /// `tag` picks events, with `*` for one segment and `**` for any number; if it is empty, all are read.
     pub fn events(&self, after_seq: u64, tag: &str, follow: bool) -> EventReader {
-        let place = Place { rest: v1::ReadEventsRequest { after_seq, tag: tag.into(), follow }, expired: 0 };
+        self.read_events(v1::ReadEventsRequest { after_seq, tag: tag.into(), follow, audit: false })
+    }
+
+    /// The same for the audit trail: the events in which somebody did something, or was denied. It is for admins.
+    pub fn audit(&self, after_seq: u64, follow: bool) -> EventReader {
+        self.read_events(v1::ReadEventsRequest { after_seq, tag: String::new(), follow, audit: true })
+    }
+
+    fn read_events(&self, rest: v1::ReadEventsRequest) -> EventReader {
+        let place = Place { rest, expired: 0 };
         EventReader { pages: Resuming::new(self, place), page: vec::IntoIter::default() }
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use leasehand_model::{Change, HostChange, Schedule, TokenSpec};
+use leasehand_model::{Change, EventKind, HostChange, Schedule, TokenSpec};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::cluster_server::Cluster;
 use leasehand_proto::v1::fleet_server::Fleet;
@@ -29,8 +29,11 @@ impl Fleet for Api {
     type ListHostsStream = Streamed<v1::ListHostsResponse>;
 
     async fn list_hosts(&self, request: Request<v1::ListHostsRequest>) -> Answer<Self::ListHostsStream> {
-        let leader = self.leader()?;
-        let names = leader.call(|leader| leader.select(&request.into_inner().target)).await?.map_err(refused)?;
+        let (leader, rights) = (self.leader()?, Caller::of(&request)?.rights);
+        let names = leader
+            .call(move |leader| leader.select_for(&request.into_inner().target, &rights))
+            .await?
+            .map_err(refused)?;
         self.stream(|outlet| async move {
             for slice in names.chunks(SLICE).map(<[_]>::to_vec) {
                 let hosts = leader.call(move |leader| leader.hosts(&slice)).await?;
@@ -101,14 +104,16 @@ impl Schedules for Api {
     }
 
     async fn list_schedules(&self, request: Request<v1::ListSchedulesRequest>) -> Answer<Self::ListSchedulesStream> {
+        let rights = Caller::of(&request)?.rights;
         let (leader, only) = (self.leader()?, request.into_inner().name);
         let names =
             if only.is_empty() { leader.call(|leader| leader.schedule_names()).await? } else { vec![only.clone()] };
         self.stream(|outlet| async move {
             for name in names {
                 match leader.call(move |leader| leader.schedule(&name)).await? {
-                    Ok(status) => outlet.send(status.to_wire()).await?,
-                    Err(_) if only.is_empty() => {}
+                    Ok(status) if rights.manages(&status.author) => outlet.send(status.to_wire()).await?,
+                    _ if only.is_empty() => {}
+                    Ok(status) => rights.check_author("schedule", &only, &status.author).map_err(refused)?,
                     Err(missing) => return Err(refused(missing)),
                 }
             }
@@ -181,7 +186,11 @@ impl Cluster for Api {
         Ok(Response::new(v1::GetStatusResponse { controllers, store: Some(store), blobs_problem, hosts, hosts_online }))
     }
 
-    async fn backup(&self, _: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {
+    async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {
+        // A backup is most needed when nobody leads, so the log on stderr may have to stand for the event.
+        let (source, data) = (Caller::of(&request)?.source(), serde_json::json!({}));
+        tracing::info!("{source} takes a backup");
+        _ = timeout(PROBE_WITHIN, super::audit::record(&self.0, EventKind::AuditBackup, source, &data)).await;
         let pieces = crate::backup::stream(self.0.store.clone());
         Ok(Response::new(pieces.map_ok(|data| v1::BackupResponse { data }).map_err(Status::from).boxed()))
     }

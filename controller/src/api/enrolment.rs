@@ -7,7 +7,7 @@ use leasehand_proto::v1::{self, enrolment_server::Enrolment};
 use leasehand_transport::{Kind, fingerprint};
 use tonic::{Request, Response, Status};
 
-use super::guard::unknown;
+use super::guard::{Caller, in_good_standing};
 use super::{Api, refused};
 use crate::pki;
 
@@ -37,11 +37,10 @@ impl Enrolment for Api {
             (Kind::Host, name.parse::<HostName>().map(drop))
         };
         valid.map_err(|error| Status::unauthenticated(error.to_string()))?;
-        let who = format!("{} {name}", kind.as_str());
-        match self.0.enrolled(kind, &name, &proof.key).await?.filter(|enrolled| enrolled.key == proof.key) {
-            None => Err(unknown(&who)),
-            Some(enrolled) if enrolled.revoked => Err(Status::permission_denied(format!("{who} is revoked"))),
-            Some(_) => self.certify(&proof, kind, &name),
+        match in_good_standing(&self.0, &Caller::new(kind, &name, &proof.key)).await?.expires_at {
+            // This is no denial for the audit trail: clients ask, because a certificate does not show that it is the last.
+            Some(end) => Err(Status::failed_precondition(format!("user {name} lasts until {end}, and does not renew"))),
+            None => self.certify(&proof, kind, &name),
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use leasehand_model::records::GENERATION_SHIFT;
 use leasehand_model::syntax::TagPattern;
-use leasehand_model::{Event, Refusal};
+use leasehand_model::{Event, Refusal, Role};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, events_server::Events};
 use prost::Message;
@@ -20,15 +20,21 @@ impl Events for Api {
     type ReadEventsStream = Streamed<v1::ReadEventsResponse>;
 
     async fn emit(&self, request: Request<v1::EmitRequest>) -> Result<Response<v1::EmitResponse>, Status> {
-        let source = format!("user/{}", Caller::of(&request)?.name);
-        self.emit_from(source, request.into_inner()).await.map(Response::new)
+        let caller = Caller::of(&request)?;
+        caller.rights.check_tag(request.get_ref().tag.trim()).map_err(refused)?;
+        self.emit_from(caller.source(), request.into_inner()).await.map(Response::new)
     }
 
     async fn read_events(
         &self,
         request: Request<v1::ReadEventsRequest>,
     ) -> Result<Response<Self::ReadEventsStream>, Status> {
-        let v1::ReadEventsRequest { after_seq: mut cursor, tag, follow } = request.into_inner();
+        let caller = Caller::of(&request)?;
+        let v1::ReadEventsRequest { after_seq: mut cursor, tag, follow, audit } = request.into_inner();
+        if audit && caller.rights.role < Role::Admin {
+            return Err(refused(caller.rights.denied("is no admin, and may not read the audit trail")));
+        }
+        let mut sight = self.sight(&caller);
         let pattern = (!tag.is_empty())
             .then(|| tag.parse::<TagPattern>())
             .transpose()
@@ -60,7 +66,8 @@ impl Events for Api {
                     let (expired, mut events, mut bytes) = (missing(cursor, first.seq), Vec::new(), 0);
                     while let Some(event) = rest.next_if(|_| bytes < PAGE_BYTES) {
                         cursor = event.seq;
-                        if pattern.as_ref().is_none_or(|pattern| pattern.matches(&event.tag)) {
+                        let tagged = pattern.as_ref().is_none_or(|pattern| pattern.matches(&event.tag));
+                        if tagged && (!audit || event.is_audited()) && sight.sees_event(event).await? {
                             let event: v1::Event = Event::clone(event).with_data().to_wire();
                             bytes += event.encoded_len();
                             events.push(event);

@@ -64,8 +64,8 @@ pub async fn find_leader(node: &Node, forwarded: bool) -> Result<Route, Status> 
 pub fn caller_in(header: &HeaderValue) -> Option<Caller> {
     let (kind, rest) = header.to_str().ok()?.split_once(' ')?;
     let (name, key) = rest.split_once(' ')?;
-    let kind = [Kind::User, Kind::Host].into_iter().find(|known| known.as_str() == kind)?;
-    Some(Caller { kind, name: name.to_owned(), key: key.to_owned() })
+    let kind = [Kind::User, Kind::Host, Kind::Controller].into_iter().find(|known| known.as_str() == kind)?;
+    Some(Caller::new(kind, name, key))
 }
 
 impl Remote {
@@ -90,8 +90,11 @@ impl Remote {
         mut head: http::request::Parts,
         body: Body,
     ) -> Result<http::Response<Body>, Status> {
-        let caller =
-            head.extensions.get().map(|Caller { kind, name, key }| format!("{kind} {name} {key}")).unwrap_or_default();
+        let caller = head
+            .extensions
+            .get()
+            .map(|Caller { kind, name, key, .. }| format!("{kind} {name} {key}"))
+            .unwrap_or_default();
         head.headers
             .insert(FORWARDED_FOR, caller.parse().map_err(|_| Status::internal("the caller's name is not text"))?);
         head.extensions.clear();

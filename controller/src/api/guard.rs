@@ -4,16 +4,19 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
-use leasehand_model::HostName;
+use leasehand_model::rights::Rights;
+use leasehand_model::{HostName, Role};
 use leasehand_proto::CONTROLLERS_HEADER;
 use leasehand_transport::Kind;
 use tonic::Status;
 use tonic::body::Body;
 use tower::Service;
 
+use super::audit;
 use super::forward::{self, FORWARDED_FOR, Route};
 use super::status::not_applied;
 use super::table::{self, Answerer, Callers};
+use crate::cluster::Enrolled;
 use crate::node::Node;
 use crate::pki::Peer;
 
@@ -24,6 +27,8 @@ pub struct Caller {
     pub name: String,
     /// The fingerprint of its key.
     pub key: String,
+    /// A user's, once the call is admitted. The default allows nothing.
+    pub rights: Arc<Rights>,
 }
 
 #[derive(Clone)]
@@ -39,6 +44,15 @@ impl Caller {
             .get()
             .cloned()
             .ok_or_else(|| Status::unauthenticated("this call needs a client certificate"))
+    }
+
+    pub fn new(kind: Kind, name: &str, key: &str) -> Caller {
+        Caller { kind, name: name.to_owned(), key: key.to_owned(), rights: Arc::default() }
+    }
+
+    /// Who it is, as the source of an event.
+    pub fn source(&self) -> String {
+        if self.kind == Kind::Controller { "controller".into() } else { format!("{}/{}", self.kind, self.name) }
     }
 
     pub fn host(&self) -> Result<HostName, Status> {
@@ -71,12 +85,16 @@ where
         let (node, mut inner) = (self.node.clone(), std::mem::replace(&mut self.inner, fresh));
         Box::pin(async move {
             let (mut head, body) = request.into_parts();
+            let (peer, uri) = (head.extensions.get::<Peer>().cloned(), head.uri.clone());
             let direct = head.extensions.get::<Peer>().is_some_and(|peer| peer.via.is_empty());
             let mut response = match admit(&node, &mut head).await {
                 Ok(Route::Here) => inner.call(http::Request::from_parts(head, body)).await?,
                 Ok(Route::Leader(leader)) => leader.forward(&node, head, body).await.unwrap_or_else(Status::into_http),
                 Err(status) => status.into_http(),
             };
+            if let Some(peer) = peer {
+                audit::watch(&node, &peer, uri.path(), response.headers()).await;
+            }
             // The leader has added its own to an answer that was forwarded.
             response.headers_mut().remove(CONTROLLERS_HEADER);
             if direct && let Ok(addresses) = node.members.borrow().addresses().join(",").parse() {
@@ -91,9 +109,8 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
     let (callers, answerer) = table::rule(head.uri.path())
         .ok_or_else(|| Status::unimplemented("this controller has no such call; it may be older than the caller"))?;
     let peer = head.extensions.get::<Peer>().cloned().ok_or_else(|| Status::internal("the connection is unknown"))?;
-    let connected =
-        peer.identity.as_ref().map(|who| Caller { kind: who.kind, name: who.name.clone(), key: who.key.clone() });
-    if let Some(Caller { kind, name, key }) = connected.as_ref().filter(|who| who.kind != Kind::Controller) {
+    let connected = peer.identity.as_ref().map(|who| Caller::new(who.kind, &who.name, &who.key));
+    if let Some(Caller { kind, name, key, .. }) = connected.as_ref().filter(|who| who.kind != Kind::Controller) {
         node.directory.track(*kind, name, key, &peer);
     }
     // Only a controller is believed about whose call it passes on, and only for calls that are passed on.
@@ -101,8 +118,8 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
     let forwarded = head.headers.remove(FORWARDED_FOR).filter(|_| passed_on);
     let caller = forwarded.as_ref().map_or(connected, forward::caller_in);
     if callers != Callers::Anonymous {
-        let caller = caller.ok_or_else(|| Status::unauthenticated("this call needs a client certificate"))?;
-        authorise(node, callers, &caller).await?;
+        let mut caller = caller.ok_or_else(|| Status::unauthenticated("this call needs a client certificate"))?;
+        authorise(node, callers, &mut caller).await?;
         head.extensions.insert(caller);
     }
     match answerer {
@@ -111,24 +128,36 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
     }
 }
 
-async fn authorise(node: &Node, callers: Callers, Caller { kind, name, key }: &Caller) -> Result<(), Status> {
-    let who = format!("{} {name}", kind.as_str());
-    match (callers, kind) {
-        (Callers::Controllers | Callers::Certified, Kind::Controller) => return Ok(()),
-        (Callers::Certified, _) | (Callers::Hosts, Kind::Host) | (Callers::Users(_), Kind::User) => {}
+async fn authorise(node: &Node, callers: Callers, caller: &mut Caller) -> Result<(), Status> {
+    let who = format!("{} {}", caller.kind, caller.name);
+    let needed = match (callers, caller.kind) {
+        (Callers::Controllers | Callers::Certified | Callers::Keepers, Kind::Controller) => return Ok(()),
+        (Callers::Certified, _) | (Callers::Hosts, Kind::Host) => Role::Viewer,
+        (Callers::Users(role), Kind::User) => role,
+        (Callers::Keepers, Kind::User) => Role::Admin,
         _ => return Err(Status::permission_denied(format!("{who} may not make this call"))),
+    };
+    if let Some(rights) = in_good_standing(node, caller).await?.rights {
+        caller.rights = rights;
     }
-    let enrolled = node.enrolled(*kind, name, key).await.map_err(not_applied)?.filter(|enrolled| enrolled.key == *key);
-    match (enrolled, callers) {
-        (None, _) => Err(unknown(&who)),
-        (Some(enrolled), _) if enrolled.revoked => Err(Status::permission_denied(format!("{who} is revoked"))),
-        (Some(enrolled), Callers::Users(role)) if enrolled.role < role => {
-            Err(Status::permission_denied(format!("{who} has the role {}, and this needs {role}", enrolled.role)))
+    match caller.rights.role {
+        role if role < needed => {
+            Err(Status::permission_denied(format!("{who} has the role {role}, and this needs {needed}")))
         }
         _ => Ok(()),
     }
 }
 
-pub fn unknown(who: &str) -> Status {
-    Status::unauthenticated(format!("{who} is unknown: it was removed, or its name now belongs to another key"))
+/// The record of a host or user whose key is accepted just now.
+pub async fn in_good_standing(node: &Node, Caller { kind, name, key, .. }: &Caller) -> Result<Enrolled, Status> {
+    match node.enrolled(*kind, name, key).await.map_err(not_applied)?.filter(|enrolled| enrolled.key == *key) {
+        None => Err(Status::unauthenticated(format!(
+            "{kind} {name} is unknown: it was removed, or its name now belongs to another key"
+        ))),
+        Some(Enrolled { expires_at: Some(end), .. }) if end <= crate::clock::now().wall => {
+            Err(Status::permission_denied(format!("{kind} {name} expired at {end}")))
+        }
+        Some(enrolled) if enrolled.revoked => Err(Status::permission_denied(format!("{kind} {name} is revoked"))),
+        Some(enrolled) => Ok(enrolled),
+    }
 }

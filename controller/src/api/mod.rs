@@ -2,6 +2,7 @@
 
 mod admin;
 mod agents;
+mod audit;
 mod emit;
 mod enrolment;
 mod events;
@@ -12,14 +13,17 @@ mod outlet;
 mod peers;
 mod rules;
 mod runs;
+mod sight;
 mod ssh;
 mod status;
 mod table;
+mod users;
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use audit::Denials;
 pub use emit::{Pacer, emit_webhook};
 use futures::{StreamExt, TryFutureExt};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
@@ -82,6 +86,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(ssh_server::SshServer::new(api.clone()))
         .add_service(fleet_server::FleetServer::new(api.clone()))
         .add_service(tokens_server::TokensServer::new(api.clone()))
+        .add_service(users_server::UsersServer::new(api.clone()))
         .add_service(schedules_server::SchedulesServer::new(api.clone()))
         .add_service(rules_server::RulesServer::new(api.clone()))
         .add_service(cluster_server::ClusterServer::new(api.clone()))

@@ -62,6 +62,10 @@ impl Peers for Api {
         self.emit_from(super::emit::WEBHOOK.to_owned(), request.into_inner()).await.map(Response::new)
     }
 
+    async fn audit(&self, request: Request<v1::AuditRequest>) -> Result<Response<v1::Nothing>, Status> {
+        self.audit_here(request.into_inner()).await.map(|()| Response::new(v1::Nothing {}))
+    }
+
     async fn submit_ssh(&self, request: Request<v1::SubmitSshRequest>) -> Result<Response<v1::SubmitResponse>, Status> {
         self.submit_ssh_here(request.into_inner()).await
     }

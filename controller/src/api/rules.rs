@@ -39,13 +39,17 @@ impl Rules for Api {
     }
 
     async fn list_rules(&self, request: Request<v1::ListRulesRequest>) -> Answer<Self::ListRulesStream> {
+        let rights = Caller::of(&request)?.rights;
         let (api, leader, only) = (self.clone(), self.leader()?, request.into_inner().name);
         let names = if only.is_empty() { leader.call(|leader| leader.rule_names()).await? } else { vec![only.clone()] };
         self.stream(|outlet| async move {
             for name in names {
                 match leader.call(move |leader| (leader.rule(&name), leader.head().event)).await? {
-                    (Ok(status), last) => outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?,
-                    (Err(_), _) if only.is_empty() => {}
+                    (Ok(status), last) if rights.manages(&status.author) => {
+                        outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?
+                    }
+                    _ if only.is_empty() => {}
+                    (Ok(status), _) => rights.check_author("rule", &only, &status.author).map_err(refused)?,
                     (Err(missing), _) => return Err(refused(missing)),
                 }
             }
@@ -72,7 +76,7 @@ impl Rules for Api {
         if event.source.is_empty() {
             event.source = format!("user/{user}");
         }
-        let tested = self.leader()?.call(move |leader| leader.test_rules(rule.as_ref(), &event)).await?;
+        let tested = self.leader()?.call(move |leader| leader.test_rules(rule.as_ref(), &event, &user)).await?;
         let reactions = tested.map_err(refused)?;
         self.stream(|outlet| async move {
             for reaction in reactions {
@@ -120,6 +124,7 @@ impl Api {
 /// What a rule matches on, without the data that would make a slice of events heavy.
 fn envelope(event: &Event) -> Arc<Event> {
     let mut envelope = Event::default();
+    (envelope.kind, envelope.run) = (event.kind, event.run.clone());
     (envelope.tag, envelope.source, envelope.depth) = (event.tag.clone(), event.source.clone(), event.depth);
     Arc::new(envelope)
 }

@@ -6,7 +6,7 @@ use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::leader::{Cancel, Submission, Submitted};
 use leasehand_model::limits::MAX_KEY_BYTES;
-use leasehand_model::{Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
+use leasehand_model::{AttemptId, Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
 use leasehand_transport::fingerprint;
@@ -22,6 +22,8 @@ use crate::{reading, uploads};
 pub const SLICE: usize = 500;
 const DEFAULT_LIMIT: u32 = 50;
 const MAX_LIMIT: u32 = 1_000_000;
+/// A limited user's listing looks past this many runs of others, and no further.
+const MAX_PASSED_OVER: usize = 20_000;
 const MAX_ASKED_UPLOADS: usize = 1_000;
 
 type Answer<T> = Result<Response<T>, Status>;
@@ -51,12 +53,14 @@ impl Runs for Api {
         let user = Caller::of(&request)?.name;
         let workflow = Workflow::from_wire(request.into_inner().workflow)?;
         self.awaited(&workflow, &user).await?;
-        Ok(Response::new(self.leader()?.call(|leader| leader.plan(workflow)).await?.map_err(refused)?.to_wire()))
+        Ok(Response::new(
+            self.leader()?.call(move |leader| leader.plan(workflow, &user)).await?.map_err(refused)?.to_wire(),
+        ))
     }
 
     async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<v1::SubmitResponse> {
-        let user = Caller::of(&request)?.name;
-        let v1::RetryRequest { run, request_id } = request.into_inner();
+        let caller = Caller::of(&request)?;
+        let (user, v1::RetryRequest { run, request_id }) = (caller.name.clone(), request.into_inner());
         let request = request_hash(&user, &request_id);
         // By the time of a repeat, `last` means the run that the first call made.
         let leader = self.leader()?;
@@ -65,12 +69,12 @@ impl Runs for Api {
         if let Some(run) = made.or(self.0.archive.made_by(request, &batches).await?) {
             return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false }));
         }
-        let (workflow, hosts) = self.0.course(self.0.resolve(&run, &user).await?).await?.retry().map_err(refused)?;
+        let (workflow, hosts) = self.0.course(self.open_run(&run, &caller).await?).await?.retry().map_err(refused)?;
         self.accept(Submission { workflow, user, request, hosts: Some(hosts), ..Default::default() }).await
     }
 
     async fn get_run(&self, request: Request<v1::GetRunRequest>) -> Answer<Self::GetRunStream> {
-        let id = self.0.resolve(&request.get_ref().run, &Caller::of(&request)?.name).await?;
+        let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
         let api = self.clone();
         self.stream(|outlet| async move {
             if request.get_ref().without_jobs {
@@ -83,6 +87,8 @@ impl Runs for Api {
     }
 
     async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> Answer<Self::ListRunsStream> {
+        let caller = Caller::of(&request)?;
+        let (mut sight, limited) = (self.sight(&caller), caller.rights.is_limited());
         let v1::ListRunsRequest { filter, limit } = request.into_inner();
         if limit > MAX_LIMIT {
             return Err(Status::invalid_argument(format!("a listing may have {MAX_LIMIT} runs")));
@@ -91,11 +97,22 @@ impl Runs for Api {
             (RunFilter::from_wire(filter)?, if limit == 0 { DEFAULT_LIMIT } else { limit } as usize);
         let api = self.clone();
         self.stream(|outlet| async move {
-            let mut before = RunId::new(u64::MAX, u32::MAX);
-            while left > 0 {
-                let runs = api.page_of_runs(&filter, before, left.min(SLICE)).await?;
-                let Some(last) = runs.last() else { break };
-                (before, left) = (last.id, if runs.len() < left.min(SLICE) { 0 } else { left - runs.len() });
+            let (mut before, mut passed_over) = (RunId::new(u64::MAX, u32::MAX), 0);
+            while left > 0 && passed_over < MAX_PASSED_OVER {
+                let wanted = if limited { SLICE } else { left.min(SLICE) };
+                let (page, mut runs) = (api.page_of_runs(&filter, before, wanted).await?, Vec::new());
+                let ended = page.len() < wanted;
+                for run in page {
+                    before = run.id;
+                    if runs.len() == left {
+                        break;
+                    } else if sight.sees_run(run.id).await? {
+                        runs.push(run);
+                    } else {
+                        passed_over += 1;
+                    }
+                }
+                left = if ended { 0 } else { left - runs.len() };
                 outlet.send_pages(runs.to_wire(), |runs| v1::ListRunsResponse { runs }).await?;
             }
             Ok(())
@@ -103,17 +120,23 @@ impl Runs for Api {
     }
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Answer<v1::CancelResponse> {
-        let user = Caller::of(&request)?.name;
+        let caller = Caller::of(&request)?;
+        let (user, rights) = (caller.name.clone(), caller.rights.clone());
         let v1::CancelRequest { which, after_batch, request_id } = request.into_inner();
         let leader = self.leader()?;
         let (ids, named) = match which {
             Some(Which::Run(run)) => {
-                let id = self.summary(self.0.resolve(&run, &user).await?).await?.id;
+                let id = self.summary(self.open_run(&run, &caller).await?).await?.id;
                 (vec![id], id.to_wire())
             }
             Some(Which::Filter(filter)) if filter != v1::RunFilter::default() => {
                 let filter = RunFilter::from_wire(filter)?;
-                (leader.call(move |leader| leader.live_matching(&filter)).await?, String::new())
+                let matching = leader.call(move |leader| {
+                    let mut ids = leader.live_matching(&filter);
+                    ids.retain(|id| !rights.is_limited() || leader.covers(&rights, *id));
+                    ids
+                });
+                (matching.await?, String::new())
             }
             _ => {
                 return Err(Status::invalid_argument("name a run to cancel, or give a filter such as --state pending"));
@@ -140,11 +163,16 @@ impl Runs for Api {
     }
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
-        let id = self.0.resolve(&request.get_ref().run, &Caller::of(&request)?.name).await?;
+        let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
         let mut explanations = self.leader()?.call(move |leader| leader.explain(id)).await?;
-        let roots =
-            explanations.iter_mut().filter_map(|explanation| explanation.chain.last_mut()?.blockers.first_mut());
-        join_all(roots.map(|root| reading::last_words(&self.0, root))).await;
+        let (mut sight, mut roots) = (self.sight(&Caller::of(&request)?), Vec::new());
+        for root in explanations.iter_mut().filter_map(|explanation| explanation.chain.last_mut()?.blockers.first_mut())
+        {
+            if sight.sees_run(root.run).await? {
+                roots.push(root);
+            }
+        }
+        join_all(roots.into_iter().map(|root| reading::last_words(&self.0, root))).await;
         Ok(Response::new(v1::ExplainResponse {
             run: self.summary(id).await?.to_wire(),
             explanations: explanations.to_wire(),
@@ -168,13 +196,16 @@ impl Runs for Api {
     }
 
     async fn follow(&self, request: Request<v1::FollowRequest>) -> Answer<Self::FollowStream> {
-        let run = self.0.resolve(&request.get_ref().run, &Caller::of(&request)?.name).await?;
+        let run = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
         self.stream(|outlet| reading::follow_run(self.0.clone(), run, request.into_inner(), outlet))
     }
 
     async fn read_output(&self, request: Request<v1::ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {
+        let sight = self.sight(&Caller::of(&request)?);
         let v1::ReadOutputRequest { from, follow } = request.into_inner();
-        self.stream(|outlet| reading::follow_output(self.0.clone(), from.unwrap_or_default(), follow, outlet))
+        let from = from.unwrap_or_default();
+        sight.check(AttemptId::from_wire(from.attempt.clone())?.run).await?;
+        self.stream(|outlet| reading::follow_output(self.0.clone(), from, follow, outlet))
     }
 
     async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Answer<v1::UploadResponse> {

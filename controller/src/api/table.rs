@@ -1,9 +1,9 @@
 //! The one table that says who may make each call, and which controller answers it. What is not here is denied.
 
-use leasehand_model::records::Role::{self, Admin, Operator, Viewer};
+use leasehand_model::Role::{self, Admin, Operator, Viewer};
 
 use self::Answerer::{Any, Leader};
-use self::Callers::{Anonymous, Certified, Controllers, Hosts, Users};
+use self::Callers::{Anonymous, Certified, Controllers, Hosts, Keepers, Users};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Callers {
@@ -13,6 +13,8 @@ pub enum Callers {
     Certified,
     /// Users with this role or a higher one.
     Users(Role),
+    /// Admins, and whoever holds a controller's directory, which is the way back in when every admin's key is lost.
+    Keepers,
     Hosts,
     Controllers,
 }
@@ -51,6 +53,9 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Tokens/CreateToken" => (Users(Admin), Leader),
         "/leasehand.v1.Tokens/ListTokens" => (Users(Admin), Leader),
         "/leasehand.v1.Tokens/RevokeToken" => (Users(Admin), Leader),
+        "/leasehand.v1.Users/AddUser" => (Keepers, Leader),
+        "/leasehand.v1.Users/ListUsers" => (Users(Admin), Leader),
+        "/leasehand.v1.Users/RevokeUser" => (Users(Admin), Leader),
         "/leasehand.v1.Schedules/PutSchedule" => (Users(Operator), Leader),
         "/leasehand.v1.Schedules/ChangeSchedule" => (Users(Operator), Leader),
         "/leasehand.v1.Schedules/ListSchedules" => (Users(Viewer), Leader),
@@ -68,6 +73,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Peers/ReadSpool" => (Controllers, Any),
         "/leasehand.v1.Peers/EmitWebhook" => (Controllers, Any),
         "/leasehand.v1.Peers/SubmitSsh" => (Controllers, Any),
+        "/leasehand.v1.Peers/Audit" => (Controllers, Any),
         "/leasehand.v1.Peers/Converse" => (Controllers, Any),
         "/grpc.health.v1.Health/Check" => (Certified, Any),
         "/grpc.health.v1.Health/Watch" => (Certified, Any),

@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use leasehand_model::records::{Key, Record, Role};
-use leasehand_model::{ControllerId, Epoch, HostName};
+use leasehand_model::leader::FOUNDER;
+use leasehand_model::records::{Key, Record};
+use leasehand_model::rights::{Labels, Rights};
+use leasehand_model::{ControllerId, Epoch, HostName, Timestamp, User, UserState};
 use leasehand_proto::v1;
 use leasehand_transport::Kind;
 use tokio_util::sync::CancellationToken;
@@ -22,7 +24,11 @@ pub struct Enrolled {
     /// The fingerprint of its key.
     pub key: String,
     pub revoked: bool,
-    pub role: Role,
+    /// A user's.
+    pub rights: Option<Arc<Rights>>,
+    pub expires_at: Option<Timestamp>,
+    /// A host's.
+    pub labels: Arc<Labels>,
     /// The holder of a host's stream, while it is online.
     pub controller: Option<ControllerId>,
     pub epoch: Epoch,
@@ -47,6 +53,11 @@ struct Connection {
 impl Directory {
     pub fn host(&self, name: &HostName) -> Option<Enrolled> {
         self.lock().enrolled.get(&layout::key(&Key::Host(name.clone()))).cloned()
+    }
+
+    /// Whether a host is one of a user's, unless there is no such host.
+    pub fn reaches(&self, rights: &Rights, name: &HostName) -> Option<bool> {
+        self.host(name).map(|host| rights.reaches(name, &host.labels))
     }
 
     /// How many hosts are enrolled, and how many of them are online.
@@ -100,8 +111,8 @@ impl Node {
         let copy = self.directory.lock().enrolled.get(&place(kind, name)).filter(|entry| entry.key == key).cloned();
         let entry = if copy.is_some() { copy } else { self.enrolled_now(kind, name).await? };
         // The first admin has a record only once somebody has led, and must be able to ask why nobody does.
-        let founder = kind == Kind::User && name == "admin" && key == self.authority.admin_key();
-        Ok(entry.or_else(|| founder.then(|| Enrolled { key: key.to_owned(), role: Role::Admin, ..Default::default() })))
+        let founder = kind == Kind::User && name == FOUNDER && key == self.authority.admin_key();
+        Ok(entry.or_else(|| founder.then(|| of_user(&User::founder(), key.to_owned()))))
     }
 
     pub async fn enrolled_now(&self, kind: Kind, name: &str) -> Result<Option<Enrolled>, StoreError> {
@@ -123,14 +134,20 @@ fn place(kind: Kind, name: &str) -> String {
 
 fn enrolled(place: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
     match layout::decode::<v1::Record, Record>(place, value)? {
-        Record::User(user) => Ok(Enrolled { key: user.key, role: user.role, ..Default::default() }),
+        Record::User(record) => Ok(of_user(&record.user, record.key)),
         Record::Host(host) => Ok(Enrolled {
             controller: host.online.then_some(host.grant.controller),
             epoch: host.grant.epoch,
             revoked: host.revoked,
             key: host.key,
-            role: Role::default(),
+            labels: Arc::new(host.labels),
+            ..Default::default()
         }),
         _ => Err(StoreError::Broken(format!("the record at {place} is neither a host nor a user"))),
     }
+}
+
+fn of_user(user: &User, key: String) -> Enrolled {
+    let (revoked, rights) = (user.state != UserState::Active, Some(Arc::new(Rights::of(user))));
+    Enrolled { key, revoked, rights, expires_at: user.expires_at(), ..Default::default() }
 }

@@ -9,7 +9,7 @@ mod peers;
 mod reach;
 mod registration;
 
-pub use directory::{Directory, watch_directory};
+pub use directory::{Directory, Enrolled, watch_directory};
 pub use election::halt;
 pub use hush::Hush;
 pub use members::{Members, watch_members};

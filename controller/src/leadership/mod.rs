@@ -13,7 +13,7 @@ pub use handle::{Deposed, LeaderHandle};
 use leasehand_model::ControllerId;
 use leasehand_model::leader::{Config, Leader};
 use leasehand_model::link::Directive;
-use leasehand_model::records::{Role, UserRecord, Write};
+use leasehand_model::records::Write;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tracing::{info, warn};
@@ -105,11 +105,7 @@ impl<'a> Driver<'a> {
         let mut leader = loading.await.map_err(|error| StoreError::Broken(error.to_string()))??;
         let mut committer = Committer::new(node, seat, stored.map_or(0, |item| item.modified), me.ttl);
         committer.commit(Transaction::of_head(leader.head())).await?;
-        leader.seed_user(UserRecord {
-            name: "admin".to_owned(),
-            role: Role::Admin,
-            key: node.authority.admin_key().to_owned(),
-        });
+        leader.seed_founder(node.authority.admin_key());
         Ok(Driver {
             me: me.id,
             reach: &node.reach,

@@ -1,4 +1,4 @@
-//! Join tokens, enrolment and users.
+//! Join tokens and enrolment.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,7 +10,7 @@ use super::hosts::HostEntry;
 use super::timers::Timer;
 use crate::admission::ensure;
 use crate::limits::{MAX_DURATION, MAX_LABELS};
-use crate::records::{HostRecord, Key, Record, TokenRecord, UserRecord};
+use crate::records::{HostRecord, Key, Record, TokenRecord};
 use crate::syntax::{check_label, glob};
 use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Token, TokenSpec};
 
@@ -32,7 +32,6 @@ pub struct Enrolment {
 #[derive(Default)]
 pub(super) struct Access {
     tokens: BTreeMap<String, TokenRecord>,
-    users: BTreeMap<String, UserRecord>,
 }
 
 impl Leader {
@@ -124,18 +123,6 @@ impl Leader {
         self.save_token(record);
         self.arm_ephemeral(&name);
         Ok(())
-    }
-
-    /// Adds the first admin, whom `init` made before there was a store.
-    pub fn seed_user(&mut self, user: UserRecord) {
-        if self.access.users.is_empty() {
-            self.out.put(Record::User(user.clone()));
-            self.keep_user(user);
-        }
-    }
-
-    pub(super) fn keep_user(&mut self, user: UserRecord) {
-        self.access.users.insert(user.name.clone(), user);
     }
 
     pub(super) fn keep_token(&mut self, record: TokenRecord) {

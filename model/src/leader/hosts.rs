@@ -10,6 +10,7 @@ use crate::admission::ensure;
 use crate::limits::{MAX_LABELS, SPARE_SSH_SLOTS};
 use crate::link::Instance;
 use crate::records::{HostRecord, Key, Record};
+use crate::rights::Rights;
 use crate::syntax::{Candidate, Target, check_label};
 use crate::{AttemptId, Event, EventKind, Host, HostChange, HostName, HostState, Moment, Refusal};
 
@@ -94,6 +95,22 @@ impl Leader {
             Some(names) if names.iter().all(|name| self.hosts.contains_key(name)) => Ok(names),
             _ => Ok(target.select(self.hosts.values().map(HostEntry::candidate))?),
         }
+    }
+
+    /// The same among a user's hosts. A target that makes sense only with other hosts is denied, and never narrowed.
+    pub fn select_for(&self, target: &str, rights: &Rights) -> Result<Vec<HostName>, Refusal> {
+        if !rights.limits_hosts() {
+            return self.select(target);
+        }
+        let theirs =
+            self.hosts.values().map(HostEntry::candidate).filter(|host| rights.reaches(host.name, host.labels));
+        if target.is_empty() {
+            return Ok(theirs.map(|host| host.name.clone()).collect());
+        }
+        target.parse::<Target>()?.select(theirs).map_err(|mistake| match self.select(target) {
+            Ok(_) => rights.beyond(&format!("the target `{}`", crate::admission::clipped(target, 200))),
+            Err(_) => mistake.into(),
+        })
     }
 
     pub fn hosts(&self, names: &[HostName]) -> Vec<Host> {

@@ -5,13 +5,18 @@ use crate::course::Course;
 
 use crate::link::{Start, Task};
 use crate::records::HostRecord;
-use crate::{Action, Attempt, HostName, JobKey, Refusal};
+use crate::{Action, Attempt, HostName, JobKey, Refusal, UserState};
 
 impl Leader {
-    /// Fails if one of the step's templates does.
+    /// Fails if one of the step's templates does, or if its user's rights, as they now stand, do not allow it.
     pub(super) fn start_order(&self, attempt: &Attempt) -> Result<Box<Start>, Refusal> {
         let course = &self.runs[&attempt.id.run].course;
         let step = course.expand(attempt.id.job, self.subject(course, attempt.id.job, Some(&attempt.host)))?;
+        let rights = self.operator(&course.record.user, UserState::Expired)?;
+        rights.check_account(&step.user)?;
+        if self.reaches(&rights, &attempt.host) == Some(false) {
+            return Err(rights.beyond(&format!("host {} now", attempt.host)));
+        }
         // A reboot outlasts any lease. Its locks are safe all the same, because it is never lost to silence.
         let (grace, guarded) = (step.grace(), step.is_guarded() && !step.is_reboot());
         let max_output = step.output_limit();

@@ -45,6 +45,7 @@ impl Leader {
             finished: Default::default(),
             intake: Default::default(),
             access: Default::default(),
+            users: Default::default(),
             schedules: Default::default(),
             rules: Default::default(),
         };
@@ -99,7 +100,7 @@ impl Leader {
                 Record::Host(host) => self.load_host(*host),
                 Record::Stray(stray) => self.keep_stray(*stray),
                 Record::Token(token) => self.keep_token(*token),
-                Record::User(user) => self.keep_user(user),
+                Record::User(user) => self.keep_user(*user),
                 Record::Key(key) => self.keep_key(key),
                 Record::Requests(requests) => self.keep_requests(requests),
                 Record::Prints(prints) => self.keep_prints(prints),

@@ -26,6 +26,7 @@ mod schedules;
 mod strays;
 mod submit;
 mod timers;
+mod users;
 mod views;
 
 use std::collections::BTreeMap;
@@ -37,6 +38,7 @@ pub use emit::Emission;
 pub use finished::Backlog;
 pub use outbox::Transition;
 pub use submit::{Submission, Submitted};
+pub use users::{FOUNDER, NewUser};
 
 use self::timers::Timer;
 use crate::link::{News, Notice};
@@ -80,6 +82,7 @@ pub struct Leader {
     finished: finished::Finished,
     intake: submit::Intake,
     access: access::Access,
+    users: BTreeMap<String, users::UserEntry>,
     schedules: BTreeMap<String, schedules::Ticker>,
     rules: BTreeMap<String, rules::Reactor>,
 }
@@ -158,6 +161,7 @@ impl Leader {
             Timer::Rule(name) => self.react(&name),
             Timer::Reboot(attempt) => self.give_up_reboot(attempt),
             Timer::Token(id) => self.drop_token(&id),
+            Timer::User(name) => self.age_user(&name),
             Timer::Key(key) => self.drop_key(&key),
             Timer::Requests(first) => self.drop_requests(first),
         }

@@ -15,7 +15,9 @@ use crate::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT, MAX_DEP
 use crate::records::{Key, Record, RuleCursor, RuleRecord};
 use crate::rule::Trigger;
 use crate::template::is_template;
-use crate::{Change, Event, EventKind, Moment, Reaction, Refusal, RefusalKind, Rule, RuleStatus, RunId, Workflow};
+use crate::{
+    Change, Event, EventKind, Moment, Reaction, Refusal, RefusalKind, Rule, RuleStatus, RunId, UserState, Workflow,
+};
 
 /// The most events, and bytes of their data, that a rule takes in hand. It is fed again at a quarter of both.
 const HAND: (usize, usize) = (256, 2 << 20);
@@ -40,7 +42,8 @@ pub(super) struct Reactor {
 
 impl Leader {
     pub fn put_rule(&mut self, rule: Rule, user: &str) -> Result<RuleStatus, Refusal> {
-        self.check_rule(&rule)?;
+        self.check_rule(&rule, user)?;
+        self.check_rules_author(&rule.name, user)?;
         let (name, earlier) = (rule.name.clone(), self.rules.get(&rule.name).map(|reactor| reactor.cursor.clone()));
         if earlier.is_none() && self.rules.len() >= MAX_RULES {
             return Err(Refusal::new(RefusalKind::Full, format!("there are {MAX_RULES} rules, which is the limit")));
@@ -62,6 +65,7 @@ impl Leader {
 
     pub fn change_rule(&mut self, name: &str, change: Change, user: &str) -> Result<(), Refusal> {
         self.rule(name)?;
+        self.check_rules_author(name, user)?;
         if change == Change::Remove {
             self.rules.remove(name);
             self.out.delete(Key::Rule(name.to_owned()));
@@ -105,9 +109,7 @@ impl Leader {
     }
 
     pub fn count_matching(&self, name: &str, events: &[Arc<Event>]) -> usize {
-        self.rules
-            .get(name)
-            .map_or(0, |reactor| events.iter().filter(|event| self.matches(reactor.trigger.as_ref(), event)).count())
+        self.rules.get(name).map_or(0, |reactor| events.iter().filter(|event| self.wants(reactor, event)).count())
     }
 
     /// The places in the log after which some rule wants to read.
@@ -137,10 +139,12 @@ impl Leader {
     }
 
     /// What this rule, or each that is stored if none is given, would do with an event.
-    pub fn test_rules(&self, given: Option<&Rule>, event: &Event) -> Result<Vec<Reaction>, Refusal> {
-        given.map(|rule| self.check_rule(rule)).transpose()?;
-        let stored = self.rules.values().filter(|_| given.is_none()).map(|reactor| &reactor.record.rule);
-        let test = |rule: &Rule| {
+    pub fn test_rules(&self, given: Option<&Rule>, event: &Event, user: &str) -> Result<Vec<Reaction>, Refusal> {
+        let rights = self.operator(user, UserState::Active)?;
+        given.map(|rule| self.check_rule(rule, user)).transpose()?;
+        let stored = self.rules.values().map(|reactor| (&reactor.record.rule, &*reactor.record.author));
+        let stored = stored.filter(|(_, author)| given.is_none() && rights.manages(author));
+        let test = |(rule, author): (&Rule, &str)| {
             let trigger = rule.trigger()?;
             let outcome = if !trigger.tag.matches(&event.tag) {
                 Ok(Err(format!("the tag does not match {}", rule.tag)))
@@ -148,7 +152,7 @@ impl Leader {
                 Ok(Err(format!("its `from` does not accept {}", event.source)))
             } else {
                 workflow_for(rule, event).and_then(|workflow| match workflow {
-                    Some(workflow) => self.plan(workflow).map(Ok),
+                    Some(workflow) => self.plan(workflow, author).map(Ok),
                     None => Ok(Err("its `when` is false".to_owned())),
                 })
             };
@@ -159,7 +163,7 @@ impl Leader {
             };
             Ok(Reaction { rule: rule.name.clone(), plan, reason, failed })
         };
-        given.into_iter().chain(stored).map(test).collect()
+        given.map(|rule| (rule, user)).into_iter().chain(stored).map(test).collect()
     }
 
     fn feed_rule(&mut self, name: &str, events: &[Arc<Event>]) {
@@ -168,7 +172,7 @@ impl Leader {
             if reactor.pending.len() >= HAND.0 || reactor.pending_bytes >= HAND.1 {
                 break;
             }
-            let (wanted, next) = (self.matches(reactor.trigger.as_ref(), event), reactor.read + 1);
+            let (wanted, next) = (self.wants(reactor, event), reactor.read + 1);
             let Some(reactor) = self.rules.get_mut(name) else { return };
             reactor.read = event.seq;
             if wanted {
@@ -278,6 +282,10 @@ impl Leader {
         }
     }
 
+    fn wants(&self, reactor: &Reactor, event: &Event) -> bool {
+        self.matches(reactor.trigger.as_ref(), event) && self.hears(&reactor.record.author, event)
+    }
+
     fn matches(&self, trigger: Option<&Trigger>, event: &Event) -> bool {
         let host =
             || event.source.strip_prefix("host/").and_then(|name| self.hosts.get(name)).map(|host| host.candidate());
@@ -287,7 +295,7 @@ impl Leader {
     }
 
     /// Whatever does not depend on the event is checked now, so that it does not fail on every event later.
-    fn check_rule(&self, rule: &Rule) -> Result<(), Refusal> {
+    fn check_rule(&self, rule: &Rule, user: &str) -> Result<(), Refusal> {
         rule.check()?;
         ensure(rule.workflow.after.is_empty(), || "a rule's workflow cannot have `after`".into())?;
         check_weight(rule.workflow.weight() + rule.when.len() + rule.from.iter().map(String::len).sum::<usize>())?;
@@ -301,11 +309,16 @@ impl Leader {
         [&mut blank.run_lock, &mut blank.batch, &mut blank.max_failures].into_iter().for_each(|text| open(text, ""));
         open(&mut blank.hosts, "all");
         for step in blank.steps.iter_mut().chain(&mut blank.on_failure).chain(&mut blank.always) {
-            [&mut step.hosts, &mut step.delegate].into_iter().for_each(|text| open(text, ""));
+            [&mut step.hosts, &mut step.delegate, &mut step.user].into_iter().for_each(|text| open(text, ""));
             step.locks.retain(|lock| !is_template(&lock.name));
             (step.when, step.items_from) = Default::default();
         }
-        self.plan(blank).map(drop)
+        self.plan(blank, user).map(drop)
+    }
+
+    fn check_rules_author(&self, name: &str, user: &str) -> Result<(), Refusal> {
+        let rights = self.operator(user, UserState::Active)?;
+        self.rules.get(name).map_or(Ok(()), |reactor| rights.check_author("rule", name, &reactor.record.author))
     }
 
     fn save_rule(&mut self, name: &str, change: impl FnOnce(&mut RuleCursor)) {

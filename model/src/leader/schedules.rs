@@ -14,7 +14,7 @@ use crate::records::{Key, Record, ScheduleCursor, ScheduleRecord};
 use crate::syntax::Cadence;
 use crate::{
     Change, Event, EventKind, Overlap, Refusal, RefusalKind, RunId, RunState, Schedule, ScheduleStatus, Timestamp,
-    Upload, Workflow,
+    Upload, UserState, Workflow,
 };
 
 /// A tick this late still runs, which covers a failover. A later one fell in an outage.
@@ -50,8 +50,9 @@ impl Leader {
         let cadence = schedule.cadence()?;
         ensure(schedule.workflow.after.is_empty(), || "a schedule's workflow cannot have `after`".into())?;
         check_weight(schedule.workflow.weight())?;
-        self.plan(schedule.workflow.triggered(schedule.timeout))?;
+        self.plan(schedule.workflow.triggered(schedule.timeout), user)?;
         let name = schedule.name.clone();
+        self.check_schedules_author(&name, user)?;
         let earlier = self.schedules.get(&name);
         if earlier.is_none() && self.schedules.len() >= MAX_SCHEDULES {
             return Err(Refusal::new(
@@ -77,6 +78,7 @@ impl Leader {
     }
 
     pub fn change_schedule(&mut self, name: &str, change: Change, user: &str) -> Result<(), Refusal> {
+        self.check_schedules_author(name, user)?;
         let (paused, now) = (self.schedule(name)?.paused, self.now.wall);
         match change {
             Change::Pause => self.move_cursor(name, |cursor| cursor.paused = true),
@@ -183,6 +185,11 @@ impl Leader {
             (record.schedule.workflow.triggered(record.schedule.timeout), record.author.clone(), name.to_owned());
         let submitted = self.submit(Submission { workflow, user, schedule, after, ..Default::default() });
         submitted.map(|submitted| submitted.run).map_err(|refusal| refusal.message)
+    }
+
+    fn check_schedules_author(&self, name: &str, user: &str) -> Result<(), Refusal> {
+        let rights = self.operator(user, UserState::Active)?;
+        self.schedules.get(name).map_or(Ok(()), |ticker| rights.check_author("schedule", name, &ticker.record.author))
     }
 
     fn move_cursor(&mut self, name: &str, change: impl FnOnce(&mut ScheduleCursor)) {

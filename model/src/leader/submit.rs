@@ -10,9 +10,12 @@ use crate::admission::ensure;
 use crate::course::Course;
 use crate::limits::{MAX_HOSTS, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES};
 use crate::records::{Key, KeyRecord, LastRun, RecentRequests, Record, RunRecord, Stop};
+use crate::rights::Rights;
 use crate::syntax::format_size;
 use crate::template;
-use crate::{EventKind, HostName, JobKey, Plan, PlannedStep, Refusal, RefusalKind, RunId, RunState, Step, Workflow};
+use crate::{
+    EventKind, HostName, JobKey, Plan, PlannedStep, Refusal, RefusalKind, RunId, RunState, Step, UserState, Workflow,
+};
 
 /// How long an idempotency key outlasts its run's stay in the store.
 pub(super) const KEY_MEMORY: Duration = Duration::from_secs(86_400);
@@ -104,8 +107,8 @@ impl Leader {
         Ok(Submitted { run, existing: false })
     }
 
-    pub fn plan(&self, workflow: Workflow) -> Result<Plan, Refusal> {
-        let course = self.prepare(Submission { workflow, ..Default::default() })?;
+    pub fn plan(&self, workflow: Workflow, user: &str) -> Result<Plan, Refusal> {
+        let course = self.prepare(Submission { workflow, user: user.to_owned(), ..Default::default() })?;
         let RunRecord { workflow, hosts, step_hosts, .. } = &course.record;
         // The command as it would run, if that is the same for every job of the step.
         let expanded = |step| {
@@ -224,6 +227,7 @@ impl Leader {
         let Submission {
             mut workflow, user, request, max_hosts, after, hosts, schedule, rule, depth, attended, ..
         } = submission;
+        let rights = self.operator(&user, UserState::Active)?;
         ensure(attended || !workflow.all_steps().any(Step::is_ssh), || {
             "an ssh session needs its client, so it cannot be submitted or retried; use `leasehand ssh`".into()
         })?;
@@ -233,15 +237,25 @@ impl Leader {
             workflow.freeze()?;
         }
         workflow.admit(self.now.wall)?;
-        let hosts = hosts.map_or_else(|| self.select_runnable(&workflow.hosts), Ok)?;
+        let templates = workflow.templates;
+        for step in workflow.steps.iter_mut().chain(&mut workflow.on_failure).chain(&mut workflow.always) {
+            if step.user.is_empty() {
+                step.user = rights.default_account().to_owned();
+            }
+            // What a template gives is checked as each job starts.
+            if !templates || !template::is_template(&step.user) {
+                rights.check_account(&step.user)?;
+            }
+        }
+        let hosts = hosts.map_or_else(|| self.select_runnable(&workflow.hosts, &rights), Ok)?;
         let mut step_hosts = BTreeMap::new();
         let names = |hosts: &[HostName]| hosts.iter().map(|name| name.as_str().len() + 3).sum::<usize>();
         let mut weight = workflow.weight() + names(&hosts);
         for (index, step) in (0..).zip(workflow.all_steps()) {
             if let Some(target) = [&step.hosts, &step.delegate].into_iter().find(|target| !target.is_empty()) {
                 let own = self
-                    .select_runnable(target)
-                    .map_err(|error| Refusal::invalid(format!("step {}: {error}", step.id)))?;
+                    .select_runnable(target, &rights)
+                    .map_err(|error| Refusal::new(error.kind, format!("step {}: {error}", step.id)))?;
                 weight += names(&own);
                 check_weight(weight)?;
                 step_hosts.insert(index, own);
@@ -277,8 +291,8 @@ impl Leader {
     }
 
     /// A revoked host never runs anything again, so it is left out unless the target names it.
-    fn select_runnable(&self, target: &str) -> Result<Vec<HostName>, Refusal> {
-        let mut hosts = self.select(target)?;
+    fn select_runnable(&self, target: &str, rights: &Rights) -> Result<Vec<HostName>, Refusal> {
+        let mut hosts = self.select_for(target, rights)?;
         let revoked = |name: &HostName| self.hosts[name].record.revoked;
         if hosts.iter().any(revoked) && target.parse::<crate::syntax::Target>()?.plain_names().is_none() {
             hosts.retain(|name| !revoked(name));

@@ -25,6 +25,8 @@ pub(super) enum Timer {
     Job(RunId, JobKey),
     Schedule(String),
     Token(String),
+    /// A user's TTL has run out, or it is time to forget them.
+    User(String),
     Key(String),
     Requests(RunId),
 }

@@ -1,8 +1,8 @@
-//! The proto forms of hosts, tokens, schedules' and rules' standing and the cluster's status.
+//! The proto forms of hosts, tokens, users, schedules' and rules' standing and the cluster's status.
 
 use leasehand_model::{
-    Change, Controller, Host, HostChange, HostState, Reaction, RuleStatus, ScheduleStatus, Status, StoreStatus, Token,
-    TokenSpec,
+    Change, Controller, Host, HostChange, HostState, Reaction, Role, RuleStatus, ScheduleStatus, Status, StoreStatus,
+    Token, TokenSpec, User, UserSpec, UserState,
 };
 
 use super::{Wire, WireError};
@@ -12,6 +12,8 @@ use crate::v1::{self, Nothing};
 message!(Host => v1::Host { name, state, labels, facts, controller, slots, running, since = since_ms, conflict, via });
 message!(TokenSpec => v1::TokenSpec { labels, uses, ttl = ttl_ms, name, replace, ephemeral = ephemeral_ms });
 message!(Token => v1::Token { id, spec, used, created_by, expires_at = expires_at_ms });
+message!(UserSpec => v1::UserSpec { role, hosts, run_as, tags, ttl = ttl_ms });
+message!(User => v1::User { name, spec, state, created_by, created_at = created_at_ms });
 message!(ScheduleStatus => v1::ScheduleStatus { schedule, author, paused, next = next_ms, last_run, live_runs, skipped, missed });
 message!(RuleStatus => v1::RuleStatus {
     rule, author, paused, cursor, backlog, backlog_capped, waiting_for, live_runs, started, failed, last_error, last_run,
@@ -22,6 +24,8 @@ message!(Controller => v1::Controller { id, address, version, leader, since = si
 message!(StoreStatus => v1::StoreStatus { kind, healthy, problems, size_bytes, used_bytes, generation });
 
 choice!(HostState => v1::HostState { Online, Offline, Draining, Revoked });
+choice!(Role => v1::Role { Viewer, Operator, Admin });
+choice!(UserState => v1::UserState { Active, Expired, Revoked } else Revoked);
 choice!(Change => v1::Change { Pause, Resume, Remove });
 
 impl Wire<Option<Kind>> for HostChange {

@@ -3,7 +3,7 @@
 use leasehand_model::HostName;
 use leasehand_model::records::{
     Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, RecentRequests, Record,
-    RequestPrints, Role, RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray,
+    RequestPrints, RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray,
     TokenRecord, UserRecord,
 };
 
@@ -32,7 +32,7 @@ message!(Stray => v1::Stray {
 });
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
 message!(TokenRecord => v1::TokenRecord { token, secret_hash });
-message!(UserRecord => v1::UserRecord { name, role, key });
+message!(UserRecord => v1::UserRecord { user, key });
 message!(LastRun => v1::LastRun { user, run });
 message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });
@@ -45,7 +45,6 @@ message!(RuleCursor => v1::RuleCursor {
 });
 
 choice!(StopKind => v1::StopKind { Cancel, AfterBatch, Timeout, Failures, Restore });
-choice!(Role => v1::Role { Viewer, Operator, Admin });
 
 impl Wire<v1::HostNames> for Vec<HostName> {
     fn to_wire(self) -> v1::HostNames {

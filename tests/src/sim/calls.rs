@@ -7,7 +7,7 @@ use leasehand_model::{
 
 pub(super) type CallId = usize;
 
-const USER: &str = "ops";
+const USER: &str = leasehand_model::leader::FOUNDER;
 
 #[derive(Clone, Debug)]
 pub enum Call {

@@ -80,8 +80,9 @@ impl Reign {
         trace!(stage, "c{index} leads");
         let saboteur = Saboteur::new(stage.setup.sabotage);
         saboteur.load(&mut records);
-        let leader = Leader::load(config(stage, me), clock.read(stage.now), head, records, &standing(membership));
+        let mut leader = Leader::load(config(stage, me), clock.read(stage.now), head, records, &standing(membership));
         let first = Transition { head: leader.head(), ..Default::default() };
+        leader.seed_founder("key");
         let (established, inputs, decided, answers, commit, links, routes, stalled) = Default::default();
         let mut reign = Reign {
             leader,

@@ -31,6 +31,7 @@ mod sync;
 mod targets;
 mod tasks;
 mod terminal;
+mod users;
 mod webhook;
 mod workflow_files;
 mod workflows;

@@ -1,0 +1,149 @@
+//! `leasehand user`: adds, lists and revokes users.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::ValueHint;
+use clap::builder::NonEmptyStringValueParser;
+use leasehand_client::{Client, Role, User, UserSpec, UserState};
+use leasehand_model::syntax::parse_duration;
+use serde_json::{Value, json};
+
+use super::Context;
+use crate::console::{Cell, Table, Tone};
+use crate::exit::Failure;
+use crate::{json, words};
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand user add ann --role operator --hosts role=web --run-as deploy --out ann
+  leasehand user add ci --role operator --tags 'build/**' --ttl 1h --replace --out ci";
+
+/// Add, list or revoke users
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Add a user, and write their profile
+    #[command(after_help = EXAMPLES)]
+    Add(Box<Add>),
+    /// List users and their limits
+    #[command(after_help = "Examples:\n  leasehand user list")]
+    List,
+    /// Shut a user out; their streams close, and their waiting jobs fail
+    #[command(after_help = "Examples:\n  leasehand user revoke ann")]
+    Revoke {
+        /// The user
+        name: String,
+    },
+}
+
+#[derive(clap::Args)]
+struct Add {
+    /// Letters, digits and -_.
+    name: String,
+    /// A viewer reads, an operator also runs, and an admin also manages the cluster
+    #[arg(long, value_name = "admin|operator|viewer")]
+    role: Role,
+    /// Allow only these hosts, by name and label
+    #[arg(long, value_name = "TARGET", value_parser = NonEmptyStringValueParser::new())]
+    hosts: Option<String>,
+    /// Allow only these accounts; the first is their default
+    #[arg(long, value_name = "USER,...", value_delimiter = ',')]
+    run_as: Vec<String>,
+    /// The event tags that they may emit and read [default: none with --hosts or --run-as, and else any]
+    #[arg(long, value_name = "GLOB,...", value_delimiter = ',')]
+    tags: Vec<String>,
+    /// End the identity after this long; it does not renew
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    ttl: Option<Duration>,
+    /// Give a name that is on record a new key and these rights; its old profile stops working
+    #[arg(long)]
+    replace: bool,
+    /// Where to write their profile
+    #[arg(long, value_name = "PROFILE_DIR", value_hint = ValueHint::DirPath)]
+    out: PathBuf,
+    /// Act with the keys in a controller's directory, when every admin's profile is lost
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    controller_dir: Option<PathBuf>,
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
+    match args.verb {
+        Verb::Add(given) => add(cx, *given).await?,
+        Verb::List if cx.json => json::print_list(&cx.console, &cx.connect().await?.users().await?, view),
+        Verb::List => table(&cx.connect().await?.users().await?).print(&cx.console, "no users"),
+        Verb::Revoke { name } => {
+            cx.connect().await?.revoke_user(&name).await?;
+            cx.answer(&json!({"name": name.trim().to_ascii_lowercase()}), format_args!("revoked user {name}"));
+        }
+    }
+    Ok(())
+}
+
+async fn add(cx: &Context, given: Add) -> Result<(), Failure> {
+    let mut spec = UserSpec::default();
+    spec.hosts = given.hosts.as_deref().map(crate::target::expand).transpose()?.unwrap_or_default();
+    (spec.role, spec.run_as, spec.tags, spec.ttl) = (given.role, given.run_as, given.tags, given.ttl);
+    let client = match &given.controller_dir {
+        Some(dir) => as_controller(cx, dir).await?,
+        None => cx.connect().await?,
+    };
+    let user = match given.replace {
+        true => client.replace_user(&given.name, spec, &given.out).await?,
+        false => client.add_user(&given.name, spec, &given.out).await?,
+    };
+    let profile = std::path::absolute(&given.out).unwrap_or(given.out).display().to_string();
+    let mut answer = view(&user);
+    answer["profile"] = profile.as_str().into();
+    cx.answer(&answer, format_args!("added user {}, whose profile is {}", user.name, words::quoted(&profile)));
+    if !user.spec.hosts.is_empty()
+        && let Err(error) = client.hosts(&user.spec.hosts).await
+    {
+        cx.console.note(Tone::Warning, format_args!("check their --hosts: {error}"));
+    }
+    Ok(())
+}
+
+async fn as_controller(cx: &Context, dir: &Path) -> Result<Client, Failure> {
+    let credentials = leasehand_controller::pki::Authority::open(dir).and_then(|own| own.own_credentials(&[]));
+    let (credentials, profile) = (credentials.map_err(Failure::invalid)?, tempfile::tempdir_in(dir));
+    let profile = profile.map_err(|error| Failure::invalid(format!("cannot write in {}: {error}", dir.display())))?;
+    credentials.save(profile.path()).map_err(Failure::invalid)?;
+    Ok(cx.builder().profile(profile.path()).connect().await?)
+}
+
+fn view(user: &User) -> Value {
+    let spec = &user.spec;
+    json!({
+        "name": user.name, "role": spec.role, "state": user.state, "hosts": given(&spec.hosts), "run_as": spec.run_as,
+        "tags": spec.tags, "created_by": user.created_by, "created_at": user.created_at, "expires_at": user.expires_at(),
+    })
+}
+
+fn table(users: &[User]) -> Table {
+    let mut table = Table::new(&["NAME", "ROLE", "STATE", "HOSTS", "RUN AS", "TAGS", "EXPIRES", "BY"]);
+    for user in users {
+        let spec = &user.spec;
+        table.row([
+            Cell::plain(&user.name),
+            Cell::plain(spec.role),
+            Cell::toned(if user.state == UserState::Active { Tone::Plain } else { Tone::Warning }, user.state),
+            Cell::optional(given(&spec.hosts)),
+            Cell::optional(given(&spec.run_as.join(","))),
+            Cell::optional(given(&spec.tags.join(","))),
+            Cell::optional(user.expires_at().map(words::relative)),
+            Cell::plain(&user.created_by),
+        ]);
+    }
+    table
+}
+
+fn given(text: &str) -> Option<&str> {
+    Some(text).filter(|text| !text.is_empty())
+}

@@ -1,0 +1,128 @@
+//! Puts denials and backups in the event log. What changes anything writes its own event, in its own transaction.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use leasehand_model::EventKind;
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, peers_client::PeersClient};
+use leasehand_transport::Kind;
+use serde_json::json;
+use tokio::time::{Instant, timeout};
+use tonic::{Code, Status};
+
+use super::Api;
+use super::forward::{self, Route};
+use crate::node::Node;
+use crate::pki::Peer;
+
+/// A denial waits so long for its record, and is then answered all the same.
+const RECORD_WITHIN: Duration = Duration::from_secs(1);
+/// How many denials are recorded at once, and how often after that. Each user has an allowance of their own, so that
+/// nobody else can use it up. Refused agents keep trying, so they get less, and share a second one.
+const EACH_USER: (u32, Duration) = (100, Duration::from_secs(1));
+const EACH_OTHER: (u32, Duration) = (5, Duration::from_secs(60));
+const ALL_OTHERS: (u32, Duration) = (200, Duration::from_millis(200));
+
+/// Keeps a caller who is denied over and over from filling the store.
+#[derive(Default)]
+pub struct Denials(Mutex<Allowances>);
+
+#[derive(Default)]
+struct Allowances {
+    each: HashMap<String, Allowance>,
+    others: Allowance,
+    prune_at: usize,
+}
+
+#[derive(Default)]
+struct Allowance {
+    /// When it will be whole again.
+    whole_at: Option<Instant>,
+    unrecorded: u64,
+}
+
+/// Records a call if these headers deny it. A forwarded call is left to the controller that its caller reached.
+pub async fn watch(node: &Arc<Node>, peer: &Peer, path: &str, headers: &http::HeaderMap) {
+    let kind = peer.identity.as_ref().map(|who| who.kind);
+    let Some(status) = Status::from_header_map(headers).filter(|_| kind != Some(Kind::Controller)) else { return };
+    if !matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated) {
+        return;
+    }
+    let source = peer.identity.as_ref().map_or("anonymous".into(), |who| format!("{}/{}", who.kind, who.name));
+    let Some(unrecorded) = node.denials.admit(&source, kind == Some(Kind::User), Instant::now()) else { return };
+    let (call, reason) = (path.rsplit('.').next().unwrap_or_default(), format!("{:.500}", status.message()));
+    tracing::warn!(from = %peer.address, "denied {call} to {source}: {reason:?}");
+    let data = json!({"call": call, "reason": reason, "from": peer.address.ip(), "unrecorded": unrecorded});
+    let node = node.clone();
+    // In a task of its own, so that a caller cannot avoid the record by hanging up.
+    let recording = tokio::spawn(async move { record(&node, EventKind::AuditDenied, source, &data).await });
+    _ = timeout(RECORD_WITHIN, recording).await;
+}
+
+pub async fn record(node: &Arc<Node>, kind: EventKind, source: String, data: &serde_json::Value) -> Result<(), Status> {
+    let request = v1::AuditRequest { kind: kind.to_wire(), source, data: data.to_string() };
+    match forward::find_leader(node, false).await? {
+        Route::Here => Api(node.clone()).audit_here(request).await,
+        Route::Leader(leader) => {
+            leader.call(node, |channel| async { PeersClient::new(channel).audit(request).await }).await.map(drop)
+        }
+    }
+}
+
+impl Api {
+    pub(super) async fn audit_here(
+        &self,
+        v1::AuditRequest { kind, source, data }: v1::AuditRequest,
+    ) -> Result<(), Status> {
+        let kind = EventKind::from_wire(kind)?;
+        if !matches!(kind, EventKind::AuditDenied | EventKind::AuditBackup) {
+            return Err(Status::invalid_argument("that kind of event is not for the audit trail"));
+        }
+        Ok(self.leader()?.call(move |leader| leader.audit(kind, &source, data)).await?)
+    }
+}
+
+impl Denials {
+    /// None if this denial is only counted. Otherwise, how many were only counted since the caller's last record.
+    fn admit(&self, source: &str, is_user: bool, now: Instant) -> Option<u64> {
+        let Allowances { each, others, prune_at } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if each.len() >= *prune_at {
+            each.retain(|_, allowance| allowance.whole_at.is_some_and(|whole_at| whole_at > now));
+            *prune_at = 2 * each.len() + 1024;
+        }
+        let own = each.entry(source.to_owned()).or_default();
+        if if is_user { own.spend(EACH_USER, now) } else { own.spend(EACH_OTHER, now) && others.spend(ALL_OTHERS, now) }
+        {
+            return Some(std::mem::take(&mut own.unrecorded));
+        }
+        own.unrecorded += 1;
+        None
+    }
+}
+
+impl Allowance {
+    fn spend(&mut self, (burst, period): (u32, Duration), now: Instant) -> bool {
+        let whole_at = self.whole_at.map_or(now, |whole_at| whole_at.max(now)) + period;
+        let allowed = whole_at <= now + period * burst;
+        if allowed {
+            self.whole_at = Some(whole_at);
+        }
+        allowed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_flood_of_denials_is_counted_and_hides_nobody_elses() {
+        let (denials, now) = (Denials::default(), Instant::now());
+        assert_eq!((0..1_000).filter_map(|_| denials.admit("user/loud", true, now)).count(), 100);
+        assert_eq!((0..1_000).filter_map(|n| denials.admit(&format!("host/h{n}"), false, now)).count(), 200);
+        assert_eq!(denials.admit("user/quiet", true, now), Some(0));
+        assert_eq!(denials.admit("user/loud", true, now + Duration::from_secs(1)), Some(900));
+    }
+}

@@ -1,0 +1,56 @@
+//! The `Users` service.
+
+use leasehand_model::UserSpec;
+use leasehand_model::leader::NewUser;
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, users_server::Users};
+use leasehand_transport::Kind;
+use tonic::{Request, Response, Status};
+
+use super::guard::Caller;
+use super::outlet::Streamed;
+use super::runs::SLICE;
+use super::{Api, refused};
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Users for Api {
+    type ListUsersStream = Streamed<v1::ListUsersResponse>;
+
+    async fn add_user(&self, request: Request<v1::AddUserRequest>) -> Answer<v1::AddUserResponse> {
+        let (source, node) = (Caller::of(&request)?.source(), &self.0);
+        let v1::AddUserRequest { name, spec, signing_request, replace } = request.into_inner();
+        let proof =
+            node.authority.inspect(&signing_request).map_err(|error| Status::invalid_argument(error.to_string()))?;
+        let spec = UserSpec::from_wire(spec.unwrap_or_default())?;
+        let new = NewUser { name, spec, key: proof.key.clone(), replace, source };
+        let user = self.leader()?.call(|leader| leader.add_user(new)).await?.map_err(refused)?;
+        let lifetime = user.spec.ttl.unwrap_or(node.settings.certificate_lifetime);
+        let issued = node.authority.issue(&proof, Kind::User, &user.name, lifetime);
+        Ok(Response::new(v1::AddUserResponse {
+            certificate: issued.map_err(|error| Status::internal(error.to_string()))?,
+            authorities: node.authority.ca_pem().to_owned(),
+            user: user.to_wire(),
+        }))
+    }
+
+    async fn list_users(&self, _: Request<v1::ListUsersRequest>) -> Answer<Self::ListUsersStream> {
+        let leader = self.leader()?;
+        self.stream(|outlet| async move {
+            let mut after = String::new();
+            loop {
+                let users = leader.call(move |leader| leader.users(&after, SLICE)).await?;
+                let Some(last) = users.last() else { return Ok(()) };
+                after = last.name.clone();
+                outlet.send_pages(users.to_wire(), |users| v1::ListUsersResponse { users }).await?;
+            }
+        })
+    }
+
+    async fn revoke_user(&self, request: Request<v1::RevokeUserRequest>) -> Answer<v1::RevokeUserResponse> {
+        let (source, name) = (Caller::of(&request)?.source(), request.into_inner().name);
+        self.leader()?.call(move |leader| leader.revoke_user(&name, &source)).await?.map_err(refused)?;
+        Ok(Response::new(v1::RevokeUserResponse {}))
+    }
+}

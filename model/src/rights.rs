@@ -1,0 +1,268 @@
+//! A user's limits, ready to be asked. The leader holds work to them, and every controller holds reading to them.
+
+use std::collections::BTreeMap;
+
+use crate::admission::{clipped, ensure};
+use crate::limits::{MAX_DURATION, MAX_LIMIT_BYTES, MAX_LIMIT_ENTRIES};
+use crate::records::RunRecord;
+use crate::syntax::{Candidate, TagPattern, Target};
+use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Role, User, UserSpec};
+
+pub type Labels = BTreeMap<String, String>;
+
+/// The default allows nothing that a limit could forbid.
+#[derive(Clone, Debug, Default)]
+pub struct Rights {
+    pub user: String,
+    pub role: Role,
+    hosts: Reach,
+    run_as: Vec<String>,
+    tags: Tags,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Reach {
+    #[default]
+    Nothing,
+    Only(Target),
+    All,
+}
+
+#[derive(Clone, Debug, Default)]
+enum Tags {
+    #[default]
+    None,
+    Only(Vec<TagPattern>),
+    Any,
+}
+
+impl Rights {
+    /// A limit that only a newer version can read allows nothing.
+    pub fn of(User { name, spec, .. }: &User) -> Rights {
+        let hosts =
+            if spec.hosts.is_empty() { Reach::All } else { spec.hosts.parse().map_or(Reach::Nothing, Reach::Only) };
+        let tags = match &spec.tags[..] {
+            [] if spec.hosts.is_empty() && spec.run_as.is_empty() => Tags::Any,
+            [] => Tags::None,
+            tags => Tags::Only(tags.iter().filter_map(|tag| tag.parse().ok()).collect()),
+        };
+        Rights { user: name.clone(), role: spec.role, hosts, run_as: spec.run_as.clone(), tags }
+    }
+
+    /// Whether some runs are beyond this user.
+    pub fn is_limited(&self) -> bool {
+        self.limits_hosts() || !self.run_as.is_empty()
+    }
+
+    pub fn limits_hosts(&self) -> bool {
+        !matches!(self.hosts, Reach::All)
+    }
+
+    /// Facts play no part, because a host reports those itself.
+    pub fn reaches(&self, name: &HostName, labels: &Labels) -> bool {
+        match &self.hosts {
+            Reach::Nothing => false,
+            Reach::Only(target) => target.matches(&Candidate { name, labels, facts: &BTreeMap::new() }),
+            Reach::All => true,
+        }
+    }
+
+    /// The refusal of `what`, which is outside the user's hosts.
+    pub fn beyond(&self, what: &str) -> Refusal {
+        let limit =
+            if let Reach::Only(target) = &self.hosts { clipped(&target.to_string(), 200) } else { "none".into() };
+        self.denied(format!("may use only the hosts `{limit}`, and {what} goes beyond them"))
+    }
+
+    /// The account for a step that names none; empty for the agent's own.
+    pub fn default_account(&self) -> &str {
+        self.run_as.first().map_or("", String::as_str)
+    }
+
+    pub fn check_account(&self, account: &str) -> Result<(), Refusal> {
+        if self.run_as.is_empty() || self.run_as.iter().any(|allowed| allowed == account) {
+            return Ok(());
+        }
+        let wanted =
+            if account.is_empty() { "the agent's own user".into() } else { format!("{:?}", clipped(account, 60)) };
+        Err(self.denied(format!("may run jobs only as {}, not as {wanted}", self.run_as.join(" or "))))
+    }
+
+    pub fn check_tag(&self, tag: &str) -> Result<(), Refusal> {
+        match &self.tags {
+            _ if self.has_tag(tag) => Ok(()),
+            Tags::Only(patterns) => {
+                let patterns = Vec::from_iter(patterns.iter().map(ToString::to_string)).join(" or ");
+                Err(self.denied(format!("may emit only tags like {patterns}, not {:?}", clipped(tag, 80))))
+            }
+            _ => {
+                Err(self.denied("has limits, and so may emit only the tags that `user add --tags` gave; it gave none"))
+            }
+        }
+    }
+
+    /// A limited user deals only with the rules and schedules that they added.
+    pub fn manages(&self, author: &str) -> bool {
+        !self.is_limited() || author == self.user
+    }
+
+    pub fn check_author(&self, what: &str, name: &str, author: &str) -> Result<(), Refusal> {
+        if self.manages(author) {
+            Ok(())
+        } else {
+            Err(self.denied(format!("has limits, and {what} {name} is another user's")))
+        }
+    }
+
+    /// Whether the user could have submitted this run, and so may read and cancel it. `reaches` is None for a host that
+    /// is gone. That, or an account from a template, cannot be judged, and leaves the run to its owner.
+    pub fn covers(&self, run: &RunRecord, reaches: impl Fn(&HostName) -> Option<bool>) -> bool {
+        let own = run.user == self.user;
+        let mut hosts = run.hosts.iter().chain(run.step_hosts.values().flatten());
+        let account = |user: &str| self.check_account(user).is_ok() || own && crate::template::is_template(user);
+        (!self.limits_hosts() || hosts.all(|host| reaches(host).unwrap_or(own)))
+            && run.workflow.all_steps().all(|step| account(&step.user))
+    }
+
+    /// Whether the user may learn of an event. `reaches` is as for [`Rights::covers`].
+    ///
+    /// This goes by the event alone, so it vouches for a job's state, and not for its output.
+    pub fn hears(&self, event: &Event, reaches: impl Fn(&HostName) -> Option<bool>) -> bool {
+        let is_theirs = |host: &HostName| !self.limits_hosts() || reaches(host) == Some(true);
+        let named = |name: Option<&str>| name.and_then(|name| name.parse().ok()).is_some_and(|host| is_theirs(&host));
+        let mut segments = event.tag.split('/');
+        match segments.next() {
+            _ if event.kind == EventKind::Emitted => {
+                self.has_tag(&event.tag) || matches!(self.tags, Tags::None) && named(event.source.strip_prefix("host/"))
+            }
+            Some("audit" | "secret" | "token" | "user") => self.role == Role::Admin,
+            _ if !self.is_limited() => true,
+            Some("host") => named(segments.next()),
+            Some("job") => named(segments.nth(1)),
+            _ => event.run.as_ref().is_some_and(|run| run.user == self.user),
+        }
+    }
+
+    pub fn denied(&self, why: impl std::fmt::Display) -> Refusal {
+        Refusal::new(RefusalKind::Denied, format!("user {} {why}", self.user))
+    }
+
+    fn has_tag(&self, tag: &str) -> bool {
+        match &self.tags {
+            Tags::None => false,
+            Tags::Only(patterns) => patterns.iter().any(|pattern| pattern.matches(tag)),
+            Tags::Any => true,
+        }
+    }
+}
+
+impl UserSpec {
+    /// Checks it, and trims its texts. An entry that is blank is an error, since dropping it could lift a limit.
+    pub(crate) fn checked(mut self) -> Result<UserSpec, Refusal> {
+        if !self.hosts.is_empty() {
+            let target: Target = self.hosts.parse()?;
+            ensure(!target.uses_facts(), || {
+                "--hosts cannot use a fact, because a host reports those itself; use names and labels".into()
+            })?;
+            self.hosts = target.to_string();
+        }
+        let bytes = self.hosts.len() + self.run_as.iter().chain(&self.tags).map(String::len).sum::<usize>();
+        ensure(bytes <= MAX_LIMIT_BYTES && self.run_as.len().max(self.tags.len()) <= MAX_LIMIT_ENTRIES, || {
+            format!("a user may have {MAX_LIMIT_ENTRIES} accounts, as many tags, and {MAX_LIMIT_BYTES} bytes of limits")
+        })?;
+        for account in &mut self.run_as {
+            *account = account.trim().to_owned();
+            let plain = !account.is_empty() && !account.contains(|c: char| c.is_control() || "{}*?".contains(c));
+            ensure(plain, || format!("--run-as {:?} is not the name of an account", clipped(account, 60)))?;
+        }
+        for tag in &mut self.tags {
+            *tag = tag.trim().parse::<TagPattern>()?.to_string();
+        }
+        ensure(self.role != Role::Admin || bytes == 0, || {
+            "an admin could lift its own limits, so it takes no --hosts, --run-as or --tags; use --role operator".into()
+        })?;
+        ensure(self.ttl.is_none_or(|ttl| ttl.as_secs() > 0 && ttl <= MAX_DURATION), || {
+            "--ttl must be from a second to ten years, such as 1h".into()
+        })?;
+        Ok(self)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Step, Workflow};
+
+    fn rights(hosts: &str, run_as: &[&str], tags: &[&str]) -> Rights {
+        let words = |words: &[&str]| words.iter().map(|word| word.to_string()).collect();
+        let spec =
+            UserSpec { role: Role::Operator, hosts: hosts.into(), run_as: words(run_as), tags: words(tags), ttl: None };
+        Rights::of(&User { name: "ann".into(), spec, ..Default::default() })
+    }
+
+    fn fleet(rights: &Rights) -> impl Fn(&HostName) -> Option<bool> {
+        move |host| (host.as_str() != "gone").then(|| rights.reaches(host, &Labels::new()))
+    }
+
+    #[test]
+    fn a_run_is_covered_only_if_every_host_and_account_is() {
+        let ann = rights("web-*", &["deploy"], &[]);
+        let covered = |user: &str, host: &str, delegate: &str, account: &str| {
+            let workflow = Workflow::new(host, Step { user: account.into(), ..Default::default() });
+            let (hosts, step_hosts) = (vec![host.parse().unwrap()], [(0, vec![delegate.parse().unwrap()])].into());
+            ann.covers(&RunRecord { user: user.into(), workflow, hosts, step_hosts, ..Default::default() }, fleet(&ann))
+        };
+        assert!(covered("bob", "web-1", "web-2", "deploy") && covered("ann", "gone", "web-2", "{{ item }}"));
+        for (user, host, delegate, account) in [
+            ("ann", "db-1", "web-1", "deploy"),
+            ("ann", "web-1", "db-1", "deploy"),
+            ("bob", "web-1", "web-1", ""),
+            ("bob", "web-1", "web-1", "{{ item }}"),
+            ("bob", "gone", "web-1", "deploy"),
+        ] {
+            assert!(!covered(user, host, delegate, account), "{user} {host} {delegate} {account}");
+        }
+    }
+
+    #[test]
+    fn events_are_heard_within_the_limits() {
+        let heard = |rights: &Rights, kind, tag: &str, source: &str| {
+            rights.hears(&Event { kind, tag: tag.into(), source: source.into(), ..Default::default() }, fleet(rights))
+        };
+        let (free, web, tagged) = (rights("", &[], &[]), rights("web-*", &[], &[]), rights("", &[], &["ci/**"]));
+        assert!(
+            heard(&free, EventKind::Emitted, "any", "webhook") && !heard(&web, EventKind::Emitted, "any", "webhook")
+        );
+        assert!(
+            heard(&web, EventKind::Emitted, "any", "host/web-1")
+                && !heard(&web, EventKind::Emitted, "any", "host/db-1")
+        );
+        assert!(
+            heard(&tagged, EventKind::Emitted, "ci/a", "webhook")
+                && !heard(&tagged, EventKind::Emitted, "b", "host/db-1")
+        );
+        assert!(heard(&web, EventKind::HostOffline, "host/web-1/offline", "system"));
+        assert!(!heard(&web, EventKind::JobFinished, "job/r/db-1/finished", "system"));
+        assert!(!heard(&free, EventKind::AuditDenied, "audit/bob/denied", "user/bob"));
+    }
+
+    #[test]
+    fn a_limit_that_cannot_be_read_allows_nothing() {
+        let odd = rights("((", &[], &[]);
+        assert!(odd.is_limited() && !odd.reaches(&"web-1".parse().unwrap(), &Labels::new()));
+    }
+
+    #[test]
+    fn a_limit_that_would_not_bind_is_refused() {
+        let operator = UserSpec { role: Role::Operator, ..Default::default() };
+        for spec in [
+            UserSpec { hosts: "fact.os=debian".into(), ..operator.clone() },
+            UserSpec { hosts: " ".into(), ..operator.clone() },
+            UserSpec { run_as: vec![" ".into()], ..operator.clone() },
+            UserSpec { tags: vec![String::new()], ..operator.clone() },
+            UserSpec { role: Role::Admin, hosts: "web-*".into(), ..operator },
+        ] {
+            assert!(spec.clone().checked().is_err(), "{spec:?}");
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! What admins see of users.
+
+use std::time::Duration;
+
+use crate::Timestamp;
+
+words! {
+    /// What a user may do. Each role includes those before it.
+    #[non_exhaustive]
+    pub enum Role {
+        /// Read.
+        Viewer = "viewer",
+        /// Run and cancel, emit events, and manage rules and schedules.
+        Operator = "operator",
+        /// Manage hosts, tokens, users, secrets and the cluster.
+        Admin = "admin",
+    }
+}
+
+words! {
+    /// Whether a user's identity is accepted.
+    #[non_exhaustive]
+    pub enum UserState {
+        /// It is not, and the user's waiting jobs fail instead of starting.
+        Revoked = "revoked",
+        /// It is not, but the runs that the user had submitted go on.
+        Expired = "expired",
+        /// It is.
+        Active = "active",
+    }
+}
+
+/// What a user is allowed. An admin can have no limits but `ttl`.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct UserSpec {
+    /// What they may do.
+    pub role: Role,
+    /// A target of names and labels that bounds their fleet, or empty for every host.
+    pub hosts: String,
+    /// The accounts that their jobs may run as, of which the first is their default; or empty for any.
+    pub run_as: Vec<String>,
+    /// Patterns of the tags that they may emit and read. Empty means none with `hosts` or `run_as`, and else any.
+    pub tags: Vec<String>,
+    /// How long the identity lasts. With none it renews itself.
+    pub ttl: Option<Duration>,
+}
+
+/// A person or program that uses the API.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct User {
+    /// Their name, in lower case.
+    pub name: String,
+    /// What they are allowed.
+    pub spec: UserSpec,
+    /// Whether their identity is accepted.
+    pub state: UserState,
+    /// Who added them.
+    pub created_by: String,
+    /// When.
+    pub created_at: Timestamp,
+}
+
+impl User {
+    /// When their identity stops working.
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        self.spec.ttl.map(|ttl| self.created_at + ttl)
+    }
+}
