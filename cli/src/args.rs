@@ -53,6 +53,7 @@ pub enum Command {
     Controller(commands::controller::Args),
     Agent(commands::agent::Args),
     Restore(commands::restore::Args),
+    Ca(commands::ca::Args),
     Completions(commands::completions::Args),
 }
 

@@ -32,6 +32,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Agent(args) => return commands::agent::run(args),
         Command::Completions(args) => commands::completions::run(&cx, &args),
+        Command::Ca(args) => commands::ca::run(&cx, &args),
         Command::Init(args) => commands::init::run(&cx, &args),
         Command::Controller(args) => block_on(Builder::new_multi_thread(), commands::controller::run(args)),
         Command::Restore(args) => block_on(Builder::new_multi_thread(), commands::restore::run(&cx, args)),

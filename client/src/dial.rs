@@ -89,7 +89,7 @@ async fn race(profile: &Profile, addresses: &[String], pings: Pings) -> Result<L
                 Ok(channel) => {
                     return Ok(Link { address: address.as_str().into(), channel, renew_at: credentials.renewal_time() });
                 }
-                Err(DialError::OwnCertificateExpired { address }) => return Err(Lost::Expired(address)),
+                Err(DialError::OwnCertificateExpired { address } | DialError::OwnCertificateRefused { address, .. }) => return Err(Lost::Expired(address)),
                 Err(error) => errors.push(error),
             },
             () = sleep(HEAD_START), if waiting.len() > 0 => {}
@@ -98,7 +98,7 @@ async fn race(profile: &Profile, addresses: &[String], pings: Pings) -> Result<L
     Err(Lost::Failed(NoLink::from_errors(&errors)))
 }
 
-async fn renew(profile: &Profile, address: &str) -> Result<(), NoLink> {
+pub(crate) async fn renew(profile: &Profile, address: &str) -> Result<(), NoLink> {
     let credentials = profile.credentials();
     let request = v1::RenewRequest {
         name: credentials.identity().name.clone(),
@@ -110,7 +110,9 @@ async fn renew(profile: &Profile, address: &str) -> Result<(), NoLink> {
     let answer = timeout(RENEWAL_TIMEOUT, enrolment.renew(request)).await;
     let issued = answer.unwrap_or_else(|_| Err(tonic::Status::unavailable("no answer came"))).map_err(|status| {
         let (dir, cause, lasting) = (profile.dir().display(), explain(&status), !is_transient(&status));
-        let cause = format!("the certificate in {dir} has expired, and {address} did not renew it: {cause}");
+        let cause = format!(
+            "the certificate in {dir} has expired or is no longer trusted, and {address} did not renew it: {cause}"
+        );
         NoLink { cause, distrusted: lasting, lasting }
     })?;
     let v1::Certificate { certificate, authorities, .. } = issued.into_inner();

@@ -3,6 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use leasehand_transport::{Credentials, CredentialsError};
 
@@ -24,6 +25,7 @@ pub fn dev_profile() -> Option<PathBuf> {
 pub(crate) struct Profile {
     dir: PathBuf,
     credentials: Mutex<Credentials>,
+    reminded_at: Mutex<Option<Instant>>,
 }
 
 impl Profile {
@@ -34,12 +36,28 @@ impl Profile {
         };
         for dir in &candidates {
             match Credentials::load(dir) {
-                Ok(credentials) => return Ok(Profile { dir: dir.clone(), credentials: Mutex::new(credentials) }),
+                Ok(credentials) => {
+                    return Ok(Profile {
+                        dir: dir.clone(),
+                        credentials: Mutex::new(credentials),
+                        reminded_at: Mutex::default(),
+                    });
+                }
                 Err(CredentialsError::Missing(_)) => {}
                 Err(error) => return Err(Error::Profile(error.to_string())),
             }
         }
         Err(missing(candidates.first()))
+    }
+
+    /// A connection keeps the certificate that it began with, so every answer on it repeats the reminder to renew.
+    pub(crate) fn is_first_reminder(&self) -> bool {
+        let mut last = self.reminded_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let first = last.is_none_or(|last| last.elapsed() > Duration::from_secs(600));
+        if first {
+            *last = Some(Instant::now());
+        }
+        first
     }
 
     pub(crate) fn dir(&self) -> &Path {

@@ -5,11 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use leasehand_proto::CONTROLLERS_HEADER;
+use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
 use leasehand_transport::parse_address;
 use tonic::metadata::MetadataMap;
 
-use crate::dial::{BRISK_PINGS, Link, NoLink, Pings, dial};
+use crate::dial::{BRISK_PINGS, Link, NoLink, Pings, dial, renew};
 use crate::profile::Profile;
 use crate::retry::Budget;
 use crate::{Error, Result};
@@ -104,8 +104,12 @@ impl Session {
         }
     }
 
-    /// Takes note of the controllers that an answer lists.
+    /// Takes note of the controllers that an answer lists, and of a change of CAs.
     pub(crate) async fn learn(&self, link: &Link, headers: &MetadataMap) {
+        if headers.contains_key(RENEW_HEADER) && self.profile.is_first_reminder() {
+            // The old certificate was accepted, so nothing need fail with the renewal.
+            _ = renew(&self.profile, &link.address).await;
+        }
         let Some(listed) = headers.get(CONTROLLERS_HEADER).and_then(|value| value.to_str().ok()) else { return };
         {
             let mut state = self.state();

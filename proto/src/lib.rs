@@ -22,6 +22,9 @@ pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
 /// The response header that lists the controllers' addresses, separated by commas.
 pub const CONTROLLERS_HEADER: &str = "leasehand-controllers";
 
+/// The response header that asks the caller to renew its certificate, because the list of CAs has changed.
+pub const RENEW_HEADER: &str = "leasehand-renew";
+
 /// The header that marks an UNAVAILABLE as one for a request that certainly had no effect.
 pub const NOT_APPLIED_HEADER: &str = "leasehand-not-applied";
 

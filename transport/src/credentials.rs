@@ -27,7 +27,7 @@ pub struct Credentials {
     pub controllers: Vec<String>,
     key: PrivateKey,
     identity: Identity,
-    certificate: CertificateDer<'static>,
+    chain: Vec<CertificateDer<'static>>,
     certificate_pem: String,
     authorities: Vec<CertificateDer<'static>>,
     ca_pem: String,
@@ -49,13 +49,13 @@ impl Credentials {
         controllers: Vec<String>,
     ) -> Result<Self, CredentialsError> {
         let authorities = parse_certificates(ca_pem)?;
-        let certificate = parse_certificates(cert_pem)?.swap_remove(0);
-        let identity = Identity::from_der(&certificate)?;
+        let chain = parse_certificates(cert_pem)?;
+        let identity = Identity::from_der(&chain[0])?;
         if identity.key != key.fingerprint() {
             return Err(CredentialsError::Invalid("the certificate was issued for another key".into()));
         }
         let (certificate_pem, ca_pem) = (cert_pem.into(), ca_pem.into());
-        Ok(Self { controllers, key, identity, certificate, certificate_pem, authorities, ca_pem })
+        Ok(Self { controllers, key, identity, chain, certificate_pem, authorities, ca_pem })
     }
 
     /// Reads a directory. One without a certificate gives [`CredentialsError::Missing`].
@@ -134,9 +134,9 @@ impl Credentials {
         &self.key
     }
 
-    /// The certificate.
-    pub fn certificate(&self) -> &CertificateDer<'static> {
-        &self.certificate
+    /// The certificate, and then those that lead to it from the cluster's earlier CAs.
+    pub fn chain(&self) -> &[CertificateDer<'static>] {
+        &self.chain
     }
 
     /// The certificates of the trusted CAs.

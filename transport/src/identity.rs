@@ -49,6 +49,8 @@ pub struct Identity {
     pub name: String,
     /// The fingerprint of the holder's key, which renewals keep.
     pub key: String,
+    /// Stands for the list of CAs that came with it. It is the subject's organisation.
+    pub trust: String,
     /// When it was really issued: [`BACKDATE`] after it became valid.
     pub issued: SystemTime,
     /// When it stops being valid.
@@ -66,6 +68,7 @@ impl Identity {
             kind: kind.ok_or_else(|| invalid("is not that of a Leasehand host, user or controller"))?,
             name: only(parsed.subject().iter_common_name()).ok_or_else(|| invalid("has no single name"))?.into(),
             key: fingerprint(parsed.public_key().raw),
+            trust: only(parsed.subject().iter_organization()).unwrap_or_default().into(),
             issued: system_time(parsed.validity().not_before) + BACKDATE,
             expires: system_time(parsed.validity().not_after),
         })

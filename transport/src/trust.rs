@@ -38,7 +38,7 @@ impl Trust<'_> {
         let mut config = match self {
             Self::Mutual(own) => builder
                 .with_root_certificates(own.roots())
-                .with_client_auth_cert(vec![own.certificate().clone()], own.key().to_der())?,
+                .with_client_auth_cert(own.chain().to_vec(), own.key().to_der())?,
             Self::Anonymous(own) => builder.with_root_certificates(own.roots()).with_no_client_auth(),
             Self::Pinned(token) => builder
                 .dangerous()
@@ -84,7 +84,7 @@ impl ServerCertVerifier for PinnedCa {
         roots.add(ca.clone())?;
         // The CA's certificate is public, so sending it proves nothing: the server's own must be signed by it.
         let certificate = ParsedCertificate::try_from(certificate)?;
-        verify_server_cert_signed_by_trust_anchor(&certificate, &roots, &[], now, self.algorithms.all)?;
+        verify_server_cert_signed_by_trust_anchor(&certificate, &roots, chain, now, self.algorithms.all)?;
         verify_server_name(&certificate, name)?;
         Ok(ServerCertVerified::assertion())
     }

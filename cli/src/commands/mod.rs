@@ -5,6 +5,7 @@ mod apply;
 mod attach;
 mod audit;
 mod backup;
+pub mod ca;
 mod cancel;
 pub mod completions;
 pub mod controller;

@@ -37,7 +37,7 @@ impl Agents for Api {
 
     async fn link(&self, request: Request<Streaming<v1::AgentMessage>>) -> Answer<Self::LinkStream> {
         let (caller, node) = (Caller::of(&request)?, self.0.clone());
-        let (host, renew_at) = (caller.host()?, renewal_time(&request));
+        let (host, renew_at) = (caller.host()?, renewal_time(&node, &request));
         let via = request.extensions().get::<Peer>().map(|peer| peer.via.to_vec()).unwrap_or_default();
         let relayed = !via.is_empty();
         let mut inbound = request.into_inner();
@@ -189,10 +189,10 @@ fn encode(
     })
 }
 
-/// Halfway through the life of the certificate that the caller connected with.
-fn renewal_time<T>(request: &Request<T>) -> SystemTime {
+/// Halfway through the life of the certificate that the caller connected with, or now if the CAs have changed.
+fn renewal_time<T>(node: &Node, request: &Request<T>) -> SystemTime {
     let identity = request.extensions().get::<Peer>().and_then(|peer| peer.identity.as_ref());
-    identity.map_or(SystemTime::UNIX_EPOCH, |who| {
+    identity.filter(|who| !node.authority.outdates(who)).map_or(SystemTime::UNIX_EPOCH, |who| {
         who.issued + who.expires.duration_since(who.issued).unwrap_or_default() / 2
     })
 }

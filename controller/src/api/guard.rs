@@ -6,7 +6,7 @@ use std::task::{Context, Poll};
 use futures::future::BoxFuture;
 use leasehand_model::rights::Rights;
 use leasehand_model::{HostName, Role};
-use leasehand_proto::CONTROLLERS_HEADER;
+use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
 use leasehand_transport::Kind;
 use tonic::Status;
 use tonic::body::Body;
@@ -94,6 +94,9 @@ where
             };
             if let Some(peer) = peer {
                 audit::watch(&node, &peer, uri.path(), response.headers()).await;
+                if peer.identity.is_some_and(|who| who.kind == Kind::User && node.authority.outdates(&who)) {
+                    response.headers_mut().insert(RENEW_HEADER, http::HeaderValue::from_static("1"));
+                }
             }
             // The leader has added its own to an answer that was forwarded.
             response.headers_mut().remove(CONTROLLERS_HEADER);

@@ -6,7 +6,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use aws_lc_rs::hmac;
 use leasehand_transport::{
-    BACKDATE, CONTROLLER_NAME, Credentials, CredentialsError, Kind, PrivateKey, fingerprint, parse_certificates,
+    BACKDATE, CONTROLLER_NAME, Credentials, CredentialsError, Identity, Kind, PrivateKey, fingerprint,
+    parse_certificates,
 };
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
@@ -30,6 +31,8 @@ pub struct Authority {
     cluster: Cluster,
     ca_pem: String,
     ca_fingerprint: String,
+    trust: String,
+    cross_pem: String,
     issuer: Issuer<'static, KeyPair>,
     cluster_key: hmac::Key,
 }
@@ -48,12 +51,16 @@ impl Authority {
         Self::new(dir, Directory::read(dir)?)
     }
 
-    pub(super) fn new(dir: &Path, Directory { cluster, ca_pem, ca_key, cluster_key }: Directory) -> Result<Self> {
+    pub(super) fn new(
+        dir: &Path,
+        Directory { cluster, ca_pem, cross_pem, ca_key, cluster_key }: Directory,
+    ) -> Result<Self> {
         let damaged = |reason: String| CredentialsError::Damaged { path: dir.join(CA_FILE), reason };
         // While a CA is rotated the file lists several, and the one that signs is the one whose key is here.
         let public_key = ca_key.subject_public_key_info();
-        let ca = parse_certificates(&ca_pem)
-            .map_err(|e| damaged(e.to_string()))?
+        let trusted = parse_certificates(&ca_pem).map_err(|e| damaged(e.to_string()))?;
+        let trust = fingerprint(&Vec::from_iter(trusted.iter().flat_map(|der| der.iter().copied())))[..16].to_owned();
+        let ca = trusted
             .into_iter()
             .find(|der| x509_parser::parse_x509_certificate(der).is_ok_and(|(_, ca)| ca.public_key().raw == public_key))
             .ok_or_else(|| damaged("none of its certificates belongs to ca.key".into()))?;
@@ -61,6 +68,8 @@ impl Authority {
             cluster,
             ca_pem,
             ca_fingerprint: fingerprint(&ca),
+            trust,
+            cross_pem,
             issuer: Issuer::from_ca_cert_der(&ca, ca_key).map_err(|e| damaged(e.to_string()))?,
             cluster_key: hmac::Key::new(hmac::HMAC_SHA256, &cluster_key),
         })
@@ -84,6 +93,20 @@ impl Authority {
     /// The fingerprint of the signing CA's certificate, which join tokens pin.
     pub fn ca_fingerprint(&self) -> &str {
         &self.ca_fingerprint
+    }
+
+    /// Whether a certificate came with another list of CAs than today's, so that its holder should renew it now.
+    pub fn outdates(&self, holder: &Identity) -> bool {
+        holder.trust != self.trust
+    }
+
+    /// Makes the next CA. Returns its certificate, the same as this CA signs it, and its key.
+    pub(super) fn successor(&self) -> Result<(String, String, KeyPair)> {
+        let (mut params, key) = ca_params(&self.cluster.id)?;
+        let own = params.self_signed(&key).map_err(cannot_issue)?.pem();
+        (params.serial_number, params.use_authority_key_identifier_extension) =
+            (Some(random::<16>()?.to_vec().into()), true);
+        Ok((own, params.signed_by(&key, &self.issuer).map_err(cannot_issue)?.pem(), key))
     }
 
     /// Makes a fresh key and a 30-day certificate with which this controller serves, and dials the others.
@@ -132,6 +155,7 @@ impl Authority {
         }
         let mut params = dated(name, sans, lifetime)?;
         params.distinguished_name.push(DnType::OrganizationalUnitName, kind.as_str());
+        params.distinguished_name.push(DnType::OrganizationName, self.trust.as_str());
         params.is_ca = IsCa::ExplicitNoCa;
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
@@ -139,7 +163,7 @@ impl Authority {
         if kind == Kind::Controller {
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
-        Ok(params.signed_by(&request.public_key, &self.issuer).map_err(cannot_issue)?.pem())
+        Ok(params.signed_by(&request.public_key, &self.issuer).map_err(cannot_issue)?.pem() + &self.cross_pem)
     }
 
     /// An HMAC-SHA-256 tag that any controller of this cluster can check.
@@ -155,11 +179,18 @@ impl Authority {
 
 /// Makes a CA's certificate, in PEM, and its key.
 pub(super) fn new_ca(cluster_id: &str) -> Result<(String, KeyPair)> {
-    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(cannot_issue)?;
-    let mut params = dated(&format!("Leasehand CA {cluster_id}"), Vec::new(), CA_LIFETIME)?;
-    params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    let (params, key) = ca_params(cluster_id)?;
     Ok((params.self_signed(&key).map_err(cannot_issue)?.pem(), key))
+}
+
+/// Each CA has a name of its own, and may sign the next.
+fn ca_params(cluster_id: &str) -> Result<(CertificateParams, KeyPair)> {
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).map_err(cannot_issue)?;
+    let mut params =
+        dated(&format!("Leasehand CA {cluster_id} {}", hex::encode(random::<4>()?)), Vec::new(), CA_LIFETIME)?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    Ok((params, key))
 }
 
 fn dated(name: &str, sans: Vec<String>, lifetime: Duration) -> Result<CertificateParams> {

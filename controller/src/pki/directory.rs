@@ -11,9 +11,10 @@ use super::authority::{self, Authority};
 use super::{PkiError, Result};
 
 pub(super) const CA_FILE: &str = "ca.pem";
-const CA_KEY_FILE: &str = "ca.key";
+pub(super) const CROSS_FILE: &str = "cross.pem";
+pub(super) const CA_KEY_FILE: &str = "ca.key";
 const CLUSTER_KEY_FILE: &str = "cluster.key";
-const CLUSTER_FILE: &str = "cluster.toml";
+pub(super) const CLUSTER_FILE: &str = "cluster.toml";
 const ADMIN: &str = "admin";
 const ADMIN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
 const FORMAT: u32 = 1;
@@ -22,6 +23,8 @@ const FORMAT: u32 = 1;
 pub(super) struct Directory {
     pub cluster: Cluster,
     pub ca_pem: String,
+    /// Each of the latest CAs as the one before it signed it; empty before the first rotation.
+    pub cross_pem: String,
     pub ca_key: KeyPair,
     pub cluster_key: [u8; 32],
 }
@@ -50,7 +53,7 @@ pub fn init(dir: &Path, sans: &[String]) -> Result<()> {
     let admin_key = PrivateKey::generate()?;
     let cluster = Cluster { format: FORMAT, id, sans, admin_key: admin_key.fingerprint() };
     let cluster_toml = toml::to_string(&cluster).map_err(|e| PkiError::Issue(e.to_string()))?;
-    let authority = Authority::new(dir, Directory { cluster, ca_pem, ca_key, cluster_key })?;
+    let authority = Authority::new(dir, Directory { cluster, ca_pem, cross_pem: String::new(), ca_key, cluster_key })?;
     let request = authority.inspect(&admin_key.signing_request()?)?;
     let certificate = authority.issue(&request, Kind::User, ADMIN, ADMIN_LIFETIME)?;
     let controllers = vec![format!("127.0.0.1:{DEFAULT_PORT}")];
@@ -78,6 +81,10 @@ impl Directory {
         let mut cluster_key = [0; 32];
         hex::decode_to_slice(files::require(&dir.join(CLUSTER_KEY_FILE))?.trim(), &mut cluster_key)
             .map_err(|_| damaged(CLUSTER_KEY_FILE, "it does not hold 64 hex digits"))?;
-        Ok(Self { cluster, ca_pem: files::require(&dir.join(CA_FILE))?, ca_key, cluster_key })
+        let cross_pem = files::read(&dir.join(CROSS_FILE))?.unwrap_or_default();
+        if !cross_pem.is_empty() && leasehand_transport::parse_certificates(&cross_pem).is_err() {
+            return Err(damaged(CROSS_FILE, "it does not hold whole PEM certificates").into());
+        }
+        Ok(Self { cluster, cross_pem, ca_pem: files::require(&dir.join(CA_FILE))?, ca_key, cluster_key })
     }
 }

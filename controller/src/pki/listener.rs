@@ -156,7 +156,7 @@ fn server_config(own: &Credentials) -> Result<Arc<ServerConfig>> {
         .build()
         .map_err(|e| PkiError::Tls(e.to_string()))?;
     // An enrolling host knows only the CA's fingerprint, and takes the CA itself from the chain.
-    let chain = std::iter::once(own.certificate()).chain(own.authorities()).cloned().collect();
+    let chain = own.chain().iter().chain(own.authorities()).cloned().collect();
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])
         .and_then(|builder| builder.with_client_cert_verifier(clients).with_single_cert(chain, own.key().to_der()))

@@ -5,6 +5,7 @@ mod authority;
 mod connection;
 mod directory;
 mod listener;
+mod rotation;
 #[cfg(test)]
 mod tests;
 
@@ -17,6 +18,7 @@ pub use connection::{Conn, Peer};
 pub use directory::init;
 use leasehand_transport::{AddressError, CredentialsError};
 pub use listener::{Listener, TlsHandle};
+pub use rotation::{retire, rotate};
 
 /// A result whose error is a [`PkiError`].
 pub type Result<T> = std::result::Result<T, PkiError>;
@@ -40,6 +42,8 @@ pub enum PkiError {
     PortBusy(String),
     #[error("cannot listen on {address}: {cause}")]
     Listen { address: String, cause: io::Error },
+    #[error("{0}")]
+    Rotation(&'static str),
     #[error("cannot set up TLS: {0}")]
     Tls(String),
     #[error(transparent)]

@@ -95,3 +95,49 @@ async fn shutting_a_host_out_warns_of_a_token_that_lets_it_back_and_resume_does_
     host("remove", "web-1").await.exits(0).says(id);
     assert_eq!(host("revoke", "h1").await.exits(0).stderr, "");
 }
+
+#[tokio::test]
+async fn the_ca_is_rotated_under_a_running_job_and_nothing_enrols_again() {
+    let etcd = leasehand_tests::etcd::EtcdCluster::start(1).await;
+    let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 2).hosts(2).start().await;
+    let dirs = [0, 1].map(|index| cluster.controllers[index].dir.clone());
+    let (old, sleeper) = (Authority::open(Path::new(&dirs[0])).unwrap(), cluster.sandbox.path("sleeper"));
+    cluster.cli(["user", "add", "sleeper", "--role", "viewer", "--out", &sleeper]).run().await.exits(0);
+    let token = cluster.token(&[]).await;
+    cluster.agents[1].kill();
+    let run = cluster.submit("h1", cluster.shell(&format!("{GATE}; echo done"))).await;
+    let trusted = |dir: &str| fs::read_to_string(format!("{dir}/ca.pem")).unwrap();
+
+    for verb in ["rotate", "retire"] {
+        let ca = cluster.sandbox.leasehand(["ca", verb, "--dir", &dirs[0], "--json"]);
+        let changed = ca.run().await.exits(0).json();
+        ca.run().await.exits(2);
+        for file in changed["files"].as_array().unwrap().iter().map(|file| file.as_str().unwrap()) {
+            fs::copy(format!("{}/{file}", dirs[0]), format!("{}/{file}", dirs[1])).unwrap();
+        }
+        for index in [0, 1] {
+            cluster.controllers[index].stop().await;
+            cluster.controllers[index].restart();
+            cluster.controllers[index].process().wait_to_print("listening").await;
+            for address in &cluster.addresses {
+                cluster.cli(["--controller", address, "run", "h1", "--", "true"]).run().await.exits(0);
+            }
+        }
+        wait_until("the host to learn the CAs", || trusted(&cluster.agent_dir("h1")) == trusted(&dirs[0])).await;
+        assert_eq!(trusted(&cluster.profile()), trusted(&dirs[0]));
+        if verb == "rotate" {
+            cluster.start_agent("late", cluster.agent("late", &token)).await;
+        }
+    }
+    cluster.open_gate();
+    assert_eq!(cluster.transcript(run).await.stdout(), "done\n");
+
+    cluster.agents[1].restart();
+    cluster.cli(["run", "all", "--wait-online", "1m", "--", "true"]).run().await.exits(0);
+    cluster.sandbox.leasehand(["hosts", "--profile", &sleeper]).run().await.exits(0);
+    assert_eq!((trusted(&sleeper), cluster.events("host/*/enrolled").await.len()), (trusted(&dirs[0]), 3));
+    let forged = old.own_credentials(&[]).unwrap();
+    let dialer = leasehand_transport::Dialer::new(leasehand_transport::Trust::Mutual(&forged)).unwrap();
+    let refusal = dialer.connect(&cluster.addresses[0]).await.unwrap_err();
+    assert!(refusal.to_string().contains("refused our certificate"), "{refusal}");
+}
