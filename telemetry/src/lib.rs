@@ -1,0 +1,1 @@
+//! Sets up logs and traces, the same way in every binary.
