@@ -4,7 +4,9 @@ pub mod agent;
 pub mod ansible;
 mod apply;
 mod attach;
+mod audit;
 mod backup;
+pub mod ca;
 mod cancel;
 pub mod completions;
 pub mod controller;
@@ -27,6 +29,7 @@ pub mod ssh;
 mod status;
 mod token;
 mod transfer;
+mod user;
 mod why;
 
 use std::fmt::Display;
@@ -66,6 +69,8 @@ pub enum ClientCommand {
     Status(status::Args),
     Host(host::Args),
     Token(token::Args),
+    User(user::Args),
+    Audit(audit::Args),
     Rule(rule::Args),
     Schedule(schedule::Args),
     Backup(backup::Args),
@@ -107,6 +112,8 @@ impl ClientCommand {
             ClientCommand::Status(_) => status::run(cx).await,
             ClientCommand::Host(args) => host::run(cx, args).await,
             ClientCommand::Token(args) => token::run(cx, args).await,
+            ClientCommand::User(args) => user::run(cx, args).await,
+            ClientCommand::Audit(args) => audit::run(cx, args).await,
             ClientCommand::Schedule(args) => schedule::run(cx, args).await,
             ClientCommand::Backup(args) => backup::run(cx, args).await,
         };

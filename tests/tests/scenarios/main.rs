@@ -34,6 +34,7 @@ mod sync;
 mod targets;
 mod tasks;
 mod terminal;
+mod users;
 mod webhook;
 mod workflow_files;
 mod workflows;
