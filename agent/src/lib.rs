@@ -16,6 +16,7 @@ mod feed;
 mod journal;
 mod link;
 mod messages;
+mod names;
 mod relay;
 mod spool;
 mod state;
@@ -67,6 +68,7 @@ pub fn run(args: Args) -> ExitCode {
 
 /// Call this first in `main`, before any thread starts. It returns unless an agent started this process as a supervisor.
 pub fn dispatch_supervisor() {
+    names::confine_static_libc();
     if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
         std::process::exit(i32::from(supervisor::main().is_err()));
     }

@@ -10,7 +10,6 @@ use std::time::Duration;
 use leasehand_model::limits::MAX_EVENT_BYTES;
 use leasehand_proto::{NOT_APPLIED_HEADER, v1};
 use leasehand_transport::{Backoff, explain};
-use nix::unistd::Group;
 use prost::Message;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -66,7 +65,7 @@ impl Socket {
 }
 
 fn find_group(group: &str) -> Result<u32, Fatal> {
-    let named = Group::from_name(group.trim()).ok().flatten().map(|group| group.gid.as_raw());
+    let named = crate::names::group_named(group.trim()).map(|gid| gid.as_raw());
     named.or_else(|| group.trim().parse().ok().filter(|gid| *gid != u32::MAX)).ok_or(Fatal::NoGroup(group.into()))
 }
 

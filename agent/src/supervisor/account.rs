@@ -1,12 +1,12 @@
 //! Looks up the job's user, and becomes that user.
 
-use std::ffi::CString;
 use std::os::fd::BorrowedFd;
 use std::path::PathBuf;
 
-use nix::unistd::{self, Gid, Uid, User};
+use nix::unistd::{self, Gid, Uid};
 
 use super::child::Failure;
+use crate::names;
 
 /// The group of a uid that has no account: `nogroup`, which owns nothing.
 const NO_GROUP: Gid = Gid::from_raw(65534);
@@ -25,7 +25,7 @@ impl Account {
     /// Takes a name, a number, or nothing for the agent's own user. A number needs no account.
     pub fn find(user: &str) -> Result<Account, Failure> {
         let own = Uid::effective();
-        let named = if user.is_empty() { None } else { User::from_name(user).ok().flatten() };
+        let named = if user.is_empty() { None } else { names::user_named(user) };
         let uid = match (&named, user.parse()) {
             (Some(named), _) => named.uid,
             (None, _) if user.is_empty() => own,
@@ -33,8 +33,8 @@ impl Account {
             (None, Ok(number)) if number != u32::MAX => Uid::from_raw(number),
             (None, _) => return Err(Failure::UnknownUser(user.into())),
         };
-        let (name, gid, home, shell) = match named.or_else(|| User::from_uid(uid).ok().flatten()) {
-            Some(known) => (known.name, known.gid, known.dir, known.shell),
+        let (name, gid, home, shell) = match named.or_else(|| names::user_numbered(uid)) {
+            Some(known) => (known.name, known.gid, known.home, known.shell),
             None => (uid.to_string(), NO_GROUP, PathBuf::new(), PathBuf::new()),
         };
         let or = |path: PathBuf, default: &str| if path.as_os_str().is_empty() { default.into() } else { path };
@@ -46,9 +46,9 @@ impl Account {
         if self.is_agents {
             return Ok(());
         }
-        let name = CString::new(&*self.name).map_err(|_| Failure::UnknownUser(self.name.clone()))?;
+
         let refused = |error| Failure::CannotBecome(self.name.clone(), error);
-        unistd::initgroups(&name, self.gid).map_err(refused)?;
+        names::join_groups_of(&self.name, self.gid).map_err(refused)?;
         for file in files {
             std::os::unix::fs::fchown(file, Some(self.uid.as_raw()), None)?;
         }

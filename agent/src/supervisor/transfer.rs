@@ -11,13 +11,13 @@ use leasehand_tree::sync::{Change, Placement, Supply, apply};
 use leasehand_tree::{Manifest, Owner, shown};
 use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Group, User};
 use prost::Message;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use crate::feed::{Reply, Request, framed};
+use crate::names;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -63,8 +63,8 @@ pub fn fetch(fetch: &Fetch, home: &Path, output: &Path, limit: u64) -> Result<()
 }
 
 fn sync_from(feed: &mut Feed, sync: &FileSync, home: &Path) -> Result<(), TransferError> {
-    let uid = id("user", &sync.owner, |name| Some(User::from_name(name).ok()??.uid.as_raw()))?;
-    let gid = id("group", &sync.group, |name| Some(Group::from_name(name).ok()??.gid.as_raw()))?;
+    let uid = id("user", &sync.owner, |name| Some(names::user_named(name)?.uid.as_raw()))?;
+    let gid = id("group", &sync.group, |name| Some(names::group_named(name)?.as_raw()))?;
     let source = sync.sources.first().ok_or(TransferError::Damaged)?;
     let mut manifest = vec![0; source.tree.size.min(leasehand_tree::MAX_MANIFEST_BYTES) as usize];
     let read = feed.request(&[], manifest.len() as u64).and_then(|()| feed.read_exact(&mut manifest));
@@ -98,7 +98,7 @@ fn from_home(path: &str, home: &Path) -> Result<PathBuf, TransferError> {
     let (name, rest) = rest.split_once('/').unwrap_or((rest, ""));
     let home = match name {
         "" => home.to_owned(),
-        _ => User::from_name(name).ok().flatten().ok_or_else(|| TransferError::Unknown("user", name.into()))?.dir,
+        _ => names::user_named(name).ok_or_else(|| TransferError::Unknown("user", name.into()))?.home,
     };
     Ok(home.join(rest.trim_start_matches('/')))
 }
@@ -183,7 +183,7 @@ mod tests {
     fn a_tilde_names_a_home_and_never_a_directory() {
         let path = |text| from_home(text, Path::new("/home/own"));
         assert_eq!(path("~/a").unwrap(), Path::new("/home/own/a"));
-        assert_eq!(path("~root/a").unwrap(), User::from_name("root").unwrap().unwrap().dir.join("a"));
+        assert_eq!(path("~root/a").unwrap(), names::user_named("root").unwrap().home.join("a"));
         assert_eq!(path("./~root").unwrap(), Path::new("./~root"));
         assert!(matches!(path("~no-such-user/a"), Err(TransferError::Unknown("user", _))));
     }
