@@ -8,6 +8,22 @@ use leasehand_model::syntax::parse_size;
 
 const MIN_SPOOL_LIMIT: u64 = 64 << 10;
 
+/// Runs jobs on this host for a Leasehand cluster.
+#[derive(clap::Parser)]
+#[command(name = "leasehand-agent", version, after_help = EXAMPLES)]
+pub struct Cli {
+    #[command(flatten)]
+    pub args: Args,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  leasehand-agent --dir /var/lib/leasehand-agent --controller ctl-1,ctl-2 --token \"$TOKEN\"
+  leasehand-agent --config /etc/leasehand/agent.toml
+  leasehand-agent emit disk/full --dir /var/lib/leasehand-agent --data @report.json
+
+LEASEHAND_LOG sets the log level: error, warn, info, debug or trace.";
+
 /// How to run an agent.
 #[derive(Clone, clap::Args)]
 #[command(subcommand_negates_reqs = true, disable_help_subcommand = true)]

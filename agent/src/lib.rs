@@ -34,7 +34,7 @@ use leasehand_model::limits::MAX_SLOTS;
 use rustix::process::WaitOptions;
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use args::{Args, Command};
+pub use args::{Args, Cli, Command};
 
 use crate::error::Fatal;
 use crate::facts::Facts;

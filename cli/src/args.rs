@@ -55,6 +55,7 @@ pub enum Command {
     Restore(commands::restore::Args),
     Ca(commands::ca::Args),
     Completions(commands::completions::Args),
+    Manuals(commands::manuals::Args),
 }
 
 impl Command {

@@ -32,6 +32,7 @@ fn main() -> ExitCode {
     let result = match command {
         Command::Agent(args) => return commands::agent::run(args),
         Command::Completions(args) => commands::completions::run(&cx, &args),
+        Command::Manuals(args) => commands::manuals::run(&args),
         Command::Ca(args) => commands::ca::run(&cx, &args),
         Command::Init(args) => commands::init::run(&cx, &args),
         Command::Controller(args) => block_on(Builder::new_multi_thread(), commands::controller::run(args)),

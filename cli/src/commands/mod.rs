@@ -18,6 +18,7 @@ mod hosts;
 pub mod init;
 mod locks;
 mod logs;
+pub mod manuals;
 pub mod restore;
 mod retry;
 mod rule;
