@@ -1,7 +1,9 @@
 //! Leasehand's gRPC protocol and stored records, and checked conversions to and from the model.
 
+mod protocol;
 mod wire;
 
+pub use protocol::{Build, PROTOCOL};
 pub use wire::{Wire, WireError};
 
 /// The code generated from `leasehand/v1/*.proto`.
@@ -12,9 +14,6 @@ pub mod v1 {
 
 /// The encoded descriptors of every proto, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
-
-/// The version of the agent protocol that this build speaks.
-pub const PROTOCOL: u32 = 1;
 
 /// The largest gRPC message that either end takes.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;

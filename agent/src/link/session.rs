@@ -10,7 +10,7 @@ use leasehand_model::link::{FromAgent, ToAgent, Welcome};
 use leasehand_proto::v1::agent_message::Body as Up;
 use leasehand_proto::v1::agents_client::AgentsClient;
 use leasehand_proto::v1::gateway_message::Body as Down;
-use leasehand_proto::{MAX_MESSAGE_BYTES, PROTOCOL, Wire, WireError, v1};
+use leasehand_proto::{Build, MAX_MESSAGE_BYTES, Wire, WireError, v1};
 use leasehand_transport::explain;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -64,7 +64,13 @@ impl<'a> Session<'a> {
     ) -> Session<'a> {
         let ((urgent, first), (queue, second)) = (mpsc::channel(4), mpsc::channel(MAX_QUEUED));
         let hello = ward.state.attach(clock::now(), clock::micros(), slots, facts);
-        let attach = v1::Attach { protocol: PROTOCOL, hello: hello.to_wire(), receipt: identity.receipt() };
+        let attach = v1::Attach {
+            protocol: Build::OURS.newest,
+            oldest_protocol: Build::OURS.oldest,
+            version: Build::OURS.release.into(),
+            hello: hello.to_wire(),
+            receipt: identity.receipt(),
+        };
         post(&urgent, Up::Attach(attach));
         let (first, second) = (ReceiverStream::new(first), ReceiverStream::new(second));
         let outbound = stream::select_with_strategy(first, second, urgent_first);
@@ -124,7 +130,12 @@ impl<'a> Session<'a> {
 
     fn handle_attached(&mut self, attached: v1::Attached) -> Result<(), WireError> {
         let welcome = Welcome::from_wire(attached.welcome)?;
-        tracing::info!("attached to {} as {}", self.address, self.identity.credentials().identity().name);
+        tracing::info!(
+            protocol = attached.protocol,
+            "attached to {} as {}",
+            self.address,
+            self.identity.credentials().identity().name
+        );
         self.lease = Some(welcome.lease);
         self.ward.state.handle_message(clock::now(), ToAgent::Welcome(welcome));
         self.ward.host.bulk.switch(Some(self.route.clone()));

@@ -151,6 +151,7 @@ impl Gateway {
             Up::Attach(attach) => {
                 state.attaches.push(attach);
                 return Some(Down::Attached(Attached {
+                    protocol: leasehand_proto::PROTOCOL,
                     welcome: Some(Welcome { epoch: 1, term: 1, lease_ms: state.lease.as_millis() as u64 }),
                     receipt: "receipt".into(),
                     renew_in_ms: state.renew_in_ms.unwrap_or(3_600_000),

@@ -8,7 +8,7 @@ use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_model::link::{FromAgent, Hello, ToAgent};
 use leasehand_model::{Action, Attempt, AttemptId, Chunk, HostName, SessionId, Step, Upload};
 use leasehand_proto::v1::{self, agent_message, agents_server::Agents, gateway_message::Body};
-use leasehand_proto::{PROTOCOL, Wire};
+use leasehand_proto::{Build, Wire};
 use tokio::sync::oneshot;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
@@ -45,12 +45,8 @@ impl Agents for Api {
         let Some(agent_message::Body::Attach(attach)) = first.and_then(|message| message.body) else {
             return Err(Status::invalid_argument("a link must begin with an attach"));
         };
-        if attach.protocol != PROTOCOL {
-            return Err(Status::permission_denied(format!(
-                "the agent speaks protocol {} and the controller {PROTOCOL}; upgrade the older of the two",
-                attach.protocol
-            )));
-        }
+        let agent = Build { release: &attach.version, oldest: attach.oldest_protocol, newest: attach.protocol };
+        let protocol = agent.agree("the agent", Build::OURS, "the controller").map_err(Status::permission_denied)?;
         let mut standing = node.standing.subscribe();
         if tokio::time::timeout(REGISTERED_WITHIN, standing.wait_for(|standing| standing.in_touch)).await.is_err() {
             return Err(Status::unavailable("the controller cannot reach its store"));
@@ -64,7 +60,7 @@ impl Agents for Api {
         let messages = ReceiverStream::new(outbound).map(move |message| {
             // The listener ends when the response does.
             let _ = &alive;
-            Ok(v1::GatewayMessage { body: Some(encode(&node, &host, renew_at, relayed, message)?) })
+            Ok(v1::GatewayMessage { body: Some(encode(&node, &host, renew_at, relayed, protocol, message)?) })
         });
         Ok(Response::new(messages.boxed()))
     }
@@ -169,6 +165,7 @@ fn encode(
     host: &HostName,
     renew_at: SystemTime,
     relayed: bool,
+    protocol: u32,
     message: Outbound,
 ) -> Result<Body, Status> {
     // A host behind a relay would waste its lease on addresses that it cannot reach.
@@ -177,6 +174,7 @@ fn encode(
         Outbound::Control(ToAgent::Welcome(welcome)) => Body::Attached(v1::Attached {
             receipt: receipt(node, host, welcome.epoch),
             welcome: welcome.to_wire(),
+            protocol,
             renew_in_ms: renew_at.duration_since(SystemTime::now()).unwrap_or_default().to_wire(),
             controllers: reachable(node.members.borrow().addresses()),
         }),

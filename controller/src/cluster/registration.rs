@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use leasehand_model::{ControllerId, Moment};
+use leasehand_proto::Build;
 use leasehand_proto::v1::Registration;
 use prost::Message;
 use tokio::sync::watch;
@@ -14,7 +15,7 @@ use tracing::{info, warn};
 
 use super::election::campaign;
 use crate::node::Node;
-use crate::store::{LeaseId, Op, StoreError};
+use crate::store::{LeaseId, Op, Pages, Span, StoreError};
 use crate::{clock, layout};
 
 /// Asked of the store, which may grant more.
@@ -39,7 +40,8 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
     let mut complaint = None;
     loop {
         match register(&node).await {
-            Ok((registered, value)) => {
+            Ok(Err(mismatch)) => anyhow::bail!("cannot join the cluster: {mismatch}"),
+            Ok(Ok((registered, value))) => {
                 info!(id = %registered.id, "registered");
                 complaint = None;
                 backoff.reset();
@@ -75,20 +77,49 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
     }
 }
 
-async fn register(node: &Node) -> Result<(Registered, Bytes), StoreError> {
+/// The inner error says that a registered controller has no version of the protocol in common with this one.
+async fn register(node: &Node) -> Result<Result<(Registered, Bytes), String>, StoreError> {
+    if let Some(mismatch) = mismatch(node, None).await? {
+        return Ok(Err(mismatch));
+    }
     let lease = node.store.grant(TTL).await?;
     let id = ControllerId(fastrand::u64(1..));
     let registration = Registration {
         id: id.0,
         address: node.address.clone(),
-        version: env!("CARGO_PKG_VERSION").to_owned(),
+        version: Build::OURS.release.to_owned(),
+        protocol: Build::OURS.newest,
+        oldest_protocol: Build::OURS.oldest,
         ttl_ms: lease.ttl.as_millis() as u64,
         since_ms: clock::now().wall.0,
     };
     let (key, value) = (layout::registration(id), Bytes::from(registration.encode_to_vec()));
     let put = Op::Put { key, value: value.clone(), lease: Some(lease.id) };
     let _ = node.store.commit(Vec::new(), vec![put]).await?;
-    Ok((Registered { id, lease: lease.id, ttl: lease.ttl }, value))
+    // Two that start together both pass the first look. The later of them gives way.
+    if let Some(mismatch) = mismatch(node, Some(id)).await? {
+        _ = node.store.revoke(lease.id).await;
+        return Ok(Err(mismatch));
+    }
+    Ok(Ok((Registered { id, lease: lease.id, ttl: lease.ttl }, value)))
+}
+
+/// Compares this build with those of the registered controllers, or of those that registered `before` one.
+async fn mismatch(node: &Node, before: Option<ControllerId>) -> Result<Option<String>, StoreError> {
+    let (mut pages, mut members) = (Pages::new(&*node.store, Span::prefix(layout::MEMBERS)), Vec::new());
+    while let Some(items) = pages.next().await? {
+        members.extend(items.into_iter().filter(|item| ![layout::LEADER, layout::HALTED].contains(&item.key.as_str())));
+    }
+    members.sort_by_key(|item| item.created);
+    let own = before.map(layout::registration);
+    for item in members.iter().take_while(|item| Some(&item.key) != own.as_ref()) {
+        let other = layout::message::<Registration>(&item.key, &item.value)?;
+        let build = Build { release: &other.version, oldest: other.oldest_protocol, newest: other.protocol };
+        if let Err(why) = Build::OURS.agree("this controller", build, &format!("the one at {}", other.address)) {
+            return Ok(Some(why));
+        }
+    }
+    Ok(None)
 }
 
 /// Returns when the lease has ended.

@@ -84,7 +84,7 @@ async fn enrol(cluster: &Cluster, name: &str, token: &JoinToken) -> Result<Crede
     Ok(Credentials::new(key, &issued.certificate, &issued.authorities, Vec::new()).unwrap())
 }
 
-async fn new_host(cluster: &Cluster, name: &str) -> Credentials {
+pub async fn new_host(cluster: &Cluster, name: &str) -> Credentials {
     enrol(cluster, name, &cluster.token(&[]).await.parse().unwrap()).await.unwrap()
 }
 

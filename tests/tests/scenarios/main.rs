@@ -34,6 +34,7 @@ mod sync;
 mod targets;
 mod tasks;
 mod terminal;
+mod upgrades;
 mod users;
 mod webhook;
 mod workflow_files;
