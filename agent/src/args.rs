@@ -70,6 +70,9 @@ pub struct Args {
     #[arg(long, env = "LEASEHAND_EMIT_GROUP", value_name = "GROUP")]
     pub emit_group: Option<String>,
 
+    #[command(flatten)]
+    pub log: crate::daemon::LogArgs,
+
     /// A TOML file that can hold any of these flags, as in `slots = 8`
     #[arg(long, env = "LEASEHAND_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,

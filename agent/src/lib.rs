@@ -55,9 +55,12 @@ pub fn run(args: Args) -> ExitCode {
     if let Some(Command::Emit(emit)) = args.command {
         return emit::run(emit, args.dir);
     }
-    daemon::init_logging();
-    match claim_and_serve(&args) {
+    leasehand_telemetry::start("leasehand-agent", Some(args.log.log_format));
+    let stopped = claim_and_serve(&args);
+    leasehand_telemetry::flush();
+    match stopped {
         Ok(()) => ExitCode::SUCCESS,
+        Err(error) if leasehand_telemetry::log_fatal(&error.to_string()) => ExitCode::FAILURE,
         Err(error) => {
             // Whatever the log level, whoever started the agent must learn why it stopped.
             let _ = std::io::Write::write_all(&mut std::io::stderr(), format!("error: {error}\n").as_bytes());

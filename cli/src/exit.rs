@@ -93,6 +93,10 @@ impl Failure {
         Failure::new(Kind::Internal, message)
     }
 
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     pub fn kind(&self) -> Kind {
         self.kind
     }

@@ -10,11 +10,12 @@ mod json;
 mod output;
 mod signals;
 mod target;
+mod trace;
 mod words;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
+use clap::{CommandFactory, FromArgMatches};
 use tokio::runtime::Builder;
 
 use crate::args::{Cli, Command};
@@ -24,11 +25,12 @@ use crate::exit::{Code, Failure, Kind};
 
 fn main() -> ExitCode {
     leasehand_agent::dispatch_supervisor();
-    let Cli { global, command } = match parse() {
+    let (Cli { global, command }, name) = match parse() {
         Ok(cli) => cli,
         Err(code) => return code.into(),
     };
     let cx = Context::new(global, command.streams_json());
+    let trace = trace::Trace::begin(&command, &name);
     let result = match command {
         Command::Agent(args) => return commands::agent::run(args),
         Command::Completions(args) => commands::completions::run(&cx, &args),
@@ -40,20 +42,32 @@ fn main() -> ExitCode {
         Command::Dev(args) => block_on(Builder::new_multi_thread(), commands::dev::run(&cx, args)),
         Command::Client(command) => block_on(Builder::new_current_thread(), command.run(&cx)),
     };
-    conclude(&cx.console, cx.json, result).into()
+    let code = match result {
+        Err(failure) if leasehand_telemetry::log_fatal(failure.message()) => failure.code(),
+        result => conclude(&cx.console, cx.json, result),
+    };
+    trace.end(code);
+    code.into()
 }
 
-fn parse() -> Result<Cli, Code> {
+/// Also returns the command's name, as in `host drain`.
+fn parse() -> Result<(Cli, String), Code> {
     let mut given: Vec<_> = std::env::args_os().collect();
     commands::ansible::inventory::spell_out(&mut given);
     if let Some(args) = commands::ssh::Args::direct(&given) {
-        return Ok(Cli { command: Command::Client(commands::ClientCommand::Ssh(args)), global: Default::default() });
+        let command = Command::Client(commands::ClientCommand::Ssh(args));
+        return Ok((Cli { command, global: Default::default() }, "ssh".into()));
     }
     let json = given.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json" || arg == "--json-lines");
     let refuse = |message: &str| conclude(&Console::detect(), json, Err(Failure::new(Kind::Usage, message)));
     let args =
         leasehand_agent::daemon::with_config(Cli::command(), given).map_err(|error| refuse(&error.to_string()))?;
-    Cli::try_parse_from(args).map_err(|error| match error.to_string().strip_prefix("error: ") {
+    let parsed = Cli::command().try_get_matches_from(args).and_then(|mut matches| {
+        let names = std::iter::successors(matches.subcommand(), |&(_, inner)| inner.subcommand());
+        let name = names.map(|(name, _)| name).collect::<Vec<_>>().join(" ");
+        Ok((Cli::from_arg_matches_mut(&mut matches)?, name))
+    });
+    parsed.map_err(|error| match error.to_string().strip_prefix("error: ") {
         Some(message) => refuse(message),
         // Help and the version. A reader that has gone needs neither.
         None => {

@@ -27,6 +27,12 @@
 //! second run. Streams resume where they were, with no gap and nothing twice. When a call does fail, [`Error`] says
 //! whether anything can have happened.
 //!
+//! # Tracing
+//!
+//! Each call carries the current `tracing` span, if the program's subscriber has a layer of `tracing-opentelemetry`
+//! 0.34, or else OpenTelemetry's current context. A run then joins the trace of whatever submitted it, and its jobs get
+//! `TRACEPARENT`. The SDK itself exports nothing.
+//!
 //! # Ownership
 //!
 //! Runs belong to the cluster. Dropping a client, a stream or a call's future cancels no run and disturbs no other

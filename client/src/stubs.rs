@@ -1,12 +1,18 @@
-//! The generated gRPC clients, each with the protocol's message limit.
+//! The generated gRPC clients, each with the protocol's message limit and the caller's trace context.
 
 use leasehand_proto::{MAX_MESSAGE_BYTES, v1};
+use opentelemetry::trace::TraceContextExt;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
+use tonic::{Request, Status};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+type Traced = InterceptedService<Channel, fn(Request<()>) -> Result<Request<()>, Status>>;
 
 macro_rules! stubs {
     ($($name:ident: $module:ident::$client:ident),* $(,)?) => {$(
-        pub(crate) fn $name(channel: Channel) -> v1::$module::$client<Channel> {
-            v1::$module::$client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES)
+        pub(crate) fn $name(channel: Channel) -> v1::$module::$client<Traced> {
+            v1::$module::$client::new(Traced::new(channel, add_trace_context)).max_decoding_message_size(MAX_MESSAGE_BYTES)
         }
     )*};
 }
@@ -32,3 +38,18 @@ macro_rules! rpc {
 }
 
 pub(crate) use rpc;
+
+/// Names the caller's current span: that of `tracing`, or else that of OpenTelemetry itself.
+fn add_trace_context(mut request: Request<()>) -> Result<Request<()>, Status> {
+    let contexts = [tracing::Span::current().context(), opentelemetry::Context::current()];
+    let mut spans = contexts.iter().map(|context| context.span().span_context().clone());
+    if let Some(span) = spans.find(|span| span.is_valid()) {
+        let parent = format!("00-{}-{}-{:02x}", span.trace_id(), span.span_id(), u8::from(span.is_sampled()));
+        for (name, text) in [("traceparent", parent), ("tracestate", span.trace_state().header())] {
+            if let Some(value) = text.parse().ok().filter(|_| !text.is_empty()) {
+                request.metadata_mut().insert(name, value);
+            }
+        }
+    }
+    Ok(request)
+}

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
@@ -16,6 +16,7 @@ use crate::archive::Archive;
 use crate::blobs::Blobs;
 use crate::cluster::{self, Peers};
 use crate::marker::{self, MarkerError};
+use crate::metrics::{self, Meters};
 use crate::node::Node;
 use crate::pki::{self, Authority, Listener, TlsHandle};
 use crate::store::Store;
@@ -46,6 +47,12 @@ impl Controller {
         let credentials = own_credentials(&authority, advertise.as_deref())?;
         let listener = Listener::bind(&settings.listen, &credentials)?;
         let webhook = settings.webhook.as_ref().map(|webhook| Webhook::bind(webhook, listener.handle())).transpose()?;
+        let meters = Meters::new(&settings, &credentials);
+        // Probes are answered while the store is awaited, or a supervisor would take that wait for a hang.
+        let (mut loops, joined) = (JoinSet::new(), Arc::new(OnceLock::new()));
+        if let Some(address) = &settings.metrics {
+            loops.spawn(metrics::Server::bind(address, meters.clone(), joined.clone())?.serve());
+        }
         let (store, blobs) = (settings.open_store().await?, settings.open_blobs()?);
         let node = Arc::new(Node {
             address: advertise.unwrap_or_else(|| reachable(listener.local_addr())),
@@ -65,13 +72,14 @@ impl Controller {
             denials: Default::default(),
             meetings: Default::default(),
             stopping: Default::default(),
+            meters,
             settings,
             authority,
             store,
             blobs,
         });
         info!(address = node.address, "listening on {}", listener.local_addr());
-        let mut loops = JoinSet::new();
+        _ = joined.set(node.clone());
         loops.spawn(renew_certificate(node.clone(), listener.handle(), credentials));
         loops.spawn(api::serve(node.clone(), listener));
         loops.spawn(cluster::watch_members(node.clone()));
@@ -132,6 +140,7 @@ async fn renew_certificate(node: Arc<Node>, tls: TlsHandle, mut credentials: Cre
                 own_credentials(&node.authority, node.settings.advertise.as_ref().map(|_| node.address.as_str()))?;
             tls.replace(&credentials)?;
             node.peers.replace(&credentials)?;
+            node.meters.handle_renewed(&credentials);
         }
     }
 }

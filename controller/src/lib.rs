@@ -18,6 +18,7 @@ mod controller;
 mod gateway;
 mod leadership;
 mod marker;
+mod metrics;
 mod node;
 mod reading;
 mod settings;

@@ -12,6 +12,7 @@ use crate::blobs::Blobs;
 use crate::cluster::{Directory, Members, Peers, Reach, Standing};
 use crate::gateway::Sessions;
 use crate::leadership::LeaderHandle;
+use crate::metrics::Meters;
 use crate::pki::Authority;
 use crate::reading::{Allowances, Log};
 use crate::store::Store;
@@ -40,6 +41,7 @@ pub struct Node {
     pub pacer: Pacer,
     pub denials: Denials,
     pub meetings: Meetings,
+    pub meters: Meters,
     /// Ends every task that a request started.
     pub stopping: CancellationToken,
 }

@@ -37,6 +37,8 @@ pub struct Settings {
     pub blobs: Option<String>,
     /// The HTTPS endpoint that takes events, if there is to be one.
     pub webhook: Option<WebhookSettings>,
+    /// Where to serve metrics, health and readiness, if anywhere.
+    pub metrics: Option<String>,
 }
 
 impl Settings {
@@ -54,6 +56,7 @@ impl Settings {
             etcd: None,
             blobs: None,
             webhook: None,
+            metrics: None,
         }
     }
 

@@ -17,6 +17,7 @@ pub mod records;
 pub mod rights;
 pub mod syntax;
 pub mod template;
+pub mod trace;
 
 mod action;
 mod admission;

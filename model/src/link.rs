@@ -63,6 +63,8 @@ pub struct Start {
     pub guarded: bool,
     /// Lengthens the lease for this attempt.
     pub lost_after: Duration,
+    /// The span below which the host's work goes.
+    pub trace: Option<crate::trace::TraceContext>,
 }
 
 /// What an attempt does, if it does not simply run a program.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::link::{Instance, Known};
+use crate::trace::TraceContext;
 use crate::{
     AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, Lock, Moment, Outcome, Rule, Run, RunId, Schedule,
     SessionId, Term, Timestamp, Token, Workflow,
@@ -82,6 +83,10 @@ pub struct RunRecord {
     pub submitted_at: Timestamp,
     pub submitted: Moment,
     pub first_event: u64,
+    /// The run's own span if it has one, or else its submitter's.
+    pub trace: Option<TraceContext>,
+    /// Set if the run has a span of its own: the id of that span's parent, or zero for none.
+    pub trace_parent: Option<u64>,
     /// Recognises the same request when a client repeats it; zero if there is none.
     pub request: u64,
 }

@@ -4,6 +4,7 @@ pub mod check;
 pub mod etcd;
 pub mod harness;
 pub mod history;
+pub mod otlp;
 pub mod proxy;
 pub mod s3;
 pub mod sim;

@@ -9,6 +9,7 @@ mod ssh;
 mod supply;
 mod sweep;
 mod tether;
+mod trace;
 mod upload;
 
 use std::sync::{Arc, OnceLock};
@@ -69,12 +70,14 @@ impl Attempt {
     }
 
     /// Returns once nothing of the attempt is left on this host.
-    pub async fn run(self: Arc<Self>, origin: Origin) -> AttemptId {
+    pub async fn run(self: Arc<Self>, mut origin: Origin) -> AttemptId {
         let execute = async {
+            let span = trace::begin(&mut origin);
             let end = match origin {
                 Origin::Ordered(start) => self.launch(*start).await,
                 Origin::Recovered(recovered) => self.resume(*recovered).await,
             };
+            trace::end(span, &end);
             self.report(end).await;
         };
         tokio::join!(execute, self.upload(0), self.upload(1));

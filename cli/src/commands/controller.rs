@@ -58,6 +58,11 @@ pub struct Args {
     /// That certificate's key
     #[arg(long, env = "LEASEHAND_WEBHOOK_KEY", value_name = "FILE", requires = "webhook_cert")]
     webhook_key: Option<PathBuf>,
+    /// Serve /metrics, /healthz and /readyz on this HOST:PORT, over plain HTTP and to anyone [default: off]
+    #[arg(long, env = "LEASEHAND_METRICS", value_name = "ADDR")]
+    metrics: Option<String>,
+    #[command(flatten)]
+    log: leasehand_agent::daemon::LogArgs,
     /// A TOML file that can hold any of these flags, as in `lease = "10s"`
     #[arg(long, env = "LEASEHAND_CONFIG", value_name = "FILE", value_hint = ValueHint::FilePath)]
     config: Option<PathBuf>,
@@ -87,11 +92,12 @@ pub struct Storage {
 }
 
 pub async fn run(args: Args) -> Result<Code, Failure> {
-    leasehand_agent::daemon::init_logging();
+    leasehand_telemetry::start("leasehand-controller", Some(args.log.log_format));
     leasehand_agent::daemon::raise_open_files();
     let mut settings = args.storage.settings();
     settings.listen = args.listen.unwrap_or(settings.listen);
     settings.advertise = args.advertise;
+    settings.metrics = args.metrics;
     settings.lease = args.lease.unwrap_or(settings.lease);
     settings.retain = args.retain.unwrap_or(settings.retain);
     settings.certificate_lifetime = args.certificate_lifetime.unwrap_or(settings.certificate_lifetime);

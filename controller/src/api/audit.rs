@@ -50,6 +50,7 @@ pub async fn watch(node: &Arc<Node>, peer: &Peer, path: &str, headers: &http::He
     if !matches!(status.code(), Code::PermissionDenied | Code::Unauthenticated) {
         return;
     }
+    node.meters.count_denial(kind.map_or("anonymous", Kind::as_str));
     let source = peer.identity.as_ref().map_or("anonymous".into(), |who| format!("{}/{}", who.kind, who.name));
     let Some(unrecorded) = node.denials.admit(&source, kind == Some(Kind::User), Instant::now()) else { return };
     let (call, reason) = (path.rsplit('.').next().unwrap_or_default(), format!("{:.500}", status.message()));

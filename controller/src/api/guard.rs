@@ -16,6 +16,7 @@ use super::audit;
 use super::forward::{self, FORWARDED_FOR, Route};
 use super::status::not_applied;
 use super::table::{self, Answerer, Callers};
+use super::trace::Call;
 use crate::cluster::Enrolled;
 use crate::node::Node;
 use crate::pki::Peer;
@@ -87,11 +88,16 @@ where
             let (mut head, body) = request.into_parts();
             let (peer, uri) = (head.extensions.get::<Peer>().cloned(), head.uri.clone());
             let direct = head.extensions.get::<Peer>().is_some_and(|peer| peer.via.is_empty());
+            let call = Call::begin(&mut head);
             let mut response = match admit(&node, &mut head).await {
-                Ok(Route::Here) => inner.call(http::Request::from_parts(head, body)).await?,
-                Ok(Route::Leader(leader)) => leader.forward(&node, head, body).await.unwrap_or_else(Status::into_http),
+                Ok(Route::Here) => call.answer(inner.call(http::Request::from_parts(head, body))).await?,
+                Ok(Route::Leader(leader)) => {
+                    call.note_forwarded(&leader.address);
+                    leader.forward(&node, head, body).await.unwrap_or_else(Status::into_http)
+                }
                 Err(status) => status.into_http(),
             };
+            call.end(&node.address, response.headers());
             if let Some(peer) = peer {
                 audit::watch(&node, &peer, uri.path(), response.headers()).await;
                 if peer.identity.is_some_and(|who| who.kind == Kind::User && node.authority.outdates(&who)) {

@@ -17,6 +17,7 @@ mod sight;
 mod ssh;
 mod status;
 mod table;
+mod trace;
 mod users;
 
 use std::pin::pin;

@@ -240,7 +240,8 @@ impl Api {
         })
     }
 
-    pub(super) async fn accept(&self, submission: Submission) -> Answer<v1::SubmitResponse> {
+    pub(super) async fn accept(&self, mut submission: Submission) -> Answer<v1::SubmitResponse> {
+        submission.trace = super::trace::current();
         self.check_uploads(&submission.workflow).await?;
         let leader = self.leader()?;
         let at_once = leader.call(|leader| match leader.batches_that_may_have(submission.request) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use leasehand_model::ControllerId;
-use leasehand_model::leader::Transition;
+use leasehand_model::leader::{Note, Transition};
 use leasehand_model::link::Directive;
 use leasehand_model::records::Head;
 use tokio::sync::watch;
@@ -37,6 +37,7 @@ pub struct Transaction {
     bytes: usize,
     head: Head,
     pub directives: Vec<(ControllerId, Directive)>,
+    pub notes: Vec<Note>,
 }
 
 impl Transaction {
@@ -47,16 +48,17 @@ impl Transaction {
     pub fn pack(transitions: Vec<Transition>) -> impl Iterator<Item = Transaction> {
         let encode = |transition: Transition| {
             let ops: Vec<_> = transition.writes.into_iter().map(layout::op).collect();
-            (ops, transition.head, transition.directives)
+            (ops, transition.head, transition.directives, transition.notes)
         };
         let mut encoded = transitions.into_iter().map(encode).peekable();
         std::iter::from_fn(move || {
             encoded.peek()?;
             let mut packed = Transaction::default();
-            while let Some((ops, head, directives)) = encoded.next_if(|(ops, ..)| packed.has_room(ops)) {
+            while let Some((ops, head, directives, notes)) = encoded.next_if(|(ops, ..)| packed.has_room(ops)) {
                 ops.into_iter().for_each(|op| packed.add(op));
                 packed.head = head;
                 packed.directives.extend(directives);
+                packed.notes.extend(notes);
             }
             Some(packed)
         })
@@ -104,7 +106,7 @@ impl<'a> Committer<'a> {
     }
 
     pub async fn commit(&mut self, Transaction { keyed, spans, head, .. }: Transaction) -> Result<(), StepDown> {
-        let previous = *self.latest.borrow();
+        let (previous, began) = (*self.latest.borrow(), Instant::now());
         let guards = vec![Guard::Created(LEADER.to_owned(), self.seat), Guard::Modified(HEAD.to_owned(), previous)];
         let ops: Vec<_> = keyed.into_values().chain(spans).chain([layout::put_head(head)]).collect();
         let (give_up, mut backoff, mut in_doubt) = (Instant::now() + self.patience, crate::cluster::backoff(), false);
@@ -125,6 +127,7 @@ impl<'a> Committer<'a> {
             }
             sleep(backoff.next_delay()).await;
         };
+        self.node.meters.time_commit(began.elapsed());
         self.latest.send_replace(revision);
         Ok(())
     }

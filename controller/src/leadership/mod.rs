@@ -6,7 +6,7 @@ mod handle;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 pub use handle::{Deposed, LeaderHandle};
@@ -22,6 +22,7 @@ use self::commit::{Committer, StepDown, Transaction};
 use self::handle::{Input, Reply};
 use crate::clock::{self, Watchdog};
 use crate::cluster::{self, Members, Reach, Registered};
+use crate::metrics::Meters;
 use crate::node::Node;
 use crate::store::{Revision, Span, StoreError};
 use crate::{layout, upkeep};
@@ -64,6 +65,7 @@ pub async fn make_room(node: &Node) {
 struct Driver<'a> {
     me: ControllerId,
     reach: &'a Reach,
+    meters: &'a Meters,
     leader: Leader,
     committer: Committer<'a>,
     members: watch::Receiver<Members>,
@@ -106,9 +108,14 @@ impl<'a> Driver<'a> {
         let mut committer = Committer::new(node, seat, stored.map_or(0, |item| item.modified), me.ttl);
         committer.commit(Transaction::of_head(leader.head())).await?;
         leader.seed_founder(node.authority.admin_key());
+        if leasehand_telemetry::is_tracing() {
+            leader.trace_with(leasehand_telemetry::child_of);
+        }
+        node.meters.count_term();
         Ok(Driver {
             me: me.id,
             reach: &node.reach,
+            meters: &node.meters,
             leader,
             committer,
             members,
@@ -124,8 +131,9 @@ impl<'a> Driver<'a> {
         loop {
             self.update_members();
             let replies: Vec<_> = inputs.drain(..).filter_map(|input| self.feed(input)).collect();
+            let decided = Instant::now();
             let busy = self.leader().work(ROUND);
-            if let Err(why) = self.flush().await {
+            if let Err(why) = self.flush(decided).await {
                 return why;
             }
             // Before the replies, so that a feeder that has been answered does not see the hunger that it just met.
@@ -186,7 +194,8 @@ impl<'a> Driver<'a> {
         &mut self.leader
     }
 
-    async fn flush(&mut self) -> Result<(), StepDown> {
+    /// `decided` is when the machine's clock was set for the work that made these transitions.
+    async fn flush(&mut self, decided: Instant) -> Result<(), StepDown> {
         let transitions = self.leader.take_transitions();
         for write in transitions.iter().flat_map(|transition| &transition.writes) {
             if let Write::Evict(id) = write
@@ -197,6 +206,7 @@ impl<'a> Driver<'a> {
         }
         for mut transaction in Transaction::pack(transitions) {
             let directives = std::mem::take(&mut transaction.directives);
+            let notes = std::mem::take(&mut transaction.notes);
             if transaction.writes() {
                 self.committer.commit(transaction).await?;
                 self.stalled |= self.watchdog.stalled(clock::steady());
@@ -207,6 +217,7 @@ impl<'a> Driver<'a> {
                     self.links.remove(&to);
                 }
             }
+            notes.into_iter().for_each(|note| self.meters.take_note(note, decided));
         }
         Ok(())
     }

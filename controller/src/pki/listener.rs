@@ -123,7 +123,7 @@ impl ResolvesServerCert for TlsHandle {
     }
 }
 
-fn listen(address: &str) -> io::Result<(TcpListener, SocketAddr)> {
+pub(crate) fn listen(address: &str) -> io::Result<(TcpListener, SocketAddr)> {
     // A name such as `localhost` can have both kinds of address, and more peers can reach the IPv4 one.
     let address = std::net::ToSocketAddrs::to_socket_addrs(address)?
         .min_by_key(SocketAddr::is_ipv6)

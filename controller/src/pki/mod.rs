@@ -17,6 +17,7 @@ pub use authority::{Authority, Request};
 pub use connection::{Conn, Peer};
 pub use directory::init;
 use leasehand_transport::{AddressError, CredentialsError};
+pub(crate) use listener::listen;
 pub use listener::{Listener, TlsHandle};
 pub use rotation::{retire, rotate};
 

@@ -68,6 +68,7 @@ impl Gate {
     async fn accept(&self, node: &Arc<Node>, head: &Parts, body: &mut Incoming) -> Result<Value, Rejection> {
         let shown = fingerprint(&shown_token(&head.headers).unwrap_or_default());
         if verify_slices_are_equal(shown.as_bytes(), self.token_hash.as_bytes()).is_err() {
+            node.meters.count_denial("webhook");
             let remedy = "send the webhook's token as a bearer token, or as the password of basic authentication";
             return Err(reject(StatusCode::UNAUTHORIZED, remedy));
         }

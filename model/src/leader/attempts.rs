@@ -44,6 +44,7 @@ impl Leader {
         record.instance = host.record.grant.instance.clone();
         record.job.attempts.push(attempt.clone());
         self.out.head.fence = fence;
+        self.note_start(&attempt);
         self.mark_started(run);
         self.save_job(record, EventKind::JobStarted, true);
         self.occupy(&attempt);
@@ -197,6 +198,7 @@ impl Leader {
             attempts: attempts.last().filter(|_| about_attempt).cloned().into_iter().collect(),
             waiting_for: None,
         };
+        self.note_end(kind, &job);
         self.out.put(Record::Job(Box::new(record.clone())));
         let depth = self.runs[run].course.record.depth;
         self.out.event(self.now, Event { depth, ..job_event(kind, job) });

@@ -59,14 +59,17 @@ impl HostEntry {
         Candidate { name: &self.record.name, labels: &self.record.labels, facts: &self.record.facts }
     }
 
-    fn view(&self) -> Host {
-        let record = &self.record;
-        let state = match self.link {
-            _ if record.revoked => HostState::Revoked,
+    pub fn state(&self) -> HostState {
+        match self.link {
+            _ if self.record.revoked => HostState::Revoked,
             Link::Offline => HostState::Offline,
-            _ if record.draining => HostState::Draining,
+            _ if self.record.draining => HostState::Draining,
             _ => HostState::Online,
-        };
+        }
+    }
+
+    fn view(&self) -> Host {
+        let (record, state) = (&self.record, self.state());
         let held = matches!(self.link, Link::Attached | Link::Detached);
         let conflict = |rival: &Instance| format!("a second agent (boot id {}) claims this identity", rival.boot);
         Host {

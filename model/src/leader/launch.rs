@@ -37,6 +37,7 @@ impl Leader {
         env.insert("LEASEHAND_FENCE".to_owned(), attempt.fence.to_string());
         Ok(Box::new(Start {
             attempt: attempt.id,
+            trace: course.record.trace_of(attempt),
             argv,
             task,
             env,

@@ -48,6 +48,7 @@ impl Leader {
             users: Default::default(),
             schedules: Default::default(),
             rules: Default::default(),
+            tracer: None,
         };
         leader.out.head = Head { term: Term(head.term.0 + 1), steady, wall: now.wall, ..head };
         leader.handle_controllers(controllers);

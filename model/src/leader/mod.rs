@@ -15,6 +15,7 @@ mod launch;
 mod leases;
 mod load;
 mod locks;
+mod notes;
 mod outbox;
 mod placement;
 mod queue;
@@ -25,6 +26,7 @@ mod runs;
 mod schedules;
 mod strays;
 mod submit;
+mod survey;
 mod timers;
 mod users;
 mod views;
@@ -36,8 +38,10 @@ pub use access::Enrolment;
 pub use cancel::Cancel;
 pub use emit::Emission;
 pub use finished::Backlog;
+pub use notes::{Interval, Note, Tracer};
 pub use outbox::Transition;
 pub use submit::{Submission, Submitted};
+pub use survey::{Survey, Tally};
 pub use users::{FOUNDER, NewUser};
 
 use self::timers::Timer;
@@ -85,6 +89,7 @@ pub struct Leader {
     users: BTreeMap<String, users::UserEntry>,
     schedules: BTreeMap<String, schedules::Ticker>,
     rules: BTreeMap<String, rules::Reactor>,
+    tracer: Option<Tracer>,
 }
 
 impl Leader {

@@ -1,5 +1,6 @@
 //! Collects what the leader decides into transitions.
 
+use super::Note;
 use crate::link::Directive;
 use crate::records::{Head, Key, Record, Write};
 use crate::{ControllerId, Event, Now};
@@ -12,6 +13,7 @@ pub struct Transition {
     /// The counters after these writes. A transaction stores those of its last transition.
     pub head: Head,
     pub directives: Vec<(ControllerId, Directive)>,
+    pub notes: Vec<Note>,
 }
 
 #[derive(Default)]
@@ -41,6 +43,11 @@ impl Outbox {
 
     pub fn send(&mut self, to: ControllerId, directive: Directive) {
         self.open.directives.push((to, directive));
+    }
+
+    /// It goes with the writes of the open transition, which must have some.
+    pub fn note(&mut self, note: Note) {
+        self.open.notes.push(note);
     }
 
     pub fn seal(&mut self, now: Now) {

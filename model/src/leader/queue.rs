@@ -20,11 +20,13 @@ pub(super) struct Waiter {
     /// The hosts of which one must execute it.
     pub hosts: Arc<[HostName]>,
     pub blocked: Blocked,
+    /// When it began to wait, or will have ended its pause before a retry.
+    pub queued: Moment,
     /// Since when none of those hosts has been online.
     pub offline_since: Option<Moment>,
     /// How often its turn at its locks came while it had no slot.
     pub missed_turns: u32,
-    line: Option<LineId>,
+    pub line: Option<LineId>,
 }
 
 /// What held a job up when it was last looked at.
@@ -42,7 +44,7 @@ pub(super) enum Blocked {
     Lock,
 }
 
-type LineId = u64;
+pub(super) type LineId = u64;
 
 /// The jobs that wait for any one of the same hosts.
 struct Line {
@@ -65,11 +67,12 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub fn add(&mut self, ticket: Ticket, hosts: Vec<HostName>) {
+    pub fn add(&mut self, ticket: Ticket, hosts: Vec<HostName>, queued: Moment) {
         let waiter = Waiter {
             ticket,
             hosts: hosts.into(),
             blocked: Blocked::No,
+            queued,
             offline_since: None,
             missed_turns: 0,
             line: None,
@@ -96,6 +99,10 @@ impl Queue {
             .range((run, JobKey::default())..)
             .map(|(_, waiter)| waiter)
             .take_while(move |waiter| waiter.ticket.run == run)
+    }
+
+    pub fn from(&self, first: (RunId, JobKey)) -> impl Iterator<Item = &Waiter> {
+        self.waiters.range(first..).map(|(_, waiter)| waiter)
     }
 
     pub fn len(&self) -> usize {

@@ -336,6 +336,12 @@ impl Leader {
 }
 
 impl Reactor {
+    /// Whether it is paused, the events that it holds or has yet to read, and the time of the first that it holds.
+    pub fn arrears(&self, last_event: u64) -> (bool, u64, Option<crate::Timestamp>) {
+        let events = self.pending.len() as u64 + last_event.saturating_sub(self.read);
+        (self.cursor.paused, events, self.pending.front().map(|event| event.time))
+    }
+
     fn is_hungry(&self, last_event: u64) -> bool {
         let has_room = self.pending.len() < HAND.0 / 4 && self.pending_bytes < HAND.1 / 4;
         self.read < last_event && has_room && self.trigger.is_some()

@@ -246,7 +246,9 @@ impl Leader {
                 None => course.progress.opened.unwrap_or_default(),
             };
             let ticket = Ticket { priority: Reverse(course.record.workflow.priority), since, run: id, job };
-            self.queue.add(ticket, course.candidates(job));
+            // A later loop item keeps its lane's place in line, but has not been waiting.
+            let queued = if item > 0 { since.max(self.now.steady) } else { since };
+            self.queue.add(ticket, course.candidates(job), queued);
             return true;
         }
         false
@@ -257,6 +259,7 @@ impl Leader {
         let state = course.verdict();
         let reason = if state == RunState::Succeeded { String::new() } else { course.summary().reason };
         let run = Run { state, reason, finished_at: Some(self.now.wall), ..course.summary() };
+        self.note_finish(&run);
         self.update(id, |progress| progress.finished = Some(run));
         self.announce(id, EventKind::RunFinished, "system");
         self.leave_run_lock(id);

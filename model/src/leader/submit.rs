@@ -42,6 +42,8 @@ pub struct Submission {
     pub depth: u32,
     /// A client waits for its streams. No other submission may have an ssh step.
     pub attended: bool,
+    /// The submitter's span.
+    pub trace: Option<crate::trace::TraceContext>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,7 +79,7 @@ impl Leader {
         if let Some(earlier) = self.earlier(&submission)? {
             return Ok(earlier);
         }
-        let (key, after) = (submission.key.clone(), submission.after);
+        let (key, after, trace) = (submission.key.clone(), submission.after, submission.trace.clone());
         let mut course = self.prepare(submission)?;
         self.check_room()?;
         // A run that is no longer in the store cannot be waited for, so its verdict is taken now.
@@ -85,6 +87,7 @@ impl Leader {
             course.record.after = None;
             course.progress.stop = (state != RunState::Succeeded).then(|| Stop::after(awaited, state));
         }
+        self.begin_trace(&mut course.record, trace);
         self.out.head.run += 1;
         let run = RunId::new(self.out.head.run, self.rng.u32(..));
         (course.record.id, course.record.first_event) = (run, self.out.head.event + 1);

@@ -3,6 +3,7 @@
 use leasehand_model::link::{
     Closing, Command, Directive, Hello, Instance, Known, News, Notice, Order, Report, Start, Task, Verdict, Welcome,
 };
+use leasehand_model::trace::TraceContext;
 use leasehand_model::{Epoch, SessionId, Term};
 
 use super::{Wire, WireError};
@@ -16,7 +17,7 @@ message!(Welcome => v1::Welcome { epoch, term, lease = lease_ms });
 message!(Closing => v1::Closing { refused, reason });
 message!(Start => v1::Start {
     attempt, argv, task, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, guarded,
-    lost_after = lost_after_ms,
+    lost_after = lost_after_ms, trace,
 });
 
 impl Wire<v1::Task> for Task {
@@ -103,5 +104,16 @@ impl Wire<v1::Directive> for Directive {
             directive::Verdict::Order(order) => Verdict::Order(Wire::from_wire(order)?),
         };
         Ok(Directive { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), verdict })
+    }
+}
+
+/// No job fails for the sake of its trace.
+impl Wire<Option<v1::TraceContext>> for Option<TraceContext> {
+    fn to_wire(self) -> Option<v1::TraceContext> {
+        self.map(|context| v1::TraceContext { traceparent: context.traceparent(), tracestate: context.state })
+    }
+
+    fn from_wire(wire: Option<v1::TraceContext>) -> Result<Self, WireError> {
+        Ok(wire.and_then(|wire| TraceContext::parse(&wire.traceparent, &wire.tracestate)))
     }
 }

@@ -19,7 +19,7 @@ message!(HostRecord => v1::HostRecord {
 message!(Grant => v1::Grant { epoch, controller, session, instance, attach_number, lease = lease_ms, ttl = ttl_ms });
 message!(RunRecord => v1::RunRecord {
     id, workflow, hosts, step_hosts, user, schedule, after, submitted_at = submitted_at_ms,
-    submitted = submitted_moment, first_event, request, rule, depth,
+    submitted = submitted_moment, first_event, request, rule, depth, trace, trace_parent,
 });
 message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,

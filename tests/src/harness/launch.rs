@@ -43,6 +43,11 @@ impl Launch {
         self
     }
 
+    /// Sets several.
+    pub fn envs<'a>(self, variables: impl IntoIterator<Item = (&'a str, &'a str)>) -> Launch {
+        variables.into_iter().fold(self, |launch, (name, value)| launch.env(name, value))
+    }
+
     /// Takes out a flag and its value.
     pub fn without(mut self, flag: &str) -> Launch {
         let place = self.argv.iter().position(|arg| arg == flag).expect("the flag was given");

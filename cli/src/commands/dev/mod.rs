@@ -46,9 +46,6 @@ pub struct Args {
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
-    if std::env::var_os("LEASEHAND_LOG").is_some() {
-        leasehand_agent::daemon::init_logging();
-    }
     // Listening comes first, so that no signal can leave the temporary directory behind.
     let (mut stops, mut hangups) = (Stops::new()?, signals::listen(SignalKind::hangup())?);
     let mut stop = async |on_interrupt| {
