@@ -9,6 +9,7 @@ fn main() -> std::io::Result<()> {
     tonic_prost_build::configure()
         .bytes(".")
         .btree_map(".")
+        .skip_debug([".leasehand.v1.Delivery", ".leasehand.v1.SetSecretRequest"])
         .file_descriptor_set_path(out.join("descriptors.bin"))
         .compile_protos(&protos, &[".".into()])
 }

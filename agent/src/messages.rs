@@ -18,7 +18,7 @@ use crate::tree::Process;
 /// The streams, in the order of every per-stream array.
 pub const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
-/// A new supervisor's task. It comes in a memory file, so that a job's variables reach neither argv nor the disk.
+/// A new supervisor's task. It comes in a memory file, so that variables and secrets reach neither argv nor the disk.
 #[derive(Clone, PartialEq, Message)]
 pub struct Plan {
     #[prost(message, required, tag = "1")]

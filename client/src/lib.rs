@@ -58,6 +58,7 @@ mod profile;
 mod retry;
 mod rules;
 mod runs;
+mod secrets;
 mod session;
 mod source;
 mod ssh;
@@ -73,8 +74,8 @@ pub use leasehand_model::{
     Action, Attempt, AttemptId, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation,
     Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus,
     Outcome, Overlap, Plan, PlannedStep, Reaction, Role, Rule, RuleStatus, Run, RunFilter, RunId, RunState, Schedule,
-    ScheduleStatus, Script, Source, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp, Token, TokenSpec,
-    Upload, User, UserSpec, UserState, Wait, WaitKind, Workflow,
+    ScheduleStatus, Script, Secret, SecretSpec, Source, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp,
+    Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;

@@ -25,6 +25,7 @@ stubs! {
     rules: rules_client::RulesClient,
     runs: runs_client::RunsClient,
     schedules: schedules_client::SchedulesClient,
+    secrets: secrets_client::SecretsClient,
     ssh: ssh_client::SshClient,
     tokens: tokens_client::TokensClient,
     users: users_client::UsersClient,

@@ -46,6 +46,12 @@ impl Builder {
         self
     }
 
+    /// Leaves `Debug` for these messages to be written by hand.
+    pub fn skip_debug<'a>(mut self, paths: impl IntoIterator<Item = &'a str>) -> Self {
+        self.config.skip_debug(paths);
+        self
+    }
+
     /// Parses the protos and writes Rust to `OUT_DIR`.
     pub fn compile_protos<P: AsRef<Path>>(mut self, protos: &[P], includes: &[P]) -> io::Result<()> {
         let files = protox::compile(protos, includes).map_err(|e| io::Error::other(format!("{e:?}")))?;

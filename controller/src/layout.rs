@@ -27,9 +27,10 @@ pub const HOSTS: &str = "/leasehand/v1/hosts/";
 pub const USERS: &str = "/leasehand/v1/users/";
 
 /// The folders under [`ROOT`] that a new leader loads: all but events, late results and members.
-pub const LIVE: [&str; 12] = [
+pub const LIVE: [&str; 13] = [
     "hosts",
     "users",
+    "secrets",
     "tokens",
     "strays",
     "last",
@@ -54,6 +55,7 @@ pub fn key(key: &Key) -> String {
         Key::Event(seq) => format!("{EVENTS}{seq:016x}"),
         Key::Token(id) => format!("{ROOT}tokens/{id}"),
         Key::User(name) => format!("{USERS}{name}"),
+        Key::Secret(name) => format!("{ROOT}secrets/{name}"),
         Key::LastRun(user) => format!("{ROOT}last/{user}"),
         Key::Key(hash) => format!("{ROOT}keys/{hash}"),
         Key::Requests(first) => format!("{ROOT}requests/{first}"),

@@ -50,6 +50,7 @@ impl Workflow {
             let texts = [&step.id, &step.cwd, &step.user, &step.hosts, &step.delegate, &step.when, &step.items_from]
                 .into_iter();
             let texts = texts.chain(step.action.words()).chain(&step.items).chain(locks);
+            let texts = texts.chain(step.secrets.keys()).chain(step.secrets.values());
             240 + carried + weigh(texts.chain(step.env.keys()).chain(step.env.values()))
         };
         let own = [&self.name, &self.hosts, &self.batch, &self.max_failures, &self.after, &self.run_lock, &self.event];
@@ -118,6 +119,7 @@ pub(crate) fn check_launch(step: &Step) -> Result<(), Refusal> {
 
 fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
     check_launch(step)?;
+    step.check_secrets()?;
     step.uploads().try_for_each(Upload::check)?;
     // Text that is a template cannot be uploaded, so it has only the limit of the whole request.
     let inline = if templates { MAX_RUN_BYTES } else { MAX_INLINE_CONTENT };

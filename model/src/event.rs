@@ -64,6 +64,10 @@ words! {
         AuditDenied = "audit/denied",
         /// Somebody asked for a backup.
         AuditBackup = "audit/backup",
+        /// A secret was given a value.
+        SecretSet = "secret/set",
+        /// A secret was removed.
+        SecretRemoved = "secret/removed",
     }
 }
 

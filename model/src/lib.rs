@@ -15,6 +15,7 @@ pub mod limits;
 pub mod link;
 pub mod records;
 pub mod rights;
+pub mod secret;
 pub mod syntax;
 pub mod template;
 pub mod trace;
@@ -44,6 +45,7 @@ pub use run::{
     Stream,
 };
 pub use schedule::{Change, Overlap, Schedule, ScheduleStatus};
+pub use secret::{Secret, SecretSpec};
 pub use syntax::HostName;
 pub use time::{Moment, Now, Timestamp};
 pub use user::{Role, User, UserSpec, UserState};

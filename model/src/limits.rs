@@ -87,6 +87,21 @@ pub const MAX_OUTPUTS_BYTES: usize = 16 << 10;
 /// The explanation that an agent gives with a result.
 pub const MAX_DETAIL_BYTES: usize = 512;
 
+/// One secret's value.
+pub const MAX_SECRET_BYTES: usize = 64 << 10;
+/// The shortest value, and the shortest line of one that is masked by itself. Space at either end does not count.
+pub const MIN_SECRET_BYTES: usize = 4;
+/// The users that one secret names.
+pub const MAX_SECRET_USERS: usize = 1_000;
+/// Secrets of one job.
+pub const MAX_JOB_SECRETS: usize = 100;
+/// Their values together, which ride in the start order.
+pub const MAX_JOB_SECRETS_BYTES: usize = 256 << 10;
+/// Secrets in the cluster.
+pub const MAX_SECRETS: usize = 10_000;
+/// Their values and limits together, which the leader keeps in memory.
+pub const MAX_ALL_SECRETS_BYTES: usize = 64 << 20;
+
 /// Labels of one host.
 pub const MAX_LABELS: usize = 128;
 /// A host's facts, together.

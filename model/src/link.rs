@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::secret::Delivery;
 use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, SessionId, Term};
 
 /// One boot of one state directory: the only place where an attempt given to it can be.
@@ -53,6 +54,8 @@ pub struct Start {
     pub task: Option<Task>,
     /// Includes the `LEASEHAND_*` variables, but for `LEASEHAND_OUTPUT`, which the agent adds.
     pub env: BTreeMap<String, String>,
+    /// Further variables, whose values are masked in all that the attempt reports.
+    pub secrets: Vec<Delivery>,
     pub cwd: String,
     pub user: String,
     pub stdin: Option<Content>,

@@ -186,6 +186,12 @@ pub struct UserRecord {
     pub key: String,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SecretRecord {
+    pub secret: crate::Secret,
+    pub sealed: crate::secret::Sealed,
+}
+
 /// A user's latest manual submission.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LastRun {
@@ -279,6 +285,7 @@ pub enum Record {
     Event(Box<Event>),
     Token(Box<TokenRecord>),
     User(Box<UserRecord>),
+    Secret(Box<SecretRecord>),
     LastRun(LastRun),
     Key(KeyRecord),
     Requests(RecentRequests),
@@ -301,6 +308,7 @@ pub enum Key {
     Event(u64),
     Token(String),
     User(String),
+    Secret(String),
     LastRun(String),
     Key(String),
     Requests(RunId),
@@ -335,6 +343,7 @@ impl Record {
             Record::Event(event) => Key::Event(event.seq),
             Record::Token(record) => Key::Token(record.token.id.clone()),
             Record::User(record) => Key::User(record.user.name.clone()),
+            Record::Secret(record) => Key::Secret(record.secret.name.clone()),
             Record::LastRun(last) => Key::LastRun(last.user.clone()),
             Record::Key(key) => Key::Key(key.key.clone()),
             Record::Requests(requests) => Key::Requests(requests.first),

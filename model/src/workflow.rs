@@ -62,6 +62,8 @@ pub struct Step {
     pub action: Action,
     /// Variables added to the job's environment.
     pub env: BTreeMap<String, String>,
+    /// Further variables, each with the name of the secret that is its value. Those values are masked in output.
+    pub secrets: BTreeMap<String, String>,
     /// The working directory.
     pub cwd: String,
     /// The user to run as; the agent's own by default.
@@ -201,6 +203,7 @@ impl Step {
         Step {
             action,
             env: self.env.clone(),
+            secrets: self.secrets.clone(),
             cwd: self.cwd.clone(),
             user: self.user.clone(),
             stdin: self.stdin.clone(),

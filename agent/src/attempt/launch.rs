@@ -96,6 +96,13 @@ impl Attempt {
 
     /// Completes the order. Returns the job's standard input, and whatever is at the other end of that.
     async fn get_ready(&self, start: &mut Start) -> Result<(Option<File>, Service), String> {
+        if let Some(secret) = start.secrets.iter().find(|secret| secret.value.0.is_empty()) {
+            return Err(format!(
+                "the controller cannot decrypt secret {}: its cluster.key has changed or differs from the others', \
+                 or the record is damaged; set the secret again",
+                secret.name
+            ));
+        }
         let (mut stdin, mut service) = (None, Service::None);
         match &mut start.task {
             None => {}

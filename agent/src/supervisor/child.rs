@@ -1,15 +1,15 @@
 //! The supervisor's child: it sheds the agent's identity, and then becomes the job.
 
 use std::convert::Infallible;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use leasehand_model::limits::MAX_DETAIL_BYTES;
 use leasehand_model::link::{Start, Task};
 use leasehand_model::{Content, Login};
 use rustix::pipe::PipeFlags;
@@ -77,10 +77,10 @@ impl Child {
         Ok(Child { pid, excuse: excuse.into() })
     }
 
-    /// Why the child, which has ended, never became the job.
-    pub fn failure(self) -> Option<String> {
+    /// Why the child, which has ended, never became the job. It is not cut to length here, which could split a secret.
+    pub fn failure(mut self) -> Option<String> {
         let mut text = Vec::new();
-        let _ = self.excuse.take(MAX_DETAIL_BYTES as u64).read_to_end(&mut text);
+        let _ = self.excuse.read_to_end(&mut text);
         (!text.is_empty()).then(|| String::from_utf8_lossy(&text).into_owned())
     }
 }
@@ -186,6 +186,7 @@ fn execute(
         .env("USER", &account.name)
         .env("LOGNAME", &account.name)
         .envs(&start.env)
+        .envs(start.secrets.iter().map(|secret| (&secret.variable, OsStr::from_bytes(&secret.value.0))))
         .env("LEASEHAND_OUTPUT", output.path())
         .exec();
     Err(diagnose(&command.get_program().to_string_lossy(), &path, error))

@@ -8,6 +8,7 @@ mod account;
 mod child;
 mod guard;
 mod line;
+mod mask;
 pub mod outputs;
 mod pump;
 mod script;
@@ -30,6 +31,7 @@ use rustix::process::{Resource, Rlimit};
 use self::child::Child;
 use self::guard::{Guard, Verdict};
 use self::line::Line;
+use self::mask::Mask;
 use self::outputs::OutputFile;
 use self::pump::Pumps;
 use self::script::{ScriptFile, ScriptPath};
@@ -89,6 +91,7 @@ struct Job {
     /// For an ssh job, whose output the agent reads instead of the pumps.
     leftovers: Option<Leftovers>,
     output: OutputFile,
+    mask: Mask,
     script: Option<ScriptPath>,
 }
 
@@ -103,6 +106,7 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
             let limit = Rlimit { current: Some(current), ..rustix::process::getrlimit(Resource::Nofile) };
             rustix::process::setrlimit(Resource::Nofile, limit)?;
         }
+        let mask = Mask::of(start.secrets.iter().map(|secret| &secret.value.0[..]));
         let guard = Guard::new(plan.terms.clone(), plan.lease.into())?;
         let mut pumps = Pumps::new(plan.terms.spool_limit, start.max_output)?;
         let output = OutputFile::create(&plan.terms.marker, &entry.home)?;
@@ -117,8 +121,8 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
             ([stdin, stdout.1.into(), stderr.1.into()], Some([stdout.0, stderr.0]), None)
         };
         let child = Child::fork(&start, entry, stdio, &output, file)?;
-        let started = pipes.map_or(Ok(()), |pipes| pumps.start(entry, pipes));
-        let mut job = Job { guard, child, pumps, leftovers, output, script };
+        let started = pipes.map_or(Ok(()), |pipes| pumps.start(entry, pipes, &mask));
+        let mut job = Job { guard, child, pumps, leftovers, output, mask, script };
         if let Err(error) = started {
             job.guard.stop(Ending::Unknown, format!("the supervisor could not start a thread: {error}"));
         }
@@ -131,7 +135,7 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
 
 impl Job {
     fn see_through(self, line: &mut Line) -> io::Result<(Status, (Pumps, Option<Leftovers>))> {
-        let Job { guard, child, mut pumps, leftovers, output, script } = self;
+        let Job { guard, child, mut pumps, leftovers, output, mask, script } = self;
         let started = clock::now();
         let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &pumps)?;
         let runtime = clock::now().since(started);
@@ -142,10 +146,11 @@ impl Job {
         if let Some(cause) = failure.filter(|_| ending == Ending::Exited) {
             (ending, detail) = (Ending::NotStarted, cause);
         }
-        let (outputs, complaint) = output.collect(limits::MAX_OUTPUTS_BYTES);
+        let (outputs, complaint) = output.collect(limits::MAX_OUTPUTS_BYTES, &mask);
         if detail.is_empty() {
             detail = complaint;
         }
+        let detail = String::from_utf8_lossy(&mask.apply(detail.as_bytes())).into_owned();
         let mut status =
             Status { lease: lease.into(), streams: pumps.progress(), ..Status::ended(ending, ran, &detail) };
         if let Some(outcome) = status.outcome.as_mut().filter(|_| ran) {

@@ -7,6 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use super::mask::Mask;
+
 /// Places that any user can reach, as the state directory is not. The first still has room when the disk is full.
 const PLACES: [&str; 3] = ["/dev/shm", "/tmp", "/run"];
 
@@ -26,9 +28,9 @@ impl OutputFile {
     }
 
     /// Returns the pairs in the first `max` bytes, and a complaint that is empty if all was well.
-    pub fn collect(self, max: usize) -> (BTreeMap<String, String>, String) {
+    pub fn collect(self, max: usize, mask: &Mask) -> (BTreeMap<String, String>, String) {
         match self.read(max) {
-            Ok(bytes) => parse(&bytes, max),
+            Ok(bytes) => parse(&bytes, max, mask),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Default::default(),
             Err(error) => (BTreeMap::new(), format!("LEASEHAND_OUTPUT was ignored: {error}")),
         }
@@ -85,13 +87,15 @@ pub fn discard(name: &str) {
     }
 }
 
-fn parse(bytes: &[u8], max: usize) -> (BTreeMap<String, String>, String) {
+fn parse(bytes: &[u8], max: usize, mask: &Mask) -> (BTreeMap<String, String>, String) {
     let mut complaint = String::new();
     let mut whole = bytes;
     if bytes.len() > max {
         complaint = format!("LEASEHAND_OUTPUT is over its limit of {max} bytes; the lines past that were ignored");
         whole = &bytes[..bytes[..max].iter().rposition(|byte| *byte == b'\n').unwrap_or(0)];
     }
+    // Before the lines are taken apart, because a secret may hold a `=`.
+    let whole = mask.apply(whole);
     let mut pairs = BTreeMap::new();
     for (index, line) in
         whole.split(|byte| *byte == b'\n').enumerate().filter(|(_, line)| !line.trim_ascii().is_empty())

@@ -12,6 +12,7 @@ use leasehand_model::Moment;
 use leasehand_model::limits::MAX_INLINE_OUTPUT;
 use rustix::event::{EventfdFlags, PollFd, PollFlags};
 
+use super::mask::{Mask, Masker};
 use crate::clock;
 use crate::journal::{Entry, RESERVE_LIMIT};
 use crate::messages::{Progress, STREAMS};
@@ -75,11 +76,12 @@ impl Pumps {
         Ok(Pumps { shared: Arc::new(shared), threads: Vec::new() })
     }
 
-    pub fn start(&mut self, entry: &Entry, pipes: [PipeReader; 2]) -> io::Result<()> {
+    pub fn start(&mut self, entry: &Entry, pipes: [PipeReader; 2], mask: &Mask) -> io::Result<()> {
         for (index, pipe) in pipes.into_iter().enumerate() {
             let writer = Writer::new(entry.clone(), STREAMS[index], self.shared.spool_limit);
             let pump = Pump { shared: self.shared.clone(), index, writer, offset: 0 };
-            self.threads.push(std::thread::Builder::new().spawn(move || pump.run(pipe))?);
+            let masker = mask.stream();
+            self.threads.push(std::thread::Builder::new().spawn(move || pump.run(pipe, masker))?);
         }
         Ok(())
     }
@@ -137,7 +139,8 @@ struct Pump {
 }
 
 impl Pump {
-    fn run(mut self, mut pipe: PipeReader) {
+    /// Masking comes first, so that the spool, the tail and every offset know only the masked stream.
+    fn run(mut self, mut pipe: PipeReader, mut masker: Option<Masker>) {
         let mut buffer = vec![0; BUFFER_BYTES];
         let mut widened = false;
         while self.is_readable_before_end(&pipe)
@@ -146,14 +149,15 @@ impl Pump {
             if length >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut widened, true) {
                 let _ = rustix::pipe::fcntl_setpipe_size(&pipe, BUFFER_BYTES);
             }
-            self.take(&buffer[..length]);
+            self.pass(&buffer[..length], &mut masker);
         }
         // Counting first keeps a daemon that writes without pause from holding the job open.
         let mut rest = (&mut pipe).take(0);
         rest.set_limit(rustix::io::ioctl_fionread(rest.get_ref()).unwrap_or(0));
         while let Ok(length @ 1..) = rest.read(&mut buffer) {
-            self.take(&buffer[..length]);
+            self.pass(&buffer[..length], &mut masker);
         }
+        self.take(&masker.map(Masker::finish).unwrap_or_default());
         self.shared.lock().drained += 1;
         self.shared.changed.notify_all();
         drop(self);
@@ -164,6 +168,13 @@ impl Pump {
         let mut interests = [PollFd::new(pipe, PollFlags::IN), PollFd::new(&self.shared.ended, PollFlags::IN)];
         while rustix::event::poll(&mut interests, None).is_err() {}
         interests[1].revents().is_empty()
+    }
+
+    fn pass(&mut self, data: &[u8], masker: &mut Option<Masker>) {
+        match masker {
+            Some(masker) => self.take(masker.push(data)),
+            None => self.take(data),
+        }
     }
 
     fn take(&mut self, mut data: &[u8]) {
@@ -265,7 +276,7 @@ mod tests {
         let entry = Entry { home: dir.path().into(), reserve: None };
         let mut pumps = Pumps::with_patience(100, u64::MAX, Duration::from_millis(20)).unwrap();
         let ((stdout, mut job), (stderr, _)) = (io::pipe().unwrap(), io::pipe().unwrap());
-        pumps.start(&entry, [stdout, stderr]).unwrap();
+        pumps.start(&entry, [stdout, stderr], &Mask::default()).unwrap();
         job.write_all(&[b'a'; 130]).unwrap();
         while pumps.progress()[0].size < 130 {
             rustix::event::poll(&mut [pumps.interest()], None).unwrap();

@@ -25,6 +25,7 @@ mod rule;
 mod run;
 mod runs;
 mod schedule;
+mod secret;
 mod show;
 pub mod ssh;
 mod status;
@@ -71,6 +72,7 @@ pub enum ClientCommand {
     Host(host::Args),
     Token(token::Args),
     User(user::Args),
+    Secret(secret::Args),
     Audit(audit::Args),
     Rule(rule::Args),
     Schedule(schedule::Args),
@@ -114,6 +116,7 @@ impl ClientCommand {
             ClientCommand::Host(args) => host::run(cx, args).await,
             ClientCommand::Token(args) => token::run(cx, args).await,
             ClientCommand::User(args) => user::run(cx, args).await,
+            ClientCommand::Secret(args) => secret::run(cx, args).await,
             ClientCommand::Audit(args) => audit::run(cx, args).await,
             ClientCommand::Schedule(args) => schedule::run(cx, args).await,
             ClientCommand::Backup(args) => backup::run(cx, args).await,

@@ -5,6 +5,7 @@ pub const JOB: &[&str] = &[
     "timeout",
     "grace",
     "env",
+    "secrets",
     "cwd",
     "user",
     "stdin",

@@ -1,6 +1,7 @@
 //! Reads a step: its id and loop, where and whether it runs, and the settings of its jobs.
 
 use leasehand_model::limits::{MAX_ITEMS, MAX_RETRIES};
+use leasehand_model::secret;
 use leasehand_model::syntax::{check_name, parse_size};
 use leasehand_model::template::{self, is_template};
 use leasehand_model::{Action, Content, HostName, Lock, Step, Timestamp, Workflow};
@@ -54,6 +55,11 @@ impl Reader {
         let local = self.read_action(fields, index, &mut step)?;
         if let Action::Sync(_) = step.action {
             step.stdin = None;
+            // The workflow's own are for the steps that run a program.
+            step.secrets.clear();
+            if let Some(node) = fields.get("secrets") {
+                return Err(node.fault("a sync takes no secrets; let a `shell` step write the file from a variable"));
+            }
         }
         fields.node.blame(probe(&step).admit(Timestamp::default()))?;
         Ok((step, local))
@@ -131,8 +137,9 @@ impl Reader {
             }
             let text = if let Value::Empty = entry.node.value { "" } else { entry.node.text()? };
             step.env.insert(entry.key.to_string(), self.late(&entry.node, text, index)?);
+            step.secrets.remove(&*entry.key);
         }
-        Ok(())
+        read_secrets(fields, step)
     }
 
     fn lock(&self, node: &Node) -> Result<Lock> {
@@ -143,6 +150,21 @@ impl Reader {
         let limit = limit.trim().parse().map_err(|_| node.fault("a lock's limit is a plain number, as in `repo:3`"))?;
         Ok(Lock::new(name, limit))
     }
+}
+
+/// A step's own entry for a variable replaces the workflow's, whether that is a value or a secret.
+fn read_secrets(fields: &Fields<'_>, step: &mut Step) -> Result<()> {
+    let plain = fields.read("env", Node::entries)?.unwrap_or_default();
+    for entry in fields.read("secrets", Node::entries)?.unwrap_or_default() {
+        let name = entry.node.word()?;
+        entry.node.blame(secret::check_entry(&entry.key, name))?;
+        if plain.iter().any(|other| other.key == entry.key) {
+            return Err(entry.place.fault(format_args!("{} is in both `env` and `secrets`", quote(&entry.key))));
+        }
+        step.env.remove(&*entry.key);
+        step.secrets.insert(entry.key.to_string(), name.to_owned());
+    }
+    Ok(())
 }
 
 /// A `when`, with YAML's booleans as templates write them.

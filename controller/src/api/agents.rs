@@ -179,7 +179,7 @@ fn encode(
             controllers: reachable(node.members.borrow().addresses()),
         }),
         Outbound::Control(ToAgent::Ack(beat)) => Body::Ack(beat),
-        Outbound::Control(ToAgent::Order(order)) => Body::Order(order.to_wire()),
+        Outbound::Control(ToAgent::Order(order)) => Body::Order(node.authority.vault().open_order(order).to_wire()),
         Outbound::Read(read) => Body::Read(read),
         Outbound::Learn(controllers) => Body::Learn(v1::Addresses { controllers: reachable(controllers) }),
         Outbound::Close(closing) if closing.refused => return Err(Status::permission_denied(closing.reason)),

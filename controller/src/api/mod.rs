@@ -13,6 +13,7 @@ mod outlet;
 mod peers;
 mod rules;
 mod runs;
+mod secrets;
 mod sight;
 mod ssh;
 mod status;
@@ -88,6 +89,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(fleet_server::FleetServer::new(api.clone()))
         .add_service(tokens_server::TokensServer::new(api.clone()))
         .add_service(users_server::UsersServer::new(api.clone()))
+        .add_service(secrets_server::SecretsServer::new(api.clone()))
         .add_service(schedules_server::SchedulesServer::new(api.clone()))
         .add_service(rules_server::RulesServer::new(api.clone()))
         .add_service(cluster_server::ClusterServer::new(api.clone()))

@@ -18,7 +18,7 @@ use x509_parser::certification_request::X509CertificationRequest;
 use x509_parser::prelude::FromDer;
 
 use super::directory::{CA_FILE, Cluster, Directory};
-use super::{PkiError, Result};
+use super::{PkiError, Result, Vault};
 
 const DAY: u64 = 24 * 60 * 60;
 const CA_LIFETIME: Duration = Duration::from_secs(30 * 365 * DAY);
@@ -35,6 +35,7 @@ pub struct Authority {
     cross_pem: String,
     issuer: Issuer<'static, KeyPair>,
     cluster_key: hmac::Key,
+    vault: Vault,
 }
 
 /// A public key whose holder has proved that it has the private one.
@@ -72,6 +73,7 @@ impl Authority {
             cross_pem,
             issuer: Issuer::from_ca_cert_der(&ca, ca_key).map_err(|e| damaged(e.to_string()))?,
             cluster_key: hmac::Key::new(hmac::HMAC_SHA256, &cluster_key),
+            vault: Vault::new(&cluster_key).map_err(|_| PkiError::SecretsKey)?,
         })
     }
 
@@ -83,6 +85,11 @@ impl Authority {
     /// The fingerprint of the key in the admin profile that `init` wrote.
     pub fn admin_key(&self) -> &str {
         &self.cluster.admin_key
+    }
+
+    /// The key of the secrets.
+    pub fn vault(&self) -> &Vault {
+        &self.vault
     }
 
     /// Every CA that the cluster trusts.

@@ -8,6 +8,7 @@ mod listener;
 mod rotation;
 #[cfg(test)]
 mod tests;
+mod vault;
 
 use std::io;
 use std::path::PathBuf;
@@ -20,6 +21,7 @@ use leasehand_transport::{AddressError, CredentialsError};
 pub(crate) use listener::listen;
 pub use listener::{Listener, TlsHandle};
 pub use rotation::{retire, rotate};
+pub use vault::{Unreadable, Vault};
 
 /// A result whose error is a [`PkiError`].
 pub type Result<T> = std::result::Result<T, PkiError>;
@@ -45,6 +47,8 @@ pub enum PkiError {
     Listen { address: String, cause: io::Error },
     #[error("{0}")]
     Rotation(&'static str),
+    #[error("cannot derive the key of the secrets from cluster.key")]
+    SecretsKey,
     #[error("cannot set up TLS: {0}")]
     Tls(String),
     #[error(transparent)]

@@ -17,6 +17,7 @@ impl Leader {
         if self.reaches(&rights, &attempt.host) == Some(false) {
             return Err(rights.beyond(&format!("host {} now", attempt.host)));
         }
+        let secrets = self.deliveries(&step, &rights, &attempt.host)?;
         // A reboot outlasts any lease. Its locks are safe all the same, because it is never lost to silence.
         let (grace, guarded) = (step.grace(), step.is_guarded() && !step.is_reboot());
         let max_output = step.output_limit();
@@ -41,6 +42,7 @@ impl Leader {
             argv,
             task,
             env,
+            secrets,
             cwd: step.cwd,
             user: step.user,
             stdin: step.stdin,

@@ -24,6 +24,7 @@ mod repeats;
 mod rules;
 mod runs;
 mod schedules;
+mod secrets;
 mod strays;
 mod submit;
 mod survey;
@@ -87,6 +88,7 @@ pub struct Leader {
     intake: submit::Intake,
     access: access::Access,
     users: BTreeMap<String, users::UserEntry>,
+    secrets: BTreeMap<String, secrets::SecretEntry>,
     schedules: BTreeMap<String, schedules::Ticker>,
     rules: BTreeMap<String, rules::Reactor>,
     tracer: Option<Tracer>,

@@ -290,6 +290,7 @@ impl Leader {
         ensure(course.size() <= MAX_JOBS, || {
             format!("the run has {} jobs, and the limit is {MAX_JOBS}", course.size())
         })?;
+        self.check_secrets(&course.record, &rights)?;
         Ok(course)
     }
 

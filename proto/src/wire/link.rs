@@ -17,7 +17,7 @@ message!(Welcome => v1::Welcome { epoch, term, lease = lease_ms });
 message!(Closing => v1::Closing { refused, reason });
 message!(Start => v1::Start {
     attempt, argv, task, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, guarded,
-    lost_after = lost_after_ms, trace,
+    lost_after = lost_after_ms, secrets, trace,
 });
 
 impl Wire<v1::Task> for Task {

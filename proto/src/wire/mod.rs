@@ -101,6 +101,7 @@ mod admin;
 mod link;
 mod records;
 mod run;
+mod secret;
 mod workflow;
 
 macro_rules! scalar {

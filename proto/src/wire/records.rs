@@ -83,5 +83,6 @@ macro_rules! records {
 }
 
 records!(
-    Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Prints, Schedule, Cursor, Rule, RuleCursor
+    Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Prints, Schedule, Cursor, Rule,
+    RuleCursor, Secret
 );

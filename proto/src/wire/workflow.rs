@@ -16,7 +16,7 @@ message!(Workflow => v1::Workflow {
 message!(Step => v1::Step {
     id, action, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, any, retries,
     retry_delay = retry_delay_ms, retry_max_delay = retry_max_delay_ms, retry_lost, lost_after = lost_after_ms,
-    locks, hosts, delegate, items, continue_on_error, items_from, when,
+    locks, hosts, delegate, items, continue_on_error, items_from, when, secrets,
 });
 message!(Script => v1::Script { content, args, per_item });
 message!(FileSync => v1::FileSync { sources, dest, owner, group, mode, delete, excludes });

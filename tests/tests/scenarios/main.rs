@@ -31,6 +31,7 @@ mod rsync;
 mod rules;
 mod schedules;
 mod sdk;
+mod secrets;
 mod ssh;
 mod sync;
 mod targets;

@@ -43,6 +43,9 @@ pub struct Spec {
     /// Set a variable; repeat for more
     #[arg(long, value_name = "K=V", help_heading = JOB)]
     env: Vec<OsString>,
+    /// Set a variable to a secret, which is masked in output; repeat for more
+    #[arg(long, value_name = "VAR=NAME", help_heading = JOB)]
+    secret: Vec<String>,
     /// The working directory on the host
     #[arg(long, value_name = "DIR", help_heading = JOB)]
     cwd: Option<String>,
@@ -117,6 +120,7 @@ impl Spec {
         let mut step = self.action()?;
         step.id = STEP_ID.to_owned();
         step.env = self.env.iter().map(variable).collect::<Result<_, _>>()?;
+        step.secrets = self.secret.iter().map(|text| secret(text)).collect::<Result<_, _>>()?;
         (step.cwd, step.user) = (given("--cwd", &self.cwd)?, given("--user", &self.user)?);
         (step.timeout, step.grace, step.max_output) = (self.timeout, self.grace, self.max_output);
         (step.retries, step.retry_lost) = (self.retries.unwrap_or(0), self.retry_lost);
@@ -184,4 +188,9 @@ fn variable(text: &OsString) -> Result<(String, String), Failure> {
         Some((name, value)) if !name.is_empty() => Ok((name.to_owned(), value.to_owned())),
         _ => Err(Failure::invalid(format!("--env {text:?} is not NAME=VALUE, as in --env MODE=fast"))),
     }
+}
+
+fn secret(text: &str) -> Result<(String, String), Failure> {
+    let pair = text.split_once('=').map(|(variable, name)| (variable.trim().to_owned(), name.trim().to_owned()));
+    pair.ok_or_else(|| Failure::invalid("--secret takes VAR=NAME, as in --secret PGPASSWORD=db-password"))
 }

@@ -1,0 +1,56 @@
+//! The `Secrets` service. A value is sealed here, before the leader's machine or the store sees it.
+
+use leasehand_model::records::SecretRecord;
+use leasehand_model::secret::Plaintext;
+use leasehand_model::{Secret, SecretSpec};
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, secrets_server::Secrets};
+use tonic::{Request, Response, Status};
+
+use super::guard::Caller;
+use super::outlet::Streamed;
+use super::{Api, refused};
+
+/// Each secret of a page is decrypted, with no pause between them.
+const PAGE: usize = 64;
+
+type Answer<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Secrets for Api {
+    type ListSecretsStream = Streamed<v1::ListSecretsResponse>;
+
+    async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Answer<v1::SetSecretResponse> {
+        let user = Caller::of(&request)?.name;
+        let v1::SetSecretRequest { name, spec, value } = request.into_inner();
+        let (name, spec, value) = (name.trim().to_owned(), SecretSpec::from_wire(spec)?, Plaintext(value));
+        value.check().map_err(refused)?;
+        let sealed = self.0.authority.vault().seal(&name, &value).map_err(|_| Status::internal("cannot encrypt"))?;
+        let set = self.leader()?.call(move |leader| leader.set_secret(&name, spec, sealed, &user)).await?;
+        Ok(Response::new(v1::SetSecretResponse { secret: set.map_err(refused)?.to_wire() }))
+    }
+
+    async fn list_secrets(&self, _: Request<v1::ListSecretsRequest>) -> Answer<Self::ListSecretsStream> {
+        let (leader, node) = (self.leader()?, self.0.clone());
+        self.stream(|outlet| async move {
+            let mut after = String::new();
+            loop {
+                let records = leader.call(move |leader| leader.secrets(&after, PAGE)).await?;
+                let Some(last) = records.last() else { return Ok(()) };
+                after = last.secret.name.clone();
+                let mut secrets = Vec::<Secret>::new();
+                for SecretRecord { mut secret, sealed } in records {
+                    secret.unreadable = node.authority.vault().open(&secret.name, &sealed).is_err();
+                    secrets.push(secret);
+                }
+                outlet.send_pages(secrets.to_wire(), |secrets| v1::ListSecretsResponse { secrets }).await?;
+            }
+        })
+    }
+
+    async fn remove_secret(&self, request: Request<v1::RemoveSecretRequest>) -> Answer<v1::RemoveSecretResponse> {
+        let (user, name) = (Caller::of(&request)?.name, request.into_inner().name);
+        self.leader()?.call(move |leader| leader.remove_secret(name.trim(), &user)).await?.map_err(refused)?;
+        Ok(Response::new(v1::RemoveSecretResponse {}))
+    }
+}
