@@ -15,6 +15,7 @@ use crate::rules::{add, settled};
 async fn every_kind_of_event_in_the_protocol_is_emitted() {
     let mut cluster = Cluster::builder().lease(Duration::from_secs(3)).start().await;
     use_runs_rules_and_tokens(&cluster).await;
+    add_and_end_users(&cluster).await;
     disturb_a_schedule(&cluster).await;
     mistreat_a_host(&mut cluster).await;
 
@@ -37,6 +38,16 @@ async fn use_runs_rules_and_tokens(cluster: &Cluster) {
     settled(cluster, "needy", 0).await;
     let (token, _) = cluster.client.create_token(TokenSpec::default()).await.unwrap();
     cluster.client.revoke_token(&token.id).await.unwrap();
+}
+
+async fn add_and_end_users(cluster: &Cluster) {
+    let (brief, viewer) = (cluster.sandbox.path("brief"), cluster.sandbox.path("viewer"));
+    cluster.cli(["user", "add", "brief", "--role", "viewer", "--ttl", "1s", "--out", &brief]).run().await.exits(0);
+    cluster.cli(["user", "add", "viewer", "--role", "viewer", "--out", &viewer]).run().await.exits(0);
+    cluster.cli(["--profile", &viewer, "user", "list"]).run().await.exits(4);
+    cluster.client.revoke_user("viewer").await.unwrap();
+    cluster.cli(["backup", &cluster.sandbox.path("backup")]).run().await.exits(0);
+    wait_for_event(cluster, "user/brief/expired").await;
 }
 
 async fn disturb_a_schedule(cluster: &Cluster) {
