@@ -9,7 +9,7 @@ use leasehand_tests::harness::{FakeClock, Launch, Output, Process, Sandbox, skip
 use prost::encoding::{bytes, decode_varint, encode_varint, string};
 use serde_json::{Value, json};
 
-use super::specimen::{self, LINES, TICKS};
+use super::specimen::{self, LINES, SECRET, TICKS};
 
 const V1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/v1");
 /// Long after every certificate in the fixtures has expired.
@@ -97,7 +97,8 @@ impl Site {
         // A retry reads the run's input from the blobs again.
         let again = self.cli(&["retry", self.run("stored"), "--json"]).run().await.exits(1).json();
         assert_eq!(again["jobs"][0]["stdout"], format!("{LINES}\n"));
-        //SECRET
+        let test = format!("test \"$VALUE\" = {SECRET}");
+        self.ok(&["run", "web-1", "--secret", "VALUE=password", "--shell", &test]).await;
         self.ok(&["emit", "greet/x", "--data", r#"{"name": "Ann"}"#]).await;
         let reaction = wait_for("the rule's run", async || {
             let runs = self.json(&["runs", "--rule", "greet", "--state", "succeeded"]).await;

@@ -12,6 +12,8 @@ use serde_json::json;
 pub const TICKS: usize = 1_050;
 /// Of `line`, which makes output and input too long to be kept in a record.
 pub const LINES: usize = 30_000;
+/// The value of the secret `password`.
+pub const SECRET: &str = "throwaway-value";
 /// By then, what happened before is old enough for the archive.
 const LATER: i64 = 7_200;
 
@@ -42,7 +44,10 @@ pub async fn make(out: &str) {
     ] {
         cluster.cli(args).run().await.exits(0);
     }
-    //SECRET
+    let mut setting = cluster.cli(["secret", "set", "password"]).spawn();
+    setting.send(SECRET.as_bytes());
+    setting.close_stdin();
+    setting.wait().await.exits(0);
     let failing = format!("yes line | head -n {LINES}; echo trouble >&2; exit 3");
     let archived = cluster.cli(["run", "web-1", "--json", "--shell", &failing]).run().await.exits(1).json();
     let tick = |number: usize| cluster.client.emit(Emission::new("tick").data(json!({"number": number})));
