@@ -123,6 +123,10 @@ impl Session {
         }
     }
 
+    pub(crate) fn user_name(&self) -> String {
+        self.profile.credentials().identity().name.clone()
+    }
+
     pub(crate) fn addresses(&self) -> Vec<String> {
         self.state().addresses.clone()
     }

@@ -11,6 +11,11 @@ use crate::stubs::rpc;
 use crate::{Client, Error, Result, User, UserSpec};
 
 impl Client {
+    /// The name of the user whose profile this client has.
+    pub fn user_name(&self) -> String {
+        self.session.user_name()
+    }
+
     /// Adds a user, and writes their profile to `dir`, which must not hold one. Their key is made here.
     ///
     /// The name must be free, or that of a user who has expired.

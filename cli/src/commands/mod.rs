@@ -31,6 +31,7 @@ pub mod ssh;
 mod status;
 mod token;
 mod transfer;
+mod ui;
 mod user;
 mod why;
 
@@ -69,6 +70,7 @@ pub enum ClientCommand {
     Events(events::Args),
     Emit(emit::Args),
     Status(status::Args),
+    Ui(ui::Args),
     Host(host::Args),
     Token(token::Args),
     User(user::Args),
@@ -113,6 +115,7 @@ impl ClientCommand {
             ClientCommand::Events(args) => events::run(cx, args).await,
             ClientCommand::Emit(args) => emit::run(cx, args).await,
             ClientCommand::Status(_) => status::run(cx).await,
+            ClientCommand::Ui(args) => ui::run(cx, args).await,
             ClientCommand::Host(args) => host::run(cx, args).await,
             ClientCommand::Token(args) => token::run(cx, args).await,
             ClientCommand::User(args) => user::run(cx, args).await,

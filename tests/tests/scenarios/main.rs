@@ -38,6 +38,7 @@ mod targets;
 mod tasks;
 mod terminal;
 mod traces;
+mod ui;
 mod upgrades;
 mod users;
 mod webhook;

@@ -74,9 +74,12 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
             cx.local.get_or_init(|| cluster.client.clone());
             cx.local_profile.get_or_init(|| dir.join(super::init::ADMIN));
             let on_interrupt = command.view().is_none();
+            // The dashboard stays up until it is stopped, and shows the work that other terminals submit.
+            let stays = matches!(command, ClientCommand::Ui(_));
+            let _link = if stays { announce(cx, &cluster, &dir, args.hosts).await } else { None };
             tokio::select! {
                 result = command.run(cx) => result,
-                () = stop(on_interrupt) => Ok(Code::Failed),
+                () = stop(on_interrupt) => Ok(if stays { Code::Success } else { Code::Failed }),
                 failure = cluster.failed() => Err(failure),
             }
         }

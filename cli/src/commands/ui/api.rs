@@ -1,0 +1,80 @@
+//! The JSON that the page asks for. Every answer comes through the SDK, so the caller's rights bind it.
+//!
+//! It is private to the page, which comes in the same binary.
+
+use leasehand_client::{Client, Host, HostName, RunFilter, RunId};
+use serde_json::{Value, json};
+
+use super::query::Query;
+use super::runs::Jobs;
+use super::server::no_such_page;
+use super::{events, output};
+use crate::exit::{Failure, Kind};
+use crate::json;
+
+const MAX_RUNS: u32 = 5_000;
+
+pub struct Api {
+    client: Client,
+    jobs: Jobs,
+}
+
+impl Api {
+    pub fn new(client: Client) -> Api {
+        Api { client, jobs: Jobs::default() }
+    }
+
+    pub async fn read(&self, name: &str, query: &Query) -> Result<Value, Failure> {
+        let client = &self.client;
+        Ok(match name {
+            "me" => json!({"user": client.user_name(), "version": env!("CARGO_PKG_VERSION")}),
+            "status" => json::status(&client.status().await?),
+            "hosts" => client.hosts(query.text("target")).await?.iter().map(brief_host).collect(),
+            "host" => {
+                let name: HostName = query.required("name")?;
+                let missing = || Failure::new(Kind::NotFound, format_args!("there is no host {name}"));
+                json::host(client.hosts(name.as_str()).await?.iter().find(|it| it.name == name).ok_or_else(missing)?)
+            }
+            "runs" => {
+                let limit = query.optional::<u32>("limit")?.unwrap_or(0).min(MAX_RUNS);
+                client.runs(filter(query)?, limit).await?.iter().map(json::run).collect()
+            }
+            "run" => json::run(&client.run(query.text("run")).await?),
+            "why" => client.why(query.text("run")).await?.1.iter().map(json::explanation).collect(),
+            "grid" => self.jobs.grid(client, query).await?,
+            "job" => self.jobs.job(client, query).await?,
+            "output" => output::read(client, query).await?,
+            "locks" => client.locks().await?.iter().map(json::lock).collect(),
+            "schedules" => client.schedules().await?.iter().map(json::schedule).collect(),
+            "rules" => client.rules().await?.iter().map(json::rule).collect(),
+            "events" => events::page(client, query).await?,
+            _ => return Err(no_such_page()),
+        })
+    }
+
+    pub async fn change(&self, name: &str, query: &Query) -> Result<Value, Failure> {
+        // Only a whole id will do: `last` may have come to mean another run than the one that was confirmed.
+        let run = || query.required::<RunId>("run").map(|run| run.to_string());
+        Ok(match name {
+            "cancel" => json!({"cancelled": self.client.cancel(&run()?).await?.count}),
+            "cancel-after-batch" => json!({"cancelled": self.client.cancel_after_batch(&run()?).await?.count}),
+            "retry" => json!({"run": self.client.retry(&run()?).await?.run}),
+            _ => return Err(no_such_page()),
+        })
+    }
+}
+
+/// A host without its facts, which are most of a large fleet's bytes.
+fn brief_host(host: &Host) -> Value {
+    json!({
+        "name": host.name, "state": host.state, "labels": host.labels, "os": host.facts.get("os"), "via": host.via,
+        "slots": host.slots, "running": host.running, "since": host.since, "conflict": !host.conflict.is_empty(),
+    })
+}
+
+fn filter(query: &Query) -> Result<RunFilter, Failure> {
+    let mut filter = RunFilter::default();
+    (filter.states, filter.user) = (query.optional("state")?.into_iter().collect(), query.text("user").into());
+    (filter.schedule, filter.rule) = (query.text("schedule").into(), query.text("rule").into());
+    Ok(filter)
+}

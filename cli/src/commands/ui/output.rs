@@ -1,0 +1,48 @@
+//! What is new in one stream of one attempt. A reader who is far behind gets the end, and skips the rest.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use leasehand_client::{AttemptId, Chunk, Client, Stream};
+use serde_json::{Value, json};
+
+use super::query::Query;
+use super::seek;
+use crate::exit::Failure;
+
+/// The most that one answer holds.
+const WINDOW: u64 = 256 << 10;
+
+pub async fn read(client: &Client, query: &Query) -> Result<Value, Failure> {
+    let (attempt, stream): (AttemptId, Stream) = (query.required("attempt")?, query.required("stream")?);
+    let asked: u64 = query.optional("offset")?.unwrap_or(0);
+    let (mut start, mut chunks) = (asked, window(client, attempt, stream, asked).await?);
+    if let Some(known) = chunks.last().map(Chunk::end).filter(|_| size(&chunks) > WINDOW) {
+        let probe = |offset| {
+            let mut reader = client.output(attempt, stream, offset, false);
+            async move { reader.next().await.transpose().map(|chunk| chunk.map(|it| it.end()).filter(|end| *end > offset)) }
+        };
+        start = seek::end(known, probe).await?.saturating_sub(WINDOW).max(asked);
+        chunks = window(client, attempt, stream, start).await?;
+    }
+    let (mut room, mut next, mut pieces) = (WINDOW as usize, start, Vec::new());
+    for chunk in &chunks {
+        let data = &chunk.data[..chunk.data.len().min(room)];
+        (room, next) = (room - data.len(), chunk.offset + data.len() as u64);
+        pieces.push(json!({"dropped": chunk.dropped, "data": BASE64_STANDARD.encode(data)}));
+    }
+    Ok(json!({"skipped": start - asked, "pieces": pieces, "next": next, "more": size(&chunks) > WINDOW}))
+}
+
+/// The chunks from `offset`, up to the first that passes the window.
+async fn window(client: &Client, attempt: AttemptId, stream: Stream, offset: u64) -> Result<Vec<Chunk>, Failure> {
+    let (mut reader, mut chunks) = (client.output(attempt, stream, offset, false), Vec::new());
+    while size(&chunks) <= WINDOW
+        && let Some(chunk) = reader.next().await
+    {
+        chunks.push(chunk?);
+    }
+    Ok(chunks)
+}
+
+fn size(chunks: &[Chunk]) -> u64 {
+    chunks.iter().map(|chunk| chunk.data.len() as u64).sum()
+}

@@ -1,0 +1,196 @@
+// The shapes of what the server sends. Only the type checker reads this file.
+
+type Child = Node | string | number | null | undefined | false | Child[];
+type Time = string;
+type Stream = "stdout" | "stderr";
+
+/** What a page is given. The signal fires when the user leaves it. */
+interface Visit {
+  root: HTMLElement;
+  params: URLSearchParams;
+  signal: AbortSignal;
+}
+
+interface Column<T> {
+  title: Child;
+  /** A CSS track size. */
+  width: string;
+  cell: (row: T) => Child;
+}
+
+interface Status {
+  controllers: { id: string; address: string; leader: boolean; version: string; since: Time }[];
+  store: { kind: string; healthy: boolean; problems: string[]; size_bytes: number; used_bytes: number };
+  blobs: { healthy: boolean; problem: string | null };
+}
+
+interface BriefHost {
+  name: string;
+  state: string;
+  labels: Record<string, string>;
+  os: string | null;
+  via: string[];
+  slots: number;
+  running: number;
+  since: Time;
+  conflict: boolean;
+}
+
+interface Host extends Omit<BriefHost, "os" | "conflict"> {
+  facts: Record<string, string>;
+  controller: string | null;
+  conflict: string | null;
+}
+
+interface Claimant {
+  run: string;
+  host: string | null;
+  since: Time;
+  last_output: string | null;
+  last_output_at: Time | null;
+}
+
+interface Wait {
+  text: string;
+  until: Time | null;
+  blockers: Claimant[];
+  remedy: string | null;
+}
+
+interface Explanation {
+  jobs: number;
+  hosts: string[];
+  chain: Wait[];
+}
+
+interface Run {
+  id: string;
+  state: string;
+  reason: string | null;
+  name: string;
+  target: string;
+  user: string;
+  schedule: string | null;
+  rule: string | null;
+  submitted_at: Time;
+  started_at: Time | null;
+  finished_at: Time | null;
+  hosts: number;
+  batches: number;
+  counts: Record<string, number>;
+  waiting_for: Wait | null;
+}
+
+type Span = [started: number, finished: number | null, state: string];
+type BriefJob = [key: string, host: string, state: string, attempts: Span[]];
+
+interface Step {
+  index: number;
+  id: string;
+}
+
+interface Grid {
+  steps: Step[];
+  jobs: BriefJob[];
+  settled: boolean;
+}
+
+/** One host of a run, with its jobs by the index of their step. */
+interface Lane {
+  host: string;
+  jobs: BriefJob[];
+  cells: Map<number, BriefJob[]>;
+}
+
+interface Attempt {
+  id: string;
+  number: number;
+  host: string;
+  state: string;
+  detail: string;
+  exit_code: number | null;
+  started_at: Time;
+  finished_at: Time | null;
+  sizes: Record<Stream, number> | null;
+}
+
+interface Job {
+  host: string;
+  step: string;
+  item: unknown;
+  state: string;
+  detail: string;
+  outputs: Record<string, string> | null;
+  attempts: Attempt[];
+}
+
+interface LockStatus {
+  name: string;
+  run_lock: boolean;
+  limit: number;
+  holders: Claimant[];
+  holder_count: number;
+  waiters: Claimant[];
+  waiter_count: number;
+}
+
+interface Trigger {
+  name: string;
+  target: string;
+  author: string;
+  paused: boolean;
+  timeout_ms: number | null;
+  live_runs: number;
+  last_run: string | null;
+}
+
+interface Schedule extends Trigger {
+  cron: string | null;
+  every_ms: number | null;
+  timezone: string;
+  overlap: string;
+  next: Time[];
+  skipped: number;
+  missed: number;
+}
+
+interface Rule extends Trigger {
+  match: string;
+  when: string | null;
+  from: string[];
+  concurrency: number;
+  rate: string | null;
+  backlog: number;
+  backlog_capped: boolean;
+  waiting_for: string | null;
+  started: number;
+  failed: number;
+  last_error: string | null;
+}
+
+interface Logged {
+  seq: number;
+  time: Time;
+  tag: string;
+  source: string;
+  data: string;
+  cut: boolean;
+}
+
+/** What each read answers. */
+interface Answers {
+  me: { user: string; version: string };
+  status: Status;
+  hosts: BriefHost[];
+  host: Host;
+  runs: Run[];
+  run: Run;
+  why: Explanation[];
+  grid: Grid;
+  job: Job;
+  output: { skipped: number; pieces: { dropped: number; data: string }[]; next: number; more: boolean };
+  locks: LockStatus[];
+  schedules: Schedule[];
+  rules: Rule[];
+  events: { events: Logged[]; from: number; through: number };
+}
