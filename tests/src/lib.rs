@@ -5,6 +5,7 @@ pub mod etcd;
 pub mod harness;
 pub mod history;
 pub mod otlp;
+pub mod openssh;
 pub mod proxy;
 pub mod s3;
 pub mod sim;

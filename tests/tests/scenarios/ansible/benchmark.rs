@@ -1,10 +1,10 @@
 //! One playbook over the mesh and over warm OpenSSH, in turns.
 
-use std::path::{Path, PathBuf};
+use std::env;
 use std::time::{Duration, Instant};
-use std::{env, fs};
 
-use leasehand_tests::harness::{Cluster, Launch, Process, Sandbox, skip, unused_address, wait_until};
+use leasehand_tests::harness::{Cluster, Launch, skip};
+use leasehand_tests::openssh::OpenSsh;
 
 use super::{confined, finish, playbook};
 
@@ -14,13 +14,12 @@ const ROUNDS: usize = 7;
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "a benchmark"]
 async fn a_playbook_over_the_mesh_and_over_openssh() {
-    let path = env::var_os("PATH").unwrap();
-    let Some(sshd) = env::split_paths(&path).map(|dir| dir.join("sshd")).find(|sshd| sshd.exists()) else {
+    if OpenSsh::find().is_none() {
         return skip("OpenSSH's sshd");
-    };
+    }
     let rounds = env::var("LEASEHAND_BENCH_ROUNDS").map_or(ROUNDS, |rounds| rounds.parse().unwrap());
     let cluster = Cluster::start(1).await;
-    let (ssh_config, _daemons) = warm_openssh(&cluster.sandbox, sshd).await;
+    let sshd = OpenSsh::start(&cluster.sandbox, 1).await;
 
     let kinds = [
         "command: /bin/true",
@@ -35,7 +34,7 @@ async fn a_playbook_over_the_mesh_and_over_openssh() {
     let openssh = confined(&cluster, cluster.sandbox.program("ansible-playbook"))
         .args(["-i", "h1,", "play.yml"])
         .env("ANSIBLE_PIPELINING", "true")
-        .env("ANSIBLE_SSH_ARGS", format!("-F {ssh_config}"));
+        .env("ANSIBLE_SSH_ARGS", format!("-F {}", sshd.config));
 
     let mut sides = [(mesh, Vec::new()), (openssh, Vec::new())];
     // The first round makes the files and fills the caches, and is not counted.
@@ -62,34 +61,4 @@ async fn time(ansible: &Launch) -> Duration {
     let spent = began.elapsed();
     assert!(output.stdout.contains(&format!("ok={TASKS} ")), "{output:?}");
     spent
-}
-
-/// Starts an sshd on loopback and a master connection to it. Returns the path of the client's settings.
-async fn warm_openssh(sandbox: &Sandbox, sshd: PathBuf) -> (String, [Process; 2]) {
-    let (dir, address) = (sandbox.path("home"), unused_address());
-    let (ip, port) = address.split_once(':').unwrap();
-    for key in ["host_key", "user_key"] {
-        let keygen = sandbox.program("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]);
-        keygen.args([format!("{dir}/{key}")]).run().await.exits(0);
-    }
-    let write = |name: &str, text: String| {
-        fs::write(format!("{dir}/{name}"), text).unwrap();
-        format!("{dir}/{name}")
-    };
-    write("known_hosts", format!("h1 {}", fs::read_to_string(format!("{dir}/host_key.pub")).unwrap()));
-    // With an empty home, bash has no start-up file to read for each command.
-    let server = format!(
-        "ListenAddress {address}\nHostKey {dir}/host_key\nAuthorizedKeysFile {dir}/user_key.pub\nPidFile none\n\
-         StrictModes no\nAuthenticationMethods publickey\nSubsystem sftp internal-sftp\nSetEnv HOME={dir}\n"
-    );
-    let client = format!(
-        "HostName {ip}\nPort {port}\nIdentityFile {dir}/user_key\nIdentitiesOnly yes\nHostKeyAlias h1\n\
-         UserKnownHostsFile {dir}/known_hosts\nBatchMode yes\nControlPath {dir}/master\n"
-    );
-    let (server, client) = (write("sshd_config", server), write("ssh_config", client));
-    let sshd = sandbox.program(sshd).args(["-D", "-e", "-f", &server]).spawn();
-    sshd.wait_to_print("Server listening").await;
-    let master = sandbox.program("ssh").args(["-F", &client, "-MN", "h1"]).spawn();
-    wait_until("the master connection", || Path::new(&format!("{dir}/master")).exists()).await;
-    (client, [sshd, master])
 }

@@ -1,0 +1,42 @@
+//! The benchmarks. `scripts/bench` builds them, and runs them in a namespace that has only loopback.
+
+mod chart;
+mod fleet;
+mod measure;
+mod peers;
+mod race;
+mod scale;
+mod soak;
+
+use clap::Parser;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+#[derive(Parser)]
+#[command(name = "scripts/bench")]
+enum Benchmark {
+    /// The same work through Leasehand and its peers, in turns
+    Peers(race::Args),
+    /// A large fleet of simulated agents on three controllers and etcd
+    Scale(scale::Args),
+    /// Many jobs on simulated agents, while memory, descriptors and the store are watched
+    Soak(soak::Args),
+}
+
+/// Children die with the thread that started them, so everything is started from the main one.
+#[tokio::main]
+async fn main() {
+    let benchmark = Benchmark::parse();
+    let interfaces = std::fs::read_to_string("/proc/net/route").expect("this is Linux");
+    assert!(interfaces.lines().count() == 1, "the peers must have no route to anywhere; run scripts/bench");
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    println!(
+        "load average at the start: {}",
+        std::fs::read_to_string("/proc/loadavg").unwrap().split(' ').next().unwrap()
+    );
+    match benchmark {
+        Benchmark::Peers(args) => race::run(args).await,
+        Benchmark::Scale(args) => scale::run(args).await,
+        Benchmark::Soak(args) => soak::run(args).await,
+    }
+}

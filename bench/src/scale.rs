@@ -1,0 +1,188 @@
+//! A large fleet on three controllers and three etcd members, with the default lease.
+
+use std::time::{Duration, Instant, UNIX_EPOCH};
+
+use leasehand_client::{Bytes, EventKind, JobState, Run, RunId, RunState, Step, Update};
+use leasehand_controller::store::{Op, Span, Store};
+use leasehand_tests::etcd::EtcdCluster;
+use leasehand_tests::harness::{Cluster, procfs};
+use tokio::time::sleep;
+
+use crate::fleet::{Cue, Fleet, HOLD};
+use crate::measure::Target::{self, AtLeast, AtMost};
+use crate::measure::{judge, mebibytes};
+
+/// The default lease, and the second that NoOrphans adds.
+const LOST_WITHIN: f64 = 11.0;
+const PATIENCE: Duration = Duration::from_secs(180);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many simulated agents
+    #[arg(long, default_value_t = 10_000)]
+    hosts: usize,
+    /// For how many seconds they stay idle
+    #[arg(long, default_value_t = 600)]
+    idle: u64,
+}
+
+pub async fn run(Args { hosts, idle }: Args) {
+    let etcd = EtcdCluster::start(3).await;
+    let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 3).hosts(0).start().await;
+    let (mut fleet, tenth, empty, began) = (Fleet::default(), hosts / 10, memory(&cluster), Instant::now());
+    fleet.grow(&cluster, tenth, "small").await;
+    fleet.grow(&cluster, hosts - tenth, "rest").await;
+    until_online(&cluster, hosts).await;
+    println!("\n{hosts} hosts enrolled and attached in {:.1?}", began.elapsed());
+
+    let store = etcd.store(&[0, 1, 2]).await;
+    let revision = async || store.range(&Span::key("any"), 1, None).await.unwrap().revision;
+    // The enrolments' events move to the archive first.
+    let mut settled = 0;
+    while settled != revision().await {
+        settled = revision().await;
+        sleep(Duration::from_secs(12)).await;
+    }
+    sleep(Duration::from_secs(idle)).await;
+    println!("\nidle for {idle} s");
+    judge("writes to the store", (revision().await - settled) as f64, AtMost(0.0));
+    judge("hosts that went offline", cluster.events("host/*/offline").await.len() as f64, AtMost(0.0));
+    let each = (memory(&cluster) - empty) as f64 / 1024.0 / hosts as f64;
+    judge("KiB for each host, over all three controllers", each, AtMost(100.0));
+
+    println!("\na run on {hosts} hosts against one on {tenth}");
+    let (small, large) = (cost(&cluster, "group=small", tenth).await, cost(&cluster, "all", hosts).await);
+    println!("  {:.2} s and {:.1} MiB, against {:.2} s and {:.1} MiB", large.0, large.1, small.0, small.1);
+    judge("time", large.0 / small.0, AtMost(12.0));
+    judge("memory", large.1 / small.1, AtMost(12.0));
+
+    println!("\n{tenth} hosts fall silent at once, each in mid-job");
+    let run = hold(&cluster, "group=small", tenth).await;
+    fleet.cue(0..tenth, Cue::Freeze);
+    let silenced = UNIX_EPOCH.elapsed().unwrap();
+    assert_eq!(end_of(&cluster, run).await.counts.get(JobState::Lost) as usize, tenth);
+    let seen = UNIX_EPOCH.elapsed().unwrap() - silenced;
+    judge("seconds until a client has seen the last one lost", seen.as_secs_f64(), AtMost(LOST_WITHIN));
+    fleet.cue(0..tenth, Cue::Release);
+    until_online(&cluster, hosts).await;
+
+    println!("\nthe leader is killed with a job on every host");
+    let (run, leader) = (hold(&cluster, "all", hosts).await, cluster.leader().await);
+    let offline = cluster.events("host/*/offline").await.len();
+    let status = cluster.client.status().await.unwrap();
+    let gone = status.controllers.into_iter().find(|controller| controller.leader).unwrap().id;
+    cluster.controllers[leader].kill();
+    let began = Instant::now();
+    until("every host to attach elsewhere", async || {
+        let listed = cluster.client.hosts("").await.unwrap_or_default();
+        listed.iter().filter(|host| !host.controller.is_empty() && host.controller != gone).count() == hosts
+    })
+    .await;
+    judge("seconds until all have attached again", began.elapsed().as_secs_f64(), Target::None);
+    fleet.cue(0..hosts, Cue::Release);
+    let succeeded = end_of(&cluster, run).await.counts.get(JobState::Succeeded) as usize;
+    judge("jobs that did not succeed", (hosts - succeeded) as f64, AtMost(0.0));
+    judge("hosts that went offline", (cluster.events("host/*/offline").await.len() - offline) as f64, AtMost(0.0));
+
+    println!("\nsustained, on the two controllers that remain");
+    let (began, mut jobs) = (Instant::now(), 0);
+    while began.elapsed() < Duration::from_secs(20) {
+        let runs = [(); 2].map(|()| execute(&cluster, "all", hosts));
+        jobs += hosts * futures::future::join_all(runs).await.len();
+    }
+    let rate = jobs as f64 / began.elapsed().as_secs_f64();
+    // etcd is measured with the machine to itself.
+    cluster
+        .controllers
+        .iter_mut()
+        .filter(|controller| controller.is_running())
+        .for_each(|controller| controller.kill());
+    drop(fleet);
+    let puts = put_rate(&etcd).await;
+    println!("  {rate:.0} jobs a second, and etcd alone takes {puts:.0} puts a second");
+    judge("jobs / puts", rate / puts, AtLeast(0.1));
+}
+
+/// The controllers' resident memory together.
+pub fn memory(cluster: &Cluster) -> u64 {
+    cluster.controllers.iter().filter_map(|controller| procfs::memory(controller.pid())).sum()
+}
+
+pub async fn until_online(cluster: &Cluster, hosts: usize) {
+    until("every host to be online", async || {
+        cluster.client.status().await.is_ok_and(|status| status.hosts_online as usize == hosts)
+    })
+    .await;
+}
+
+/// Runs a job on every host of a target, and checks that each succeeded.
+pub async fn execute(cluster: &Cluster, target: &str, hosts: usize) {
+    let ended = end_of(cluster, cluster.submit(target, Step::exec(["true"])).await).await;
+    assert_eq!(
+        (ended.state, ended.counts.get(JobState::Succeeded) as usize),
+        (RunState::Succeeded, hosts),
+        "{ended:?}"
+    );
+}
+
+/// The seconds that a run takes, the median of three, and the MiB by which the controllers' peaks rose in the first.
+async fn cost(cluster: &Cluster, target: &str, hosts: usize) -> (f64, f64) {
+    let (mut seconds, mut rise, before) = (Vec::new(), None, memory(cluster));
+    for controller in &cluster.controllers {
+        // This sets the peak back to the present size.
+        std::fs::write(format!("/proc/{}/clear_refs", controller.pid()), "5").unwrap();
+    }
+    for _ in 0..3 {
+        let began = Instant::now();
+        execute(cluster, target, hosts).await;
+        seconds.push(began.elapsed().as_secs_f64());
+        let peak: u64 = cluster.controllers.iter().filter_map(|controller| procfs::peak_memory(controller.pid())).sum();
+        rise.get_or_insert(peak.saturating_sub(before));
+        sleep(Duration::from_secs(3)).await;
+    }
+    seconds.sort_by(f64::total_cmp);
+    (seconds[1], mebibytes(rise.unwrap()))
+}
+
+/// Starts a job that stays running on every host of a target.
+async fn hold(cluster: &Cluster, target: &str, hosts: usize) -> RunId {
+    let run = cluster.submit(target, Step::exec([HOLD])).await;
+    let running = async || cluster.client.run(&run.to_string()).await.unwrap().counts.get(JobState::Running) as usize;
+    until("every job to start", async || running().await == hosts).await;
+    sleep(Duration::from_secs(2)).await;
+    run
+}
+
+/// Follows a run as the CLI does, output included.
+async fn end_of(cluster: &Cluster, run: RunId) -> Run {
+    let mut follower = cluster.client.follow(run);
+    loop {
+        let update = tokio::time::timeout(PATIENCE, follower.next()).await.expect("the run goes on").unwrap().unwrap();
+        if let Update::Event(event) = update
+            && event.kind == EventKind::RunFinished
+        {
+            return event.run.unwrap();
+        }
+    }
+}
+
+/// Transactions of 128 puts of 200 bytes, one at a time, straight to etcd's leader.
+async fn put_rate(etcd: &EtcdCluster) -> f64 {
+    let store = etcd.store(&[etcd.leader().await]).await;
+    sleep(Duration::from_secs(3)).await;
+    let (began, value, mut puts) = (Instant::now(), Bytes::from(vec![7; 200]), 0);
+    while began.elapsed() < Duration::from_secs(5) {
+        let put = |number| Op::Put { key: format!("/bench/{number:09}"), value: value.clone(), lease: None };
+        store.commit(Vec::new(), (puts..puts + 128).map(put).collect()).await.unwrap();
+        puts += 128;
+    }
+    f64::from(puts) / began.elapsed().as_secs_f64()
+}
+
+async fn until(what: &str, holds: impl AsyncFn() -> bool) {
+    let began = Instant::now();
+    while !holds().await {
+        assert!(began.elapsed() < PATIENCE, "gave up waiting for {what}");
+        sleep(Duration::from_millis(500)).await;
+    }
+}
