@@ -110,6 +110,8 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
     if let Some(socket) = emit::Socket::bind(dir, args.emit_group.as_deref())? {
         tasks.spawn(socket.serve(ward.host.bulk.clone()));
     }
+    let host = ward.host.clone();
+    tasks.spawn(async move { match host.spawner.dismiss_when_idle().await {} });
     let relay = args.relay.as_deref().map(Relay::start).transpose()?;
     let link = ward.during(Link::prepare(dir.into(), args, relay)).await??;
     link.serve(&mut ward, slots, facts).await

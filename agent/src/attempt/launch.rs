@@ -2,10 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,10 +21,7 @@ use super::tether::Tether;
 use crate::journal::{self, RESERVE_LIMIT};
 use crate::messages::{Plan, Status, Terms};
 use crate::tree::Process;
-use crate::{clock, disk, spool, supervisor};
-
-/// The only variables of the agent's that a supervisor, and so a job, gets to see.
-const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
+use crate::{clock, disk, spool};
 
 /// What the agent does for a job while it runs.
 enum Service {
@@ -175,18 +170,9 @@ impl Attempt {
             reserve: entry.reserve.as_ref().map(|dir| dir.as_os_str().as_bytes().into()).unwrap_or_default(),
             open_files: host.open_files,
         };
-        // This path works after an upgrade has replaced the binary. With no `pre_exec`, the call is a posix_spawn.
-        let child = Command::new("/proc/self/exe")
-            .arg0(supervisor::NAME)
-            .arg(self.id.to_string())
-            .env_clear()
-            .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
-            .env(crate::emit::DIR_VARIABLE, &host.dir)
-            .stdin(stdin.map_or_else(Stdio::null, Stdio::from))
-            .stdout(listener)
-            .stderr(memory_file(&plan.encode_to_vec())?)
-            .spawn()?;
-        Ok((plan.terms, socket, Process::of(child.id() as i32)))
+        let (stdin, passed) = (stdin.map_or_else(|| File::open("/dev/null"), Ok)?, memory_file(&plan.encode_to_vec())?);
+        let supervisor = host.spawner.spawn(self.id, [stdin.as_fd(), listener.as_fd(), passed.as_fd()])?;
+        Ok((plan.terms, socket, supervisor))
     }
 }
 

@@ -31,8 +31,7 @@ use crate::messages::Status;
 /// What all attempts share.
 pub struct Host {
     pub journal: Journal,
-    /// The state directory, where a job finds the socket for `emit`.
-    pub dir: std::path::PathBuf,
+    pub spawner: crate::supervisor::Spawner,
     pub bulk: Bulk,
     pub lease: watch::Sender<Lease>,
     pub results: mpsc::Sender<(AttemptId, Outcome)>,

@@ -176,7 +176,8 @@ fn execute(
     account: &Account,
     output: &OutputFile,
 ) -> Result<Infallible, Failure> {
-    let inherited = std::env::var_os("PATH").filter(|_| account.is_agents);
+    // As under sshd, a session does not depend on how its daemon was started.
+    let inherited = std::env::var_os("PATH").filter(|_| account.is_agents && !matches!(start.task, Some(Task::Ssh(_))));
     let path = start.env.get("PATH").map(OsString::from).or(inherited).unwrap_or(DEFAULT_PATH.into());
     // The supervisor's environment holds only what the agent chose to pass on.
     let error = command

@@ -59,7 +59,7 @@ impl Guard {
         Ok(Guard { terms, lease, signals, timer, stopping: None })
     }
 
-    pub fn watch(mut self, main: Pid, line: &mut Line, pumps: &Pumps) -> io::Result<Verdict> {
+    pub fn watch(mut self, main: Pid, line: &mut Line, pumps: &mut Pumps) -> io::Result<Verdict> {
         let (mut exit, mut status_owed, mut status_due) = (None, false, Moment(0));
         loop {
             // A job that has ended by itself is not stopped afterwards, so reaping comes before any reason to stop.
@@ -73,6 +73,9 @@ impl Guard {
             // The clock is read first: an extension that was sent before this moment is then certain to be seen.
             let now = clock::now();
             status_owed |= line.receive(|orders| self.obey(orders, pumps)) | pumps.take_news();
+            if let Err(error) = pumps.start_those_with_output() {
+                self.stop(Ending::Unknown, error.to_string());
+            }
             if told_to_stop {
                 self.stop(
                     Ending::Unknown,
@@ -91,7 +94,7 @@ impl Guard {
     }
 
     /// Sends TERM to the whole tree, unless that was done before.
-    pub fn stop(&mut self, ending: Ending, detail: String) {
+    fn stop(&mut self, ending: Ending, detail: String) {
         if self.stopping.is_none() {
             let kill_at = self.terms.end_of_grace(clock::now(), self.lease);
             self.stopping = Some(Stopping { ending, detail, kill_at });
@@ -144,7 +147,7 @@ impl Guard {
         rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &alarm)?;
         let mut interests = vec![PollFd::new(&self.signals, PollFlags::IN), PollFd::new(&self.timer, PollFlags::IN)];
         if !holding_back {
-            interests.extend(line.interests().chain([pumps.interest()]));
+            interests.extend(line.interests().chain(pumps.interests()));
         }
         match rustix::event::poll(&mut interests, None) {
             Ok(_) | Err(Errno::INTR) => Ok(()),

@@ -1,6 +1,6 @@
 //! The supervisor: one small process for each attempt, which outlives the agent and needs nothing from it.
 //!
-//! It inherits the job's standard input as descriptor 0, the entry's listening socket as 1, and its [`Plan`] as 2.
+//! The [`Spawner`] forks it with the job's standard input, the entry's listening socket and its [`Plan`].
 //! The main thread only keeps time, signals and reaps. Output is written by other threads, and whatever can hang on
 //! the way to the job's program is done in the child, so that neither a disk nor a directory service delays a kill.
 
@@ -12,13 +12,14 @@ mod mask;
 pub mod outputs;
 mod pump;
 mod script;
+mod spawner;
 mod sys;
 mod transfer;
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
@@ -35,16 +36,18 @@ use self::mask::Mask;
 use self::outputs::OutputFile;
 use self::pump::Pumps;
 use self::script::{ScriptFile, ScriptPath};
+pub use self::spawner::Spawner;
 use crate::journal::Entry;
 use crate::messages::{Plan, Record, Status};
 use crate::wiring::Leftovers;
 use crate::{clock, wiring};
 
-/// The `argv[0]` that makes either binary a supervisor.
+/// The `argv[0]` that makes either binary a spawner of supervisors.
 pub const NAME: &str = "leasehand-supervisor";
 
 pub fn main() -> io::Result<()> {
-    let (plan, stdin, listener) = inherit()?;
+    let Some([stdin, listener, plan]) = spawner::serve()? else { return Ok(()) };
+    let plan = read_plan(plan.into())?;
     let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
     let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
     let mut line = Line::new(listener);
@@ -65,23 +68,11 @@ pub fn main() -> io::Result<()> {
     recorded
 }
 
-/// Takes over what the agent passed, and lets go of everything else.
-fn inherit() -> io::Result<(Plan, OwnedFd, OwnedFd)> {
-    rustix::process::setsid()?;
-    sys::close_inherited();
-    let _ = rustix::thread::set_name(c"leasehand-job");
-    let stdin = io::stdin().as_fd().try_clone_to_owned()?;
-    let listener = io::stdout().as_fd().try_clone_to_owned()?;
-    let mut file = File::from(io::stderr().as_fd().try_clone_to_owned()?);
+fn read_plan(mut file: File) -> io::Result<Plan> {
     let mut bytes = Vec::new();
     file.rewind()?;
     file.read_to_end(&mut bytes)?;
-    let null = File::options().read(true).write(true).open("/dev/null")?;
-    rustix::stdio::dup2_stdin(&null)?;
-    rustix::stdio::dup2_stdout(&null)?;
-    rustix::stdio::dup2_stderr(&null)?;
-    std::env::set_current_dir("/")?;
-    Ok((Plan::decode(bytes.as_slice())?, stdin, listener))
+    Ok(Plan::decode(bytes.as_slice())?)
 }
 
 struct Job {
@@ -121,12 +112,8 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
             ([stdin, stdout.1.into(), stderr.1.into()], Some([stdout.0, stderr.0]), None)
         };
         let child = Child::fork(&start, entry, stdio, &output, file)?;
-        let started = pipes.map_or(Ok(()), |pipes| pumps.start(entry, pipes, &mask));
-        let mut job = Job { guard, child, pumps, leftovers, output, mask, script };
-        if let Err(error) = started {
-            job.guard.stop(Ending::Unknown, format!("the supervisor could not start a thread: {error}"));
-        }
-        Ok(job)
+        pipes.into_iter().for_each(|pipes| pumps.connect(entry, pipes, &mask));
+        Ok(Job { guard, child, pumps, leftovers, output, mask, script })
     };
     set_up().map_err(|error: io::Error| {
         Status::ended(Ending::NotStarted, false, &format!("the host cannot set up a process: {error}")).into()
@@ -137,10 +124,14 @@ impl Job {
     fn see_through(self, line: &mut Line) -> io::Result<(Status, (Pumps, Option<Leftovers>))> {
         let Job { guard, child, mut pumps, leftovers, output, mask, script } = self;
         let started = clock::now();
-        let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &pumps)?;
+        let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &mut pumps)?;
         let runtime = clock::now().since(started);
         drop(script);
-        pumps.drain();
+        if let Err(error) = pumps.drain()
+            && ending == Ending::Exited
+        {
+            (ending, detail) = (Ending::Unknown, error.to_string());
+        }
         let failure = child.failure();
         let ran = failure.is_none();
         if let Some(cause) = failure.filter(|_| ending == Ending::Exited) {

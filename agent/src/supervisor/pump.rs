@@ -26,6 +26,8 @@ const DEFAULT_PIPE_BYTES: usize = 64 << 10;
 
 pub struct Pumps {
     shared: Arc<Shared>,
+    /// A stream gets its thread with its first byte, which most jobs never write to one or the other.
+    silent: Vec<(Pump, PipeReader, Option<Masker>)>,
     threads: Vec<JoinHandle<()>>,
 }
 
@@ -73,21 +75,40 @@ impl Pumps {
             news: event()?,
             ended: event()?,
         };
-        Ok(Pumps { shared: Arc::new(shared), threads: Vec::new() })
+        Ok(Pumps { shared: Arc::new(shared), silent: Vec::new(), threads: Vec::new() })
     }
 
-    pub fn start(&mut self, entry: &Entry, pipes: [PipeReader; 2], mask: &Mask) -> io::Result<()> {
+    pub fn connect(&mut self, entry: &Entry, pipes: [PipeReader; 2], mask: &Mask) {
         for (index, pipe) in pipes.into_iter().enumerate() {
             let writer = Writer::new(entry.clone(), STREAMS[index], self.shared.spool_limit);
-            let pump = Pump { shared: self.shared.clone(), index, writer, offset: 0 };
-            let masker = mask.stream();
-            self.threads.push(std::thread::Builder::new().spawn(move || pump.run(pipe, masker))?);
+            self.silent.push((Pump { shared: self.shared.clone(), index, writer, offset: 0 }, pipe, mask.stream()));
+        }
+    }
+
+    pub fn start_those_with_output(&mut self) -> io::Result<()> {
+        self.start(false)
+    }
+
+    /// A pipe that has been closed with nothing in it needs no thread, even when `all` are asked for.
+    fn start(&mut self, all: bool) -> io::Result<()> {
+        for (pump, pipe, masker) in std::mem::take(&mut self.silent) {
+            let mut interest = [PollFd::new(&pipe, PollFlags::IN)];
+            while rustix::event::poll(&mut interest, Some(&Default::default())).is_err() {}
+            let found = interest[0].revents();
+            if found.contains(PollFlags::IN) || all && found.is_empty() {
+                let thread = std::thread::Builder::new().spawn(move || pump.run(pipe, masker));
+                let failure = |error| io::Error::other(format!("the supervisor could not start a thread: {error}"));
+                self.threads.push(thread.map_err(failure)?);
+            } else if found.is_empty() {
+                self.silent.push((pump, pipe, masker));
+            }
         }
         Ok(())
     }
 
-    pub fn interest(&self) -> PollFd<'_> {
-        PollFd::new(&self.shared.news, PollFlags::IN)
+    pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
+        let silent = self.silent.iter().map(|(_, pipe, _)| PollFd::new(pipe, PollFlags::IN));
+        silent.chain([PollFd::new(&self.shared.news, PollFlags::IN)])
     }
 
     pub fn take_news(&self) -> bool {
@@ -116,11 +137,13 @@ impl Pumps {
     }
 
     /// Waits until what is in the pipes now is in the spool, full or not. Whatever comes later is thrown away.
-    pub fn drain(&mut self) {
+    pub fn drain(&mut self) -> io::Result<()> {
+        let started = self.start(true);
         self.shared.lock().ended = true;
         ring(&self.shared.ended);
         self.shared.changed.notify_all();
         drop(self.shared.changed.wait_while(self.shared.lock(), |ledger| ledger.drained < self.threads.len()));
+        started
     }
 
     /// Waits until nothing holds the pipes open.
@@ -276,15 +299,16 @@ mod tests {
         let entry = Entry { home: dir.path().into(), reserve: None };
         let mut pumps = Pumps::with_patience(100, u64::MAX, Duration::from_millis(20)).unwrap();
         let ((stdout, mut job), (stderr, _)) = (io::pipe().unwrap(), io::pipe().unwrap());
-        pumps.start(&entry, [stdout, stderr], &Mask::default()).unwrap();
+        pumps.connect(&entry, [stdout, stderr], &Mask::default());
         job.write_all(&[b'a'; 130]).unwrap();
         while pumps.progress()[0].size < 130 {
-            rustix::event::poll(&mut [pumps.interest()], None).unwrap();
+            rustix::event::poll(&mut Vec::from_iter(pumps.interests()), None).unwrap();
+            pumps.start_those_with_output().unwrap();
             pumps.take_news();
         }
         pumps.release(&[100, 0]);
         job.write_all(b"again").unwrap();
-        pumps.drain();
+        pumps.drain().unwrap();
 
         let progress = &pumps.progress()[0];
         assert_eq!((progress.size, progress.dropped(), &*progress.tail), (135, 30, &b"again"[..]));

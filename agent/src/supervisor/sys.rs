@@ -33,6 +33,18 @@ pub fn fork() -> io::Result<Option<Pid>> {
     }
 }
 
+/// The same, but the new process is a child of this one's parent.
+pub fn fork_sibling() -> io::Result<Option<Pid>> {
+    let flags = (libc::CLONE_PARENT | libc::SIGCHLD) as libc::c_ulong;
+    let (first, second) = if cfg!(target_arch = "s390x") { (0, flags) } else { (flags, 0) };
+    // SAFETY: with no new stack and nothing shared this is a fork, of a process with one thread. The C library is not
+    // told, so its copy of the thread's id goes stale; it uses that only to tell the owners of locks apart.
+    match unsafe { libc::syscall(libc::SYS_clone, first, second, 0usize, 0usize, 0usize) } {
+        -1 => Err(io::Error::last_os_error()),
+        pid => Ok(Pid::from_raw(pid as i32)),
+    }
+}
+
 /// Gives every signal its default action, and unblocks them all.
 pub fn reset_signals() -> io::Result<()> {
     // The C library refuses to touch its own two signals, which its posix_spawn leaves ignored.

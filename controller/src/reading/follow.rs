@@ -19,6 +19,8 @@ use crate::node::Node;
 /// An attempt's host is first asked for output after this long. Most tiny jobs have ended by then, and their output
 /// comes with their result.
 const FIRST_READ_AFTER: Duration = Duration::from_millis(25);
+/// Each attempt that is running already adds to that, because a wide run's tiny jobs take longer.
+const FIRST_READ_SPREAD: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
 /// Ended attempts whose output is read at once, which bounds the chunks in memory when history is replayed.
 const READ_AHEAD: usize = 16;
 
@@ -44,8 +46,11 @@ pub async fn follow_run(
 ) -> Result<(), Status> {
     let position = |at: v1::Position| Ok(((Wire::from_wire(at.attempt)?, Wire::from_wire(at.stream)?), at.offset));
     let positions = request.positions.into_iter().map(position).collect::<Result<_, Status>>()?;
-    let (record, finished) = node.outline(run).await?;
-    let mut log = RunEvents::new(node.clone(), run, record.first_event - 1);
+    let (first_event, finished) = match node.log.first_event(run) {
+        Some(first_event) => (first_event, false),
+        None => node.outline(run).await.map(|(record, finished)| (record.first_event, finished))?,
+    };
+    let mut log = RunEvents::new(node.clone(), run, first_event - 1);
     let ended_reads = Arc::new(Semaphore::new(READ_AHEAD));
     let mut follower = Follower { node, outlet, positions, open: BTreeMap::new(), ended_reads };
     // The events that the client already has are read again, to learn which attempts were running where it left off.
@@ -138,13 +143,15 @@ impl Follower {
 
     fn pump(&mut self, attempt: &Attempt) {
         let mut tasks = JoinSet::new();
+        let first_read_after =
+            FIRST_READ_AFTER + (FIRST_READ_SPREAD.0 * self.open.len() as u32).min(FIRST_READ_SPREAD.1);
         let ends = [Stream::Stdout, Stream::Stderr].map(|stream| {
             let (end, mut ended) = watch::channel(None);
             let offset = self.positions.remove(&(attempt.id, stream)).unwrap_or(0);
             let mut reader = Reader::new(self.node.clone(), attempt, stream, offset, end.subscribe());
             let (outlet, ended_reads) = (self.outlet.clone(), self.ended_reads.clone());
             tasks.spawn(async move {
-                _ = tokio::time::timeout(FIRST_READ_AFTER, ended.changed()).await;
+                _ = tokio::time::timeout(first_read_after, ended.changed()).await;
                 let copy = async {
                     loop {
                         let has_ended = ended.borrow().is_some();

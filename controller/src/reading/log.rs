@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use futures::StreamExt;
 use leasehand_model::records::Record;
-use leasehand_model::{Event, RunId};
+use leasehand_model::{Event, EventKind, RunId};
 use leasehand_proto::v1;
 use tokio::sync::{mpsc, watch};
 use tonic::Status;
@@ -40,6 +40,8 @@ struct Inner {
     /// Consecutive, up to `last`.
     recent: VecDeque<Weighed>,
     recent_bytes: usize,
+    /// The first event of each run that began among those.
+    begun: HashMap<RunId, u64>,
     followers: HashMap<RunId, Vec<Follower>>,
 }
 
@@ -132,6 +134,11 @@ impl Log {
         _ = self.last.subscribe().wait_for(|last| *last > seq).await;
     }
 
+    /// The first event of a run that was submitted lately, without asking the store.
+    pub fn first_event(&self, run: RunId) -> Option<u64> {
+        self.lock().begun.get(&run).copied()
+    }
+
     fn recent_after(&self, seq: u64) -> Option<Vec<Arc<Event>>> {
         let recent = &self.lock().recent;
         let skip = usize::try_from(seq.checked_add(1)?.checked_sub(recent.front()?.0.seq)?).ok()?;
@@ -167,10 +174,12 @@ impl Log {
             }
             let follows = inner.recent.back().is_none_or(|(previous, _)| previous.seq + 1 == event.seq);
             while (!follows || inner.recent.len() >= RECENT || inner.recent_bytes + bytes > RECENT_BYTES)
-                && let Some((_, freed)) = inner.recent.pop_front()
+                && let Some((old, freed)) = inner.recent.pop_front()
             {
                 inner.recent_bytes -= freed;
+                submitted(&old).inspect(|run| _ = inner.begun.remove(run));
             }
+            inner.begun.extend(submitted(&event).map(|run| (run, event.seq)));
             inner.recent_bytes += bytes;
             inner.recent.push_back((event, bytes));
         }
@@ -198,6 +207,10 @@ pub async fn watch_log(node: Arc<Node>) -> anyhow::Result<()> {
         }
         tokio::time::sleep(backoff.next_delay()).await;
     }
+}
+
+fn submitted(event: &Event) -> Option<RunId> {
+    event.run_id().filter(|_| event.kind == EventKind::RunSubmitted)
 }
 
 fn event(place: &str, value: &[u8]) -> Result<Event, StoreError> {

@@ -1,0 +1,155 @@
+//! Forks supervisors from one small process, which spares each job an exec of the agent's binary.
+//!
+//! The spawner has one thread, and passes on descriptors without reading from them, so no job's secrets are ever in its
+//! memory. Each supervisor is made a child of the agent, as if the agent had started it. An idle agent has no spawner.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use leasehand_model::AttemptId;
+use rustix::io::Errno;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, SocketFlags, SocketType,
+};
+use rustix::process::Signal;
+use tokio::sync::Notify;
+
+use super::{NAME, sys};
+use crate::tree::Process;
+
+/// The only variables of the agent's that a supervisor, and so a job, gets to see.
+const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
+/// How long a spawner is kept for the next job.
+const LINGER: Duration = Duration::from_secs(1);
+/// One that takes this long has been stopped by somebody.
+const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+/// The room in a supervisor's command line for its attempt's id.
+const TITLE_BYTES: usize = 64;
+
+/// The agent's end.
+pub struct Spawner {
+    dir: PathBuf,
+    line: Mutex<Option<(OwnedFd, Option<Process>)>>,
+    used: Notify,
+}
+
+impl Spawner {
+    pub fn new(dir: PathBuf) -> Spawner {
+        Spawner { dir, line: Mutex::default(), used: Notify::new() }
+    }
+
+    /// Starts a supervisor on these descriptors, and blocks meanwhile. After an error there certainly is none.
+    ///
+    /// With no process returned there may be one. The order is never repeated then: the listening socket tells.
+    pub fn spawn(&self, attempt: AttemptId, stdio: [BorrowedFd<'_>; 3]) -> io::Result<Option<Process>> {
+        let mut line = self.line.lock().unwrap_or_else(PoisonError::into_inner);
+        let ask = |socket: &OwnedFd| {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(&stdio));
+            let title = attempt.to_string();
+            rustix::net::sendmsg(socket, &[IoSlice::new(title.as_bytes())], &mut control, SendFlags::NOSIGNAL)
+        };
+        let (socket, spawner) = match line.take().filter(|(socket, _)| ask(socket).is_ok()) {
+            Some(asked) => asked,
+            None => self.start().and_then(|started| Ok(ask(&started.0).map(|_| started)?))?,
+        };
+        let mut answer = [0; 4];
+        // A socket with a time-out is interrupted by any signal, and every supervisor's end brings one.
+        let received = rustix::io::retry_on_intr(|| rustix::net::recv(&socket, &mut answer, RecvFlags::empty()));
+        if received != Ok((4, 4)) {
+            spawner.inspect(|spawner| spawner.signal(Signal::KILL));
+            return Ok(None);
+        }
+        *line = Some((socket, spawner));
+        drop(line);
+        self.used.notify_one();
+        match i32::from_ne_bytes(answer) {
+            pid @ 1.. => Ok(Process::of(pid)),
+            error => Err(io::Error::from_raw_os_error(-error)),
+        }
+    }
+
+    /// Lets each spawner go once it is idle. It ends by itself when its socket closes.
+    pub async fn dismiss_when_idle(&self) -> Infallible {
+        loop {
+            self.used.notified().await;
+            while tokio::time::timeout(LINGER, self.used.notified()).await.is_ok() {}
+            // Whoever holds the lock is using it, and will say so.
+            drop(self.line.try_lock().map(|mut line| line.take()));
+        }
+    }
+
+    fn start(&self) -> io::Result<(OwnedFd, Option<Process>)> {
+        let (ours, theirs) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        set_socket_timeout(&ours, Timeout::Recv, Some(ANSWER_WITHIN))?;
+        // This path works after an upgrade has replaced the binary. With no `pre_exec`, the call is a posix_spawn.
+        let child = Command::new("/proc/self/exe")
+            .arg0(NAME)
+            .arg(format!("{:TITLE_BYTES$}", "spawner"))
+            .env_clear()
+            .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+            .env(crate::emit::DIR_VARIABLE, &self.dir)
+            .current_dir("/")
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok((ours, Process::of(child.id() as i32)))
+    }
+}
+
+/// The spawner's whole life. It returns in each supervisor, with that one's descriptors, and at the end with none.
+pub(super) fn serve() -> io::Result<Option<[OwnedFd; 3]>> {
+    rustix::process::setsid()?;
+    sys::close_inherited();
+    let _ = rustix::thread::set_name(c"leasehand-job");
+    let (agent, title_at) = (io::stdin(), title_address());
+    loop {
+        let mut title = [0; TITLE_BYTES];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let receive =
+            || rustix::net::recvmsg(&agent, &mut [IoSliceMut::new(&mut title)], &mut control, RecvFlags::CMSG_CLOEXEC);
+        if rustix::io::retry_on_intr(receive)?.bytes == 0 {
+            return Ok(None);
+        }
+        let passed = match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(passed)) => <[OwnedFd; 3]>::try_from(Vec::from_iter(passed)).ok(),
+            _ => None,
+        };
+        let answer = match passed.ok_or(Errno::MFILE.into()).and_then(|passed| Ok((sys::fork_sibling()?, passed))) {
+            Ok((Some(pid), _)) => pid.as_raw_pid(),
+            Ok((None, passed)) => {
+                rustix::process::setsid()?;
+                rustix::stdio::dup2_stdin(io::stdout().as_fd())?;
+                // This is only for `ps`, so a kernel that forbids it does no harm.
+                let memory = || File::options().write(true).open("/proc/self/mem").ok();
+                title_at.and_then(|address| memory()?.write_all_at(&title, address).ok());
+                return Ok(Some(passed));
+            }
+            Err(error) => -error.raw_os_error().unwrap_or(libc::EAGAIN),
+        };
+        rustix::net::send(&agent, &answer.to_ne_bytes(), SendFlags::NOSIGNAL)?;
+    }
+}
+
+/// Where the argument after the program's name is, if it has the room that the agent gives it.
+fn title_address() -> Option<u64> {
+    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let mut bounds = stat.rsplit_once(')')?.1.split_ascii_whitespace().skip(45).map(str::parse::<u64>);
+    let (start, end) = (bounds.next()?.ok()? + NAME.len() as u64 + 1, bounds.next()?.ok()?);
+    (start + TITLE_BYTES as u64 + 1 == end).then_some(start)
+}
