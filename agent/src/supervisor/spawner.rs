@@ -130,18 +130,19 @@ pub(super) fn serve() -> io::Result<Option<[OwnedFd; 3]>> {
             Some(RecvAncillaryMessage::ScmRights(passed)) => <[OwnedFd; 3]>::try_from(Vec::from_iter(passed)).ok(),
             _ => None,
         };
-        let answer = match passed.ok_or(Errno::MFILE.into()).and_then(|passed| Ok((sys::fork_sibling()?, passed))) {
-            Ok((Some(pid), _)) => pid.as_raw_pid(),
-            Ok((None, passed)) => {
-                rustix::process::setsid()?;
-                rustix::stdio::dup2_stdin(io::stdout().as_fd())?;
-                // This is only for `ps`, so a kernel that forbids it does no harm.
-                let memory = || File::options().write(true).open("/proc/self/mem").ok();
-                title_at.and_then(|address| memory()?.write_all_at(&title, address).ok());
-                return Ok(Some(passed));
-            }
-            Err(error) => -error.raw_os_error().unwrap_or(libc::EAGAIN),
-        };
+        let answer =
+            match passed.ok_or(io::Error::from(Errno::MFILE)).and_then(|passed| Ok((sys::fork_sibling()?, passed))) {
+                Ok((Some(pid), _)) => pid.as_raw_pid(),
+                Ok((None, passed)) => {
+                    rustix::process::setsid()?;
+                    rustix::stdio::dup2_stdin(io::stdout().as_fd())?;
+                    // This is only for `ps`, so a kernel that forbids it does no harm.
+                    let memory = || File::options().write(true).open("/proc/self/mem").ok();
+                    title_at.and_then(|address| memory()?.write_all_at(&title, address).ok());
+                    return Ok(Some(passed));
+                }
+                Err(error) => -error.raw_os_error().unwrap_or(libc::EAGAIN),
+            };
         rustix::net::send(&agent, &answer.to_ne_bytes(), SendFlags::NOSIGNAL)?;
     }
 }
