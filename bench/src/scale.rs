@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use leasehand_client::{Bytes, EventKind, JobState, Run, RunId, RunState, Step, Update};
-use leasehand_controller::store::{Op, Span, Store};
+use leasehand_controller::store::{Op, Outcome, Span, Store};
 use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, procfs};
 use tokio::time::sleep;
@@ -173,7 +173,7 @@ async fn put_rate(etcd: &EtcdCluster) -> f64 {
     let (began, value, mut puts) = (Instant::now(), Bytes::from(vec![7; 200]), 0);
     while began.elapsed() < Duration::from_secs(5) {
         let put = |number| Op::Put { key: format!("/bench/{number:09}"), value: value.clone(), lease: None };
-        store.commit(Vec::new(), (puts..puts + 128).map(put).collect()).await.unwrap();
+        assert_ne!(store.commit(Vec::new(), (puts..puts + 128).map(put).collect()).await.unwrap(), Outcome::Refused);
         puts += 128;
     }
     f64::from(puts) / began.elapsed().as_secs_f64()
