@@ -45,7 +45,8 @@ pub fn user_named(name: &str) -> Option<User> {
 }
 
 pub fn user_numbered(uid: Uid) -> Option<User> {
-    let asked = ask("getent", &["passwd", &uid.to_string()]).and_then(|line| parse_user(&line));
+    // Most jobs are root's, which is always in the local files.
+    let asked = (!uid.is_root()).then(|| parse_user(&ask("getent", &["passwd", &uid.to_string()])?)).flatten();
     asked.or_else(|| unistd::User::from_uid(uid).ok()?.map(User::from))
 }
 

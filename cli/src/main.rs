@@ -58,6 +58,9 @@ fn parse() -> Result<(Cli, String), Code> {
         let command = Command::Client(commands::ClientCommand::Ssh(args));
         return Ok((Cli { command, global: Default::default() }, "ssh".into()));
     }
+    if let Some((command, global)) = commands::ClientCommand::frequent(&given) {
+        return Ok((Cli { command: Command::Client(command), global }, given[1].display().to_string()));
+    }
     let json = given.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json" || arg == "--json-lines");
     let refuse = |message: &str| conclude(&Console::detect(), json, Err(Failure::new(Kind::Usage, message)));
     let args =

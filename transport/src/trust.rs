@@ -60,7 +60,8 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
 /// several times a whole command.
 #[expect(deprecated, reason = "it exchanges keys by X25519 alone, as the manual says")]
 fn quick_provider() -> Arc<CryptoProvider> {
-    Arc::new(ring::default_provider())
+    // Its first choice would be P-384, which alone takes a millisecond or two.
+    Arc::new(CryptoProvider { kx_groups: vec![ring::kx_group::X25519], ..ring::default_provider() })
 }
 
 /// Finds the pinned CA in the chain that the server sent, and then verifies as if it were the only root.

@@ -16,11 +16,13 @@ pub struct Line {
     agent: Option<OwnedFd>,
     /// The agent is not reading, and the last status did not fit.
     clogged: bool,
+    /// The first to connect is the agent that started the job, which needs no status until there is news.
+    met: bool,
 }
 
 impl Line {
     pub fn new(listener: OwnedFd) -> Line {
-        Line { listener, agent: None, clogged: false }
+        Line { listener, agent: None, clogged: false, met: false }
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
@@ -37,7 +39,7 @@ impl Line {
                 obey(orders);
             }
             match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                Ok(agent) => (self.agent, owed) = (Some(agent), true),
+                Ok(agent) => (self.agent, owed) = (Some(agent), owed | std::mem::replace(&mut self.met, true)),
                 Err(_) => return owed,
             }
         }

@@ -1,11 +1,11 @@
 //! Forks supervisors from one small process, which spares each job an exec of the agent's binary.
 //!
-//! The spawner has one thread, and passes on descriptors without reading from them, so no job's secrets are ever in its
+//! The spawner has one thread, and reads no order, so no job's secrets are ever in its
 //! memory. Each supervisor is made a child of the agent, as if the agent had started it. An idle agent has no spawner.
 
 use std::convert::Infallible;
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
@@ -16,7 +16,6 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use leasehand_model::AttemptId;
-use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -112,39 +111,67 @@ impl Spawner {
 }
 
 /// The spawner's whole life. It returns in each supervisor, with that one's descriptors, and at the end with none.
+///
+/// It keeps one supervisor forked ahead, which takes the next order itself. So no job waits for a fork.
 pub(super) fn serve() -> io::Result<Option<[OwnedFd; 3]>> {
     rustix::process::setsid()?;
     sys::close_inherited();
     let _ = rustix::thread::set_name(c"leasehand-job");
-    let (agent, title_at) = (io::stdin(), title_address());
+    let title_at = title_address();
     loop {
-        let mut title = [0; TITLE_BYTES];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let receive =
-            || rustix::net::recvmsg(&agent, &mut [IoSliceMut::new(&mut title)], &mut control, RecvFlags::CMSG_CLOEXEC);
-        if rustix::io::retry_on_intr(receive)?.bytes == 0 {
-            return Ok(None);
-        }
-        let passed = match control.drain().next() {
-            Some(RecvAncillaryMessage::ScmRights(passed)) => <[OwnedFd; 3]>::try_from(Vec::from_iter(passed)).ok(),
-            _ => None,
-        };
-        let answer =
-            match passed.ok_or(io::Error::from(Errno::MFILE)).and_then(|passed| Ok((sys::fork_sibling()?, passed))) {
-                Ok((Some(pid), _)) => pid.as_raw_pid(),
-                Ok((None, passed)) => {
-                    rustix::process::setsid()?;
-                    rustix::stdio::dup2_stdin(io::stdout().as_fd())?;
-                    // This is only for `ps`, so a kernel that forbids it does no harm.
-                    let memory = || File::options().write(true).open("/proc/self/mem").ok();
-                    title_at.and_then(|address| memory()?.write_all_at(&title, address).ok());
-                    return Ok(Some(passed));
+        match io::pipe().and_then(|pipe| Ok((sys::fork_sibling()?, pipe))) {
+            Ok((None, (_, mut waiting))) => {
+                rustix::process::setsid()?;
+                // This is only for `ps`, so a kernel that forbids it does no harm.
+                let memory = File::options().write(true).open("/proc/self/mem").ok();
+                let Some((title, passed)) = take_order()? else { return Ok(None) };
+                let _ = waiting.write(&[1]);
+                answer(if passed.is_some() { rustix::process::getpid().as_raw_pid() } else { -libc::EMFILE });
+                rustix::stdio::dup2_stdin(io::stdout().as_fd())?;
+                memory.zip(title_at).and_then(|(memory, address)| memory.write_all_at(&title, address).ok());
+                return Ok(passed);
+            }
+            Ok((Some(_), (mut taken, waiting))) => {
+                drop(waiting);
+                // If it ends without an order, the agent has let go, or will start another spawner.
+                if taken.read_exact(&mut [0]).is_err() {
+                    return Ok(None);
                 }
-                Err(error) => -error.raw_os_error().unwrap_or(libc::EAGAIN),
-            };
-        rustix::net::send(&agent, &answer.to_ne_bytes(), SendFlags::NOSIGNAL)?;
+            }
+            Err(error) => match take_order()? {
+                Some(_) => answer(-error.raw_os_error().unwrap_or(libc::EAGAIN)),
+                None => return Ok(None),
+            },
+        }
     }
+}
+
+/// An attempt's id, and its descriptors if there was room for them.
+type Order = ([u8; TITLE_BYTES], Option<[OwnedFd; 3]>);
+
+fn take_order() -> io::Result<Option<Order>> {
+    let mut title = [0; TITLE_BYTES];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let receive = || {
+        rustix::net::recvmsg(
+            rustix::stdio::stdin(),
+            &mut [IoSliceMut::new(&mut title)],
+            &mut control,
+            RecvFlags::CMSG_CLOEXEC,
+        )
+    };
+    let ordered = rustix::io::retry_on_intr(receive)?.bytes > 0;
+    let passed = match control.drain().next() {
+        Some(RecvAncillaryMessage::ScmRights(passed)) => Vec::from_iter(passed).try_into().ok(),
+        _ => None,
+    };
+    Ok(ordered.then_some((title, passed)))
+}
+
+/// A pid, or an error's number below zero. A job that was ordered goes on even if its agent has died since.
+fn answer(number: i32) {
+    let _ = rustix::net::send(rustix::stdio::stdin(), &number.to_ne_bytes(), SendFlags::NOSIGNAL);
 }
 
 /// Where the argument after the program's name is, if it has the room that the agent gives it.

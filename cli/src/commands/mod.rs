@@ -127,6 +127,29 @@ impl ClientCommand {
         done.map(|()| Code::Success)
     }
 
+    /// Parses the commands that scripts call in loops, without building every other command's options, which takes a
+    /// tenth of their time. For help or an error it gives none, and leaves that to the full parser.
+    pub fn frequent(given: &[std::ffi::OsString]) -> Option<(ClientCommand, Global)> {
+        fn alone<A: clap::Args>(
+            words: &[std::ffi::OsString],
+            wrap: fn(A) -> ClientCommand,
+        ) -> Option<(ClientCommand, Global)> {
+            let command = <Global as clap::Args>::augment_args(A::augment_args(clap::Command::new("leasehand")));
+            let mut matches = command.try_get_matches_from(words).ok()?;
+            Some((
+                wrap(A::from_arg_matches_mut(&mut matches).ok()?),
+                clap::FromArgMatches::from_arg_matches_mut(&mut matches).ok()?,
+            ))
+        }
+        match given.get(1)?.to_str()? {
+            "run" => alone(&given[1..], ClientCommand::Run),
+            "apply" => alone(&given[1..], ClientCommand::Apply),
+            "sync" => alone(&given[1..], ClientCommand::Sync),
+            "emit" => alone(&given[1..], ClientCommand::Emit),
+            _ => None,
+        }
+    }
+
     /// How the command prints a run, if it follows one. Those that do also answer Ctrl-C themselves.
     pub fn view(&self) -> Option<&View> {
         match self {
