@@ -114,7 +114,14 @@ impl Agent {
         let hello = self.state.attach(now(), 0, SLOTS, facts.map(|(key, value)| (key.into(), value.into())).into());
         let (outbox, outbound) = mpsc::channel(1024);
         let post = |body| _ = outbox.try_send(v1::AgentMessage { body: Some(body) });
-        post(Up::Attach(v1::Attach { protocol: PROTOCOL, hello: hello.to_wire(), receipt: self.receipt.clone() }));
+        let (hello, receipt) = (hello.to_wire(), self.receipt.clone());
+        post(Up::Attach(v1::Attach {
+            protocol: PROTOCOL,
+            oldest_protocol: PROTOCOL,
+            hello,
+            receipt,
+            version: "simulated".into(),
+        }));
         let call = async {
             AgentsClient::new(channel).link(ReceiverStream::new(outbound)).await.map(tonic::Response::into_inner)
         };

@@ -95,7 +95,9 @@ impl Pumps {
             let mut interest = [PollFd::new(&pipe, PollFlags::IN)];
             while rustix::event::poll(&mut interest, Some(&Default::default())).is_err() {}
             let found = interest[0].revents();
-            if found.contains(PollFlags::IN) || all && found.is_empty() {
+            // A poll can see the writer gone and yet miss its last bytes.
+            let has_output = !found.is_empty() && rustix::io::ioctl_fionread(&pipe) != Ok(0);
+            if has_output || all && found.is_empty() {
                 let thread = std::thread::Builder::new().spawn(move || pump.run(pipe, masker));
                 let failure = |error| io::Error::other(format!("the supervisor could not start a thread: {error}"));
                 self.threads.push(thread.map_err(failure)?);
