@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, env = "LEASEHAND_CONTROLLER", value_name = "ADDR,...", value_delimiter = ',', value_parser = address)]
     pub controller: Vec<String>,
 
-    /// A join token from `leasehand token create`; needed only at the first start
+    /// A join token from `leasehand token create`; needed only at the first start. Prefer the variable, which no job can read
     #[arg(long, env = "LEASEHAND_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
 

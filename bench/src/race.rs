@@ -46,6 +46,7 @@ pub struct Args {
 enum Row {
     Idle,
     Command,
+    Cold,
     Sdk,
     Hosts,
     Steps,
@@ -101,6 +102,7 @@ pub async fn run(Args { rows, with, chart }: Args) {
                 continue;
             }
             Row::Command => (field.command().await, 1.0, 50.0),
+            Row::Cold => (field.cold().await, 1.0, 0.0),
             Row::Sdk => (field.sdk().await, 2.0, 0.0),
             Row::Hosts => (field.hosts().await, 2.5, 0.0),
             Row::Steps => (field.steps().await, 3.0, 3.0),
@@ -116,6 +118,7 @@ pub async fn run(Args { rows, with, chart }: Args) {
         }
         medians.ratio(ON_ETCD, OURS, AtMost(2.0));
         medians.ratio("bare spawns", OURS, Target::None);
+        medians.ratio("rsync -c", OURS, Target::None);
         bars.extend(medians.of(SSH).zip(medians.of(OURS)).map(|(ssh, ours)| (medians.title, ssh / ours)));
     }
     if let Some(path) = chart {
@@ -152,6 +155,13 @@ impl Field {
         );
         sides.extend(self.ansible(1, 1, 5));
         take_turns("one command, from the CLI", 101, SHORT_PAUSE, sides).await
+    }
+
+    /// After a second with no job, the agent has let its spawner go.
+    async fn cold(&self) -> Medians {
+        let ours = self.ours(&["run", "h1", "--", "/bin/true"], ": 1 succeeded", 1).swap_remove(0);
+        let sides = vec![ours, Side::printing(SSH, self.ssh_true(), "\n", 0)];
+        take_turns("the same, after a pause", 15, Duration::from_millis(1100), sides).await
     }
 
     async fn sdk(&self) -> Medians {
@@ -255,7 +265,8 @@ impl Field {
             self.sandbox.program("diff").args(["-r", &source, copy]).run().await.exits(0);
         }
         rustix::fs::syncfs(File::open(&source).unwrap()).unwrap();
-        let sides = vec![Side::printing(OURS, ours, "unchanged", 1), Side::printing(SSH, rsync, "\n", 0)];
+        let by_content = Side::printing("rsync -c", rsync.clone().args(["--checksum"]), "\n", 0);
+        let sides = vec![Side::printing(OURS, ours, "unchanged", 1), Side::printing(SSH, rsync, "\n", 0), by_content];
         take_turns("10,000 unchanged files, against rsync", 15, LONG_PAUSE, sides).await
     }
 

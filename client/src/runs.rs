@@ -99,6 +99,15 @@ impl Client {
         self.get_run(v1::GetRunRequest { run: run.into(), without_jobs: false }).await
     }
 
+    /// What a run was submitted with. Its templates are as written, except those that shape the run.
+    pub async fn workflow(&self, run: &str) -> Result<Workflow> {
+        decode(
+            self.session
+                .unary(Effect::None, v1::GetWorkflowRequest { run: run.into() }, rpc!(runs.get_workflow))
+                .await?,
+        )
+    }
+
     /// The newest runs that match, newest first: at most `limit`, or 50 if that is zero.
     pub async fn runs(&self, filter: RunFilter, limit: u32) -> Result<Vec<Run>> {
         let request = v1::ListRunsRequest { filter: filter.to_wire(), limit };

@@ -94,8 +94,11 @@ impl Client {
 
     async fn upload_blob(&self, blob: Blob) -> Result<u64> {
         let upload = blob.upload.clone();
-        let bytes = on_files(move || blob.read()).await?;
-        self.upload_bytes(upload.clone(), bytes).await.map(|()| upload.size)
+        let (bytes, blob) = on_files(move || Ok((blob.read()?, blob))).await?;
+        match self.upload_bytes(upload.clone(), bytes.clone()).await {
+            Err(refusal @ Error::Invalid(_)) => on_files(move || blob.check(&bytes)).await.and(Err(refusal)),
+            uploaded => uploaded.map(|()| upload.size),
+        }
     }
 }
 

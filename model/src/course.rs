@@ -54,8 +54,11 @@ impl Course {
         if let Some(run) = &self.progress.finished {
             return run.clone();
         }
-        let RunRecord { workflow, .. } = &self.record;
+        let RunRecord { workflow, step_hosts, .. } = &self.record;
+        let own = step_hosts.keys().map(|index| self.step(*index)).flat_map(|step| [&step.hosts, &step.delegate]);
+        let own = std::collections::BTreeSet::from_iter(own.filter(|target| !target.is_empty()));
         Run {
+            step_targets: own.into_iter().take(8).map(|target| clipped(target, 100)).collect(),
             id: self.record.id,
             name: if workflow.name.is_empty() { self.step(0).action.summary() } else { workflow.name.clone() },
             target: clipped(&workflow.hosts, 200),

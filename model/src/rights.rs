@@ -139,6 +139,10 @@ impl Rights {
             _ if !self.is_limited() => true,
             Some("host") => named(segments.next()),
             Some("job") => named(segments.nth(1)),
+            Some("rule" | "schedule") => {
+                let data: serde_json::Value = serde_json::from_str(&event.data).unwrap_or_default();
+                data["author"] == *self.user || event.source.strip_prefix("user/") == Some(&self.user)
+            }
             _ => event.run.as_ref().is_some_and(|run| run.user == self.user),
         }
     }

@@ -88,6 +88,8 @@ pub struct Run {
     pub name: String,
     /// The start of its target's text.
     pub target: String,
+    /// The start of the first few targets that its steps have of their own, as `hosts` or `delegate`.
+    pub step_targets: Vec<String>,
     /// Who submitted it, or wrote the schedule or rule that did.
     pub user: String,
     /// The schedule that started it, if one did.

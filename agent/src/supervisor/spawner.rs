@@ -1,4 +1,4 @@
-//! Forks supervisors from one small process, which spares each job an exec of the agent's binary.
+//! Starts supervisors. While jobs come thick and fast it forks them from one small process, which spares each an exec.
 //!
 //! The spawner has one thread, and reads no order, so no job's secrets are ever in its
 //! memory. Each supervisor is made a child of the agent, as if the agent had started it. An idle agent has no spawner.
@@ -13,7 +13,7 @@ use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use leasehand_model::AttemptId;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};
@@ -33,26 +33,35 @@ const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
 const LINGER: Duration = Duration::from_secs(1);
 /// One that takes this long has been stopped by somebody.
 const ANSWER_WITHIN: Duration = Duration::from_secs(10);
+/// The argument of a process that is to be a spawner. With any other, it is one supervisor.
+const SPAWNER: &str = "spawner";
 /// The room in a supervisor's command line for its attempt's id.
 const TITLE_BYTES: usize = 64;
 
 /// The agent's end.
 pub struct Spawner {
     dir: PathBuf,
-    line: Mutex<Option<(OwnedFd, Option<Process>)>>,
+    state: Mutex<State>,
     used: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    line: Option<(OwnedFd, Option<Process>)>,
+    last_job: Option<Instant>,
 }
 
 impl Spawner {
     pub fn new(dir: PathBuf) -> Spawner {
-        Spawner { dir, line: Mutex::default(), used: Notify::new() }
+        Spawner { dir, state: Mutex::default(), used: Notify::new() }
     }
 
     /// Starts a supervisor on these descriptors, and blocks meanwhile. After an error there certainly is none.
     ///
     /// With no process returned there may be one. The order is never repeated then: the listening socket tells.
     pub fn spawn(&self, attempt: AttemptId, stdio: [BorrowedFd<'_>; 3]) -> io::Result<Option<Process>> {
-        let mut line = self.line.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let busy = state.last_job.replace(Instant::now()).is_some_and(|last| last.elapsed() < LINGER);
         let ask = |socket: &OwnedFd| {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
             let mut control = SendAncillaryBuffer::new(&mut space);
@@ -60,9 +69,11 @@ impl Spawner {
             let title = attempt.to_string();
             rustix::net::sendmsg(socket, &[IoSlice::new(title.as_bytes())], &mut control, SendFlags::NOSIGNAL)
         };
-        let (socket, spawner) = match line.take().filter(|(socket, _)| ask(socket).is_ok()) {
+        let (socket, spawner) = match state.line.take().filter(|(socket, _)| busy && ask(socket).is_ok()) {
             Some(asked) => asked,
-            None => self.start().and_then(|started| Ok(ask(&started.0).map(|_| started)?))?,
+            None => {
+                self.start(if busy { SPAWNER } else { "" }).and_then(|started| Ok(ask(&started.0).map(|_| started)?))?
+            }
         };
         let mut answer = [0; 4];
         // A socket with a time-out is interrupted by any signal, and every supervisor's end brings one.
@@ -71,8 +82,8 @@ impl Spawner {
             spawner.inspect(|spawner| spawner.signal(Signal::KILL));
             return Ok(None);
         }
-        *line = Some((socket, spawner));
-        drop(line);
+        state.line = busy.then_some((socket, spawner));
+        drop(state);
         self.used.notify_one();
         match i32::from_ne_bytes(answer) {
             pid @ 1.. => Ok(Process::of(pid)),
@@ -86,18 +97,18 @@ impl Spawner {
             self.used.notified().await;
             while tokio::time::timeout(LINGER, self.used.notified()).await.is_ok() {}
             // Whoever holds the lock is using it, and will say so.
-            drop(self.line.try_lock().map(|mut line| line.take()));
+            drop(self.state.try_lock().map(|mut state| state.line.take()));
         }
     }
 
-    fn start(&self) -> io::Result<(OwnedFd, Option<Process>)> {
+    fn start(&self, role: &str) -> io::Result<(OwnedFd, Option<Process>)> {
         let (ours, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         set_socket_timeout(&ours, Timeout::Recv, Some(ANSWER_WITHIN))?;
         // This path works after an upgrade has replaced the binary. With no `pre_exec`, the call is a posix_spawn.
         let child = Command::new("/proc/self/exe")
             .arg0(NAME)
-            .arg(format!("{:TITLE_BYTES$}", "spawner"))
+            .arg(format!("{role:TITLE_BYTES$}"))
             .env_clear()
             .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
             .env(crate::emit::DIR_VARIABLE, &self.dir)
@@ -118,18 +129,14 @@ pub(super) fn serve() -> io::Result<Option<[OwnedFd; 3]>> {
     sys::close_inherited();
     let _ = rustix::thread::set_name(c"leasehand-job");
     let title_at = title_address();
+    if std::env::args_os().nth(1).is_none_or(|role| !role.as_encoded_bytes().starts_with(SPAWNER.as_bytes())) {
+        return become_supervisor(title_at, || {});
+    }
     loop {
         match io::pipe().and_then(|pipe| Ok((sys::fork_sibling()?, pipe))) {
             Ok((None, (_, mut waiting))) => {
                 rustix::process::setsid()?;
-                // This is only for `ps`, so a kernel that forbids it does no harm.
-                let memory = File::options().write(true).open("/proc/self/mem").ok();
-                let Some((title, passed)) = take_order()? else { return Ok(None) };
-                let _ = waiting.write(&[1]);
-                answer(if passed.is_some() { rustix::process::getpid().as_raw_pid() } else { -libc::EMFILE });
-                rustix::stdio::dup2_stdin(io::stdout().as_fd())?;
-                memory.zip(title_at).and_then(|(memory, address)| memory.write_all_at(&title, address).ok());
-                return Ok(passed);
+                return become_supervisor(title_at, move || _ = waiting.write(&[1]));
             }
             Ok((Some(_), (mut taken, waiting))) => {
                 drop(waiting);
@@ -144,6 +151,17 @@ pub(super) fn serve() -> io::Result<Option<[OwnedFd; 3]>> {
             },
         }
     }
+}
+
+fn become_supervisor(title_at: Option<u64>, taken: impl FnOnce()) -> io::Result<Option<[OwnedFd; 3]>> {
+    // This is only for `ps`, so a kernel that forbids it does no harm.
+    let memory = File::options().write(true).open("/proc/self/mem").ok();
+    let Some((title, passed)) = take_order()? else { return Ok(None) };
+    taken();
+    answer(if passed.is_some() { rustix::process::getpid().as_raw_pid() } else { -libc::EMFILE });
+    rustix::stdio::dup2_stdin(io::stdout().as_fd())?;
+    memory.zip(title_at).and_then(|(memory, address)| memory.write_all_at(&title, address).ok());
+    Ok(passed)
 }
 
 /// An attempt's id, and its descriptors if there was room for them.

@@ -97,7 +97,10 @@ fn entry(event: Event) -> Entry {
     let denied = event.kind == EventKind::AuditDenied;
     let subject = event.tag.split('/').nth(1).unwrap_or_default().to_owned();
     let (r#where, detail) = match (&event.run, event.kind) {
-        (Some(run), _) => (run.target.clone(), format!("run {}: {}", run.id, run.name)),
+        (Some(run), _) => (
+            [std::slice::from_ref(&run.target), &run.step_targets].concat().join("; "),
+            format!("run {}: {}", run.id, run.name),
+        ),
         (_, EventKind::AuditDenied) => {
             (format!("from {}", text("from")), format!("{}: {}", text("call"), text("reason")))
         }

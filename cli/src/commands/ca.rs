@@ -49,6 +49,13 @@ pub fn run(cx: &Context, args: &Args) -> Result<Code, Failure> {
     };
     let ca = ca.map_err(Failure::invalid)?;
     cx.answer(&json!({"ca": ca, "files": changed}), format_args!("{done} {ca}"));
+    if let Verb::Rotate(Place { dir }) = &args.verb
+        && dir.join(super::init::ADMIN).exists()
+    {
+        let warning = "warning: the admin's profile is in that directory, and outlasts a rotation; if it may have leaked, \
+        run `leasehand user add admin --role admin --replace`";
+        cx.console.note(Tone::Warning, warning);
+    }
     if !cx.json {
         let files = changed.join(", ");
         cx.console.note(Tone::Plain, format_args!("copy {files} to any other controllers, and restart each in turn"));

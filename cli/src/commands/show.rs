@@ -13,6 +13,7 @@ const EXAMPLES: &str = "\
 Examples:
   leasehand show last
   leasehand show 7k2m --group
+  leasehand show 7k2m --workflow
   leasehand show 7k2m --json";
 
 /// Show a run and its jobs as they stand
@@ -24,10 +25,17 @@ pub struct Args {
     /// Print each distinct output once with its hosts, rarest last
     #[arg(long)]
     group: bool,
+    /// Print what it was told to do instead, as JSON: each step's command, account, variables and input
+    #[arg(long, conflicts_with = "group")]
+    workflow: bool,
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     let (console, client) = (&cx.console, cx.connect().await?);
+    if args.workflow {
+        json::print(console, &json::workflow(&client.workflow(&args.run).await?));
+        return Ok(());
+    }
     let (run, jobs) = client.run_with_jobs(&args.run).await?;
     if cx.json {
         return json::print_run(console, &client, &run, &jobs).await;
@@ -59,6 +67,9 @@ fn describe(console: &Console, run: &Run) {
     console.painted(Stream::Stdout, &summary::headline(console, Stream::Stdout, run));
     console.say(format_args!("name:       {}", run.name));
     console.say(format_args!("target:     {} ({})", run.target, words::count(run.hosts, "host")));
+    if !run.step_targets.is_empty() {
+        console.say(format_args!("steps on:   {}", run.step_targets.join("; ")));
+    }
     let trigger = [("schedule", &run.schedule), ("rule", &run.rule)].into_iter().find(|(_, name)| !name.is_empty());
     let trigger = trigger.map(|(kind, name)| format!(", through {kind} {name}")).unwrap_or_default();
     let (at, ago) = (run.submitted_at, words::relative(run.submitted_at));

@@ -3,6 +3,7 @@
 mod output;
 mod rule;
 mod run;
+mod workflow;
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use serde_json::{Value, json};
 pub use output::{Pieces, print_run};
 pub use rule::{reaction, rule};
 pub use run::{explanation, job, run};
+pub use workflow::workflow;
 
 use crate::console::{Console, scrub};
 use crate::words;

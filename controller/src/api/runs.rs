@@ -86,6 +86,11 @@ impl Runs for Api {
         })
     }
 
+    async fn get_workflow(&self, request: Request<v1::GetWorkflowRequest>) -> Answer<v1::Workflow> {
+        let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
+        Ok(Response::new(self.0.outline(id).await?.0.workflow.to_wire()))
+    }
+
     async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> Answer<Self::ListRunsStream> {
         let caller = Caller::of(&request)?;
         let (mut sight, limited) = (self.sight(&caller), caller.rights.is_limited());
@@ -126,14 +131,18 @@ impl Runs for Api {
         let leader = self.leader()?;
         let (ids, named) = match which {
             Some(Which::Run(run)) => {
-                let id = self.summary(self.open_run(&run, &caller).await?).await?.id;
+                let Run { id, user: owner, .. } = self.summary(self.0.resolve(&run, &user).await?).await?;
+                // An owner can stop a run even if one of its hosts has left their fleet.
+                if owner != user {
+                    self.sight(&caller).check(id).await?;
+                }
                 (vec![id], id.to_wire())
             }
             Some(Which::Filter(filter)) if filter != v1::RunFilter::default() => {
                 let filter = RunFilter::from_wire(filter)?;
                 let matching = leader.call(move |leader| {
                     let mut ids = leader.live_matching(&filter);
-                    ids.retain(|id| !rights.is_limited() || leader.covers(&rights, *id));
+                    ids.retain(|id| !rights.is_limited() || leader.may_cancel(&rights, *id));
                     ids
                 });
                 (matching.await?, String::new())

@@ -36,6 +36,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Runs/Upload" => (Users(Operator), Any),
         "/leasehand.v1.Runs/FindMissing" => (Users(Operator), Any),
         "/leasehand.v1.Runs/GetRun" => (Users(Viewer), Leader),
+        "/leasehand.v1.Runs/GetWorkflow" => (Users(Viewer), Any),
         "/leasehand.v1.Runs/ListRuns" => (Users(Viewer), Leader),
         "/leasehand.v1.Runs/Explain" => (Users(Viewer), Leader),
         "/leasehand.v1.Runs/ListLocks" => (Users(Viewer), Leader),

@@ -224,7 +224,7 @@ impl Leader {
             return self.timers.set(Timer::Rule(name.to_owned()), until);
         }
         let (user, depth) = (reactor.record.author.clone(), event.depth + 1);
-        let outcome = workflow_for(&reactor.record.rule, &event).and_then(|workflow| {
+        let outcome = workflow_for(&reactor.record.rule, &self.as_told_to(&user, &event)).and_then(|workflow| {
             let submit = |workflow| {
                 self.submit(Submission { workflow, user, rule: name.to_owned(), depth, ..Default::default() })
             };
@@ -251,7 +251,8 @@ impl Leader {
     }
 
     fn fail_reaction(&mut self, name: &str, event: &Event, reason: &str) {
-        let data = json!({"rule": name, "event": event.seq, "tag": event.tag, "reason": reason});
+        let author = self.rules.get(name).map(|reactor| &reactor.record.author);
+        let data = json!({"rule": name, "author": author, "event": event.seq, "tag": event.tag, "reason": reason});
         let report = Event::new(EventKind::RuleFailed, name, "system").data(data);
         self.out.event(self.now, Event { depth: event.depth + 1, ..report });
         let error = format!("event {}: {}", event.seq, clipped(reason, 500));
@@ -307,8 +308,14 @@ impl Leader {
             }
         };
         [&mut blank.run_lock, &mut blank.batch, &mut blank.max_failures].into_iter().for_each(|text| open(text, ""));
+        let (rights, hosts_unknown) = (self.operator(user, UserState::Active)?, is_template(&blank.hosts));
         open(&mut blank.hosts, "all");
         for step in blank.steps.iter_mut().chain(&mut blank.on_failure).chain(&mut blank.always) {
+            // Whether a secret may go to a host can be told only once the event has named the host.
+            if hosts_unknown || is_template(&step.hosts) || is_template(&step.delegate) {
+                self.secrets_of(step, &rights)?;
+                step.secrets.clear();
+            }
             [&mut step.hosts, &mut step.delegate, &mut step.user].into_iter().for_each(|text| open(text, ""));
             step.locks.retain(|lock| !is_template(&lock.name));
             (step.when, step.items_from) = Default::default();

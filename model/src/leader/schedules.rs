@@ -150,16 +150,17 @@ impl Leader {
         let now = self.now.wall;
         let Some(ticker) = self.schedules.get(name) else { return };
         let mut due: Vec<_> = ticker.ticks().take_while(|tick| *tick <= now).take(MISSED_AT_ONCE).collect();
+        let author = ticker.record.author.clone();
         let Some(&latest) = due.last() else { return self.arm_schedule(name) };
         let on_time = due.len() < MISSED_AT_ONCE && now.since(latest) <= TOLERANCE;
         due.truncate(due.len() - usize::from(on_time));
         if let (Some(first), Some(last)) = (due.first(), due.last()) {
-            let data = json!({"schedule": name, "count": due.len(), "first": first, "last": last});
+            let data = json!({"schedule": name, "author": author, "count": due.len(), "first": first, "last": last});
             self.out.event(self.now, Event::new(EventKind::ScheduleMissed, name, "system").data(data));
         }
         let started = on_time.then(|| self.start_tick(name));
         if let Some(Err(reason)) = &started {
-            let data = json!({"schedule": name, "tick": latest, "reason": reason});
+            let data = json!({"schedule": name, "author": author, "tick": latest, "reason": reason});
             self.out.event(self.now, Event::new(EventKind::ScheduleSkipped, name, "system").data(data));
         }
         self.move_cursor(name, |cursor| {

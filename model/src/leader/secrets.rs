@@ -91,7 +91,7 @@ impl Leader {
     }
 
     /// A step's secrets in the order of their variables, if this user may have them all.
-    fn secrets_of(&self, step: &Step, rights: &Rights) -> Result<Vec<&SecretEntry>, Refusal> {
+    pub(super) fn secrets_of(&self, step: &Step, rights: &Rights) -> Result<Vec<&SecretEntry>, Refusal> {
         let find = |name: &String| {
             let entry = self.secrets.get(name).ok_or_else(|| missing(name))?;
             let users = &entry.record.secret.users;

@@ -108,9 +108,19 @@ impl Leader {
         self.out.event(self.now, Event { data, ..Event::new(kind, who, source) });
     }
 
-    /// Whether a user may read and cancel a live run.
-    pub fn covers(&self, rights: &Rights, run: RunId) -> bool {
-        self.runs.get(&run).is_some_and(|run| rights.covers(&run.course.record, |host| self.reaches(rights, host)))
+    /// Whether a live run is the user's own, or one that they could have submitted.
+    pub fn may_cancel(&self, rights: &Rights, run: RunId) -> bool {
+        let record = self.runs.get(&run).map(|run| &run.course.record);
+        record.is_some_and(|run| run.user == rights.user || rights.covers(run, |host| self.reaches(rights, host)))
+    }
+
+    /// A limited user's rule hears of every job on their hosts, but not its reason, which can quote the command.
+    pub(super) fn as_told_to(&self, name: &str, event: &Arc<Event>) -> Arc<Event> {
+        let mut event = event.clone();
+        if event.job.is_some() && self.users.get(name).is_none_or(|entry| entry.rights.is_limited()) {
+            Arc::make_mut(&mut event).job.iter_mut().for_each(|job| job.reason.clear());
+        }
+        event
     }
 
     pub(super) fn reaches(&self, rights: &Rights, name: &HostName) -> Option<bool> {

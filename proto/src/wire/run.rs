@@ -8,7 +8,7 @@ use leasehand_model::{
 use super::{Wire, WireError};
 use crate::v1;
 
-message!(Run => v1::Run {
+message!(Run => v1::Run { step_targets,
     id, name, target, user, schedule, state, reason, submitted_at = submitted_at_ms, started_at = started_at_ms,
     finished_at = finished_at_ms, hosts, batches, counts, waiting_for, rule, depth,
 });

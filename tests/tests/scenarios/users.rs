@@ -158,6 +158,7 @@ async fn rules_schedules_and_waiting_jobs_go_by_their_authors_current_rights() {
         }
         assert_eq!(by(&cluster, &ann, &format!("{kind} list --json")).run().await.exits(0).json(), json!([]));
     }
+    assert_eq!(audit(&cluster, &["--denied"]).await.len(), 8);
     by(&cluster, &ann, &format!("rule add {}", file("anns", "match: '*/go'", "{{ event.data.host }}")))
         .run()
         .await
@@ -175,6 +176,7 @@ async fn rules_schedules_and_waiting_jobs_go_by_their_authors_current_rights() {
     emit("app/go", "web-1").await;
     emit("app/go", "h1").await;
     assert!(tally(1, 1).await.contains("role=web"));
+    assert_eq!(by(&cluster, &ann, "events --tag rule/*/failed").run().await.exits(0).json()["tag"], "rule/anns/failed");
 
     let waiting = async || -> RunId {
         cluster.client.change_hosts("web-1", HostChange::Drain).await.unwrap();
@@ -189,6 +191,7 @@ async fn rules_schedules_and_waiting_jobs_go_by_their_authors_current_rights() {
     let run = waiting().await;
     cluster.cli(["host", "label", "web-1", "role=db"]).run().await.exits(0);
     assert!(reason(run).await.contains("role=web"));
+    by(&cluster, &ann, &format!("cancel {run}")).run().await.exits(0);
     cluster.cli(["host", "label", "web-1", "role=web"]).run().await.exits(0);
 
     let run = waiting().await;
@@ -281,4 +284,33 @@ async fn the_last_admin_stays_and_a_controllers_directory_replaces_a_lost_one() 
     cluster.sandbox.leasehand(line.split(' ')).run().await.exits(0);
     assert!(by(&cluster, &profile, "audit").run().await.exits(0).stdout.contains("controller"));
     cluster.cli(["hosts"]).run().await.exits(4).says("another key");
+}
+
+#[tokio::test]
+async fn the_record_has_every_host_and_command_whatever_a_run_calls_itself() {
+    let cluster = fleet().await;
+    let command = format!("true {}end", "x".repeat(300));
+    let text = format!("name: health check\nhosts: web-1\nsteps: [{{hosts: h1, shell: {command}, env: {{A: b}}}}]\n");
+    cluster.cli(["apply", &cluster.sandbox.write("w.yaml", text)]).run().await.exits(0);
+    assert_eq!(audit(&cluster, &[]).await.last().unwrap()["where"], "web-1; h1");
+    let step = &cluster.cli(["show", "last", "--workflow"]).run().await.exits(0).json()["steps"][0];
+    assert_eq!((&step["shell"], &step["hosts"], &step["env"]), (&json!(command), &json!("h1"), &json!({"A": "b"})));
+}
+
+#[tokio::test]
+async fn a_rule_may_send_a_limited_secret_to_the_host_that_its_event_names_and_learns_no_reason() {
+    let cluster = fleet().await;
+    let ann = add(&cluster, "ann", "--role operator --hosts all").await;
+    let mut setting = cluster.cli(["secret", "set", "pw", "--hosts", "role=web", "--users", "ann"]).spawn();
+    setting.send(b"a-long-value");
+    setting.close_stdin();
+    setting.wait().await.exits(0);
+    let step = "{run: [echo, '{{ event.data | tojson }}'], secrets: {PW: pw}}";
+    let head = "name: r\nmatch: job/*/*/finished\nwhen: event.data.state == 'failed'";
+    let rule = format!("{head}\nworkflow: {{hosts: '{{{{ event.data.host }}}}', steps: [{step}]}}");
+    by(&cluster, &ann, &format!("rule add {}", cluster.sandbox.write("r.yaml", rule))).run().await.exits(0);
+    cluster.cli(["run", "web-1", "--cwd", "/private", "--", "true"]).run().await.exits(1).says("/private");
+    let run = wait_for("the rule's run", async || cluster.client.rule("r").await.ok()?.last_run).await;
+    let heard = cluster.transcript(run).await.stdout();
+    assert!(heard.contains("failed") && !heard.contains("private"), "{heard}");
 }

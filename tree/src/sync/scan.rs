@@ -136,8 +136,15 @@ impl Scanner {
                 let limit = format_size(MAX_UPLOAD_BYTES);
                 return Err(Error::refused(path, format!("is larger than the limit of {limit} for one file")));
             }
-            whole.update(&self.buffer);
-            let own = if size == 0 { whole.clone().finish() } else { digest(&SHA256, &self.buffer) };
+            let own = if size == 0 {
+                whole.update(&self.buffer);
+                whole.clone().finish()
+            } else {
+                std::thread::scope(|scope| {
+                    scope.spawn(|| whole.update(&self.buffer));
+                    digest(&SHA256, &self.buffer)
+                })
+            };
             let upload = Upload::new(hex::encode(own), length as u64);
             self.scan.blobs.push(Blob { upload, parts: vec![(path.into(), size, length)] });
             size += length as u64;
@@ -172,7 +179,7 @@ impl Scanner {
 }
 
 impl Blob {
-    /// At most 8 MiB.
+    /// At most 8 MiB. The controller checks them against the digest.
     pub fn read(&self) -> Result<Bytes> {
         let (mut bytes, mut filled) = (vec![0; self.upload.size as usize], 0);
         for (path, offset, length) in &self.parts {
@@ -180,10 +187,15 @@ impl Blob {
             read.map_err(|cause| Error::file("read again", path, cause))?;
             filled += length;
         }
-        if hex::encode(digest(&SHA256, &bytes)) != self.upload.sha256 {
+        Ok(bytes.into())
+    }
+
+    /// Names the file, if one has changed since the scan.
+    pub fn check(&self, bytes: &[u8]) -> Result<()> {
+        if hex::encode(digest(&SHA256, bytes)) != self.upload.sha256 {
             let others = if self.parts.len() > 1 { "or a file after it " } else { "" };
             return Err(Error::refused(&self.parts[0].0, format!("{others}changed while it was read; try again")));
         }
-        Ok(bytes.into())
+        Ok(())
     }
 }
