@@ -192,7 +192,8 @@ impl World {
             self.store.apply(&mut self.stage, transition.head, &transition.writes);
         }
         self.stage.history.log.truncate(logged);
-        let lasting = |key: &&Key| matches!(key, Key::Host(_) | Key::Event(_) | Key::Late(_) | Key::LastRun(_));
+        let lasting =
+            |key: &&Key| matches!(key, Key::Host(_) | Key::User(_) | Key::Event(_) | Key::Late(_) | Key::LastRun(_));
         let leftovers = self.store.records.keys().filter(|key| !lasting(key)).map(|key| format!("{key:?}")).collect();
         inspections.push(Inspection { place: "the store".into(), leftovers });
         self.stage.history.inspections.extend(inspections);
