@@ -43,8 +43,8 @@ fn a_cancel_that_races_a_start_tells_the_truth() {
         assert_eq!(job.state, JobState::Cancelled);
         (job.attempts.len(), world.processes(run).len(), job.reason)
     });
-    let unstarted = "cancelled by ops before it started";
-    assert_eq!(told, [(0, 0, unstarted.into()), (1, 0, unstarted.into()), (1, 1, "cancelled by ops".into())]);
+    let unstarted = "cancelled by admin before it started";
+    assert_eq!(told, [(0, 0, unstarted.into()), (1, 0, unstarted.into()), (1, 1, "cancelled by admin".into())]);
     world.assert_sound();
 }
 
