@@ -19,7 +19,9 @@ impl Salt {
         let state: String = (0..steps).map(|step| format!("s{step}: {{cmd.run: [name: /bin/true]}}\n")).collect();
         fs::write(format!("{dir}/files/steps.sls"), state).unwrap();
         let start = |role: &str, mut settings: Value| {
-            settings["root_dir"] = format!("{dir}/{role}-root").into();
+            settings["root_dir"] = format!("{dir}/{role:.2}").into();
+            // The usual place would make the paths of its sockets too long.
+            settings["sock_dir"] = "/s".into();
             (settings["enable_fqdns_grains"], settings["metadata_server_grains"]) = (false.into(), false.into());
             fs::write(format!("{dir}/{role}"), settings.to_string()).unwrap();
             sandbox.program(format!("salt-{role}")).args(["-c", &dir]).spawn()
