@@ -21,6 +21,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const REPEAT_WINDOW: Duration = Duration::from_secs(45);
 /// The shortest and longest wait for an answer from a controller that still answers pings.
 const ANSWER_WAIT: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+const LENGTHY_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Effect {
@@ -54,6 +55,17 @@ impl Session {
         let mut budget = Budget::from_now(self.patience.calls);
         let send = |channel| self.in_time(rpc(channel, request.clone()));
         Ok(self.persist(effect, &mut budget, send).await?.0)
+    }
+
+    /// For a change whose time grows with the queue, and so may rightly outlast the usual wait for an answer.
+    pub(crate) async fn lengthy<Q: Message + Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
+        &self,
+        request: Q,
+        rpc: impl Fn(Channel, Q) -> F,
+    ) -> Result<A, Failed> {
+        check_size("request", request.encoded_len(), MAX_MESSAGE_BYTES)?;
+        let send = |channel| within(LENGTHY_WAIT, rpc(channel, request.clone()));
+        Ok(self.persist(Effect::Change, &mut Budget::from_first_failure(self.patience.calls), send).await?.0)
     }
 
     /// Reads every page of a listing. One that breaks off starts again, so that its pages fit together.
@@ -123,9 +135,12 @@ impl Session {
 
     /// Pings find a frozen controller. This finds one that lives and does not answer.
     pub(crate) async fn in_time<A>(&self, answer: impl Future<Output = Result<A, Status>>) -> Result<A, Status> {
-        let wait = self.patience.calls.clamp(ANSWER_WAIT.0, ANSWER_WAIT.1);
-        timeout(wait, answer).await.unwrap_or_else(|_| Err(Status::unavailable(format!("no answer within {wait:?}"))))
+        within(self.patience.calls.clamp(ANSWER_WAIT.0, ANSWER_WAIT.1), answer).await
     }
+}
+
+async fn within<A>(wait: Duration, answer: impl Future<Output = Result<A, Status>>) -> Result<A, Status> {
+    timeout(wait, answer).await.unwrap_or_else(|_| Err(Status::unavailable(format!("no answer within {wait:?}"))))
 }
 
 impl Budget {
