@@ -167,7 +167,7 @@ impl Field {
     async fn sdk(&self) -> Medians {
         let mut sides = self.through_sdk(1);
         sides.push(Side::printing(SSH, self.ssh_true(), "\n", 0));
-        take_turns("one command, through a connected SDK", 101, SHORT_PAUSE, sides).await
+        take_turns("one command, through the SDK", 101, SHORT_PAUSE, sides).await
     }
 
     async fn hosts(&self) -> Medians {
