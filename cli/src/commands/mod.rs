@@ -127,8 +127,8 @@ impl ClientCommand {
         done.map(|()| Code::Success)
     }
 
-    /// Parses the commands that scripts call in loops, without building every other command's options, which takes a
-    /// tenth of their time. For help or an error it gives none, and leaves that to the full parser.
+    /// Parses the commands that scripts call in loops, without building every other command's options.
+    /// For help or an error it gives none, and leaves that to the full parser.
     pub fn frequent(given: &[std::ffi::OsString]) -> Option<(ClientCommand, Global)> {
         fn alone<A: clap::Args>(
             words: &[std::ffi::OsString],

@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 use super::Context;
 use crate::console::{Cell, Table, Tone};
 use crate::exit::Failure;
-use crate::{json, words};
+use crate::json::{self, given};
+use crate::words;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -142,8 +143,4 @@ fn table(users: &[User]) -> Table {
         ]);
     }
     table
-}
-
-fn given(text: &str) -> Option<&str> {
-    Some(text).filter(|text| !text.is_empty())
 }

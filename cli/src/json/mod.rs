@@ -44,7 +44,7 @@ fn text(value: &impl Serialize) -> String {
     escaped
 }
 
-fn given(text: &str) -> Option<&str> {
+pub fn given(text: &str) -> Option<&str> {
     Some(text).filter(|text| !text.is_empty())
 }
 

@@ -106,13 +106,16 @@ impl Schedules for Api {
     async fn list_schedules(&self, request: Request<v1::ListSchedulesRequest>) -> Answer<Self::ListSchedulesStream> {
         let rights = Caller::of(&request)?.rights;
         let (leader, only) = (self.leader()?, request.into_inner().name);
-        // A denial inside the stream would miss the audit trail.
-        let named = only.clone();
-        if let Ok(status) = leader.call(move |leader| leader.schedule(&named)).await? {
-            rights.check_author("schedule", &only, &status.author).map_err(refused)?;
-        }
-        let names =
-            if only.is_empty() { leader.call(|leader| leader.schedule_names()).await? } else { vec![only.clone()] };
+        let names = if only.is_empty() {
+            leader.call(|leader| leader.schedule_names()).await?
+        } else {
+            // A denial inside the stream would miss the audit trail.
+            let named = only.clone();
+            if let Ok(status) = leader.call(move |leader| leader.schedule(&named)).await? {
+                rights.check_author("schedule", &only, &status.author).map_err(refused)?;
+            }
+            vec![only.clone()]
+        };
         self.stream(|outlet| async move {
             for name in names {
                 match leader.call(move |leader| leader.schedule(&name)).await? {

@@ -94,8 +94,12 @@ impl Denials {
             *prune_at = 2 * each.len() + 1024;
         }
         let own = each.entry(source.to_owned()).or_default();
-        if if is_user { own.spend(EACH_USER, now) } else { own.spend(EACH_OTHER, now) && others.spend(ALL_OTHERS, now) }
-        {
+        let recorded = if is_user {
+            own.spend(EACH_USER, now)
+        } else {
+            own.spend(EACH_OTHER, now) && others.spend(ALL_OTHERS, now)
+        };
+        if recorded {
             return Some(std::mem::take(&mut own.unrecorded));
         }
         own.unrecorded += 1;

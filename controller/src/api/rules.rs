@@ -41,12 +41,16 @@ impl Rules for Api {
     async fn list_rules(&self, request: Request<v1::ListRulesRequest>) -> Answer<Self::ListRulesStream> {
         let rights = Caller::of(&request)?.rights;
         let (api, leader, only) = (self.clone(), self.leader()?, request.into_inner().name);
-        // A denial inside the stream would miss the audit trail.
-        let named = only.clone();
-        if let Ok(status) = leader.call(move |leader| leader.rule(&named)).await? {
-            rights.check_author("rule", &only, &status.author).map_err(refused)?;
-        }
-        let names = if only.is_empty() { leader.call(|leader| leader.rule_names()).await? } else { vec![only.clone()] };
+        let names = if only.is_empty() {
+            leader.call(|leader| leader.rule_names()).await?
+        } else {
+            // A denial inside the stream would miss the audit trail.
+            let named = only.clone();
+            if let Ok(status) = leader.call(move |leader| leader.rule(&named)).await? {
+                rights.check_author("rule", &only, &status.author).map_err(refused)?;
+            }
+            vec![only.clone()]
+        };
         self.stream(|outlet| async move {
             for name in names {
                 match leader.call(move |leader| (leader.rule(&name), leader.head().event)).await? {
