@@ -1,6 +1,6 @@
 //! Puts denials and backups in the event log. What changes anything writes its own event, in its own transaction.
 
-use std::collections::HashMap;
+
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 
 use super::Api;
+use super::debt::{Debt, Debts};
 use super::forward::{self, Route};
 use crate::node::Node;
 use crate::pki::Peer;
@@ -31,16 +32,9 @@ pub struct Denials(Mutex<Allowances>);
 
 #[derive(Default)]
 struct Allowances {
-    each: HashMap<String, Allowance>,
-    others: Allowance,
-    prune_at: usize,
-}
-
-#[derive(Default)]
-struct Allowance {
-    /// When it will be whole again.
-    whole_at: Option<Instant>,
-    unrecorded: u64,
+    /// With the number of denials that were only counted.
+    each: Debts<u64>,
+    others: Debt,
 }
 
 /// Records a call if these headers deny it. A forwarded call is left to the controller that its caller reached.
@@ -88,33 +82,15 @@ impl Api {
 impl Denials {
     /// None if this denial is only counted. Otherwise, how many were only counted since the caller's last record.
     fn admit(&self, source: &str, is_user: bool, now: Instant) -> Option<u64> {
-        let Allowances { each, others, prune_at } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if each.len() >= *prune_at {
-            each.retain(|_, allowance| allowance.whole_at.is_some_and(|whole_at| whole_at > now));
-            *prune_at = 2 * each.len() + 1024;
-        }
-        let own = each.entry(source.to_owned()).or_default();
-        let recorded = if is_user {
-            own.spend(EACH_USER, now)
-        } else {
-            own.spend(EACH_OTHER, now) && others.spend(ALL_OTHERS, now)
-        };
+        let Allowances { each, others } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (own, unrecorded) = each.of(source, now);
+        let spend = |debt: &mut Debt, (burst, period): (u32, Duration)| debt.spend(period, period * burst, now).is_some();
+        let recorded = if is_user { spend(own, EACH_USER) } else { spend(own, EACH_OTHER) && spend(others, ALL_OTHERS) };
         if recorded {
-            return Some(std::mem::take(&mut own.unrecorded));
+            return Some(std::mem::take(unrecorded));
         }
-        own.unrecorded += 1;
+        *unrecorded += 1;
         None
-    }
-}
-
-impl Allowance {
-    fn spend(&mut self, (burst, period): (u32, Duration), now: Instant) -> bool {
-        let whole_at = self.whole_at.map_or(now, |whole_at| whole_at.max(now)) + period;
-        let allowed = whole_at <= now + period * burst;
-        if allowed {
-            self.whole_at = Some(whole_at);
-        }
-        allowed
     }
 }
 

@@ -1,6 +1,6 @@
 //! Takes events from users, hosts and the webhook to the leader. The source comes from the way in, never the request.
 
-use std::collections::HashMap;
+
 use std::error::Error as _;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -13,6 +13,7 @@ use leasehand_transport::{explain, fingerprint};
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 
+use super::debt::Debts;
 use super::forward::{self, Route};
 use super::runs::request_hash;
 use super::{Api, refused};
@@ -32,13 +33,6 @@ const HOST_BURST: Duration = Duration::from_secs(5);
 /// Holds each host to its rate, so that one host cannot fill the store or crowd out the others.
 #[derive(Default)]
 pub struct Pacer(Mutex<Debts>);
-
-#[derive(Default)]
-struct Debts {
-    /// When each host's events so far will have been paid for.
-    paid_at: HashMap<HostName, Instant>,
-    prune_at: usize,
-}
 
 impl Api {
     pub(super) async fn emit_from(&self, source: String, request: v1::EmitRequest) -> Result<v1::EmitResponse, Status> {
@@ -107,15 +101,9 @@ impl Pacer {
     fn reserve(&self, host: &HostName, bytes: usize, now: Instant) -> Option<Duration> {
         let second = Duration::from_secs(1);
         let cost = (second / HOST_RATE.0).max(second * u32::try_from(bytes).ok()? / HOST_RATE.1);
-        let debts = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if debts.paid_at.len() >= debts.prune_at {
-            debts.paid_at.retain(|_, paid_at| *paid_at > now);
-            debts.prune_at = 2 * debts.paid_at.len() + 64;
-        }
-        let paid_at = debts.paid_at.get(host).map_or(now, |paid_at| now.max(*paid_at)) + cost;
-        let delay = Some((paid_at - now).saturating_sub(HOST_BURST)).filter(|delay| *delay <= HOST_BURST)?;
-        debts.paid_at.insert(host.clone(), paid_at);
-        Some(delay)
+        let mut debts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (debt, ()) = debts.of(host.as_str(), now);
+        Some(debt.spend(cost, 2 * HOST_BURST, now)?.saturating_sub(HOST_BURST))
     }
 }
 

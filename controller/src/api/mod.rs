@@ -3,6 +3,7 @@
 mod admin;
 mod agents;
 mod audit;
+mod debt;
 mod emit;
 mod enrolment;
 mod events;
