@@ -7,16 +7,15 @@ use std::time::Duration;
 
 use leasehand_model::HostName;
 use leasehand_model::leader::Emission;
-use leasehand_model::limits::MAX_KEY_BYTES;
 use leasehand_proto::v1::{self, peers_client::PeersClient};
-use leasehand_transport::{explain, fingerprint};
+use leasehand_transport::explain;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 
 use super::debt::Debts;
 use super::forward::{self, Route};
-use super::runs::request_hash;
-use super::{Api, refused};
+use super::Api;
+use super::submission::{key_hashes, request_hash};
 use crate::cluster;
 use crate::node::Node;
 
@@ -37,16 +36,12 @@ pub struct Pacer(Mutex<Debts>);
 impl Api {
     pub(super) async fn emit_from(&self, source: String, request: v1::EmitRequest) -> Result<v1::EmitResponse, Status> {
         let v1::EmitRequest { tag, data, key, request_id, cause } = request;
-        if key.len() > MAX_KEY_BYTES {
-            return Err(Status::invalid_argument(format!("the idempotency key is longer than {MAX_KEY_BYTES} bytes")));
-        }
         // No user's name has a colon, so no run's key can be the same.
         let owner = format!("event:{source}");
-        let content = || fingerprint(format!("{}\n{}", tag.trim(), data.trim()).as_bytes());
-        let key = (!key.is_empty()).then(|| (fingerprint(format!("{owner} {key}").as_bytes()), content()));
+        let key = key_hashes(&owner, &key, || format!("{}\n{}", tag.trim(), data.trim()).into_bytes())?;
         let (request, cause) = (request_hash(&owner, &request_id), cause.parse().ok());
         let emission = Emission { tag, data, source, key, request, cause };
-        let (seq, existing) = self.leader()?.call(move |leader| leader.emit(emission)).await?.map_err(refused)?;
+        let (seq, existing) = self.decide(move |leader| leader.emit(emission)).await?;
         Ok(v1::EmitResponse { seq, existing })
     }
 }

@@ -8,12 +8,12 @@ use leasehand_transport::{Kind, fingerprint};
 use tonic::{Request, Response, Status};
 
 use super::guard::{Caller, in_good_standing};
-use super::{Api, refused};
+use super::{Answer, Api, refused};
 use crate::pki;
 
 #[tonic::async_trait]
 impl Enrolment for Api {
-    async fn enrol(&self, request: Request<v1::EnrolRequest>) -> Result<Response<v1::Certificate>, Status> {
+    async fn enrol(&self, request: Request<v1::EnrolRequest>) -> Answer<v1::Certificate> {
         let v1::EnrolRequest { token_id, token_secret, name, signing_request } = request.into_inner();
         let proof = self.proof(&signing_request)?;
         let name: HostName = name.parse().map_err(|error| refused(From::from(error)))?;
@@ -23,12 +23,12 @@ impl Enrolment for Api {
             name: name.clone(),
             key: proof.key.clone(),
         };
-        self.leader()?.call(|leader| leader.enrol(joining)).await?.map_err(refused)?;
+        self.decide(|leader| leader.enrol(joining)).await?;
         self.certify(&proof, Kind::Host, name.as_str())
     }
 
     /// Anyone may replay a signing request, but the certificate is of use only to the holder of the key.
-    async fn renew(&self, request: Request<v1::RenewRequest>) -> Result<Response<v1::Certificate>, Status> {
+    async fn renew(&self, request: Request<v1::RenewRequest>) -> Answer<v1::Certificate> {
         let v1::RenewRequest { name, user, signing_request } = request.into_inner();
         let proof = self.proof(&signing_request)?;
         let (kind, valid) = if user {
@@ -50,7 +50,7 @@ impl Api {
         self.0.authority.inspect(signing_request).map_err(|error| Status::unauthenticated(error.to_string()))
     }
 
-    fn certify(&self, proof: &pki::Request, kind: Kind, name: &str) -> Result<Response<v1::Certificate>, Status> {
+    fn certify(&self, proof: &pki::Request, kind: Kind, name: &str) -> Answer<v1::Certificate> {
         let node = &self.0;
         let issued = node.authority.issue(proof, kind, name, node.settings.certificate_lifetime);
         Ok(Response::new(v1::Certificate {

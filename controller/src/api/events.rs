@@ -6,20 +6,18 @@ use leasehand_model::{Event, Refusal, Role};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, events_server::Events};
 use prost::Message;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response};
 
 use super::guard::Caller;
-use super::outlet::Streamed;
-use super::{Api, refused};
+use super::outlet::{PAGE_BYTES, Streamed};
+use super::{Answer, Api, refused};
 
-/// A message is closed when it has this many bytes of events.
-const PAGE_BYTES: usize = 512 << 10;
 
 #[tonic::async_trait]
 impl Events for Api {
     type ReadEventsStream = Streamed<v1::ReadEventsResponse>;
 
-    async fn emit(&self, request: Request<v1::EmitRequest>) -> Result<Response<v1::EmitResponse>, Status> {
+    async fn emit(&self, request: Request<v1::EmitRequest>) -> Answer<v1::EmitResponse> {
         let caller = Caller::of(&request)?;
         caller.rights.check_tag(request.get_ref().tag.trim()).map_err(refused)?;
         self.emit_from(caller.source(), request.into_inner()).await.map(Response::new)
@@ -28,7 +26,7 @@ impl Events for Api {
     async fn read_events(
         &self,
         request: Request<v1::ReadEventsRequest>,
-    ) -> Result<Response<Self::ReadEventsStream>, Status> {
+    ) -> Answer<Self::ReadEventsStream> {
         let caller = Caller::of(&request)?;
         let v1::ReadEventsRequest { after_seq: mut cursor, tag, follow, audit } = request.into_inner();
         if audit && caller.rights.role < Role::Admin {

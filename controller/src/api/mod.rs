@@ -1,12 +1,14 @@
 //! The gRPC services. Every call passes [`guard`] first, and handlers trust what it found.
 
-mod admin;
+
 mod agents;
 mod audit;
+mod cluster;
 mod debt;
 mod emit;
 mod enrolment;
 mod events;
+mod fleet;
 mod forward;
 mod guard;
 mod meetings;
@@ -14,10 +16,12 @@ mod outlet;
 mod peers;
 mod rules;
 mod runs;
+mod schedules;
 mod secrets;
 mod sight;
 mod ssh;
 mod status;
+mod submission;
 mod table;
 mod trace;
 mod users;
@@ -29,6 +33,8 @@ use std::time::Duration;
 pub use audit::Denials;
 pub use emit::{Pacer, emit_webhook};
 use futures::{StreamExt, TryFutureExt};
+use leasehand_model::Refusal;
+use leasehand_model::leader::Leader;
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
@@ -49,6 +55,10 @@ const MAX_STREAMS: u32 = 100_000;
 const MAX_ANONYMOUS_STREAMS: u32 = 4;
 /// Frees the connections of clients that vanished. Hosts' leases do not depend on it.
 const KEEPALIVE: Duration = Duration::from_secs(30);
+/// How much one call on the leader takes on, so that a long listing or a wide cancel yields to everything else.
+const SLICE: usize = 500;
+
+type Answer<T> = Result<tonic::Response<T>, tonic::Status>;
 
 /// Implements every service.
 #[derive(Clone)]
@@ -122,5 +132,13 @@ impl Api {
     /// The guard sends a call here only while this controller leads, but that may have just ended.
     fn leader(&self) -> Result<LeaderHandle, tonic::Status> {
         self.0.leading.borrow().clone().ok_or_else(|| status::not_applied("this controller no longer leads"))
+    }
+
+    /// Puts a request to the leader, which may refuse it.
+    async fn decide<T: Send + 'static>(
+        &self,
+        request: impl FnOnce(&mut Leader) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, tonic::Status> {
+        self.leader()?.call(request).await?.map_err(refused)
     }
 }

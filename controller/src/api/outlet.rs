@@ -12,7 +12,7 @@ use super::Api;
 /// Messages that may wait for a slow client, each of 2 MiB at most.
 const BACKLOG: usize = 4;
 /// A page is closed at this size, well under what gRPC clients take by default.
-const PAGE_BYTES: usize = 512 << 10;
+pub const PAGE_BYTES: usize = 512 << 10;
 
 pub type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 

@@ -9,7 +9,7 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, peers_server::Peers};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Api;
+use super::{Answer, Api};
 use super::outlet::Streamed;
 use crate::gateway::in_batches;
 
@@ -22,7 +22,7 @@ impl Peers for Api {
     type LinkStream = Streamed<v1::Directives>;
     type ConverseStream = Streamed<v1::SshRequest>;
 
-    async fn link(&self, request: Request<Streaming<v1::Notices>>) -> Result<Response<Self::LinkStream>, Status> {
+    async fn link(&self, request: Request<Streaming<v1::Notices>>) -> Answer<Self::LinkStream> {
         let mut inbound = request.into_inner();
         let ready = async {
             let first = inbound.message().await.ok()??;
@@ -58,26 +58,26 @@ impl Peers for Api {
         })
     }
 
-    async fn emit_webhook(&self, request: Request<v1::EmitRequest>) -> Result<Response<v1::EmitResponse>, Status> {
+    async fn emit_webhook(&self, request: Request<v1::EmitRequest>) -> Answer<v1::EmitResponse> {
         self.emit_from(super::emit::WEBHOOK.to_owned(), request.into_inner()).await.map(Response::new)
     }
 
-    async fn audit(&self, request: Request<v1::AuditRequest>) -> Result<Response<v1::Nothing>, Status> {
+    async fn audit(&self, request: Request<v1::AuditRequest>) -> Answer<v1::Nothing> {
         self.audit_here(request.into_inner()).await.map(|()| Response::new(v1::Nothing {}))
     }
 
-    async fn submit_ssh(&self, request: Request<v1::SubmitSshRequest>) -> Result<Response<v1::SubmitResponse>, Status> {
+    async fn submit_ssh(&self, request: Request<v1::SubmitSshRequest>) -> Answer<v1::SubmitResponse> {
         self.submit_ssh_here(request.into_inner()).await
     }
 
     async fn converse(
         &self,
         request: Request<Streaming<v1::SshOutput>>,
-    ) -> Result<Response<Self::ConverseStream>, Status> {
+    ) -> Answer<Self::ConverseStream> {
         self.meet(None, request.into_inner()).await
     }
 
-    async fn read_spool(&self, request: Request<v1::ReadSpoolRequest>) -> Result<Response<v1::SpoolAnswer>, Status> {
+    async fn read_spool(&self, request: Request<v1::ReadSpoolRequest>) -> Answer<v1::SpoolAnswer> {
         let v1::ReadSpoolRequest { host, read } = request.into_inner();
         let answer = self.0.sessions.read_spool(&HostName::from_wire(host)?, read.unwrap_or_default()).await;
         answer.map(Response::new).ok_or_else(|| Status::unavailable("the host's stream is not here"))

@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status};
 
 use super::guard::Caller;
 use super::outlet::Streamed;
-use super::{Api, refused};
+use super::{Answer, Api, refused};
 use crate::leadership::LeaderHandle;
 
 /// Counting a backlog stops after reading this many events, or for this long.
@@ -22,7 +22,6 @@ const COUNT_WITHIN: Duration = Duration::from_secs(3);
 /// Events whose sources are checked in one call on the leader.
 const COUNT_SLICE: usize = 4_096;
 
-type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Rules for Api {
@@ -70,7 +69,7 @@ impl Rules for Api {
         let user = Caller::of(&request)?.name;
         let v1::ChangeRuleRequest { name, change } = request.into_inner();
         let change = Change::from_wire(change)?;
-        self.leader()?.call(move |leader| leader.change_rule(&name, change, &user)).await?.map_err(refused)?;
+        self.decide(move |leader| leader.change_rule(&name, change, &user)).await?;
         Ok(Response::new(v1::ChangeRuleResponse {}))
     }
 
@@ -85,8 +84,7 @@ impl Rules for Api {
         if event.source.is_empty() {
             event.source = format!("user/{user}");
         }
-        let tested = self.leader()?.call(move |leader| leader.test_rules(rule.as_ref(), &event, &user)).await?;
-        let reactions = tested.map_err(refused)?;
+        let reactions = self.decide(move |leader| leader.test_rules(rule.as_ref(), &event, &user)).await?;
         self.stream(|outlet| async move {
             for reaction in reactions {
                 outlet.send(reaction.to_wire()).await?;

@@ -1,32 +1,26 @@
 //! The `Runs` service.
 
-use std::ops::ControlFlow::{Break, Continue};
-
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
-use leasehand_model::leader::{Cancel, Submission, Submitted};
-use leasehand_model::limits::MAX_KEY_BYTES;
+use leasehand_model::leader::{Cancel, Submission};
 use leasehand_model::{AttemptId, Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
-use leasehand_transport::fingerprint;
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::guard::Caller;
 use super::outlet::{Outlet, Streamed};
-use super::{Api, refused};
+use super::submission::{key_hashes, request_hash};
+use super::{Answer, Api, SLICE, refused};
 use crate::{reading, uploads};
 
-/// How much one call on the leader takes on, so that a long listing or a wide cancel yields to everything else.
-pub const SLICE: usize = 500;
 const DEFAULT_LIMIT: u32 = 50;
 const MAX_LIMIT: u32 = 1_000_000;
 /// A limited user's listing looks past this many runs of others, and no further.
 const MAX_PASSED_OVER: usize = 20_000;
 const MAX_ASKED_UPLOADS: usize = 1_000;
 
-type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Runs for Api {
@@ -39,11 +33,7 @@ impl Runs for Api {
     async fn submit(&self, request: Request<v1::SubmitRequest>) -> Answer<v1::SubmitResponse> {
         let user = Caller::of(&request)?.name;
         let v1::SubmitRequest { workflow, key, request_id, max_hosts } = request.into_inner();
-        if key.len() > MAX_KEY_BYTES {
-            return Err(Status::invalid_argument(format!("the idempotency key is longer than {MAX_KEY_BYTES} bytes")));
-        }
-        let content = || fingerprint(&workflow.as_ref().map(Message::encode_to_vec).unwrap_or_default());
-        let key = (!key.is_empty()).then(|| (fingerprint(format!("{user} {key}").as_bytes()), content()));
+        let key = key_hashes(&user, &key, || workflow.as_ref().map(Message::encode_to_vec).unwrap_or_default())?;
         let (workflow, request) = (Workflow::from_wire(workflow)?, request_hash(&user, &request_id));
         let after = self.awaited(&workflow, &user).await?.map(|run| (run.id, run.state));
         self.accept(Submission { workflow, user, key, request, max_hosts, after, ..Default::default() }).await
@@ -53,9 +43,8 @@ impl Runs for Api {
         let user = Caller::of(&request)?.name;
         let workflow = Workflow::from_wire(request.into_inner().workflow)?;
         self.awaited(&workflow, &user).await?;
-        Ok(Response::new(
-            self.leader()?.call(move |leader| leader.plan(workflow, &user)).await?.map_err(refused)?.to_wire(),
-        ))
+        let plan = self.decide(move |leader| leader.plan(workflow, &user)).await?;
+Ok(Response::new(plan.to_wire()))
     }
 
     async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<v1::SubmitResponse> {
@@ -236,38 +225,6 @@ impl Runs for Api {
 }
 
 impl Api {
-    /// Starts the retention of all that the workflow needs again, down to the files that its manifests name.
-    pub(super) async fn check_uploads(&self, workflow: &Workflow) -> Result<(), Status> {
-        let blobs = &self.0.blobs;
-        let mut missing = uploads::touch_all(blobs, workflow.uploads().cloned().collect()).await?;
-        if missing.is_empty() {
-            let contents = self.0.manifests.contents(blobs, workflow.trees().cloned().collect()).await?;
-            missing = uploads::touch_all(blobs, contents).await?;
-        }
-        missing.first().map_or(Ok(()), |upload| {
-            Err(Status::invalid_argument(format!("upload {} is not stored; upload it first", upload.sha256)))
-        })
-    }
-
-    pub(super) async fn accept(&self, mut submission: Submission) -> Answer<v1::SubmitResponse> {
-        submission.trace = super::trace::current();
-        self.check_uploads(&submission.workflow).await?;
-        let leader = self.leader()?;
-        let at_once = leader.call(|leader| match leader.batches_that_may_have(submission.request) {
-            batches if batches.is_empty() => Break(leader.submit(submission)),
-            batches => Continue((submission, batches)),
-        });
-        let submitted = match at_once.await? {
-            Break(submitted) => submitted,
-            Continue((submission, batches)) => match self.0.archive.made_by(submission.request, &batches).await? {
-                Some(run) => Ok(Submitted { run, existing: false }),
-                None => leader.call(|leader| leader.submit(submission)).await?,
-            },
-        };
-        let submitted = submitted.map_err(refused)?;
-        Ok(Response::new(v1::SubmitResponse { run: submitted.run.to_wire(), existing: submitted.existing }))
-    }
-
     async fn awaited(&self, workflow: &Workflow, user: &str) -> Result<Option<Run>, Status> {
         if workflow.after.is_empty() {
             return Ok(None);
@@ -325,11 +282,11 @@ impl Api {
     async fn page_of_runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Result<Vec<Run>, Status> {
         let asked = filter.clone();
         let mut runs = self.leader()?.call(move |leader| leader.runs(&asked, before, limit)).await?;
-        // The archive has only finished runs, and can add none between runs whose numbers are consecutive.
+        // The archive can add nothing between runs whose numbers are consecutive.
         let unbroken = runs.len() == limit
             && runs.windows(2).all(|pair| pair[0].id.number() == pair[1].id.number() + 1)
             && runs[0].id.number() >= before.number().saturating_sub(1).min(self.0.head().await?.run);
-        if !unbroken && (filter.states.is_empty() || filter.states.iter().any(|state| state.is_final())) {
+        if !unbroken {
             runs.extend(self.0.archive.runs(filter, before, limit).await?);
             runs.sort_by_key(|run| std::cmp::Reverse(run.id));
             runs.dedup_by_key(|run| run.id);
@@ -339,9 +296,3 @@ impl Api {
     }
 }
 
-/// Zero stands for no request id.
-pub fn request_hash(user: &str, request_id: &str) -> u64 {
-    let hash =
-        || u64::from_str_radix(&fingerprint(format!("{user} {request_id}").as_bytes())[..16], 16).unwrap_or_default();
-    if request_id.is_empty() { 0 } else { hash().max(1) }
-}

@@ -9,12 +9,11 @@ use tonic::{Request, Response, Status};
 
 use super::guard::Caller;
 use super::outlet::Streamed;
-use super::{Api, refused};
+use super::{Answer, Api, refused};
 
 /// Each secret of a page is decrypted, with no pause between them.
 const PAGE: usize = 64;
 
-type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Secrets for Api {
@@ -26,8 +25,8 @@ impl Secrets for Api {
         let (name, spec, value) = (name.trim().to_owned(), SecretSpec::from_wire(spec)?, Plaintext(value));
         value.check().map_err(refused)?;
         let sealed = self.0.authority.vault().seal(&name, &value).map_err(|_| Status::internal("cannot encrypt"))?;
-        let set = self.leader()?.call(move |leader| leader.set_secret(&name, spec, sealed, &user)).await?;
-        Ok(Response::new(v1::SetSecretResponse { secret: set.map_err(refused)?.to_wire() }))
+        let secret = self.decide(move |leader| leader.set_secret(&name, spec, sealed, &user)).await?;
+        Ok(Response::new(v1::SetSecretResponse { secret: secret.to_wire() }))
     }
 
     async fn list_secrets(&self, _: Request<v1::ListSecretsRequest>) -> Answer<Self::ListSecretsStream> {
@@ -50,7 +49,7 @@ impl Secrets for Api {
 
     async fn remove_secret(&self, request: Request<v1::RemoveSecretRequest>) -> Answer<v1::RemoveSecretResponse> {
         let (user, name) = (Caller::of(&request)?.name, request.into_inner().name);
-        self.leader()?.call(move |leader| leader.remove_secret(name.trim(), &user)).await?.map_err(refused)?;
+        self.decide(move |leader| leader.remove_secret(name.trim(), &user)).await?;
         Ok(Response::new(v1::RemoveSecretResponse {}))
     }
 }

@@ -14,14 +14,14 @@ use leasehand_proto::v1::{self, ssh_server::Ssh};
 use leasehand_proto::{SSH_PIECE_BYTES, SSH_WINDOW, Wire};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Request, Status, Streaming};
 
 use super::forward::{self, Route};
 use super::guard::Caller;
 use super::meetings::{HostEnd, Seat};
 use super::outlet::{Outlet, Streamed};
-use super::runs::request_hash;
-use super::{Api, refused};
+use super::submission::request_hash;
+use super::{Answer, Api, refused};
 use crate::node::Node;
 use crate::reading::RunEvents;
 
@@ -34,7 +34,7 @@ const REASON_WITHIN: Duration = Duration::from_secs(1);
 impl Ssh for Api {
     type OpenStream = Streamed<v1::SshResponse>;
 
-    async fn open(&self, request: Request<Streaming<v1::SshRequest>>) -> Result<Response<Self::OpenStream>, Status> {
+    async fn open(&self, request: Request<Streaming<v1::SshRequest>>) -> Answer<Self::OpenStream> {
         let (user, node) = (Caller::of(&request)?.name, self.0.clone());
         let mut client = request.into_inner();
         let first = timeout(START_WITHIN, client.message()).await.unwrap_or(Ok(None))?;
@@ -80,7 +80,7 @@ impl Api {
     pub(super) async fn submit_ssh_here(
         &self,
         request: v1::SubmitSshRequest,
-    ) -> Result<Response<v1::SubmitResponse>, Status> {
+    ) -> Answer<v1::SubmitResponse> {
         let v1::SubmitSshRequest { user, start, controller, ticket } = request;
         let start = start.unwrap_or_default();
         let (host, mut step) = (host_of(&start)?, Step::default());

@@ -9,10 +9,8 @@ use tonic::{Request, Response, Status};
 
 use super::guard::Caller;
 use super::outlet::Streamed;
-use super::runs::SLICE;
-use super::{Api, refused};
+use super::{Answer, Api, SLICE};
 
-type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Users for Api {
@@ -25,7 +23,7 @@ impl Users for Api {
             node.authority.inspect(&signing_request).map_err(|error| Status::invalid_argument(error.to_string()))?;
         let spec = UserSpec::from_wire(spec.unwrap_or_default())?;
         let new = NewUser { name, spec, key: proof.key.clone(), replace, source };
-        let user = self.leader()?.call(|leader| leader.add_user(new)).await?.map_err(refused)?;
+        let user = self.decide(|leader| leader.add_user(new)).await?;
         let lifetime = user.spec.ttl.unwrap_or(node.settings.certificate_lifetime);
         let issued = node.authority.issue(&proof, Kind::User, &user.name, lifetime);
         Ok(Response::new(v1::AddUserResponse {
@@ -50,7 +48,7 @@ impl Users for Api {
 
     async fn revoke_user(&self, request: Request<v1::RevokeUserRequest>) -> Answer<v1::RevokeUserResponse> {
         let (source, name) = (Caller::of(&request)?.source(), request.into_inner().name);
-        self.leader()?.call(move |leader| leader.revoke_user(&name, &source)).await?.map_err(refused)?;
+        self.decide(move |leader| leader.revoke_user(&name, &source)).await?;
         Ok(Response::new(v1::RevokeUserResponse {}))
     }
 }

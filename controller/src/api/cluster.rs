@@ -1,0 +1,83 @@
+//! The `Cluster` service.
+
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use leasehand_model::EventKind;
+use leasehand_proto::v1::{self, cluster_server::Cluster};
+use tokio::time::timeout;
+use tonic::{Request, Response, Status};
+
+use super::guard::Caller;
+use super::outlet::Streamed;
+use super::{Answer, Api};
+use crate::store::Health;
+
+/// `status` is for when things are broken, so it waits for nothing longer than this.
+const PROBE_WITHIN: Duration = Duration::from_secs(2);
+
+#[tonic::async_trait]
+impl Cluster for Api {
+    type BackupStream = Streamed<v1::BackupResponse>;
+
+    async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::GetStatusResponse> {
+        let node = &self.0;
+        let (health, blobs) = tokio::join!(
+            timeout(PROBE_WITHIN, node.store.health()),
+            timeout(PROBE_WITHIN, crate::marker::problem(&node.blobs, node.authority.cluster_id(), node.generation))
+        );
+        let blobs_problem = match blobs {
+            Ok(problem) => problem.unwrap_or_default(),
+            Err(_) => "the blob store does not answer".to_owned(),
+        };
+        let members = node.members.borrow().clone();
+        let health = health
+            .map_err(|_| "the store does not answer".to_owned())
+            .and_then(|health| health.map_err(|error| error.to_string()));
+        let Health { size, used, alarms, members: stores, .. } = health.clone().unwrap_or_else(|problem| Health {
+            kind: "",
+            size: 0,
+            used: 0,
+            alarms: vec![problem],
+            members: Vec::new(),
+        });
+        let mut problems: Vec<_> = alarms.into_iter().chain(members.halted).collect();
+        let healthy =
+            problems.is_empty() && node.standing.borrow().in_touch && stores.iter().any(|member| member.healthy);
+        problems.extend(
+            stores
+                .iter()
+                .filter(|member| !member.healthy)
+                .map(|member| format!("{} does not answer, or has no leader", member.endpoint)),
+        );
+        let kind = if node.settings.etcd.is_some() { "etcd" } else { "embedded" }.to_owned();
+        let store = v1::StoreStatus {
+            kind,
+            healthy,
+            problems,
+            size_bytes: size,
+            used_bytes: used,
+            generation: node.generation,
+        };
+        let controller = |(id, member): (leasehand_model::ControllerId, v1::Registration)| v1::Controller {
+            id: id.to_string(),
+            leader: members.leader.as_ref().is_some_and(|seat| seat.id == id),
+            address: member.address,
+            version: member.version,
+            since_ms: member.since_ms,
+        };
+        let mut controllers: Vec<_> = members.controllers.into_iter().map(controller).collect();
+        controllers.sort_by(|one, other| one.address.cmp(&other.address));
+        let (hosts, hosts_online) = node.directory.count_hosts();
+        Ok(Response::new(v1::GetStatusResponse { controllers, store: Some(store), blobs_problem, hosts, hosts_online }))
+    }
+
+    async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {
+        // A backup is most needed when nobody leads, so the log on stderr may have to stand for the event.
+        let (source, data) = (Caller::of(&request)?.source(), serde_json::json!({}));
+        tracing::info!("{source} takes a backup");
+        _ = timeout(PROBE_WITHIN, super::audit::record(&self.0, EventKind::AuditBackup, source, &data)).await;
+        let pieces = crate::backup::stream(self.0.store.clone());
+        Ok(Response::new(pieces.map_ok(|data| v1::BackupResponse { data }).map_err(Status::from).boxed()))
+    }
+}

@@ -1,0 +1,72 @@
+//! The `Fleet` service, and the `Tokens` with which hosts join it.
+
+use leasehand_model::{HostChange, TokenSpec};
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, fleet_server::Fleet, tokens_server::Tokens};
+use leasehand_transport::JoinToken;
+use tonic::{Request, Response, Status};
+
+use super::guard::Caller;
+use super::outlet::Streamed;
+use super::{Answer, Api, SLICE};
+
+
+
+#[tonic::async_trait]
+impl Fleet for Api {
+    type ListHostsStream = Streamed<v1::ListHostsResponse>;
+
+    async fn list_hosts(&self, request: Request<v1::ListHostsRequest>) -> Answer<Self::ListHostsStream> {
+        let (leader, rights) = (self.leader()?, Caller::of(&request)?.rights);
+let names = self.decide(move |leader| leader.select_for(&request.into_inner().target, &rights)).await?;
+        self.stream(|outlet| async move {
+            for slice in names.chunks(SLICE).map(<[_]>::to_vec) {
+                let hosts = leader.call(move |leader| leader.hosts(&slice)).await?;
+                outlet.send_pages(hosts.to_wire(), |hosts| v1::ListHostsResponse { hosts }).await?;
+            }
+            Ok(())
+        })
+    }
+
+    async fn change_hosts(&self, request: Request<v1::ChangeHostsRequest>) -> Answer<v1::ChangeHostsResponse> {
+        let user = Caller::of(&request)?.name;
+        let v1::ChangeHostsRequest { target, change } = request.into_inner();
+        let change = HostChange::from_wire(change)?;
+        if target.trim().is_empty() {
+            return Err(Status::invalid_argument("the target is empty; write `all` for every host"));
+        }
+        let changed = self.decide(move |leader| {
+let names = leader.select(&target)?;
+leader.change_hosts(&names, &change, &user)
+});
+        Ok(Response::new(v1::ChangeHostsResponse { hosts: changed.await?.to_wire() }))
+    }
+}
+
+#[tonic::async_trait]
+impl Tokens for Api {
+    async fn create_token(&self, request: Request<v1::CreateTokenRequest>) -> Answer<v1::CreateTokenResponse> {
+        let user = Caller::of(&request)?.name;
+        let spec = TokenSpec::from_wire(request.into_inner().spec)?;
+        let join = JoinToken::generate(self.0.authority.ca_fingerprint());
+        let (id, hash) = (join.id.clone(), join.secret_hash());
+        let token =
+            self.decide(move |leader| leader.create_token(id, hash, spec, &user)).await?;
+        Ok(Response::new(v1::CreateTokenResponse { token: token.to_wire(), text: join.to_string() }))
+    }
+
+    async fn list_tokens(&self, _: Request<v1::ListTokensRequest>) -> Answer<v1::ListTokensResponse> {
+        Ok(Response::new(v1::ListTokensResponse {
+            tokens: self.leader()?.call(|leader| leader.tokens()).await?.to_wire(),
+        }))
+    }
+
+    async fn revoke_token(&self, request: Request<v1::RevokeTokenRequest>) -> Answer<v1::RevokeTokenResponse> {
+        let (user, text) = (Caller::of(&request)?.name, request.into_inner().id);
+        // Whoever revokes a leaked token has the whole of it at hand.
+        let id = text.parse::<JoinToken>().map_or_else(|_| text.trim().to_owned(), |token| token.id);
+        self.decide(move |leader| leader.revoke_token(&id, &user)).await?;
+        Ok(Response::new(v1::RevokeTokenResponse {}))
+    }
+}
+

@@ -1,0 +1,60 @@
+//! The `Schedules` service.
+
+use leasehand_model::{Change, Schedule};
+use leasehand_proto::Wire;
+use leasehand_proto::v1::{self, schedules_server::Schedules};
+use tonic::{Request, Response};
+
+use super::guard::Caller;
+use super::outlet::Streamed;
+use super::{Answer, Api, refused};
+
+#[tonic::async_trait]
+impl Schedules for Api {
+    type ListSchedulesStream = Streamed<v1::ScheduleStatus>;
+
+    async fn put_schedule(&self, request: Request<v1::PutScheduleRequest>) -> Answer<v1::ScheduleStatus> {
+        let user = Caller::of(&request)?.name;
+        let v1::PutScheduleRequest { schedule, plan } = request.into_inner();
+        let schedule = Schedule::from_wire(schedule)?;
+        if !plan {
+            self.check_uploads(&schedule.workflow).await?;
+        }
+        let status = self.decide(move |leader| leader.put_schedule(schedule, &user, plan)).await?;
+        Ok(Response::new(status.to_wire()))
+    }
+
+    async fn list_schedules(&self, request: Request<v1::ListSchedulesRequest>) -> Answer<Self::ListSchedulesStream> {
+        let rights = Caller::of(&request)?.rights;
+        let (leader, only) = (self.leader()?, request.into_inner().name);
+        let names = if only.is_empty() {
+            leader.call(|leader| leader.schedule_names()).await?
+        } else {
+            // A denial inside the stream would miss the audit trail.
+            let named = only.clone();
+            if let Ok(status) = leader.call(move |leader| leader.schedule(&named)).await? {
+                rights.check_author("schedule", &only, &status.author).map_err(refused)?;
+            }
+            vec![only.clone()]
+        };
+        self.stream(|outlet| async move {
+            for name in names {
+                match leader.call(move |leader| leader.schedule(&name)).await? {
+                    Ok(status) if rights.manages(&status.author) => outlet.send(status.to_wire()).await?,
+                    _ if only.is_empty() => {}
+                    Ok(status) => rights.check_author("schedule", &only, &status.author).map_err(refused)?,
+                    Err(missing) => return Err(refused(missing)),
+                }
+            }
+            Ok(())
+        })
+    }
+
+    async fn change_schedule(&self, request: Request<v1::ChangeScheduleRequest>) -> Answer<v1::ChangeScheduleResponse> {
+        let user = Caller::of(&request)?.name;
+        let v1::ChangeScheduleRequest { name, change } = request.into_inner();
+        let change = Change::from_wire(change)?;
+        self.decide(move |leader| leader.change_schedule(&name, change, &user)).await?;
+        Ok(Response::new(v1::ChangeScheduleResponse {}))
+    }
+}

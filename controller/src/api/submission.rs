@@ -1,0 +1,62 @@
+//! Takes a new run to the leader, and makes the hashes by which the leader knows a request that is repeated.
+
+use std::ops::ControlFlow::{Break, Continue};
+
+use leasehand_model::Workflow;
+use leasehand_model::leader::{Submission, Submitted};
+use leasehand_model::limits::MAX_KEY_BYTES;
+use leasehand_proto::{Wire, v1};
+use leasehand_transport::fingerprint;
+use tonic::{Response, Status};
+
+use super::{Answer, Api, refused};
+use crate::uploads;
+
+impl Api {
+    pub(super) async fn accept(&self, mut submission: Submission) -> Answer<v1::SubmitResponse> {
+        submission.trace = super::trace::current();
+        self.check_uploads(&submission.workflow).await?;
+        let leader = self.leader()?;
+        let at_once = leader.call(|leader| match leader.batches_that_may_have(submission.request) {
+            batches if batches.is_empty() => Break(leader.submit(submission)),
+            batches => Continue((submission, batches)),
+        });
+        let submitted = match at_once.await? {
+            Break(submitted) => submitted,
+            Continue((submission, batches)) => match self.0.archive.made_by(submission.request, &batches).await? {
+                Some(run) => Ok(Submitted { run, existing: false }),
+                None => leader.call(|leader| leader.submit(submission)).await?,
+            },
+        };
+        let submitted = submitted.map_err(refused)?;
+        Ok(Response::new(v1::SubmitResponse { run: submitted.run.to_wire(), existing: submitted.existing }))
+    }
+
+    /// Starts the retention of all that the workflow needs again, down to the files that its manifests name.
+    pub(super) async fn check_uploads(&self, workflow: &Workflow) -> Result<(), Status> {
+        let blobs = &self.0.blobs;
+        let mut missing = uploads::touch_all(blobs, workflow.uploads().cloned().collect()).await?;
+        if missing.is_empty() {
+            let contents = self.0.manifests.contents(blobs, workflow.trees().cloned().collect()).await?;
+            missing = uploads::touch_all(blobs, contents).await?;
+        }
+        missing.first().map_or(Ok(()), |upload| {
+            Err(Status::invalid_argument(format!("upload {} is not stored; upload it first", upload.sha256)))
+        })
+    }
+}
+
+/// Zero stands for no request id.
+pub fn request_hash(user: &str, request_id: &str) -> u64 {
+    let hash =
+        || u64::from_str_radix(&fingerprint(format!("{user} {request_id}").as_bytes())[..16], 16).unwrap_or_default();
+    if request_id.is_empty() { 0 } else { hash().max(1) }
+}
+
+/// The hashes of an idempotency key and of the content that it stands for, unless the key is empty.
+pub fn key_hashes(owner: &str, key: &str, content: impl FnOnce() -> Vec<u8>) -> Result<Option<(String, String)>, Status> {
+    if key.len() > MAX_KEY_BYTES {
+        return Err(Status::invalid_argument(format!("the idempotency key is longer than {MAX_KEY_BYTES} bytes")));
+    }
+    Ok((!key.is_empty()).then(|| (fingerprint(format!("{owner} {key}").as_bytes()), fingerprint(&content()))))
+}
