@@ -39,26 +39,20 @@ impl Rules for Api {
 
     async fn list_rules(&self, request: Request<v1::ListRulesRequest>) -> Answer<Self::ListRulesStream> {
         let rights = Caller::of(&request)?.rights;
-        let (api, leader, only) = (self.clone(), self.leader()?, request.into_inner().name);
-        let names = if only.is_empty() {
-            leader.call(|leader| leader.rule_names()).await?
-        } else {
+        let (api, leader, name) = (self.clone(), self.leader()?, request.into_inner().name);
+        if !name.is_empty() {
             // A denial inside the stream would miss the audit trail.
-            let named = only.clone();
-            if let Ok(status) = leader.call(move |leader| leader.rule(&named)).await? {
-                rights.check_author("rule", &only, &status.author).map_err(refused)?;
-            }
-            vec![only.clone()]
-        };
+            let (status, last) = self.decide(move |leader| Ok((leader.rule(&name)?, leader.head().event))).await?;
+            rights.check_author("rule", &status.rule.name, &status.author).map_err(refused)?;
+            return self.stream(|outlet| async move { outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await });
+        }
+        let names = leader.call(|leader| leader.rule_names()).await?;
         self.stream(|outlet| async move {
             for name in names {
-                match leader.call(move |leader| (leader.rule(&name), leader.head().event)).await? {
-                    (Ok(status), last) if rights.manages(&status.author) => {
-                        outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?
-                    }
-                    _ if only.is_empty() => {}
-                    (Ok(status), _) => rights.check_author("rule", &only, &status.author).map_err(refused)?,
-                    (Err(missing), _) => return Err(refused(missing)),
+                if let (Ok(status), last) = leader.call(move |leader| (leader.rule(&name), leader.head().event)).await?
+                    && rights.manages(&status.author)
+                {
+                    outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?;
                 }
             }
             Ok(())

@@ -26,24 +26,20 @@ impl Schedules for Api {
 
     async fn list_schedules(&self, request: Request<v1::ListSchedulesRequest>) -> Answer<Self::ListSchedulesStream> {
         let rights = Caller::of(&request)?.rights;
-        let (leader, only) = (self.leader()?, request.into_inner().name);
-        let names = if only.is_empty() {
-            leader.call(|leader| leader.schedule_names()).await?
-        } else {
+        let (leader, name) = (self.leader()?, request.into_inner().name);
+        if !name.is_empty() {
             // A denial inside the stream would miss the audit trail.
-            let named = only.clone();
-            if let Ok(status) = leader.call(move |leader| leader.schedule(&named)).await? {
-                rights.check_author("schedule", &only, &status.author).map_err(refused)?;
-            }
-            vec![only.clone()]
-        };
+            let status = self.decide(move |leader| leader.schedule(&name)).await?;
+            rights.check_author("schedule", &status.schedule.name, &status.author).map_err(refused)?;
+            return self.stream(|outlet| async move { outlet.send(status.to_wire()).await });
+        }
+        let names = leader.call(|leader| leader.schedule_names()).await?;
         self.stream(|outlet| async move {
             for name in names {
-                match leader.call(move |leader| leader.schedule(&name)).await? {
-                    Ok(status) if rights.manages(&status.author) => outlet.send(status.to_wire()).await?,
-                    _ if only.is_empty() => {}
-                    Ok(status) => rights.check_author("schedule", &only, &status.author).map_err(refused)?,
-                    Err(missing) => return Err(refused(missing)),
+                if let Ok(status) = leader.call(move |leader| leader.schedule(&name)).await?
+                    && rights.manages(&status.author)
+                {
+                    outlet.send(status.to_wire()).await?;
                 }
             }
             Ok(())
