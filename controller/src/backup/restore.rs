@@ -18,7 +18,7 @@ use super::file;
 use crate::archive::Archive;
 use crate::pki::Authority;
 use crate::store::{Guard, MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Pages, Revision, Span, Store, StoreError};
-use crate::upkeep::BATCH_EVENTS;
+use crate::upkeep::{BATCH_EVENTS, compact_history};
 use crate::{Settings, clock, layout, marker};
 
 /// What [`restore`] did.
@@ -180,7 +180,7 @@ impl<'a> Target<'a> {
         };
         let mut outcome = mark().await;
         if outcome == Err(StoreError::NoSpace) {
-            store.compact(store.range(&Span::key(layout::HEAD), 1, None).await?.revision).await?;
+            compact_history(store).await?;
             store.reclaim().await?;
             outcome = mark().await;
         }
@@ -197,7 +197,7 @@ impl<'a> Target<'a> {
             self.commit(vec![Op::DeleteSpan(span)]).await?;
         }
         // Or etcd would need room for both the old contents and the new.
-        Ok(self.store.compact(self.store.range(&Span::key(layout::HEAD), 1, None).await?.revision).await?)
+        Ok(compact_history(self.store).await?)
     }
 
     async fn fill(&self, contents: BTreeMap<String, Bytes>) -> anyhow::Result<()> {

@@ -21,9 +21,9 @@ use tokio::sync::Notify;
 
 use crate::archive::{Archive, ArchiveError};
 use crate::blobs::{BlobError, Blobs};
-use crate::clock;
+use crate::{clock, layout};
 use crate::leadership::{Deposed, LeaderHandle};
-use crate::store::{Store, StoreError};
+use crate::store::{Span, Store, StoreError};
 
 /// The least time between two looks at a busy store.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -75,6 +75,11 @@ pub async fn run(
         () = space::run(&upkeep) => {}
         () = retention::run(&upkeep) => {}
     }
+}
+
+/// Drops all of the store's history.
+pub async fn compact_history(store: &dyn Store) -> std::result::Result<(), StoreError> {
+    store.compact(store.range(&Span::key(layout::HEAD), 1, None).await?.revision).await
 }
 
 impl Upkeep {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use leasehand_model::RunId;
 use leasehand_model::records::{Record, Write};
 
-use super::Result;
+use super::{Result, compact_history};
 use super::copy::{self, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS};
 use crate::archive::Archive;
 use crate::layout;
@@ -15,19 +15,14 @@ use crate::store::{Guard, MAX_OPS, Op, Outcome, Pages, Span, Store};
 ///
 /// What compaction frees is given back even if the archive cannot be written.
 pub async fn rescue(store: &(dyn Store + 'static), archive: &Archive) -> Result<()> {
-    compact(store).await?;
+    compact_history(store).await?;
     let evacuated = evacuate(store, archive).await;
-    compact(store).await?;
+    compact_history(store).await?;
     // Defragmenting pauses each member, so it is not repeated once another controller has done it.
     if !store.health().await?.alarms.is_empty() {
         store.reclaim().await?;
     }
     evacuated
-}
-
-async fn compact(store: &dyn Store) -> Result<()> {
-    let now = store.range(&Span::key(layout::HEAD), 1, None).await?.revision;
-    Ok(store.compact(now).await?)
 }
 
 async fn evacuate(store: &(dyn Store + 'static), archive: &Archive) -> Result<()> {
