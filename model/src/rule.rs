@@ -137,6 +137,11 @@ impl Rule {
 }
 
 impl Trigger {
+    /// The starts in one period of its rate; zero if it has none.
+    pub fn allowance(&self) -> usize {
+        self.rate.map_or(0, |(count, _)| count)
+    }
+
     /// `host` describes the source, if that is an enrolled host.
     pub fn accepts(&self, event: &Event, host: Option<Candidate<'_>>) -> bool {
         self.from.iter().any(|origin| match origin {

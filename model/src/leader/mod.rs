@@ -19,6 +19,7 @@ mod notes;
 mod outbox;
 mod placement;
 mod queue;
+mod reactions;
 mod reboots;
 mod repeats;
 mod rules;
@@ -90,7 +91,7 @@ pub struct Leader {
     users: BTreeMap<String, users::UserEntry>,
     secrets: BTreeMap<String, secrets::SecretEntry>,
     schedules: BTreeMap<String, schedules::Ticker>,
-    rules: BTreeMap<String, rules::Reactor>,
+    rules: BTreeMap<String, reactions::Reactor>,
     tracer: Option<Tracer>,
 }
 

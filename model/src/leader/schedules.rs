@@ -14,7 +14,7 @@ use crate::records::{Key, Record, ScheduleCursor, ScheduleRecord};
 use crate::syntax::Cadence;
 use crate::{
     Change, Event, EventKind, Overlap, Refusal, RefusalKind, RunId, RunState, Schedule, ScheduleStatus, Timestamp,
-    Upload, UserState, Workflow,
+    UserState,
 };
 
 /// A tick this late still runs, which covers a failover. A later one fell in an outage.
@@ -23,7 +23,7 @@ const TOLERANCE: Duration = Duration::from_secs(15);
 const MISSED_AT_ONCE: usize = 2_000;
 
 pub(super) struct Ticker {
-    record: ScheduleRecord,
+    pub record: ScheduleRecord,
     cursor: ScheduleCursor,
     /// None if this version cannot read it, which no tick gets past.
     cadence: Option<Cadence>,
@@ -105,25 +105,6 @@ impl Leader {
 
     pub fn schedule_names(&self) -> Vec<String> {
         self.schedules.keys().cloned().collect()
-    }
-
-    /// The uploads that live runs, schedules and rules may still read.
-    pub fn uploads_in_use(&self) -> BTreeSet<Upload> {
-        self.workflows().flat_map(Workflow::uploads).cloned().collect()
-    }
-
-    /// Those of them that are manifests, and so name further uploads.
-    pub fn trees_in_use(&self) -> BTreeSet<Upload> {
-        self.workflows().flat_map(Workflow::trees).cloned().collect()
-    }
-
-    fn workflows(&self) -> impl Iterator<Item = &Workflow> {
-        let scheduled = self.schedules.values().map(|ticker| &ticker.record.schedule.workflow);
-        self.runs
-            .values()
-            .map(|run| &run.course.record.workflow)
-            .chain(scheduled)
-            .chain(self.rules.values().map(|reactor| &reactor.record.rule.workflow))
     }
 
     pub(super) fn keep_schedule(&mut self, record: ScheduleRecord, cursor: ScheduleCursor) {

@@ -1,11 +1,12 @@
-//! Answers questions about the runs and locks that are in the store.
+//! Answers questions about the runs and locks that are in the store, and the uploads that are in use.
 
+use std::collections::BTreeSet;
 use std::ops::Bound;
 
 use super::Leader;
 use super::hosts::HostEntry;
 use super::locks::LockState;
-use crate::{Job, JobKey, JobState, LockStatus, Run, RunFilter, RunId};
+use crate::{Job, JobKey, JobState, LockStatus, Run, RunFilter, RunId, Upload, Workflow};
 
 const MAX_CLAIMANTS: usize = 100;
 
@@ -70,5 +71,24 @@ impl Leader {
         };
         let locks = if run_lock { &self.run_locks } else { &self.locks };
         locks.all.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).take(limit).map(status).collect()
+    }
+
+    /// The uploads that live runs, schedules and rules may still read.
+    pub fn uploads_in_use(&self) -> BTreeSet<Upload> {
+        self.workflows().flat_map(Workflow::uploads).cloned().collect()
+    }
+
+    /// Those of them that are manifests, and so name further uploads.
+    pub fn trees_in_use(&self) -> BTreeSet<Upload> {
+        self.workflows().flat_map(Workflow::trees).cloned().collect()
+    }
+
+    fn workflows(&self) -> impl Iterator<Item = &Workflow> {
+        let scheduled = self.schedules.values().map(|ticker| &ticker.record.schedule.workflow);
+        self.runs
+            .values()
+            .map(|run| &run.course.record.workflow)
+            .chain(scheduled)
+            .chain(self.rules.values().map(|reactor| &reactor.record.rule.workflow))
     }
 }

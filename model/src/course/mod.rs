@@ -2,13 +2,16 @@
 //!
 //! Only jobs that have started or ended are stored. The leader and the readers of history derive the rest here.
 
+mod progress;
+mod retry;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::admission::{clipped, ensure};
-use crate::records::{JobRecord, Progress, Record, RunRecord, Stop, StopKind};
-use crate::syntax::{Amount, Batches};
-use crate::{HostName, Job, JobCounts, JobKey, JobState, Refusal, Run, RunState, Step, Workflow};
+use crate::admission::clipped;
+use crate::records::{JobRecord, Progress, Record, RunRecord, StopKind};
+use crate::syntax::Batches;
+use crate::{HostName, Job, JobCounts, JobKey, JobState, Run, RunState, Step, Workflow};
 
 /// A run and its jobs.
 #[derive(Clone, Debug)]
@@ -56,7 +59,7 @@ impl Course {
         }
         let RunRecord { workflow, step_hosts, .. } = &self.record;
         let own = step_hosts.keys().map(|index| self.step(*index)).flat_map(|step| [&step.hosts, &step.delegate]);
-        let own = std::collections::BTreeSet::from_iter(own.filter(|target| !target.is_empty()));
+        let own = BTreeSet::from_iter(own.filter(|target| !target.is_empty()));
         Run {
             step_targets: own.into_iter().take(8).map(|target| clipped(target, 100)).collect(),
             id: self.record.id,
@@ -107,54 +110,8 @@ impl Course {
         }
     }
 
-    /// What a retry submits: the same steps, at once, on the hosts that failed or were not reached.
-    pub fn retry(&self) -> Result<(Workflow, Vec<HostName>), Refusal> {
-        let (id, hosts) = (self.record.id, self.unfinished_hosts());
-        ensure(self.progress.finished.is_some(), || {
-            format!("run {id} has not ended; wait for it, or cancel it first")
-        })?;
-        ensure(!hosts.is_empty(), || format!("run {id} has no host that failed or was not reached"))?;
-        let RunRecord { after, workflow, schedule, .. } = &self.record;
-        let gated = (after.is_some() || !workflow.after.is_empty()) && schedule.is_empty();
-        ensure(!gated || self.progress.cleared.is_some(), || {
-            let awaited = after.map_or_else(|| workflow.after.clone(), |run| run.to_string());
-            format!(
-                "run {id} ended before it was cleared to follow run {awaited}, and a retry would not wait; submit it again"
-            )
-        })?;
-        let mut workflow = Workflow { after: String::new(), delay: Default::default(), ..self.record.workflow.clone() };
-        if hosts.len() < self.record.hosts.len() {
-            workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
-        }
-        Ok((workflow, hosts))
-    }
-
-    fn unfinished_hosts(&self) -> Vec<HostName> {
-        let mut lanes = BTreeSet::new();
-        for key in self.main_keys(JobKey::default()) {
-            let done = self.jobs.get(&key).is_some_and(|record| !record.job.state.is_failure());
-            match done {
-                true => {}
-                false if self.is_solo(key.step) => lanes.extend(self.batches[key.batch as usize].clone()),
-                false => lanes.extend([key.lane]),
-            }
-        }
-        lanes.into_iter().map(|lane| self.record.hosts[lane as usize].clone()).collect()
-    }
-
     pub(crate) fn state(&self) -> RunState {
         if self.progress.started_at.is_some() { RunState::Running } else { RunState::Pending }
-    }
-
-    /// The state that it ends in, once its last step is over.
-    pub(crate) fn verdict(&self) -> RunState {
-        let fine = |key| self.jobs.get(&key).is_some_and(|record| !record.job.state.is_failure());
-        match self.progress.stop.as_ref().map(|stop| stop.kind) {
-            // A cancel that came too late to prevent anything does not hide that the work was done.
-            _ if self.keys(JobKey::default()).all(fine) => RunState::Succeeded,
-            Some(StopKind::Cancel | StopKind::AfterBatch) => RunState::Cancelled,
-            _ => RunState::Failed,
-        }
     }
 
     pub(crate) fn stored(&self, key: JobKey) -> Option<&JobRecord> {
@@ -169,12 +126,6 @@ impl Course {
     pub(crate) fn failed_hosts(&self) -> Vec<&HostName> {
         let dropped = self.dropped_out().into_iter().map(|lane| &self.record.hosts[lane as usize]);
         Vec::from_iter(dropped.chain(&self.halted_by).collect::<BTreeSet<_>>())
-    }
-
-    /// Whether the run's windows decide when this job may start.
-    pub(crate) fn heeds_windows(&self, key: JobKey) -> bool {
-        let is_lone_retry = self.record.workflow.steps.len() == 1 && !self.attempts(key).is_empty();
-        self.is_main(key.step) && (self.begun < Some(key.batch) || is_lone_retry)
     }
 
     /// The jobs of an earlier step that bear on the job `seer`: those of its own host, or else of its batch, or else all.
@@ -242,99 +193,6 @@ impl Course {
         (step as usize) < self.record.workflow.steps.len()
     }
 
-    pub(crate) fn is_over(&self) -> bool {
-        let Workflow { steps, on_failure, always, .. } = &self.record.workflow;
-        self.progress.step as usize >= steps.len() + on_failure.len() + always.len()
-    }
-
-    /// What ends this step's live jobs, if anything does.
-    pub(crate) fn abort(&self, step: u32) -> Option<&Stop> {
-        let stop = self.progress.stop.as_ref()?;
-        (stop.job_state() != JobState::Skipped && (stop.cleanup || self.is_main(step))).then_some(stop)
-    }
-
-    /// The lanes that take part in the current step.
-    pub(crate) fn open_lanes(&self) -> Vec<u32> {
-        let Progress { batch, step, .. } = self.progress;
-        let subjects = self.subjects();
-        let on_failure = self.record.workflow.steps.len() + self.record.workflow.on_failure.len();
-        let called_off = self.progress.stop.as_ref().is_some_and(|stop| stop.kind != StopKind::Failures);
-        let wanted = match self.step(step) {
-            _ if self.is_main(step) => !subjects.is_empty(),
-            // A run that was stopped before it touched anything has nothing to clean up, and may not hold its run lock.
-            _ if self.progress.started_at.is_none() && called_off => false,
-            own if own.hosts.is_empty() => !subjects.is_empty(),
-            _ => {
-                step as usize >= on_failure
-                    || self.halted.is_some()
-                    || !self.failed.is_empty()
-                    || self.progress.stop.is_some()
-            }
-        };
-        match wanted {
-            false => Vec::new(),
-            true if self.is_solo(step) => self.lanes(batch, step).collect(),
-            true => subjects,
-        }
-    }
-
-    /// The hosts of which one may execute a job of the current step.
-    pub(crate) fn candidates(&self, key: JobKey) -> Vec<HostName> {
-        let step = self.step(key.step);
-        match self.record.step_hosts.get(&key.step) {
-            Some(hosts) if step.any || !step.delegate.is_empty() => hosts.clone(),
-            None if step.any => self.subjects().iter().map(|lane| self.record.hosts[*lane as usize].clone()).collect(),
-            _ => vec![self.lane_hosts(key.step)[key.lane as usize].clone()],
-        }
-    }
-
-    /// Moves on from a step that is over, or that will not be opened.
-    pub(crate) fn pass_step(&mut self) {
-        let steps = self.record.workflow.steps.len() as u32;
-        let was_main = self.progress.step < steps;
-        self.progress.opened = None;
-        self.progress.step += 1;
-        if !was_main {
-            // What ended `on_failure` leaves `always` its turn.
-            let always = steps + self.record.workflow.on_failure.len() as u32;
-            if let Some(stop) = &mut self.progress.stop
-                && self.progress.step == always
-                && stop.kind != StopKind::Restore
-            {
-                stop.cleanup = false;
-            }
-            return;
-        }
-        let batch_over = self.progress.step == steps;
-        if batch_over {
-            (self.progress.batch, self.progress.step) = (self.progress.batch + 1, 0);
-        }
-        if self.progress.batch as usize == self.batches.len() {
-            return self.begin_cleanup();
-        }
-        if self.progress.stop.is_none() {
-            self.progress.stop = self.too_many_failures(batch_over);
-        }
-        if self.progress.stop.as_ref().is_some_and(|stop| batch_over || stop.kind != StopKind::AfterBatch) {
-            self.begin_cleanup();
-        }
-    }
-
-    /// Words for a stop's reason that name the clean-up steps that it ends, if it comes during any.
-    pub(crate) fn during(&self) -> &'static str {
-        let Workflow { steps, on_failure, .. } = &self.record.workflow;
-        match self.progress.step as usize {
-            step if step < steps.len() => "",
-            step if step < steps.len() + on_failure.len() => " during `on_failure`",
-            _ => " during `always`",
-        }
-    }
-
-    pub(crate) fn begin_cleanup(&mut self) {
-        self.progress.batch = self.batches.len() as u32;
-        self.progress.step = self.record.workflow.steps.len() as u32;
-    }
-
     pub(crate) fn keys(&self, from: JobKey) -> impl Iterator<Item = JobKey> {
         let cleanup = JobKey { batch: self.batches.len() as u32, ..Default::default() }.max(from);
         self.main_keys(from).chain(self.jobs.range(cleanup..).map(|(key, _)| *key))
@@ -360,6 +218,11 @@ impl Course {
 
     pub(crate) fn batch_sizes(&self) -> Vec<u32> {
         self.batches.iter().map(|batch| batch.len() as u32).collect()
+    }
+
+    /// Whether the job has a record, and that shows no failure.
+    fn is_fine(&self, key: JobKey) -> bool {
+        self.jobs.get(&key).is_some_and(|record| !record.job.state.is_failure())
     }
 
     fn counts(&self) -> JobCounts {
@@ -394,38 +257,11 @@ impl Course {
         }
     }
 
-    fn too_many_failures(&self, batch_over: bool) -> Option<Stop> {
-        let Workflow { batch, max_failures, .. } = &self.record.workflow;
-        // Within a batch the other hosts go on, so that none is left half done.
-        let counted = if batch.is_empty() { !max_failures.is_empty() } else { batch_over };
-        let allowed = max_failures.parse::<Amount>().unwrap_or_default().of(self.record.hosts.len());
-        let reason = if self.halted.is_some() {
-            "stopped: a step that runs once for the whole batch failed".to_owned()
-        } else if counted && self.failed.len() > allowed {
-            format!("stopped: {} of the hosts failed, and max_failures is {allowed}", self.failed.len())
-        } else {
-            return None;
-        };
-        Some(Stop { kind: StopKind::Failures, reason, ..Default::default() })
-    }
-
     /// The hosts that failed, and those that a step for their whole batch left half done.
     fn dropped_out(&self) -> BTreeSet<u32> {
         let stranded =
             self.halted.into_iter().flat_map(|batch| self.started.range(self.batches[batch as usize].clone()));
         self.failed.iter().chain(stranded).copied().collect()
-    }
-
-    /// The run's hosts that the current step is for.
-    fn subjects(&self) -> Vec<u32> {
-        let Workflow { steps, on_failure, .. } = &self.record.workflow;
-        match self.batches.get(self.progress.batch as usize) {
-            Some(batch) => batch.clone().filter(|lane| !self.failed.contains(lane)).collect(),
-            None if (self.progress.step as usize) < steps.len() + on_failure.len() => {
-                self.dropped_out().into_iter().collect()
-            }
-            None => self.started.iter().copied().collect(),
-        }
     }
 
     /// Whether the step runs for its batch as a whole, and not for each of the batch's hosts.
@@ -448,18 +284,6 @@ impl Course {
             .get(&index)
             .filter(|_| self.step(index).delegate.is_empty())
             .unwrap_or(&self.record.hosts)
-    }
-}
-
-impl Stop {
-    /// The state of the jobs that it ends or prevents.
-    pub(crate) fn job_state(&self) -> JobState {
-        match self.kind {
-            StopKind::Cancel => JobState::Cancelled,
-            StopKind::Timeout => JobState::TimedOut,
-            StopKind::Restore => JobState::Lost,
-            StopKind::AfterBatch | StopKind::Failures => JobState::Skipped,
-        }
     }
 }
 
@@ -488,13 +312,4 @@ mod tests {
         assert_eq!(course.failed_hosts(), [&db, &web]);
     }
 
-    #[test]
-    fn a_retry_does_not_bypass_the_run_that_was_to_come_first() {
-        let workflow = Workflow { after: "first".into(), ..Workflow::new("a", Step::default()) };
-        let mut course = Course::new(RunRecord { workflow, hosts: vec!["a".parse().unwrap()], ..Default::default() });
-        course.progress.finished = Some(Run::default());
-        assert!(course.retry().unwrap_err().message.contains("to follow run first"));
-        course.progress.cleared = Some(Default::default());
-        assert_eq!(course.retry().unwrap().0.after, "");
-    }
 }
