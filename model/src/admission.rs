@@ -15,8 +15,8 @@ impl Workflow {
         ensure(!self.steps.is_empty(), || "the workflow has no steps".into())?;
         ensure(count <= MAX_STEPS, || format!("the workflow has {count} steps, and the limit is {MAX_STEPS}"))?;
         ensure(self.name.len() <= 200, || "the name is longer than 200 bytes".into())?;
-        let mut ids = BTreeSet::new();
-        for (index, step) in self.steps.iter_mut().chain(&mut self.on_failure).chain(&mut self.always).enumerate() {
+        let (mut ids, templates) = (BTreeSet::new(), self.templates);
+        for (index, step) in self.all_steps_mut().enumerate() {
             if step.id.is_empty() {
                 step.id = if count == 1 { "run".to_owned() } else { format!("step-{}", index + 1) };
             }
@@ -24,7 +24,7 @@ impl Workflow {
             check_name("step id", &step.id)?;
             ensure(ids.insert(step.id.clone()), || format!("two steps have the id {}", step.id))?;
             let place = if count == 1 { String::new() } else { format!("step {}: ", step.id) };
-            check_step(step, self.templates).map_err(|refusal| Refusal::invalid(format!("{place}{refusal}")))?;
+            check_step(step, templates).map_err(|refusal| Refusal::invalid(format!("{place}{refusal}")))?;
         }
         let json = |text: &String| serde_json::from_str::<serde_json::Value>(text).is_ok();
         ensure(self.inputs.values().all(json) && (self.event.is_empty() || json(&self.event)), || {

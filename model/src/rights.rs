@@ -164,11 +164,7 @@ impl UserSpec {
     /// Checks it, and trims its texts. An entry that is blank is an error, since dropping it could lift a limit.
     pub(crate) fn checked(mut self) -> Result<UserSpec, Refusal> {
         if !self.hosts.is_empty() {
-            let target: Target = self.hosts.parse()?;
-            ensure(!target.uses_facts(), || {
-                "--hosts cannot use a fact, because a host reports those itself; use names and labels".into()
-            })?;
-            self.hosts = target.to_string();
+            self.hosts = parse_host_limit(&self.hosts)?.to_string();
         }
         let bytes = self.hosts.len() + self.run_as.iter().chain(&self.tags).map(String::len).sum::<usize>();
         ensure(bytes <= MAX_LIMIT_BYTES && self.run_as.len().max(self.tags.len()) <= MAX_LIMIT_ENTRIES, || {
@@ -190,6 +186,13 @@ impl UserSpec {
         })?;
         Ok(self)
     }
+}
+
+/// Parses the `--hosts` of a user or a secret.
+pub(crate) fn parse_host_limit(text: &str) -> Result<Target, Refusal> {
+    let target: Target = text.parse()?;
+    ensure(!target.uses_facts(), || { "--hosts cannot use a fact, because a host reports those itself; use names and labels".into() })?;
+    Ok(target)
 }
 
 #[cfg(test)]

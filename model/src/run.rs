@@ -317,15 +317,19 @@ impl FromIterator<(JobState, u32)> for JobCounts {
 impl Job {
     /// Whether it changed anything. A job says so with the output `changed`; one that ran and does not say, did.
     pub fn changed(&self) -> bool {
-        let result = self.attempts.last().and_then(|attempt| attempt.result.as_ref());
-        result.is_some_and(|result| {
+        self.result().is_some_and(|result| {
             result.outputs.get("changed").map_or(result.ran, |said| said.trim().eq_ignore_ascii_case("true"))
         })
     }
 
     /// The exit code of its latest attempt, if the host reported one in time.
     pub fn exit_code(&self) -> Option<i32> {
-        self.attempts.last()?.result.as_ref()?.exit_code
+        self.result()?.exit_code
+    }
+
+    /// The result of its last attempt.
+    pub(crate) fn result(&self) -> Option<&Outcome> {
+        self.attempts.last()?.result.as_ref()
     }
 }
 

@@ -6,7 +6,8 @@ use bytes::Bytes;
 
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_JOB_SECRETS, MAX_LIMIT_BYTES, MAX_SECRET_BYTES, MAX_SECRET_USERS, MIN_SECRET_BYTES};
-use crate::syntax::{MAX_NAME, Target, check_name, format_size};
+use crate::rights::parse_host_limit;
+use crate::syntax::{MAX_NAME, check_name, format_size};
 use crate::{Action, Refusal, Step, Timestamp};
 
 /// A value that jobs can be given. No call returns the value.
@@ -89,10 +90,7 @@ impl SecretSpec {
     #[doc(hidden)]
     pub fn checked(mut self) -> Result<SecretSpec, Refusal> {
         if let Some(hosts) = &mut self.hosts {
-            let target: Target = hosts.parse()?;
-            ensure(!target.uses_facts(), || {
-                "--hosts cannot use a fact, because a host reports those itself; use names and labels".into()
-            })?;
+            let target = parse_host_limit(hosts)?;
             *hosts = if hosts.trim().eq_ignore_ascii_case("all") { String::new() } else { target.to_string() };
             ensure(hosts.len() <= MAX_LIMIT_BYTES, || {
                 format!("--hosts is longer than the limit of {}; use a label", format_size(MAX_LIMIT_BYTES as u64))

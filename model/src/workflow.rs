@@ -125,6 +125,10 @@ impl Workflow {
         self.steps.iter().chain(&self.on_failure).chain(&self.always)
     }
 
+    pub(crate) fn all_steps_mut(&mut self) -> impl Iterator<Item = &mut Step> {
+        self.steps.iter_mut().chain(&mut self.on_failure).chain(&mut self.always)
+    }
+
     /// The workflow as a schedule or rule with this time-out submits it.
     pub(crate) fn triggered(&self, timeout: Option<Duration>) -> Workflow {
         let timeout = timeout.or(self.timeout).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);

@@ -76,13 +76,7 @@ impl Course {
                 (state, exit_code) = (job.state, job.exit_code());
             }
             changed |= job.changed();
-            outputs.extend(
-                job.attempts
-                    .last()
-                    .and_then(|attempt| attempt.result.as_ref())
-                    .into_iter()
-                    .flat_map(|result| &result.outputs),
-            );
+            outputs.extend(job.result().into_iter().flat_map(|result| &result.outputs));
         }
         json!({"state": state, "exit_code": exit_code, "changed": changed, "outputs": outputs})
     }

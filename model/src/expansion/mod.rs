@@ -68,7 +68,7 @@ impl Workflow {
             expand(key, text, false)?;
         }
         self.name = crate::admission::clipped(&self.name, 200);
-        for step in self.steps.iter_mut().chain(&mut self.on_failure).chain(&mut self.always) {
+        for step in self.all_steps_mut() {
             expand("hosts", &mut step.hosts, true)?;
             expand("delegate", &mut step.delegate, true)?;
             step.locks.iter_mut().try_for_each(|lock| expand("lock", &mut lock.name, false))?;

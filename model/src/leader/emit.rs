@@ -4,7 +4,7 @@ use super::Leader;
 use super::submit::{KEY_MEMORY, REQUEST_MEMORY};
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_EVENT_BYTES, MAX_TAG_BYTES};
-use crate::records::{KeyRecord, Record};
+use crate::records::KeyRecord;
 use crate::syntax::format_size;
 use crate::{Event, EventKind, Refusal, RunId};
 
@@ -83,10 +83,7 @@ impl Leader {
         self.out.event(self.now, Event { depth, ..event });
         let event = self.out.head.event;
         if let Some((key, content)) = key {
-            let record =
-                KeyRecord { key, content, event, forget: Some(self.now.steady + memory), ..Default::default() };
-            self.out.put(Record::Key(record.clone()));
-            self.keep_key(record);
+            self.save_key(KeyRecord { key, content, event, forget: Some(self.now.steady + memory), ..Default::default() });
         }
         Ok((event, false))
     }

@@ -129,7 +129,7 @@ impl Leader {
     fn wait_in_queue(&self, waiter: &Waiter) -> Wait {
         let Ticket { run, job, since, .. } = waiter.ticket;
         let course = &self.runs[&run].course;
-        let tries = course.stored(job).map_or(0, |record| record.job.attempts.len() as u32);
+        let tries = course.attempts(job).len() as u32;
         match waiter.blocked {
             Blocked::No => dispatch(),
             Blocked::Until(until) if until == since => {

@@ -46,6 +46,10 @@ impl HostEntry {
         self.running.len() + self.record.lingering.len()
     }
 
+    pub fn has_epoch(&self) -> bool {
+        matches!(self.link, Link::Attached | Link::Detached)
+    }
+
     pub fn is_free(&self) -> bool {
         self.link == Link::Attached && !self.record.draining && self.load() < self.record.slots as usize
     }
@@ -70,14 +74,13 @@ impl HostEntry {
 
     fn view(&self) -> Host {
         let (record, state) = (&self.record, self.state());
-        let held = matches!(self.link, Link::Attached | Link::Detached);
         let conflict = |rival: &Instance| format!("a second agent (boot id {}) claims this identity", rival.boot);
         Host {
             name: record.name.clone(),
             state,
             labels: record.labels.clone(),
             facts: record.facts.clone(),
-            controller: if held { record.grant.controller.to_string() } else { String::new() },
+            controller: if self.has_epoch() { record.grant.controller.to_string() } else { String::new() },
             slots: record.slots,
             running: self.load() as u32,
             since: record.since,

@@ -109,7 +109,7 @@ impl Leader {
     pub(super) fn holds_epoch(&self, from: ControllerId, session: SessionId, name: &HostName) -> bool {
         self.hosts.get(name).is_some_and(|host| {
             let grant = &host.record.grant;
-            matches!(host.link, Link::Attached | Link::Detached) && (grant.controller, grant.session) == (from, session)
+            host.has_epoch() && (grant.controller, grant.session) == (from, session)
         })
     }
 
@@ -286,7 +286,7 @@ impl Leader {
     }
 
     fn direct(&mut self, name: &HostName, verdict: Verdict) {
-        if let Some(host) = self.hosts.get(name).filter(|host| matches!(host.link, Link::Attached | Link::Detached)) {
+        if let Some(host) = self.hosts.get(name).filter(|host| host.has_epoch()) {
             let Grant { controller, session, .. } = host.record.grant;
             self.out.send(controller, Directive { host: name.clone(), session, verdict });
         }

@@ -20,7 +20,7 @@ impl Leader {
         let Some(waiter) = self.queue.get(run, job).filter(|waiter| waiter.ticket == ticket) else { return };
         let course = &self.runs[&run].course;
         let (step, workflow, now) = (course.step(job.step), &course.record.workflow, self.now.steady);
-        let tries = course.stored(job).map_or(0, |record| record.job.attempts.len() as u32);
+        let tries = course.attempts(job).len() as u32;
         let opened = if (job.batch, job.step) == (0, 0) { course.record.submitted } else { ticket.since };
         let expiry = workflow.expire.filter(|_| tries == 0 && job.item == 0).map(|expire| opened + expire);
 

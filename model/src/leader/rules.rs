@@ -123,7 +123,7 @@ impl Leader {
         [&mut blank.run_lock, &mut blank.batch, &mut blank.max_failures].into_iter().for_each(|text| open(text, ""));
         let (rights, hosts_unknown) = (self.operator(user, UserState::Active)?, is_template(&blank.hosts));
         open(&mut blank.hosts, "all");
-        for step in blank.steps.iter_mut().chain(&mut blank.on_failure).chain(&mut blank.always) {
+        for step in blank.all_steps_mut() {
             // Whether a secret may go to a host can be told only once the event has named the host.
             if hosts_unknown || is_template(&step.hosts) || is_template(&step.delegate) {
                 self.secrets_of(step, &rights)?;

@@ -52,7 +52,7 @@ impl Leader {
         let id = course.record.id;
         if course.progress.holds_run_lock {
             let since = course.progress.started_at.unwrap_or(course.record.submitted_at);
-            self.run_locks.hold(&run_lock(&course), AttemptId { run: id, ..Default::default() }, None, since);
+            self.run_locks.hold(&run_lock(&course), as_holder(id), None, since);
         }
         if let Some(awaited) = course.record.after.filter(|_| course.progress.cleared.is_none()) {
             self.finished.awaited.insert((awaited, id));
@@ -211,7 +211,7 @@ impl Leader {
         if self.run_locks.obstacle(&lock, ticket).is_some() {
             return Some(Gate::RunLock);
         }
-        self.run_locks.hold(&lock, AttemptId { run: id, ..Default::default() }, None, self.now.wall);
+        self.run_locks.hold(&lock, as_holder(id), None, self.now.wall);
         self.leave_run_lock(id);
         self.update(id, |progress| progress.holds_run_lock = true);
         None
@@ -265,7 +265,7 @@ impl Leader {
         self.leave_run_lock(id);
         self.timers.clear(Timer::Run(id));
         let Some(LiveRun { course, .. }) = self.runs.remove(&id) else { return };
-        let next = self.run_locks.release(&run_lock(&course), AttemptId { run: id, ..Default::default() });
+        let next = self.run_locks.release(&run_lock(&course), as_holder(id));
         next.iter().map(|ticket| ticket.run).chain(self.finished.awaiting(id)).for_each(|run| self.agenda.push(run));
         if let Some(awaited) = course.record.after {
             self.finished.awaited.remove(&(awaited, id));
@@ -307,6 +307,11 @@ fn time_limit(course: &Course) -> Option<(Moment, Stop)> {
 fn run_lock(course: &Course) -> Vec<Lock> {
     let name = &course.record.workflow.run_lock;
     if name.is_empty() { Vec::new() } else { vec![Lock { name: name.clone(), limit: 1 }] }
+}
+
+/// Locks are held by attempts, so a run holds its run lock as an attempt that no job has.
+fn as_holder(run: RunId) -> AttemptId {
+    AttemptId { run, ..Default::default() }
 }
 
 pub(super) fn run_ticket(course: &Course) -> Ticket {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::json;
 
 use super::Leader;
+use super::views::page;
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_ALL_SECRETS_BYTES, MAX_JOB_SECRETS_BYTES, MAX_SECRETS};
 use crate::records::{Key, Record, RunRecord, SecretRecord};
@@ -53,8 +54,7 @@ impl Leader {
 
     /// A page of the secrets whose names come after `after`.
     pub fn secrets(&self, after: &str, limit: usize) -> Vec<SecretRecord> {
-        let later = self.secrets.range(after.to_owned()..).filter(|(name, _)| *name != after);
-        later.take(limit).map(|(_, entry)| entry.record.clone()).collect()
+        page(&self.secrets, after, limit).map(|(_, entry)| entry.record.clone()).collect()
     }
 
     pub(super) fn keep_secret(&mut self, record: SecretRecord) {

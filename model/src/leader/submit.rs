@@ -98,9 +98,7 @@ impl Leader {
             self.out.put(Record::LastRun(LastRun { user: user.clone(), run }));
         }
         if let Some((key, content)) = key {
-            let record = KeyRecord { key, content, run, event: 0, forget: None };
-            self.out.put(Record::Key(record.clone()));
-            self.keep_key(record);
+            self.save_key(KeyRecord { key, content, run, event: 0, forget: None });
         }
         self.intake.keep_request(*request, run);
         self.out.put(Record::Run(Box::new(course.record.clone())));
@@ -150,8 +148,7 @@ impl Leader {
         for (run, _) in runs {
             if let Some(record) = self.intake.key_of.remove(run).and_then(|key| self.intake.keys.get(&key)) {
                 let record = KeyRecord { forget: Some(self.now.steady + KEY_MEMORY), ..record.clone() };
-                self.out.put(Record::Key(record.clone()));
-                self.keep_key(record);
+                self.save_key(record);
                 self.seal();
             }
         }
@@ -162,6 +159,11 @@ impl Leader {
             self.keep_requests(record);
             self.seal();
         }
+    }
+
+    pub(super) fn save_key(&mut self, record: KeyRecord) {
+        self.out.put(Record::Key(record.clone()));
+        self.keep_key(record);
     }
 
     pub(super) fn keep_key(&mut self, record: KeyRecord) {
@@ -241,7 +243,7 @@ impl Leader {
         }
         workflow.admit(self.now.wall)?;
         let templates = workflow.templates;
-        for step in workflow.steps.iter_mut().chain(&mut workflow.on_failure).chain(&mut workflow.always) {
+        for step in workflow.all_steps_mut() {
             if step.user.is_empty() {
                 step.user = rights.default_account().to_owned();
             }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::Leader;
+use super::views::page;
 use super::timers::Timer;
 use crate::limits::MAX_USERS;
 use crate::records::{Key, Record, UserRecord};
@@ -90,8 +91,7 @@ impl Leader {
 
     /// A page of the users whose names come after `after`.
     pub fn users(&self, after: &str, limit: usize) -> Vec<User> {
-        let later = self.users.range(after.to_owned()..).filter(|(name, _)| *name != after);
-        later.take(limit).map(|(_, entry)| entry.record.user.clone()).collect()
+        page(&self.users, after, limit).map(|(_, entry)| entry.record.user.clone()).collect()
     }
 
     /// Adds the first admin, whom `init` made before there was a store.

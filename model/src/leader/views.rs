@@ -1,6 +1,6 @@
 //! Answers questions about the runs and locks that are in the store, and the uploads that are in use.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use super::Leader;
@@ -70,7 +70,7 @@ impl Leader {
             waiter_count: state.waiters.len() as u32,
         };
         let locks = if run_lock { &self.run_locks } else { &self.locks };
-        locks.all.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).take(limit).map(status).collect()
+        page(&locks.all, after, limit).map(status).collect()
     }
 
     /// The uploads that live runs, schedules and rules may still read.
@@ -91,4 +91,9 @@ impl Leader {
             .chain(scheduled)
             .chain(self.rules.values().map(|reactor| &reactor.record.rule.workflow))
     }
+}
+
+/// The first `limit` entries whose names come after `after`.
+pub(super) fn page<'a, T>(all: &'a BTreeMap<String, T>, after: &str, limit: usize) -> impl Iterator<Item = (&'a String, &'a T)> {
+    all.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).take(limit)
 }
