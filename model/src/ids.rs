@@ -64,7 +64,7 @@ pub struct SessionId(pub u64);
 #[doc(hidden)]
 impl RunId {
     /// The length of a prefix that always fixes the serial number.
-    pub const NUMBER_CHARS: usize = 8;
+    const NUMBER_CHARS: usize = 8;
 
     pub fn new(number: u64, nonce: u32) -> RunId {
         RunId((number & NUMBER_MASK) << NONCE_BITS | u64::from(nonce) & ((1 << NONCE_BITS) - 1))

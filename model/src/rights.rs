@@ -54,7 +54,7 @@ impl Rights {
         self.limits_hosts() || !self.run_as.is_empty()
     }
 
-    pub fn limits_hosts(&self) -> bool {
+    pub(crate) fn limits_hosts(&self) -> bool {
         !matches!(self.hosts, Reach::All)
     }
 
@@ -75,11 +75,11 @@ impl Rights {
     }
 
     /// The account for a step that names none; empty for the agent's own.
-    pub fn default_account(&self) -> &str {
+    pub(crate) fn default_account(&self) -> &str {
         self.run_as.first().map_or("", String::as_str)
     }
 
-    pub fn check_account(&self, account: &str) -> Result<(), Refusal> {
+    pub(crate) fn check_account(&self, account: &str) -> Result<(), Refusal> {
         if self.run_as.is_empty() || self.run_as.iter().any(|allowed| allowed == account) {
             return Ok(());
         }

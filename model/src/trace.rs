@@ -1,7 +1,7 @@
 //! A place in a trace, in the form of W3C Trace Context.
 
 /// The longest `tracestate` that is kept. It is the least that the standard asks to be passed on.
-pub const MAX_STATE_BYTES: usize = 512;
+const MAX_STATE_BYTES: usize = 512;
 /// Later versions of `traceparent` may be longer than today's 55 bytes.
 const MAX_PARENT_BYTES: usize = 256;
 

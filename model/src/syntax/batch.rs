@@ -8,9 +8,9 @@ use super::error::{SyntaxError, quote};
 use super::number::Decimal;
 
 /// The largest count of hosts.
-pub const MAX_COUNT: u32 = 1_000_000_000;
+const MAX_COUNT: u32 = 1_000_000_000;
 /// The most sizes in a list of batches.
-pub const MAX_BATCH_SIZES: usize = 64;
+const MAX_BATCH_SIZES: usize = 64;
 
 /// 100%, in the hundredths of a percent that shares are kept in.
 const WHOLE: u32 = 10_000;

@@ -14,7 +14,7 @@ use super::error::{SyntaxError, did_you_mean, escape, nearest, quote};
 use super::zone;
 
 /// The longest cron line, in bytes.
-pub const MAX_CRON_LINE: usize = 512;
+const MAX_CRON_LINE: usize = 512;
 /// The shortest period of [`Cadence::every`].
 pub const MIN_PERIOD: Duration = Duration::from_secs(1);
 

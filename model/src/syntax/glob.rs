@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::error::SyntaxError;
 
 /// The longest tag pattern, in bytes.
-pub const MAX_TAG_PATTERN: usize = 1024;
+const MAX_TAG_PATTERN: usize = 1024;
 
 /// Whether all of `text` fits `pattern`, in which `*` is any run of characters and `?` is any one.
 pub fn matches(pattern: &str, text: &str) -> bool {

@@ -12,7 +12,7 @@ pub const MAX_HOST_NAME: usize = 253;
 /// The longest name of a lock, schedule, rule, user or step, and the longest label key.
 pub const MAX_NAME: usize = 128;
 /// The longest label value, in bytes.
-pub const MAX_LABEL_VALUE: usize = 256;
+const MAX_LABEL_VALUE: usize = 256;
 
 /// The prefix that marks a fact in a target.
 pub(super) const FACT_PREFIX: &str = "fact.";

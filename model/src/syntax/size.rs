@@ -4,7 +4,7 @@ use super::error::{SyntaxError, quote};
 use super::number::Decimal;
 
 /// The largest size: 1024 TiB.
-pub const MAX_SIZE: u64 = 1 << 50;
+const MAX_SIZE: u64 = 1 << 50;
 
 const PREFIXES: [char; 4] = ['K', 'M', 'G', 'T'];
 

@@ -10,7 +10,7 @@ use super::error::{SyntaxError, did_you_mean, nearest, quote};
 use super::zone;
 
 /// The longest text of a window, in bytes.
-pub const MAX_WINDOW_TEXT: usize = 256;
+const MAX_WINDOW_TEXT: usize = 256;
 /// How far [`next_allowed`] looks. Windows repeat weekly and their zones' offsets yearly, so a little over a year
 /// shows every way in which they combine.
 pub const HORIZON_DAYS: i64 = 400;
