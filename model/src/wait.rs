@@ -47,7 +47,7 @@ pub struct Wait {
     pub until: Option<Timestamp>,
     /// The first few that hold it, or stand ahead in line.
     pub blockers: Vec<Claimant>,
-    /// A command that would clear it.
+    /// A command that would clear it, or empty.
     pub remedy: String,
 }
 

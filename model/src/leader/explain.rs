@@ -87,7 +87,8 @@ impl Leader {
                 let (step, blocker) = (&run.course.step(progress.step).id, self.claimant_of_run(id));
                 let on = blocker.host.as_ref().map(|host| format!(", running on {host} for {}", self.age(&blocker)));
                 let text = format!("step `{step}` of batch {} to end{}", progress.batch + 1, on.unwrap_or_default());
-                Wait { blockers: vec![blocker], ..wait(WaitKind::Step, step, text, cancel(id)) }
+                // A cancel would end the waiting job too. If the step is held up, its own wait has the remedy.
+                Wait { blockers: vec![blocker], ..wait(WaitKind::Step, step, text, String::new()) }
             }
         })
     }
@@ -226,9 +227,12 @@ impl Leader {
             )
         };
         let Some(first) = blockers.first() else { return dispatch() };
-        let more = Some(state.holders.len().saturating_sub(1)).filter(|more| full && *more > 0);
-        let more = more.map(|more| format!("{more} more and ")).unwrap_or_default();
-        let text = format!("{what} `{name}`, {how} {more}{}", self.describe(first));
+        let others = match state.holders.len() {
+            2 if full => ", and by 1 other".to_owned(),
+            holders @ 3.. if full => format!(", and by {} others", holders - 1),
+            _ => String::new(),
+        };
+        let text = format!("{what} `{name}`, {how} {}{others}", self.describe(first));
         // A lost holder lets go by itself, and cancelling it would change nothing.
         let until =
             first.attempt.filter(|id| self.strays.is_held(*id)).and_then(|id| self.timers.get(&Timer::Stray(id)));
@@ -293,4 +297,56 @@ fn dispatch() -> Wait {
 
 fn cancel(run: RunId) -> String {
     format!("leasehand cancel {run}")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::super::{Config, FOUNDER, Submission};
+    use super::*;
+    use crate::records::{Grant, Head, HostRecord, Record};
+    use crate::{ControllerId, Lock, Now, Step, Workflow};
+
+    /// A leader of the attached hosts `h0` to `h2`.
+    fn leader() -> Leader {
+        let (me, hour) = (ControllerId(1), Duration::from_secs(3_600));
+        let host = |number| {
+            let (name, grant) = (format!("h{number}").parse().unwrap(), Grant { controller: me, ..Default::default() });
+            Record::Host(Box::new(HostRecord { name, grant, slots: 4, online: true, ..Default::default() }))
+        };
+        let config = Config { me, lease: hour, retain: hour, seed: 0 };
+        let hosts = (0..3).map(host).collect();
+        let mut leader = Leader::load(config, Now::default(), Head::default(), hosts, &[(me, hour)].into());
+        leader.seed_founder("key");
+        leader
+    }
+
+    fn submit(leader: &mut Leader, workflow: Workflow) -> RunId {
+        let run = leader.submit(Submission { workflow, user: FOUNDER.into(), ..Default::default() }).unwrap().run;
+        leader.work(usize::MAX);
+        run
+    }
+
+    #[test]
+    fn a_lock_names_its_first_holder_and_counts_the_others() {
+        for (limit, hosts, others) in [(1, "h0", ""), (2, "h0,h1", ", and by 1 other"), (3, "all", ", and by 2 others")] {
+            let mut leader = leader();
+            let step = Step { locks: vec![Lock::new("db", limit)], ..Step::exec(["true"]) };
+            let holder = submit(&mut leader, Workflow::new(hosts, step.clone()));
+            let waiter = submit(&mut leader, Workflow::new("h0", step));
+            let (wait, age) = (leader.explain(waiter).remove(0).chain.remove(0), format_age(Duration::ZERO));
+            assert_eq!(wait.text, format!("lock `db`, held by run {holder} on h0 for {age}{others}"));
+            assert_eq!(wait.remedy, cancel(holder));
+        }
+    }
+
+    #[test]
+    fn a_job_that_waits_for_its_own_earlier_step_is_offered_no_cancel() {
+        let (mut leader, mut workflow) = (leader(), Workflow::new("h0", Step::exec(["true"])));
+        workflow.steps.push(Step::exec(["true"]));
+        let run = submit(&mut leader, workflow);
+        let chain = leader.explain(run).remove(0).chain;
+        assert_eq!((chain.len(), chain[0].kind, chain[0].remedy.as_str()), (1, WaitKind::Step, ""));
+    }
 }

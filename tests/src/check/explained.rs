@@ -41,12 +41,14 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
 }
 
 fn flaw(ledger: &Ledger, wait: &Wait, at: Time) -> Option<String> {
-    let held = matches!(wait.kind, WaitKind::Lock | WaitKind::RunLock | WaitKind::Slot | WaitKind::Run);
+    let held = matches!(wait.kind, WaitKind::Lock | WaitKind::RunLock | WaitKind::Slot | WaitKind::Run | WaitKind::Step);
+    // An earlier step's own jobs are running, or are pending and so are checked too.
+    let passes = matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step);
     if wait.text.is_empty() {
         Some("that says nothing".into())
     } else if held && wait.blockers.is_empty() {
         Some("nobody is named as being in the way".into())
-    } else if wait.kind != WaitKind::Dispatch && wait.remedy.is_empty() && wait.until.is_none() {
+    } else if !passes && wait.remedy.is_empty() && wait.until.is_none() {
         Some("there is neither a remedy nor an end".into())
     } else {
         let innocent = wait.blockers.iter().find(|blocker| !may_block(ledger, wait, blocker, at));
