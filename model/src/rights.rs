@@ -191,7 +191,9 @@ impl UserSpec {
 /// Parses the `--hosts` of a user or a secret.
 pub(crate) fn parse_host_limit(text: &str) -> Result<Target, Refusal> {
     let target: Target = text.parse()?;
-    ensure(!target.uses_facts(), || { "--hosts cannot use a fact, because a host reports those itself; use names and labels".into() })?;
+    ensure(!target.uses_facts(), || {
+        "--hosts cannot use a fact, because a host reports those itself; use names and labels".into()
+    })?;
     Ok(target)
 }
 

@@ -1,6 +1,5 @@
 //! Puts denials and backups in the event log. What changes anything writes its own event, in its own transaction.
 
-
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -84,8 +83,10 @@ impl Denials {
     fn admit(&self, source: &str, is_user: bool, now: Instant) -> Option<u64> {
         let Allowances { each, others } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (own, unrecorded) = each.of(source, now);
-        let spend = |debt: &mut Debt, (burst, period): (u32, Duration)| debt.spend(period, period * burst, now).is_some();
-        let recorded = if is_user { spend(own, EACH_USER) } else { spend(own, EACH_OTHER) && spend(others, ALL_OTHERS) };
+        let spend =
+            |debt: &mut Debt, (burst, period): (u32, Duration)| debt.spend(period, period * burst, now).is_some();
+        let recorded =
+            if is_user { spend(own, EACH_USER) } else { spend(own, EACH_OTHER) && spend(others, ALL_OTHERS) };
         if recorded {
             return Some(std::mem::take(unrecorded));
         }

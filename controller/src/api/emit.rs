@@ -1,6 +1,5 @@
 //! Takes events from users, hosts and the webhook to the leader. The source comes from the way in, never the request.
 
-
 use std::error::Error as _;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -12,9 +11,9 @@ use leasehand_transport::explain;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 
+use super::Api;
 use super::debt::Debts;
 use super::forward::{self, Route};
-use super::Api;
 use super::submission::{key_hashes, request_hash};
 use crate::cluster;
 use crate::node::Node;

@@ -12,7 +12,6 @@ use super::guard::Caller;
 use super::outlet::{PAGE_BYTES, Streamed};
 use super::{Answer, Api, refused};
 
-
 #[tonic::async_trait]
 impl Events for Api {
     type ReadEventsStream = Streamed<v1::ReadEventsResponse>;
@@ -23,10 +22,7 @@ impl Events for Api {
         self.emit_from(caller.source(), request.into_inner()).await.map(Response::new)
     }
 
-    async fn read_events(
-        &self,
-        request: Request<v1::ReadEventsRequest>,
-    ) -> Answer<Self::ReadEventsStream> {
+    async fn read_events(&self, request: Request<v1::ReadEventsRequest>) -> Answer<Self::ReadEventsStream> {
         let caller = Caller::of(&request)?;
         let v1::ReadEventsRequest { after_seq: mut cursor, tag, follow, audit } = request.into_inner();
         if audit && caller.rights.role < Role::Admin {

@@ -10,15 +10,13 @@ use super::guard::Caller;
 use super::outlet::Streamed;
 use super::{Answer, Api, SLICE};
 
-
-
 #[tonic::async_trait]
 impl Fleet for Api {
     type ListHostsStream = Streamed<v1::ListHostsResponse>;
 
     async fn list_hosts(&self, request: Request<v1::ListHostsRequest>) -> Answer<Self::ListHostsStream> {
         let (leader, rights) = (self.leader()?, Caller::of(&request)?.rights);
-let names = self.decide(move |leader| leader.select_for(&request.into_inner().target, &rights)).await?;
+        let names = self.decide(move |leader| leader.select_for(&request.into_inner().target, &rights)).await?;
         self.stream(|outlet| async move {
             for slice in names.chunks(SLICE).map(<[_]>::to_vec) {
                 let hosts = leader.call(move |leader| leader.hosts(&slice)).await?;
@@ -36,9 +34,9 @@ let names = self.decide(move |leader| leader.select_for(&request.into_inner().ta
             return Err(Status::invalid_argument("the target is empty; write `all` for every host"));
         }
         let changed = self.decide(move |leader| {
-let names = leader.select(&target)?;
-leader.change_hosts(&names, &change, &user)
-});
+            let names = leader.select(&target)?;
+            leader.change_hosts(&names, &change, &user)
+        });
         Ok(Response::new(v1::ChangeHostsResponse { hosts: changed.await?.to_wire() }))
     }
 }
@@ -50,8 +48,7 @@ impl Tokens for Api {
         let spec = TokenSpec::from_wire(request.into_inner().spec)?;
         let join = JoinToken::generate(self.0.authority.ca_fingerprint());
         let (id, hash) = (join.id.clone(), join.secret_hash());
-        let token =
-            self.decide(move |leader| leader.create_token(id, hash, spec, &user)).await?;
+        let token = self.decide(move |leader| leader.create_token(id, hash, spec, &user)).await?;
         Ok(Response::new(v1::CreateTokenResponse { token: token.to_wire(), text: join.to_string() }))
     }
 
@@ -69,4 +66,3 @@ impl Tokens for Api {
         Ok(Response::new(v1::RevokeTokenResponse {}))
     }
 }
-

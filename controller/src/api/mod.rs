@@ -1,6 +1,5 @@
 //! The gRPC services. Every call passes [`guard`] first, and handlers trust what it found.
 
-
 mod agents;
 mod audit;
 mod cluster;

@@ -9,8 +9,8 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, peers_server::Peers};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::{Answer, Api};
 use super::outlet::Streamed;
+use super::{Answer, Api};
 use crate::gateway::in_batches;
 
 /// How long a link waits for this controller to finish loading, and to see the caller's registration.
@@ -70,10 +70,7 @@ impl Peers for Api {
         self.submit_ssh_here(request.into_inner()).await
     }
 
-    async fn converse(
-        &self,
-        request: Request<Streaming<v1::SshOutput>>,
-    ) -> Answer<Self::ConverseStream> {
+    async fn converse(&self, request: Request<Streaming<v1::SshOutput>>) -> Answer<Self::ConverseStream> {
         self.meet(None, request.into_inner()).await
     }
 

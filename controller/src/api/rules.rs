@@ -22,7 +22,6 @@ const COUNT_WITHIN: Duration = Duration::from_secs(3);
 /// Events whose sources are checked in one call on the leader.
 const COUNT_SLICE: usize = 4_096;
 
-
 #[tonic::async_trait]
 impl Rules for Api {
     type ListRulesStream = Streamed<v1::RuleStatus>;
@@ -44,7 +43,9 @@ impl Rules for Api {
             // A denial inside the stream would miss the audit trail.
             let (status, last) = self.decide(move |leader| Ok((leader.rule(&name)?, leader.head().event))).await?;
             rights.check_author("rule", &status.rule.name, &status.author).map_err(refused)?;
-            return self.stream(|outlet| async move { outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await });
+            return self.stream(|outlet| async move {
+                outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await
+            });
         }
         let names = leader.call(|leader| leader.rule_names()).await?;
         self.stream(|outlet| async move {

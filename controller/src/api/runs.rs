@@ -21,7 +21,6 @@ const MAX_LIMIT: u32 = 1_000_000;
 const MAX_PASSED_OVER: usize = 20_000;
 const MAX_ASKED_UPLOADS: usize = 1_000;
 
-
 #[tonic::async_trait]
 impl Runs for Api {
     type GetRunStream = Streamed<v1::GetRunResponse>;
@@ -44,7 +43,7 @@ impl Runs for Api {
         let workflow = Workflow::from_wire(request.into_inner().workflow)?;
         self.awaited(&workflow, &user).await?;
         let plan = self.decide(move |leader| leader.plan(workflow, &user)).await?;
-Ok(Response::new(plan.to_wire()))
+        Ok(Response::new(plan.to_wire()))
     }
 
     async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<v1::SubmitResponse> {
@@ -295,4 +294,3 @@ impl Api {
         Ok(runs)
     }
 }
-

@@ -14,7 +14,6 @@ use super::{Answer, Api, refused};
 /// Each secret of a page is decrypted, with no pause between them.
 const PAGE: usize = 64;
 
-
 #[tonic::async_trait]
 impl Secrets for Api {
     type ListSecretsStream = Streamed<v1::ListSecretsResponse>;

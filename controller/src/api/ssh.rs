@@ -77,10 +77,7 @@ impl Ssh for Api {
 }
 
 impl Api {
-    pub(super) async fn submit_ssh_here(
-        &self,
-        request: v1::SubmitSshRequest,
-    ) -> Answer<v1::SubmitResponse> {
+    pub(super) async fn submit_ssh_here(&self, request: v1::SubmitSshRequest) -> Answer<v1::SubmitResponse> {
         let v1::SubmitSshRequest { user, start, controller, ticket } = request;
         let start = start.unwrap_or_default();
         let (host, mut step) = (host_of(&start)?, Step::default());

@@ -54,7 +54,11 @@ pub fn request_hash(user: &str, request_id: &str) -> u64 {
 }
 
 /// The hashes of an idempotency key and of the content that it stands for, unless the key is empty.
-pub fn key_hashes(owner: &str, key: &str, content: impl FnOnce() -> Vec<u8>) -> Result<Option<(String, String)>, Status> {
+pub fn key_hashes(
+    owner: &str,
+    key: &str,
+    content: impl FnOnce() -> Vec<u8>,
+) -> Result<Option<(String, String)>, Status> {
     if key.len() > MAX_KEY_BYTES {
         return Err(Status::invalid_argument(format!("the idempotency key is longer than {MAX_KEY_BYTES} bytes")));
     }

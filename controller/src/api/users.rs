@@ -11,7 +11,6 @@ use super::guard::Caller;
 use super::outlet::Streamed;
 use super::{Answer, Api, SLICE};
 
-
 #[tonic::async_trait]
 impl Users for Api {
     type ListUsersStream = Streamed<v1::ListUsersResponse>;

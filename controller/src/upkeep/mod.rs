@@ -21,9 +21,9 @@ use tokio::sync::Notify;
 
 use crate::archive::{Archive, ArchiveError};
 use crate::blobs::{BlobError, Blobs};
-use crate::{clock, layout};
 use crate::leadership::{Deposed, LeaderHandle};
 use crate::store::{Span, Store, StoreError};
+use crate::{clock, layout};
 
 /// The least time between two looks at a busy store.
 const PAUSE: Duration = Duration::from_millis(100);

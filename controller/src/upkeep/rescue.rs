@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use leasehand_model::RunId;
 use leasehand_model::records::{Record, Write};
 
-use super::{Result, compact_history};
 use super::copy::{self, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS};
+use super::{Result, compact_history};
 use crate::archive::Archive;
 use crate::layout;
 use crate::store::{Guard, MAX_OPS, Op, Outcome, Pages, Span, Store};

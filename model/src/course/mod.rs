@@ -311,5 +311,4 @@ mod tests {
         }
         assert_eq!(course.failed_hosts(), [&db, &web]);
     }
-
 }

@@ -33,7 +33,12 @@ impl Course {
     fn unfinished_hosts(&self) -> Vec<HostName> {
         let mut lanes = BTreeSet::new();
         for key in self.main_keys(JobKey::default()).filter(|key| !self.is_fine(*key)) {
-if self.is_solo(key.step) { lanes.extend(self.batches[key.batch as usize].clone()); } else { lanes.insert(key.lane); } }
+            if self.is_solo(key.step) {
+                lanes.extend(self.batches[key.batch as usize].clone());
+            } else {
+                lanes.insert(key.lane);
+            }
+        }
         lanes.into_iter().map(|lane| self.record.hosts[lane as usize].clone()).collect()
     }
 }

@@ -83,7 +83,13 @@ impl Leader {
         self.out.event(self.now, Event { depth, ..event });
         let event = self.out.head.event;
         if let Some((key, content)) = key {
-            self.save_key(KeyRecord { key, content, event, forget: Some(self.now.steady + memory), ..Default::default() });
+            self.save_key(KeyRecord {
+                key,
+                content,
+                event,
+                forget: Some(self.now.steady + memory),
+                ..Default::default()
+            });
         }
         Ok((event, false))
     }

@@ -330,7 +330,8 @@ mod tests {
 
     #[test]
     fn a_lock_names_its_first_holder_and_counts_the_others() {
-        for (limit, hosts, others) in [(1, "h0", ""), (2, "h0,h1", ", and by 1 other"), (3, "all", ", and by 2 others")] {
+        for (limit, hosts, others) in [(1, "h0", ""), (2, "h0,h1", ", and by 1 other"), (3, "all", ", and by 2 others")]
+        {
             let mut leader = leader();
             let step = Step { locks: vec![Lock::new("db", limit)], ..Step::exec(["true"]) };
             let holder = submit(&mut leader, Workflow::new(hosts, step.clone()));

@@ -11,7 +11,6 @@ use crate::records::{Key, Record, RuleCursor, RuleRecord};
 use crate::template::is_template;
 use crate::{Change, Event, EventKind, Reaction, Refusal, RefusalKind, Rule, RuleStatus, UserState, Workflow};
 
-
 impl Leader {
     pub fn put_rule(&mut self, rule: Rule, user: &str) -> Result<RuleStatus, Refusal> {
         self.check_rule(&rule, user)?;
@@ -146,4 +145,3 @@ impl Leader {
         self.out.event(self.now, Event::new(EventKind::RuleChanged, name, format!("user/{user}")).data(data));
     }
 }
-

@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::Leader;
-use super::views::page;
 use super::timers::Timer;
+use super::views::page;
 use crate::limits::MAX_USERS;
 use crate::records::{Key, Record, UserRecord};
 use crate::rights::Rights;

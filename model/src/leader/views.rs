@@ -94,6 +94,10 @@ impl Leader {
 }
 
 /// The first `limit` entries whose names come after `after`.
-pub(super) fn page<'a, T>(all: &'a BTreeMap<String, T>, after: &str, limit: usize) -> impl Iterator<Item = (&'a String, &'a T)> {
+pub(super) fn page<'a, T>(
+    all: &'a BTreeMap<String, T>,
+    after: &str,
+    limit: usize,
+) -> impl Iterator<Item = (&'a String, &'a T)> {
     all.range::<str, _>((Bound::Excluded(after), Bound::Unbounded)).take(limit)
 }

@@ -41,7 +41,8 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
 }
 
 fn flaw(ledger: &Ledger, wait: &Wait, at: Time) -> Option<String> {
-    let held = matches!(wait.kind, WaitKind::Lock | WaitKind::RunLock | WaitKind::Slot | WaitKind::Run | WaitKind::Step);
+    let held =
+        matches!(wait.kind, WaitKind::Lock | WaitKind::RunLock | WaitKind::Slot | WaitKind::Run | WaitKind::Step);
     // An earlier step's own jobs are running, or are pending and so are checked too.
     let passes = matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step);
     if wait.text.is_empty() {
