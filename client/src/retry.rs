@@ -28,6 +28,8 @@ pub(crate) enum Effect {
     /// It makes no difference whether the request arrived.
     None,
     Change,
+    /// A change whose time grows with the queue, and so may rightly outlast the usual wait for an answer.
+    LengthyChange,
 }
 
 /// A request that finally failed.
@@ -52,20 +54,12 @@ impl Session {
         rpc: impl Fn(Channel, Q) -> F,
     ) -> Result<A, Failed> {
         check_size("request", request.encoded_len(), MAX_MESSAGE_BYTES)?;
-        let mut budget = Budget::from_now(self.patience.calls);
-        let send = |channel| self.in_time(rpc(channel, request.clone()));
+        let (wait, mut budget) = match effect {
+            Effect::LengthyChange => (LENGTHY_WAIT, Budget::from_first_failure(self.patience.calls)),
+            Effect::None | Effect::Change => (self.answer_wait(), Budget::from_now(self.patience.calls)),
+        };
+        let send = |channel| within(wait, rpc(channel, request.clone()));
         Ok(self.persist(effect, &mut budget, send).await?.0)
-    }
-
-    /// For a change whose time grows with the queue, and so may rightly outlast the usual wait for an answer.
-    pub(crate) async fn lengthy<Q: Message + Clone, A, F: Future<Output = Result<Response<A>, Status>>>(
-        &self,
-        request: Q,
-        rpc: impl Fn(Channel, Q) -> F,
-    ) -> Result<A, Failed> {
-        check_size("request", request.encoded_len(), MAX_MESSAGE_BYTES)?;
-        let send = |channel| within(LENGTHY_WAIT, rpc(channel, request.clone()));
-        Ok(self.persist(Effect::Change, &mut Budget::from_first_failure(self.patience.calls), send).await?.0)
     }
 
     /// Reads every page of a listing. One that breaks off starts again, so that its pages fit together.
@@ -116,7 +110,7 @@ impl Session {
                     if !is_transient(&status) {
                         return Err(Failed { error: Error::refusal(&status), repeated: doubt.is_some() });
                     }
-                    if effect == Effect::Change && may_have_applied(&status) {
+                    if effect != Effect::None && may_have_applied(&status) {
                         doubt.get_or_insert(sent);
                     }
                     self.abandon(&link);
@@ -135,7 +129,11 @@ impl Session {
 
     /// Pings find a frozen controller. This finds one that lives and does not answer.
     pub(crate) async fn in_time<A>(&self, answer: impl Future<Output = Result<A, Status>>) -> Result<A, Status> {
-        within(self.patience.calls.clamp(ANSWER_WAIT.0, ANSWER_WAIT.1), answer).await
+        within(self.answer_wait(), answer).await
+    }
+
+    fn answer_wait(&self) -> Duration {
+        self.patience.calls.clamp(ANSWER_WAIT.0, ANSWER_WAIT.1)
     }
 }
 

@@ -150,12 +150,9 @@ impl Client {
     }
 
     async fn send_cancel(&self, which: Which, after_batch: bool) -> Result<Cancelled> {
-        let wide = matches!(which, Which::Filter(_));
+        let effect = if matches!(which, Which::Filter(_)) { Effect::LengthyChange } else { Effect::Change };
         let request = v1::CancelRequest { which: Some(which), after_batch, request_id: request_id() };
-        let answer = match wide {
-            true => self.session.lengthy(request, rpc!(runs.cancel)).await?,
-            false => self.session.unary(Effect::Change, request, rpc!(runs.cancel)).await?,
-        };
+        let answer = self.session.unary(effect, request, rpc!(runs.cancel)).await?;
         Ok(Cancelled { run: decode(Some(answer.run).filter(|run| !run.is_empty()))?, count: answer.cancelled })
     }
 }
