@@ -28,8 +28,8 @@ pub struct ClientBuilder {
 impl ClientBuilder {
     /// The directory that holds the user's key and certificate.
     ///
-    /// The default is `LEASEHAND_PROFILE`, then [`default_profile`](crate::default_profile) if that holds a profile,
-    /// then [`dev_profile`](crate::dev_profile). The certificate renews itself, and is saved there if it can be.
+    /// The default is `LEASEHAND_PROFILE`, then `leasehand` in `$XDG_CONFIG_HOME` or `~/.config`, then the profile of
+    /// a running `leasehand dev`. The certificate renews itself, and is saved there if it can be.
     pub fn profile(mut self, dir: impl Into<PathBuf>) -> Self {
         self.profile = Some(dir.into());
         self
@@ -37,7 +37,8 @@ impl ClientBuilder {
 
     /// The controllers to begin with, each as `HOST` or `HOST:PORT`. The profile's list is neither read nor written.
     ///
-    /// The default is to [`prefer`](Self::prefer) those in `LEASEHAND_CONTROLLER`, a list with commas.
+    /// The default is those in `LEASEHAND_CONTROLLER`, a list with commas, and then the profile's, unless that list
+    /// names none of them. The controllers that are learnt of are then remembered in the profile.
     pub fn controllers(self, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let preferred = self.prefer(addresses);
         Self { exact: !preferred.controllers.is_empty(), ..preferred }
@@ -47,6 +48,7 @@ impl ClientBuilder {
     ///
     /// The profile's others are tried next, but only if it lists one of these: an unknown address may be another
     /// cluster's, and work that was meant for that one must not land here.
+    #[doc(hidden)]
     pub fn prefer(self, addresses: impl IntoIterator<Item = impl Into<String>>) -> Self {
         Self { controllers: addresses.into_iter().map(Into::into).collect(), exact: false, ..self }
     }
@@ -68,6 +70,7 @@ impl ClientBuilder {
     }
 
     /// Does what [`Client::ssh`] does, without first making a connection that the session would not use.
+    #[doc(hidden)]
     pub async fn ssh(self, ssh: Ssh) -> Result<(SshInput, SshOutput)> {
         ssh.open(&self.session()?).await
     }

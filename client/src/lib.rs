@@ -41,6 +41,16 @@
 //! Everything works on any Tokio runtime that has I/O and time enabled, a current-thread one included.
 //!
 //! Wherever a method takes a run as text, it accepts an id, a unique prefix of one, or `last`.
+//!
+//! # What is promised
+//!
+//! The items in this documentation keep working in later releases. Hidden ones serve the command line, and may change
+//! or go. A type that is marked non-exhaustive may gain fields or variants: start from its constructor or its
+//! `default()` and assign fields, and match it with `..` or `_`. The error of a `parse` is promised only to be a
+//! [`std::error::Error`], and no message's wording is promised.
+//!
+//! The types of other crates in this interface are [`Bytes`], Tokio's `AsyncWrite` and serde's `Serialize`, each at
+//! version 1.
 
 #![deny(missing_docs)]
 

@@ -12,12 +12,14 @@ use crate::{Error, Result};
 /// Where a user's own profile lives: `leasehand` in `$XDG_CONFIG_HOME`, or else in `~/.config`.
 ///
 /// It is `None` for a user with no home directory.
+#[doc(hidden)]
 pub fn default_profile() -> Option<PathBuf> {
     let config = env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
     Some(config.or_else(|| Some(env::home_dir()?.join(".config")))?.join("leasehand"))
 }
 
 /// Where a running `leasehand dev` links its profile: `dev` in [`default_profile`].
+#[doc(hidden)]
 pub fn dev_profile() -> Option<PathBuf> {
     Some(default_profile()?.join("dev"))
 }

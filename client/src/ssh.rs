@@ -1,5 +1,6 @@
 //! Commands and shells with live streams.
 
+use std::fmt;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -170,5 +171,11 @@ impl SshOutput {
         };
         (self.messages, self.input) = (None, None);
         Some(last)
+    }
+}
+
+impl fmt::Debug for SshOutput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SshOutput").field("run", &self.run).finish_non_exhaustive()
     }
 }
