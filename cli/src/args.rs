@@ -61,12 +61,16 @@ pub enum Command {
 impl Command {
     /// Whether standard output is JSON even without `--json`.
     pub fn streams_json(&self) -> bool {
-        let command = match self {
+        self.client().and_then(ClientCommand::view).is_some_and(|view| view.json_lines)
+    }
+
+    /// The command that calls a controller, whether it stands alone or after `dev`.
+    pub fn client(&self) -> Option<&ClientCommand> {
+        match self {
             Command::Client(command) => Some(command),
             Command::Dev(args) => args.command.as_ref(),
             _ => None,
-        };
-        command.and_then(ClientCommand::view).is_some_and(|view| view.json_lines)
+        }
     }
 }
 

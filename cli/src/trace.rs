@@ -5,6 +5,7 @@ use std::any::Any;
 use leasehand_telemetry::{LogFormat, Span};
 
 use crate::args::Command;
+use crate::commands::ClientCommand;
 use crate::exit::Code;
 
 /// The span, and the guard that makes it the parent of the main thread's calls.
@@ -13,12 +14,11 @@ pub struct Trace(Option<(Span, Box<dyn Any>)>);
 impl Trace {
     /// Daemons start their own telemetry, and commands that call no controller have none.
     pub fn begin(command: &Command, name: &str) -> Trace {
-        let is_one_piece_of_work = match command {
-            // The dashboard would put every poll of a day in one trace.
-            Command::Client(_) => name != "ui",
-            Command::Dev(args) => args.command.is_some(),
-            _ => return Trace(None),
-        };
+        if !matches!(command, Command::Client(_) | Command::Dev(_)) {
+            return Trace(None);
+        }
+        // The dashboard would put every poll of a day in one trace.
+        let is_one_piece_of_work = command.client().is_some_and(|command| !matches!(command, ClientCommand::Ui(_)));
         // A client has nothing to log but the exporter's troubles, and its stderr may be a job's.
         let is_set = |name: &str| std::env::var_os(name).is_some();
         let exports = is_set("OTEL_EXPORTER_OTLP_ENDPOINT") || is_set("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT");
