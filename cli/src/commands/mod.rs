@@ -129,6 +129,8 @@ impl ClientCommand {
 
     /// Parses the commands that scripts call in loops, without building every other command's options.
     /// For help or an error it gives none, and leaves that to the full parser.
+    ///
+    /// clap's own `defer` would put the global options ahead of each command's own in its help and manual.
     pub fn frequent(given: &[std::ffi::OsString]) -> Option<(ClientCommand, Global)> {
         fn alone<A: clap::Args>(
             words: &[std::ffi::OsString],
