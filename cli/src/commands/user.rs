@@ -7,13 +7,12 @@ use clap::ValueHint;
 use clap::builder::NonEmptyStringValueParser;
 use leasehand_client::{Client, Role, User, UserSpec, UserState};
 use leasehand_model::syntax::parse_duration;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Context;
 use crate::console::{Cell, Table, Tone};
 use crate::exit::Failure;
-use crate::json::{self, given};
-use crate::words;
+use crate::{json, words};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -77,7 +76,7 @@ struct Add {
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Add(given) => add(cx, *given).await?,
-        Verb::List if cx.json => json::print_list(&cx.console, &cx.connect().await?.users().await?, view),
+        Verb::List if cx.json => json::print_list(&cx.console, &cx.connect().await?.users().await?, json::user),
         Verb::List => table(&cx.connect().await?.users().await?).print(&cx.console, "no users"),
         Verb::Revoke { name } => {
             cx.connect().await?.revoke_user(&name).await?;
@@ -100,7 +99,7 @@ async fn add(cx: &Context, given: Add) -> Result<(), Failure> {
         false => client.add_user(&given.name, spec, &given.out).await?,
     };
     let profile = std::path::absolute(&given.out).unwrap_or(given.out).display().to_string();
-    let mut answer = view(&user);
+    let mut answer = json::user(&user);
     answer["profile"] = profile.as_str().into();
     cx.answer(&answer, format_args!("added user {}, whose profile is {}", user.name, words::quoted(&profile)));
     if !user.spec.hosts.is_empty()
@@ -119,14 +118,6 @@ async fn as_controller(cx: &Context, dir: &Path) -> Result<Client, Failure> {
     Ok(cx.builder().profile(profile.path()).connect().await?)
 }
 
-fn view(user: &User) -> Value {
-    let spec = &user.spec;
-    json!({
-        "name": user.name, "role": spec.role, "state": user.state, "hosts": given(&spec.hosts), "run_as": spec.run_as,
-        "tags": spec.tags, "created_by": user.created_by, "created_at": user.created_at, "expires_at": user.expires_at(),
-    })
-}
-
 fn table(users: &[User]) -> Table {
     let mut table = Table::new(&["NAME", "ROLE", "STATE", "HOSTS", "RUN AS", "TAGS", "EXPIRES", "BY"]);
     for user in users {
@@ -135,9 +126,9 @@ fn table(users: &[User]) -> Table {
             Cell::plain(&user.name),
             Cell::plain(spec.role),
             Cell::toned(if user.state == UserState::Active { Tone::Plain } else { Tone::Warning }, user.state),
-            Cell::optional(given(&spec.hosts)),
-            Cell::optional(given(&spec.run_as.join(","))),
-            Cell::optional(given(&spec.tags.join(","))),
+            Cell::plain(&spec.hosts),
+            Cell::plain(spec.run_as.join(",")),
+            Cell::plain(spec.tags.join(",")),
             Cell::optional(user.expires_at().map(words::relative)),
             Cell::plain(&user.created_by),
         ]);

@@ -1,20 +1,22 @@
 //! The JSON that commands print. Its field names are a promise, so they are spelled out here and not derived.
 
+mod admin;
 mod output;
-mod rule;
 mod run;
+mod trigger;
 mod workflow;
 
 use std::fmt::Write;
 use std::time::Duration;
 
-use leasehand_client::{Event, Host, LockStatus, Plan, Progress, ScheduleStatus, Status, Timestamp, Token};
+use leasehand_client::{Event, Progress, Timestamp};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+pub use admin::{host, secret, status, token, user};
 pub use output::{Pieces, print_run};
-pub use rule::{reaction, rule};
-pub use run::{explanation, job, run};
+pub use run::{explanation, job, lock, plan, run};
+pub use trigger::{reaction, rule, schedule};
 pub use workflow::workflow;
 
 use crate::console::{Console, scrub};
@@ -82,69 +84,6 @@ pub fn print_progress(console: &Console, progress: &Progress) {
     });
     let tag = format!("job/{}/{host}/progress", job.run);
     print(console, &EventLine { seq: None, time: words::now(), tag: &tag, source: "client", data });
-}
-
-pub fn host(host: &Host) -> Value {
-    json!({
-        "name": host.name, "state": host.state, "labels": host.labels, "facts": host.facts,
-        "controller": given(&host.controller), "slots": host.slots, "running": host.running, "since": host.since,
-        "conflict": given(&host.conflict), "via": host.via,
-    })
-}
-
-pub fn status(status: &Status) -> Value {
-    let controllers = status.controllers.iter().map(|controller| {
-        json!({
-            "id": controller.id, "address": controller.address, "leader": controller.leader,
-            "version": controller.version, "since": controller.since,
-        })
-    });
-    let store = &status.store;
-    json!({
-        "controllers": controllers.collect::<Value>(),
-        "store": {
-            "kind": store.kind, "healthy": store.healthy, "problems": store.problems, "size_bytes": store.size_bytes,
-            "used_bytes": store.used_bytes, "generation": store.generation,
-        },
-        "blobs": {"healthy": status.blobs_problem.is_empty(), "problem": given(&status.blobs_problem)},
-        "hosts": status.hosts, "hosts_online": status.hosts_online,
-    })
-}
-
-pub fn token(token: &Token) -> Value {
-    let spec = &token.spec;
-    json!({
-        "id": token.id, "labels": spec.labels, "name": given(&spec.name), "replace": spec.replace,
-        "uses": Some(spec.uses.unwrap_or(1)).filter(|uses| *uses > 0), "used": token.used,
-        "ephemeral_ms": spec.ephemeral.map(millis), "created_by": token.created_by, "expires_at": token.expires_at,
-    })
-}
-
-pub fn plan(plan: &Plan) -> Value {
-    let steps = plan.steps.iter().map(|step| {
-        json!({"id": step.id, "command": step.command, "guarded": step.guarded, "any": step.any, "hosts": step.hosts})
-    });
-    json!({"hosts": plan.hosts, "offline": plan.offline, "batches": plan.batches, "steps": steps.collect::<Value>()})
-}
-
-pub fn lock(lock: &LockStatus) -> Value {
-    json!({
-        "name": lock.name, "run_lock": lock.run_lock, "limit": lock.limit,
-        "holders": lock.holders.iter().map(run::claimant).collect::<Value>(), "holder_count": lock.holder_count,
-        "waiters": lock.waiters.iter().map(run::claimant).collect::<Value>(), "waiter_count": lock.waiter_count,
-    })
-}
-
-pub fn schedule(status: &ScheduleStatus) -> Value {
-    let schedule = &status.schedule;
-    let timeout = schedule.timeout.unwrap_or(leasehand_model::limits::DEFAULT_TRIGGERED_TIMEOUT);
-    json!({
-        "name": schedule.name, "cron": given(&schedule.cron), "every_ms": schedule.every.map(millis),
-        "timezone": given(&schedule.timezone).unwrap_or("UTC"), "overlap": schedule.overlap,
-        "timeout_ms": Some(millis(timeout)).filter(|ms| *ms > 0), "target": schedule.workflow.hosts,
-        "author": status.author, "paused": status.paused, "next": status.next, "last_run": status.last_run,
-        "live_runs": status.live_runs, "skipped": status.skipped, "missed": status.missed,
-    })
 }
 
 #[cfg(test)]

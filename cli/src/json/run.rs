@@ -1,6 +1,6 @@
-//! Runs, jobs, attempts and waits as JSON, without their output.
+//! Runs, jobs, attempts, plans, waits and locks as JSON, without their output.
 
-use leasehand_client::{Attempt, Claimant, Explanation, Job, Outcome, Run, Wait};
+use leasehand_client::{Attempt, Claimant, Explanation, Job, LockStatus, Outcome, Plan, Run, Wait};
 use serde_json::{Value, json};
 
 use super::{embedded, given, millis};
@@ -45,6 +45,13 @@ fn late_result(outcome: &Outcome) -> Value {
     })
 }
 
+pub fn plan(plan: &Plan) -> Value {
+    let steps = plan.steps.iter().map(|step| {
+        json!({"id": step.id, "command": step.command, "guarded": step.guarded, "any": step.any, "hosts": step.hosts})
+    });
+    json!({"hosts": plan.hosts, "offline": plan.offline, "batches": plan.batches, "steps": steps.collect::<Value>()})
+}
+
 pub fn explanation(explanation: &Explanation) -> Value {
     json!({
         "jobs": explanation.jobs, "hosts": explanation.hosts, "step": explanation.step,
@@ -59,7 +66,15 @@ fn wait(wait: &Wait) -> Value {
     })
 }
 
-pub(super) fn claimant(claimant: &Claimant) -> Value {
+pub fn lock(lock: &LockStatus) -> Value {
+    json!({
+        "name": lock.name, "run_lock": lock.run_lock, "limit": lock.limit,
+        "holders": lock.holders.iter().map(claimant).collect::<Value>(), "holder_count": lock.holder_count,
+        "waiters": lock.waiters.iter().map(claimant).collect::<Value>(), "waiter_count": lock.waiter_count,
+    })
+}
+
+fn claimant(claimant: &Claimant) -> Value {
     json!({
         "run": claimant.run, "host": claimant.host, "attempt": claimant.attempt.map(|attempt| attempt.number),
         "since": claimant.since, "last_output": given(&claimant.last_output), "last_output_at": claimant.last_output_at,

@@ -5,7 +5,7 @@ mod input;
 use clap::builder::NonEmptyStringValueParser;
 use leasehand_client::{Client, Secret, SecretSpec, UserState};
 use leasehand_model::syntax::check_name;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::Context;
 use crate::console::{Cell, Table, Tone};
@@ -60,7 +60,7 @@ struct Set {
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Set(given) => set(cx, given).await?,
-        Verb::List if cx.json => json::print_list(&cx.console, &cx.connect().await?.secrets().await?, view),
+        Verb::List if cx.json => json::print_list(&cx.console, &cx.connect().await?.secrets().await?, json::secret),
         Verb::List => table(&cx.connect().await?.secrets().await?).print(&cx.console, "no secrets"),
         Verb::Remove { name } => {
             cx.connect().await?.remove_secret(&name).await?;
@@ -87,7 +87,7 @@ async fn set(cx: &Context, given: Set) -> Result<(), Failure> {
     let secret = client.set_secret(&name, value, spec).await?;
     let hosts = if secret.hosts.is_empty() { "every host".into() } else { format!("the hosts `{}`", secret.hosts) };
     let users = if secret.users.is_empty() { "users without limits".into() } else { secret.users.join(", ") };
-    cx.answer(&view(&secret), format_args!("set secret {name}, for {users} on {hosts}"));
+    cx.answer(&json::secret(&secret), format_args!("set secret {name}, for {users} on {hosts}"));
     warn_of_typos(cx, &client, &secret).await;
     Ok(())
 }
@@ -107,13 +107,6 @@ async fn warn_of_typos(cx: &Context, client: &Client, secret: &Secret) {
             cx.console.note(Tone::Warning, format_args!("check its --users: {name} is unknown or revoked"));
         }
     }
-}
-
-fn view(secret: &Secret) -> Value {
-    json!({
-        "name": secret.name, "hosts": Some(&secret.hosts).filter(|hosts| !hosts.is_empty()), "users": secret.users,
-        "set_by": secret.set_by, "set_at": secret.set_at, "unreadable": secret.unreadable,
-    })
 }
 
 fn table(secrets: &[Secret]) -> Table {

@@ -1,10 +1,22 @@
-//! Rules, and what they would do with an event, as JSON.
+//! Schedules, rules, and what rules would do with an event, as JSON.
 
-use leasehand_client::{Reaction, RuleStatus};
+use leasehand_client::{Reaction, RuleStatus, ScheduleStatus};
 use leasehand_model::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT};
 use serde_json::{Value, json};
 
 use super::{given, millis, plan};
+
+pub fn schedule(status: &ScheduleStatus) -> Value {
+    let schedule = &status.schedule;
+    let timeout = schedule.timeout.unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
+    json!({
+        "name": schedule.name, "cron": given(&schedule.cron), "every_ms": schedule.every.map(millis),
+        "timezone": given(&schedule.timezone).unwrap_or("UTC"), "overlap": schedule.overlap,
+        "timeout_ms": Some(millis(timeout)).filter(|ms| *ms > 0), "target": schedule.workflow.hosts,
+        "author": status.author, "paused": status.paused, "next": status.next, "last_run": status.last_run,
+        "live_runs": status.live_runs, "skipped": status.skipped, "missed": status.missed,
+    })
+}
 
 pub fn rule(status: &RuleStatus) -> Value {
     let rule = &status.rule;

@@ -1,0 +1,57 @@
+//! Hosts, the cluster's status, tokens, users and secrets as JSON.
+
+use leasehand_client::{Host, Secret, Status, Token, User};
+use serde_json::{Value, json};
+
+use super::{given, millis};
+
+pub fn host(host: &Host) -> Value {
+    json!({
+        "name": host.name, "state": host.state, "labels": host.labels, "facts": host.facts,
+        "controller": given(&host.controller), "slots": host.slots, "running": host.running, "since": host.since,
+        "conflict": given(&host.conflict), "via": host.via,
+    })
+}
+
+pub fn status(status: &Status) -> Value {
+    let controllers = status.controllers.iter().map(|controller| {
+        json!({
+            "id": controller.id, "address": controller.address, "leader": controller.leader,
+            "version": controller.version, "since": controller.since,
+        })
+    });
+    let store = &status.store;
+    json!({
+        "controllers": controllers.collect::<Value>(),
+        "store": {
+            "kind": store.kind, "healthy": store.healthy, "problems": store.problems, "size_bytes": store.size_bytes,
+            "used_bytes": store.used_bytes, "generation": store.generation,
+        },
+        "blobs": {"healthy": status.blobs_problem.is_empty(), "problem": given(&status.blobs_problem)},
+        "hosts": status.hosts, "hosts_online": status.hosts_online,
+    })
+}
+
+pub fn token(token: &Token) -> Value {
+    let spec = &token.spec;
+    json!({
+        "id": token.id, "labels": spec.labels, "name": given(&spec.name), "replace": spec.replace,
+        "uses": Some(spec.uses.unwrap_or(1)).filter(|uses| *uses > 0), "used": token.used,
+        "ephemeral_ms": spec.ephemeral.map(millis), "created_by": token.created_by, "expires_at": token.expires_at,
+    })
+}
+
+pub fn user(user: &User) -> Value {
+    let spec = &user.spec;
+    json!({
+        "name": user.name, "role": spec.role, "state": user.state, "hosts": given(&spec.hosts), "run_as": spec.run_as,
+        "tags": spec.tags, "created_by": user.created_by, "created_at": user.created_at, "expires_at": user.expires_at(),
+    })
+}
+
+pub fn secret(secret: &Secret) -> Value {
+    json!({
+        "name": secret.name, "hosts": given(&secret.hosts), "users": secret.users,
+        "set_by": secret.set_by, "set_at": secret.set_at, "unreadable": secret.unreadable,
+    })
+}
