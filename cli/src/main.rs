@@ -11,6 +11,7 @@ mod output;
 mod signals;
 mod target;
 mod trace;
+mod trigger;
 mod words;
 
 use std::process::ExitCode;

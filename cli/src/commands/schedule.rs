@@ -6,14 +6,13 @@ use clap::ValueHint;
 use jiff::tz::TimeZone;
 use leasehand_client::files::load_schedule;
 use leasehand_client::{Change, Schedule, ScheduleStatus, Timestamp};
-use leasehand_model::limits::DEFAULT_TRIGGERED_TIMEOUT;
 use leasehand_model::syntax::format_duration;
 use serde_json::json;
 
 use super::Context;
 use crate::console::{Cell, Table, Tone};
 use crate::exit::Failure;
-use crate::{json, words};
+use crate::{json, trigger, words};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -108,7 +107,7 @@ fn list(cx: &Context, schedules: &[ScheduleStatus]) {
     for status in schedules {
         table.row([
             Cell::plain(&status.schedule.name),
-            Cell::toned(if status.paused { Tone::Warning } else { Tone::Good }, state(status)),
+            trigger::state_cell(status.paused),
             Cell::plain(when(&status.schedule)),
             Cell::optional(status.next.first().filter(|_| !status.paused).map(|tick| words::relative(*tick))),
             Cell::plain(status.live_runs),
@@ -125,27 +124,22 @@ fn show(cx: &Context, status: &ScheduleStatus) {
     if cx.json {
         return json::print(console, &json::schedule(status));
     }
-    let timeout = schedule.timeout.unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
-    let steps: Vec<_> = schedule.workflow.all_steps().map(|step| &step.id).collect();
-    console.say(format_args!("schedule:  {} ({}, by {})", schedule.name, state(status), status.author));
-    console.say(format_args!("when:      {}", when(schedule)));
-    console.say(format_args!("runs:      {} on {}", words::count(steps.len(), "step"), schedule.workflow.hosts));
-    console.say(format_args!("overlap:   {}", schedule.overlap));
-    console
-        .say(format_args!("timeout:   {}", if timeout.is_zero() { "none".into() } else { format_duration(timeout) }));
-    if let Some(run) = status.last_run {
-        console.say(format_args!("last run:  {run} ({} live)", status.live_runs));
+    let timeout = trigger::timeout(schedule.timeout, &schedule.workflow);
+    let ticks = format!("{} skipped, {} missed", status.skipped, status.missed);
+    let mut lines = vec![
+        ("schedule:", trigger::headline(&schedule.name, status.paused, &status.author)),
+        ("when:", when(schedule)),
+        ("runs:", trigger::work(&schedule.workflow)),
+        ("overlap:", schedule.overlap.to_string()),
+        ("timeout:", timeout.map_or_else(|| "none".into(), format_duration)),
+        ("last run:", status.last_run.map(|run| format!("{run} ({} live)", status.live_runs)).unwrap_or_default()),
+        ("ticks:", if status.skipped + status.missed > 0 { ticks } else { String::new() }),
+    ];
+    for (index, tick) in status.next.iter().enumerate() {
+        let text = format!("{} ({})", local(*tick, &schedule.timezone), words::relative(*tick));
+        lines.push((if index == 0 { "next:" } else { "" }, text));
     }
-    if status.skipped + status.missed > 0 {
-        console.say(format_args!("ticks:     {} skipped, {} missed", status.skipped, status.missed));
-    }
-    for (tick, lead) in status.next.iter().zip(std::iter::once("next:").chain(std::iter::repeat(""))) {
-        console.say(format_args!("{lead:11}{} ({})", local(*tick, &schedule.timezone), words::relative(*tick)));
-    }
-}
-
-fn state(status: &ScheduleStatus) -> &'static str {
-    if status.paused { "paused" } else { "active" }
+    trigger::describe(console, &lines);
 }
 
 fn when(schedule: &Schedule) -> String {

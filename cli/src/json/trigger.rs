@@ -1,18 +1,18 @@
 //! Schedules, rules, and what rules would do with an event, as JSON.
 
 use leasehand_client::{Reaction, RuleStatus, ScheduleStatus};
-use leasehand_model::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT};
+use leasehand_model::limits::DEFAULT_RULE_CONCURRENCY;
 use serde_json::{Value, json};
 
 use super::{given, millis, plan};
+use crate::trigger::timeout;
 
 pub fn schedule(status: &ScheduleStatus) -> Value {
     let schedule = &status.schedule;
-    let timeout = schedule.timeout.unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
     json!({
         "name": schedule.name, "cron": given(&schedule.cron), "every_ms": schedule.every.map(millis),
         "timezone": given(&schedule.timezone).unwrap_or("UTC"), "overlap": schedule.overlap,
-        "timeout_ms": Some(millis(timeout)).filter(|ms| *ms > 0), "target": schedule.workflow.hosts,
+        "timeout_ms": timeout(schedule.timeout, &schedule.workflow).map(millis), "target": schedule.workflow.hosts,
         "author": status.author, "paused": status.paused, "next": status.next, "last_run": status.last_run,
         "live_runs": status.live_runs, "skipped": status.skipped, "missed": status.missed,
     })
@@ -20,11 +20,10 @@ pub fn schedule(status: &ScheduleStatus) -> Value {
 
 pub fn rule(status: &RuleStatus) -> Value {
     let rule = &status.rule;
-    let timeout = rule.timeout.or(rule.workflow.timeout).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
     json!({
         "name": rule.name, "match": rule.tag, "when": given(&rule.when), "from": rule.from,
         "concurrency": rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY), "rate": given(&rule.rate),
-        "timeout_ms": Some(millis(timeout)).filter(|ms| *ms > 0), "target": rule.workflow.hosts,
+        "timeout_ms": timeout(rule.timeout, &rule.workflow).map(millis), "target": rule.workflow.hosts,
         "author": status.author, "paused": status.paused, "cursor": status.cursor, "backlog": status.backlog,
         "backlog_capped": status.backlog_capped, "waiting_for": given(&status.waiting_for),
         "live_runs": status.live_runs, "started": status.started, "failed": status.failed,

@@ -56,6 +56,16 @@ async fn a_run_that_hangs_is_ended_by_the_schedules_time_out() {
 }
 
 #[tokio::test]
+async fn a_schedule_with_no_time_out_shows_that_of_its_workflow() {
+    let cluster = Cluster::start(1).await;
+    let workflow = "workflow: {hosts: h1, run_timeout: 7m, steps: [{shell: 'true'}]}";
+    let file = cluster.sandbox.write("tick.yaml", format!("name: tick\nevery: 1h\n{workflow}\n"));
+    let added = cluster.cli(["schedule", "add", &file]).run().await.exits(0).stdout;
+    assert!(added.contains("timeout:   7m\n"), "{added}");
+    assert_eq!(cluster.cli(["schedule", "show", "tick", "--json"]).run().await.exits(0).json()["timeout_ms"], 420_000);
+}
+
+#[tokio::test]
 async fn a_paused_schedule_starts_nothing_and_resumes_from_now() {
     let cluster = Cluster::start(1).await;
     cluster.open_gate();

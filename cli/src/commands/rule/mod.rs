@@ -13,7 +13,7 @@ use serde_json::json;
 use super::Context;
 use crate::console::{Cell, Table, Tone};
 use crate::exit::{Code, Failure};
-use crate::{json, words};
+use crate::{json, trigger, words};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -102,7 +102,7 @@ fn list(cx: &Context, rules: &[RuleStatus]) {
     for status in rules {
         table.row([
             Cell::plain(&status.rule.name),
-            Cell::toned(if status.paused { Tone::Warning } else { Tone::Good }, state(status)),
+            trigger::state_cell(status.paused),
             Cell::plain(&status.rule.tag),
             Cell::plain(format!("{}{}", status.backlog, if status.backlog_capped { "+" } else { "" })),
             Cell::plain(status.live_runs),
@@ -120,28 +120,21 @@ fn show(cx: &Context, status: &RuleStatus) {
         return json::print(console, &json::rule(status));
     }
     let from = if rule.from.is_empty() { "users, system, webhooks".to_owned() } else { rule.from.join(", ") };
-    let steps = words::count(rule.workflow.all_steps().count(), "step");
     let at_least = if status.backlog_capped { "at least " } else { "" };
     let failures = format!("{}; the last was {}", words::count(status.failed, "reaction"), status.last_error);
     let lines = [
-        ("rule", format!("{} ({}, by {})", rule.name, state(status), status.author)),
-        ("match", rule.tag.clone()),
-        ("from", from),
-        ("when", rule.when.clone()),
-        ("runs", format!("{steps} on {}", rule.workflow.hosts)),
-        ("concurrency", rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY).to_string()),
-        ("rate", rule.rate.clone()),
-        ("backlog", format!("{at_least}{} after event {}", words::count(status.backlog, "event"), status.cursor)),
-        ("waiting for", status.waiting_for.clone()),
-        ("started", format!("{} ({} live)", words::count(status.started, "run"), status.live_runs)),
-        ("last run", status.last_run.map(|run| run.to_string()).unwrap_or_default()),
-        ("failed", if status.failed > 0 { failures } else { String::new() }),
+        ("rule:", trigger::headline(&rule.name, status.paused, &status.author)),
+        ("match:", rule.tag.clone()),
+        ("from:", from),
+        ("when:", rule.when.clone()),
+        ("runs:", trigger::work(&rule.workflow)),
+        ("concurrency:", rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY).to_string()),
+        ("rate:", rule.rate.clone()),
+        ("backlog:", format!("{at_least}{} after event {}", words::count(status.backlog, "event"), status.cursor)),
+        ("waiting for:", status.waiting_for.clone()),
+        ("started:", format!("{} ({} live)", words::count(status.started, "run"), status.live_runs)),
+        ("last run:", status.last_run.map(|run| run.to_string()).unwrap_or_default()),
+        ("failed:", if status.failed > 0 { failures } else { String::new() }),
     ];
-    for (label, text) in lines.into_iter().filter(|(_, text)| !text.is_empty()) {
-        console.say(format_args!("{:13}{text}", format!("{label}:")));
-    }
-}
-
-fn state(status: &RuleStatus) -> &'static str {
-    if status.paused { "paused" } else { "active" }
+    trigger::describe(console, &lines);
 }
