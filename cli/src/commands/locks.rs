@@ -20,15 +20,14 @@ Examples:
 pub struct Args {}
 
 pub async fn run(cx: &Context) -> Result<(), Failure> {
-    let locks = cx.connect().await?.locks().await?;
-    if cx.json {
-        json::print_list(&cx.console, &locks, json::lock);
-        return Ok(());
-    }
+    cx.list(&cx.connect().await?.locks().await?, json::lock, table, "no lock is held or wanted");
+    Ok(())
+}
+
+fn table(locks: &[LockStatus]) -> Table {
     let mut table = Table::new(&["LOCK", "KIND", "HELD", "ROLE", "RUN", "HOST", "FOR"]);
     locks.iter().for_each(|lock| add_rows(&mut table, lock));
-    table.print(&cx.console, "no lock is held or wanted");
-    Ok(())
+    table
 }
 
 fn add_rows(table: &mut Table, lock: &LockStatus) {

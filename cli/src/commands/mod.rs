@@ -41,7 +41,7 @@ use leasehand_client::{Client, ClientBuilder};
 use serde_json::Value;
 
 use crate::args::Global;
-use crate::console::Console;
+use crate::console::{Console, Table};
 use crate::exit::{Code, Failure};
 use crate::follow::View;
 
@@ -191,5 +191,14 @@ impl Context {
     /// Prints the result of a command that has one line to say.
     fn answer(&self, json: &Value, text: impl Display) {
         if self.json { crate::json::print(&self.console, json) } else { self.console.say(text) }
+    }
+
+    /// Prints a listing, as an array or as a table.
+    fn list<T>(&self, items: &[T], json: fn(&T) -> Value, table: fn(&[T]) -> Table, when_empty: &str) {
+        if self.json {
+            crate::json::print_list(&self.console, items, json);
+        } else {
+            table(items).print(&self.console, when_empty);
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! `leasehand runs`: lists runs, newest first.
 
 use clap::builder::NonEmptyStringValueParser;
-use leasehand_client::{RunFilter, RunState};
+use leasehand_client::{Run, RunFilter, RunState};
 
 use super::Context;
 use crate::console::{Cell, Table};
@@ -44,12 +44,13 @@ pub struct Filter {
 
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     let runs = cx.connect().await?.runs(args.filter.into(), args.limit).await?;
-    if cx.json {
-        json::print_list(&cx.console, &runs, json::run);
-        return Ok(());
-    }
+    cx.list(&runs, json::run, table, "no runs");
+    Ok(())
+}
+
+fn table(runs: &[Run]) -> Table {
     let mut table = Table::new(&["ID", "STATE", "AGE", "USER", "TARGET", "JOBS", "NAME"]);
-    for run in &runs {
+    for run in runs {
         table.row([
             Cell::plain(run.id),
             Cell::state(run.state),
@@ -60,8 +61,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
             Cell::plain(&run.name),
         ]);
     }
-    table.print(&cx.console, "no runs");
-    Ok(())
+    table
 }
 
 impl From<Filter> for RunFilter {

@@ -84,7 +84,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
             show(cx, &status);
             cx.console.note(Tone::Dim, if plan { "a plan; nothing was added" } else { "the schedule is saved" });
         }
-        Verb::List => list(cx, &cx.connect().await?.schedules().await?),
+        Verb::List => cx.list(&cx.connect().await?.schedules().await?, json::schedule, table, "no schedules"),
         Verb::Show(Named { name }) => show(cx, &cx.connect().await?.schedule(&name).await?),
         Verb::Pause(Named { name }) => change(cx, &name, Change::Pause, "paused").await?,
         Verb::Resume(Named { name }) => change(cx, &name, Change::Resume, "resumed").await?,
@@ -99,10 +99,7 @@ async fn change(cx: &Context, name: &str, change: Change, done: &str) -> Result<
     Ok(())
 }
 
-fn list(cx: &Context, schedules: &[ScheduleStatus]) {
-    if cx.json {
-        return json::print_list(&cx.console, schedules, json::schedule);
-    }
+fn table(schedules: &[ScheduleStatus]) -> Table {
     let mut table = Table::new(&["NAME", "STATE", "WHEN", "NEXT", "LIVE", "SKIPPED", "MISSED", "LAST"]);
     for status in schedules {
         table.row([
@@ -116,7 +113,7 @@ fn list(cx: &Context, schedules: &[ScheduleStatus]) {
             Cell::optional(status.last_run),
         ]);
     }
-    table.print(&cx.console, "no schedules");
+    table
 }
 
 fn show(cx: &Context, status: &ScheduleStatus) {

@@ -77,8 +77,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
             view["token"] = text.as_str().into();
             cx.answer(&view, text);
         }
-        Verb::List if cx.json => json::print_list(&cx.console, &client.tokens().await?, json::token),
-        Verb::List => table(&client.tokens().await?).print(&cx.console, "no tokens"),
+        Verb::List => cx.list(&client.tokens().await?, json::token, table, "no tokens"),
         Verb::Revoke { id } => {
             let id = id.parse::<JoinToken>().map_or(id, |token| token.id);
             client.revoke_token(&id).await?;

@@ -76,8 +76,7 @@ struct Add {
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Add(given) => add(cx, *given).await?,
-        Verb::List if cx.json => json::print_list(&cx.console, &cx.connect().await?.users().await?, json::user),
-        Verb::List => table(&cx.connect().await?.users().await?).print(&cx.console, "no users"),
+        Verb::List => cx.list(&cx.connect().await?.users().await?, json::user, table, "no users"),
         Verb::Revoke { name } => {
             cx.connect().await?.revoke_user(&name).await?;
             cx.answer(&json!({"name": name.trim().to_ascii_lowercase()}), format_args!("revoked user {name}"));

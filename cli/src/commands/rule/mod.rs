@@ -78,7 +78,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
             show(cx, &client.put_rule(client.freeze(draft).await?).await?);
             cx.console.note(Tone::Dim, "the rule is saved");
         }
-        Verb::List => list(cx, &cx.connect().await?.rules().await?),
+        Verb::List => cx.list(&cx.connect().await?.rules().await?, json::rule, table, "no rules"),
         Verb::Show(Named { name }) => show(cx, &cx.connect().await?.rule(&name).await?),
         Verb::Pause(Named { name }) => change(cx, &name, Change::Pause, "paused").await?,
         Verb::Resume(Named { name }) => change(cx, &name, Change::Resume, "resumed").await?,
@@ -94,10 +94,7 @@ async fn change(cx: &Context, name: &str, change: Change, done: &str) -> Result<
     Ok(())
 }
 
-fn list(cx: &Context, rules: &[RuleStatus]) {
-    if cx.json {
-        return json::print_list(&cx.console, rules, json::rule);
-    }
+fn table(rules: &[RuleStatus]) -> Table {
     let mut table = Table::new(&["NAME", "STATE", "MATCH", "BACKLOG", "LIVE", "STARTED", "FAILED", "LAST"]);
     for status in rules {
         table.row([
@@ -111,7 +108,7 @@ fn list(cx: &Context, rules: &[RuleStatus]) {
             Cell::optional(status.last_run),
         ]);
     }
-    table.print(&cx.console, "no rules");
+    table
 }
 
 fn show(cx: &Context, status: &RuleStatus) {

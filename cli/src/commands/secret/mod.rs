@@ -60,8 +60,7 @@ struct Set {
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Set(given) => set(cx, given).await?,
-        Verb::List if cx.json => json::print_list(&cx.console, &cx.connect().await?.secrets().await?, json::secret),
-        Verb::List => table(&cx.connect().await?.secrets().await?).print(&cx.console, "no secrets"),
+        Verb::List => cx.list(&cx.connect().await?.secrets().await?, json::secret, table, "no secrets"),
         Verb::Remove { name } => {
             cx.connect().await?.remove_secret(&name).await?;
             cx.answer(&json!({"name": name.trim()}), format_args!("removed secret {}", name.trim()));
