@@ -19,7 +19,7 @@ pub enum Code {
     NoController,
     InDoubt,
     /// What ssh would exit with, or what Ansible did.
-    Ssh(u8),
+    Foreign(u8),
 }
 
 /// Why a command could not do its own work. A run that fails is a result, and not one of these.
@@ -60,7 +60,7 @@ impl Code {
             Code::HostLost => 3,
             Code::NoController => 4,
             Code::InDoubt => 5,
-            Code::Ssh(number) => number,
+            Code::Foreign(number) => number,
         }
     }
 

@@ -4,7 +4,7 @@ import { h } from "../dom.js";
 import { alarm, badge, dim, link, meter, mono } from "../widgets.js";
 import { count, number, relative, size } from "../words.js";
 
-export const HOST_STATES = ["online", "draining", "offline", "revoked"];
+const HOST_STATES = ["online", "draining", "offline", "revoked"];
 
 /**
  * @param {BriefHost[]} hosts

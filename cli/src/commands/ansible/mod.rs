@@ -63,7 +63,7 @@ pub async fn run(cx: &Context, program: &str, args: Args) -> Result<Code, Failur
             _ = kill_process(pid, signal);
         }
     };
-    Ok(Code::Ssh(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8))
+    Ok(Code::Foreign(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8))
 }
 
 fn offer_links(command: &mut Command, dir: &Path) -> io::Result<()> {

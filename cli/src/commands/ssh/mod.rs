@@ -35,7 +35,7 @@ SendEnv, EscapeChar or ConnectTimeout. It refuses forwarding, and ignores what o
 --profile and --controller go before the host.";
 
 /// What ssh exits with when the fault is not the command's.
-const FAULT: Code = Code::Ssh(255);
+const FAULT: Code = Code::Foreign(255);
 
 #[derive(clap::Args)]
 #[command(about = SUMMARY, override_usage = USAGE, after_help = EXAMPLES, disable_help_flag = true)]
@@ -153,5 +153,5 @@ fn status(host: &str, job: &Job) -> Result<Code, Failure> {
     let code = result.filter(|result| result.ending == Ending::Exited).and_then(|result| result.exit_code);
     let fault =
         || Failure::new(Kind::Unavailable, format_args!("{host}: {}: {} (run {})", job.state, job.reason, job.run));
-    code.map(|code| Code::Ssh(code as u8)).ok_or_else(fault)
+    code.map(|code| Code::Foreign(code as u8)).ok_or_else(fault)
 }
