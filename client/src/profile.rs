@@ -77,11 +77,14 @@ impl Profile {
         Ok(())
     }
 
-    pub(crate) async fn keep_controllers(
-        &self,
-        change: impl FnOnce(&[String]) -> Option<Vec<String>> + Send + 'static,
-    ) {
-        self.amend(|mut stored| {
+    /// Every answer comes here, so the disk is touched only if `change` has news for the list in memory.
+    pub(crate) async fn keep_controllers(&self, change: impl Fn(&[String]) -> Option<Vec<String>> + Send + 'static) {
+        {
+            let mut held = self.lock();
+            let Some(changed) = change(&held.controllers) else { return };
+            held.controllers = changed;
+        }
+        self.amend(move |mut stored| {
             stored.controllers = change(&stored.controllers)?;
             Some(stored)
         })

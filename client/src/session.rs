@@ -113,8 +113,9 @@ impl Session {
         let Some(listed) = headers.get(CONTROLLERS_HEADER).and_then(|value| value.to_str().ok()) else { return };
         {
             let mut state = self.state();
-            let Some(merged) = merge(&link.address, listed, &state.addresses) else { return };
-            state.addresses = merged;
+            if let Some(merged) = merge(&link.address, listed, &state.addresses) {
+                state.addresses = merged;
+            }
         }
         if self.remember {
             // Not our own list, in which an address that the user gave may never have answered.

@@ -80,6 +80,17 @@ async fn a_leader_stays_when_its_only_follower_is_cut_off() {
 }
 
 #[tokio::test]
+async fn an_address_that_answered_is_saved_though_it_named_no_other() {
+    let cluster = Cluster::start(0).await;
+    let profile = cluster.profile();
+    let mut admin = Credentials::load(Path::new(&profile)).unwrap();
+    admin.controllers = vec![unused_address()];
+    admin.save(Path::new(&profile)).unwrap();
+    cluster.cli(["status", "--controller", &cluster.addresses[0]]).run().await.exits(0);
+    assert_eq!(Credentials::load(Path::new(&profile)).unwrap().controllers[0], cluster.addresses[0]);
+}
+
+#[tokio::test]
 async fn one_address_on_the_command_line_is_enough_to_fail_over() {
     let etcd = EtcdCluster::start(1).await;
     let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 2).hosts(0).start().await;
