@@ -17,6 +17,7 @@ mod journal;
 mod link;
 mod messages;
 mod names;
+mod passing;
 mod relay;
 mod spool;
 mod state;
@@ -111,7 +112,7 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
         tasks.spawn(socket.serve(ward.host.bulk.clone()));
     }
     let host = ward.host.clone();
-    tasks.spawn(async move { match host.spawner.dismiss_when_idle().await {} });
+    tasks.spawn(async move { match host.supervisors.dismiss_when_idle().await {} });
     let relay = args.relay.as_deref().map(Relay::start).transpose()?;
     let link = ward.during(Link::prepare(dir.into(), args, relay)).await??;
     link.serve(&mut ward, slots, facts).await

@@ -33,6 +33,10 @@ impl Process {
         Row::read(pid).map(|row| row.process)
     }
 
+    pub fn own() -> Option<Process> {
+        Process::of(rustix::process::getpid().as_raw_pid())
+    }
+
     pub fn exists(self) -> bool {
         Process::of(self.pid) == Some(self)
     }

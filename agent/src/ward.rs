@@ -38,7 +38,7 @@ impl Ward {
         let (spool_limit, reboot_command) = (args.spool_limit, args.reboot_command.clone());
         let host = Arc::new(Host {
             journal,
-            spawner: crate::supervisor::Spawner::new(dir),
+            supervisors: crate::supervisor::Pool::new(dir),
             bulk: Default::default(),
             lease,
             results,

@@ -1,21 +1,17 @@
 //! The pipes or the terminal of an ssh job. The agent makes them, and passes the job's ends through a socket.
 
-use std::io::{self, IoSlice, IoSliceMut, Read};
-use std::mem::MaybeUninit;
+use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use leasehand_model::TerminalSize;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-};
+
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
-/// The job's three, and the reading ends of its two outputs.
-const MAX_PASSED: usize = 5;
+use crate::passing;
 
 /// The agent's ends, none of which blocks.
 pub struct Near {
@@ -54,11 +50,8 @@ pub fn make(terminal: Option<TerminalSize>) -> io::Result<(Near, OwnedFd)> {
     outputs.iter().chain([&input]).try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
     // A terminal is hung up when the agent closes it, so the supervisor gets no copy of that end.
     let passed: Vec<_> = far.iter().chain(outputs.iter().filter(|_| terminal.is_none())).map(AsFd::as_fd).collect();
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED))];
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&passed));
     let (socket, theirs) = UnixStream::pair()?;
-    rustix::net::sendmsg(&socket, &[IoSlice::new(&[0])], &mut control, SendFlags::NOSIGNAL)?;
+    passing::send(&socket, &[0], &passed)?;
     Ok((Near { input, outputs, socket }, theirs.into()))
 }
 
@@ -70,13 +63,7 @@ pub fn resize(terminal: impl AsFd, size: TerminalSize) {
 
 /// Returns the job's standard input, output and error.
 pub fn receive(socket: OwnedFd) -> io::Result<([OwnedFd; 3], Leftovers)> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED))];
-    let mut control = RecvAncillaryBuffer::new(&mut space);
-    rustix::net::recvmsg(&socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-    let mut passed = Vec::new();
-    if let Some(RecvAncillaryMessage::ScmRights(ends)) = control.drain().next() {
-        passed.extend(ends);
-    }
+    let mut passed = passing::receive(&socket, &mut [0])?;
     let outputs = passed.split_off(passed.len().min(3));
     let stdio = passed.try_into().map_err(|_| io::Error::other("the session's descriptors did not arrive"))?;
     Ok((stdio, Leftovers { socket: socket.into(), outputs }))

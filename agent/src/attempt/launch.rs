@@ -20,7 +20,7 @@ use super::supply::Feeder;
 use super::tether::Tether;
 use crate::journal::{self, RESERVE_LIMIT};
 use crate::messages::{Plan, Status, Terms};
-use crate::tree::Process;
+use crate::supervisor::Supervisor;
 use crate::{clock, disk, spool};
 
 /// What the agent does for a job while it runs.
@@ -52,7 +52,11 @@ impl Attempt {
                 let chunk = spool::chunk_size(terms.spool_limit);
                 self.view.send_modify(|view| view.flows.iter_mut().for_each(|flow| flow.chunk = chunk));
                 let tether = socket.and_then(|socket| Tether::new(socket).ok());
-                let job = self.supervise(&terms, tether, supervisor);
+                let job = async {
+                    let status = self.supervise(&terms, tether, supervisor.process).await;
+                    self.host.supervisors.keep(supervisor);
+                    status
+                };
                 match service {
                     Service::None => job.await,
                     Service::Converse(conversation) => Box::pin(self.converse(*conversation, job)).await,
@@ -146,7 +150,7 @@ impl Attempt {
         }
     }
 
-    fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(Terms, Option<OwnedFd>, Option<Process>)> {
+    fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(Terms, Option<OwnedFd>, Supervisor)> {
         let host = &self.host;
         let mut terms = Terms {
             boot: host.journal.instance.boot.clone(),
@@ -162,6 +166,7 @@ impl Attempt {
         }
         let socket = entry.connect()?;
         start.stdin = None;
+        let user = start.user.clone();
         let plan = Plan {
             start: start.to_wire(),
             terms,
@@ -171,7 +176,7 @@ impl Attempt {
             open_files: host.open_files,
         };
         let (stdin, passed) = (stdin.map_or_else(|| File::open("/dev/null"), Ok)?, memory_file(&plan.encode_to_vec())?);
-        let supervisor = host.spawner.spawn(self.id, [stdin.as_fd(), listener.as_fd(), passed.as_fd()])?;
+        let supervisor = host.supervisors.assign(self.id, &user, [stdin.as_fd(), listener.as_fd(), passed.as_fd()])?;
         Ok((plan.terms, socket, supervisor))
     }
 }

@@ -31,7 +31,7 @@ use crate::messages::Status;
 /// What all attempts share.
 pub struct Host {
     pub journal: Journal,
-    pub spawner: crate::supervisor::Spawner,
+    pub supervisors: crate::supervisor::Pool,
     pub bulk: Bulk,
     pub lease: watch::Sender<Lease>,
     pub results: mpsc::Sender<(AttemptId, Outcome)>,

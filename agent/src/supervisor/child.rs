@@ -62,12 +62,13 @@ impl Child {
     pub fn fork(
         start: &Start,
         entry: &Entry,
+        supervisor: Option<Process>,
         stdio: [OwnedFd; 3],
         output: &OutputFile,
         script: Option<ScriptFile>,
     ) -> io::Result<Child> {
         let (excuse, excuse_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let supervisor = own_process()?;
+        let supervisor = supervisor.ok_or_else(not_in_proc)?;
         let Some(pid) = sys::fork()? else {
             let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
                 .and_then(|account| become_job(start, &account, output, script));
@@ -103,7 +104,8 @@ fn prepare(
     .map_err(io::Error::from)?;
     // This process holds the listening socket until it execs. So an agent that finds the socket closed, and this part
     // missing, knows that the program has not run and never will.
-    entry.append(&Record { family: Some(Family { supervisor, main: own_process()? }), ..Record::default() })?;
+    let main = Process::own().ok_or_else(not_in_proc)?;
+    entry.append(&Record { family: Some(Family { supervisor, main }), ..Record::default() })?;
     sys::reset_signals()?;
     let [stdin, stdout, stderr] = &stdio;
     let account = Account::find(&start.user)?;
@@ -212,7 +214,6 @@ fn diagnose(program: &str, path: &OsString, error: io::Error) -> Failure {
     }
 }
 
-fn own_process() -> io::Result<Process> {
-    Process::of(rustix::process::getpid().as_raw_pid())
-        .ok_or_else(|| io::Error::other("/proc does not show this process"))
+fn not_in_proc() -> io::Error {
+    io::Error::other("/proc does not show this process")
 }

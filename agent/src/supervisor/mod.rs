@@ -1,18 +1,19 @@
 //! The supervisor: one small process for each attempt, which outlives the agent and needs nothing from it.
 //!
-//! The [`Spawner`] forks it with the job's standard input, the entry's listening socket and its [`Plan`].
+//! The [`Pool`] gives it the job's standard input, the entry's listening socket and its [`Plan`].
 //! The main thread only keeps time, signals and reaps. Output is written by other threads, and whatever can hang on
 //! the way to the job's program is done in the child, so that neither a disk nor a directory service delays a kill.
 
 mod account;
 mod child;
 mod guard;
+mod intake;
 mod line;
 mod mask;
 pub mod outputs;
+mod pool;
 mod pump;
 mod script;
-mod spawner;
 mod sys;
 mod transfer;
 
@@ -31,27 +32,42 @@ use rustix::process::{Resource, Rlimit};
 
 use self::child::Child;
 use self::guard::{Guard, Verdict};
+use self::intake::Intake;
 use self::line::Line;
 use self::mask::Mask;
 use self::outputs::OutputFile;
+pub use self::pool::{Pool, Supervisor};
 use self::pump::Pumps;
 use self::script::{ScriptFile, ScriptPath};
-pub use self::spawner::Spawner;
 use crate::journal::Entry;
 use crate::messages::{Plan, Record, Status};
+use crate::tree::Process;
 use crate::wiring::Leftovers;
 use crate::{clock, wiring};
 
-/// The `argv[0]` that makes either binary a spawner of supervisors.
+/// The `argv[0]` that makes either binary a supervisor.
 pub const NAME: &str = "leasehand-supervisor";
 
 pub fn main() -> io::Result<()> {
-    let Some([stdin, listener, plan]) = spawner::serve()? else { return Ok(()) };
-    let plan = read_plan(plan.into())?;
+    rustix::process::setsid()?;
+    sys::close_inherited();
+    let (intake, me) = (Intake::new(), Process::own());
+    while let Some([stdin, listener, plan]) = intake.next()? {
+        let plan = read_plan(plan.into())?;
+        supervise(&plan, me, stdin, listener)?;
+        // No later job may be forked from memory that has held a secret, or be taken for a daemon's kin.
+        if !plan.start.secrets.is_empty() || !sys::begin_afresh() || !intake.ask_for_more() {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn supervise(plan: &Plan, me: Option<Process>, stdin: OwnedFd, listener: OwnedFd) -> io::Result<()> {
     let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
     let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
     let mut line = Line::new(listener);
-    let (status, drains) = match begin(&plan, &entry, stdin) {
+    let (status, drains) = match begin(plan, &entry, me, stdin) {
         Ok(job) => job.see_through(&mut line).map(|(status, drains)| (status, Some(drains)))?,
         Err(status) => (*status, None),
     };
@@ -87,7 +103,7 @@ struct Job {
 }
 
 /// Fails with the result of a job that never ran.
-fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>> {
+fn begin(plan: &Plan, entry: &Entry, me: Option<Process>, stdin: OwnedFd) -> Result<Job, Box<Status>> {
     if clock::now() >= plan.terms.expiry(plan.lease.into()) {
         return Err(Status::ended(Ending::LeaseExpired, false, "the lease ran out before the job could start").into());
     }
@@ -111,7 +127,7 @@ fn begin(plan: &Plan, entry: &Entry, stdin: OwnedFd) -> Result<Job, Box<Status>>
             let (stdout, stderr) = (io::pipe()?, io::pipe()?);
             ([stdin, stdout.1.into(), stderr.1.into()], Some([stdout.0, stderr.0]), None)
         };
-        let child = Child::fork(&start, entry, stdio, &output, file)?;
+        let child = Child::fork(&start, entry, me, stdio, &output, file)?;
         pipes.into_iter().for_each(|pipes| pumps.connect(entry, pipes, &mask));
         Ok(Job { guard, child, pumps, leftovers, output, mask, script })
     };

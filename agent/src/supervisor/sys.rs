@@ -24,24 +24,12 @@ pub fn close_inherited() {
     }
 }
 
-/// Returns the child's pid, or `None` in the child. Call it before starting any thread.
+/// Returns the child's pid, or `None` in the child. Call it while there is no other thread.
 pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: the supervisor has one thread so far, so the child inherits no held lock and may run any code.
+    // SAFETY: the supervisor has joined any thread of an earlier job, and started none for this one, so the child inherits no held lock and may run any code.
     match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Ok(Pid::from_raw(child.as_raw())),
         ForkResult::Child => Ok(None),
-    }
-}
-
-/// The same, but the new process is a child of this one's parent.
-pub fn fork_sibling() -> io::Result<Option<Pid>> {
-    let flags = (libc::CLONE_PARENT | libc::SIGCHLD) as libc::c_ulong;
-    let (first, second) = if cfg!(target_arch = "s390x") { (0, flags) } else { (flags, 0) };
-    // SAFETY: with no new stack and nothing shared this is a fork, of a process with one thread. The C library is not
-    // told, so its copy of the thread's id goes stale; it uses that only to tell the owners of locks apart.
-    match unsafe { libc::syscall(libc::SYS_clone, first, second, 0usize, 0usize, 0usize) } {
-        -1 => Err(io::Error::last_os_error()),
-        pid => Ok(Pid::from_raw(pid as i32)),
     }
 }
 
@@ -65,4 +53,13 @@ pub fn reap_automatically() {
     // SAFETY: ignoring a signal installs no handler.
     let _ = unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigIgn) };
     while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
+}
+
+/// Undoes what a job's supervision did to this process's signals. Returns false if a descendant is left.
+pub fn begin_afresh() -> bool {
+    // SAFETY: the default action installs no handler.
+    let restored = unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) };
+    restored.is_ok()
+        && rustix::process::wait(WaitOptions::NOHANG).err() == Some(rustix::io::Errno::CHILD)
+        && SigSet::empty().thread_set_mask().is_ok()
 }

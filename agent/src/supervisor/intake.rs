@@ -1,0 +1,55 @@
+//! How a supervisor gets its attempts: over the socket that is its standard input, one at a time.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+
+use rustix::net::SendFlags;
+
+use super::NAME;
+use crate::passing;
+
+/// The room in a supervisor's command line for its attempt's id.
+pub const TITLE_BYTES: usize = 64;
+
+pub struct Intake {
+    title_at: Option<u64>,
+}
+
+impl Intake {
+    pub fn new() -> Intake {
+        let _ = rustix::thread::set_name(c"leasehand-job");
+        Intake { title_at: title_address() }
+    }
+
+    /// Waits for an attempt's descriptors. There are none once the agent has let go.
+    pub fn next(&self) -> io::Result<Option<[OwnedFd; 3]>> {
+        let mut title = [0; TITLE_BYTES];
+        let passed = passing::receive(io::stdin(), &mut title)?;
+        self.show(&title);
+        Ok(passed.try_into().ok())
+    }
+
+    /// Returns false if the agent has let go.
+    pub fn ask_for_more(&self) -> bool {
+        let asked = rustix::net::send(io::stdin(), &[1], SendFlags::NOSIGNAL).is_ok();
+        self.show(&[0; TITLE_BYTES]);
+        asked
+    }
+
+    /// This is only for `ps`, so a kernel that forbids it does no harm.
+    fn show(&self, title: &[u8; TITLE_BYTES]) {
+        if let (Some(address), Ok(memory)) = (self.title_at, File::options().write(true).open("/proc/self/mem")) {
+            let _ = memory.write_all_at(title, address);
+        }
+    }
+}
+
+/// Where the argument after the program's name is, if it has the room that the agent gives it.
+fn title_address() -> Option<u64> {
+    let stat = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let mut bounds = stat.rsplit_once(')')?.1.split_ascii_whitespace().skip(45).map(str::parse::<u64>);
+    let (start, end) = (bounds.next()?.ok()? + NAME.len() as u64 + 1, bounds.next()?.ok()?);
+    (start + TITLE_BYTES as u64 + 1 == end).then_some(start)
+}

@@ -1,0 +1,120 @@
+//! Starts supervisors, and keeps those whose job has ended for a moment, which spares the next job an exec.
+//!
+//! A supervisor sees to one attempt at a time, and only to those of one user. An idle agent has none.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use leasehand_model::AttemptId;
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::NAME;
+use super::intake::TITLE_BYTES;
+use crate::passing;
+use crate::tree::Process;
+
+/// The only variables of the agent's that a supervisor, and so a job, gets to see.
+const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
+/// How long a supervisor is kept for another job.
+const LINGER: Duration = Duration::from_secs(3);
+const MAX_KEPT: usize = 64;
+
+pub struct Pool {
+    dir: PathBuf,
+    /// Each with the time at which it is let go, the earliest first.
+    kept: Mutex<VecDeque<(Instant, Supervisor)>>,
+    first_kept: Notify,
+}
+
+/// Dropping it lets the supervisor go, once its job has ended.
+pub struct Supervisor {
+    pub process: Option<Process>,
+    socket: OwnedFd,
+    user: String,
+}
+
+impl Pool {
+    pub fn new(dir: PathBuf) -> Pool {
+        Pool { dir, kept: Mutex::default(), first_kept: Notify::new() }
+    }
+
+    /// Gives an attempt's descriptors to a supervisor, and may block meanwhile. After an error none has them.
+    pub fn assign(&self, attempt: AttemptId, user: &str, passed: [BorrowedFd<'_>; 3]) -> io::Result<Supervisor> {
+        let title = attempt.to_string();
+        let give = |to: Supervisor| passing::send(&to.socket, title.as_bytes(), &passed).map(|()| to);
+        match self.take_ready(user).map(give) {
+            Some(Ok(supervisor)) => Ok(supervisor),
+            _ => self.start(user).and_then(give),
+        }
+    }
+
+    /// Takes back one whose attempt has ended. Whether it will take another is for it to say.
+    pub fn keep(&self, supervisor: Supervisor) {
+        let mut kept = self.kept();
+        if kept.is_empty() {
+            self.first_kept.notify_one();
+        } else if kept.len() == MAX_KEPT {
+            kept.pop_front();
+        }
+        kept.push_back((Instant::now() + LINGER, supervisor));
+    }
+
+    pub async fn dismiss_when_idle(&self) -> Infallible {
+        loop {
+            self.kept().retain(|(until, _)| *until > Instant::now());
+            let earliest = self.kept().front().map(|(until, _)| *until);
+            match earliest {
+                Some(until) => tokio::time::sleep_until(until).await,
+                None => self.first_kept.notified().await,
+            }
+        }
+    }
+
+    /// The newest comes first, so that those beyond what the load needs grow old.
+    fn take_ready(&self, user: &str) -> Option<Supervisor> {
+        let mut kept = self.kept();
+        for index in (0..kept.len()).rev() {
+            let (_, supervisor) = &kept[index];
+            if supervisor.user == user {
+                match rustix::net::recv(&supervisor.socket, &mut [0], RecvFlags::DONTWAIT) {
+                    Ok((1, _)) => return kept.remove(index).map(|(_, supervisor)| supervisor),
+                    Err(Errno::AGAIN) => {}
+                    _ => drop(kept.remove(index)),
+                }
+            }
+        }
+        None
+    }
+
+    fn start(&self, user: &str) -> io::Result<Supervisor> {
+        let (socket, theirs) =
+            rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        // This path works after an upgrade has replaced the binary. With no `pre_exec`, the call is a posix_spawn.
+        let child = Command::new("/proc/self/exe")
+            .arg0(NAME)
+            .arg(" ".repeat(TITLE_BYTES))
+            .env_clear()
+            .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+            .env(crate::emit::DIR_VARIABLE, &self.dir)
+            .current_dir("/")
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        Ok(Supervisor { process: Process::of(child.id() as i32), socket, user: user.into() })
+    }
+
+    fn kept(&self) -> MutexGuard<'_, VecDeque<(Instant, Supervisor)>> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
