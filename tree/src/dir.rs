@@ -73,15 +73,18 @@ impl Dir {
         }
     }
 
-    /// The names in it, sorted.
+    /// The names in it, sorted, each with its kind if the file system tells it.
+    pub fn listing(&self) -> Result<Vec<(OsString, FileType)>> {
+        let named = |entry: fs::DirEntry| (OsString::from_vec(entry.file_name().to_bytes().into()), entry.file_type());
+        let listing = fs::Dir::read_from(self).and_then(|listing| listing.map(|entry| entry.map(named)).collect());
+        let mut listing: Vec<_> = listing.map_err(|cause: Errno| Error::file("list", &self.path, cause))?;
+        listing.retain(|(name, _)| name != "." && name != "..");
+        listing.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
+        Ok(listing)
+    }
+
     pub fn names(&self) -> Result<Vec<OsString>> {
-        let listing = fs::Dir::read_from(self).and_then(|listing| {
-            listing.map(|entry| Ok(OsString::from_vec(entry?.file_name().to_bytes().into()))).collect()
-        });
-        let mut names: Vec<_> = listing.map_err(|cause: Errno| Error::file("list", &self.path, cause))?;
-        names.retain(|name| name != "." && name != "..");
-        names.sort_unstable();
-        Ok(names)
+        Ok(self.listing()?.into_iter().map(|(name, _)| name).collect())
     }
 
     pub fn look(&self, name: &OsStr) -> Result<Option<Found>> {
@@ -166,10 +169,11 @@ impl Found {
     pub fn belongs_to(&self, owner: Owner) -> bool {
         owner.uid.is_none_or(|uid| uid == self.uid) && owner.gid.is_none_or(|gid| gid == self.gid)
     }
+}
 
-    pub fn is_special(&self) -> bool {
-        !matches!(self.kind, FileType::RegularFile | FileType::Directory | FileType::Symlink)
-    }
+/// Whether it is a device, socket or pipe.
+pub fn is_special(kind: FileType) -> bool {
+    !matches!(kind, FileType::RegularFile | FileType::Directory | FileType::Symlink)
 }
 
 impl From<Stat> for Found {

@@ -1,14 +1,16 @@
 //! Visits a file or tree in a manifest's order.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::rc::Rc;
 
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
-use crate::dir::{Dir, Found};
+use crate::dir::{self, Dir, Found};
 use crate::outline::{self, MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
 use crate::{Error, Excludes, Result};
 
@@ -18,6 +20,21 @@ pub trait Visitor {
 
     /// Takes note of a device, socket or pipe.
     fn skip(&mut self, path: &Path);
+
+    /// Takes a regular file below the top, not yet open.
+    fn find(&mut self, dir: &Rc<Dir>, name: OsString, relative: Vec<u8>) -> Result<()> {
+        let Some((file, found)) = self.open(dir, &name)? else { return Ok(()) };
+        self.visit(entry(relative, EntryKind::File, found.mode), &dir.path.join(name), Some(file))
+    }
+
+    /// Opens a file that was found, unless it has gone, or a device is mounted over it.
+    fn open(&mut self, dir: &Dir, name: &OsStr) -> Result<Option<(File, Found)>> {
+        if dir.look(name)?.is_some_and(|found| dir::is_special(found.kind)) {
+            self.skip(&dir.path.join(name));
+            return Ok(None);
+        }
+        unless_gone(dir.read(name))
+    }
 }
 
 struct Walk<'a, V> {
@@ -33,7 +50,7 @@ pub fn walk(top: &Path, excludes: &Excludes, visitor: &mut impl Visitor) -> Resu
     match (found.kind, top.file_name()) {
         (FileType::Directory, _) => {
             visitor.visit(entry(Vec::new(), EntryKind::Directory, found.mode), top, None)?;
-            Walk { excludes, visitor, count: 1 }.directory(&*Dir::open(top)?, &[], 1)
+            Walk { excludes, visitor, count: 1 }.directory(&Dir::open(top)?, &[], 1)
         }
         (FileType::RegularFile, Some(name)) => {
             let file = File::open(top).map_err(unreadable)?;
@@ -44,38 +61,41 @@ pub fn walk(top: &Path, excludes: &Excludes, visitor: &mut impl Visitor) -> Resu
 }
 
 impl<V: Visitor> Walk<'_, V> {
-    fn directory(&mut self, dir: &Dir, parent: &[u8], depth: usize) -> Result<()> {
-        for name in dir.names()? {
-            let (relative, path) = (outline::join(parent, &name), dir.path.join(&name));
-            // What was removed since the listing is simply not part of the tree.
-            let Some(found) = dir.look(&name)? else { continue };
-            if self.excludes.cover(&relative, found.kind.is_dir()) {
+    fn directory(&mut self, dir: &Rc<Dir>, parent: &[u8], depth: usize) -> Result<()> {
+        for (name, listed) in dir.listing()? {
+            let (relative, path) = (outline::join(parent, &name), || dir.path.join(&name));
+            let (kind, mode) = match listed {
+                FileType::RegularFile => (listed, 0),
+                _ => match dir.look(&name)? {
+                    Some(found) => (found.kind, found.mode),
+                    // What was removed since the listing is simply not part of the tree.
+                    None => continue,
+                },
+            };
+            if self.excludes.cover(&relative, kind.is_dir()) {
                 continue;
-            } else if found.is_special() {
-                self.visitor.skip(&path);
+            } else if dir::is_special(kind) {
+                self.visitor.skip(&path());
                 continue;
             }
             self.count += 1;
             if self.count > MAX_ENTRIES {
                 return Err(Error::TooMany);
             } else if depth > MAX_DEPTH || relative.len() > MAX_PATH_BYTES {
-                return Err(Error::TooDeep(path));
+                return Err(Error::TooDeep(path()));
             }
-            match found.kind {
+            match kind {
                 FileType::Directory => {
                     let Some(inner) = unless_gone(dir.enter(&name))? else { continue };
-                    self.visitor.visit(entry(relative.clone(), EntryKind::Directory, found.mode), &path, None)?;
+                    self.visitor.visit(entry(relative.clone(), EntryKind::Directory, mode), &path(), None)?;
                     self.directory(&inner, &relative, depth + 1)?;
                 }
                 FileType::Symlink => {
                     let Some(target) = unless_gone(dir.target(&name))? else { continue };
                     let link = TreeEntry { target: target.into(), ..entry(relative, EntryKind::Link, 0) };
-                    self.visitor.visit(link, &path, None)?;
+                    self.visitor.visit(link, &path(), None)?;
                 }
-                _ => {
-                    let Some((file, found)) = unless_gone(dir.read(&name))? else { continue };
-                    self.visitor.visit(entry(relative, EntryKind::File, found.mode), &path, Some(file))?;
-                }
+                _ => self.visitor.find(dir, name, relative)?,
             }
         }
         Ok(())
@@ -89,7 +109,7 @@ pub fn read_piece(file: &File, path: &Path, limit: usize, buffer: &mut Vec<u8>) 
     file.take(limit as u64).read_to_end(buffer).map(drop).map_err(|cause| Error::file("read", path, cause))
 }
 
-fn entry(path: Vec<u8>, kind: EntryKind, mode: u32) -> TreeEntry {
+pub fn entry(path: Vec<u8>, kind: EntryKind, mode: u32) -> TreeEntry {
     TreeEntry { path: path.into(), kind: kind.into(), mode, ..TreeEntry::default() }
 }
 

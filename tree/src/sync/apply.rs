@@ -59,6 +59,8 @@ pub(super) struct Job<'a> {
     pub delete: bool,
     /// The entries of the files that must be written, rising.
     pub stale: Vec<u32>,
+    /// The entries of small files that are yet to be compared, each with its directory.
+    pub unread: Vec<(Rc<Dir>, usize)>,
     pub buffer: Vec<u8>,
     batch: Batch,
 }
@@ -78,7 +80,17 @@ fn apply_sparing(root: &Path, manifest: &Manifest, placement: &Placement<'_>, su
     let excludes = &Excludes::new(placement.excludes.iter().chain(&manifest.excludes))?;
     let is_tree = manifest.entries[0].kind() == EntryKind::Directory;
     let (delete, batch) = (placement.delete && is_tree, Batch::default());
-    let mut job = Job { manifest, placement, excludes, supply, delete, stale: Vec::new(), buffer: Vec::new(), batch };
+    let mut job = Job {
+        manifest,
+        placement,
+        excludes,
+        supply,
+        delete,
+        stale: Vec::new(),
+        unread: Vec::new(),
+        buffer: Vec::new(),
+        batch,
+    };
     if is_tree { job.tree(root) } else { job.lone_file() }
 }
 
@@ -112,7 +124,7 @@ impl<'a> Job<'a> {
         if dir::set(&*top, dest, owner, mode.map(|mode| mode | 0o700))? || is_new {
             self.supply.report(if is_new { Change::Created } else { Change::Adjusted }, dest);
         }
-        self.survey(Some(&top), 0)?;
+        self.survey(&top)?;
         self.request()?;
         self.fill(&top, 0)?;
         self.commit()?;

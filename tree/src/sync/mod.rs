@@ -1,6 +1,7 @@
 //! The two ends of a sync: listing the source, and making a host's destination match the list.
 
 mod apply;
+mod glance;
 mod prune;
 mod scan;
 mod survey;

@@ -4,9 +4,11 @@
 //! a pack ends where a file's digest says, so that changing, adding or removing one file leaves the other packs alone.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use aws_lc_rs::digest::{Context, SHA256, digest};
 use bytes::Bytes;
@@ -17,8 +19,10 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
 use prost::Message;
 
+use super::glance::{self, glance, side_by_side};
+use crate::dir::Dir;
 use crate::manifest::{MAX_BLOBS, VERSION};
-use crate::walk::{Visitor, read_piece, walk};
+use crate::walk::{Visitor, entry, read_piece, walk};
 use crate::{Error, Excludes, MAX_MANIFEST_BYTES, Result};
 
 const BLOB_BYTES: usize = 8 << 20;
@@ -53,7 +57,10 @@ struct Scanner {
     scan: Scan,
     as_templates: bool,
     template_bytes: usize,
-    entries: Vec<TreeEntry>,
+    /// `None` stands for a file that has gone.
+    entries: Vec<Option<TreeEntry>>,
+    /// Files that are yet to be read, each with its place among the entries.
+    unread: Vec<(Rc<Dir>, OsString, usize)>,
     /// The open pack's place among the blobs, and its digest so far.
     pack: Option<(usize, Context)>,
     /// The blob and offset of each content, by its digest.
@@ -64,8 +71,10 @@ struct Scanner {
 pub fn scan(path: &Path, excludes: &[String], as_templates: bool) -> Result<Scan> {
     let mut scanner = Scanner { as_templates, ..Scanner::default() };
     walk(path, &Excludes::new(excludes)?, &mut scanner)?;
+    scanner.read_unread()?;
     scanner.close_pack();
     let Scanner { mut scan, entries, .. } = scanner;
+    let entries = entries.into_iter().flatten().collect();
     let blobs = scan.blobs.iter().map(|blob| blob.upload.clone().to_wire()).collect();
     let manifest = v1::Manifest { version: VERSION, entries, blobs, excludes: excludes.into() };
     scan.manifest = manifest.encode_to_vec().into();
@@ -78,13 +87,17 @@ pub fn scan(path: &Path, excludes: &[String], as_templates: bool) -> Result<Scan
 
 impl Visitor for Scanner {
     fn visit(&mut self, mut entry: TreeEntry, path: &Path, file: Option<File>) -> Result<()> {
-        match file {
-            Some(file) if self.as_templates => self.template(&mut entry, path, &file)?,
-            Some(file) => self.content(&mut entry, path, &file)?,
-            None => {}
+        if let Some(file) = file {
+            self.read(&mut entry, path, &file)?;
         }
-        self.entries.push(entry);
+        self.entries.push(Some(entry));
         Ok(())
+    }
+
+    fn find(&mut self, dir: &Rc<Dir>, name: OsString, relative: Vec<u8>) -> Result<()> {
+        self.unread.push((dir.clone(), name, self.entries.len()));
+        self.entries.push(Some(entry(relative, EntryKind::File, 0)));
+        if self.unread.len() < glance::AT_ONCE { Ok(()) } else { self.read_unread() }
     }
 
     fn skip(&mut self, path: &Path) {
@@ -93,6 +106,30 @@ impl Visitor for Scanner {
 }
 
 impl Scanner {
+    fn read_unread(&mut self) -> Result<()> {
+        let (unread, as_templates) = (std::mem::take(&mut self.unread), self.as_templates);
+        let places = Vec::from_iter(unread.iter().map(|(dir, name, _)| (&**dir, name)));
+        let glances = side_by_side(&places, |(dir, name)| glance(dir, name, |_| !as_templates));
+        for ((dir, name, index), glance) in unread.iter().zip(glances) {
+            let (Some(mut entry), path) = (self.entries[*index].take(), dir.path.join(name)) else { continue };
+            if let Some(glance) = glance {
+                (entry.mode, entry.size) = (glance.found.mode, glance.found.size);
+                entry.sha256 = Bytes::copy_from_slice(glance.sha256.as_ref());
+                self.place(&mut entry, |scanner, sha256| scanner.pack(path, &glance.bytes, sha256));
+            } else {
+                let Some((file, found)) = self.open(dir, name)? else { continue };
+                entry.mode = found.mode;
+                self.read(&mut entry, &path, &file)?;
+            }
+            self.entries[*index] = Some(entry);
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
+        if self.as_templates { self.template(entry, path, file) } else { self.content(entry, path, file) }
+    }
+
     fn template(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
         read_piece(file, path, MAX_TEMPLATE_BYTES + 1, &mut self.buffer)?;
         self.template_bytes += self.buffer.len() + entry.path.len();
@@ -111,19 +148,29 @@ impl Scanner {
     fn content(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
         let first = self.scan.blobs.len();
         read_piece(file, path, BLOB_BYTES, &mut self.buffer)?;
-        let is_small = self.buffer.len() < SMALL_BYTES;
-        (entry.size, entry.sha256) = match is_small {
-            true => (self.buffer.len() as u64, Bytes::copy_from_slice(digest(&SHA256, &self.buffer).as_ref())),
-            false => self.cut(path, file)?,
-        };
-        if let Some(place) = self.places.get(&entry.sha256) {
-            self.scan.blobs.truncate(first);
-            (entry.blob, entry.offset) = *place;
-        } else if entry.size > 0 {
-            (entry.blob, entry.offset) = if is_small { self.pack(path, &entry.sha256) } else { (first as u32, 0) };
-            self.places.insert(entry.sha256.clone(), (entry.blob, entry.offset));
+        if self.buffer.len() < SMALL_BYTES {
+            let bytes = std::mem::take(&mut self.buffer);
+            (entry.size, entry.sha256) = (bytes.len() as u64, Bytes::copy_from_slice(digest(&SHA256, &bytes).as_ref()));
+            self.place(entry, |scanner, sha256| scanner.pack(path.into(), &bytes, sha256));
+            self.buffer = bytes;
+        } else {
+            (entry.size, entry.sha256) = self.cut(path, file)?;
+            if self.places.contains_key(&entry.sha256) {
+                self.scan.blobs.truncate(first);
+            }
+            self.place(entry, |_, _| (first as u32, 0));
         }
         Ok(())
+    }
+
+    /// Points an entry at its content, which goes to a `new` place unless an earlier file has the same.
+    fn place(&mut self, entry: &mut TreeEntry, new: impl FnOnce(&mut Scanner, &[u8]) -> (u32, u64)) {
+        if let Some(place) = self.places.get(&entry.sha256) {
+            (entry.blob, entry.offset) = *place;
+        } else if entry.size > 0 {
+            (entry.blob, entry.offset) = new(self, &entry.sha256);
+            self.places.insert(entry.sha256.clone(), (entry.blob, entry.offset));
+        }
     }
 
     /// Makes blobs of the buffer and of the rest of the file. Returns the file's size and digest.
@@ -153,16 +200,16 @@ impl Scanner {
         Ok((size, Bytes::copy_from_slice(whole.finish().as_ref())))
     }
 
-    /// Adds the buffer to the open pack, and returns its place.
-    fn pack(&mut self, path: &Path, sha256: &[u8]) -> (u32, u64) {
+    /// Adds a file's bytes to the open pack, and returns its place.
+    fn pack(&mut self, path: PathBuf, bytes: &[u8], sha256: &[u8]) -> (u32, u64) {
         let (index, digest) = self.pack.get_or_insert_with(|| {
             self.scan.blobs.push(Blob::default());
             (self.scan.blobs.len() - 1, Context::new(&SHA256))
         });
-        let (pack, length) = (&mut self.scan.blobs[*index], self.buffer.len());
+        let (pack, length) = (&mut self.scan.blobs[*index], bytes.len());
         let place = (*index as u32, pack.upload.size);
-        digest.update(&self.buffer);
-        pack.parts.push((path.into(), 0, length));
+        digest.update(bytes);
+        pack.parts.push((path, 0, length));
         pack.upload.size += length as u64;
         let lot = u32::from_be_bytes([0, sha256[0], sha256[1], sha256[2]]) % PACK_WEIGHT;
         if lot < length as u32 + FILE_WEIGHT || pack.upload.size as usize + SMALL_BYTES > BLOB_BYTES {

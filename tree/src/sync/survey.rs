@@ -2,21 +2,58 @@
 
 use std::ffi::OsStr;
 use std::io;
+use std::rc::Rc;
 
 use aws_lc_rs::digest::{Context, SHA256};
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
 use super::apply::{Change, Job};
+use super::glance::{self, glance, side_by_side};
 use crate::dir::{self, Dir, Found};
 use crate::outline::name;
 use crate::walk::read_piece;
 use crate::{Error, PIECE_BYTES, Result};
 
 impl<'a> Job<'a> {
+    /// Finds what is stale below the top.
+    pub(super) fn survey(&mut self, top: &Rc<Dir>) -> Result<()> {
+        self.survey_directory(Some(top), 0)?;
+        self.survey_unread()?;
+        self.stale.sort_unstable();
+        Ok(())
+    }
+
     /// `dir` is `None` where the destination has no such directory yet.
-    pub(super) fn survey(&mut self, dir: Option<&Dir>, directory: usize) -> Result<()> {
-        self.children(directory).try_for_each(|(index, entry)| self.survey_entry(dir, name(entry), index))
+    fn survey_directory(&mut self, dir: Option<&Rc<Dir>>, directory: usize) -> Result<()> {
+        for (index, entry) in self.children(directory) {
+            match dir {
+                Some(dir) if entry.kind() == EntryKind::File && entry.size <= glance::MAX_BYTES => {
+                    self.unread.push((dir.clone(), index))
+                }
+                _ => self.survey_entry(dir.map(Rc::as_ref), name(entry), index)?,
+            }
+            if self.unread.len() == glance::AT_ONCE {
+                self.survey_unread()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Only a file that is not just as it should be gets a closer look.
+    fn survey_unread(&mut self) -> Result<()> {
+        self.go_on()?;
+        let (unread, entries, owner) = (std::mem::take(&mut self.unread), &self.manifest.entries, self.placement.owner);
+        let files =
+            Vec::from_iter(unread.iter().map(|(dir, index)| (&**dir, &entries[*index], self.mode(&entries[*index]))));
+        let are_right = side_by_side(&files, |(dir, entry, mode)| {
+            let fits = |old: &Found| old.size == entry.size && old.mode == *mode && old.belongs_to(owner);
+            glance(dir, name(entry), fits).is_some_and(|seen| seen.sha256.as_ref() == entry.sha256)
+        });
+        for ((dir, index), _) in unread.iter().zip(are_right).filter(|(_, is_right)| !is_right) {
+            self.survey_entry(Some(dir), name(&entries[*index]), *index)?;
+        }
+        Ok(())
     }
 
     pub(super) fn survey_entry(&mut self, dir: Option<&Dir>, name: &OsStr, index: usize) -> Result<()> {
@@ -29,9 +66,9 @@ impl<'a> Job<'a> {
         match (entry.kind(), place) {
             (EntryKind::Link, _) => {}
             (EntryKind::Directory, Some((dir, old))) if old.kind.is_dir() => {
-                self.survey(Some(&*dir.enter(name)?), index)?;
+                self.survey_directory(Some(&dir.enter(name)?), index)?;
             }
-            (EntryKind::Directory, _) => self.survey(None, index)?,
+            (EntryKind::Directory, _) => self.survey_directory(None, index)?,
             (_, Some((dir, old))) if self.reuse(dir, name, old, entry)? => {}
             _ => self.stale.push(index as u32),
         }
@@ -42,7 +79,7 @@ impl<'a> Job<'a> {
     fn check_way(&self, dir: &Dir, name: &OsStr, old: Found, entry: &TreeEntry) -> Result<()> {
         let obstacle = if self.delete {
             return Ok(());
-        } else if old.is_special() {
+        } else if dir::is_special(old.kind) {
             "a device, socket or pipe"
         } else if old.kind.is_dir() && entry.kind() != EntryKind::Directory && !dir.enter(name)?.names()?.is_empty() {
             "a directory that is not empty"
