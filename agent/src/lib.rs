@@ -112,7 +112,9 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
         tasks.spawn(socket.serve(ward.host.bulk.clone()));
     }
     let host = ward.host.clone();
-    tasks.spawn(async move { match host.supervisors.dismiss_when_idle().await {} });
+    tasks.spawn(async move {
+        tokio::join!(host.supervisors.dismiss_when_idle(), host.journal.tidy_when_idle());
+    });
     let relay = args.relay.as_deref().map(Relay::start).transpose()?;
     let link = ward.during(Link::prepare(dir.into(), args, relay)).await??;
     link.serve(&mut ward, slots, facts).await

@@ -61,6 +61,9 @@ pub struct Terms {
     /// Its streams pass through the agent process that started it, and cannot be taken over.
     #[prost(bool, tag = "9")]
     pub ssh: bool,
+    /// Directories are used again, and after a crash one can have a new attempt's name and an old one's record.
+    #[prost(string, tag = "10")]
+    pub attempt: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
@@ -140,6 +143,7 @@ impl Terms {
     /// The terms that follow from the order alone.
     pub fn of(start: &Start, now: Moment) -> Terms {
         Terms {
+            attempt: start.attempt.to_string(),
             guarded: start.guarded,
             ssh: matches!(start.task, Some(Task::Ssh(_))),
             lost_after_ms: start.lost_after.to_wire(),

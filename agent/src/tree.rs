@@ -1,10 +1,12 @@
 //! Finds and signals a job's processes through /proc, without hitting a stranger that reused a pid.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::CStr;
 use std::fs;
-use std::io::Read;
+use std::io::Write;
 use std::os::fd::OwnedFd;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, kill_process_group, pidfd_open, pidfd_send_signal};
 
@@ -59,15 +61,19 @@ impl Process {
 }
 
 impl Row {
+    /// It allocates nothing, so that a child that shares its parent's memory can call it.
     fn read(pid: i32) -> Option<Row> {
-        let mut line = [0; 1024];
-        let length = fs::File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut line).ok()?;
+        let (mut path, mut line) = ([0; 32], [0; 1024]);
+        write!(&mut path[..], "/proc/{pid}/stat").ok()?;
+        let file = rustix::fs::open(CStr::from_bytes_until_nul(&path).ok()?, OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let length = rustix::io::read(file, &mut line).ok()?;
         // The name in brackets may hold anything, brackets too.
         let after_name = line[..length].iter().rposition(|byte| *byte == b')')? + 1;
-        let fields: Vec<_> = str::from_utf8(&line[after_name..length]).ok()?.split_ascii_whitespace().collect();
-        let number = |index: usize| fields.get(index)?.parse::<i32>().ok();
+        let mut words = str::from_utf8(&line[after_name..length]).ok()?.split_ascii_whitespace();
+        let fields: [&str; 20] = std::array::from_fn(|_| words.next().unwrap_or_default());
+        let number = |index: usize| fields[index].parse::<i32>().ok();
         Some(Row {
-            process: Process { pid, started: fields.get(19)?.parse().ok()? },
+            process: Process { pid, started: fields[19].parse().ok()? },
             parent: number(1)?,
             group: number(2)?,
             session: number(3)?,

@@ -23,6 +23,7 @@ const ASKED_AT_ONCE: usize = 500;
 
 /// How [`Client::source`] reads a file or tree.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct SourceOptions {
     /// Patterns of paths to leave out, such as `*.log`, `cache/` or `/etc/local.conf`. A sync never removes them.
     pub excludes: Vec<String>,
@@ -37,6 +38,7 @@ pub enum SourceProgress<'a> {
     /// This device, socket or pipe is left out.
     Skipped(&'a Path),
     /// How far the upload has come.
+    #[non_exhaustive]
     Uploaded {
         /// The bytes so far.
         done: u64,

@@ -54,8 +54,15 @@ impl Draft {
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.digest.update(bytes);
-        self.size += bytes.len() as u64;
-        self.file.write_all(bytes).map_err(self.dir.at("write", &self.name))
+        self.file.write_all(bytes).map_err(self.dir.at("write", &self.name))?;
+        let (before, size) = (self.size, self.size + bytes.len() as u64);
+        if before / BATCH_BYTES != size / BATCH_BYTES {
+            // The disk works on a large file while the rest arrives, and what it has done leaves the page cache.
+            let from = (size / BATCH_BYTES).saturating_sub(3) * BATCH_BYTES;
+            _ = fs::fadvise(&self.file, from, None, Advice::DontNeed);
+        }
+        self.size = size;
+        Ok(())
     }
 
     pub fn seal(self, sha256: &[u8], owner: Owner, mode: u32) -> Result<Draft> {

@@ -13,6 +13,7 @@ use leasehand_model::{Content, Ending};
 use leasehand_proto::Wire;
 use prost::Message;
 use rustix::fs::MemfdFlags;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::Attempt;
 use super::ssh::Conversation;
@@ -51,7 +52,7 @@ impl Attempt {
             Ok((terms, socket, supervisor)) => {
                 let chunk = spool::chunk_size(terms.spool_limit);
                 self.view.send_modify(|view| view.flows.iter_mut().for_each(|flow| flow.chunk = chunk));
-                let tether = socket.and_then(|socket| Tether::new(socket).ok());
+                let tether = Tether::new(socket).ok();
                 let job = async {
                     let status = self.supervise(&terms, tether, supervisor.process).await;
                     self.host.supervisors.keep(supervisor);
@@ -150,7 +151,7 @@ impl Attempt {
         }
     }
 
-    fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(Terms, Option<OwnedFd>, Supervisor)> {
+    fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(Terms, OwnedFd, Supervisor)> {
         let host = &self.host;
         let mut terms = Terms {
             boot: host.journal.instance.boot.clone(),
@@ -164,7 +165,8 @@ impl Attempt {
         if host.journal.is_in_memory(entry) {
             terms.spool_limit = terms.spool_limit.min(RESERVE_LIMIT);
         }
-        let socket = entry.connect()?;
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+let (ours, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         start.stdin = None;
         let user = start.user.clone();
         let plan = Plan {
@@ -176,8 +178,9 @@ impl Attempt {
             open_files: host.open_files,
         };
         let (stdin, passed) = (stdin.map_or_else(|| File::open("/dev/null"), Ok)?, memory_file(&plan.encode_to_vec())?);
-        let supervisor = host.supervisors.assign(self.id, &user, [stdin.as_fd(), listener.as_fd(), passed.as_fd()])?;
-        Ok((plan.terms, socket, supervisor))
+        let supervisor = host.supervisors.assign(self.id, &user, [stdin.as_fd(), listener.as_fd(), theirs.as_fd(), passed.as_fd()])?;
+*self.listener() = Some(listener);
+Ok((plan.terms, ours, supervisor))
     }
 }
 

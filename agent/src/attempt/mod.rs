@@ -12,7 +12,8 @@ mod tether;
 mod trace;
 mod upload;
 
-use std::sync::{Arc, OnceLock};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use leasehand_model::agent::Lease;
 use leasehand_model::link::Start;
@@ -51,6 +52,8 @@ pub struct Attempt {
     host: Arc<Host>,
     /// Set before there is any output.
     entry: OnceLock<Entry>,
+/// A copy of the entry's socket, for a later entry. It is closed if the supervisor goes without a result.
+listener: Mutex<Option<OwnedFd>>,
     view: watch::Sender<View>,
 }
 
@@ -65,7 +68,7 @@ struct View {
 
 impl Attempt {
     pub fn new(id: AttemptId, host: Arc<Host>) -> Arc<Attempt> {
-        Arc::new(Attempt { id, host, entry: OnceLock::new(), view: watch::Sender::default() })
+        Arc::new(Attempt { id, host, entry: OnceLock::new(), listener: Mutex::default(), view: watch::Sender::default() })
     }
 
     /// Returns once nothing of the attempt is left on this host.
@@ -82,7 +85,8 @@ impl Attempt {
         tokio::join!(execute, self.upload(0), self.upload(1));
         self.until(|view| view.settled).await;
         if let Some(entry) = self.entry.get().cloned() {
-            disk::run(move || entry.remove()).await;
+            let (host, listener) = (self.host.clone(), self.listener().take());
+disk::run(move || host.journal.end(&entry, listener)).await;
         }
         self.id
     }
@@ -118,7 +122,11 @@ impl Attempt {
         let _ = self.view.subscribe().wait_for(condition).await;
     }
 
-    fn flow(&self, index: usize) -> Flow {
+    fn listener(&self) -> MutexGuard<'_, Option<OwnedFd>> {
+self.listener.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn flow(&self, index: usize) -> Flow {
         self.view.borrow().flows[index].clone()
     }
 

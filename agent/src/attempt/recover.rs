@@ -56,6 +56,11 @@ impl Recovered {
             entry.remove();
             return Ok(None);
         }
+        if record.terms.as_ref().is_some_and(|terms| terms.attempt != id.to_string()) {
+            tracing::info!(attempt = %id, "dropping an entry that a crash left with another attempt's record");
+            entry.remove();
+            return Ok(None);
+        }
         let terms = record.terms.clone().unwrap_or_default();
         let socket = if terms.boot == journal.instance.boot && record.end.is_none() { entry.connect()? } else { None };
         let tether = socket.map(Tether::new).transpose()?;

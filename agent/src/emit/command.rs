@@ -48,6 +48,9 @@ pub struct Args {
     /// How long to wait for a link to a controller; 45s at most
     #[arg(long, env = "LEASEHAND_PATIENCE", value_name = "D", default_value = "15s", value_parser = parse_duration)]
     patience: Duration,
+/// Print the answer as JSON
+#[arg(long)]
+json: bool,
 }
 
 /// An event, as a command line gives it.
@@ -64,10 +67,11 @@ pub struct EventArgs {
 }
 
 pub fn run(args: Args, agents_dir: Option<PathBuf>) -> ExitCode {
-    match emit(args, agents_dir) {
-        Ok(seq) => {
+    let json = args.json;
+match emit(args, agents_dir) { Ok(Reply { seq, existing, .. }) => {
+let answer = if json { format!(r#"{{"existing":{existing},"seq":{seq}}}"#) } else { seq.to_string() };
             // The event is stored, whether or not anyone reads this.
-            let _ = writeln!(io::stdout(), "{seq}");
+            let _ = writeln!(io::stdout(), "{answer}");
             ExitCode::SUCCESS
         }
         Err((fault, message)) => {
@@ -106,8 +110,8 @@ impl EventArgs {
     }
 }
 
-fn emit(args: Args, agents_dir: Option<PathBuf>) -> Result<u64, (Fault, String)> {
-    let Args { event: EventArgs { tag, data, key }, dir, patience } = args;
+fn emit(args: Args, agents_dir: Option<PathBuf>) -> Result<Reply, (Fault, String)> {
+    let Args { event: EventArgs { tag, data, key }, dir, patience, .. } = args;
     let dir = dir.or(agents_dir).or_else(|| std::env::var_os(DIR_VARIABLE).map(PathBuf::from));
     let dir = dir.ok_or((Fault::BadInput, "name the agent's directory with --dir or LEASEHAND_DIR".to_owned()))?;
     let data = EventArgs::read_data(data.as_deref()).map_err(|problem| (Fault::BadInput, problem))?;
@@ -121,7 +125,7 @@ fn emit(args: Args, agents_dir: Option<PathBuf>) -> Result<u64, (Fault, String)>
         (Fault::InDoubt, format!("the agent did not answer ({error}); the event may be stored, so repeat it by --key"))
     })?;
     match Fault::try_from(reply.fault) {
-        _ if reply.seq != 0 => Ok(reply.seq),
+        _ if reply.seq != 0 => Ok(reply),
         fault => Err((fault.unwrap_or(Fault::InDoubt), reply.message)),
     }
 }

@@ -96,8 +96,8 @@ async fn answer(mut stream: UnixStream, bulk: Bulk) {
         None => Err((Fault::BadInput, "the request is too large, too slow or not one of `emit`".into())),
     };
     let reply = match relayed {
-        Ok(seq) => Reply { seq, ..Reply::default() },
-        Err((fault, message)) => Reply { seq: 0, fault: fault as i32, message },
+        Ok(v1::EmitResponse { seq, existing }) => Reply { seq, existing, ..Reply::default() },
+        Err((fault, message)) => Reply { fault: fault as i32, message, ..Reply::default() },
     };
     let _ = timeout(CALLER_WITHIN, stream.write_all(&reply.encode_length_delimited_to_vec())).await;
 }
@@ -109,7 +109,7 @@ async fn receive(stream: &mut UnixStream) -> Option<Request> {
 }
 
 /// Repeats the call through failovers. Its request id keeps a repeat from making a second event.
-async fn relay(bulk: &Bulk, event: v1::EmitRequest, patience: Duration) -> Result<u64, (Fault, String)> {
+async fn relay(bulk: &Bulk, event: v1::EmitRequest, patience: Duration) -> Result<v1::EmitResponse, (Fault, String)> {
     let event = v1::EmitRequest { request_id: journal::random_id(), ..event };
     let (mut unanswered, mut obstacle) = (0_u32, "the agent has no link to a controller; see its log".to_owned());
     let persist = async {
@@ -132,7 +132,7 @@ async fn relay(bulk: &Bulk, event: v1::EmitRequest, patience: Duration) -> Resul
     };
     let ended = timeout(patience, persist).await;
     let (fault, why) = match ended {
-        Ok(Ok(response)) => return Ok(response.into_inner().seq),
+        Ok(Ok(response)) => return Ok(response.into_inner()),
         Ok(Err(status)) => {
             unanswered = unanswered.saturating_sub(1);
             let is_ours =

@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use prost::Message;
+use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -26,21 +27,34 @@ pub struct Entry {
     pub reserve: Option<PathBuf>,
 }
 
+/// What an earlier entry left: a directory with an empty record, and the socket in it, which only the agent holds.
+pub(super) struct Spare {
+pub dir: PathBuf,
+pub listener: OwnedFd,
+}
+
 impl Entry {
     pub(super) fn in_reserve(&self) -> Option<Entry> {
         self.reserve.clone().map(|home| Entry { home, reserve: None })
     }
 
-    /// Makes the whole entry, or nothing.
-    pub(super) fn create(&self, terms: &Terms) -> io::Result<OwnedFd> {
-        DirBuilder::new().mode(0o700).create(&self.home)?;
-        let listen = |socket: &OwnedFd, address: &SocketAddrUnix| {
-            rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
-        };
-        append_in(&self.home, &Record { terms: Some(terms.clone()), ..Record::default() })
-            .and_then(|()| self.socket(listen))
-            .inspect_err(|_| drop(fs::remove_dir_all(&self.home)))
-    }
+    /// Makes the whole entry, or nothing, and returns its listening socket.
+pub(super) fn create(&self, terms: &Terms, spare: Option<Spare>) -> io::Result<OwnedFd> {
+let adopt = |spare: &Spare| {
+let renamed = rustix::fs::renameat_with(CWD, &spare.dir, CWD, &self.home, RenameFlags::NOREPLACE);
+renamed.inspect_err(|_| drop(fs::remove_dir_all(&spare.dir))).is_ok()
+};
+let spare = spare.filter(adopt);
+if spare.is_none() {
+DirBuilder::new().mode(0o700).create(&self.home)?;
+}
+let listen = |socket: &OwnedFd, address: &SocketAddrUnix| {
+rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
+};
+append_in(&self.home, &Record { terms: Some(terms.clone()), ..Record::default() })
+.and_then(|()| spare.map_or_else(|| self.socket(listen), |spare| Ok(spare.listener)))
+.inspect_err(|_| drop(fs::remove_dir_all(&self.home)))
+}
 
     /// Connects to the supervisor, or finds that there is none.
     ///
@@ -53,6 +67,10 @@ impl Entry {
             }
             other => other.map(Some),
         }
+    }
+
+    pub fn record_path(&self) -> PathBuf {
+        self.home.join(RECORD)
     }
 
     pub fn append(&self, part: &Record) -> io::Result<()> {
@@ -70,7 +88,8 @@ impl Entry {
             let mut rest = bytes.as_slice();
             while let Ok(part) = Record::decode_length_delimited(&mut rest) {
                 record.terms = record.terms.or(part.terms);
-                record.family = record.family.or(part.family);
+                // A child that gave up is followed by another.
+                record.family = part.family.or(record.family);
                 record.end = record.end.or(part.end);
             }
         }
@@ -99,6 +118,20 @@ impl Entry {
                 tracing::warn!("cannot remove {}: {error}", dir.display());
             }
         }
+    }
+
+    /// Moves the home to `spare`, and leaves nothing in it but the socket and an empty record.
+    pub(super) fn vacate(&self, spare: &Path) -> io::Result<()> {
+        fs::rename(&self.home, spare)?;
+        for file in fs::read_dir(spare)? {
+            let file = file?;
+            match file.file_name().to_str() {
+Some(SOCKET) => {}
+Some(RECORD) => drop(File::create(file.path())?),
+_ => fs::remove_file(file.path())?,
+}
+        }
+        Ok(())
     }
 
     fn socket(&self, set_up: impl Fn(&OwnedFd, &SocketAddrUnix) -> Result<(), Errno>) -> io::Result<OwnedFd> {

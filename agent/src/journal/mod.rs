@@ -6,28 +6,41 @@
 mod entry;
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use leasehand_model::AttemptId;
 use leasehand_model::link::Instance;
 use leasehand_transport::files;
 use rustix::fs::{Access, FallocateFlags, Mode, OFlags};
 use rustix::io::Errno;
+use tokio::sync::Notify;
 
+use entry::Spare;
 pub use entry::{Entry, RESERVE_LIMIT};
 
 use crate::error::Fatal;
 use crate::messages::Terms;
 
+const SPARE: &str = "spare-";
+const MAX_SPARES: usize = 32;
+/// Spares go once no attempt has ended for this long.
+const SPARES_LINGER: Duration = Duration::from_secs(3);
+
 pub struct Journal {
     pub instance: Instance,
     dir: PathBuf,
     tmpfs: Option<PathBuf>,
+    /// On ext4, making and removing an entry's three inodes can cost more than a tiny job.
+    spares: Mutex<Vec<Spare>>,
+    spared: Notify,
 }
 
 impl Journal {
@@ -45,7 +58,18 @@ impl Journal {
             }
             (Err(error), _) => return Err(error),
         };
-        Ok(Journal { instance: Instance { boot, directory }, dir, tmpfs })
+        // An earlier process may not have finished emptying its spares.
+        let names = fs::read_dir(&dir).into_iter().flatten().flatten();
+        for spare in names.filter(|name| name.file_name().as_encoded_bytes().starts_with(SPARE.as_bytes())) {
+            let _ = fs::remove_dir_all(spare.path());
+        }
+        Ok(Journal {
+            instance: Instance { boot, directory },
+            dir,
+            tmpfs,
+            spares: Mutex::default(),
+            spared: Notify::new(),
+        })
     }
 
     /// The entries that earlier processes left.
@@ -62,13 +86,37 @@ impl Journal {
     /// Records an attempt, and returns the listening socket that its supervisor is to hold.
     pub fn begin(&self, attempt: AttemptId, terms: &Terms) -> io::Result<(Entry, OwnedFd)> {
         let entry = self.on_disk(attempt);
-        match (entry.create(terms), entry.in_reserve()) {
+        let spare = self.spares().pop();
+        match (entry.create(terms, spare), entry.in_reserve()) {
             (Ok(listener), _) => Ok((entry, listener)),
             (Err(error), Some(reserve)) if error.kind() != io::ErrorKind::AlreadyExists => {
                 tracing::warn!("cannot write to {}: {error}; using {}", self.dir.display(), reserve.home.display());
-                reserve.create(terms).map(|listener| (reserve, listener))
+                reserve.create(terms, None).map(|listener| (reserve, listener))
             }
             (Err(error), _) => Err(error),
+        }
+    }
+
+    /// Removes an entry whose result and output are safe. With a `listener` that no other process holds, it becomes a spare.
+pub fn end(&self, entry: &Entry, listener: Option<OwnedFd>) {
+let on_disk = entry.home.starts_with(&self.dir) && entry.dirs().count() == 1;
+if let Some(listener) = listener.filter(|_| on_disk && self.spares().len() < MAX_SPARES) {
+let dir = self.dir.join(format!("{SPARE}{}", random_id()));
+if entry.vacate(&dir).is_ok() {
+self.spares().push(Spare { dir, listener });
+return self.spared.notify_one();
+}
+let _ = fs::remove_dir_all(dir);
+}
+entry.remove();
+}
+
+    pub async fn tidy_when_idle(&self) -> Infallible {
+        loop {
+            self.spared.notified().await;
+            while tokio::time::timeout(SPARES_LINGER, self.spared.notified()).await.is_ok() {}
+            let spares = std::mem::take(&mut *self.spares());
+            crate::disk::run(move || spares.into_iter().for_each(|spare| _ = fs::remove_dir_all(spare.dir))).await;
         }
     }
 
@@ -95,6 +143,10 @@ impl Journal {
     fn on_disk(&self, attempt: AttemptId) -> Entry {
         let reserve = self.tmpfs.as_ref().map(|tmpfs| tmpfs.join(format!("{}{attempt}", self.prefix())));
         Entry { home: self.dir.join(attempt.to_string()), reserve }
+    }
+
+    fn spares(&self) -> MutexGuard<'_, Vec<Spare>> {
+        self.spares.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn prefix(&self) -> String {

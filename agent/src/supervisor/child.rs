@@ -1,11 +1,11 @@
 //! The supervisor's child: it sheds the agent's identity, and then becomes the job.
 
 use std::convert::Infallible;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -18,14 +18,11 @@ use rustix::process::Pid;
 use super::account::Account;
 use super::outputs::OutputFile;
 use super::script::ScriptFile;
-use super::sys;
 use super::transfer::{self, TransferError};
+use super::{environment, sys};
 use crate::journal::Entry;
 use crate::messages::{Family, Record};
 use crate::tree::Process;
-
-/// For a job that runs as another user, to whom the agent's own search path may be closed.
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 pub struct Child {
     pub pid: Pid,
@@ -178,25 +175,13 @@ fn execute(
     account: &Account,
     output: &OutputFile,
 ) -> Result<Infallible, Failure> {
-    // As under sshd, a session does not depend on how its daemon was started.
-    let inherited = std::env::var_os("PATH").filter(|_| account.is_agents && !matches!(start.task, Some(Task::Ssh(_))));
-    let path = start.env.get("PATH").map(OsString::from).or(inherited).unwrap_or(DEFAULT_PATH.into());
-    // The supervisor's environment holds only what the agent chose to pass on.
-    let error = command
-        .env("PATH", &path)
-        .env("HOME", &account.home)
-        .env("SHELL", &account.shell)
-        .env("USER", &account.name)
-        .env("LOGNAME", &account.name)
-        .envs(&start.env)
-        .envs(start.secrets.iter().map(|secret| (&secret.variable, OsStr::from_bytes(&secret.value.0))))
-        .env("LEASEHAND_OUTPUT", output.path())
-        .exec();
-    Err(diagnose(&command.get_program().to_string_lossy(), &path, error))
+    let variables = environment::of(start, account, output.path());
+    let error = command.envs(&variables).exec();
+    Err(diagnose(&command.get_program().to_string_lossy(), environment::path(&variables), error))
 }
 
 /// An exec's own errors mislead: "not found" can mean the interpreter, and "denied" any directory of the path.
-fn diagnose(program: &str, path: &OsString, error: io::Error) -> Failure {
+fn diagnose(program: &str, path: &OsStr, error: io::Error) -> Failure {
     use io::ErrorKind::{NotFound, PermissionDenied};
     let searched = !program.contains('/');
     let found = match searched {

@@ -59,7 +59,7 @@ impl Guard {
         Ok(Guard { terms, lease, signals, timer, stopping: None })
     }
 
-    pub fn watch(mut self, main: Pid, line: &mut Line, pumps: &mut Pumps) -> io::Result<Verdict> {
+    pub fn watch(&mut self, main: Pid, line: &mut Line, pumps: &mut Pumps) -> io::Result<Verdict> {
         let (mut exit, mut status_owed, mut status_due) = (None, false, Moment(0));
         loop {
             // A job that has ended by itself is not stopped afterwards, so reaping comes before any reason to stop.
@@ -67,7 +67,7 @@ impl Guard {
             let childless = reap(main, &mut exit)?;
             if let Some(exit) = exit.filter(|_| childless || self.stopping.is_none()) {
                 let (ending, detail) =
-                    self.stopping.map_or((Ending::Exited, String::new()), |it| (it.ending, it.detail));
+                    self.stopping.take().map_or((Ending::Exited, String::new()), |it| (it.ending, it.detail));
                 return Ok(Verdict { ending, detail, exit, lease: self.lease });
             }
             // The clock is read first: an extension that was sent before this moment is then certain to be seen.
@@ -91,6 +91,11 @@ impl Guard {
             }
             self.sleep(wake_at, line, pumps, status_owed)?;
         }
+    }
+
+    /// Whether the time-out or the lease's end has come.
+    pub fn is_overdue(&self) -> bool {
+        clock::now() >= self.terms.expiry(self.lease).min(self.terms.timeout())
     }
 
     /// Sends TERM to the whole tree, unless that was done before.
@@ -134,10 +139,18 @@ impl Guard {
     /// Returns whether there was a TERM or INT among them.
     fn take_signals(&self) -> io::Result<bool> {
         let mut told_to_stop = false;
-        while let Some(caught) = self.signals.read_signal()? {
-            told_to_stop |= [libc::SIGTERM, libc::SIGINT].contains(&(caught.ssi_signo as i32));
+        // Not through the C library, whose `errno` a quick child may overwrite.
+        let mut caught = [0; size_of::<libc::signalfd_siginfo>()];
+        loop {
+            match rustix::io::read(&self.signals, &mut caught) {
+                Ok(_) => {
+                    told_to_stop |=
+                        [libc::SIGTERM, libc::SIGINT].iter().any(|signal| caught.starts_with(&signal.to_ne_bytes()))
+                }
+                Err(Errno::AGAIN) => return Ok(told_to_stop),
+                Err(error) => return Err(error.into()),
+            }
         }
-        Ok(told_to_stop)
     }
 
     /// While a status is being held back, more news or room to send it is no reason to wake.

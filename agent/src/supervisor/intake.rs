@@ -24,18 +24,16 @@ impl Intake {
     }
 
     /// Waits for an attempt's descriptors. There are none once the agent has let go.
-    pub fn next(&self) -> io::Result<Option<[OwnedFd; 3]>> {
+    pub fn next(&self) -> io::Result<Option<[OwnedFd; 4]>> {
         let mut title = [0; TITLE_BYTES];
         let passed = passing::receive(io::stdin(), &mut title)?;
         self.show(&title);
         Ok(passed.try_into().ok())
     }
 
-    /// Returns false if the agent has let go.
-    pub fn ask_for_more(&self) -> bool {
-        let asked = rustix::net::send(io::stdin(), &[1], SendFlags::NOSIGNAL).is_ok();
+    pub fn ask_for_more(&self) {
         self.show(&[0; TITLE_BYTES]);
-        asked
+        let _ = rustix::net::send(io::stdin(), &[1], SendFlags::NOSIGNAL);
     }
 
     /// This is only for `ps`, so a kernel that forbids it does no harm.

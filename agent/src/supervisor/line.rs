@@ -16,14 +16,14 @@ pub struct Line {
     agent: Option<OwnedFd>,
     /// The agent is not reading, and the last status did not fit.
     clogged: bool,
-    /// The first to connect is the agent that started the job, which needs no status until there is news.
-    met: bool,
+    
 }
 
 impl Line {
-    pub fn new(listener: OwnedFd) -> Line {
-        Line { listener, agent: None, clogged: false, met: false }
-    }
+    /// It begins with the agent that started the job. Any later one comes through the listener.
+pub fn new(listener: OwnedFd, agent: OwnedFd) -> Line {
+Line { listener, agent: Some(agent), clogged: false }
+}
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let wanted = if self.clogged { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
@@ -39,17 +39,21 @@ impl Line {
                 obey(orders);
             }
             match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                Ok(agent) => (self.agent, owed) = (Some(agent), owed | std::mem::replace(&mut self.met, true)),
+                Ok(agent) => (self.agent, owed) = (Some(agent), true),
                 Err(_) => return owed,
             }
         }
     }
 
     pub fn send(&mut self, status: &Status) {
-        let sent =
-            self.agent.as_ref().map(|agent| rustix::net::send(agent, &status.encode_to_vec(), SendFlags::NOSIGNAL));
-        self.clogged = sent == Some(Err(Errno::AGAIN));
-    }
+        self.clogged = self.agent.as_ref().is_some_and(|agent| send(agent, status) == Err(Errno::AGAIN));
+}
+
+/// The listener is closed first, because an agent that has the last status may give it to another attempt.
+pub fn close_with(self, last: &Status) {
+drop(self.listener);
+let _ = self.agent.map(|agent| send(&agent, last));
+}
 
     fn next_orders(&mut self) -> Option<Orders> {
         let mut buffer = [0; MAX_ORDERS_BYTES];
@@ -63,4 +67,8 @@ impl Line {
             }
         }
     }
+}
+
+fn send(agent: &OwnedFd, status: &Status) -> Result<usize, Errno> {
+rustix::net::send(agent, &status.encode_to_vec(), SendFlags::NOSIGNAL)
 }

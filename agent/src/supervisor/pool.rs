@@ -49,7 +49,7 @@ impl Pool {
     }
 
     /// Gives an attempt's descriptors to a supervisor, and may block meanwhile. After an error none has them.
-    pub fn assign(&self, attempt: AttemptId, user: &str, passed: [BorrowedFd<'_>; 3]) -> io::Result<Supervisor> {
+    pub fn assign(&self, attempt: AttemptId, user: &str, passed: [BorrowedFd<'_>; 4]) -> io::Result<Supervisor> {
         let title = attempt.to_string();
         let give = |to: Supervisor| passing::send(&to.socket, title.as_bytes(), &passed).map(|()| to);
         match self.take_ready(user).map(give) {

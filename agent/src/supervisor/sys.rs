@@ -38,7 +38,7 @@ pub fn reset_signals() -> io::Result<()> {
     // The C library refuses to touch its own two signals, which its posix_spawn leaves ignored.
     let default_action = [0u64; 8];
     let last = libc::SIGRTMAX();
-    for signal in 1..=last {
+    for signal in (1..=last).filter(|signal| ![libc::SIGKILL, libc::SIGSTOP].contains(signal)) {
         // SAFETY: zeroes are the kernel's `sigaction` for SIG_DFL on every architecture, and the array is larger than it.
         unsafe {
             let set_size = (last as usize).div_ceil(8);

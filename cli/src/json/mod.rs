@@ -82,8 +82,12 @@ pub fn print_progress(console: &Console, progress: &Progress) {
         "run": job.run, "host": host, "step": job.step, "item": embedded(&job.item), "attempt": attempt.number,
         "spent_ms": millis(*spent), "left_ms": left.map(millis),
     });
-    let tag = format!("job/{}/{host}/progress", job.run);
-    print(console, &EventLine { seq: None, time: words::now(), tag: &tag, source: "client", data });
+    print_derived(console, &format!("job/{}/{host}/progress", job.run), data);
+}
+
+/// Prints news that is in no log, in the shape of an event.
+pub fn print_derived(console: &Console, tag: &str, data: Value) {
+print(console, &EventLine { seq: None, time: words::now(), tag, source: "client", data });
 }
 
 #[cfg(test)]

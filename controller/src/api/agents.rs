@@ -13,9 +13,9 @@ use tokio::sync::oneshot;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::Api;
 use super::guard::Caller;
 use super::outlet::Streamed;
+use super::{Answer, Api};
 use crate::gateway::{Outbound, check_receipt, receipt};
 use crate::node::Node;
 use crate::pki::Peer;
@@ -26,8 +26,6 @@ const ATTACH_WITHIN: Duration = Duration::from_secs(10);
 const REGISTERED_WITHIN: Duration = Duration::from_millis(500);
 /// Bounds what each download holds in an agent's memory.
 const DOWNLOAD_PIECE_BYTES: usize = 256 << 10;
-
-type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Agents for Api {

@@ -14,6 +14,8 @@ use object_store::path::Path as Name;
 
 /// A delete prunes empty directories, and can take one that a write has just made.
 const PRUNING_RACES: usize = 16;
+/// For a larger write the kernel takes huge pages, which a virtual machine often has to get from its host first.
+const WRITE_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Debug)]
 pub(super) struct Directory {
@@ -82,10 +84,13 @@ fn write(root: &Path, path: &Path, bytes: &[u8], mode: &PutMode) -> io::Result<(
     let mut draft = path.as_os_str().to_owned();
     draft.push(format!("#{}", RandomState::new().hash_one(path)));
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let published = file.write_all(bytes).and_then(|()| file.sync_all()).and_then(|()| match mode {
-        PutMode::Create => fs::hard_link(&draft, path),
-        _ => fs::rename(&draft, path),
-    });
+    let published =
+        bytes.chunks(WRITE_BYTES).try_for_each(|piece| file.write_all(piece)).and_then(|()| file.sync_all()).and_then(
+            |()| match mode {
+                PutMode::Create => fs::hard_link(&draft, path),
+                _ => fs::rename(&draft, path),
+            },
+        );
     let _ = fs::remove_file(&draft);
     published?;
     // Every level is synced, because another writer may have made one and not synced it yet.

@@ -178,7 +178,7 @@ impl Fetching<'_> {
         }
         if self.json_lines {
             let tag = format!("job/{}/{}/fetched", attempt.id.run, attempt.host);
-            json::print(console, &json!({"tag": tag, "data": result}));
+            json::print_derived(console, &tag, result.clone());
         }
     }
 

@@ -70,7 +70,8 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
 
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
-    let options = SourceOptions { excludes: sync.excludes.clone(), template: args.template };
+    let mut options = SourceOptions::default();
+    (options.excludes, options.template) = (sync.excludes.clone(), args.template);
     sync.sources.push(match args.terms.plan {
         true => start.prepare(examine(args.src.clone(), options)).await?,
         false => start.prepare(upload(&cx.console, &client, &args.src, &options)).await?,
@@ -93,7 +94,7 @@ async fn upload(console: &Console, client: &Client, src: &Path, options: &Source
         SourceProgress::Skipped(path) => {
             console.note(Tone::Warning, format_args!("skipped {}: it is a device, socket or pipe", shown(path)));
         }
-        SourceProgress::Uploaded { done, total } => sent.set(Some((done, total))),
+        SourceProgress::Uploaded { done, total, .. } => sent.set(Some((done, total))),
         _ => {}
     };
     let text = || match sent.get() {
