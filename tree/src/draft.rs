@@ -7,10 +7,10 @@ use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-use aws_lc_rs::digest::{Context, SHA256};
 use rustix::fs::{self, Advice, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
+use crate::checksum::Checksum;
 use crate::dir::{self, Dir, Owner};
 use crate::{Error, Result};
 
@@ -25,7 +25,7 @@ pub struct Draft {
     file: File,
     /// It has no name until the end, where the file system allows, so that not even a crash leaves it behind.
     temporary: Option<OsString>,
-    digest: Context,
+    digest: Checksum,
     size: u64,
 }
 
@@ -44,7 +44,7 @@ impl Draft {
             other => other.map(|fd| (fd, None)),
         };
         let (fd, temporary) = created.map_err(dir.at("write", name))?;
-        let digest = Context::new(&SHA256);
+        let digest = Checksum::new();
         Ok(Draft { dir: dir.clone(), name: name.into(), file: fd.into(), temporary, digest, size: 0 })
     }
 

@@ -7,6 +7,7 @@
 pub mod fetch;
 pub mod sync;
 
+mod checksum;
 mod dir;
 mod draft;
 mod error;

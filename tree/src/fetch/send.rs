@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
-use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use leasehand_model::syntax::format_size;
 use leasehand_proto::v1::fetch_frame::Body;
@@ -12,6 +11,7 @@ use leasehand_proto::v1::{FetchFrame, TreeEntry};
 use prost::Message;
 
 use super::{MAGIC, VERSION};
+use crate::checksum::Checksum;
 use crate::walk::{Visitor, read_piece, walk};
 use crate::{Error, Excludes, PIECE_BYTES, Result};
 
@@ -42,7 +42,7 @@ impl<W: Write, S: FnMut(&Path)> Visitor for Sender<'_, W, S> {
         self.frame(Body::Entry(entry))?;
         let Some(file) = file else { return Ok(()) };
         // The size is not announced, because logs grow and files in /proc claim to be empty.
-        let mut digest = Context::new(&SHA256);
+        let mut digest = Checksum::new();
         loop {
             read_piece(&file, path, PIECE_BYTES, &mut self.buffer)?;
             digest.update(&self.buffer);

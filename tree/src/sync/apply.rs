@@ -16,6 +16,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
+use super::glance::Unread;
 use crate::dir::{self, Dir, Owner};
 use crate::draft::{Batch, Draft};
 use crate::outline::name;
@@ -29,6 +30,12 @@ pub struct Placement<'a> {
     pub delete: bool,
     pub excludes: &'a [String],
     pub templates: &'a BTreeMap<String, String>,
+}
+
+impl Placement<'_> {
+    pub(super) fn mode_of(&self, file: &TreeEntry) -> u32 {
+        self.mode.unwrap_or(file.mode)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,8 +66,7 @@ pub(super) struct Job<'a> {
     pub delete: bool,
     /// The entries of the files that must be written, rising.
     pub stale: Vec<u32>,
-    /// The entries of small files that are yet to be compared, each with its directory.
-    pub unread: Vec<(Rc<Dir>, usize)>,
+    pub unread: Unread,
     pub buffer: Vec<u8>,
     batch: Batch,
 }
@@ -87,7 +93,7 @@ fn apply_sparing(root: &Path, manifest: &Manifest, placement: &Placement<'_>, su
         supply,
         delete,
         stale: Vec::new(),
-        unread: Vec::new(),
+        unread: Unread::default(),
         buffer: Vec::new(),
         batch,
     };
@@ -191,7 +197,7 @@ impl<'a> Job<'a> {
             left -= self.buffer.len() as u64;
         }
         let owner = self.placement.owner.or_that_of(dir.look(name)?.filter(|old| old.kind == FileType::RegularFile));
-        let draft = draft.seal(&content.sha256, owner, self.mode(entry))?;
+        let draft = draft.seal(&content.sha256, owner, self.placement.mode_of(entry))?;
         if self.batch.add(draft) { self.commit() } else { Ok(()) }
     }
 
@@ -254,10 +260,6 @@ impl<'a> Job<'a> {
         let text = text.ok_or_else(|| Error::refused(name(entry), "is a template, but the source lacks its text"))?;
         let sha256 = digest(&SHA256, text.as_bytes()).as_ref().to_vec().into();
         Ok(Content { size: text.len() as u64, sha256, text: Some(text) })
-    }
-
-    pub(super) fn mode(&self, file: &TreeEntry) -> u32 {
-        self.placement.mode.unwrap_or(file.mode)
     }
 
     pub(super) fn go_on(&mut self) -> Result<()> {

@@ -1,20 +1,27 @@
 //! Reads and hashes small files on several threads, which is most of the work of a sync that changes little.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::io::Read;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::rc::Rc;
 
 use aws_lc_rs::digest::{Digest, SHA256, digest};
 
+use super::threads::side_by_side;
 use crate::dir::{Dir, Found};
 
-/// The files that are read together. Each may keep its directory open.
-pub const AT_ONCE: usize = 256;
+/// The files that are read together, and the directories that they may keep open.
+const AT_ONCE: (usize, usize) = (1024, 128);
 /// Larger files are read one by one, in pieces.
-pub const MAX_BYTES: u64 = 64 << 10;
+pub const MAX_BYTES: u64 = 32 << 10;
 /// The files that a thread takes at a time.
-const SHARE: usize = 16;
-const MAX_THREADS: usize = 4;
+const SHARE: usize = 32;
+
+/// Regular files that are yet to be read, each with its directory and its place among the entries.
+#[derive(Default)]
+pub struct Unread {
+    files: Vec<(Rc<Dir>, OsString, usize)>,
+    dirs: usize,
+}
 
 pub struct Glance {
     pub found: Found,
@@ -22,37 +29,30 @@ pub struct Glance {
     pub sha256: Digest,
 }
 
-/// Reads a small regular file that `fits`. For any other, or if anything is amiss, the caller must look closer.
-pub fn glance(dir: &Dir, name: &OsStr, fits: impl Fn(&Found) -> bool) -> Option<Glance> {
-    let fits = |found: &Found| found.kind.is_file() && found.size <= MAX_BYTES && fits(found);
-    // Merely opening a device can set it off.
-    dir.look(name).ok()?.filter(fits)?;
-    let (mut file, found) = dir.read(name).ok().filter(|(_, found)| fits(found))?;
+impl Unread {
+    /// Returns whether it is time to read them.
+    pub fn add(&mut self, dir: &Rc<Dir>, name: OsString, index: usize) -> bool {
+        self.dirs += usize::from(self.files.last().is_none_or(|(last, ..)| !Rc::ptr_eq(last, dir)));
+        self.files.push((dir.clone(), name, index));
+        self.files.len() == AT_ONCE.0 || self.dirs == AT_ONCE.1
+    }
+
+    /// `judge` gets each file's index, and no glance if it is large or anything is amiss.
+    pub fn read<R: Send + Default>(
+        self,
+        judge: impl Fn(usize, Option<Glance>) -> R + Sync,
+    ) -> impl Iterator<Item = ((Rc<Dir>, OsString, usize), R)> {
+        let files = Vec::from_iter(self.files.iter().map(|(dir, name, index)| (&**dir, name, *index)));
+        let verdicts = side_by_side(&files, SHARE, |(dir, name, index)| judge(*index, glance(dir, name)));
+        self.files.into_iter().zip(verdicts)
+    }
+}
+
+fn glance(dir: &Dir, name: &OsStr) -> Option<Glance> {
+    let (mut file, found) = dir.read(name).ok().filter(|(_, found)| found.size <= MAX_BYTES)?;
     // A read that stops at the stated size, with room for more, has found the end.
     let mut bytes = vec![0; found.size as usize + 1];
     file.read(&mut bytes).ok().filter(|length| *length as u64 == found.size)?;
     bytes.pop();
     Some(Glance { found, sha256: digest(&SHA256, &bytes), bytes })
-}
-
-/// The results are in the order of the items.
-pub fn side_by_side<T: Sync, R: Send + Default>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    static CORES: OnceLock<usize> = OnceLock::new();
-    let mut results = Vec::from_iter(items.iter().map(|_| R::default()));
-    let shares = Mutex::new(items.chunks(SHARE).zip(results.chunks_mut(SHARE)));
-    let next = || shares.lock().unwrap_or_else(PoisonError::into_inner).next();
-    let help = || {
-        for (item, result) in std::iter::from_fn(next).flat_map(|(items, results)| items.iter().zip(results)) {
-            *result = work(item);
-        }
-    };
-    let cores = || *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from));
-    std::thread::scope(|scope| {
-        for _ in (1..MAX_THREADS.min(items.len() / SHARE)).take_while(|count| *count < cores()) {
-            // Without it, the others do its share.
-            _ = std::thread::Builder::new().spawn_scoped(scope, help);
-        }
-        help();
-    });
-    results
 }

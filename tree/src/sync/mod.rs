@@ -5,6 +5,7 @@ mod glance;
 mod prune;
 mod scan;
 mod survey;
+mod threads;
 
 pub use apply::{Change, Placement, Supply, apply};
 pub use scan::{Blob, Scan, scan};

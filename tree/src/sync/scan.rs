@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use aws_lc_rs::digest::{Context, SHA256, digest};
+use aws_lc_rs::digest::{Context, Digest, SHA256, digest};
 use bytes::Bytes;
 use leasehand_model::Upload;
 use leasehand_model::limits::MAX_UPLOAD_BYTES;
@@ -19,13 +19,15 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
 use prost::Message;
 
-use super::glance::{self, glance, side_by_side};
+use super::glance::Unread;
+use super::threads::side_by_side;
+use crate::checksum::{BLOCK_BYTES, Checksum};
 use crate::dir::Dir;
 use crate::manifest::{MAX_BLOBS, VERSION};
 use crate::walk::{Visitor, entry, read_piece, walk};
-use crate::{Error, Excludes, MAX_MANIFEST_BYTES, Result};
+use crate::{Error, Excludes, MAX_MANIFEST_BYTES, PIECE_BYTES, Result};
 
-const BLOB_BYTES: usize = 8 << 20;
+const BLOB_BYTES: usize = BLOCK_BYTES;
 /// A file of this size is not packed.
 const SMALL_BYTES: usize = 256 << 10;
 /// A pack's usual weight: its bytes, and `FILE_WEIGHT` for each file.
@@ -59,12 +61,11 @@ struct Scanner {
     template_bytes: usize,
     /// `None` stands for a file that has gone.
     entries: Vec<Option<TreeEntry>>,
-    /// Files that are yet to be read, each with its place among the entries.
-    unread: Vec<(Rc<Dir>, OsString, usize)>,
+    unread: Unread,
     /// The open pack's place among the blobs, and its digest so far.
     pack: Option<(usize, Context)>,
-    /// The blob and offset of each content, by its digest.
-    places: HashMap<Bytes, (u32, u64)>,
+    /// The blob and offset of each content, by its size and digest.
+    places: HashMap<(u64, Bytes), (u32, u64)>,
     buffer: Vec<u8>,
 }
 
@@ -95,9 +96,9 @@ impl Visitor for Scanner {
     }
 
     fn find(&mut self, dir: &Rc<Dir>, name: OsString, relative: Vec<u8>) -> Result<()> {
-        self.unread.push((dir.clone(), name, self.entries.len()));
+        let is_full = self.unread.add(dir, name, self.entries.len());
         self.entries.push(Some(entry(relative, EntryKind::File, 0)));
-        if self.unread.len() < glance::AT_ONCE { Ok(()) } else { self.read_unread() }
+        if is_full { self.read_unread() } else { Ok(()) }
     }
 
     fn skip(&mut self, path: &Path) {
@@ -107,21 +108,21 @@ impl Visitor for Scanner {
 
 impl Scanner {
     fn read_unread(&mut self) -> Result<()> {
-        let (unread, as_templates) = (std::mem::take(&mut self.unread), self.as_templates);
-        let places = Vec::from_iter(unread.iter().map(|(dir, name, _)| (&**dir, name)));
-        let glances = side_by_side(&places, |(dir, name)| glance(dir, name, |_| !as_templates));
-        for ((dir, name, index), glance) in unread.iter().zip(glances) {
-            let (Some(mut entry), path) = (self.entries[*index].take(), dir.path.join(name)) else { continue };
+        let as_templates = self.as_templates;
+        for ((dir, name, index), glance) in
+            std::mem::take(&mut self.unread).read(|_, glance| glance.filter(|_| !as_templates))
+        {
+            let (Some(mut entry), path) = (self.entries[index].take(), dir.path.join(&name)) else { continue };
             if let Some(glance) = glance {
                 (entry.mode, entry.size) = (glance.found.mode, glance.found.size);
                 entry.sha256 = Bytes::copy_from_slice(glance.sha256.as_ref());
                 self.place(&mut entry, |scanner, sha256| scanner.pack(path, &glance.bytes, sha256));
             } else {
-                let Some((file, found)) = self.open(dir, name)? else { continue };
+                let Some((file, found)) = self.open(&dir, &name)? else { continue };
                 entry.mode = found.mode;
                 self.read(&mut entry, &path, &file)?;
             }
-            self.entries[*index] = Some(entry);
+            self.entries[index] = Some(entry);
         }
         Ok(())
     }
@@ -147,7 +148,7 @@ impl Scanner {
 
     fn content(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
         let first = self.scan.blobs.len();
-        read_piece(file, path, BLOB_BYTES, &mut self.buffer)?;
+        read_piece(file, path, SMALL_BYTES, &mut self.buffer)?;
         if self.buffer.len() < SMALL_BYTES {
             let bytes = std::mem::take(&mut self.buffer);
             (entry.size, entry.sha256) = (bytes.len() as u64, Bytes::copy_from_slice(digest(&SHA256, &bytes).as_ref()));
@@ -155,7 +156,7 @@ impl Scanner {
             self.buffer = bytes;
         } else {
             (entry.size, entry.sha256) = self.cut(path, file)?;
-            if self.places.contains_key(&entry.sha256) {
+            if self.places.contains_key(&(entry.size, entry.sha256.clone())) {
                 self.scan.blobs.truncate(first);
             }
             self.place(entry, |_, _| (first as u32, 0));
@@ -165,39 +166,39 @@ impl Scanner {
 
     /// Points an entry at its content, which goes to a `new` place unless an earlier file has the same.
     fn place(&mut self, entry: &mut TreeEntry, new: impl FnOnce(&mut Scanner, &[u8]) -> (u32, u64)) {
-        if let Some(place) = self.places.get(&entry.sha256) {
+        let content = (entry.size, entry.sha256.clone());
+        if let Some(place) = self.places.get(&content) {
             (entry.blob, entry.offset) = *place;
         } else if entry.size > 0 {
             (entry.blob, entry.offset) = new(self, &entry.sha256);
-            self.places.insert(entry.sha256.clone(), (entry.blob, entry.offset));
+            self.places.insert(content, (entry.blob, entry.offset));
         }
     }
 
-    /// Makes blobs of the buffer and of the rest of the file. Returns the file's size and digest.
+    /// Makes blobs of a file, for as long as it turns out to be. Returns its size and digest.
     fn cut(&mut self, path: &Path, file: &File) -> Result<(u64, Bytes)> {
-        let (mut size, mut whole) = (0, Context::new(&SHA256));
-        let claimed = file.metadata().map_or(0, |metadata| metadata.len());
-        while !self.buffer.is_empty() {
-            let length = self.buffer.len();
-            if claimed.max(size + length as u64) > MAX_UPLOAD_BYTES {
+        let (mut size, mut digests, mut ended) = (0, Vec::new(), false);
+        while !ended {
+            let claimed = file.metadata().map_or(0, |metadata| metadata.len()).max(size);
+            if claimed > MAX_UPLOAD_BYTES {
                 let limit = format_size(MAX_UPLOAD_BYTES);
                 return Err(Error::refused(path, format!("is larger than the limit of {limit} for one file")));
             }
-            let own = if size == 0 {
-                whole.update(&self.buffer);
-                whole.clone().finish()
-            } else {
-                std::thread::scope(|scope| {
-                    scope.spawn(|| whole.update(&self.buffer));
-                    digest(&SHA256, &self.buffer)
-                })
-            };
-            let upload = Upload::new(hex::encode(own), length as u64);
-            self.scan.blobs.push(Blob { upload, parts: vec![(path.into(), size, length)] });
-            size += length as u64;
-            read_piece(file, path, BLOB_BYTES, &mut self.buffer)?;
+            let offsets = Vec::from_iter((size..=claimed).step_by(BLOB_BYTES));
+            for hashed in side_by_side(&offsets, 1, |offset| Some(hash_blob(file, *offset))).into_iter().flatten() {
+                let (length, sha256) = hashed.map_err(|cause| Error::file("read", path, cause))?;
+                if length > 0 {
+                    let upload = Upload::new(hex::encode(sha256), length as u64);
+                    self.scan.blobs.push(Blob { upload, parts: vec![(path.into(), size, length)] });
+                    digests.push(sha256);
+                }
+                (size, ended) = (size + length as u64, length < BLOB_BYTES);
+                if ended {
+                    break;
+                }
+            }
         }
-        Ok((size, Bytes::copy_from_slice(whole.finish().as_ref())))
+        Ok((size, Bytes::copy_from_slice(Checksum::of_blocks(&digests).as_ref())))
     }
 
     /// Adds a file's bytes to the open pack, and returns its place.
@@ -223,6 +224,16 @@ impl Scanner {
             self.scan.blobs[index].upload.sha256 = hex::encode(digest.finish());
         }
     }
+}
+
+/// The length and digest of the blob that begins at `offset`.
+fn hash_blob(file: &File, offset: u64) -> std::io::Result<(usize, Digest)> {
+    let (mut length, mut digest, mut piece) = (0, Context::new(&SHA256), vec![0; PIECE_BYTES]);
+    while let read @ 1.. = file.read_at(&mut piece[..PIECE_BYTES.min(BLOB_BYTES - length)], offset + length as u64)? {
+        digest.update(&piece[..read]);
+        length += read;
+    }
+    Ok((length, digest.finish()))
 }
 
 impl Blob {

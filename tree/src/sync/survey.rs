@@ -4,12 +4,12 @@ use std::ffi::OsStr;
 use std::io;
 use std::rc::Rc;
 
-use aws_lc_rs::digest::{Context, SHA256};
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
 use super::apply::{Change, Job};
-use super::glance::{self, glance, side_by_side};
+use super::glance::{self, Glance};
+use crate::checksum::Checksum;
 use crate::dir::{self, Dir, Found};
 use crate::outline::name;
 use crate::walk::read_piece;
@@ -26,15 +26,17 @@ impl<'a> Job<'a> {
 
     /// `dir` is `None` where the destination has no such directory yet.
     fn survey_directory(&mut self, dir: Option<&Rc<Dir>>, directory: usize) -> Result<()> {
+        // Merely opening a device can set it off, so only what is listed as a regular file is read unseen.
+        let listing = dir.and_then(|dir| dir.listing().ok()).unwrap_or_default();
+        let is_file = |name: &OsStr| {
+            listing.binary_search_by(|(listed, _)| (**listed).cmp(name)).is_ok_and(|at| listing[at].1.is_file())
+        };
         for (index, entry) in self.children(directory) {
-            match dir {
-                Some(dir) if entry.kind() == EntryKind::File && entry.size <= glance::MAX_BYTES => {
-                    self.unread.push((dir.clone(), index))
-                }
-                _ => self.survey_entry(dir.map(Rc::as_ref), name(entry), index)?,
-            }
-            if self.unread.len() == glance::AT_ONCE {
-                self.survey_unread()?;
+            let is_small = entry.kind() == EntryKind::File && entry.size <= glance::MAX_BYTES;
+            match dir.filter(|_| is_small && is_file(name(entry))) {
+                Some(dir) if self.unread.add(dir, name(entry).into(), index) => self.survey_unread()?,
+                Some(_) => {}
+                None => self.survey_entry(dir.map(Rc::as_ref), name(entry), index)?,
             }
         }
         Ok(())
@@ -43,15 +45,17 @@ impl<'a> Job<'a> {
     /// Only a file that is not just as it should be gets a closer look.
     fn survey_unread(&mut self) -> Result<()> {
         self.go_on()?;
-        let (unread, entries, owner) = (std::mem::take(&mut self.unread), &self.manifest.entries, self.placement.owner);
-        let files =
-            Vec::from_iter(unread.iter().map(|(dir, index)| (&**dir, &entries[*index], self.mode(&entries[*index]))));
-        let are_right = side_by_side(&files, |(dir, entry, mode)| {
-            let fits = |old: &Found| old.size == entry.size && old.mode == *mode && old.belongs_to(owner);
-            glance(dir, name(entry), fits).is_some_and(|seen| seen.sha256.as_ref() == entry.sha256)
-        });
-        for ((dir, index), _) in unread.iter().zip(are_right).filter(|(_, is_right)| !is_right) {
-            self.survey_entry(Some(dir), name(&entries[*index]), *index)?;
+        let (entries, placement) = (&self.manifest.entries, self.placement);
+        let is_right = |index: usize, glance: Option<Glance>| {
+            let entry = &entries[index];
+            glance.is_some_and(|Glance { found, sha256, .. }| {
+                (found.size, sha256.as_ref(), found.mode) == (entry.size, &entry.sha256, placement.mode_of(entry))
+                    && found.belongs_to(placement.owner)
+            })
+        };
+        for ((dir, name, index), _) in std::mem::take(&mut self.unread).read(is_right).filter(|(_, is_right)| !is_right)
+        {
+            self.survey_entry(Some(&dir), &name, index)?;
         }
         Ok(())
     }
@@ -102,13 +106,13 @@ impl<'a> Job<'a> {
             }
             other => other?,
         };
-        let (owner, mode) = (self.placement.owner, self.mode(entry));
+        let (owner, mode) = (self.placement.owner, self.placement.mode_of(entry));
         let is_right = old.belongs_to(owner) && old.mode == mode;
         // Its other names may be outside the destination, and must keep their owner and mode.
         if !is_right && old.has_other_names {
             return Ok(false);
         }
-        let mut digest = Context::new(&SHA256);
+        let mut digest = Checksum::new();
         loop {
             self.go_on()?;
             read_piece(&file, &path, PIECE_BYTES, &mut self.buffer)?;
