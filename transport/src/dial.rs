@@ -17,7 +17,9 @@ use tokio_rustls::client::TlsStream;
 use tonic::transport::{Channel, Endpoint};
 
 use crate::relay::{self, Refusal};
-use crate::{AddressError, CONTROLLER_NAME, CredentialsError, Trust, parse_address};
+use crate::{
+    AddressError, CONTROLLER_NAME, CredentialsError, FRAME_BYTES, Socket, TLS_BUFFER_BYTES, Trust, parse_address,
+};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much a controller may send ahead of the reader. One stalled stream leaves room for the others.
@@ -61,6 +63,7 @@ impl Dialer {
         // With `https` here tonic would add TLS of its own. Requests carry the origin's scheme.
         let mut endpoint = Endpoint::from_static("http://controller.leasehand.internal")
             .origin(Uri::from_static("https://controller.leasehand.internal"))
+            .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW);
         if let Some((interval, timeout)) = self.keepalive {
@@ -81,14 +84,16 @@ impl Dialer {
         })
     }
 
-    async fn open(&self, address: &str) -> Result<TlsStream<TcpStream>, DialError> {
+    async fn open(&self, address: &str) -> Result<TlsStream<Socket>, DialError> {
         let unreachable = |e: io::Error| DialError::Unreachable { address: address.into(), cause: e.to_string() };
         let mut tcp = TcpStream::connect(address).await.map_err(unreachable)?;
         tcp.set_nodelay(true).map_err(unreachable)?;
         tcp.write_all(self.preamble.as_bytes()).await.map_err(unreachable)?;
         let name = ServerName::try_from(CONTROLLER_NAME).expect("the constant is a DNS name");
         let refused = |e| DialError::from_handshake(address.into(), &e);
-        let mut stream = TlsConnector::from(self.tls.clone()).connect(name, tcp).await.map_err(refused)?;
+        let mut stream =
+            TlsConnector::from(self.tls.clone()).connect(name, Socket::from(tcp)).await.map_err(refused)?;
+        stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES));
         // In TLS 1.3 our side finishes before the server has judged our certificate. Its verdict is either an alert or
         // its HTTP/2 settings. Waiting for that tells a refusal from a request that broke off and may have been served.
         if self.tls.client_auth_cert_resolver.has_certs() && stream.fill_buf().await.map_err(refused)?.is_empty() {

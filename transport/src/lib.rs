@@ -12,6 +12,7 @@ pub mod files;
 mod identity;
 mod key;
 pub mod relay;
+mod socket;
 mod token;
 mod trust;
 
@@ -22,5 +23,6 @@ pub use dial::{DialError, Dialer, explain};
 pub use error::CredentialsError;
 pub use identity::{BACKDATE, Identity, Kind, fingerprint};
 pub use key::PrivateKey;
+pub use socket::{FRAME_BYTES, Socket, TLS_BUFFER_BYTES};
 pub use token::{JoinToken, TokenError};
 pub use trust::{CONTROLLER_NAME, Trust, crypto_provider};

@@ -87,7 +87,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .initial_stream_window_size(4 << 20)
         // An ssh session that nobody reads keeps its stream's window full, and must not fill the connection's.
         .initial_connection_window_size(512 << 20)
-        .max_frame_size(256 << 10)
+        .max_frame_size(leasehand_transport::FRAME_BYTES)
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(KEEPALIVE))
         // A follower ends the long reads of thousands of attempts at once, which is no attack.

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use leasehand_model::HostName;
-use leasehand_transport::{Identity, Kind};
+use leasehand_transport::{Identity, Kind, Socket, TLS_BUFFER_BYTES};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
+
 use tokio_rustls::server::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
@@ -31,16 +31,19 @@ pub struct Peer {
 
 /// A connection whose handshake is done.
 pub struct Conn {
-    stream: TlsStream<TcpStream>,
+    stream: TlsStream<Socket>,
     peer: Peer,
     closed: Pin<Box<WaitForCancellationFutureOwned>>,
     pub(super) allowance: Option<Allowance>,
 }
 
 impl Conn {
-    pub(super) fn new(stream: TlsStream<TcpStream>, address: SocketAddr, mut via: Vec<HostName>) -> io::Result<Self> {
+    pub(super) fn new(mut stream: TlsStream<Socket>, address: SocketAddr, mut via: Vec<HostName>) -> io::Result<Self> {
         let certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first());
         let identity = certificate.map(|der| Identity::from_der(der)).transpose().map_err(io::Error::other)?;
+        if identity.is_some() {
+            stream.get_mut().1.set_buffer_limit(Some(TLS_BUFFER_BYTES));
+        }
         // A relay names itself on its own link too.
         via.retain(|hop| !identity.as_ref().is_some_and(|who| who.kind == Kind::Host && who.name == hop.as_str()));
         let closer = CancellationToken::new();
@@ -59,7 +62,7 @@ impl Conn {
     }
 
     /// Polling the token also wakes a task that is waiting on a silent or stalled peer.
-    fn open_stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TlsStream<TcpStream>>> {
+    fn open_stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TlsStream<Socket>>> {
         if let Some(allowance) = &mut self.allowance {
             allowance.check(cx)?;
         }

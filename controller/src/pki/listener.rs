@@ -140,7 +140,7 @@ async fn handshake(acceptor: TlsAcceptor, mut tcp: TcpStream, address: SocketAdd
     tcp.set_nodelay(true)?;
     let path = if relayed { relay::read_path(&mut tcp).await } else { Ok(Vec::new()) };
     match path {
-        Ok(via) => Conn::new(acceptor.accept(tcp).await?, address, via),
+        Ok(via) => Conn::new(acceptor.accept(tcp.into()).await?, address, via),
         Err(refusal) => {
             refusal.send(tcp).await;
             Err(io::Error::other(refusal))
