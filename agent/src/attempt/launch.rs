@@ -166,7 +166,7 @@ impl Attempt {
             terms.spool_limit = terms.spool_limit.min(RESERVE_LIMIT);
         }
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-let (ours, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        let (ours, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         start.stdin = None;
         let user = start.user.clone();
         let plan = Plan {
@@ -178,9 +178,13 @@ let (ours, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SE
             open_files: host.open_files,
         };
         let (stdin, passed) = (stdin.map_or_else(|| File::open("/dev/null"), Ok)?, memory_file(&plan.encode_to_vec())?);
-        let supervisor = host.supervisors.assign(self.id, &user, [stdin.as_fd(), listener.as_fd(), theirs.as_fd(), passed.as_fd()])?;
-*self.listener() = Some(listener);
-Ok((plan.terms, ours, supervisor))
+        let supervisor = host.supervisors.assign(
+            self.id,
+            &user,
+            [stdin.as_fd(), listener.as_fd(), theirs.as_fd(), passed.as_fd()],
+        )?;
+        *self.listener() = Some(listener);
+        Ok((plan.terms, ours, supervisor))
     }
 }
 

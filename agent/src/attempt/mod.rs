@@ -52,8 +52,8 @@ pub struct Attempt {
     host: Arc<Host>,
     /// Set before there is any output.
     entry: OnceLock<Entry>,
-/// A copy of the entry's socket, for a later entry. It is closed if the supervisor goes without a result.
-listener: Mutex<Option<OwnedFd>>,
+    /// A copy of the entry's socket, for a later entry. It is closed if the supervisor goes without a result.
+    listener: Mutex<Option<OwnedFd>>,
     view: watch::Sender<View>,
 }
 
@@ -68,7 +68,13 @@ struct View {
 
 impl Attempt {
     pub fn new(id: AttemptId, host: Arc<Host>) -> Arc<Attempt> {
-        Arc::new(Attempt { id, host, entry: OnceLock::new(), listener: Mutex::default(), view: watch::Sender::default() })
+        Arc::new(Attempt {
+            id,
+            host,
+            entry: OnceLock::new(),
+            listener: Mutex::default(),
+            view: watch::Sender::default(),
+        })
     }
 
     /// Returns once nothing of the attempt is left on this host.
@@ -86,7 +92,7 @@ impl Attempt {
         self.until(|view| view.settled).await;
         if let Some(entry) = self.entry.get().cloned() {
             let (host, listener) = (self.host.clone(), self.listener().take());
-disk::run(move || host.journal.end(&entry, listener)).await;
+            disk::run(move || host.journal.end(&entry, listener)).await;
         }
         self.id
     }
@@ -123,10 +129,10 @@ disk::run(move || host.journal.end(&entry, listener)).await;
     }
 
     fn listener(&self) -> MutexGuard<'_, Option<OwnedFd>> {
-self.listener.lock().unwrap_or_else(PoisonError::into_inner)
-}
+        self.listener.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 
-fn flow(&self, index: usize) -> Flow {
+    fn flow(&self, index: usize) -> Flow {
         self.view.borrow().flows[index].clone()
     }
 

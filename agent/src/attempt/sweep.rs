@@ -37,7 +37,7 @@ impl Attempt {
     /// Returns the recorded result. If there is none, it first kills what it can find of the job.
     pub(super) async fn salvage(&self, terms: &Terms, just_died: bool) -> Status {
         self.listener().take();
-let family = match self.final_record().await {
+        let family = match self.final_record().await {
             Some(record) if record.end.is_some() => return record.end.unwrap_or_default(),
             Some(record) => record.family,
             // With the record gone the job may have run, and only its marker leads to it.

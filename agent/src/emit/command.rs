@@ -48,9 +48,9 @@ pub struct Args {
     /// How long to wait for a link to a controller; 45s at most
     #[arg(long, env = "LEASEHAND_PATIENCE", value_name = "D", default_value = "15s", value_parser = parse_duration)]
     patience: Duration,
-/// Print the answer as JSON
-#[arg(long)]
-json: bool,
+    /// Print the answer as JSON
+    #[arg(long)]
+    json: bool,
 }
 
 /// An event, as a command line gives it.
@@ -68,8 +68,9 @@ pub struct EventArgs {
 
 pub fn run(args: Args, agents_dir: Option<PathBuf>) -> ExitCode {
     let json = args.json;
-match emit(args, agents_dir) { Ok(Reply { seq, existing, .. }) => {
-let answer = if json { format!(r#"{{"existing":{existing},"seq":{seq}}}"#) } else { seq.to_string() };
+    match emit(args, agents_dir) {
+        Ok(Reply { seq, existing, .. }) => {
+            let answer = if json { format!(r#"{{"existing":{existing},"seq":{seq}}}"#) } else { seq.to_string() };
             // The event is stored, whether or not anyone reads this.
             let _ = writeln!(io::stdout(), "{answer}");
             ExitCode::SUCCESS

@@ -44,9 +44,9 @@ struct Reply {
     fault: i32,
     #[prost(string, tag = "3")]
     message: String,
-/// An earlier event had the same key.
-#[prost(bool, tag = "4")]
-existing: bool,
+    /// An earlier event had the same key.
+    #[prost(bool, tag = "4")]
+    existing: bool,
 }
 
 /// Why there is no event. The numbers are exit codes, and mean what they do for `leasehand`.

@@ -29,8 +29,8 @@ pub struct Entry {
 
 /// What an earlier entry left: a directory with an empty record, and the socket in it, which only the agent holds.
 pub(super) struct Spare {
-pub dir: PathBuf,
-pub listener: OwnedFd,
+    pub dir: PathBuf,
+    pub listener: OwnedFd,
 }
 
 impl Entry {
@@ -39,22 +39,22 @@ impl Entry {
     }
 
     /// Makes the whole entry, or nothing, and returns its listening socket.
-pub(super) fn create(&self, terms: &Terms, spare: Option<Spare>) -> io::Result<OwnedFd> {
-let adopt = |spare: &Spare| {
-let renamed = rustix::fs::renameat_with(CWD, &spare.dir, CWD, &self.home, RenameFlags::NOREPLACE);
-renamed.inspect_err(|_| drop(fs::remove_dir_all(&spare.dir))).is_ok()
-};
-let spare = spare.filter(adopt);
-if spare.is_none() {
-DirBuilder::new().mode(0o700).create(&self.home)?;
-}
-let listen = |socket: &OwnedFd, address: &SocketAddrUnix| {
-rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
-};
-append_in(&self.home, &Record { terms: Some(terms.clone()), ..Record::default() })
-.and_then(|()| spare.map_or_else(|| self.socket(listen), |spare| Ok(spare.listener)))
-.inspect_err(|_| drop(fs::remove_dir_all(&self.home)))
-}
+    pub(super) fn create(&self, terms: &Terms, spare: Option<Spare>) -> io::Result<OwnedFd> {
+        let adopt = |spare: &Spare| {
+            let renamed = rustix::fs::renameat_with(CWD, &spare.dir, CWD, &self.home, RenameFlags::NOREPLACE);
+            renamed.inspect_err(|_| drop(fs::remove_dir_all(&spare.dir))).is_ok()
+        };
+        let spare = spare.filter(adopt);
+        if spare.is_none() {
+            DirBuilder::new().mode(0o700).create(&self.home)?;
+        }
+        let listen = |socket: &OwnedFd, address: &SocketAddrUnix| {
+            rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
+        };
+        append_in(&self.home, &Record { terms: Some(terms.clone()), ..Record::default() })
+            .and_then(|()| spare.map_or_else(|| self.socket(listen), |spare| Ok(spare.listener)))
+            .inspect_err(|_| drop(fs::remove_dir_all(&self.home)))
+    }
 
     /// Connects to the supervisor, or finds that there is none.
     ///
@@ -126,10 +126,10 @@ append_in(&self.home, &Record { terms: Some(terms.clone()), ..Record::default() 
         for file in fs::read_dir(spare)? {
             let file = file?;
             match file.file_name().to_str() {
-Some(SOCKET) => {}
-Some(RECORD) => drop(File::create(file.path())?),
-_ => fs::remove_file(file.path())?,
-}
+                Some(SOCKET) => {}
+                Some(RECORD) => drop(File::create(file.path())?),
+                _ => fs::remove_file(file.path())?,
+            }
         }
         Ok(())
     }

@@ -98,18 +98,18 @@ impl Journal {
     }
 
     /// Removes an entry whose result and output are safe. With a `listener` that no other process holds, it becomes a spare.
-pub fn end(&self, entry: &Entry, listener: Option<OwnedFd>) {
-let on_disk = entry.home.starts_with(&self.dir) && entry.dirs().count() == 1;
-if let Some(listener) = listener.filter(|_| on_disk && self.spares().len() < MAX_SPARES) {
-let dir = self.dir.join(format!("{SPARE}{}", random_id()));
-if entry.vacate(&dir).is_ok() {
-self.spares().push(Spare { dir, listener });
-return self.spared.notify_one();
-}
-let _ = fs::remove_dir_all(dir);
-}
-entry.remove();
-}
+    pub fn end(&self, entry: &Entry, listener: Option<OwnedFd>) {
+        let on_disk = entry.home.starts_with(&self.dir) && entry.dirs().count() == 1;
+        if let Some(listener) = listener.filter(|_| on_disk && self.spares().len() < MAX_SPARES) {
+            let dir = self.dir.join(format!("{SPARE}{}", random_id()));
+            if entry.vacate(&dir).is_ok() {
+                self.spares().push(Spare { dir, listener });
+                return self.spared.notify_one();
+            }
+            let _ = fs::remove_dir_all(dir);
+        }
+        entry.remove();
+    }
 
     pub async fn tidy_when_idle(&self) -> Infallible {
         loop {

@@ -16,14 +16,13 @@ pub struct Line {
     agent: Option<OwnedFd>,
     /// The agent is not reading, and the last status did not fit.
     clogged: bool,
-    
 }
 
 impl Line {
     /// It begins with the agent that started the job. Any later one comes through the listener.
-pub fn new(listener: OwnedFd, agent: OwnedFd) -> Line {
-Line { listener, agent: Some(agent), clogged: false }
-}
+    pub fn new(listener: OwnedFd, agent: OwnedFd) -> Line {
+        Line { listener, agent: Some(agent), clogged: false }
+    }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let wanted = if self.clogged { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
@@ -47,13 +46,13 @@ Line { listener, agent: Some(agent), clogged: false }
 
     pub fn send(&mut self, status: &Status) {
         self.clogged = self.agent.as_ref().is_some_and(|agent| send(agent, status) == Err(Errno::AGAIN));
-}
+    }
 
-/// The listener is closed first, because an agent that has the last status may give it to another attempt.
-pub fn close_with(self, last: &Status) {
-drop(self.listener);
-let _ = self.agent.map(|agent| send(&agent, last));
-}
+    /// The listener is closed first, because an agent that has the last status may give it to another attempt.
+    pub fn close_with(self, last: &Status) {
+        drop(self.listener);
+        let _ = self.agent.map(|agent| send(&agent, last));
+    }
 
     fn next_orders(&mut self) -> Option<Orders> {
         let mut buffer = [0; MAX_ORDERS_BYTES];
@@ -70,5 +69,5 @@ let _ = self.agent.map(|agent| send(&agent, last));
 }
 
 fn send(agent: &OwnedFd, status: &Status) -> Result<usize, Errno> {
-rustix::net::send(agent, &status.encode_to_vec(), SendFlags::NOSIGNAL)
+    rustix::net::send(agent, &status.encode_to_vec(), SendFlags::NOSIGNAL)
 }

@@ -68,7 +68,7 @@ pub fn main() -> io::Result<()> {
 fn supervise(plan: &Plan, known: &Known, stdin: OwnedFd, mut line: Line) -> io::Result<()> {
     let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
     let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
-    
+
     let (status, drains) = match Job::begin(plan, &entry, known, stdin) {
         Ok(job) => job.see_through(&mut line).map(|(status, drains)| (status, Some(drains)))?,
         Err(status) => (*status, None),

@@ -87,7 +87,7 @@ pub fn print_progress(console: &Console, progress: &Progress) {
 
 /// Prints news that is in no log, in the shape of an event.
 pub fn print_derived(console: &Console, tag: &str, data: Value) {
-print(console, &EventLine { seq: None, time: words::now(), tag, source: "client", data });
+    print(console, &EventLine { seq: None, time: words::now(), tag, source: "client", data });
 }
 
 #[cfg(test)]

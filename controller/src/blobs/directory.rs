@@ -1,16 +1,18 @@
-//! Writes blobs into a directory. object_store reads them, but would make them readable by every local user.
+//! Blobs in a directory. object_store lists them, but would make them readable by every local user.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use object_store::PutMode;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path as Name;
+use rustix::fs::Advice;
 
 /// A delete prunes empty directories, and can take one that a write has just made.
 const PRUNING_RACES: usize = 16;
@@ -20,6 +22,13 @@ const WRITE_BYTES: usize = 256 << 10;
 #[derive(Clone, Debug)]
 pub(super) struct Directory {
     root: Arc<Path>,
+}
+
+/// What becomes of a blob's pages once it has been read.
+#[derive(PartialEq)]
+pub(super) enum Cache {
+    Keep,
+    Drop,
 }
 
 impl Directory {
@@ -43,6 +52,26 @@ impl Directory {
         .await
     }
 
+    /// A blob, and when it was written.
+    pub async fn read(&self, name: &Name, cache: Cache) -> object_store::Result<Option<(Bytes, SystemTime)>> {
+        self.blocking(name, move |_, path| {
+            let mut file = match File::open(path) {
+                Err(e) if matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => return Ok(None),
+                other => other?,
+            };
+            let (found, mut bytes) = (file.metadata()?, Vec::new());
+            if found.is_dir() {
+                return Ok(None);
+            }
+            file.read_to_end(&mut bytes)?;
+            if cache == Cache::Drop {
+                let _ = rustix::fs::fadvise(&file, 0, None, Advice::DontNeed);
+            }
+            Ok(Some((bytes.into(), found.modified()?)))
+        })
+        .await
+    }
+
     /// This also removes the drafts that a crash left, which no listing shows.
     pub async fn remove_tree(&self, prefix: &Name) -> object_store::Result<()> {
         self.blocking(prefix, |root, path| {
@@ -56,11 +85,11 @@ impl Directory {
         .await
     }
 
-    async fn blocking(
+    async fn blocking<T: Send + 'static>(
         &self,
         name: &Name,
-        work: impl FnOnce(&Path, &Path) -> io::Result<()> + Send + 'static,
-    ) -> object_store::Result<()> {
+        work: impl FnOnce(&Path, &Path) -> io::Result<T> + Send + 'static,
+    ) -> object_store::Result<T> {
         let (root, path) = (self.root.clone(), self.root.join(name.as_ref()));
         tokio::task::spawn_blocking(move || work(&root, &path)).await?.map_err(|error| match error.kind() {
             ErrorKind::AlreadyExists => {

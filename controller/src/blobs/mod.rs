@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use directory::Directory;
+use directory::{Cache, Directory};
 use futures::{StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
@@ -29,7 +29,7 @@ pub type Result<T> = std::result::Result<T, BlobError>;
 #[derive(Clone, Debug)]
 pub struct Blobs {
     objects: Arc<dyn ObjectStore>,
-    /// Set when `objects` is a directory, which is written directly.
+    /// Set when `objects` is a directory, whose whole blobs are read and written directly.
     directory: Option<Directory>,
     location: Arc<str>,
 }
@@ -115,8 +115,30 @@ impl Blobs {
 
     /// Reads a whole blob.
     pub async fn get(&self, name: &str) -> Result<Option<Bytes>> {
+        Ok(self.get_dated(name).await?.map(|(bytes, _)| bytes))
+    }
+
+    /// Like [`get`](Self::get), with the time at which the blob was written.
+    pub(crate) async fn get_dated(&self, name: &str) -> Result<Option<(Bytes, SystemTime)>> {
+        self.read(name, Cache::Keep).await
+    }
+
+    /// Like [`get`](Self::get), for a blob that is seldom read twice, and so should push nothing out of the page cache.
+    pub(crate) async fn get_once(&self, name: &str) -> Result<Option<Bytes>> {
+        Ok(self.read(name, Cache::Drop).await?.map(|(bytes, _)| bytes))
+    }
+
+    async fn read(&self, name: &str, cache: Cache) -> Result<Option<(Bytes, SystemTime)>> {
         let path = blob(name)?;
-        self.run("read", name, optional(async { self.objects.get(&path).await?.bytes().await })).await
+        let fetch = async {
+            let found = self.objects.get(&path).await?;
+            let written = found.meta.last_modified.into();
+            Ok((found.bytes().await?, written))
+        };
+        match &self.directory {
+            Some(directory) => self.run("read", name, directory.read(&path, cache)).await,
+            None => self.run("read", name, optional(fetch)).await,
+        }
     }
 
     /// Reads the part of `range` that the blob has, which may be nothing.

@@ -184,7 +184,7 @@ impl Reader {
     async fn next_listed(&mut self) -> Result<Option<Chunk>, Status> {
         let offset = self.offset;
         let Some(piece) = self.listed.front() else { return Ok(None) };
-        let (at, data) = (piece.offset, self.node.blobs.get(&piece.entry.name).await?);
+        let (at, data) = (piece.offset, self.node.blobs.get_once(&piece.entry.name).await?);
         Ok(data.filter(|data| at + data.len() as u64 > offset).map(|data| self.deliver(at, data)))
     }
 

@@ -7,7 +7,7 @@ mod trees;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use aws_lc_rs::digest::{Context, SHA256};
 use bytes::{Bytes, BytesMut};
@@ -59,8 +59,10 @@ pub async fn touch_all(blobs: &Blobs, uploads: BTreeSet<Upload>) -> Result<Vec<U
 
 /// Whether the upload is stored. If so, its retention starts again.
 async fn touch(blobs: &Blobs, upload: &Upload) -> Result<bool, Status> {
-    let Some(attempt) = finished_try(blobs, upload).await? else { return Ok(false) };
-    if blobs.untouched_for(&format!("uploads/{}", upload.sha256), FRESH_FOR).await? {
+    let Some((attempt, since)) = finished_try(blobs, upload).await? else { return Ok(false) };
+    if since.elapsed().is_ok_and(|age| age > FRESH_FOR)
+        && blobs.untouched_for(&format!("uploads/{}", upload.sha256), FRESH_FOR).await?
+    {
         // A sweep may have taken the parts since `done` was read, and a new `done` would vouch for nothing.
         if finished_try(blobs, upload).await?.is_none() {
             return Ok(false);
@@ -77,7 +79,8 @@ pub async fn read(
     range: Range<u64>,
 ) -> Result<impl Stream<Item = Result<Bytes, Status>>, Status> {
     let missing = || Status::not_found("the upload is no longer stored, or not whole");
-    let folder = format!("uploads/{}/{}", upload.sha256, finished_try(&blobs, &upload).await?.ok_or_else(missing)?);
+    let (attempt, _) = finished_try(&blobs, &upload).await?.ok_or_else(missing)?;
+    let folder = format!("uploads/{}/{attempt}", upload.sha256);
     let (part, end) = (PART_BYTES as u64, range.end.min(upload.size));
     Ok(stream::iter(range.start / part..end.div_ceil(part)).then(move |index| {
         let (blobs, name) = (blobs.clone(), format!("{folder}/{index:08}"));
@@ -102,6 +105,7 @@ async fn store_parts(
         if let Some(next) = &next {
             size += next.len() as u64;
             digest.update(next);
+            buffer.reserve(PART_BYTES.min(upload.size as usize).saturating_sub(buffer.len()));
             buffer.extend_from_slice(next);
         }
         while buffer.len() >= PART_BYTES || (next.is_none() && !buffer.is_empty()) {
@@ -120,10 +124,13 @@ async fn store_parts(
     Ok(())
 }
 
-async fn finished_try(blobs: &Blobs, upload: &Upload) -> Result<Option<String>, Status> {
+/// The try that holds the upload, and when that was last vouched for.
+async fn finished_try(blobs: &Blobs, upload: &Upload) -> Result<Option<(String, SystemTime)>, Status> {
     upload.check().map_err(crate::api::refused)?;
-    let text = blobs.get(&done(upload)).await?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    Ok(text.and_then(|text| Some(text.strip_suffix(&format!(" {}", upload.size))?.to_owned())))
+    let Some((text, written)) = blobs.get_dated(&done(upload)).await? else { return Ok(None) };
+    Ok(String::from_utf8_lossy(&text)
+        .strip_suffix(&format!(" {}", upload.size))
+        .map(|attempt| (attempt.into(), written)))
 }
 
 fn done(upload: &Upload) -> String {
