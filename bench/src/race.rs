@@ -29,6 +29,8 @@ const ON_ETCD: &str = "on etcd";
 const SSH: &str = "ssh";
 const SHORT_PAUSE: Duration = Duration::from_millis(20);
 const LONG_PAUSE: Duration = Duration::from_millis(300);
+/// By then an agent has let its supervisors go.
+const UNTIL_IDLE: Duration = Duration::from_millis(3500);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -130,7 +132,8 @@ impl Field {
     async fn idle(&self) {
         let cluster = &self.clusters[0].1;
         cluster.execute("h1", Step::exec(["/bin/true"])).await;
-        tokio::time::sleep(Duration::from_secs(3)).await;
+        tokio::time::sleep(UNTIL_IDLE).await;
+        assert!(cluster.agents[0].offspring().is_empty());
         println!("\nan idle agent, after one job");
         let ours = mebibytes(procfs::memory(cluster.agents[0].pid()).unwrap());
         judge("RSS in MiB", ours, AtMost(10.0));
@@ -157,11 +160,10 @@ impl Field {
         take_turns("one command, from the CLI", 101, SHORT_PAUSE, sides).await
     }
 
-    /// After a second with no job, the agent has let its spawner go.
     async fn cold(&self) -> Medians {
         let ours = self.ours(&["run", "h1", "--", "/bin/true"], ": 1 succeeded", 1).swap_remove(0);
         let sides = vec![ours, Side::printing(SSH, self.ssh_true(), "\n", 0)];
-        take_turns("the same, after a pause", 15, Duration::from_millis(1100), sides).await
+        take_turns("the same, after a pause", 11, UNTIL_IDLE, sides).await
     }
 
     async fn sdk(&self) -> Medians {

@@ -51,7 +51,7 @@ pub async fn run(Args { hosts, idle }: Args) {
     judge("KiB for each host, over all three controllers", each, AtMost(100.0));
 
     println!("\na run on {hosts} hosts against one on {tenth}");
-    let (small, large) = (cost(&cluster, "group=small", tenth).await, cost(&cluster, "all", hosts).await);
+    let (small, large) = (cost(&cluster, "group=small", tenth, 10).await, cost(&cluster, "all", hosts, 3).await);
     println!("  {:.2} s and {:.1} MiB, against {:.2} s and {:.1} MiB", large.0, large.1, small.0, small.1);
     judge("time", large.0 / small.0, AtMost(12.0));
     judge("memory", large.1 / small.1, AtMost(12.0));
@@ -125,14 +125,16 @@ pub async fn execute(cluster: &Cluster, target: &str, hosts: usize) {
     );
 }
 
-/// The seconds that a run takes, the median of three, and the MiB by which the controllers' peaks rose in the first.
-async fn cost(cluster: &Cluster, target: &str, hosts: usize) -> (f64, f64) {
+/// The mean seconds of some runs, and the MiB by which the controllers' peaks rose in the first.
+///
+/// A short run's time depends on whether it meets a wave of heartbeats or the archiver, so it needs more rounds.
+async fn cost(cluster: &Cluster, target: &str, hosts: usize, rounds: usize) -> (f64, f64) {
     let (mut seconds, mut rise, before) = (Vec::new(), None, memory(cluster));
     for controller in &cluster.controllers {
         // This sets the peak back to the present size.
         std::fs::write(format!("/proc/{}/clear_refs", controller.pid()), "5").unwrap();
     }
-    for _ in 0..3 {
+    for _ in 0..rounds {
         let began = Instant::now();
         execute(cluster, target, hosts).await;
         seconds.push(began.elapsed().as_secs_f64());
@@ -140,8 +142,7 @@ async fn cost(cluster: &Cluster, target: &str, hosts: usize) -> (f64, f64) {
         rise.get_or_insert(peak.saturating_sub(before));
         sleep(Duration::from_secs(3)).await;
     }
-    seconds.sort_by(f64::total_cmp);
-    (seconds[1], mebibytes(rise.unwrap()))
+    (seconds.iter().sum::<f64>() / rounds as f64, mebibytes(rise.unwrap()))
 }
 
 /// Starts a job that stays running on every host of a target.

@@ -35,10 +35,11 @@ impl AsyncRead for Socket {
             this.ahead.clear();
             this.ahead.reserve_exact(READ_AHEAD_BYTES);
             this.taken = 0;
-// Asking first lets the runtime give other tasks their turn.
-match this.tcp.poll_read_ready(cx).map(|ready| ready.and_then(|()| this.tcp.try_read_buf(&mut this.ahead))) {
-Poll::Ready(Ok(1..)) => {}
-Poll::Ready(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Poll::Ready(Err(error)),
+            // Asking first lets the runtime give other tasks their turn.
+            match this.tcp.poll_read_ready(cx).map(|ready| ready.and_then(|()| this.tcp.try_read_buf(&mut this.ahead)))
+            {
+                Poll::Ready(Ok(1..)) => {}
+                Poll::Ready(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Poll::Ready(Err(error)),
                 _ => (this.ahead, this.busy) = (Vec::new(), false),
             }
         }

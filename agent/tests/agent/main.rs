@@ -7,4 +7,5 @@ mod endings;
 mod joining;
 mod output;
 mod restarts;
+mod reuse;
 mod starting;
