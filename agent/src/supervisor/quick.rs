@@ -29,10 +29,12 @@ use crate::tree::Process;
 /// The child calls nothing that is deep, or has a large frame.
 const STACK_BYTES: usize = 96 << 10;
 
+type Stack = Box<[MaybeUninit<u128>]>;
+
 pub struct QuickChild {
     pub pid: Pid,
     /// The child may be using both, so only [`QuickChild::gave_up`] frees them.
-    lent: ManuallyDrop<(Arc<Recipe>, Box<[MaybeUninit<u128>]>)>,
+    lent: ManuallyDrop<(Arc<Recipe>, Stack)>,
 }
 
 /// All that the child needs, made beforehand.

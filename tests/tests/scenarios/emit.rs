@@ -104,7 +104,7 @@ async fn a_host_emits_under_its_own_name_through_a_controller_that_does_not_lead
     let flagged = cluster.sandbox.agent(["emit", "local/flag", "--dir", &dir, "--data", &data]).run().await.exits(0);
     cluster.sandbox.agent(["--dir", &dir, "emit", "local/early"]).run().await.exits(0);
     let as_json = cluster.sandbox.leasehand(["--json", "agent", "emit", "local/variable"]).env("LEASEHAND_DIR", &dir);
-    as_json.run().await.exits(0).prints(r#"{"existing":false,"seq":"#);
+    assert_eq!(as_json.run().await.exits(0).json()["existing"], false);
     let in_job = cluster.execute(&name, cluster.shell(&format!("{} emit local/job", program("leasehand-agent")))).await;
     assert_eq!(in_job.job().exit_code(), Some(0), "{}", in_job.stderr());
 
