@@ -26,6 +26,11 @@ pub const LATE: &str = "/leasehand/v1/late/";
 pub const HOSTS: &str = "/leasehand/v1/hosts/";
 pub const USERS: &str = "/leasehand/v1/users/";
 
+/// The blob store's folder for each attempt's output, by run.
+pub const OUTPUT: &str = "output";
+/// The blob store's folder for uploaded bytes, by digest.
+pub const UPLOADS: &str = "uploads";
+
 /// The folders under [`ROOT`] that a new leader loads: all but events, late results and members.
 pub const LIVE: [&str; 13] = [
     "hosts",

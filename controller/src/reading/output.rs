@@ -16,6 +16,7 @@ use tonic::Status;
 
 use crate::blobs::{Blobs, Entry};
 use crate::clock;
+use crate::layout::OUTPUT;
 use crate::node::Node;
 
 /// How long a host holds a read for which it has nothing yet.
@@ -259,7 +260,7 @@ async fn list(blobs: &Blobs, attempt: AttemptId, stream: Stream, after: &str) ->
 }
 
 fn folder(attempt: AttemptId, stream: Stream) -> String {
-    format!("output/{}/{}-{}-{stream}", attempt.run, attempt.job, attempt.number)
+    format!("{OUTPUT}/{}/{}-{}-{stream}", attempt.run, attempt.job, attempt.number)
 }
 
 fn spool_read(attempt: AttemptId, stream: Stream) -> SpoolRead {

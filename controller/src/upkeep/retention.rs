@@ -7,11 +7,10 @@ use leasehand_model::records::Record;
 use leasehand_model::{AttemptId, RunId, Timestamp};
 
 use super::{Result, Upkeep, persist, wall_before};
+use crate::layout::{OUTPUT, UPLOADS};
 use crate::store::{Pages, Span};
 use crate::{layout, uploads};
 
-const OUTPUT: &str = "output";
-const UPLOADS: &str = "uploads";
 /// However short retention is, an upload or a segment gets this long to be finished and used.
 const MIN_AGE: Duration = Duration::from_secs(3600);
 /// A new leader has more pressing work, but must not wait a whole period, which it may not last.

@@ -19,6 +19,7 @@ use tonic::Status;
 
 pub use self::trees::{Manifests, manifest, read_entries};
 use crate::blobs::Blobs;
+use crate::layout::UPLOADS;
 
 /// Every part but the last is exactly this long.
 const PART_BYTES: usize = 2 << 20;
@@ -42,7 +43,7 @@ pub async fn store(
         return Ok(());
     }
     let attempt = format!("{:016x}", fastrand::u64(..));
-    let folder = format!("uploads/{}/{attempt}", upload.sha256);
+    let folder = format!("{UPLOADS}/{}/{attempt}", upload.sha256);
     if let Err(error) = store_parts(blobs, upload, &folder, bytes).await {
         _ = blobs.delete_all(&folder).await;
         return Err(error);
@@ -61,7 +62,7 @@ pub async fn touch_all(blobs: &Blobs, uploads: BTreeSet<Upload>) -> Result<Vec<U
 async fn touch(blobs: &Blobs, upload: &Upload) -> Result<bool, Status> {
     let Some((attempt, since)) = finished_try(blobs, upload).await? else { return Ok(false) };
     if since.elapsed().is_ok_and(|age| age > FRESH_FOR)
-        && blobs.untouched_for(&format!("uploads/{}", upload.sha256), FRESH_FOR).await?
+        && blobs.untouched_for(&format!("{UPLOADS}/{}", upload.sha256), FRESH_FOR).await?
     {
         // A sweep may have taken the parts since `done` was read, and a new `done` would vouch for nothing.
         if finished_try(blobs, upload).await?.is_none() {
@@ -80,7 +81,7 @@ pub async fn read(
 ) -> Result<impl Stream<Item = Result<Bytes, Status>>, Status> {
     let missing = || Status::not_found("the upload is no longer stored, or not whole");
     let (attempt, _) = finished_try(&blobs, &upload).await?.ok_or_else(missing)?;
-    let folder = format!("uploads/{}/{attempt}", upload.sha256);
+    let folder = format!("{UPLOADS}/{}/{attempt}", upload.sha256);
     let (part, end) = (PART_BYTES as u64, range.end.min(upload.size));
     Ok(stream::iter(range.start / part..end.div_ceil(part)).then(move |index| {
         let (blobs, name) = (blobs.clone(), format!("{folder}/{index:08}"));
@@ -134,5 +135,5 @@ async fn finished_try(blobs: &Blobs, upload: &Upload) -> Result<Option<(String, 
 }
 
 fn done(upload: &Upload) -> String {
-    format!("uploads/{}/done", upload.sha256)
+    format!("{UPLOADS}/{}/done", upload.sha256)
 }
