@@ -83,11 +83,12 @@ async fn a_frozen_agent_cannot_keep_a_guarded_job_alive_and_other_jobs_run_on() 
     let guarded = rig.start(start).await;
     let pids = rig.pids(6).await;
     signal(rig.agent_pid(), Signal::STOP);
-    eventually("the guarded job to die", || !pids.iter().any(|pid| runs(*pid))).await;
+    eventually("the guarded job to die", || !pids[1..].iter().any(|pid| runs(*pid))).await;
     signal(rig.agent_pid(), Signal::CONT);
     assert_eq!(rig.outcome(guarded).await.ending, Ending::LeaseExpired);
     rig.release();
     assert_eq!(rig.outcome(plain).await.exit_code, Some(0));
+    eventually("its supervisor to be reaped", || !exists(pids[0])).await;
 }
 
 #[tokio::test]
