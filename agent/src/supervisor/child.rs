@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -60,6 +60,7 @@ impl Child {
         start: &Start,
         entry: &Entry,
         supervisor: Option<Process>,
+        agent: Option<RawFd>,
         stdio: [OwnedFd; 3],
         output: &OutputFile,
         script: Option<ScriptFile>,
@@ -67,6 +68,7 @@ impl Child {
         let (excuse, excuse_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let supervisor = supervisor.ok_or_else(not_in_proc)?;
         let Some(pid) = sys::fork()? else {
+            sys::close_in_child(agent);
             let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
                 .and_then(|account| become_job(start, &account, output, script));
             let _ = File::from(excuse_end).write_all(failure.to_string().as_bytes());

@@ -57,17 +57,23 @@ pub struct Drains {
 
 impl<'a> Job<'a> {
     /// Fails with the result of a job that never ran.
-    pub fn begin(plan: &Plan, entry: &'a Entry, known: &'a Known, stdin: OwnedFd) -> Result<Job<'a>, Box<Status>> {
+    pub fn begin(
+        plan: &Plan,
+        entry: &'a Entry,
+        known: &'a Known,
+        line: &Line,
+        stdin: OwnedFd,
+    ) -> Result<Job<'a>, Box<Status>> {
         if clock::now() >= plan.terms.expiry(plan.lease.into()) {
             return Err(
                 Status::ended(Ending::LeaseExpired, false, "the lease ran out before the job could start").into()
             );
         }
-        Job::set_up(plan, entry, known, stdin)
+        Job::set_up(plan, entry, known, line, stdin)
             .map_err(|error| Status::ended(Ending::NotStarted, false, &no_process(&error)).into())
     }
 
-    fn set_up(plan: &Plan, entry: &'a Entry, known: &'a Known, stdin: OwnedFd) -> io::Result<Job<'a>> {
+    fn set_up(plan: &Plan, entry: &'a Entry, known: &'a Known, line: &Line, stdin: OwnedFd) -> io::Result<Job<'a>> {
         let start = Start::from_wire(plan.start.clone()).map_err(io::Error::other)?;
         if let Some(current) = plan.open_files {
             let limit = Rlimit { current: Some(current), ..rustix::process::getrlimit(Resource::Nofile) };
@@ -89,11 +95,11 @@ impl<'a> Job<'a> {
             ([stdin, stdout.1.into(), stderr.1.into()], None)
         };
         let quick = known.account.as_ref().zip(known.supervisor).filter(|_| start.user.is_empty());
-        let main = match quick
-            .and_then(|(account, me)| QuickChild::start(&start, account, entry, me, &stdio, output.path()))
-        {
+        let main = match quick.and_then(|(account, me)| {
+            QuickChild::start(&start, account, entry, me, line.agent(), &stdio, output.path())
+        }) {
             Some(child) => Main::Quick(child, stdio),
-            None => Main::Forked(Child::fork(&start, entry, known.supervisor, stdio, &output, file)?),
+            None => Main::Forked(Child::fork(&start, entry, known.supervisor, line.agent(), stdio, &output, file)?),
         };
         Ok(Job { start, entry, known, guard, main, drains: Drains { pumps, leftovers }, output, mask, script })
     }
@@ -111,7 +117,7 @@ impl<'a> Job<'a> {
                     } else if verdict.ending != Ending::Exited || guard.is_overdue() {
                         break (verdict, Some("the job was stopped before its program could run".to_owned()));
                     }
-                    match Child::fork(&start, entry, known.supervisor, stdio, &output, None) {
+                    match Child::fork(&start, entry, known.supervisor, line.agent(), stdio, &output, None) {
                         Ok(child) => main = Main::Forked(child),
                         Err(error) => break (verdict, Some(no_process(&error))),
                     }

@@ -1,6 +1,6 @@
 //! The supervisor's end of its socket. Nothing here ever waits for the agent.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
 use prost::Message;
 use rustix::event::{PollFd, PollFlags};
@@ -22,6 +22,11 @@ impl Line {
     /// It begins with the agent that started the job. Any later one comes through the listener.
     pub fn new(listener: OwnedFd, agent: OwnedFd) -> Line {
         Line { listener, agent: Some(agent), clogged: false }
+    }
+
+    /// A child must close this at once. If it hung before its exec, the agent would not see the supervisor die.
+    pub fn agent(&self) -> Option<RawFd> {
+        self.agent.as_ref().map(AsRawFd::as_raw_fd)
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {

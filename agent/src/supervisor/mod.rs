@@ -53,11 +53,11 @@ pub fn main() -> io::Result<()> {
         let plan = read_plan(plan.into())?;
         supervise(&plan, &known, stdin, Line::new(listener, agent))?;
         // No later job may be forked from memory that has held a secret, or be taken for a daemon's kin.
-        if !plan.start.secrets.is_empty() || !sys::begin_afresh() {
+        if !may_share(&plan.start.user) || !plan.start.secrets.is_empty() || !sys::begin_afresh() {
             break;
         }
         // Between jobs, a directory service that hangs holds up nothing.
-        if plan.start.user.is_empty() && looked_up.is_none_or(|at| at.elapsed() > ACCOUNT_PACE) {
+        if looked_up.is_none_or(|at| at.elapsed() > ACCOUNT_PACE) {
             (known.account, looked_up) = (Account::find("").ok(), Some(Instant::now()));
         }
         intake.ask_for_more();
@@ -65,11 +65,18 @@ pub fn main() -> io::Result<()> {
     Ok(())
 }
 
+/// Whether jobs of this user may follow one another under one supervisor, and so with one parent and in one session.
+///
+/// That is how sudo knows who has given a password, so any user but root could gain the rights of the job before.
+fn may_share(user: &str) -> bool {
+    matches!(user, "" | "root") && rustix::process::geteuid().is_root()
+}
+
 fn supervise(plan: &Plan, known: &Known, stdin: OwnedFd, mut line: Line) -> io::Result<()> {
     let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
     let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
 
-    let (status, drains) = match Job::begin(plan, &entry, known, stdin) {
+    let (status, drains) = match Job::begin(plan, &entry, known, &line, stdin) {
         Ok(job) => job.see_through(&mut line).map(|(status, drains)| (status, Some(drains)))?,
         Err(status) => (*status, None),
     };

@@ -1,6 +1,6 @@
 //! Starts supervisors, and keeps those whose job has ended for a moment, which spares the next job an exec.
 //!
-//! A supervisor sees to one attempt at a time, and only to those of one user. An idle agent has none.
+//! Only root's jobs [share](super::may_share) a supervisor, one at a time. An idle agent has none.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -40,7 +40,7 @@ pub struct Pool {
 pub struct Supervisor {
     pub process: Option<Process>,
     socket: OwnedFd,
-    user: String,
+    is_shared: bool,
 }
 
 impl Pool {
@@ -52,14 +52,18 @@ impl Pool {
     pub fn assign(&self, attempt: AttemptId, user: &str, passed: [BorrowedFd<'_>; 4]) -> io::Result<Supervisor> {
         let title = attempt.to_string();
         let give = |to: Supervisor| passing::send(&to.socket, title.as_bytes(), &passed).map(|()| to);
-        match self.take_ready(user).map(give) {
+        let is_shared = super::may_share(user);
+        match is_shared.then(|| self.take_ready()).flatten().map(give) {
             Some(Ok(supervisor)) => Ok(supervisor),
-            _ => self.start(user).and_then(give),
+            _ => self.start(is_shared).and_then(give),
         }
     }
 
     /// Takes back one whose attempt has ended. Whether it will take another is for it to say.
     pub fn keep(&self, supervisor: Supervisor) {
+        if !supervisor.is_shared {
+            return;
+        }
         let mut kept = self.kept();
         if kept.is_empty() {
             self.first_kept.notify_one();
@@ -81,22 +85,19 @@ impl Pool {
     }
 
     /// The newest comes first, so that those beyond what the load needs grow old.
-    fn take_ready(&self, user: &str) -> Option<Supervisor> {
+    fn take_ready(&self) -> Option<Supervisor> {
         let mut kept = self.kept();
         for index in (0..kept.len()).rev() {
-            let (_, supervisor) = &kept[index];
-            if supervisor.user == user {
-                match rustix::net::recv(&supervisor.socket, &mut [0], RecvFlags::DONTWAIT) {
-                    Ok((1, _)) => return kept.remove(index).map(|(_, supervisor)| supervisor),
-                    Err(Errno::AGAIN) => {}
-                    _ => drop(kept.remove(index)),
-                }
+            match rustix::net::recv(&kept[index].1.socket, &mut [0], RecvFlags::DONTWAIT) {
+                Ok((1, _)) => return kept.remove(index).map(|(_, supervisor)| supervisor),
+                Err(Errno::AGAIN) => {}
+                _ => drop(kept.remove(index)),
             }
         }
         None
     }
 
-    fn start(&self, user: &str) -> io::Result<Supervisor> {
+    fn start(&self, is_shared: bool) -> io::Result<Supervisor> {
         let (socket, theirs) =
             rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         // This path works after an upgrade has replaced the binary. With no `pre_exec`, the call is a posix_spawn.
@@ -111,7 +112,7 @@ impl Pool {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn()?;
-        Ok(Supervisor { process: Process::of(child.id() as i32), socket, user: user.into() })
+        Ok(Supervisor { process: Process::of(child.id() as i32), socket, is_shared })
     }
 
     fn kept(&self) -> MutexGuard<'_, VecDeque<(Instant, Supervisor)>> {

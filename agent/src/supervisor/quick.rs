@@ -40,6 +40,7 @@ pub struct QuickChild {
 /// All that the child needs, made beforehand.
 struct Recipe {
     supervisor: Process,
+    agent: Option<RawFd>,
     record: CString,
     stdio: [RawFd; 3],
     /// Where a relative directory counts from, if it can be entered.
@@ -70,6 +71,7 @@ impl QuickChild {
         account: &Account,
         entry: &Entry,
         supervisor: Process,
+        agent: Option<RawFd>,
         stdio: &[OwnedFd; 3],
         output: &Path,
     ) -> Option<QuickChild> {
@@ -84,6 +86,7 @@ impl QuickChild {
         };
         let recipe = Arc::new(Recipe {
             supervisor,
+            agent,
             record: c_string(entry.record_path())?,
             stdio: stdio.each_ref().map(AsRawFd::as_raw_fd),
             home: if start.cwd.starts_with('/') { None } else { Some(c_string(&account.home)?) },
@@ -118,6 +121,7 @@ extern "C" fn run(recipe: *mut c_void) -> c_int {
 impl Recipe {
     /// The steps of a forked child, in their order. It returns only if one fails.
     fn follow(&self) -> Option<()> {
+        sys::close_in_child(self.agent);
         rustix::process::setpgid(None, None).ok()?;
         self.sign()?;
         sys::reset_signals().ok()?;

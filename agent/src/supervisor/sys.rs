@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::RawFd;
 use std::ptr;
 
 use nix::sys::signal::{SigHandler, SigSet, Signal};
@@ -30,6 +31,14 @@ pub fn fork() -> io::Result<Option<Pid>> {
     match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Ok(Pid::from_raw(child.as_raw())),
         ForkResult::Child => Ok(None),
+    }
+}
+
+/// Closes a descriptor of the parent's, in a child that will exec or exit without using it or dropping its owner.
+pub fn close_in_child(descriptor: Option<RawFd>) {
+    if let Some(descriptor) = descriptor {
+        // SAFETY: as above.
+        unsafe { rustix::io::close(descriptor) };
     }
 }
 

@@ -1,7 +1,9 @@
-//! A supervisor and a journal entry serve one attempt after another, and no job can tell.
+//! A supervisor and a journal entry serve one attempt after another, and each job fares as a first one would.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use leasehand_model::link::Start;
@@ -13,6 +15,22 @@ use crate::rig::{PATIENCE, Rig, eventually, exists, runs, signal, stdout};
 
 const PROBE: &str = r#"env | grep -v LEASEHAND_OUTPUT | sort; pwd; umask; ulimit -n; ls /proc/$$/fd; cat
     grep -E '^(Sig(Blk|Ign)|[UG]id|Groups)' /proc/self/status; [ "$(cut -d' ' -f5 /proc/$$/stat)" = $$ ] && echo leads"#;
+
+fn shares_supervisors() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        eprintln!("skipped: only root's jobs share a supervisor");
+    }
+    is_root
+}
+
+fn children(parent: i32) -> Vec<i32> {
+    let child = |entry: fs::DirEntry| {
+        let status = fs::read_to_string(entry.path().join("status")).ok()?;
+        entry.file_name().to_str()?.parse().ok().filter(|_| status.contains(&format!("\nPPid:\t{parent}\n")))
+    };
+    fs::read_dir("/proc").unwrap().flatten().filter_map(child).collect()
+}
 
 async fn next_supervisor(rig: &Rig) -> i32 {
     stdout(&rig.run(rig.job("printf $PPID")).await).parse().unwrap()
@@ -53,6 +71,9 @@ async fn start_in_a_used_entry(rig: &Rig, script: &str) -> AttemptId {
 
 #[tokio::test]
 async fn a_later_job_starts_or_fails_exactly_as_a_first_one_does() {
+    if !shares_supervisors() {
+        return;
+    }
     let mut rig = Rig::attached(&[]).await;
     let here = rig.dir.path().display().to_string();
     for (name, text, mode) in [("bare", "echo no interpreter line", 0o755), ("sh", "", 0o644)] {
@@ -81,6 +102,9 @@ async fn a_later_job_starts_or_fails_exactly_as_a_first_one_does() {
 
 #[tokio::test]
 async fn a_later_job_times_out_with_its_whole_tree_and_an_idle_supervisor_goes() {
+    if !shares_supervisors() {
+        return;
+    }
     let rig = Rig::attached(&[]).await;
     let job =
         || Start { timeout: Some(Duration::from_secs(1)), ..rig.job(r#"setsid sh -c "$HOLD" & printf $!; hold"#) };
@@ -107,6 +131,19 @@ async fn no_job_follows_one_that_had_a_secret_left_a_daemon_or_named_another_use
         for _ in 0..5 {
             assert_ne!(next_supervisor(&rig).await, supervisor);
         }
+    }
+}
+
+#[tokio::test]
+async fn jobs_of_any_user_but_root_have_neither_a_parent_nor_a_session_in_common() {
+    let rig = Rig::attached(&[]).await;
+    let user = if rustix::process::geteuid().is_root() { "nobody" } else { "" };
+    let mut seen = BTreeSet::from([next_supervisor(&rig).await]);
+    for _ in 0..5 {
+        let start = Start { user: user.into(), ..rig.program(&["cut", "-d", " ", "-f4,6", "/proc/self/stat"]) };
+        let outcome = rig.run(start).await;
+        let (parent, session) = stdout(&outcome).trim().split_once(' ').unwrap();
+        assert!(parent == session && seen.insert(parent.parse().unwrap()));
     }
 }
 
@@ -138,6 +175,38 @@ async fn a_job_in_a_used_entry_is_ended_when_its_supervisor_is_killed() {
     let outcome = rig.outcome(attempt).await;
     assert_eq!((outcome.ending, outcome.ran), (Ending::Unknown, true));
     assert!(!runs(fs::read_to_string(rig.path("main")).unwrap().trim().parse().unwrap()));
+}
+
+#[tokio::test]
+async fn a_child_that_hangs_before_its_exec_is_ended_when_its_supervisor_is_killed() {
+    // An exec waits for as long as another process holds a lease on the program.
+    const LEASE: &str = "import fcntl, os, signal, sys
+signal.signal(signal.SIGIO, lambda *_: print('awaited', flush=True))
+fcntl.fcntl(os.open(sys.argv[1], os.O_WRONLY), fcntl.F_SETLEASE, fcntl.F_WRLCK)
+print('held', flush=True)
+sys.stdin.read()";
+    for earlier_jobs in [0, 3] {
+        let rig = Rig::attached(&[]).await;
+        fs::write(rig.path("slow"), "#!/bin/sh\ntouch ran").unwrap();
+        fs::set_permissions(rig.path("slow"), fs::Permissions::from_mode(0o755)).unwrap();
+        let mut holder = Command::new("python3");
+        holder.args(["-c", LEASE]).arg(rig.path("slow")).stdin(Stdio::piped());
+        let mut holder = holder.stdout(fs::File::create(rig.path("said")).unwrap()).spawn().unwrap();
+        let has_said = |word| fs::read_to_string(rig.path("said")).unwrap().contains(word);
+        eventually("the lease", || has_said("held")).await;
+        for _ in 0..earlier_jobs {
+            next_supervisor(&rig).await;
+        }
+        let attempt = rig.start(Start { argv: vec!["./slow".into()], ..rig.job("") }).await;
+        eventually("the exec to wait", || has_said("awaited")).await;
+        let with_child = |supervisor| Some((supervisor, children(supervisor).pop()?));
+        let (supervisor, child) = children(rig.agent_pid()).into_iter().find_map(with_child).unwrap();
+        signal(supervisor, Signal::KILL);
+        assert_eq!(rig.outcome(attempt).await.ending, Ending::Unknown);
+        assert!(!runs(child) && !rig.path("ran").exists());
+        drop(holder.stdin.take());
+        holder.wait().unwrap();
+    }
 }
 
 #[tokio::test]

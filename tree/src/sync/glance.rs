@@ -10,7 +10,7 @@ use super::threads::side_by_side;
 use crate::dir::{Dir, Found};
 
 /// The files that are read together, and the directories that they may keep open.
-const AT_ONCE: (usize, usize) = (1024, 128);
+const AT_ONCE: (usize, usize) = (1024, 64);
 /// Larger files are read one by one, in pieces.
 pub const MAX_BYTES: u64 = 32 << 10;
 /// The files that a thread takes at a time.
