@@ -113,17 +113,33 @@ fn write(root: &Path, path: &Path, bytes: &[u8], mode: &PutMode) -> io::Result<(
     let mut draft = path.as_os_str().to_owned();
     draft.push(format!("#{}", RandomState::new().hash_one(path)));
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let published =
-        bytes.chunks(WRITE_BYTES).try_for_each(|piece| file.write_all(piece)).and_then(|()| file.sync_all()).and_then(
-            |()| match mode {
-                PutMode::Create => fs::hard_link(&draft, path),
-                _ => fs::rename(&draft, path),
-            },
-        );
+    let home = parents.first().copied().unwrap_or(root);
+    let mut publish = || {
+        bytes.chunks(WRITE_BYTES).try_for_each(|piece| file.write_all(piece))?;
+        file.sync_all()?;
+        // Another writer may have made a level and not synced it yet, but none publishes a blob before it has.
+        if !holds_a_blob(home) {
+            parents.iter().copied().chain([root]).skip(1).try_for_each(sync)?;
+        }
+        match mode {
+            PutMode::Create => fs::hard_link(&draft, path),
+            _ => fs::rename(&draft, path),
+        }
+    };
+    let published = publish();
     let _ = fs::remove_file(&draft);
-    published?;
-    // Every level is synced, because another writer may have made one and not synced it yet.
-    parents.into_iter().chain([root]).try_for_each(|dir| File::open(dir)?.sync_all())
+    published.and_then(|()| sync(home))
+}
+
+fn holds_a_blob(dir: &Path) -> bool {
+    let is_blob = |entry: fs::DirEntry| {
+        entry.file_type().is_ok_and(|kind| kind.is_file()) && !entry.file_name().as_encoded_bytes().contains(&b'#')
+    };
+    fs::read_dir(dir).is_ok_and(|entries| entries.take(16).flatten().any(is_blob))
+}
+
+fn sync(dir: &Path) -> io::Result<()> {
+    File::open(dir)?.sync_all()
 }
 
 /// The directories between the root and a path, deepest first.
