@@ -78,7 +78,7 @@ impl Attempt {
     async fn store_next(&self, index: usize, wanted: &mut bool) -> Result<(), tonic::Status> {
         let mut stored = self.flow(index).available();
         if *wanted {
-            let mut put = pin!(self.put(index));
+            let mut put = pin!(async { tokio::join!(self.put(index), self.free(index)).0 });
             let answer = match timeout(STALL, &mut put).await {
                 Ok(answer) => answer,
                 Err(_) => {
@@ -96,11 +96,18 @@ impl Attempt {
             }
         }
         self.change_flow(index, |flow| (flow.stored, flow.failing) = (stored, false));
-        if let Some(entry) = self.entry.get().cloned() {
+        // An upload that follows at once frees the spool meanwhile.
+        if !self.flow(index).has_full_chunk() || self.flow(index).is_finished(self.id) {
+            self.free(index).await;
+        }
+        Ok(())
+    }
+
+    async fn free(&self, index: usize) {
+        if let (Some(entry), stored @ 1..) = (self.entry.get().cloned(), self.flow(index).stored) {
             // A segment that cannot be removed now goes with the entry.
             let _ = disk::run(move || spool::free(&entry, STREAMS[index], stored)).await;
         }
-        Ok(())
     }
 
     /// Returns the offset up to which the stream is then stored.
