@@ -10,16 +10,19 @@ use super::threads::side_by_side;
 use crate::dir::{Dir, Found};
 
 /// The files that are read together, and the directories that they may keep open.
-const AT_ONCE: (usize, usize) = (1024, 64);
+const AT_ONCE: (usize, usize) = (1024, 48);
 /// Larger files are read one by one, in pieces.
 pub const MAX_BYTES: u64 = 32 << 10;
 /// The files that a thread takes at a time.
 const SHARE: usize = 32;
 
-/// Regular files that are yet to be read, each with its directory and its place among the entries.
+/// A file's directory and name, and its index among the entries.
+pub type Place = (Rc<Dir>, OsString, usize);
+
+/// Regular files that are yet to be read.
 #[derive(Default)]
 pub struct Unread {
-    files: Vec<(Rc<Dir>, OsString, usize)>,
+    files: Vec<Place>,
     dirs: usize,
 }
 
@@ -41,10 +44,11 @@ impl Unread {
     pub fn read<R: Send + Default>(
         self,
         judge: impl Fn(usize, Option<Glance>) -> R + Sync,
-    ) -> impl Iterator<Item = ((Rc<Dir>, OsString, usize), R)> {
+        meanwhile: impl FnOnce(),
+    ) -> Vec<(Place, R)> {
         let files = Vec::from_iter(self.files.iter().map(|(dir, name, index)| (&**dir, name, *index)));
-        let verdicts = side_by_side(&files, SHARE, |(dir, name, index)| judge(*index, glance(dir, name)));
-        self.files.into_iter().zip(verdicts)
+        let verdicts = side_by_side(&files, SHARE, |(dir, name, index)| judge(*index, glance(dir, name)), meanwhile);
+        self.files.into_iter().zip(verdicts).collect()
     }
 }
 

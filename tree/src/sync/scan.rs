@@ -19,7 +19,7 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
 use prost::Message;
 
-use super::glance::Unread;
+use super::glance::{Glance, Place, Unread};
 use super::threads::side_by_side;
 use crate::checksum::{BLOCK_BYTES, Checksum};
 use crate::dir::Dir;
@@ -62,6 +62,8 @@ struct Scanner {
     /// `None` stands for a file that has gone.
     entries: Vec<Option<TreeEntry>>,
     unread: Unread,
+    /// Files that were read, and are placed while the next ones are.
+    unplaced: Vec<(Place, Option<Glance>)>,
     /// The open pack's place among the blobs, and its digest so far.
     pack: Option<(usize, Context)>,
     /// The blob and offset of each content, by its size and digest.
@@ -73,6 +75,7 @@ pub fn scan(path: &Path, excludes: &[String], as_templates: bool) -> Result<Scan
     let mut scanner = Scanner { as_templates, ..Scanner::default() };
     walk(path, &Excludes::new(excludes)?, &mut scanner)?;
     scanner.read_unread()?;
+    scanner.place_unplaced()?;
     scanner.close_pack();
     let Scanner { mut scan, entries, .. } = scanner;
     let entries = entries.into_iter().flatten().collect();
@@ -108,10 +111,13 @@ impl Visitor for Scanner {
 
 impl Scanner {
     fn read_unread(&mut self) -> Result<()> {
-        let as_templates = self.as_templates;
-        for ((dir, name, index), glance) in
-            std::mem::take(&mut self.unread).read(|_, glance| glance.filter(|_| !as_templates))
-        {
+        let (unread, as_templates, mut placed) = (std::mem::take(&mut self.unread), self.as_templates, Ok(()));
+        self.unplaced = unread.read(|_, glance| glance.filter(|_| !as_templates), || placed = self.place_unplaced());
+        placed
+    }
+
+    fn place_unplaced(&mut self) -> Result<()> {
+        for ((dir, name, index), glance) in std::mem::take(&mut self.unplaced) {
             let (Some(mut entry), path) = (self.entries[index].take(), dir.path.join(&name)) else { continue };
             if let Some(glance) = glance {
                 (entry.mode, entry.size) = (glance.found.mode, glance.found.size);
@@ -185,7 +191,9 @@ impl Scanner {
                 return Err(Error::refused(path, format!("is larger than the limit of {limit} for one file")));
             }
             let offsets = Vec::from_iter((size..=claimed).step_by(BLOB_BYTES));
-            for hashed in side_by_side(&offsets, 1, |offset| Some(hash_blob(file, *offset))).into_iter().flatten() {
+            for hashed in
+                side_by_side(&offsets, 1, |offset| Some(hash_blob(file, *offset)), || {}).into_iter().flatten()
+            {
                 let (length, sha256) = hashed.map_err(|cause| Error::file("read", path, cause))?;
                 if length > 0 {
                     let upload = Upload::new(hex::encode(sha256), length as u64);

@@ -53,7 +53,8 @@ impl<'a> Job<'a> {
                     && found.belongs_to(placement.owner)
             })
         };
-        for ((dir, name, index), _) in std::mem::take(&mut self.unread).read(is_right).filter(|(_, is_right)| !is_right)
+        for ((dir, name, index), _) in
+            std::mem::take(&mut self.unread).read(is_right, || {}).into_iter().filter(|(_, is_right)| !is_right)
         {
             self.survey_entry(Some(&dir), &name, index)?;
         }

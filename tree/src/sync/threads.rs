@@ -5,7 +5,14 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 const MAX_THREADS: usize = 4;
 
 /// A thread takes `share` items at a time. The results are in the order of the items.
-pub fn side_by_side<T: Sync, R: Send + Default>(items: &[T], share: usize, work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+///
+/// This thread joins in once it has done `first`.
+pub fn side_by_side<T: Sync, R: Send + Default>(
+    items: &[T],
+    share: usize,
+    work: impl Fn(&T) -> R + Sync,
+    first: impl FnOnce(),
+) -> Vec<R> {
     static CORES: OnceLock<usize> = OnceLock::new();
     let mut results = Vec::from_iter(items.iter().map(|_| R::default()));
     let shares = Mutex::new(items.chunks(share).zip(results.chunks_mut(share)));
@@ -21,6 +28,7 @@ pub fn side_by_side<T: Sync, R: Send + Default>(items: &[T], share: usize, work:
             // Without it, the others do its share.
             _ = std::thread::Builder::new().spawn_scoped(scope, help);
         }
+        first();
         help();
     });
     results
