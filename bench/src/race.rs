@@ -52,6 +52,7 @@ enum Row {
     Sdk,
     Hosts,
     Steps,
+    User,
     Jobs,
     Output,
     File,
@@ -108,6 +109,7 @@ pub async fn run(Args { rows, with, chart }: Args) {
             Row::Sdk => (field.sdk().await, 2.0, 0.0),
             Row::Hosts => (field.hosts().await, 2.5, 0.0),
             Row::Steps => (field.steps().await, 3.0, 3.0),
+            Row::User => (field.user().await, 3.0, 0.0),
             Row::Jobs => (field.jobs().await, 5.0, 0.0),
             Row::Output => (field.output().await, 0.667, 0.0),
             Row::File => (field.file().await, 0.667, 0.0),
@@ -180,10 +182,7 @@ impl Field {
     }
 
     async fn steps(&self) -> Medians {
-        let workflow =
-            self.sandbox.write("steps.yaml", format!("hosts: h1\nsteps:\n{}", "  - run: [/bin/true]\n".repeat(STEPS)));
-        let mut sides = self.ours(&["apply", &workflow], "100 succeeded", 1);
-        sides.push(self.many_ssh(STEPS, 1, "h1"));
+        let mut sides = self.in_a_row("{run: [/bin/true]}");
         sides.extend(
             self.salt.as_ref().map(|salt| {
                 Side::printing("salt", salt.call(["state.apply", "steps"]), "Result: True", STEPS).at_most(5)
@@ -191,6 +190,10 @@ impl Field {
         );
         sides.extend(self.ansible(1, STEPS, 1));
         take_turns("a workflow of 100 steps", 9, LONG_PAUSE, sides).await
+    }
+
+    async fn user(&self) -> Medians {
+        take_turns("the same, as another user", 9, LONG_PAUSE, self.in_a_row("{run: [/bin/true], user: nobody}")).await
     }
 
     async fn jobs(&self) -> Medians {
@@ -274,6 +277,14 @@ impl Field {
 
     fn ours(&self, words: &[&str], text: &'static str, count: usize) -> Vec<Side<'_>> {
         self.clusters.iter().map(|(name, cluster)| Side::printing(name, cluster.cli(words), text, count)).collect()
+    }
+
+    fn in_a_row(&self, step: &str) -> Vec<Side<'_>> {
+        let steps = format!("  - {step}\n").repeat(STEPS);
+        let workflow = self.sandbox.write("steps.yaml", format!("hosts: h1\nsteps:\n{steps}"));
+        let mut sides = self.ours(&["apply", &workflow], "100 succeeded", 1);
+        sides.push(self.many_ssh(STEPS, 1, "h1"));
+        sides
     }
 
     fn through_sdk(&self, runs: usize) -> Vec<Side<'_>> {
