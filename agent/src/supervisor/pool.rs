@@ -1,6 +1,7 @@
 //! Starts supervisors, and keeps those whose job has ended for a moment, which spares the next job an exec.
 //!
-//! Only root's jobs [share](super::may_share) a supervisor, one at a time. An idle agent has none.
+//! Only root's jobs [share](super::may_share) a supervisor, one at a time. While any other job starts, an unused one is
+//! made ready for the next. An idle agent has none.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
@@ -40,6 +41,7 @@ pub struct Pool {
 pub struct Supervisor {
     pub process: Option<Process>,
     socket: OwnedFd,
+    /// One that is kept and not shared has had no job yet.
     is_shared: bool,
 }
 
@@ -53,17 +55,25 @@ impl Pool {
         let title = attempt.to_string();
         let give = |to: Supervisor| passing::send(&to.socket, title.as_bytes(), &passed).map(|()| to);
         let is_shared = super::may_share(user);
-        match is_shared.then(|| self.take_ready()).flatten().map(give) {
-            Some(Ok(supervisor)) => Ok(supervisor),
-            _ => self.start(is_shared).and_then(give),
+        let waiting = if is_shared { self.take_ready() } else { self.take_unused() };
+        let assigned = match waiting.map(give) {
+            Some(Ok(supervisor)) => supervisor,
+            _ => self.start(is_shared).and_then(give)?,
+        };
+        if !is_shared && let Ok(unused) = self.start(false) {
+            self.add(unused);
         }
+        Ok(assigned)
     }
 
     /// Takes back one whose attempt has ended. Whether it will take another is for it to say.
     pub fn keep(&self, supervisor: Supervisor) {
-        if !supervisor.is_shared {
-            return;
+        if supervisor.is_shared {
+            self.add(supervisor);
         }
+    }
+
+    fn add(&self, supervisor: Supervisor) {
         let mut kept = self.kept();
         if kept.is_empty() {
             self.first_kept.notify_one();
@@ -95,6 +105,12 @@ impl Pool {
             }
         }
         None
+    }
+
+    fn take_unused(&self) -> Option<Supervisor> {
+        let mut kept = self.kept();
+        let index = kept.iter().position(|(_, supervisor)| !supervisor.is_shared)?;
+        kept.remove(index).map(|(_, supervisor)| supervisor)
     }
 
     fn start(&self, is_shared: bool) -> io::Result<Supervisor> {

@@ -148,6 +148,34 @@ async fn jobs_of_any_user_but_root_have_neither_a_parent_nor_a_session_in_common
 }
 
 #[tokio::test]
+async fn another_users_job_finds_an_unused_supervisor_waiting_and_does_without_a_dead_one() {
+    let rig = Rig::attached(&[]).await;
+    let user = if rustix::process::geteuid().is_root() { "nobody" } else { "" };
+    let next = async || {
+        let start = Start { user: user.into(), ..rig.program(&["sh", "-c", "printf $PPID"]) };
+        let used: i32 = stdout(&rig.run(start).await).parse().unwrap();
+        eventually("the used supervisor to go", || !exists(used)).await;
+        (used, children(rig.agent_pid()))
+    };
+    let (began, mut waiting) = (Instant::now(), Vec::new());
+    // On a stalled machine one can be let go before the next job comes.
+    loop {
+        let (used, unused) = next().await;
+        assert!(unused.len() <= 1, "{unused:?}");
+        if std::mem::replace(&mut waiting, unused) == [used] {
+            break;
+        }
+        assert!(began.elapsed() < PATIENCE, "no job found a supervisor waiting");
+    }
+    for pid in waiting {
+        _ = rustix::process::kill_process(rustix::process::Pid::from_raw(pid).unwrap(), Signal::KILL);
+        eventually("the unused supervisor to end", || !exists(pid)).await;
+    }
+    next().await;
+    eventually("the agent to rest", || children(rig.agent_pid()).is_empty()).await;
+}
+
+#[tokio::test]
 async fn a_supervisor_that_died_while_idle_costs_no_job() {
     let rig = Rig::attached(&[]).await;
     let supervisor = next_supervisor(&rig).await;
