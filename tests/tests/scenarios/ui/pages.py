@@ -10,6 +10,13 @@ from playwright.sync_api import Browser, expect
 from rig import Dashboard, chromium, cli, gate, start, state_of, write
 
 
+def says_once(ui: Dashboard, failure: str, parts: int) -> None:
+    """Each part of a page asks in its own time, so the alerts are counted only when this many have failed."""
+    main = ui.page.locator("main")
+    expect(main.locator(".problem").nth(parts - 1)).to_be_attached()
+    expect(main.get_by_role("alert")).to_have_text([re.compile(failure)])
+
+
 def the_link_works_once(browser: Browser, ui: Dashboard) -> None:
     assert "token" not in ui.page.url
     assert ui.page.context.cookies() == []
@@ -122,11 +129,13 @@ def users_meet_their_limits(browser: Browser) -> None:
         expect(ui.page.locator("#user")).to_have_text("vera")
         ui.go(f"runs/{run}")
         ui.run_is("running")
+        expect(ui.panel).to_contain_text("following")
         ui.press("c", "Tab", "Enter")
         expect(ui.dialog.get_by_role("alert")).to_contain_text(re.compile("Not allowed.*vera"))
         assert state_of(run) == "running"
         cli("user", "revoke", "vera")
-        expect(ui.page.locator("main").get_by_role("alert")).to_have_text([re.compile("Not allowed.*revoked")])
+        says_once(ui, "Not allowed.*revoked", parts=4)
+        expect(ui.dialog.get_by_role("alert")).to_be_visible()
     with Dashboard(browser, "--profile", "lim") as ui:
         expect(ui.rows).to_have_text([re.compile("^web-2")])
         ui.go(f"runs/{run}")
@@ -140,13 +149,12 @@ def an_outage_is_shown_and_passes(browser: Browser) -> None:
     controller = int(os.environ["CONTROLLER_PID"])
     os.environ["LEASEHAND_PATIENCE"] = "2s"
     with Dashboard(browser) as ui:
-        alerts = ui.page.get_by_role("alert")
         expect(ui.rows).to_have_count(3)
         os.kill(controller, signal.SIGSTOP)
-        expect(alerts).to_have_text([re.compile("The cluster does not answer")])
+        says_once(ui, "The cluster does not answer", parts=2)
         expect(ui.rows).to_have_count(3)
         os.kill(controller, signal.SIGCONT)
-        expect(alerts).to_have_count(0)
+        expect(ui.page.get_by_role("alert")).to_have_count(0)
         expect(ui.page.get_by_role("status")).to_have_text("Live")
 
 
@@ -161,7 +169,7 @@ with chromium() as browser:
         ui.go("fleet")
         expect(ui.rows).to_have_count(3)
         ui.stop()
-        expect(ui.page.get_by_role("alert")).to_have_text([re.compile("The dashboard has stopped")])
+        says_once(ui, "The dashboard has stopped", parts=2)
         expect(ui.rows).to_have_count(3)
     users_meet_their_limits(browser)
     an_outage_is_shown_and_passes(browser)
