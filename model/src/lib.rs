@@ -7,6 +7,7 @@
 mod words;
 
 pub mod agent;
+pub mod contain;
 pub mod course;
 pub mod expansion;
 pub mod gateway;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::admission::ensure;
 use crate::limits::{MAX_DURATION, MAX_RATE};
 use crate::syntax::{Candidate, TagPattern, Target, check_name, parse_duration};
-use crate::template::{self, Context};
+use crate::template::{self, Context, Meter};
 use crate::{Event, Plan, Refusal, RunId, Workflow};
 
 /// A workflow that runs once for each event that matches.
@@ -125,11 +125,11 @@ impl Rule {
     }
 
     /// Whether its `when` holds for an event, given as templates see it.
-    pub(crate) fn wants(&self, event: &str) -> Result<bool, Refusal> {
+    pub(crate) fn wants(&self, event: &str, meter: &Meter) -> Result<bool, Refusal> {
         if self.when.is_empty() {
             return Ok(true);
         }
-        Context::default()
+        Context::new(meter)
             .with_json("event", event)
             .holds(&self.when)
             .map_err(|error| Refusal::invalid(format!("when: {error}")))

@@ -8,12 +8,12 @@ use crate::admission::ensure;
 use crate::course::Course;
 use crate::limits::MAX_RUN_BYTES;
 use crate::records::HostRecord;
-use crate::template::{self, Context};
+use crate::template::{self, Context, Meter};
 use crate::{JobKey, JobState, Refusal, Step};
 
 impl Course {
     /// The step as one job runs it: expanded, and with only its own item's source. `host` is the one that it is for.
-    pub(crate) fn expand(&self, key: JobKey, host: Option<&HostRecord>) -> Result<Step, Refusal> {
+    pub(crate) fn expand(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Result<Step, Refusal> {
         let mut step = self.step(key.step).for_item(key.item as usize);
         if self.record.workflow.templates {
             let (mut context, mut bytes) = (None, 0);
@@ -21,8 +21,8 @@ impl Course {
                 if !template::is_template(text) && !text.contains("{#") {
                     return Ok(text.to_owned());
                 }
-                let expanded =
-                    slot.fill(self.widen(context.get_or_insert_with(|| self.context(key, host)), key, text), text)?;
+                let expanded = slot
+                    .fill(self.widen(context.get_or_insert_with(|| self.context(key, host, meter)), key, text), text)?;
                 bytes += expanded.len();
                 ensure(bytes <= MAX_RUN_BYTES, || {
                     format!("its templates give more than the limit of {MAX_RUN_BYTES} bytes")
@@ -35,20 +35,20 @@ impl Course {
     }
 
     /// Whether the job's `when` holds.
-    pub(crate) fn is_wanted(&self, key: JobKey, host: Option<&HostRecord>) -> Result<bool, Refusal> {
+    pub(crate) fn is_wanted(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Result<bool, Refusal> {
         let when = &self.step(key.step).when;
         if when.is_empty() {
             return Ok(true);
         }
-        self.widen(&mut self.context(key, host), key, when)
+        self.widen(&mut self.context(key, host, meter), key, when)
             .holds(when)
             .map_err(|error| Refusal::invalid(format!("when: {error}")))
     }
 
-    fn context(&self, key: JobKey, host: Option<&HostRecord>) -> Context {
+    fn context(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Context {
         let workflow = &self.record.workflow;
         let item = self.step(key.step).items.get(key.item as usize).map_or("", String::as_str);
-        let context = Context::default()
+        let context = Context::new(meter)
             .with_inputs(&workflow.inputs)
             .with_json("event", &workflow.event)
             .with_json("item", item);

@@ -11,15 +11,15 @@ use serde_json::Value as Json;
 
 use crate::admission::ensure;
 use crate::limits::MAX_ITEMS;
-use crate::template::{self, Context, TemplateError};
+use crate::template::{self, Context, Meter, TemplateError};
 use crate::{Action, Content, Refusal, Step, Workflow};
 
 impl Workflow {
     /// Tries what is sure to be expanded and needs only `inputs` and `event`, so that a missing field fails before the
     /// first step, and not at the one that reads it.
-    pub(crate) fn rehearse(&self) -> Result<(), Refusal> {
+    pub(crate) fn rehearse(&self, meter: &Meter) -> Result<(), Refusal> {
         const KNOWN: [&str; 2] = ["inputs", "event"];
-        let context = Context::default().with_inputs(&self.inputs).with_json("event", &self.event);
+        let context = Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event);
         let rehearse = |slot: Slot, text: &str| {
             if template::check(text, &KNOWN).is_ok() {
                 return slot.fill(&context, text);
@@ -48,8 +48,8 @@ impl Workflow {
     }
 
     /// Expands the texts that shape the run. A step whose loop turns out empty is left with a `when` of false.
-    pub(crate) fn freeze(&mut self) -> Result<(), Refusal> {
-        let context = Context::default().with_inputs(&self.inputs).with_json("event", &self.event);
+    pub(crate) fn freeze(&mut self, meter: &Meter) -> Result<(), Refusal> {
+        let context = Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event);
         let expand = |key: &str, text: &mut String, target: bool| {
             let expanded = if target { context.render_target(text) } else { context.render(text) };
             let expanded = expanded.map_err(|error| Refusal::invalid(format!("{key}: {error}")))?;
@@ -85,7 +85,7 @@ impl Workflow {
                 }
             }
         }
-        self.rehearse()
+        self.rehearse(meter)
     }
 }
 
@@ -165,7 +165,7 @@ mod tests {
         let mut workflow = Workflow::new("all", Step::default());
         workflow.steps.push(step);
         workflow.inputs.insert("v".into(), value.to_string());
-        workflow.freeze().err().map(|refusal| refusal.message).unwrap_or_default()
+        workflow.freeze(&Meter::default()).err().map(|refusal| refusal.message).unwrap_or_default()
     }
 
     fn sync(sync: FileSync) -> Step {

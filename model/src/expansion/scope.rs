@@ -2,7 +2,7 @@
 
 use super::invalid;
 use crate::admission::ensure;
-use crate::template::{self, TemplateError};
+use crate::template::{self, Meter, TemplateError};
 use crate::{Action, Refusal, Workflow};
 
 const HOST_FIELDS: [&str; 3] = ["name", "labels", "facts"];
@@ -92,7 +92,8 @@ impl Scope<'_> {
 }
 
 impl Workflow {
-    pub(crate) fn check_templates(&self, event: bool) -> Result<(), Refusal> {
+    pub(crate) fn check_templates(&self, event: bool, meter: &Meter) -> Result<(), Refusal> {
+        meter.charge_json(self.weight());
         let early = Scope { workflow: self, step: None, event };
         [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures]
             .into_iter()

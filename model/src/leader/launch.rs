@@ -11,7 +11,8 @@ impl Leader {
     /// Fails if one of the step's templates does, or if its user's rights, as they now stand, do not allow it.
     pub(super) fn start_order(&self, attempt: &Attempt) -> Result<Box<Start>, Refusal> {
         let course = &self.runs[&attempt.id.run].course;
-        let step = course.expand(attempt.id.job, self.subject(course, attempt.id.job, Some(&attempt.host)))?;
+        let step =
+            course.expand(attempt.id.job, self.subject(course, attempt.id.job, Some(&attempt.host)), &self.meter)?;
         let rights = self.operator(&course.record.user, UserState::Expired)?;
         rights.check_account(&step.user)?;
         if self.reaches(&rights, &attempt.host) == Some(false) {

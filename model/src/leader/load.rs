@@ -50,6 +50,7 @@ impl Leader {
             schedules: Default::default(),
             rules: Default::default(),
             tracer: None,
+            meter: Default::default(),
         };
         leader.out.head = Head { term: Term(head.term.0 + 1), steady, wall: now.wall, ..head };
         leader.handle_controllers(controllers);

@@ -48,6 +48,7 @@ pub use users::{FOUNDER, NewUser};
 
 use self::timers::Timer;
 use crate::link::{News, Notice};
+use crate::template::Meter;
 use crate::{ControllerId, HostName, Moment, Now, RunId};
 
 /// A change between the two clocks that counts as a step of the wall clock.
@@ -93,6 +94,8 @@ pub struct Leader {
     schedules: BTreeMap<String, schedules::Ticker>,
     rules: BTreeMap<String, reactions::Reactor>,
     tracer: Option<Tracer>,
+    /// The work that templates have done.
+    meter: Meter,
 }
 
 impl Leader {

@@ -29,7 +29,7 @@ impl Leader {
             return self.end_waiting(run, job, stop.job_state(), format!("{}{unstarted}", stop.reason));
         }
         if tries == 0 && waiter.blocked == Blocked::No {
-            match course.is_wanted(job, self.subject(course, job, None)) {
+            match course.is_wanted(job, self.subject(course, job, None), &self.meter) {
                 Ok(true) => {}
                 Ok(false) => return self.end_waiting(run, job, JobState::Skipped, "its `when` is false".to_owned()),
                 Err(refusal) => return self.end_waiting(run, job, JobState::Failed, refusal.message),

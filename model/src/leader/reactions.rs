@@ -13,6 +13,7 @@ use crate::admission::{clipped, ensure};
 use crate::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT, MAX_DEPTH};
 use crate::records::{Record, RuleCursor, RuleRecord};
 use crate::rule::Trigger;
+use crate::template::Meter;
 use crate::{Event, EventKind, Moment, Refusal, Rule, RunId, Workflow};
 
 /// The most events, and bytes of their data, that a rule takes in hand. It is fed again at a quarter of both.
@@ -125,12 +126,13 @@ impl Leader {
             return self.timers.set(Timer::Rule(name.to_owned()), until);
         }
         let (user, depth) = (reactor.record.author.clone(), event.depth + 1);
-        let outcome = workflow_for(&reactor.record.rule, &self.as_told_to(&user, &event)).and_then(|workflow| {
-            let submit = |workflow| {
-                self.submit(Submission { workflow, user, rule: name.to_owned(), depth, ..Default::default() })
-            };
-            workflow.map(submit).transpose()
-        });
+        let outcome =
+            workflow_for(&reactor.record.rule, &self.as_told_to(&user, &event), &self.meter).and_then(|workflow| {
+                let submit = |workflow| {
+                    self.submit(Submission { workflow, user, rule: name.to_owned(), depth, ..Default::default() })
+                };
+                workflow.map(submit).transpose()
+            });
         let now = self.now.steady;
         let Some(reactor) = self.rules.get_mut(name) else { return };
         reactor.pending.pop_front();
@@ -223,9 +225,9 @@ impl Reactor {
 }
 
 /// The workflow with the event frozen into it, unless the rule's `when` is false.
-pub(super) fn workflow_for(rule: &Rule, event: &Event) -> Result<Option<Workflow>, Refusal> {
+pub(super) fn workflow_for(rule: &Rule, event: &Event, meter: &Meter) -> Result<Option<Workflow>, Refusal> {
     let (depth, event) = (event.depth, event.for_templates());
-    if !rule.wants(&event)? {
+    if !rule.wants(&event, meter)? {
         return Ok(None);
     }
     ensure(depth < MAX_DEPTH, || {
@@ -234,6 +236,6 @@ pub(super) fn workflow_for(rule: &Rule, event: &Event) -> Result<Option<Workflow
     let own_wait = Some(rule.workflow.wait_online).filter(|wait| !wait.is_zero());
     let wait_online = rule.wait_online.or(own_wait).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
     let workflow = Workflow { event, wait_online, templates: true, ..rule.workflow.triggered(rule.timeout) };
-    workflow.rehearse()?;
+    workflow.rehearse(meter)?;
     Ok(Some(workflow))
 }

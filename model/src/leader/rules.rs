@@ -92,7 +92,7 @@ impl Leader {
             } else if !self.matches(Some(&trigger), &Event { depth: 0, ..event.clone() }) {
                 Ok(Err(format!("its `from` does not accept {}", event.source)))
             } else {
-                workflow_for(rule, event).and_then(|workflow| match workflow {
+                workflow_for(rule, event, &self.meter).and_then(|workflow| match workflow {
                     Some(workflow) => self.plan(workflow, author).map(Ok),
                     None => Ok(Err("its `when` is false".to_owned())),
                 })
@@ -112,7 +112,7 @@ impl Leader {
         rule.check()?;
         ensure(rule.workflow.after.is_empty(), || "a rule's workflow cannot have `after`".into())?;
         check_weight(rule.workflow.weight() + rule.when.len() + rule.from.iter().map(String::len).sum::<usize>())?;
-        rule.workflow.check_templates(true)?;
+        rule.workflow.check_templates(true, &self.meter)?;
         let mut blank = Workflow { templates: false, ..rule.workflow.clone() };
         let open = |text: &mut String, instead: &str| {
             if is_template(text) {

@@ -114,7 +114,7 @@ impl Leader {
         // The command as it would run, if that is the same for every job of the step.
         let expanded = |step| {
             let key = JobKey { step, ..Default::default() };
-            course.expand(key, self.subject(&course, key, hosts.first()))
+            course.expand(key, self.subject(&course, key, hosts.first()), &self.meter)
         };
         let is_uniform =
             |step: &Step| step.action.words().iter().all(|word| template::check(word, &["inputs", "event"]).is_ok());
@@ -238,8 +238,8 @@ impl Leader {
         })?;
         check_weight(workflow.weight())?;
         if workflow.templates && hosts.is_none() {
-            workflow.check_templates(!workflow.event.is_empty())?;
-            workflow.freeze()?;
+            workflow.check_templates(!workflow.event.is_empty(), &self.meter)?;
+            workflow.freeze(&self.meter)?;
         }
         workflow.admit(self.now.wall)?;
         let templates = workflow.templates;

@@ -1,6 +1,7 @@
 //! Expands templates. Each is expanded once, and what it inserts is never expanded again.
 
 mod compare;
+mod meter;
 mod program;
 mod weight;
 
@@ -13,8 +14,10 @@ use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, Value, filters};
 use serde_json::Value as Json;
 
+pub use self::meter::Meter;
 use self::program::{Outcome, Program};
 use crate::admission::clipped;
+use crate::contain;
 use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATES_FUEL};
 
 /// Every name that a template may start from, somewhere.
@@ -59,9 +62,14 @@ pub struct Context {
     values: BTreeMap<&'static str, Value>,
     /// The operations of every template that has seen them.
     spent: Arc<AtomicU64>,
+    meter: Meter,
 }
 
 impl Context {
+    pub fn new(meter: &Meter) -> Context {
+        Context { meter: meter.clone(), ..Default::default() }
+    }
+
     pub fn with(mut self, name: &'static str, value: &Json) -> Context {
         self.values.insert(name, Value::from(Serde(value)));
         self
@@ -69,6 +77,7 @@ impl Context {
 
     /// Leaves the name undefined if the text is not JSON, as empty text is not.
     pub fn with_json(self, name: &'static str, text: &str) -> Context {
+        self.meter.charge_json(text.len());
         match serde_json::from_str(text) {
             Ok(value) => self.with(name, &value),
             Err(_) => self,
@@ -77,6 +86,7 @@ impl Context {
 
     /// Adds `inputs`, each of which is JSON text.
     pub fn with_inputs(self, inputs: &BTreeMap<String, String>) -> Context {
+        self.meter.charge_json(inputs.values().map(String::len).sum());
         let inputs = inputs.iter().map(|(name, text)| (name.clone(), serde_json::from_str(text).unwrap_or(Json::Null)));
         self.with("inputs", &Json::Object(inputs.collect()))
     }
@@ -114,7 +124,7 @@ impl Context {
 
     fn value_of(&self, source: &str) -> Result<Value, TemplateError> {
         let source = bare(source);
-        match self.run(Program::expression(&TEXT, source), source)?.value.unwrap_or_default() {
+        match self.run(|| Program::expression(&TEXT, source), source)?.value.unwrap_or_default() {
             value if check_defined(&value).is_err() => {
                 Err(TemplateError(format!("`{}` is undefined", clipped(source, 120))))
             }
@@ -127,15 +137,23 @@ impl Context {
     }
 
     fn expand(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
-        let Outcome { text, .. } = self.run(Program::template(environment, source), source)?;
+        let Outcome { text, .. } = self.run(|| Program::template(environment, source), source)?;
         if text.len() > MAX_RUN_BYTES {
             return Err(explain(&ErrorKind::WriteFailure.into(), source));
         }
         Ok(text)
     }
 
-    fn run(&self, program: Result<Program<'_>, Error>, source: &str) -> Result<Outcome, TemplateError> {
-        let outcome = program.and_then(|program| program.run(self.values.clone().into()));
+    fn run<'a>(
+        &self,
+        program: impl FnOnce() -> Result<Program<'a>, Error>,
+        source: &str,
+    ) -> Result<Outcome, TemplateError> {
+        let outcome = contain::catch(|| program()?.run(self.values.clone().into())).unwrap_or_else(|panic| {
+            Err(Error::new(ErrorKind::InvalidOperation, format!("the engine failed: {panic}")))
+        });
+        self.meter.charge(source.len() as u64 + outcome.as_ref().map_or(MAX_TEMPLATE_FUEL, |outcome| outcome.fuel));
+        self.meter.charge_text(outcome.as_ref().map_or(0, |outcome| outcome.text.len()));
         let outcome = outcome.map_err(|error| explain(&error, source))?;
         if self.spent.fetch_add(outcome.fuel, Ordering::Relaxed) + outcome.fuel > MAX_TEMPLATES_FUEL {
             return Err(TemplateError(format!(
