@@ -71,10 +71,13 @@ pub fn run(args: Args) -> ExitCode {
 }
 
 /// Call this first in `main`, before any thread starts. It returns unless an agent started this process as a supervisor.
+#[allow(unsafe_code)]
 pub fn dispatch_supervisor() {
-    names::confine_static_libc();
+    // SAFETY: `main` has started no thread yet.
+    unsafe { names::confine_static_libc() };
     if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
-        std::process::exit(i32::from(supervisor::main().is_err()));
+        // SAFETY: nor has it opened anything.
+        std::process::exit(i32::from(unsafe { supervisor::main() }.is_err()));
     }
 }
 

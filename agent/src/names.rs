@@ -22,9 +22,13 @@ pub struct User {
     pub shell: PathBuf,
 }
 
-/// Keeps a static glibc from loading any module. Call it before any look-up, and before any thread starts.
+/// Keeps a static glibc from loading any module. Call it before any look-up.
+///
+/// # Safety
+///
+/// The process must have no other thread.
 #[allow(unsafe_code)]
-pub fn confine_static_libc() {
+pub unsafe fn confine_static_libc() {
     #[cfg(target_env = "gnu")]
     if is_static() {
         unsafe extern "C" {

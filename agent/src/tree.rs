@@ -61,7 +61,6 @@ impl Process {
 }
 
 impl Row {
-    /// It allocates nothing, so that a child that shares its parent's memory can call it.
     fn read(pid: i32) -> Option<Row> {
         let (mut path, mut line) = ([0; 32], [0; 1024]);
         write!(&mut path[..], "/proc/{pid}/stat").ok()?;

@@ -69,10 +69,6 @@ impl Entry {
         }
     }
 
-    pub fn record_path(&self) -> PathBuf {
-        self.home.join(RECORD)
-    }
-
     pub fn append(&self, part: &Record) -> io::Result<()> {
         append_in(&self.home, part).or_else(|error| append_in(self.overflow(error)?, part))
     }

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsFd, OwnedFd, RawFd};
-
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -56,22 +56,35 @@ pub enum Failure {
 }
 
 impl Child {
-    pub fn fork(
+    /// `agent` is the supervisor's socket to the agent, which the child closes.
+    ///
+    /// # Safety
+    ///
+    /// The process must have no other thread.
+    #[allow(unsafe_code)]
+    pub unsafe fn fork(
         start: &Start,
         entry: &Entry,
-        supervisor: Option<Process>,
-        agent: Option<RawFd>,
+        agent: Option<BorrowedFd<'_>>,
         stdio: [OwnedFd; 3],
         output: &OutputFile,
         script: Option<ScriptFile>,
     ) -> io::Result<Child> {
         let (excuse, excuse_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
-        let supervisor = supervisor.ok_or_else(not_in_proc)?;
-        let Some(pid) = sys::fork()? else {
-            sys::close_in_child(agent);
-            let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
-                .and_then(|account| become_job(start, &account, output, script));
-            let _ = File::from(excuse_end).write_all(failure.to_string().as_bytes());
+        let supervisor = Process::own().ok_or_else(not_in_proc)?;
+        // SAFETY: the caller has no other thread.
+        let Some(pid) = (unsafe { sys::fork() })? else {
+            // A panic must not unwind into the supervisor's own code, which the child has a copy of.
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                if let Some(agent) = agent {
+                    // SAFETY: the child execs or exits below, so it never uses or drops the descriptor's owner.
+                    unsafe { rustix::io::close(agent.as_raw_fd()) };
+                }
+                let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
+                    // SAFETY: this is the child, which has one thread.
+                    .and_then(|account| unsafe { become_job(start, &account, output, script) });
+                let _ = File::from(excuse_end).write_all(failure.to_string().as_bytes());
+            }));
             std::process::exit(127);
         };
         Ok(Child { pid, excuse: excuse.into() })
@@ -125,17 +138,23 @@ fn prepare(
     Ok(account)
 }
 
-fn become_job(
+/// # Safety
+///
+/// The process must have no other thread.
+#[allow(unsafe_code)]
+unsafe fn become_job(
     start: &Start,
     account: &Account,
     output: &OutputFile,
     script: Option<ScriptFile>,
 ) -> Result<Infallible, Failure> {
     let argv = match (&start.task, script) {
-        (Some(Task::Sync(sync)), _) => in_process(|| transfer::sync(sync, &account.home, output.path())),
-        (Some(Task::Fetch(fetch)), _) => {
+        // SAFETY: there is no other thread, and a transfer opens all that it uses but the standard streams.
+        (Some(Task::Sync(sync)), _) => unsafe { in_process(|| transfer::sync(sync, &account.home, output.path())) },
+        // SAFETY: the same holds for a fetch.
+        (Some(Task::Fetch(fetch)), _) => unsafe {
             in_process(|| transfer::fetch(fetch, &account.home, output.path(), start.max_output))
-        }
+        },
         (Some(Task::Script(Content::Inline(text))), Some(file)) => {
             [file.write(text).map_err(Failure::Script)?, start.argv.clone()].concat()
         }
@@ -161,10 +180,15 @@ fn log_in(login: &Login, start: &Start, account: &Account, output: &OutputFile) 
 }
 
 /// Is the job without an exec, since the job's user may not be allowed to run the agent's binary.
-fn in_process(work: impl FnOnce() -> Result<(), TransferError>) -> ! {
-    sys::close_inherited();
-    // Unwinding would drop the owners of the descriptors that were just closed.
-    let done = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+///
+/// # Safety
+///
+/// The process must have no other thread, and `work` must neither use nor own a descriptor above 2 that is open now.
+#[allow(unsafe_code)]
+unsafe fn in_process(work: impl FnOnce() -> Result<(), TransferError>) -> ! {
+    // SAFETY: only `work` runs from here to the exit. Its panic is caught, so no descriptor's owner is dropped.
+    unsafe { sys::close_inherited() };
+    let done = catch_unwind(AssertUnwindSafe(work));
     if let Ok(Err(error)) = &done {
         let _ = writeln!(io::stderr(), "{error}");
     }

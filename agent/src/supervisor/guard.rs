@@ -93,11 +93,6 @@ impl Guard {
         }
     }
 
-    /// Whether the time-out or the lease's end has come.
-    pub fn is_overdue(&self) -> bool {
-        clock::now() >= self.terms.expiry(self.lease).min(self.terms.timeout())
-    }
-
     /// Sends TERM to the whole tree, unless that was done before.
     fn stop(&mut self, ending: Ending, detail: String) {
         if self.stopping.is_none() {
@@ -139,18 +134,10 @@ impl Guard {
     /// Returns whether there was a TERM or INT among them.
     fn take_signals(&self) -> io::Result<bool> {
         let mut told_to_stop = false;
-        // Not through the C library, whose `errno` a quick child may overwrite.
-        let mut caught = [0; size_of::<libc::signalfd_siginfo>()];
-        loop {
-            match rustix::io::read(&self.signals, &mut caught) {
-                Ok(_) => {
-                    told_to_stop |=
-                        [libc::SIGTERM, libc::SIGINT].iter().any(|signal| caught.starts_with(&signal.to_ne_bytes()))
-                }
-                Err(Errno::AGAIN) => return Ok(told_to_stop),
-                Err(error) => return Err(error.into()),
-            }
+        while let Some(caught) = self.signals.read_signal()? {
+            told_to_stop |= matches!(caught.ssi_signo.cast_signed(), libc::SIGTERM | libc::SIGINT);
         }
+        Ok(told_to_stop)
     }
 
     /// While a status is being held back, more news or room to send it is no reason to wake.

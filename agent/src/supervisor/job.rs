@@ -8,44 +8,25 @@ use leasehand_model::{Ending, limits};
 use leasehand_proto::Wire;
 use rustix::process::{Resource, Rlimit};
 
-use super::account::Account;
 use super::child::Child;
 use super::guard::{Guard, Verdict};
 use super::line::Line;
 use super::mask::Mask;
 use super::outputs::OutputFile;
 use super::pump::Pumps;
-use super::quick::QuickChild;
 use super::script::{ScriptFile, ScriptPath};
 use crate::journal::Entry;
 use crate::messages::{Plan, Status};
-use crate::tree::Process;
 use crate::wiring::Leftovers;
 use crate::{clock, wiring};
 
-/// What a supervisor has found out before the job came.
-pub struct Known {
-    pub supervisor: Option<Process>,
-    /// That of the agent's own user.
-    pub account: Option<Account>,
-}
-
-pub struct Job<'a> {
-    start: Start,
-    entry: &'a Entry,
-    known: &'a Known,
+pub struct Job {
     guard: Guard,
-    main: Main,
+    child: Child,
     drains: Drains,
     output: OutputFile,
     mask: Mask,
     script: Option<ScriptPath>,
-}
-
-enum Main {
-    Forked(Child),
-    /// With the job's descriptors, for a fork if it gives up.
-    Quick(QuickChild, [OwnedFd; 3]),
 }
 
 /// What reads the job's output.
@@ -55,25 +36,29 @@ pub struct Drains {
     leftovers: Option<Leftovers>,
 }
 
-impl<'a> Job<'a> {
+impl Job {
     /// Fails with the result of a job that never ran.
-    pub fn begin(
-        plan: &Plan,
-        entry: &'a Entry,
-        known: &'a Known,
-        line: &Line,
-        stdin: OwnedFd,
-    ) -> Result<Job<'a>, Box<Status>> {
+    ///
+    /// # Safety
+    ///
+    /// The process must have no other thread, because this forks.
+    #[allow(unsafe_code)]
+    pub unsafe fn begin(plan: &Plan, entry: &Entry, line: &Line, stdin: OwnedFd) -> Result<Job, Box<Status>> {
         if clock::now() >= plan.terms.expiry(plan.lease.into()) {
             return Err(
                 Status::ended(Ending::LeaseExpired, false, "the lease ran out before the job could start").into()
             );
         }
-        Job::set_up(plan, entry, known, line, stdin)
+        // SAFETY: the caller has no other thread.
+        unsafe { Job::set_up(plan, entry, line, stdin) }
             .map_err(|error| Status::ended(Ending::NotStarted, false, &no_process(&error)).into())
     }
 
-    fn set_up(plan: &Plan, entry: &'a Entry, known: &'a Known, line: &Line, stdin: OwnedFd) -> io::Result<Job<'a>> {
+    /// # Safety
+    ///
+    /// As for [`Job::begin`].
+    #[allow(unsafe_code)]
+    unsafe fn set_up(plan: &Plan, entry: &Entry, line: &Line, stdin: OwnedFd) -> io::Result<Job> {
         let start = Start::from_wire(plan.start.clone()).map_err(io::Error::other)?;
         if let Some(current) = plan.open_files {
             let limit = Rlimit { current: Some(current), ..rustix::process::getrlimit(Resource::Nofile) };
@@ -94,36 +79,16 @@ impl<'a> Job<'a> {
             pumps.connect(entry, [stdout.0, stderr.0], &mask);
             ([stdin, stdout.1.into(), stderr.1.into()], None)
         };
-        let quick = known.account.as_ref().zip(known.supervisor).filter(|_| start.user.is_empty());
-        let main = match quick.and_then(|(account, me)| {
-            QuickChild::start(&start, account, entry, me, line.agent(), &stdio, output.path())
-        }) {
-            Some(child) => Main::Quick(child, stdio),
-            None => Main::Forked(Child::fork(&start, entry, known.supervisor, line.agent(), stdio, &output, file)?),
-        };
-        Ok(Job { start, entry, known, guard, main, drains: Drains { pumps, leftovers }, output, mask, script })
+        // SAFETY: the caller has no other thread, and the pumps start theirs only once the job is watched.
+        let child = unsafe { Child::fork(&start, entry, line.agent(), stdio, &output, file) }?;
+        Ok(Job { guard, child, drains: Drains { pumps, leftovers }, output, mask, script })
     }
 
     pub fn see_through(self, line: &mut Line) -> io::Result<(Status, Drains)> {
-        let Job { start, entry, known, mut guard, mut main, mut drains, output, mask, script } = self;
+        let Job { mut guard, child, mut drains, output, mask, script } = self;
         let started = clock::now();
-        let (Verdict { mut ending, mut detail, exit, lease }, failure) = loop {
-            match main {
-                Main::Forked(child) => break (guard.watch(child.pid, line, &mut drains.pumps)?, child.failure()),
-                Main::Quick(child, stdio) => {
-                    let verdict = guard.watch(child.pid, line, &mut drains.pumps)?;
-                    if !child.gave_up() {
-                        break (verdict, None);
-                    } else if verdict.ending != Ending::Exited || guard.is_overdue() {
-                        break (verdict, Some("the job was stopped before its program could run".to_owned()));
-                    }
-                    match Child::fork(&start, entry, known.supervisor, line.agent(), stdio, &output, None) {
-                        Ok(child) => main = Main::Forked(child),
-                        Err(error) => break (verdict, Some(no_process(&error))),
-                    }
-                }
-            }
-        };
+        let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &mut drains.pumps)?;
+        let failure = child.failure();
         let runtime = clock::now().since(started);
         drop(script);
         if let Err(error) = drains.pumps.drain()

@@ -1,6 +1,6 @@
 //! The supervisor's end of its socket. Nothing here ever waits for the agent.
 
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use prost::Message;
 use rustix::event::{PollFd, PollFlags};
@@ -25,8 +25,8 @@ impl Line {
     }
 
     /// A child must close this at once. If it hung before its exec, the agent would not see the supervisor die.
-    pub fn agent(&self) -> Option<RawFd> {
-        self.agent.as_ref().map(AsRawFd::as_raw_fd)
+    pub fn agent(&self) -> Option<BorrowedFd<'_>> {
+        self.agent.as_ref().map(AsFd::as_fd)
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {

@@ -15,7 +15,6 @@ mod mask;
 pub mod outputs;
 mod pool;
 mod pump;
-mod quick;
 mod script;
 mod sys;
 mod transfer;
@@ -26,39 +25,37 @@ use std::io::{self, Read, Seek};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use prost::Message;
 
-use self::account::Account;
 use self::intake::Intake;
-use self::job::{Job, Known};
+use self::job::Job;
 use self::line::Line;
 pub use self::pool::{Pool, Supervisor};
 use crate::journal::Entry;
 use crate::messages::{Plan, Record};
-use crate::tree::Process;
 
 /// The `argv[0]` that makes either binary a supervisor.
 pub const NAME: &str = "leasehand-supervisor";
-/// How often a busy supervisor looks its own account up again.
-const ACCOUNT_PACE: Duration = Duration::from_secs(1);
 
-pub fn main() -> io::Result<()> {
+/// Sees to attempts until the agent has no more, or one leaves this process unfit for another.
+///
+/// # Safety
+///
+/// The process must have no other thread, and nothing in it may own a descriptor above 2.
+#[allow(unsafe_code)]
+pub unsafe fn main() -> io::Result<()> {
     rustix::process::setsid()?;
-    sys::close_inherited();
-    let (intake, mut looked_up) = (Intake::new(), None::<Instant>);
-    let mut known = Known { supervisor: Process::own(), account: None };
+    // SAFETY: nothing owns these descriptors.
+    unsafe { sys::close_inherited() };
+    let intake = Intake::new();
     while let Some([stdin, listener, agent, plan]) = intake.next()? {
         let plan = read_plan(plan.into())?;
-        supervise(&plan, &known, stdin, Line::new(listener, agent))?;
+        // SAFETY: the process began with one thread, and each earlier call that succeeded has joined those it started.
+        unsafe { supervise(&plan, stdin, Line::new(listener, agent)) }?;
         // No later job may be forked from memory that has held a secret, or be taken for a daemon's kin.
         if !may_share(&plan.start.user) || !plan.start.secrets.is_empty() || !sys::begin_afresh() {
             break;
-        }
-        // Between jobs, a directory service that hangs holds up nothing.
-        if looked_up.is_none_or(|at| at.elapsed() > ACCOUNT_PACE) {
-            (known.account, looked_up) = (Account::find("").ok(), Some(Instant::now()));
         }
         intake.ask_for_more();
     }
@@ -72,11 +69,18 @@ fn may_share(user: &str) -> bool {
     matches!(user, "" | "root") && rustix::process::geteuid().is_root()
 }
 
-fn supervise(plan: &Plan, known: &Known, stdin: OwnedFd, mut line: Line) -> io::Result<()> {
+/// Runs one job and records its end. If that succeeds, every thread that it started has been joined.
+///
+/// # Safety
+///
+/// The process must have no other thread.
+#[allow(unsafe_code)]
+unsafe fn supervise(plan: &Plan, stdin: OwnedFd, mut line: Line) -> io::Result<()> {
     let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
     let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
 
-    let (status, drains) = match Job::begin(plan, &entry, known, &line, stdin) {
+    // SAFETY: the caller has no other thread.
+    let (status, drains) = match unsafe { Job::begin(plan, &entry, &line, stdin) } {
         Ok(job) => job.see_through(&mut line).map(|(status, drains)| (status, Some(drains)))?,
         Err(status) => (*status, None),
     };

@@ -3,17 +3,19 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::RawFd;
 use std::ptr;
 
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 use nix::unistd::ForkResult;
 use rustix::process::{Pid, WaitOptions};
 
-/// Closes what the agent's own parent leaked to it, from descriptor 3 up. Call it before opening anything, or
-/// in place of an exec: in a process that will exit without using or dropping anything that it opened before.
-pub fn close_inherited() {
-    // SAFETY: nothing in this process will use or close a descriptor above 2 that is open now.
+/// Closes every descriptor from 3 up: those that the agent's own parent leaked, or those that an exec would close.
+///
+/// # Safety
+///
+/// Nothing in this process may afterwards use or close a descriptor above 2 that is open now.
+pub unsafe fn close_inherited() {
+    // SAFETY: the caller gives these descriptors up.
     if unsafe { libc::syscall(libc::SYS_close_range, 3u32, u32::MAX, 0u32) } == 0 {
         return;
     }
@@ -25,20 +27,16 @@ pub fn close_inherited() {
     }
 }
 
-/// Returns the child's pid, or `None` in the child. Call it while there is no other thread.
-pub fn fork() -> io::Result<Option<Pid>> {
-    // SAFETY: the supervisor has joined any thread of an earlier job, and started none for this one, so the child inherits no held lock and may run any code.
+/// Returns the child's pid, or `None` in the child.
+///
+/// # Safety
+///
+/// The process must have no other thread. One could hold a lock, such as the allocator's, that the child then needs.
+pub unsafe fn fork() -> io::Result<Option<Pid>> {
+    // SAFETY: with no other thread the child inherits no held lock, and may run any code.
     match unsafe { nix::unistd::fork() }? {
         ForkResult::Parent { child } => Ok(Pid::from_raw(child.as_raw())),
         ForkResult::Child => Ok(None),
-    }
-}
-
-/// Closes a descriptor of the parent's, in a child that will exec or exit without using it or dropping its owner.
-pub fn close_in_child(descriptor: Option<RawFd>) {
-    if let Some(descriptor) = descriptor {
-        // SAFETY: as above.
-        unsafe { rustix::io::close(descriptor) };
     }
 }
 
