@@ -9,3 +9,6 @@ pub mod otlp;
 pub mod proxy;
 pub mod s3;
 pub mod sim;
+mod skip;
+
+pub use skip::skip;

@@ -2,7 +2,6 @@
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
@@ -37,13 +36,11 @@ pub struct S3Server {
 impl S3Server {
     /// Starts the server and waits until it stores a blob.
     ///
-    /// Without `weed` on `PATH` or in `~/.cache/leasehand-tests/seaweedfs` this says so and returns `None`, or panics
-    /// if `CI` is `true`.
+    /// Without `weed` on `PATH` or in `~/.cache/leasehand-tests/seaweedfs` this skips the test and returns `None`.
     pub async fn start() -> Option<Self> {
         let Some(weed) = find_weed() else {
             let remedy = format!("micromamba create -y -p ~/{INSTALLED_UNDER_HOME} -c conda-forge seaweedfs");
-            assert!(!std::env::var("CI").is_ok_and(|ci| ci == "true"), "the S3 tests need `weed`: {remedy}");
-            say_skipped(&format!("a test against S3, which needs `weed`: {remedy}"));
+            crate::skip(&format!("`weed`, to serve S3: {remedy}"));
             return None;
         };
         let dir = tempfile::Builder::new().prefix("leasehand-s3-").tempdir().unwrap();
@@ -133,11 +130,6 @@ impl Drop for S3Server {
             }
         }
     }
-}
-
-/// Writes past the test harness, which hides what a passing test prints.
-pub fn say_skipped(what: &str) {
-    let _ = writeln!(std::io::stderr(), "\n*** SKIPPED {what}\n");
 }
 
 fn find_weed() -> Option<PathBuf> {

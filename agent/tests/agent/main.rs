@@ -8,4 +8,6 @@ mod joining;
 mod output;
 mod restarts;
 mod reuse;
+#[path = "../../../tests/src/skip.rs"]
+mod skip;
 mod starting;

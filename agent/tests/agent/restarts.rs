@@ -71,7 +71,7 @@ async fn a_copy_of_the_directory_is_another_instance_and_leaves_the_originals_jo
 #[tokio::test]
 async fn on_a_full_disk_the_agent_restarts_and_runs_the_job_that_frees_it() {
     if !Command::new("unshare").args(["-Urm", "true"]).status().is_ok_and(|status| status.success()) {
-        return eprintln!("skipped: this machine allows no user namespace in which to mount a small disk");
+        return crate::skip::skip("user namespaces, to mount a small disk");
     }
     let mut rig = Rig::new().await;
     fs::create_dir(rig.path("state")).unwrap();

@@ -19,7 +19,7 @@ const PROBE: &str = r#"env | grep -v LEASEHAND_OUTPUT | sort; pwd; umask; ulimit
 fn shares_supervisors() -> bool {
     let is_root = rustix::process::geteuid().is_root();
     if !is_root {
-        eprintln!("skipped: only root's jobs share a supervisor");
+        crate::skip::skip("root, as only root's jobs share a supervisor");
     }
     is_root
 }

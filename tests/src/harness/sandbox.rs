@@ -3,7 +3,6 @@
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
 use std::hash::{BuildHasher, RandomState};
-use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::PermissionsExt;
@@ -150,12 +149,6 @@ pub fn unused_address() -> String {
 /// Whether the tests run as root.
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
-}
-
-/// Says that the calling test cannot run here. It writes past the test runner, which hides what passing tests print.
-pub fn skip(needs: &str) {
-    let test = thread::current().name().unwrap_or("a test").to_owned();
-    let _ = writeln!(std::io::stderr(), "\n*** SKIPPED {test}: it needs {needs} ***");
 }
 
 fn random() -> fastrand::Rng {

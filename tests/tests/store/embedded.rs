@@ -85,9 +85,7 @@ async fn a_full_disk_refuses_writes_and_keeps_the_rest_going_until_space_returns
             command
         };
         if !on_small_disk(Path::new("true")).status().is_ok_and(|status| status.success()) {
-            return leasehand_tests::s3::say_skipped(
-                "the full-disk test, which needs `unshare --map-root-user --mount`",
-            );
+            return leasehand_tests::skip("user namespaces, to mount a small disk");
         }
         let child = again(&mut on_small_disk(&std::env::current_exe().unwrap()), dir.path()).output().unwrap();
         let (out, err) = (String::from_utf8_lossy(&child.stdout), String::from_utf8_lossy(&child.stderr));
