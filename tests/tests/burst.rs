@@ -3,9 +3,10 @@
 //! `LEASEHAND_EVENTS=5000` runs it at full size, which takes minutes in a debug build.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use leasehand_client::{Client, Content, Emission, EventKind, Rule, RunState, Step, Workflow};
 use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, wait_for};
@@ -15,9 +16,11 @@ use serde_json::{Value, json};
 const SIZE: usize = 3;
 const EVENTS: u64 = 300;
 const RULES: [&str; 3] = ["first", "second", "third"];
+const CONCURRENCY: u32 = 16;
 
 /// Each way in for text, then the run's id. One append of a short line is atomic.
-const JOB: &str = r#"IFS= read -r data; [ "$1" = "$TEXT" ] || exit 9
+/// A job first waits for as long as the test holds a lock on the file that has its rule's name.
+const JOB: &str = r#"flock --shared "$0" true; IFS= read -r data; [ "$1" = "$TEXT" ] || exit 9
 printf '%s %s %s %s\n' "$LEASEHAND_RUN" "$0" "$(printf %s "$1" | od -An -v -tx1 | tr -d ' \n')" "$data" >> ran"#;
 
 #[tokio::test]
@@ -31,20 +34,27 @@ async fn a_burst_makes_exactly_one_run_for_each_event_and_rule_though_the_leader
         client.put_rule(rule(&cluster, name, index)).await.unwrap();
     }
 
-    let began = Instant::now();
-    let emit = async |numbers: std::ops::Range<u64>| {
-        let emit = async |number| _ = client.emit(Emission::new("syslog/device").data(data(number))).await.unwrap();
-        stream::iter(numbers).for_each_concurrent(32, emit).await;
-    };
-    emit(0..count * 3 / 4).await;
+    // The leader must die with runs under way and a backlog. Rules that keep up with the events have neither, so
+    // the first rule's jobs are held until then. The other two run freely, and may be in the middle of a reaction.
+    let hold = File::create(cluster.sandbox.work(RULES[0])).unwrap();
+    hold.lock().unwrap();
+    let (began, early) = (Instant::now(), count * 3 / 4);
+    let emit = |number| client.emit(Emission::new("syslog/device").data(data(number)));
+    stream::iter(0..early).map(emit).buffer_unordered(32).try_collect::<Vec<_>>().await.unwrap();
     wait_for_progress(&client, |started, _| started >= count).await;
-    // It dies with events on their way, runs under way, and a backlog.
+    wait_for("the held rule to have all its live runs, and a backlog", async || {
+        let held = client.rule(RULES[0]).await.unwrap();
+        (held.live_runs == CONCURRENCY && held.backlog > 0).then_some(())
+    })
+    .await;
+
+    // When the first of the remaining events is acknowledged, others are on their way.
     let leader = cluster.leader().await;
-    tokio::join!(emit(count * 3 / 4..count), async {
-        let before = client.rules().await.unwrap();
-        assert!(before.iter().any(|status| status.backlog > 0 && status.live_runs > 0), "{before:?}");
-        cluster.controllers[leader].kill();
-    });
+    let mut remaining = stream::iter(early..count).map(emit).buffer_unordered(32);
+    remaining.try_next().await.unwrap();
+    cluster.controllers[leader].kill();
+    hold.unlock().unwrap();
+    remaining.try_collect::<Vec<_>>().await.unwrap();
     wait_for_progress(&client, |_, busy| !busy).await;
     eprintln!("{count} events made their runs in {:.1?}", began.elapsed());
 
@@ -79,7 +89,7 @@ fn rule(cluster: &Cluster, name: &str, index: usize) -> Rule {
     step.env.insert("TEXT".into(), "{{ event.data.text }}".into());
     (step.cwd, step.stdin) = (cluster.sandbox.work(""), Some(Content::Inline("{{ event.data | tojson }}\n".into())));
     let mut rule = Rule::default();
-    (rule.name, rule.tag, rule.concurrency) = (name.into(), "syslog/*".into(), Some(16));
+    (rule.name, rule.tag, rule.concurrency) = (name.into(), "syslog/*".into(), Some(CONCURRENCY));
     rule.workflow = Workflow::new(format!("h{}", index + 1), step);
     rule.workflow.name = "{{ event.data.number }}".into();
     rule
