@@ -1,6 +1,7 @@
 //! The benchmarks. `scripts/bench` builds them, and runs them in a namespace that has only loopback.
 
 mod chart;
+mod containment;
 mod fleet;
 mod measure;
 mod peers;
@@ -20,6 +21,8 @@ enum Benchmark {
     Scale(scale::Args),
     /// Many jobs on simulated agents, while memory, descriptors and the store are watched
     Soak(soak::Args),
+    /// Deadlines and commands beside the heaviest work that the limits admit, and how costs grow
+    Containment(containment::Args),
 }
 
 /// Children die with the thread that started them, so everything is started from the main one.
@@ -38,5 +41,6 @@ async fn main() {
         Benchmark::Peers(args) => race::run(args).await,
         Benchmark::Scale(args) => scale::run(args).await,
         Benchmark::Soak(args) => soak::run(args).await,
+        Benchmark::Containment(args) => containment::run(args).await,
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
@@ -34,6 +35,15 @@ pub fn memory(pid: u32) -> Option<u64> {
 /// The most resident memory that the process has ever had, in bytes.
 pub fn peak_memory(pid: u32) -> Option<u64> {
     kibibytes(pid, "VmHWM:")
+}
+
+/// The CPU time that all the process's threads have used, in whole clock ticks.
+pub fn cpu_time(pid: u32) -> Option<Duration> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    // The user and system times are the twelfth and thirteenth fields after the name, which may hold anything.
+    let times = stat.rsplit_once(')')?.1.split_whitespace().skip(11).take(2);
+    let ticks = times.map(|ticks| ticks.parse::<u64>().ok()).sum::<Option<u64>>()?;
+    Some(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
 }
 
 /// How many descriptors the process has open.
