@@ -2,13 +2,13 @@
 
 use std::ffi::OsStr;
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use leasehand_client::{Client, HostState, TokenSpec};
 use leasehand_transport::Credentials;
 
-use super::{Daemon, Launch, Sandbox, unused_address, wait_for};
+use super::{Daemon, Launch, Sandbox, binaries, unused_address, wait_for};
 use crate::proxy::Proxy;
 
 /// Describes a cluster: by default one controller on the embedded store, and one host.
@@ -18,6 +18,7 @@ pub struct ClusterBuilder {
     hosts: usize,
     etcd: Vec<String>,
     proxied: bool,
+    binaries: PathBuf,
     controller_args: Vec<String>,
     controller_env: Vec<(String, String)>,
     agent_args: Vec<String>,
@@ -73,6 +74,11 @@ impl ClusterBuilder {
         Self { proxied: true, ..self }
     }
 
+    /// Makes the cluster with the programs in this directory. What a test starts later is this build's, as usual.
+    pub fn binaries(self, dir: &Path) -> Self {
+        Self { binaries: dir.into(), ..self }
+    }
+
     /// Further flags for every agent.
     pub fn agent_args(mut self, args: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.agent_args.extend(args.into_iter().map(Into::into));
@@ -87,7 +93,7 @@ impl ClusterBuilder {
         for address in addresses.iter_mut().filter(|_| self.proxied) {
             *address = proxies.push_mut(Proxy::start(address).await).address().into();
         }
-        initialise(&sandbox, &addresses).await;
+        initialise(&sandbox, &addresses, &self.binaries).await;
         if !self.etcd.is_empty() {
             if !self.controller_args.iter().any(|arg| arg == "--blobs") {
                 self.controller_args.extend(["--blobs".into(), sandbox.path("blobs")]);
@@ -99,7 +105,8 @@ impl ClusterBuilder {
             let name = format!("controller-{index}");
             let dir = sandbox.path(&name);
             sandbox.program("cp").args(["-a", &sandbox.path("init"), &dir]).run().await.exits(0);
-            let launch = sandbox.leasehand(["controller", "--dir", &dir, "--listen", address]);
+            let launch =
+                sandbox.leasehand(["controller", "--dir", &dir, "--listen", address]).installed_in(&self.binaries);
             let launch = launch.args(proxies.get(index).into_iter().flat_map(|proxy| ["--advertise", proxy.address()]));
             let launch = self.controller_env.iter().fold(launch, |launch, (name, value)| launch.env(name, value));
             controllers.push(Daemon::start(launch.args(&self.controller_args).named(&name), dir));
@@ -125,7 +132,7 @@ impl ClusterBuilder {
         cluster.leader().await;
         let names: Vec<_> = (1..=self.hosts).map(|number| format!("h{number}")).collect();
         for name in &names {
-            let launch = cluster.agent(name, &cluster.token(&[]).await);
+            let launch = cluster.agent(name, &cluster.token(&[]).await).installed_in(&self.binaries);
             cluster.agents.push(Daemon::start(launch, cluster.agent_dir(name)));
         }
         for name in &names {
@@ -136,8 +143,9 @@ impl ClusterBuilder {
 }
 
 /// The admin's profile is pointed at this cluster, so that no command ever dials the default address.
-async fn initialise(sandbox: &Sandbox, addresses: &[String]) {
-    sandbox.leasehand(["init", "--dir", &sandbox.path("init")]).named("init").run().await.exits(0);
+async fn initialise(sandbox: &Sandbox, addresses: &[String], binaries: &Path) {
+    let init = sandbox.leasehand(["init", "--dir", &sandbox.path("init")]).installed_in(binaries);
+    init.named("init").run().await.exits(0);
     let profile = sandbox.path("init/admin");
     let mut admin = Credentials::load(profile.as_ref()).unwrap();
     admin.controllers = addresses.into();
@@ -157,6 +165,7 @@ impl Cluster {
             hosts: 1,
             etcd: vec![],
             proxied: false,
+            binaries: binaries(),
             controller_args: vec![],
             controller_env: vec![],
             agent_args: vec![],

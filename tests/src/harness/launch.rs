@@ -55,6 +55,12 @@ impl Launch {
         self
     }
 
+    /// Runs the program of the same name in another directory, such as an earlier release's.
+    pub fn installed_in(mut self, dir: &Path) -> Launch {
+        self.argv[0] = dir.join(Path::new(&self.argv[0]).file_name().expect("the program is a file")).into();
+        self
+    }
+
     /// Names its logs.
     pub fn named(self, name: &str) -> Launch {
         Launch { name: name.into(), ..self }

@@ -22,7 +22,7 @@ pub use jobs::{GATE, Transcript};
 pub use launch::Launch;
 pub use network::{Inside, Network};
 pub use process::{Output, Process};
-pub use sandbox::{Sandbox, is_root, unused_address};
+pub use sandbox::{Sandbox, binaries, is_root, unused_address};
 pub use wait::{PATIENCE, in_time, wait_for, wait_until};
 
 pub use crate::skip;

@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, TcpListener};
 use std::ops::RangeInclusive;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::{env, thread};
@@ -123,10 +123,17 @@ fn print_logs(dir: &Path) {
     }
 }
 
-fn binary(name: &str) -> PathBuf {
+/// The directory of the programs under test.
+pub fn binaries() -> PathBuf {
     let beside_test = || Some(env::current_exe().ok()?.parent()?.parent()?.to_owned());
-    let dir = env::var_os("LEASEHAND_TEST_BIN_DIR").map(PathBuf::from).or_else(beside_test).unwrap_or_default();
-    let path = dir.join(name);
+    env::var_os("LEASEHAND_TEST_BIN_DIR")
+        .map(|dir| path::absolute(dir).unwrap())
+        .or_else(beside_test)
+        .unwrap_or_default()
+}
+
+fn binary(name: &str) -> PathBuf {
+    let path = binaries().join(name);
     path.canonicalize().unwrap_or_else(|error| {
         panic!("{}: {error}; run `cargo build --workspace --bins`, or set LEASEHAND_TEST_BIN_DIR", path.display())
     })

@@ -4,6 +4,7 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use leasehand_tests::harness::{FakeClock, Launch, Output, Process, Sandbox, skip, unused_address, wait_for};
 use prost::encoding::{bytes, decode_varint, encode_varint, string};
@@ -11,40 +12,42 @@ use serde_json::{Value, json};
 
 use super::specimen::{self, LINES, SECRET, TICKS};
 
-const V1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/v1");
 /// Long after every certificate in the fixtures has expired.
 const YEARS: i64 = 3 * 365 * 86_400;
 
 #[tokio::test]
-async fn the_stored_formats_of_version_1_are_read() {
-    let Some(site) = Site::unpack(V1, 60).await else { return };
-    site.assert_all_is_there().await;
+async fn the_stored_formats_of_every_release_are_read() {
+    for release in super::recorded_releases() {
+        let Some(site) = Site::unpack(&release, 60).await else { return };
+        site.assert_all_is_there().await;
+    }
 }
 
 #[tokio::test]
-async fn a_backup_of_version_1_is_restored_years_later() {
-    let Some(site) = Site::unpack(V1, YEARS).await else { return };
-    let dir = site.sandbox.path("controller");
-    fs::remove_file(format!("{dir}/store.redb")).unwrap();
-    let restored =
-        site.cli(&["restore", &format!("{dir}/backup"), "--dir", &dir, "--json"]).run().await.exits(0).json();
-    assert!(restored["generation"] == 1 && restored["ended_runs"] == 1, "{restored}");
-    let _controller = site.start_controller().await;
-    site.assert_history().await;
-    assert_eq!(site.json(&["show", site.run("unreported")]).await["jobs"][0]["state"], "lost");
+async fn a_backup_of_every_release_is_restored_years_later() {
+    for release in super::recorded_releases() {
+        let Some(site) = Site::unpack(&release, YEARS).await else { return };
+        let dir = site.sandbox.path("controller");
+        fs::remove_file(format!("{dir}/store.redb")).unwrap();
+        let restored =
+            site.cli(&["restore", &format!("{dir}/backup"), "--dir", &dir, "--json"]).run().await.exits(0).json();
+        assert!(restored["generation"] == 1 && restored["ended_runs"] == 1, "{restored}");
+        let _controller = site.start_controller().await;
+        site.assert_history().await;
+        assert_eq!(site.json(&["show", site.run("unreported")]).await["jobs"][0]["state"], "lost");
+    }
 }
 
-/// This keeps the means of making fixtures in order, and is how `scripts/refresh` makes them.
+/// This keeps the means of making fixtures in order, and is how `scripts/refresh` makes those of a new release.
 #[tokio::test]
 async fn new_fixtures_hold_what_the_stored_ones_do() {
     let sandbox = Sandbox::create();
     if FakeClock::new(&sandbox, "clock", 0).is_none() {
-        assert!(!super::refreshing("fixtures"), "making fixtures needs libfaketime");
         return skip("libfaketime");
     }
-    let out = if super::refreshing("fixtures") { V1.to_owned() } else { sandbox.path("fixtures") };
+    let out = super::recording_in().unwrap_or_else(|| sandbox.path("fixtures"));
     specimen::make(&out).await;
-    Site::unpack(&out, YEARS).await.unwrap().assert_all_is_there().await;
+    Site::unpack(out.as_ref(), YEARS).await.unwrap().assert_all_is_there().await;
 }
 
 /// A copy of the fixtures, at a new address.
@@ -56,8 +59,8 @@ struct Site {
 }
 
 impl Site {
-    async fn unpack(fixtures: &str, seconds_later: i64) -> Option<Site> {
-        let (sandbox, address) = (Sandbox::create(), unused_address());
+    async fn unpack(fixtures: &Path, seconds_later: i64) -> Option<Site> {
+        let (sandbox, address, fixtures) = (Sandbox::create(), unused_address(), fixtures.display());
         let facts: Value = serde_json::from_slice(&fs::read(format!("{fixtures}/facts.json")).unwrap()).unwrap();
         let offset = facts["time"].as_i64().unwrap() + seconds_later - specimen::now();
         let Some(clock) = FakeClock::new(&sandbox, "clock", offset) else {

@@ -1,10 +1,17 @@
 //! An agent can be upgraded by its own job, and builds that cannot work together say so.
+//!
+//! The modules hold this build to what earlier releases stored and promised, and run it beside their binaries.
 
 mod fixtures;
+mod frozen;
 mod protos;
+mod release;
+mod rolling;
 mod specimen;
+mod wedged;
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -22,9 +29,22 @@ use tonic::Code;
 
 use crate::access::{dial, new_host};
 
-/// Whether `scripts/refresh` has asked for this to be written anew.
-fn refreshing(what: &str) -> bool {
-    std::env::var("LEASEHAND_REFRESH").is_ok_and(|asked| asked == what)
+/// The top of the repository.
+const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// The directories in `tests/fixtures`, one for each public release.
+fn recorded_releases() -> Vec<PathBuf> {
+    let entries = fs::read_dir(format!("{ROOT}/tests/fixtures")).unwrap().map(|entry| entry.unwrap().path());
+    let releases = Vec::from_iter(entries.filter(|path| path.is_dir()));
+    assert!(!releases.is_empty(), "tests/fixtures has no release");
+    releases
+}
+
+/// The directory in which `scripts/refresh` wants a new release's promises, if it is what runs these tests.
+fn recording_in() -> Option<String> {
+    let dir = std::env::var("LEASEHAND_RECORD_IN").ok()?;
+    fs::create_dir_all(&dir).unwrap();
+    Some(dir)
 }
 
 #[tokio::test]

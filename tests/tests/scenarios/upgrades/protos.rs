@@ -1,4 +1,4 @@
-//! The protos keep all that `proto/baseline.txt` lists, so old peers, old clients and old records stay readable.
+//! The protos keep all that each release's baseline lists, so old peers, old clients and old records stay readable.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -11,29 +11,29 @@ use prost_types::{
     MethodDescriptorProto,
 };
 
-const BASELINE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../proto/baseline.txt");
-const HEADER: &str =
-    "# What the protos have promised. They may add to it, and change nothing. `scripts/refresh protos` writes it.\n";
+/// The first release's. Those of later ones are with their fixtures.
+pub const FIRST_BASELINE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../proto/baseline.txt");
+const HEADER: &str = "# What the protos promised at a release. They may add to it, and change nothing. It is frozen.\n";
 
 /// Each thing that a peer can rely on, and what it is.
 type Promises = BTreeMap<String, String>;
 
 #[test]
-fn the_protos_keep_every_promise_of_the_baseline() {
+fn the_protos_keep_every_promise_of_every_baseline() {
     let now = promises(&descriptors());
-    if super::refreshing("protos") {
-        fs::write(
-            BASELINE,
-            HEADER.to_owned() + &now.iter().map(|(it, is)| format!("{it}: {is}\n")).collect::<String>(),
-        )
-        .unwrap();
+    let later = super::recorded_releases().into_iter().filter(|release| !release.ends_with("v1"));
+    for path in later.map(|release| release.join("baseline.txt")).chain([FIRST_BASELINE.into()]) {
+        let text = fs::read_to_string(&path).unwrap();
+        let lines = text.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_once(": ").unwrap());
+        let baseline: Promises = lines.map(|(it, is)| (it.into(), is.into())).collect();
+        assert!(baseline.contains_key("leasehand.v1.Agents/Link"), "{} is cut short", path.display());
+        let broken = breaks(&baseline, &now);
+        assert!(broken.is_empty(), "the protos are not compatible with {}:\n{}", path.display(), broken.join("\n"));
     }
-    let text = fs::read_to_string(BASELINE).unwrap();
-    let lines = text.lines().filter(|line| !line.starts_with('#')).map(|line| line.split_once(": ").unwrap());
-    let baseline: Promises = lines.map(|(it, is)| (it.into(), is.into())).collect();
-    assert!(baseline.contains_key("leasehand.v1.Agents/Link"), "the baseline is cut short");
-    let broken = breaks(&baseline, &now);
-    assert!(broken.is_empty(), "the protos are not backward compatible:\n{}", broken.join("\n"));
+    if let Some(dir) = super::recording_in() {
+        let lines: String = now.iter().map(|(it, is)| format!("{it}: {is}\n")).collect();
+        fs::write(format!("{dir}/baseline.txt"), HEADER.to_owned() + &lines).unwrap();
+    }
 }
 
 #[test]
