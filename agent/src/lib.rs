@@ -14,6 +14,7 @@ mod error;
 mod facts;
 mod feed;
 mod journal;
+mod linger;
 mod link;
 mod messages;
 mod names;

@@ -12,20 +12,21 @@ use leasehand_proto::v1::ssh_output::Body as Up;
 use leasehand_proto::v1::ssh_request::Body as Down;
 use leasehand_proto::{SSH_PIECE_BYTES, SSH_WINDOW, Wire, v1};
 use leasehand_transport::{Backoff, explain};
+use rustix::io::Errno;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, watch};
+use tokio::time::{Instant, timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Streaming};
 
 use super::Attempt;
+use crate::linger::Linger;
 use crate::messages::Status;
 use crate::wiring;
 
 const TRIES: usize = 3;
 const BACKLOG: usize = 4;
-/// All that a pipe can hold. No more is read after the job's end, so a daemon that writes without pause cannot delay it.
-const MAX_REMAINDER: usize = 1 << 20;
 
 /// The agent's part in one session.
 pub struct Conversation {
@@ -145,17 +146,32 @@ async fn write(input: &mut Option<AsyncFd<OwnedFd>>, mut pieces: mpsc::Receiver<
 }
 
 async fn read(end: &AsyncFd<OwnedFd>, kind: fn(Bytes) -> Up, outbound: &Outbound, ended: &watch::Sender<bool>) {
-    let (mut buffer, mut ended, mut remainder) = (vec![0; SSH_PIECE_BYTES], ended.subscribe(), MAX_REMAINDER);
-    while remainder > 0 {
-        let live = tokio::select! {
+    let (mut buffer, mut ended) = (vec![0; SSH_PIECE_BYTES], ended.subscribe());
+    loop {
+        let length = tokio::select! {
             biased;
-            _ = ended.wait_for(|ended| *ended) => None,
-            length = when_ready(end, Interest::READABLE, |end| rustix::io::read(end, &mut buffer[..])) => Some(length),
+            _ = ended.wait_for(|ended| *ended) => break,
+            length = read_when_ready(end, &mut buffer) => length,
         };
-        let Some(length @ 1..) = live.unwrap_or_else(|| rustix::io::read(end, &mut buffer[..]).ok()) else { return };
-        remainder = remainder.saturating_sub(if live.is_none() { length } else { 0 });
+        let Some(length @ 1..) = length else { return };
         outbound.send(kind(Bytes::copy_from_slice(&buffer[..length]))).await;
     }
+    let mut linger = Linger::default();
+    while let Some(wait) = linger.next_wait() {
+        let began = Instant::now();
+        // The runtime may not have seen the last bytes arrive yet, and a wait of zero would then miss them.
+        let length = match rustix::io::read(end, &mut buffer[..]) {
+            Err(Errno::AGAIN) => timeout(wait, read_when_ready(end, &mut buffer)).await.ok().flatten(),
+            other => other.ok(),
+        };
+        let Some(length @ 1..) = length else { return };
+        linger.record(began.elapsed(), length);
+        outbound.send(kind(Bytes::copy_from_slice(&buffer[..length]))).await;
+    }
+}
+
+async fn read_when_ready(end: &AsyncFd<OwnedFd>, buffer: &mut [u8]) -> Option<usize> {
+    when_ready(end, Interest::READABLE, |end| rustix::io::read(end, &mut buffer[..])).await
 }
 
 #[allow(unsafe_code)]

@@ -6,15 +6,16 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use leasehand_model::Moment;
 use leasehand_model::limits::MAX_INLINE_OUTPUT;
-use rustix::event::{EventfdFlags, PollFd, PollFlags};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::mask::{Mask, Masker};
 use crate::clock;
 use crate::journal::{Entry, RESERVE_LIMIT};
+use crate::linger::Linger;
 use crate::messages::{Progress, STREAMS};
 use crate::spool::Writer;
 
@@ -138,7 +139,7 @@ impl Pumps {
         }
     }
 
-    /// Waits until what is in the pipes now is in the spool, full or not. Whatever comes later is thrown away.
+    /// Waits until the rest of each stream is in the spool, full or not. What comes after its [`Linger`] is thrown away.
     pub fn drain(&mut self) -> io::Result<()> {
         let started = self.start(true);
         self.shared.lock().ended = true;
@@ -176,10 +177,12 @@ impl Pump {
             }
             self.pass(&buffer[..length], &mut masker);
         }
-        // Counting first keeps a daemon that writes without pause from holding the job open.
-        let mut rest = (&mut pipe).take(0);
-        rest.set_limit(rustix::io::ioctl_fionread(rest.get_ref()).unwrap_or(0));
-        while let Ok(length @ 1..) = rest.read(&mut buffer) {
+        let mut linger = Linger::default();
+        while let Some(wait) = linger.next_wait()
+            && let Some(waited) = wait_until_readable(&pipe, wait)
+            && let Ok(length @ 1..) = pipe.read(&mut buffer)
+        {
+            linger.record(waited, length);
             self.pass(&buffer[..length], &mut masker);
         }
         self.take(&masker.map(Masker::finish).unwrap_or_default());
@@ -270,7 +273,7 @@ impl Shared {
 }
 
 impl Ledger {
-    /// After the end there is only a pipe's worth left, and the result must not wait for an upload.
+    /// After the end there is little left, and the result must not wait for an upload.
     fn room(&self, limit: u64) -> u64 {
         let room = limit.saturating_sub(self.backlog(false)).min(RESERVE_LIMIT.saturating_sub(self.backlog(true)));
         if self.ended { u64::MAX } else { room }
@@ -279,6 +282,17 @@ impl Ledger {
     fn backlog(&self, reserve_only: bool) -> u64 {
         let spans = self.unstored.iter().flatten().filter(|(_, in_reserve)| *in_reserve || !reserve_only);
         spans.map(|(span, _)| span.end - span.start).sum()
+    }
+}
+
+/// Returns how long that took, or `None` if the pipe is still open and empty after `limit`.
+fn wait_until_readable(pipe: &PipeReader, limit: Duration) -> Option<Duration> {
+    let began = Instant::now();
+    loop {
+        let left = Timespec::try_from(limit.saturating_sub(began.elapsed())).unwrap_or_default();
+        if let Ok(ready) = rustix::event::poll(&mut [PollFd::new(pipe, PollFlags::IN)], Some(&left)) {
+            return (ready > 0).then(|| began.elapsed());
+        }
     }
 }
 
@@ -294,6 +308,14 @@ mod tests {
 
     use super::*;
     use crate::spool;
+
+    #[test]
+    fn only_a_pipe_that_still_has_a_writer_is_waited_for() {
+        let (pipe, writer) = io::pipe().unwrap();
+        assert_eq!(wait_until_readable(&pipe, Duration::from_millis(1)), None);
+        drop(writer);
+        assert!(wait_until_readable(&pipe, Duration::from_secs(60)).is_some());
+    }
 
     #[test]
     fn output_is_dropped_only_while_a_full_spool_makes_no_progress() {
