@@ -54,7 +54,10 @@ impl Client {
             let mut output = self.output(attempt.id, Stream::Stdout, 0, true);
             while let Some(chunk) = output.next().await.transpose()? {
                 if chunk.dropped > 0 {
-                    let cause = "the job passed its output limit, or its host could not store output for a minute";
+                    let cause = match chunk.cause.as_str() {
+                        "" => "the job passed its output limit, or its host could not store output for a minute",
+                        known => known,
+                    };
                     return Err(Error::Protocol(format!("{lead}part of the stream was dropped; {cause}")));
                 }
                 tell(chunk.data.len() as u64);

@@ -94,7 +94,7 @@ pub use crate::emit::{Emission, Emitted};
 pub use crate::error::{Error, Result};
 pub use crate::fetch::Fetched;
 pub use crate::profile::{default_profile, dev_profile};
-pub use crate::runs::{Cancelled, Submission, Submitted};
+pub use crate::runs::{Cancelled, DeletedOutput, Submission, Submitted};
 pub use crate::source::{SourceOptions, SourceProgress};
 pub use crate::ssh::{Ssh, SshInput, SshOutput, SshUpdate};
 pub use crate::stream::{EventReader, Follower, OutputReader, Progress, Update};

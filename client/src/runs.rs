@@ -36,6 +36,16 @@ pub struct Submitted {
     pub existing: bool,
 }
 
+/// What [`Client::delete_output`] deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeletedOutput {
+    /// The run.
+    pub run: RunId,
+    /// How much. It leaves out what an earlier try deleted, whose answer was lost.
+    pub bytes: u64,
+}
+
 /// A cancel that the cluster has accepted. The jobs end soon after.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -128,6 +138,15 @@ impl Client {
     /// Stops every live run that matches. An empty filter is refused.
     pub async fn cancel_matching(&self, filter: RunFilter, after_batch: bool) -> Result<Cancelled> {
         self.send_cancel(Which::Filter(filter.to_wire()), after_batch).await
+    }
+
+    /// Deletes what the blob store holds of a run's output, which readers then find marked as dropped. It is for admins.
+    ///
+    /// The last 2 KiB of a stream stay if they are in the job's record. A live run goes on, and may store more.
+    pub async fn delete_output(&self, run: &str) -> Result<DeletedOutput> {
+        let request = v1::DeleteOutputRequest { run: run.into() };
+        let answer = self.session.unary(Effect::LengthyChange, request, rpc!(runs.delete_output)).await?;
+        Ok(DeletedOutput { run: decode(answer.run)?, bytes: answer.bytes })
     }
 
     /// Says why a run's jobs wait, with one explanation for each distinct reason.

@@ -15,11 +15,13 @@ use tracing::{info, warn};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
 use crate::cluster::{self, Peers};
+use crate::disk::Disks;
 use crate::marker::{self, MarkerError};
 use crate::metrics::{self, Meters};
 use crate::node::Node;
 use crate::pki::{self, Authority, Listener, TlsHandle};
 use crate::store::Store;
+use crate::upkeep::Eviction;
 use crate::webhook::Webhook;
 use crate::{Settings, api, gateway, reading};
 
@@ -53,7 +55,15 @@ impl Controller {
         if let Some(address) = &settings.metrics {
             loops.spawn(metrics::Server::bind(address, meters.clone(), joined.clone())?.serve());
         }
-        let (store, blobs) = (settings.open_store().await?, settings.open_blobs()?);
+        let blobs = settings.open_blobs()?;
+        let disks = Disks::new(&settings, &blobs);
+        // Even opening the store can need room. But blobs that are not this cluster's must be left alone.
+        let mut eviction = Eviction::new(blobs.clone(), disks.clone());
+        if blobs.directory().is_some() && matches!(marker::of_blobs(&blobs, authority.cluster_id()).await, Ok(Some(_)))
+        {
+            eviction.check().await;
+        }
+        let store = settings.open_store().await?;
         let node = Arc::new(Node {
             address: advertise.unwrap_or_else(|| reachable(listener.local_addr())),
             generation: join(&*store, &blobs, &authority, settings.etcd.is_some()).await?,
@@ -65,6 +75,8 @@ impl Controller {
             peers: Peers::new(&credentials)?,
             reach: Default::default(),
             allowances: Default::default(),
+            output_memory: Default::default(),
+            stalls: Default::default(),
             sessions: Default::default(),
             manifests: Default::default(),
             log: Default::default(),
@@ -77,6 +89,7 @@ impl Controller {
             authority,
             store,
             blobs,
+            disks,
         });
         info!(address = node.address, "listening on {}", listener.local_addr());
         _ = joined.set(node.clone());
@@ -88,6 +101,7 @@ impl Controller {
         loops.spawn(gateway::watch_silence(node.clone()));
         loops.spawn(gateway::stay_linked(node.clone()));
         loops.spawn(reading::watch_log(node.clone()));
+        loops.spawn(eviction.run());
         if let Some(webhook) = webhook {
             loops.spawn(webhook.serve(node.clone()));
         }

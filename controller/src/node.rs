@@ -6,15 +6,16 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
-use crate::api::{Denials, Meetings, Pacer};
+use crate::api::{Denials, Meetings, Pacer, Stalls};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
 use crate::cluster::{Directory, Members, Peers, Reach, Standing};
+use crate::disk::Disks;
 use crate::gateway::Sessions;
 use crate::leadership::LeaderHandle;
 use crate::metrics::Meters;
 use crate::pki::Authority;
-use crate::reading::{Allowances, Log};
+use crate::reading::{Allowances, Log, OutputMemory};
 use crate::store::Store;
 use crate::uploads::Manifests;
 
@@ -26,6 +27,7 @@ pub struct Node {
     pub authority: Authority,
     pub store: Arc<dyn Store>,
     pub blobs: Blobs,
+    pub disks: Disks,
     pub archive: Archive,
     pub manifests: Manifests,
     pub members: watch::Sender<Members>,
@@ -38,6 +40,8 @@ pub struct Node {
     pub sessions: Sessions,
     pub log: Log,
     pub allowances: Allowances,
+    pub output_memory: OutputMemory,
+    pub stalls: Stalls,
     pub pacer: Pacer,
     pub denials: Denials,
     pub meetings: Meetings,

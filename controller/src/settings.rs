@@ -31,6 +31,8 @@ pub struct Settings {
     pub certificate_lifetime: Duration,
     /// The size of the store's data above which it takes no new runs.
     pub high_water: u64,
+    /// The free space that output and uploads leave on the disk; by default 256 MiB, or a quarter of a small disk.
+    pub disk_reserve: Option<u64>,
     /// The cluster's etcd. Without it the store is a file in `dir`.
     pub etcd: Option<EtcdSettings>,
     /// A directory or an `s3://` URL; `blobs` in `dir` by default.
@@ -53,6 +55,7 @@ impl Settings {
             retain: month,
             certificate_lifetime: month,
             high_water: 3 << 29,
+            disk_reserve: None,
             etcd: None,
             blobs: None,
             webhook: None,

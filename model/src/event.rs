@@ -68,6 +68,8 @@ words! {
         SecretSet = "secret/set",
         /// A secret was removed.
         SecretRemoved = "secret/removed",
+        /// An admin deleted a run's output.
+        AuditOutputDeleted = "audit/output_deleted",
     }
 }
 

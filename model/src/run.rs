@@ -227,6 +227,8 @@ pub struct Chunk {
     /// The stream stops here only because the blob store did not answer, and the news that the attempt is lost could
     /// not wait. More may be stored.
     pub cut: bool,
+    /// Why the `dropped` bytes are missing, in words, if the controller knows: a full disk, damage or a deletion.
+    pub cause: String,
 }
 
 /// Picks runs. Every part that is given must match.
@@ -362,7 +364,7 @@ impl Chunk {
 
     #[doc(hidden)]
     pub fn new(attempt: AttemptId, stream: Stream, offset: u64, data: Bytes) -> Chunk {
-        Chunk { attempt, stream, offset, dropped: 0, data, cut: false }
+        Chunk { attempt, stream, offset, dropped: 0, data, cut: false, cause: String::new() }
     }
 }
 

@@ -119,7 +119,7 @@ impl Attempt {
         let end = offset + data.len() as u64;
         if !data.is_empty() {
             let (attempt, stream) = (self.id.to_wire(), STREAMS[index].to_wire());
-            let chunk = v1::Chunk { attempt, stream, offset, dropped: offset - stored, data, cut: false };
+            let chunk = v1::Chunk { attempt, stream, offset, dropped: offset - stored, data, ..Default::default() };
             route.call(|mut client| async move { client.put_output(chunk).await }).await?;
         }
         Ok(end)

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use leasehand_client::{Event, EventKind, Timestamp};
-use leasehand_model::syntax::parse_duration;
+use leasehand_model::syntax::{format_size, parse_duration};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -56,12 +56,13 @@ struct Entry {
 
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     let (mut events, mut entries, mut earlier) = (cx.connect().await?.audit(args.after, false), VecDeque::new(), 0);
+    if let Some(since) = args.since {
+        events = events.since(Timestamp(words::now().0.saturating_sub_unsigned(json::millis(since))));
+    }
     let is_user =
         |user: &Option<String>, wanted: &str| user.as_ref().is_some_and(|user| user.eq_ignore_ascii_case(wanted));
     while let Some(entry) = events.next().await.transpose()?.map(entry) {
-        if (entry.denied || !args.denied)
-            && args.since.is_none_or(|since| words::now().since(entry.time) <= since)
-            && args.user.as_ref().is_none_or(|wanted| is_user(&entry.user, wanted.trim()))
+        if (entry.denied || !args.denied) && args.user.as_ref().is_none_or(|wanted| is_user(&entry.user, wanted.trim()))
         {
             entries.push_back(entry);
         }
@@ -106,6 +107,9 @@ fn entry(event: Event) -> Entry {
         }
         (_, EventKind::Emitted) => (event.tag.clone(), String::new()),
         (_, EventKind::AuditBackup) => Default::default(),
+        (_, EventKind::AuditOutputDeleted) => {
+            (format!("run {}", text("run")), format_size(data["bytes"].as_u64().unwrap_or_default()))
+        }
         _ => (subject, event.data.clone()),
     };
     let author = event.run.as_ref().map(|run| run.user.as_str());

@@ -43,6 +43,9 @@ pub struct Args {
     /// Refuse submissions while the store holds more than this [default: 1.5GiB]
     #[arg(long, env = "LEASEHAND_HIGH_WATER", value_name = "SIZE", value_parser = parse_size)]
     high_water: Option<u64>,
+    /// Drop output and refuse uploads to keep this much disk free [default: 256MiB, or a quarter of a smaller disk]
+    #[arg(long, env = "LEASEHAND_DISK_RESERVE", value_name = "SIZE", value_parser = parse_size)]
+    disk_reserve: Option<u64>,
     /// Take events as HTTPS posts on this HOST:PORT [default: off]
     #[arg(long, env = "LEASEHAND_WEBHOOK", value_name = "ADDR", requires = "webhook_token_file")]
     webhook: Option<String>,
@@ -102,6 +105,7 @@ pub async fn run(args: Args) -> Result<Code, Failure> {
     settings.retain = args.retain.unwrap_or(settings.retain);
     settings.certificate_lifetime = args.certificate_lifetime.unwrap_or(settings.certificate_lifetime);
     settings.high_water = args.high_water.unwrap_or(settings.high_water);
+    settings.disk_reserve = args.disk_reserve;
     settings.webhook = args.webhook.zip(args.webhook_token_file).map(|(listen, token_file)| WebhookSettings {
         listen,
         token_file,

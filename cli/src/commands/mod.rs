@@ -19,6 +19,7 @@ pub mod init;
 mod locks;
 mod logs;
 pub mod manuals;
+mod output;
 pub mod restore;
 mod retry;
 mod rule;
@@ -61,6 +62,7 @@ pub enum ClientCommand {
     Attach(attach::Args),
     Show(show::Args),
     Logs(logs::Args),
+    Output(output::Args),
     Why(why::Args),
     Cancel(cancel::Args),
     Retry(retry::Args),
@@ -106,6 +108,7 @@ impl ClientCommand {
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
             ClientCommand::Show(args) => show::run(cx, args).await,
             ClientCommand::Logs(args) => logs::run(cx, args).await,
+            ClientCommand::Output(args) => output::run(cx, args).await,
             ClientCommand::Why(args) => why::run(cx, args).await,
             ClientCommand::Cancel(args) => cancel::run(cx, args).await,
             ClientCommand::Runs(args) => runs::run(cx, args).await,

@@ -164,7 +164,8 @@ pub fn gap(label: &str, chunk: &Chunk) -> String {
             "{label}{separator}[{stream} after byte {at} could not be read from the blob store; try `leasehand logs`]"
         );
     }
-    format!("{label}{separator}[{size} of {stream} dropped after byte {at}: over a limit, or lost with the host]")
+    let cause = if chunk.cause.is_empty() { "over a limit, or lost with the host" } else { &chunk.cause };
+    format!("{label}{separator}[{size} of {stream} dropped after byte {at}: {cause}]")
 }
 
 #[cfg(test)]

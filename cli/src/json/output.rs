@@ -75,7 +75,7 @@ impl Excerpt {
             }
         }
         if let Some(extent) = output::extent(attempt, stream) {
-            (excerpt.size, excerpt.dropped) = (extent.size, extent.dropped.max(excerpt.dropped));
+            (excerpt.size, excerpt.dropped) = (extent.size.max(excerpt.size), extent.dropped.max(excerpt.dropped));
         }
         excerpt
     }
@@ -83,7 +83,7 @@ impl Excerpt {
     fn push(&mut self, chunk: &Chunk, limit: usize) {
         (self.size, self.dropped) = (chunk.end(), self.dropped + chunk.dropped);
         // Text from both sides of a gap would read as if it were one.
-        if chunk.dropped > 0 && !self.bytes.is_empty() {
+        if chunk.cut || chunk.dropped > 0 && !self.bytes.is_empty() {
             self.stop();
         } else {
             self.bytes.extend_from_slice(&chunk.data);
@@ -180,6 +180,9 @@ impl<'a> Pieces<'a> {
         });
         if chunk.cut {
             piece["cut"] = true.into();
+        }
+        if !chunk.cause.is_empty() {
+            piece["cause"] = chunk.cause.as_str().into();
         }
         add_bytes(&mut piece, "text", &chunk.data);
         if let Some(separator) = &mut self.separator {

@@ -9,7 +9,7 @@ use tonic::transport::Channel;
 
 use super::{Cursor, Opened, Resuming};
 use crate::error::decode;
-use crate::{Client, Event, Result, stubs};
+use crate::{Client, Event, Result, Timestamp, stubs};
 
 /// The log's events in order, each once. [`Client::events`] makes one.
 #[must_use]
@@ -29,12 +29,12 @@ impl Client {
     ///
     /// `tag` picks events, with `*` for one segment and `**` for any number; if it is empty, all are read.
     pub fn events(&self, after_seq: u64, tag: &str, follow: bool) -> EventReader {
-        self.read_events(v1::ReadEventsRequest { after_seq, tag: tag.into(), follow, audit: false })
+        self.read_events(v1::ReadEventsRequest { after_seq, tag: tag.into(), follow, ..Default::default() })
     }
 
     /// The same for the audit trail: the events in which somebody did something, or was denied. It is for admins.
     pub fn audit(&self, after_seq: u64, follow: bool) -> EventReader {
-        self.read_events(v1::ReadEventsRequest { after_seq, tag: String::new(), follow, audit: true })
+        self.read_events(v1::ReadEventsRequest { after_seq, follow, audit: true, ..Default::default() })
     }
 
     fn read_events(&self, rest: v1::ReadEventsRequest) -> EventReader {
@@ -44,6 +44,12 @@ impl Client {
 }
 
 impl EventReader {
+    /// Leaves out the events from before this time. The controller does not read those that are archived.
+    pub fn since(mut self, time: Timestamp) -> EventReader {
+        self.pages.cursor.rest.since_ms = time.0;
+        self
+    }
+
     /// The next event, or `None` at the end or after an error. This is cancel-safe.
     pub async fn next(&mut self) -> Option<Result<Event>> {
         loop {
@@ -68,7 +74,10 @@ impl Place {
         let last = page.events.last().map_or(0, |event| event.seq);
         self.rest.after_seq = self.rest.after_seq.max(page.through_seq).max(last);
         self.expired = self.expired.saturating_add(page.expired);
-        decode(page.events)
+        let mut events: Vec<Event> = decode(page.events)?;
+        // A controller of the first release sends them all.
+        events.retain(|event| self.rest.since_ms == 0 || event.time.0 >= self.rest.since_ms);
+        Ok(events)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Puts denials and backups in the event log. What changes anything writes its own event, in its own transaction.
+//! Puts denials, backups and deletions of output in the event log. What changes the store writes its own event.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
@@ -71,7 +71,7 @@ impl Api {
         v1::AuditRequest { kind, source, data }: v1::AuditRequest,
     ) -> Result<(), Status> {
         let kind = EventKind::from_wire(kind)?;
-        if !matches!(kind, EventKind::AuditDenied | EventKind::AuditBackup) {
+        if !matches!(kind, EventKind::AuditDenied | EventKind::AuditBackup | EventKind::AuditOutputDeleted) {
             return Err(Status::invalid_argument("that kind of event is not for the audit trail"));
         }
         Ok(self.leader()?.call(move |leader| leader.audit(kind, &source, data)).await?)

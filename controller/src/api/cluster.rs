@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::EventKind;
+use leasehand_model::syntax::format_size;
 use leasehand_proto::v1::{self, cluster_server::Cluster};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
@@ -22,12 +23,14 @@ impl Cluster for Api {
 
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::GetStatusResponse> {
         let node = &self.0;
-        let (health, blobs) = tokio::join!(
+        let (blobs_full, store_full, health, blobs) = tokio::join!(
+            node.disks.blobs_problem(),
+            node.disks.store_problem(),
             timeout(PROBE_WITHIN, node.store.health()),
             timeout(PROBE_WITHIN, crate::marker::problem(&node.blobs, node.authority.cluster_id(), node.generation))
         );
         let blobs_problem = match blobs {
-            Ok(problem) => problem.unwrap_or_default(),
+            Ok(problem) => problem.or(blobs_full).unwrap_or_default(),
             Err(_) => "the blob store does not answer".to_owned(),
         };
         let members = node.members.borrow().clone();
@@ -44,6 +47,12 @@ impl Cluster for Api {
         let mut problems: Vec<_> = alarms.into_iter().chain(members.halted).collect();
         let healthy =
             problems.is_empty() && node.standing.borrow().in_touch && stores.iter().any(|member| member.healthy);
+        problems.extend(store_full);
+        if used > node.settings.high_water {
+            let mark = format_size(node.settings.high_water);
+            problems
+                .push(format!("the store is full: it is above its high-water mark of {mark}, and takes no new runs"));
+        }
         problems.extend(
             stores
                 .iter()

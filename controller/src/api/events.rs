@@ -2,7 +2,7 @@
 
 use leasehand_model::records::GENERATION_SHIFT;
 use leasehand_model::syntax::TagPattern;
-use leasehand_model::{Event, Refusal, Role};
+use leasehand_model::{Event, Refusal, Role, Timestamp};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, events_server::Events};
 use prost::Message;
@@ -11,6 +11,7 @@ use tonic::{Request, Response};
 use super::guard::Caller;
 use super::outlet::{PAGE_BYTES, Streamed};
 use super::{Answer, Api, refused};
+use crate::archive::Interest;
 
 #[tonic::async_trait]
 impl Events for Api {
@@ -24,7 +25,8 @@ impl Events for Api {
 
     async fn read_events(&self, request: Request<v1::ReadEventsRequest>) -> Answer<Self::ReadEventsStream> {
         let caller = Caller::of(&request)?;
-        let v1::ReadEventsRequest { after_seq: mut cursor, tag, follow, audit } = request.into_inner();
+        let v1::ReadEventsRequest { after_seq: mut cursor, tag, follow, audit, since_ms } = request.get_ref().clone();
+        let interest = Interest { run: None, audited: audit, since: (since_ms != 0).then_some(Timestamp(since_ms)) };
         if audit && caller.rights.role < Role::Admin {
             return Err(refused(caller.rights.denied("is no admin, and may not read the audit trail")));
         }
@@ -35,12 +37,12 @@ impl Events for Api {
             .map_err(|error| refused(Refusal::from(error)))?;
         let node = self.0.clone();
         let end = if follow { u64::MAX } else { node.head().await?.event };
-        self.stream(|outlet| async move {
+        self.resumable_stream(request, |_, outlet| async move {
             while cursor < end {
                 if follow {
                     node.log.wait_past(cursor).await;
                 }
-                let events = node.events_after(cursor).await?;
+                let events = node.seek_events(&mut cursor, interest).await?;
                 if events.is_empty() {
                     // Everything up to the head is past retention.
                     let through_seq = node.head().await?.event.max(cursor);
@@ -61,7 +63,7 @@ impl Events for Api {
                     while let Some(event) = rest.next_if(|_| bytes < PAGE_BYTES) {
                         cursor = event.seq;
                         let tagged = pattern.as_ref().is_none_or(|pattern| pattern.matches(&event.tag));
-                        if tagged && (!audit || event.is_audited()) && sight.sees_event(event).await? {
+                        if tagged && interest.matches(event) && sight.sees_event(event).await? {
                             let event: v1::Event = Event::clone(event).with_data().to_wire();
                             bytes += event.encoded_len();
                             events.push(event);

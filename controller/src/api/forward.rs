@@ -57,8 +57,10 @@ pub async fn find_leader(node: &Node, forwarded: bool) -> Result<Route, Status> 
             }
         }
     };
-    let found = tokio::time::timeout(LEADER_WITHIN, find).await;
-    found.unwrap_or_else(|_| Err(not_applied(obstacle)))
+    match tokio::time::timeout(LEADER_WITHIN, find).await {
+        Ok(found) => found,
+        Err(_) => Err(not_applied(node.disks.store_problem().await.unwrap_or(obstacle))),
+    }
 }
 
 pub fn caller_in(header: &HeaderValue) -> Option<Caller> {

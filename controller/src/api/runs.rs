@@ -194,22 +194,32 @@ impl Runs for Api {
 
     async fn follow(&self, request: Request<v1::FollowRequest>) -> Answer<Self::FollowStream> {
         let run = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
-        self.stream(|outlet| reading::follow_run(self.0.clone(), run, request.into_inner(), outlet))
+        self.resumable_stream(request, |request, outlet| reading::follow_run(self.0.clone(), run, request, outlet))
     }
 
     async fn read_output(&self, request: Request<v1::ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {
         let sight = self.sight(&Caller::of(&request)?);
-        let v1::ReadOutputRequest { from, follow } = request.into_inner();
-        let from = from.unwrap_or_default();
+        let from = request.get_ref().from.clone().unwrap_or_default();
         sight.check(AttemptId::from_wire(from.attempt.clone())?.run).await?;
-        self.stream(|outlet| reading::follow_output(self.0.clone(), from, follow, outlet))
+        self.resumable_stream(request, |request, outlet| {
+            reading::follow_output(self.0.clone(), from, request.follow, outlet)
+        })
+    }
+
+    async fn delete_output(&self, request: Request<v1::DeleteOutputRequest>) -> Answer<v1::DeleteOutputResponse> {
+        let caller = Caller::of(&request)?;
+        let run = self.open_run(&request.get_ref().run, &caller).await?;
+        // In a task of its own, so that a client that goes does not leave a recorded deletion half done.
+        let deleting = tokio::spawn(super::deletion::delete_output(self.0.clone(), run, caller.source()));
+        let bytes = deleting.await.map_err(|error| Status::internal(error.to_string()))??;
+        Ok(Response::new(v1::DeleteOutputResponse { run: run.to_wire(), bytes }))
     }
 
     async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Answer<v1::UploadResponse> {
         let mut messages = request.into_inner();
         let first = messages.message().await?.unwrap_or_default();
         let bytes = futures::stream::iter([Ok(first.data)]).chain(messages.map_ok(|message| message.data));
-        uploads::store(&self.0.blobs, &Upload::from_wire(first.upload)?, bytes).await?;
+        uploads::store(&self.0.blobs, &self.0.disks, &Upload::from_wire(first.upload)?, bytes).await?;
         Ok(Response::new(v1::UploadResponse {}))
     }
 

@@ -42,6 +42,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Runs/ListLocks" => (Users(Viewer), Leader),
         "/leasehand.v1.Runs/Follow" => (Users(Viewer), Any),
         "/leasehand.v1.Runs/ReadOutput" => (Users(Viewer), Any),
+        "/leasehand.v1.Runs/DeleteOutput" => (Users(Admin), Any),
         "/leasehand.v1.Ssh/Open" => (Users(Operator), Any),
         "/leasehand.v1.Events/ReadEvents" => (Users(Viewer), Any),
         "/leasehand.v1.Events/Emit" => (Users(Operator), Leader),

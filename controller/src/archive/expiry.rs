@@ -21,6 +21,10 @@ impl Archive {
         for segment in self.events.catalog.current().await?.iter().take_while(expired) {
             self.blobs.delete(&self.events.catalog.name(segment)).await?;
         }
+        // They are listed by themselves, because a crash or the first release can have left one without its segment.
+        for index in self.indexes.catalog.current().await?.iter().filter(expired) {
+            self.blobs.delete(&self.indexes.catalog.name(index)).await?;
+        }
         Ok(())
     }
 

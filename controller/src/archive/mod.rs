@@ -6,6 +6,7 @@
 mod cache;
 mod catalog;
 mod expiry;
+mod index;
 mod read;
 #[cfg(test)]
 mod tests;
@@ -16,19 +17,23 @@ use std::sync::Arc;
 use cache::Cache;
 use catalog::Catalog;
 use catalog::Segment;
+pub use index::Interest;
 use leasehand_model::course::Course;
 use leasehand_model::{Event, Run};
+use leasehand_proto::v1::EventIndex;
 
 use crate::blobs::{BlobError, Blobs};
 use crate::layout::FORMAT;
 
 const RUNS: &str = "archive/runs";
 const EVENTS: &str = "archive/events";
+const EVENT_INDEXES: &str = "archive/event-indexes";
 /// Holds a folder for each segment of runs, with the records that the segment points into.
 const RECORDS: &str = "archive/records";
 
 const CACHED_RUN_SEGMENTS: usize = 16;
 const CACHED_EVENT_SEGMENTS: usize = 2;
+const CACHED_EVENT_INDEXES: usize = 256;
 /// Reading a run's output looks the run up once for each attempt.
 const CACHED_COURSES: usize = 4;
 /// A run whose records take more than this is not worth its room in memory.
@@ -43,6 +48,7 @@ pub struct Archive {
     blobs: Blobs,
     runs: Arc<Shelf<Vec<Placed>>>,
     events: Arc<Shelf<Vec<Event>>>,
+    indexes: Arc<Shelf<EventIndex>>,
     /// By run number.
     courses: Arc<Cache<Course>>,
 }
@@ -83,7 +89,15 @@ impl Archive {
     pub fn new(blobs: Blobs) -> Archive {
         let runs = Shelf { catalog: Catalog::new(blobs.clone(), RUNS), cache: Cache::new(CACHED_RUN_SEGMENTS) };
         let events = Shelf { catalog: Catalog::new(blobs.clone(), EVENTS), cache: Cache::new(CACHED_EVENT_SEGMENTS) };
-        Archive { blobs, runs: Arc::new(runs), events: Arc::new(events), courses: Arc::new(Cache::new(CACHED_COURSES)) }
+        let indexes =
+            Shelf { catalog: Catalog::new(blobs.clone(), EVENT_INDEXES), cache: Cache::new(CACHED_EVENT_INDEXES) };
+        Archive {
+            blobs,
+            runs: Arc::new(runs),
+            events: Arc::new(events),
+            indexes: Arc::new(indexes),
+            courses: Arc::new(Cache::new(CACHED_COURSES)),
+        }
     }
 }
 

@@ -121,6 +121,32 @@ async fn expiry_takes_whole_segments_and_what_a_crash_left() {
     assert_eq!(archive.blobs.list(RECORDS).await.unwrap().len(), 1);
     assert!(reader.run(1).await.unwrap().is_none() && reader.run(4).await.unwrap().is_some());
     assert_eq!(log(&reader).await, [4, 5, 6]);
+    assert_eq!(archive.blobs.list(EVENT_INDEXES).await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn only_segments_that_are_known_to_hold_nothing_of_interest_are_passed_over() {
+    let (_dir, archive) = open();
+    let mut of_run = Event::default();
+    (of_run.seq, of_run.time, of_run.source) = (7, Timestamp(7), "user/ann".into());
+    of_run.run.insert(Run::default()).id = id(1);
+    write_events(&archive, 1..=3).await;
+    write_events(&archive, 4..=6).await;
+    archive.write_events(&[of_run]).await.unwrap();
+    write_events(&archive, [8, 9, 20]).await;
+    let pass = async |seq, interest| Archive::new(archive.blobs.clone()).pass_over(seq, interest).await.unwrap();
+    let run = |number| Interest { run: Some(id(number)), ..Interest::default() };
+    assert_eq!([pass(0, run(1)).await, pass(6, run(1)).await, pass(7, run(1)).await], [6, 6, 9]);
+    assert_eq!(pass(2, run(2)).await, 9, "the break before 20 is for the reader to see");
+    assert_eq!(pass(0, Interest { audited: true, ..Interest::default() }).await, 6);
+    assert_eq!(pass(0, Interest { since: Some(Timestamp(6)), ..Interest::default() }).await, 3);
+
+    let indexes = archive.blobs.list(EVENT_INDEXES).await.unwrap();
+    let cut = archive.blobs.get_range(&indexes[2].name, 0..4).await.unwrap().unwrap();
+    archive.blobs.put(&indexes[2].name, cut).await.unwrap();
+    assert_eq!(pass(0, run(1)).await, 6);
+    archive.blobs.delete(&indexes[1].name).await.unwrap();
+    assert_eq!(pass(0, run(1)).await, 3);
 }
 
 #[tokio::test]

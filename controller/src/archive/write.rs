@@ -38,6 +38,8 @@ impl Archive {
             let segment =
                 Segment { first: events[0].seq, last: events[events.len() - 1].seq, newest, id: fastrand::u64(..) };
             let contents = v1::EventSegment { format: FORMAT, events: events.to_vec().to_wire() };
+            // An index without its segment is never read, and expires like any other.
+            self.write_index(&segment, events).await?;
             self.blobs.put(&self.events.catalog.name(&segment), contents.encode_to_vec().into()).await?;
         }
         Ok(())

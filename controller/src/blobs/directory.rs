@@ -39,6 +39,10 @@ impl Directory {
         Ok((Self { root: root.into() }, objects))
     }
 
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
     pub async fn write(&self, name: &Name, bytes: Bytes, mode: PutMode) -> object_store::Result<()> {
         self.blocking(name, move |root, path| {
             for _ in 0..PRUNING_RACES {

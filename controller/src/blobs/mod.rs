@@ -88,6 +88,11 @@ impl Blobs {
         &self.location
     }
 
+    /// The directory that holds the blobs, unless a bucket does.
+    pub(crate) fn directory(&self) -> Option<&std::path::Path> {
+        self.directory.as_ref().map(Directory::root)
+    }
+
     /// Writes or replaces a blob. Readers see all of it or none, and it is durable when this returns.
     pub async fn put(&self, name: &str, bytes: Bytes) -> Result<()> {
         self.run("write", name, self.write(&blob(name)?, bytes, PutMode::Overwrite)).await

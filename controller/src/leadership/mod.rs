@@ -46,10 +46,9 @@ pub async fn lead(node: &Arc<Node>, me: Registered, seat: Revision) -> StepDown 
     let (inputs, inbox) = mpsc::channel(INBOX);
     let handle = LeaderHandle::new(inputs, driver.committer.commits());
     let _published = Published::new(node, handle.clone());
-    let (store, blobs, archive) = (node.store.clone(), node.blobs.clone(), node.archive.clone());
     let mut tasks = JoinSet::new();
     tasks.spawn(feeder::run(node.clone(), handle.clone(), driver.hunger.subscribe()));
-    tasks.spawn(upkeep::run(store, blobs, archive, handle, node.settings.retain, node.settings.high_water));
+    tasks.spawn(upkeep::run(node.clone(), handle));
     driver.run(inbox).await
 }
 

@@ -31,6 +31,9 @@ pub struct Meters {
     runs: By<Counter>,
     denials: By<Counter>,
     expiries: By<Gauge>,
+    dropped_output: Counter,
+    shed_followers: Counter,
+    events_read: Counter,
 }
 
 impl Meters {
@@ -45,6 +48,9 @@ impl Meters {
             runs: zeroes("state", RunState::ALL.iter().filter(|state| state.is_final()).map(|state| state.as_str())),
             denials: zeroes("caller", CALLERS),
             expiries: By::default(),
+            dropped_output: Counter::default(),
+            shed_followers: Counter::default(),
+            events_read: Counter::default(),
         };
         meters.handle_renewed(own);
         let (etcd, webhook) = (settings.etcd.as_ref(), settings.webhook.as_ref());
@@ -75,6 +81,18 @@ impl Meters {
         self.denials.get_or_create(&[("caller", caller)]).inc();
     }
 
+    pub fn count_dropped_output(&self, bytes: u64) {
+        self.dropped_output.inc_by(bytes);
+    }
+
+    pub fn count_shed_follower(&self) {
+        self.shed_followers.inc();
+    }
+
+    pub fn count_events_read(&self, events: usize) {
+        self.events_read.inc_by(events as u64);
+    }
+
     /// The note's transition was decided at `decided`, and has just been committed and sent.
     pub fn take_note(&self, note: Note, decided: Instant) {
         match note {
@@ -93,7 +111,7 @@ impl Meters {
     }
 
     pub(super) fn register(&self, registry: &mut Registry) {
-        let Meters { commits, dispatches, waits, terms, lost, jobs, runs, denials, expiries } = self.clone();
+        let Meters { commits, dispatches, waits, terms, lost, jobs, runs, denials, expiries, .. } = self.clone();
         registry.register("commit_seconds", "The time of each of the leader's transactions", commits);
         registry.register("dispatch_seconds", "From ready to ordered, of attempts that nothing held up", dispatches);
         registry.register("queue_wait_seconds", "From queued to ordered, of all attempts", waits);
@@ -103,6 +121,14 @@ impl Meters {
         registry.register("runs_finished", "Runs that ended", runs);
         registry.register("denials", "Calls refused for want of an identity or a right", denials);
         registry.register("certificate_expiry_timestamp_seconds", "When a certificate in use expires", expiries);
+        let Meters { dropped_output, shed_followers, events_read, .. } = self.clone();
+        registry.register(
+            "output_dropped_bytes",
+            "Output that was not stored, since the disk was full",
+            dropped_output,
+        );
+        registry.register("followers_shed", "Responses that were ended, since their clients stalled", shed_followers);
+        registry.register("events_read", "Events that were read from the log for clients", events_read);
     }
 
     /// A chain is good until the first of its certificates expires.

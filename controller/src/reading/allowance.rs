@@ -7,7 +7,8 @@ use leasehand_model::limits::{MAX_INLINE_OUTPUT, MAX_OUTPUT_CHUNK};
 use leasehand_model::{Attempt, AttemptId, Chunk, Step, Stream};
 use tonic::Status;
 
-use super::output::{End, store_chunk};
+use super::output::End;
+use crate::chunks;
 use crate::node::Node;
 
 /// An agent sends bytes again after a lost answer or a restart, so it may send twice its limit, and this much more.
@@ -30,10 +31,10 @@ struct Allowance {
 pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Result<(), Status> {
     let (id, stream, length) = (attempt.id, chunk.stream, chunk.data.len() as u64);
     let refuse = |why: &str| Status::out_of_range(format!("the chunk of {stream} of attempt {id} {why}"));
-    match End::of(attempt, stream) {
-        Some(End::Known(extent)) if chunk.end() > extent.size => return Err(refuse("is past the stream's end")),
+    match End::of(attempt, stream).as_ref().and_then(End::extent) {
+        Some(extent) if chunk.end() > extent.size => return Err(refuse("is past the stream's end")),
         // The result says that all is stored, so this is a late repeat, and must not change what was printed.
-        Some(End::Known(extent)) if !extent.unsent => return Ok(()),
+        Some(extent) if !extent.unsent => return Ok(()),
         _ if length == 0 => return Ok(()),
         _ => {}
     }
@@ -46,10 +47,16 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Resul
         }
     };
     node.allowances.take(&chunk, max_output).map_err(refuse)?;
-    // An outage of the blob store must not use the allowance up.
-    store_chunk(&node.blobs, chunk).await.inspect_err(|_| {
-        node.allowances.lock().entry((id, stream)).and_modify(|one| one.left = one.left.saturating_add(length));
-    })
+    match chunks::store(&node.blobs, &node.disks, chunk).await {
+        Ok(true) => {}
+        Ok(false) => node.meters.count_dropped_output(length),
+        Err(error) => {
+            // An outage of the blob store must not use the allowance up.
+            node.allowances.lock().entry((id, stream)).and_modify(|one| one.left = one.left.saturating_add(length));
+            return Err(error.into());
+        }
+    }
+    Ok(())
 }
 
 impl Allowances {

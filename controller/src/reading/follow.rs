@@ -1,6 +1,6 @@
 //! Weaves a run's events and its attempts' output into one stream that can be resumed.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 use tonic::Status;
 
 use super::log::RunEvents;
+use super::memory::Share;
 use super::output::{End, Reader};
 use crate::api::Outlet;
 use crate::node::Node;
@@ -21,7 +22,7 @@ use crate::node::Node;
 const FIRST_READ_AFTER: Duration = Duration::from_millis(25);
 /// Each attempt that is running already adds to that, because a wide run's tiny jobs take longer.
 const FIRST_READ_SPREAD: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
-/// Ended attempts whose output is read at once, which bounds the chunks in memory when history is replayed.
+/// Ended attempts whose output is read at once, which bounds the calls on the blob store when history is replayed.
 const READ_AHEAD: usize = 16;
 
 /// The readers of one attempt's two streams.
@@ -36,6 +37,7 @@ struct Follower {
     positions: HashMap<(AttemptId, Stream), u64>,
     open: BTreeMap<AttemptId, Pumps>,
     ended_reads: Arc<Semaphore>,
+    memory: Share,
 }
 
 pub async fn follow_run(
@@ -52,7 +54,11 @@ pub async fn follow_run(
     };
     let mut log = RunEvents::new(node.clone(), run, first_event - 1);
     let ended_reads = Arc::new(Semaphore::new(READ_AHEAD));
-    let mut follower = Follower { node, outlet, positions, open: BTreeMap::new(), ended_reads };
+    let memory = node.output_memory.share();
+    let mut follower = Follower { node, outlet, positions, open: BTreeMap::new(), ended_reads, memory };
+    // A run can outlast the retention of its first events. An attempt whose start went with them is first met at its
+    // end, and its output must not be passed over. So until the run's first event has been seen, attempts are noted.
+    let mut met = Some(HashSet::new());
     // The events that the client already has are read again, to learn which attempts were running where it left off.
     let mut unended = BTreeMap::new();
     while let Some(events) = log.next(!finished).await? {
@@ -68,7 +74,14 @@ pub async fn follow_run(
             if event.seq >= request.after_seq {
                 std::mem::take(&mut unended).values().for_each(|attempt| follower.pump(attempt));
             }
+            if event.seq == first_event {
+                met = None;
+            }
+            let newly_met = attempt.filter(|attempt| met.as_mut().is_some_and(|met| met.insert(attempt.id)));
             if event.seq > request.after_seq {
+                if let (Some(attempt), EventKind::JobFinished | EventKind::JobRetrying) = (newly_met, event.kind) {
+                    follower.pump(attempt);
+                }
                 follower.forward(&event, attempt).await?;
             }
             if event.kind == EventKind::RunFinished {
@@ -92,7 +105,8 @@ pub async fn follow_output(
     let attempt = node.attempt(id).await?;
     let following = follow && !attempt.state.is_final();
     let end = watch::Sender::new(End::of(&attempt, stream).or((!following).then_some(End::Present)));
-    let mut reader = Reader::new(node.clone(), &attempt, stream, from.offset, end.subscribe());
+    let mut reader =
+        Reader::new(node.clone(), node.output_memory.share(), &attempt, stream, from.offset, end.subscribe());
     let copy = async {
         while let Some(chunk) = reader.next().await? {
             outlet.send(chunk.to_wire()).await?;
@@ -133,7 +147,9 @@ impl Follower {
         if let Some((attempt, mut pumps)) = attempt.and_then(|attempt| Some((attempt, self.open.remove(&attempt.id)?)))
         {
             pumps.end(attempt);
-            while pumps.tasks.join_next().await.is_some() {}
+            while let Some(ended) = pumps.tasks.join_next().await {
+                ended.map_err(|error| Status::internal(format!("cannot read attempt {}: {error}", attempt.id)))?;
+            }
         }
         let update = Some(Update::Event(event.clone().with_data().to_wire()));
         self.outlet.send(v1::FollowResponse { update, sent_at: crate::clock::now().wall.0 }).await?;
@@ -148,14 +164,16 @@ impl Follower {
         let ends = [Stream::Stdout, Stream::Stderr].map(|stream| {
             let (end, mut ended) = watch::channel(None);
             let offset = self.positions.remove(&(attempt.id, stream)).unwrap_or(0);
-            let mut reader = Reader::new(self.node.clone(), attempt, stream, offset, end.subscribe());
+            let mut reader =
+                Reader::new(self.node.clone(), self.memory.clone(), attempt, stream, offset, end.subscribe());
             let (outlet, ended_reads) = (self.outlet.clone(), self.ended_reads.clone());
             tasks.spawn(async move {
                 _ = tokio::time::timeout(first_read_after, ended.changed()).await;
                 let copy = async {
                     loop {
-                        let has_ended = ended.borrow().is_some();
-                        let _turn = if has_ended { ended_reads.acquire().await.ok() } else { None };
+                        // A reader that holds bytes takes no turn, since those who have one may wait for its memory.
+                        let needs_turn = ended.borrow().is_some() && !reader.has_ready();
+                        let _turn = if needs_turn { ended_reads.acquire().await.ok() } else { None };
                         let Some(chunk) = reader.next().await? else { return Ok(()) };
                         outlet
                             .send(v1::FollowResponse { update: Some(Update::Output(chunk.to_wire())), sent_at: 0 })

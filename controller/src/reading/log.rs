@@ -11,6 +11,7 @@ use leasehand_proto::v1;
 use tokio::sync::{mpsc, watch};
 use tonic::Status;
 
+use crate::archive::Interest;
 use crate::node::Node;
 use crate::store::{Change, Span, StoreError};
 use crate::{cluster, layout};
@@ -75,7 +76,8 @@ impl RunEvents {
         let live = self.live.get_or_insert_with(|| self.node.log.subscribe(self.run));
         let mut events = Vec::new();
         if self.cursor < live.from || !wait {
-            events = self.node.events_after(self.cursor).await?;
+            let interest = Interest { run: Some(self.run), ..Interest::default() };
+            events = self.node.seek_events(&mut self.cursor, interest).await?;
             if events.is_empty() {
                 self.cursor = self.cursor.max(live.from);
                 return Ok(wait.then_some(events));
@@ -112,18 +114,34 @@ impl Drop for RunEvents {
 impl Node {
     /// The next events after `seq`, with no gap among them; none at the end of the log.
     pub async fn events_after(&self, seq: u64) -> Result<Vec<Arc<Event>>, Status> {
-        if let Some(recent) = self.log.recent_after(seq) {
-            return Ok(recent);
-        }
-        let page = self.store.range(&layout::events_after(seq), PAGE, None).await?;
-        let mut events = page.items.iter().map(|item| event(&item.key, &item.value)).collect::<Result<Vec<_>, _>>()?;
-        let first = events.first().map(|event| event.seq);
-        if first != Some(seq.saturating_add(1)) && (first.is_some() || self.head().await?.event > seq) {
-            let archived = self.archive.events_after(seq).await?;
-            if archived.first().is_some_and(|event| first.is_none_or(|first| event.seq < first)) {
-                events = archived;
+        self.read_events(&mut { seq }, Interest::default()).await
+    }
+
+    /// Like `events_after`, but first moves `cursor` past archived events that are of no interest, without reading them.
+    /// Those that it returns may be of no interest either.
+    pub async fn seek_events(&self, cursor: &mut u64, interest: Interest) -> Result<Vec<Arc<Event>>, Status> {
+        self.read_events(cursor, interest).await.inspect(|events| self.meters.count_events_read(events.len()))
+    }
+
+    async fn read_events(&self, cursor: &mut u64, interest: Interest) -> Result<Vec<Arc<Event>>, Status> {
+        let events = loop {
+            let seq = *cursor;
+            if let Some(recent) = self.log.recent_after(seq) {
+                return Ok(recent);
             }
-        }
+            let page = self.store.range(&layout::events_after(seq), PAGE, None).await?;
+            let stored = page.items.iter().map(|item| event(&item.key, &item.value)).collect::<Result<Vec<_>, _>>()?;
+            let first = stored.first().map(|event| event.seq);
+            if first == Some(seq.saturating_add(1)) || (first.is_none() && self.head().await?.event <= seq) {
+                break stored;
+            }
+            *cursor = self.archive.pass_over(seq, interest).await?;
+            if *cursor == seq {
+                let archived = self.archive.events_after(seq).await?;
+                let comes_first = archived.first().is_some_and(|event| first.is_none_or(|first| event.seq < first));
+                break if comes_first { archived } else { stored };
+            }
+        };
         let unbroken = events.chunk_by(|one, next| one.seq + 1 == next.seq).next().map_or(0, <[Event]>::len);
         Ok(events.into_iter().take(unbroken).map(Arc::new).collect())
     }

@@ -5,34 +5,39 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use leasehand_model::{Attempt, AttemptId, Chunk, Claimant, Extent, HostName, Stream, Timestamp};
-use leasehand_proto::v1::peers_client::PeersClient;
-use leasehand_proto::v1::{ReadSpoolRequest, SpoolAnswer, SpoolRead};
-use leasehand_proto::{MAX_MESSAGE_BYTES, Wire};
+use leasehand_model::{Attempt, AttemptId, Chunk, Ending, Extent, HostName, Stream};
+use leasehand_proto::v1::SpoolRead;
 use leasehand_transport::Backoff;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
-use crate::blobs::{Blobs, Entry};
-use crate::clock;
-use crate::layout::OUTPUT;
+use super::memory::Share;
+use super::spool::spool_read;
+use super::stored::{Found, Listing};
+use crate::chunks::Cause;
 use crate::node::Node;
 
 /// How long a host holds a read for which it has nothing yet.
 const LONG_POLL: Duration = Duration::from_secs(30);
-/// How long `why` waits for a holder's last words. Its host may well be frozen.
-const LAST_WORDS_WITHIN: Duration = Duration::from_millis(400);
-const LAST_WORDS_BYTES: u64 = 256;
-/// How long the news of a loss waits for a first sign of life from the blob store, and then for each chunk.
-const LOST_LISTING_WITHIN: Duration = Duration::from_secs(1);
-const LOST_CHUNK_WITHIN: Duration = Duration::from_secs(10);
+/// How long a reader looks in the blob store while a host is away, before it asks for the host again.
+const GLANCE: Duration = Duration::from_millis(400);
+/// The most bytes in one message. A connection that is not read keeps a few messages, and nothing can take those back.
+const MESSAGE_BYTES: usize = 256 << 10;
+
+/// The news of a loss waits briefly for a first sign of life from the blob store, and then longer for each chunk.
+const WHEN_LOST: Patience = Patience { listing: Duration::from_secs(1), chunk: Duration::from_secs(10) };
+/// The blob store has a deadline of its own.
+const UNLIMITED: Patience = Patience { listing: Duration::MAX, chunk: Duration::MAX };
 
 /// Where a reader stops.
 #[derive(Clone, Debug)]
 pub enum End {
     /// The host has said how long the stream is.
     Known(Extent),
+    /// The host has said how much of the stream it still found after a crash. It may have uploaded more before that, so
+    /// the reader goes on as for [`End::Stored`].
+    AtLeast(Extent),
     /// At whatever is stored. The attempt is lost, and a failing blob store may not hold up that news.
     Stored,
     /// At whatever is stored or on the host just now.
@@ -41,76 +46,135 @@ pub enum End {
 
 pub struct Reader {
     node: Arc<Node>,
+    memory: Share,
     attempt: AttemptId,
     host: HostName,
     stream: Stream,
+    /// How far the stream has been read, which is past `gap` and `ready`.
     offset: u64,
     /// None while the attempt runs and the reader follows it.
     end: watch::Receiver<Option<End>>,
     /// The host has said that whatever it kept below this is in blobs.
     stored: u64,
-    listed: VecDeque<Piece>,
-    last_listed: String,
+    listing: Listing,
+    ready: VecDeque<Chunk>,
+    /// A gap that may yet grow. A job on a full disk makes one for each chunk, and they are told as one.
+    gap: Option<Chunk>,
+    /// The follower of a running job has been told that the present gap has begun.
+    gap_announced: bool,
     /// The reader has given up, and said so.
     cut: bool,
     backoff: Backoff,
 }
 
-/// A stored chunk. Its name has both its offset and its length, so a repeated upload never shortens an earlier one.
-struct Piece {
-    offset: u64,
-    entry: Entry,
+/// How long each kind of call on the blob store may take.
+#[derive(Clone, Copy)]
+struct Patience {
+    listing: Duration,
+    chunk: Duration,
 }
 
 impl End {
     pub fn of(attempt: &Attempt, stream: Stream) -> Option<End> {
         let outcome = attempt.result.as_ref().or(attempt.late_result.as_ref())?;
-        Some(End::Known(outcome.extent(stream).clone()))
+        let extent = outcome.extent(stream).clone();
+        Some(if outcome.ending == Ending::Unknown && outcome.ran { End::AtLeast(extent) } else { End::Known(extent) })
+    }
+
+    pub fn extent(&self) -> Option<&Extent> {
+        match self {
+            End::Known(extent) | End::AtLeast(extent) => Some(extent),
+            End::Stored | End::Present => None,
+        }
     }
 }
 
 impl Reader {
     pub fn new(
         node: Arc<Node>,
+        memory: Share,
         attempt: &Attempt,
         stream: Stream,
         offset: u64,
         end: watch::Receiver<Option<End>>,
     ) -> Reader {
-        let (attempt, host) = (attempt.id, attempt.host.clone());
-        let backoff = Backoff::new(Duration::from_millis(20), Duration::from_millis(500));
         Reader {
+            listing: Listing::new(node.blobs.clone(), attempt.id, stream),
             node,
-            attempt,
-            host,
+            memory,
+            attempt: attempt.id,
+            host: attempt.host.clone(),
             stream,
             offset,
             end,
             stored: 0,
-            listed: VecDeque::new(),
-            last_listed: String::new(),
+            ready: VecDeque::new(),
+            gap: None,
+            gap_announced: false,
             cut: false,
-            backoff,
+            backoff: Backoff::new(Duration::from_millis(20), Duration::from_millis(500)),
         }
     }
 
+    /// Whether the next chunk is in memory already.
+    pub fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    /// Each chunk begins where the last ended, but for the bytes that it marks as dropped.
     pub async fn next(&mut self) -> Result<Option<Chunk>, Status> {
+        while self.ready.is_empty() {
+            match self.read().await? {
+                Some(gap) if gap.data.is_empty() && !gap.cut => self.queue_gap(gap),
+                Some(chunk) => self.queue_data(chunk),
+                None => return Ok(self.gap.take()),
+            }
+        }
+        Ok(self.ready.pop_front())
+    }
+
+    fn queue_gap(&mut self, next: Chunk) {
+        match &mut self.gap {
+            Some(gap) if gap.cause == next.cause => {
+                gap.offset = next.offset;
+                gap.dropped += next.dropped;
+            }
+            _ => self.ready.extend(self.gap.replace(next)),
+        }
+        if !self.gap_announced && self.end.borrow().is_none() {
+            self.gap_announced = true;
+            self.ready.extend(self.gap.take());
+        }
+    }
+
+    fn queue_data(&mut self, mut chunk: Chunk) {
+        self.gap_announced = false;
+        self.ready.extend(self.gap.take());
+        while chunk.data.len() > MESSAGE_BYTES {
+            let rest = chunk.data.split_off(MESSAGE_BYTES);
+            let rest = Chunk::new(self.attempt, self.stream, chunk.end(), rest);
+            self.ready.push_back(std::mem::replace(&mut chunk, rest));
+        }
+        self.ready.push_back(chunk);
+    }
+
+    async fn read(&mut self) -> Result<Option<Chunk>, Status> {
         loop {
             let end = self.end.borrow_and_update().clone();
-            let extent = if let Some(End::Known(extent)) = &end { Some(extent) } else { None };
+            let extent = end.as_ref().and_then(End::extent);
             let tail_at = extent.map_or(u64::MAX, |extent| extent.size.saturating_sub(extent.tail.len() as u64));
-            if let Some(extent) = extent.filter(|_| self.offset >= tail_at) {
-                return Ok((self.offset < extent.size).then(|| self.deliver(tail_at, extent.tail.clone())));
-            }
-            if extent.is_some_and(|extent| !extent.unsent) {
-                self.stored = tail_at;
+            match &end {
+                Some(End::Known(extent)) if self.offset >= extent.size => return Ok(None),
+                Some(End::AtLeast(extent)) if self.offset >= extent.size => return Ok(self.read_of_lost().await),
+                Some(End::Stored) => return Ok(self.read_of_lost().await),
+                Some(End::Known(extent) | End::AtLeast(extent)) if self.offset >= tail_at => {
+                    return Ok(Some(self.advance(tail_at, extent.tail.clone())));
+                }
+                Some(End::Known(extent) | End::AtLeast(extent)) if !extent.unsent => self.stored = tail_at,
+                _ => {}
             }
             if self.offset < self.stored {
-                let stored = self.next_stored().await?;
-                return Ok(Some(stored.unwrap_or_else(|| self.deliver(self.stored.min(tail_at), Bytes::new()))));
-            }
-            if let Some(End::Stored) = end {
-                return Ok(self.next_of_lost().await);
+                return self.read_stored(tail_at, UNLIMITED).await;
             }
             let wait = if end.is_some() { Duration::ZERO } else { LONG_POLL };
             let read = SpoolRead {
@@ -119,14 +183,14 @@ impl Reader {
                 ..spool_read(self.attempt, self.stream)
             };
             let answer = tokio::select! {
-                answer = self.node.read_spool(&self.host, read) => answer,
+                answer = self.node.read_spool_within(&self.memory, &self.host, read) => answer,
                 Ok(()) = self.end.changed() => continue,
             };
             match answer {
                 Some(answer) if answer.stored > self.offset && answer.data.is_empty() => self.stored = answer.stored,
                 Some(answer) if answer.offset.saturating_add(answer.data.len() as u64) > self.offset => {
                     self.backoff.reset();
-                    return Ok(Some(self.deliver(answer.offset, answer.data)));
+                    return Ok(Some(self.advance(answer.offset, answer.data)));
                 }
                 // A host that is only between streams still has the rest.
                 None if extent.is_some()
@@ -135,13 +199,13 @@ impl Reader {
                     sleep(self.backoff.next_delay()).await;
                 }
                 _ if extent.is_some() => self.stored = tail_at,
-                _ if end.is_some() => return self.next_stored().await,
+                _ if end.is_some() => return self.read_stored(tail_at, UNLIMITED).await,
                 Some(answer) if !answer.unknown => _ = timeout(self.backoff.next_delay(), self.end.changed()).await,
                 // The host is away, or has forgotten the attempt because it has ended. What it stored can be read.
                 _ => {
                     if timeout(self.backoff.next_delay(), self.end.changed()).await.is_err()
-                        && self.last_listed.is_empty()
-                        && let Ok(Ok(Some(chunk))) = timeout(LAST_WORDS_WITHIN, self.next_stored()).await
+                        && !self.listing.is_used_up(self.offset)
+                        && let Ok(Ok(Some(chunk))) = timeout(GLANCE, self.read_stored(tail_at, UNLIMITED)).await
                     {
                         return Ok(Some(chunk));
                     }
@@ -150,119 +214,46 @@ impl Reader {
         }
     }
 
-    async fn next_of_lost(&mut self) -> Option<Chunk> {
+    async fn read_of_lost(&mut self) -> Option<Chunk> {
         if self.cut {
             return None;
         }
-        let read = async {
-            timeout(LOST_LISTING_WITHIN, self.list_more()).await.ok()?.ok()?;
-            timeout(LOST_CHUNK_WITHIN, self.next_listed()).await.ok()?.ok()
-        };
-        read.await.unwrap_or_else(|| {
-            let mut mark = self.deliver(self.offset, Bytes::new());
-            (mark.cut, self.cut) = (true, true);
+        self.read_stored(u64::MAX, WHEN_LOST).await.unwrap_or_else(|_| {
+            self.cut = true;
+            let mut mark = self.advance(self.offset, Bytes::new());
+            mark.cut = true;
             Some(mark)
         })
     }
 
-    /// Chunks are uploaded in order, so a hole before a stored chunk will never be filled.
-    async fn next_stored(&mut self) -> Result<Option<Chunk>, Status> {
-        self.list_more().await?;
-        self.next_listed().await
-    }
-
-    async fn list_more(&mut self) -> Result<(), Status> {
-        let offset = self.offset;
-        self.listed.retain(|piece| piece.offset + piece.entry.size > offset);
-        if self.listed.is_empty() {
-            let pieces = list(&self.node.blobs, self.attempt, self.stream, &self.last_listed).await?;
-            self.last_listed = pieces.last().map_or(self.last_listed.clone(), |piece| piece.entry.name.clone());
-            self.listed.extend(pieces.into_iter().filter(|piece| piece.offset + piece.entry.size > offset));
+    /// The next stored bytes or the next gap. A gap ends at `tail_at`, from where the attempt's record has the bytes.
+    async fn read_stored(&mut self, tail_at: u64, patience: Patience) -> Result<Option<Chunk>, Status> {
+        let late = |_| Status::unavailable("the blob store does not answer");
+        loop {
+            match timeout(patience.listing, self.listing.find(self.offset, self.stored)).await.map_err(late)?? {
+                Found::Nothing => return Ok(None),
+                Found::Gap { end, cause } => {
+                    let mut gap = self.advance(end.min(tail_at), Bytes::new());
+                    gap.cause = cause.map_or("", Cause::explanation).to_owned();
+                    return Ok(Some(gap));
+                }
+                Found::Chunk(piece) => {
+                    let room = self.memory.reserve(piece.len()).await;
+                    match timeout(patience.chunk, piece.read(&self.node.blobs)).await.map_err(late)?? {
+                        Ok(data) => return Ok(Some(self.advance(piece.span.start, room.hold(data)))),
+                        Err(cause) => self.listing.discard(cause),
+                    }
+                }
+            }
         }
-        Ok(())
     }
 
-    async fn next_listed(&mut self) -> Result<Option<Chunk>, Status> {
-        let offset = self.offset;
-        let Some(piece) = self.listed.front() else { return Ok(None) };
-        let (at, data) = (piece.offset, self.node.blobs.get_once(&piece.entry.name).await?);
-        Ok(data.filter(|data| at + data.len() as u64 > offset).map(|data| self.deliver(at, data)))
-    }
-
-    /// Takes bytes that begin at `at`: before the reader's offset, at it, or past a hole.
-    fn deliver(&mut self, at: u64, data: Bytes) -> Chunk {
+    /// Takes bytes that begin at `at`: before the reader's offset, at it, or past a gap.
+    fn advance(&mut self, at: u64, data: Bytes) -> Chunk {
         let seen = (self.offset.saturating_sub(at) as usize).min(data.len());
         let mut chunk = Chunk::new(self.attempt, self.stream, at.max(self.offset), data.slice(seen..));
         chunk.dropped = at.saturating_sub(self.offset);
         self.offset = chunk.end();
         chunk
     }
-}
-
-impl Node {
-    /// Asks a host for output, through whichever controller holds its stream. None if it cannot be asked.
-    async fn read_spool(&self, host: &HostName, read: SpoolRead) -> Option<SpoolAnswer> {
-        let holder = self.directory.host(host)?.controller?;
-        if self.standing.borrow().registered.is_some_and(|me| me.id == holder) {
-            return self.sessions.read_spool(host, read).await;
-        }
-        let address = self.members.borrow().controllers.get(&holder)?.address.clone();
-        let mut peer =
-            PeersClient::new(self.peers.shared(&address).await.ok()?).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Some(peer.read_spool(ReadSpoolRequest { host: host.to_string(), read: Some(read) }).await.ok()?.into_inner())
-    }
-}
-
-pub async fn store_chunk(blobs: &Blobs, chunk: Chunk) -> Result<(), Status> {
-    let name = format!("{}/{:016x}-{:08x}", folder(chunk.attempt, chunk.stream), chunk.offset, chunk.data.len());
-    Ok(blobs.put(&name, chunk.data).await?)
-}
-
-/// Adds to a claimant the last line that its attempt printed, on either stream.
-pub async fn last_words(node: &Node, claimant: &mut Claimant) {
-    let (Some(attempt), Some(host)) = (claimant.attempt, &claimant.host) else { return };
-    let of = async |stream| {
-        let asked = node.read_spool(host, SpoolRead { last: true, ..spool_read(attempt, stream) });
-        if let Some(answer) = timeout(LAST_WORDS_WITHIN, asked).await.ok().flatten().filter(|answer| !answer.unknown) {
-            let at = Timestamp(clock::now().wall.0.saturating_sub_unsigned(answer.quiet_ms));
-            return Some((at, last_line(&answer.data)?));
-        }
-        let stored = async {
-            let Piece { entry, .. } = list(&node.blobs, attempt, stream, "").await.ok()?.pop()?;
-            let data = node
-                .blobs
-                .get_range(&entry.name, entry.size.saturating_sub(LAST_WORDS_BYTES)..entry.size)
-                .await
-                .ok()??;
-            Some((clock::timestamp(entry.modified), last_line(&data)?))
-        };
-        timeout(LAST_WORDS_WITHIN, stored).await.ok()?
-    };
-    let (stdout, stderr) = tokio::join!(of(Stream::Stdout), of(Stream::Stderr));
-    if let Some((at, line)) = stdout.into_iter().chain(stderr).max_by_key(|(at, _)| *at) {
-        (claimant.last_output, claimant.last_output_at) = (line, Some(at));
-    }
-}
-
-fn last_line(data: &[u8]) -> Option<String> {
-    let text = String::from_utf8_lossy(&data[data.len().saturating_sub(LAST_WORDS_BYTES as usize)..]);
-    text.split(['\n', '\r']).map(str::trim).rfind(|line| !line.is_empty()).map(str::to_owned)
-}
-
-async fn list(blobs: &Blobs, attempt: AttemptId, stream: Stream, after: &str) -> Result<Vec<Piece>, Status> {
-    let folder = folder(attempt, stream);
-    let entries = if after.is_empty() { blobs.list(&folder).await? } else { blobs.list_after(&folder, after).await? };
-    let piece = |entry: Entry| {
-        let (offset, _) = entry.name.rsplit('/').next()?.split_once('-')?;
-        Some(Piece { offset: u64::from_str_radix(offset, 16).ok()?, entry })
-    };
-    Ok(entries.into_iter().filter_map(piece).collect())
-}
-
-fn folder(attempt: AttemptId, stream: Stream) -> String {
-    format!("{OUTPUT}/{}/{}-{}-{stream}", attempt.run, attempt.job, attempt.number)
-}
-
-fn spool_read(attempt: AttemptId, stream: Stream) -> SpoolRead {
-    SpoolRead { attempt: attempt.to_string(), stream: stream.to_wire(), ..Default::default() }
 }

@@ -5,6 +5,7 @@
 
 mod archiver;
 mod copy;
+mod eviction;
 mod rescue;
 mod retention;
 mod space;
@@ -14,6 +15,7 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 pub(crate) use copy::BATCH_EVENTS;
+pub use eviction::Eviction;
 use leasehand_model::Timestamp;
 use leasehand_transport::Backoff;
 pub use rescue::rescue;
@@ -21,7 +23,9 @@ use tokio::sync::Notify;
 
 use crate::archive::{Archive, ArchiveError};
 use crate::blobs::{BlobError, Blobs};
+use crate::disk::Disks;
 use crate::leadership::{Deposed, LeaderHandle};
+use crate::node::Node;
 use crate::store::{Span, Store, StoreError};
 use crate::{clock, layout};
 
@@ -47,11 +51,12 @@ pub enum UpkeepError {
 struct Upkeep {
     store: Arc<dyn Store>,
     blobs: Blobs,
+    disks: Disks,
     archive: Archive,
     leader: LeaderHandle,
     retain: Duration,
     high_water: u64,
-    /// The store is above the high-water mark, so nothing waits for a full batch.
+    /// The store is above the high-water mark or short of disk, so nothing waits for a full batch.
     pressed: AtomicBool,
     /// Tells the archiver that `pressed` has been set.
     pressure: Notify,
@@ -60,16 +65,19 @@ struct Upkeep {
 }
 
 /// Looks after the store and the blobs, and ends when `leader` is deposed.
-pub async fn run(
-    store: Arc<dyn Store>,
-    blobs: Blobs,
-    archive: Archive,
-    leader: LeaderHandle,
-    retain: Duration,
-    high_water: u64,
-) {
-    let (pressed, pressure, freed) = Default::default();
-    let upkeep = Upkeep { store, blobs, archive, leader, retain, high_water, pressed, pressure, freed };
+pub async fn run(node: Arc<Node>, leader: LeaderHandle) {
+    let upkeep = Upkeep {
+        store: node.store.clone(),
+        blobs: node.blobs.clone(),
+        disks: node.disks.clone(),
+        archive: node.archive.clone(),
+        leader,
+        retain: node.settings.retain,
+        high_water: node.settings.high_water,
+        pressed: AtomicBool::default(),
+        pressure: Notify::new(),
+        freed: Notify::new(),
+    };
     tokio::select! {
         () = archiver::run(&upkeep) => {}
         () = space::run(&upkeep) => {}

@@ -1,4 +1,4 @@
-//! Compacts the store's history, and refuses new runs while the store is above its high-water mark.
+//! Compacts the store's history, and refuses new runs while the store is above its high-water mark or short of disk.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -48,14 +48,27 @@ async fn guard_the_mark(upkeep: &Upkeep) {
         // etcd counts a write only when it next syncs its file, so a burst is weighed once more after it has ended.
         if !full && !commits.has_changed().unwrap_or(true) {
             let Some(full) = persist("weighing the store", || weigh(upkeep, revision)).await else { return };
-            if !full && commits.changed().await.is_err() {
-                return;
+            if !full {
+                tokio::select! {
+                    changed = commits.changed() => if changed.is_err() { return },
+                    () = until_short_of_disk(upkeep) => {}
+                }
             }
         }
     }
 }
 
-/// Returns whether the store is above the mark.
+/// Another program can fill the disk while nothing is committed.
+async fn until_short_of_disk(upkeep: &Upkeep) {
+    loop {
+        sleep(WEIGH_EVERY).await;
+        if upkeep.disks.store_problem().await.is_some() {
+            return;
+        }
+    }
+}
+
+/// Returns whether the store is too full for new runs.
 async fn weigh(upkeep: &Upkeep, revision: Revision) -> Result<bool> {
     let was_full = upkeep.pressed.load(Ordering::Relaxed);
     if was_full {
@@ -65,12 +78,13 @@ async fn weigh(upkeep: &Upkeep, revision: Revision) -> Result<bool> {
         upkeep.store.revoke(lease.id).await?;
     }
     let health = upkeep.store.health().await?;
-    let full = health.used > upkeep.high_water;
+    let above_the_mark = (health.used > upkeep.high_water).then(|| refusal(&health, upkeep.high_water));
+    let reason = upkeep.disks.store_problem().await.or(above_the_mark);
+    let full = reason.is_some();
     if full != was_full {
-        let reason = full.then(|| refusal(&health, upkeep.high_water));
         match &reason {
             Some(reason) => tracing::warn!("{reason}"),
-            None => tracing::info!("the store is below its high-water mark again, and takes new runs"),
+            None => tracing::info!("the store has room again, and takes new runs"),
         }
         upkeep.leader.call(|leader| leader.set_full(reason)).await?;
         upkeep.pressed.store(full, Ordering::Relaxed);

@@ -19,6 +19,7 @@ use tonic::Status;
 
 pub use self::trees::{Manifests, manifest, read_entries};
 use crate::blobs::Blobs;
+use crate::disk::{DiskFull, Disks, Priority};
 use crate::layout::UPLOADS;
 
 /// Every part but the last is exactly this long.
@@ -30,6 +31,7 @@ const FRESH_FOR: Duration = Duration::from_secs(600);
 
 pub async fn store(
     blobs: &Blobs,
+    disks: &Disks,
     upload: &Upload,
     bytes: impl Stream<Item = Result<Bytes, Status>>,
 ) -> Result<(), Status> {
@@ -44,7 +46,7 @@ pub async fn store(
     }
     let attempt = format!("{:016x}", fastrand::u64(..));
     let folder = format!("{UPLOADS}/{}/{attempt}", upload.sha256);
-    if let Err(error) = store_parts(blobs, upload, &folder, bytes).await {
+    if let Err(error) = store_parts(blobs, disks, upload, &folder, bytes).await {
         _ = blobs.delete_all(&folder).await;
         return Err(error);
     }
@@ -95,10 +97,14 @@ pub async fn read(
 
 async fn store_parts(
     blobs: &Blobs,
+    disks: &Disks,
     upload: &Upload,
     folder: &str,
     bytes: impl Stream<Item = Result<Bytes, Status>>,
 ) -> Result<(), Status> {
+    let no_room = |full: DiskFull| Status::resource_exhausted(full.refusal_of_upload(upload.size));
+    // Others write meanwhile, so each part is checked again.
+    disks.check(upload.size, Priority::Bulk).await.map_err(no_room)?;
     let mut bytes = std::pin::pin!(bytes);
     let (mut digest, mut buffer, mut size, mut index) = (Context::new(&SHA256), BytesMut::new(), 0, 0);
     loop {
@@ -110,7 +116,9 @@ async fn store_parts(
             buffer.extend_from_slice(next);
         }
         while buffer.len() >= PART_BYTES || (next.is_none() && !buffer.is_empty()) {
-            blobs.put(&format!("{folder}/{index:08}"), buffer.split_to(buffer.len().min(PART_BYTES)).freeze()).await?;
+            let part = buffer.split_to(buffer.len().min(PART_BYTES)).freeze();
+            let _claim = disks.claim(part.len() as u64, Priority::Bulk).await.map_err(no_room)?;
+            blobs.put(&format!("{folder}/{index:08}"), part).await?;
             index += 1;
         }
         if next.is_none() || size > upload.size {

@@ -18,7 +18,7 @@ message!(Attempt => v1::Attempt {
 });
 message!(Outcome => v1::Outcome { ending, ran, exit_code, signal, detail, runtime = runtime_ms, stdout, stderr, outputs });
 message!(Extent => v1::Extent { size, dropped, tail, unsent });
-message!(Chunk => v1::Chunk { attempt, stream, offset, dropped, data, cut });
+message!(Chunk => v1::Chunk { attempt, stream, offset, dropped, data, cut, cause });
 message!(Wait => v1::Wait { kind, name, text, until = until_ms, blockers, remedy });
 message!(Claimant => v1::Claimant { run, attempt, host, since = since_ms, last_output, last_output_at = last_output_at_ms });
 message!(Explanation => v1::Explanation { jobs, hosts, step, chain });
@@ -39,7 +39,7 @@ choice!(EventKind => v1::EventKind {
     RunSubmitted, RunStarted, RunStopping, RunFinished, JobStarted, JobRetrying, JobFinished, JobLateResult,
     HostEnrolled, HostOnline, HostOffline, HostConflict, HostChanged, HostRemoved, TokenCreated, TokenRevoked,
     ScheduleChanged, ScheduleSkipped, ScheduleMissed, RuleChanged, RuleFailed, Emitted,
-    UserAdded, UserRevoked, UserExpired, AuditDenied, AuditBackup, SecretSet, SecretRemoved,
+    UserAdded, UserRevoked, UserExpired, AuditDenied, AuditBackup, SecretSet, SecretRemoved, AuditOutputDeleted,
 } else Other);
 
 impl Wire<Vec<v1::JobCount>> for JobCounts {

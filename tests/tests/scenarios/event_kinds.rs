@@ -31,6 +31,7 @@ async fn use_runs_rules_and_tokens(cluster: &Cluster) {
     let mut failing = Step::exec(["false"]);
     (failing.retries, failing.retry_delay) = (1, Some(Duration::from_millis(1)));
     cluster.execute("h1", failing).await;
+    cluster.client.delete_output("last").await.unwrap();
     cluster.client.set_secret("db", "hunter2", Default::default()).await.unwrap();
     cluster.client.remove_secret("db").await.unwrap();
     add(cluster, "needy", "ping", "", r#"[{run: [echo, "{{ event.data.absent }}"]}]"#).await;

@@ -1,10 +1,23 @@
 //! Output arrives exactly, in bounded memory, and whatever is cut is marked.
 
+mod full_disk;
+mod gaps;
+mod helpers;
+mod log_cost;
+mod stalls;
+
+use std::fs;
 use std::io::Read;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
-use leasehand_client::{HostState, JobState, Step, Stream};
+use futures::{StreamExt, stream};
+use leasehand_client::{HostState, JobState, RunId, Step, Stream};
 use leasehand_tests::harness::{Cluster, Process, is_root, procfs, skip, wait_for};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
 
 use crate::noise;
 
@@ -166,4 +179,48 @@ async fn output_of_a_lost_attempt_that_cannot_be_read_is_marked() {
     std::fs::remove_dir_all(&output).unwrap();
     std::os::unix::fs::symlink("output", &output).unwrap();
     attach.run().await.exits(3).says("stdout after byte 0 could not be read");
+}
+
+/// The bytes and the path of each chunk that a single controller has stored for a run, in order.
+fn stored_chunks(cluster: &Cluster, run: RunId) -> Vec<(Range<usize>, String)> {
+    let streams = fs::read_dir(format!("{}/blobs/output/{run}", cluster.controllers[0].dir)).into_iter().flatten();
+    let files = streams.flat_map(|stream| fs::read_dir(stream.unwrap().path()).unwrap());
+    let chunk = |file: fs::DirEntry| {
+        // Neither a tombstone's name nor a draft's is all numbers.
+        let name = file.file_name().into_string().unwrap();
+        let numbers: Vec<_> =
+            name.split('-').map(|part| usize::from_str_radix(part, 16).ok()).collect::<Option<_>>()?;
+        Some((numbers[0]..numbers[0] + numbers[1], file.path().to_str()?.to_owned()))
+    };
+    let mut chunks: Vec<_> = files.flatten().filter_map(chunk).collect();
+    chunks.sort_by(|one, other| one.1.cmp(&other.1));
+    chunks
+}
+
+/// The directory with the binaries of the first release, or `None` if the test is skipped.
+fn first_release() -> Option<PathBuf> {
+    let built = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/old-release")).output().unwrap();
+    if built.status.code() == Some(3) {
+        leasehand_tests::skip("the git history of the first release");
+        return None;
+    }
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    Some(String::from_utf8(built.stdout).unwrap().trim_end().into())
+}
+
+/// Lengthens the log.
+async fn emit(cluster: &Cluster, count: usize) {
+    let emit = async |_| _ = cluster.client.emit("filler").await.unwrap();
+    stream::iter(0..count).for_each_concurrent(100, emit).await;
+}
+
+/// The value of one of the metrics that are served at this address.
+async fn counter(address: &str, name: &str) -> u64 {
+    // A page is served again for half a second, and would lack what has just happened.
+    tokio::time::sleep(Duration::from_millis(500)).await;
+    let (mut connection, mut page) = (TcpStream::connect(address).await.unwrap(), String::new());
+    connection.write_all(b"GET /metrics HTTP/1.1\r\nHost: test\r\n\r\n").await.unwrap();
+    connection.read_to_string(&mut page).await.unwrap();
+    let value = page.lines().find_map(|line| line.strip_prefix(&format!("leasehand_{name} ")));
+    value.unwrap_or_else(|| panic!("{name} is not in {page}")).parse().unwrap()
 }

@@ -1,0 +1,91 @@
+//! Lets a reader pass over the segments of events that hold nothing for it.
+//!
+//! A segment's name has the time of its newest event, and a small blob of the same name in another folder has the rest.
+//! That index is only a short cut: a segment whose index is missing or damaged, as the first release's are, is read.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use futures::{StreamExt, stream};
+use leasehand_model::{Event, RunId, Timestamp};
+use leasehand_proto::v1::EventIndex;
+use prost::Message;
+
+use super::{Archive, Result, Segment};
+
+const INDEXES_AT_ONCE: usize = 16;
+
+/// The events that a reader wants. Every part that is given must match, and the default is all events.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Interest {
+    pub run: Option<RunId>,
+    /// Only those of the audit trail.
+    pub audited: bool,
+    pub since: Option<Timestamp>,
+}
+
+impl Interest {
+    pub fn matches(&self, event: &Event) -> bool {
+        self.run.is_none_or(|run| event.run_id() == Some(run))
+            && (!self.audited || event.is_audited())
+            && self.since.is_none_or(|since| event.time >= since)
+    }
+}
+
+impl Archive {
+    /// The number up to which the events after `seq` are all archived and of no interest; `seq` itself if there are none.
+    pub async fn pass_over(&self, seq: u64, interest: Interest) -> Result<u64> {
+        if interest == Interest::default() {
+            return Ok(seq);
+        }
+        let mut segments = self.events.catalog.known().await?;
+        if !segments.iter().any(|segment| segment.covers(seq.saturating_add(1))) {
+            segments = self.events.catalog.current().await?;
+        }
+        // It stops at a break in the numbers, so that the reader still finds out what retention has taken.
+        let mut unbroken = Vec::<Segment>::new();
+        for segment in segments.iter() {
+            if segment.covers(unbroken.last().map_or(seq, |previous| previous.last).saturating_add(1)) {
+                unbroken.push(*segment);
+            }
+        }
+        let judge = |segment: Segment| async move { (segment.last, self.may_hold(&segment, interest).await) };
+        let (mut judged, mut passed) = (stream::iter(unbroken).map(judge).buffered(INDEXES_AT_ONCE), seq);
+        while let Some((last, false)) = judged.next().await {
+            passed = last;
+        }
+        Ok(passed)
+    }
+
+    pub(super) async fn write_index(&self, segment: &Segment, events: &[Event]) -> Result<()> {
+        let runs: BTreeSet<_> = events.iter().filter_map(Event::run_id).map(|run| run.number()).collect();
+        let index = EventIndex { runs: runs.into_iter().collect(), audited: events.iter().any(Event::is_audited) };
+        let encoded = index.encode_to_vec();
+        let blob = [&crc_fast::crc32_iscsi(&encoded).to_be_bytes()[..], &encoded].concat();
+        Ok(self.blobs.put(&self.indexes.catalog.name(segment), blob.into()).await?)
+    }
+
+    async fn may_hold(&self, segment: &Segment, interest: Interest) -> bool {
+        if interest.since.is_some_and(|since| segment.newest < since) {
+            return false;
+        }
+        let Some(index) = self.index_of(segment).await else { return true };
+        interest.run.is_none_or(|run| index.runs.binary_search(&run.number()).is_ok())
+            && (!interest.audited || index.audited)
+    }
+
+    async fn index_of(&self, segment: &Segment) -> Option<Arc<EventIndex>> {
+        if let Some(index) = self.indexes.cache.get(segment.id) {
+            return Some(index);
+        }
+        let blob = self.blobs.get(&self.indexes.catalog.name(segment)).await.ok()??;
+        Some(self.indexes.cache.keep(segment.id, decode(blob)?))
+    }
+}
+
+/// A message that is cut short can still be decoded, and would hide runs. The checksum rules that out.
+fn decode(mut blob: Bytes) -> Option<EventIndex> {
+    let crc = blob.try_get_u32().ok()?;
+    EventIndex::decode(&*blob).ok().filter(|_| crc == crc_fast::crc32_iscsi(&blob))
+}
