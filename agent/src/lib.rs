@@ -76,6 +76,7 @@ pub fn run(args: Args) -> ExitCode {
 pub fn dispatch_supervisor() {
     // SAFETY: `main` has started no thread yet.
     unsafe { names::confine_static_libc() };
+    leasehand_model::contain::abort_on_other_panics();
     if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
         // SAFETY: nor has it opened anything.
         std::process::exit(i32::from(unsafe { supervisor::main() }.is_err()));

@@ -115,7 +115,9 @@ impl Client {
     }
 
     async fn send_schedule(&self, schedule: Schedule, effect: Effect) -> Result<ScheduleStatus> {
-        let request = v1::PutScheduleRequest { schedule: schedule.to_wire(), plan: effect == Effect::None };
+        self.require_features(&schedule.workflow, effect).await?;
+        let (plan, features) = (effect == Effect::None, crate::features::known());
+        let request = v1::PutScheduleRequest { schedule: schedule.to_wire(), plan, features };
         check_size("schedule", request.encoded_len(), MAX_RUN_BYTES)?;
         decode(self.session.unary(effect, request, rpc!(schedules.put_schedule)).await?)
     }

@@ -63,6 +63,7 @@ mod content;
 mod dial;
 mod emit;
 mod error;
+mod features;
 mod fetch;
 mod profile;
 mod retry;

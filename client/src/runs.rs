@@ -83,12 +83,14 @@ impl Client {
     /// Starts a run. With a [key](Submission::key), it is safe to call again even after [`Error::InDoubt`].
     pub async fn submit(&self, submission: impl Into<Submission>) -> Result<Submitted> {
         let Submission { workflow, key, max_hosts } = submission.into();
+        self.require_features(&workflow, Effect::Change).await?;
         let request = v1::SubmitRequest { workflow: checked(workflow)?, key, request_id: request_id(), max_hosts };
         submitted(self.session.unary(Effect::Change, request, rpc!(runs.submit)).await?)
     }
 
     /// Checks a workflow and says what it would do. Nothing runs.
     pub async fn plan(&self, workflow: Workflow) -> Result<Plan> {
+        self.require_features(&workflow, Effect::None).await?;
         let request = v1::PlanRequest { workflow: checked(workflow)? };
         decode(self.session.unary(Effect::None, request, rpc!(runs.plan)).await?)
     }

@@ -8,8 +8,9 @@ use prost::Message;
 
 use crate::store::{Item, Op, Span, StoreError};
 
-/// The version of everything stored, in the store and in blobs. It is also in [`ROOT`].
-pub const FORMAT: u32 = 1;
+/// The version of everything stored, in the store and in blobs. It is also in [`ROOT`]. The first use of a
+/// [feature](leasehand_model::features) raises that of the store alone.
+pub const FORMAT: u32 = leasehand_model::features::BASE_FORMAT;
 
 /// Outside [`ROOT`], so that any version finds it and can refuse a newer format.
 pub const MARKER: &str = "/leasehand/marker";
@@ -68,6 +69,8 @@ pub fn key(key: &Key) -> String {
         Key::Cursor(name) => format!("{ROOT}cursors/{name}"),
         Key::Rule(name) => format!("{ROOT}rules/{name}"),
         Key::RuleCursor(name) => format!("{ROOT}rule-cursors/{name}"),
+        // Every release loads this folder, and one that cannot read a record in it does not lead.
+        Key::Features => format!("{ROOT}keys/features"),
     }
 }
 
@@ -103,6 +106,11 @@ pub fn op(write: Write) -> Op {
         }
         Write::Evict(id) => Op::Delete(registration(id)),
     }
+}
+
+/// What a write counts towards the size of a commit.
+pub fn size(write: Write) -> usize {
+    op(write).size()
 }
 
 pub fn put_head(head: Head) -> Op {

@@ -30,6 +30,8 @@ mod webhook;
 
 pub use backup::{Restored, restore};
 pub use controller::{Controller, init};
+#[doc(hidden)]
+pub use leadership::Transaction;
 pub use settings::Settings;
 pub use store::EtcdSettings;
 pub use webhook::WebhookSettings;

@@ -1,6 +1,7 @@
 //! Checks that a store and a blob store belong to this cluster and to each other, and marks fresh ones.
 
 use bytes::Bytes;
+use leasehand_model::features;
 use leasehand_proto::v1::{Marker, Versioned};
 use prost::Message;
 
@@ -8,7 +9,7 @@ use crate::archive::{Archive, ArchiveError, Extent};
 use crate::blobs::{BlobError, Blobs};
 use crate::cluster;
 use crate::layout::{self, FORMAT};
-use crate::store::{Guard, Op, Store, StoreError};
+use crate::store::{Guard, Op, Outcome, Store, StoreError};
 
 pub(crate) const BLOB: &str = "marker";
 /// Written once a store holds the marker too. Until then, an empty store is one whose first start was cut short.
@@ -108,6 +109,21 @@ async fn halt_if_rolled_back(store: &(dyn Store + 'static), blobs: &Blobs) -> Re
     halted.map(drop).ok_or_else(|| MarkerError::Unavailable("the store was rolled back, and cannot be halted".into()))
 }
 
+/// Raises the store's format, so that a controller that reads only older ones refuses to join.
+pub(crate) async fn raise_format(store: &(dyn Store + 'static), format: u32) -> Result<(), StoreError> {
+    loop {
+        let item = store.get(layout::MARKER).await?.ok_or_else(|| StoreError::Broken("the marker is gone".into()))?;
+        let marker = layout::message::<Marker>(layout::MARKER, &item.value)?;
+        if marker.format >= format {
+            return Ok(());
+        }
+        let guard = Guard::Modified(layout::MARKER.into(), item.modified);
+        if store.commit(vec![guard], vec![put(&Marker { format, ..marker })]).await? != Outcome::Refused {
+            return Ok(());
+        }
+    }
+}
+
 /// What is wrong with the blob store of a controller that joined at `generation`, if anything.
 pub(crate) async fn problem(blobs: &Blobs, cluster_id: &str, generation: u64) -> Option<String> {
     match of_blobs(blobs, cluster_id).await {
@@ -148,9 +164,10 @@ pub(crate) fn put(marker: &Marker) -> Op {
 }
 
 pub(crate) fn decode(place: &str, bytes: &[u8], cluster_id: &str) -> Result<Marker, MarkerError> {
+    let newest = features::format(features::KNOWN);
     match (Versioned::decode(bytes), Marker::decode(bytes)) {
-        (Ok(Versioned { format }), _) if format > FORMAT => refuse(format!(
-            "{place} has format {format}, which is newer than this version's {FORMAT}; upgrade leasehand here"
+        (Ok(Versioned { format }), _) if format > newest => refuse(format!(
+            "{place} has format {format}, which is newer than this version's {newest}; upgrade leasehand here"
         )),
         (_, Ok(marker)) if marker.format > 0 && marker.cluster == cluster_id => Ok(marker),
         (_, Ok(marker)) if marker.format > 0 => refuse(format!(

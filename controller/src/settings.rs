@@ -5,6 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use leasehand_model::ControllerId;
+use leasehand_model::features::{self, Feature};
+use leasehand_model::leader::Config;
 use leasehand_model::limits::MAX_DURATION;
 use leasehand_transport::DEFAULT_PORT;
 
@@ -41,6 +44,10 @@ pub struct Settings {
     pub webhook: Option<WebhookSettings>,
     /// Where to serve metrics, health and readiness, if anywhere.
     pub metrics: Option<String>,
+    /// While it leads, advance no run, rule or schedule.
+    pub safe_mode: bool,
+    /// What it says that it knows.
+    pub features: &'static [Feature],
 }
 
 impl Settings {
@@ -60,6 +67,8 @@ impl Settings {
             blobs: None,
             webhook: None,
             metrics: None,
+            safe_mode: false,
+            features: features::KNOWN,
         }
     }
 
@@ -69,6 +78,11 @@ impl Settings {
             Some(etcd) => format!("etcd at {}", etcd.endpoints.join(",")),
             None => format!("the embedded store {}", self.dir.join(STORE_FILE).display()),
         }
+    }
+
+    pub(crate) fn leader_config(&self, me: ControllerId) -> Config {
+        let Settings { lease, retain, features, safe_mode, .. } = *self;
+        Config { me, lease, retain, seed: fastrand::u64(..), measure: crate::layout::size, features, safe_mode }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -30,32 +30,10 @@ impl Workflow {
         ensure(self.inputs.values().all(json) && (self.event.is_empty() || json(&self.event)), || {
             "each input, and the event, must be JSON text".into()
         })?;
+        crate::features::check(&self.required_features())?;
         self.run_lock.make_ascii_lowercase();
         self.check_rollout()?;
         self.check_timing(now)
-    }
-
-    /// An upper bound of the bytes that it takes in a record.
-    pub(crate) fn weight(&self) -> usize {
-        let step = |step: &Step| {
-            let sources = step.action.sources().iter();
-            let sources = sources.map(|source| 90 + weigh(source.templates.keys().chain(source.templates.values())));
-            let excludes = match &step.action {
-                Action::Sync(sync) => weigh(sync.excludes.iter().chain([&sync.owner, &sync.group])),
-                Action::Fetch(fetch) => weigh(fetch.excludes.iter()),
-                _ => 0,
-            };
-            let carried = excludes + sources.chain(step.contents().map(inline_bytes)).sum::<usize>();
-            let locks = step.locks.iter().map(|lock| &lock.name);
-            let texts = [&step.id, &step.cwd, &step.user, &step.hosts, &step.delegate, &step.when, &step.items_from]
-                .into_iter();
-            let texts = texts.chain(step.action.words()).chain(&step.items).chain(locks);
-            let texts = texts.chain(step.secrets.keys()).chain(step.secrets.values());
-            240 + carried + weigh(texts.chain(step.env.keys()).chain(step.env.values()))
-        };
-        let own = [&self.name, &self.hosts, &self.batch, &self.max_failures, &self.after, &self.run_lock, &self.event];
-        let own = own.into_iter().chain(self.inputs.keys()).chain(self.inputs.values());
-        weigh(own.chain(&self.not_during).chain(&self.only_during)) + self.all_steps().map(step).sum::<usize>()
     }
 
     /// The earliest time, from `now` on, at which a batch may start.
@@ -187,10 +165,6 @@ fn check_durations<const N: usize>(spans: [(&str, Option<Duration>); N], zero: b
 
 fn inline_bytes(content: &Content) -> usize {
     if let Content::Inline(bytes) = content { bytes.len() } else { 0 }
-}
-
-fn weigh<'a>(texts: impl Iterator<Item = &'a String>) -> usize {
-    texts.map(|text| text.len() + 6).sum()
 }
 
 pub(crate) fn ensure(holds: bool, problem: impl FnOnce() -> String) -> Result<(), Refusal> {

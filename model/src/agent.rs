@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::link::{Command, FromAgent, Hello, Instance, Known, Order, Report, Start, ToAgent, Welcome};
-use crate::{AttemptId, Ending, Moment, Outcome};
+use crate::{AttemptId, Ending, Moment, Outcome, features};
 
 /// How long an attach may take before any lease is known, and the least that it is given.
 const MIN_ATTACH_WAIT: Duration = Duration::from_secs(4);
@@ -90,7 +90,8 @@ impl AgentState {
             Entry::Ended { .. } => Known { attempt: *attempt, running: false, guarded: false },
         };
         let attempts = self.attempts.iter().map(known).collect();
-        Hello { instance: self.instance.clone(), number: self.attach_number, slots, facts, attempts, via: Vec::new() }
+        let (instance, features) = (self.instance.clone(), features::names(features::KNOWN));
+        Hello { instance, number: self.attach_number, slots, facts, attempts, via: Vec::new(), features }
     }
 
     pub fn handle_closed(&mut self) {

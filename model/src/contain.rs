@@ -3,11 +3,12 @@
 //! A leader is deterministic, so a panic that one user's input causes would also end each of its successors. Work on
 //! such input runs inside [`catch`], and its caller fails only the job, run or rule that the input belongs to.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 thread_local! {
     static CATCHING: Cell<bool> = const { Cell::new(false) };
+    static LOCATION: RefCell<Option<String>> = const { RefCell::new(None) };
 }
 
 /// A panic that was caught.
@@ -15,6 +16,8 @@ thread_local! {
 #[error("{message}")]
 pub struct Panic {
     pub message: String,
+    /// The place in the source, if [`abort_on_other_panics`] is in force to note it.
+    pub location: Option<String>,
 }
 
 /// Runs `work`, and returns its panic as an error. Calls may nest.
@@ -26,13 +29,26 @@ pub fn catch<T>(work: impl FnOnce() -> T) -> Result<T, Panic> {
     CATCHING.set(outer);
     outcome.map_err(|payload| {
         let text = payload.downcast_ref::<&str>().copied().or(payload.downcast_ref::<String>().map(String::as_str));
-        Panic { message: text.unwrap_or("a panic with no message").to_owned() }
+        Panic { message: text.unwrap_or("a panic with no message").to_owned(), location: LOCATION.take() }
     })
 }
 
-/// Whether a panic on this thread would now be caught by [`catch`]. A panic hook that aborts must ask this first.
+/// Whether a panic on this thread would now be caught by [`catch`].
 pub fn is_catching() -> bool {
     CATCHING.get()
+}
+
+/// Makes every panic outside [`catch`] end the process, since a daemon that has lost one of its threads or tasks would
+/// seem healthy and do nothing. A panic that is caught prints nothing, because its catcher reports it.
+pub fn abort_on_other_panics() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !is_catching() {
+            report(panic);
+            std::process::abort();
+        }
+        LOCATION.set(panic.location().map(ToString::to_string));
+    }));
 }
 
 #[cfg(test)]

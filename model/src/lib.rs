@@ -10,6 +10,7 @@ pub mod agent;
 pub mod contain;
 pub mod course;
 pub mod expansion;
+pub mod features;
 pub mod gateway;
 pub mod leader;
 pub mod limits;

@@ -31,8 +31,21 @@ pub const MAX_JOBS: usize = 1_000_000;
 pub const MAX_STEPS: usize = 2_000;
 /// Items in one loop.
 pub const MAX_ITEMS: usize = 10_000;
-/// A workflow's text and its hosts' names together, which must fit one store record.
+/// A workflow and its hosts' names together, as they are encoded. They must fit one store record.
 pub const MAX_RUN_BYTES: usize = 900 << 10;
+/// A run's loop items over all its jobs, each of which stores its own. More would pass the default high-water mark.
+pub const MAX_ITEM_BYTES_IN_RUN: usize = 3 << 29;
+/// A larger loop item is not stored again in its job's record, because the run's record has it.
+pub const MAX_STORED_ITEM_BYTES: usize = 64 << 10;
+/// Matching a run's targets against the fleet, in a [`Meter`](crate::template::Meter)'s units. It admits the most
+/// terms that one target may have on the most hosts that a run may have.
+pub const MAX_SELECTION_COST: u64 = 50_000_000;
+/// The reason that a job, a run or a rule gives. Some quote a user's text, which may be long.
+pub const MAX_REASON_BYTES: usize = 4 << 10;
+/// The keys and values of one transition. The rest of a commit is for the head and the guards.
+pub const MAX_TRANSITION_BYTES: usize = 1_499_000;
+/// The writes of one transition.
+pub const MAX_TRANSITION_WRITES: usize = 100;
 /// One argument, variable or shell text: Linux takes no more.
 pub const MAX_ARGUMENT_BYTES: usize = (128 << 10) - 1;
 /// Retries of one job.

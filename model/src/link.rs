@@ -27,6 +27,8 @@ pub struct Hello {
     pub attempts: Vec<Known>,
     /// The relays on its way, from the host on. The gateway fills it in, and it is only for showing.
     pub via: Vec<HostName>,
+    /// The [features](crate::features) that the agent knows.
+    pub features: Vec<String>,
 }
 
 /// An attempt in a [`Hello`].
@@ -68,6 +70,8 @@ pub struct Start {
     pub lost_after: Duration,
     /// The span below which the host's work goes.
     pub trace: Option<crate::trace::TraceContext>,
+    /// The [features](crate::features) that the order uses. An agent that lacks one refuses it.
+    pub requires: Vec<String>,
 }
 
 /// What an attempt does, if it does not simply run a program.
@@ -82,6 +86,9 @@ pub enum Task {
     Reboot,
     /// Runs the user's shell, on streams that go to a client.
     Ssh(Login),
+    /// Runs nothing, and fails with this reason. It stands in for an order that can no longer be made, because the
+    /// leader cannot tell whether the first one arrived: an agent that has the attempt ignores this like any repeat.
+    Refuse(String),
     /// A kind that a newer leader knows. The agent refuses it.
     Unknown,
 }

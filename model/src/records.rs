@@ -51,6 +51,8 @@ pub struct HostRecord {
     pub lingering: Vec<Known>,
     /// The relays of its last attach.
     pub via: Vec<HostName>,
+    /// The features that its agent knew at its last attach.
+    pub features: Vec<String>,
 }
 
 /// An epoch, and to whom it was given.
@@ -105,6 +107,21 @@ pub struct Progress {
     pub stop: Option<Stop>,
     /// The run as it ended.
     pub finished: Option<Run>,
+    pub quarantine: Quarantine,
+}
+
+words! {
+    /// How much of a run the leader keeps away from, because working for it ended in a fault. Each fault is one more.
+    pub enum Quarantine {
+        /// None of it.
+        None = "none",
+        /// No further job of its main steps starts. Those that run go on, and so does its clean-up.
+        Steps = "steps",
+        /// No clean-up job starts either.
+        Cleanup = "cleanup",
+        /// It has ended at once, and its running attempts are lost.
+        WrittenOff = "written_off",
+    }
 }
 
 words! {
@@ -273,6 +290,14 @@ pub struct RuleCursor {
     pub last_start: Option<Moment>,
 }
 
+/// The [features](crate::features) that the cluster has used. No build that lacks one may lead it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct EnabledFeatures {
+    pub names: Vec<String>,
+    /// The store's format that they call for.
+    pub format: u32,
+}
+
 /// Anything that the leader stores.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
@@ -294,6 +319,7 @@ pub enum Record {
     Cursor(ScheduleCursor),
     Rule(Box<RuleRecord>),
     RuleCursor(RuleCursor),
+    Features(EnabledFeatures),
 }
 
 /// Where a [`Record`] is stored.
@@ -316,6 +342,7 @@ pub enum Key {
     Cursor(String),
     Rule(String),
     RuleCursor(String),
+    Features,
 }
 
 /// One change to the store.
@@ -352,6 +379,7 @@ impl Record {
             Record::Cursor(cursor) => Key::Cursor(cursor.name.clone()),
             Record::Rule(record) => Key::Rule(record.rule.name.clone()),
             Record::RuleCursor(cursor) => Key::RuleCursor(cursor.name.clone()),
+            Record::Features(_) => Key::Features,
         }
     }
 }

@@ -83,6 +83,9 @@ pub(crate) struct Trigger {
     pub tag: TagPattern,
     from: Vec<Origin>,
     pub rate: Option<(usize, Duration)>,
+    /// What checking an event's source costs at most.
+    origins_cost: u64,
+    pattern_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -119,6 +122,11 @@ impl Rule {
         let from = from.map(origin).collect::<Result<Vec<_>, _>>()?.concat();
         Ok(Trigger {
             tag: self.tag.parse()?,
+            origins_cost: from
+                .iter()
+                .map(|origin| if let Origin::Hosts(target) = origin { target.cost() } else { 1 })
+                .sum(),
+            pattern_bytes: self.tag.len() as u64,
             from,
             rate: (!self.rate.is_empty()).then(|| rate(&self.rate)).transpose()?,
         })
@@ -140,6 +148,11 @@ impl Trigger {
     /// The starts in one period of its rate; zero if it has none.
     pub fn allowance(&self) -> usize {
         self.rate.map_or(0, |(count, _)| count)
+    }
+
+    /// About what matching an event costs, in a [`Meter`]'s units. A pattern may be tried at each byte of the tag.
+    pub fn cost(&self, event: &Event) -> u64 {
+        self.origins_cost + self.pattern_bytes * event.tag.len() as u64 / 256
     }
 
     /// `host` describes the source, if that is an enrolled host.

@@ -50,6 +50,9 @@ pub struct Workflow {
     pub inputs: BTreeMap<String, String>,
     /// What templates see as `event`, as JSON text. A rule fills it in.
     pub event: String,
+    /// Features that every controller must know.
+    #[doc(hidden)]
+    pub requires: Vec<String>,
 }
 
 /// One thing to do on each host.
@@ -102,6 +105,9 @@ pub struct Step {
     pub when: String,
     /// A host that fails this step stays in the run.
     pub continue_on_error: bool,
+    /// Features that the agent that runs it must know too.
+    #[doc(hidden)]
+    pub requires: Vec<String>,
 }
 
 /// A cluster-wide lock or semaphore. It parses from `NAME` or `NAME:LIMIT`.
@@ -212,6 +218,7 @@ impl Step {
             user: self.user.clone(),
             stdin: self.stdin.clone(),
             locks: self.locks.clone(),
+            requires: self.requires.clone(),
             id: String::new(),
             hosts: String::new(),
             delegate: String::new(),

@@ -3,7 +3,7 @@
 //! The simulator and the suite of real processes each fill in a [`History`], and [`crate::check`] judges both alike.
 //! Nothing here is a verdict: record what you saw, and leave out what you cannot see.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -39,6 +39,14 @@ pub struct History {
     pub restores: Vec<Restore>,
     /// The acknowledgements that each host received, in order. They sharpen NoFalseLoss, and only a simulator has them.
     pub renewals: BTreeMap<HostName, Vec<Renewal>>,
+    /// The names of the workflows, rules and schedules that were made to harm the cluster. Only these may be quarantined.
+    pub hostile: BTreeSet<String>,
+    /// Why a controller stopped or stepped down, each time that nothing which was done to it accounts for that.
+    pub breakdowns: Vec<String>,
+    /// The features that each host's agent knows. One that is not here knows none.
+    pub agent_features: BTreeMap<HostName, Vec<String>>,
+    /// The start orders that controllers made or passed on. Only a simulator has them.
+    pub handlings: Vec<Handling>,
 }
 
 /// The settings that the guarantees are stated in.
@@ -177,6 +185,16 @@ pub struct Restore {
     pub backup: Time,
     /// When the restore was done, before any controller used the new store.
     pub at: Time,
+}
+
+/// A controller has made an attempt's start order, or passed it on.
+#[derive(Clone, Debug)]
+pub struct Handling {
+    pub attempt: AttemptId,
+    /// Whether it did so as the leader, which must know the run's own features too.
+    pub leads: bool,
+    /// The features that it knows.
+    pub features: Vec<String>,
 }
 
 /// A welcome or a heartbeat's acknowledgement.

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use leasehand_model::features;
 use leasehand_model::link::{Start, Task};
 use leasehand_model::{Content, Ending};
 use leasehand_proto::Wire;
@@ -96,6 +97,9 @@ impl Attempt {
 
     /// Completes the order. Returns the job's standard input, and whatever is at the other end of that.
     async fn get_ready(&self, start: &mut Start) -> Result<(Option<File>, Service), String> {
+        if let Some(missing) = features::first_missing(&start.requires, &features::names(features::KNOWN)) {
+            return Err(features::upgrade_advice("this agent", missing));
+        }
         if let Some(secret) = start.secrets.iter().find(|secret| secret.value.0.is_empty()) {
             return Err(format!(
                 "the controller cannot decrypt secret {}: its cluster.key has changed or differs from the others', \
@@ -122,6 +126,7 @@ impl Attempt {
                 (stdin, service, start.stdin) = (Some(theirs.into()), Service::Converse(Box::new(ours)), None);
             }
             Some(Task::Fetch(_)) => start.stdin = None,
+            Some(Task::Refuse(reason)) => return Err(std::mem::take(reason)),
             Some(Task::Unknown) => return Err("this agent does not know that kind of step; upgrade it".into()),
         }
         if let Some(content) = &start.stdin {

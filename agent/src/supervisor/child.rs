@@ -160,7 +160,9 @@ unsafe fn become_job(
         }
         (Some(Task::Ssh(login)), _) => return log_in(login, start, account, output),
         (None | Some(Task::Reboot), _) => start.argv.clone(),
-        (Some(Task::Script(_) | Task::Unknown), _) => return Err(io::Error::from(io::ErrorKind::Unsupported).into()),
+        (Some(Task::Script(_) | Task::Refuse(_) | Task::Unknown), _) => {
+            return Err(io::Error::from(io::ErrorKind::Unsupported).into());
+        }
     };
     let (program, arguments) = argv.split_first().ok_or(Failure::NoProgram(String::new()))?;
     execute(Command::new(program).args(arguments), start, account, output)

@@ -151,3 +151,16 @@ async fn a_task_of_an_unknown_kind_is_refused_and_its_arguments_are_not_run() {
     assert_eq!((outcome.ending, outcome.ran), (Ending::NotStarted, false));
     assert!(outcome.detail.contains("upgrade") && !rig.path("ran").exists(), "{}", outcome.detail);
 }
+
+#[tokio::test]
+async fn an_order_that_is_a_refusal_or_requires_an_unknown_feature_runs_nothing() {
+    let rig = Rig::attached(&[]).await;
+    let (mut refusal, mut newer) = (rig.job("touch ran"), rig.job("touch ran"));
+    refusal.task = Some(Task::Refuse("its secret is gone".into()));
+    newer.requires.push("from the future".into());
+    for (start, reason) in [(refusal, "its secret is gone"), (newer, "upgrade it")] {
+        let outcome = rig.run(start).await;
+        assert_eq!((outcome.ending, outcome.ran), (Ending::NotStarted, false));
+        assert!(outcome.detail.ends_with(reason) && !rig.path("ran").exists(), "{}", outcome.detail);
+    }
+}

@@ -64,6 +64,9 @@ pub struct Args {
     /// Serve /metrics, /healthz and /readyz on this HOST:PORT, over plain HTTP and to anyone [default: off]
     #[arg(long, env = "LEASEHAND_METRICS", value_name = "ADDR")]
     metrics: Option<String>,
+    /// Keep leases and serve reads, cancels, removals and backups, but advance no run, rule or schedule
+    #[arg(long, env = "LEASEHAND_SAFE_MODE", value_parser = clap::builder::BoolishValueParser::new())]
+    safe_mode: bool,
     #[command(flatten)]
     log: leasehand_agent::daemon::LogArgs,
     /// A TOML file that can hold any of these flags, as in `lease = "10s"`
@@ -101,6 +104,7 @@ pub async fn run(args: Args) -> Result<Code, Failure> {
     settings.listen = args.listen.unwrap_or(settings.listen);
     settings.advertise = args.advertise;
     settings.metrics = args.metrics;
+    settings.safe_mode = args.safe_mode;
     settings.lease = args.lease.unwrap_or(settings.lease);
     settings.retain = args.retain.unwrap_or(settings.retain);
     settings.certificate_lifetime = args.certificate_lifetime.unwrap_or(settings.certificate_lifetime);

@@ -44,7 +44,7 @@ impl Cluster for Api {
             alarms: vec![problem],
             members: Vec::new(),
         });
-        let mut problems: Vec<_> = alarms.into_iter().chain(members.halted).collect();
+        let mut problems: Vec<_> = alarms.into_iter().chain(members.halted.clone()).collect();
         let healthy =
             problems.is_empty() && node.standing.borrow().in_touch && stores.iter().any(|member| member.healthy);
         problems.extend(store_full);
@@ -53,6 +53,7 @@ impl Cluster for Api {
             problems
                 .push(format!("the store is full: it is above its high-water mark of {mark}, and takes no new runs"));
         }
+        problems.extend(members.safe_mode());
         problems.extend(
             stores
                 .iter()
@@ -79,6 +80,20 @@ impl Cluster for Api {
         controllers.sort_by(|one, other| one.address.cmp(&other.address));
         let (hosts, hosts_online) = node.directory.count_hosts();
         Ok(Response::new(v1::GetStatusResponse { controllers, store: Some(store), blobs_problem, hosts, hosts_online }))
+    }
+
+    async fn require_features(
+        &self,
+        request: Request<v1::RequireFeaturesRequest>,
+    ) -> Answer<v1::RequireFeaturesResponse> {
+        let (user, v1::RequireFeaturesRequest { features, plan }) = (Caller::of(&request)?.name, request.into_inner());
+        self.decide(
+            move |leader| {
+                if plan { leader.check_features(&features) } else { leader.enable_features(&features, &user) }
+            },
+        )
+        .await?;
+        Ok(Response::new(v1::RequireFeaturesResponse {}))
     }
 
     async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {

@@ -21,6 +21,10 @@ use crate::cluster::Enrolled;
 use crate::node::Node;
 use crate::pki::Peer;
 
+tokio::task_local! {
+    static ACCOUNT: Arc<str>;
+}
+
 /// Who makes a call. It comes from the connection, never from the request's body.
 #[derive(Clone, Debug)]
 pub struct Caller {
@@ -54,6 +58,11 @@ impl Caller {
     /// Who it is, as the source of an event.
     pub fn source(&self) -> String {
         if self.kind == Kind::Controller { "controller".into() } else { format!("{}/{}", self.kind, self.name) }
+    }
+
+    /// Whose share of the leader's time its calls take. A fleet has one share, or it could crowd out every user.
+    fn account(&self) -> Arc<str> {
+        if self.kind == Kind::User { self.source().into() } else { self.kind.as_str().into() }
     }
 
     pub fn host(&self) -> Result<HostName, Status> {
@@ -90,7 +99,10 @@ where
             let direct = head.extensions.get::<Peer>().is_some_and(|peer| peer.via.is_empty());
             let call = Call::begin(&mut head);
             let mut response = match admit(&node, &mut head).await {
-                Ok(Route::Here) => call.answer(inner.call(http::Request::from_parts(head, body))).await?,
+                Ok(Route::Here) => {
+                    let account = head.extensions.get().map_or_else(|| "anonymous".into(), Caller::account);
+                    ACCOUNT.scope(account, call.answer(inner.call(http::Request::from_parts(head, body)))).await?
+                }
                 Ok(Route::Leader(leader)) => {
                     call.note_forwarded(&leader.address);
                     leader.forward(&node, head, body).await.unwrap_or_else(Status::into_http)
@@ -112,6 +124,11 @@ where
             Ok(response)
         })
     }
+}
+
+/// The account of the caller whom this task answers. The webhook's posts and streams' own tasks have one together.
+pub fn account() -> Arc<str> {
+    ACCOUNT.try_with(Arc::clone).unwrap_or_else(|_| "others".into())
 }
 
 async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, Status> {

@@ -133,7 +133,9 @@ async fn sort(listener: Listener, certified: mpsc::Sender<Conn>, anonymous: mpsc
 impl Api {
     /// The guard sends a call here only while this controller leads, but that may have just ended.
     fn leader(&self) -> Result<LeaderHandle, tonic::Status> {
-        self.0.leading.borrow().clone().ok_or_else(|| status::not_applied("this controller no longer leads"))
+        let leader = self.0.leading.borrow().clone();
+        let leader = leader.ok_or_else(|| status::not_applied("this controller no longer leads"))?;
+        Ok(leader.on_account_of(guard::account()))
     }
 
     /// Puts a request to the leader, which may refuse it.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use leasehand_model::leader::Emission;
 use leasehand_model::syntax::TagPattern;
-use leasehand_model::{Change, Event, Refusal, Rule, RuleStatus};
+use leasehand_model::{Change, Event, Reaction, Refusal, Rule, RuleStatus};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, rules_server::Rules};
 use tokio::time::{Instant, timeout_at};
@@ -20,7 +20,7 @@ use crate::leadership::LeaderHandle;
 const COUNT_EVENTS: usize = 100_000;
 const COUNT_WITHIN: Duration = Duration::from_secs(3);
 /// Events whose sources are checked in one call on the leader.
-const COUNT_SLICE: usize = 4_096;
+const COUNT_SLICE: usize = 1_024;
 
 #[tonic::async_trait]
 impl Rules for Api {
@@ -28,12 +28,16 @@ impl Rules for Api {
     type TestRulesStream = Streamed<v1::Reaction>;
 
     async fn put_rule(&self, request: Request<v1::PutRuleRequest>) -> Answer<v1::RuleStatus> {
-        let (user, rule) = (Caller::of(&request)?.name, Rule::from_wire(request.into_inner().rule)?);
+        let (user, v1::PutRuleRequest { rule, features }) = (Caller::of(&request)?.name, request.into_inner());
+        let rule = Rule::from_wire(rule)?;
         self.check_uploads(&rule.workflow).await?;
         let leader = self.leader()?;
-        let put = leader.call(move |leader| (leader.put_rule(rule, &user), leader.head().event));
+        let put = self.decide(move |leader| {
+            leader.check_rule_client(&rule.name, &features)?;
+            Ok((leader.put_rule(rule, &user)?, leader.head().event))
+        });
         let (status, last_event) = put.await?;
-        Ok(Response::new(self.with_backlog(&leader, status.map_err(refused)?, last_event).await?.to_wire()))
+        Ok(Response::new(self.with_backlog(&leader, status, last_event).await?.to_wire()))
     }
 
     async fn list_rules(&self, request: Request<v1::ListRulesRequest>) -> Answer<Self::ListRulesStream> {
@@ -79,7 +83,10 @@ impl Rules for Api {
         if event.source.is_empty() {
             event.source = format!("user/{user}");
         }
-        let reactions = self.decide(move |leader| leader.test_rules(rule.as_ref(), &event, &user)).await?;
+        let reactions = match rule {
+            Some(rule) => vec![self.decide(move |leader| leader.test_rule(&rule, &event, &user)).await?],
+            None => self.test_stored_rules(Arc::new(event), &user).await?,
+        };
         self.stream(|outlet| async move {
             for reaction in reactions {
                 outlet.send(reaction.to_wire()).await?;
@@ -90,6 +97,16 @@ impl Rules for Api {
 }
 
 impl Api {
+    /// Each rule is a call of its own, since each may cost the leader as much as a submission.
+    async fn test_stored_rules(&self, event: Arc<Event>, user: &str) -> Result<Vec<Reaction>, Status> {
+        let mut reactions = Vec::new();
+        for name in self.leader()?.call(|leader| leader.rule_names()).await? {
+            let (event, user) = (event.clone(), user.to_owned());
+            reactions.extend(self.decide(move |leader| leader.test_stored_rule(&name, &event, &user)).await?);
+        }
+        Ok(reactions)
+    }
+
     /// Counts the events that wait for a rule, up to `last_event`. A log that cannot be read only cuts the count short.
     async fn with_backlog(
         &self,

@@ -2,6 +2,7 @@
 
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
+use leasehand_model::course::Course;
 use leasehand_model::leader::{Cancel, Submission};
 use leasehand_model::{AttemptId, Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
 use leasehand_proto::Wire;
@@ -13,6 +14,7 @@ use super::guard::Caller;
 use super::outlet::{Outlet, Streamed};
 use super::submission::{key_hashes, request_hash};
 use super::{Answer, Api, SLICE, refused};
+use crate::leadership::CallError;
 use crate::{reading, uploads};
 
 const DEFAULT_LIMIT: u32 = 50;
@@ -149,13 +151,14 @@ impl Runs for Api {
                     .call(move |leader| slice.into_iter().filter(|id| leader.cancel(*id, &cancel)).count())
                     .await?;
             }
-            Ok::<_, crate::leadership::Deposed>(cancelled as u64)
+            Ok::<_, CallError>(cancelled as u64)
         });
-        let cancelled = cancelling
-            .await
-            .ok()
-            .and_then(Result::ok)
-            .ok_or_else(|| Status::unavailable("the leader has stepped down"))?;
+        let cancelled = match cancelling.await {
+            Ok(Ok(cancelled)) => cancelled,
+            Ok(Err(fault @ CallError::Fault(_))) => return Err(fault.into()),
+            // Earlier slices may have been cancelled.
+            _ => return Err(Status::unavailable("the leader has stepped down")),
+        };
         Ok(Response::new(v1::CancelResponse { cancelled, run: named }))
     }
 
@@ -255,15 +258,15 @@ impl Api {
             let live = leader
                 .call(move |leader| Some((leader.jobs(id, from, SLICE)?, first.then(|| leader.run(id)).flatten())));
             let Some((jobs, run)) = live.await? else { break };
-            let last = jobs.last().map(|job| job.key).filter(|_| jobs.len() == SLICE);
+            let last = jobs.last().map(|job| job.key).filter(|_| Course::is_full_page(&jobs, SLICE));
             self.send_jobs(&outlet, run, jobs).await?;
             let Some(last) = last else { return Ok(()) };
             (from, first) = (JobKey { item: last.item + 1, ..last }, false);
         }
         let course = self.0.course(id).await?;
         loop {
-            let jobs: Vec<_> = course.jobs(from).take(SLICE).collect();
-            let last = jobs.last().map(|job| job.key).filter(|_| jobs.len() == SLICE);
+            let jobs = course.page(from, SLICE);
+            let last = jobs.last().map(|job| job.key).filter(|_| Course::is_full_page(&jobs, SLICE));
             self.send_jobs(&outlet, first.then(|| course.summary()), jobs).await?;
             let Some(last) = last else { return Ok(()) };
             (from, first) = (JobKey { item: last.item + 1, ..last }, false);

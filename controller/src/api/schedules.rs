@@ -15,12 +15,16 @@ impl Schedules for Api {
 
     async fn put_schedule(&self, request: Request<v1::PutScheduleRequest>) -> Answer<v1::ScheduleStatus> {
         let user = Caller::of(&request)?.name;
-        let v1::PutScheduleRequest { schedule, plan } = request.into_inner();
+        let v1::PutScheduleRequest { schedule, plan, features } = request.into_inner();
         let schedule = Schedule::from_wire(schedule)?;
         if !plan {
             self.check_uploads(&schedule.workflow).await?;
         }
-        let status = self.decide(move |leader| leader.put_schedule(schedule, &user, plan)).await?;
+        let put = self.decide(move |leader| {
+            leader.check_schedule_client(&schedule.name, &features)?;
+            leader.put_schedule(schedule, &user, plan)
+        });
+        let status = put.await?;
         Ok(Response::new(status.to_wire()))
     }
 

@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 
 use crate::archive::ArchiveError;
 use crate::blobs::BlobError;
-use crate::leadership::Deposed;
+use crate::leadership::CallError;
 use crate::store::StoreError;
 
 pub fn refused(refusal: Refusal) -> Status {
@@ -29,9 +29,14 @@ pub fn not_applied(why: impl ToString) -> Status {
     status
 }
 
-impl From<Deposed> for Status {
-    fn from(deposed: Deposed) -> Status {
-        if deposed.in_doubt { Status::unavailable(deposed.to_string()) } else { not_applied(deposed) }
+impl From<CallError> for Status {
+    fn from(error: CallError) -> Status {
+        match error {
+            CallError::Deposed { in_doubt: true } => Status::unavailable(error.to_string()),
+            CallError::Deposed { in_doubt: false } => not_applied(error),
+            // Clients repeat no such call, which would only meet the fault again.
+            CallError::Fault(_) => Status::internal(error.to_string()),
+        }
     }
 }
 

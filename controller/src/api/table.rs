@@ -65,6 +65,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Schedules/ChangeSchedule" => (Users(Operator), Leader),
         "/leasehand.v1.Schedules/ListSchedules" => (Users(Viewer), Leader),
         "/leasehand.v1.Cluster/GetStatus" => (Users(Viewer), Any),
+        "/leasehand.v1.Cluster/RequireFeatures" => (Users(Operator), Leader),
         "/leasehand.v1.Cluster/Backup" => (Users(Admin), Any),
         "/leasehand.v1.Enrolment/Enrol" => (Anonymous, Leader),
         "/leasehand.v1.Enrolment/Renew" => (Anonymous, Any),

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use bytes::Bytes;
-use leasehand_model::leader::{Config, Leader};
+use leasehand_model::leader::Leader;
 use leasehand_model::records::{GENERATION_SHIFT, Head, Key, Record};
 use leasehand_model::{ControllerId, Event, RunId};
 use leasehand_proto::v1::backup_entry::Kind;
@@ -141,8 +141,7 @@ fn is_unfinished(record: &Record) -> bool {
 fn renew(settings: &Settings, head: Head, records: Vec<Record>, generation: u64) -> BTreeMap<String, Bytes> {
     let encoded = records.iter().map(|record| (layout::key(&record.key()), layout::encode(record.clone())));
     let mut contents: BTreeMap<_, _> = encoded.collect();
-    let config =
-        Config { me: ControllerId::default(), lease: settings.lease, retain: settings.retain, seed: fastrand::u64(..) };
+    let config = settings.leader_config(ControllerId::default());
     let (head, transitions) = Leader::restore(config, clock::now(), head, records, generation);
     let writes = transitions.into_iter().flat_map(|transition| transition.writes);
     for op in writes.map(layout::op).chain([layout::put_head(head)]) {

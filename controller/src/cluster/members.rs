@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leasehand_model::ControllerId;
+use leasehand_model::leader::Member;
 use leasehand_proto::v1::Registration;
 
 use super::mirror::mirror;
@@ -39,8 +40,17 @@ impl Members {
         addresses.into_iter().cloned().collect()
     }
 
-    pub fn ttls(&self) -> BTreeMap<ControllerId, Duration> {
-        self.controllers.iter().map(|(id, member)| (*id, Duration::from_millis(member.ttl_ms))).collect()
+    /// The registrations, as the leader's state machine takes them.
+    pub fn standing(&self) -> BTreeMap<ControllerId, Member> {
+        let member =
+            |one: &Registration| Member { ttl: Duration::from_millis(one.ttl_ms), features: one.features.clone() };
+        self.controllers.iter().map(|(id, registration)| (*id, member(registration))).collect()
+    }
+
+    /// Says so if the controller that leads is in safe mode.
+    pub fn safe_mode(&self) -> Option<String> {
+        let leader = self.controllers.get(&self.leader.as_ref()?.id).filter(|leader| leader.safe_mode)?;
+        Some(format!("the leader at {} is in safe mode, so no run, rule or schedule advances", leader.address))
     }
 
     fn apply(&mut self, Change { key, value, created, .. }: Change) -> Result<(), StoreError> {

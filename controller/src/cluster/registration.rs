@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use leasehand_model::{ControllerId, Moment};
+use leasehand_model::{ControllerId, Moment, features};
 use leasehand_proto::Build;
 use leasehand_proto::v1::Registration;
 use prost::Message;
@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::election::campaign;
+use crate::marker::{self, MarkerError};
 use crate::node::Node;
 use crate::store::{LeaseId, Op, Pages, Span, StoreError};
 use crate::{clock, layout};
@@ -77,10 +78,14 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
     }
 }
 
-/// The inner error says that a registered controller has no version of the protocol in common with this one.
+/// The inner error says that a registered controller has no version of the protocol in common with this one, or that
+/// the store's format has risen past this build's while it was not registered.
 async fn register(node: &Node) -> Result<Result<(Registered, Bytes), String>, StoreError> {
     if let Some(mismatch) = mismatch(node, None).await? {
         return Ok(Err(mismatch));
+    }
+    if let Err(MarkerError::Refused(why)) = marker::of_store(&*node.store, node.authority.cluster_id()).await {
+        return Ok(Err(why));
     }
     let lease = node.store.grant(TTL).await?;
     let id = ControllerId(fastrand::u64(1..));
@@ -92,6 +97,8 @@ async fn register(node: &Node) -> Result<Result<(Registered, Bytes), String>, St
         oldest_protocol: Build::OURS.oldest,
         ttl_ms: lease.ttl.as_millis() as u64,
         since_ms: clock::now().wall.0,
+        features: features::names(node.settings.features),
+        safe_mode: node.settings.safe_mode,
     };
     let (key, value) = (layout::registration(id), Bytes::from(registration.encode_to_vec()));
     let put = Op::Put { key, value: value.clone(), lease: Some(lease.id) };

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use leasehand_model::ControllerId;
-use leasehand_model::leader::{Note, Transition};
+use leasehand_model::leader::{Fault, Note, Transition};
+use leasehand_model::limits::{MAX_TRANSITION_BYTES, MAX_TRANSITION_WRITES};
 use leasehand_model::link::Directive;
 use leasehand_model::records::Head;
 use tokio::sync::watch;
@@ -16,6 +17,8 @@ use crate::store::{Guard, MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Revision, Stor
 
 /// Room for the head, and for the store's own framing.
 const HEADROOM: usize = 16 << 10;
+// A transition that the leader lets through must fit a commit by itself, beside the head and the guards.
+const _: () = assert!(MAX_TRANSITION_BYTES + 512 <= MAX_COMMIT_BYTES && MAX_TRANSITION_WRITES < MAX_OPS);
 
 /// Why a leader stops.
 #[derive(Debug, thiserror::Error)]
@@ -24,6 +27,10 @@ pub enum StepDown {
     Replaced,
     #[error("the store is behind the blob store")]
     Behind,
+    #[error("the cluster uses the feature {0:?}, which this version does not know; upgrade it")]
+    Outdated(String),
+    #[error("{0}; if it recurs, start the controllers with --safe-mode")]
+    Fault(Fault),
     #[error(transparent)]
     Store(#[from] StoreError),
 }
@@ -68,6 +75,11 @@ impl Transaction {
         self.count() > 0
     }
 
+    /// Its writes, the head's included.
+    pub fn into_ops(self) -> Vec<Op> {
+        self.keyed.into_values().chain(self.spans).chain([layout::put_head(self.head)]).collect()
+    }
+
     fn count(&self) -> usize {
         self.keyed.len() + self.spans.len()
     }
@@ -105,10 +117,10 @@ impl<'a> Committer<'a> {
         self.latest.subscribe()
     }
 
-    pub async fn commit(&mut self, Transaction { keyed, spans, head, .. }: Transaction) -> Result<(), StepDown> {
+    pub async fn commit(&mut self, transaction: Transaction) -> Result<(), StepDown> {
         let (previous, began) = (*self.latest.borrow(), Instant::now());
         let guards = vec![Guard::Created(LEADER.to_owned(), self.seat), Guard::Modified(HEAD.to_owned(), previous)];
-        let ops: Vec<_> = keyed.into_values().chain(spans).chain([layout::put_head(head)]).collect();
+        let (head, ops) = (transaction.head, transaction.into_ops());
         let (give_up, mut backoff, mut in_doubt) = (Instant::now() + self.patience, crate::cluster::backoff(), false);
         let revision = loop {
             match self.node.store.commit(guards.clone(), ops.clone()).await {

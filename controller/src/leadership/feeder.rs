@@ -21,8 +21,9 @@ const RETRY: Duration = Duration::from_secs(1);
 pub async fn run(node: Arc<Node>, leader: LeaderHandle, mut hunger: watch::Receiver<BTreeSet<u64>>) {
     let (mut places, mut meals) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
-        // The newest come first, because they are in memory and soon done.
-        for &after in hunger.borrow_and_update().iter().rev() {
+        // The newest come first, because they are in memory and soon done. The oldest has a read too, or it could starve.
+        let hungry = hunger.borrow_and_update().clone();
+        for &after in hungry.first().into_iter().chain(hungry.iter().rev()) {
             if places.len() < MAX_READS && places.insert(after) {
                 meals.push(feed(&node, &leader, after));
             }

@@ -15,7 +15,8 @@ pub(super) fn page_limit(limit: usize) -> usize {
     if limit == 0 { MAX_PAGE } else { limit.min(MAX_PAGE) }
 }
 
-pub(super) fn check_commit(guards: &[Guard], ops: &[Op]) -> Result<()> {
+/// Refuses what either store would.
+pub fn check_commit(guards: &[Guard], ops: &[Op]) -> Result<()> {
     for (count, what) in [(guards.len(), "guards"), (ops.len(), "writes")] {
         if count > MAX_OPS {
             return Err(StoreError::TooLarge(format!("a commit has {count} {what}, and the limit is {MAX_OPS}")));

@@ -14,7 +14,7 @@ use bytes::Bytes;
 pub use embedded::EmbeddedStore;
 pub use etcd::{EtcdSettings, EtcdStore};
 use futures::stream::BoxStream;
-pub use limits::{MAX_COMMIT_BYTES, MAX_OPS, MAX_PAGE};
+pub use limits::{MAX_COMMIT_BYTES, MAX_OPS, MAX_PAGE, check_commit};
 pub use pages::Pages;
 pub use span::Span;
 

@@ -24,7 +24,7 @@ use tokio::sync::Notify;
 use crate::archive::{Archive, ArchiveError};
 use crate::blobs::{BlobError, Blobs};
 use crate::disk::Disks;
-use crate::leadership::{Deposed, LeaderHandle};
+use crate::leadership::{CallError, LeaderHandle};
 use crate::node::Node;
 use crate::store::{Span, Store, StoreError};
 use crate::{clock, layout};
@@ -46,6 +46,8 @@ pub enum UpkeepError {
     Blobs(#[from] BlobError),
     #[error("this controller no longer leads")]
     Deposed,
+    #[error("{0}")]
+    Fault(String),
 }
 
 struct Upkeep {
@@ -123,8 +125,11 @@ fn wall_before(span: Duration) -> Timestamp {
     Timestamp(clock::now().wall.0.saturating_sub_unsigned(span.as_millis().try_into().unwrap_or(u64::MAX)))
 }
 
-impl From<Deposed> for UpkeepError {
-    fn from(_: Deposed) -> UpkeepError {
-        UpkeepError::Deposed
+impl From<CallError> for UpkeepError {
+    fn from(error: CallError) -> UpkeepError {
+        match error {
+            CallError::Deposed { .. } => UpkeepError::Deposed,
+            CallError::Fault(fault) => UpkeepError::Fault(fault.to_string()),
+        }
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! Only jobs that have started or ended are stored. The leader and the readers of history derive the rest here.
 
+mod counts;
 mod progress;
 mod retry;
 
@@ -9,9 +10,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use crate::admission::clipped;
+use crate::limits::MAX_STORED_ITEM_BYTES;
 use crate::records::{JobRecord, Progress, Record, RunRecord, StopKind};
 use crate::syntax::Batches;
-use crate::{HostName, Job, JobCounts, JobKey, JobState, Run, RunState, Step, Workflow};
+use crate::{HostName, Job, JobKey, JobState, Run, RunState, Step, Workflow};
+
+const PAGE_BYTES: usize = 8 << 20;
 
 /// A run and its jobs.
 #[derive(Clone, Debug)]
@@ -30,13 +34,28 @@ pub struct Course {
     halted_by: BTreeSet<HostName>,
     /// The latest batch of which a job has had an attempt.
     begun: Option<u32>,
+    /// The jobs that have a running attempt.
+    running: BTreeSet<JobKey>,
+    tally: counts::Tally,
 }
 
 impl Course {
     pub fn new(record: RunRecord) -> Course {
         let batches = batches(&record.workflow, record.hosts.len());
-        let (progress, jobs, failed, started, halted_by) = Default::default();
-        Course { record, progress, jobs, batches, failed, started, halted: None, halted_by, begun: None }
+        let (progress, jobs, failed, started, halted_by, running, tally) = Default::default();
+        Course {
+            record,
+            progress,
+            jobs,
+            batches,
+            failed,
+            started,
+            halted: None,
+            halted_by,
+            begun: None,
+            running,
+            tally,
+        }
     }
 
     /// Gathers runs from their records, where each run's own record comes before its others.
@@ -86,22 +105,41 @@ impl Course {
         self.keys(from).map(|key| self.job(key))
     }
 
+    /// At most `limit` of those, and fewer where loop items or attempts make them large.
+    pub fn page(&self, from: JobKey, limit: usize) -> Vec<Job> {
+        let mut bytes = 0;
+        let fitting = self.jobs(from).take(limit).take_while(|job| {
+            let has_room = bytes < PAGE_BYTES;
+            bytes += bulk(job);
+            has_room
+        });
+        fitting.collect()
+    }
+
+    /// Whether more jobs may follow such a page.
+    pub fn is_full_page(page: &[Job], limit: usize) -> bool {
+        page.len() == limit || page.iter().map(bulk).sum::<usize>() >= PAGE_BYTES
+    }
+
     pub fn attempts(&self, key: JobKey) -> &[crate::Attempt] {
         self.jobs.get(&key).map_or(&[], |record| &record.job.attempts)
     }
 
     pub fn job(&self, key: JobKey) -> Job {
-        if let Some(record) = self.jobs.get(&key) {
-            return record.job.clone();
-        }
         let step = self.step(key.step);
+        let item = || step.items.get(key.item as usize).cloned().unwrap_or_default();
+        match self.jobs.get(&key).map(|record| &record.job) {
+            Some(job) if job.item.is_empty() => return Job { item: item(), ..job.clone() },
+            Some(job) => return job.clone(),
+            None => {}
+        }
         let (state, reason) = self.derived(key);
         Job {
             run: self.record.id,
             key,
             host: self.subject(key).cloned(),
             step: step.id.clone(),
-            item: step.items.get(key.item as usize).cloned().unwrap_or_default(),
+            item: item(),
             state,
             reason: reason.to_owned(),
             timeout: step.timeout,
@@ -157,14 +195,24 @@ impl Course {
 
     /// The attempts that are running.
     pub(crate) fn running(&self) -> impl Iterator<Item = &crate::Attempt> {
-        let current = JobKey { batch: self.progress.batch, step: self.progress.step, ..Default::default() };
-        let latest = self.jobs.range(current..).filter_map(|(_, record)| record.job.attempts.last());
-        latest.filter(|attempt| attempt.state == JobState::Running)
+        self.running.iter().filter_map(|key| self.attempts(*key).last())
+    }
+
+    /// The record of a job as it stands, or as it would be if the job had one.
+    pub(crate) fn record_of(&self, key: JobKey) -> JobRecord {
+        self.jobs.get(&key).cloned().unwrap_or_else(|| {
+            let mut job = self.job(key);
+            if job.item.len() > MAX_STORED_ITEM_BYTES {
+                job.item = String::new();
+            }
+            JobRecord { job, ..Default::default() }
+        })
     }
 
     pub(crate) fn keep(&mut self, record: JobRecord) {
         let Job { key, state, host, attempts, .. } = &record.job;
         let step = self.step(key.step);
+        let mut dropped_out = None;
         if self.is_main(key.step) {
             let drops_out = state.is_failure() && !step.continue_on_error;
             let lane = |host: &HostName| {
@@ -175,12 +223,19 @@ impl Course {
             let tried = attempts.iter().filter_map(|attempt| if step.any { lane(&attempt.host) } else { subject });
             let tried: Vec<_> = tried.collect();
             self.started.extend(tried);
-            self.failed.extend(subject.filter(|_| drops_out));
+            dropped_out = subject.filter(|lane| drops_out && !self.failed.contains(lane));
             self.begun = self.begun.max((!attempts.is_empty()).then_some(key.batch));
             if drops_out && self.is_solo(key.step) {
                 self.halted = Some(key.batch);
                 self.halted_by.extend(host.as_ref().or(attempts.last().map(|attempt| &attempt.host)).cloned());
             }
+        }
+        self.count_record(*key, *state, dropped_out);
+        self.failed.extend(dropped_out);
+        if attempts.last().is_some_and(|attempt| attempt.state == JobState::Running) {
+            self.running.insert(*key);
+        } else {
+            self.running.remove(key);
         }
         self.jobs.insert(*key, record);
     }
@@ -202,20 +257,6 @@ impl Course {
         self.jobs.get(&key).map_or_else(|| self.derived(key).0, |record| record.job.state)
     }
 
-    /// How many jobs it has if every step runs.
-    pub(crate) fn size(&self) -> usize {
-        let jobs = |(index, step): (usize, &Step)| {
-            let index = index as u32;
-            let lanes = match self.is_solo(index) {
-                true if self.is_main(index) => self.lanes(0, index).len() * self.batches.len(),
-                true => self.lanes(0, index).len(),
-                false => self.record.hosts.len(),
-            };
-            lanes * step.items.len().max(1)
-        };
-        self.record.workflow.all_steps().enumerate().map(jobs).sum()
-    }
-
     pub(crate) fn batch_sizes(&self) -> Vec<u32> {
         self.batches.iter().map(|batch| batch.len() as u32).collect()
     }
@@ -223,10 +264,6 @@ impl Course {
     /// Whether the job has a record, and that shows no failure.
     fn is_fine(&self, key: JobKey) -> bool {
         self.jobs.get(&key).is_some_and(|record| !record.job.state.is_failure())
-    }
-
-    fn counts(&self) -> JobCounts {
-        self.keys(JobKey::default()).map(|key| (self.state_of(key), 1)).collect()
     }
 
     fn main_keys(&self, from: JobKey) -> impl Iterator<Item = JobKey> {
@@ -285,6 +322,11 @@ impl Course {
             .filter(|_| self.step(index).delegate.is_empty())
             .unwrap_or(&self.record.hosts)
     }
+}
+
+/// The bytes of what can make a job large.
+fn bulk(job: &Job) -> usize {
+    job.item.len() + job.attempts.len() * size_of::<crate::Attempt>()
 }
 
 fn batches(workflow: &Workflow, hosts: usize) -> Vec<Range<u32>> {

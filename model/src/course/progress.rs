@@ -1,7 +1,7 @@
 //! How a run moves on: which step comes next, on which hosts, and how the run ends.
 
 use super::Course;
-use crate::records::{Progress, Stop, StopKind};
+use crate::records::{Progress, Quarantine, Stop, StopKind};
 use crate::syntax::Amount;
 use crate::{HostName, JobKey, JobState, RunState, Workflow};
 
@@ -51,6 +51,17 @@ impl Course {
     pub(crate) fn abort(&self, step: u32) -> Option<&Stop> {
         let stop = self.progress.stop.as_ref()?;
         (stop.job_state() != JobState::Skipped && (stop.cleanup || self.is_main(step))).then_some(stop)
+    }
+
+    /// Why no further job of this step may start after a fault in the leader, if that is so.
+    pub(crate) fn quarantine(&self, step: u32) -> Option<&Stop> {
+        let least = if self.is_main(step) { Quarantine::Steps } else { Quarantine::Cleanup };
+        self.progress.stop.as_ref().filter(|_| self.progress.quarantine >= least)
+    }
+
+    /// Whether no further job of this step may start, for either cause.
+    pub(crate) fn is_closed(&self, step: u32) -> bool {
+        self.abort(step).is_some() || self.quarantine(step).is_some()
     }
 
     /// Moves on from a step that is over, or that will not be opened.
@@ -109,7 +120,7 @@ impl Course {
     pub(crate) fn verdict(&self) -> RunState {
         match self.progress.stop.as_ref().map(|stop| stop.kind) {
             // A cancel that came too late to prevent anything does not hide that the work was done.
-            _ if self.keys(JobKey::default()).all(|key| self.is_fine(key)) => RunState::Succeeded,
+            _ if self.all_went_well() && self.progress.quarantine < Quarantine::Cleanup => RunState::Succeeded,
             Some(StopKind::Cancel | StopKind::AfterBatch) => RunState::Cancelled,
             _ => RunState::Failed,
         }

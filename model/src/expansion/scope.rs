@@ -93,7 +93,7 @@ impl Scope<'_> {
 
 impl Workflow {
     pub(crate) fn check_templates(&self, event: bool, meter: &Meter) -> Result<(), Refusal> {
-        meter.charge_json(self.weight());
+        meter.charge(self.all_steps().count() as u64);
         let early = Scope { workflow: self, step: None, event };
         [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures]
             .into_iter()

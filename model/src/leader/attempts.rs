@@ -4,24 +4,28 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Leader;
+use super::agenda::{Flow, Task};
 use super::hosts::Link;
+use super::quarantine::Culprit;
 use super::timers::Timer;
 use crate::admission::clipped;
 use crate::course::Course;
 use crate::limits::*;
-use crate::link::{Command, Report};
+use crate::link::{self, Command, Report, Start};
 use crate::records::{JobRecord, Record};
 use crate::syntax::{format_duration, parse_duration};
 use crate::{Attempt, AttemptId, Ending, Event, EventKind, HostName, Job, JobKey, JobState, Outcome, RunId, Step};
 
 /// The exit code with which a job asks to go back in the queue: EX_TEMPFAIL.
 const TRY_LATER: i32 = 75;
+/// What one earlier attempt takes in its job's record, at most.
+const ATTEMPT_BYTES: usize = 640;
 
 impl Leader {
     /// Gives a job to a host. The attempt is committed before the order is sent, so it is never given twice.
     pub(super) fn dispatch(&mut self, run: RunId, key: JobKey, name: HostName) {
         let (course, host) = (&self.runs[&run].course, &self.hosts[&name]);
-        let mut record = record_of(course, key);
+        let mut record = course.record_of(key);
         let id = AttemptId { run, job: key, number: record.job.attempts.len() as u32 + 1 };
         if let Some(outcome) = record.job.attempts.last_mut().and_then(|earlier| earlier.result.as_mut()) {
             // Only the last attempt's are of use, and a thousand of each would not fit a record.
@@ -75,11 +79,7 @@ impl Leader {
             if course.abort(id.job.step).is_some() {
                 commands.push(Command::Kill(*id));
             } else if !known.contains(id) {
-                // A template that worked once can fail on facts that have changed since. The kill then ends the attempt.
-                let unreported = self.attempt(*id).filter(|attempt| attempt.result.is_none());
-                commands.extend(
-                    unreported.map(|attempt| self.start_order(attempt).map_or(Command::Kill(*id), Command::Start)),
-                );
+                self.agenda.push(Flow::Run(id.run), Task::Resend(*id));
             }
         }
         let doomed = host.record.lingering.iter().filter(|known| known.guarded || self.strays.must_die(known.attempt));
@@ -87,21 +87,46 @@ impl Leader {
         commands.into_iter().for_each(|command| self.order(name, command));
     }
 
+    /// Sends an attempt's start order again, unless its host has reported on it or been told to end it.
+    pub(super) fn resend_start(&mut self, id: AttemptId) {
+        let Some(attempt) = self.attempt(id).filter(|one| one.state == JobState::Running && one.result.is_none())
+        else {
+            return;
+        };
+        let course = &self.runs[&id.run].course;
+        if course.abort(id.job.step).is_some() {
+            return;
+        }
+        // The order is made afresh, and a secret, a right or a fact that it needs may be gone by now. The attempt may
+        // well be running, so that is no cause to end it. A refusal fails it only if its host never had it.
+        let quarantined = course.quarantine(id.job.step).map(|stop| Err(stop.reason.clone()));
+        let start = quarantined.unwrap_or_else(|| self.start_order(attempt).map_err(|refusal| refusal.message));
+        let start = start.unwrap_or_else(|reason| {
+            let task = Some(link::Task::Refuse(clipped(&reason, MAX_DETAIL_BYTES)));
+            Box::new(Start { attempt: id, task, ..Default::default() })
+        });
+        self.order(&attempt.host.clone(), Command::Start(start));
+    }
+
     /// A host can end only an attempt that it was given. Any other report is settled and changes nothing.
     pub(super) fn report(&mut self, name: &HostName, Report { attempt, outcome }: Report) {
         let outcome = bounded(outcome, attempt);
         if self.hosts[name].running.contains(&attempt) {
-            if outcome.ending == Ending::Cancelled {
-                self.abandon_ssh(attempt);
-            }
-            if !(self.is_reboot(attempt) && self.reboot_begun(attempt, &outcome)) {
-                let (state, reason) = judge(&self.runs[&attempt.run].course, attempt, &outcome);
-                self.end_attempt(attempt, state, reason, Some(outcome));
-            }
+            self.on_behalf_of(Culprit::Run(attempt.run), |leader| leader.settle(attempt, outcome));
         } else {
             self.late_result(name, attempt, outcome);
         }
         self.order(name, Command::Settled(attempt));
+    }
+
+    fn settle(&mut self, attempt: AttemptId, outcome: Outcome) {
+        if outcome.ending == Ending::Cancelled {
+            self.abandon_ssh(attempt);
+        }
+        if !(self.is_reboot(attempt) && self.reboot_begun(attempt, &outcome)) {
+            let (state, reason) = judge(&self.runs[&attempt.run].course, attempt, &outcome);
+            self.end_attempt(attempt, state, reason, Some(outcome));
+        }
     }
 
     /// The attempt's host has just been found silent for its lease.
@@ -137,7 +162,7 @@ impl Leader {
     /// Ends a job that is waiting, for its first attempt or for a later one.
     pub(super) fn end_waiting(&mut self, run: RunId, key: JobKey, state: JobState, reason: String) {
         self.withdraw(run, key);
-        let mut record = record_of(&self.runs[&run].course, key);
+        let mut record = self.runs[&run].course.record_of(key);
         (record.job.state, record.job.reason) = (state, reason);
         self.save_job(record, EventKind::JobFinished, false);
         self.continue_lane(run, key);
@@ -155,19 +180,21 @@ impl Leader {
 
     /// `lease_left` is how long it may yet be before the host sends TERM.
     fn lose(&mut self, id: AttemptId, reason: String, lease_left: Duration) {
-        self.stray(id, lease_left);
-        self.end_attempt(id, JobState::Lost, reason, None);
+        self.on_behalf_of(Culprit::Run(id.run), |leader| {
+            leader.stray(id, lease_left);
+            leader.end_attempt(id, JobState::Lost, reason, None);
+        });
     }
 
     pub(super) fn end_attempt(&mut self, id: AttemptId, state: JobState, reason: String, result: Option<Outcome>) {
         let course = &self.runs[&id.run].course;
-        let (step, mut record) = (course.step(id.job.step), record_of(course, id.job));
+        let (step, mut record) = (course.step(id.job.step), course.record_of(id.job));
         let Some(attempt) = record.job.attempts.last_mut() else { return };
         (attempt.state, attempt.reason, attempt.result) = (state, clipped(&reason, 200), result);
         attempt.finished_at = Some(self.now.wall);
         let host = attempt.host.clone();
         (record.job.state, record.job.reason) = (state, reason);
-        let pause = course.abort(id.job.step).is_none().then(|| next_try(&mut record, step, &mut self.rng)).flatten();
+        let pause = (!course.is_closed(id.job.step)).then(|| next_try(&mut record, step, &mut self.rng)).flatten();
         let locks = step.locks.clone();
         if let Some(pause) = pause {
             (record.job.state, record.not_before) = (JobState::Pending, self.now.steady + pause);
@@ -184,14 +211,22 @@ impl Leader {
         self.continue_lane(id.run, id.job);
     }
 
-    fn save_job(&mut self, record: JobRecord, kind: EventKind, about_attempt: bool) {
-        let Job { run, key, host, step, item, state, reason, timeout, attempts, .. } = &record.job;
+    fn save_job(&mut self, mut record: JobRecord, kind: EventKind, about_attempt: bool) {
+        record.job.reason = clipped(&record.job.reason, MAX_REASON_BYTES);
+        // An earlier release stored even a large item in the record.
+        if record.job.item.len() > MAX_STORED_ITEM_BYTES {
+            record.job.item = String::new();
+        }
+        let Job { run, key, host, step, state, reason, timeout, attempts, .. } = &record.job;
+        let item = self.runs[run].course.step(key.step).items.get(key.item as usize);
+        // The event commits with the record, and the largest item does not fit beside hundreds of attempts.
+        let item = item.filter(|item| item.len() + attempts.len() * ATTEMPT_BYTES <= MAX_RUN_BYTES + (64 << 10));
         let job = Job {
             run: *run,
             key: *key,
             host: host.clone(),
             step: step.clone(),
-            item: item.clone(),
+            item: item.cloned().unwrap_or_default(),
             state: *state,
             reason: reason.clone(),
             timeout: *timeout,
@@ -211,10 +246,6 @@ impl Leader {
 pub(super) fn job_event(kind: EventKind, job: Job) -> Event {
     let subject = format!("{}/{}", job.run, job.host.as_ref().map_or("any", HostName::as_str));
     Event { job: Some(job), ..Event::new(kind, subject, "system") }
-}
-
-fn record_of(course: &Course, key: JobKey) -> JobRecord {
-    course.stored(key).cloned().unwrap_or_else(|| JobRecord { job: course.job(key), ..Default::default() })
 }
 
 /// Holds a host's report to the limits, whatever the host sent.

@@ -1,7 +1,10 @@
 //! Stops runs. A stop is committed as an intent, and each job then ends in a transition of its own.
 
 use super::Leader;
+use super::quarantine::Culprit;
 use super::timers::Timer;
+use crate::admission::clipped;
+use crate::limits::MAX_REASON_BYTES;
 use crate::link::Command;
 use crate::records::{Stop, StopKind};
 use crate::{AttemptId, EventKind, RunFilter, RunId};
@@ -35,7 +38,7 @@ impl Leader {
             let cleanup = !course.is_main(step);
             let stop =
                 Stop { kind, reason: format!("cancelled by {}{when}", cancel.user), cleanup, request: cancel.request };
-            self.stop(id, stop, &format!("user/{}", cancel.user));
+            self.on_behalf_of(Culprit::Run(id), |leader| leader.stop(id, stop, &format!("user/{}", cancel.user)));
             self.seal();
         }
         true
@@ -58,9 +61,10 @@ impl Leader {
     }
 
     pub(super) fn stop(&mut self, id: RunId, stop: Stop, source: &str) {
+        let stop = Stop { reason: clipped(&stop.reason, MAX_REASON_BYTES), ..stop };
         self.update(id, |progress| progress.stop = Some(stop));
         self.announce(id, EventKind::RunStopping, source);
-        self.agenda.push(id);
+        self.hurry(id);
         let course = &self.runs[&id].course;
         if course.abort(course.progress.step).is_some() {
             let running: Vec<_> = course.running().map(|attempt| (attempt.host.clone(), attempt.id)).collect();
@@ -71,7 +75,7 @@ impl Leader {
                     self.order(&host, Command::Kill(attempt));
                 }
             }
-            self.queue.doom(id);
+            self.queue.wake_run(id);
         }
     }
 }

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use super::Leader;
 use super::hosts::Link;
 use super::locks::LockState;
-use super::placement::choose;
 use super::queue::{Blocked, Ticket, Waiter};
 use super::runs::{Gate, run_ticket};
 use super::timers::Timer;
@@ -16,17 +15,29 @@ const MAX_BLOCKERS: usize = 3;
 const MAX_CHAIN: usize = 16;
 const MAX_EXPLANATIONS: usize = 100;
 const SAMPLE_HOSTS: usize = 5;
+/// How many of the jobs that are not in the queue yet are looked at for those hosts.
+const SAMPLE_JOBS: usize = 100_000;
 
 impl Leader {
     /// The run's pending jobs, grouped by what they wait for.
     pub fn explain(&self, id: RunId) -> Vec<Explanation> {
         let Some(run) = self.runs.get(&id) else { return Vec::new() };
-        let mut groups: Vec<Explanation> = Vec::new();
-        let later = run.course.keys(JobKey::default()).filter(|key| self.queue.get(id, *key).is_none());
-        let later = later.filter(|key| run.course.state_of(*key) == JobState::Pending);
+        let (course, mut groups) = (&run.course, Vec::<Explanation>::new());
+        // A clean-up job is not among the run's counts until it has a record.
+        let is_counted = |job: &JobKey| course.is_main(job.step) || course.stored(*job).is_some();
+        let queued = self.queue.of_run(id).filter(|waiter| is_counted(&waiter.ticket.job)).count() as u32;
+        let mut later = course.counts().get(JobState::Pending).saturating_sub(queued);
+        let current = JobKey { batch: course.progress.batch, step: course.progress.step, ..Default::default() };
+        let is_later = |key: &JobKey| self.queue.get(id, *key).is_none() && course.state_of(*key) == JobState::Pending;
+        let mut sample = Vec::from_iter(course.keys(current).take(SAMPLE_JOBS).filter(is_later));
+        if sample.is_empty() && later > 0 {
+            sample.extend(course.keys(current).find(is_later));
+        }
         let behind = self.wait_behind(id);
-        let queued = self.queue.of_run(id).map(|waiter| (waiter.ticket.job, Some(self.wait_in_queue(waiter))));
-        for (key, wait) in queued.chain(later.map(|key| (key, None))) {
+        let in_queue = self.queue.of_run(id).map(|waiter| (waiter.ticket.job, Some(self.wait_in_queue(waiter))));
+        for (key, wait) in in_queue.chain(sample.into_iter().map(|key| (key, None))) {
+            // The first of the later jobs stands for them all.
+            let jobs = if wait.is_some() { 1 } else { std::mem::take(&mut later) };
             let wait = wait.as_ref().unwrap_or(&behind);
             let same =
                 groups.iter().position(|group| (group.chain[0].kind, &group.chain[0].name) == (wait.kind, &wait.name));
@@ -38,10 +49,10 @@ impl Leader {
                     groups.push_mut(Explanation { step, chain, ..Default::default() })
                 }
             };
-            group.jobs += 1;
+            group.jobs += jobs;
             if group.hosts.len() < SAMPLE_HOSTS {
-                let host = run.course.job(key).host.filter(|host| !group.hosts.contains(host));
-                group.hosts.extend(host);
+                let host = course.stored(key).map_or(course.subject(key), |record| record.job.host.as_ref());
+                group.hosts.extend(host.filter(|host| !group.hosts.contains(host)).cloned());
             }
         }
         groups
@@ -55,6 +66,9 @@ impl Leader {
     pub(super) fn wait_of_run(&self, id: RunId) -> Option<Wait> {
         let run = self.runs.get(&id)?;
         let workflow = &run.course.record.workflow;
+        if self.is_frozen(id) && run.course.running().next().is_none() {
+            return Some(self.dispatch_wait());
+        }
         Some(match run.gate {
             Some(Gate::After(awaited)) => {
                 let text = format!(
@@ -82,7 +96,7 @@ impl Leader {
         let run = &self.runs[&id];
         let progress = &run.course.progress;
         run.gate.and_then(|_| self.wait_of_run(id)).unwrap_or_else(|| match progress.opened {
-            None => dispatch(),
+            None => self.dispatch_wait(),
             Some(_) => {
                 let (step, blocker) = (&run.course.step(progress.step).id, self.claimant_of_run(id));
                 let on = blocker.host.as_ref().map(|host| format!(", running on {host} for {}", self.age(&blocker)));
@@ -132,7 +146,7 @@ impl Leader {
         let course = &self.runs[&run].course;
         let tries = course.attempts(job).len() as u32;
         match waiter.blocked {
-            Blocked::No => dispatch(),
+            Blocked::No => self.dispatch_wait(),
             Blocked::Until(until) if until == since => {
                 self.timed(WaitKind::Retry, &format!("attempt {}", tries + 1), until, run)
             }
@@ -147,9 +161,10 @@ impl Leader {
             Blocked::Lock => {
                 let lock = self.locks.obstacle(&course.step(job.step).locks, waiter.ticket);
                 let found = lock.and_then(|lock| Some((lock, self.locks.all.get(&lock.name)?)));
-                found.map_or_else(dispatch, |(lock, state)| {
-                    self.wait_for_lock(WaitKind::Lock, &lock.name, state, waiter.ticket)
-                })
+                found.map_or_else(
+                    || self.dispatch_wait(),
+                    |(lock, state)| self.wait_for_lock(WaitKind::Lock, &lock.name, state, waiter.ticket),
+                )
             }
             Blocked::Offline | Blocked::Reconnecting | Blocked::Draining | Blocked::Slot => self.wait_for_host(waiter),
         }
@@ -173,8 +188,8 @@ impl Leader {
             hosts => (String::new(), format!("one of its {} hosts", hosts.len())),
         };
         let known = waiter.hosts.iter().filter_map(|host| self.hosts.get(host));
-        match choose(&self.hosts, &waiter.hosts) {
-            Ok(_) => dispatch(),
+        match self.choose(&waiter.hosts) {
+            Ok(_) => self.dispatch_wait(),
             Err(Blocked::Slot) => {
                 let busy = known.flat_map(|host| {
                     let lost = host.record.lingering.iter().map(|known| known.attempt);
@@ -226,7 +241,7 @@ impl Leader {
                 "in line behind",
             )
         };
-        let Some(first) = blockers.first() else { return dispatch() };
+        let Some(first) = blockers.first() else { return self.dispatch_wait() };
         let others = match state.holders.len() {
             2 if full => ", and by 1 other".to_owned(),
             holders @ 3.. if full => format!(", and by {} others", holders - 1),
@@ -281,6 +296,14 @@ impl Leader {
         }
     }
 
+    fn dispatch_wait(&self) -> Wait {
+        let (text, remedy) = match self.config.safe_mode {
+            true => ("the leader to leave safe mode", "restart the controller without --safe-mode"),
+            false => ("its turn to be dispatched", ""),
+        };
+        wait(WaitKind::Dispatch, "", text.to_owned(), remedy.to_owned())
+    }
+
     fn timed(&self, kind: WaitKind, what: &str, until: Moment, run: RunId) -> Wait {
         let text = format!("{what}, due in {}", format_age(until.since(self.now.steady)));
         Wait { until: Some(self.now.wall_at(until)), ..wait(kind, "", text, cancel(run)) }
@@ -291,10 +314,6 @@ fn wait(kind: WaitKind, name: impl ToString, text: String, remedy: String) -> Wa
     Wait { kind, name: name.to_string(), text, remedy, ..Default::default() }
 }
 
-fn dispatch() -> Wait {
-    wait(WaitKind::Dispatch, "", "its turn to be dispatched".to_owned(), String::new())
-}
-
 fn cancel(run: RunId) -> String {
     format!("leasehand cancel {run}")
 }
@@ -303,36 +322,15 @@ fn cancel(run: RunId) -> String {
 mod tests {
     use std::time::Duration;
 
-    use super::super::{Config, FOUNDER, Submission};
+    use super::super::testing::{leader, submit};
     use super::*;
-    use crate::records::{Grant, Head, HostRecord, Record};
-    use crate::{ControllerId, Lock, Now, Step, Workflow};
-
-    /// A leader of the attached hosts `h0` to `h2`.
-    fn leader() -> Leader {
-        let (me, hour) = (ControllerId(1), Duration::from_secs(3_600));
-        let host = |number| {
-            let (name, grant) = (format!("h{number}").parse().unwrap(), Grant { controller: me, ..Default::default() });
-            Record::Host(Box::new(HostRecord { name, grant, slots: 4, online: true, ..Default::default() }))
-        };
-        let config = Config { me, lease: hour, retain: hour, seed: 0 };
-        let hosts = (0..3).map(host).collect();
-        let mut leader = Leader::load(config, Now::default(), Head::default(), hosts, &[(me, hour)].into());
-        leader.seed_founder("key");
-        leader
-    }
-
-    fn submit(leader: &mut Leader, workflow: Workflow) -> RunId {
-        let run = leader.submit(Submission { workflow, user: FOUNDER.into(), ..Default::default() }).unwrap().run;
-        leader.work(usize::MAX);
-        run
-    }
+    use crate::{Lock, Step, Workflow};
 
     #[test]
     fn a_lock_names_its_first_holder_and_counts_the_others() {
         for (limit, hosts, others) in [(1, "h0", ""), (2, "h0,h1", ", and by 1 other"), (3, "all", ", and by 2 others")]
         {
-            let mut leader = leader();
+            let mut leader = leader(3);
             let step = Step { locks: vec![Lock::new("db", limit)], ..Step::exec(["true"]) };
             let holder = submit(&mut leader, Workflow::new(hosts, step.clone()));
             let waiter = submit(&mut leader, Workflow::new("h0", step));
@@ -344,7 +342,7 @@ mod tests {
 
     #[test]
     fn a_job_that_waits_for_its_own_earlier_step_is_offered_no_cancel() {
-        let (mut leader, mut workflow) = (leader(), Workflow::new("h0", Step::exec(["true"])));
+        let (mut leader, mut workflow) = (leader(3), Workflow::new("h0", Step::exec(["true"])));
         workflow.steps.push(Step::exec(["true"]));
         let run = submit(&mut leader, workflow);
         let chain = leader.explain(run).remove(0).chain;

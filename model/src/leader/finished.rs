@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Leader;
 use super::repeats::Repeats;
-use crate::course::Course;
 use crate::records::{Key, Write};
 use crate::{AttemptId, Run, RunId, RunState, Timestamp};
 
@@ -34,10 +33,10 @@ pub struct Backlog {
 }
 
 impl Finished {
-    pub fn keep(&mut self, course: &Course) {
-        let entry = Entry { run: course.summary(), request: course.record.request, jobs: course.stored_count() };
-        self.jobs += entry.jobs;
-        self.runs.insert(course.record.id, entry);
+    /// `jobs` is how many of its jobs have records.
+    pub fn keep(&mut self, run: Run, request: u64, jobs: usize) {
+        self.jobs += jobs;
+        self.runs.insert(run.id, Entry { run, request, jobs });
     }
 
     pub fn get(&self, id: RunId) -> Option<&Run> {

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use super::Leader;
 use super::timers::Timer;
+use super::{Leader, cost};
 use crate::admission::ensure;
-use crate::limits::{MAX_LABELS, SPARE_SSH_SLOTS};
+use crate::limits::{MAX_LABELS, MAX_SELECTION_COST, SPARE_SSH_SLOTS};
 use crate::link::Instance;
 use crate::records::{HostRecord, Key, Record};
 use crate::rights::Rights;
@@ -97,6 +97,7 @@ impl Leader {
             return Ok(self.hosts.keys().cloned().collect());
         }
         let target: Target = target.parse()?;
+        self.meter.charge(self.check_selection(&target, &mut 0)?);
         match target.plain_names() {
             Some(names) if names.iter().all(|name| self.hosts.contains_key(name)) => Ok(names),
             _ => Ok(target.select(self.hosts.values().map(HostEntry::candidate))?),
@@ -113,10 +114,24 @@ impl Leader {
         if target.is_empty() {
             return Ok(theirs.map(|host| host.name.clone()).collect());
         }
-        target.parse::<Target>()?.select(theirs).map_err(|mistake| match self.select(target) {
+        let parsed: Target = target.parse()?;
+        self.meter.charge(self.check_selection(&parsed, &mut 0)? + cost::HOST * self.hosts.len() as u64);
+        parsed.select(theirs).map_err(|mistake| match self.select(target) {
             Ok(_) => rights.beyond(&format!("the target `{}`", crate::admission::clipped(target, 200))),
             Err(_) => mistake.into(),
         })
+    }
+
+    /// Adds what matching a target costs to `total`, and refuses it if that passes the limit.
+    pub(super) fn check_selection(&self, target: &Target, total: &mut u64) -> Result<u64, Refusal> {
+        let known = target.plain_names().filter(|names| names.iter().all(|name| self.hosts.contains_key(name)));
+        let cost = target.cost() * known.map_or(self.hosts.len(), |names| names.len()) as u64;
+        *total += cost;
+        ensure(*total <= MAX_SELECTION_COST, || {
+            let hosts = self.hosts.len();
+            format!("matching these targets against {hosts} hosts would take too long; use fewer terms or plain names")
+        })?;
+        Ok(cost)
     }
 
     pub fn hosts(&self, names: &[HostName]) -> Vec<Host> {

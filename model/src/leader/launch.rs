@@ -1,16 +1,17 @@
 //! Makes the order that starts an attempt.
 
-use super::Leader;
+use super::{Leader, cost};
 use crate::course::Course;
 
 use crate::link::{Start, Task};
 use crate::records::HostRecord;
-use crate::{Action, Attempt, HostName, JobKey, Refusal, UserState};
+use crate::{Action, Attempt, Content, HostName, JobKey, Refusal, UserState};
 
 impl Leader {
     /// Fails if one of the step's templates does, or if its user's rights, as they now stand, do not allow it.
     pub(super) fn start_order(&self, attempt: &Attempt) -> Result<Box<Start>, Refusal> {
         let course = &self.runs[&attempt.id.run].course;
+        self.check_host_features(&attempt.host, &course.step(attempt.id.job.step).requires)?;
         let step =
             course.expand(attempt.id.job, self.subject(course, attempt.id.job, Some(&attempt.host)), &self.meter)?;
         let rights = self.operator(&course.record.user, UserState::Expired)?;
@@ -37,6 +38,9 @@ impl Leader {
         env.insert("LEASEHAND_RUN".to_owned(), attempt.id.run.to_string());
         env.insert("LEASEHAND_ATTEMPT".to_owned(), attempt.id.number.to_string());
         env.insert("LEASEHAND_FENCE".to_owned(), attempt.fence.to_string());
+        let texts = argv.iter().chain(env.values()).map(String::len);
+        let stdin = if let Some(Content::Inline(bytes)) = &step.stdin { bytes.len() } else { 0 };
+        self.meter.charge(cost::of_bytes(texts.sum::<usize>() + stdin));
         Ok(Box::new(Start {
             attempt: attempt.id,
             trace: course.record.trace_of(attempt),
@@ -52,6 +56,7 @@ impl Leader {
             max_output,
             guarded,
             lost_after: step.lost_after.unwrap_or_default(),
+            requires: step.requires,
         }))
     }
 

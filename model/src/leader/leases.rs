@@ -1,12 +1,14 @@
 //! Grants and ends hosts' epochs, and decides when a host's lease has certainly run out.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::Leader;
 use super::hosts::{HostEntry, Link};
+use super::quarantine::Culprit;
 use super::timers::Timer;
 use crate::limits::{MARGIN, MAX_FACTS_BYTES, MAX_SLOTS};
 use crate::link::{Closing, Command, Directive, Hello, Instance, Order, Verdict, Welcome};
@@ -17,24 +19,32 @@ use crate::{ControllerId, Epoch, Event, EventKind, HostName, Moment, SessionId};
 /// How long a conflict is shown after the second agent last tried.
 const RIVAL_MEMORY: Duration = Duration::from_secs(60);
 
+/// What a controller's registration says of it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Member {
+    pub ttl: Duration,
+    /// The [features](crate::features) that it knows.
+    pub features: Vec<String>,
+}
+
 /// A registered controller.
 pub(super) struct Peer {
-    ttl: Duration,
+    pub member: Member,
     /// The hosts whose live epochs belong to it.
     hosts: BTreeSet<HostName>,
 }
 
 impl Leader {
-    /// These are the registrations that stand, with their TTLs.
-    pub fn handle_controllers(&mut self, standing: &BTreeMap<ControllerId, Duration>) {
+    /// These are the registrations that stand.
+    pub fn handle_controllers(&mut self, standing: &BTreeMap<ControllerId, Member>) {
         let gone: Vec<_> = self.peers.extract_if(.., |id, _| !standing.contains_key(id)).collect();
         for (id, peer) in gone {
             self.timers.clear(Timer::Peer(id));
             peer.hosts.iter().for_each(|host| self.await_return(host));
         }
-        for (id, ttl) in standing {
+        for (id, member) in standing {
             if !self.peers.contains_key(id) {
-                self.peers.insert(*id, Peer { ttl: *ttl, hosts: BTreeSet::new() });
+                self.peers.insert(*id, Peer { member: member.clone(), hosts: BTreeSet::new() });
                 self.handle_heard(*id);
             }
         }
@@ -43,17 +53,27 @@ impl Leader {
     /// Something has arrived from this controller.
     pub fn handle_heard(&mut self, id: ControllerId) {
         if let Some(peer) = self.peers.get(&id).filter(|_| id != self.config.me) {
-            self.timers.set(Timer::Peer(id), self.now.steady + peer.ttl);
+            self.timers.set(Timer::Peer(id), self.now.steady + peer.member.ttl);
         }
     }
 
     /// A controller has opened a link. Whatever went to it before may be lost, so all that still holds is sent again.
     pub fn handle_link(&mut self, id: ControllerId) {
         self.handle_heard(id);
-        for name in self.peers.get(&id).map(|peer| peer.hosts.clone()).unwrap_or_default() {
+        self.relinks.insert(id, None);
+    }
+
+    /// Does that for one more host, since a controller may have tens of thousands. False if none is left.
+    pub(super) fn relink_next_host(&mut self) -> bool {
+        let Some((id, last)) = self.relinks.pop_first() else { return false };
+        let after = last.map_or(Bound::Unbounded, Bound::Excluded);
+        let next = self.peers.get(&id).and_then(|peer| peer.hosts.range((after, Bound::Unbounded)).next()).cloned();
+        if let Some(name) = next {
             self.welcome(&name);
             self.repeat_orders(&name, &BTreeSet::new());
+            self.relinks.insert(id, Some(name));
         }
+        true
     }
 
     pub(super) fn load_host(&mut self, record: HostRecord) {
@@ -75,7 +95,7 @@ impl Leader {
 
     pub(super) fn attach(&mut self, from: ControllerId, session: SessionId, name: HostName, key: &str, hello: Hello) {
         if self.holds_epoch(from, session, &name) {
-            // The gateway asked again on a new link, which has already repeated the welcome.
+            // The gateway asked again on a new link, on which the welcome is repeated anyway.
             return;
         }
         let ttl = match self.vet(from, &name, key, &hello) {
@@ -157,7 +177,7 @@ impl Leader {
     /// Deletes the registration of a controller that cannot reach us, or its hosts' silence would never be reported.
     pub(super) fn evict(&mut self, id: ControllerId) {
         let Some(peer) = self.peers.get(&id) else { return };
-        if self.now.steady >= self.calm_since + peer.ttl {
+        if self.now.steady >= self.calm_since + peer.member.ttl {
             self.out.write(Write::Evict(id));
         }
         self.handle_heard(id);
@@ -177,10 +197,14 @@ impl Leader {
 
     /// Returns the TTL of the controller that asks.
     fn vet(&mut self, from: ControllerId, name: &HostName, key: &str, hello: &Hello) -> Result<Duration, Closing> {
-        let ttl = self.peers.get(&from).ok_or_else(|| Closing::retry("the controller is not registered"))?.ttl;
+        let ttl = self.peers.get(&from).ok_or_else(|| Closing::retry("the controller is not registered"))?.member.ttl;
         let host = self.hosts.get(name).filter(|host| host.record.key == key && !host.record.revoked);
         let host = host
             .ok_or_else(|| Closing::refuse(format!("host {name} is revoked, removed or enrolled with another key")))?;
+        if self.isolated.contains(&Culprit::Host(name.clone())) {
+            return Err(Closing::refuse("a message of this host caused a fault in the leader; see the leader's log"));
+        }
+        crate::features::check(&hello.features).map_err(|refusal| Closing::refuse(refusal.message))?;
         let facts: usize = hello.facts.iter().map(|(key, value)| key.len() + value.len() + 8).sum();
         if facts > MAX_FACTS_BYTES || hello.instance.boot.len().max(hello.instance.directory.len()) > 128 {
             return Err(Closing::refuse(format!("its facts take more than {MAX_FACTS_BYTES} bytes")));
@@ -235,6 +259,7 @@ impl Leader {
         host.record.facts = hello.facts.clone();
         host.record.slots = hello.slots;
         host.record.via = hello.via.clone();
+        host.record.features = hello.features.clone();
         let lingering = hello.attempts.iter().filter(|known| known.running && !host.running.contains(&known.attempt));
         host.record.lingering = lingering.take(MAX_SLOTS as usize).cloned().collect();
         (host.link, host.granted) = (Link::Attached, self.now.steady);

@@ -4,37 +4,47 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::outbox::Outbox;
-use super::{Config, Leader, Transition};
+use super::{Config, Culprit, Leader, Member, Transition};
 use crate::course::Course;
 use crate::limits::{DEFAULT_GRACE, MARGIN};
-use crate::records::{GENERATION_SHIFT, Head, Record, Stop, StopKind};
+use crate::records::{GENERATION_SHIFT, Head, Progress, Quarantine, Record, Stop, StopKind};
 use crate::{ControllerId, Epoch, Moment, Now, Term};
 
 impl Leader {
     /// Begins a term. `records` are all but events and late results, with each run's own record before its others.
-    /// `controllers` are the registrations that stand, with their TTLs.
+    /// `controllers` are the registrations that stand.
     ///
-    /// The driver must commit [`Leader::head`] before it does anything else.
+    /// The driver must commit [`Leader::opening_head`] before it does anything else, and may find a
+    /// [fault](Leader::fault) already.
     pub fn load(
         config: Config,
         now: Now,
         head: Head,
         records: Vec<Record>,
-        controllers: &BTreeMap<ControllerId, Duration>,
+        controllers: &BTreeMap<ControllerId, Member>,
     ) -> Leader {
+        let mut leader = Leader::empty(config, now, Head { term: Term(head.term.0 + 1), ..head });
+        leader.take_over(records, controllers);
+        leader
+    }
+
+    /// Continues the cluster's clock and counters from `head`, and holds nothing else yet.
+    pub(super) fn empty(config: Config, now: Now, head: Head) -> Leader {
         // Only the time between two leaders is taken from the wall clock, and no lease depends on it.
         let idle = if head.steady == Moment(0) { Duration::from_millis(1) } else { now.wall.since(head.wall) };
         let steady = head.steady + idle;
-        let mut leader = Leader {
+        let opening = Head { steady, wall: now.wall, ..head };
+        Leader {
             config,
             now: Now { steady, wall: now.wall },
             offset: steady.0 as i64 - now.steady.0 as i64,
             skew: now.wall.0 - steady.0 as i64,
             calm_since: steady,
             rng: fastrand::Rng::with_seed(config.seed),
-            out: Outbox::default(),
+            out: Outbox::new(opening, config.measure),
             timers: Default::default(),
             peers: Default::default(),
+            relinks: Default::default(),
             hosts: Default::default(),
             runs: Default::default(),
             agenda: Default::default(),
@@ -51,12 +61,25 @@ impl Leader {
             rules: Default::default(),
             tracer: None,
             meter: Default::default(),
-        };
-        leader.out.head = Head { term: Term(head.term.0 + 1), steady, wall: now.wall, ..head };
-        leader.handle_controllers(controllers);
-        leader.load_records(records);
-        leader.retire_orphaned_keys();
-        leader
+            enabled: Default::default(),
+            opening,
+            working_for: None,
+            fault: None,
+            isolated: Default::default(),
+        }
+    }
+
+    pub(super) fn take_over(&mut self, records: Vec<Record>, controllers: &BTreeMap<ControllerId, Member>) {
+        _ = self.catch_fault(|leader| {
+            leader.handle_controllers(controllers);
+            leader.load_records(records);
+            leader.retire_orphaned_keys();
+        });
+    }
+
+    /// The head that begins the term. It counts none of the events of the transitions that follow it.
+    pub fn opening_head(&self) -> Head {
+        self.opening
     }
 
     pub fn head(&self) -> Head {
@@ -74,7 +97,11 @@ impl Leader {
     ) -> (Head, Vec<Transition>) {
         let base = generation << GENERATION_SHIFT;
         let head = Head { term: Term(base), event: base, fence: base, epoch: Epoch(base), ..head };
-        let mut leader = Leader::load(config, now, head, records, &BTreeMap::new());
+        // The backup may hold whatever brought the cluster down, and ending runs needs none of their templates.
+        let mut leader = Leader::load(Config { safe_mode: true, ..config }, now, head, records, &BTreeMap::new());
+        if let Some(fault) = leader.fault() {
+            panic!("the backup cannot be loaded: {fault}");
+        }
         leader.out.head.guarded_from = leader.now.steady + (2 * config.lease + DEFAULT_GRACE + MARGIN);
         let reason = "the store was restored from a backup that was made before this ended";
         for run in leader.runs.keys().copied().collect::<Vec<_>>() {
@@ -90,13 +117,13 @@ impl Leader {
         }
         leader.pass_over_ticks();
         leader.pass_over_events();
-        while leader.work(usize::MAX) {}
+        while leader.work(u64::MAX) {}
         let transitions = leader.take_transitions();
         (leader.head(), transitions)
     }
 
     fn load_records(&mut self, records: Vec<Record>) {
-        let (mut of_runs, mut schedules, mut cursors) = (Vec::new(), Vec::new(), BTreeMap::new());
+        let (mut of_runs, mut schedules, mut cursors) = (Vec::<Vec<_>>::new(), Vec::new(), BTreeMap::new());
         let (mut rules, mut rule_cursors) = (Vec::new(), BTreeMap::new());
         for record in records {
             match record {
@@ -112,24 +139,49 @@ impl Leader {
                 Record::Cursor(cursor) => drop(cursors.insert(cursor.name.clone(), cursor)),
                 Record::Rule(rule) => rules.push(*rule),
                 Record::RuleCursor(cursor) => drop(rule_cursors.insert(cursor.name.clone(), cursor)),
-                Record::Run(_) | Record::Progress(..) | Record::Job(_) => of_runs.push(record),
+                Record::Features(enabled) => self.enabled = enabled,
+                Record::Run(_) => of_runs.push(vec![record]),
+                Record::Progress(..) | Record::Job(_) => of_runs.last_mut().map_or((), |last| last.push(record)),
                 Record::Event(_) | Record::Late(_) | Record::LastRun(_) => {}
             }
         }
         for schedule in schedules {
             let cursor = cursors.remove(&schedule.schedule.name).unwrap_or_default();
-            self.keep_schedule(schedule, cursor);
+            self.on_behalf_of(Culprit::Schedule(schedule.schedule.name.clone()), |leader| {
+                leader.keep_schedule(schedule, cursor)
+            });
         }
         for rule in rules {
             let cursor = rule_cursors.remove(&rule.rule.name).unwrap_or_default();
-            self.keep_rule(rule, cursor);
+            self.on_behalf_of(Culprit::Rule(rule.rule.name.clone()), |leader| leader.keep_rule(rule, cursor));
         }
-        for course in Course::gather(of_runs) {
-            self.intake.keep_request(course.record.request, course.record.id);
-            match course.progress.finished {
-                Some(_) => self.finished.keep(&course),
-                None => self.keep_run(course),
+        of_runs.into_iter().for_each(|records| self.load_run(records));
+    }
+
+    /// `records` begin with the run's own.
+    fn load_run(&mut self, records: Vec<Record>) {
+        let mut records = records.into_iter();
+        let Some(Record::Run(run)) = records.next() else { return };
+        let (mut progress, mut jobs) = (Progress::default(), Vec::new());
+        for record in records {
+            match record {
+                Record::Progress(id, stored) if id == run.id => progress = *stored,
+                Record::Job(job) if job.job.run == run.id => jobs.push(*job),
+                _ => {}
             }
         }
+        self.intake.keep_request(run.request, run.id);
+        self.on_behalf_of(Culprit::Run(run.id), |leader| {
+            if progress.quarantine == Quarantine::WrittenOff && progress.finished.is_none() {
+                leader.write_off(&run, &mut progress, &mut jobs);
+            }
+            if let Some(summary) = progress.finished {
+                return leader.finished.keep(summary, run.request, jobs.len());
+            }
+            let mut course = Course::new(*run);
+            course.progress = progress;
+            jobs.into_iter().for_each(|job| course.keep(job));
+            leader.keep_run(course);
+        });
     }
 }

@@ -1,14 +1,17 @@
 //! The leader's state machine: the one place where anything is decided.
 //!
-//! Its driver calls [`Leader::at`] and one input, lets [`Leader::work`] catch up, commits what
+//! Its driver makes each call inside [`Leader::contain`], lets [`Leader::work`] catch up, commits what
 //! [`Leader::take_transitions`] returns, and only then sends directives and replies. If a commit fails, the driver
-//! throws the whole machine away. This file only routes; each module beside it owns one piece of the state.
+//! throws the whole machine away.
 
 mod access;
+mod agenda;
 mod attempts;
 mod cancel;
+pub mod cost;
 mod emit;
 mod explain;
+mod features;
 mod finished;
 mod hosts;
 mod launch;
@@ -18,6 +21,7 @@ mod locks;
 mod notes;
 mod outbox;
 mod placement;
+mod quarantine;
 mod queue;
 mod reactions;
 mod reboots;
@@ -29,25 +33,32 @@ mod secrets;
 mod strays;
 mod submit;
 mod survey;
+#[cfg(test)]
+mod testing;
 mod timers;
 mod users;
 mod views;
+mod work;
+mod write_off;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 pub use access::Enrolment;
 pub use cancel::Cancel;
 pub use emit::Emission;
 pub use finished::Backlog;
+pub use leases::Member;
 pub use notes::{Interval, Note, Tracer};
 pub use outbox::Transition;
+pub use quarantine::{Culprit, Fault};
 pub use submit::{Submission, Submitted};
 pub use survey::{Survey, Tally};
 pub use users::{FOUNDER, NewUser};
 
-use self::timers::Timer;
+use crate::features::Feature;
 use crate::link::{News, Notice};
+use crate::records::{EnabledFeatures, Head, Write};
 use crate::template::Meter;
 use crate::{ControllerId, HostName, Moment, Now, RunId};
 
@@ -63,6 +74,12 @@ pub struct Config {
     pub retain: Duration,
     /// Seeds run ids and retry jitter.
     pub seed: u64,
+    /// The bytes that a write takes in a commit, as the store counts them.
+    pub measure: fn(Write) -> usize,
+    /// What this build knows.
+    pub features: &'static [Feature],
+    /// Keep leases and serve reads, cancels and removals, but advance no run, rule or schedule.
+    pub safe_mode: bool,
 }
 
 /// The live state of the cluster.
@@ -79,9 +96,11 @@ pub struct Leader {
     out: outbox::Outbox,
     timers: timers::Timers,
     peers: BTreeMap<ControllerId, leases::Peer>,
+    /// The controllers whose hosts are being sent their orders again, each with the last host that has been.
+    relinks: BTreeMap<ControllerId, Option<HostName>>,
     hosts: BTreeMap<HostName, hosts::HostEntry>,
     runs: BTreeMap<RunId, runs::LiveRun>,
-    agenda: runs::Agenda,
+    agenda: agenda::Agenda,
     queue: queue::Queue,
     locks: locks::Locks,
     run_locks: locks::Locks,
@@ -94,8 +113,15 @@ pub struct Leader {
     schedules: BTreeMap<String, schedules::Ticker>,
     rules: BTreeMap<String, reactions::Reactor>,
     tracer: Option<Tracer>,
-    /// The work that templates have done.
+    /// The [cost] of the work that has been done, but for what the outbox counts.
     meter: Meter,
+    enabled: EnabledFeatures,
+    /// The head with which this term begins.
+    opening: Head,
+    working_for: Option<Culprit>,
+    fault: Option<Fault>,
+    /// The rules, schedules and hosts whose definitions or attaches this leader no longer touches, after a fault.
+    isolated: BTreeSet<Culprit>,
 }
 
 impl Leader {
@@ -114,13 +140,13 @@ impl Leader {
     }
 
     pub fn handle_notice(&mut self, from: ControllerId, Notice { host, session, news }: Notice) {
-        match news {
-            News::Attach { key, hello } => self.attach(from, session, host, &key, *hello),
-            _ if !self.holds_epoch(from, session, &host) => self.dismiss(from, session, host),
-            News::Detached => self.detach(&host),
-            News::Silent => self.silence(&host),
-            News::Report(report) => self.report(&host, *report),
-        }
+        self.on_behalf_of(Culprit::Host(host.clone()), |leader| match news {
+            News::Attach { key, hello } => leader.attach(from, session, host, &key, *hello),
+            _ if !leader.holds_epoch(from, session, &host) => leader.dismiss(from, session, host),
+            News::Detached => leader.detach(&host),
+            News::Silent => leader.silence(&host),
+            News::Report(report) => leader.report(&host, *report),
+        });
         self.seal();
     }
 
@@ -129,53 +155,10 @@ impl Leader {
         self.calm_since = self.now.steady;
     }
 
-    /// Does at most `budget` pieces of due work, so that a wide change yields to inputs. True if more is due.
-    pub fn work(&mut self, budget: usize) -> bool {
-        for _ in 0..budget {
-            if let Some(timer) = self.timers.pop_due(self.now.steady) {
-                self.fire(timer);
-            } else if let Some(run) = self.agenda.pop() {
-                self.advance(run);
-            } else if let Some((ticket, wakers)) = self.queue.pop_ready() {
-                self.place(ticket);
-                wakers.iter().for_each(|host| self.wake_host(host));
-            } else {
-                return false;
-            }
-            self.seal();
-        }
-        true
-    }
-
-    /// When `work` is next due, on the driver's clock.
-    pub fn next_deadline(&self) -> Option<Moment> {
-        self.timers.earliest().map(|due| Moment(due.0.saturating_add_signed(-self.offset)))
-    }
-
     /// What has been decided, in order. Any prefix leaves the store consistent.
     pub fn take_transitions(&mut self) -> Vec<Transition> {
         self.seal();
         self.out.take()
-    }
-
-    fn fire(&mut self, timer: Timer) {
-        match timer {
-            Timer::Peer(peer) => self.evict(peer),
-            Timer::Verdict(host) => self.declare_offline(&host),
-            Timer::Rival(host) => self.forget_rival(&host),
-            Timer::Ephemeral(host) => self.remove_host(&host, "system"),
-            Timer::Lose(attempt) => self.lose_to_silence(attempt),
-            Timer::Stray(attempt) => self.release_stray(attempt),
-            Timer::Run(run) => self.agenda.push(run),
-            Timer::Job(run, job) => self.queue.wake_job(run, job),
-            Timer::Schedule(name) => self.tick(&name),
-            Timer::Rule(name) => self.react(&name),
-            Timer::Reboot(attempt) => self.give_up_reboot(attempt),
-            Timer::Token(id) => self.drop_token(&id),
-            Timer::User(name) => self.age_user(&name),
-            Timer::Key(key) => self.drop_key(&key),
-            Timer::Requests(first) => self.drop_requests(first),
-        }
     }
 
     fn seal(&mut self) {

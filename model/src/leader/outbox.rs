@@ -1,6 +1,7 @@
 //! Collects what the leader decides into transitions.
 
-use super::Note;
+use super::{Note, cost};
+use crate::limits::{MAX_TRANSITION_BYTES, MAX_TRANSITION_WRITES};
 use crate::link::Directive;
 use crate::records::{Head, Key, Record, Write};
 use crate::{ControllerId, Event, Now};
@@ -16,16 +17,33 @@ pub struct Transition {
     pub notes: Vec<Note>,
 }
 
-#[derive(Default)]
 pub(super) struct Outbox {
     pub head: Head,
     open: Transition,
+    open_bytes: usize,
     sealed: Vec<Transition>,
+    measure: fn(Write) -> usize,
+    cost: u64,
 }
 
 impl Outbox {
+    pub fn new(head: Head, measure: fn(Write) -> usize) -> Outbox {
+        Outbox { head, open: Transition::default(), open_bytes: 0, sealed: Vec::new(), measure, cost: 0 }
+    }
+
+    /// Panics if the store would refuse the open transition. Admission is there to prevent that, and otherwise the
+    /// panic quarantines whatever the leader is working for.
     pub fn write(&mut self, write: Write) {
+        let bytes = (self.measure)(write.clone());
+        self.open_bytes += bytes;
+        self.cost += cost::MESSAGE + cost::of_bytes(bytes);
         self.open.writes.push(write);
+        assert!(
+            self.open_bytes <= MAX_TRANSITION_BYTES && self.open.writes.len() <= MAX_TRANSITION_WRITES,
+            "a change of {} bytes in {} writes is more than the store takes at once",
+            self.open_bytes,
+            self.open.writes.len()
+        );
     }
 
     pub fn put(&mut self, record: Record) {
@@ -42,6 +60,7 @@ impl Outbox {
     }
 
     pub fn send(&mut self, to: ControllerId, directive: Directive) {
+        self.cost += cost::MESSAGE;
         self.open.directives.push((to, directive));
     }
 
@@ -54,7 +73,19 @@ impl Outbox {
         (self.head.steady, self.head.wall) = (now.steady, now.wall);
         if !self.open.writes.is_empty() || !self.open.directives.is_empty() {
             self.sealed.push(Transition { head: self.head, ..std::mem::take(&mut self.open) });
+            self.open_bytes = 0;
         }
+    }
+
+    /// Drops the transition that a fault has left unfinished.
+    pub fn discard_open(&mut self) {
+        self.open = Transition::default();
+        self.open_bytes = 0;
+    }
+
+    /// What the writes and directives since the last call cost.
+    pub fn take_cost(&mut self) -> u64 {
+        std::mem::take(&mut self.cost)
     }
 
     pub fn take(&mut self) -> Vec<Transition> {

@@ -1,11 +1,9 @@
 //! Decides whether a waiting job starts, ends or goes on waiting.
 
-use std::collections::BTreeMap;
-
-use super::Leader;
 use super::hosts::{HostEntry, Link};
 use super::queue::{Blocked, Ticket};
 use super::timers::Timer;
+use super::{Leader, cost};
 use crate::syntax::format_duration;
 use crate::{AttemptId, HostName, JobKey, JobState, Lock, Moment, RunId};
 
@@ -13,9 +11,19 @@ use crate::{AttemptId, HostName, JobKey, JobState, Lock, Moment, RunId};
 /// it keeps its place, or a busy lock and a busy host could starve it between them.
 const MAX_MISSED_TURNS: u32 = 3;
 
+/// Among more hosts than this, a job for any host takes the best of so many free ones, and not the best of all.
+const SAMPLE: usize = 64;
+
 impl Leader {
+    /// Looks at a woken job. The slots that it was offered and has not taken go to the next in line.
+    pub(super) fn place_and_offer(&mut self, ticket: Ticket) {
+        let offers = self.queue.take_offers(ticket);
+        self.place(ticket, &offers);
+        offers.iter().for_each(|host| self.wake_host(host));
+    }
+
     /// Looks at everything that a job needs, afresh. Waking a job for no reason is therefore harmless.
-    pub(super) fn place(&mut self, ticket: Ticket) {
+    fn place(&mut self, ticket: Ticket, offers: &[HostName]) {
         let Ticket { run, job, .. } = ticket;
         let Some(waiter) = self.queue.get(run, job).filter(|waiter| waiter.ticket == ticket) else { return };
         let course = &self.runs[&run].course;
@@ -27,6 +35,9 @@ impl Leader {
         if let Some(stop) = course.abort(job.step) {
             let unstarted = if tries == 0 && stop.job_state() != JobState::Lost { " before it started" } else { "" };
             return self.end_waiting(run, job, stop.job_state(), format!("{}{unstarted}", stop.reason));
+        }
+        if let Some(stop) = course.quarantine(job.step) {
+            return self.end_waiting(run, job, JobState::Failed, stop.reason.clone());
         }
         if tries == 0 && waiter.blocked == Blocked::No {
             match course.is_wanted(job, self.subject(course, job, None), &self.meter) {
@@ -54,14 +65,23 @@ impl Leader {
         }
         // The window was open when the batch was, but the job may have waited for something else since.
         if course.heeds_windows(job) {
-            let opens = workflow.next_window(self.now.wall).ok().flatten();
+            let opens = self.next_window(workflow);
             if opens != Some(self.now.wall) {
                 let due = opens.map(|opens| now + opens.since(self.now.wall));
                 return self.park(ticket, Blocked::Window(opens), earliest(expiry, due));
             }
         }
         let takes_ssh = |name: &&HostName| step.is_ssh() && self.hosts.get(*name).is_some_and(HostEntry::takes_ssh);
-        match waiter.hosts.first().filter(takes_ssh).cloned().map_or_else(|| choose(&self.hosts, &waiter.hosts), Ok) {
+        // A job that waited found every host busy, so in a large pool only the ones that call for it are worth a look.
+        let offered = || self.choose(offers).ok().filter(|_| waiter.hosts.len() > SAMPLE);
+        match waiter
+            .hosts
+            .first()
+            .filter(takes_ssh)
+            .cloned()
+            .or_else(offered)
+            .map_or_else(|| self.choose(&waiter.hosts), Ok)
+        {
             Ok(host) => {
                 self.locks.join(&step.locks, ticket);
                 if self.locks.obstacle(&step.locks, ticket).is_some() {
@@ -86,6 +106,7 @@ impl Leader {
         if let Some(ticket) = self.queue.remove(run, job) {
             let locks = &self.runs[&run].course.step(job.step).locks;
             self.locks.leave(locks, ticket).into_iter().for_each(|next| self.queue.wake(next));
+            self.queue.take_offers(ticket).iter().for_each(|host| self.wake_host(host));
         }
     }
 
@@ -148,22 +169,32 @@ impl Leader {
             _ => Some(format!("none of its {} hosts is online", names.len())),
         }
     }
-}
 
-/// The least loaded host with a free slot, or else the most hopeful reason why there is none.
-pub(super) fn choose(hosts: &BTreeMap<HostName, HostEntry>, names: &[HostName]) -> Result<HostName, Blocked> {
-    let known = names.iter().filter_map(|name| hosts.get(name));
-    let share = |host: &&HostEntry| ((host.load() << 16) / host.record.slots as usize, host.last_fence);
-    if let Some(host) = known.clone().filter(|host| host.is_free()).min_by_key(share) {
-        return Ok(host.record.name.clone());
+    /// The least loaded host with a free slot, or else the most hopeful reason why there is none.
+    pub(super) fn choose(&self, names: &[HostName]) -> Result<HostName, Blocked> {
+        // Each attempt's fence is one higher, so successive samples begin at different hosts.
+        let start = if names.len() > SAMPLE { self.out.head.fence as usize * SAMPLE % names.len() } else { 0 };
+        let (before, after) = names.split_at(start);
+        let known = after.iter().chain(before).filter_map(|name| {
+            self.meter.charge(cost::HOST);
+            self.hosts.get(name)
+        });
+        let share = |host: &&HostEntry| ((host.load() << 16) / host.record.slots as usize, host.last_fence);
+        if let Some(host) = known.clone().filter(|host| host.is_free()).take(SAMPLE).min_by_key(share) {
+            return Ok(host.record.name.clone());
+        }
+        let mut best = (3, Blocked::Offline);
+        for host in known {
+            let reason = match host.link {
+                Link::Offline => continue,
+                _ if host.record.draining => (2, Blocked::Draining),
+                Link::Attached => return Err(Blocked::Slot),
+                Link::Detached | Link::Ending => (1, Blocked::Reconnecting),
+            };
+            best = std::cmp::min_by_key(best, reason, |(rank, _)| *rank);
+        }
+        Err(best.1)
     }
-    let reasons = known.map(|host| match host.link {
-        Link::Offline => (3, Blocked::Offline),
-        _ if host.record.draining => (2, Blocked::Draining),
-        Link::Attached => (0, Blocked::Slot),
-        Link::Detached | Link::Ending => (1, Blocked::Reconnecting),
-    });
-    Err(reasons.min_by_key(|(rank, _)| *rank).map_or(Blocked::Offline, |(_, blocked)| blocked))
 }
 
 pub(super) fn earliest(one: Option<Moment>, other: Option<Moment>) -> Option<Moment> {

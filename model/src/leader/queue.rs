@@ -55,28 +55,20 @@ struct Line {
 #[derive(Default)]
 pub(super) struct Queue {
     waiters: BTreeMap<(RunId, JobKey), Waiter>,
-    /// Jobs to look at, each with the hosts that offered it a slot. Those offer it to the next job afterwards.
-    ready: BTreeMap<Ticket, Vec<HostName>>,
-    /// Jobs to end. They come after `ready`, so that a wide cancel holds up no other work.
-    doomed: BTreeSet<Ticket>,
+    /// Jobs to look at, until the agenda takes them.
+    woken: Vec<Ticket>,
+    /// The hosts that have offered a job a slot. They offer it to the next job once this one has been looked at.
+    offers: BTreeMap<Ticket, Vec<HostName>>,
     lines: BTreeMap<LineId, Line>,
     line_ids: BTreeMap<Arc<[HostName]>, LineId>,
     lines_of: BTreeMap<HostName, BTreeSet<LineId>>,
     last_line: LineId,
-    turn: u32,
 }
 
 impl Queue {
-    pub fn add(&mut self, ticket: Ticket, hosts: Vec<HostName>, queued: Moment) {
-        let waiter = Waiter {
-            ticket,
-            hosts: hosts.into(),
-            blocked: Blocked::No,
-            queued,
-            offline_since: None,
-            missed_turns: 0,
-            line: None,
-        };
+    pub fn add(&mut self, ticket: Ticket, hosts: Arc<[HostName]>, queued: Moment) {
+        let waiter =
+            Waiter { ticket, hosts, blocked: Blocked::No, queued, offline_since: None, missed_turns: 0, line: None };
         self.waiters.insert((ticket.run, ticket.job), waiter);
         self.wake(ticket);
     }
@@ -111,17 +103,19 @@ impl Queue {
 
     /// The size of the largest index of lines.
     pub fn line_count(&self) -> usize {
-        self.lines.len().max(self.line_ids.len()).max(self.lines_of.len())
+        self.lines.len().max(self.line_ids.len()).max(self.lines_of.len()).max(self.offers.len())
     }
 
-    pub fn pop_ready(&mut self) -> Option<(Ticket, Vec<HostName>)> {
-        self.turn = self.turn.wrapping_add(1);
-        let doomed = (self.ready.is_empty() || self.turn.is_multiple_of(4)).then(|| self.doomed.pop_first()).flatten();
-        doomed.map(|ticket| (ticket, Vec::new())).or_else(|| self.ready.pop_first())
+    pub fn take_woken(&mut self) -> Vec<Ticket> {
+        std::mem::take(&mut self.woken)
+    }
+
+    pub fn take_offers(&mut self, ticket: Ticket) -> Vec<HostName> {
+        self.offers.remove(&ticket).unwrap_or_default()
     }
 
     pub fn wake(&mut self, ticket: Ticket) {
-        self.ready.entry(ticket).or_default();
+        self.woken.push(ticket);
     }
 
     pub fn wake_job(&mut self, run: RunId, job: JobKey) {
@@ -130,16 +124,17 @@ impl Queue {
         }
     }
 
-    pub fn doom(&mut self, run: RunId) {
+    pub fn wake_run(&mut self, run: RunId) {
         let tickets: Vec<_> = self.of_run(run).map(|waiter| waiter.ticket).collect();
-        self.doomed.extend(tickets);
+        self.woken.extend(tickets);
     }
 
     /// Offers a host's free slot to the first job that waits for it.
     pub fn offer(&mut self, host: &HostName) {
         let firsts = self.lines_of.get(host).into_iter().flatten().filter_map(|id| self.lines[id].tickets.first());
         if let Some(first) = firsts.min().copied() {
-            let offering = self.ready.entry(first).or_default();
+            self.woken.push(first);
+            let offering = self.offers.entry(first).or_default();
             if !offering.contains(host) {
                 offering.push(host.clone());
             }
@@ -149,9 +144,7 @@ impl Queue {
     /// Wakes every job in those of a host's lines whose hosts meet a condition.
     pub fn wake_lines(&mut self, host: &HostName, condition: impl Fn(&[HostName]) -> bool) {
         let lines = self.lines_of.get(host).into_iter().flatten().map(|id| &self.lines[id]);
-        for ticket in lines.filter(|line| condition(&line.hosts)).flat_map(|line| &line.tickets) {
-            self.ready.entry(*ticket).or_default();
-        }
+        self.woken.extend(lines.filter(|line| condition(&line.hosts)).flat_map(|line| &line.tickets));
     }
 
     pub fn join_line(&mut self, run: RunId, job: JobKey) {

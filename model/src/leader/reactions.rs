@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use super::agenda::{Flow, Task};
 use super::timers::Timer;
-use super::{Leader, Submission};
+use super::{Culprit, Leader, Submission, cost};
 use crate::admission::{clipped, ensure};
-use crate::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT, MAX_DEPTH};
+use crate::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT, MAX_DEPTH, MAX_REASON_BYTES};
 use crate::records::{Record, RuleCursor, RuleRecord};
 use crate::rule::Trigger;
 use crate::template::Meter;
@@ -26,7 +27,7 @@ const FULL_RETRY: std::time::Duration = std::time::Duration::from_secs(1);
 pub(super) struct Reactor {
     pub record: RuleRecord,
     pub cursor: RuleCursor,
-    /// None if this version cannot read it, which no event gets past.
+    /// None in quarantine or safe mode, or if this version cannot read it, which no event gets past.
     trigger: Option<Trigger>,
     /// The log has been read up to here, and what matched is in `pending`.
     read: u64,
@@ -49,12 +50,17 @@ impl Leader {
     }
 
     /// Feeds the rules that are hungry at `after` with the committed events that come next. Each takes what it can hold.
+    /// Once that has cost a round, the other rules stay hungry for the next call.
     pub fn feed_rules(&mut self, after: u64, events: &[Arc<Event>]) {
         let last_event = self.out.head.event;
         let hungry = self.rules.iter().filter(|(_, reactor)| reactor.read == after && reactor.is_hungry(last_event));
+        let mut budget = cost::ROUND;
         for name in hungry.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
-            self.feed_rule(&name, events);
+            self.on_behalf_of(Culprit::Rule(name.clone()), |leader| leader.feed_rule(&name, events, &mut budget));
             self.seal();
+            if budget == 0 {
+                break;
+            }
         }
     }
 
@@ -68,12 +74,15 @@ impl Leader {
         self.rules.values().map(|reactor| reactor.cursor.through).min()
     }
 
-    fn feed_rule(&mut self, name: &str, events: &[Arc<Event>]) {
+    fn feed_rule(&mut self, name: &str, events: &[Arc<Event>], budget: &mut u64) {
+        // A rule that the budget cut short would be left at a place of its own, so only its own cost stops it.
+        let mut spent = 0;
         for event in events {
             let Some(reactor) = self.rules.get(name) else { return };
-            if reactor.pending.len() >= HAND.0 || reactor.pending_bytes >= HAND.1 {
+            if reactor.pending.len() >= HAND.0 || reactor.pending_bytes >= HAND.1 || spent >= cost::ROUND {
                 break;
             }
+            spent += reactor.trigger.as_ref().map_or(1, |trigger| trigger.cost(event));
             let (wanted, next) = (self.wants(reactor, event), reactor.read + 1);
             let Some(reactor) = self.rules.get_mut(name) else { return };
             reactor.read = event.seq;
@@ -87,6 +96,7 @@ impl Leader {
                 self.fail_reaction(name, &Event { seq: next, ..Default::default() }, &reason);
             }
         }
+        *budget = budget.saturating_sub(spent);
         if self.rules.get(name).is_some_and(|reactor| reactor.dealt_with() - reactor.cursor.through >= SAVE_EVERY) {
             self.save_rule(name, |_| {});
         }
@@ -94,7 +104,10 @@ impl Leader {
     }
 
     pub(super) fn keep_rule(&mut self, record: RuleRecord, cursor: RuleCursor) {
-        let (name, trigger) = (record.rule.name.clone(), record.rule.trigger().ok());
+        let name = record.rule.name.clone();
+        let is_read = !self.config.safe_mode && !self.isolated.contains(&Culprit::Rule(name.clone()));
+        let trigger = is_read.then(|| record.rule.trigger().ok()).flatten();
+        self.agenda.open(Flow::Rule(name.as_str().into()), &record.author);
         let live = self.runs.iter().filter(|(_, run)| run.course.record.rule == name).map(|(id, _)| *id).collect();
         // Only the latest start is stored, so a new leader takes the whole allowance to have been used then.
         let allowance = trigger.as_ref().map_or(0, Trigger::allowance);
@@ -114,7 +127,7 @@ impl Leader {
 
     pub(super) fn wake_rule(&mut self, name: &str) {
         if self.rules.get(name).is_some_and(|reactor| !reactor.pending.is_empty()) {
-            self.timers.set(Timer::Rule(name.to_owned()), self.now.steady);
+            self.agenda.push(Flow::Rule(name.into()), Task::React);
         }
     }
 
@@ -125,9 +138,15 @@ impl Leader {
         if let Some((_, until)) = self.obstacle(reactor) {
             return self.timers.set(Timer::Rule(name.to_owned()), until);
         }
+        self.on_behalf_of(Culprit::Reaction(name.to_owned(), event.seq), |leader| leader.react_to(name, &event));
+    }
+
+    fn react_to(&mut self, name: &str, event: &Arc<Event>) {
+        let reactor = &self.rules[name];
+        self.meter.charge_json(event.data.len());
         let (user, depth) = (reactor.record.author.clone(), event.depth + 1);
         let outcome =
-            workflow_for(&reactor.record.rule, &self.as_told_to(&user, &event), &self.meter).and_then(|workflow| {
+            workflow_for(&reactor.record.rule, &self.as_told_to(&user, event), &self.meter).and_then(|workflow| {
                 let submit = |workflow| {
                     self.submit(Submission { workflow, user, rule: name.to_owned(), depth, ..Default::default() })
                 };
@@ -148,13 +167,14 @@ impl Leader {
                         (cursor.started + 1, Some(submitted.run), Some(now));
                 });
             }
-            Err(refusal) => self.fail_reaction(name, &event, &refusal.message),
+            Err(refusal) => self.fail_reaction(name, event, &refusal.message),
         }
         self.wake_rule(name);
     }
 
     fn fail_reaction(&mut self, name: &str, event: &Event, reason: &str) {
         let author = self.rules.get(name).map(|reactor| &reactor.record.author);
+        let reason = &clipped(reason, MAX_REASON_BYTES);
         let data = json!({"rule": name, "author": author, "event": event.seq, "tag": event.tag, "reason": reason});
         let report = Event::new(EventKind::RuleFailed, name, "system").data(data);
         self.out.event(self.now, Event { depth: event.depth + 1, ..report });
@@ -173,10 +193,12 @@ impl Leader {
             .filter(|(count, _)| reactor.starts.len() >= *count);
         let allowed_at =
             rate.and_then(|(_, period)| Some(*reactor.starts.front()? + period)).filter(|at| self.now.steady < *at);
-        if reactor.trigger.is_none() {
-            Some(("a leader of the version that added it".to_owned(), None))
+        if self.config.safe_mode {
+            Some(("the leader to leave safe mode".to_owned(), None))
         } else if reactor.cursor.paused {
             Some((format!("`leasehand rule resume {}`", rule.name), None))
+        } else if reactor.trigger.is_none() {
+            Some(("a leader of the version that added it".to_owned(), None))
         } else if reactor.live.len() >= concurrency as usize {
             Some((format!("one of its {concurrency} live runs to end"), None))
         } else if allowed_at.is_some() {

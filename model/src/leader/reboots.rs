@@ -2,6 +2,7 @@
 
 use super::Leader;
 use super::hosts::Link;
+use super::quarantine::Culprit;
 use super::timers::Timer;
 use crate::limits::DEFAULT_REBOOT_TIMEOUT;
 use crate::link::Command;
@@ -45,7 +46,9 @@ impl Leader {
             let reported = self.attempt(id).and_then(|attempt| attempt.result.clone()).unwrap_or_default();
             let (ending, detail) = (Ending::Exited, String::new());
             let outcome = Outcome { ending, detail, ran: true, exit_code: Some(0), signal: None, ..reported };
-            self.end_attempt(id, JobState::Succeeded, String::new(), Some(outcome));
+            let finish =
+                |leader: &mut Leader| leader.end_attempt(id, JobState::Succeeded, String::new(), Some(outcome));
+            self.on_behalf_of(Culprit::Run(id.run), finish);
             self.seal();
         }
     }

@@ -2,9 +2,9 @@
 
 use serde_json::json;
 
-use super::Leader;
+use super::agenda::Flow;
 use super::reactions::{Reactor, workflow_for};
-use super::submit::check_weight;
+use super::{Culprit, Leader};
 use crate::admission::{clipped, ensure};
 use crate::limits::MAX_RULES;
 use crate::records::{Key, Record, RuleCursor, RuleRecord};
@@ -19,6 +19,8 @@ impl Leader {
         if earlier.is_none() && self.rules.len() >= MAX_RULES {
             return Err(Refusal::new(RefusalKind::Full, format!("there are {MAX_RULES} rules, which is the limit")));
         }
+        self.enable_features(&rule.workflow.required_features(), user)?;
+        self.isolated.remove(&Culprit::Rule(name.clone()));
         // What the old version passed over is not offered to the new one.
         let through = self.rules.get(&name).map(Reactor::dealt_with);
         self.note_rule(&name, if earlier.is_some() { "replace" } else { "add" }, user);
@@ -39,10 +41,15 @@ impl Leader {
         self.check_rules_author(name, user)?;
         if change == Change::Remove {
             self.rules.remove(name);
+            self.agenda.close(&Flow::Rule(name.into()));
             self.out.delete(Key::Rule(name.to_owned()));
             self.out.delete(Key::RuleCursor(name.to_owned()));
         } else {
             self.save_rule(name, |cursor| cursor.paused = change == Change::Pause);
+            if change == Change::Resume && self.isolated.remove(&Culprit::Rule(name.to_owned())) {
+                let Reactor { record, cursor, .. } = &self.rules[name];
+                self.keep_rule(record.clone(), cursor.clone());
+            }
             self.wake_rule(name);
         }
         self.note_rule(name, change.as_str(), user);
@@ -79,39 +86,48 @@ impl Leader {
         self.rules.keys().cloned().collect()
     }
 
-    /// What this rule, or each that is stored if none is given, would do with an event.
-    pub fn test_rules(&self, given: Option<&Rule>, event: &Event, user: &str) -> Result<Vec<Reaction>, Refusal> {
+    /// What a rule would do with an event if this user added it.
+    pub fn test_rule(&self, rule: &Rule, event: &Event, user: &str) -> Result<Reaction, Refusal> {
+        self.operator(user, UserState::Active)?;
+        self.check_rule(rule, user)?;
+        self.reaction(rule, user, event)
+    }
+
+    /// What a stored rule would do with an event. None if there is no such rule among those that the user manages.
+    pub fn test_stored_rule(&self, name: &str, event: &Event, user: &str) -> Result<Option<Reaction>, Refusal> {
+        self.check_not_safe_mode()?;
         let rights = self.operator(user, UserState::Active)?;
-        given.map(|rule| self.check_rule(rule, user)).transpose()?;
-        let stored = self.rules.values().map(|reactor| (&reactor.record.rule, &*reactor.record.author));
-        let stored = stored.filter(|(_, author)| given.is_none() && rights.manages(author));
-        let test = |(rule, author): (&Rule, &str)| {
-            let trigger = rule.trigger()?;
-            let outcome = if !trigger.tag.matches(&event.tag) {
-                Ok(Err(format!("the tag does not match {}", rule.tag)))
-            } else if !self.matches(Some(&trigger), &Event { depth: 0, ..event.clone() }) {
-                Ok(Err(format!("its `from` does not accept {}", event.source)))
-            } else {
-                workflow_for(rule, event, &self.meter).and_then(|workflow| match workflow {
-                    Some(workflow) => self.plan(workflow, author).map(Ok),
-                    None => Ok(Err("its `when` is false".to_owned())),
-                })
-            };
-            let failed = outcome.is_err();
-            let (plan, reason) = match outcome.unwrap_or_else(|refusal| Err(refusal.message)) {
-                Ok(plan) => (Some(plan), String::new()),
-                Err(reason) => (None, reason),
-            };
-            Ok(Reaction { rule: rule.name.clone(), plan, reason, failed })
+        let stored =
+            self.rules.get(name).map(|reactor| &reactor.record).filter(|stored| rights.manages(&stored.author));
+        stored.map(|stored| self.reaction(&stored.rule, &stored.author, event)).transpose()
+    }
+
+    fn reaction(&self, rule: &Rule, author: &str, event: &Event) -> Result<Reaction, Refusal> {
+        let trigger = rule.trigger()?;
+        let outcome = if !trigger.tag.matches(&event.tag) {
+            Ok(Err(format!("the tag does not match {}", rule.tag)))
+        } else if !self.matches(Some(&trigger), &Event { depth: 0, ..event.clone() }) {
+            Ok(Err(format!("its `from` does not accept {}", event.source)))
+        } else {
+            workflow_for(rule, event, &self.meter).and_then(|workflow| match workflow {
+                Some(workflow) => self.plan(workflow, author).map(Ok),
+                None => Ok(Err("its `when` is false".to_owned())),
+            })
         };
-        given.map(|rule| (rule, user)).into_iter().chain(stored).map(test).collect()
+        let failed = outcome.is_err();
+        let (plan, reason) = match outcome.unwrap_or_else(|refusal| Err(refusal.message)) {
+            Ok(plan) => (Some(plan), String::new()),
+            Err(reason) => (None, reason),
+        };
+        Ok(Reaction { rule: rule.name.clone(), plan, reason, failed })
     }
 
     /// Whatever does not depend on the event is checked now, so that it does not fail on every event later.
     fn check_rule(&self, rule: &Rule, user: &str) -> Result<(), Refusal> {
+        self.check_not_safe_mode()?;
+        self.check_size(Record::Rule(Box::new(RuleRecord { rule: rule.clone(), ..Default::default() })))?;
         rule.check()?;
         ensure(rule.workflow.after.is_empty(), || "a rule's workflow cannot have `after`".into())?;
-        check_weight(rule.workflow.weight() + rule.when.len() + rule.from.iter().map(String::len).sum::<usize>())?;
         rule.workflow.check_templates(true, &self.meter)?;
         let mut blank = Workflow { templates: false, ..rule.workflow.clone() };
         let open = |text: &mut String, instead: &str| {

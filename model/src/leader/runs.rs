@@ -1,22 +1,27 @@
 //! Takes each run through its gates, batches and steps.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
-use super::Leader;
+use super::agenda::Flow;
 use super::placement::earliest;
 use super::queue::{Blocked, Ticket};
 use super::timers::Timer;
+use super::{Leader, cost};
 use crate::course::Course;
 use crate::records::{Progress, Record, Stop, StopKind};
 use crate::syntax::format_duration;
-use crate::{AttemptId, Event, EventKind, JobKey, JobState, Lock, Moment, Run, RunId, RunState, Timestamp};
+use crate::{
+    AttemptId, Event, EventKind, HostName, JobKey, JobState, Lock, Moment, Run, RunId, RunState, Timestamp, Workflow,
+};
 
 pub(super) struct LiveRun {
     pub course: Course,
     /// How many lanes of the current step have a job that waits or runs. None until this leader has counted them.
     busy_lanes: Option<usize>,
     pub gate: Option<Gate>,
+    /// The hosts among which the current step runs on any one, once a job of it has needed them.
+    pool: Option<Arc<[HostName]>>,
 }
 
 /// What keeps a run's next batch from starting.
@@ -28,24 +33,8 @@ pub(super) enum Gate {
     RunLock,
 }
 
-/// The runs that may be able to move on, in the order in which they became so.
-#[derive(Default)]
-pub(super) struct Agenda {
-    order: VecDeque<RunId>,
-    listed: BTreeSet<RunId>,
-}
-
-impl Agenda {
-    pub fn push(&mut self, run: RunId) {
-        if self.listed.insert(run) {
-            self.order.push_back(run);
-        }
-    }
-
-    pub fn pop(&mut self) -> Option<RunId> {
-        self.order.pop_front().inspect(|run| _ = self.listed.remove(run))
-    }
-}
+/// A run passes over at most so many steps that have nothing to do, before other work has a turn.
+const MAX_PASSES: usize = 500;
 
 impl Leader {
     pub(super) fn keep_run(&mut self, course: Course) {
@@ -66,12 +55,19 @@ impl Leader {
         let running: Vec<_> = course.running().cloned().collect();
         // Counted at once, because a result may arrive before the run's turn on the agenda.
         let opened = course.progress.opened.is_some();
-        self.runs.insert(id, LiveRun { course, busy_lanes: None, gate: None });
+        self.agenda.open(Flow::Run(id), &course.record.user);
+        self.runs.insert(id, LiveRun { course, busy_lanes: None, gate: None, pool: None });
         running.iter().for_each(|attempt| self.occupy(attempt));
         if opened {
             self.open_lanes(id);
         }
-        self.agenda.push(id);
+        self.agenda.advance(id);
+    }
+
+    /// Something has happened to the run that must not wait for the end of its rest.
+    pub(super) fn hurry(&mut self, id: RunId) {
+        self.agenda.end_rest(&Flow::Run(id));
+        self.agenda.advance(id);
     }
 
     /// Moves a run on as far as it can go, looking at everything afresh.
@@ -80,20 +76,27 @@ impl Leader {
             return;
         }
         self.check_time(id);
-        while let Some(run) = self.runs.get_mut(&id) {
+        for passes in 0.. {
+            let Some(run) = self.runs.get_mut(&id) else { return };
+            if passes == MAX_PASSES {
+                return self.agenda.advance(id);
+            }
+            self.meter.charge(cost::JOB);
             run.gate = None;
             let progress = &run.course.progress;
             match run.busy_lanes {
                 Some(0) => {
                     run.busy_lanes = None;
+                    run.pool = None;
                     run.course.pass_step();
                 }
                 Some(_) => break,
                 None if run.course.is_over() => return self.finish(id),
                 None if progress.step == 0 && progress.stop.is_some() => run.course.begin_cleanup(),
-                None if run.course.abort(progress.step).is_some() || run.course.open_lanes().is_empty() => {
+                None if run.course.is_closed(progress.step) || run.course.open_lanes().is_empty() => {
                     run.course.pass_step();
                 }
+                None if self.config.safe_mode => break,
                 None => {
                     if progress.step != 0 || self.pass_gates(id) {
                         let now = self.now.steady;
@@ -121,7 +124,7 @@ impl Leader {
         {
             *busy -= 1;
             if *busy == 0 {
-                self.agenda.push(id);
+                self.agenda.advance(id);
             }
         }
     }
@@ -136,7 +139,7 @@ impl Leader {
 
     pub(super) fn recheck_windows(&mut self) {
         let gated = self.runs.iter().filter(|(_, run)| matches!(run.gate, Some(Gate::Window(_))));
-        gated.for_each(|(id, _)| self.agenda.push(*id));
+        gated.for_each(|(id, _)| self.agenda.advance(*id));
         let waiters = self.runs.keys().flat_map(|id| self.queue.of_run(*id));
         let parked = waiters.filter(|waiter| matches!(waiter.blocked, Blocked::Window(_)));
         Vec::from_iter(parked.map(|waiter| waiter.ticket)).into_iter().for_each(|ticket| self.queue.wake(ticket));
@@ -152,6 +155,13 @@ impl Leader {
     pub(super) fn announce(&mut self, id: RunId, kind: EventKind, source: &str) {
         let run = self.runs[&id].course.summary();
         self.out.event(self.now, Event { depth: run.depth, run: Some(run), ..Event::new(kind, id, source) });
+    }
+
+    /// The earliest time, from now on, at which the workflow's windows let a batch start.
+    pub(super) fn next_window(&self, workflow: &Workflow) -> Option<Timestamp> {
+        let windows = workflow.only_during.iter().chain(&workflow.not_during);
+        self.meter.charge(windows.map(|text| cost::CALENDAR + cost::of_bytes(text.len())).sum());
+        workflow.next_window(self.now.wall).ok().flatten()
     }
 
     fn check_time(&mut self, id: RunId) {
@@ -197,7 +207,7 @@ impl Leader {
     }
 
     fn window(&self, id: RunId) -> Option<Gate> {
-        let opens = self.runs[&id].course.record.workflow.next_window(self.now.wall).ok().flatten();
+        let opens = self.next_window(&self.runs[&id].course.record.workflow);
         (opens != Some(self.now.wall)).then_some(Gate::Window(opens))
     }
 
@@ -219,13 +229,17 @@ impl Leader {
 
     fn leave_run_lock(&mut self, id: RunId) {
         let course = &self.runs[&id].course;
-        self.run_locks.leave(&run_lock(course), run_ticket(course)).iter().for_each(|next| self.agenda.push(next.run));
+        self.run_locks
+            .leave(&run_lock(course), run_ticket(course))
+            .iter()
+            .for_each(|next| self.agenda.advance(next.run));
     }
 
     fn open_lanes(&mut self, id: RunId) {
         let course = &self.runs[&id].course;
         let Progress { batch, step, .. } = course.progress;
         let lanes = course.open_lanes();
+        self.meter.charge(cost::JOB * lanes.len() as u64);
         let busy =
             lanes.into_iter().filter(|lane| self.resume_lane(id, JobKey { batch, step, lane: *lane, item: 0 })).count();
         self.runs.entry(id).and_modify(|run| run.busy_lanes = Some(busy));
@@ -243,15 +257,36 @@ impl Leader {
                 Some((state, _)) if state.is_failure() && !step.continue_on_error => return false,
                 Some(_) => continue,
                 None if item > 0 && course.abort(job.step).is_some() => return false,
+                None if course.quarantine(job.step).is_some() => return false,
                 None => course.progress.opened.unwrap_or_default(),
             };
             let ticket = Ticket { priority: Reverse(course.record.workflow.priority), since, run: id, job };
             // A later loop item keeps its lane's place in line, but has not been waiting.
             let queued = if item > 0 { since.max(self.now.steady) } else { since };
-            self.queue.add(ticket, course.candidates(job), queued);
+            let hosts = if step.any { self.pool(id, job) } else { course.candidates(job).into() };
+            self.queue.add(ticket, hosts, queued);
             return true;
         }
         false
+    }
+
+    /// The hosts for a job that runs on any one. They are found once for all of the step's loop items and attempts.
+    fn pool(&mut self, id: RunId, job: JobKey) -> Arc<[HostName]> {
+        let LiveRun { course, pool, .. } = &self.runs[&id];
+        if let Some(pool) = pool {
+            return pool.clone();
+        }
+        let (mut hosts, required) = (course.candidates(job), &course.step(job.step).requires);
+        self.meter.charge(cost::HOST * hosts.len() as u64);
+        // If no host knows the step's features, all stay, and the job fails with the advice to upgrade.
+        let is_able =
+            |name: &HostName| self.hosts.contains_key(name) && self.check_host_features(name, required).is_ok();
+        if !required.is_empty() && hosts.iter().any(is_able) {
+            hosts.retain(is_able);
+        }
+        let pool: Arc<[HostName]> = hosts.into();
+        self.runs.entry(id).and_modify(|run| run.pool = Some(pool.clone()));
+        pool
     }
 
     fn finish(&mut self, id: RunId) {
@@ -264,9 +299,10 @@ impl Leader {
         self.announce(id, EventKind::RunFinished, "system");
         self.leave_run_lock(id);
         self.timers.clear(Timer::Run(id));
+        self.agenda.close(&Flow::Run(id));
         let Some(LiveRun { course, .. }) = self.runs.remove(&id) else { return };
         let next = self.run_locks.release(&run_lock(&course), as_holder(id));
-        next.iter().map(|ticket| ticket.run).chain(self.finished.awaiting(id)).for_each(|run| self.agenda.push(run));
+        next.iter().map(|ticket| ticket.run).chain(self.finished.awaiting(id)).for_each(|run| self.agenda.advance(run));
         if let Some(awaited) = course.record.after {
             self.finished.awaited.remove(&(awaited, id));
         }
@@ -276,7 +312,7 @@ impl Leader {
         if self.rules.get_mut(&course.record.rule).is_some_and(|reactor| reactor.live.remove(&id)) {
             self.wake_rule(&course.record.rule);
         }
-        self.finished.keep(&course);
+        self.finished.keep(course.summary(), course.record.request, course.stored_count());
     }
 }
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::submit::check_weight;
+use super::agenda::Flow;
 use super::timers::Timer;
-use super::{Leader, Submission};
-use crate::admission::ensure;
-use crate::limits::MAX_SCHEDULES;
+use super::{Culprit, Leader, Submission, cost};
+use crate::admission::{clipped, ensure};
+use crate::limits::{MAX_REASON_BYTES, MAX_SCHEDULES};
 use crate::records::{Key, Record, ScheduleCursor, ScheduleRecord};
 use crate::syntax::Cadence;
 use crate::{
@@ -25,7 +25,7 @@ const MISSED_AT_ONCE: usize = 2_000;
 pub(super) struct Ticker {
     pub record: ScheduleRecord,
     cursor: ScheduleCursor,
-    /// None if this version cannot read it, which no tick gets past.
+    /// None in quarantine or safe mode, or if this version cannot read it, which no tick gets past.
     cadence: Option<Cadence>,
     pub live: BTreeSet<RunId>,
 }
@@ -47,9 +47,13 @@ impl Ticker {
 impl Leader {
     /// Adds or replaces a schedule, or with `plan` only says what that would give.
     pub fn put_schedule(&mut self, schedule: Schedule, user: &str, plan: bool) -> Result<ScheduleStatus, Refusal> {
+        self.check_not_safe_mode()?;
+        self.check_size(Record::Schedule(Box::new(ScheduleRecord {
+            schedule: schedule.clone(),
+            ..Default::default()
+        })))?;
         let cadence = schedule.cadence()?;
         ensure(schedule.workflow.after.is_empty(), || "a schedule's workflow cannot have `after`".into())?;
-        check_weight(schedule.workflow.weight())?;
         self.plan(schedule.workflow.triggered(schedule.timeout), user)?;
         let name = schedule.name.clone();
         self.check_schedules_author(&name, user)?;
@@ -70,7 +74,10 @@ impl Leader {
         if plan {
             return Ok(Ticker { record, cursor, cadence: Some(cadence), live: BTreeSet::new() }.status());
         }
-        self.note_change(&name, if earlier.is_some() { "replace" } else { "add" }, user);
+        let change = if earlier.is_some() { "replace" } else { "add" };
+        self.enable_features(&record.schedule.workflow.required_features(), user)?;
+        self.isolated.remove(&Culprit::Schedule(name.clone()));
+        self.note_change(&name, change, user);
         self.out.put(Record::Schedule(Box::new(record.clone())));
         self.out.put(Record::Cursor(cursor.clone()));
         self.keep_schedule(record, cursor);
@@ -84,10 +91,15 @@ impl Leader {
             Change::Pause => self.move_cursor(name, |cursor| cursor.paused = true),
             Change::Resume if !paused => return Ok(()),
             Change::Resume => {
+                if self.isolated.remove(&Culprit::Schedule(name.to_owned())) {
+                    let Ticker { record, cursor, .. } = &self.schedules[name];
+                    self.keep_schedule(record.clone(), cursor.clone());
+                }
                 self.move_cursor(name, |cursor| (cursor.paused, cursor.through) = (false, cursor.through.max(now)))
             }
             Change::Remove => {
                 self.schedules.remove(name);
+                self.agenda.close(&Flow::Schedule(name.into()));
                 self.timers.clear(Timer::Schedule(name.to_owned()));
                 self.out.delete(Key::Schedule(name.to_owned()));
                 self.out.delete(Key::Cursor(name.to_owned()));
@@ -110,12 +122,17 @@ impl Leader {
     pub(super) fn keep_schedule(&mut self, record: ScheduleRecord, cursor: ScheduleCursor) {
         let name = record.schedule.name.clone();
         let live = self.runs.iter().filter(|(_, run)| run.course.record.schedule == name).map(|(id, _)| *id).collect();
-        self.schedules.insert(name.clone(), Ticker { cadence: record.schedule.cadence().ok(), record, cursor, live });
+        let is_read = !self.config.safe_mode && !self.isolated.contains(&Culprit::Schedule(name.clone()));
+        let cadence = is_read.then(|| record.schedule.cadence().ok()).flatten();
+        self.agenda.open(Flow::Schedule(name.as_str().into()), &record.author);
+        self.schedules.insert(name.clone(), Ticker { cadence, record, cursor, live });
         self.arm_schedule(&name);
     }
 
     pub(super) fn rearm_schedules(&mut self) {
-        self.schedule_names().iter().for_each(|name| self.arm_schedule(name));
+        for name in self.schedule_names() {
+            self.on_behalf_of(Culprit::Schedule(name.clone()), |leader| leader.arm_schedule(&name));
+        }
     }
 
     /// After a restore, ticks since the backup may already have run.
@@ -131,6 +148,7 @@ impl Leader {
         let now = self.now.wall;
         let Some(ticker) = self.schedules.get(name) else { return };
         let mut due: Vec<_> = ticker.ticks().take_while(|tick| *tick <= now).take(MISSED_AT_ONCE).collect();
+        self.meter.charge(cost::CALENDAR * (due.len() as u64 + 2));
         let author = ticker.record.author.clone();
         let Some(&latest) = due.last() else { return self.arm_schedule(name) };
         let on_time = due.len() < MISSED_AT_ONCE && now.since(latest) <= TOLERANCE;
@@ -166,7 +184,7 @@ impl Leader {
         let (workflow, user, schedule) =
             (record.schedule.workflow.triggered(record.schedule.timeout), record.author.clone(), name.to_owned());
         let submitted = self.submit(Submission { workflow, user, schedule, after, ..Default::default() });
-        submitted.map(|submitted| submitted.run).map_err(|refusal| refusal.message)
+        submitted.map(|submitted| submitted.run).map_err(|refusal| clipped(&refusal.message, MAX_REASON_BYTES))
     }
 
     fn check_schedules_author(&self, name: &str, user: &str) -> Result<(), Refusal> {

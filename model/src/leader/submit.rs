@@ -3,15 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
-use super::Leader;
 use super::hosts::Link;
 use super::timers::Timer;
+use super::{Leader, cost};
 use crate::admission::ensure;
 use crate::course::Course;
-use crate::limits::{MAX_HOSTS, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES};
-use crate::records::{Key, KeyRecord, LastRun, RecentRequests, Record, RunRecord, Stop};
+use crate::limits::{MAX_HOSTS, MAX_ITEM_BYTES_IN_RUN, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES};
+use crate::records::{Key, KeyRecord, LastRun, RecentRequests, Record, RunRecord, Stop, Write};
 use crate::rights::Rights;
-use crate::syntax::format_size;
+use crate::syntax::{Target, format_size};
 use crate::template;
 use crate::{
     EventKind, HostName, JobKey, Plan, PlannedStep, Refusal, RefusalKind, RunId, RunState, Step, UserState, Workflow,
@@ -21,6 +21,9 @@ use crate::{
 pub(super) const KEY_MEMORY: Duration = Duration::from_secs(86_400);
 /// The same for a request id, which clients repeat for a minute at most.
 pub(super) const REQUEST_MEMORY: Duration = Duration::from_secs(120);
+
+/// A record's key, id and author, which are not counted as the request's.
+const RECORD_OVERHEAD: usize = 512;
 
 /// A request for a run.
 #[derive(Clone, Debug, Default)]
@@ -64,9 +67,20 @@ pub(super) struct Intake {
     recent: HashMap<RunId, Vec<u64>>,
 }
 
+/// The targets that one submission has resolved, and what that cost.
+#[derive(Default)]
+struct Selections {
+    hosts: HashMap<String, Vec<HostName>>,
+    cost: u64,
+}
+
 impl Intake {
     pub fn len(&self) -> usize {
         self.keys.len() + self.key_of.len() + self.requests.len() + self.recent.len()
+    }
+
+    pub fn into_full(self) -> Option<String> {
+        self.full
     }
 
     pub fn keep_request(&mut self, request: u64, run: RunId) {
@@ -82,6 +96,7 @@ impl Leader {
         let (key, after, trace) = (submission.key.clone(), submission.after, submission.trace.clone());
         let mut course = self.prepare(submission)?;
         self.check_room()?;
+        self.enable_features(&course.record.workflow.required_features(), &course.record.user)?;
         // A run that is no longer in the store cannot be waited for, so its verdict is taken now.
         if let Some((awaited, state)) = after.filter(|(awaited, _)| self.state_of(*awaited).is_none()) {
             course.record.after = None;
@@ -236,7 +251,9 @@ impl Leader {
         ensure(attended || !workflow.all_steps().any(Step::is_ssh), || {
             "an ssh session needs its client, so it cannot be submitted or retried; use `leasehand ssh`".into()
         })?;
-        check_weight(workflow.weight())?;
+        self.check_not_safe_mode()?;
+        self.check_features(&workflow.required_features())?;
+        self.check_size(Record::Run(Box::new(RunRecord { workflow: workflow.clone(), ..Default::default() })))?;
         if workflow.templates && hosts.is_none() {
             workflow.check_templates(!workflow.event.is_empty(), &self.meter)?;
             workflow.freeze(&self.meter)?;
@@ -252,33 +269,32 @@ impl Leader {
                 rights.check_account(&step.user)?;
             }
         }
-        let hosts = hosts.map_or_else(|| self.select_runnable(&workflow.hosts, &rights), Ok)?;
-        let mut step_hosts = BTreeMap::new();
-        let names = |hosts: &[HostName]| hosts.iter().map(|name| name.as_str().len() + 3).sum::<usize>();
-        let mut weight = workflow.weight() + names(&hosts);
+        let mut selections = Selections::default();
+        let hosts = hosts.map_or_else(|| self.select_once(&workflow.hosts, &rights, &mut selections), Ok)?;
+        let (mut step_hosts, mut name_bytes) = (BTreeMap::new(), 0);
         for (index, step) in (0..).zip(workflow.all_steps()) {
             if let Some(target) = [&step.hosts, &step.delegate].into_iter().find(|target| !target.is_empty()) {
                 let own = self
-                    .select_runnable(target, &rights)
+                    .select_once(target, &rights, &mut selections)
                     .map_err(|error| Refusal::new(error.kind, format!("step {}: {error}", step.id)))?;
-                weight += names(&own);
-                check_weight(weight)?;
+                // The names alone may be too much already, and two thousand such lists would fill the memory.
+                name_bytes += own.iter().map(|name| name.as_str().len()).sum::<usize>();
+                check_bytes(name_bytes)?;
                 step_hosts.insert(index, own);
             }
         }
         ensure(hosts.len() <= MAX_HOSTS, || {
             format!("the target matches {} hosts, and the limit is {MAX_HOSTS}", hosts.len())
         })?;
-        check_weight(weight)?;
+        let record = RunRecord { workflow, hosts, step_hosts, ..Default::default() };
+        self.check_size(Record::Run(Box::new(record.clone())))?;
+        let RunRecord { workflow, hosts, .. } = &record;
         let touched = if workflow.all_steps().all(|step| step.any) { 1 } else { hosts.len() };
         if max_hosts != 0 && touched > max_hosts as usize {
             let message = format!("the target matches {touched} hosts, which is more than --max-hosts {max_hosts}");
             return Err(Refusal::new(RefusalKind::Full, message));
         }
         let course = Course::new(RunRecord {
-            workflow,
-            hosts,
-            step_hosts,
             user,
             schedule,
             rule,
@@ -287,20 +303,46 @@ impl Leader {
             submitted_at: self.now.wall,
             submitted: self.now.steady,
             request,
-            ..Default::default()
+            ..record
         });
         ensure(course.size() <= MAX_JOBS, || {
             format!("the run has {} jobs, and the limit is {MAX_JOBS}", course.size())
         })?;
+        ensure(course.item_bytes() <= MAX_ITEM_BYTES_IN_RUN, || {
+            let (size, limit) = (format_size(course.item_bytes() as u64), format_size(MAX_ITEM_BYTES_IN_RUN as u64));
+            format!("the loop items of all its jobs take {size}, and the limit is {limit}; sync bulky data as a file")
+        })?;
         self.check_secrets(&course.record, &rights)?;
         Ok(course)
+    }
+
+    /// Refuses what would start or define work, whose templates could be what brought the cluster down.
+    pub(super) fn check_not_safe_mode(&self) -> Result<(), Refusal> {
+        let reason = "the leader is in safe mode, and takes no new work; restart it without --safe-mode";
+        if self.config.safe_mode { Err(Refusal::new(RefusalKind::Full, reason)) } else { Ok(()) }
+    }
+
+    /// Refuses a run, rule or schedule whose encoded record is too large.
+    pub(super) fn check_size(&self, record: Record) -> Result<(), Refusal> {
+        let bytes = (self.config.measure)(Write::Put(record));
+        self.meter.charge(cost::of_bytes(bytes));
+        check_bytes(bytes.saturating_sub(RECORD_OVERHEAD))
+    }
+
+    /// Many steps may have the same target, which is then matched against the fleet only once.
+    fn select_once(&self, target: &str, rights: &Rights, earlier: &mut Selections) -> Result<Vec<HostName>, Refusal> {
+        if !earlier.hosts.contains_key(target) {
+            self.check_selection(&target.parse()?, &mut earlier.cost)?;
+            earlier.hosts.insert(target.to_owned(), self.select_runnable(target, rights)?);
+        }
+        Ok(earlier.hosts[target].clone())
     }
 
     /// A revoked host never runs anything again, so it is left out unless the target names it.
     fn select_runnable(&self, target: &str, rights: &Rights) -> Result<Vec<HostName>, Refusal> {
         let mut hosts = self.select_for(target, rights)?;
         let revoked = |name: &HostName| self.hosts[name].record.revoked;
-        if hosts.iter().any(revoked) && target.parse::<crate::syntax::Target>()?.plain_names().is_none() {
+        if hosts.iter().any(revoked) && target.parse::<Target>()?.plain_names().is_none() {
             hosts.retain(|name| !revoked(name));
             ensure(!hosts.is_empty(), || "the target matches only revoked hosts".into())?;
         }
@@ -308,7 +350,7 @@ impl Leader {
     }
 }
 
-pub(super) fn check_weight(bytes: usize) -> Result<(), Refusal> {
+fn check_bytes(bytes: usize) -> Result<(), Refusal> {
     ensure(bytes <= MAX_RUN_BYTES, || {
         let (size, limit) = (format_size(bytes as u64), format_size(MAX_RUN_BYTES as u64));
         format!(

@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use super::Leader;
-use super::placement::choose;
 use super::queue::{Blocked, LineId, Waiter};
 use super::runs::Gate;
 use crate::{HostName, HostState, JobKey, Moment, RunId, WaitKind};
@@ -113,7 +112,7 @@ impl Leader {
 
     /// A job deep in a line is not woken each time that its hosts change, so they are looked at afresh.
     fn blocked_now(&self, waiter: &Waiter, lines: &mut HashMap<LineId, Blocked>) -> Blocked {
-        let look = || choose(&self.hosts, &waiter.hosts).err().unwrap_or(Blocked::No);
+        let look = || self.choose(&waiter.hosts).err().unwrap_or(Blocked::No);
         waiter.line.map_or(waiter.blocked, |line| *lines.entry(line).or_insert_with(look))
     }
 
@@ -164,14 +163,14 @@ mod tests {
     use super::super::{Config, FOUNDER, Submission};
     use super::*;
     use crate::records::{Head, HostRecord, Record};
-    use crate::{ControllerId, Now, Step, Timestamp, Workflow};
+    use crate::{Now, Step, Timestamp, Workflow};
 
     #[test]
     fn a_large_cluster_is_counted_exactly_and_no_slice_does_more_than_its_share() {
         let host = |number| HostRecord { name: format!("h{number}").parse().unwrap(), slots: 1, ..Default::default() };
         let hosts = (0..10_000).map(|number| Record::Host(Box::new(host(number)))).collect();
         let (hour, at) = (Duration::from_secs(3_600), |ms: u64| Now { steady: Moment(ms), wall: Timestamp(ms as i64) });
-        let config = Config { me: ControllerId(1), lease: hour, retain: hour, seed: 0 };
+        let config = Config::for_tests();
         let mut leader = Leader::load(config, at(1), Head::default(), hosts, &BTreeMap::new());
         leader.seed_founder("key");
         for (runs, any, delay) in [(10, false, Duration::ZERO), (5, true, Duration::ZERO), (3, false, hour)] {
@@ -180,7 +179,7 @@ mod tests {
             let submission = Submission { workflow, user: FOUNDER.into(), ..Default::default() };
             (0..runs).for_each(|_| _ = leader.submit(submission.clone()).unwrap());
         }
-        leader.work(usize::MAX);
+        leader.work(u64::MAX);
         leader.at(at(5_001));
 
         let (mut survey, mut counted, mut more) = (Survey::default(), 0, true);

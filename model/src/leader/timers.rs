@@ -34,7 +34,16 @@ pub(super) enum Timer {
 #[derive(Default)]
 pub(super) struct Timers {
     due: BTreeMap<Timer, Moment>,
-    order: BTreeSet<(Moment, Timer)>,
+    /// Apart from the others, so that however many of those are due, none can delay a verdict.
+    leases: BTreeSet<(Moment, Timer)>,
+    others: BTreeSet<(Moment, Timer)>,
+}
+
+impl Timer {
+    /// Whether a guarantee states a deadline that rests on it.
+    fn is_lease(&self) -> bool {
+        matches!(self, Timer::Peer(_) | Timer::Verdict(_) | Timer::Lose(_) | Timer::Stray(_))
+    }
 }
 
 impl Timers {
@@ -42,13 +51,13 @@ impl Timers {
         self.clear(timer.clone());
         if let Some(due) = due.into() {
             self.due.insert(timer.clone(), due);
-            self.order.insert((due, timer));
+            self.order_of(&timer).insert((due, timer));
         }
     }
 
     pub fn clear(&mut self, timer: Timer) {
         if let Some(due) = self.due.remove(&timer) {
-            self.order.remove(&(due, timer));
+            self.order_of(&timer).remove(&(due, timer));
         }
     }
 
@@ -57,17 +66,30 @@ impl Timers {
     }
 
     pub fn len(&self) -> usize {
-        self.order.len()
+        self.leases.len() + self.others.len()
     }
 
     pub fn earliest(&self) -> Option<Moment> {
-        self.order.first().map(|(due, _)| *due)
+        self.leases.first().into_iter().chain(self.others.first()).map(|(due, _)| *due).min()
     }
 
     pub fn pop_due(&mut self, now: Moment) -> Option<Timer> {
-        self.earliest().filter(|due| *due <= now)?;
-        let (_, timer) = self.order.pop_first()?;
+        let has_due = |order: &&mut BTreeSet<(Moment, Timer)>| order.first().is_some_and(|(due, _)| *due <= now);
+        let (_, timer) = [&mut self.leases, &mut self.others].into_iter().find(has_due)?.pop_first()?;
         self.due.remove(&timer);
         Some(timer)
+    }
+
+    /// Brings each lease's deadline forward to what it is in `earlier`, which is of the same term and clock.
+    pub fn keep_earlier_leases(&mut self, earlier: &Timers) {
+        for (due, timer) in &earlier.leases {
+            if self.get(timer).is_some_and(|later| *due < later) {
+                self.set(timer.clone(), *due);
+            }
+        }
+    }
+
+    fn order_of(&mut self, timer: &Timer) -> &mut BTreeSet<(Moment, Timer)> {
+        if timer.is_lease() { &mut self.leases } else { &mut self.others }
     }
 }

@@ -155,6 +155,7 @@ impl Leader {
     /// A user's TTL has run out, or the day after it has.
     pub(super) fn age_user(&mut self, name: &str) {
         let Some(entry) = self.users.get(name) else { return };
+        self.meter.charge(self.runs.len() as u64);
         if entry.record.user.state == UserState::Active {
             self.end_user(name, UserState::Expired, Event::new(EventKind::UserExpired, name, "system"));
         } else if name == FOUNDER || self.runs.values().any(|run| run.course.record.user == name) {

@@ -19,7 +19,7 @@ impl Leader {
         }
     }
 
-    /// A page of a live run's jobs, from `from` on. None if the run is not live.
+    /// A [page](crate::course::Course::page) of a live run's jobs, from `from` on. None if the run is not live.
     pub fn jobs(&self, id: RunId, from: JobKey, limit: usize) -> Option<Vec<Job>> {
         let course = &self.runs.get(&id)?.course;
         let behind = self.wait_behind(id);
@@ -28,7 +28,7 @@ impl Leader {
                 || if self.queue.get(id, job.key).is_some() { self.wait_of_job(id, job.key) } else { behind.clone() };
             Job { waiting_for: (job.state == JobState::Pending).then(wait), ..job }
         };
-        Some(course.jobs(from).take(limit).map(explained).collect())
+        Some(course.page(from, limit).into_iter().map(explained).collect())
     }
 
     /// The runs in the store that match, with lower ids than `before`, newest first.
@@ -44,7 +44,7 @@ impl Leader {
     }
 
     /// How many of each passing thing it holds. All fall to zero once every run is archived and time has passed.
-    pub fn census(&self) -> [(&'static str, usize); 9] {
+    pub fn census(&self) -> [(&'static str, usize); 11] {
         [
             ("live runs", self.runs.len()),
             ("finished runs", self.backlog().runs + self.finished.awaited.len()),
@@ -55,6 +55,8 @@ impl Leader {
             ("lost attempts", self.strays.len()),
             ("remembered requests", self.intake.len()),
             ("timers", self.timers.len()),
+            ("due tasks", self.agenda.task_count()),
+            ("flows on the agenda", self.agenda.len()),
         ]
     }
 

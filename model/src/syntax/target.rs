@@ -96,6 +96,17 @@ impl Target {
         self.expr.matches(host)
     }
 
+    /// About what [`Target::matches`] costs, in a [`Meter`](crate::template::Meter)'s units.
+    pub(crate) fn cost(&self) -> u64 {
+        let of_term = |(term, _): &(&Term, bool)| match term {
+            Term::All | Term::Names(_) => 2,
+            Term::Glob(pattern) | Term::Label { value: pattern, .. } | Term::Fact { value: pattern, .. } => {
+                2 + pattern.len() as u64 / 16
+            }
+        };
+        self.expr.terms().iter().map(of_term).sum()
+    }
+
     /// The names, sorted and distinct, if the target is nothing but a union of plain names.
     pub fn plain_names(&self) -> Option<Vec<HostName>> {
         match &*self.expr {

@@ -10,14 +10,14 @@ use super::{Wire, WireError};
 use crate::v1::{self, Nothing, directive, notice, order, task};
 
 message!(Instance => v1::Instance { boot, directory });
-message!(Hello => v1::Hello { instance, number, slots, facts, attempts, via });
+message!(Hello => v1::Hello { instance, number, slots, facts, attempts, via, features });
 message!(Known => v1::Known { attempt, running, guarded });
 message!(Report => v1::Report { attempt, outcome });
 message!(Welcome => v1::Welcome { epoch, term, lease = lease_ms });
 message!(Closing => v1::Closing { refused, reason });
 message!(Start => v1::Start {
     attempt, argv, task, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, guarded,
-    lost_after = lost_after_ms, secrets, trace,
+    lost_after = lost_after_ms, secrets, trace, requires,
 });
 
 impl Wire<v1::Task> for Task {
@@ -28,6 +28,7 @@ impl Wire<v1::Task> for Task {
             Task::Fetch(fetch) => Some(task::Kind::Fetch(fetch.to_wire())),
             Task::Reboot => Some(task::Kind::Reboot(true)),
             Task::Ssh(login) => Some(task::Kind::Ssh(login.to_wire())),
+            Task::Refuse(reason) => Some(task::Kind::Refuse(reason)),
             Task::Unknown => None,
         };
         v1::Task { kind }
@@ -40,6 +41,7 @@ impl Wire<v1::Task> for Task {
             Some(task::Kind::Fetch(fetch)) => Task::Fetch(Wire::from_wire(fetch)?),
             Some(task::Kind::Reboot(_)) => Task::Reboot,
             Some(task::Kind::Ssh(login)) => Task::Ssh(Wire::from_wire(login)?),
+            Some(task::Kind::Refuse(reason)) => Task::Refuse(reason),
             None => Task::Unknown,
         })
     }

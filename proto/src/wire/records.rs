@@ -2,9 +2,9 @@
 
 use leasehand_model::HostName;
 use leasehand_model::records::{
-    Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, RecentRequests, Record,
-    RequestPrints, RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop, StopKind, Stray,
-    TokenRecord, UserRecord,
+    EnabledFeatures, Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, Quarantine,
+    RecentRequests, Record, RequestPrints, RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop,
+    StopKind, Stray, TokenRecord, UserRecord,
 };
 
 use super::{Wire, WireError};
@@ -14,7 +14,7 @@ use crate::v1::{self, ProgressRecord};
 message!(Head => v1::Head { term, event, run, fence, epoch, guarded_from = guarded_from_moment, steady = moment, wall = wall_ms });
 message!(HostRecord => v1::HostRecord {
     name, key, labels, facts, slots, draining, revoked, ephemeral = ephemeral_ms, grant, online, since = since_ms,
-    rival, lingering, via,
+    rival, lingering, via, features,
 });
 message!(Grant => v1::Grant { epoch, controller, session, instance, attach_number, lease = lease_ms, ttl = ttl_ms });
 message!(RunRecord => v1::RunRecord {
@@ -23,7 +23,7 @@ message!(RunRecord => v1::RunRecord {
 });
 message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,
-    finished,
+    finished, quarantine,
 });
 message!(Stop => v1::Stop { kind, reason, cleanup, request });
 message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues });
@@ -31,6 +31,7 @@ message!(Stray => v1::Stray {
     attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, reboot, forget = forget_moment,
 });
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
+message!(EnabledFeatures => v1::EnabledFeatures { names, format });
 message!(TokenRecord => v1::TokenRecord { token, secret_hash });
 message!(UserRecord => v1::UserRecord { user, key });
 message!(LastRun => v1::LastRun { user, run });
@@ -44,6 +45,7 @@ message!(RuleCursor => v1::RuleCursor {
     name, paused, through, started, failed, last_error, last_run, last_start = last_start_moment,
 });
 
+choice!(Quarantine => v1::Quarantine { None, Steps, Cleanup, WrittenOff });
 choice!(StopKind => v1::StopKind { Cancel, AfterBatch, Timeout, Failures, Restore });
 
 impl Wire<v1::HostNames> for Vec<HostName> {
@@ -84,5 +86,5 @@ macro_rules! records {
 
 records!(
     Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Prints, Schedule, Cursor, Rule,
-    RuleCursor, Secret
+    RuleCursor, Secret, Features
 );

@@ -11,12 +11,12 @@ use crate::v1;
 message!(Workflow => v1::Workflow {
     name, hosts, steps, on_failure, always, batch, max_failures, run_lock, priority, delay = delay_ms,
     expire = expire_ms, timeout = timeout_ms, after, wait_online = wait_online_ms, not_during, only_during,
-    templates, inputs, event,
+    templates, inputs, event, requires,
 });
 message!(Step => v1::Step {
     id, action, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, any, retries,
     retry_delay = retry_delay_ms, retry_max_delay = retry_max_delay_ms, retry_lost, lost_after = lost_after_ms,
-    locks, hosts, delegate, items, continue_on_error, items_from, when, secrets,
+    locks, hosts, delegate, items, continue_on_error, items_from, when, secrets, requires,
 });
 message!(Script => v1::Script { content, args, per_item });
 message!(FileSync => v1::FileSync { sources, dest, owner, group, mode, delete, excludes });

@@ -10,7 +10,7 @@ use crate::history::*;
 
 /// The places in the log of the loss, and of the end of the cancelled job.
 pub const LOSS: usize = 5;
-pub const CANCELLED: usize = 10;
+pub const CANCELLED: usize = 11;
 
 /// Spoils the good history, and requires a violation that contains `expected`.
 #[track_caller]
@@ -36,6 +36,7 @@ pub fn good() -> History {
         (22.0, job_event(JobFinished, Succeeded, tried(1, 2, Succeeded))),
         (22.0, run_event(RunFinished, 1, RunState::Succeeded)),
         (23.0, job_event(JobStarted, Running, tried(2, 1, Running))),
+        (25.0, run_event(RunStopping, 2, RunState::Running)),
         (26.0, job_event(JobFinished, Cancelled, tried(2, 1, Cancelled))),
         (26.0, run_event(RunFinished, 2, RunState::Cancelled)),
     ];
@@ -63,6 +64,8 @@ pub fn good() -> History {
         readings: vec![reading()],
         inspections: vec![Inspection { place: "host a".into(), leftovers: Vec::new() }],
         faults: vec![fault(FaultKind::Silent(host("a")), 5.0, 50.0)],
+        hostile: [workflow(2).name].into(),
+        agent_features: ["a", "b"].map(|name| (host(name), vec!["new".into()])).into(),
         ..Default::default()
     }
 }
@@ -97,6 +100,7 @@ fn workflow(number: u64) -> Workflow {
     let mut step = Step::exec(["echo", "$(whoami)"]);
     (step.any, step.retry_lost, step.locks) = (true, true, vec!["db".parse().unwrap()]);
     step.env.insert(format!("ONLY_{number}"), "$HOME".into());
+    step.requires = vec!["new".into()];
     let mut workflow = Workflow::new("all", step);
     workflow.name = format!("request {number}");
     workflow
@@ -113,6 +117,9 @@ fn tried(of: u64, number: u32, state: JobState) -> Attempt {
     attempt.id = AttemptId { run: run(of), number, ..Default::default() };
     attempt.fence = 2 * (of - 1) + u64::from(number);
     (attempt.host, attempt.state) = (host(if attempt.fence == 1 { "a" } else { "b" }), state);
+    if matches!(state, JobState::Lost | JobState::Cancelled) {
+        attempt.reason = format!("it was {state}");
+    }
     if matches!(state, JobState::Succeeded | JobState::Cancelled) {
         attempt.result.insert(Outcome::default()).ran = true;
     }

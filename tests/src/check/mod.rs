@@ -2,6 +2,7 @@
 
 mod at_most_once;
 mod cancellable;
+mod contained;
 mod durable;
 #[cfg(test)]
 mod example;
@@ -10,10 +11,12 @@ mod explained;
 mod finality;
 mod gapless;
 mod isolated;
+mod killed_for_cause;
 mod ledger;
 mod no_false_loss;
 mod no_leaks;
 mod no_orphans;
+mod nothing_ignored;
 mod trouble;
 
 use std::collections::BTreeMap;
@@ -38,6 +41,9 @@ pub enum Guarantee {
     NoLeaks,
     Gapless,
     Isolated,
+    Contained,
+    KilledForCause,
+    NothingIgnored,
 }
 
 /// What one checker found.
@@ -89,7 +95,7 @@ impl Report {
 }
 
 impl Guarantee {
-    pub const ALL: [Guarantee; 11] = {
+    pub const ALL: [Guarantee; 14] = {
         use Guarantee::*;
         [
             Durable,
@@ -103,6 +109,9 @@ impl Guarantee {
             NoLeaks,
             Gapless,
             Isolated,
+            Contained,
+            KilledForCause,
+            NothingIgnored,
         ]
     };
 
@@ -119,6 +128,9 @@ impl Guarantee {
             Guarantee::NoLeaks => no_leaks::check,
             Guarantee::Gapless => gapless::check,
             Guarantee::Isolated => isolated::check,
+            Guarantee::Contained => contained::check,
+            Guarantee::KilledForCause => killed_for_cause::check,
+            Guarantee::NothingIgnored => nothing_ignored::check,
         };
         let mut finding = Finding::default();
         checker(ledger, &mut finding);
@@ -137,7 +149,7 @@ impl Finding {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (guarantee, Finding { examined, violations }) in &self.0 {
-            writeln!(f, "{:<12} {examined:>9} cases {:>5} violations", format!("{guarantee:?}"), violations.len())?;
+            writeln!(f, "{:<14} {examined:>9} cases {:>5} violations", format!("{guarantee:?}"), violations.len())?;
             violations.iter().take(SHOWN).try_for_each(|violation| writeln!(f, "    {violation}"))?;
         }
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use leasehand_model::records::{Key, Record};
+use leasehand_model::records::{Key, Quarantine, Record};
 use leasehand_model::{Change, EventKind, HostChange, JobKey, Now, Overlap, Schedule};
 
 use super::stage::{millis, span};
@@ -156,6 +156,11 @@ impl World {
             let Some(course) = self.store.course(run) else { continue };
             let live = self.leader().and_then(|_| self.shown_jobs(run));
             let jobs = live.unwrap_or_else(|| course.jobs(JobKey::default()).collect());
+            if course.summary().counts != jobs.iter().map(|job| (job.state, 1)).collect()
+                && course.progress.quarantine != Quarantine::WrittenOff
+            {
+                self.stage.problems.push(format!("run {run} ended with counts that differ from its jobs"));
+            }
             self.stage.history.finals.push(View { at: self.stage.time(), run: course.summary(), jobs });
         }
     }
@@ -181,19 +186,27 @@ impl World {
         leader.forget_runs(&leader.archivable(usize::MAX, usize::MAX));
         leader.handle_controllers(&BTreeMap::new());
         for later in [LONG_AFTER, 2 * LONG_AFTER] {
-            leader.at(Now { steady: now.steady + later, wall: now.wall + later }).work(1_000_000);
+            leader.at(Now { steady: now.steady + later, wall: now.wall + later }).work(1_000_000_000);
         }
         let held = leader.census().into_iter().filter(|(_, count)| *count > 0);
         let leftovers = held.map(|(what, count)| format!("{count} {what}")).collect();
         let mut inspections = vec![Inspection { place: "the leader".into(), leftovers }];
 
         let logged = self.stage.history.log.len();
-        for transition in leader.take_transitions() {
-            self.store.apply(&mut self.stage, transition.head, &transition.writes);
-        }
+        self.store.apply_all(&mut self.stage, leader.take_transitions());
         self.stage.history.log.truncate(logged);
-        let lasting =
-            |key: &&Key| matches!(key, Key::Host(_) | Key::User(_) | Key::Event(_) | Key::Late(_) | Key::LastRun(_));
+        let lasting = |key: &&Key| {
+            matches!(
+                key,
+                Key::Secret(_)
+                    | Key::Features
+                    | Key::Host(_)
+                    | Key::User(_)
+                    | Key::Event(_)
+                    | Key::Late(_)
+                    | Key::LastRun(_)
+            )
+        };
         let leftovers = self.store.records.keys().filter(|key| !lasting(key)).map(|key| format!("{key:?}")).collect();
         inspections.push(Inspection { place: "the store".into(), leftovers });
         self.stage.history.inspections.extend(inspections);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use leasehand_model::leader::Leader;
+use leasehand_model::leader::{FOUNDER, Leader};
 use leasehand_model::records::Record;
 use leasehand_model::{ControllerId, HostChange, JobKey, JobState, Moment, Now, RunFilter, RunId, RunState, WaitKind};
 
@@ -22,6 +22,7 @@ const EVER: Ms = 1 << 40;
 /// One call, over all its repeats.
 pub(super) struct Errand {
     pub call: Call,
+    user: &'static str,
     given_up: Ms,
     /// Its place among the history's submissions.
     submission: usize,
@@ -31,6 +32,10 @@ pub(super) struct Errand {
 impl World {
     /// Sends a request, and repeats it until it is answered. Returns at once.
     pub fn send(&mut self, call: Call) -> usize {
+        self.send_as(FOUNDER, call)
+    }
+
+    pub fn send_as(&mut self, user: &'static str, call: Call) -> usize {
         let history = &mut self.stage.history;
         let submission = history.submissions.len();
         match &call {
@@ -46,8 +51,8 @@ impl World {
             }
             _ => {}
         }
-        trace!(self.stage, "call {}: {}", self.errands.len(), terse(&format!("{call:?}")));
-        self.errands.push(Errand { call, given_up: self.stage.now + PATIENCE, submission, answer: None });
+        trace!(self.stage, "call {}: {:.2000}", self.errands.len(), terse(&format!("{call:?}")));
+        self.errands.push(Errand { call, user, given_up: self.stage.now + PATIENCE, submission, answer: None });
         self.stage.after(0, Happening::Try(self.errands.len() - 1));
         self.errands.len() - 1
     }
@@ -70,7 +75,7 @@ impl World {
             _ => None,
         };
         let after = after.and_then(|run| Some((run, self.store.course(run)?.summary().state)));
-        let asked = Box::new(Asked { call: errand.call.clone(), request: id as u64 + 1, after });
+        let asked = Box::new(Asked { call: errand.call.clone(), user: errand.user, request: id as u64 + 1, after });
         if let Some(reign) = self.controllers[index].process.as_mut().and_then(|process| process.reign.as_mut()) {
             reign.push(Input::Call(id, asked));
             self.stage.alarm(Node::Controller(index), now);
@@ -90,7 +95,7 @@ impl World {
                 self.stage.history.cancels.extend(runs.iter().map(|run| Cancellation { run: *run, at }));
             }
             Answer::Archivable(runs, through) => self.archive(runs, *through),
-            Answer::Done | Answer::Emitted(_) | Answer::Refused(_) => {}
+            Answer::Done | Answer::Emitted(_) | Answer::Refused(_) | Answer::Faulted(_) => {}
         }
         self.errands[id].answer = Some(answer);
     }
@@ -120,9 +125,14 @@ impl World {
                 Some("has a job that could start")
             } else if run.state == RunState::Pending && run.waiting_for.is_none() {
                 Some("is pending for no reason")
+            } else if run.counts != jobs.iter().map(|job| (job.state, 1)).collect() {
+                Some("has counts that differ from its jobs")
             } else {
                 let explained: u32 = reign.leader.explain(id).iter().map(|explanation| explanation.jobs).sum();
-                ((explained as usize) < pending).then_some("has pending jobs that `why` leaves out")
+                // Clean-up jobs wait in the queue before they are listed.
+                let is_cleaning_up = self.store.course(id).is_some_and(|course| course.progress.batch == run.batches);
+                let is_right = explained as usize == pending || (is_cleaning_up && explained as usize > pending);
+                (!is_right).then_some("has pending jobs that `why` counts wrongly")
             };
             self.stage
                 .problems
@@ -133,11 +143,11 @@ impl World {
         let online = |record: &&Record| matches!(record, Record::Host(host) if host.online);
         let all_online =
             self.store.records.values().take(self.machines.len()).filter(online).count() == self.stage.setup.hosts;
-        if self.stage.rng.u8(..3) == 0 && all_online {
+        if self.stage.rng.u8(..3) == 0 && all_online && !self.stage.setup.safe_mode {
             let now = Now { steady: Moment(0), wall: self.store.head.wall };
             let config = config(&mut self.stage, ControllerId(0));
             let mut heir = Leader::load(config, now, self.store.head, self.store.load(), &BTreeMap::new());
-            heir.work(usize::MAX);
+            while heir.work(u64::MAX) {}
             let (known, inherited) = (outstanding(&reign.leader), outstanding(&heir));
             if known != inherited {
                 let at = self.stage.now;

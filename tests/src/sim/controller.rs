@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use leasehand_model::gateway::{Gateway, GatewayAction};
-use leasehand_model::link::{Closing, FromAgent};
+use leasehand_model::link::{Closing, FromAgent, ToAgent};
 use leasehand_model::{ControllerId, HostName, Moment, SessionId};
 
 use super::clock::Clock;
@@ -121,6 +121,7 @@ impl Process {
 
     fn register(&mut self, stage: &mut Stage, now: Moment) {
         (self.id, self.next_tick) = (ControllerId(u64::from(stage.rng.u32(..))), stage.now + TICK);
+        stage.older_registrations.extend(stage.setup.older_controllers.contains(&self.index).then_some(self.id));
         stage.ask_store(self.index, Request::Register(self.id, now));
     }
 
@@ -158,8 +159,14 @@ impl Process {
                 if membership.revision >= self.membership.revision
                     && membership.leader.is_some_and(|(winner, _)| winner == self.id) =>
             {
-                self.reign = Some(Reign::begin(stage, self.index, clock, &membership, head, commits, records));
+                self.reign = Reign::begin(stage, self.index, clock, &membership, head, commits, records);
                 self.membership = membership;
+            }
+            Reply::Loaded { guards, head, records } => {
+                if let Some(reign) = self.reign.take() {
+                    // A controller that holds the leader key and has no reign resigns.
+                    self.reign = reign.reload(stage, clock, guards, head, records, &self.membership);
+                }
             }
             Reply::Committed { guards, done } => {
                 let refused = self.reign.as_mut().is_some_and(|reign| !reign.handle_committed(stage, guards, done));
@@ -246,7 +253,12 @@ impl Process {
         for action in self.gateway.take_actions() {
             let stream = |id| self.streams.iter().find(|(_, (_, session))| *session == Some(id)).map(|(end, _)| *end);
             match action {
-                GatewayAction::Send(id, message) => _ = stream(id).map(|end| stage.send(end, Packet::ToAgent(message))),
+                GatewayAction::Send(id, message) => {
+                    if let ToAgent::Order(order) = &message {
+                        stage.note_order(self.id, false, order);
+                    }
+                    stream(id).into_iter().for_each(|end| stage.send(end, Packet::ToAgent(message.clone())));
+                }
                 GatewayAction::Notify(notice) => {
                     self.uplink.as_ref().inspect(|uplink| stage.send(uplink.end, Packet::Notice(notice)));
                 }

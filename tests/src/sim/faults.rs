@@ -109,6 +109,12 @@ impl World {
         if abruptly { self.hinder(Some(node), None, None, length) } else { self.upset_controller(length) }
     }
 
+    /// Restarts every controller, with `--safe-mode` or without.
+    pub fn restart_controllers(&mut self, safe_mode: bool) {
+        self.stage.setup.safe_mode = safe_mode;
+        (0..self.controllers.len()).for_each(|index| self.kill_controller(index, SECOND, false));
+    }
+
     pub fn freeze_controller(&mut self, index: usize, length: Ms) {
         trace!(self.stage, "FAULT c{index} freezes for {length}");
         let controller = &mut self.controllers[index];
@@ -168,11 +174,11 @@ impl World {
         }
         let generation = (self.store.head.event >> GENERATION_SHIFT) + 1;
         head.run = self.store.archived_runs.keys().map(|run| run.number()).fold(head.run, u64::max);
-        self.store.records = records;
+        self.store.replace(records);
         let (config, now) = (config(&mut self.stage, ControllerId(0)), self.controllers[0].clock.read(self.stage.now));
         let (head, transitions) = Leader::restore(config, now, head, self.store.load(), generation);
-        let writes = Vec::from_iter(transitions.into_iter().flat_map(|transition| transition.writes));
-        self.store.apply(&mut self.stage, head, &writes);
+        self.store.apply_all(&mut self.stage, transitions);
+        self.store.head = head;
         self.stage.history.restores.push(Restore { backup: span(backup), at: self.stage.time() });
     }
 

@@ -153,7 +153,8 @@ impl Machine {
         let now = self.clock.steady(stage.now);
         match (packet, agent.stream) {
             (Packet::Accept, Some(end)) => {
-                let hello = agent.state.attach(now, now.0 * 1_000, stage.setup.slots, BTreeMap::new());
+                let mut hello = agent.state.attach(now, now.0 * 1_000, stage.setup.slots, BTreeMap::new());
+                hello.features = stage.agent_features(&self.name);
                 stage.send(end, Packet::FromAgent(FromAgent::Hello(Box::new(hello))));
                 agent.redial = None;
             }

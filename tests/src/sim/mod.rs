@@ -14,8 +14,10 @@ mod clients;
 mod clock;
 mod controller;
 mod faults;
+mod hazards;
 mod machine;
 mod network;
+pub mod poison;
 mod program;
 mod reactions;
 mod reign;
@@ -23,6 +25,7 @@ mod sabotage;
 mod script;
 mod store;
 mod supervisor;
+mod versions;
 mod workload;
 mod world;
 
@@ -32,6 +35,7 @@ pub use network::Node;
 pub use program::Program;
 pub use sabotage::Sabotage;
 pub use stage::Setup;
+pub use versions::FEATURE;
 pub use world::World;
 
 /// Milliseconds of true time, which no simulated process can read.
@@ -47,17 +51,22 @@ const BUSY: Ms = 50 * SECOND;
 /// Runs the random history of a seed. With `trace` it prints what happens.
 pub fn simulate(seed: u64, trace: bool) -> Ending {
     let mut rng = fastrand::Rng::with_seed(!seed);
+    let (controllers, hosts) = ([1, 2, 3, 3, 3][rng.usize(..5)], rng.usize(2..=5));
+    let is_mixed = rng.u8(..4) == 0;
     let mut world = World::new(Setup {
         seed,
         trace,
-        controllers: [1, 2, 3, 3, 3][rng.usize(..5)],
-        hosts: rng.usize(2..=5),
+        controllers,
+        hosts,
+        older_controllers: (0..controllers).filter(|_| is_mixed && rng.bool()).collect(),
+        older_hosts: (0..hosts).filter(|_| is_mixed && rng.bool()).collect(),
         slots: rng.u32(1..=3),
         lease: [6, 10, 10][rng.usize(..3)] * SECOND,
         rough: true,
         ..Setup::default()
     });
     workload::plan(&mut world, &mut rng, BUSY);
+    hazards::plan(&mut world, &mut rng, BUSY);
     chaos::plan(&mut world, &mut rng, BUSY);
     world.pass(BUSY);
     world.finish()

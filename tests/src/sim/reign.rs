@@ -5,10 +5,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::leader::{Config, Leader, Transition};
-use leasehand_model::link::{Closing, Directive, Notice};
+use leasehand_controller::store::{Guard, check_commit};
+use leasehand_controller::{Transaction as Packed, layout};
+use leasehand_model::leader::{Config, Leader, Member, Transition, cost};
+use leasehand_model::link::{Closing, Directive, Notice, Verdict};
 use leasehand_model::records::{Head, Record};
-use leasehand_model::{ControllerId, Event};
+use leasehand_model::{ControllerId, Event, features};
 
 use super::calls::{Answer, Asked, CallId};
 use super::clock::Clock;
@@ -16,14 +18,12 @@ use super::network::{End, Packet};
 use super::sabotage::Saboteur;
 use super::stage::{Happening, Stage, span};
 use super::store::{Membership, Request, Transaction};
-use super::{Ms, SECOND, TTL};
+use super::{Ms, SECOND, TTL, poison};
 
 /// A commit or a pause longer than this is reported to the leader.
 const STALL: Ms = SECOND;
 const COMMIT_TIMEOUT: Ms = SECOND;
 const COMMIT_TRIES: u32 = 3;
-/// etcd takes 128 operations in a transaction, and a transition is never split.
-const MAX_WRITES: usize = 100;
 /// More rounds than this without time passing mean that the leader spins.
 const MAX_ROUNDS: usize = 100_000;
 pub(super) const RETAIN: Duration = Duration::from_secs(3600);
@@ -36,9 +36,12 @@ pub(super) struct Reign {
     pub established: bool,
     index: usize,
     commits: u64,
+    me: ControllerId,
     inputs: VecDeque<Input>,
     decided: VecDeque<Transition>,
+    packed: VecDeque<Packed>,
     answers: Vec<(CallId, Answer)>,
+    /// A commit, or the reading of the store after a fault.
     commit: Option<Commit>,
     links: BTreeMap<End, ControllerId>,
     /// The link that each controller opened last.
@@ -59,7 +62,7 @@ pub(super) enum Input {
 }
 
 struct Commit {
-    transaction: Rc<Transaction>,
+    request: Request,
     directives: Vec<(ControllerId, Directive)>,
     began: Ms,
     tries: u32,
@@ -67,6 +70,7 @@ struct Commit {
 }
 
 impl Reign {
+    /// None if the cluster uses a feature that this controller lacks. It is then upgraded, as its error says to.
     pub fn begin(
         stage: &mut Stage,
         index: usize,
@@ -75,23 +79,30 @@ impl Reign {
         head: Head,
         commits: u64,
         mut records: Vec<Record>,
-    ) -> Reign {
+    ) -> Option<Reign> {
         let (me, key) = membership.leader.expect("the winner holds the leader key");
         trace!(stage, "c{index} leads");
         let saboteur = Saboteur::new(stage.setup.sabotage);
         saboteur.load(&mut records);
-        let mut leader = Leader::load(config(stage, me), clock.read(stage.now), head, records, &standing(membership));
-        let first = Transition { head: leader.head(), ..Default::default() };
+        let mut leader =
+            Leader::load(config(stage, me), clock.read(stage.now), head, records, &standing(stage, membership));
+        if leader.missing_feature().is_some() {
+            stage.after(0, Happening::Act(Box::new(move |world| world.upgrade_controller(index, SECOND))));
+            return None;
+        }
+        let first = Packed::of_head(leader.opening_head());
         leader.seed_founder("key");
-        let (established, inputs, decided, answers, commit, links, routes, stalled) = Default::default();
+        let (established, inputs, decided, packed, answers, commit, links, routes, stalled) = Default::default();
         let mut reign = Reign {
             leader,
             key,
             established,
             index,
             commits,
+            me,
             inputs,
             decided,
+            packed,
             answers,
             commit,
             links,
@@ -101,8 +112,36 @@ impl Reign {
             busy: true,
             saboteur,
         };
-        reign.begin_commit(stage, vec![first]);
-        reign
+        reign.begin_commit(stage, first);
+        Some(reign)
+    }
+
+    /// The store has been read after a fault. None if the leader cannot go on.
+    pub fn reload(
+        mut self,
+        stage: &mut Stage,
+        clock: Clock,
+        guards: (u64, u64),
+        head: Head,
+        records: Vec<Record>,
+        membership: &Membership,
+    ) -> Option<Reign> {
+        let Some(read) = self.commit.take_if(|commit| matches!(commit.request, Request::Load(own) if own == guards))
+        else {
+            return Some(self);
+        };
+        self.held_up(stage.now - read.began);
+        match self.leader.reload(clock.read(stage.now), head, records, &standing(stage, membership)) {
+            Ok(mut leader) => {
+                self.routes.keys().for_each(|id| leader.handle_link(*id));
+                Some(Reign { leader, busy: true, ..self })
+            }
+            Err(fault) => {
+                stage.history.breakdowns.push(fault.to_string());
+                self.links.into_keys().for_each(|end| stage.close(end, Closing::retry("it no longer leads")));
+                None
+            }
+        }
     }
 
     pub fn push(&mut self, input: Input) {
@@ -130,7 +169,9 @@ impl Reign {
 
     /// False if the commit was refused.
     pub fn handle_committed(&mut self, stage: &mut Stage, guards: (u64, u64), done: bool) -> bool {
-        let Some(commit) = self.commit.take_if(|commit| commit.transaction.guards == guards) else { return true };
+        let is_answered =
+            |commit: &mut Commit| matches!(&commit.request, Request::Commit(sent) if sent.guards == guards);
+        let Some(commit) = self.commit.take_if(is_answered) else { return true };
         if done {
             (self.commits, self.established) = (self.commits + 1, true);
             self.held_up(stage.now - commit.began);
@@ -145,25 +186,33 @@ impl Reign {
             if let Some(commit) = &mut self.commit {
                 if stage.now >= commit.due {
                     (commit.tries, commit.due) = (commit.tries + 1, stage.now + COMMIT_TIMEOUT);
-                    stage.ask_store(self.index, Request::Commit(commit.transaction.clone()));
+                    stage.ask_store(self.index, commit.request.clone());
                 }
                 return commit.tries <= COMMIT_TRIES;
             }
+            if let Some(transaction) = self.packed.pop_front() {
+                self.begin_commit(stage, transaction);
+                continue;
+            }
             if !self.decided.is_empty() {
                 let count = if stage.rng.bool() { self.decided.len() } else { stage.rng.usize(1..=self.decided.len()) };
-                let prefix = self.decided.drain(..count).collect();
-                self.begin_commit(stage, prefix);
+                self.packed.extend(Packed::pack(self.decided.drain(..count).collect()));
                 continue;
             }
             for (call, answer) in self.answers.drain(..) {
                 let delay = stage.latency();
                 stage.after(delay, Happening::Answer(call, answer));
             }
+            if let Some(fault) = self.leader.fault() {
+                trace!(stage, "{fault}");
+                self.ask(stage, Request::Load((self.key, self.commits)), Vec::new());
+                continue;
+            }
             for after in self.leader.hungry_rules().into_iter().filter(|after| self.reading.insert(*after)) {
                 let (index, key, delay) = (self.index, self.key, stage.latency());
                 stage.after(delay, Happening::Act(Box::new(move |world| world.feed(index, key, after))));
             }
-            if self.is_idle(stage.now, clock) {
+            if self.is_waiting(stage.now, clock) {
                 return true;
             }
             self.decide(stage, clock);
@@ -173,7 +222,13 @@ impl Reign {
 
     /// Whether all that it knows is committed, and nothing is due.
     pub fn is_idle(&self, now: Ms, clock: Clock) -> bool {
-        let waiting = self.commit.is_none() && self.decided.is_empty() && self.inputs.is_empty();
+        self.is_waiting(now, clock) && self.leader.census().contains(&("due tasks", 0))
+    }
+
+    /// The same, except that a heavy run may be resting between its tasks.
+    fn is_waiting(&self, now: Ms, clock: Clock) -> bool {
+        let waiting =
+            self.commit.is_none() && self.packed.is_empty() && self.decided.is_empty() && self.inputs.is_empty();
         waiting && !self.busy && !self.stalled && self.next_deadline(clock).is_none_or(|due| now < due)
     }
 
@@ -188,57 +243,56 @@ impl Reign {
     fn decide(&mut self, stage: &mut Stage, clock: Clock) {
         let now = clock.read(stage.now);
         if std::mem::take(&mut self.stalled) {
-            self.leader.at(now).handle_stall();
+            _ = self.leader.contain(now, Leader::handle_stall);
         }
-        while let Some(input) = self.inputs.pop_front() {
-            let leader = self.leader.at(now);
+        while self.leader.fault().is_none()
+            && let Some(input) = self.inputs.pop_front()
+        {
             match input {
-                Input::Controllers(membership) => leader.handle_controllers(&standing(&membership)),
+                Input::Controllers(membership) => {
+                    _ = self.leader.contain(now, |leader| leader.handle_controllers(&standing(stage, &membership)));
+                }
                 Input::Link(id, end) => {
-                    leader.handle_link(id);
+                    _ = self.leader.contain(now, |leader| leader.handle_link(id));
                     stage.send(end, Packet::Accept);
                     self.routes.insert(id, end).inspect(|former| self.drop_link(stage, *former));
                 }
                 Input::Heard(id, notice) => {
-                    leader.handle_heard(id);
+                    _ = self.leader.contain(now, |leader| leader.handle_heard(id));
                     for (from, notice) in notice.into_iter().flat_map(|notice| self.saboteur.notice(id, notice)) {
-                        trace!(
-                            stage,
-                            "leader hears {} {:?}: {:.150}",
-                            notice.host,
-                            notice.session,
-                            format!("{:?}", notice.news)
-                        );
-                        leader.handle_notice(from, notice);
+                        let Notice { host, session, news } = &notice;
+                        trace!(stage, "leader hears {host} {session:?}: {:.150}", format!("{news:?}"));
+                        _ = self.leader.contain(now, |leader| leader.handle_notice(from, notice));
                     }
                 }
-                Input::Call(id, asked) => self.answers.push((id, asked.put_to(leader))),
+                Input::Call(id, asked) => self.answers.push((id, asked.put_to(&mut self.leader, now))),
                 Input::Feed(after, events) => {
-                    leader.feed_rules(after, &events);
+                    _ = self.leader.serve(now, |leader| leader.feed_rules(after, &events));
                     self.reading.remove(&after);
                 }
             }
         }
-        self.busy = self.leader.at(now).work([1, 3, 64, 64][stage.rng.usize(..4)]);
+        let budget = [1, 500, cost::ROUND, cost::ROUND][stage.rng.usize(..4)];
+        self.busy = self.leader.contain(now, |leader| leader.work(budget)).unwrap_or(true);
         for mut transition in self.leader.take_transitions() {
-            assert!(transition.writes.len() <= MAX_WRITES, "a transition has {} writes", transition.writes.len());
             self.saboteur.transition(&mut transition);
             self.decided.push_back(transition);
         }
     }
 
-    fn begin_commit(&mut self, stage: &mut Stage, transitions: Vec<Transition>) {
-        let (mut head, mut writes, mut directives) = Default::default();
-        for transition in transitions {
-            head = transition.head;
-            Vec::extend(&mut writes, transition.writes);
-            Vec::extend(&mut directives, transition.directives);
-        }
-        if writes.is_empty() && self.established {
+    fn begin_commit(&mut self, stage: &mut Stage, mut transaction: Packed) {
+        let directives = std::mem::take(&mut transaction.directives);
+        if !transaction.writes() && self.established {
             return self.direct(stage, directives);
         }
-        let transaction = Rc::new(Transaction { guards: (self.key, self.commits), head, writes });
-        self.commit = Some(Commit { transaction, directives, began: stage.now, tries: 0, due: stage.now });
+        let ops = transaction.into_ops();
+        let guards = [Guard::Created(layout::LEADER.into(), 0), Guard::Modified(layout::HEAD.into(), 0)];
+        stage.history.breakdowns.extend(check_commit(&guards, &ops).err().map(|error| error.to_string()));
+        self.ask(stage, Request::Commit(Rc::new(Transaction { guards: (self.key, self.commits), ops })), directives);
+    }
+
+    fn ask(&mut self, stage: &Stage, request: Request, directives: Vec<(ControllerId, Directive)>) {
+        self.commit = Some(Commit { request, directives, began: stage.now, tries: 0, due: stage.now });
     }
 
     fn direct(&mut self, stage: &mut Stage, directives: Vec<(ControllerId, Directive)>) {
@@ -246,6 +300,9 @@ impl Reign {
             if let Some(end) = self.routes.get(&to) {
                 let Directive { host, session, verdict } = &directive;
                 trace!(stage, "leader tells {host} {session:?}: {:.170}", format!("{verdict:?}"));
+                if let Verdict::Order(order) = verdict {
+                    stage.note_order(self.me, true, order);
+                }
                 stage.send(*end, Packet::Directive(directive));
             }
         }
@@ -258,9 +315,11 @@ impl Reign {
 }
 
 pub(super) fn config(stage: &mut Stage, me: ControllerId) -> Config {
-    Config { me, lease: span(stage.setup.lease), retain: RETAIN, seed: stage.rng.u64(..) }
+    let (lease, seed, safe_mode) = (span(stage.setup.lease), stage.rng.u64(..), stage.setup.safe_mode);
+    Config { me, lease, retain: RETAIN, seed, measure: poison::measure, features: stage.features_of(me), safe_mode }
 }
 
-fn standing(membership: &Membership) -> BTreeMap<ControllerId, Duration> {
-    membership.registrations.keys().map(|id| (*id, span(TTL))).collect()
+fn standing(stage: &Stage, membership: &Membership) -> BTreeMap<ControllerId, Member> {
+    let member = |id| Member { ttl: span(TTL), features: features::names(stage.features_of(id)) };
+    membership.registrations.keys().map(|id| (*id, member(*id))).collect()
 }

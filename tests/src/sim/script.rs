@@ -88,6 +88,15 @@ impl World {
         Timestamp(self.stage.setup.wall.0 + millis(process.started) as i64)
     }
 
+    /// Says that the workflow, rule or schedule of this name is meant to do harm.
+    pub fn declare_hostile(&mut self, name: &str) {
+        self.stage.history.hostile.insert(name.to_owned());
+    }
+
+    pub fn term(&self) -> u64 {
+        self.store.head.term.0
+    }
+
     pub fn history(&self) -> &History {
         &self.stage.history
     }
@@ -102,7 +111,7 @@ impl World {
         self.machine()?.jobs(run, JobKey::default(), usize::MAX)
     }
 
-    pub(super) fn machine(&self) -> Option<&Leader> {
+    pub fn machine(&self) -> Option<&Leader> {
         Some(&self.controllers[self.leader()?].reign(self.now())?.leader)
     }
 }

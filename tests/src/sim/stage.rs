@@ -1,9 +1,9 @@
 //! What all parts of a world share: true time, what is due, chance, the network and the history.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use leasehand_model::{HostName, Timestamp};
+use leasehand_model::{ControllerId, HostName, Timestamp};
 
 use super::calls::{Answer, CallId};
 use super::network::{End, Network, Node};
@@ -34,6 +34,11 @@ pub struct Setup {
     /// Whether clocks drift and disagree, and delays vary widely.
     pub rough: bool,
     pub sabotage: Option<Sabotage>,
+    /// The controllers and hosts that run a build which lacks [`FEATURE`](super::FEATURE).
+    pub older_controllers: Vec<usize>,
+    pub older_hosts: Vec<usize>,
+    /// Whether controllers that take the lead from now on do so in safe mode.
+    pub safe_mode: bool,
     pub trace: bool,
 }
 
@@ -45,6 +50,7 @@ pub(super) struct Stage {
     pub history: History,
     /// What went wrong besides the named guarantees.
     pub problems: Vec<String>,
+    pub older_registrations: BTreeSet<ControllerId>,
     due: BTreeMap<(Ms, u64), Happening>,
     scheduled: u64,
     alarms: BTreeMap<Node, Ms>,
@@ -66,8 +72,21 @@ impl Default for Setup {
     /// A calm cluster, half a minute before midnight UTC on 5 January 2027.
     fn default() -> Setup {
         let wall = Timestamp(1_799_193_570_000);
-        let (rough, sabotage, trace) = Default::default();
-        Setup { seed: 0, controllers: 3, hosts: 3, slots: 2, lease: 10 * SECOND, wall, rough, sabotage, trace }
+        let (rough, sabotage, older_controllers, older_hosts, safe_mode, trace) = Default::default();
+        Setup {
+            seed: 0,
+            controllers: 3,
+            hosts: 3,
+            slots: 2,
+            lease: 10 * SECOND,
+            wall,
+            rough,
+            sabotage,
+            older_controllers,
+            older_hosts,
+            safe_mode,
+            trace,
+        }
     }
 }
 
@@ -77,8 +96,8 @@ impl Stage {
         // The slack covers the clocks' drift and a few messages' delay.
         let bounds = Bounds { lease, ttl, reconnect: lease * 2 / 5, slack: span(150) };
         let (history, rng) = (History { bounds, ..Default::default() }, fastrand::Rng::with_seed(setup.seed));
-        let (now, network, problems, due, scheduled, alarms) = Default::default();
-        Stage { setup, now, rng, network, history, problems, due, scheduled, alarms }
+        let (now, network, problems, older_registrations, due, scheduled, alarms) = Default::default();
+        Stage { setup, now, rng, network, history, problems, older_registrations, due, scheduled, alarms }
     }
 
     pub fn after(&mut self, delay: Ms, happening: Happening) {

@@ -1,11 +1,17 @@
-//! A stand-in for etcd and the archive: leases, the leader key, and guarded transactions over typed records.
+//! A stand-in for etcd and the archive: leases, the leader key, and guarded transactions.
+//!
+//! What it is given has been through the controller's own packing, encoding and limits.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use leasehand_controller::store::Op;
+use leasehand_controller::{Transaction as Packed, layout};
 use leasehand_model::course::Course;
-use leasehand_model::records::{Head, Key, Record, Write};
+use leasehand_model::leader::Transition;
+use leasehand_model::records::{Head, Key, Record};
 use leasehand_model::{ControllerId, Event, JobKey, Moment, RunId};
+use leasehand_proto::v1;
 
 use super::network::Node;
 use super::stage::{Happening, Stage};
@@ -22,13 +28,14 @@ pub(super) enum Request {
     /// Deletes the leader key, if it is still the one that was made at this revision.
     Resign(u64),
     Commit(Rc<Transaction>),
+    /// Reads all records again, for the leader with these guards.
+    Load((u64, u64)),
 }
 
 pub(super) struct Transaction {
     /// Its guards: the leader key's create revision, and how many commits came before.
     pub guards: (u64, u64),
-    pub head: Head,
-    pub writes: Vec<Write>,
+    pub ops: Vec<Op>,
 }
 
 pub(super) enum Reply {
@@ -36,6 +43,7 @@ pub(super) enum Reply {
     Watched(Membership),
     Won { membership: Membership, head: Head, commits: u64, records: Vec<Record> },
     Committed { guards: (u64, u64), done: bool },
+    Loaded { guards: (u64, u64), head: Head, records: Vec<Record> },
 }
 
 /// What controllers watch.
@@ -53,6 +61,8 @@ pub(super) struct Store {
     pub membership: Membership,
     pub head: Head,
     pub records: BTreeMap<Key, Record>,
+    /// Where the real layout puts each of them.
+    places: BTreeMap<String, Key>,
     pub archived_runs: BTreeMap<RunId, Course>,
     pub archived_events: BTreeMap<u64, Event>,
     /// It has no quorum until then.
@@ -111,35 +121,55 @@ impl Store {
         self.announce(stage);
     }
 
-    pub fn apply(&mut self, stage: &mut Stage, head: Head, writes: &[Write]) {
-        (self.head, self.commits) = (head, self.commits + 1);
-        for write in writes {
-            match write {
-                Write::Put(record) => {
-                    if let Record::Event(event) = record {
+    /// Commits transitions outside any term.
+    pub fn apply_all(&mut self, stage: &mut Stage, transitions: Vec<Transition>) {
+        Packed::pack(transitions).for_each(|transaction| self.apply(stage, &transaction.into_ops()));
+    }
+
+    pub fn replace(&mut self, records: BTreeMap<Key, Record>) {
+        self.places = records.keys().map(|key| (layout::key(key), key.clone())).collect();
+        self.records = records;
+    }
+
+    /// What a leader starts from, in the order in which it reads the store.
+    pub fn load(&self) -> Vec<Record> {
+        let in_folder = |folder| {
+            let prefix = format!("{}{folder}/", layout::ROOT);
+            self.places.range(prefix.clone()..).take_while(move |(place, _)| place.starts_with(&prefix))
+        };
+        layout::LIVE.into_iter().flat_map(in_folder).map(|(_, key)| self.records[key].clone()).collect()
+    }
+
+    fn apply(&mut self, stage: &mut Stage, ops: &[Op]) {
+        self.commits += 1;
+        for op in ops {
+            match op {
+                Op::Put { key, value, .. } if key == layout::HEAD => {
+                    self.head = layout::decode::<v1::Head, _>(key, value).expect("the head can be read");
+                }
+                Op::Put { key, value, .. } => {
+                    let record: Record = layout::decode::<v1::Record, _>(key, value).expect("the record can be read");
+                    if let Record::Event(event) = &record {
                         trace!(stage, "event {} {}", event.tag, (**event).clone().with_data().data);
                         stage.history.log.push(Logged { at: stage.time(), event: (**event).clone() });
                     }
-                    self.records.insert(record.key(), record.clone());
+                    self.places.insert(key.clone(), record.key());
+                    self.records.insert(record.key(), record);
                 }
-                Write::Delete(key) => _ = self.records.remove(key),
-                Write::DeleteRuns(first, last) => {
-                    self.records.retain(|key, _| run_of(key).is_none_or(|run| !(*first..=*last).contains(&run)));
+                Op::Delete(place) => {
+                    self.places.remove(place).and_then(|key| self.records.remove(&key));
+                    let mut registered = self.membership.registrations.keys().copied();
+                    if let Some(id) = registered.find(|id| layout::registration(*id) == *place) {
+                        self.revoke(stage, id);
+                    }
                 }
-                Write::DeleteEvents(through) => {
-                    self.records.retain(|key, _| !matches!(key, Key::Event(seq) if seq <= through))
+                Op::DeleteSpan(span) => {
+                    for (_, key) in self.places.extract_if(span.start.clone()..span.end.clone(), |_, _| true) {
+                        self.records.remove(&key);
+                    }
                 }
-                Write::Evict(id) => self.revoke(stage, *id),
             }
         }
-    }
-
-    /// What a leader starts from, with each run's records together.
-    pub fn load(&self) -> Vec<Record> {
-        let mut records =
-            Vec::from_iter(self.records.iter().filter(|(key, _)| !matches!(key, Key::Event(_) | Key::Late(_))));
-        records.sort_by_key(|(key, _)| run_of(key));
-        records.into_iter().map(|(_, record)| record.clone()).collect()
     }
 
     /// A run that is in the store or the archive.
@@ -187,6 +217,7 @@ impl Store {
                 let Store { head, commits, .. } = *self;
                 Some(Reply::Won { membership: self.membership.clone(), head, commits, records: self.load() })
             }
+            Request::Load(guards) => Some(Reply::Loaded { guards, head: self.head, records: self.load() }),
             Request::Resign(key) => {
                 self.membership.leader.take_if(|(_, made)| *made == key)?;
                 self.announce(stage);
@@ -198,7 +229,7 @@ impl Store {
                 // A repeat finds that the first copy has landed, as reading the head would show.
                 let done = leads && (commits..=commits + 1).contains(&self.commits);
                 if done && commits == self.commits {
-                    self.apply(stage, transaction.head, &transaction.writes);
+                    self.apply(stage, &transaction.ops);
                 }
                 Some(Reply::Committed { guards, done })
             }

@@ -30,6 +30,12 @@ pub(super) struct Supervisor {
 
 impl Supervisor {
     pub fn spawn(stage: &mut Stage, host: &HostName, start: Box<Start>) -> Supervisor {
+        if let Some(Task::Refuse(reason)) = &start.task {
+            let mut outcome = killed(Ending::NotStarted);
+            outcome.detail = reason.clone();
+            let (program, process, began, heeds_lease, collected, doom) = Default::default();
+            return Supervisor { start, outcome: Some(outcome), program, process, began, heeds_lease, collected, doom };
+        }
         trace!(stage, "{host} starts {}", start.attempt);
         let fence = start.env["LEASEHAND_FENCE"].parse().expect("a fence is a number");
         let (args, env) = (start.argv.clone(), start.env.clone());

@@ -1,5 +1,7 @@
 //! The real state machines in a simulated world: random histories, broken lease rules, and scripted stories.
 
+mod admission;
+mod containment;
 mod lease_rules;
 mod queue;
 mod retries;
@@ -7,6 +9,7 @@ mod rollouts;
 mod seeds;
 mod stories;
 mod timetable;
+mod versions;
 
 use std::time::Duration;
 

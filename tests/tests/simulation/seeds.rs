@@ -16,6 +16,13 @@ const SHOWN: usize = 10;
 
 #[test]
 fn every_random_history_keeps_every_guarantee() {
+    // Poisoned steps and hostile templates panic by design, and their reports would bury a real failure's.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !leasehand_model::contain::is_catching() {
+            report(panic)
+        }
+    }));
     if let Ok(seed) = std::env::var("LEASEHAND_SEED") {
         let ending = simulate(seed.trim().parse().expect("LEASEHAND_SEED is a number"), true);
         return ending.verdict().unwrap_or_else(|problems| panic!("{problems}"));

@@ -115,7 +115,8 @@ async fn a_controller_joins_only_those_with_which_it_shares_a_protocol() {
     let address = leasehand_tests::harness::unused_address();
     let register = async |oldest_protocol| {
         let (address, version, protocol) = (address.clone(), "9.8.7".into(), PROTOCOL + 1);
-        let other = v1::Registration { id: 7, address, version, protocol, oldest_protocol, ttl_ms: 3000, since_ms: 0 };
+        let other =
+            v1::Registration { id: 7, address, version, protocol, oldest_protocol, ttl_ms: 3000, ..Default::default() };
         let put =
             Op::Put { key: layout::registration(ControllerId(7)), value: other.encode_to_vec().into(), lease: None };
         let _ = store.commit(Vec::new(), vec![put]).await.unwrap();

@@ -1,0 +1,27 @@
+//! Finds out, before work is sent, that no controller could ignore a part of it.
+
+use leasehand_model::features;
+use leasehand_proto::v1;
+
+use crate::retry::Effect;
+use crate::stubs::rpc;
+use crate::{Client, Result, Workflow};
+
+impl Client {
+    /// A controller of the first release would drop the workflow's `requires` with the rest that it does not know. It
+    /// cannot answer this call, and once the call has had its effect, it cannot join the cluster.
+    pub(crate) async fn require_features(&self, workflow: &Workflow, effect: Effect) -> Result<()> {
+        let features = workflow.required_features();
+        if !features.is_empty() {
+            let request = v1::RequireFeaturesRequest { features, plan: effect == Effect::None };
+            // The call can be repeated freely, and the work itself has certainly not been sent if it fails.
+            self.session.unary(Effect::None, request, rpc!(cluster.require_features)).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The features that this client keeps when it reads a definition and puts it back.
+pub(crate) fn known() -> Vec<String> {
+    features::names(features::KNOWN)
+}

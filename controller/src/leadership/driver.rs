@@ -1,0 +1,270 @@
+//! Drives the leader's state machine in rounds: feeds it inputs, commits what comes out, and only then sends anything.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use futures::future::try_join_all;
+use leasehand_model::leader::{Leader, cost};
+use leasehand_model::link::{Directive, Notice};
+use leasehand_model::records::{Record, Write};
+use leasehand_model::{ControllerId, Now, features};
+use tokio::sync::{mpsc, watch};
+use tracing::{error, info, warn};
+
+use super::calls::{CallQueue, Reply};
+use super::commit::{Committer, StepDown, Transaction};
+use super::handle::{FromGateway, Inbox};
+use crate::clock::{self, Watchdog};
+use crate::cluster::{self, Members, Registered};
+use crate::node::Node;
+use crate::store::{Item, Revision, Span, StoreError};
+use crate::{layout, marker};
+
+/// How long one round takes in gateways' notices, and then again calls, before it commits.
+const INPUT_TIME: Duration = Duration::from_millis(5);
+/// A pause this long may have kept hosts from attaching.
+const STALL: Duration = Duration::from_secs(1);
+/// How long a new leader waits for the blob store to show that the store is not behind it.
+const ARCHIVE_CHECK: Duration = Duration::from_millis(500);
+
+pub(super) struct Driver<'a> {
+    node: &'a Node,
+    me: ControllerId,
+    leader: Leader,
+    committer: Committer<'a>,
+    members: watch::Receiver<Members>,
+    links: HashMap<ControllerId, mpsc::Sender<Directive>>,
+    /// What gateways have said, and the machine has yet to hear.
+    notices: VecDeque<(ControllerId, Notice)>,
+    /// The committed places in the log after which rules want to read.
+    hunger: watch::Sender<BTreeSet<u64>>,
+    /// What the store's marker is known to have at least.
+    format: u32,
+    watchdog: Watchdog,
+    stalled: bool,
+}
+
+impl<'a> Driver<'a> {
+    pub async fn load(node: &'a Node, me: Registered, seat: Revision) -> Result<Driver<'a>, StepDown> {
+        // The head is read first, and guards the first commit. So if an earlier commit that was in doubt lands while
+        // the rest is being read, this term never begins.
+        let stored = node.store.get(layout::HEAD).await?;
+        let head = stored.as_ref().map(layout::head).transpose()?.unwrap_or_default();
+        let (lists, archived) =
+            tokio::join!(list_live(node), tokio::time::timeout(ARCHIVE_CHECK, node.archive.extent()));
+        if let Ok(Ok(archived)) = archived
+            && (archived.last_event > head.event || archived.last_run > head.run)
+            && node.store.get(layout::HEAD).await? == stored
+        {
+            cluster::halt(&*node.store, "the blob store holds later history").await;
+            return Err(StepDown::Behind);
+        }
+        let (lists, watchdog) = (lists?, Watchdog::new(STALL));
+        let mut members = node.members.subscribe();
+        let standing = members.borrow_and_update().standing();
+        let (config, records) = (node.settings.leader_config(me.id), decode(lists)?);
+        let mut leader = Leader::load(config, clock::now(), head, records, &standing);
+        if let Some(feature) = leader.missing_feature() {
+            return Err(StepDown::Outdated(feature));
+        }
+        let mut committer = Committer::new(node, seat, stored.map_or(0, |item| item.modified), me.ttl);
+        committer.commit(Transaction::of_head(leader.opening_head())).await?;
+        _ = leader.contain(clock::now(), |leader| leader.seed_founder(node.authority.admin_key()));
+        if leasehand_telemetry::is_tracing() {
+            leader.trace_with(leasehand_telemetry::child_of);
+        }
+        node.meters.count_term();
+        info!(term = leader.head().term.0, "leading");
+        if config.safe_mode {
+            warn!("in safe mode: no run, rule or schedule advances, and no new work is taken");
+        }
+        Ok(Driver {
+            node,
+            me: me.id,
+            leader,
+            committer,
+            members,
+            links: HashMap::new(),
+            notices: VecDeque::new(),
+            hunger: Default::default(),
+            format: features::BASE_FORMAT,
+            watchdog,
+            stalled: false,
+        })
+    }
+
+    pub fn commits(&self) -> watch::Receiver<Revision> {
+        self.committer.commits()
+    }
+
+    pub fn hunger(&self) -> watch::Receiver<BTreeSet<u64>> {
+        self.hunger.subscribe()
+    }
+
+    pub async fn run(mut self, mut inbox: Inbox) -> StepDown {
+        let mut arrived = None;
+        loop {
+            self.update_members();
+            self.hear_gateways(arrived.take(), &mut inbox.gateways);
+            let replies = self.take_calls(&mut inbox.calls);
+            let decided = Instant::now();
+            let busy = self.step(|leader| leader.work(cost::ROUND)).unwrap_or(true);
+            if let Err(why) = self.flush(decided).await {
+                return why;
+            }
+            // Before the replies, so that a feeder that has been answered does not see the hunger that it just met.
+            if let Some(hungry) = self.step(|leader| leader.hungry_rules()).filter(|now| *self.hunger.borrow() != *now)
+            {
+                self.hunger.send_replace(hungry);
+            }
+            replies.into_iter().for_each(|reply| reply());
+            if self.leader.fault().is_some() {
+                self = match self.recover().await {
+                    Ok(recovered) => recovered,
+                    Err(why) => return why,
+                };
+                continue;
+            }
+            if busy || !self.notices.is_empty() {
+                tokio::task::yield_now().await;
+                continue;
+            }
+            tokio::select! {
+                biased;
+                Some(message) = inbox.gateways.recv() => arrived = Some(message),
+                () = inbox.calls.ready() => {}
+                _ = self.members.changed() => self.members.mark_changed(),
+                () = Watchdog::nap(self.leader.next_deadline()) => {}
+            }
+        }
+    }
+
+    fn hear_gateways(&mut self, mut arrived: Option<FromGateway>, inbox: &mut mpsc::Receiver<FromGateway>) {
+        let began = Instant::now();
+        loop {
+            if let Some(message) = arrived.take() {
+                self.receive(message);
+            }
+            if self.leader.fault().is_some() || began.elapsed() > INPUT_TIME {
+                return;
+            }
+            match self.notices.pop_front() {
+                Some((from, notice)) => _ = self.step(|leader| leader.handle_notice(from, notice)),
+                None => match inbox.try_recv() {
+                    Ok(message) => arrived = Some(message),
+                    Err(_) => return,
+                },
+            }
+        }
+    }
+
+    fn receive(&mut self, message: FromGateway) {
+        match message {
+            FromGateway::Link(id, link) => {
+                self.update_members();
+                self.links.insert(id, link);
+                self.step(|leader| leader.handle_link(id));
+            }
+            FromGateway::Notices(id, notices) => {
+                if id != self.me {
+                    self.node.reach.handle_heard();
+                }
+                self.step(|leader| leader.handle_heard(id));
+                self.notices.extend(notices.into_iter().map(|notice| (id, notice)));
+            }
+        }
+    }
+
+    fn take_calls(&mut self, calls: &mut CallQueue) -> Vec<Reply> {
+        let (began, mut replies) = (Instant::now(), Vec::new());
+        while self.leader.fault().is_none()
+            && (replies.is_empty() || began.elapsed() < INPUT_TIME)
+            && let Some(call) = calls.pop()
+        {
+            let now = self.now();
+            replies.push(call(&mut self.leader, now));
+        }
+        replies
+    }
+
+    fn update_members(&mut self) {
+        if self.members.has_changed().unwrap_or_default() {
+            let standing = self.members.borrow_and_update().standing();
+            self.links.retain(|id, _| standing.contains_key(id));
+            self.step(|leader| leader.handle_controllers(&standing));
+        }
+    }
+
+    /// Makes one call on the machine. None if that has a fault, which the end of the round sees to.
+    fn step<T>(&mut self, work: impl FnOnce(&mut Leader) -> T) -> Option<T> {
+        let now = self.now();
+        self.leader.contain(now, work).ok()
+    }
+
+    /// The time for the next call. The machine is told first of any stall since the last.
+    fn now(&mut self) -> Now {
+        let now = clock::now();
+        if self.watchdog.stalled(now.steady) | std::mem::take(&mut self.stalled) {
+            _ = self.leader.contain(now, Leader::handle_stall);
+        }
+        now
+    }
+
+    /// Replaces a machine that has a fault with one from the store, in which the culprit is quarantined.
+    async fn recover(mut self) -> Result<Driver<'a>, StepDown> {
+        while let Some(fault) = self.leader.fault().cloned() {
+            error!(at = fault.location, "{fault}; it reloads its state, and quarantines the cause");
+            self.flush(Instant::now()).await?;
+            let head =
+                self.node.store.get(layout::HEAD).await?.as_ref().map(layout::head).transpose()?.unwrap_or_default();
+            let records = decode(list_live(self.node).await?)?;
+            let standing = self.members.borrow_and_update().standing();
+            self.leader = self.leader.reload(clock::now(), head, records, &standing).map_err(StepDown::Fault)?;
+        }
+        for id in Vec::from_iter(self.links.keys().copied()) {
+            self.step(|leader| leader.handle_link(id));
+        }
+        Ok(self)
+    }
+
+    /// `decided` is when the machine's clock was set for the work that made these transitions.
+    async fn flush(&mut self, decided: Instant) -> Result<(), StepDown> {
+        let transitions = self.leader.take_transitions();
+        if self.leader.store_format() > self.format && self.leader.fault().is_none() {
+            self.format = self.leader.store_format();
+            marker::raise_format(&*self.node.store, self.format).await?;
+        }
+        for write in transitions.iter().flat_map(|transition| &transition.writes) {
+            if let Write::Evict(id) = write
+                && let Some(peer) = self.members.borrow().controllers.get(id)
+            {
+                self.node.reach.handle_evicted(&peer.address, Duration::from_millis(peer.ttl_ms));
+            }
+        }
+        for mut transaction in Transaction::pack(transitions) {
+            let directives = std::mem::take(&mut transaction.directives);
+            let notes = std::mem::take(&mut transaction.notes);
+            if transaction.writes() {
+                self.committer.commit(transaction).await?;
+                self.stalled |= self.watchdog.stalled(clock::steady());
+            }
+            for (to, directive) in directives {
+                // A gateway that falls this far behind loses its link, and gets all that still holds on the next.
+                if self.links.get(&to).is_some_and(|link| link.try_send(directive).is_err()) {
+                    self.links.remove(&to);
+                }
+            }
+            notes.into_iter().for_each(|note| self.node.meters.take_note(note, decided));
+        }
+        Ok(())
+    }
+}
+
+async fn list_live(node: &Node) -> Result<Vec<Item>, StoreError> {
+    let lists = layout::LIVE.map(|folder| node.store.list(Span::prefix(&format!("{}{folder}/", layout::ROOT))));
+    Ok(try_join_all(lists).await?.into_iter().flat_map(|(items, _)| items).collect())
+}
+
+fn decode(items: Vec<Item>) -> Result<Vec<Record>, StoreError> {
+    items.into_iter().map(|item| layout::record(&item)).collect()
+}

@@ -1,0 +1,261 @@
+//! The leader's due work, shared fairly among users, and within each user's share among their runs, rules and schedules.
+
+mod shares;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::shares::Shares;
+use super::cost::{self, HEAVY};
+use super::queue::Ticket;
+use crate::{AttemptId, Moment, RunId};
+
+/// A flow rests this many times as long as its heavy task took.
+const REST_FACTOR: u32 = 3;
+const MAX_REST: Duration = Duration::from_secs(30);
+
+/// Something that brings the leader work.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Flow {
+    Run(RunId),
+    Rule(Arc<str>),
+    Schedule(Arc<str>),
+}
+
+/// One piece of a flow's work. While the leader keeps up, tasks are done in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Task {
+    /// Moves the run on.
+    Advance,
+    /// Sends a start order again, because it may have been lost.
+    Resend(AttemptId),
+    /// Starts a waiting job, or finds what it waits for.
+    Place(Ticket),
+    /// Deals with the schedule's due ticks.
+    Tick,
+    /// Deals with the rule's next event.
+    React,
+    /// Ends a waiting job of a run that was stopped.
+    End(Ticket),
+}
+
+/// A task that has been taken. It must be given back to [`Agenda::charge`].
+pub(super) struct Turn {
+    pub flow: Flow,
+    pub task: Task,
+    user: Arc<str>,
+}
+
+#[derive(Default)]
+pub(super) struct Agenda {
+    flows: BTreeMap<Flow, FlowState>,
+    tasks: BTreeSet<(Flow, Task)>,
+    users: Shares<Arc<str>>,
+    accounts: BTreeMap<Arc<str>, Account>,
+    resting: BTreeSet<(Moment, Flow)>,
+}
+
+struct FlowState {
+    user: Arc<str>,
+    rests_until: Option<Moment>,
+    /// Its last task was heavy, so its next may well be.
+    heavy: bool,
+}
+
+/// One user's flows.
+#[derive(Default)]
+struct Account {
+    flows: Shares<Flow>,
+    count: usize,
+    /// When the last of its flows' rests ends. They rest one after another, or many would fill the leader's time.
+    rested: Moment,
+}
+
+impl Agenda {
+    /// Makes a flow known as this user's, with no task.
+    pub fn open(&mut self, flow: Flow, user: &str) {
+        self.close(&flow);
+        let user = self.accounts.get_key_value(user).map_or_else(|| Arc::from(user), |(known, _)| known.clone());
+        self.accounts.entry(user.clone()).or_default().count += 1;
+        self.flows.insert(flow, FlowState { user, rests_until: None, heavy: false });
+    }
+
+    /// Forgets a flow and its tasks.
+    pub fn close(&mut self, flow: &Flow) {
+        while let Some(task) = self.first_task(flow) {
+            self.tasks.remove(&(flow.clone(), task));
+        }
+        self.end_rest(flow);
+        let Some(FlowState { user, .. }) = self.flows.remove(flow) else { return };
+        self.refresh(&user, flow, 0);
+        let Some(account) = self.accounts.get_mut(&user) else { return };
+        account.count -= 1;
+        if account.count == 0 {
+            self.accounts.remove(&user);
+        }
+    }
+
+    /// Adds a task, unless it is there already or its flow is closed.
+    pub fn push(&mut self, flow: Flow, task: Task) {
+        let Some(user) = self.flows.get(&flow).map(|state| state.user.clone()) else { return };
+        if self.tasks.insert((flow.clone(), task)) && self.first_task(&flow) == Some(task) {
+            self.refresh(&user, &flow, 0);
+        }
+    }
+
+    pub fn advance(&mut self, run: RunId) {
+        self.push(Flow::Run(run), Task::Advance);
+    }
+
+    /// Lets a flow go on at once.
+    pub fn end_rest(&mut self, flow: &Flow) {
+        let Some(state) = self.flows.get_mut(flow) else { return };
+        if let Some(until) = state.rests_until.take() {
+            let user = state.user.clone();
+            self.resting.remove(&(until, flow.clone()));
+            self.refresh(&user, flow, 0);
+        }
+    }
+
+    /// Whether the next task is of a flow whose last one was heavy. None if there is no task.
+    pub fn next_is_heavy(&mut self, now: Moment) -> Option<bool> {
+        while let Some((_, flow)) = self.resting.first().filter(|(until, _)| *until <= now).cloned() {
+            self.end_rest(&flow);
+        }
+        self.peek().map(|turn| self.flows[&turn.flow].heavy)
+    }
+
+    pub fn pop(&mut self) -> Option<Turn> {
+        let turn = self.peek()?;
+        self.users.take_turn(&turn.user);
+        self.accounts.get_mut(&turn.user)?.flows.take_turn(&turn.flow);
+        self.tasks.remove(&(turn.flow.clone(), turn.task));
+        Some(turn)
+    }
+
+    /// Ends a turn.
+    pub fn charge(&mut self, Turn { flow, task, user }: Turn, cost: u64, now: Moment) {
+        if let Some((state, account)) = self.flows.get_mut(&flow).zip(self.accounts.get_mut(&user)) {
+            // The other tasks are never repeated for each job, and a stop must not wait for a rest.
+            state.heavy = cost > HEAVY && !matches!(task, Task::Advance | Task::End(_));
+            if state.heavy {
+                // `now` is when the task began, so the wait covers the task itself too.
+                let wait = cost::duration(cost) * (REST_FACTOR + 1);
+                account.rested = (account.rested.max(now) + wait).min(now + MAX_REST);
+                state.rests_until = Some(account.rested);
+                self.resting.insert((account.rested, flow.clone()));
+            }
+        }
+        self.refresh(&user, &flow, cost);
+    }
+
+    /// When a flow that has tasks may next go on.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        self.resting.first().map(|(until, _)| *until)
+    }
+
+    pub fn task_count(&self) -> usize {
+        self.tasks.len()
+    }
+
+    /// The size of its largest index.
+    pub fn len(&self) -> usize {
+        [self.flows.len(), self.tasks.len(), self.accounts.len(), self.resting.len()].into_iter().max().unwrap_or(0)
+    }
+
+    fn peek(&self) -> Option<Turn> {
+        let (user, _) = self.users.peek()?;
+        let (flow, task) = self.accounts[user].flows.peek()?;
+        Some(Turn { flow: flow.clone(), task, user: user.clone() })
+    }
+
+    fn first_task(&self, flow: &Flow) -> Option<Task> {
+        let (found, task) = self.tasks.range((flow.clone(), Task::Advance)..).next()?;
+        (found == flow).then_some(*task)
+    }
+
+    /// Tells both levels what the flow has spent, and what it would do next.
+    fn refresh(&mut self, user: &Arc<str>, flow: &Flow, cost: u64) {
+        let is_awake = self.flows.get(flow).is_some_and(|state| state.rests_until.is_none());
+        let next = self.first_task(flow).filter(|_| is_awake);
+        let Some(account) = self.accounts.get_mut(user) else { return };
+        account.flows.update(flow, next, cost);
+        self.users.update(user, account.flows.peek().map(|(_, task)| task), cost);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cmp::Reverse;
+
+    use super::*;
+    use crate::JobKey;
+    use crate::leader::cost::QUANTUM;
+
+    fn run(number: u64) -> Flow {
+        Flow::Run(RunId::new(number, 0))
+    }
+
+    /// Opens a run's flow with so many jobs to place.
+    fn add(agenda: &mut Agenda, number: u64, user: &str, priority: i32, jobs: u32) {
+        agenda.open(run(number), user);
+        for lane in 0..jobs {
+            let job = JobKey { lane, ..Default::default() };
+            let ticket = Ticket { priority: Reverse(priority), since: Moment(0), run: RunId::new(number, 0), job };
+            agenda.push(run(number), Task::Place(ticket));
+        }
+    }
+
+    /// The flows of the next so many turns, each of which costs what `cost` says.
+    fn turns(agenda: &mut Agenda, count: usize, cost: impl Fn(&Flow) -> u64) -> Vec<Flow> {
+        let take = |_| {
+            let turn = agenda.pop()?;
+            let flow = turn.flow.clone();
+            agenda.charge(turn, cost(&flow), Moment(0));
+            Some(flow)
+        };
+        (0..count).map_while(take).collect()
+    }
+
+    #[test]
+    fn light_work_goes_by_priority_whoever_owns_it() {
+        let mut agenda = Agenda::default();
+        for (number, user, priority) in [(1, "ann", 0), (2, "bob", 2), (3, "ann", 1)] {
+            add(&mut agenda, number, user, priority, 2);
+        }
+        assert_eq!(turns(&mut agenda, 9, |_| 1), [2, 2, 3, 3, 1, 1].map(run));
+    }
+
+    #[test]
+    fn a_new_run_does_not_wait_for_its_own_users_backlog() {
+        let mut agenda = Agenda::default();
+        (1..=100).for_each(|number| add(&mut agenda, number, "ann", 9, 10));
+        turns(&mut agenda, 200, |_| QUANTUM);
+        add(&mut agenda, 101, "ann", 0, 1);
+        assert!(turns(&mut agenda, 2, |_| QUANTUM).contains(&run(101)));
+    }
+
+    #[test]
+    fn backlogged_users_get_equal_cost_however_many_runs_each_has() {
+        let mut agenda = Agenda::default();
+        (1..=50).for_each(|number| add(&mut agenda, number, "ann", 9, 100));
+        add(&mut agenda, 51, "bob", 0, 5_000);
+        let cost = |flow: &Flow| if *flow == run(51) { QUANTUM / 10 } else { QUANTUM };
+        let taken = turns(&mut agenda, 1_100, cost);
+        let bobs = taken.iter().filter(|flow| **flow == run(51)).count();
+        assert!((990..=1_010).contains(&bobs), "{bobs}");
+    }
+
+    #[test]
+    fn a_users_heavy_flows_rest_one_after_another() {
+        let mut agenda = Agenda::default();
+        (1..=2).for_each(|number| add(&mut agenda, number, "ann", 0, 5));
+        let ten_ms = 200_000;
+        assert_eq!(turns(&mut agenda, 9, |_| ten_ms), [run(1), run(2)]);
+        assert_eq!((agenda.next_is_heavy(Moment(39)), agenda.next_deadline()), (None, Some(Moment(40))));
+        assert_eq!((agenda.next_is_heavy(Moment(40)), agenda.next_deadline()), (Some(true), Some(Moment(80))));
+        (1..=2).for_each(|number| agenda.close(&run(number)));
+        assert_eq!((agenda.len(), agenda.next_is_heavy(Moment(99))), (0, None));
+    }
+}

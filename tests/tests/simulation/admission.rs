@@ -1,0 +1,162 @@
+//! Whatever is admitted can be committed: seeded workflows near every limit, through the real encoding and packing.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use fastrand::Rng;
+use leasehand_controller::store::check_commit;
+use leasehand_controller::{Transaction, layout};
+use leasehand_model::leader::{Cancel, Config, FOUNDER, Leader, Member, Submission};
+use leasehand_model::limits::*;
+use leasehand_model::link::{Command, News, Notice, Report, Verdict};
+use leasehand_model::records::{Grant, Head, HostRecord, Record};
+use leasehand_model::{Action, Content, ControllerId, Lock, Moment, Now, Outcome, Script, Step, Upload, Workflow};
+use serde_json::json;
+
+const SEEDS: u64 = 120;
+const ME: ControllerId = ControllerId(1);
+/// A run that has had so many attempts is cancelled, which keeps the test short.
+const MAX_STARTS: usize = 8;
+
+/// A leader of two hosts with the longest names, whose agents fail every attempt with the largest result.
+struct Bench {
+    leader: Leader,
+    now: Now,
+    starts: usize,
+}
+
+#[test]
+fn whatever_is_admitted_can_be_committed() {
+    let admitted = (0..SEEDS).filter(|seed| {
+        let (mut bench, workflow) = (Bench::new(), workflow(&mut Rng::with_seed(*seed)));
+        let outcome = bench.carry_out(workflow, MAX_STARTS);
+        outcome.unwrap_or_else(|problem| panic!("seed {seed}: {problem}"))
+    });
+    let admitted = admitted.count() as u64;
+    assert!((SEEDS / 4..SEEDS * 9 / 10).contains(&admitted), "{admitted} were admitted, so the limits were not met");
+}
+
+#[test]
+fn the_largest_item_can_be_committed_with_the_most_attempts() {
+    let mut step = Step::exec(["true"]);
+    step.items = vec![json!("x".repeat(MAX_RUN_BYTES - 1_000)).to_string()];
+    (step.retries, step.any, step.retry_delay) = (MAX_RETRIES, true, Some(Duration::ZERO));
+    let mut bench = Bench::new();
+    assert_eq!(bench.carry_out(Workflow::new("all", step), usize::MAX), Ok(true));
+    assert_eq!(bench.starts, MAX_RETRIES as usize + 1);
+}
+
+/// One or two parts of the workflow take nearly all the room that a run has, or a little more.
+fn workflow(rng: &mut Rng) -> Workflow {
+    let mut workflow = Workflow::new("all", Step::exec(["true"]));
+    workflow.steps[0].retries = rng.u32(..3);
+    let parts = rng.usize(1..=2);
+    for _ in 0..parts {
+        let bytes = (MAX_RUN_BYTES + 8_000 - rng.usize(..30_000)) / parts;
+        let (step, text) = (&mut workflow.steps[0], |bytes| "x".repeat(bytes));
+        match rng.u8(..12) {
+            0 => step.items = vec![json!(text(bytes)).to_string()],
+            1 => step.items = vec![json!(text(bytes / 100 - 6)).to_string(); 100],
+            2 => step.env.extend((0..8).map(|number| (format!("V{number}"), text(bytes / 8)))),
+            3 => {
+                let (mut script, count) = (Script::default(), (bytes / 78).min(MAX_ITEMS));
+                script.per_item = vec![Content::Uploaded(Upload::new("a".repeat(64), 1 << 20)); count];
+                (step.action, step.items) = (Action::Script(script), vec!["1".into(); count]);
+            }
+            4 => step.locks = (0..MAX_LOCKS).map(|number| Lock::new(format!("{number}{}", text(120)), 1)).collect(),
+            5 => workflow.always = vec![Step::exec([text(bytes / (MAX_STEPS - 1) - 20)]); MAX_STEPS - 1],
+            6 => workflow.hosts = format!("all|{}", "x*".repeat(bytes / 2)),
+            7 => {
+                // The reason for its expiry quotes the window.
+                workflow.only_during = vec![format!("Mon{}03:00-04:00", " ".repeat(bytes))];
+                workflow.expire = Some(Duration::from_secs(1));
+            }
+            8 => {
+                (workflow.templates, step.items_from) = (true, "inputs.list".into());
+                workflow.inputs.insert("list".into(), json!([text(bytes / 2)]).to_string());
+            }
+            9 => {
+                // The refusal of each job quotes what it expanded to.
+                (workflow.templates, step.user) = (true, format!("{{{{ host.name[:1] * {bytes} }}}}"));
+            }
+            10 => (workflow.templates, step.when) = (true, format!("host.facts['{}']", text(bytes))),
+            _ => (workflow.templates, step.stdin) = (true, Some(Content::Inline(text(bytes).into()))),
+        }
+    }
+    workflow
+}
+
+impl Bench {
+    fn new() -> Bench {
+        let hour = Duration::from_secs(3_600);
+        let config = Config {
+            me: ME,
+            lease: hour,
+            retain: hour,
+            seed: 0,
+            measure: layout::size,
+            features: &[],
+            safe_mode: false,
+        };
+        let host = |letter: &str| {
+            let (name, grant) = (letter.repeat(253).parse().unwrap(), Grant { controller: ME, ..Default::default() });
+            Record::Host(Box::new(HostRecord { name, grant, slots: 1, online: true, ..Default::default() }))
+        };
+        let (now, controllers) = (Now::default(), BTreeMap::from([(ME, Member { ttl: hour, features: Vec::new() })]));
+        let mut leader = Leader::load(config, now, Head::default(), ["a", "b"].map(host).into(), &controllers);
+        leader.seed_founder("key");
+        Bench { leader, now, starts: 0 }
+    }
+
+    /// Whether the workflow was admitted. If so, it has run to its end.
+    fn carry_out(&mut self, workflow: Workflow, max_starts: usize) -> Result<bool, String> {
+        let submission = Submission { workflow, user: FOUNDER.into(), ..Default::default() };
+        let Ok(submitted) = self.step(|leader| leader.submit(submission))? else { return Ok(false) };
+        for _ in 0..100_000 {
+            if self.leader.run(submitted.run).is_some_and(|run| run.state.is_final()) {
+                return Ok(true);
+            }
+            if self.starts >= max_starts {
+                self.step(|leader| leader.cancel(submitted.run, &Cancel::default()))?;
+            }
+            let later = Duration::from_secs(1);
+            self.now = Now { steady: Moment(self.now.steady.0) + later, wall: self.now.wall + later };
+            self.step(|leader| leader.work(u64::MAX))?;
+        }
+        Err("the run never ended".into())
+    }
+
+    /// Makes a call, commits what comes of it, and answers each start order.
+    fn step<T>(&mut self, call: impl FnOnce(&mut Leader) -> T) -> Result<T, String> {
+        let result = self.leader.contain(self.now, call).map_err(|fault| fault.to_string())?;
+        self.commit().map(|()| result)
+    }
+
+    fn commit(&mut self) -> Result<(), String> {
+        for mut transaction in Transaction::pack(self.leader.take_transitions()) {
+            let directives = std::mem::take(&mut transaction.directives);
+            check_commit(&[], &transaction.into_ops()).map_err(|error| error.to_string())?;
+            for (_, directive) in directives {
+                let Verdict::Order(order) = directive.verdict else { continue };
+                let Command::Start(start) = order.command else { continue };
+                self.starts += 1;
+                let news = News::Report(Box::new(Report { attempt: start.attempt, outcome: largest_failure() }));
+                let notice = Notice { host: directive.host, session: directive.session, news };
+                self.step(|leader| leader.handle_notice(ME, notice))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn largest_failure() -> Outcome {
+    let mut outcome = Outcome::default();
+    (outcome.ran, outcome.exit_code, outcome.signal) = (true, Some(i32::MIN), Some(i32::MIN));
+    (outcome.detail, outcome.runtime) = ("x".repeat(2 * MAX_DETAIL_BYTES), Duration::MAX);
+    for extent in [&mut outcome.stdout, &mut outcome.stderr] {
+        (extent.size, extent.dropped, extent.unsent) = (u64::MAX, u64::MAX, true);
+        extent.tail = vec![0; 2 * MAX_INLINE_OUTPUT].into();
+    }
+    outcome.outputs = (0..MAX_OUTPUTS_BYTES / 256).map(|key| (format!("{key:03}"), "x".repeat(253))).collect();
+    outcome
+}

@@ -1,0 +1,60 @@
+//! Work that requires a feature, in a cluster of mixed versions.
+
+use leasehand_model::{JobState, RunState, Schedule, Step, Workflow};
+use leasehand_tests::sim::{Answer, Call, FEATURE, SECOND, Setup, World};
+
+use crate::{seconds, states, work};
+
+fn new_work() -> Step {
+    let mut step = work(1);
+    step.requires.push(FEATURE.into());
+    step
+}
+
+#[test]
+fn a_job_fails_on_an_older_agent_with_the_advice_to_upgrade_and_any_host_means_a_newer_one() {
+    let mut world = World::new(Setup { older_hosts: vec![0, 1], ..Setup::default() });
+    let each = world.run("all", new_work());
+    world.until_ended(each);
+    assert_eq!(states(&world, each), [JobState::Failed, JobState::Failed, JobState::Succeeded]);
+    let advice = "the agent of h0 does not know the feature \"simulated\", which this work requires; upgrade it";
+    assert_eq!(world.jobs(each)[0].reason, advice);
+
+    let mut any = new_work();
+    (any.any, any.items) = (true, vec!["1".into(), "2".into(), "3".into()]);
+    let (anywhere, nowhere) = (world.run("all", any.clone()), world.run("h0,h1", any));
+    assert_eq!([anywhere, nowhere].map(|run| world.until_ended(run).state), [RunState::Succeeded, RunState::Failed]);
+    assert!(world.jobs(nowhere)[0].reason.ends_with("upgrade it"));
+    world.assert_sound();
+}
+
+#[test]
+fn new_work_waits_for_the_last_controller_and_its_first_use_raises_the_format() {
+    let mut world = World::new(Setup { older_controllers: vec![2], ..Setup::default() });
+    let refused = world.call(Call::Submit(Box::new(Workflow::new("h0", new_work())), String::new()));
+    assert!(matches!(&refused, Answer::Refused(why) if why.message.starts_with("controller")), "{refused:?}");
+    world.upgrade_controller(2, SECOND);
+    world.pass(10 * SECOND);
+    let plain = world.run("h0", work(1));
+    assert_eq!(world.until_ended(plain).state, RunState::Succeeded);
+    assert_eq!(world.machine().unwrap().store_format(), 1);
+
+    let run = world.run("h0", new_work());
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    world.fail_over();
+    assert_eq!(world.machine().unwrap().store_format(), 2);
+    world.assert_sound();
+}
+
+#[test]
+fn an_older_client_cannot_put_back_a_definition_that_it_has_read_only_in_part() {
+    let mut world = World::new(Setup::default());
+    let mut schedule = Schedule::default();
+    (schedule.name, schedule.every, schedule.workflow) =
+        ("new".into(), Some(seconds(60)), Workflow::new("h0", new_work()));
+    assert_eq!(world.call(Call::PutSchedule(Box::new(schedule))), Answer::Done);
+    let leader = world.machine().unwrap();
+    assert!(leader.check_schedule_client("new", &[]).unwrap_err().message.contains("upgrade the client"));
+    assert_eq!(leader.check_schedule_client("new", &[FEATURE.into()]), Ok(()));
+    assert_eq!(leader.check_schedule_client("other", &[]), Ok(()));
+}
