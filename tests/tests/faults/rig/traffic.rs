@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_client::{Client, Workflow};
+use leasehand_client::{Client, Step, Workflow};
 use leasehand_tests::harness::in_time;
+use leasehand_tests::history::Submission;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep};
@@ -26,11 +27,12 @@ enum Kind {
     Chatty,
     TimedOut,
     Keyed,
+    Hostile,
 }
 
-const MIX: [Kind; 10] = {
+const MIX: [Kind; 11] = {
     use Kind::*;
-    [Plain, Locked, Chatty, Cancelled, Retried, Limited, Keyed, Locked, Cancelled, TimedOut]
+    [Plain, Hostile, Locked, Chatty, Cancelled, Retried, Limited, Keyed, Locked, Cancelled, TimedOut]
 };
 
 pub struct Traffic {
@@ -87,6 +89,9 @@ async fn drive(
 
 /// Submits through one client, and follows through the other.
 async fn one_run(record: Arc<Record>, [first, second]: [Client; 2], kind: Kind) {
+    if kind == Kind::Hostile {
+        return hostile_runs(&record, &first).await;
+    }
     let workflow = workflow(&record, kind);
     let run = if kind == Kind::Keyed {
         let submit = |client| record.submit(client, workflow.clone(), &workflow.name);
@@ -107,9 +112,26 @@ async fn one_run(record: Arc<Record>, [first, second]: [Client; 2], kind: Kind) 
     tokio::join!(record.follow(&second, run, watch::Sender::default()), meddle);
 }
 
+/// Asks for work that no build knows, and for work whose template panics the engine once a job expands it.
+async fn hostile_runs(record: &Record, client: &Client) {
+    let mut unknown = workflow(record, Kind::Hostile);
+    unknown.steps[0].requires.push("from the future".into());
+    let mut panicking = record.workflow("all", Step::exec(["true"]));
+    panicking.templates = true;
+    panicking.steps[0].cwd = "{% for c in run.id %}{% with d = c %}{% break %}{% endwith %}{% endfor %}".into();
+    record.notes().history.hostile.insert(panicking.name.clone());
+    for workflow in [unknown, panicking] {
+        let run = client.submit(workflow.clone()).await.ok().map(|made| made.run);
+        record.notes().history.submissions.push(Submission { workflow, key: String::new(), run });
+        if let Some(run) = run {
+            record.follow(client, run, watch::Sender::default()).await;
+        }
+    }
+}
+
 fn workflow(record: &Record, kind: Kind) -> Workflow {
     let (beats, lines, temper) = match kind {
-        Kind::Plain | Kind::Keyed | Kind::Retried => (2, 1, Temper::Meek),
+        Kind::Plain | Kind::Keyed | Kind::Retried | Kind::Hostile => (2, 1, Temper::Meek),
         Kind::Locked | Kind::Limited => (5, 1, Temper::Stubborn),
         Kind::Cancelled | Kind::TimedOut => (600, 0, Temper::Forking),
         Kind::Chatty => (30, 40, Temper::Meek),

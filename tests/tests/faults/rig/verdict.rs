@@ -87,6 +87,7 @@ impl Rig {
         history.processes = truths.into_iter().map(|truth| truth.process).collect();
         history.samples.sort_by_key(|view| view.at);
         history.inspections = inspections;
+        history.breakdowns = self.breakdowns();
 
         let struck = |name: &str| {
             history.faults.iter().any(|fault| {
@@ -112,6 +113,7 @@ impl Rig {
         let least = |guarantee| match guarantee {
             Guarantee::NoOrphans => u64::from(expect == Expect::Orphans),
             Guarantee::Cancellable | Guarantee::NoFalseLoss | Guarantee::Explained => 2,
+            Guarantee::Contained | Guarantee::KilledForCause | Guarantee::NothingIgnored => 2,
             _ => 10,
         };
         report.verdict(least).unwrap_or_else(|problem| panic!("{problem}\nfaults: {:#?}", history.faults));
@@ -126,6 +128,15 @@ impl Rig {
             Expect::GuardedLosses => assert!(offline.is_empty(), "a healthy host went offline"),
             Expect::Restored => {}
         }
+    }
+
+    /// What the controllers logged of panics, faults and commits that the store refused for their size.
+    fn breakdowns(&self) -> Vec<String> {
+        let files = fs::read_dir(self.cluster.sandbox.path("logs")).unwrap().flatten();
+        let ours = files.filter(|file| file.file_name().to_string_lossy().contains("-controller-"));
+        let logs: String = ours.map(|file| fs::read_to_string(file.path()).unwrap()).collect();
+        let signs = ["panicked at", "overflowed its stack", "met a fault", "a commit has"];
+        logs.lines().filter(|line| signs.iter().any(|sign| line.contains(sign))).map(str::to_owned).collect()
     }
 
     async fn inspect(&self) -> Vec<Inspection> {
