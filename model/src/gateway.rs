@@ -74,7 +74,8 @@ impl Gateway {
                     *owed = Some(beat);
                 }
             }
-            FromAgent::Report(report) => self.notify(id, News::Report(report)),
+            // Thousands may wait for the leader, so each is cut to size first.
+            FromAgent::Report(report) => self.notify(id, News::Report(Box::new(report.bounded()))),
             FromAgent::Hello(_) => {}
         }
     }

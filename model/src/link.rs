@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::admission::clipped;
+use crate::limits::{MAX_DETAIL_BYTES, MAX_INLINE_ATTEMPT, MAX_INLINE_OUTPUT, MAX_OUTPUTS_BYTES};
 use crate::secret::Delivery;
 use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, SessionId, Term};
 
@@ -182,6 +184,24 @@ pub struct Closing {
     /// Whether attaching again at once would be refused too.
     pub refused: bool,
     pub reason: String,
+}
+
+impl Report {
+    /// Holds a host's report to the limits, whatever the host sent.
+    pub(crate) fn bounded(mut self) -> Report {
+        let outcome = &mut self.outcome;
+        outcome.detail = clipped(&outcome.detail, MAX_DETAIL_BYTES);
+        let room = if self.attempt.number <= MAX_INLINE_ATTEMPT { MAX_INLINE_OUTPUT } else { 0 };
+        for extent in [&mut outcome.stdout, &mut outcome.stderr] {
+            let keep = extent.tail.len().min(room).min(extent.size.try_into().unwrap_or(usize::MAX));
+            // A copy, or the record would pin the whole buffer that the message arrived in.
+            extent.tail = bytes::Bytes::copy_from_slice(&extent.tail[extent.tail.len() - keep..]);
+        }
+        if outcome.outputs.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_OUTPUTS_BYTES {
+            outcome.outputs.clear();
+        }
+        self
+    }
 }
 
 impl Closing {

@@ -12,18 +12,14 @@ use tonic::Status;
 use tonic::body::Body;
 use tower::Service;
 
-use super::audit;
 use super::forward::{self, FORWARDED_FOR, Route};
 use super::status::not_applied;
 use super::table::{self, Answerer, Callers};
 use super::trace::Call;
+use super::{audit, scope};
 use crate::cluster::Enrolled;
 use crate::node::Node;
 use crate::pki::Peer;
-
-tokio::task_local! {
-    static ACCOUNT: Arc<str>;
-}
 
 /// Who makes a call. It comes from the connection, never from the request's body.
 #[derive(Clone, Debug)]
@@ -101,7 +97,8 @@ where
             let mut response = match admit(&node, &mut head).await {
                 Ok(Route::Here) => {
                     let account = head.extensions.get().map_or_else(|| "anonymous".into(), Caller::account);
-                    ACCOUNT.scope(account, call.answer(inner.call(http::Request::from_parts(head, body)))).await?
+                    let answer = call.answer(inner.call(http::Request::from_parts(head, body)));
+                    scope::serve(account, answer).await.unwrap_or_else(|fault| Ok(fault.into_http()))?
                 }
                 Ok(Route::Leader(leader)) => {
                     call.note_forwarded(&leader.address);
@@ -124,11 +121,6 @@ where
             Ok(response)
         })
     }
-}
-
-/// The account of the caller whom this task answers. The webhook's posts and streams' own tasks have one together.
-pub fn account() -> Arc<str> {
-    ACCOUNT.try_with(Arc::clone).unwrap_or_else(|_| "others".into())
 }
 
 async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, Status> {

@@ -17,6 +17,7 @@ mod peers;
 mod rules;
 mod runs;
 mod schedules;
+mod scope;
 mod secrets;
 mod sight;
 mod ssh;
@@ -135,7 +136,7 @@ impl Api {
     fn leader(&self) -> Result<LeaderHandle, tonic::Status> {
         let leader = self.0.leading.borrow().clone();
         let leader = leader.ok_or_else(|| status::not_applied("this controller no longer leads"))?;
-        Ok(leader.on_account_of(guard::account()))
+        Ok(leader.on_account_of(scope::account()))
     }
 
     /// Puts a request to the leader, which may refuse it.

@@ -60,13 +60,13 @@ impl Api {
     {
         let (sender, receiver) = mpsc::channel(BACKLOG);
         let (node, outlet) = (self.0.clone(), Outlet(sender));
-        let produced = produce(outlet.clone());
+        let produced = super::scope::serve(super::scope::account(), produce(outlet.clone()));
         tokio::spawn(async move {
             let ended = tokio::select! {
                 biased;
                 () = outlet.0.closed() => Ok(()),
                 () = node.stopping.cancelled() => Err(Status::unavailable("the controller is stopping")),
-                ended = produced => ended,
+                ended = produced => ended.flatten(),
                 () = node.out_of_touch() => Err(Status::unavailable("the controller cannot reach its store")),
             };
             if let Err(status) = ended {

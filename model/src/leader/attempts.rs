@@ -109,8 +109,9 @@ impl Leader {
     }
 
     /// A host can end only an attempt that it was given. Any other report is settled and changes nothing.
-    pub(super) fn report(&mut self, name: &HostName, Report { attempt, outcome }: Report) {
-        let outcome = bounded(outcome, attempt);
+    pub(super) fn report(&mut self, name: &HostName, report: Report) {
+        // A gateway of the first release passes a report on as it came.
+        let Report { attempt, outcome } = report.bounded();
         if self.hosts[name].running.contains(&attempt) {
             self.on_behalf_of(Culprit::Run(attempt.run), |leader| leader.settle(attempt, outcome));
         } else {
@@ -246,21 +247,6 @@ impl Leader {
 pub(super) fn job_event(kind: EventKind, job: Job) -> Event {
     let subject = format!("{}/{}", job.run, job.host.as_ref().map_or("any", HostName::as_str));
     Event { job: Some(job), ..Event::new(kind, subject, "system") }
-}
-
-/// Holds a host's report to the limits, whatever the host sent.
-fn bounded(mut outcome: Outcome, attempt: AttemptId) -> Outcome {
-    outcome.detail = clipped(&outcome.detail, MAX_DETAIL_BYTES);
-    let room = if attempt.number <= MAX_INLINE_ATTEMPT { MAX_INLINE_OUTPUT } else { 0 };
-    for extent in [&mut outcome.stdout, &mut outcome.stderr] {
-        let keep = extent.tail.len().min(room).min(extent.size.try_into().unwrap_or(usize::MAX));
-        // A copy, or the record would pin the whole buffer that the message arrived in.
-        extent.tail = bytes::Bytes::copy_from_slice(&extent.tail[extent.tail.len() - keep..]);
-    }
-    if outcome.outputs.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_OUTPUTS_BYTES {
-        outcome.outputs.clear();
-    }
-    outcome
 }
 
 fn judge(course: &Course, id: AttemptId, outcome: &Outcome) -> (JobState, String) {

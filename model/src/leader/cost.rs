@@ -15,6 +15,8 @@ pub(super) const HEAVY: u64 = 100_000;
 pub(super) const TASK: u64 = 60;
 /// Putting one job in the queue, or passing over one step.
 pub(super) const JOB: u64 = 40;
+/// Putting a woken job on the agenda.
+pub(super) const WAKE: u64 = 10;
 /// Looking one host up.
 pub(super) const HOST: u64 = 4;
 /// Reading one window or cron line, and finding its next time.

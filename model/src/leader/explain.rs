@@ -8,12 +8,15 @@ use super::locks::LockState;
 use super::queue::{Blocked, Ticket, Waiter};
 use super::runs::{Gate, run_ticket};
 use super::timers::Timer;
+use crate::admission::clipped;
 use crate::syntax::format_age;
 use crate::{AttemptId, Claimant, Explanation, HostName, JobKey, JobState, Moment, RunId, Timestamp, Wait, WaitKind};
 
 const MAX_BLOCKERS: usize = 3;
 const MAX_CHAIN: usize = 16;
 const MAX_EXPLANATIONS: usize = 100;
+const MAX_POOL: usize = 1_000;
+const MAX_WINDOW_BYTES: usize = 200;
 const SAMPLE_HOSTS: usize = 5;
 /// How many of the jobs that are not in the queue yet are looked at for those hosts.
 const SAMPLE_JOBS: usize = 100_000;
@@ -172,9 +175,10 @@ impl Leader {
 
     fn wait_for_window(&self, id: RunId, opens: Option<Timestamp>) -> Wait {
         let workflow = &self.runs[&id].course.record.workflow;
-        let only = workflow.only_during.iter().map(|window| format!("only during {window}"));
+        let only = workflow.only_during.iter().map(|window| ("only", window));
+        let rules = only.chain(workflow.not_during.iter().map(|window| ("not", window)));
         let rules: Vec<_> =
-            only.chain(workflow.not_during.iter().map(|window| format!("not during {window}"))).collect();
+            rules.map(|(how, window)| format!("{how} during {}", clipped(window, MAX_WINDOW_BYTES))).collect();
         let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(self.now.wall))));
         let text = format!("its window ({}){}", rules.join("; "), when.unwrap_or_default());
         Wait { until: opens, ..wait(WaitKind::Window, rules.join("; "), text, cancel(id)) }
@@ -188,7 +192,9 @@ impl Leader {
             hosts => (String::new(), format!("one of its {} hosts", hosts.len())),
         };
         let known = waiter.hosts.iter().filter_map(|host| self.hosts.get(host));
-        match self.choose(&waiter.hosts) {
+        // A listing has hundreds of waits, which cannot each look at a large pool.
+        let chosen = if waiter.hosts.len() > MAX_POOL { Err(waiter.blocked) } else { self.choose(&waiter.hosts) };
+        match chosen {
             Ok(_) => self.dispatch_wait(),
             Err(Blocked::Slot) => {
                 let busy = known.flat_map(|host| {

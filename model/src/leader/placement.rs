@@ -123,7 +123,11 @@ impl Leader {
     /// The host has gone offline, or an admin has changed it.
     pub(super) fn wake_lines(&mut self, name: &HostName) {
         let stuck = |line: &[HostName]| {
-            line.iter()
+            // Hosts often go offline in the order of their names, so one that is still online is likeliest to come next.
+            let (before, after) = line.split_at(line.partition_point(|other| other < name));
+            after
+                .iter()
+                .chain(before)
                 .filter_map(|name| self.hosts.get(name))
                 .all(|host| host.link == Link::Offline || host.record.draining)
         };
@@ -199,4 +203,24 @@ impl Leader {
 
 pub(super) fn earliest(one: Option<Moment>, other: Option<Moment>) -> Option<Moment> {
     one.into_iter().chain(other).min()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::testing::{leader, submit};
+    use crate::{Step, Workflow};
+
+    #[test]
+    fn jobs_for_any_of_many_hosts_spread_evenly_and_fill_every_slot() {
+        let mut leader = leader(300);
+        let mut add = |jobs| {
+            (0..jobs).for_each(|_| {
+                _ = submit(&mut leader, Workflow::new("all", Step { any: true, ..Step::exec(["true"]) }))
+            });
+            let loads = || leader.hosts.values().map(|host| host.load());
+            (loads().min().unwrap(), loads().max().unwrap(), leader.queue.len())
+        };
+        assert_eq!(add(200), (0, 1, 0));
+        assert_eq!(add(1_001), (4, 4, 1));
+    }
 }

@@ -74,6 +74,7 @@ impl Leader {
 
     fn list_woken_jobs(&mut self) {
         for ticket in self.queue.take_woken() {
+            self.meter.charge(cost::WAKE);
             let is_stopped = self.runs.get(&ticket.run).is_some_and(|run| run.course.abort(ticket.job.step).is_some());
             self.agenda.push(Flow::Run(ticket.run), if is_stopped { Task::End(ticket) } else { Task::Place(ticket) });
         }

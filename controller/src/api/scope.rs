@@ -1,0 +1,48 @@
+//! What surrounds each request's work: whose share of the leader's time it takes, and a boundary for its panics.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+
+use leasehand_model::contain::catch;
+use tonic::Status;
+
+tokio::task_local! {
+    static ACCOUNT: Arc<str>;
+}
+
+/// Runs a request's work on an account. A panic fails only this request, with a status that clients do not repeat.
+/// Otherwise it would end the controller, and the client would take the same request to the next one.
+pub async fn serve<T>(account: Arc<str>, work: impl Future<Output = T>) -> Result<T, Status> {
+    let mut work = pin!(ACCOUNT.scope(account, work));
+    poll_fn(|context| match catch(|| work.as_mut().poll(context)) {
+        Ok(polled) => polled.map(Ok),
+        Err(panic) => {
+            tracing::error!(at = panic.location, "a request met a fault: {panic}");
+            Poll::Ready(Err(Status::internal("the request met a fault")))
+        }
+    })
+    .await
+}
+
+/// The account of the request that this task works for. The webhook's posts have one together.
+pub fn account() -> Arc<str> {
+    ACCOUNT.try_with(Arc::clone).unwrap_or_else(|_| super::emit::WEBHOOK.into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_keeps_its_account_across_waits_and_its_panic_becomes_a_status() {
+        let after_a_wait = async |panics: bool| {
+            tokio::task::yield_now().await;
+            assert!(!panics, "a bug");
+            account()
+        };
+        assert_eq!(&*serve("user/ann".into(), after_a_wait(false)).await.unwrap(), "user/ann");
+        assert_eq!(serve("user/ann".into(), after_a_wait(true)).await.unwrap_err().code(), tonic::Code::Internal);
+    }
+}
