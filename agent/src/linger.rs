@@ -1,8 +1,8 @@
 //! Bounds how long a job's stream is still read after its main process has ended.
 //!
-//! A script that logs through `exec > >(tee log)` ends before `tee` has passed its last lines on, so a stream that still
-//! has a writer is read to its end. But the writer may be a daemon, which never closes it, so the wait must be short.
-//! A stream with no writer is at its end already, and costs no wait at all.
+//! A script that logs through `exec > >(tee log)` ends before `tee` has passed its last lines on, so a stream that
+//! still has a writer is read to its end. But the writer may be a daemon, which never closes it, so the wait must be
+//! short. A stream with no writer is at its end already, and costs no wait at all.
 
 use std::time::Duration;
 

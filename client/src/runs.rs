@@ -142,7 +142,7 @@ impl Client {
         self.send_cancel(Which::Filter(filter.to_wire()), after_batch).await
     }
 
-    /// Deletes what the blob store holds of a run's output, which readers then find marked as dropped. It is for admins.
+    /// Deletes what the blob store holds of a run's output, which readers then find marked as dropped. For admins.
     ///
     /// The last 2 KiB of a stream stay if they are in the job's record. A live run goes on, and may store more.
     pub async fn delete_output(&self, run: &str) -> Result<DeletedOutput> {

@@ -139,7 +139,7 @@ impl Pumps {
         }
     }
 
-    /// Waits until the rest of each stream is in the spool, full or not. What comes after its [`Linger`] is thrown away.
+    /// Waits until the rest of each stream is in the spool, full or not. What outlasts its [`Linger`] is thrown away.
     pub fn drain(&mut self) -> io::Result<()> {
         let started = self.start(true);
         self.shared.lock().ended = true;

@@ -34,7 +34,7 @@ impl Interest {
 }
 
 impl Archive {
-    /// The number up to which the events after `seq` are all archived and of no interest; `seq` itself if there are none.
+    /// The number up to which the events after `seq` are all archived and of no interest, or else `seq`.
     pub async fn pass_over(&self, seq: u64, interest: Interest) -> Result<u64> {
         if interest == Interest::default() {
             return Ok(seq);

@@ -117,7 +117,7 @@ impl Node {
         self.read_events(&mut { seq }, Interest::default()).await
     }
 
-    /// Like `events_after`, but first moves `cursor` past archived events that are of no interest, without reading them.
+    /// Like `events_after`, but first moves `cursor` past archived events of no interest, without reading them.
     /// Those that it returns may be of no interest either.
     pub async fn seek_events(&self, cursor: &mut u64, interest: Interest) -> Result<Vec<Arc<Event>>, Status> {
         self.read_events(cursor, interest).await.inspect(|events| self.meters.count_events_read(events.len()))

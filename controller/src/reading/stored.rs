@@ -1,6 +1,6 @@
 //! Finds what the blob store has at an offset of one stream, with few listings and without ever inventing a gap.
 //!
-//! Chunks are uploaded in order, so it is mostly enough to list the names after the last one seen. But such a listing can
+//! Chunks are uploaded in order, so it mostly suffices to list the names after the last one seen. But such a listing can
 //! lack a chunk that is there: a restarted agent uploads again from an earlier offset, under a name that sorts before
 //! those already seen, and a directory that is listed while it grows can show a chunk without the one before. So a gap
 //! is believed only on a whole listing that began after the bytes beyond it were known to be stored.

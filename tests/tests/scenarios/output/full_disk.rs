@@ -24,11 +24,11 @@ struct SmallDisk {
 async fn output_gives_way_to_the_store_until_an_admin_deletes_some() {
     let mut cluster = Cluster::builder().lease(Duration::from_secs(30)).start().await;
     let Some(disk) = SmallDisk::take_over(&mut cluster, None).await else { return };
-    let flood = cluster.submit("h1", Step::shell(format!("{FLOOD}; echo done; exec sleep 600"))).await;
+    let flood = cluster.submit("h1", cluster.shell(&format!("{FLOOD}; echo $$ > flooded; exec sleep 600"))).await;
     let id = flood.to_string();
     let attach = cluster.cli(["attach", &id]).spawn();
-    attach.wait_to_print("done").await;
-    assert!(attach.stderr().contains("the controller's disk was full"), "{}", attach.stderr());
+    attach.wait_to_print("the controller's disk was full").await;
+    cluster.sandbox.pid_in("flooded").await;
     assert!(disk.free() >= DISK_BYTES / 8, "{} bytes are free", disk.free());
     let status = cluster.cli(["status"]).run().await.exits(0).stdout;
     assert!(status.contains("leader") && status.contains("blobs:  the controller's disk is full"), "{status}");
@@ -42,7 +42,7 @@ async fn output_gives_way_to_the_store_until_an_admin_deletes_some() {
     assert_eq!(small.bytes(Stream::Stdout).len(), 60_000);
     cluster.cli(["cancel", &id]).run().await.exits(0);
     let ended = cluster.transcript(flood).await;
-    assert_eq!((ended.job().state, ended.stdout().len() as u64 + ended.dropped), (JobState::Cancelled, 80_000_005));
+    assert_eq!((ended.job().state, ended.stdout().len() as u64 + ended.dropped), (JobState::Cancelled, 80_000_000));
     assert!(ended.stdout().len() as u64 > DISK_BYTES / 2, "{} bytes were kept", ended.stdout().len());
 
     cluster.cli(["output", "delete", &id]).run().await.exits(0);
@@ -74,7 +74,7 @@ async fn a_disk_that_another_program_fills_costs_output_once_and_then_new_runs()
     let Some(disk) = SmallDisk::take_over(&mut cluster, None).await else { return };
     let run = cluster.execute("h1", Step::shell("head -c 25000000 /dev/zero")).await.run().id;
     disk.fill();
-    wait_for("output to be evicted", async || (disk.free() >= DISK_BYTES / 8).then_some(())).await;
+    cluster.controllers[0].process().wait_to_print("dropped the newest").await;
     let kept = cluster.transcript(run).await.stdout().len();
     assert!((15_000_000..20_000_000).contains(&kept), "{kept} bytes were kept");
 

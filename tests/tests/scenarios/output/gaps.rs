@@ -132,7 +132,9 @@ async fn deleted_output_is_marked_for_a_live_attempt_and_for_a_lost_one() {
     wait_until_stored(&cluster, run, "stored\n".len()).await;
     cluster.cli(["output", "delete", "last"]).run().await.exits(0);
     let mark = "7B of stdout dropped after byte 0: it was deleted";
-    assert_eq!(cluster.cli(["logs", "last"]).run().await.exits(0).says(mark).stdout, "");
+    // The host serves its own copy until it has heard that the chunk is stored.
+    let logs = async || Some(cluster.cli(["logs", "last"]).run().await.exits(0)).filter(|logs| logs.stdout.is_empty());
+    wait_for("the output to be gone", logs).await.says(mark);
     cluster.agents[0].power_off();
     cluster.cli(["attach", "last"]).run().await.exits(3).says(mark);
 }
