@@ -78,6 +78,21 @@ pub const MAX_EVENT_BYTES: usize = 512 << 10;
 pub const MAX_TEMPLATE_FUEL: u64 = 200_000;
 /// Operations in all the templates of one job, or of one submission.
 pub const MAX_TEMPLATES_FUEL: u64 = 2_000_000;
+/// The values that filters, tests and lookups go through, in all the templates of one job or of one submission. Text
+/// counts by its length, and a value that is passed many times, as in a sort, counts many times.
+pub const MAX_TEMPLATE_WORK: u64 = 10_000_000;
+/// Tokens in one template. No text that fits a run has more.
+pub const MAX_TEMPLATE_TOKENS: usize = MAX_RUN_BYTES;
+/// Operators, brackets and `elif` branches that follow each other with no comma between them.
+pub const MAX_TEMPLATE_OPERATORS: usize = 65_536;
+/// Levels of a template's tree. Each link of a chain such as `a + b + c` is one.
+pub const MAX_TEMPLATE_DEPTH: usize = 16_384;
+/// The arguments of one filter or test, together.
+pub const MAX_TEMPLATE_OPERAND_BYTES: usize = 16 << 20;
+/// The memory in which a leader keeps compiled templates.
+pub const MAX_CACHED_TEMPLATE_BYTES: usize = 64 << 20;
+/// The memory in which it keeps the parsed inputs and events of live runs.
+pub const MAX_CACHED_INPUT_BYTES: usize = 128 << 20;
 /// A list or map that a template builds: its text, and for each value in it one byte for each level of its depth.
 pub const MAX_TEMPLATE_VALUE_BYTES: usize = 4 << 20;
 /// The nesting of such a value. It is above what JSON text can bring.

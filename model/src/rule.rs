@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::admission::ensure;
 use crate::limits::{MAX_DURATION, MAX_RATE};
 use crate::syntax::{Candidate, TagPattern, Target, check_name, parse_duration};
-use crate::template::{self, Context, Meter};
+use crate::template::{Context, Meter, TemplateError};
 use crate::{Event, Plan, Refusal, RunId, Workflow};
 
 /// A workflow that runs once for each event that matches.
@@ -100,7 +100,8 @@ impl Rule {
     /// Checks everything but the workflow.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Refusal> {
-        self.trigger().map(drop)
+        self.trigger()?;
+        self.check_when().map_err(|error| Refusal::invalid(format!("when: {error}")))
     }
 
     pub(crate) fn trigger(&self) -> Result<Trigger, Refusal> {
@@ -110,9 +111,9 @@ impl Rule {
         ensure(self.timeout.max(self.wait_online) <= Some(MAX_DURATION), || {
             "a duration is longer than ten years".into()
         })?;
-        if !self.when.is_empty() {
-            template::check_condition(&self.when, &["event"])
-                .map_err(|error| Refusal::invalid(format!("when: {error}")))?;
+        // A stored rule that passes a limit of this version fails each of its events. It must not wait for another.
+        if let Some(error) = self.check_when().err().filter(|error| !error.passes_limit) {
+            return Err(Refusal::invalid(format!("when: {error}")));
         }
         let from = self
             .from
@@ -130,6 +131,10 @@ impl Rule {
             from,
             rate: (!self.rate.is_empty()).then(|| rate(&self.rate)).transpose()?,
         })
+    }
+
+    fn check_when(&self) -> Result<(), TemplateError> {
+        if self.when.is_empty() { Ok(()) } else { Meter::default().check_condition(&self.when, &["event"]).map(drop) }
     }
 
     /// Whether its `when` holds for an event, given as templates see it.

@@ -134,7 +134,7 @@ impl Reader {
         let text = self.late(node, node.word()?, index)?;
         let frozen =
             "a local path is frozen at submission, so it can use only `inputs`, and `item` of a loop without `event`";
-        let used = template::check(&text, &["inputs", "item"]).map_err(|_| node.fault(frozen))?;
+        let used = self.known.meter().check(&text, &["inputs", "item"]).map_err(|_| node.fault(frozen))?;
         let contexts = match used.iter().any(|path| path.split('.').next() == Some("item")) {
             false => vec![self.known.clone()],
             true if !["", "[]"].contains(&step.items_from.as_str()) => return Err(node.fault(frozen)),

@@ -1,9 +1,13 @@
 //! Reads a step: its id and loop, where and whether it runs, and the settings of its jobs.
 
+use std::cell::RefCell;
+use std::collections::HashSet;
+
+use leasehand_model::expansion::Growth;
 use leasehand_model::limits::{MAX_ITEMS, MAX_RETRIES};
 use leasehand_model::secret;
 use leasehand_model::syntax::{check_name, parse_size};
-use leasehand_model::template::{self, is_template};
+use leasehand_model::template::is_template;
 use leasehand_model::{Action, Content, HostName, Lock, Step, Timestamp, Workflow};
 use serde_json::Value as Json;
 
@@ -74,20 +78,22 @@ impl Reader {
         let items = if let Value::Scalar { .. } = node.value {
             step.items_from = node.word()?.to_owned();
             node.blame(self.scope(None).check_condition(&step.items_from))?;
-            if template::check_condition(&step.items_from, &["inputs"]).is_err() {
+            if self.known.meter().check_condition(&step.items_from, &["inputs"]).is_err() {
                 return Ok(());
             }
             node.blame(self.known.evaluate(&step.items_from))?
         } else {
             node.list()?;
+            let rendered = RefCell::new(Growth::default());
             node.json(&|node, text| {
-                if template::check(text, &["inputs"]).is_err() && self.scope(None).check_text(text).is_ok() {
+                if self.known.meter().check(text, &["inputs"]).is_err() && self.scope(None).check_text(text).is_ok() {
                     return Err(
                         node.fault("a list cannot use `event`; write an expression, as in loop: event.data.disks")
                     );
                 }
                 node.blame(self.scope(None).check_text(text))?;
-                node.blame(self.known.render(text))
+                let item = node.blame(self.known.render(text))?;
+                node.blame(rendered.borrow_mut().add(item.len())).map(|()| item)
             })?
         };
         let Json::Array(items) = items else {
@@ -101,7 +107,7 @@ impl Reader {
         }
         // No items would mean no loop. The controller skips a step whose expression gives none.
         step.items_from = if items.is_empty() { "[]".to_owned() } else { String::new() };
-        step.items = items.iter().map(Json::to_string).collect();
+        step.items = node.blame(Growth::default().items(&items))?;
         Ok(())
     }
 
@@ -155,10 +161,11 @@ impl Reader {
 /// A step's own entry for a variable replaces the workflow's, whether that is a value or a secret.
 fn read_secrets(fields: &Fields<'_>, step: &mut Step) -> Result<()> {
     let plain = fields.read("env", Node::entries)?.unwrap_or_default();
+    let plain: HashSet<_> = plain.iter().map(|entry| &entry.key).collect();
     for entry in fields.read("secrets", Node::entries)?.unwrap_or_default() {
         let name = entry.node.word()?;
         entry.node.blame(secret::check_entry(&entry.key, name))?;
-        if plain.iter().any(|other| other.key == entry.key) {
+        if plain.contains(&entry.key) {
             return Err(entry.place.fault(format_args!("{} is in both `env` and `secrets`", quote(&entry.key))));
         }
         step.env.remove(&*entry.key);

@@ -4,12 +4,12 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::Read as _;
 
-use leasehand_model::expansion::Scope;
+use leasehand_model::expansion::{Growth, Scope};
 use leasehand_model::limits::{MAX_STEPS, MAX_WINDOWS};
 use leasehand_model::syntax::target::MAX_LIST_BYTES;
 use leasehand_model::syntax::{Amount, Batches, Target, Window, check_lock_name, expand_lists};
-use leasehand_model::template::{self, Context};
-use leasehand_model::{Step, Timestamp, Workflow};
+use leasehand_model::template::Context;
+use leasehand_model::{Content, Step, Timestamp, Workflow};
 
 use super::draft::Local;
 use super::fields::Fields;
@@ -74,6 +74,7 @@ impl Reader {
         type Section = fn(&mut Workflow) -> &mut Vec<Step>;
         let sections: [(_, Section); 3] =
             [("steps", |w| &mut w.steps), ("on_failure", |w| &mut w.on_failure), ("always", |w| &mut w.always)];
+        let mut growth = Growth::default();
         for (key, section) in sections {
             for node in top.get(key).filter(|node| !node.is_null()).map(Node::list).transpose()?.unwrap_or_default() {
                 let index = self.workflow.all_steps().count();
@@ -85,6 +86,7 @@ impl Reader {
                 let head = self.step_head(&fields)?;
                 section(&mut self.workflow).push(head.clone());
                 let (step, local) = self.step(head, index, &fields, top)?;
+                node.blame(growth.add(text_bytes(&step)))?;
                 section(&mut self.workflow).pop();
                 section(&mut self.workflow).push(step);
                 self.locals.extend(local);
@@ -139,15 +141,23 @@ impl Reader {
         check: impl FnOnce(&str) -> Result<T, E>,
     ) -> Result<String> {
         node.blame(self.scope(None).check_text(text))?;
-        if template::check(text, &["inputs"]).is_ok() {
+        if self.known.meter().check(text, &["inputs"]).is_ok() {
             node.blame(check(&node.blame(self.known.render(text))?))?;
         }
         Ok(text.to_owned())
     }
 
     pub fn scope(&self, step: Option<usize>) -> Scope<'_> {
-        Scope { workflow: &self.workflow, step, event: self.event }
+        Scope { workflow: &self.workflow, step, event: self.event, meter: self.known.meter() }
     }
+}
+
+/// The bytes of what a loop, or a setting at the top of the file, can put into every step.
+fn text_bytes(step: &Step) -> usize {
+    let variables = step.env.iter().chain(&step.secrets).flat_map(|(name, value)| [name, value]);
+    let texts = step.items.iter().chain(variables).chain(step.locks.iter().map(|lock| &lock.name));
+    let stdin = if let Some(Content::Inline(bytes)) = &step.stdin { bytes.len() } else { 0 };
+    stdin + step.cwd.len() + step.user.len() + texts.map(|text| text.len() + 2).sum::<usize>()
 }
 
 /// Text, or a list as text with commas.

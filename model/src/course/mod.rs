@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use crate::admission::clipped;
+use crate::expansion::Memo;
 use crate::limits::MAX_STORED_ITEM_BYTES;
 use crate::records::{JobRecord, Progress, Record, RunRecord, StopKind};
 use crate::syntax::Batches;
@@ -37,12 +38,14 @@ pub struct Course {
     /// The jobs that have a running attempt.
     running: BTreeSet<JobKey>,
     tally: counts::Tally,
+    /// What its templates have needed so far.
+    pub(crate) memo: Memo,
 }
 
 impl Course {
     pub fn new(record: RunRecord) -> Course {
         let batches = batches(&record.workflow, record.hosts.len());
-        let (progress, jobs, failed, started, halted_by, running, tally) = Default::default();
+        let (progress, jobs, failed, started, halted_by, running, tally, memo) = Default::default();
         Course {
             record,
             progress,
@@ -55,6 +58,7 @@ impl Course {
             begun: None,
             running,
             tally,
+            memo,
         }
     }
 
@@ -211,6 +215,7 @@ impl Course {
 
     pub(crate) fn keep(&mut self, record: JobRecord) {
         let Job { key, state, host, attempts, .. } = &record.job;
+        self.memo.job_changed(key.step, self.is_main(key.step) && (state.is_failure() || self.halted.is_some()));
         let step = self.step(key.step);
         let mut dropped_out = None;
         if self.is_main(key.step) {

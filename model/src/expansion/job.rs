@@ -1,28 +1,63 @@
 //! Expands a step for one job, and gathers what that job's templates see.
+//!
+//! A run may have a million jobs. So whatever grows with the run is gathered only for a text that mentions it, and is
+//! remembered for the next job.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
 use crate::admission::ensure;
 use crate::course::Course;
 use crate::limits::MAX_RUN_BYTES;
 use crate::records::HostRecord;
-use crate::template::{self, Context, Meter};
+use crate::template::{self, Context, Meter, Parsed, Variable};
 use crate::{JobKey, JobState, Refusal, Step};
+
+/// Up to this many steps, jobs or hosts are gone through for each job, which saves remembering them for small runs.
+const FEW: usize = 8;
+
+/// What a run's templates have needed so far. All of it can be made again from the run's records.
+#[derive(Debug, Default)]
+pub(crate) struct Memo {
+    inputs: Parsed,
+    event: Parsed,
+    summaries: OnceLock<Box<Mutex<Summaries>>>,
+}
+
+#[derive(Debug, Default)]
+struct Summaries {
+    /// For each step and each of its texts, the earlier steps that the text names.
+    named: HashMap<u32, HashMap<String, Arc<[u32]>>>,
+    /// The batch and step whose jobs see `results`.
+    viewer: (u32, u32),
+    /// Results that stand for many jobs, each under the first of those.
+    results: HashMap<JobKey, Variable>,
+    failed_hosts: Option<Variable>,
+}
+
+/// The context of one job, which gains each variable when a text first mentions it.
+struct View<'a> {
+    course: &'a Course,
+    key: JobKey,
+    host: Option<&'a HostRecord>,
+    meter: &'a Meter,
+    context: Context,
+}
 
 impl Course {
     /// The step as one job runs it: expanded, and with only its own item's source. `host` is the one that it is for.
     pub(crate) fn expand(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Result<Step, Refusal> {
         let mut step = self.step(key.step).for_item(key.item as usize);
         if self.record.workflow.templates {
-            let (mut context, mut bytes) = (None, 0);
+            let (mut view, mut bytes) = (View { course: self, key, host, meter, context: Context::new(meter) }, 0);
             step.map_texts(|slot, text| {
+                meter.charge_text(text.len());
                 if !template::is_template(text) && !text.contains("{#") {
                     return Ok(text.to_owned());
                 }
-                let expanded = slot
-                    .fill(self.widen(context.get_or_insert_with(|| self.context(key, host, meter)), key, text), text)?;
+                let expanded = slot.fill(view.context_for(text), text)?;
                 bytes += expanded.len();
                 ensure(bytes <= MAX_RUN_BYTES, || {
                     format!("its templates give more than the limit of {MAX_RUN_BYTES} bytes")
@@ -40,44 +75,118 @@ impl Course {
         if when.is_empty() {
             return Ok(true);
         }
-        self.widen(&mut self.context(key, host, meter), key, when)
-            .holds(when)
-            .map_err(|error| Refusal::invalid(format!("when: {error}")))
+        let mut view = View { course: self, key, host, meter, context: Context::new(meter) };
+        view.context_for(when).holds(when).map_err(|error| Refusal::invalid(format!("when: {error}")))
+    }
+}
+
+impl View<'_> {
+    fn context_for(&mut self, text: &str) -> &Context {
+        let View { course, key, meter, .. } = *self;
+        let workflow = &course.record.workflow;
+        let lacks = |view: &Self, name| text.contains(name) && !view.context.has(name);
+        if lacks(self, "inputs") {
+            let parse = || Variable::of_inputs(&workflow.inputs, meter);
+            self.context.set("inputs", course.memo.inputs.get(meter, workflow.inputs.values(), parse));
+        }
+        if lacks(self, "event") {
+            let parse = || Variable::parse(&workflow.event, meter);
+            self.context.set("event", course.memo.event.get(meter, std::iter::once(&workflow.event), parse));
+        }
+        if let Some(item) = course.step(key.step).items.get(key.item as usize).filter(|_| lacks(self, "item")) {
+            self.context.set("item", Variable::parse(item, meter));
+        }
+        if let Some(host) = self.host.filter(|_| lacks(self, "host")) {
+            let host = json!({"name": host.name, "labels": host.labels, "facts": host.facts});
+            self.context.set("host", Variable::of(&host, meter));
+        }
+        if text.contains("run") {
+            let failed =
+                if text.contains("failed_hosts") { self.failed_hosts() } else { Variable::of(&json!([]), meter) };
+            let id = Variable::of(&json!(course.record.id), meter);
+            self.context.set("run", Variable::map([("id", id), ("failed_hosts", failed)]));
+        }
+        if text.contains("steps") {
+            let named = self.named_steps(text);
+            let results = named.iter().map(|step| (course.step(*step).id.as_str(), self.result_of(*step)));
+            self.context.set("steps", Variable::map(results));
+        }
+        &self.context
     }
 
-    fn context(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Context {
-        let workflow = &self.record.workflow;
-        let item = self.step(key.step).items.get(key.item as usize).map_or("", String::as_str);
-        let context = Context::new(meter)
-            .with_inputs(&workflow.inputs)
-            .with_json("event", &workflow.event)
-            .with_json("item", item);
-        host.into_iter().fold(context, |context, host| {
-            context.with("host", &json!({"name": host.name, "labels": host.labels, "facts": host.facts}))
-        })
+    fn failed_hosts(&self) -> Variable {
+        let list = || Variable::of(&json!(self.course.failed_hosts()), self.meter);
+        if self.course.stored_count() <= FEW {
+            return list();
+        }
+        self.course.memo.summaries().failed_hosts.get_or_insert_with(list).clone()
     }
 
-    /// Adds what grows with the run, but only as far as the text mentions it.
-    fn widen<'a>(&self, context: &'a mut Context, key: JobKey, text: &str) -> &'a Context {
-        let failed = if text.contains("failed_hosts") { self.failed_hosts() } else { Vec::new() };
-        let named =
-            (0..key.step).filter(|_| text.contains("steps")).filter(|index| text.contains(&self.step(*index).id));
-        let steps = named.map(|index| (self.step(index).id.clone(), self.result_of(index, key))).collect();
-        let run = json!({"id": self.record.id, "failed_hosts": failed});
-        *context = std::mem::take(context).with("run", &run).with("steps", &Json::Object(steps));
-        context
+    /// The earlier steps whose ids are in the text.
+    fn named_steps(&self, text: &str) -> Arc<[u32]> {
+        let View { course, key, meter, .. } = *self;
+        let search = || {
+            meter.charge(u64::from(key.step) * (1 + text.len() as u64 / 256));
+            (0..key.step).filter(|step| text.contains(&course.step(*step).id)).collect()
+        };
+        if key.step as usize <= FEW {
+            return search();
+        }
+        let mut summaries = course.memo.summaries();
+        summaries.named.entry(key.step).or_default().entry(text.to_owned()).or_insert_with(search).clone()
     }
 
-    /// What an earlier step came to, as the job `seer` sees it. Loop items and hosts are folded into one result.
-    fn result_of(&self, step: u32, seer: JobKey) -> Json {
+    /// What an earlier step came to, as this job sees it. Loop items and hosts are folded into one result.
+    fn result_of(&self, step: u32) -> Variable {
+        let View { course, key, .. } = *self;
+        let mut jobs = course.jobs_seen_by(step, key);
+        let Some(first) = jobs.next().filter(|_| jobs.nth(FEW).is_some()) else { return self.fold(step) };
+        let mut summaries = course.memo.summaries();
+        if summaries.viewer != (key.batch, key.step) {
+            (summaries.viewer, summaries.results) = ((key.batch, key.step), HashMap::new());
+        }
+        summaries.results.entry(first.key).or_insert_with(|| self.fold(step)).clone()
+    }
+
+    fn fold(&self, step: u32) -> Variable {
         let (mut state, mut exit_code, mut changed, mut outputs) = (JobState::Skipped, None, false, BTreeMap::new());
-        for job in self.jobs_seen_by(step, seer).filter(|job| job.state != JobState::Skipped) {
+        for job in self.course.jobs_seen_by(step, self.key) {
+            self.meter.charge(1 + job.result().map_or(0, |result| result.outputs.len() as u64));
+            if job.state == JobState::Skipped {
+                continue;
+            }
             if !state.is_failure() {
                 (state, exit_code) = (job.state, job.exit_code());
             }
             changed |= job.changed();
             outputs.extend(job.result().into_iter().flat_map(|result| &result.outputs));
         }
-        json!({"state": state, "exit_code": exit_code, "changed": changed, "outputs": outputs})
+        let result = json!({"state": state, "exit_code": exit_code, "changed": changed, "outputs": outputs});
+        Variable::of(&result, self.meter)
+    }
+}
+
+impl Memo {
+    /// Forgets what a new record of a job of this step outdates.
+    pub fn job_changed(&mut self, step: u32, changes_failed_hosts: bool) {
+        let Some(summaries) = self.summaries.get_mut() else { return };
+        let summaries = summaries.get_mut().unwrap_or_else(PoisonError::into_inner);
+        if step < summaries.viewer.1 {
+            summaries.results = HashMap::new();
+        }
+        if changes_failed_hosts {
+            summaries.failed_hosts = None;
+        }
+    }
+
+    fn summaries(&self) -> MutexGuard<'_, Summaries> {
+        self.summaries.get_or_init(Default::default).lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A copy of a run may be changed, so it starts with nothing remembered.
+impl Clone for Memo {
+    fn clone(&self) -> Memo {
+        Memo::default()
     }
 }

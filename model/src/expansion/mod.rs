@@ -5,12 +5,16 @@
 
 mod job;
 mod scope;
+#[cfg(test)]
+mod tests;
 
+pub(crate) use job::Memo;
 pub use scope::Scope;
 use serde_json::Value as Json;
 
 use crate::admission::ensure;
-use crate::limits::MAX_ITEMS;
+use crate::limits::{MAX_ITEMS, MAX_RUN_BYTES};
+use crate::syntax::format_size;
 use crate::template::{self, Context, Meter, TemplateError};
 use crate::{Action, Content, Refusal, Step, Workflow};
 
@@ -18,18 +22,22 @@ impl Workflow {
     /// Tries what is sure to be expanded and needs only `inputs` and `event`, so that a missing field fails before the
     /// first step, and not at the one that reads it.
     pub(crate) fn rehearse(&self, meter: &Meter) -> Result<(), Refusal> {
+        self.rehearse_in(&Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event))
+    }
+
+    fn rehearse_in(&self, context: &Context) -> Result<(), Refusal> {
         const KNOWN: [&str; 2] = ["inputs", "event"];
-        let context = Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event);
+        let meter = context.meter();
         let rehearse = |slot: Slot, text: &str| {
-            if template::check(text, &KNOWN).is_ok() {
-                return slot.fill(&context, text);
+            if meter.check(text, &KNOWN).is_ok() {
+                return slot.fill(context, text);
             }
             // With no statement or comment around them, tags stand alone.
             if !text.contains("{%") && !text.contains("{#") {
-                let tags = text.split_inclusive("}}").take_while(|tag| template::check(tag, &template::NAMES).is_ok());
+                let tags = text.split_inclusive("}}").take_while(|tag| meter.check(tag, &template::NAMES).is_ok());
                 let slot = if let Slot::Pruned = slot { slot } else { Slot::Text };
-                for tag in tags.filter(|tag| template::check(tag, &KNOWN).is_ok()) {
-                    slot.fill(&context, tag)?;
+                for tag in tags.filter(|tag| meter.check(tag, &KNOWN).is_ok()) {
+                    slot.fill(context, tag)?;
                 }
             }
             Ok(String::new())
@@ -37,12 +45,12 @@ impl Workflow {
         let is_certain = |step: &Step| match step.when.as_str() {
             _ if !step.items_from.is_empty() && step.items.is_empty() => Ok(false),
             "" => Ok(true),
-            when if template::check_condition(when, &KNOWN).is_err() => Ok(false),
+            when if meter.check_condition(when, &KNOWN).is_err() => Ok(false),
             when => context.holds(when).map_err(|error| Refusal::invalid(format!("when: {error}"))),
         };
         self.all_steps().enumerate().try_for_each(|(index, step)| {
-            let rehearsed =
-                is_certain(step).and_then(|certain| if certain { step.clone().map_texts(rehearse) } else { Ok(()) });
+            let rehearsed = is_certain(step)
+                .and_then(|certain| if certain { step.texts_only().map_texts(rehearse) } else { Ok(()) });
             rehearsed.map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))
         })
     }
@@ -50,13 +58,14 @@ impl Workflow {
     /// Expands the texts that shape the run. A step whose loop turns out empty is left with a `when` of false.
     pub(crate) fn freeze(&mut self, meter: &Meter) -> Result<(), Refusal> {
         let context = Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event);
+        let mut growth = Growth::default();
         let expand = |key: &str, text: &mut String, target: bool| {
             let expanded = if target { context.render_target(text) } else { context.render(text) };
             let expanded = expanded.map_err(|error| Refusal::invalid(format!("{key}: {error}")))?;
             // Empty text means that a setting is not given, which for a target or a lock would be far worse than an error.
             ensure(text.is_empty() || !expanded.trim().is_empty(), || format!("{key}: the template gives no text"))?;
             *text = expanded;
-            Ok::<_, Refusal>(())
+            Ok::<_, Refusal>(text.len())
         };
         expand("hosts", &mut self.hosts, true)?;
         for (key, text) in [
@@ -69,9 +78,9 @@ impl Workflow {
         }
         self.name = crate::admission::clipped(&self.name, 200);
         for step in self.all_steps_mut() {
-            expand("hosts", &mut step.hosts, true)?;
-            expand("delegate", &mut step.delegate, true)?;
-            step.locks.iter_mut().try_for_each(|lock| expand("lock", &mut lock.name, false))?;
+            growth.add(expand("hosts", &mut step.hosts, true)?)?;
+            growth.add(expand("delegate", &mut step.delegate, true)?)?;
+            step.locks.iter_mut().try_for_each(|lock| growth.add(expand("lock", &mut lock.name, false)?))?;
             if !step.items_from.is_empty() {
                 let value =
                     context.evaluate(&step.items_from).map_err(|error| Refusal::invalid(format!("loop: {error}")))?;
@@ -79,13 +88,40 @@ impl Workflow {
                     return Err(Refusal::invalid("loop: the expression does not give a list"));
                 };
                 ensure(items.len() <= MAX_ITEMS, || format!("a loop may have {MAX_ITEMS} items"))?;
-                step.items = items.iter().map(Json::to_string).collect();
+                step.items = growth.items(&items)?;
                 if items.is_empty() {
                     step.when = "false".to_owned();
                 }
             }
         }
-        self.rehearse(meter)
+        self.rehearse_in(&context.renewed(meter))
+    }
+}
+
+/// A running total of the text in a run's steps.
+///
+/// Each of 2,000 steps can copy one large input, so a check of the finished workflow would come after it has filled the
+/// memory. The total is never more than the run's record takes, so it refuses nothing that would fit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Growth {
+    bytes: usize,
+}
+
+impl Growth {
+    pub fn add(&mut self, bytes: usize) -> Result<(), Refusal> {
+        self.bytes += bytes;
+        ensure(self.bytes <= MAX_RUN_BYTES, || {
+            let limit = format_size(MAX_RUN_BYTES as u64);
+            format!(
+                "the request is too large: its steps and loops take more than the limit of {limit}; pass data on stdin"
+            )
+        })
+    }
+
+    /// A loop's items as JSON text, counted one by one.
+    pub fn items(&mut self, items: &[Json]) -> Result<Vec<String>, Refusal> {
+        // Each item has a tag and a length in the record.
+        items.iter().map(Json::to_string).map(|item| self.add(item.len() + 2).map(|()| item)).collect()
     }
 }
 
@@ -144,6 +180,13 @@ impl Step {
         Ok(())
     }
 
+    /// A copy of what `map_texts` goes through.
+    fn texts_only(&self) -> Step {
+        let Step { action, env, cwd, user, stdin, .. } = self;
+        let (env, cwd, user, stdin) = (env.clone(), cwd.clone(), user.clone(), stdin.clone());
+        Step { action: action.clone(), env, cwd, user, stdin, ..Default::default() }
+    }
+
     fn label(&self, index: usize) -> String {
         if self.id.is_empty() { (index + 1).to_string() } else { self.id.clone() }
     }
@@ -151,62 +194,4 @@ impl Step {
 
 fn invalid(error: TemplateError) -> Refusal {
     Refusal::invalid(error.to_string())
-}
-
-#[cfg(test)]
-mod tests {
-    use serde_json::json;
-
-    use super::*;
-    use crate::FileSync;
-
-    /// What submission says of a second step, given the input `v`.
-    fn refusal(step: Step, value: Json) -> String {
-        let mut workflow = Workflow::new("all", Step::default());
-        workflow.steps.push(step);
-        workflow.inputs.insert("v".into(), value.to_string());
-        workflow.freeze(&Meter::default()).err().map(|refusal| refusal.message).unwrap_or_default()
-    }
-
-    fn sync(sync: FileSync) -> Step {
-        Step { action: Action::Sync(sync), ..Default::default() }
-    }
-
-    #[test]
-    fn an_inserted_value_cannot_turn_delete_on_the_directory_above() {
-        for dest in ["/srv/{{ inputs.v }}", "/srv/{{ host.name }}/{{ inputs.v }}"] {
-            let step = sync(FileSync { dest: dest.into(), delete: true, ..Default::default() });
-            for value in ["", " ", ".", "/", "..", "a/../.."] {
-                assert!(refusal(step.clone(), json!(value)).contains("prune"), "{dest} {value:?}");
-            }
-            assert_eq!(refusal(step, json!("app/v1..2")), "");
-        }
-    }
-
-    #[test]
-    fn a_setting_that_comes_to_nothing_is_not_taken_for_its_default() {
-        let text = || "{{ inputs.v }}".to_owned();
-        for (key, step) in [
-            ("owner", sync(FileSync { owner: text(), ..Default::default() })),
-            ("group", sync(FileSync { group: text(), ..Default::default() })),
-            ("cwd", Step { cwd: text(), ..Default::default() }),
-            ("user", Step { user: text(), ..Default::default() }),
-        ] {
-            assert_eq!(refusal(step, json!("")), format!("step 2: {key}: the template gives no text"));
-        }
-    }
-
-    #[test]
-    fn a_missing_key_is_found_at_submission_unless_a_condition_guards_it() {
-        let step = |when: &str| Step {
-            cwd: "{{ host.name }}/{{ inputs.v.b }}".into(),
-            when: when.into(),
-            ..Default::default()
-        };
-        for (when, refused) in
-            [("", true), ("inputs.v.a", true), ("inputs.v.b", true), ("inputs.v.b is defined", false)]
-        {
-            assert_eq!(refusal(step(when), json!({"a": 1})).contains("undefined"), refused, "{when}");
-        }
-    }
 }

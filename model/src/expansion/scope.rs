@@ -1,7 +1,8 @@
 //! Checks what a workflow's templates refer to, without expanding any.
 
 use super::invalid;
-use crate::admission::ensure;
+use crate::admission::{clipped, ensure};
+use crate::limits::MAX_STEPS;
 use crate::template::{self, Meter, TemplateError};
 use crate::{Action, Refusal, Workflow};
 
@@ -17,22 +18,24 @@ pub struct Scope<'a> {
     pub step: Option<usize>,
     /// Whether an event will start it.
     pub event: bool,
+    pub meter: &'a Meter,
 }
 
 impl Scope<'_> {
     pub fn check_text(self, text: &str) -> Result<(), Refusal> {
-        self.check_paths(template::check(text, &self.names()))
+        self.meter.charge_text(text.len());
+        self.check_paths(self.meter.check(text, &self.names()))
     }
 
     pub fn check_condition(self, text: &str) -> Result<(), Refusal> {
-        self.check_paths(template::check_condition(text, &self.names()))
+        self.check_paths(self.meter.check_condition(text, &self.names()))
     }
 
     /// `any` says whether the step runs on any one host.
     pub fn check_when(self, text: &str, any: bool) -> Result<(), Refusal> {
         self.check_condition(text)?;
         let hostless = Vec::from_iter(template::NAMES.into_iter().filter(|name| *name != "host"));
-        ensure(!any || template::check_condition(text, &hostless).is_ok(), || {
+        ensure(!any || self.meter.check_condition(text, &hostless).is_ok(), || {
             "with `any`, `when` is decided before a host is chosen, so it cannot use `host`; narrow `hosts`".into()
         })
     }
@@ -59,8 +62,11 @@ impl Scope<'_> {
     }
 
     fn check_paths(self, paths: Result<Vec<String>, TemplateError>) -> Result<(), Refusal> {
+        // Paths are in order, so those of one step come together, and it is looked for once.
+        let mut found = String::new();
         for path in paths.map_err(invalid)? {
             let earlier = || {
+                self.meter.charge(self.step.unwrap_or(0) as u64 / 8);
                 let ids = self.workflow.all_steps().take(self.step.unwrap_or(0)).map(|step| step.id.as_str());
                 ids.filter(|id| !id.is_empty()).collect::<Vec<_>>()
             };
@@ -70,11 +76,12 @@ impl Scope<'_> {
                 !earlier().contains(&id) && (id == "step" || earlier().iter().any(longer))
             };
             match path.split('.').collect::<Vec<_>>()[..] {
-                ["inputs", name, ..] => {
+                ["inputs", name, ..] if !self.workflow.inputs.contains_key(name) => {
                     one_of("inputs", name, &Vec::from_iter(self.workflow.inputs.keys().map(String::as_str)))?
                 }
                 ["host", field, ..] => one_of("host", field, &HOST_FIELDS)?,
                 ["run", field, ..] => one_of("run", field, &RUN_FIELDS)?,
+                ["steps", id, field, ..] if id == found => one_of("a step", field, &STEP_FIELDS)?,
                 ["steps", id, ..] if is_cut(id) => {
                     return Err(Refusal::invalid(format!(
                         "`{id}` is undefined in steps; `-` subtracts here, so write steps['{id}-…'], or give the step an `id` with `_`"
@@ -82,7 +89,8 @@ impl Scope<'_> {
                 }
                 ["steps", id] => one_of("steps", id, &earlier())?,
                 ["steps", id, field, ..] => {
-                    one_of("steps", id, &earlier()).and_then(|()| one_of("a step", field, &STEP_FIELDS))?
+                    one_of("steps", id, &earlier()).and_then(|()| one_of("a step", field, &STEP_FIELDS))?;
+                    found = id.to_owned();
                 }
                 _ => {}
             }
@@ -94,7 +102,7 @@ impl Scope<'_> {
 impl Workflow {
     pub(crate) fn check_templates(&self, event: bool, meter: &Meter) -> Result<(), Refusal> {
         meter.charge(self.all_steps().count() as u64);
-        let early = Scope { workflow: self, step: None, event };
+        let early = Scope { workflow: self, step: None, event, meter };
         [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures]
             .into_iter()
             .try_for_each(|text| early.check_text(text))?;
@@ -108,7 +116,7 @@ impl Workflow {
                 if let Action::Shell(text) = &step.action {
                     Scope::check_shell(text)?;
                 }
-                step.clone().map_texts(|_, text| late.check_text(text).map(|()| text.to_owned()))
+                step.texts_only().map_texts(|_, text| late.check_text(text).map(|()| text.to_owned()))
             };
             check().map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))
         })
@@ -117,7 +125,10 @@ impl Workflow {
 
 fn one_of(owner: &str, name: &str, known: &[&str]) -> Result<(), Refusal> {
     ensure(known.contains(&name), || {
-        let nearest = known.iter().min_by_key(|known| strsim::damerau_levenshtein(known, name));
+        // The distance between two names takes the product of their lengths in time and memory.
+        let name = clipped(name, 64);
+        let known = known.iter().take(MAX_STEPS).map(|known| clipped(known, 64));
+        let nearest = known.min_by_key(|known| strsim::damerau_levenshtein(known, &name));
         let hint = nearest.map(|nearest| format!("; did you mean `{nearest}`?")).unwrap_or_default();
         format!(
             "`{name}` is undefined in {owner}{}{hint}",

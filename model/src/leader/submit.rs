@@ -8,7 +8,7 @@ use super::timers::Timer;
 use super::{Leader, cost};
 use crate::admission::ensure;
 use crate::course::Course;
-use crate::limits::{MAX_HOSTS, MAX_ITEM_BYTES_IN_RUN, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES};
+use crate::limits::{MAX_HOSTS, MAX_ITEM_BYTES_IN_RUN, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES, MAX_TEMPLATE_WORK};
 use crate::records::{Key, KeyRecord, LastRun, RecentRequests, Record, RunRecord, Stop, Write};
 use crate::rights::Rights;
 use crate::syntax::{Target, format_size};
@@ -127,15 +127,18 @@ impl Leader {
         let course = self.prepare(Submission { workflow, user: user.to_owned(), ..Default::default() })?;
         let RunRecord { workflow, hosts, step_hosts, .. } = &course.record;
         // The command as it would run, if that is the same for every job of the step.
+        // Each of 2,000 steps may cost as much as a job, so past a limit the rest are shown as they are written.
+        let limit = self.meter.total() + MAX_TEMPLATE_WORK;
         let expanded = |step| {
             let key = JobKey { step, ..Default::default() };
-            course.expand(key, self.subject(&course, key, hosts.first()), &self.meter)
+            let expand = || course.expand(key, self.subject(&course, key, hosts.first()), &self.meter).ok();
+            (self.meter.total() < limit).then(expand).flatten()
         };
         let is_uniform =
-            |step: &Step| step.action.words().iter().all(|word| template::check(word, &["inputs", "event"]).is_ok());
+            |step: &Step| step.action.words().iter().all(|word| self.meter.check(word, &["inputs", "event"]).is_ok());
         let planned = |(index, step): (u32, &Step)| PlannedStep {
             id: step.id.clone(),
-            command: expanded(index).ok().filter(|_| is_uniform(step)).as_ref().unwrap_or(step).action.summary(),
+            command: is_uniform(step).then(|| expanded(index)).flatten().as_ref().unwrap_or(step).action.summary(),
             guarded: step.is_guarded(),
             any: step.any,
             hosts: step_hosts.get(&index).cloned().unwrap_or_default(),

@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, State, Value, tests};
 
-use super::weight::charge;
+use super::weight::{self, Purpose, charge};
 use crate::admission::clipped;
 
 /// A filter that no template can name, for the first links of `a < b < c`. It gives the answer and `b`.
@@ -60,7 +60,10 @@ fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
             }
             Ok(false)
         }
-        ValueKind::String | ValueKind::Map => tests::is_in(state, part, whole),
+        ValueKind::String | ValueKind::Map => {
+            weight::read(state, std::slice::from_ref(part), Purpose::Operand)?;
+            tests::is_in(state, part, whole)
+        }
         _ => Err(Error::new(ErrorKind::InvalidOperation, format!("`in` cannot look inside {}", describe(whole)))),
     }
 }

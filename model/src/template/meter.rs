@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::cache::Cache;
+
 /// Bytes of JSON that are parsed or built for one unit.
 const JSON_BYTES: usize = 4;
 /// Bytes of plain text that are copied or searched for one unit.
@@ -10,18 +12,32 @@ const TEXT_BYTES: usize = 64;
 
 /// A count of work, which its clones share. One unit is about 50 ns of CPU in a release build.
 ///
-/// The count depends only on the calls made, so a simulation can replay it. Work that fails counts too.
-#[derive(Clone, Debug, Default)]
-pub struct Meter(Arc<AtomicU64>);
+/// The count depends only on the calls made, so a simulation can replay it. Work that fails counts too. What need not
+/// be done twice is kept here as well, since it changes the count.
+#[derive(Clone, Default)]
+pub struct Meter(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    total: AtomicU64,
+    taken: AtomicU64,
+    cache: Cache,
+}
 
 impl Meter {
     /// Returns the units counted since the last call.
     pub fn take(&self) -> u64 {
-        self.0.swap(0, Ordering::Relaxed)
+        let total = self.total();
+        total.saturating_sub(self.0.taken.swap(total, Ordering::Relaxed))
+    }
+
+    /// All the units that it has ever counted.
+    pub fn total(&self) -> u64 {
+        self.0.total.load(Ordering::Relaxed)
     }
 
     pub(crate) fn charge(&self, units: u64) {
-        self.0.fetch_add(units, Ordering::Relaxed);
+        self.0.total.fetch_add(units, Ordering::Relaxed);
     }
 
     pub(crate) fn charge_json(&self, bytes: usize) {
@@ -30,5 +46,15 @@ impl Meter {
 
     pub(crate) fn charge_text(&self, bytes: usize) {
         self.charge(bytes.div_ceil(TEXT_BYTES) as u64);
+    }
+
+    pub(super) fn cache(&self) -> &Cache {
+        &self.0.cache
+    }
+}
+
+impl std::fmt::Debug for Meter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Meter").field(&self.total()).finish()
     }
 }

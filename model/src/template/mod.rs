@@ -1,29 +1,50 @@
 //! Expands templates. Each is expanded once, and what it inserts is never expanded again.
+//!
+//! Templates are the only code of users that a controller runs, so none may panic, overflow the stack, hang or fill the
+//! memory. One is compiled in three passes: `nesting` bounds its tokens, `rewrite` makes its tree safe to compile, and
+//! `program` adds checks to its instructions. As it runs, `weight` bounds what it builds, `probe` and `price` charge
+//! for what it goes through, and `tally` ends it at the limits. A panic in the engine fails only that template.
 
+mod cache;
 mod compare;
 mod meter;
+mod namespace;
+mod nesting;
+mod price;
+mod probe;
 mod program;
+mod rewrite;
+mod tally;
+mod variable;
 mod weight;
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Kwargs, Rest, Serde, ValueKind, ValueOrKwargs};
+use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Output, State, UndefinedBehavior, Value, filters};
 use serde_json::Value as Json;
 
+pub(crate) use self::cache::Parsed;
 pub use self::meter::Meter;
-use self::program::{Outcome, Program};
+use self::program::{Fault, Form, Outcome, Program};
+pub(crate) use self::variable::Variable;
+use self::weight::Purpose;
 use crate::admission::clipped;
-use crate::contain;
-use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATES_FUEL};
+use crate::contain::{self, Panic};
+use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK, MAX_TEMPLATES_FUEL};
 
 /// Every name that a template may start from, somewhere.
 pub const NAMES: [&str; 6] = ["inputs", "item", "event", "host", "run", "steps"];
 
 const MAX_INDENT: usize = 16;
+/// The stack for running a template, whose macros and values are nested to fixed limits.
+const RUN_STACK: usize = if cfg!(debug_assertions) { 4 << 20 } else { 1 << 20 };
+/// The meter's units for starting any template, and for a panic.
+const RUN_COST: u64 = 20;
+const PANIC_COST: u64 = 1_000;
 
 static TEXT: LazyLock<Environment<'static>> = LazyLock::new(|| environment(|_| Ok(())));
 /// For targets, where an event's text may give a name and nothing more.
@@ -53,42 +74,67 @@ static PRUNED: LazyLock<Environment<'static>> = LazyLock::new(|| {
 
 /// Why a template cannot be expanded, for a person.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct TemplateError(String);
+#[error("{message}")]
+pub struct TemplateError {
+    message: String,
+    /// The template is too large or deep to compile, whatever its syntax.
+    pub(crate) passes_limit: bool,
+}
 
 /// The values that templates see.
 #[derive(Clone, Debug, Default)]
 pub struct Context {
     values: BTreeMap<&'static str, Value>,
-    /// The operations of every template that has seen them.
-    spent: Arc<AtomicU64>,
+    spent: Arc<Spent>,
     meter: Meter,
+}
+
+/// The cost of every template that has seen a context or its clones.
+#[derive(Debug, Default)]
+struct Spent {
+    fuel: AtomicU64,
+    work: AtomicU64,
 }
 
 impl Context {
     pub fn new(meter: &Meter) -> Context {
-        Context { meter: meter.clone(), ..Default::default() }
+        Context { values: BTreeMap::new(), spent: Arc::default(), meter: meter.clone() }
     }
 
     pub fn with(mut self, name: &'static str, value: &Json) -> Context {
-        self.values.insert(name, Value::from(Serde(value)));
+        self.set(name, Variable::of(value, &self.meter));
         self
     }
 
     /// Leaves the name undefined if the text is not JSON, as empty text is not.
-    pub fn with_json(self, name: &'static str, text: &str) -> Context {
-        self.meter.charge_json(text.len());
-        match serde_json::from_str(text) {
-            Ok(value) => self.with(name, &value),
-            Err(_) => self,
-        }
+    pub fn with_json(mut self, name: &'static str, text: &str) -> Context {
+        self.set(name, Variable::parse(text, &self.meter));
+        self
     }
 
     /// Adds `inputs`, each of which is JSON text.
-    pub fn with_inputs(self, inputs: &BTreeMap<String, String>) -> Context {
-        self.meter.charge_json(inputs.values().map(String::len).sum());
-        let inputs = inputs.iter().map(|(name, text)| (name.clone(), serde_json::from_str(text).unwrap_or(Json::Null)));
-        self.with("inputs", &Json::Object(inputs.collect()))
+    pub fn with_inputs(mut self, inputs: &BTreeMap<String, String>) -> Context {
+        self.set("inputs", Variable::of_inputs(inputs, &self.meter));
+        self
+    }
+
+    pub fn meter(&self) -> &Meter {
+        &self.meter
+    }
+
+    pub(crate) fn set(&mut self, name: &'static str, variable: Variable) {
+        if !variable.0.is_undefined() {
+            self.values.insert(name, variable.0);
+        }
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.values.contains_key(name)
+    }
+
+    /// The same values, for templates that have their limits to themselves.
+    pub fn renewed(&self, meter: &Meter) -> Context {
+        Context { values: self.values.clone(), ..Context::new(meter) }
     }
 
     pub fn render(&self, source: &str) -> Result<String, TemplateError> {
@@ -113,23 +159,32 @@ impl Context {
 
     /// The value of an expression, which may stand inside `{{ }}`.
     pub fn evaluate(&self, source: &str) -> Result<Json, TemplateError> {
-        serde_json::to_value(self.value_of(source)?).map_err(|error| TemplateError(error.to_string()))
+        self.value_of(source, |value| {
+            self.meter.charge(4 * weight::size_of(value).work());
+            serde_json::to_value(value).map_err(|error| TemplateError::new(error.to_string()))
+        })
     }
 
     pub fn holds(&self, source: &str) -> Result<bool, TemplateError> {
         // Inputs and outputs arrive as text, and nobody means `false` or `no` to be true.
         let denies = |text: &str| ["false", "no", "off", "0"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
-        self.value_of(source).map(|value| value.is_true() && !value.as_str().is_some_and(denies))
+        self.value_of(source, |value| Ok(value.is_true() && !value.as_str().is_some_and(denies)))
     }
 
-    fn value_of(&self, source: &str) -> Result<Value, TemplateError> {
+    fn value_of<T>(
+        &self,
+        source: &str,
+        read: impl FnOnce(&Value) -> Result<T, TemplateError>,
+    ) -> Result<T, TemplateError> {
         let source = bare(source);
-        match self.run(|| Program::expression(&TEXT, source), source)?.value.unwrap_or_default() {
-            value if check_defined(&value).is_err() => {
-                Err(TemplateError(format!("`{}` is undefined", clipped(source, 120))))
+        self.run(&TEXT, source, Form::Expression, |program, outcome| {
+            let value = outcome.value.unwrap_or_default();
+            // A part of the context holds nothing undefined, and may be too large to search for each job.
+            if value.is_undefined() || (program.builds && check_defined(&value).is_err()) {
+                return Err(TemplateError::new(format!("`{}` is undefined", clipped(source, 120))));
             }
-            value => Ok(value),
-        }
+            read(&value)
+        })
     }
 
     fn render_in(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
@@ -137,30 +192,55 @@ impl Context {
     }
 
     fn expand(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
-        let Outcome { text, .. } = self.run(|| Program::template(environment, source), source)?;
-        if text.len() > MAX_RUN_BYTES {
-            return Err(explain(&ErrorKind::WriteFailure.into(), source));
-        }
-        Ok(text)
+        self.run(environment, source, Form::Text, |_, Outcome { text, .. }| {
+            self.meter.charge_text(text.len());
+            if text.len() > MAX_RUN_BYTES { Err(explain(&ErrorKind::WriteFailure.into(), source)) } else { Ok(text) }
+        })
     }
 
-    fn run<'a>(
+    /// Runs a template, and then `finish`. Every value of the template lives and is dropped behind the boundary.
+    fn run<T>(
         &self,
-        program: impl FnOnce() -> Result<Program<'a>, Error>,
+        environment: &Environment<'_>,
         source: &str,
-    ) -> Result<Outcome, TemplateError> {
-        let outcome = contain::catch(|| program()?.run(self.values.clone().into())).unwrap_or_else(|panic| {
-            Err(Error::new(ErrorKind::InvalidOperation, format!("the engine failed: {panic}")))
-        });
-        self.meter.charge(source.len() as u64 + outcome.as_ref().map_or(MAX_TEMPLATE_FUEL, |outcome| outcome.fuel));
-        self.meter.charge_text(outcome.as_ref().map_or(0, |outcome| outcome.text.len()));
-        let outcome = outcome.map_err(|error| explain(&error, source))?;
-        if self.spent.fetch_add(outcome.fuel, Ordering::Relaxed) + outcome.fuel > MAX_TEMPLATES_FUEL {
-            return Err(TemplateError(format!(
-                "the templates together take more than the limit of {MAX_TEMPLATES_FUEL} operations"
-            )));
+        form: Form,
+        finish: impl FnOnce(&Program, Outcome) -> Result<T, TemplateError>,
+    ) -> Result<T, TemplateError> {
+        let program = compile(source, form, &self.meter)?;
+        // After a failure, the tally lacks the instructions since the last probe.
+        let mut unseen = program.length() as u64;
+        let run = || match program.run(environment, self.values.clone().into()) {
+            Ok(outcome) => {
+                unseen = 0;
+                finish(&program, outcome)
+            }
+            Err(error) => {
+                unseen += if error.kind() == ErrorKind::OutOfFuel { MAX_TEMPLATE_FUEL } else { 0 };
+                Err(explain(&error, source))
+            }
+        };
+        let result = contain::catch(|| stacker::maybe_grow(RUN_STACK, RUN_STACK, run));
+        let tally = tally::take();
+        self.meter.charge(RUN_COST + unseen + tally.engine_fuel + tally.work + tally.paid_work);
+        let fuel = self.spent.fuel.fetch_add(tally.fuel(), Ordering::Relaxed) + tally.fuel();
+        let work = self.spent.work.fetch_add(tally.work, Ordering::Relaxed) + tally.work;
+        let together = |limit| Err(TemplateError::new(format!("the templates together {limit}")));
+        match result {
+            Err(panic) => Err(explain_panic(&panic, source, &self.meter)),
+            Ok(Ok(_)) if fuel > MAX_TEMPLATES_FUEL => {
+                together(format!("take more than the limit of {MAX_TEMPLATES_FUEL} operations"))
+            }
+            Ok(Ok(_)) if work > MAX_TEMPLATE_WORK => {
+                together(format!("go through more than the limit of {MAX_TEMPLATE_WORK} values"))
+            }
+            Ok(result) => result,
         }
-        Ok(outcome)
+    }
+}
+
+impl TemplateError {
+    fn new(message: String) -> TemplateError {
+        TemplateError { message, passes_limit: false }
     }
 }
 
@@ -171,19 +251,23 @@ pub fn is_template(text: &str) -> bool {
 
 /// Checks a template's syntax and that it starts only from `allowed` names. Returns the paths that it reads.
 pub fn check(source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
-    if !is_template(source) {
-        return Ok(Vec::new());
-    }
-    let template = TEXT.template_from_str(source).map_err(|error| explain(&error, source))?;
-    check_names(Program::template(&TEXT, source))?;
-    check_paths(template.undeclared_variables(true), allowed)
+    Meter::default().check(source, allowed)
 }
 
-/// The same for an expression.
-pub fn check_condition(source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
-    let expression = TEXT.compile_expression(bare(source)).map_err(|error| explain(&error, bare(source)))?;
-    check_names(Program::expression(&TEXT, bare(source)))?;
-    check_paths(expression.undeclared_variables(true), allowed)
+impl Meter {
+    /// The same as [`check`], but counted, and with the compiled template kept for its next use.
+    pub fn check(&self, source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
+        if is_template(source) {
+            check_names(&*compile(source, Form::Text, self)?, allowed, self)
+        } else {
+            Ok(Vec::new())
+        }
+    }
+
+    /// The same for an expression.
+    pub fn check_condition(&self, source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
+        check_names(&*compile(bare(source), Form::Expression, self)?, allowed, self)
+    }
 }
 
 /// The first of our names that stands inside `{{ }}` in text that is not a template.
@@ -194,32 +278,39 @@ pub fn stray_name(text: &str) -> Option<&'static str> {
     })
 }
 
-fn check_names(program: Result<Program<'_>, Error>) -> Result<(), TemplateError> {
-    let checked = program.and_then(|program| program.check_names());
-    checked.map_err(|error| TemplateError(clipped(error.detail().unwrap_or_default(), 200)))
+fn compile(source: &str, form: Form, meter: &Meter) -> Result<Arc<Program>, TemplateError> {
+    meter.charge_text(source.len());
+    meter.cache().program(source, form, || match contain::catch(|| Program::compile(source, form, meter)) {
+        Ok(Ok(program)) => Ok(Arc::new(program)),
+        Ok(Err(Fault::Engine(error))) => Err(explain(&error, source)),
+        Ok(Err(Fault::Limit(limit))) => {
+            Err(TemplateError { message: format!("{limit}, in `{}`", clipped(source, 60)), passes_limit: true })
+        }
+        Err(panic) => Err(explain_panic(&panic, source, meter)),
+    })
 }
 
-fn check_paths(paths: HashSet<String>, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
-    let mut paths = Vec::from_iter(paths);
-    paths.sort();
-    for root in paths.iter().filter_map(|path| path.split('.').next()) {
+fn check_names(program: &Program, allowed: &[&str], meter: &Meter) -> Result<Vec<String>, TemplateError> {
+    meter.charge(2 * program.paths.len() as u64);
+    if let Some(unknown) = &program.unknown {
+        return Err(TemplateError::new(clipped(unknown, 200)));
+    }
+    for root in program.paths.iter().filter_map(|path| path.split('.').next()) {
         if !allowed.contains(&root) && !TEXT.globals().any(|(global, _)| global == root) {
             let why = if NAMES.contains(&root) { "has no value here" } else { "is undefined" };
-            return Err(TemplateError(format!(
-                "`{}` {why}; this text can use {}",
-                clipped(root, 60),
-                allowed.join(", ")
-            )));
+            let (root, allowed) = (clipped(root, 60), allowed.join(", "));
+            return Err(TemplateError::new(format!("`{root}` {why}; this text can use {allowed}")));
         }
     }
-    Ok(paths)
+    Ok(program.paths.iter().cloned().collect())
 }
 
 fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    environment.set_debug(true);
-    environment.set_fuel(Some(MAX_TEMPLATE_FUEL));
+    // Describing the variables at a fault takes quadratic time. The fault keeps its place without that.
+    environment.set_debug(false);
+    environment.set_fuel(Some(tally::ENGINE_FUEL));
     environment.set_recursion_limit(50);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     let syntax = SyntaxConfig::builder().keep_trailing_newline(true).trim_blocks(true).build();
@@ -227,6 +318,9 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     // It prints every variable at once, at no cost in fuel.
     environment.remove_global("debug");
     compare::install(&mut environment);
+    namespace::install(&mut environment);
+    price::install(&mut environment);
+    probe::install(&mut environment);
     weight::install(&mut environment);
     environment.add_filter("tojson", |state: &mut State, value: &Value, indent: Option<Value>, options: Kwargs| {
         let width = indent.clone().or(options.peek("indent")?).and_then(|width| width.as_usize());
@@ -249,7 +343,10 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
             arguments.first().map_or(Ok(()), check_defined).map(|()| result)
         });
     }
-    environment.set_formatter(move |out: &mut Output, _, value| {
+    environment.set_formatter(move |out: &mut Output, state, value| {
+        if value.as_object().is_some() {
+            weight::read(state, std::slice::from_ref(value), Purpose::Operand)?;
+        }
         check_defined(value)?;
         let text = match value.kind() {
             ValueKind::Bool => value.is_true().to_string(),
@@ -305,7 +402,15 @@ fn explain(error: &Error, source: &str) -> TemplateError {
         ErrorKind::WriteFailure => format!("the template gives more than the limit of {MAX_RUN_BYTES} bytes"),
         kind => error.detail().map_or_else(|| kind.to_string(), |detail| clipped(detail, 200)),
     };
-    TemplateError(format!("{cause}{line}, in `{tag}`"))
+    TemplateError::new(format!("{cause}{line}, in `{tag}`"))
+}
+
+fn explain_panic(panic: &Panic, source: &str, meter: &Meter) -> TemplateError {
+    meter.charge(PANIC_COST);
+    let jumps = source.contains("with") && (source.contains("break") || source.contains("continue"));
+    let hint = if jumps { "; `break` and `continue` cannot leave a `with` block" } else { "" };
+    let (cause, source) = (clipped(&panic.message, 120), clipped(source, 120));
+    TemplateError::new(format!("the template engine failed ({cause}), in `{source}`{hint}"))
 }
 
 #[cfg(test)]

@@ -153,7 +153,13 @@ fn the_templates_of_one_job_share_a_limit() {
 #[test]
 fn an_unknown_filter_or_test_is_found_without_expanding() {
     assert!(check("{{ host.name | uper }}", &NAMES).unwrap_err().to_string().contains("no filter `uper`"));
-    assert!(check_condition("host is defnied", &NAMES).unwrap_err().to_string().contains("no test `defnied`"));
+    assert!(
+        Meter::default()
+            .check_condition("host is defnied", &NAMES)
+            .unwrap_err()
+            .to_string()
+            .contains("no test `defnied`")
+    );
 }
 
 #[test]

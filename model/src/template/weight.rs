@@ -1,17 +1,48 @@
-//! Bounds the lists and maps that a template builds.
+//! Measures values, and bounds the lists and maps that a template builds.
 //!
 //! Values share their parts, so twenty operations can build one that takes a million to print, compare or drop.
 
-use minijinja::value::ValueKind;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use minijinja::value::{Enumerator, Object, ObjectExt, ObjectRepr, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use crate::limits::{MAX_TEMPLATE_VALUE_BYTES, MAX_TEMPLATE_VALUE_DEPTH};
+use super::namespace::Namespace;
+use super::tally;
+use crate::limits::{MAX_TEMPLATE_OPERAND_BYTES, MAX_TEMPLATE_VALUE_BYTES, MAX_TEMPLATE_VALUE_DEPTH};
 
 /// Filters that no template can name: for a new value, and for one that goes into a namespace.
 pub const BUILT: &str = "<built>";
 pub const STORED: &str = "<stored>";
 /// So much weight costs one operation.
 const BYTES_PER_FUEL: usize = 64;
+/// Searching or copying so much text counts as going through one value, and so does printing so much.
+pub const BYTES_PER_VALUE: usize = 256;
+const PRINTED_BYTES_PER_VALUE: usize = 16;
+/// The weight of a constant that may be computed while compiling.
+const SMALL: usize = 64;
+
+#[derive(Clone, Copy, Default)]
+pub struct Size {
+    /// Its text, and for each value in it one byte for each level of its depth.
+    pub weight: usize,
+    pub values: usize,
+    /// The bytes of its texts and long numbers, and of the longest text.
+    pub bytes: usize,
+    pub longest: usize,
+}
+
+/// What a value is measured for, which decides what it may be.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Constant,
+    /// An operation is about to go through it.
+    Operand,
+    Built,
+    /// A loop is about to keep it, and must not come to hold itself.
+    Kept,
+}
 
 pub fn install(environment: &mut Environment<'_>) {
     for (name, depth) in [(BUILT, 0), (STORED, 1)] {
@@ -23,33 +54,129 @@ pub fn install(environment: &mut Environment<'_>) {
     }
 }
 
-/// Refuses a list or map that is too large or deep, and charges for the walk.
+/// Refuses a list or map that is too large or deep, and charges fuel for the walk.
 pub fn charge(state: &State, value: &Value, depth: usize) -> Result<(), Error> {
-    let mut bytes = 0;
-    if value.as_object().is_some() {
-        weigh(value, depth, &mut bytes)?;
-    }
-    state.consume_fuel((bytes / BYTES_PER_FUEL) as u64)
+    let mut size = Size::default();
+    let weighed = if value.as_object().is_some() { size.add(value, depth, Purpose::Built) } else { Ok(()) };
+    tally::note_paid_work(size.values as u64);
+    weighed?;
+    state.consume_fuel((size.weight / BYTES_PER_FUEL) as u64)?;
+    tally::spend(state, 0)
 }
 
-fn weigh(value: &Value, depth: usize, bytes: &mut usize) -> Result<(), Error> {
-    let refuse = |problem: String| Err(Error::new(ErrorKind::InvalidOperation, problem));
-    *bytes += 1 + depth + value.as_str().map_or(0, str::len);
-    if *bytes > MAX_TEMPLATE_VALUE_BYTES {
-        return refuse(format!("a value is larger than the limit of {MAX_TEMPLATE_VALUE_BYTES} bytes"));
+/// Measures values together, and charges work for going through them once.
+pub fn read(state: &State, values: &[Value], purpose: Purpose) -> Result<Size, Error> {
+    let mut size = Size::default();
+    let depth = usize::from(purpose == Purpose::Kept);
+    let weighed = values.iter().try_for_each(|value| size.add(value, depth, purpose));
+    tally::spend(state, size.work())?;
+    weighed.map(|()| size)
+}
+
+/// The work of starting on a value: of counting a text's letters, or of listing a namespace's names.
+pub fn glance(value: &Value) -> u64 {
+    let names = value.downcast_object_ref::<Namespace>().map_or(0, Namespace::len);
+    (names + value.as_str().map_or(0, str::len) / BYTES_PER_VALUE) as u64
+}
+
+/// The size of a value, as far as the limit of an operand.
+pub fn size_of(value: &Value) -> Size {
+    let mut size = Size::default();
+    let _ = size.add(value, 0, Purpose::Operand);
+    size
+}
+
+pub fn is_small(value: &Value) -> bool {
+    Size::default().add(value, 0, Purpose::Constant).is_ok()
+}
+
+/// Copies a view of other values, such as a slice or a chain, into a value of the same kind that stands alone.
+///
+/// Views can wrap views, so that reading one that seems empty takes exponential time or overflows the stack.
+pub fn settle(value: &Value) -> Result<Value, Error> {
+    let items = value.try_iter()?;
+    Ok(Value::from_object(match value.kind() {
+        ValueKind::Map => {
+            Settled::Map(items.map(|key| (key.clone(), value.get_item(&key).unwrap_or_default())).collect())
+        }
+        ValueKind::Seq => Settled::Items(ObjectRepr::Seq, items.collect()),
+        _ => Settled::Items(ObjectRepr::Iterable, items.collect()),
+    }))
+}
+
+impl Size {
+    pub fn work(&self) -> u64 {
+        (self.values + self.bytes / PRINTED_BYTES_PER_VALUE) as u64
     }
-    if depth > MAX_TEMPLATE_VALUE_DEPTH {
-        return refuse(format!("a value is nested deeper than the limit of {MAX_TEMPLATE_VALUE_DEPTH}"));
+
+    fn add(&mut self, value: &Value, depth: usize, purpose: Purpose) -> Result<(), Error> {
+        let refuse = |problem: String| Err(Error::new(ErrorKind::InvalidOperation, problem));
+        let text = value.as_str().map_or(0, str::len);
+        let is_long_number = value.is_number() && value.as_i64().is_none_or(|number| number.unsigned_abs() > 99_999);
+        self.weight += 1 + depth + text;
+        self.values += 1;
+        self.bytes += if is_long_number { 20 } else { text };
+        self.longest = self.longest.max(text);
+        let (taken, limit) = match purpose {
+            Purpose::Constant => (self.weight, SMALL),
+            Purpose::Operand => (self.weight.max(self.bytes), MAX_TEMPLATE_OPERAND_BYTES),
+            Purpose::Built | Purpose::Kept => (self.weight, MAX_TEMPLATE_VALUE_BYTES),
+        };
+        if taken > limit {
+            return refuse(format!("a value is larger than the limit of {limit} bytes"));
+        }
+        if depth > MAX_TEMPLATE_VALUE_DEPTH {
+            return refuse(format!("a value is nested deeper than the limit of {MAX_TEMPLATE_VALUE_DEPTH}"));
+        }
+        let Some(object) = value.as_object() else { return Ok(()) };
+        // It could grow after it was weighed, or come to hold itself.
+        if depth > 0 && purpose != Purpose::Operand && object.downcast_ref::<Namespace>().is_some() {
+            return refuse("a namespace cannot be put inside another value".to_owned());
+        }
+        if purpose == Purpose::Kept && object.type_name().ends_with("Loop") {
+            return refuse("`loop.changed` cannot be given a loop".to_owned());
+        }
+        match object.repr() {
+            ObjectRepr::Seq | ObjectRepr::Iterable => {
+                value.try_iter()?.try_for_each(|item| self.add(&item, depth + 1, purpose))
+            }
+            ObjectRepr::Map => object.try_iter_pairs().into_iter().flatten().try_for_each(|(key, item)| {
+                self.add(&key, depth + 1, purpose).and_then(|()| self.add(&item, depth + 1, purpose))
+            }),
+            _ => Ok(()),
+        }
     }
-    // It could grow after it was weighed, or come to hold itself.
-    if depth > 0 && value.as_object().is_some_and(|object| object.type_name().ends_with("Namespace")) {
-        return refuse("a namespace cannot be put inside another value".to_owned());
+}
+
+/// The engine charges fuel for its own lists and maps, which a view never cost. So a copy of one is of this type.
+#[derive(Debug)]
+enum Settled {
+    Items(ObjectRepr, Vec<Value>),
+    Map(BTreeMap<Value, Value>),
+}
+
+impl Object for Settled {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        match **self {
+            Settled::Items(repr, _) => repr,
+            Settled::Map(_) => ObjectRepr::Map,
+        }
     }
-    match value.kind() {
-        ValueKind::Seq | ValueKind::Iterable => value.try_iter()?.try_for_each(|item| weigh(&item, depth + 1, bytes)),
-        ValueKind::Map => value.try_iter()?.try_for_each(|key| {
-            weigh(&key, depth + 1, bytes).and_then(|()| weigh(&value.get_item(&key)?, depth + 1, bytes))
-        }),
-        _ => Ok(()),
+
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        match &**self {
+            Settled::Items(_, items) => items.get(key.as_usize()?).cloned(),
+            Settled::Map(entries) => entries.get(key).cloned(),
+        }
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        match &**self {
+            Settled::Items(_, items) => Enumerator::Seq(items.len()),
+            Settled::Map(_) => self.mapped_rev_enumerator(|settled| match settled {
+                Settled::Map(entries) => Box::new(entries.keys().cloned()),
+                Settled::Items(..) => Box::new(std::iter::empty()),
+            }),
+        }
     }
 }

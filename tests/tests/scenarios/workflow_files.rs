@@ -217,3 +217,24 @@ fn the_schemas_have_exactly_the_keys_that_the_reader_takes() {
         assert_eq!(BTreeSet::from_iter(described), BTreeSet::from_iter(taken), "{kind}{pointer}");
     }
 }
+
+#[test]
+fn a_file_is_refused_at_the_step_where_it_outgrows_a_run() {
+    let inputs = format!("hosts: all\ninputs: {{p: [{}]}}\n", vec!["x".repeat(400); 1_000].join(","));
+    let repeated =
+        |top: &str, step: &str| load(format!("{inputs}{top}steps:\n{}", step.repeat(2_000)), Overrides::default());
+    assert_fault(repeated("", "- {run: id, loop: inputs.p}\n"), "6:3", "too large");
+    assert_fault(repeated(&format!("stdin: {}\n", "x".repeat(400_000)), "- {run: id}\n"), "7:3", "too large");
+    let item = "'{{ inputs.p | join }}',";
+    assert_fault(repeated("", &format!("- {{run: id, loop: [{}]}}\n", item.repeat(5))), "4:68", "too large");
+}
+
+#[test]
+fn a_template_that_passes_a_limit_is_a_fault_at_its_place() {
+    let when = |links: usize| {
+        load(format!("hosts: all\nsteps:\n- run: id\n  when: {}", vec!["1"; links].join("+")), Overrides::default())
+    };
+    assert!(when(8_000).is_ok());
+    assert_fault(when(20_000), "4:9", "nested deeper than the limit");
+    assert_fault(when(200_000), "4:9", "chains more than the limit");
+}

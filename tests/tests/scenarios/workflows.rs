@@ -191,3 +191,24 @@ async fn scripts_are_frozen_at_submission_and_may_differ_by_item() {
     let ran = cluster.cli(["attach", "last"]).run().await.exits(0);
     assert_eq!(ran.stdout, "h1 s[small]: small h1 {{ item }}\nh1 s[large]: large h1\n");
 }
+
+#[tokio::test]
+async fn a_template_that_breaks_the_engine_or_passes_a_limit_fails_only_its_own_job() {
+    let cluster = Cluster::start(1).await;
+    let sum = vec!["1"; 8_000].join("+");
+    let flow = r#"
+hosts: all
+continue_on_error: true
+steps:
+  - {id: panic, run: [echo, "{% for k in host %}{% with v = k %}{% break %}{% endwith %}{% endfor %}"]}
+  - {id: memory, run: [echo, "{% if host.name %}{{ ['abcdefghijklmnopqrstuvwxyz'] * 99999999 ~ '' }}{% endif %}"]}
+  - {id: time, run: "true", when: "(host.name * 450000) | trim('x' * 900000 ~ host.name)"}
+  - {id: long, run: "true", when: SUM == 8000}
+"#;
+    let run = apply(&cluster, &flow.replace("SUM", &sum)).args(["--json"]).run().await.exits(1).json();
+    for (index, reason) in ["the template engine failed", "limit", "limit"].into_iter().enumerate() {
+        let job = &run["jobs"][index];
+        assert!(job["state"] == "failed" && job["reason"].as_str().unwrap().contains(reason), "{job}");
+    }
+    assert_eq!(states(&run, "long"), "h1:succeeded");
+}

@@ -1,0 +1,204 @@
+//! What is expanded at submission and for each job, and what that costs.
+
+use serde_json::json;
+
+use super::*;
+use crate::course::Course;
+use crate::records::{JobRecord, RunRecord};
+use crate::{FileSync, Job, JobKey, JobState, Rule};
+
+/// What submission says of a second step, given the input `v`.
+fn refusal(step: Step, value: Json) -> String {
+    let mut workflow = Workflow::new("all", Step::default());
+    workflow.steps.push(step);
+    workflow.inputs.insert("v".into(), value.to_string());
+    workflow.freeze(&Meter::default()).err().map(|refusal| refusal.message).unwrap_or_default()
+}
+
+fn sync(sync: FileSync) -> Step {
+    Step { action: Action::Sync(sync), ..Default::default() }
+}
+
+#[test]
+fn an_inserted_value_cannot_turn_delete_on_the_directory_above() {
+    for dest in ["/srv/{{ inputs.v }}", "/srv/{{ host.name }}/{{ inputs.v }}"] {
+        let step = sync(FileSync { dest: dest.into(), delete: true, ..Default::default() });
+        for value in ["", " ", ".", "/", "..", "a/../.."] {
+            assert!(refusal(step.clone(), json!(value)).contains("prune"), "{dest} {value:?}");
+        }
+        assert_eq!(refusal(step, json!("app/v1..2")), "");
+    }
+}
+
+#[test]
+fn a_setting_that_comes_to_nothing_is_not_taken_for_its_default() {
+    let text = || "{{ inputs.v }}".to_owned();
+    for (key, step) in [
+        ("owner", sync(FileSync { owner: text(), ..Default::default() })),
+        ("group", sync(FileSync { group: text(), ..Default::default() })),
+        ("cwd", Step { cwd: text(), ..Default::default() }),
+        ("user", Step { user: text(), ..Default::default() }),
+    ] {
+        assert_eq!(refusal(step, json!("")), format!("step 2: {key}: the template gives no text"));
+    }
+}
+
+#[test]
+fn a_missing_key_is_found_at_submission_unless_a_condition_guards_it() {
+    let step =
+        |when: &str| Step { cwd: "{{ host.name }}/{{ inputs.v.b }}".into(), when: when.into(), ..Default::default() };
+    for (when, refused) in [("", true), ("inputs.v.a", true), ("inputs.v.b", true), ("inputs.v.b is defined", false)] {
+        assert_eq!(refusal(step(when), json!({"a": 1})).contains("undefined"), refused, "{when}");
+    }
+}
+
+fn course(workflow: Workflow, hosts: usize) -> Course {
+    let hosts = (0..hosts).map(|number| format!("h{number:06}").parse().unwrap()).collect();
+    Course::new(RunRecord { workflow: Workflow { templates: true, ..workflow }, hosts, ..Default::default() })
+}
+
+fn end(course: &mut Course, key: JobKey, state: JobState) {
+    let job = Job { state, attempts: vec![Default::default()], ..course.job(key) };
+    course.keep(JobRecord { job, ..Default::default() });
+}
+
+fn words(course: &Course, key: JobKey, meter: &Meter) -> String {
+    course.expand(key, None, meter).unwrap().action.words().join(" ")
+}
+
+/// The cost of submitting a workflow, and of deciding, expanding and ending each of its jobs.
+fn cost(mut workflow: Workflow, hosts: usize) -> u64 {
+    let meter = Meter::default();
+    workflow.check_templates(!workflow.event.is_empty(), &meter).unwrap();
+    workflow.freeze(&meter).unwrap();
+    let mut course = course(workflow, hosts);
+    for key in Vec::from_iter(course.keys(JobKey::default())) {
+        assert!(course.is_wanted(key, None, &meter).unwrap());
+        course.expand(key, None, &meter).unwrap();
+        end(&mut course, key, JobState::Succeeded);
+    }
+    meter.take()
+}
+
+fn assert_linear(cost: impl Fn(usize) -> u64) {
+    let (small, large) = (cost(200), cost(2_000));
+    assert!(small < large && large <= 12 * small, "{small} and then {large}");
+}
+
+#[test]
+fn ten_times_the_items_and_inputs_cost_at_most_twelve_times_as_much() {
+    assert_linear(|count| {
+        let names = Json::from_iter((0..count).map(|number| format!("package-{number}")));
+        let looped = |id: &str, when: &str, word: &str| Step {
+            id: id.into(),
+            when: when.into(),
+            items_from: "inputs.p".into(),
+            ..Step::exec(["echo", word])
+        };
+        let mut workflow = Workflow::new("all", looped("first", "inputs.p", "{{ item }} {{ inputs.p[0] }}"));
+        workflow.steps.push(looped(
+            "second",
+            "not steps.first.changed",
+            "{{ event.data | length }} {{ inputs.p[:2] }}",
+        ));
+        workflow.inputs.insert("p".into(), names.to_string());
+        workflow.event = json!({"data": names}).to_string();
+        cost(workflow, 1)
+    });
+}
+
+#[test]
+fn ten_times_the_hosts_cost_at_most_twelve_times_as_much() {
+    assert_linear(|hosts| {
+        let mut workflow = Workflow::new("all", Step { id: "each".into(), hosts: "all".into(), ..Step::exec(["id"]) });
+        workflow.steps.push(Step::exec(["echo", "{{ steps.each.state }} {{ run.failed_hosts | length }}"]));
+        cost(workflow, hosts)
+    });
+}
+
+#[test]
+fn a_job_costs_the_same_however_many_steps_came_before() {
+    let cost = |before: u32| {
+        let steps = (0..before).map(|number| Step { id: format!("s{number}_"), ..Step::exec(["id"]) });
+        let steps = steps.chain([Step::exec(["echo", "{{ steps.s0_.state }}"])]).collect();
+        let (course, meter) = (course(Workflow { steps, ..Default::default() }, 2), Meter::default());
+        words(&course, JobKey { step: before, ..Default::default() }, &meter);
+        meter.take();
+        assert_eq!(words(&course, JobKey { step: before, lane: 1, ..Default::default() }, &meter), "echo skipped");
+        meter.take()
+    };
+    assert_eq!(cost(20), cost(1_999));
+}
+
+#[test]
+fn what_is_remembered_of_earlier_jobs_follows_their_records_and_their_hosts() {
+    let first = Step { id: "a".into(), items: vec!["0".into(); 20], ..Step::exec(["id"]) };
+    let mut workflow = Workflow::new("all", first);
+    workflow.steps.push(Step::exec(["{{ steps.a.state }}", "{{ run.failed_hosts }}"]));
+    let (mut course, meter) = (course(workflow, 2), Meter::default());
+    for key in Vec::from_iter(course.keys(JobKey::default()).filter(|key| key.step == 0)) {
+        end(&mut course, key, JobState::Succeeded);
+    }
+    let seen =
+        |course: &Course| [0, 1].map(|lane| words(course, JobKey { step: 1, lane, ..Default::default() }, &meter));
+    assert_eq!(seen(&course), ["succeeded []", "succeeded []"]);
+    end(&mut course, JobKey { lane: 1, item: 19, ..Default::default() }, JobState::Failed);
+    assert_eq!(seen(&course), [r#"succeeded ["h000001"]"#, r#"failed ["h000001"]"#]);
+}
+
+#[test]
+fn the_inputs_of_waiting_runs_give_way_and_are_parsed_again() {
+    let meter = Meter::default();
+    let waiting = |number: usize| {
+        let mut workflow = Workflow::new("all", Step::exec(["{{ inputs.n }}"]));
+        // The estimate of its memory takes each brace for a map, so that few runs fill the cache.
+        let filler = json!("{".repeat(50_000)).to_string();
+        workflow.inputs = [("n".into(), number.to_string()), ("filler".into(), filler)].into();
+        course(workflow, 1)
+    };
+    let runs = Vec::from_iter((0..6).map(waiting));
+    let cost = |number: usize| {
+        assert_eq!(words(&runs[number], JobKey::default(), &meter), number.to_string());
+        meter.take()
+    };
+    let parsed = (0..6).map(cost).min().unwrap();
+    assert!(cost(5) < parsed / 100);
+    assert_eq!(cost(0), parsed);
+}
+
+#[test]
+fn loops_are_refused_as_soon_as_they_outgrow_a_run() {
+    let refused = |count| {
+        let steps = vec![Step { items_from: "inputs.p".into(), ..Step::exec(["id"]) }; count];
+        let inputs = [("p".into(), json!(vec!["x".repeat(200); 1_000]).to_string())].into();
+        let meter = Meter::default();
+        let refusal = Workflow { steps, inputs, ..Default::default() }.freeze(&meter).unwrap_err();
+        assert!(refusal.message.contains("too large"), "{refusal}");
+        meter.take()
+    };
+    assert_eq!(refused(10), refused(2_000));
+}
+
+#[test]
+fn a_long_unknown_name_is_refused_in_few_words() {
+    let mut workflow = Workflow::new("all", Step::exec([format!("{{{{ inputs.{} }}}}", "a".repeat(400_000))]));
+    workflow.inputs.insert("b".repeat(400_000), "1".into());
+    let message = workflow.check_templates(false, &Meter::default()).unwrap_err().message;
+    assert!(message.contains("undefined") && message.len() < 300, "{message}");
+}
+
+#[test]
+fn a_rule_compiles_its_condition_once() {
+    let rule = Rule { when: vec!["event.data == 1"; 100].join(" or "), ..Default::default() };
+    let meter = Meter::default();
+    let [first, second] = [(); 2].map(|()| rule.wants(r#"{"data": 1}"#, &meter).map(|_| meter.take()).unwrap());
+    assert!(second < first / 10, "{first} and then {second}");
+}
+
+#[test]
+fn a_stored_rule_that_passes_a_limit_fails_its_events_and_does_not_wait() {
+    let rule = Rule { name: "r".into(), tag: "t".into(), when: vec!["1"; 70_000].join("+"), ..Default::default() };
+    assert!(rule.check().unwrap_err().message.contains("limit"));
+    assert!(rule.trigger().is_ok());
+    assert!(rule.wants("{}", &Meter::default()).unwrap_err().message.contains("limit"));
+}

@@ -1,0 +1,107 @@
+//! Bounds a template's tokens before it is parsed, and finds the stack that compiling it may need.
+//!
+//! The engine limits brackets and blocks, but not chains such as `a + b + …`, `x | f | g …`, `not not …` or `elif`.
+//! Each link makes the tree one level deeper, and the tree is parsed, compiled and dropped by recursion. A stack
+//! overflow cannot be caught, so the depth must be known beforehand.
+
+use minijinja::machinery::{self, Token};
+use minijinja::syntax::SyntaxConfig;
+
+use crate::limits::{MAX_TEMPLATE_DEPTH, MAX_TEMPLATE_OPERATORS, MAX_TEMPLATE_TOKENS};
+
+/// Frames are several times larger without optimisation. Stack that is not reached takes no memory.
+const SCALE: usize = if cfg!(debug_assertions) { 4 } else { 1 };
+/// Enough for the 150 levels of brackets and blocks that the engine allows, of which each takes many frames.
+const STACK_PER_BRACKET: usize = SCALE * (16 << 10);
+const MAX_BRACKETS: usize = 150;
+/// For parsing and dropping one link of a chain.
+const STACK_PER_OPERATOR: usize = SCALE * (2 << 10);
+/// For rewriting and compiling one, which stops at [`MAX_TEMPLATE_DEPTH`].
+const STACK_PER_LEVEL: usize = SCALE * (4 << 10);
+const STACK_BASE: usize = SCALE * (64 << 10);
+
+pub struct Nesting {
+    pub tokens: usize,
+    /// The most operators on one path through the tree, or more.
+    operators: usize,
+    /// The most brackets and blocks that are open at once, or more.
+    brackets: usize,
+}
+
+/// A tag, or a pair of brackets, that is open.
+#[derive(Default)]
+struct Group {
+    /// The operators before it in the groups that enclose it.
+    above: usize,
+    /// The operators since the last comma. No chain continues over a comma.
+    operators: usize,
+    /// The deepest group that has closed since the last comma.
+    inner: usize,
+    /// The deepest part before the last comma.
+    earlier: usize,
+}
+
+impl Nesting {
+    /// Stops at a token that is not valid, as the parser will.
+    pub fn of(source: &str, is_expression: bool, syntax: SyntaxConfig) -> Result<Nesting, String> {
+        let mut nesting = Nesting { tokens: 0, operators: 0, brackets: 0 };
+        let (mut group, mut outer) = (Group::default(), Vec::new());
+        // The count of `elif` in each `if` that is open, and their sum.
+        let (mut branches, mut elifs) = (Vec::new(), 0);
+        let (mut statements, mut starts_statement) = (0, false);
+        for (token, _) in machinery::tokenize(source, is_expression, syntax).map_while(Result::ok) {
+            match token {
+                Token::Ident("if") if starts_statement => branches.push(0),
+                Token::Ident("elif") if starts_statement => {
+                    elifs += 1;
+                    if let Some(count) = branches.last_mut() {
+                        *count += 1;
+                    }
+                }
+                Token::Ident("endif") if starts_statement => elifs -= branches.pop().unwrap_or(0),
+                Token::BlockStart | Token::VariableStart => (group, outer) = Default::default(),
+                Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => {
+                    group.operators += 1;
+                    let opened = Group { above: group.above + group.operators, ..Default::default() };
+                    outer.push(std::mem::replace(&mut group, opened));
+                }
+                Token::ParenClose | Token::BracketClose | Token::BraceClose => {
+                    if let Some(parent) = outer.pop() {
+                        group = Group { inner: parent.inner.max(group.depth()), ..parent };
+                    }
+                }
+                Token::Comma => group = Group { earlier: group.depth(), operators: 0, inner: 0, ..group },
+                Token::Ident("not" | "and" | "or" | "if" | "is" | "in") => group.operators += 1,
+                Token::Ident(_) | Token::Str(_) | Token::String(_) | Token::TemplateData(_) => {}
+                Token::Int(_) | Token::Int128(_) | Token::Float(_) | Token::BlockEnd | Token::VariableEnd => {}
+                _ => group.operators += 1,
+            }
+            starts_statement = matches!(token, Token::BlockStart);
+            statements += usize::from(starts_statement);
+            nesting.tokens += 1;
+            nesting.brackets = nesting.brackets.max(statements + outer.len());
+            nesting.operators = nesting.operators.max(elifs + group.above + group.depth());
+            if nesting.tokens > MAX_TEMPLATE_TOKENS {
+                return Err(format!("the template has more than the limit of {MAX_TEMPLATE_TOKENS} tokens"));
+            }
+            if nesting.operators > MAX_TEMPLATE_OPERATORS {
+                return Err(format!("the template chains more than the limit of {MAX_TEMPLATE_OPERATORS} operators"));
+            }
+        }
+        Ok(nesting)
+    }
+
+    /// The bytes of stack that are enough to compile the template.
+    pub fn stack(&self) -> usize {
+        STACK_BASE
+            + self.brackets.min(MAX_BRACKETS) * STACK_PER_BRACKET
+            + self.operators * STACK_PER_OPERATOR
+            + self.operators.min(MAX_TEMPLATE_DEPTH) * STACK_PER_LEVEL
+    }
+}
+
+impl Group {
+    fn depth(&self) -> usize {
+        self.earlier.max(self.operators + self.inner)
+    }
+}

@@ -1,0 +1,393 @@
+//! Copies a parsed template into one that is safe to compile, and notes the variables that it reads.
+//!
+//! The engine computes constant expressions while it compiles, with no limit on their cost: `[1] * 99999999 ~ ''`
+//! fills the memory, and a long chain takes quadratic time. So only small constants are computed, here, and the engine
+//! is kept from seeing the others. Operands that the engine would go through free of charge get a probe.
+
+use std::collections::{BTreeSet, HashMap};
+
+use minijinja::machinery::Span;
+use minijinja::machinery::ast::*;
+
+use super::probe;
+use super::weight::is_small;
+use crate::limits::{MAX_TEMPLATE_DEPTH, MAX_TEMPLATE_WORK};
+
+/// A filter that hides its operand from the engine's constant folding. It is left out of the final program.
+pub const OPAQUE: &str = "<opaque>";
+
+#[derive(Default)]
+pub struct Rewriter<'a> {
+    /// What the template reads and has not set, such as `inputs.version`.
+    pub paths: BTreeSet<String>,
+    /// What the engine's own passes over the tree will cost beyond its size, in units of the meter.
+    pub work: u64,
+    /// The limit that the template passes. The copy is then not whole.
+    pub excess: Option<String>,
+    /// The variables that are set, in order, and how often each is in that list.
+    declared: Vec<&'a str>,
+    counts: HashMap<&'a str, usize>,
+    depth: usize,
+    /// How many blocks, and how many macros, enclose the current node.
+    blocks: u64,
+    macros: u64,
+    /// Whether the engine's own search for variables would miss this place. Names there have never been refused.
+    unchecked: bool,
+}
+
+impl<'a> Rewriter<'a> {
+    pub fn statement(&mut self, old: &Stmt<'a>) -> Stmt<'a> {
+        if !self.descend() {
+            return Stmt::EmitRaw(Spanned::new(EmitRaw { raw: "" }, Span::default()));
+        }
+        let new = match old {
+            Stmt::IfCond(old) => {
+                let expr = self.expression(&old.expr);
+                let (true_body, false_body) = (self.block(&old.true_body), self.block(&old.false_body));
+                Stmt::IfCond(like(old, IfCond { expr, true_body, false_body }))
+            }
+            other => self.other_statement(other),
+        };
+        self.depth -= 1;
+        new
+    }
+
+    pub fn expression(&mut self, old: &Expr<'a>) -> Expr<'a> {
+        if !self.descend() {
+            return Expr::Const(Spanned::new(Const { value: ().into() }, old.span()));
+        }
+        let new = match old {
+            Expr::Var(var) => {
+                self.read(old);
+                Expr::Var(like(var, Var { id: var.id }))
+            }
+            Expr::Const(old) => Expr::Const(like(old, Const { value: old.value.clone() })),
+            Expr::GetAttr(_) => self.attributes(old),
+            Expr::UnaryOp(old) => self.unary(old),
+            Expr::BinOp(old) => self.binary(old),
+            Expr::Compare(old) => self.comparison(old),
+            Expr::IfExpr(old) => self.conditional(old),
+            Expr::Filter(old) => self.filter(old),
+            Expr::Test(old) => self.test(old),
+            Expr::GetItem(old) => self.subscript(old),
+            Expr::Slice(old) => self.slice(old),
+            Expr::Call(old) => Expr::Call(self.call(old)),
+            Expr::List(old) => Expr::List(like(old, List { items: self.elements(&old.items) })),
+            Expr::Tuple(old) => Expr::Tuple(like(old, Tuple { items: self.elements(&old.items) })),
+            Expr::Map(old) => self.map(old),
+        };
+        self.depth -= 1;
+        new
+    }
+
+    /// This is apart from `statement` so that each `elif` of a long chain takes only a small frame.
+    #[inline(never)]
+    fn other_statement(&mut self, old: &Stmt<'a>) -> Stmt<'a> {
+        let scope = self.declared.len();
+        match old {
+            Stmt::Template(old) => {
+                self.declare("self");
+                Stmt::Template(like(old, Template { children: self.block(&old.children) }))
+            }
+            Stmt::IfCond(_) => self.statement(old),
+            Stmt::EmitRaw(old) => Stmt::EmitRaw(like(old, EmitRaw { raw: old.raw })),
+            Stmt::EmitExpr(old) => Stmt::EmitExpr(like(old, EmitExpr { expr: self.expression(&old.expr) })),
+            Stmt::ForLoop(old) => {
+                self.declare("loop");
+                let iter = probed(probe::GLANCE, self.expression(&old.iter));
+                let target = self.target(&old.target);
+                let (filter_expr, body) = (self.optional(&old.filter_expr), self.block(&old.body));
+                self.forget(scope);
+                let (recursive, else_body) = (old.recursive, self.block(&old.else_body));
+                Stmt::ForLoop(like(old, ForLoop { target, iter, filter_expr, recursive, body, else_body }))
+            }
+            Stmt::WithBlock(old) => {
+                let pairs = old.assignments.iter().map(|(target, expr)| (self.target(target), self.expression(expr)));
+                let (assignments, body) = (pairs.collect(), self.block(&old.body));
+                self.forget(scope);
+                Stmt::WithBlock(like(old, WithBlock { assignments, body }))
+            }
+            Stmt::Set(old) => {
+                Stmt::Set(like(old, Set { target: self.target(&old.target), expr: self.expression(&old.expr) }))
+            }
+            Stmt::SetBlock(old) => {
+                let target = self.target(&old.target);
+                let filter = old.filter.as_ref().map(|filter| self.without_check(filter));
+                Stmt::SetBlock(like(old, SetBlock { target, filter, body: self.block(&old.body) }))
+            }
+            Stmt::AutoEscape(old) => {
+                let enabled = self.without_check(&old.enabled);
+                Stmt::AutoEscape(like(old, AutoEscape { enabled, body: self.block(&old.body) }))
+            }
+            Stmt::FilterBlock(old) => {
+                let (filter, body) = (self.without_check(&old.filter), self.block(&old.body));
+                Stmt::FilterBlock(like(old, FilterBlock { filter, filter_span: old.filter_span, body }))
+            }
+            Stmt::Macro(old) => {
+                self.declare(old.name);
+                Stmt::Macro(self.definition(old))
+            }
+            Stmt::CallBlock(old) => {
+                let (call, macro_decl) = (self.call(&old.call), self.definition(&old.macro_decl));
+                Stmt::CallBlock(like(old, CallBlock { call, call_expr_span: old.call_expr_span, macro_decl }))
+            }
+            // The engine searches the enclosing blocks for the loop.
+            Stmt::Continue(old) => {
+                self.work += self.blocks / 32;
+                Stmt::Continue(like(old, Continue))
+            }
+            Stmt::Break(old) => {
+                self.work += self.blocks / 32;
+                Stmt::Break(like(old, Break))
+            }
+            Stmt::Do(old) => Stmt::Do(like(old, Do { call: self.call(&old.call) })),
+        }
+    }
+
+    fn block(&mut self, body: &[Stmt<'a>]) -> Vec<Stmt<'a>> {
+        let (scope, mut new) = (self.declared.len(), Vec::with_capacity(body.len()));
+        self.blocks += 1;
+        for statement in body {
+            new.push(self.statement(statement));
+        }
+        self.blocks -= 1;
+        self.forget(scope);
+        new
+    }
+
+    fn definition(&mut self, old: &Spanned<Macro<'a>>) -> Spanned<Macro<'a>> {
+        let scope = self.declared.len();
+        self.declare("caller");
+        self.macros += 1;
+        let args = old.args.iter().map(|argument| self.target(argument)).collect();
+        let defaults = old.defaults.iter().map(|default| self.expression(default)).collect();
+        let body = self.block(&old.body);
+        self.macros -= 1;
+        self.forget(scope);
+        like(old, Macro { name: old.name, args, defaults, body })
+    }
+
+    /// The left side of an assignment.
+    fn target(&mut self, old: &Expr<'a>) -> Expr<'a> {
+        match old {
+            Expr::Var(var) => {
+                self.declare(var.id);
+                Expr::Var(like(var, Var { id: var.id }))
+            }
+            Expr::List(list) if self.descend() => {
+                let items = list.items.iter().map(|item| self.target(item)).collect();
+                self.depth -= 1;
+                Expr::List(like(list, List { items }))
+            }
+            attribute => self.without_check(attribute),
+        }
+    }
+
+    /// A whole chain such as `a.b.c` at once, since it makes one path.
+    #[inline(never)]
+    fn attributes(&mut self, old: &Expr<'a>) -> Expr<'a> {
+        self.read(old);
+        let (base, links) = split_attributes(old);
+        self.depth += links.len() - 1;
+        let base = match base {
+            Expr::Var(_) => self.without_check(base),
+            _ => self.expression(base),
+        };
+        self.depth -= links.len() - 1;
+        links.iter().rev().fold(base, |expr, link| Expr::GetAttr(like(link, GetAttr { expr, name: link.name })))
+    }
+
+    #[inline(never)]
+    fn unary(&mut self, old: &Spanned<UnaryOp<'a>>) -> Expr<'a> {
+        let build = |expr| {
+            let op = if let UnaryOpKind::Not = old.op { UnaryOpKind::Not } else { UnaryOpKind::Neg };
+            Expr::UnaryOp(like(old, UnaryOp { op, expr }))
+        };
+        let operands = vec![self.expression(&old.expr)];
+        operation(operands, OPAQUE, |mut operands| build(operands.remove(0)))
+    }
+
+    #[inline(never)]
+    fn binary(&mut self, old: &Spanned<BinOp<'a>>) -> Expr<'a> {
+        let operands = vec![self.expression(&old.left), self.expression(&old.right)];
+        // `~` prints a list or map before it charges for the text.
+        let filter = if let BinOpKind::Concat = old.op { probe::PRINT } else { OPAQUE };
+        operation(operands, filter, |mut operands| {
+            Expr::BinOp(like(old, BinOp { op: old.op, left: operands.remove(0), right: operands.remove(0) }))
+        })
+    }
+
+    #[inline(never)]
+    fn comparison(&mut self, old: &Spanned<Compare<'a>>) -> Expr<'a> {
+        let mut operands = vec![self.expression(&old.expr)];
+        operands.extend(old.ops.iter().map(|link| self.expression(&link.expr)));
+        operation(operands, OPAQUE, |mut operands| {
+            let expr = operands.remove(0);
+            let ops = old.ops.iter().zip(operands).map(|(link, expr)| CompareOp { op: link.op, expr }).collect();
+            Expr::Compare(like(old, Compare { expr, ops }))
+        })
+    }
+
+    #[inline(never)]
+    fn conditional(&mut self, old: &Spanned<IfExpr<'a>>) -> Expr<'a> {
+        let (test_expr, true_expr) = (self.expression(&old.test_expr), self.expression(&old.true_expr));
+        Expr::IfExpr(like(old, IfExpr { test_expr, true_expr, false_expr: self.optional(&old.false_expr) }))
+    }
+
+    #[inline(never)]
+    fn filter(&mut self, old: &Spanned<Filter<'a>>) -> Expr<'a> {
+        let (expr, args) = (self.optional(&old.expr), self.arguments(&old.args, None));
+        Expr::Filter(like(old, Filter { name: old.name, expr, args }))
+    }
+
+    #[inline(never)]
+    fn test(&mut self, old: &Spanned<Test<'a>>) -> Expr<'a> {
+        let (expr, args) = (self.expression(&old.expr), self.arguments(&old.args, None));
+        Expr::Test(like(old, Test { name: old.name, expr, args }))
+    }
+
+    #[inline(never)]
+    fn subscript(&mut self, old: &Spanned<GetItem<'a>>) -> Expr<'a> {
+        let expr = probed(probe::GLANCE, self.expression(&old.expr));
+        let subscript_expr = probed(probe::READ, self.expression(&old.subscript_expr));
+        Expr::GetItem(like(old, GetItem { expr, subscript_expr }))
+    }
+
+    #[inline(never)]
+    fn slice(&mut self, old: &Spanned<Slice<'a>>) -> Expr<'a> {
+        let skips = old.start.is_some() || old.step.is_some();
+        let expr = probed(if skips { probe::SKIP } else { probe::GLANCE }, self.without_check(&old.expr));
+        let (start, stop, step) = (self.optional(&old.start), self.optional(&old.stop), self.optional(&old.step));
+        Expr::Slice(like(old, Slice { expr, start, stop, step }))
+    }
+
+    #[inline(never)]
+    fn call(&mut self, old: &Spanned<Call<'a>>) -> Spanned<Call<'a>> {
+        let probe = match old.identify_call() {
+            CallType::Method(_, "changed") => Some(probe::KEEP),
+            // It may be a recursive loop, which starts on its argument.
+            CallType::Function(_) if old.args.len() == 1 => Some(probe::GLANCE),
+            _ => None,
+        };
+        like(old, Call { expr: self.expression(&old.expr), args: self.arguments(&old.args, probe) })
+    }
+
+    #[inline(never)]
+    fn map(&mut self, old: &Spanned<Map<'a>>) -> Expr<'a> {
+        let computed = |key| if let Expr::Const(_) = key { key } else { wrapped(probe::READ, key) };
+        let keys = self.elements(&old.keys).into_iter().map(computed).collect();
+        Expr::Map(like(old, Map { keys, values: self.elements(&old.values) }))
+    }
+
+    fn arguments(&mut self, old: &[CallArg<'a>], probe: Option<&'static str>) -> Vec<CallArg<'a>> {
+        let mut argument = |old: &Expr<'a>, probe: Option<&'static str>| match probe {
+            Some(probe) => probed(probe, self.expression(old)),
+            None => self.expression(old),
+        };
+        let copy = |old: &CallArg<'a>| match old {
+            CallArg::Pos(old) => CallArg::Pos(argument(old, probe)),
+            CallArg::Kwarg(name, old) => CallArg::Kwarg(name, argument(old, probe)),
+            CallArg::PosSplat(old) => CallArg::PosSplat(argument(old, probe)),
+            CallArg::KwargSplat(old) => {
+                CallArg::KwargSplat(argument(old, probe.filter(|probe| *probe == probe::KEEP).or(Some(probe::READ))))
+            }
+        };
+        old.iter().map(copy).collect()
+    }
+
+    /// The engine takes a list or map for a constant only if all in it is written as one, and that stays so.
+    fn elements(&mut self, old: &[Expr<'a>]) -> Vec<Expr<'a>> {
+        let element = |old: &Expr<'a>| match self.expression(old) {
+            new @ Expr::Const(_) if !matches!(old, Expr::Const(_)) => wrapped(OPAQUE, new),
+            new => new,
+        };
+        old.iter().map(element).collect()
+    }
+
+    fn optional(&mut self, old: &Option<Expr<'a>>) -> Option<Expr<'a>> {
+        match old {
+            Some(old) => Some(self.expression(old)),
+            None => None,
+        }
+    }
+
+    fn without_check(&mut self, old: &Expr<'a>) -> Expr<'a> {
+        let outer = std::mem::replace(&mut self.unchecked, true);
+        let new = self.expression(old);
+        self.unchecked = outer;
+        new
+    }
+
+    /// Goes one level down, unless that passes a limit.
+    fn descend(&mut self) -> bool {
+        // For each macro around a node, the engine looks the node up in every enclosing block.
+        self.work += self.macros * (1 + self.blocks / 16);
+        if self.depth >= MAX_TEMPLATE_DEPTH {
+            self.excess = Some(format!("the template is nested deeper than the limit of {MAX_TEMPLATE_DEPTH}"));
+        } else if self.work > MAX_TEMPLATE_WORK {
+            self.excess = Some(super::tally::too_much_work());
+        }
+        self.depth += usize::from(self.excess.is_none());
+        self.excess.is_none()
+    }
+
+    /// Notes a variable, with the attributes that follow it.
+    #[inline(never)]
+    fn read(&mut self, expr: &Expr<'a>) {
+        let (Expr::Var(root), links) = split_attributes(expr) else { return };
+        if !self.unchecked && self.counts.get(root.id).is_none_or(|count| *count == 0) {
+            let names = [root.id].into_iter().chain(links.iter().rev().map(|link| link.name));
+            self.paths.insert(Vec::from_iter(names).join("."));
+        }
+    }
+
+    fn declare(&mut self, name: &'a str) {
+        self.declared.push(name);
+        *self.counts.entry(name).or_default() += 1;
+    }
+
+    /// Ends the scope that began when this many variables were set.
+    fn forget(&mut self, scope: usize) {
+        for name in self.declared.drain(scope..) {
+            *self.counts.entry(name).or_default() -= 1;
+        }
+    }
+}
+
+/// Computes an operation on small constants. In any other, each operand goes through `filter`, which hides it.
+#[inline(never)]
+fn operation<'a>(operands: Vec<Expr<'a>>, filter: &'static str, build: impl Fn(Vec<Expr<'a>>) -> Expr<'a>) -> Expr<'a> {
+    let constant = |value, span| Expr::Const(Spanned::new(Const { value }, span));
+    let small = |operand: &Expr<'a>| Some(constant(operand.as_const().filter(is_small)?, operand.span()));
+    if let Some(constants) = operands.iter().map(small).collect() {
+        let folded = build(constants);
+        if let Some(value) = folded.as_const().filter(is_small) {
+            return constant(value, folded.span());
+        }
+    }
+    build(operands.into_iter().map(|operand| wrapped(filter, operand)).collect())
+}
+
+/// What a chain of attributes starts from, and its links, last first.
+fn split_attributes<'e, 'a>(mut expr: &'e Expr<'a>) -> (&'e Expr<'a>, Vec<&'e Spanned<GetAttr<'a>>>) {
+    let mut links = Vec::new();
+    while let Expr::GetAttr(link) = expr {
+        links.push(link);
+        expr = &link.expr;
+    }
+    (expr, links)
+}
+
+fn probed<'a>(probe: &'static str, expr: Expr<'a>) -> Expr<'a> {
+    if matches!(&expr, Expr::Const(constant) if is_small(&constant.value)) { expr } else { wrapped(probe, expr) }
+}
+
+fn wrapped<'a>(name: &'static str, expr: Expr<'a>) -> Expr<'a> {
+    let span = expr.span();
+    Expr::Filter(Spanned::new(Filter { name, expr: Some(expr), args: Vec::new() }, span))
+}
+
+/// A new node at the place of an old one.
+fn like<T>(old: &Spanned<T>, new: T) -> Spanned<T> {
+    Spanned::new(new, old.span())
+}

@@ -1,0 +1,70 @@
+//! Counts what one expansion costs, and ends it at the limits.
+//!
+//! The engine's fuel pays for instructions and for what they produce. It does not pay for what they only go through,
+//! such as the keys of a sort, so that is counted apart, as work. The count is in a thread-local, because the engine
+//! drops its own state when a template fails.
+
+use std::cell::Cell;
+
+use minijinja::{Error, ErrorKind, State};
+
+use crate::limits::{MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK};
+
+/// The engine's own limit leaves room for our probes, which are not held against the template.
+pub const ENGINE_FUEL: u64 = 2 * MAX_TEMPLATE_FUEL;
+
+thread_local! {
+    static CURRENT: Cell<Tally> = Cell::default();
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// The engine's count when it was last seen.
+    pub engine_fuel: u64,
+    /// The part of that which probes took.
+    probe_fuel: u64,
+    pub work: u64,
+    /// Work that fuel has already paid for, at a lower rate than it costs. Only the meter takes it.
+    pub paid_work: u64,
+}
+
+impl Tally {
+    /// The operations that count against the template.
+    pub fn fuel(&self) -> u64 {
+        self.engine_fuel.saturating_sub(self.probe_fuel)
+    }
+}
+
+/// Ends the count, and starts the next from zero.
+pub fn take() -> Tally {
+    CURRENT.take()
+}
+
+/// Charges for work that is about to be done.
+pub fn spend(state: &State, work: u64) -> Result<(), Error> {
+    let mut tally = CURRENT.get();
+    tally.engine_fuel = state.fuel_levels().map_or(0, |(spent, _)| spent);
+    let allowed = tally.work.saturating_add(work) <= MAX_TEMPLATE_WORK;
+    // Work that is refused is never done.
+    tally.work += if allowed { work } else { 0 };
+    CURRENT.set(tally);
+    if tally.fuel() > MAX_TEMPLATE_FUEL {
+        return Err(ErrorKind::OutOfFuel.into());
+    }
+    if allowed { Ok(()) } else { Err(Error::new(ErrorKind::InvalidOperation, too_much_work())) }
+}
+
+/// Gives back the fuel of instructions that the template's author did not write.
+pub fn refund(fuel: u64) {
+    let tally = CURRENT.get();
+    CURRENT.set(Tally { probe_fuel: tally.probe_fuel + fuel, ..tally });
+}
+
+pub fn note_paid_work(work: u64) {
+    let tally = CURRENT.get();
+    CURRENT.set(Tally { paid_work: tally.paid_work + work, ..tally });
+}
+
+pub fn too_much_work() -> String {
+    format!("the template goes through more than the limit of {MAX_TEMPLATE_WORK} values")
+}
