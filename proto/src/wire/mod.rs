@@ -45,8 +45,16 @@ impl From<WireError> for tonic::Status {
 }
 
 /// Pairs a struct with a message, field by field. `field = other` renames. An absent message is the default.
+///
+/// Each pair gets a round-trip test, which has the struct's name.
 macro_rules! message {
-    ($model:ty => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
+    ($model:ident => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
+        #[test]
+        #[allow(non_snake_case)]
+        fn $model() {
+            $crate::wire::round_trip::check_struct::<$model, $wire>();
+        }
+
         message!(@paired $model => $wire { $(($field $($renamed)? $field))* });
     };
     (@paired $model:ty => $wire:ty { $(($field:ident $name:ident $($unused:ident)?))* }) => {
@@ -79,6 +87,12 @@ macro_rules! message {
 /// Pairs an enum with a proto enum of the same variants. `else` names the variant for values that are unknown.
 macro_rules! choice {
     ($model:ident => $wire:ty { $($variant:ident),* $(,)? } $(else $unknown:ident)?) => {
+        #[test]
+        #[allow(non_snake_case)]
+        fn $model() {
+            $crate::wire::round_trip::check_enum::<_, $wire>($model::ALL);
+        }
+
         impl Wire<i32> for $model {
             #[allow(unreachable_patterns)]
             fn to_wire(self) -> i32 {
@@ -100,6 +114,8 @@ macro_rules! choice {
 mod admin;
 mod link;
 mod records;
+#[cfg(test)]
+mod round_trip;
 mod run;
 mod secret;
 mod workflow;
