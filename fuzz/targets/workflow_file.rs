@@ -1,0 +1,31 @@
+//! Reads a file as a workflow, a schedule and a rule.
+
+#![no_main]
+
+mod hook;
+
+use leasehand_client::files::{Overrides, load_rule, load_schedule, load_workflow};
+
+libfuzzer_sys::fuzz_target!(init: hook::allow_caught_panics(), |data: &[u8]| {
+    if may_name_an_outside_file(data) {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("w.yaml");
+    std::fs::write(&path, data).unwrap();
+    std::fs::write(folder.path().join("local"), "web-1\n").unwrap();
+    let faults = [load_workflow(&path, &Overrides::default()).err(), load_schedule(&path).err(), load_rule(&path).err()];
+    for fault in faults.into_iter().flatten().map(|fault| fault.to_string()) {
+        assert!(fault.contains(folder.path().to_str().unwrap()), "this fault names no file: {fault}");
+    }
+});
+
+/// Reading a workflow reads the local files that it names, and those must all be in the temporary folder.
+fn may_name_an_outside_file(data: &[u8]) -> bool {
+    // Without its zero bytes, UTF-16 reads as ASCII.
+    let text = String::from_utf8_lossy(data).replace('\0', "");
+    let has = |parts: &[&str]| parts.iter().any(|part| text.contains(part));
+    let names_a_file = has(&["script", "sync", "@", "\\"]);
+    // The path of a schedule's or rule's workflow is never a template.
+    (has(&["/", "..", "\\"]) && (names_a_file || has(&["workflow"]))) || (names_a_file && has(&["{{", "{%"]))
+}
