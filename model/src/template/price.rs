@@ -110,11 +110,20 @@ fn rename(state: &State, argument: Option<&mut Value>, alias: fn(&str) -> &str) 
 }
 
 fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Error> {
-    let size = weight::read(state, arguments, Purpose::Operand)?;
     let (value, count) = (&arguments[0], items(&arguments[0]));
+    // These only make a view, which is charged as it is copied.
+    if name == "zip" || (name == "chain" && value.kind() != ValueKind::Map) {
+        return tally::spend(state, arguments.iter().map(|argument| 1 + glance(argument)).sum());
+    }
+    let size = weight::read(state, arguments, Purpose::Operand)?;
     let per_text = |bytes: usize| (bytes / BYTES_PER_VALUE) as u64;
     // Each comparison of two texts makes a copy of both in lower case, so one long text can be copied for every item.
-    let scan = count * per_text(size.longest);
+    // The items of a text are its letters.
+    let longest = match value.as_str() {
+        Some(_) => keyword(arguments, "default").map_or(0, |default| weight::size_of(&default).longest),
+        None => size.longest,
+    };
+    let scan = count * per_text(longest);
     let further = match name {
         "min" | "max" => scan,
         "sort" | "dictsort" | "groupby" | "unique" => {
@@ -136,7 +145,7 @@ fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Err
             _ => 0,
         },
         // Each key is looked for in every map.
-        "chain" if value.kind() == ValueKind::Map => size.work() * arguments.len() as u64 / 2,
+        "chain" => size.work() * arguments.len() as u64 / 2,
         "format" => return check_format(state, arguments),
         // It indents each line through every level above it, so a value that cannot be paid for must not be begun.
         "pprint" | "tojson" if size.weight as u64 > PRINTED_BYTES_PER_FUEL * MAX_TEMPLATE_FUEL => {

@@ -31,6 +31,8 @@ pub struct Size {
     /// The bytes of its texts and long numbers, and of the longest text.
     pub bytes: usize,
     pub longest: usize,
+    /// The part of `bytes` that is in no list or map, and so is never printed with escapes.
+    bare_bytes: usize,
 }
 
 /// What a value is measured for, which decides what it may be.
@@ -106,7 +108,8 @@ pub fn settle(value: &Value) -> Result<Value, Error> {
 
 impl Size {
     pub fn work(&self) -> u64 {
-        (self.values + self.bytes / PRINTED_BYTES_PER_VALUE) as u64
+        let printed = (self.bytes - self.bare_bytes) / PRINTED_BYTES_PER_VALUE;
+        (self.values + printed + self.bare_bytes / BYTES_PER_FUEL) as u64
     }
 
     fn add(&mut self, value: &Value, depth: usize, purpose: Purpose) -> Result<(), Error> {
@@ -116,6 +119,7 @@ impl Size {
         self.weight += 1 + depth + text;
         self.values += 1;
         self.bytes += if is_long_number { 20 } else { text };
+        self.bare_bytes += if depth == 0 { text } else { 0 };
         self.longest = self.longest.max(text);
         let (taken, limit) = match purpose {
             Purpose::Constant => (self.weight, SMALL),

@@ -249,6 +249,8 @@ fn large_inputs_can_be_sorted_grouped_and_joined() {
         ("inputs | map(attribute='name') | map('upper') | unique | join(',') | split(',') | length", 5_000),
         ("inputs | sum(attribute='tags', start=[]) | length", 10_000),
         ("inputs | batch(100) | length", 50),
+        ("('ab' * 30000) | unique | length", 2),
+        ("([[]] * 1000) | map('zip', inputs) | length", 1_000),
     ] {
         assert_eq!(context().evaluate(expression).map_err(|error| error.to_string()), Ok(json!(value)), "{expression}");
     }
