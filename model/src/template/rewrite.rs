@@ -305,10 +305,7 @@ impl<'a> Rewriter<'a> {
     }
 
     fn optional(&mut self, old: &Option<Expr<'a>>) -> Option<Expr<'a>> {
-        match old {
-            Some(old) => Some(self.expression(old)),
-            None => None,
-        }
+        old.as_ref().map(|old| self.expression(old))
     }
 
     fn without_check(&mut self, old: &Expr<'a>) -> Expr<'a> {
