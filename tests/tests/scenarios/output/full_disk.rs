@@ -7,8 +7,8 @@ use leasehand_client::{Error, JobState, RunState, Step, Stream, Workflow};
 use leasehand_tests::harness::{Cluster, Launch, Process, is_root, wait_for, wait_until};
 use leasehand_tests::skip;
 
-use super::first_release;
 use crate::noise;
+use crate::upgrades::release::old_binaries;
 
 /// The default reserve is a quarter of it.
 const DISK_BYTES: u64 = 48 << 20;
@@ -54,7 +54,7 @@ async fn output_gives_way_to_the_store_until_an_admin_deletes_some() {
 #[tokio::test]
 async fn a_disk_that_the_first_release_let_output_fill_recovers_after_the_upgrade() {
     let mut cluster = Cluster::builder().lease(Duration::from_secs(30)).start().await;
-    let (Some(old), new) = (first_release(), cluster.controllers[0].launch.clone()) else { return };
+    let (Some(old), new) = (old_binaries(), cluster.controllers[0].launch.clone()) else { return };
     let Some(disk) = SmallDisk::take_over(&mut cluster, Some(&old)).await else { return };
     let flood = cluster.submit("h1", Step::shell(format!("{FLOOD}; exec sleep 600"))).await;
     wait_for("the disk to fill", async || (disk.free() < 4 << 20).then_some(())).await;

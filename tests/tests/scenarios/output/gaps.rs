@@ -6,8 +6,9 @@ use std::time::Duration;
 use leasehand_client::{Error, JobState, RunId, Step, Stream};
 use leasehand_tests::harness::{Cluster, GATE, Transcript, procfs, wait_for, wait_until};
 
-use super::{emit, first_release, stored_chunks};
+use super::{emit, stored_chunks};
 use crate::noise;
+use crate::upgrades::release::old_binaries;
 
 #[tokio::test]
 async fn a_follower_misses_nothing_that_a_restarted_agent_uploads_again() {
@@ -141,7 +142,7 @@ async fn deleted_output_is_marked_for_a_live_attempt_and_for_a_lost_one() {
 
 #[tokio::test]
 async fn the_first_release_and_this_one_read_what_the_other_stored() {
-    let Some(old) = first_release() else { return };
+    let Some(old) = old_binaries() else { return };
     let mut cluster = Cluster::builder().lease(Duration::from_secs(60)).start().await;
     let bytes = noise(5_000_000);
     let step = Step::exec(["cat", &cluster.sandbox.write("input", &bytes)]);

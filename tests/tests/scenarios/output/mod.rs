@@ -9,8 +9,6 @@ mod stalls;
 use std::fs;
 use std::io::Read;
 use std::ops::Range;
-use std::path::PathBuf;
-use std::process::Command;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
@@ -195,17 +193,6 @@ fn stored_chunks(cluster: &Cluster, run: RunId) -> Vec<(Range<usize>, String)> {
     let mut chunks: Vec<_> = files.flatten().filter_map(chunk).collect();
     chunks.sort_by(|one, other| one.1.cmp(&other.1));
     chunks
-}
-
-/// The directory with the binaries of the first release, or `None` if the test is skipped.
-fn first_release() -> Option<PathBuf> {
-    let built = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/old-release")).output().unwrap();
-    if built.status.code() == Some(3) {
-        leasehand_tests::skip("the git history of the first release");
-        return None;
-    }
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    Some(String::from_utf8(built.stdout).unwrap().trim_end().into())
 }
 
 /// Lengthens the log.

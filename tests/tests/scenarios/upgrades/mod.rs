@@ -5,7 +5,7 @@
 mod fixtures;
 mod frozen;
 mod protos;
-mod release;
+pub mod release;
 mod rolling;
 mod specimen;
 mod wedged;
