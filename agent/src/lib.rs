@@ -71,14 +71,18 @@ pub fn run(args: Args) -> ExitCode {
     }
 }
 
-/// Call this first in `main`, before any thread starts. It returns unless an agent started this process as a supervisor.
+/// Call this first in `main`. It returns unless an agent started this process as a supervisor.
+///
+/// # Safety
+///
+/// The process must have no other thread, and nothing in it may own a descriptor above 2.
 #[allow(unsafe_code)]
-pub fn dispatch_supervisor() {
-    // SAFETY: `main` has started no thread yet.
+pub unsafe fn dispatch_supervisor() {
+    // SAFETY: the caller has no other thread.
     unsafe { names::confine_static_libc() };
     leasehand_model::contain::abort_on_other_panics();
     if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
-        // SAFETY: nor has it opened anything.
+        // SAFETY: the caller has no other thread, and owns no descriptor.
         std::process::exit(i32::from(unsafe { supervisor::main() }.is_err()));
     }
 }

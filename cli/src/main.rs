@@ -24,8 +24,10 @@ use crate::commands::Context;
 use crate::console::Console;
 use crate::exit::{Code, Failure, Kind};
 
+#[allow(unsafe_code)]
 fn main() -> ExitCode {
-    leasehand_agent::dispatch_supervisor();
+    // SAFETY: nothing has started a thread or opened a file yet.
+    unsafe { leasehand_agent::dispatch_supervisor() };
     let (Cli { global, command }, name) = match parse() {
         Ok(cli) => cli,
         Err(code) => return code.into(),

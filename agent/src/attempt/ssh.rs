@@ -43,11 +43,14 @@ impl Attempt {
     /// Finds the client, without which the job never starts. Also returns the supervisor's standard input.
     pub(super) async fn greet(&self, login: &Login) -> Result<(Conversation, OwnedFd), String> {
         let (inbound, outbound) = self.arrive(login).await?;
+        #[allow(unsafe_code)]
+        // SAFETY: a conversation only reads, writes and drops its descriptors.
+        let register = |end| unsafe { registered(end) };
         let wire = || {
             let (near, far) = wiring::make(login.terminal)?;
-            let outputs = near.outputs.into_iter().map(registered).collect::<Result<_, _>>()?;
+            let outputs = near.outputs.into_iter().map(register).collect::<Result<_, _>>()?;
             Ok((
-                Conversation { inbound, outbound, input: Some(registered(near.input)?), outputs, _socket: near.socket },
+                Conversation { inbound, outbound, input: Some(register(near.input)?), outputs, _socket: near.socket },
                 far,
             ))
         };
@@ -174,9 +177,12 @@ async fn read_when_ready(end: &AsyncFd<OwnedFd>, buffer: &mut [u8]) -> Option<us
     when_ready(end, Interest::READABLE, |end| rustix::io::read(end, &mut buffer[..])).await
 }
 
+/// # Safety
+///
+/// The caller must never replace the descriptor inside the result, as `get_mut` would let it.
 #[allow(unsafe_code)]
-fn registered(end: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: the descriptor is owned, and nothing here takes it out or replaces it.
+unsafe fn registered(end: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
+    // SAFETY: the descriptor is owned, and the caller leaves it in place.
     Ok(unsafe { AsyncFd::register(end) }?)
 }
 
