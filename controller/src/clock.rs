@@ -14,7 +14,16 @@ pub fn now() -> Now {
 
 /// CLOCK_BOOTTIME, which goes on through a suspend as the hosts' leases do.
 pub fn steady() -> Moment {
-    let time = clock_gettime(ClockId::Boottime);
+    read(ClockId::Boottime)
+}
+
+/// How long the calling thread has computed.
+pub fn thread_cpu() -> Moment {
+    read(ClockId::ThreadCPUTime)
+}
+
+fn read(clock: ClockId) -> Moment {
+    let time = clock_gettime(clock);
     Moment(time.tv_sec as u64 * 1_000 + time.tv_nsec as u64 / 1_000_000)
 }
 
@@ -36,6 +45,11 @@ impl Watchdog {
     /// Whether too long has passed since the last call.
     pub fn stalled(&mut self, now: Moment) -> bool {
         now.since(std::mem::replace(&mut self.last, now)) > self.threshold
+    }
+
+    /// Leaves this much of the time since the last call out of account.
+    pub fn excuse(&mut self, time: Duration) {
+        self.last = self.last + time;
     }
 
     /// Sleeps until `deadline`, but never for so long that it could be taken for a stall.

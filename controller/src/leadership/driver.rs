@@ -7,7 +7,7 @@ use futures::future::try_join_all;
 use leasehand_model::leader::{Leader, cost};
 use leasehand_model::link::{Directive, Notice};
 use leasehand_model::records::{Record, Write};
-use leasehand_model::{ControllerId, Now, features};
+use leasehand_model::{ControllerId, Moment, Now, features};
 use tokio::sync::{mpsc, watch};
 use tracing::{error, info, warn};
 
@@ -41,6 +41,8 @@ pub(super) struct Driver<'a> {
     /// What the store's marker is known to have at least.
     format: u32,
     watchdog: Watchdog,
+    /// This thread's CPU time when the watchdog was last asked.
+    computed: Moment,
     stalled: bool,
 }
 
@@ -89,6 +91,7 @@ impl<'a> Driver<'a> {
             hunger: Default::default(),
             format: features::BASE_FORMAT,
             watchdog,
+            computed: clock::thread_cpu(),
             stalled: false,
         })
     }
@@ -204,10 +207,19 @@ impl<'a> Driver<'a> {
     /// The time for the next call. The machine is told first of any stall since the last.
     fn now(&mut self) -> Now {
         let now = clock::now();
-        if self.watchdog.stalled(now.steady) | std::mem::take(&mut self.stalled) {
+        if self.has_stalled() | std::mem::take(&mut self.stalled) {
             _ = self.leader.contain(now, Leader::handle_stall);
         }
         now
+    }
+
+    /// A stall gives every silent host a new lease. The longest task that a user can set takes about as long as one, and
+    /// must not put off other jobs' deadlines, so computing for up to a heartbeat's period does not count.
+    fn has_stalled(&mut self) -> bool {
+        let cpu = clock::thread_cpu();
+        let computed = cpu.since(std::mem::replace(&mut self.computed, cpu));
+        self.watchdog.excuse(computed.min(self.node.settings.lease / 5));
+        self.watchdog.stalled(clock::steady())
     }
 
     /// Replaces a machine that has a fault with one from the store, in which the culprit is quarantined.
@@ -246,7 +258,7 @@ impl<'a> Driver<'a> {
             let notes = std::mem::take(&mut transaction.notes);
             if transaction.writes() {
                 self.committer.commit(transaction).await?;
-                self.stalled |= self.watchdog.stalled(clock::steady());
+                self.stalled |= self.has_stalled();
             }
             for (to, directive) in directives {
                 // A gateway that falls this far behind loses its link, and gets all that still holds on the next.

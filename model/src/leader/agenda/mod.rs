@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::shares::Shares;
-use super::cost::{self, HEAVY};
+use super::cost::{self, HEAVY, QUANTUM};
 use super::queue::Ticket;
 use crate::{AttemptId, Moment, RunId};
 
@@ -114,7 +114,9 @@ impl Agenda {
         if let Some(until) = state.rests_until.take() {
             let user = state.user.clone();
             self.resting.remove(&(until, flow.clone()));
-            self.refresh(&user, flow, 0);
+            // On a slow machine the rest is over by the time the heavy task is. If the flow came back as a light one,
+            // its older tasks would then always go before a newer run's. So it comes back as a backlogged one.
+            self.refresh(&user, flow, QUANTUM);
         }
     }
 
@@ -140,6 +142,11 @@ impl Agenda {
             // The other tasks are never repeated for each job, and a stop must not wait for a rest.
             state.heavy = cost > HEAVY && !matches!(task, Task::Advance | Task::End(_));
             if state.heavy {
+                // Runs that were submitted together are often alike, and a later one must not wait while each of
+                // them shows that it is heavy too.
+                if account.flows.is_light(&flow) {
+                    account.flows.demote_light();
+                }
                 // `now` is when the task began, so the wait covers the task itself too.
                 let wait = cost::duration(cost) * (REST_FACTOR + 1);
                 account.rested = (account.rested.max(now) + wait).min(now + MAX_REST);
@@ -245,6 +252,29 @@ mod tests {
         let taken = turns(&mut agenda, 1_100, cost);
         let bobs = taken.iter().filter(|flow| **flow == run(51)).count();
         assert!((990..=1_010).contains(&bobs), "{bobs}");
+    }
+
+    #[test]
+    fn a_new_run_passes_heavy_ones_that_have_rested_or_have_yet_to_show_their_cost() {
+        let mut agenda = Agenda::default();
+        (1..=10).for_each(|number| add(&mut agenda, number, "ann", 9, 100));
+        turns(&mut agenda, 1, |_| 2 * HEAVY);
+        assert!(agenda.next_is_heavy(Moment(1_000)).is_some());
+        add(&mut agenda, 11, "ann", 0, 1);
+        assert!(turns(&mut agenda, 2, |_| 2 * HEAVY).contains(&run(11)));
+    }
+
+    #[test]
+    fn the_last_rule_has_its_turns_beside_ones_that_keep_getting_events() {
+        let rule = |number| Flow::Rule(format!("rule-{number}").into());
+        let mut agenda = Agenda::default();
+        (0..10).for_each(|number| agenda.open(rule(number), "ann"));
+        let mut taken = Vec::new();
+        for _ in 0..100 {
+            (0..10).for_each(|number| agenda.push(rule(number), Task::React));
+            taken.extend(turns(&mut agenda, 1, |_| 400));
+        }
+        assert_eq!(taken.iter().filter(|flow| **flow == rule(9)).count(), 10);
     }
 
     #[test]

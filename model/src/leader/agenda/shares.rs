@@ -7,6 +7,8 @@ use crate::leader::cost::QUANTUM;
 
 /// While both kinds of party wait, one turn in so many goes to a backlogged one.
 const BACKLOGGED_TURN: u32 = 8;
+/// A party joins the backlogged as if it had just done a small task, or ones that keep rejoining could starve the rest.
+const JOINING_COST: u64 = 500;
 
 /// Chooses whose turn it is.
 ///
@@ -49,9 +51,10 @@ impl<K: Ord + Clone> Shares<K> {
         let Some(next) = next else { return };
         let (spent, time) = earlier.map_or((0, None), |party| (party.spent, party.virtual_time));
         let spent = spent + cost;
-        // A wide cancel is many small flows, which together must not hold up live work.
-        let is_backlogged = spent >= QUANTUM || matches!(next, Task::End(_));
-        let virtual_time = is_backlogged.then(|| time.unwrap_or(self.clock) + cost);
+        // Rules have no order among themselves, so they always take turns. A wide cancel is many small flows, which
+        // together must not hold up live work.
+        let is_backlogged = spent >= QUANTUM || matches!(next, Task::React | Task::End(_));
+        let virtual_time = is_backlogged.then(|| time.unwrap_or(self.clock + JOINING_COST) + cost);
         match virtual_time {
             Some(time) => self.backlogged.insert((time, key.clone())),
             None => self.light.insert((next, key.clone())),
@@ -59,11 +62,22 @@ impl<K: Ord + Clone> Shares<K> {
         self.parties.insert(key.clone(), Party { next, spent, virtual_time });
     }
 
+    pub fn is_light(&self, key: &K) -> bool {
+        self.parties.get(key).is_some_and(|party| party.virtual_time.is_none())
+    }
+
+    /// Takes every party that is light now for backlogged.
+    pub fn demote_light(&mut self) {
+        for (next, key) in std::mem::take(&mut self.light) {
+            self.update(&key, Some(next), QUANTUM);
+        }
+    }
+
     /// The party whose turn it is, and its task.
     pub fn peek(&self) -> Option<(&K, Task)> {
         let light = self.light.first().map(|(_, key)| key);
         let backlogged = self.backlogged.first().map(|(_, key)| key);
-        let key = if self.turns % BACKLOGGED_TURN == 0 { backlogged.or(light) } else { light.or(backlogged) }?;
+        let key = if self.turns.is_multiple_of(BACKLOGGED_TURN) { backlogged.or(light) } else { light.or(backlogged) }?;
         Some((key, self.parties[key].next))
     }
 
