@@ -33,13 +33,16 @@ pub const MAX_STEPS: usize = 2_000;
 pub const MAX_ITEMS: usize = 10_000;
 /// A workflow and its hosts' names together, as they are encoded. They must fit one store record.
 pub const MAX_RUN_BYTES: usize = 900 << 10;
-/// A run's loop items over all its jobs, each of which stores its own. More would pass the default high-water mark.
-pub const MAX_ITEM_BYTES_IN_RUN: usize = 3 << 29;
 /// A larger loop item is not stored again in its job's record, because the run's record has it.
 pub const MAX_STORED_ITEM_BYTES: usize = 64 << 10;
+/// A run's loop items, counted for each attempt that its jobs may have. Past this, only short ones are repeated in
+/// records and events, or one run could fill the store.
+pub const MAX_REPEATED_ITEM_BYTES: usize = 64 << 20;
+/// Such a short one.
+pub const SHORT_ITEM_BYTES: usize = 256;
 /// Matching a run's targets against the fleet, in a [`Meter`](crate::template::Meter)'s units. It admits the most
 /// terms that one target may have on the most hosts that a run may have.
-pub const MAX_SELECTION_COST: u64 = 50_000_000;
+pub const MAX_SELECTION_COST: u64 = 30_000_000;
 /// The reason that a job, a run or a rule gives. Some quote a user's text, which may be long.
 pub const MAX_REASON_BYTES: usize = 4 << 10;
 /// The keys and values of one transition. The rest of a commit is for the head and the guards.
@@ -81,6 +84,12 @@ pub const MAX_TEMPLATES_FUEL: u64 = 2_000_000;
 /// The values that filters, tests and lookups go through, in all the templates of one job or of one submission. Text
 /// counts by its length, and a value that is passed many times, as in a sort, counts many times.
 pub const MAX_TEMPLATE_WORK: u64 = 10_000_000;
+/// The engine's passes over nested macros, as it compiles one template.
+pub const MAX_COMPILE_WORK: u64 = 2_000_000;
+/// Once one request, job or reaction has cost the leader this much on its meter, no further template of it is begun.
+pub const MAX_TASK_COST: u64 = 15_000_000;
+/// The outputs of one step that are merged for a template: those gone through, and the distinct keys among them.
+pub const MAX_MERGED_OUTPUTS: (usize, usize) = (2_000_000, 200_000);
 /// Tokens in one template. No text that fits a run has more.
 pub const MAX_TEMPLATE_TOKENS: usize = MAX_RUN_BYTES;
 /// Operators, brackets and `elif` branches that follow each other with no comma between them.

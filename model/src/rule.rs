@@ -104,6 +104,7 @@ impl Rule {
         self.check_when().map_err(|error| Refusal::invalid(format!("when: {error}")))
     }
 
+    /// This leaves `when` alone, since a new leader does it for every rule before it can serve a host.
     pub(crate) fn trigger(&self) -> Result<Trigger, Refusal> {
         check_name("rule name", &self.name)?;
         ensure(self.concurrency != Some(0), || "concurrency must be at least 1".into())?;
@@ -111,10 +112,6 @@ impl Rule {
         ensure(self.timeout.max(self.wait_online) <= Some(MAX_DURATION), || {
             "a duration is longer than ten years".into()
         })?;
-        // A stored rule that passes a limit of this version fails each of its events. It must not wait for another.
-        if let Some(error) = self.check_when().err().filter(|error| !error.passes_limit) {
-            return Err(Refusal::invalid(format!("when: {error}")));
-        }
         let from = self
             .from
             .iter()

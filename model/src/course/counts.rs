@@ -96,11 +96,13 @@ impl Course {
         (0..self.record.workflow.all_steps().count() as u32).map(|step| self.size_of(step)).sum()
     }
 
-    /// The bytes of loop items in all of its jobs.
-    pub(crate) fn item_bytes(&self) -> usize {
+    /// The bytes of loop items in all the attempts that its jobs may have.
+    pub(super) fn item_bytes(&self) -> usize {
         let of_step = |index: u32| {
-            let items = &self.step(index).items;
-            self.size_of(index) / items.len().max(1) * items.iter().map(String::len).sum::<usize>()
+            let crate::Step { items, retries, .. } = self.step(index);
+            self.size_of(index) / items.len().max(1)
+                * (*retries as usize + 1)
+                * items.iter().map(String::len).sum::<usize>()
         };
         (0..self.record.workflow.all_steps().count() as u32).map(of_step).sum()
     }

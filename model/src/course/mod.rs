@@ -11,7 +11,7 @@ use std::ops::Range;
 
 use crate::admission::clipped;
 use crate::expansion::Memo;
-use crate::limits::MAX_STORED_ITEM_BYTES;
+use crate::limits::{MAX_REPEATED_ITEM_BYTES, MAX_STORED_ITEM_BYTES, SHORT_ITEM_BYTES};
 use crate::records::{JobRecord, Progress, Record, RunRecord, StopKind};
 use crate::syntax::Batches;
 use crate::{HostName, Job, JobKey, JobState, Run, RunState, Step, Workflow};
@@ -38,6 +38,8 @@ pub struct Course {
     /// The jobs that have a running attempt.
     running: BTreeSet<JobKey>,
     tally: counts::Tally,
+    /// Its loop items are too much to repeat for each attempt.
+    is_bulky: bool,
     /// What its templates have needed so far.
     pub(crate) memo: Memo,
 }
@@ -46,7 +48,7 @@ impl Course {
     pub fn new(record: RunRecord) -> Course {
         let batches = batches(&record.workflow, record.hosts.len());
         let (progress, jobs, failed, started, halted_by, running, tally, memo) = Default::default();
-        Course {
+        let course = Course {
             record,
             progress,
             jobs,
@@ -59,7 +61,9 @@ impl Course {
             running,
             tally,
             memo,
-        }
+            is_bulky: false,
+        };
+        Course { is_bulky: course.item_bytes() > MAX_REPEATED_ITEM_BYTES, ..course }
     }
 
     /// Gathers runs from their records, where each run's own record comes before its others.
@@ -204,13 +208,19 @@ impl Course {
 
     /// The record of a job as it stands, or as it would be if the job had one.
     pub(crate) fn record_of(&self, key: JobKey) -> JobRecord {
-        self.jobs.get(&key).cloned().unwrap_or_else(|| {
-            let mut job = self.job(key);
-            if job.item.len() > MAX_STORED_ITEM_BYTES {
-                job.item = String::new();
-            }
-            JobRecord { job, ..Default::default() }
-        })
+        let stored = self.jobs.get(&key).cloned();
+        let mut record = stored.unwrap_or_else(|| JobRecord { job: self.job(key), ..Default::default() });
+        if record.job.item.len() > if self.is_bulky { SHORT_ITEM_BYTES } else { MAX_STORED_ITEM_BYTES } {
+            record.job.item = String::new();
+        }
+        record
+    }
+
+    /// The loop item for an event about this job, unless repeating it there could fill the store.
+    pub(crate) fn item_for_event(&self, record: &JobRecord) -> String {
+        let item = self.step(record.job.key.step).items.get(record.job.key.item as usize);
+        let is_repeated = self.is_bulky || (record.requeues > 0 && !record.job.state.is_final());
+        item.filter(|item| !is_repeated || item.len() <= SHORT_ITEM_BYTES).cloned().unwrap_or_default()
     }
 
     pub(crate) fn keep(&mut self, record: JobRecord) {

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use crate::admission::ensure;
 use crate::course::Course;
-use crate::limits::MAX_RUN_BYTES;
+use crate::limits::{MAX_MERGED_OUTPUTS, MAX_RUN_BYTES};
 use crate::records::HostRecord;
 use crate::template::{self, Context, Meter, Parsed, Variable};
 use crate::{JobKey, JobState, Refusal, Step};
@@ -150,8 +150,9 @@ impl View<'_> {
 
     fn fold(&self, step: u32) -> Variable {
         let (mut state, mut exit_code, mut changed, mut outputs) = (JobState::Skipped, None, false, BTreeMap::new());
+        let (mut merged, mut is_whole) = (0, true);
         for job in self.course.jobs_seen_by(step, self.key) {
-            self.meter.charge(1 + job.result().map_or(0, |result| result.outputs.len() as u64));
+            self.meter.charge(1);
             if job.state == JobState::Skipped {
                 continue;
             }
@@ -159,9 +160,18 @@ impl View<'_> {
                 (state, exit_code) = (job.state, job.exit_code());
             }
             changed |= job.changed();
-            outputs.extend(job.result().into_iter().flat_map(|result| &result.outputs));
+            if let Some(result) = job.result().filter(|_| is_whole) {
+                self.meter.charge(result.outputs.len() as u64);
+                merged += result.outputs.len();
+                outputs.extend(&result.outputs);
+                is_whole = merged <= MAX_MERGED_OUTPUTS.0 && outputs.len() <= MAX_MERGED_OUTPUTS.1;
+            }
         }
-        let result = json!({"state": state, "exit_code": exit_code, "changed": changed, "outputs": outputs});
+        let mut result = json!({"state": state, "exit_code": exit_code, "changed": changed});
+        // Past the limit they are undefined, which fails only a template that reads them.
+        if is_whole {
+            result["outputs"] = json!(outputs);
+        }
         Variable::of(&result, self.meter)
     }
 }

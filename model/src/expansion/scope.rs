@@ -65,6 +65,7 @@ impl Scope<'_> {
         // Paths are in order, so those of one step come together, and it is looked for once.
         let mut found = String::new();
         for path in paths.map_err(invalid)? {
+            self.meter.check_allowance().map_err(invalid)?;
             let earlier = || {
                 self.meter.charge(self.step.unwrap_or(0) as u64 / 8);
                 let ids = self.workflow.all_steps().take(self.step.unwrap_or(0)).map(|step| step.id.as_str());

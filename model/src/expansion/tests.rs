@@ -202,3 +202,21 @@ fn a_stored_rule_that_passes_a_limit_fails_its_events_and_does_not_wait() {
     assert!(rule.trigger().is_ok());
     assert!(rule.wants("{}", &Meter::default()).unwrap_err().message.contains("limit"));
 }
+
+#[test]
+fn outputs_that_are_too_many_to_merge_fail_only_the_text_that_reads_them() {
+    let items = vec!["0".to_owned(); 300];
+    let mut workflow = Workflow::new("all", Step { id: "wide".into(), items, ..Step::exec(["true"]) });
+    workflow.steps.extend(["{{ steps.wide.changed }}", "{{ steps.wide.outputs }}"].map(|text| Step::exec([text])));
+    let mut course = course(workflow, 1);
+    for item in 0..300 {
+        let outputs = (0..1_000).map(|key| (format!("{item}-{key}"), String::new())).collect();
+        let result = Some(crate::Outcome { ran: true, outputs, ..Default::default() });
+        let attempts = vec![crate::Attempt { result, ..Default::default() }];
+        let job = Job { state: JobState::Succeeded, attempts, ..course.job(JobKey { item, ..Default::default() }) };
+        course.keep(JobRecord { job, ..Default::default() });
+    }
+    let (meter, key) = (Meter::default(), |step| JobKey { step, ..Default::default() });
+    assert_eq!(words(&course, key(1), &meter), "true");
+    assert!(course.expand(key(2), None, &meter).unwrap_err().message.contains("undefined"));
+}

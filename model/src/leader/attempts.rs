@@ -18,8 +18,6 @@ use crate::{Attempt, AttemptId, Ending, Event, EventKind, HostName, Job, JobKey,
 
 /// The exit code with which a job asks to go back in the queue: EX_TEMPFAIL.
 const TRY_LATER: i32 = 75;
-/// What one earlier attempt takes in its job's record, at most.
-const ATTEMPT_BYTES: usize = 640;
 
 impl Leader {
     /// Gives a job to a host. The attempt is committed before the order is sent, so it is never given twice.
@@ -214,20 +212,13 @@ impl Leader {
 
     fn save_job(&mut self, mut record: JobRecord, kind: EventKind, about_attempt: bool) {
         record.job.reason = clipped(&record.job.reason, MAX_REASON_BYTES);
-        // An earlier release stored even a large item in the record.
-        if record.job.item.len() > MAX_STORED_ITEM_BYTES {
-            record.job.item = String::new();
-        }
         let Job { run, key, host, step, state, reason, timeout, attempts, .. } = &record.job;
-        let item = self.runs[run].course.step(key.step).items.get(key.item as usize);
-        // The event commits with the record, and the largest item does not fit beside hundreds of attempts.
-        let item = item.filter(|item| item.len() + attempts.len() * ATTEMPT_BYTES <= MAX_RUN_BYTES + (64 << 10));
         let job = Job {
             run: *run,
             key: *key,
             host: host.clone(),
             step: step.clone(),
-            item: item.cloned().unwrap_or_default(),
+            item: self.runs[run].course.item_for_event(&record),
             state: *state,
             reason: reason.clone(),
             timeout: *timeout,

@@ -48,6 +48,7 @@ impl Leader {
             hosts: Default::default(),
             runs: Default::default(),
             agenda: Default::default(),
+            has_deferred: false,
             queue: Default::default(),
             locks: Default::default(),
             run_locks: Default::default(),

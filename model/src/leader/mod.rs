@@ -101,6 +101,8 @@ pub struct Leader {
     hosts: BTreeMap<HostName, hosts::HostEntry>,
     runs: BTreeMap<RunId, runs::LiveRun>,
     agenda: agenda::Agenda,
+    /// The last round ended early, to commit before a heavy task.
+    has_deferred: bool,
     queue: queue::Queue,
     locks: locks::Locks,
     run_locks: locks::Locks,

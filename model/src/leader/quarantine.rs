@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{Leader, Member};
 use crate::admission::clipped;
 use crate::contain::catch;
-use crate::limits::MAX_DETAIL_BYTES;
+use crate::limits::{MAX_DETAIL_BYTES, MAX_TASK_COST};
 use crate::records::{Head, Quarantine, Record, Stop, StopKind};
 use crate::{ControllerId, Event, EventKind, HostName, Now, RunId};
 
@@ -47,7 +47,10 @@ impl Leader {
 
     /// The same for a client's request.
     pub fn serve<T>(&mut self, now: Now, request: impl FnOnce(&mut Leader) -> T) -> Result<T, Fault> {
-        self.contain(now, |leader| leader.on_behalf_of(Culprit::Request, request))
+        self.meter.allow(Some(MAX_TASK_COST));
+        let result = self.contain(now, |leader| leader.on_behalf_of(Culprit::Request, request));
+        self.meter.allow(None);
+        result
     }
 
     pub fn fault(&self) -> Option<&Fault> {
@@ -117,14 +120,12 @@ impl Leader {
     fn mark(&mut self, fault: &Fault, records: &mut [Record]) -> bool {
         let Some(culprit) = &fault.culprit else { return false };
         let reason = format!("quarantined after a fault in the controller: {}", fault.message);
-        let isolated = match culprit {
+        match culprit {
             Culprit::Run(id) => return self.mark_run(*id, reason, records),
             Culprit::Request => return true,
-            Culprit::Reaction(name, _) => Culprit::Rule(name.clone()),
-            other => other.clone(),
-        };
-        if !self.isolated.insert(isolated) {
-            return false;
+            Culprit::Reaction(..) => {}
+            _ if !self.isolated.insert(culprit.clone()) => return false,
+            _ => {}
         }
         let author = records.iter().find_map(|record| match (record, culprit) {
             (Record::Rule(rule), Culprit::Rule(name) | Culprit::Reaction(name, _)) if rule.rule.name == *name => {

@@ -27,7 +27,7 @@ const FULL_RETRY: std::time::Duration = std::time::Duration::from_secs(1);
 pub(super) struct Reactor {
     pub record: RuleRecord,
     pub cursor: RuleCursor,
-    /// None in quarantine or safe mode, or if this version cannot read it, which no event gets past.
+    /// None in quarantine, or if this version cannot read it, which no event gets past.
     trigger: Option<Trigger>,
     /// The log has been read up to here, and what matched is in `pending`.
     read: u64,
@@ -45,6 +45,9 @@ impl Leader {
 
     /// The places in the log after which some rule wants to read.
     pub fn hungry_rules(&self) -> BTreeSet<u64> {
+        if self.config.safe_mode {
+            return BTreeSet::new();
+        }
         let hungry = self.rules.values().filter(|reactor| reactor.is_hungry(self.out.head.event));
         hungry.map(|reactor| reactor.read).collect()
     }
@@ -105,7 +108,7 @@ impl Leader {
 
     pub(super) fn keep_rule(&mut self, record: RuleRecord, cursor: RuleCursor) {
         let name = record.rule.name.clone();
-        let is_read = !self.config.safe_mode && !self.isolated.contains(&Culprit::Rule(name.clone()));
+        let is_read = !self.isolated.contains(&Culprit::Rule(name.clone()));
         let trigger = is_read.then(|| record.rule.trigger().ok()).flatten();
         self.agenda.open(Flow::Rule(name.as_str().into()), &record.author);
         let live = self.runs.iter().filter(|(_, run)| run.course.record.rule == name).map(|(id, _)| *id).collect();

@@ -8,7 +8,7 @@ use super::timers::Timer;
 use super::{Leader, cost};
 use crate::admission::ensure;
 use crate::course::Course;
-use crate::limits::{MAX_HOSTS, MAX_ITEM_BYTES_IN_RUN, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES, MAX_TEMPLATE_WORK};
+use crate::limits::{MAX_HOSTS, MAX_JOBS, MAX_LIVE_RUNS, MAX_RUN_BYTES, MAX_TEMPLATE_WORK};
 use crate::records::{Key, KeyRecord, LastRun, RecentRequests, Record, RunRecord, Stop, Write};
 use crate::rights::Rights;
 use crate::syntax::{Target, format_size};
@@ -311,10 +311,6 @@ impl Leader {
         ensure(course.size() <= MAX_JOBS, || {
             format!("the run has {} jobs, and the limit is {MAX_JOBS}", course.size())
         })?;
-        ensure(course.item_bytes() <= MAX_ITEM_BYTES_IN_RUN, || {
-            let (size, limit) = (format_size(course.item_bytes() as u64), format_size(MAX_ITEM_BYTES_IN_RUN as u64));
-            format!("the loop items of all its jobs take {size}, and the limit is {limit}; sync bulky data as a file")
-        })?;
         self.check_secrets(&course.record, &rights)?;
         Ok(course)
     }
@@ -360,4 +356,25 @@ fn check_bytes(bytes: usize) -> Result<(), Refusal> {
             "the request is too large: its text and host names take {size}, and the limit is {limit}; pass data on stdin"
         )
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::FOUNDER;
+    use super::super::testing::leader;
+    use super::*;
+    use crate::Now;
+    use crate::limits::MAX_TASK_COST;
+
+    #[test]
+    fn many_templates_that_are_each_within_the_limits_are_refused_together() {
+        let mut workflow = Workflow { templates: true, ..Workflow::new("h0", Step::exec(["true"])) };
+        workflow.steps = (0..1_990).map(|number| Step { id: format!("s{number}"), ..Step::exec(["true"]) }).collect();
+        let all_steps: String = (0..1_990).map(|number| format!("{{{{steps.s{number}}}}}")).collect();
+        workflow.steps.push(Step::exec(vec![all_steps; 28]));
+        let mut leader = leader(1);
+        let refusal = leader.serve(Now::default(), |leader| leader.plan(workflow, FOUNDER)).unwrap().unwrap_err();
+        assert!(refusal.message.contains("the templates together pass the limit"), "{refusal}");
+        assert!(leader.meter.total() < MAX_TASK_COST * 11 / 10);
+    }
 }

@@ -4,6 +4,7 @@ use super::agenda::{Flow, Task};
 use super::quarantine::Culprit;
 use super::timers::Timer;
 use super::{Leader, cost};
+use crate::limits::MAX_TASK_COST;
 use crate::{Moment, RunId};
 
 impl Leader {
@@ -11,6 +12,8 @@ impl Leader {
     pub fn work(&mut self, budget: u64) -> bool {
         let (now, mut spent) = (self.now.steady, 0);
         // What inputs have decided must not wait behind a heavy task for its commit.
+        // It is put off only once, or a stream of inputs would stop the whole agenda.
+        let has_deferred = std::mem::take(&mut self.has_deferred);
         let mut has_news = self.take_cost() > 0;
         while spent < budget {
             self.list_woken_jobs();
@@ -24,7 +27,10 @@ impl Leader {
             } else {
                 match self.agenda.next_is_heavy(now) {
                     None => return false,
-                    Some(true) if has_news => return true,
+                    Some(true) if has_news && !has_deferred => {
+                        self.has_deferred = true;
+                        return true;
+                    }
                     Some(_) => spent += self.do_next_task(),
                 }
             }
@@ -53,6 +59,12 @@ impl Leader {
     /// Returns its cost.
     fn do_next_task(&mut self) -> u64 {
         let Some(turn) = self.agenda.pop() else { return cost::TASK };
+        let rule = match &turn.flow {
+            Flow::Run(run) => self.runs.get(run).map(|run| &run.course.record.rule).filter(|name| !name.is_empty()),
+            _ => None,
+        };
+        let rule = rule.map(|name| Flow::Rule(name.as_str().into()));
+        self.meter.allow(Some(MAX_TASK_COST));
         match (&turn.flow, turn.task) {
             (Flow::Run(run), _) if self.is_frozen(*run) => {}
             (Flow::Run(run), task) => self.on_behalf_of(Culprit::Run(*run), |leader| match task {
@@ -65,10 +77,14 @@ impl Leader {
                 self.on_behalf_of(Culprit::Schedule(name.to_string()), |leader| leader.tick(name))
             }
         }
+        self.meter.allow(None);
         self.seal();
         self.list_woken_jobs();
         let cost = cost::TASK + self.take_cost();
-        self.agenda.charge(turn, cost, self.now.steady);
+        // A rule rests with its run, or it would bring a new heavy one, which has never rested, for each event.
+        if let Some((until, rule)) = self.agenda.charge(turn, cost, self.now.steady).zip(rule) {
+            self.agenda.rest(&rule, until);
+        }
         cost
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::TemplateError;
 use super::cache::Cache;
 
 /// Bytes of JSON that are parsed or built for one unit.
@@ -21,6 +22,8 @@ pub struct Meter(Arc<Shared>);
 struct Shared {
     total: AtomicU64,
     taken: AtomicU64,
+    /// The total past which no template is begun, or zero for none.
+    ceiling: AtomicU64,
     cache: Cache,
 }
 
@@ -34,6 +37,21 @@ impl Meter {
     /// All the units that it has ever counted.
     pub fn total(&self) -> u64 {
         self.0.total.load(Ordering::Relaxed)
+    }
+
+    /// Lets so many more units be counted before templates are refused, or any number.
+    pub fn allow(&self, units: Option<u64>) {
+        self.0.ceiling.store(units.map_or(0, |units| self.total() + units), Ordering::Relaxed);
+    }
+
+    /// Each template has limits of its own, but a workflow can have a hundred thousand templates.
+    pub(crate) fn check_allowance(&self) -> Result<(), TemplateError> {
+        match self.0.ceiling.load(Ordering::Relaxed) {
+            ceiling if ceiling == 0 || self.total() <= ceiling => Ok(()),
+            _ => {
+                Err(TemplateError::new("the templates together pass the limit on the time to read and run them".into()))
+            }
+        }
     }
 
     pub(crate) fn charge(&self, units: u64) {

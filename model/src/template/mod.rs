@@ -77,8 +77,6 @@ static PRUNED: LazyLock<Environment<'static>> = LazyLock::new(|| {
 #[error("{message}")]
 pub struct TemplateError {
     message: String,
-    /// The template is too large or deep to compile, whatever its syntax.
-    pub(crate) passes_limit: bool,
 }
 
 /// The values that templates see.
@@ -240,7 +238,7 @@ impl Context {
 
 impl TemplateError {
     fn new(message: String) -> TemplateError {
-        TemplateError { message, passes_limit: false }
+        TemplateError { message }
     }
 }
 
@@ -279,13 +277,12 @@ pub fn stray_name(text: &str) -> Option<&'static str> {
 }
 
 fn compile(source: &str, form: Form, meter: &Meter) -> Result<Arc<Program>, TemplateError> {
+    meter.check_allowance()?;
     meter.charge_text(source.len());
     meter.cache().program(source, form, || match contain::catch(|| Program::compile(source, form, meter)) {
         Ok(Ok(program)) => Ok(Arc::new(program)),
         Ok(Err(Fault::Engine(error))) => Err(explain(&error, source)),
-        Ok(Err(Fault::Limit(limit))) => {
-            Err(TemplateError { message: format!("{limit}, in `{}`", clipped(source, 60)), passes_limit: true })
-        }
+        Ok(Err(Fault::Limit(limit))) => Err(TemplateError::new(format!("{limit}, in `{}`", clipped(source, 60)))),
         Err(panic) => Err(explain_panic(&panic, source, meter)),
     })
 }

@@ -66,7 +66,7 @@ fn charge(state: &State, probe: &str, value: &Value) -> Result<(), Error> {
         KEEP => read(Purpose::Kept),
         PRINT if is_object => read(Purpose::Operand),
         RETURNED if is_object => read(Purpose::Built),
-        SKIP if is_object => tally::spend(state, value.len().unwrap_or(0) as u64 / 4),
+        SKIP if is_object => tally::spend(state, value.len().unwrap_or(0) as u64 / 12),
         // A text that is sliced with a step is decoded letter by letter.
         SKIP => tally::spend(state, 4 * glance(value)),
         _ => tally::spend(state, glance(value)),

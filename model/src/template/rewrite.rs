@@ -11,7 +11,7 @@ use minijinja::machinery::ast::*;
 
 use super::probe;
 use super::weight::is_small;
-use crate::limits::{MAX_TEMPLATE_DEPTH, MAX_TEMPLATE_WORK};
+use crate::limits::{MAX_COMPILE_WORK, MAX_TEMPLATE_DEPTH};
 
 /// A filter that hides its operand from the engine's constant folding. It is left out of the final program.
 pub const OPAQUE: &str = "<opaque>";
@@ -204,7 +204,7 @@ impl<'a> Rewriter<'a> {
             Expr::UnaryOp(like(old, UnaryOp { op, expr }))
         };
         let operands = vec![self.expression(&old.expr)];
-        operation(operands, OPAQUE, |mut operands| build(operands.remove(0)))
+        operation(operands, OPAQUE, false, |mut operands| build(operands.remove(0)))
     }
 
     #[inline(never)]
@@ -212,7 +212,11 @@ impl<'a> Rewriter<'a> {
         let operands = vec![self.expression(&old.left), self.expression(&old.right)];
         // `~` prints a list or map before it charges for the text.
         let filter = if let BinOpKind::Concat = old.op { probe::PRINT } else { OPAQUE };
-        operation(operands, filter, |mut operands| {
+        let compares = {
+            use BinOpKind::*;
+            matches!(old.op, Eq | Ne | Lt | Lte | Gt | Gte | In)
+        };
+        operation(operands, filter, compares, |mut operands| {
             Expr::BinOp(like(old, BinOp { op: old.op, left: operands.remove(0), right: operands.remove(0) }))
         })
     }
@@ -221,7 +225,7 @@ impl<'a> Rewriter<'a> {
     fn comparison(&mut self, old: &Spanned<Compare<'a>>) -> Expr<'a> {
         let mut operands = vec![self.expression(&old.expr)];
         operands.extend(old.ops.iter().map(|link| self.expression(&link.expr)));
-        operation(operands, OPAQUE, |mut operands| {
+        operation(operands, OPAQUE, true, |mut operands| {
             let expr = operands.remove(0);
             let ops = old.ops.iter().zip(operands).map(|(link, expr)| CompareOp { op: link.op, expr }).collect();
             Expr::Compare(like(old, Compare { expr, ops }))
@@ -321,8 +325,8 @@ impl<'a> Rewriter<'a> {
         self.work += self.macros * (1 + self.blocks / 16);
         if self.depth >= MAX_TEMPLATE_DEPTH {
             self.excess = Some(format!("the template is nested deeper than the limit of {MAX_TEMPLATE_DEPTH}"));
-        } else if self.work > MAX_TEMPLATE_WORK {
-            self.excess = Some(super::tally::too_much_work());
+        } else if self.work > MAX_COMPILE_WORK {
+            self.excess = Some("the template passes the limit on what nested macros may hold".to_owned());
         }
         self.depth += usize::from(self.excess.is_none());
         self.excess.is_none()
@@ -352,10 +356,19 @@ impl<'a> Rewriter<'a> {
 }
 
 /// Computes an operation on small constants. In any other, each operand goes through `filter`, which hides it.
+///
+/// Literals of any size are compared here, because at run time a comparison would convert text.
 #[inline(never)]
-fn operation<'a>(operands: Vec<Expr<'a>>, filter: &'static str, build: impl Fn(Vec<Expr<'a>>) -> Expr<'a>) -> Expr<'a> {
+fn operation<'a>(
+    operands: Vec<Expr<'a>>,
+    filter: &'static str,
+    compares: bool,
+    build: impl Fn(Vec<Expr<'a>>) -> Expr<'a>,
+) -> Expr<'a> {
     let constant = |value, span| Expr::Const(Spanned::new(Const { value }, span));
-    let small = |operand: &Expr<'a>| Some(constant(operand.as_const().filter(is_small)?, operand.span()));
+    let small = |operand: &Expr<'a>| {
+        Some(constant(operand.as_const().filter(|value| compares || is_small(value))?, operand.span()))
+    };
     if let Some(constants) = operands.iter().map(small).collect() {
         let folded = build(constants);
         if let Some(value) = folded.as_const().filter(is_small) {

@@ -269,3 +269,12 @@ fn generated_templates_stay_within_every_bound() {
     }
     assert!(expanded > seeds / 50 && limited > seeds / 50, "{expanded} were expanded, and {limited} met a limit");
 }
+
+#[test]
+fn large_literals_compare_as_small_ones_do_and_a_list_can_be_cut_into_pairs() {
+    let long = "x".repeat(500);
+    assert_eq!(outcome(&format!("{{{{ 3 in ['3'] }}}} {{{{ 3 in ['3', '{long}'] }}}}")), Ok("false false".into()));
+    let context = Context::new(&Meter::default()).with("inputs", &json!({"list": vec![0; MAX_ITEMS]}));
+    let pairs = context.render("{% for i in range(0, 10000, 2) %}{{ inputs.list[i:i+2] | length }}{% endfor %}");
+    assert_eq!(pairs.unwrap(), "2".repeat(MAX_ITEMS / 2));
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use leasehand_controller::store::check_commit;
+use leasehand_controller::store::{Op, check_commit};
 use leasehand_controller::{Transaction, layout};
 use leasehand_model::leader::{Cancel, Config, FOUNDER, Leader, Member, Submission};
 use leasehand_model::limits::*;
@@ -23,6 +23,8 @@ struct Bench {
     leader: Leader,
     now: Now,
     starts: usize,
+    /// The bytes of all the events that have been committed.
+    logged: usize,
 }
 
 #[test]
@@ -44,6 +46,7 @@ fn the_largest_item_can_be_committed_with_the_most_attempts() {
     let mut bench = Bench::new();
     assert_eq!(bench.carry_out(Workflow::new("all", step), usize::MAX), Ok(true));
     assert_eq!(bench.starts, MAX_RETRIES as usize + 1);
+    assert!(bench.logged < MAX_REPEATED_ITEM_BYTES, "its events take {} bytes", bench.logged);
 }
 
 /// One or two parts of the workflow take nearly all the room that a run has, or a little more.
@@ -105,7 +108,7 @@ impl Bench {
         let (now, controllers) = (Now::default(), BTreeMap::from([(ME, Member { ttl: hour, features: Vec::new() })]));
         let mut leader = Leader::load(config, now, Head::default(), ["a", "b"].map(host).into(), &controllers);
         leader.seed_founder("key");
-        Bench { leader, now, starts: 0 }
+        Bench { leader, now, starts: 0, logged: 0 }
     }
 
     /// Whether the workflow was admitted. If so, it has run to its end.
@@ -135,7 +138,10 @@ impl Bench {
     fn commit(&mut self) -> Result<(), String> {
         for mut transaction in Transaction::pack(self.leader.take_transitions()) {
             let directives = std::mem::take(&mut transaction.directives);
-            check_commit(&[], &transaction.into_ops()).map_err(|error| error.to_string())?;
+            let ops = transaction.into_ops();
+            check_commit(&[], &ops).map_err(|error| error.to_string())?;
+            let events = ops.iter().filter(|op| matches!(op, Op::Put { key, .. } if key.starts_with(layout::EVENTS)));
+            self.logged += events.map(Op::size).sum::<usize>();
             for (_, directive) in directives {
                 let Verdict::Order(order) = directive.verdict else { continue };
                 let Command::Start(start) = order.command else { continue };

@@ -136,8 +136,9 @@ impl Agenda {
         Some(turn)
     }
 
-    /// Ends a turn.
-    pub fn charge(&mut self, Turn { flow, task, user }: Turn, cost: u64, now: Moment) {
+    /// Ends a turn. If it was heavy, returns when its flow may go on.
+    pub fn charge(&mut self, Turn { flow, task, user }: Turn, cost: u64, now: Moment) -> Option<Moment> {
+        let mut rest = None;
         if let Some((state, account)) = self.flows.get_mut(&flow).zip(self.accounts.get_mut(&user)) {
             // The other tasks are never repeated for each job, and a stop must not wait for a rest.
             state.heavy = cost > HEAVY && !matches!(task, Task::Advance | Task::End(_));
@@ -150,11 +151,23 @@ impl Agenda {
                 // `now` is when the task began, so the wait covers the task itself too.
                 let wait = cost::duration(cost) * (REST_FACTOR + 1);
                 account.rested = (account.rested.max(now) + wait).min(now + MAX_REST);
-                state.rests_until = Some(account.rested);
-                self.resting.insert((account.rested, flow.clone()));
+                rest = Some(account.rested);
             }
         }
+        rest.inspect(|until| self.rest(&flow, *until));
         self.refresh(&user, &flow, cost);
+        rest
+    }
+
+    /// Holds a flow's tasks back.
+    pub fn rest(&mut self, flow: &Flow, until: Moment) {
+        let Some(state) = self.flows.get_mut(flow) else { return };
+        if let Some(earlier) = state.rests_until.replace(until) {
+            self.resting.remove(&(earlier, flow.clone()));
+        }
+        self.resting.insert((until, flow.clone()));
+        let user = state.user.clone();
+        self.refresh(&user, flow, 0);
     }
 
     /// When a flow that has tasks may next go on.
