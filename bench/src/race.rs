@@ -175,7 +175,7 @@ impl Field {
     }
 
     async fn hosts(&self) -> Medians {
-        let mut sides = self.ours(&["run", "all", "--", "/bin/true"], "50 succeeded", 1);
+        let mut sides = self.ours(&["run", "all", "--", "/bin/true"], ": 50 succeeded", 1);
         sides.push(self.many_ssh(HOSTS, HOSTS, "h@"));
         sides.extend(self.ansible(HOSTS, 1, 1));
         take_turns("one command on 50 hosts", 15, LONG_PAUSE, sides).await
@@ -282,7 +282,7 @@ impl Field {
     fn in_a_row(&self, step: &str) -> Vec<Side<'_>> {
         let steps = format!("  - {step}\n").repeat(STEPS);
         let workflow = self.sandbox.write("steps.yaml", format!("hosts: h1\nsteps:\n{steps}"));
-        let mut sides = self.ours(&["apply", &workflow], "100 succeeded", 1);
+        let mut sides = self.ours(&["apply", &workflow], ": 100 succeeded", 1);
         sides.push(self.many_ssh(STEPS, 1, "h1"));
         sides
     }
