@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use leasehand_model::leader::Leader;
 use leasehand_model::records::{GENERATION_SHIFT, Head, Key, Record};
@@ -83,7 +83,7 @@ pub async fn restore(settings: &Settings, file: &Path, leave_etcd: bool) -> anyh
     backup.head.run = backup.head.run.max(replaced.run).max(archived.last_run);
     drop_archived_runs(&mut backup.records, &archive).await?;
     let ended_runs = backup.records.iter().filter(|record| is_unfinished(record)).count();
-    let contents = renew(settings, backup.head, backup.records, generation);
+    let contents = renew(settings, backup.head, backup.records, generation)?;
 
     let marker = marker::fresh(&cluster, generation, etcd);
     let target = Target::claim(&*store, &marker).await?;
@@ -138,11 +138,17 @@ fn is_unfinished(record: &Record) -> bool {
 }
 
 /// What the store is to hold, but for its marker.
-fn renew(settings: &Settings, head: Head, records: Vec<Record>, generation: u64) -> BTreeMap<String, Bytes> {
+fn renew(
+    settings: &Settings,
+    head: Head,
+    records: Vec<Record>,
+    generation: u64,
+) -> anyhow::Result<BTreeMap<String, Bytes>> {
     let encoded = records.iter().map(|record| (layout::key(&record.key()), layout::encode(record.clone())));
     let mut contents: BTreeMap<_, _> = encoded.collect();
     let config = settings.leader_config(ControllerId::default());
-    let (head, transitions) = Leader::restore(config, clock::now(), head, records, generation);
+    let (head, transitions) = Leader::restore(config, clock::now(), head, &records, generation)
+        .map_err(|fault| anyhow!("the backup cannot be restored: {fault}"))?;
     let writes = transitions.into_iter().flat_map(|transition| transition.writes);
     for op in writes.map(layout::op).chain([layout::put_head(head)]) {
         match op {
@@ -151,7 +157,7 @@ fn renew(settings: &Settings, head: Head, records: Vec<Record>, generation: u64)
             Op::DeleteSpan(span) => contents.retain(|key, _| !span.contains(key)),
         }
     }
-    contents
+    Ok(contents)
 }
 
 /// The archive may go on past the backup's last event, so if those stayed in the store, the log would not be the

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::outbox::Outbox;
-use super::{Config, Culprit, Leader, Member, Transition};
+use super::{Config, Culprit, Leader, Member};
 use crate::course::Course;
-use crate::limits::{DEFAULT_GRACE, MARGIN};
-use crate::records::{GENERATION_SHIFT, Head, Progress, Quarantine, Record, Stop, StopKind};
-use crate::{ControllerId, Epoch, Moment, Now, Term};
+use crate::records::{Head, Progress, Quarantine, Record};
+use crate::{ControllerId, Moment, Now, Term};
 
 impl Leader {
     /// Begins a term. `records` are all but events and late results, with each run's own record before its others.
@@ -85,42 +84,6 @@ impl Leader {
 
     pub fn head(&self) -> Head {
         self.out.head
-    }
-
-    /// Turns the records of a backup into those of a new generation, in which nothing unfinished can run again.
-    /// `head.run` must be at least the highest run number in the archive.
-    pub fn restore(
-        config: Config,
-        now: Now,
-        head: Head,
-        records: Vec<Record>,
-        generation: u64,
-    ) -> (Head, Vec<Transition>) {
-        let base = generation << GENERATION_SHIFT;
-        let head = Head { term: Term(base), event: base, fence: base, epoch: Epoch(base), ..head };
-        // The backup may hold whatever brought the cluster down, and ending runs needs none of their templates.
-        let mut leader = Leader::load(Config { safe_mode: true, ..config }, now, head, records, &BTreeMap::new());
-        if let Some(fault) = leader.fault() {
-            panic!("the backup cannot be loaded: {fault}");
-        }
-        leader.out.head.guarded_from = leader.now.steady + (2 * config.lease + DEFAULT_GRACE + MARGIN);
-        let reason = "the store was restored from a backup that was made before this ended";
-        for run in leader.runs.keys().copied().collect::<Vec<_>>() {
-            leader.stop(
-                run,
-                Stop { kind: StopKind::Restore, reason: reason.into(), cleanup: true, request: 0 },
-                "system",
-            );
-            leader.seal();
-        }
-        for host in leader.hosts.keys().cloned().collect::<Vec<_>>() {
-            leader.end_epoch_now(&host, reason);
-        }
-        leader.pass_over_ticks();
-        leader.pass_over_events();
-        while leader.work(u64::MAX) {}
-        let transitions = leader.take_transitions();
-        (leader.head(), transitions)
     }
 
     fn load_records(&mut self, records: Vec<Record>) {

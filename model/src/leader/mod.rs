@@ -26,6 +26,7 @@ mod queue;
 mod reactions;
 mod reboots;
 mod repeats;
+mod restore;
 mod rules;
 mod runs;
 mod schedules;

@@ -117,7 +117,7 @@ impl Leader {
     }
 
     /// Changes the culprit's records, here and in the store. False if nothing more can be done about it.
-    fn mark(&mut self, fault: &Fault, records: &mut [Record]) -> bool {
+    pub(super) fn mark(&mut self, fault: &Fault, records: &mut [Record]) -> bool {
         let Some(culprit) = &fault.culprit else { return false };
         let reason = format!("quarantined after a fault in the controller: {}", fault.message);
         match culprit {

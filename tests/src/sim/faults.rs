@@ -176,7 +176,8 @@ impl World {
         head.run = self.store.archived_runs.keys().map(|run| run.number()).fold(head.run, u64::max);
         self.store.replace(records);
         let (config, now) = (config(&mut self.stage, ControllerId(0)), self.controllers[0].clock.read(self.stage.now));
-        let (head, transitions) = Leader::restore(config, now, head, self.store.load(), generation);
+        let (head, transitions) =
+            Leader::restore(config, now, head, &self.store.load(), generation).expect("every fault has a culprit");
         self.store.apply_all(&mut self.stage, transitions);
         self.store.head = head;
         self.stage.history.restores.push(Restore { backup: span(backup), at: self.stage.time() });

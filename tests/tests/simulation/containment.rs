@@ -114,6 +114,22 @@ fn a_run_whose_results_fault_the_leader_is_written_off_and_its_lock_is_freed_saf
 }
 
 #[test]
+fn a_backup_with_runs_that_fault_the_leader_can_be_restored() {
+    let mut world = cluster(1, 1);
+    let busy = world.run("h0", work(5));
+    // They wait for the host's one slot, so the restore is the first to write a record of their jobs.
+    let poisoned = [PANICS, OVERSIZED].map(|id| submit_hostile(&mut world, Workflow::new("h0", named(id, work(1)))));
+    world.back_up_and_restore(SECOND);
+    world.pass(20 * SECOND);
+    for run in [busy, poisoned[0], poisoned[1]] {
+        assert_eq!((world.until_ended(run).state, states(&world, run)), (RunState::Failed, vec![JobState::Lost]));
+    }
+    let next = world.run("h0", work(1));
+    assert_eq!(world.until_ended(next).state, RunState::Succeeded);
+    world.assert_sound();
+}
+
+#[test]
 fn a_request_that_faults_the_leader_gets_an_error_and_nothing_else_changes() {
     let mut world = cluster(1, 1);
     let (term, running) = (world.term(), world.run("h0", work(5)));
