@@ -411,4 +411,6 @@ fn explain_panic(panic: &Panic, source: &str, meter: &Meter) -> TemplateError {
 }
 
 #[cfg(test)]
+mod engine_tests;
+#[cfg(test)]
 mod tests;

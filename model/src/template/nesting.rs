@@ -13,7 +13,7 @@ use crate::limits::{MAX_TEMPLATE_DEPTH, MAX_TEMPLATE_OPERATORS, MAX_TEMPLATE_TOK
 const SCALE: usize = if cfg!(debug_assertions) { 4 } else { 1 };
 /// Enough for the 150 levels of brackets and blocks that the engine allows, of which each takes many frames.
 const STACK_PER_BRACKET: usize = SCALE * (16 << 10);
-const MAX_BRACKETS: usize = 150;
+pub const MAX_BRACKETS: usize = 150;
 /// For parsing and dropping one link of a chain.
 const STACK_PER_OPERATOR: usize = SCALE * (2 << 10);
 /// For rewriting and compiling one, which stops at [`MAX_TEMPLATE_DEPTH`].

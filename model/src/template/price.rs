@@ -23,7 +23,7 @@ const DEEP_FILTERS: &str = "capitalize chain dictsort e escape float format grou
 const TESTS: &str = "endingwith filter iterable lower sameas startingwith test upper";
 
 /// The engine charges one operation for this many bytes of `pprint`.
-const PRINTED_BYTES_PER_FUEL: u64 = 4;
+pub const PRINTED_BYTES_PER_FUEL: u64 = 4;
 
 type Aliases = BTreeMap<&'static str, String>;
 
