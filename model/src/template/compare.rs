@@ -2,7 +2,8 @@
 
 use std::cmp::Ordering;
 
-use minijinja::value::ValueKind;
+use minijinja::machinery::ast::CompareOpKind;
+use minijinja::value::{Object, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, tests};
 
 use super::weight::{self, Purpose, charge};
@@ -11,35 +12,91 @@ use crate::admission::clipped;
 /// A filter that no template can name, for the first links of `a < b < c`. It gives the answer and `b`.
 pub const CHAINED: &str = "<chained>";
 
-const TESTS: [&str; 16] =
-    ["eq", "equalto", "==", "ne", "!=", "lt", "lessthan", "<", "le", "<=", "gt", "greaterthan", ">", "ge", ">=", "in"];
+/// The tests that replace the engine's own. `instrument` turns an operator into a call of the first name in its row.
+const TESTS: [(Operator, &[&str]); 7] = [
+    (Operator::Eq, &["eq", "equalto", "=="]),
+    (Operator::Ne, &["ne", "!="]),
+    (Operator::Lt, &["lt", "lessthan", "<"]),
+    (Operator::Le, &["le", "<="]),
+    (Operator::Gt, &["gt", "greaterthan", ">"]),
+    (Operator::Ge, &["ge", ">="]),
+    (Operator::In, &["in"]),
+];
+
+/// A comparison. It is also an engine value, so that a compiled template can pass it to [`CHAINED`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operator {
+    Eq,
+    Ne,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+    In,
+    NotIn,
+}
+
+impl Operator {
+    pub const ALL: [Operator; 8] = [
+        Operator::Eq,
+        Operator::Ne,
+        Operator::Lt,
+        Operator::Le,
+        Operator::Gt,
+        Operator::Ge,
+        Operator::In,
+        Operator::NotIn,
+    ];
+}
+
+impl From<CompareOpKind> for Operator {
+    fn from(kind: CompareOpKind) -> Operator {
+        match kind {
+            CompareOpKind::Eq => Operator::Eq,
+            CompareOpKind::Ne => Operator::Ne,
+            CompareOpKind::Lt => Operator::Lt,
+            CompareOpKind::Lte => Operator::Le,
+            CompareOpKind::Gt => Operator::Gt,
+            CompareOpKind::Gte => Operator::Ge,
+            CompareOpKind::In => Operator::In,
+            CompareOpKind::NotIn => Operator::NotIn,
+        }
+    }
+}
+
+impl Object for Operator {}
 
 pub fn install(environment: &mut Environment<'_>) {
-    for name in TESTS {
-        environment.add_test(name, move |state: &State, left: &Value, right: &Value| compare(state, name, left, right));
+    for (operator, names) in TESTS {
+        for name in names {
+            environment.add_test(*name, move |state: &State, left: &Value, right: &Value| {
+                compare(state, operator, left, right)
+            });
+        }
     }
-    environment.add_filter(CHAINED, |state: &State, left: Value, right: Value, name: &str| {
-        compare(state, name, &left, &right).map(|holds| Value::from(vec![holds.into(), right]))
+    environment.add_filter(CHAINED, |state: &State, left: Value, right: Value, operator: &Operator| {
+        compare(state, *operator, &left, &right).map(|holds| Value::from(vec![holds.into(), right]))
     });
 }
 
-fn compare(state: &State, name: &str, left: &Value, right: &Value) -> Result<bool, Error> {
+fn compare(state: &State, operator: Operator, left: &Value, right: &Value) -> Result<bool, Error> {
     if left.is_undefined() || right.is_undefined() {
         return Err(ErrorKind::UndefinedError.into());
     }
-    match name {
-        "in" => return contains(state, right, left),
-        "notin" => return contains(state, right, left).map(|found| !found),
-        _ => [left, right].into_iter().try_for_each(|value| read(state, value))?,
+    // A search charges for each item as it reaches it.
+    if !matches!(operator, Operator::In | Operator::NotIn) {
+        read(state, left)?;
+        read(state, right)?;
     }
-    Ok(match name {
-        "eq" | "equalto" | "==" => equal(left, right),
-        "ne" | "!=" => !equal(left, right),
-        "lt" | "lessthan" | "<" => order(left, right)?.is_lt(),
-        "le" | "lte" | "<=" => order(left, right)?.is_le(),
-        "gt" | "greaterthan" | ">" => order(left, right)?.is_gt(),
-        "ge" | "gte" | ">=" => order(left, right)?.is_ge(),
-        _ => return Err(ErrorKind::UnknownTest.into()),
+    Ok(match operator {
+        Operator::Eq => equal(left, right),
+        Operator::Ne => !equal(left, right),
+        Operator::Lt => order(left, right)?.is_lt(),
+        Operator::Le => order(left, right)?.is_le(),
+        Operator::Gt => order(left, right)?.is_gt(),
+        Operator::Ge => order(left, right)?.is_ge(),
+        Operator::In => contains(state, right, left)?,
+        Operator::NotIn => !contains(state, right, left)?,
     })
 }
 
@@ -54,7 +111,7 @@ fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
         ValueKind::Seq | ValueKind::Iterable => {
             for item in whole.try_iter()? {
                 state.consume_fuel(1)?;
-                if compare(state, "eq", part, &item)? {
+                if compare(state, Operator::Eq, part, &item)? {
                     return Ok(true);
                 }
             }

@@ -2,11 +2,13 @@
 //!
 //! Templates are the only code of users that a controller runs, so none may panic, overflow the stack, hang or fill the
 //! memory. One is compiled in three passes: `nesting` bounds its tokens, `rewrite` makes its tree safe to compile, and
-//! `program` adds checks to its instructions. As it runs, `weight` bounds what it builds, `probe` and `price` charge
+//! `instrument` adds checks to its instructions. As it runs, `weight` bounds what it builds, `probe` and `price` charge
 //! for what it goes through, and `tally` ends it at the limits. A panic in the engine fails only that template.
 
 mod cache;
 mod compare;
+mod instrument;
+mod marker;
 mod meter;
 mod namespace;
 mod nesting;

@@ -4,6 +4,8 @@
 //! Each link makes the tree one level deeper, and the tree is parsed, compiled and dropped by recursion. A stack
 //! overflow cannot be caught, so the depth must be known beforehand.
 
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 use minijinja::machinery::{self, Token};
 use minijinja::syntax::SyntaxConfig;
 
@@ -74,7 +76,24 @@ impl Nesting {
                 Token::Ident("not" | "and" | "or" | "if" | "is" | "in") => group.operators += 1,
                 Token::Ident(_) | Token::Str(_) | Token::String(_) | Token::TemplateData(_) => {}
                 Token::Int(_) | Token::Int128(_) | Token::Float(_) | Token::BlockEnd | Token::VariableEnd => {}
-                _ => group.operators += 1,
+                Token::Plus
+                | Token::Minus
+                | Token::Mul
+                | Token::Div
+                | Token::FloorDiv
+                | Token::Pow
+                | Token::Mod
+                | Token::Dot
+                | Token::Colon
+                | Token::Tilde
+                | Token::Assign
+                | Token::Pipe
+                | Token::Eq
+                | Token::Ne
+                | Token::Gt
+                | Token::Gte
+                | Token::Lt
+                | Token::Lte => group.operators += 1,
             }
             starts_statement = matches!(token, Token::BlockStart);
             statements += usize::from(starts_statement);

@@ -10,20 +10,38 @@ use minijinja::{Environment, Error, State, Value};
 use super::tally;
 use super::weight::{self, Purpose, glance};
 
-/// The value is about to be indexed or looped over.
-pub const GLANCE: &str = "<glance>";
-/// It is about to be sliced, which may step over all its items.
-pub const SKIP: &str = "<skip>";
-/// It is about to be compared, as a key is.
-pub const READ: &str = "<read>";
-/// It is about to be made into text.
-pub const PRINT: &str = "<print>";
-/// It is about to be given to `loop.changed`.
-pub const KEEP: &str = "<keep>";
-/// It came from a call that may have built it.
-pub const RETURNED: &str = "<returned>";
-/// Each of these takes the value on top of the stack.
-pub const OF_OPERANDS: [&str; 6] = [GLANCE, SKIP, READ, PRINT, KEEP, RETURNED];
+/// A charge for the value on top of the stack, named for what is about to happen to that value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Probe {
+    /// The value is about to be indexed or looped over.
+    Glance,
+    /// It is about to be sliced, which may step over all its items.
+    Skip,
+    /// It is about to be compared, as a key is.
+    Read,
+    /// It is about to be made into text.
+    Print,
+    /// It is about to be given to `loop.changed`.
+    Keep,
+    /// It came from a call that may have built it.
+    Returned,
+}
+
+impl Probe {
+    pub const ALL: [Probe; 6] = [Probe::Glance, Probe::Skip, Probe::Read, Probe::Print, Probe::Keep, Probe::Returned];
+
+    /// The name of the test that makes the charge.
+    pub fn name(self) -> &'static str {
+        match self {
+            Probe::Glance => "<glance>",
+            Probe::Skip => "<skip>",
+            Probe::Read => "<read>",
+            Probe::Print => "<print>",
+            Probe::Keep => "<keep>",
+            Probe::Returned => "<returned>",
+        }
+    }
+}
 
 /// Takes nothing. It gives a price to instructions that the engine runs for free, and notes the fuel so far.
 pub const TICK: &str = "<tick>";
@@ -33,10 +51,10 @@ pub const NAME: &str = "<name>";
 pub const VIEW: &str = "<view>";
 
 pub fn install(environment: &mut Environment<'_>) {
-    for name in OF_OPERANDS {
-        environment.add_test(name, move |state: &State, value: &Value| {
+    for probe in Probe::ALL {
+        environment.add_test(probe.name(), move |state: &State, value: &Value| {
             tally::refund(1);
-            charge(state, name, value).map(|()| true)
+            charge(state, probe, value).map(|()| true)
         });
     }
     environment.add_test(TICK, |state: &State| {
@@ -58,17 +76,17 @@ pub fn install(environment: &mut Environment<'_>) {
     });
 }
 
-fn charge(state: &State, probe: &str, value: &Value) -> Result<(), Error> {
+fn charge(state: &State, probe: Probe, value: &Value) -> Result<(), Error> {
     let read = |purpose| weight::read(state, from_ref(value), purpose).map(drop);
     let is_object = value.as_object().is_some();
     match probe {
-        READ => read(Purpose::Operand),
-        KEEP => read(Purpose::Kept),
-        PRINT if is_object => read(Purpose::Operand),
-        RETURNED if is_object => read(Purpose::Built),
-        SKIP if is_object => tally::spend(state, value.len().unwrap_or(0) as u64 / 12),
+        Probe::Read => read(Purpose::Operand),
+        Probe::Keep => read(Purpose::Kept),
+        Probe::Print if is_object => read(Purpose::Operand),
+        Probe::Returned if is_object => read(Purpose::Built),
+        Probe::Skip if is_object => tally::spend(state, value.len().unwrap_or(0) as u64 / 12),
         // A text that is sliced with a step is decoded letter by letter.
-        SKIP => tally::spend(state, 4 * glance(value)),
-        _ => tally::spend(state, glance(value)),
+        Probe::Skip => tally::spend(state, 4 * glance(value)),
+        Probe::Glance | Probe::Print | Probe::Returned => tally::spend(state, glance(value)),
     }
 }

@@ -4,17 +4,17 @@
 //! fills the memory, and a long chain takes quadratic time. So only small constants are computed, here, and the engine
 //! is kept from seeing the others. Operands that the engine would go through free of charge get a probe.
 
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 use std::collections::{BTreeSet, HashMap};
 
 use minijinja::machinery::Span;
 use minijinja::machinery::ast::*;
 
-use super::probe;
+use super::marker::Marker;
+use super::probe::Probe;
 use super::weight::is_small;
 use crate::limits::{MAX_COMPILE_WORK, MAX_TEMPLATE_DEPTH};
-
-/// A filter that hides its operand from the engine's constant folding. It is left out of the final program.
-pub const OPAQUE: &str = "<opaque>";
 
 #[derive(Default)]
 pub struct Rewriter<'a> {
@@ -46,7 +46,20 @@ impl<'a> Rewriter<'a> {
                 let (true_body, false_body) = (self.block(&old.true_body), self.block(&old.false_body));
                 Stmt::IfCond(like(old, IfCond { expr, true_body, false_body }))
             }
-            other => self.other_statement(other),
+            Stmt::Template(_)
+            | Stmt::EmitExpr(_)
+            | Stmt::EmitRaw(_)
+            | Stmt::ForLoop(_)
+            | Stmt::WithBlock(_)
+            | Stmt::Set(_)
+            | Stmt::SetBlock(_)
+            | Stmt::AutoEscape(_)
+            | Stmt::FilterBlock(_)
+            | Stmt::Macro(_)
+            | Stmt::CallBlock(_)
+            | Stmt::Continue(_)
+            | Stmt::Break(_)
+            | Stmt::Do(_) => self.other_statement(old),
         };
         self.depth -= 1;
         new
@@ -94,7 +107,7 @@ impl<'a> Rewriter<'a> {
             Stmt::EmitExpr(old) => Stmt::EmitExpr(like(old, EmitExpr { expr: self.expression(&old.expr) })),
             Stmt::ForLoop(old) => {
                 self.declare("loop");
-                let iter = probed(probe::GLANCE, self.expression(&old.iter));
+                let iter = probed(Probe::Glance, self.expression(&old.iter));
                 let target = self.target(&old.target);
                 let (filter_expr, body) = (self.optional(&old.filter_expr), self.block(&old.body));
                 self.forget(scope);
@@ -179,7 +192,21 @@ impl<'a> Rewriter<'a> {
                 self.depth -= 1;
                 Expr::List(like(list, List { items }))
             }
-            attribute => self.without_check(attribute),
+            // Of these, the parser gives only an attribute, or a list that is nested past the limit.
+            Expr::GetAttr(_)
+            | Expr::List(_)
+            | Expr::Const(_)
+            | Expr::Slice(_)
+            | Expr::UnaryOp(_)
+            | Expr::BinOp(_)
+            | Expr::Compare(_)
+            | Expr::IfExpr(_)
+            | Expr::Filter(_)
+            | Expr::Test(_)
+            | Expr::GetItem(_)
+            | Expr::Call(_)
+            | Expr::Tuple(_)
+            | Expr::Map(_) => self.without_check(old),
         }
     }
 
@@ -189,43 +216,53 @@ impl<'a> Rewriter<'a> {
         self.read(old);
         let (base, links) = split_attributes(old);
         self.depth += links.len() - 1;
-        let base = match base {
-            Expr::Var(_) => self.without_check(base),
-            _ => self.expression(base),
-        };
+        let base = if let Expr::Var(_) = base { self.without_check(base) } else { self.expression(base) };
         self.depth -= links.len() - 1;
         links.iter().rev().fold(base, |expr, link| Expr::GetAttr(like(link, GetAttr { expr, name: link.name })))
     }
 
     #[inline(never)]
     fn unary(&mut self, old: &Spanned<UnaryOp<'a>>) -> Expr<'a> {
-        let build = |expr| {
-            let op = if let UnaryOpKind::Not = old.op { UnaryOpKind::Not } else { UnaryOpKind::Neg };
-            Expr::UnaryOp(like(old, UnaryOp { op, expr }))
-        };
-        let operands = vec![self.expression(&old.expr)];
-        operation(operands, OPAQUE, false, |mut operands| build(operands.remove(0)))
-    }
-
-    #[inline(never)]
-    fn binary(&mut self, old: &Spanned<BinOp<'a>>) -> Expr<'a> {
-        let operands = vec![self.expression(&old.left), self.expression(&old.right)];
-        // `~` prints a list or map before it charges for the text.
-        let filter = if let BinOpKind::Concat = old.op { probe::PRINT } else { OPAQUE };
-        let compares = {
-            use BinOpKind::*;
-            matches!(old.op, Eq | Ne | Lt | Lte | Gt | Gte | In)
-        };
-        operation(operands, filter, compares, |mut operands| {
-            Expr::BinOp(like(old, BinOp { op: old.op, left: operands.remove(0), right: operands.remove(0) }))
+        let operands = vec![(self.expression(&old.expr), Marker::Opaque)];
+        operation(operands, false, |mut operands| {
+            #[expect(clippy::needless_match, reason = "`UnaryOpKind` is neither `Copy` nor `Clone`")]
+            let op = match old.op {
+                UnaryOpKind::Not => UnaryOpKind::Not,
+                UnaryOpKind::Neg => UnaryOpKind::Neg,
+            };
+            Expr::UnaryOp(like(old, UnaryOp { op, expr: operands.remove(0) }))
         })
     }
 
     #[inline(never)]
+    fn binary(&mut self, old: &Spanned<BinOp<'a>>) -> Expr<'a> {
+        use BinOpKind as Op;
+
+        let (marker, compares) = match old.op {
+            Op::Eq | Op::Ne | Op::Lt | Op::Lte | Op::Gt | Op::Gte | Op::In => (Marker::Opaque, true),
+            // `~` prints a list or map before it charges for the text.
+            Op::Concat => (Marker::Probe(Probe::Print), false),
+            Op::ScAnd | Op::ScOr | Op::Add | Op::Sub | Op::Mul | Op::Div | Op::FloorDiv | Op::Rem | Op::Pow => {
+                (Marker::Opaque, false)
+            }
+        };
+        let operands = vec![(self.expression(&old.left), marker), (self.expression(&old.right), marker)];
+        operation(operands, compares, |mut operands| {
+            Expr::BinOp(like(old, BinOp { op: old.op, left: operands.remove(0), right: operands.remove(0) }))
+        })
+    }
+
+    /// A chain such as `a < b < c`. Each link but the last compiles to an instruction whose operator cannot be read,
+    /// so the marker on that link's right operand carries the operator.
+    #[inline(never)]
     fn comparison(&mut self, old: &Spanned<Compare<'a>>) -> Expr<'a> {
-        let mut operands = vec![self.expression(&old.expr)];
-        operands.extend(old.ops.iter().map(|link| self.expression(&link.expr)));
-        operation(operands, OPAQUE, true, |mut operands| {
+        let mut operands = vec![(self.expression(&old.expr), Marker::Opaque)];
+        for (index, link) in old.ops.iter().enumerate() {
+            let is_last = index + 1 == old.ops.len();
+            let marker = if is_last { Marker::Opaque } else { Marker::ChainOperand(link.op.into()) };
+            operands.push((self.expression(&link.expr), marker));
+        }
+        operation(operands, true, |mut operands| {
             let expr = operands.remove(0);
             let ops = old.ops.iter().zip(operands).map(|(link, expr)| CompareOp { op: link.op, expr }).collect();
             Expr::Compare(like(old, Compare { expr, ops }))
@@ -252,15 +289,15 @@ impl<'a> Rewriter<'a> {
 
     #[inline(never)]
     fn subscript(&mut self, old: &Spanned<GetItem<'a>>) -> Expr<'a> {
-        let expr = probed(probe::GLANCE, self.expression(&old.expr));
-        let subscript_expr = probed(probe::READ, self.expression(&old.subscript_expr));
+        let expr = probed(Probe::Glance, self.expression(&old.expr));
+        let subscript_expr = probed(Probe::Read, self.expression(&old.subscript_expr));
         Expr::GetItem(like(old, GetItem { expr, subscript_expr }))
     }
 
     #[inline(never)]
     fn slice(&mut self, old: &Spanned<Slice<'a>>) -> Expr<'a> {
         let skips = old.start.is_some() || old.step.is_some();
-        let expr = probed(if skips { probe::SKIP } else { probe::GLANCE }, self.without_check(&old.expr));
+        let expr = probed(if skips { Probe::Skip } else { Probe::Glance }, self.without_check(&old.expr));
         let (start, stop, step) = (self.optional(&old.start), self.optional(&old.stop), self.optional(&old.step));
         Expr::Slice(like(old, Slice { expr, start, stop, step }))
     }
@@ -268,23 +305,23 @@ impl<'a> Rewriter<'a> {
     #[inline(never)]
     fn call(&mut self, old: &Spanned<Call<'a>>) -> Spanned<Call<'a>> {
         let probe = match old.identify_call() {
-            CallType::Method(_, "changed") => Some(probe::KEEP),
+            CallType::Method(_, "changed") => Some(Probe::Keep),
             // It may be a recursive loop, which starts on its argument.
-            CallType::Function(_) if old.args.len() == 1 => Some(probe::GLANCE),
-            _ => None,
+            CallType::Function(_) if old.args.len() == 1 => Some(Probe::Glance),
+            CallType::Function(_) | CallType::Method(_, _) | CallType::Object(_) => None,
         };
         like(old, Call { expr: self.expression(&old.expr), args: self.arguments(&old.args, probe) })
     }
 
     #[inline(never)]
     fn map(&mut self, old: &Spanned<Map<'a>>) -> Expr<'a> {
-        let computed = |key| if let Expr::Const(_) = key { key } else { wrapped(probe::READ, key) };
+        let computed = |key| if let Expr::Const(_) = key { key } else { wrapped(Marker::Probe(Probe::Read), key) };
         let keys = self.elements(&old.keys).into_iter().map(computed).collect();
         Expr::Map(like(old, Map { keys, values: self.elements(&old.values) }))
     }
 
-    fn arguments(&mut self, old: &[CallArg<'a>], probe: Option<&'static str>) -> Vec<CallArg<'a>> {
-        let mut argument = |old: &Expr<'a>, probe: Option<&'static str>| match probe {
+    fn arguments(&mut self, old: &[CallArg<'a>], probe: Option<Probe>) -> Vec<CallArg<'a>> {
+        let mut argument = |old: &Expr<'a>, probe: Option<Probe>| match probe {
             Some(probe) => probed(probe, self.expression(old)),
             None => self.expression(old),
         };
@@ -293,7 +330,7 @@ impl<'a> Rewriter<'a> {
             CallArg::Kwarg(name, old) => CallArg::Kwarg(name, argument(old, probe)),
             CallArg::PosSplat(old) => CallArg::PosSplat(argument(old, probe)),
             CallArg::KwargSplat(old) => {
-                CallArg::KwargSplat(argument(old, probe.filter(|probe| *probe == probe::KEEP).or(Some(probe::READ))))
+                CallArg::KwargSplat(argument(old, probe.filter(|probe| *probe == Probe::Keep).or(Some(Probe::Read))))
             }
         };
         old.iter().map(copy).collect()
@@ -301,9 +338,10 @@ impl<'a> Rewriter<'a> {
 
     /// The engine takes a list or map for a constant only if all in it is written as one, and that stays so.
     fn elements(&mut self, old: &[Expr<'a>]) -> Vec<Expr<'a>> {
-        let element = |old: &Expr<'a>| match self.expression(old) {
-            new @ Expr::Const(_) if !matches!(old, Expr::Const(_)) => wrapped(OPAQUE, new),
-            new => new,
+        let element = |old: &Expr<'a>| {
+            let new = self.expression(old);
+            let was_folded = matches!(new, Expr::Const(_)) && !matches!(old, Expr::Const(_));
+            if was_folded { wrapped(Marker::Opaque, new) } else { new }
         };
         old.iter().map(element).collect()
     }
@@ -355,18 +393,17 @@ impl<'a> Rewriter<'a> {
     }
 }
 
-/// Computes an operation on small constants. In any other, each operand goes through `filter`, which hides it.
+/// Computes an operation on small constants. In any other, each operand is wrapped in its marker, which hides it.
 ///
 /// Literals of any size are compared here, because at run time a comparison would convert text.
 #[inline(never)]
 fn operation<'a>(
-    operands: Vec<Expr<'a>>,
-    filter: &'static str,
+    operands: Vec<(Expr<'a>, Marker)>,
     compares: bool,
     build: impl Fn(Vec<Expr<'a>>) -> Expr<'a>,
 ) -> Expr<'a> {
     let constant = |value, span| Expr::Const(Spanned::new(Const { value }, span));
-    let small = |operand: &Expr<'a>| {
+    let small = |(operand, _): &(Expr<'a>, Marker)| {
         Some(constant(operand.as_const().filter(|value| compares || is_small(value))?, operand.span()))
     };
     if let Some(constants) = operands.iter().map(small).collect() {
@@ -375,7 +412,7 @@ fn operation<'a>(
             return constant(value, folded.span());
         }
     }
-    build(operands.into_iter().map(|operand| wrapped(filter, operand)).collect())
+    build(operands.into_iter().map(|(operand, marker)| wrapped(marker, operand)).collect())
 }
 
 /// What a chain of attributes starts from, and its links, last first.
@@ -388,13 +425,17 @@ fn split_attributes<'e, 'a>(mut expr: &'e Expr<'a>) -> (&'e Expr<'a>, Vec<&'e Sp
     (expr, links)
 }
 
-fn probed<'a>(probe: &'static str, expr: Expr<'a>) -> Expr<'a> {
-    if matches!(&expr, Expr::Const(constant) if is_small(&constant.value)) { expr } else { wrapped(probe, expr) }
+fn probed<'a>(probe: Probe, expr: Expr<'a>) -> Expr<'a> {
+    if matches!(&expr, Expr::Const(constant) if is_small(&constant.value)) {
+        expr
+    } else {
+        wrapped(Marker::Probe(probe), expr)
+    }
 }
 
-fn wrapped<'a>(name: &'static str, expr: Expr<'a>) -> Expr<'a> {
+fn wrapped<'a>(marker: Marker, expr: Expr<'a>) -> Expr<'a> {
     let span = expr.span();
-    Expr::Filter(Spanned::new(Filter { name, expr: Some(expr), args: Vec::new() }, span))
+    Expr::Filter(Spanned::new(Filter { name: marker.name(), expr: Some(expr), args: Vec::new() }, span))
 }
 
 /// A new node at the place of an old one.

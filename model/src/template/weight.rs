@@ -3,7 +3,7 @@
 //! Values share their parts, so twenty operations can build one that takes a million to print, compare or drop.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use minijinja::value::{Enumerator, Object, ObjectExt, ObjectRepr, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
@@ -22,6 +22,14 @@ pub const BYTES_PER_VALUE: usize = 256;
 const PRINTED_BYTES_PER_VALUE: usize = 16;
 /// The weight of a constant that may be computed while compiling.
 const SMALL: usize = 64;
+
+/// The name of the type of `loop`. The engine keeps that type private, so the name is taken from a real loop.
+static LOOP_TYPE: LazyLock<String> = LazyLock::new(|| {
+    let mut environment = Environment::empty();
+    environment.add_function("type_name", |value: &Value| value.as_object().map(|object| object.type_name()));
+    let source = "{% for item in [0] %}{{ type_name(loop) }}{% endfor %}";
+    environment.render_str(source, ()).expect("the template is fixed, and valid")
+});
 
 #[derive(Clone, Copy, Default)]
 pub struct Size {
@@ -137,7 +145,7 @@ impl Size {
         if depth > 0 && purpose != Purpose::Operand && object.downcast_ref::<Namespace>().is_some() {
             return refuse("a namespace cannot be put inside another value".to_owned());
         }
-        if purpose == Purpose::Kept && object.type_name().ends_with("Loop") {
+        if purpose == Purpose::Kept && object.type_name() == *LOOP_TYPE {
             return refuse("`loop.changed` cannot be given a loop".to_owned());
         }
         match object.repr() {
