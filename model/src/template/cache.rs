@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 
-use super::program::{Form, Program};
+use super::program::{Program, SourceKind};
 use super::{Meter, TemplateError, Variable};
 use crate::limits::{MAX_CACHED_INPUT_BYTES, MAX_CACHED_TEMPLATE_BYTES};
 
@@ -19,20 +19,20 @@ type Slot = Mutex<Option<Variable>>;
 
 #[derive(Default)]
 pub(super) struct Cache {
-    programs: Mutex<Generations>,
-    values: Mutex<Residents>,
+    programs: Mutex<ProgramCache>,
+    values: Mutex<InputCache>,
 }
 
 /// When the recent programs fill half of the bound, they become the older ones, and those are dropped.
 #[derive(Default)]
-struct Generations {
+struct ProgramCache {
     recent: Programs,
     recent_bytes: usize,
     older: Programs,
 }
 
 #[derive(Default)]
-struct Residents {
+struct InputCache {
     slots: VecDeque<(Weak<Slot>, usize)>,
     bytes: usize,
 }
@@ -42,18 +42,18 @@ struct Residents {
 pub(crate) struct Parsed(OnceLock<Arc<Slot>>);
 
 impl Cache {
-    pub fn program(&self, source: &str, form: Form, compile: impl FnOnce() -> Compiled) -> Compiled {
+    pub fn program(&self, source: &str, kind: SourceKind, compile: impl FnOnce() -> Compiled) -> Compiled {
         let mut programs = lock(&self.programs);
-        if let Some(known) = programs.recent[form as usize].get(source) {
+        if let Some(known) = programs.recent[kind as usize].get(source) {
             return known.clone();
         }
-        let compiled = programs.older[form as usize].remove(source).unwrap_or_else(compile);
+        let compiled = programs.older[kind as usize].remove(source).unwrap_or_else(compile);
         if programs.recent_bytes > MAX_CACHED_TEMPLATE_BYTES / 2 {
             programs.older = std::mem::take(&mut programs.recent);
             programs.recent_bytes = 0;
         }
         programs.recent_bytes += compiled.as_ref().map_or(source.len() + 512, |program| program.bytes());
-        programs.recent[form as usize].insert(source.to_owned(), compiled.clone());
+        programs.recent[kind as usize].insert(source.to_owned(), compiled.clone());
         compiled
     }
 }
@@ -73,14 +73,14 @@ impl Parsed {
         if texts.clone().map(String::len).sum::<usize>() >= MIN_CACHED_JSON {
             let slot = self.0.get_or_init(Default::default);
             *lock(slot) = Some(value.clone());
-            lock(&meter.cache().values).admit(slot, texts.map(|text| parsed_bytes(text)).sum());
+            lock(&meter.cache().values).insert(slot, texts.map(|text| parsed_bytes(text)).sum());
         }
         value
     }
 }
 
-impl Residents {
-    fn admit(&mut self, slot: &Arc<Slot>, bytes: usize) {
+impl InputCache {
+    fn insert(&mut self, slot: &Arc<Slot>, bytes: usize) {
         // The least size bounds the length of the queue, in which the slots of finished runs stay too.
         let bytes = bytes.max(4 << 10);
         while self.bytes + bytes > MAX_CACHED_INPUT_BYTES

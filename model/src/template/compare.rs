@@ -6,7 +6,7 @@ use minijinja::machinery::ast::CompareOpKind;
 use minijinja::value::{Object, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value, tests};
 
-use super::weight::{self, Purpose, charge};
+use super::weight::{self, Purpose, charge_container};
 use crate::admission::clipped;
 
 /// A filter that no template can name, for the first links of `a < b < c`. It gives the answer and `b`.
@@ -85,8 +85,8 @@ fn compare(state: &State, operator: Operator, left: &Value, right: &Value) -> Re
     }
     // A search charges for each item as it reaches it.
     if !matches!(operator, Operator::In | Operator::NotIn) {
-        read(state, left)?;
-        read(state, right)?;
+        charge_operand(state, left)?;
+        charge_operand(state, right)?;
     }
     Ok(match operator {
         Operator::Eq => equal(left, right),
@@ -101,9 +101,9 @@ fn compare(state: &State, operator: Operator, left: &Value, right: &Value) -> Re
 }
 
 /// Charges for going through a value once.
-fn read(state: &State, value: &Value) -> Result<(), Error> {
+fn charge_operand(state: &State, value: &Value) -> Result<(), Error> {
     state.consume_fuel(value.as_str().map_or(0, |text| text.len() as u64 / 64))?;
-    charge(state, value, 0)
+    charge_container(state, value, 0)
 }
 
 fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
@@ -118,7 +118,7 @@ fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
             Ok(false)
         }
         ValueKind::String | ValueKind::Map => {
-            weight::read(state, std::slice::from_ref(part), Purpose::Operand)?;
+            weight::charge_traversal(state, std::slice::from_ref(part), Purpose::Operand)?;
             tests::is_in(state, part, whole)
         }
         _ => Err(Error::new(ErrorKind::InvalidOperation, format!("`in` cannot look inside {}", describe(whole)))),
@@ -127,12 +127,12 @@ fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
 
 /// Two texts are equal only letter for letter, so that version 1.10 is not 1.1.
 fn equal(left: &Value, right: &Value) -> bool {
-    let says = |text: &Value, other: &Value| match (text.as_str(), other.kind()) {
+    let spells = |text: &Value, other: &Value| match (text.as_str(), other.kind()) {
         (Some(_), ValueKind::Number) => number(text).is_some_and(|number| number == *other),
         (Some(text), ValueKind::Bool) => text.trim().eq_ignore_ascii_case(&other.is_true().to_string()),
         _ => false,
     };
-    left == right || says(left, right) || says(right, left)
+    left == right || spells(left, right) || spells(right, left)
 }
 
 fn order(left: &Value, right: &Value) -> Result<Ordering, Error> {

@@ -95,20 +95,20 @@ fn instrumented(source: &str) -> (String, u64, u64) {
     let context = Context::new(&meter).with("inputs", &inputs());
     meter.take();
     let output = context.render(source).unwrap_or_else(|error| panic!("{source}: {error}"));
-    (output, context.spent.fuel.load(Ordering::Relaxed), meter.take())
+    (output, context.usage.fuel.load(Ordering::Relaxed), meter.take())
 }
 
 /// Renders a template from the instructions that the engine alone compiles. Returns its output and its fuel.
 fn uninstrumented(source: &str) -> (String, u64) {
     let mut generator = CodeGenerator::new("template", source);
-    generator.compile_stmt(&machinery::parse(source, "template", TEXT.syntax().clone()).unwrap());
+    generator.compile_stmt(&machinery::parse(source, "template", TEXT_ENV.syntax().clone()).unwrap());
     let (code, blocks) = generator.finish();
     let root = Context::default().with("inputs", &inputs()).values.into();
     let mut output = String::new();
     let mut sink = machinery::make_string_output(&mut output);
-    let (_, state) = machinery::eval(&TEXT, &code, root, &blocks, &mut sink, AutoEscape::None).unwrap();
+    let (_, state) = machinery::eval(&TEXT_ENV, &code, root, &blocks, &mut sink, AutoEscape::None).unwrap();
     let (fuel, _) = state.fuel_levels().unwrap();
-    tally::take();
+    usage::take();
     (output, fuel)
 }
 
@@ -182,7 +182,8 @@ fn the_parser_refuses_more_brackets_than_the_stack_is_sized_for() {
     let brackets = format!("{{{{ {}1{} }}}}", "(".repeat(levels), ")".repeat(levels));
     let blocks = "{% if 1 %}".repeat(levels) + &"{% endif %}".repeat(levels);
     for source in [brackets, blocks] {
-        let result = stacker::grow(32 << 20, || machinery::parse(&source, "template", TEXT.syntax().clone()).map(drop));
+        let result =
+            stacker::grow(32 << 20, || machinery::parse(&source, "template", TEXT_ENV.syntax().clone()).map(drop));
         assert_eq!(result.map_err(|error| error.kind()), Err(ErrorKind::SyntaxError), "{source:.40}");
     }
 }
@@ -190,7 +191,7 @@ fn the_parser_refuses_more_brackets_than_the_stack_is_sized_for() {
 /// `price` refuses to print a value that the fuel could not pay for, and `tojson` is charged through `pprint`.
 #[test]
 fn the_engine_charges_for_printing_at_the_assumed_rate() {
-    let mut state = TEXT.empty_state();
+    let mut state = TEXT_ENV.empty_state();
     let printed = state.apply_filter("pprint", &[Value::from("a".repeat(40_000))]).unwrap();
     let expected = printed.as_str().unwrap().len() as u64 / price::PRINTED_BYTES_PER_FUEL;
     let (fuel, _) = state.fuel_levels().unwrap();
@@ -208,15 +209,15 @@ fn every_built_in_is_priced_or_takes_constant_time() {
         let (names, _) = rest.split_once(']').unwrap();
         BTreeSet::from_iter(names.split(", ").map(|name| name.trim_matches('"')).filter(|name| alias(name) == *name))
     };
-    assert_eq!(unpriced("filters", price::filter), BTreeSet::from(["abs", "bool", "d", "default"]));
+    assert_eq!(unpriced("filters", price::filter_alias), BTreeSet::from(["abs", "bool", "d", "default"]));
 
     let constant_time = "boolean defined divisibleby escaped even false float int integer mapping none number odd \
         safe sequence string true undefined";
     // `compare` replaces these with tests that charge for themselves.
     let comparisons = "eq equalto == ne != lt lessthan < le <= gt greaterthan > ge >= in";
     let expected = BTreeSet::from_iter(constant_time.split(' ').chain(comparisons.split(' ')));
-    assert_eq!(unpriced("tests", price::test), expected);
+    assert_eq!(unpriced("tests", price::test_alias), expected);
 
-    let globals = BTreeSet::from_iter(TEXT.globals().map(|(name, _)| name));
+    let globals = BTreeSet::from_iter(TEXT_ENV.globals().map(|(name, _)| name));
     assert_eq!(globals, BTreeSet::from(["dict", "namespace", "range"]));
 }

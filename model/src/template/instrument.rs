@@ -30,7 +30,7 @@ pub struct Instrumented<'a> {
     /// The filters and tests that the template's author named, in order.
     pub callees: Vec<Callee<'a>>,
     /// Whether any instruction can make a list or a map.
-    pub builds: bool,
+    pub builds_containers: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +53,7 @@ struct Instrumenter<'o, 'a> {
 /// Fails only if the engine compiled the tree in a way that this pass does not know.
 pub fn instrument<'a>(original: &Instructions<'a>) -> Result<Instrumented<'a>, Error> {
     let code = Instructions::new(original.name(), original.source());
-    let output = Instrumented { code, length: 0, callees: Vec::new(), builds: false };
+    let output = Instrumented { code, length: 0, callees: Vec::new(), builds_containers: false };
     let mut pass = Instrumenter { original, index: 0, chain_operator: None, jumps: Vec::new(), output };
 
     // Where the replacement of each original instruction begins. A last entry serves jumps to the end of the code.
@@ -96,18 +96,18 @@ impl<'a> Instrumenter<'_, 'a> {
             }
 
             I::ApplyFilter(name, arguments, cache_slot) => match Marker::from_name(name) {
-                Some(Marker::Opaque) => {}
+                Some(Marker::NoFold) => {}
                 Some(Marker::ChainOperand(operator)) => self.chain_operator = Some(operator),
                 Some(Marker::Probe(probe)) => self.probe(probe),
                 None => {
                     self.output.callees.push(Callee::Filter(name));
-                    self.emit(I::ApplyFilter(price::filter(name), arguments, cache_slot));
+                    self.emit(I::ApplyFilter(price::filter_alias(name), arguments, cache_slot));
                     self.check_built();
                 }
             },
             I::PerformTest(name, arguments, cache_slot) => {
                 self.output.callees.push(Callee::Test(name));
-                self.emit(I::PerformTest(price::test(name), arguments, cache_slot));
+                self.emit(I::PerformTest(price::test_alias(name), arguments, cache_slot));
             }
 
             I::Lookup(name) | I::StoreLocal(name) | I::GetAttr(name) | I::Enclose(name) => {
@@ -148,7 +148,7 @@ impl<'a> Instrumenter<'_, 'a> {
             }
             // It copies the names of the macro's arguments, which are on top of the stack.
             I::BuildMacro(_, _, _) => {
-                self.probe(Probe::Read);
+                self.probe(Probe::Traverse);
                 self.copy(instruction);
             }
             I::PushWith | I::Iterate(_) => {
@@ -201,26 +201,26 @@ impl<'a> Instrumenter<'_, 'a> {
     fn charge_name(&mut self, name: &str) {
         if name.len() >= BYTES_PER_VALUE {
             self.emit(Instruction::LoadConst(name.into()));
-            self.test(probe::NAME, 1);
+            self.test(probe::LONG_NAME, 1);
             self.emit(Instruction::DiscardTop);
         }
     }
 
     /// Bounds the new value on top of the stack.
     fn check_built(&mut self) {
-        self.output.builds = true;
+        self.output.builds_containers = true;
         self.filter(BUILT);
     }
 
     /// Bounds the result of a call, which the callee may have built.
     fn check_returned(&mut self) {
-        self.output.builds = true;
+        self.output.builds_containers = true;
         self.probe(Probe::Returned);
     }
 
     /// Replaces the slice on top of the stack with a copy, if it is a lazy view of another value.
     fn copy_if_view(&mut self) {
-        self.output.builds = true;
+        self.output.builds_containers = true;
         self.emit(Instruction::DupTop);
         self.test(probe::VIEW, 1);
         let after_filter = self.output.length + 2;

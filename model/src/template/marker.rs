@@ -10,7 +10,7 @@ use super::probe::Probe;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Marker {
     /// Only hides the operand.
-    Opaque,
+    NoFold,
     /// The operand is `b` in `a < b < c`, and this is the operator before it.
     ChainOperand(Operator),
     /// The operand is charged for before the engine goes through it.
@@ -22,12 +22,12 @@ impl Marker {
     pub fn from_name(name: &str) -> Option<Marker> {
         let probes = Probe::ALL.into_iter().map(Marker::Probe);
         let chain_operands = Operator::ALL.into_iter().map(Marker::ChainOperand);
-        [Marker::Opaque].into_iter().chain(probes).chain(chain_operands).find(|marker| marker.name() == name)
+        [Marker::NoFold].into_iter().chain(probes).chain(chain_operands).find(|marker| marker.name() == name)
     }
 
     pub fn name(self) -> &'static str {
         match self {
-            Marker::Opaque => "<opaque>",
+            Marker::NoFold => "<no-fold>",
             Marker::Probe(probe) => probe.name(),
             Marker::ChainOperand(Operator::Eq) => "<chain-eq>",
             Marker::ChainOperand(Operator::Ne) => "<chain-ne>",

@@ -23,7 +23,7 @@ struct Shared {
     total: AtomicU64,
     taken: AtomicU64,
     /// The total past which no template is begun, or zero for none.
-    ceiling: AtomicU64,
+    limit: AtomicU64,
     cache: Cache,
 }
 
@@ -41,13 +41,13 @@ impl Meter {
 
     /// Lets so many more units be counted before templates are refused, or any number.
     pub fn allow(&self, units: Option<u64>) {
-        self.0.ceiling.store(units.map_or(0, |units| self.total() + units), Ordering::Relaxed);
+        self.0.limit.store(units.map_or(0, |units| self.total() + units), Ordering::Relaxed);
     }
 
     /// Each template has limits of its own, but a workflow can have a hundred thousand templates.
     pub(crate) fn check_allowance(&self) -> Result<(), TemplateError> {
-        match self.0.ceiling.load(Ordering::Relaxed) {
-            ceiling if ceiling == 0 || self.total() <= ceiling => Ok(()),
+        match self.0.limit.load(Ordering::Relaxed) {
+            limit if limit == 0 || self.total() <= limit => Ok(()),
             _ => {
                 Err(TemplateError::new("the templates together pass the limit on the time to read and run them".into()))
             }

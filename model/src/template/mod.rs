@@ -3,7 +3,7 @@
 //! Templates are the only code of users that a controller runs, so none may panic, overflow the stack, hang or fill the
 //! memory. One is compiled in three passes: `nesting` bounds its tokens, `rewrite` makes its tree safe to compile, and
 //! `instrument` adds checks to its instructions. As it runs, `weight` bounds what it builds, `probe` and `price` charge
-//! for what it goes through, and `tally` ends it at the limits. A panic in the engine fails only that template.
+//! for what it goes through, and `usage` ends it at the limits. A panic in the engine fails only that template.
 
 mod cache;
 mod compare;
@@ -16,7 +16,7 @@ mod price;
 mod probe;
 mod program;
 mod rewrite;
-mod tally;
+mod usage;
 mod variable;
 mod weight;
 
@@ -31,7 +31,7 @@ use serde_json::Value as Json;
 
 pub(crate) use self::cache::Parsed;
 pub use self::meter::Meter;
-use self::program::{Fault, Form, Outcome, Program};
+use self::program::{CompileError, Evaluation, Program, SourceKind};
 pub(crate) use self::variable::Variable;
 use self::weight::Purpose;
 use crate::admission::clipped;
@@ -48,9 +48,9 @@ const RUN_STACK: usize = if cfg!(debug_assertions) { 4 << 20 } else { 1 << 20 };
 const RUN_COST: u64 = 20;
 const PANIC_COST: u64 = 1_000;
 
-static TEXT: LazyLock<Environment<'static>> = LazyLock::new(|| environment(|_| Ok(())));
+static TEXT_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(|_| Ok(())));
 /// For targets, where an event's text may give a name and nothing more.
-static NAME: LazyLock<Environment<'static>> = LazyLock::new(|| {
+static TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment(|text| {
         let plain = !text.is_empty() && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
         let refusal = || format!("{:?} is not a plain name, and an event may not widen a target", clipped(text, 60));
@@ -63,7 +63,7 @@ static NAME: LazyLock<Environment<'static>> = LazyLock::new(|| {
 });
 
 /// For a directory that is pruned, where a value that names nothing would mean the directory above.
-static PRUNED: LazyLock<Environment<'static>> = LazyLock::new(|| {
+static PRUNED_PATH_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment(|text| {
         let parts = || text.split('/').map(str::trim);
         if parts().any(|part| !["", "."].contains(&part)) && !parts().any(|part| part == "..") {
@@ -85,20 +85,20 @@ pub struct TemplateError {
 #[derive(Clone, Debug, Default)]
 pub struct Context {
     values: BTreeMap<&'static str, Value>,
-    spent: Arc<Spent>,
+    usage: Arc<SharedUsage>,
     meter: Meter,
 }
 
 /// The cost of every template that has seen a context or its clones.
 #[derive(Debug, Default)]
-struct Spent {
+struct SharedUsage {
     fuel: AtomicU64,
     work: AtomicU64,
 }
 
 impl Context {
     pub fn new(meter: &Meter) -> Context {
-        Context { values: BTreeMap::new(), spent: Arc::default(), meter: meter.clone() }
+        Context { values: BTreeMap::new(), usage: Arc::default(), meter: meter.clone() }
     }
 
     pub fn with(mut self, name: &'static str, value: &Json) -> Context {
@@ -138,23 +138,23 @@ impl Context {
     }
 
     pub fn render(&self, source: &str) -> Result<String, TemplateError> {
-        self.render_in(&TEXT, source)
+        self.render_in(&TEXT_ENV, source)
     }
 
     /// Where there is an event, each inserted value must be a plain name.
     pub fn render_target(&self, source: &str) -> Result<String, TemplateError> {
-        self.render_in(if self.values.contains_key("event") { &NAME } else { &TEXT }, source)
+        self.render_in(if self.values.contains_key("event") { &TARGET_ENV } else { &TEXT_ENV }, source)
     }
 
     /// Each inserted value must name something, and may not lead upwards.
     pub(crate) fn render_pruned(&self, source: &str) -> Result<String, TemplateError> {
-        self.render_in(&PRUNED, source)
+        self.render_in(&PRUNED_PATH_ENV, source)
     }
 
     /// In a file, a whole comment is enough to make a template.
     pub(crate) fn render_file(&self, source: &str) -> Result<String, TemplateError> {
         let commented = source.split_once("{#").is_some_and(|(_, rest)| rest.contains("#}"));
-        if commented { self.expand(&TEXT, source) } else { self.render(source) }
+        if commented { self.expand(&TEXT_ENV, source) } else { self.render(source) }
     }
 
     /// The value of an expression, which may stand inside `{{ }}`.
@@ -167,8 +167,9 @@ impl Context {
 
     pub fn holds(&self, source: &str) -> Result<bool, TemplateError> {
         // Inputs and outputs arrive as text, and nobody means `false` or `no` to be true.
-        let denies = |text: &str| ["false", "no", "off", "0"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
-        self.value_of(source, |value| Ok(value.is_true() && !value.as_str().is_some_and(denies)))
+        let spells_false =
+            |text: &str| ["false", "no", "off", "0"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
+        self.value_of(source, |value| Ok(value.is_true() && !value.as_str().is_some_and(spells_false)))
     }
 
     fn value_of<T>(
@@ -176,11 +177,11 @@ impl Context {
         source: &str,
         read: impl FnOnce(&Value) -> Result<T, TemplateError>,
     ) -> Result<T, TemplateError> {
-        let source = bare(source);
-        self.run(&TEXT, source, Form::Expression, |program, outcome| {
-            let value = outcome.value.unwrap_or_default();
+        let source = strip_braces(source);
+        self.run(&TEXT_ENV, source, SourceKind::Expression, |program, evaluation| {
+            let value = evaluation.value.unwrap_or_default();
             // A part of the context holds nothing undefined, and may be too large to search for each job.
-            if value.is_undefined() || (program.builds && check_defined(&value).is_err()) {
+            if value.is_undefined() || (program.builds_containers && check_defined(&value).is_err()) {
                 return Err(TemplateError::new(format!("`{}` is undefined", clipped(source, 120))));
             }
             read(&value)
@@ -192,7 +193,7 @@ impl Context {
     }
 
     fn expand(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
-        self.run(environment, source, Form::Text, |_, Outcome { text, .. }| {
+        self.run(environment, source, SourceKind::Text, |_, Evaluation { text, .. }| {
             self.meter.charge_text(text.len());
             if text.len() > MAX_RUN_BYTES { Err(explain(&ErrorKind::WriteFailure.into(), source)) } else { Ok(text) }
         })
@@ -203,27 +204,27 @@ impl Context {
         &self,
         environment: &Environment<'_>,
         source: &str,
-        form: Form,
-        finish: impl FnOnce(&Program, Outcome) -> Result<T, TemplateError>,
+        kind: SourceKind,
+        finish: impl FnOnce(&Program, Evaluation) -> Result<T, TemplateError>,
     ) -> Result<T, TemplateError> {
-        let program = compile(source, form, &self.meter)?;
-        // After a failure, the tally lacks the instructions since the last probe.
-        let mut unseen = program.length() as u64;
+        let program = compile(source, kind, &self.meter)?;
+        // After a failure, the usage lacks the instructions since the last probe.
+        let mut uncounted = program.length() as u64;
         let run = || match program.run(environment, self.values.clone().into()) {
-            Ok(outcome) => {
-                unseen = 0;
-                finish(&program, outcome)
+            Ok(evaluation) => {
+                uncounted = 0;
+                finish(&program, evaluation)
             }
             Err(error) => {
-                unseen += if error.kind() == ErrorKind::OutOfFuel { MAX_TEMPLATE_FUEL } else { 0 };
+                uncounted += if error.kind() == ErrorKind::OutOfFuel { MAX_TEMPLATE_FUEL } else { 0 };
                 Err(explain(&error, source))
             }
         };
         let result = contain::catch(|| stacker::maybe_grow(RUN_STACK, RUN_STACK, run));
-        let tally = tally::take();
-        self.meter.charge(RUN_COST + unseen + tally.engine_fuel + tally.work + tally.paid_work);
-        let fuel = self.spent.fuel.fetch_add(tally.fuel(), Ordering::Relaxed) + tally.fuel();
-        let work = self.spent.work.fetch_add(tally.work, Ordering::Relaxed) + tally.work;
+        let usage = usage::take();
+        self.meter.charge(RUN_COST + uncounted + usage.engine_fuel + usage.work + usage.paid_work);
+        let fuel = self.usage.fuel.fetch_add(usage.fuel(), Ordering::Relaxed) + usage.fuel();
+        let work = self.usage.work.fetch_add(usage.work, Ordering::Relaxed) + usage.work;
         let together = |limit| Err(TemplateError::new(format!("the templates together {limit}")));
         match result {
             Err(panic) => Err(explain_panic(&panic, source, &self.meter)),
@@ -258,7 +259,7 @@ impl Meter {
     /// The same as [`check`], but counted, and with the compiled template kept for its next use.
     pub fn check(&self, source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
         if is_template(source) {
-            check_names(&*compile(source, Form::Text, self)?, allowed, self)
+            check_names(&*compile(source, SourceKind::Text, self)?, allowed, self)
         } else {
             Ok(Vec::new())
         }
@@ -266,7 +267,7 @@ impl Meter {
 
     /// The same for an expression.
     pub fn check_condition(&self, source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
-        check_names(&*compile(bare(source), Form::Expression, self)?, allowed, self)
+        check_names(&*compile(strip_braces(source), SourceKind::Expression, self)?, allowed, self)
     }
 }
 
@@ -278,24 +279,26 @@ pub fn stray_name(text: &str) -> Option<&'static str> {
     })
 }
 
-fn compile(source: &str, form: Form, meter: &Meter) -> Result<Arc<Program>, TemplateError> {
+fn compile(source: &str, kind: SourceKind, meter: &Meter) -> Result<Arc<Program>, TemplateError> {
     meter.check_allowance()?;
     meter.charge_text(source.len());
-    meter.cache().program(source, form, || match contain::catch(|| Program::compile(source, form, meter)) {
+    meter.cache().program(source, kind, || match contain::catch(|| Program::compile(source, kind, meter)) {
         Ok(Ok(program)) => Ok(Arc::new(program)),
-        Ok(Err(Fault::Engine(error))) => Err(explain(&error, source)),
-        Ok(Err(Fault::Limit(limit))) => Err(TemplateError::new(format!("{limit}, in `{}`", clipped(source, 60)))),
+        Ok(Err(CompileError::Engine(error))) => Err(explain(&error, source)),
+        Ok(Err(CompileError::Limit(limit))) => {
+            Err(TemplateError::new(format!("{limit}, in `{}`", clipped(source, 60))))
+        }
         Err(panic) => Err(explain_panic(&panic, source, meter)),
     })
 }
 
 fn check_names(program: &Program, allowed: &[&str], meter: &Meter) -> Result<Vec<String>, TemplateError> {
     meter.charge(2 * program.paths.len() as u64);
-    if let Some(unknown) = &program.unknown {
-        return Err(TemplateError::new(clipped(unknown, 200)));
+    if let Some(unknown_callee) = &program.unknown_callee {
+        return Err(TemplateError::new(clipped(unknown_callee, 200)));
     }
     for root in program.paths.iter().filter_map(|path| path.split('.').next()) {
-        if !allowed.contains(&root) && !TEXT.globals().any(|(global, _)| global == root) {
+        if !allowed.contains(&root) && !TEXT_ENV.globals().any(|(global, _)| global == root) {
             let why = if NAMES.contains(&root) { "has no value here" } else { "is undefined" };
             let (root, allowed) = (clipped(root, 60), allowed.join(", "));
             return Err(TemplateError::new(format!("`{root}` {why}; this text can use {allowed}")));
@@ -304,12 +307,12 @@ fn check_names(program: &Program, allowed: &[&str], meter: &Meter) -> Result<Vec
     Ok(program.paths.iter().cloned().collect())
 }
 
-fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
+fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     // Describing the variables at a fault takes quadratic time. The fault keeps its place without that.
     environment.set_debug(false);
-    environment.set_fuel(Some(tally::ENGINE_FUEL));
+    environment.set_fuel(Some(usage::ENGINE_FUEL));
     environment.set_recursion_limit(50);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     let syntax = SyntaxConfig::builder().keep_trailing_newline(true).trim_blocks(true).build();
@@ -344,7 +347,7 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     }
     environment.set_formatter(move |out: &mut Output, state, value| {
         if value.as_object().is_some() {
-            weight::read(state, std::slice::from_ref(value), Purpose::Operand)?;
+            weight::charge_traversal(state, std::slice::from_ref(value), Purpose::Operand)?;
         }
         check_defined(value)?;
         let text = match value.kind() {
@@ -353,7 +356,7 @@ fn environment(vet: fn(&str) -> Result<(), Error>) -> Environment<'static> {
             ValueKind::Seq | ValueKind::Map => serde_json::to_string(value).unwrap_or_default(),
             _ => value.to_string(),
         };
-        vet(&text)?;
+        validate(&text)?;
         Ok(out.write_str(&text)?)
     });
     environment
@@ -369,7 +372,7 @@ fn check_defined(value: &Value) -> Result<(), Error> {
     }
 }
 
-fn bare(source: &str) -> &str {
+fn strip_braces(source: &str) -> &str {
     let source = source.trim();
     source
         .strip_prefix("{{")

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use minijinja::value::{Enumerator, Object, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use super::tally;
-use super::weight::glance;
+use super::usage;
+use super::weight::access_work;
 
 /// A test that no template can name, which takes the place of `{% set namespace.name = value %}`.
 pub const ASSIGN: &str = "<assign>";
@@ -37,8 +37,8 @@ fn create(defaults: Option<ValueOrKwargs>) -> Result<Value, Error> {
 
 fn assign(state: &State, value: &Value, target: &Value, name: &Value) -> Result<bool, Error> {
     // The name was loaded for this call.
-    tally::refund(1);
-    tally::spend(state, glance(name))?;
+    usage::refund(1);
+    usage::charge_work(state, access_work(name))?;
     let namespace = target.downcast_object_ref::<Namespace>().ok_or_else(|| {
         Error::new(ErrorKind::InvalidOperation, format!("can only assign to namespaces, not {}", target.kind()))
     })?;

@@ -9,8 +9,8 @@ use std::sync::LazyLock;
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use super::tally;
-use super::weight::{self, BYTES_PER_VALUE, Purpose, Size, glance};
+use super::usage;
+use super::weight::{self, BYTES_PER_VALUE, Purpose, Size, access_work};
 use crate::limits::{MAX_TEMPLATE_FUEL, MAX_TEMPLATE_OPERAND_BYTES};
 
 /// Filters that do not look inside the items of their value. The engine charges for each item that they pass.
@@ -31,12 +31,12 @@ static FILTER_ALIASES: LazyLock<Aliases> = LazyLock::new(|| aliases(&[SHALLOW_FI
 static TEST_ALIASES: LazyLock<Aliases> = LazyLock::new(|| aliases(&[TESTS]));
 
 /// The name by which a template's filter is called.
-pub fn filter(name: &str) -> &str {
+pub fn filter_alias(name: &str) -> &str {
     FILTER_ALIASES.get(name).map_or(name, String::as_str)
 }
 
 /// The name by which a template's test is called.
-pub fn test(name: &str) -> &str {
+pub fn test_alias(name: &str) -> &str {
     TEST_ALIASES.get(name).map_or(name, String::as_str)
 }
 
@@ -54,8 +54,8 @@ pub fn install(environment: &mut Environment<'static>) {
             if name != "chain" && result.kind() != ValueKind::Iterable {
                 return Ok(result);
             }
-            weight::read(state, std::slice::from_ref(&result), Purpose::Built)?;
-            weight::settle(&result)
+            weight::charge_traversal(state, std::slice::from_ref(&result), Purpose::Built)?;
+            weight::materialize(&result)
         });
     }
     for (&name, alias) in TEST_ALIASES.iter() {
@@ -72,30 +72,30 @@ fn aliases(lists: &[&'static str]) -> Aliases {
 }
 
 fn charge_shallow(state: &State, name: &str, arguments: &mut [Value]) -> Result<(), Error> {
-    let mut work = glance(&arguments[0]) + path_work(name, arguments);
+    let mut work = access_work(&arguments[0]) + path_work(name, arguments);
     match name {
         "map" => {
-            weight::read(state, keyword(arguments, "attribute").as_slice(), Purpose::Operand)?;
-            rename(state, arguments.get_mut(1), filter)?;
+            weight::charge_traversal(state, keyword(arguments, "attribute").as_slice(), Purpose::Operand)?;
+            redirect_to_alias(state, arguments.get_mut(1), filter_alias)?;
         }
-        "select" | "reject" => rename(state, arguments.get_mut(1), test)?,
+        "select" | "reject" => redirect_to_alias(state, arguments.get_mut(1), test_alias)?,
         "selectattr" | "rejectattr" => {
-            weight::read(state, arguments.get(1..2).unwrap_or_default(), Purpose::Operand)?;
-            rename(state, arguments.get_mut(2), test)?;
+            weight::charge_traversal(state, arguments.get(1..2).unwrap_or_default(), Purpose::Operand)?;
+            redirect_to_alias(state, arguments.get_mut(2), test_alias)?;
         }
-        "attr" => _ = weight::read(state, &arguments[1..], Purpose::Operand)?,
+        "attr" => _ = weight::charge_traversal(state, &arguments[1..], Purpose::Operand)?,
         // Each batch reserves room for its whole count, up to this many.
         "batch" => work += arguments.get(1).and_then(Value::as_usize).unwrap_or(0).min(1024) as u64 * 4,
         _ => {}
     }
     // `map` and its like copy their arguments for each item.
-    tally::spend(state, work + items(&arguments[0]) * (arguments.len() as u64 / 8))
+    usage::charge_work(state, work + item_count(&arguments[0]) * (arguments.len() as u64 / 8))
 }
 
 /// Makes the filter or test that another one calls a priced one too.
-fn rename(state: &State, argument: Option<&mut Value>, alias: fn(&str) -> &str) -> Result<(), Error> {
+fn redirect_to_alias(state: &State, argument: Option<&mut Value>, alias: fn(&str) -> &str) -> Result<(), Error> {
     let Some(argument) = argument.filter(|argument| !argument.is_kwargs()) else { return Ok(()) };
-    weight::read(state, std::slice::from_ref(argument), Purpose::Operand)?;
+    weight::charge_traversal(state, std::slice::from_ref(argument), Purpose::Operand)?;
     match argument.as_str() {
         // Our own names are all in angle brackets. `<` and `<=` are tests that anyone may use.
         Some(name) if name.starts_with('<') && name.ends_with('>') => {
@@ -110,12 +110,12 @@ fn rename(state: &State, argument: Option<&mut Value>, alias: fn(&str) -> &str) 
 }
 
 fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Error> {
-    let (value, count) = (&arguments[0], items(&arguments[0]));
+    let (value, count) = (&arguments[0], item_count(&arguments[0]));
     // These only make a view, which is charged as it is copied.
     if name == "zip" || (name == "chain" && value.kind() != ValueKind::Map) {
-        return tally::spend(state, arguments.iter().map(|argument| 1 + glance(argument)).sum());
+        return usage::charge_work(state, arguments.iter().map(|argument| 1 + access_work(argument)).sum());
     }
-    let size = weight::read(state, arguments, Purpose::Operand)?;
+    let size = weight::charge_traversal(state, arguments, Purpose::Operand)?;
     let per_text = |bytes: usize| (bytes / BYTES_PER_VALUE) as u64;
     // Each comparison of two texts makes a copy of both in lower case, so one long text can be copied for every item.
     // The items of a text are its letters.
@@ -124,7 +124,7 @@ fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Err
         None => size.longest,
     };
     let scan = count * per_text(longest);
-    let further = match name {
+    let extra_work = match name {
         "min" | "max" => scan,
         "sort" | "dictsort" | "groupby" | "unique" => {
             let keys = attribute(name, arguments).and_then(|keys| Some(keys.as_str()?.split(',').count() as u64));
@@ -134,8 +134,8 @@ fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Err
         }
         // Each letter is looked for among all those to be trimmed.
         "trim" if arguments.len() > 1 => {
-            let letters = printed(&weight::read(state, &arguments[1..], Purpose::Operand)?);
-            (printed(&size) - letters).saturating_mul(letters) / BYTES_PER_VALUE as u64
+            let letters = printed_bytes(&weight::charge_traversal(state, &arguments[1..], Purpose::Operand)?);
+            (printed_bytes(&size) - letters).saturating_mul(letters) / BYTES_PER_VALUE as u64
         }
         // Texts and tuples are copied at each addition, and lists at every 32nd.
         "sum" => match arguments.get(2).filter(|start| !start.is_kwargs()).cloned().or(keyword(arguments, "start")) {
@@ -163,7 +163,7 @@ fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Err
         }
         _ => 0,
     };
-    tally::spend(state, further + path_work(name, arguments))
+    usage::charge_work(state, extra_work + path_work(name, arguments))
 }
 
 /// `%(name)s` can insert one entry of a map any number of times.
@@ -172,24 +172,24 @@ fn check_format(state: &State, arguments: &[Value]) -> Result<(), Error> {
     let maps = arguments[1..].iter().filter(|_| named > 0).filter_map(|map| map.as_object()?.try_iter_pairs());
     let mut largest = 0;
     for (_, entry) in maps.flatten() {
-        largest = largest.max(printed(&weight::read(state, &[entry], Purpose::Operand)?));
+        largest = largest.max(printed_bytes(&weight::charge_traversal(state, &[entry], Purpose::Operand)?));
     }
     if named * largest > 4 * MAX_TEMPLATE_OPERAND_BYTES as u64 {
         return Err(ErrorKind::OutOfFuel.into());
     }
-    tally::spend(state, named * largest / 32)
+    usage::charge_work(state, named * largest / 32)
 }
 
 fn charge_test(state: &State, name: &str, arguments: &[Value]) -> Result<(), Error> {
-    let texts = || arguments.iter().map(glance);
+    let texts = || arguments.iter().map(access_work);
     match name {
         // These make text of a list or map. Of two texts they read no more than the shorter.
         "startingwith" | "endingwith" if arguments.iter().any(|value| value.as_object().is_some()) => {
-            weight::read(state, arguments, Purpose::Operand).map(drop)
+            weight::charge_traversal(state, arguments, Purpose::Operand).map(drop)
         }
-        "startingwith" | "endingwith" | "sameas" => tally::spend(state, texts().min().unwrap_or(0)),
-        "lower" | "upper" => tally::spend(state, 64 * texts().sum::<u64>()),
-        _ => tally::spend(state, texts().sum()),
+        "startingwith" | "endingwith" | "sameas" => usage::charge_work(state, texts().min().unwrap_or(0)),
+        "lower" | "upper" => usage::charge_work(state, 64 * texts().sum::<u64>()),
+        _ => usage::charge_work(state, texts().sum()),
     }
 }
 
@@ -201,7 +201,7 @@ fn path_work(name: &str, arguments: &[Value]) -> u64 {
         Some(text) => text.len() as u64,
         None => 16 * weight::size_of(&path).work(),
     };
-    items(&arguments[0]) * (length / 16)
+    item_count(&arguments[0]) * (length / 16)
 }
 
 fn attribute(name: &str, arguments: &[Value]) -> Option<Value> {
@@ -221,11 +221,11 @@ fn keyword(arguments: &[Value], name: &str) -> Option<Value> {
 }
 
 /// How many items a value has, or for a text a bound on its letters.
-fn items(value: &Value) -> u64 {
+fn item_count(value: &Value) -> u64 {
     value.as_str().map(str::len).or_else(|| value.len()).unwrap_or(0) as u64
 }
 
 /// About how many bytes values take as text.
-fn printed(size: &Size) -> u64 {
+fn printed_bytes(size: &Size) -> u64 {
     (size.bytes + 4 * size.values) as u64
 }

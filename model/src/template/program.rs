@@ -8,7 +8,7 @@ use minijinja::{AutoEscape, Environment, Error, Value};
 use super::instrument::{Callee, instrument};
 use super::nesting::Nesting;
 use super::rewrite::Rewriter;
-use super::{Meter, TEXT, tally};
+use super::{Meter, TEXT_ENV, usage};
 
 /// The meter's units for compiling any template, and for each token of it.
 const COMPILE_COST: u64 = 60;
@@ -27,7 +27,7 @@ self_cell::self_cell! {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Form {
+pub enum SourceKind {
     Text,
     Expression,
 }
@@ -38,51 +38,52 @@ pub struct Program {
     /// What it reads and has not set, such as `inputs.version`, in order.
     pub paths: BTreeSet<String>,
     /// The first filter or test that does not exist. The engine itself notices one only when it gets there.
-    pub unknown: Option<String>,
+    pub unknown_callee: Option<String>,
     /// Whether it can make a list or map. If not, its value is a part of its context.
-    pub builds: bool,
+    pub builds_containers: bool,
 }
 
-pub enum Fault {
+pub enum CompileError {
     /// The template passes one of our limits, which this names.
     Limit(String),
     Engine(Error),
 }
 
-pub struct Outcome {
+pub struct Evaluation {
     pub text: String,
     /// Of an expression.
     pub value: Option<Value>,
 }
 
 impl Program {
-    pub fn compile(source: &str, form: Form, meter: &Meter) -> Result<Program, Fault> {
+    pub fn compile(source: &str, kind: SourceKind, meter: &Meter) -> Result<Program, CompileError> {
         meter.charge(COMPILE_COST + source.len() as u64 / 16);
-        let nesting = Nesting::of(source, form == Form::Expression, TEXT.syntax().clone()).map_err(Fault::Limit)?;
+        let nesting = Nesting::of(source, kind == SourceKind::Expression, TEXT_ENV.syntax().clone())
+            .map_err(CompileError::Limit)?;
         meter.charge(TOKEN_COST * nesting.tokens as u64);
-        let (mut paths, mut unknown, mut length, mut builds) = Default::default();
+        let (mut paths, mut unknown_callee, mut length, mut builds_containers) = Default::default();
         // Both trees are dropped inside, while the stack is still large.
         let code = stacker::maybe_grow(nesting.stack(), nesting.stack(), || {
             Code::try_new(source.to_owned(), |source| {
                 let original;
-                (original, paths) = generate(source, form, meter)?;
+                (original, paths) = generate(source, kind, meter)?;
                 let instrumented = instrument(&original)?;
-                unknown = unknown_name(&instrumented.callees);
+                unknown_callee = find_unknown_callee(&instrumented.callees);
                 length = instrumented.length as usize;
-                builds = instrumented.builds;
-                Ok::<_, Fault>(instrumented.code)
+                builds_containers = instrumented.builds_containers;
+                Ok::<_, CompileError>(instrumented.code)
             })
         })?;
-        Ok(Program { code, length, paths, unknown, builds })
+        Ok(Program { code, length, paths, unknown_callee, builds_containers })
     }
 
-    /// What it costs is in the tally afterwards.
-    pub fn run(&self, environment: &Environment<'_>, root: Value) -> Result<Outcome, Error> {
+    /// What it costs is in `usage` afterwards.
+    pub fn run(&self, environment: &Environment<'_>, root: Value) -> Result<Evaluation, Error> {
         let (code, blocks, mut text) = (self.code.borrow_dependent(), Default::default(), String::new());
         let mut out = machinery::make_string_output(&mut text);
         let (value, state) = machinery::eval(environment, code, root, &blocks, &mut out, AutoEscape::None)?;
-        tally::spend(&state, 0)?;
-        Ok(Outcome { text, value })
+        usage::charge_work(&state, 0)?;
+        Ok(Evaluation { text, value })
     }
 
     /// The count of its instructions.
@@ -96,22 +97,26 @@ impl Program {
     }
 }
 
-fn generate<'a>(source: &'a str, form: Form, meter: &Meter) -> Result<(Instructions<'a>, BTreeSet<String>), Fault> {
+fn generate<'a>(
+    source: &'a str,
+    kind: SourceKind,
+    meter: &Meter,
+) -> Result<(Instructions<'a>, BTreeSet<String>), CompileError> {
     let (mut rewriter, mut generator) = (Rewriter::default(), CodeGenerator::new("template", source));
-    let check = |rewriter: &mut Rewriter<'_>| match rewriter.excess.take() {
-        Some(limit) => Err(Fault::Limit(limit)),
+    let check = |rewriter: &mut Rewriter<'_>| match rewriter.exceeded_limit.take() {
+        Some(limit) => Err(CompileError::Limit(limit)),
         None => {
             meter.charge(rewriter.work);
             Ok(())
         }
     };
-    match form {
-        Form::Text => {
-            let tree = rewriter.statement(&machinery::parse(source, "template", TEXT.syntax().clone())?);
+    match kind {
+        SourceKind::Text => {
+            let tree = rewriter.statement(&machinery::parse(source, "template", TEXT_ENV.syntax().clone())?);
             check(&mut rewriter)?;
             generator.compile_stmt(&tree);
         }
-        Form::Expression => {
+        SourceKind::Expression => {
             let tree = rewriter.expression(&machinery::parse_expr(source)?);
             check(&mut rewriter)?;
             generator.compile_expr(&tree);
@@ -120,8 +125,8 @@ fn generate<'a>(source: &'a str, form: Form, meter: &Meter) -> Result<(Instructi
     Ok((generator.finish().0, rewriter.paths))
 }
 
-fn unknown_name(callees: &[Callee<'_>]) -> Option<String> {
-    let (mut state, mut known) = (TEXT.empty_state(), BTreeSet::new());
+fn find_unknown_callee(callees: &[Callee<'_>]) -> Option<String> {
+    let (mut state, mut known) = (TEXT_ENV.empty_state(), BTreeSet::new());
     callees.iter().find_map(|callee| {
         let (what, name) = match *callee {
             Callee::Filter(name) => ("filter", name),
@@ -132,8 +137,8 @@ fn unknown_name(callees: &[Callee<'_>]) -> Option<String> {
     })
 }
 
-impl From<Error> for Fault {
-    fn from(error: Error) -> Fault {
-        Fault::Engine(error)
+impl From<Error> for CompileError {
+    fn from(error: Error) -> CompileError {
+        CompileError::Engine(error)
     }
 }

@@ -23,7 +23,7 @@ pub struct Rewriter<'a> {
     /// What the engine's own passes over the tree will cost beyond its size, in units of the meter.
     pub work: u64,
     /// The limit that the template passes. The copy is then not whole.
-    pub excess: Option<String>,
+    pub exceeded_limit: Option<String>,
     /// The variables that are set, in order, and how often each is in that list.
     declared: Vec<&'a str>,
     counts: HashMap<&'a str, usize>,
@@ -44,7 +44,7 @@ impl<'a> Rewriter<'a> {
             Stmt::IfCond(old) => {
                 let expr = self.expression(&old.expr);
                 let (true_body, false_body) = (self.block(&old.true_body), self.block(&old.false_body));
-                Stmt::IfCond(like(old, IfCond { expr, true_body, false_body }))
+                Stmt::IfCond(with_span_of(old, IfCond { expr, true_body, false_body }))
             }
             Stmt::Template(_)
             | Stmt::EmitExpr(_)
@@ -71,10 +71,10 @@ impl<'a> Rewriter<'a> {
         }
         let new = match old {
             Expr::Var(var) => {
-                self.read(old);
-                Expr::Var(like(var, Var { id: var.id }))
+                self.record_read(old);
+                Expr::Var(with_span_of(var, Var { id: var.id }))
             }
-            Expr::Const(old) => Expr::Const(like(old, Const { value: old.value.clone() })),
+            Expr::Const(old) => Expr::Const(with_span_of(old, Const { value: old.value.clone() })),
             Expr::GetAttr(_) => self.attributes(old),
             Expr::UnaryOp(old) => self.unary(old),
             Expr::BinOp(old) => self.binary(old),
@@ -85,8 +85,8 @@ impl<'a> Rewriter<'a> {
             Expr::GetItem(old) => self.subscript(old),
             Expr::Slice(old) => self.slice(old),
             Expr::Call(old) => Expr::Call(self.call(old)),
-            Expr::List(old) => Expr::List(like(old, List { items: self.elements(&old.items) })),
-            Expr::Tuple(old) => Expr::Tuple(like(old, Tuple { items: self.elements(&old.items) })),
+            Expr::List(old) => Expr::List(with_span_of(old, List { items: self.elements(&old.items) })),
+            Expr::Tuple(old) => Expr::Tuple(with_span_of(old, Tuple { items: self.elements(&old.items) })),
             Expr::Map(old) => self.map(old),
         };
         self.depth -= 1;
@@ -100,60 +100,60 @@ impl<'a> Rewriter<'a> {
         match old {
             Stmt::Template(old) => {
                 self.declare("self");
-                Stmt::Template(like(old, Template { children: self.block(&old.children) }))
+                Stmt::Template(with_span_of(old, Template { children: self.block(&old.children) }))
             }
             Stmt::IfCond(_) => self.statement(old),
-            Stmt::EmitRaw(old) => Stmt::EmitRaw(like(old, EmitRaw { raw: old.raw })),
-            Stmt::EmitExpr(old) => Stmt::EmitExpr(like(old, EmitExpr { expr: self.expression(&old.expr) })),
+            Stmt::EmitRaw(old) => Stmt::EmitRaw(with_span_of(old, EmitRaw { raw: old.raw })),
+            Stmt::EmitExpr(old) => Stmt::EmitExpr(with_span_of(old, EmitExpr { expr: self.expression(&old.expr) })),
             Stmt::ForLoop(old) => {
                 self.declare("loop");
-                let iter = probed(Probe::Glance, self.expression(&old.iter));
+                let iter = probed(Probe::Access, self.expression(&old.iter));
                 let target = self.target(&old.target);
                 let (filter_expr, body) = (self.optional(&old.filter_expr), self.block(&old.body));
-                self.forget(scope);
+                self.end_scope(scope);
                 let (recursive, else_body) = (old.recursive, self.block(&old.else_body));
-                Stmt::ForLoop(like(old, ForLoop { target, iter, filter_expr, recursive, body, else_body }))
+                Stmt::ForLoop(with_span_of(old, ForLoop { target, iter, filter_expr, recursive, body, else_body }))
             }
             Stmt::WithBlock(old) => {
                 let pairs = old.assignments.iter().map(|(target, expr)| (self.target(target), self.expression(expr)));
                 let (assignments, body) = (pairs.collect(), self.block(&old.body));
-                self.forget(scope);
-                Stmt::WithBlock(like(old, WithBlock { assignments, body }))
+                self.end_scope(scope);
+                Stmt::WithBlock(with_span_of(old, WithBlock { assignments, body }))
             }
             Stmt::Set(old) => {
-                Stmt::Set(like(old, Set { target: self.target(&old.target), expr: self.expression(&old.expr) }))
+                Stmt::Set(with_span_of(old, Set { target: self.target(&old.target), expr: self.expression(&old.expr) }))
             }
             Stmt::SetBlock(old) => {
                 let target = self.target(&old.target);
                 let filter = old.filter.as_ref().map(|filter| self.without_check(filter));
-                Stmt::SetBlock(like(old, SetBlock { target, filter, body: self.block(&old.body) }))
+                Stmt::SetBlock(with_span_of(old, SetBlock { target, filter, body: self.block(&old.body) }))
             }
             Stmt::AutoEscape(old) => {
                 let enabled = self.without_check(&old.enabled);
-                Stmt::AutoEscape(like(old, AutoEscape { enabled, body: self.block(&old.body) }))
+                Stmt::AutoEscape(with_span_of(old, AutoEscape { enabled, body: self.block(&old.body) }))
             }
             Stmt::FilterBlock(old) => {
                 let (filter, body) = (self.without_check(&old.filter), self.block(&old.body));
-                Stmt::FilterBlock(like(old, FilterBlock { filter, filter_span: old.filter_span, body }))
+                Stmt::FilterBlock(with_span_of(old, FilterBlock { filter, filter_span: old.filter_span, body }))
             }
             Stmt::Macro(old) => {
                 self.declare(old.name);
-                Stmt::Macro(self.definition(old))
+                Stmt::Macro(self.macro_definition(old))
             }
             Stmt::CallBlock(old) => {
-                let (call, macro_decl) = (self.call(&old.call), self.definition(&old.macro_decl));
-                Stmt::CallBlock(like(old, CallBlock { call, call_expr_span: old.call_expr_span, macro_decl }))
+                let (call, macro_decl) = (self.call(&old.call), self.macro_definition(&old.macro_decl));
+                Stmt::CallBlock(with_span_of(old, CallBlock { call, call_expr_span: old.call_expr_span, macro_decl }))
             }
             // The engine searches the enclosing blocks for the loop.
             Stmt::Continue(old) => {
                 self.work += self.blocks / 32;
-                Stmt::Continue(like(old, Continue))
+                Stmt::Continue(with_span_of(old, Continue))
             }
             Stmt::Break(old) => {
                 self.work += self.blocks / 32;
-                Stmt::Break(like(old, Break))
+                Stmt::Break(with_span_of(old, Break))
             }
-            Stmt::Do(old) => Stmt::Do(like(old, Do { call: self.call(&old.call) })),
+            Stmt::Do(old) => Stmt::Do(with_span_of(old, Do { call: self.call(&old.call) })),
         }
     }
 
@@ -164,11 +164,11 @@ impl<'a> Rewriter<'a> {
             new.push(self.statement(statement));
         }
         self.blocks -= 1;
-        self.forget(scope);
+        self.end_scope(scope);
         new
     }
 
-    fn definition(&mut self, old: &Spanned<Macro<'a>>) -> Spanned<Macro<'a>> {
+    fn macro_definition(&mut self, old: &Spanned<Macro<'a>>) -> Spanned<Macro<'a>> {
         let scope = self.declared.len();
         self.declare("caller");
         self.macros += 1;
@@ -176,8 +176,8 @@ impl<'a> Rewriter<'a> {
         let defaults = old.defaults.iter().map(|default| self.expression(default)).collect();
         let body = self.block(&old.body);
         self.macros -= 1;
-        self.forget(scope);
-        like(old, Macro { name: old.name, args, defaults, body })
+        self.end_scope(scope);
+        with_span_of(old, Macro { name: old.name, args, defaults, body })
     }
 
     /// The left side of an assignment.
@@ -185,12 +185,12 @@ impl<'a> Rewriter<'a> {
         match old {
             Expr::Var(var) => {
                 self.declare(var.id);
-                Expr::Var(like(var, Var { id: var.id }))
+                Expr::Var(with_span_of(var, Var { id: var.id }))
             }
             Expr::List(list) if self.descend() => {
                 let items = list.items.iter().map(|item| self.target(item)).collect();
                 self.depth -= 1;
-                Expr::List(like(list, List { items }))
+                Expr::List(with_span_of(list, List { items }))
             }
             // Of these, the parser gives only an attribute, or a list that is nested past the limit.
             Expr::GetAttr(_)
@@ -213,24 +213,24 @@ impl<'a> Rewriter<'a> {
     /// A whole chain such as `a.b.c` at once, since it makes one path.
     #[inline(never)]
     fn attributes(&mut self, old: &Expr<'a>) -> Expr<'a> {
-        self.read(old);
+        self.record_read(old);
         let (base, links) = split_attributes(old);
         self.depth += links.len() - 1;
         let base = if let Expr::Var(_) = base { self.without_check(base) } else { self.expression(base) };
         self.depth -= links.len() - 1;
-        links.iter().rev().fold(base, |expr, link| Expr::GetAttr(like(link, GetAttr { expr, name: link.name })))
+        links.iter().rev().fold(base, |expr, link| Expr::GetAttr(with_span_of(link, GetAttr { expr, name: link.name })))
     }
 
     #[inline(never)]
     fn unary(&mut self, old: &Spanned<UnaryOp<'a>>) -> Expr<'a> {
-        let operands = vec![(self.expression(&old.expr), Marker::Opaque)];
-        operation(operands, false, |mut operands| {
+        let operands = vec![(self.expression(&old.expr), Marker::NoFold)];
+        fold_or_mark(operands, false, |mut operands| {
             #[expect(clippy::needless_match, reason = "`UnaryOpKind` is neither `Copy` nor `Clone`")]
             let op = match old.op {
                 UnaryOpKind::Not => UnaryOpKind::Not,
                 UnaryOpKind::Neg => UnaryOpKind::Neg,
             };
-            Expr::UnaryOp(like(old, UnaryOp { op, expr: operands.remove(0) }))
+            Expr::UnaryOp(with_span_of(old, UnaryOp { op, expr: operands.remove(0) }))
         })
     }
 
@@ -239,16 +239,16 @@ impl<'a> Rewriter<'a> {
         use BinOpKind as Op;
 
         let (marker, compares) = match old.op {
-            Op::Eq | Op::Ne | Op::Lt | Op::Lte | Op::Gt | Op::Gte | Op::In => (Marker::Opaque, true),
+            Op::Eq | Op::Ne | Op::Lt | Op::Lte | Op::Gt | Op::Gte | Op::In => (Marker::NoFold, true),
             // `~` prints a list or map before it charges for the text.
             Op::Concat => (Marker::Probe(Probe::Print), false),
             Op::ScAnd | Op::ScOr | Op::Add | Op::Sub | Op::Mul | Op::Div | Op::FloorDiv | Op::Rem | Op::Pow => {
-                (Marker::Opaque, false)
+                (Marker::NoFold, false)
             }
         };
         let operands = vec![(self.expression(&old.left), marker), (self.expression(&old.right), marker)];
-        operation(operands, compares, |mut operands| {
-            Expr::BinOp(like(old, BinOp { op: old.op, left: operands.remove(0), right: operands.remove(0) }))
+        fold_or_mark(operands, compares, |mut operands| {
+            Expr::BinOp(with_span_of(old, BinOp { op: old.op, left: operands.remove(0), right: operands.remove(0) }))
         })
     }
 
@@ -256,68 +256,68 @@ impl<'a> Rewriter<'a> {
     /// so the marker on that link's right operand carries the operator.
     #[inline(never)]
     fn comparison(&mut self, old: &Spanned<Compare<'a>>) -> Expr<'a> {
-        let mut operands = vec![(self.expression(&old.expr), Marker::Opaque)];
+        let mut operands = vec![(self.expression(&old.expr), Marker::NoFold)];
         for (index, link) in old.ops.iter().enumerate() {
             let is_last = index + 1 == old.ops.len();
-            let marker = if is_last { Marker::Opaque } else { Marker::ChainOperand(link.op.into()) };
+            let marker = if is_last { Marker::NoFold } else { Marker::ChainOperand(link.op.into()) };
             operands.push((self.expression(&link.expr), marker));
         }
-        operation(operands, true, |mut operands| {
+        fold_or_mark(operands, true, |mut operands| {
             let expr = operands.remove(0);
             let ops = old.ops.iter().zip(operands).map(|(link, expr)| CompareOp { op: link.op, expr }).collect();
-            Expr::Compare(like(old, Compare { expr, ops }))
+            Expr::Compare(with_span_of(old, Compare { expr, ops }))
         })
     }
 
     #[inline(never)]
     fn conditional(&mut self, old: &Spanned<IfExpr<'a>>) -> Expr<'a> {
         let (test_expr, true_expr) = (self.expression(&old.test_expr), self.expression(&old.true_expr));
-        Expr::IfExpr(like(old, IfExpr { test_expr, true_expr, false_expr: self.optional(&old.false_expr) }))
+        Expr::IfExpr(with_span_of(old, IfExpr { test_expr, true_expr, false_expr: self.optional(&old.false_expr) }))
     }
 
     #[inline(never)]
     fn filter(&mut self, old: &Spanned<Filter<'a>>) -> Expr<'a> {
         let (expr, args) = (self.optional(&old.expr), self.arguments(&old.args, None));
-        Expr::Filter(like(old, Filter { name: old.name, expr, args }))
+        Expr::Filter(with_span_of(old, Filter { name: old.name, expr, args }))
     }
 
     #[inline(never)]
     fn test(&mut self, old: &Spanned<Test<'a>>) -> Expr<'a> {
         let (expr, args) = (self.expression(&old.expr), self.arguments(&old.args, None));
-        Expr::Test(like(old, Test { name: old.name, expr, args }))
+        Expr::Test(with_span_of(old, Test { name: old.name, expr, args }))
     }
 
     #[inline(never)]
     fn subscript(&mut self, old: &Spanned<GetItem<'a>>) -> Expr<'a> {
-        let expr = probed(Probe::Glance, self.expression(&old.expr));
-        let subscript_expr = probed(Probe::Read, self.expression(&old.subscript_expr));
-        Expr::GetItem(like(old, GetItem { expr, subscript_expr }))
+        let expr = probed(Probe::Access, self.expression(&old.expr));
+        let subscript_expr = probed(Probe::Traverse, self.expression(&old.subscript_expr));
+        Expr::GetItem(with_span_of(old, GetItem { expr, subscript_expr }))
     }
 
     #[inline(never)]
     fn slice(&mut self, old: &Spanned<Slice<'a>>) -> Expr<'a> {
         let skips = old.start.is_some() || old.step.is_some();
-        let expr = probed(if skips { Probe::Skip } else { Probe::Glance }, self.without_check(&old.expr));
+        let expr = probed(if skips { Probe::Slice } else { Probe::Access }, self.without_check(&old.expr));
         let (start, stop, step) = (self.optional(&old.start), self.optional(&old.stop), self.optional(&old.step));
-        Expr::Slice(like(old, Slice { expr, start, stop, step }))
+        Expr::Slice(with_span_of(old, Slice { expr, start, stop, step }))
     }
 
     #[inline(never)]
     fn call(&mut self, old: &Spanned<Call<'a>>) -> Spanned<Call<'a>> {
         let probe = match old.identify_call() {
-            CallType::Method(_, "changed") => Some(Probe::Keep),
+            CallType::Method(_, "changed") => Some(Probe::Retain),
             // It may be a recursive loop, which starts on its argument.
-            CallType::Function(_) if old.args.len() == 1 => Some(Probe::Glance),
+            CallType::Function(_) if old.args.len() == 1 => Some(Probe::Access),
             CallType::Function(_) | CallType::Method(_, _) | CallType::Object(_) => None,
         };
-        like(old, Call { expr: self.expression(&old.expr), args: self.arguments(&old.args, probe) })
+        with_span_of(old, Call { expr: self.expression(&old.expr), args: self.arguments(&old.args, probe) })
     }
 
     #[inline(never)]
     fn map(&mut self, old: &Spanned<Map<'a>>) -> Expr<'a> {
-        let computed = |key| if let Expr::Const(_) = key { key } else { wrapped(Marker::Probe(Probe::Read), key) };
+        let computed = |key| if let Expr::Const(_) = key { key } else { marked(Marker::Probe(Probe::Traverse), key) };
         let keys = self.elements(&old.keys).into_iter().map(computed).collect();
-        Expr::Map(like(old, Map { keys, values: self.elements(&old.values) }))
+        Expr::Map(with_span_of(old, Map { keys, values: self.elements(&old.values) }))
     }
 
     fn arguments(&mut self, old: &[CallArg<'a>], probe: Option<Probe>) -> Vec<CallArg<'a>> {
@@ -329,9 +329,10 @@ impl<'a> Rewriter<'a> {
             CallArg::Pos(old) => CallArg::Pos(argument(old, probe)),
             CallArg::Kwarg(name, old) => CallArg::Kwarg(name, argument(old, probe)),
             CallArg::PosSplat(old) => CallArg::PosSplat(argument(old, probe)),
-            CallArg::KwargSplat(old) => {
-                CallArg::KwargSplat(argument(old, probe.filter(|probe| *probe == Probe::Keep).or(Some(Probe::Read))))
-            }
+            CallArg::KwargSplat(old) => CallArg::KwargSplat(argument(
+                old,
+                probe.filter(|probe| *probe == Probe::Retain).or(Some(Probe::Traverse)),
+            )),
         };
         old.iter().map(copy).collect()
     }
@@ -341,7 +342,7 @@ impl<'a> Rewriter<'a> {
         let element = |old: &Expr<'a>| {
             let new = self.expression(old);
             let was_folded = matches!(new, Expr::Const(_)) && !matches!(old, Expr::Const(_));
-            if was_folded { wrapped(Marker::Opaque, new) } else { new }
+            if was_folded { marked(Marker::NoFold, new) } else { new }
         };
         old.iter().map(element).collect()
     }
@@ -362,17 +363,17 @@ impl<'a> Rewriter<'a> {
         // For each macro around a node, the engine looks the node up in every enclosing block.
         self.work += self.macros * (1 + self.blocks / 16);
         if self.depth >= MAX_TEMPLATE_DEPTH {
-            self.excess = Some(format!("the template is nested deeper than the limit of {MAX_TEMPLATE_DEPTH}"));
+            self.exceeded_limit = Some(format!("the template is nested deeper than the limit of {MAX_TEMPLATE_DEPTH}"));
         } else if self.work > MAX_COMPILE_WORK {
-            self.excess = Some("the template passes the limit on what nested macros may hold".to_owned());
+            self.exceeded_limit = Some("the template passes the limit on what nested macros may hold".to_owned());
         }
-        self.depth += usize::from(self.excess.is_none());
-        self.excess.is_none()
+        self.depth += usize::from(self.exceeded_limit.is_none());
+        self.exceeded_limit.is_none()
     }
 
     /// Notes a variable, with the attributes that follow it.
     #[inline(never)]
-    fn read(&mut self, expr: &Expr<'a>) {
+    fn record_read(&mut self, expr: &Expr<'a>) {
         let (Expr::Var(root), links) = split_attributes(expr) else { return };
         if !self.unchecked && self.counts.get(root.id).is_none_or(|count| *count == 0) {
             let names = [root.id].into_iter().chain(links.iter().rev().map(|link| link.name));
@@ -386,7 +387,7 @@ impl<'a> Rewriter<'a> {
     }
 
     /// Ends the scope that began when this many variables were set.
-    fn forget(&mut self, scope: usize) {
+    fn end_scope(&mut self, scope: usize) {
         for name in self.declared.drain(scope..) {
             *self.counts.entry(name).or_default() -= 1;
         }
@@ -397,7 +398,7 @@ impl<'a> Rewriter<'a> {
 ///
 /// Literals of any size are compared here, because at run time a comparison would convert text.
 #[inline(never)]
-fn operation<'a>(
+fn fold_or_mark<'a>(
     operands: Vec<(Expr<'a>, Marker)>,
     compares: bool,
     build: impl Fn(Vec<Expr<'a>>) -> Expr<'a>,
@@ -412,7 +413,7 @@ fn operation<'a>(
             return constant(value, folded.span());
         }
     }
-    build(operands.into_iter().map(|(operand, marker)| wrapped(marker, operand)).collect())
+    build(operands.into_iter().map(|(operand, marker)| marked(marker, operand)).collect())
 }
 
 /// What a chain of attributes starts from, and its links, last first.
@@ -429,16 +430,16 @@ fn probed<'a>(probe: Probe, expr: Expr<'a>) -> Expr<'a> {
     if matches!(&expr, Expr::Const(constant) if is_small(&constant.value)) {
         expr
     } else {
-        wrapped(Marker::Probe(probe), expr)
+        marked(Marker::Probe(probe), expr)
     }
 }
 
-fn wrapped<'a>(marker: Marker, expr: Expr<'a>) -> Expr<'a> {
+fn marked<'a>(marker: Marker, expr: Expr<'a>) -> Expr<'a> {
     let span = expr.span();
     Expr::Filter(Spanned::new(Filter { name: marker.name(), expr: Some(expr), args: Vec::new() }, span))
 }
 
 /// A new node at the place of an old one.
-fn like<T>(old: &Spanned<T>, new: T) -> Spanned<T> {
+fn with_span_of<T>(old: &Spanned<T>, new: T) -> Spanned<T> {
     Spanned::new(new, old.span())
 }

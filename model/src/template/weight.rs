@@ -9,7 +9,7 @@ use minijinja::value::{Enumerator, Object, ObjectExt, ObjectRepr, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
 use super::namespace::Namespace;
-use super::tally;
+use super::usage;
 use crate::limits::{MAX_TEMPLATE_OPERAND_BYTES, MAX_TEMPLATE_VALUE_BYTES, MAX_TEMPLATE_VALUE_DEPTH};
 
 /// Filters that no template can name: for a new value, and for one that goes into a namespace.
@@ -21,7 +21,7 @@ const BYTES_PER_FUEL: usize = 64;
 pub const BYTES_PER_VALUE: usize = 256;
 const PRINTED_BYTES_PER_VALUE: usize = 16;
 /// The weight of a constant that may be computed while compiling.
-const SMALL: usize = 64;
+const MAX_CONSTANT_WEIGHT: usize = 64;
 
 /// The name of the type of `loop`. The engine keeps that type private, so the name is taken from a real loop.
 static LOOP_TYPE: LazyLock<String> = LazyLock::new(|| {
@@ -40,7 +40,7 @@ pub struct Size {
     pub bytes: usize,
     pub longest: usize,
     /// The part of `bytes` that is in no list or map, and so is never printed with escapes.
-    bare_bytes: usize,
+    top_level_bytes: usize,
 }
 
 /// What a value is measured for, which decides what it may be.
@@ -51,13 +51,13 @@ pub enum Purpose {
     Operand,
     Built,
     /// A loop is about to keep it, and must not come to hold itself.
-    Kept,
+    Retained,
 }
 
 pub fn install(environment: &mut Environment<'_>) {
     for (name, depth) in [(BUILT, 0), (STORED, 1)] {
         environment.add_filter(name, move |state: &State, value: Value| -> Result<Value, Error> {
-            charge(state, &value, depth)?;
+            charge_container(state, &value, depth)?;
             // A lazy sequence can wrap another, to a depth that no walk would see.
             Ok(if value.kind() == ValueKind::Iterable { value.try_iter()?.collect() } else { value })
         });
@@ -65,26 +65,26 @@ pub fn install(environment: &mut Environment<'_>) {
 }
 
 /// Refuses a list or map that is too large or deep, and charges fuel for the walk.
-pub fn charge(state: &State, value: &Value, depth: usize) -> Result<(), Error> {
+pub fn charge_container(state: &State, value: &Value, depth: usize) -> Result<(), Error> {
     let mut size = Size::default();
     let weighed = if value.as_object().is_some() { size.add(value, depth, Purpose::Built) } else { Ok(()) };
-    tally::note_paid_work(size.values as u64);
+    usage::note_paid_work(size.values as u64);
     weighed?;
     state.consume_fuel((size.weight / BYTES_PER_FUEL) as u64)?;
-    tally::spend(state, 0)
+    usage::charge_work(state, 0)
 }
 
 /// Measures values together, and charges work for going through them once.
-pub fn read(state: &State, values: &[Value], purpose: Purpose) -> Result<Size, Error> {
+pub fn charge_traversal(state: &State, values: &[Value], purpose: Purpose) -> Result<Size, Error> {
     let mut size = Size::default();
-    let depth = usize::from(purpose == Purpose::Kept);
+    let depth = usize::from(purpose == Purpose::Retained);
     let weighed = values.iter().try_for_each(|value| size.add(value, depth, purpose));
-    tally::spend(state, size.work())?;
+    usage::charge_work(state, size.work())?;
     weighed.map(|()| size)
 }
 
 /// The work of starting on a value: of counting a text's letters, or of listing a namespace's names.
-pub fn glance(value: &Value) -> u64 {
+pub fn access_work(value: &Value) -> u64 {
     let names = value.downcast_object_ref::<Namespace>().map_or(0, Namespace::len);
     (names + value.as_str().map_or(0, str::len) / BYTES_PER_VALUE) as u64
 }
@@ -103,21 +103,21 @@ pub fn is_small(value: &Value) -> bool {
 /// Copies a view of other values, such as a slice or a chain, into a value of the same kind that stands alone.
 ///
 /// Views can wrap views, so that reading one that seems empty takes exponential time or overflows the stack.
-pub fn settle(value: &Value) -> Result<Value, Error> {
+pub fn materialize(value: &Value) -> Result<Value, Error> {
     let items = value.try_iter()?;
     Ok(Value::from_object(match value.kind() {
         ValueKind::Map => {
-            Settled::Map(items.map(|key| (key.clone(), value.get_item(&key).unwrap_or_default())).collect())
+            Materialized::Map(items.map(|key| (key.clone(), value.get_item(&key).unwrap_or_default())).collect())
         }
-        ValueKind::Seq => Settled::Items(ObjectRepr::Seq, items.collect()),
-        _ => Settled::Items(ObjectRepr::Iterable, items.collect()),
+        ValueKind::Seq => Materialized::Items(ObjectRepr::Seq, items.collect()),
+        _ => Materialized::Items(ObjectRepr::Iterable, items.collect()),
     }))
 }
 
 impl Size {
     pub fn work(&self) -> u64 {
-        let printed = (self.bytes - self.bare_bytes) / PRINTED_BYTES_PER_VALUE;
-        (self.values + printed + self.bare_bytes / BYTES_PER_FUEL) as u64
+        let printed = (self.bytes - self.top_level_bytes) / PRINTED_BYTES_PER_VALUE;
+        (self.values + printed + self.top_level_bytes / BYTES_PER_FUEL) as u64
     }
 
     fn add(&mut self, value: &Value, depth: usize, purpose: Purpose) -> Result<(), Error> {
@@ -127,12 +127,12 @@ impl Size {
         self.weight += 1 + depth + text;
         self.values += 1;
         self.bytes += if is_long_number { 20 } else { text };
-        self.bare_bytes += if depth == 0 { text } else { 0 };
+        self.top_level_bytes += if depth == 0 { text } else { 0 };
         self.longest = self.longest.max(text);
         let (taken, limit) = match purpose {
-            Purpose::Constant => (self.weight, SMALL),
+            Purpose::Constant => (self.weight, MAX_CONSTANT_WEIGHT),
             Purpose::Operand => (self.weight.max(self.bytes), MAX_TEMPLATE_OPERAND_BYTES),
-            Purpose::Built | Purpose::Kept => (self.weight, MAX_TEMPLATE_VALUE_BYTES),
+            Purpose::Built | Purpose::Retained => (self.weight, MAX_TEMPLATE_VALUE_BYTES),
         };
         if taken > limit {
             return refuse(format!("a value is larger than the limit of {limit} bytes"));
@@ -145,7 +145,7 @@ impl Size {
         if depth > 0 && purpose != Purpose::Operand && object.downcast_ref::<Namespace>().is_some() {
             return refuse("a namespace cannot be put inside another value".to_owned());
         }
-        if purpose == Purpose::Kept && object.type_name() == *LOOP_TYPE {
+        if purpose == Purpose::Retained && object.type_name() == *LOOP_TYPE {
             return refuse("`loop.changed` cannot be given a loop".to_owned());
         }
         match object.repr() {
@@ -162,32 +162,32 @@ impl Size {
 
 /// The engine charges fuel for its own lists and maps, which a view never cost. So a copy of one is of this type.
 #[derive(Debug)]
-enum Settled {
+enum Materialized {
     Items(ObjectRepr, Vec<Value>),
     Map(BTreeMap<Value, Value>),
 }
 
-impl Object for Settled {
+impl Object for Materialized {
     fn repr(self: &Arc<Self>) -> ObjectRepr {
         match **self {
-            Settled::Items(repr, _) => repr,
-            Settled::Map(_) => ObjectRepr::Map,
+            Materialized::Items(repr, _) => repr,
+            Materialized::Map(_) => ObjectRepr::Map,
         }
     }
 
     fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
         match &**self {
-            Settled::Items(_, items) => items.get(key.as_usize()?).cloned(),
-            Settled::Map(entries) => entries.get(key).cloned(),
+            Materialized::Items(_, items) => items.get(key.as_usize()?).cloned(),
+            Materialized::Map(entries) => entries.get(key).cloned(),
         }
     }
 
     fn enumerate(self: &Arc<Self>) -> Enumerator {
         match &**self {
-            Settled::Items(_, items) => Enumerator::Seq(items.len()),
-            Settled::Map(_) => self.mapped_rev_enumerator(|settled| match settled {
-                Settled::Map(entries) => Box::new(entries.keys().cloned()),
-                Settled::Items(..) => Box::new(std::iter::empty()),
+            Materialized::Items(_, items) => Enumerator::Seq(items.len()),
+            Materialized::Map(_) => self.mapped_rev_enumerator(|materialized| match materialized {
+                Materialized::Map(entries) => Box::new(entries.keys().cloned()),
+                Materialized::Items(..) => Box::new(std::iter::empty()),
             }),
         }
     }

@@ -45,20 +45,20 @@ pub fn inputs() -> Json {
 
 /// `choose` gives a number below its argument.
 pub fn template(choose: &mut dyn FnMut(usize) -> usize) -> String {
-    let mut maker = Maker { choose, typed: false };
-    maker.typed = (maker.choose)(3) > 0;
-    let (a, b) = (maker.list(1), maker.text(1));
+    let mut generator = Generator { choose, typed: false };
+    generator.typed = (generator.choose)(3) > 0;
+    let (a, b) = (generator.list(1), generator.text(1));
     let start = "{% set n = namespace(a=[]) %}{% macro f(a=1) %}{{ a }}{% endmacro %}";
-    format!("{start}{{% set a = {a} %}}{{% set b = {b} %}}{}{}", maker.statement(3), maker.statement(2))
+    format!("{start}{{% set a = {a} %}}{{% set b = {b} %}}{}{}", generator.statement(3), generator.statement(2))
 }
 
-struct Maker<'a> {
+struct Generator<'a> {
     choose: &'a mut dyn FnMut(usize) -> usize,
     /// Most templates with random operands fail early. In a typed one `a` and `n.a` stay lists, and `b` text.
     typed: bool,
 }
 
-impl Maker<'_> {
+impl Generator<'_> {
     fn statement(&mut self, depth: usize) -> String {
         let value = if self.typed { self.list(2) } else { self.expression(2) };
         let body = if depth == 0 { String::new() } else { self.statement(depth - 1) };

@@ -14,11 +14,11 @@ use crate::limits::{MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK};
 pub const ENGINE_FUEL: u64 = 2 * MAX_TEMPLATE_FUEL;
 
 thread_local! {
-    static CURRENT: Cell<Tally> = Cell::default();
+    static CURRENT: Cell<Usage> = Cell::default();
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Usage {
     /// The engine's count when it was last seen.
     pub engine_fuel: u64,
     /// The part of that which probes took.
@@ -28,7 +28,7 @@ pub struct Tally {
     pub paid_work: u64,
 }
 
-impl Tally {
+impl Usage {
     /// The operations that count against the template.
     pub fn fuel(&self) -> u64 {
         self.engine_fuel.saturating_sub(self.probe_fuel)
@@ -36,35 +36,35 @@ impl Tally {
 }
 
 /// Ends the count, and starts the next from zero.
-pub fn take() -> Tally {
+pub fn take() -> Usage {
     CURRENT.take()
 }
 
 /// Charges for work that is about to be done.
-pub fn spend(state: &State, work: u64) -> Result<(), Error> {
-    let mut tally = CURRENT.get();
-    tally.engine_fuel = state.fuel_levels().map_or(0, |(spent, _)| spent);
-    let allowed = tally.work.saturating_add(work) <= MAX_TEMPLATE_WORK;
+pub fn charge_work(state: &State, work: u64) -> Result<(), Error> {
+    let mut usage = CURRENT.get();
+    usage.engine_fuel = state.fuel_levels().map_or(0, |(spent, _)| spent);
+    let allowed = usage.work.saturating_add(work) <= MAX_TEMPLATE_WORK;
     // Work that is refused is never done.
-    tally.work += if allowed { work } else { 0 };
-    CURRENT.set(tally);
-    if tally.fuel() > MAX_TEMPLATE_FUEL {
+    usage.work += if allowed { work } else { 0 };
+    CURRENT.set(usage);
+    if usage.fuel() > MAX_TEMPLATE_FUEL {
         return Err(ErrorKind::OutOfFuel.into());
     }
-    if allowed { Ok(()) } else { Err(Error::new(ErrorKind::InvalidOperation, too_much_work())) }
+    if allowed { Ok(()) } else { Err(Error::new(ErrorKind::InvalidOperation, work_limit_message())) }
 }
 
 /// Gives back the fuel of instructions that the template's author did not write.
 pub fn refund(fuel: u64) {
-    let tally = CURRENT.get();
-    CURRENT.set(Tally { probe_fuel: tally.probe_fuel + fuel, ..tally });
+    let usage = CURRENT.get();
+    CURRENT.set(Usage { probe_fuel: usage.probe_fuel + fuel, ..usage });
 }
 
 pub fn note_paid_work(work: u64) {
-    let tally = CURRENT.get();
-    CURRENT.set(Tally { paid_work: tally.paid_work + work, ..tally });
+    let usage = CURRENT.get();
+    CURRENT.set(Usage { paid_work: usage.paid_work + work, ..usage });
 }
 
-pub fn too_much_work() -> String {
+pub fn work_limit_message() -> String {
     format!("the template goes through more than the limit of {MAX_TEMPLATE_WORK} values")
 }
