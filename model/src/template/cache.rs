@@ -23,7 +23,8 @@ pub(super) struct Cache {
     values: Mutex<InputCache>,
 }
 
-/// When the recent programs fill half of the bound, they become the older ones, and those are dropped.
+/// Compiled templates by their source, in two generations. When the recent generation fills half of the bound, it
+/// replaces the older one. A program that is used again moves back to the recent generation.
 #[derive(Default)]
 struct ProgramCache {
     recent: Programs,
@@ -31,13 +32,17 @@ struct ProgramCache {
     older: Programs,
 }
 
+/// The slots that hold parsed JSON, oldest first, each with its estimated size.
 #[derive(Default)]
 struct InputCache {
     slots: VecDeque<(Weak<Slot>, usize)>,
     bytes: usize,
 }
 
-/// The place for one run's parsed inputs or event. They are freed with the run, or sooner if room is needed.
+/// A cache slot for one run's parsed inputs or event.
+///
+/// It starts empty, and [`get`](Self::get) fills it. The value is freed with the run, or sooner if the meter's cache
+/// needs the room. Any call may therefore have to parse again, and every call on one slot must pass the same texts.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Parsed(OnceLock<Arc<Slot>>);
 
@@ -59,7 +64,7 @@ impl Cache {
 }
 
 impl Parsed {
-    /// `parse` must always give the same value, which it makes from `texts`.
+    /// Returns the cached value, or else calls `parse`. That must make its value from `texts`, and always the same one.
     pub fn get<'a>(
         &self,
         meter: &Meter,
@@ -81,7 +86,8 @@ impl Parsed {
 
 impl InputCache {
     fn insert(&mut self, slot: &Arc<Slot>, bytes: usize) {
-        // The least size bounds the length of the queue, in which the slots of finished runs stay too.
+        // The slots of finished runs stay in the queue until they are evicted, so small values could make it very long.
+        // Counting each as at least 4 KiB bounds its length.
         let bytes = bytes.max(4 << 10);
         while self.bytes + bytes > MAX_CACHED_INPUT_BYTES
             && let Some((oldest, freed)) = self.slots.pop_front()
@@ -106,7 +112,7 @@ fn parsed_bytes(json: &str) -> usize {
     64 + json.bytes().map(bytes).sum::<usize>()
 }
 
-/// Each change to a cache is whole before anything can panic, so a poisoned lock is still good.
+/// Locks a cache even if it is poisoned. That is safe because each change is complete before anything can panic.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,7 @@
-//! Compares values by what they say. Outputs, labels and facts are text, and minijinja puts all text above any number.
+//! Compares values, converting text that spells a number or a boolean.
+//!
+//! Outputs, labels and facts are text, and minijinja orders all text above any number, so `"3" > 90` would be true.
+//! Every comparison operator and test therefore goes through this module.
 
 use std::cmp::Ordering;
 
@@ -9,7 +12,8 @@ use minijinja::{Environment, Error, ErrorKind, State, Value, tests};
 use super::weight::{self, Purpose, charge_container};
 use crate::admission::clipped;
 
-/// A filter that no template can name, for the first links of `a < b < c`. It gives the answer and `b`.
+/// The filter for each link but the last of a chain such as `a < b < c`. It returns the result together with `b`, which
+/// the next link needs. No template can name it.
 pub const CHAINED: &str = "<chained>";
 
 /// The tests that replace the engine's own. `instrument` turns an operator into a call of the first name in its row.
@@ -125,7 +129,7 @@ fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
     }
 }
 
-/// Two texts are equal only letter for letter, so that version 1.10 is not 1.1.
+/// Text equals a number or a boolean that it spells. Two texts are not converted, or version 1.10 would equal 1.1.
 fn equal(left: &Value, right: &Value) -> bool {
     let spells = |text: &Value, other: &Value| match (text.as_str(), other.kind()) {
         (Some(_), ValueKind::Number) => number(text).is_some_and(|number| number == *other),

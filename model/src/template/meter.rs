@@ -11,10 +11,14 @@ const JSON_BYTES: usize = 4;
 /// Bytes of plain text that are copied or searched for one unit.
 const TEXT_BYTES: usize = 64;
 
-/// A count of work, which its clones share. One unit is about 50 ns of CPU in a release build.
+/// Estimates the CPU time that templates take. One unit is about 50 ns in a release build. Clones share one count.
 ///
-/// The count depends only on the calls made, so a simulation can replay it. Work that fails counts too. What need not
-/// be done twice is kept here as well, since it changes the count.
+/// Whatever compiles, runs or prepares values for a template adds to the count, even if it fails. The owner reads the
+/// count with [`take`](Self::take) or [`total`](Self::total), and can cap it with [`allow`](Self::allow). The cap is
+/// checked before each template starts, so one that has started may pass it.
+///
+/// The count depends only on the calls made and never on a clock, so a simulation can replay it. The caches of programs
+/// and parsed inputs belong to the meter for the same reason: a hit costs less than a miss.
 #[derive(Clone, Default)]
 pub struct Meter(Arc<Shared>);
 
@@ -22,7 +26,7 @@ pub struct Meter(Arc<Shared>);
 struct Shared {
     total: AtomicU64,
     taken: AtomicU64,
-    /// The total past which no template is begun, or zero for none.
+    /// No template is started once the total has passed this. Zero means that there is no limit.
     limit: AtomicU64,
     cache: Cache,
 }
@@ -34,17 +38,18 @@ impl Meter {
         total.saturating_sub(self.0.taken.swap(total, Ordering::Relaxed))
     }
 
-    /// All the units that it has ever counted.
+    /// Returns all the units that it has ever counted.
     pub fn total(&self) -> u64 {
         self.0.total.load(Ordering::Relaxed)
     }
 
-    /// Lets so many more units be counted before templates are refused, or any number.
+    /// Refuses further templates once `units` more have been counted. `None` lifts the limit.
     pub fn allow(&self, units: Option<u64>) {
         self.0.limit.store(units.map_or(0, |units| self.total() + units), Ordering::Relaxed);
     }
 
-    /// Each template has limits of its own, but a workflow can have a hundred thousand templates.
+    /// Fails if the allowance is used up. Each template has limits of its own, but a workflow can have a hundred
+    /// thousand templates, so their sum needs a limit too.
     pub(crate) fn check_allowance(&self) -> Result<(), TemplateError> {
         match self.0.limit.load(Ordering::Relaxed) {
             limit if limit == 0 || self.total() <= limit => Ok(()),

@@ -1,9 +1,16 @@
 //! Expands templates. Each is expanded once, and what it inserts is never expanded again.
 //!
-//! Templates are the only code of users that a controller runs, so none may panic, overflow the stack, hang or fill the
-//! memory. One is compiled in three passes: `nesting` bounds its tokens, `rewrite` makes its tree safe to compile, and
-//! `instrument` adds checks to its instructions. As it runs, `weight` bounds what it builds, `probe` and `price` charge
-//! for what it goes through, and `usage` ends it at the limits. A panic in the engine fails only that template.
+//! Templates are the only user code that a controller runs, so none may panic, overflow the stack, hang or fill the
+//! memory. A template is compiled in three passes: `nesting` bounds its tokens, `rewrite` makes its syntax tree safe to
+//! compile, and `instrument` adds checks to its instructions. As it runs, `weight` bounds the values that it builds,
+//! `probe` and `price` charge for the values that it traverses, and `usage` stops it at the limits. A panic in the
+//! engine, minijinja, fails only that template.
+//!
+//! Three things are counted:
+//!
+//! - *Fuel* is the engine's count of instructions and of the data that they produce. Messages call it operations.
+//! - *Work* is our count of the values that are traversed, which fuel leaves out.
+//! - The [`Meter`] adds both to the cost of compiling and parsing, as an estimate of CPU time for the leader.
 
 mod cache;
 mod compare;
@@ -42,14 +49,15 @@ use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK, MAX_TEM
 pub const NAMES: [&str; 6] = ["inputs", "item", "event", "host", "run", "steps"];
 
 const MAX_INDENT: usize = 16;
-/// The stack for running a template, whose macros and values are nested to fixed limits.
+/// The stack that any template needs to run. A fixed size is enough, because macros and values nest to fixed limits.
 const RUN_STACK: usize = if cfg!(debug_assertions) { 4 << 20 } else { 1 << 20 };
 /// The meter's units for starting any template, and for a panic.
 const RUN_COST: u64 = 20;
 const PANIC_COST: u64 = 1_000;
 
 static TEXT_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(|_| Ok(())));
-/// For targets, where an event's text may give a name and nothing more.
+/// The environment for targets in a rule. The sender of an event could insert a pattern such as `*` and widen the
+/// target, so each inserted value must be a plain name.
 static TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment(|text| {
         let plain = !text.is_empty() && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
@@ -62,7 +70,8 @@ static TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
     })
 });
 
-/// For a directory that is pruned, where a value that names nothing would mean the directory above.
+/// The environment for the `dest` of a sync with `delete`. An empty value or `..` would make the sync prune a directory
+/// above the intended one, so both are refused.
 static PRUNED_PATH_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
     environment(|text| {
         let parts = || text.split('/').map(str::trim);
@@ -74,14 +83,23 @@ static PRUNED_PATH_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
     })
 });
 
-/// Why a template cannot be expanded, for a person.
+/// Why a template cannot be expanded. The message is meant for its author.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct TemplateError {
     message: String,
 }
 
-/// The values that templates see.
+/// The values that templates see, and the budget that those templates share.
+///
+/// Set the values first, with the `with` methods. Then call the `render` methods for text, and
+/// [`evaluate`](Self::evaluate) or [`holds`](Self::holds) for an expression, any number of times and in any order. A
+/// template cannot change the values. Its source need not have been checked: a bad or costly one gives an error, and
+/// never a panic.
+///
+/// Each template has its own limits. All the templates run through a context and its clones also share a limit, and
+/// once they have passed it every later one fails. [`renewed`](Self::renewed) gives the same values a new budget. Every
+/// call charges the context's [`Meter`], whether or not it succeeds.
 #[derive(Clone, Debug, Default)]
 pub struct Context {
     values: BTreeMap<&'static str, Value>,
@@ -106,7 +124,7 @@ impl Context {
         self
     }
 
-    /// Leaves the name undefined if the text is not JSON, as empty text is not.
+    /// Adds a value from JSON text. If the text is empty or is not valid JSON, the name stays undefined.
     pub fn with_json(mut self, name: &'static str, text: &str) -> Context {
         self.set(name, Variable::parse(text, &self.meter));
         self
@@ -132,32 +150,34 @@ impl Context {
         self.values.contains_key(name)
     }
 
-    /// The same values, for templates that have their limits to themselves.
+    /// Returns a context with the same values and an unspent budget, which charges `meter`.
     pub fn renewed(&self, meter: &Meter) -> Context {
         Context { values: self.values.clone(), ..Context::new(meter) }
     }
 
+    /// Expands a template. Text that is not one, by [`is_template`], is returned unchanged.
     pub fn render(&self, source: &str) -> Result<String, TemplateError> {
         self.render_in(&TEXT_ENV, source)
     }
 
-    /// Where there is an event, each inserted value must be a plain name.
+    /// Expands a target. If the context has an event, each inserted value must be a plain name, so that the event
+    /// cannot widen the target.
     pub fn render_target(&self, source: &str) -> Result<String, TemplateError> {
         self.render_in(if self.values.contains_key("event") { &TARGET_ENV } else { &TEXT_ENV }, source)
     }
 
-    /// Each inserted value must name something, and may not lead upwards.
+    /// Expands the path of a directory that will be pruned. Each inserted value must name something and hold no `..`.
     pub(crate) fn render_pruned(&self, source: &str) -> Result<String, TemplateError> {
         self.render_in(&PRUNED_PATH_ENV, source)
     }
 
-    /// In a file, a whole comment is enough to make a template.
+    /// Expands the content of a file. Here a complete `{# #}` comment also makes the text a template, and is removed.
     pub(crate) fn render_file(&self, source: &str) -> Result<String, TemplateError> {
         let commented = source.split_once("{#").is_some_and(|(_, rest)| rest.contains("#}"));
         if commented { self.expand(&TEXT_ENV, source) } else { self.render(source) }
     }
 
-    /// The value of an expression, which may stand inside `{{ }}`.
+    /// Returns the value of an expression, which may be written with or without `{{ }}`.
     pub fn evaluate(&self, source: &str) -> Result<Json, TemplateError> {
         self.value_of(source, |value| {
             self.meter.charge(4 * weight::size_of(value).work());
@@ -165,8 +185,10 @@ impl Context {
         })
     }
 
+    /// Evaluates an expression as a condition.
     pub fn holds(&self, source: &str) -> Result<bool, TemplateError> {
-        // Inputs and outputs arrive as text, and nobody means `false` or `no` to be true.
+        // Inputs and outputs arrive as text, and the engine takes any text but the empty one for true. Nobody means
+        // `false` or `no` to be true, so those words are false.
         let spells_false =
             |text: &str| ["false", "no", "off", "0"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
         self.value_of(source, |value| Ok(value.is_true() && !value.as_str().is_some_and(spells_false)))
@@ -180,7 +202,8 @@ impl Context {
         let source = strip_braces(source);
         self.run(&TEXT_ENV, source, SourceKind::Expression, |program, evaluation| {
             let value = evaluation.value.unwrap_or_default();
-            // A part of the context holds nothing undefined, and may be too large to search for each job.
+            // A list or map that the template built may hold an undefined value, so it is searched. A part of the
+            // context cannot hold one, and may be too large to search for each job.
             if value.is_undefined() || (program.builds_containers && check_defined(&value).is_err()) {
                 return Err(TemplateError::new(format!("`{}` is undefined", clipped(source, 120))));
             }
@@ -199,7 +222,8 @@ impl Context {
         })
     }
 
-    /// Runs a template, and then `finish`. Every value of the template lives and is dropped behind the boundary.
+    /// Runs a template and passes its result to `finish`. Dropping a deep value recurses and may panic, so every value
+    /// of the template is made and dropped inside the panic boundary, on the larger stack.
     fn run<T>(
         &self,
         environment: &Environment<'_>,
@@ -208,7 +232,8 @@ impl Context {
         finish: impl FnOnce(&Program, Evaluation) -> Result<T, TemplateError>,
     ) -> Result<T, TemplateError> {
         let program = compile(source, kind, &self.meter)?;
-        // After a failure, the usage lacks the instructions since the last probe.
+        // When a template fails, the engine drops its fuel count, and the instructions since the last probe are lost.
+        // The length of the program stands in for them.
         let mut uncounted = program.length() as u64;
         let run = || match program.run(environment, self.values.clone().into()) {
             Ok(evaluation) => {
@@ -245,7 +270,7 @@ impl TemplateError {
     }
 }
 
-/// Text with neither of these is left alone, so that `${#list}` is not taken for the start of a comment.
+/// Whether text holds `{{` or `{%`. A `{#` alone does not count, or the shell's `${#list}` would start a comment.
 pub fn is_template(text: &str) -> bool {
     text.contains("{{") || text.contains("{%")
 }
@@ -265,13 +290,14 @@ impl Meter {
         }
     }
 
-    /// The same for an expression.
+    /// The same as [`Meter::check`], but for an expression.
     pub fn check_condition(&self, source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
         check_names(&*compile(strip_braces(source), SourceKind::Expression, self)?, allowed, self)
     }
 }
 
-/// The first of our names that stands inside `{{ }}` in text that is not a template.
+/// Returns the first of [`NAMES`] that stands inside `{{ }}`. Callers use it on text that is never expanded, such as
+/// shell text, where such a name shows that the author expected a template.
 pub fn stray_name(text: &str) -> Option<&'static str> {
     text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)).find_map(|inside| {
         let mut words = inside.split(|c: char| !c.is_alphanumeric() && !"._$\"'".contains(c));
@@ -307,17 +333,19 @@ fn check_names(program: &Program, allowed: &[&str], meter: &Meter) -> Result<Vec
     Ok(program.paths.iter().cloned().collect())
 }
 
+/// Builds an engine with all our checks. `validate` sees each text that a `{{ }}` is about to insert.
 fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
-    // Describing the variables at a fault takes quadratic time. The fault keeps its place without that.
+    // In debug mode the engine describes the variables at each error, which takes quadratic time. Errors still have
+    // their place in the source with that mode off.
     environment.set_debug(false);
     environment.set_fuel(Some(usage::ENGINE_FUEL));
     environment.set_recursion_limit(50);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     let syntax = SyntaxConfig::builder().keep_trailing_newline(true).trim_blocks(true).build();
     environment.set_syntax(syntax.unwrap_or_default());
-    // It prints every variable at once, at no cost in fuel.
+    // `debug()` prints every variable at once and costs no fuel, so templates may not call it.
     environment.remove_global("debug");
     compare::install(&mut environment);
     namespace::install(&mut environment);
@@ -329,11 +357,13 @@ fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> 
         if width > Some(MAX_INDENT) {
             return Err(Error::new(ErrorKind::InvalidOperation, format!("the limit of an indent is {MAX_INDENT}")));
         }
-        // Only the built-in filters can charge fuel by size.
+        // The public `tojson` charges no fuel for its output, and only built-in filters can charge by size. `pprint`
+        // gives text of a similar size, so it is run first for its charge.
         state.apply_filter("pprint", std::slice::from_ref(value))?;
         check_defined(value).and_then(|()| filters::tojson(value, indent, options))
     });
-    // These would take an undefined value for empty text or for zero, even in strict mode.
+    // Even in strict mode, these built-ins take an undefined value for empty text or zero, which would hide a misspelt
+    // field. Each is kept under a `lax_` name, and wrapped in a filter that refuses such a value.
     environment.add_filter("lax_join", filters::join);
     environment.add_filter("lax_int", filters::int);
     environment.add_filter("lax_float", filters::float);
@@ -362,7 +392,7 @@ fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> 
     environment
 }
 
-/// JSON has no undefined, and would pass a missing field off as null.
+/// Refuses a value with an undefined part. JSON would write that part as null, which would hide a missing field.
 fn check_defined(value: &Value) -> Result<(), Error> {
     match value.kind() {
         ValueKind::Undefined => Err(ErrorKind::UndefinedError.into()),
@@ -372,6 +402,7 @@ fn check_defined(value: &Value) -> Result<(), Error> {
     }
 }
 
+/// Removes the `{{ }}` around an expression, if one pair encloses all of it.
 fn strip_braces(source: &str) -> &str {
     let source = source.trim();
     source
@@ -382,6 +413,7 @@ fn strip_braces(source: &str) -> &str {
         .trim()
 }
 
+/// Turns the engine's error into a message that quotes the tag at fault.
 fn explain(error: &Error, source: &str) -> TemplateError {
     let line = error
         .line()

@@ -1,6 +1,7 @@
 //! `namespace()`, the one value that a template can change.
 //!
-//! The engine's own lists all its names each time that it is tested for truth, which no fuel pays for.
+//! The engine's own namespace lists all its names each time that it is tested for truth, and no fuel pays for that.
+//! This replacement reports its length without listing them.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -36,7 +37,7 @@ fn create(defaults: Option<ValueOrKwargs>) -> Result<Value, Error> {
 }
 
 fn assign(state: &State, value: &Value, target: &Value, name: &Value) -> Result<bool, Error> {
-    // The name was loaded for this call.
+    // `instrument` added an instruction to load the name, and the author should not pay for it.
     usage::refund(1);
     usage::charge_work(state, access_work(name))?;
     let namespace = target.downcast_object_ref::<Namespace>().ok_or_else(|| {

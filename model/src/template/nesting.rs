@@ -13,20 +13,21 @@ use crate::limits::{MAX_TEMPLATE_DEPTH, MAX_TEMPLATE_OPERATORS, MAX_TEMPLATE_TOK
 
 /// Frames are several times larger without optimisation. Stack that is not reached takes no memory.
 const SCALE: usize = if cfg!(debug_assertions) { 4 } else { 1 };
-/// Enough for the 150 levels of brackets and blocks that the engine allows, of which each takes many frames.
+/// The stack for one level of brackets or blocks, each of which takes many frames. The engine allows 150 levels.
 const STACK_PER_BRACKET: usize = SCALE * (16 << 10);
 pub const MAX_BRACKETS: usize = 150;
-/// For parsing and dropping one link of a chain.
+/// The stack for parsing and dropping one link of a chain.
 const STACK_PER_OPERATOR: usize = SCALE * (2 << 10);
-/// For rewriting and compiling one, which stops at [`MAX_TEMPLATE_DEPTH`].
+/// The stack for rewriting and compiling one link. Those passes stop at [`MAX_TEMPLATE_DEPTH`].
 const STACK_PER_LEVEL: usize = SCALE * (4 << 10);
 const STACK_BASE: usize = SCALE * (64 << 10);
 
+/// Upper bounds on how deep the syntax tree of a template will be, found from its tokens alone.
 pub struct Nesting {
     pub tokens: usize,
-    /// The most operators on one path through the tree, or more.
+    /// An upper bound on the operators along one path through the tree.
     operators: usize,
-    /// The most brackets and blocks that are open at once, or more.
+    /// An upper bound on the brackets and blocks that are open at once.
     brackets: usize,
 }
 
@@ -44,7 +45,7 @@ struct Group {
 }
 
 impl Nesting {
-    /// Stops at a token that is not valid, as the parser will.
+    /// Measures a template, or names the limit that it exceeds. Measuring ends at an invalid token, as parsing will.
     pub fn of(source: &str, is_expression: bool, syntax: SyntaxConfig) -> Result<Nesting, String> {
         let mut nesting = Nesting { tokens: 0, operators: 0, brackets: 0 };
         let (mut group, mut outer) = (Group::default(), Vec::new());

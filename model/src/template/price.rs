@@ -1,7 +1,8 @@
 //! Charges for each filter and test before it runs, since one call cannot be stopped.
 //!
 //! The engine charges for a call's result, and mostly afterwards. Some calls take time or memory that is the product of
-//! their arguments' sizes, and give a small result. A template reaches those only through a priced alias.
+//! their arguments' sizes, yet give a small result. Each such call is therefore redirected to an alias, which charges
+//! for the arguments and then calls the real filter or test.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -30,12 +31,12 @@ type Aliases = BTreeMap<&'static str, String>;
 static FILTER_ALIASES: LazyLock<Aliases> = LazyLock::new(|| aliases(&[SHALLOW_FILTERS, DEEP_FILTERS]));
 static TEST_ALIASES: LazyLock<Aliases> = LazyLock::new(|| aliases(&[TESTS]));
 
-/// The name by which a template's filter is called.
+/// Returns the alias that charges for a filter, or the same name if the filter needs no charge.
 pub fn filter_alias(name: &str) -> &str {
     FILTER_ALIASES.get(name).map_or(name, String::as_str)
 }
 
-/// The name by which a template's test is called.
+/// Returns the alias that charges for a test, or the same name if the test needs no charge.
 pub fn test_alias(name: &str) -> &str {
     TEST_ALIASES.get(name).map_or(name, String::as_str)
 }
@@ -92,12 +93,14 @@ fn charge_shallow(state: &State, name: &str, arguments: &mut [Value]) -> Result<
     usage::charge_work(state, work + item_count(&arguments[0]) * (arguments.len() as u64 / 8))
 }
 
-/// Makes the filter or test that another one calls a priced one too.
+/// `map` and `select` call a filter or test whose name is an argument, which would bypass the charge. This replaces
+/// that argument with the alias.
 fn redirect_to_alias(state: &State, argument: Option<&mut Value>, alias: fn(&str) -> &str) -> Result<(), Error> {
     let Some(argument) = argument.filter(|argument| !argument.is_kwargs()) else { return Ok(()) };
     weight::charge_traversal(state, std::slice::from_ref(argument), Purpose::Operand)?;
     match argument.as_str() {
-        // Our own names are all in angle brackets. `<` and `<=` are tests that anyone may use.
+        // A template could reach our internal filters and tests by passing a name as text, so names in angle brackets
+        // are refused. Both ends are checked, because `<` and `<=` are tests that anyone may use.
         Some(name) if name.starts_with('<') && name.ends_with('>') => {
             Err(Error::new(ErrorKind::InvalidOperation, "there is no filter or test of that name"))
         }
@@ -147,12 +150,13 @@ fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Err
         // Each key is looked for in every map.
         "chain" => size.work() * arguments.len() as u64 / 2,
         "format" => return check_format(state, arguments),
-        // It indents each line through every level above it, so a value that cannot be paid for must not be begun.
+        // Printing indents each line once for every level above it, and the engine charges only afterwards. A value
+        // that the fuel could never pay for is refused before it is printed.
         "pprint" | "tojson" if size.weight as u64 > PRINTED_BYTES_PER_FUEL * MAX_TEMPLATE_FUEL => {
             return Err(ErrorKind::OutOfFuel.into());
         }
         "pprint" | "tojson" => (size.weight - size.values).saturating_sub(size.bytes) as u64,
-        // Any other precision is worked out through a text of up to a thousand digits.
+        // A precision outside 0 to 20 is worked out through a text of up to a thousand digits, and so costs more.
         "round" => {
             let precision = keyword(arguments, "precision").or(arguments.get(1).cloned());
             if precision.and_then(|digits| digits.as_i64()).is_none_or(|digits| (0..=20).contains(&digits)) {
@@ -166,7 +170,8 @@ fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Err
     usage::charge_work(state, extra_work + path_work(name, arguments))
 }
 
-/// `%(name)s` can insert one entry of a map any number of times.
+/// `%(name)s` can insert one entry of a map any number of times, so the output can be far larger than the arguments.
+/// This charges as if each such placeholder inserted the largest entry.
 fn check_format(state: &State, arguments: &[Value]) -> Result<(), Error> {
     let named = arguments[0].as_str().map_or(0, |text| text.matches("%(").count()) as u64;
     let maps = arguments[1..].iter().filter(|_| named > 0).filter_map(|map| map.as_object()?.try_iter_pairs());
@@ -196,7 +201,7 @@ fn charge_test(state: &State, name: &str, arguments: &[Value]) -> Result<(), Err
 /// The work of following an attribute's path for each item.
 fn path_work(name: &str, arguments: &[Value]) -> u64 {
     let Some(path) = attribute(name, arguments) else { return 0 };
-    // Any other value is a key, which may be compared in full.
+    // A path that is not text is used as a key, and each lookup may compare all of it.
     let length = match path.as_str() {
         Some(text) => text.len() as u64,
         None => 16 * weight::size_of(&path).work(),

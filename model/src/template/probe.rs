@@ -15,15 +15,15 @@ use super::weight::{self, Purpose, access_work};
 pub enum Probe {
     /// The value is about to be indexed or looped over.
     Access,
-    /// It is about to be sliced, which may step over all its items.
+    /// The value is about to be sliced, which may step over all its items.
     Slice,
-    /// It is about to be compared, as a key is.
+    /// The value is about to be traversed in full, as a key is when it is compared.
     Traverse,
-    /// It is about to be made into text.
+    /// The value is about to be made into text.
     Print,
-    /// It is about to be given to `loop.changed`.
+    /// The value is about to be given to `loop.changed`, which keeps it.
     Retain,
-    /// It came from a call that may have built it.
+    /// The value came from a call that may have built it.
     Returned,
 }
 
@@ -44,13 +44,15 @@ impl Probe {
     }
 }
 
-/// Takes nothing. It gives a price to instructions that the engine runs for free, and notes the fuel so far.
+/// A test with no operand. The engine runs some instructions for free, so a loop of them could run unchecked. This
+/// charges one unit of work, and records the fuel used so far.
 pub const TICK: &str = "<tick>";
-/// Takes a long name that is about to be looked up.
+/// A test that charges for a long name, which is about to be looked up.
 pub const LONG_NAME: &str = "<long-name>";
-/// Takes a slice, and says whether it is a view. The filter of the same name then copies it.
+/// A test that says whether a slice is a lazy view. If it is, the filter of the same name copies it.
 pub const VIEW: &str = "<view>";
 
+/// Each probe refunds the fuel of the instructions that were added for it, so it takes none from the template.
 pub fn install(environment: &mut Environment<'_>) {
     for probe in Probe::ALL {
         environment.add_test(probe.name(), move |state: &State, value: &Value| {

@@ -32,26 +32,33 @@ pub enum SourceKind {
     Expression,
 }
 
+/// A compiled template or expression, with all our checks in its instructions.
+///
+/// [`compile`](Self::compile) makes one, and it never changes afterwards, so any number of contexts can share it.
+/// [`run`](Self::run) needs an environment from `environment`, since the instructions call the filters and tests
+/// installed there. Both can panic inside the engine, so call them within `contain::catch`. After each run, even a
+/// failed one, call `usage::take`, or its cost is charged to the next template on the thread.
 pub struct Program {
     code: Code,
     length: usize,
-    /// What it reads and has not set, such as `inputs.version`, in order.
+    /// The variables that it reads without having set them, such as `inputs.version`, sorted.
     pub paths: BTreeSet<String>,
-    /// The first filter or test that does not exist. The engine itself notices one only when it gets there.
+    /// A message about the first filter or test that does not exist. The engine notices one only when it runs that
+    /// instruction, which is too late for the check of a file.
     pub unknown_callee: Option<String>,
     /// Whether it can make a list or map. If not, its value is a part of its context.
     pub builds_containers: bool,
 }
 
 pub enum CompileError {
-    /// The template passes one of our limits, which this names.
+    /// The template exceeds one of our limits, which this message names.
     Limit(String),
     Engine(Error),
 }
 
 pub struct Evaluation {
     pub text: String,
-    /// Of an expression.
+    /// The value, if the source was an expression.
     pub value: Option<Value>,
 }
 
@@ -62,7 +69,8 @@ impl Program {
             .map_err(CompileError::Limit)?;
         meter.charge(TOKEN_COST * nesting.tokens as u64);
         let (mut paths, mut unknown_callee, mut length, mut builds_containers) = Default::default();
-        // Both trees are dropped inside, while the stack is still large.
+        // Dropping a syntax tree recurses as deeply as parsing it, so both the parsed and the rewritten tree are
+        // dropped inside this call, on the larger stack.
         let code = stacker::maybe_grow(nesting.stack(), nesting.stack(), || {
             Code::try_new(source.to_owned(), |source| {
                 let original;
@@ -77,7 +85,7 @@ impl Program {
         Ok(Program { code, length, paths, unknown_callee, builds_containers })
     }
 
-    /// What it costs is in `usage` afterwards.
+    /// Runs the program with the variables in `root`, and leaves its cost in `usage`.
     pub fn run(&self, environment: &Environment<'_>, root: Value) -> Result<Evaluation, Error> {
         let (code, blocks, mut text) = (self.code.borrow_dependent(), Default::default(), String::new());
         let mut out = machinery::make_string_output(&mut text);

@@ -16,13 +16,19 @@ use super::probe::Probe;
 use super::weight::is_small;
 use crate::limits::{MAX_COMPILE_WORK, MAX_TEMPLATE_DEPTH};
 
+/// Copies one syntax tree, folding small constants and wrapping operands in [`Marker`]s.
+///
+/// Start from the default, and call [`statement`](Self::statement) or [`expression`](Self::expression) once, on the
+/// root. Both recurse, so the stack must be as large as `Nesting::stack` says. Then check `exceeded_limit`: if it is
+/// set, parts of the copy are placeholders, and it must not be compiled. The instructions compiled from the copy must
+/// go through `instrument` before they run, since the markers are not real filters.
 #[derive(Default)]
 pub struct Rewriter<'a> {
     /// What the template reads and has not set, such as `inputs.version`.
     pub paths: BTreeSet<String>,
     /// What the engine's own passes over the tree will cost beyond its size, in units of the meter.
     pub work: u64,
-    /// The limit that the template passes. The copy is then not whole.
+    /// A message about the limit that the template exceeds. If there is one, the copy is incomplete.
     pub exceeded_limit: Option<String>,
     /// The variables that are set, in order, and how often each is in that list.
     declared: Vec<&'a str>,
@@ -31,7 +37,8 @@ pub struct Rewriter<'a> {
     /// How many blocks, and how many macros, enclose the current node.
     blocks: u64,
     macros: u64,
-    /// Whether the engine's own search for variables would miss this place. Names there have never been refused.
+    /// Whether reads are left out of `paths` here. The engine's own search for variables misses these places, so stored
+    /// templates may use any name in them, and must stay accepted.
     unchecked: bool,
 }
 
@@ -93,7 +100,8 @@ impl<'a> Rewriter<'a> {
         new
     }
 
-    /// This is apart from `statement` so that each `elif` of a long chain takes only a small frame.
+    /// Copies any statement but `if`. Each `elif` adds a level of recursion, so these large arms are kept out of
+    /// `statement`, whose frame must stay small.
     #[inline(never)]
     fn other_statement(&mut self, old: &Stmt<'a>) -> Stmt<'a> {
         let scope = self.declared.len();
@@ -144,7 +152,7 @@ impl<'a> Rewriter<'a> {
                 let (call, macro_decl) = (self.call(&old.call), self.macro_definition(&old.macro_decl));
                 Stmt::CallBlock(with_span_of(old, CallBlock { call, call_expr_span: old.call_expr_span, macro_decl }))
             }
-            // The engine searches the enclosing blocks for the loop.
+            // The engine searches the enclosing blocks for the loop, which takes time in proportion to their number.
             Stmt::Continue(old) => {
                 self.work += self.blocks / 32;
                 Stmt::Continue(with_span_of(old, Continue))
@@ -180,7 +188,7 @@ impl<'a> Rewriter<'a> {
         with_span_of(old, Macro { name: old.name, args, defaults, body })
     }
 
-    /// The left side of an assignment.
+    /// Copies the left side of an assignment, and declares its variables.
     fn target(&mut self, old: &Expr<'a>) -> Expr<'a> {
         match old {
             Expr::Var(var) => {
@@ -210,7 +218,7 @@ impl<'a> Rewriter<'a> {
         }
     }
 
-    /// A whole chain such as `a.b.c` at once, since it makes one path.
+    /// Copies a whole chain such as `a.b.c` at once, since it is recorded as one path.
     #[inline(never)]
     fn attributes(&mut self, old: &Expr<'a>) -> Expr<'a> {
         self.record_read(old);
@@ -306,7 +314,7 @@ impl<'a> Rewriter<'a> {
     fn call(&mut self, old: &Spanned<Call<'a>>) -> Spanned<Call<'a>> {
         let probe = match old.identify_call() {
             CallType::Method(_, "changed") => Some(Probe::Retain),
-            // It may be a recursive loop, which starts on its argument.
+            // A function of one argument may be a recursive loop, which starts to iterate over that argument.
             CallType::Function(_) if old.args.len() == 1 => Some(Probe::Access),
             CallType::Function(_) | CallType::Method(_, _) | CallType::Object(_) => None,
         };
@@ -337,7 +345,8 @@ impl<'a> Rewriter<'a> {
         old.iter().map(copy).collect()
     }
 
-    /// The engine takes a list or map for a constant only if all in it is written as one, and that stays so.
+    /// Copies the items of a list, tuple or map. The engine folds such a literal only if every item is a constant. An
+    /// item that this pass folded could make it fold one of any size, so that item is hidden again.
     fn elements(&mut self, old: &[Expr<'a>]) -> Vec<Expr<'a>> {
         let element = |old: &Expr<'a>| {
             let new = self.expression(old);
@@ -358,7 +367,7 @@ impl<'a> Rewriter<'a> {
         new
     }
 
-    /// Goes one level down, unless that passes a limit.
+    /// Goes one level down the tree. Returns false, and stays at this level, if the template has exceeded a limit.
     fn descend(&mut self) -> bool {
         // For each macro around a node, the engine looks the node up in every enclosing block.
         self.work += self.macros * (1 + self.blocks / 16);
@@ -386,7 +395,7 @@ impl<'a> Rewriter<'a> {
         *self.counts.entry(name).or_default() += 1;
     }
 
-    /// Ends the scope that began when this many variables were set.
+    /// Ends a scope. `scope` is the length that `declared` had when the scope began.
     fn end_scope(&mut self, scope: usize) {
         for name in self.declared.drain(scope..) {
             *self.counts.entry(name).or_default() -= 1;
@@ -394,9 +403,11 @@ impl<'a> Rewriter<'a> {
     }
 }
 
-/// Computes an operation on small constants. In any other, each operand is wrapped in its marker, which hides it.
+/// Folds an operation whose operands and result are small constants. In any other operation, each operand is wrapped in
+/// its marker, so that the engine cannot fold it either.
 ///
-/// Literals of any size are compared here, because at run time a comparison would convert text.
+/// A comparison of literals is folded whatever their size. At run time it would convert text, so `3 in ['3']` would
+/// otherwise change its result as the list grew.
 #[inline(never)]
 fn fold_or_mark<'a>(
     operands: Vec<(Expr<'a>, Marker)>,
@@ -416,7 +427,7 @@ fn fold_or_mark<'a>(
     build(operands.into_iter().map(|(operand, marker)| marked(marker, operand)).collect())
 }
 
-/// What a chain of attributes starts from, and its links, last first.
+/// Returns the expression that a chain of attributes starts from, and its links, last first.
 fn split_attributes<'e, 'a>(mut expr: &'e Expr<'a>) -> (&'e Expr<'a>, Vec<&'e Spanned<GetAttr<'a>>>) {
     let mut links = Vec::new();
     while let Expr::GetAttr(link) = expr {
@@ -439,7 +450,7 @@ fn marked<'a>(marker: Marker, expr: Expr<'a>) -> Expr<'a> {
     Expr::Filter(Spanned::new(Filter { name: marker.name(), expr: Some(expr), args: Vec::new() }, span))
 }
 
-/// A new node at the place of an old one.
+/// Gives a new node the source location of an old one.
 fn with_span_of<T>(old: &Spanned<T>, new: T) -> Spanned<T> {
     Spanned::new(new, old.span())
 }

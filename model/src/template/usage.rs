@@ -10,21 +10,28 @@ use minijinja::{Error, ErrorKind, State};
 
 use crate::limits::{MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK};
 
-/// The engine's own limit leaves room for our probes, which are not held against the template.
+/// The fuel that the engine is given. Probes use its fuel too but are not held against the template, so this is above
+/// the template's limit, which [`charge_work`] enforces.
 pub const ENGINE_FUEL: u64 = 2 * MAX_TEMPLATE_FUEL;
 
 thread_local! {
     static CURRENT: Cell<Usage> = Cell::default();
 }
 
+/// What the template that is running on this thread has cost so far.
+///
+/// Checks add to it with [`charge_work`] before they do the work, and must pass its error on to stop the template.
+/// Whoever runs a template calls [`take`] afterwards, even after a failure or a panic. There is one count for each
+/// thread, so one template must not be run from within another.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     /// The engine's count when it was last seen.
     pub engine_fuel: u64,
-    /// The part of that which probes took.
+    /// The part of `engine_fuel` that probes took.
     probe_fuel: u64,
     pub work: u64,
-    /// Work that fuel has already paid for, at a lower rate than it costs. Only the meter takes it.
+    /// Work that fuel has already paid for, but at less than its real cost. It is charged to the meter, and does not
+    /// count against the limit on work.
     pub paid_work: u64,
 }
 
@@ -45,7 +52,7 @@ pub fn charge_work(state: &State, work: u64) -> Result<(), Error> {
     let mut usage = CURRENT.get();
     usage.engine_fuel = state.fuel_levels().map_or(0, |(spent, _)| spent);
     let allowed = usage.work.saturating_add(work) <= MAX_TEMPLATE_WORK;
-    // Work that is refused is never done.
+    // Work that is refused is never done, so it is not counted.
     usage.work += if allowed { work } else { 0 };
     CURRENT.set(usage);
     if usage.fuel() > MAX_TEMPLATE_FUEL {

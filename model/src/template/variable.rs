@@ -9,7 +9,8 @@ use serde_json::Value as Json;
 use super::Meter;
 use super::weight::size_of;
 
-/// Its clones share their parts.
+/// A value in the engine's form, ready to be put into a context. Making one from JSON charges the meter by its size. It
+/// never changes, and clones are cheap because they share their parts.
 #[derive(Clone, Debug)]
 pub(crate) struct Variable(pub(super) Value);
 
@@ -20,13 +21,13 @@ impl Variable {
         Variable(value)
     }
 
-    /// It is undefined if the text is not JSON, as empty text is not.
+    /// Parses JSON text. If the text is empty or is not valid JSON, the value is undefined.
     pub fn parse(text: &str, meter: &Meter) -> Variable {
         meter.charge_json(text.len());
         serde_json::from_str(text).map_or(Variable(Value::UNDEFINED), |json| Variable::of(&json, meter))
     }
 
-    /// Each input is JSON text.
+    /// Makes a map from inputs, each of which is JSON text. One that is not valid becomes null.
     pub fn of_inputs(inputs: &BTreeMap<String, String>, meter: &Meter) -> Variable {
         meter.charge_json(inputs.values().map(String::len).sum());
         let inputs = inputs.iter().map(|(name, text)| (name.clone(), serde_json::from_str(text).unwrap_or(Json::Null)));

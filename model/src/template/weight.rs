@@ -12,15 +12,15 @@ use super::namespace::Namespace;
 use super::usage;
 use crate::limits::{MAX_TEMPLATE_OPERAND_BYTES, MAX_TEMPLATE_VALUE_BYTES, MAX_TEMPLATE_VALUE_DEPTH};
 
-/// Filters that no template can name: for a new value, and for one that goes into a namespace.
+/// Filters that check a new value, and a value that goes into a namespace. No template can name them.
 pub const BUILT: &str = "<built>";
 pub const STORED: &str = "<stored>";
-/// So much weight costs one operation.
+/// The weight that costs one unit of fuel.
 const BYTES_PER_FUEL: usize = 64;
-/// Searching or copying so much text counts as going through one value, and so does printing so much.
+/// The bytes of text that count as one value of work when they are searched or copied, and when they are printed.
 pub const BYTES_PER_VALUE: usize = 256;
 const PRINTED_BYTES_PER_VALUE: usize = 16;
-/// The weight of a constant that may be computed while compiling.
+/// The greatest weight of a constant that may be computed while compiling.
 const MAX_CONSTANT_WEIGHT: usize = 64;
 
 /// The name of the type of `loop`. The engine keeps that type private, so the name is taken from a real loop.
@@ -31,9 +31,10 @@ static LOOP_TYPE: LazyLock<String> = LazyLock::new(|| {
     environment.render_str(source, ()).expect("the template is fixed, and valid")
 });
 
+/// The measurements of one or more values. A part that is shared is counted each time that it occurs.
 #[derive(Clone, Copy, Default)]
 pub struct Size {
-    /// Its text, and for each value in it one byte for each level of its depth.
+    /// The bytes of all the texts, and for each value one more byte and one for each level of its depth.
     pub weight: usize,
     pub values: usize,
     /// The bytes of its texts and long numbers, and of the longest text.
@@ -43,14 +44,14 @@ pub struct Size {
     top_level_bytes: usize,
 }
 
-/// What a value is measured for, which decides what it may be.
+/// Why a value is measured, which decides the limit on its size and what it may hold.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Purpose {
     Constant,
     /// An operation is about to go through it.
     Operand,
     Built,
-    /// A loop is about to keep it, and must not come to hold itself.
+    /// `loop.changed` is about to keep it. If it held the loop, the cycle would never be freed.
     Retained,
 }
 
@@ -58,7 +59,7 @@ pub fn install(environment: &mut Environment<'_>) {
     for (name, depth) in [(BUILT, 0), (STORED, 1)] {
         environment.add_filter(name, move |state: &State, value: Value| -> Result<Value, Error> {
             charge_container(state, &value, depth)?;
-            // A lazy sequence can wrap another, to a depth that no walk would see.
+            // A lazy sequence can wrap another, to a depth that no walk would see, so it is copied into a list.
             Ok(if value.kind() == ValueKind::Iterable { value.try_iter()?.collect() } else { value })
         });
     }
@@ -83,13 +84,13 @@ pub fn charge_traversal(state: &State, values: &[Value], purpose: Purpose) -> Re
     weighed.map(|()| size)
 }
 
-/// The work of starting on a value: of counting a text's letters, or of listing a namespace's names.
+/// The work of indexing or starting to iterate over a value: counting a text's letters, or listing a namespace's names.
 pub fn access_work(value: &Value) -> u64 {
     let names = value.downcast_object_ref::<Namespace>().map_or(0, Namespace::len);
     (names + value.as_str().map_or(0, str::len) / BYTES_PER_VALUE) as u64
 }
 
-/// The size of a value, as far as the limit of an operand.
+/// Measures a value with no charge. Measuring stops at the limit of an operand, so a larger value is undercounted.
 pub fn size_of(value: &Value) -> Size {
     let mut size = Size::default();
     let _ = size.add(value, 0, Purpose::Operand);
@@ -141,7 +142,8 @@ impl Size {
             return refuse(format!("a value is nested deeper than the limit of {MAX_TEMPLATE_VALUE_DEPTH}"));
         }
         let Some(object) = value.as_object() else { return Ok(()) };
-        // It could grow after it was weighed, or come to hold itself.
+        // A namespace can change, so inside another value it could grow after that was measured, or come to hold
+        // itself.
         if depth > 0 && purpose != Purpose::Operand && object.downcast_ref::<Namespace>().is_some() {
             return refuse("a namespace cannot be put inside another value".to_owned());
         }
@@ -160,7 +162,8 @@ impl Size {
     }
 }
 
-/// The engine charges fuel for its own lists and maps, which a view never cost. So a copy of one is of this type.
+/// A copy of a view. The engine charges fuel by size for its own lists and maps but not for views, so a copy of the
+/// engine's type would make the template cost more. It charges nothing for this type.
 #[derive(Debug)]
 enum Materialized {
     Items(ObjectRepr, Vec<Value>),
