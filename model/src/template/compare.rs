@@ -144,7 +144,8 @@ fn order(left: &Value, right: &Value) -> Result<Ordering, Error> {
         (Some(left), Some(right)) => Ok(left.cmp(&right)),
         _ if left.kind() == right.kind() && !left.is_none() => Ok(left.cmp(right)),
         _ => {
-            let (left, right) = (describe(left), describe(right));
+            let left = describe(left);
+            let right = describe(right);
             let remedy = "test for it first, or make it a number with `| int` or `| float`";
             Err(Error::new(ErrorKind::InvalidOperation, format!("cannot compare {left} with {right}; {remedy}")))
         }

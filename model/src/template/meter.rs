@@ -51,12 +51,13 @@ impl Meter {
     /// Fails if the allowance is used up. Each template has limits of its own, but a workflow can have a hundred
     /// thousand templates, so their sum needs a limit too.
     pub(crate) fn check_allowance(&self) -> Result<(), TemplateError> {
-        match self.0.limit.load(Ordering::Relaxed) {
-            limit if limit == 0 || self.total() <= limit => Ok(()),
-            _ => {
-                Err(TemplateError::new("the templates together pass the limit on the time to read and run them".into()))
-            }
+        let limit = self.0.limit.load(Ordering::Relaxed);
+        if limit != 0 && self.total() > limit {
+            return Err(TemplateError::new(
+                "the templates together pass the limit on the time to read and run them".into(),
+            ));
         }
+        Ok(())
     }
 
     pub(crate) fn charge(&self, units: u64) {

@@ -218,7 +218,10 @@ impl Context {
     fn expand(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
         self.run(environment, source, SourceKind::Text, |_, Evaluation { text, .. }| {
             self.meter.charge_text(text.len());
-            if text.len() > MAX_RUN_BYTES { Err(explain(&ErrorKind::WriteFailure.into(), source)) } else { Ok(text) }
+            if text.len() > MAX_RUN_BYTES {
+                return Err(explain(&ErrorKind::WriteFailure.into(), source));
+            }
+            Ok(text)
         })
     }
 
@@ -241,7 +244,9 @@ impl Context {
                 finish(&program, evaluation)
             }
             Err(error) => {
-                uncounted += if error.kind() == ErrorKind::OutOfFuel { MAX_TEMPLATE_FUEL } else { 0 };
+                if error.kind() == ErrorKind::OutOfFuel {
+                    uncounted += MAX_TEMPLATE_FUEL;
+                }
                 Err(explain(&error, source))
             }
         };
@@ -326,7 +331,8 @@ fn check_names(program: &Program, allowed: &[&str], meter: &Meter) -> Result<Vec
     for root in program.paths.iter().filter_map(|path| path.split('.').next()) {
         if !allowed.contains(&root) && !TEXT_ENV.globals().any(|(global, _)| global == root) {
             let why = if NAMES.contains(&root) { "has no value here" } else { "is undefined" };
-            let (root, allowed) = (clipped(root, 60), allowed.join(", "));
+            let root = clipped(root, 60);
+            let allowed = allowed.join(", ");
             return Err(TemplateError::new(format!("`{root}` {why}; this text can use {allowed}")));
         }
     }
@@ -360,7 +366,8 @@ fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> 
         // The public `tojson` charges no fuel for its output, and only built-in filters can charge by size. `pprint`
         // gives text of a similar size, so it is run first for its charge.
         state.apply_filter("pprint", std::slice::from_ref(value))?;
-        check_defined(value).and_then(|()| filters::tojson(value, indent, options))
+        check_defined(value)?;
+        filters::tojson(value, indent, options)
     });
     // Even in strict mode, these built-ins take an undefined value for empty text or zero, which would hide a misspelt
     // field. Each is kept under a `lax_` name, and wrapped in a filter that refuses such a value.
@@ -372,7 +379,10 @@ fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> 
         environment.add_filter(name, move |state: &mut State, arguments: Rest<ValueOrKwargs>| {
             let arguments = arguments.into_values();
             let result = state.apply_filter(lax, &arguments)?;
-            arguments.first().map_or(Ok(()), check_defined).map(|()| result)
+            if let Some(value) = arguments.first() {
+                check_defined(value)?;
+            }
+            Ok(result)
         });
     }
     environment.set_formatter(move |out: &mut Output, state, value| {
@@ -426,10 +436,9 @@ fn explain(error: &Error, source: &str) -> TemplateError {
         .and_then(|range| source.get(..range.start))
         .and_then(|before| before.rfind("{{").max(before.rfind("{%")));
     let rest = &source[start.unwrap_or(0)..];
-    let tag = clipped(
-        &rest[..["}}", "%}"].iter().filter_map(|end| rest.find(end)).min().map_or(rest.len(), |end| end + 2)],
-        120,
-    );
+    let close = ["}}", "%}"].iter().filter_map(|delimiter| rest.find(delimiter)).min();
+    let end = close.map_or(rest.len(), |close| close + 2);
+    let tag = clipped(&rest[..end], 120);
     let cause = match error.kind() {
         ErrorKind::UndefinedError => "a value is undefined".to_owned(),
         ErrorKind::OutOfFuel => format!("the template takes more than the limit of {MAX_TEMPLATE_FUEL} operations"),
@@ -443,7 +452,8 @@ fn explain_panic(panic: &Panic, source: &str, meter: &Meter) -> TemplateError {
     meter.charge(PANIC_COST);
     let jumps = source.contains("with") && (source.contains("break") || source.contains("continue"));
     let hint = if jumps { "; `break` and `continue` cannot leave a `with` block" } else { "" };
-    let (cause, source) = (clipped(&panic.message, 120), clipped(source, 120));
+    let cause = clipped(&panic.message, 120);
+    let source = clipped(source, 120);
     TemplateError::new(format!("the template engine failed ({cause}), in `{source}`{hint}"))
 }
 

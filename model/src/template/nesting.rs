@@ -48,10 +48,13 @@ impl Nesting {
     /// Measures a template, or names the limit that it exceeds. Measuring ends at an invalid token, as parsing will.
     pub fn of(source: &str, is_expression: bool, syntax: SyntaxConfig) -> Result<Nesting, String> {
         let mut nesting = Nesting { tokens: 0, operators: 0, brackets: 0 };
-        let (mut group, mut outer) = (Group::default(), Vec::new());
+        let mut group = Group::default();
+        let mut outer = Vec::new();
         // The count of `elif` in each `if` that is open, and their sum.
-        let (mut branches, mut elifs) = (Vec::new(), 0);
-        let (mut statements, mut starts_statement) = (0, false);
+        let mut branches = Vec::new();
+        let mut elifs = 0;
+        let mut statements = 0;
+        let mut starts_statement = false;
         for (token, _) in machinery::tokenize(source, is_expression, syntax).map_while(Result::ok) {
             match token {
                 Token::Ident("if") if starts_statement => branches.push(0),
@@ -62,7 +65,10 @@ impl Nesting {
                     }
                 }
                 Token::Ident("endif") if starts_statement => elifs -= branches.pop().unwrap_or(0),
-                Token::BlockStart | Token::VariableStart => (group, outer) = Default::default(),
+                Token::BlockStart | Token::VariableStart => {
+                    group = Group::default();
+                    outer.clear();
+                }
                 Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => {
                     group.operators += 1;
                     let opened = Group { above: group.above + group.operators, ..Default::default() };

@@ -46,10 +46,12 @@ pub fn install(environment: &mut Environment<'static>) {
         let is_shallow = SHALLOW_FILTERS.split(' ').any(|shallow| shallow == name);
         environment.add_filter(alias.as_str(), move |state: &mut State, arguments: Rest<ValueOrKwargs>| {
             let mut arguments = arguments.into_values();
-            match arguments.is_empty() {
-                true => {}
-                false if is_shallow => charge_shallow(state, name, &mut arguments)?,
-                false => charge_deep(state, name.trim_start_matches("lax_"), &arguments)?,
+            if !arguments.is_empty() {
+                if is_shallow {
+                    charge_shallow(state, name, &mut arguments)?;
+                } else {
+                    charge_deep(state, name.trim_start_matches("lax_"), &arguments)?;
+                }
             }
             let result = state.apply_filter(name, &arguments)?;
             if name != "chain" && result.kind() != ValueKind::Iterable {
@@ -84,7 +86,9 @@ fn charge_shallow(state: &State, name: &str, arguments: &mut [Value]) -> Result<
             weight::charge_traversal(state, arguments.get(1..2).unwrap_or_default(), Purpose::Operand)?;
             redirect_to_alias(state, arguments.get_mut(2), test_alias)?;
         }
-        "attr" => _ = weight::charge_traversal(state, &arguments[1..], Purpose::Operand)?,
+        "attr" => {
+            weight::charge_traversal(state, &arguments[1..], Purpose::Operand)?;
+        }
         // Each batch reserves room for its whole count, up to this many.
         "batch" => work += arguments.get(1).and_then(Value::as_usize).unwrap_or(0).min(1024) as u64 * 4,
         _ => {}
@@ -113,7 +117,8 @@ fn redirect_to_alias(state: &State, argument: Option<&mut Value>, alias: fn(&str
 }
 
 fn charge_deep(state: &State, name: &str, arguments: &[Value]) -> Result<(), Error> {
-    let (value, count) = (&arguments[0], item_count(&arguments[0]));
+    let value = &arguments[0];
+    let count = item_count(value);
     // These only make a view, which is charged as it is copied.
     if name == "zip" || (name == "chain" && value.kind() != ValueKind::Map) {
         return usage::charge_work(state, arguments.iter().map(|argument| 1 + access_work(argument)).sum());

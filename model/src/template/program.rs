@@ -87,7 +87,9 @@ impl Program {
 
     /// Runs the program with the variables in `root`, and leaves its cost in `usage`.
     pub fn run(&self, environment: &Environment<'_>, root: Value) -> Result<Evaluation, Error> {
-        let (code, blocks, mut text) = (self.code.borrow_dependent(), Default::default(), String::new());
+        let code = self.code.borrow_dependent();
+        let blocks = Default::default();
+        let mut text = String::new();
         let mut out = machinery::make_string_output(&mut text);
         let (value, state) = machinery::eval(environment, code, root, &blocks, &mut out, AutoEscape::None)?;
         usage::charge_work(&state, 0)?;
@@ -110,7 +112,8 @@ fn generate<'a>(
     kind: SourceKind,
     meter: &Meter,
 ) -> Result<(Instructions<'a>, BTreeSet<String>), CompileError> {
-    let (mut rewriter, mut generator) = (Rewriter::default(), CodeGenerator::new("template", source));
+    let mut rewriter = Rewriter::default();
+    let mut generator = CodeGenerator::new("template", source);
     let check = |rewriter: &mut Rewriter<'_>| match rewriter.exceeded_limit.take() {
         Some(limit) => Err(CompileError::Limit(limit)),
         None => {
@@ -134,7 +137,8 @@ fn generate<'a>(
 }
 
 fn find_unknown_callee(callees: &[Callee<'_>]) -> Option<String> {
-    let (mut state, mut known) = (TEXT_ENV.empty_state(), BTreeSet::new());
+    let mut state = TEXT_ENV.empty_state();
+    let mut known = BTreeSet::new();
     callees.iter().find_map(|callee| {
         let (what, name) = match *callee {
             Callee::Filter(name) => ("filter", name),

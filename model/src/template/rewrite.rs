@@ -50,7 +50,8 @@ impl<'a> Rewriter<'a> {
         let new = match old {
             Stmt::IfCond(old) => {
                 let expr = self.expression(&old.expr);
-                let (true_body, false_body) = (self.block(&old.true_body), self.block(&old.false_body));
+                let true_body = self.block(&old.true_body);
+                let false_body = self.block(&old.false_body);
                 Stmt::IfCond(with_span_of(old, IfCond { expr, true_body, false_body }))
             }
             Stmt::Template(_)
@@ -117,14 +118,17 @@ impl<'a> Rewriter<'a> {
                 self.declare("loop");
                 let iter = probed(Probe::Access, self.expression(&old.iter));
                 let target = self.target(&old.target);
-                let (filter_expr, body) = (self.optional(&old.filter_expr), self.block(&old.body));
+                let filter_expr = self.optional(&old.filter_expr);
+                let body = self.block(&old.body);
                 self.end_scope(scope);
-                let (recursive, else_body) = (old.recursive, self.block(&old.else_body));
+                let recursive = old.recursive;
+                let else_body = self.block(&old.else_body);
                 Stmt::ForLoop(with_span_of(old, ForLoop { target, iter, filter_expr, recursive, body, else_body }))
             }
             Stmt::WithBlock(old) => {
                 let pairs = old.assignments.iter().map(|(target, expr)| (self.target(target), self.expression(expr)));
-                let (assignments, body) = (pairs.collect(), self.block(&old.body));
+                let assignments = pairs.collect();
+                let body = self.block(&old.body);
                 self.end_scope(scope);
                 Stmt::WithBlock(with_span_of(old, WithBlock { assignments, body }))
             }
@@ -141,7 +145,8 @@ impl<'a> Rewriter<'a> {
                 Stmt::AutoEscape(with_span_of(old, AutoEscape { enabled, body: self.block(&old.body) }))
             }
             Stmt::FilterBlock(old) => {
-                let (filter, body) = (self.without_check(&old.filter), self.block(&old.body));
+                let filter = self.without_check(&old.filter);
+                let body = self.block(&old.body);
                 Stmt::FilterBlock(with_span_of(old, FilterBlock { filter, filter_span: old.filter_span, body }))
             }
             Stmt::Macro(old) => {
@@ -149,7 +154,8 @@ impl<'a> Rewriter<'a> {
                 Stmt::Macro(self.macro_definition(old))
             }
             Stmt::CallBlock(old) => {
-                let (call, macro_decl) = (self.call(&old.call), self.macro_definition(&old.macro_decl));
+                let call = self.call(&old.call);
+                let macro_decl = self.macro_definition(&old.macro_decl);
                 Stmt::CallBlock(with_span_of(old, CallBlock { call, call_expr_span: old.call_expr_span, macro_decl }))
             }
             // The engine searches the enclosing blocks for the loop, which takes time in proportion to their number.
@@ -166,7 +172,8 @@ impl<'a> Rewriter<'a> {
     }
 
     fn block(&mut self, body: &[Stmt<'a>]) -> Vec<Stmt<'a>> {
-        let (scope, mut new) = (self.declared.len(), Vec::with_capacity(body.len()));
+        let scope = self.declared.len();
+        let mut new = Vec::with_capacity(body.len());
         self.blocks += 1;
         for statement in body {
             new.push(self.statement(statement));
@@ -279,19 +286,22 @@ impl<'a> Rewriter<'a> {
 
     #[inline(never)]
     fn conditional(&mut self, old: &Spanned<IfExpr<'a>>) -> Expr<'a> {
-        let (test_expr, true_expr) = (self.expression(&old.test_expr), self.expression(&old.true_expr));
+        let test_expr = self.expression(&old.test_expr);
+        let true_expr = self.expression(&old.true_expr);
         Expr::IfExpr(with_span_of(old, IfExpr { test_expr, true_expr, false_expr: self.optional(&old.false_expr) }))
     }
 
     #[inline(never)]
     fn filter(&mut self, old: &Spanned<Filter<'a>>) -> Expr<'a> {
-        let (expr, args) = (self.optional(&old.expr), self.arguments(&old.args, None));
+        let expr = self.optional(&old.expr);
+        let args = self.arguments(&old.args, None);
         Expr::Filter(with_span_of(old, Filter { name: old.name, expr, args }))
     }
 
     #[inline(never)]
     fn test(&mut self, old: &Spanned<Test<'a>>) -> Expr<'a> {
-        let (expr, args) = (self.expression(&old.expr), self.arguments(&old.args, None));
+        let expr = self.expression(&old.expr);
+        let args = self.arguments(&old.args, None);
         Expr::Test(with_span_of(old, Test { name: old.name, expr, args }))
     }
 
@@ -306,7 +316,9 @@ impl<'a> Rewriter<'a> {
     fn slice(&mut self, old: &Spanned<Slice<'a>>) -> Expr<'a> {
         let skips = old.start.is_some() || old.step.is_some();
         let expr = probed(if skips { Probe::Slice } else { Probe::Access }, self.without_check(&old.expr));
-        let (start, stop, step) = (self.optional(&old.start), self.optional(&old.stop), self.optional(&old.step));
+        let start = self.optional(&old.start);
+        let stop = self.optional(&old.stop);
+        let step = self.optional(&old.step);
         Expr::Slice(with_span_of(old, Slice { expr, start, stop, step }))
     }
 
@@ -337,10 +349,11 @@ impl<'a> Rewriter<'a> {
             CallArg::Pos(old) => CallArg::Pos(argument(old, probe)),
             CallArg::Kwarg(name, old) => CallArg::Kwarg(name, argument(old, probe)),
             CallArg::PosSplat(old) => CallArg::PosSplat(argument(old, probe)),
-            CallArg::KwargSplat(old) => CallArg::KwargSplat(argument(
-                old,
-                probe.filter(|probe| *probe == Probe::Retain).or(Some(Probe::Traverse)),
-            )),
+            CallArg::KwargSplat(old) => {
+                // Merging the map goes through its keys. `Retain` charges for that too, and checks more.
+                let probe = if probe == Some(Probe::Retain) { Probe::Retain } else { Probe::Traverse };
+                CallArg::KwargSplat(argument(old, Some(probe)))
+            }
         };
         old.iter().map(copy).collect()
     }
@@ -376,8 +389,11 @@ impl<'a> Rewriter<'a> {
         } else if self.work > MAX_COMPILE_WORK {
             self.exceeded_limit = Some("the template passes the limit on what nested macros may hold".to_owned());
         }
-        self.depth += usize::from(self.exceeded_limit.is_none());
-        self.exceeded_limit.is_none()
+        if self.exceeded_limit.is_some() {
+            return false;
+        }
+        self.depth += 1;
+        true
     }
 
     /// Notes a variable, with the attributes that follow it.
@@ -416,7 +432,9 @@ fn fold_or_mark<'a>(
 ) -> Expr<'a> {
     let constant = |value, span| Expr::Const(Spanned::new(Const { value }, span));
     let small = |(operand, _): &(Expr<'a>, Marker)| {
-        Some(constant(operand.as_const().filter(|value| compares || is_small(value))?, operand.span()))
+        let value = operand.as_const()?;
+        let may_fold = compares || is_small(&value);
+        may_fold.then(|| constant(value, operand.span()))
     };
     if let Some(constants) = operands.iter().map(small).collect() {
         let folded = build(constants);

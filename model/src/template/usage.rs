@@ -53,12 +53,17 @@ pub fn charge_work(state: &State, work: u64) -> Result<(), Error> {
     usage.engine_fuel = state.fuel_levels().map_or(0, |(spent, _)| spent);
     let allowed = usage.work.saturating_add(work) <= MAX_TEMPLATE_WORK;
     // Work that is refused is never done, so it is not counted.
-    usage.work += if allowed { work } else { 0 };
+    if allowed {
+        usage.work += work;
+    }
     CURRENT.set(usage);
     if usage.fuel() > MAX_TEMPLATE_FUEL {
         return Err(ErrorKind::OutOfFuel.into());
     }
-    if allowed { Ok(()) } else { Err(Error::new(ErrorKind::InvalidOperation, work_limit_message())) }
+    if !allowed {
+        return Err(Error::new(ErrorKind::InvalidOperation, work_limit_message()));
+    }
+    Ok(())
 }
 
 /// Gives back the fuel of instructions that the template's author did not write.

@@ -128,7 +128,9 @@ impl Size {
         self.weight += 1 + depth + text;
         self.values += 1;
         self.bytes += if is_long_number { 20 } else { text };
-        self.top_level_bytes += if depth == 0 { text } else { 0 };
+        if depth == 0 {
+            self.top_level_bytes += text;
+        }
         self.longest = self.longest.max(text);
         let (taken, limit) = match purpose {
             Purpose::Constant => (self.weight, MAX_CONSTANT_WEIGHT),
@@ -155,7 +157,8 @@ impl Size {
                 value.try_iter()?.try_for_each(|item| self.add(&item, depth + 1, purpose))
             }
             ObjectRepr::Map => object.try_iter_pairs().into_iter().flatten().try_for_each(|(key, item)| {
-                self.add(&key, depth + 1, purpose).and_then(|()| self.add(&item, depth + 1, purpose))
+                self.add(&key, depth + 1, purpose)?;
+                self.add(&item, depth + 1, purpose)
             }),
             _ => Ok(()),
         }
