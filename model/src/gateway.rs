@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use crate::limits::MARGIN;
-use crate::link::{Closing, Directive, FromAgent, Hello, News, Notice, ToAgent, Verdict, Welcome};
+use crate::link::{Closing, FromAgent, Hello, HostEvent, HostMessage, LeaderMessage, SessionAction, ToAgent, Welcome};
 use crate::{HostName, Moment, SessionId};
 
 /// Attaches put to the leader at once. The rest wait here, so that a reconnecting fleet cannot swamp it.
@@ -18,7 +18,7 @@ const MAX_ASKED: usize = 256;
 pub enum GatewayAction {
     Send(SessionId, ToAgent),
     Close(SessionId, Closing),
-    Notify(Notice),
+    Notify(HostMessage),
 }
 
 /// The agent streams of one controller.
@@ -75,7 +75,7 @@ impl Gateway {
                 }
             }
             // Thousands may wait for the leader, so each is cut to size first.
-            FromAgent::Report(report) => self.notify(id, News::Report(Box::new(report.bounded()))),
+            FromAgent::Report(report) => self.notify(id, HostEvent::Report(Box::new(report.bounded()))),
             FromAgent::Hello(_) => {}
         }
     }
@@ -85,17 +85,17 @@ impl Gateway {
         match self.sessions.get_mut(&id).map(|session| &mut session.phase) {
             Some(Phase::Granted { open, .. }) => {
                 *open = false;
-                self.notify(id, News::Detached);
+                self.notify(id, HostEvent::Detached);
             }
             _ => self.forget(id),
         }
     }
 
-    pub fn handle_directive(&mut self, now: Moment, Directive { host, session: id, verdict }: Directive) {
-        match verdict {
-            Verdict::Welcome(welcome) => self.welcome(now, host, id, welcome),
-            Verdict::Close(closing) => self.close(id, closing),
-            Verdict::Order(order) => {
+    pub fn handle_leader_message(&mut self, now: Moment, LeaderMessage { host, session: id, action }: LeaderMessage) {
+        match action {
+            SessionAction::Welcome(welcome) => self.welcome(now, host, id, welcome),
+            SessionAction::Close(closing) => self.close(id, closing),
+            SessionAction::Order(order) => {
                 if let Some(Session { phase: Phase::Granted { open: true, .. }, .. }) = self.sessions.get(&id) {
                     self.actions.push(GatewayAction::Send(id, ToAgent::Order(order)));
                 }
@@ -126,7 +126,7 @@ impl Gateway {
         }
     }
 
-    /// A link to a leader has come up or gone down. Notices sent on an earlier link may have been lost.
+    /// A link to a leader has come up or gone down. Messages sent on an earlier link may have been lost.
     pub fn handle_link(&mut self, up: bool) {
         self.linked = up;
         self.queued.append(&mut self.asked);
@@ -149,7 +149,7 @@ impl Gateway {
             if now < *deadline {
                 self.deadlines.insert((*deadline, id));
             } else {
-                self.notify(id, News::Silent);
+                self.notify(id, HostEvent::Silent);
                 self.close(id, Closing::retry("its lease ran out"));
             }
         }
@@ -167,7 +167,7 @@ impl Gateway {
     fn welcome(&mut self, now: Moment, host: HostName, id: SessionId, welcome: Welcome) {
         let open = match self.sessions.get(&id).map(|session| &session.phase) {
             Some(Phase::Granted { open: true, .. }) => return,
-            Some(Phase::Granted { open: false, .. }) => return self.notify(id, News::Detached),
+            Some(Phase::Granted { open: false, .. }) => return self.notify(id, HostEvent::Detached),
             // The welcome is the first acknowledgement, and has the same condition as the rest.
             Some(Phase::Attaching { .. }) if now < self.confirmed_until => {
                 self.actions.push(GatewayAction::Send(id, ToAgent::Welcome(welcome)));
@@ -186,7 +186,7 @@ impl Gateway {
         let phase = Phase::Granted { lease: welcome.lease, deadline, open, owed: None };
         self.sessions.insert(id, Session { host, phase });
         if !open {
-            self.notify(id, News::Detached);
+            self.notify(id, HostEvent::Detached);
         }
     }
 
@@ -211,14 +211,14 @@ impl Gateway {
             let Some(id) = self.queued.pop_first() else { return };
             if let Some(Session { phase: Phase::Attaching { key, hello }, .. }) = self.sessions.get(&id) {
                 self.asked.insert(id);
-                self.notify(id, News::Attach { key: key.clone(), hello: hello.clone() });
+                self.notify(id, HostEvent::Attach { key: key.clone(), hello: hello.clone() });
             }
         }
     }
 
-    fn notify(&mut self, id: SessionId, news: News) {
+    fn notify(&mut self, id: SessionId, event: HostEvent) {
         if let Some(session) = self.sessions.get(&id).filter(|_| self.linked) {
-            self.actions.push(GatewayAction::Notify(Notice { host: session.host.clone(), session: id, news }));
+            self.actions.push(GatewayAction::Notify(HostMessage { host: session.host.clone(), session: id, event }));
         }
     }
 }

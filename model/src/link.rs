@@ -139,15 +139,15 @@ pub enum ToAgent {
 
 /// From a gateway to the leader, about one host.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Notice {
+pub struct HostMessage {
     pub host: HostName,
     pub session: SessionId,
-    pub news: News,
+    pub event: HostEvent,
 }
 
-/// What a [`Notice`] says.
+/// What a [`HostMessage`] says.
 #[derive(Clone, Debug, PartialEq)]
-pub enum News {
+pub enum HostEvent {
     /// The host, holding the key with this fingerprint, asks for an epoch.
     Attach {
         key: String,
@@ -162,15 +162,15 @@ pub enum News {
 
 /// From the leader to a gateway, about one host.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Directive {
+pub struct LeaderMessage {
     pub host: HostName,
     pub session: SessionId,
-    pub verdict: Verdict,
+    pub action: SessionAction,
 }
 
-/// What a [`Directive`] says.
+/// What a [`LeaderMessage`] says.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
+pub enum SessionAction {
     /// The session holds this epoch. It is repeated whenever the gateway links to a leader.
     Welcome(Welcome),
     /// The session has no epoch, or no longer has one.

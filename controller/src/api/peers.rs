@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::StreamExt;
-use leasehand_model::link::Directive;
+use leasehand_model::link::LeaderMessage;
 use leasehand_model::{ControllerId, HostName};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, peers_server::Peers};
@@ -34,7 +34,7 @@ impl Peers for Api {
         let ready = tokio::time::timeout(READY_WITHIN, ready).await.ok().flatten();
         let (gateway, first, leader) =
             ready.ok_or_else(|| Status::unavailable("this controller does not lead, or does not know the caller"))?;
-        let directives = leader.link(gateway).await?;
+        let leader_messages = leader.link(gateway).await?;
         self.stream(|outlet| async move {
             let up = async {
                 let mut next = Some(first);
@@ -45,9 +45,9 @@ impl Peers for Api {
                 Ok(())
             };
             let down = async {
-                let mut batches = in_batches::<v1::Directive, Directive>(directives, IDLE).boxed();
-                while let Some(directives) = batches.next().await {
-                    outlet.send(v1::Directives { directives }).await?;
+                let mut batches = in_batches::<v1::Directive, LeaderMessage>(leader_messages, IDLE).boxed();
+                while let Some(leader_messages) = batches.next().await {
+                    outlet.send(v1::Directives { directives: leader_messages }).await?;
                 }
                 Ok(())
             };

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use leasehand_model::gateway::{Gateway, GatewayAction};
-use leasehand_model::link::{Closing, Directive, FromAgent, Hello, Notice, ToAgent};
+use leasehand_model::link::{Closing, FromAgent, Hello, HostMessage, LeaderMessage, ToAgent};
 use leasehand_model::{HostName, Moment, SessionId};
 use leasehand_proto::v1::{SpoolAnswer, SpoolRead};
 use tokio::sync::{mpsc, oneshot};
@@ -14,7 +14,7 @@ use crate::clock;
 
 /// Messages that may wait for one agent: a start and a kill for each of its slots, and more.
 const STREAM_BACKLOG: usize = 16_384;
-/// Notices that may wait for the leader. Reports wait for half of it to be free.
+/// Host messages that may wait for the leader. Reports wait for half of it to be free.
 const UPLINK_BACKLOG: usize = 65_536;
 
 /// What goes out on an agent's stream.
@@ -34,7 +34,7 @@ struct Inner {
     streams: HashMap<SessionId, Stream>,
     /// The stream that holds each host's epoch.
     welcomed: HashMap<HostName, SessionId>,
-    uplink: Option<mpsc::Sender<Notice>>,
+    uplink: Option<mpsc::Sender<HostMessage>>,
     last_read: u64,
 }
 
@@ -72,9 +72,11 @@ impl Sessions {
         });
     }
 
-    pub fn handle_directives(&self, directives: impl IntoIterator<Item = Directive>) {
+    pub fn handle_leader_messages(&self, leader_messages: impl IntoIterator<Item = LeaderMessage>) {
         let now = clock::steady();
-        self.drive(|inner| directives.into_iter().for_each(|directive| inner.gateway.handle_directive(now, directive)));
+        self.drive(|inner| {
+            leader_messages.into_iter().for_each(|message| inner.gateway.handle_leader_message(now, message))
+        });
     }
 
     pub fn handle_confirmed(&self, sent: Moment, ttl: Duration) {
@@ -100,13 +102,13 @@ impl Sessions {
     }
 
     /// A link to the leader is up. It ends when the receiver is dropped, or if the receiver falls too far behind.
-    pub fn link(&self) -> mpsc::Receiver<Notice> {
-        let (uplink, notices) = mpsc::channel(UPLINK_BACKLOG);
+    pub fn link(&self) -> mpsc::Receiver<HostMessage> {
+        let (uplink, host_messages) = mpsc::channel(UPLINK_BACKLOG);
         self.drive(|inner| {
             inner.uplink = Some(uplink);
             inner.gateway.handle_link(true);
         });
-        notices
+        host_messages
     }
 
     /// Tells every agent where the controllers are.
@@ -175,8 +177,8 @@ impl Inner {
             GatewayAction::Close(id, closing) => {
                 _ = self.remove(id).map(|stream| stream.outbound.try_send(Outbound::Close(closing)))
             }
-            GatewayAction::Notify(notice) => {
-                if self.uplink.take_if(|uplink| uplink.try_send(notice).is_err()).is_some() {
+            GatewayAction::Notify(message) => {
+                if self.uplink.take_if(|uplink| uplink.try_send(message).is_err()).is_some() {
                     self.gateway.handle_link(false);
                 }
             }

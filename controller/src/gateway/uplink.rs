@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use futures::{Stream, StreamExt, stream};
-use leasehand_model::link::{Directive, Notice};
+use leasehand_model::link::{HostMessage, LeaderMessage};
 use leasehand_proto::v1::peers_client::PeersClient;
 use leasehand_proto::{MAX_MESSAGE_BYTES, Wire, v1};
 use prost::Message;
@@ -69,19 +69,19 @@ pub fn in_batches<P: Message, T: Wire<P>>(items: mpsc::Receiver<T>, idle: Durati
 async fn link_here(node: &Node, me: Registered) -> anyhow::Result<()> {
     let leading = node.leading.subscribe().wait_for(Option::is_some).await?.clone();
     let Some(leader) = leading else { return Ok(()) };
-    let mut directives = leader.link(me.id).await?;
-    let mut notices = node.sessions.link();
+    let mut leader_messages = leader.link(me.id).await?;
+    let mut host_messages = node.sessions.link();
     let up = async {
         let mut batch = Vec::new();
-        while notices.recv_many(&mut batch, BATCH_LENGTH).await > 0 {
+        while host_messages.recv_many(&mut batch, BATCH_LENGTH).await > 0 {
             leader.notify(me.id, std::mem::take(&mut batch)).await?;
         }
         Ok(())
     };
     let down = async {
         let mut batch = Vec::new();
-        while directives.recv_many(&mut batch, BATCH_LENGTH).await > 0 {
-            node.sessions.handle_directives(batch.drain(..));
+        while leader_messages.recv_many(&mut batch, BATCH_LENGTH).await > 0 {
+            node.sessions.handle_leader_messages(batch.drain(..));
         }
     };
     tokio::select! {
@@ -92,9 +92,9 @@ async fn link_here(node: &Node, me: Registered) -> anyhow::Result<()> {
 
 async fn link_to(node: &Node, me: Registered, address: &str) -> anyhow::Result<()> {
     let mut leader = PeersClient::new(node.peers.dial(address).await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
-    let mut directives = open(&mut leader, me, node.sessions.link()).await?.into_inner();
-    while let Some(batch) = directives.message().await? {
-        node.sessions.handle_directives(Vec::<Directive>::from_wire(batch.directives)?);
+    let mut leader_messages = open(&mut leader, me, node.sessions.link()).await?.into_inner();
+    while let Some(batch) = leader_messages.message().await? {
+        node.sessions.handle_leader_messages(Vec::<LeaderMessage>::from_wire(batch.directives)?);
     }
     Ok(())
 }
@@ -103,8 +103,8 @@ async fn link_to(node: &Node, me: Registered, address: &str) -> anyhow::Result<(
 fn open(
     leader: &mut PeersClient<Channel>,
     me: Registered,
-    notices: mpsc::Receiver<Notice>,
+    host_messages: mpsc::Receiver<HostMessage>,
 ) -> BoxFuture<'_, tonic::Result<Response<Streaming<v1::Directives>>>> {
-    let batches = in_batches::<v1::Notice, Notice>(notices, me.ttl / 4);
+    let batches = in_batches::<v1::Notice, HostMessage>(host_messages, me.ttl / 4);
     Box::pin(leader.link(batches.map(move |notices| v1::Notices { controller: me.id.0, notices })))
 }

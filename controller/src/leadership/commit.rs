@@ -6,7 +6,7 @@ use std::time::Duration;
 use leasehand_model::ControllerId;
 use leasehand_model::leader::{Fault, Note, Transition};
 use leasehand_model::limits::{MAX_TRANSITION_BYTES, MAX_TRANSITION_WRITES};
-use leasehand_model::link::Directive;
+use leasehand_model::link::LeaderMessage;
 use leasehand_model::records::Head;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
@@ -43,7 +43,7 @@ pub struct Transaction {
     spans: Vec<Op>,
     bytes: usize,
     head: Head,
-    pub directives: Vec<(ControllerId, Directive)>,
+    pub leader_messages: Vec<(ControllerId, LeaderMessage)>,
     pub notes: Vec<Note>,
 }
 
@@ -61,10 +61,10 @@ impl Transaction {
         std::iter::from_fn(move || {
             encoded.peek()?;
             let mut packed = Transaction::default();
-            while let Some((ops, head, directives, notes)) = encoded.next_if(|(ops, ..)| packed.has_room(ops)) {
+            while let Some((ops, head, leader_messages, notes)) = encoded.next_if(|(ops, ..)| packed.has_room(ops)) {
                 ops.into_iter().for_each(|op| packed.add(op));
                 packed.head = head;
-                packed.directives.extend(directives);
+                packed.leader_messages.extend(leader_messages);
                 packed.notes.extend(notes);
             }
             Some(packed)

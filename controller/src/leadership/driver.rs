@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 use leasehand_model::leader::{Leader, cost};
-use leasehand_model::link::{Directive, Notice};
+use leasehand_model::link::{HostMessage, LeaderMessage};
 use leasehand_model::records::{Record, Write};
 use leasehand_model::{ControllerId, Moment, Now, features};
 use tokio::sync::{mpsc, watch};
@@ -20,7 +20,7 @@ use crate::node::Node;
 use crate::store::{Item, Revision, Span, StoreError};
 use crate::{layout, marker};
 
-/// How long one round takes in gateways' notices, and then again calls, before it commits.
+/// How long one round takes in gateways' messages, and then again calls, before it commits.
 const INPUT_TIME: Duration = Duration::from_millis(5);
 /// A pause this long may have kept hosts from attaching.
 const STALL: Duration = Duration::from_secs(1);
@@ -33,9 +33,9 @@ pub(super) struct Driver<'a> {
     leader: Leader,
     committer: Committer<'a>,
     members: watch::Receiver<Members>,
-    links: HashMap<ControllerId, mpsc::Sender<Directive>>,
+    links: HashMap<ControllerId, mpsc::Sender<LeaderMessage>>,
     /// What gateways have said, and the machine has yet to hear.
-    notices: VecDeque<(ControllerId, Notice)>,
+    host_messages: VecDeque<(ControllerId, HostMessage)>,
     /// The committed places in the log after which rules want to read.
     hunger: watch::Sender<BTreeSet<u64>>,
     /// What the store's marker is known to have at least.
@@ -87,7 +87,7 @@ impl<'a> Driver<'a> {
             committer,
             members,
             links: HashMap::new(),
-            notices: VecDeque::new(),
+            host_messages: VecDeque::new(),
             hunger: Default::default(),
             format: features::BASE_FORMAT,
             watchdog,
@@ -128,7 +128,7 @@ impl<'a> Driver<'a> {
                 };
                 continue;
             }
-            if busy || !self.notices.is_empty() {
+            if busy || !self.host_messages.is_empty() {
                 tokio::task::yield_now().await;
                 continue;
             }
@@ -151,8 +151,8 @@ impl<'a> Driver<'a> {
             if self.leader.fault().is_some() || began.elapsed() > INPUT_TIME {
                 return;
             }
-            match self.notices.pop_front() {
-                Some((from, notice)) => _ = self.step(|leader| leader.handle_notice(from, notice)),
+            match self.host_messages.pop_front() {
+                Some((from, message)) => _ = self.step(|leader| leader.handle_notice(from, message)),
                 None => match inbox.try_recv() {
                     Ok(message) => arrived = Some(message),
                     Err(_) => return,
@@ -168,12 +168,12 @@ impl<'a> Driver<'a> {
                 self.links.insert(id, link);
                 self.step(|leader| leader.handle_link(id));
             }
-            FromGateway::Notices(id, notices) => {
+            FromGateway::Messages(id, host_messages) => {
                 if id != self.me {
                     self.node.reach.handle_heard();
                 }
                 self.step(|leader| leader.handle_heard(id));
-                self.notices.extend(notices.into_iter().map(|notice| (id, notice)));
+                self.host_messages.extend(host_messages.into_iter().map(|message| (id, message)));
             }
         }
     }
@@ -254,15 +254,15 @@ impl<'a> Driver<'a> {
             }
         }
         for mut transaction in Transaction::pack(transitions) {
-            let directives = std::mem::take(&mut transaction.directives);
+            let leader_messages = std::mem::take(&mut transaction.leader_messages);
             let notes = std::mem::take(&mut transaction.notes);
             if transaction.writes() {
                 self.committer.commit(transaction).await?;
                 self.stalled |= self.has_stalled();
             }
-            for (to, directive) in directives {
+            for (to, message) in leader_messages {
                 // A gateway that falls this far behind loses its link, and gets all that still holds on the next.
-                if self.links.get(&to).is_some_and(|link| link.try_send(directive).is_err()) {
+                if self.links.get(&to).is_some_and(|link| link.try_send(message).is_err()) {
                     self.links.remove(&to);
                 }
             }

@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use leasehand_model::leader::{Fault, Leader};
-use leasehand_model::link::{Directive, Notice};
+use leasehand_model::link::{HostMessage, LeaderMessage};
 use leasehand_model::{ControllerId, Now};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::calls::{Call, CallQueue};
 use crate::store::Revision;
 
-/// Directives that may wait for one gateway: a few for each host of the largest run.
+/// Leader messages that may wait for one gateway: a few for each host of the largest run.
 const LINK_BACKLOG: usize = 250_000;
 /// Messages of either kind that may wait for the leader. Past that, their senders wait.
 const INBOX: usize = 4_096;
 
 /// What a gateway tells the leader. Leases depend on it, so it never waits behind a call.
 pub(super) enum FromGateway {
-    Link(ControllerId, mpsc::Sender<Directive>),
-    Notices(ControllerId, Vec<Notice>),
+    Link(ControllerId, mpsc::Sender<LeaderMessage>),
+    Messages(ControllerId, Vec<HostMessage>),
 }
 
 /// The leader's end of its handles.
@@ -72,13 +72,13 @@ impl LeaderHandle {
     }
 
     /// Opens a gateway's link, in place of any that it had.
-    pub async fn link(&self, gateway: ControllerId) -> Result<mpsc::Receiver<Directive>, CallError> {
-        let (link, directives) = mpsc::channel(LINK_BACKLOG);
-        self.gateways.send(FromGateway::Link(gateway, link)).await.map(|()| directives).map_err(|_| NOT_SENT)
+    pub async fn link(&self, gateway: ControllerId) -> Result<mpsc::Receiver<LeaderMessage>, CallError> {
+        let (link, leader_messages) = mpsc::channel(LINK_BACKLOG);
+        self.gateways.send(FromGateway::Link(gateway, link)).await.map(|()| leader_messages).map_err(|_| NOT_SENT)
     }
 
-    pub async fn notify(&self, gateway: ControllerId, notices: Vec<Notice>) -> Result<(), CallError> {
-        self.gateways.send(FromGateway::Notices(gateway, notices)).await.map_err(|_| NOT_SENT)
+    pub async fn notify(&self, gateway: ControllerId, host_messages: Vec<HostMessage>) -> Result<(), CallError> {
+        self.gateways.send(FromGateway::Messages(gateway, host_messages)).await.map_err(|_| NOT_SENT)
     }
 
     /// The revision of the latest commit.

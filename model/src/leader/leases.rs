@@ -11,7 +11,7 @@ use super::hosts::{HostEntry, Link};
 use super::quarantine::Culprit;
 use super::timers::Timer;
 use crate::limits::{MARGIN, MAX_FACTS_BYTES, MAX_SLOTS};
-use crate::link::{Closing, Command, Directive, Hello, Instance, Order, Verdict, Welcome};
+use crate::link::{Closing, Command, Hello, Instance, LeaderMessage, Order, SessionAction, Welcome};
 use crate::records::{Grant, HostRecord, Write};
 use crate::syntax::format_duration;
 use crate::{ControllerId, Epoch, Event, EventKind, HostName, Moment, SessionId};
@@ -101,7 +101,9 @@ impl Leader {
         let ttl = match self.vet(from, &name, key, &hello) {
             Ok(ttl) => ttl,
             Err(closing) => {
-                return self.out.send(from, Directive { host: name, session, verdict: Verdict::Close(closing) });
+                return self
+                    .out
+                    .send(from, LeaderMessage { host: name, session, action: SessionAction::Close(closing) });
             }
         };
         // Attempts are lost before the new instance is committed, so that no leader could send them to it.
@@ -134,8 +136,10 @@ impl Leader {
     }
 
     pub(super) fn dismiss(&mut self, from: ControllerId, session: SessionId, host: HostName) {
-        self.out
-            .send(from, Directive { host, session, verdict: Verdict::Close(Closing::retry("its epoch has ended")) });
+        self.out.send(
+            from,
+            LeaderMessage { host, session, action: SessionAction::Close(Closing::retry("its epoch has ended")) },
+        );
     }
 
     pub(super) fn detach(&mut self, name: &HostName) {
@@ -191,7 +195,7 @@ impl Leader {
 
     pub(super) fn order(&mut self, name: &HostName, command: Command) {
         if let Some(epoch) = self.hosts.get(name).map(|host| host.record.grant.epoch) {
-            self.direct(name, Verdict::Order(Order { epoch, term: self.out.head.term, command }));
+            self.direct(name, SessionAction::Order(Order { epoch, term: self.out.head.term, command }));
         }
     }
 
@@ -276,7 +280,10 @@ impl Leader {
 
     fn welcome(&mut self, name: &HostName) {
         if let Some(Grant { epoch, lease, .. }) = self.hosts.get(name).map(|host| &host.record.grant) {
-            self.direct(name, Verdict::Welcome(Welcome { epoch: *epoch, term: self.out.head.term, lease: *lease }));
+            self.direct(
+                name,
+                SessionAction::Welcome(Welcome { epoch: *epoch, term: self.out.head.term, lease: *lease }),
+            );
         }
     }
 
@@ -290,7 +297,7 @@ impl Leader {
     }
 
     fn close_epoch(&mut self, name: &HostName, closing: Closing) {
-        self.direct(name, Verdict::Close(closing));
+        self.direct(name, SessionAction::Close(closing));
         if let Some(host) = self.hosts.get_mut(name).filter(|host| host.link != Link::Offline) {
             host.link = Link::Ending;
             self.peers.entry(host.record.grant.controller).and_modify(|peer| _ = peer.hosts.remove(name));
@@ -310,10 +317,10 @@ impl Leader {
         self.wake_lines(name);
     }
 
-    fn direct(&mut self, name: &HostName, verdict: Verdict) {
+    fn direct(&mut self, name: &HostName, action: SessionAction) {
         if let Some(host) = self.hosts.get(name).filter(|host| host.has_epoch()) {
             let Grant { controller, session, .. } = host.record.grant;
-            self.out.send(controller, Directive { host: name.clone(), session, verdict });
+            self.out.send(controller, LeaderMessage { host: name.clone(), session, action });
         }
     }
 }

@@ -58,7 +58,7 @@ pub use survey::{Survey, Tally};
 pub use users::{FOUNDER, NewUser};
 
 use crate::features::Feature;
-use crate::link::{News, Notice};
+use crate::link::{HostEvent, HostMessage};
 use crate::records::{EnabledFeatures, Head, Write};
 use crate::template::Meter;
 use crate::{ControllerId, HostName, Moment, Now, RunId};
@@ -142,13 +142,13 @@ impl Leader {
         self
     }
 
-    pub fn handle_notice(&mut self, from: ControllerId, Notice { host, session, news }: Notice) {
-        self.on_behalf_of(Culprit::Host(host.clone()), |leader| match news {
-            News::Attach { key, hello } => leader.attach(from, session, host, &key, *hello),
+    pub fn handle_notice(&mut self, from: ControllerId, HostMessage { host, session, event }: HostMessage) {
+        self.on_behalf_of(Culprit::Host(host.clone()), |leader| match event {
+            HostEvent::Attach { key, hello } => leader.attach(from, session, host, &key, *hello),
             _ if !leader.holds_epoch(from, session, &host) => leader.dismiss(from, session, host),
-            News::Detached => leader.detach(&host),
-            News::Silent => leader.silence(&host),
-            News::Report(report) => leader.report(&host, *report),
+            HostEvent::Detached => leader.detach(&host),
+            HostEvent::Silent => leader.silence(&host),
+            HostEvent::Report(report) => leader.report(&host, *report),
         });
         self.seal();
     }

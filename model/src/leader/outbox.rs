@@ -2,7 +2,7 @@
 
 use super::{Note, cost};
 use crate::limits::{MAX_TRANSITION_BYTES, MAX_TRANSITION_WRITES};
-use crate::link::Directive;
+use crate::link::LeaderMessage;
 use crate::records::{Head, Key, Record, Write};
 use crate::{ControllerId, Event, Now};
 
@@ -13,7 +13,7 @@ pub struct Transition {
     pub writes: Vec<Write>,
     /// The counters after these writes. A transaction stores those of its last transition.
     pub head: Head,
-    pub directives: Vec<(ControllerId, Directive)>,
+    pub directives: Vec<(ControllerId, LeaderMessage)>,
     pub notes: Vec<Note>,
 }
 
@@ -59,7 +59,7 @@ impl Outbox {
         self.put(Record::Event(Box::new(Event { seq: self.head.event, time: now.wall, ..event })));
     }
 
-    pub fn send(&mut self, to: ControllerId, directive: Directive) {
+    pub fn send(&mut self, to: ControllerId, directive: LeaderMessage) {
         self.cost += cost::MESSAGE;
         self.open.directives.push((to, directive));
     }

@@ -1,7 +1,8 @@
 //! The proto forms of the control messages between agents, gateways and the leader.
 
 use leasehand_model::link::{
-    Closing, Command, Directive, Hello, Instance, Known, News, Notice, Order, Report, Start, Task, Verdict, Welcome,
+    Closing, Command, Hello, HostEvent, HostMessage, Instance, Known, LeaderMessage, Order, Report, SessionAction,
+    Start, Task, Welcome,
 };
 use leasehand_model::trace::TraceContext;
 use leasehand_model::{Epoch, SessionId, Term};
@@ -67,45 +68,47 @@ impl Wire<v1::Order> for Order {
     }
 }
 
-impl Wire<v1::Notice> for Notice {
+impl Wire<v1::Notice> for HostMessage {
     fn to_wire(self) -> v1::Notice {
-        let news = match self.news {
-            News::Attach { key, hello } => notice::News::Attach(v1::AttachNotice { key, hello: hello.to_wire() }),
-            News::Detached => notice::News::Detached(Nothing {}),
-            News::Silent => notice::News::Silent(Nothing {}),
-            News::Report(report) => notice::News::Report(report.to_wire()),
+        let news = match self.event {
+            HostEvent::Attach { key, hello } => notice::News::Attach(v1::AttachNotice { key, hello: hello.to_wire() }),
+            HostEvent::Detached => notice::News::Detached(Nothing {}),
+            HostEvent::Silent => notice::News::Silent(Nothing {}),
+            HostEvent::Report(report) => notice::News::Report(report.to_wire()),
         };
         v1::Notice { host: self.host.to_wire(), session: self.session.0, news: Some(news) }
     }
 
     fn from_wire(wire: v1::Notice) -> Result<Self, WireError> {
         let news = match wire.news.ok_or_else(WireError::unset)? {
-            notice::News::Attach(attach) => News::Attach { key: attach.key, hello: Wire::from_wire(attach.hello)? },
-            notice::News::Detached(_) => News::Detached,
-            notice::News::Silent(_) => News::Silent,
-            notice::News::Report(report) => News::Report(Wire::from_wire(report)?),
+            notice::News::Attach(attach) => {
+                HostEvent::Attach { key: attach.key, hello: Wire::from_wire(attach.hello)? }
+            }
+            notice::News::Detached(_) => HostEvent::Detached,
+            notice::News::Silent(_) => HostEvent::Silent,
+            notice::News::Report(report) => HostEvent::Report(Wire::from_wire(report)?),
         };
-        Ok(Notice { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), news })
+        Ok(HostMessage { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), event: news })
     }
 }
 
-impl Wire<v1::Directive> for Directive {
+impl Wire<v1::Directive> for LeaderMessage {
     fn to_wire(self) -> v1::Directive {
-        let verdict = match self.verdict {
-            Verdict::Welcome(welcome) => directive::Verdict::Welcome(welcome.to_wire()),
-            Verdict::Close(closing) => directive::Verdict::Close(closing.to_wire()),
-            Verdict::Order(order) => directive::Verdict::Order(order.to_wire()),
+        let verdict = match self.action {
+            SessionAction::Welcome(welcome) => directive::Verdict::Welcome(welcome.to_wire()),
+            SessionAction::Close(closing) => directive::Verdict::Close(closing.to_wire()),
+            SessionAction::Order(order) => directive::Verdict::Order(order.to_wire()),
         };
         v1::Directive { host: self.host.to_wire(), session: self.session.0, verdict: Some(verdict) }
     }
 
     fn from_wire(wire: v1::Directive) -> Result<Self, WireError> {
         let verdict = match wire.verdict.ok_or_else(WireError::unset)? {
-            directive::Verdict::Welcome(welcome) => Verdict::Welcome(Wire::from_wire(welcome)?),
-            directive::Verdict::Close(closing) => Verdict::Close(Wire::from_wire(closing)?),
-            directive::Verdict::Order(order) => Verdict::Order(Wire::from_wire(order)?),
+            directive::Verdict::Welcome(welcome) => SessionAction::Welcome(Wire::from_wire(welcome)?),
+            directive::Verdict::Close(closing) => SessionAction::Close(Wire::from_wire(closing)?),
+            directive::Verdict::Order(order) => SessionAction::Order(Wire::from_wire(order)?),
         };
-        Ok(Directive { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), verdict })
+        Ok(LeaderMessage { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), action: verdict })
     }
 }
 

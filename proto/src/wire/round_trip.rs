@@ -9,7 +9,7 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use leasehand_model::link::{Directive, Notice, Order, Task};
+use leasehand_model::link::{HostMessage, LeaderMessage, Order, Task};
 use leasehand_model::records::Record;
 use leasehand_model::{AttemptId, Content, HostChange, JobKey, RunId};
 use prost::Message;
@@ -174,8 +174,8 @@ impl Sampler {
 #[test]
 fn the_types_that_are_converted_by_hand_survive_their_proto_forms() {
     check_struct::<Order, v1::Order>();
-    check_struct::<Notice, v1::Notice>();
-    check_struct::<Directive, v1::Directive>();
+    check_struct::<HostMessage, v1::Notice>();
+    check_struct::<LeaderMessage, v1::Directive>();
     check::<Record, v1::Record>();
     check::<Task, v1::Task>();
     check::<Content, v1::Content>();

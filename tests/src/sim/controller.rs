@@ -181,7 +181,7 @@ impl Process {
             uplink.heard = stage.now;
             match packet {
                 Packet::Accept => self.gateway.handle_link(true),
-                Packet::Directive(directive) => self.gateway.handle_directive(now, directive),
+                Packet::LeaderMessage(message) => self.gateway.handle_leader_message(now, message),
                 Packet::Close(_) => self.unlink(stage),
                 _ => {}
             }
@@ -259,8 +259,8 @@ impl Process {
                     }
                     stream(id).into_iter().for_each(|end| stage.send(end, Packet::ToAgent(message.clone())));
                 }
-                GatewayAction::Notify(notice) => {
-                    self.uplink.as_ref().inspect(|uplink| stage.send(uplink.end, Packet::Notice(notice)));
+                GatewayAction::Notify(message) => {
+                    self.uplink.as_ref().inspect(|uplink| stage.send(uplink.end, Packet::HostMessage(message)));
                 }
                 GatewayAction::Close(id, closing) => {
                     if let Some(end) = stream(id) {

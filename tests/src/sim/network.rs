@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use leasehand_model::link::{Closing, Directive, FromAgent, Notice, ToAgent};
+use leasehand_model::link::{Closing, FromAgent, HostMessage, LeaderMessage, ToAgent};
 use leasehand_model::{ControllerId, HostName};
 
 use super::Ms;
@@ -32,8 +32,8 @@ pub(super) enum Packet {
     Accept,
     FromAgent(FromAgent),
     ToAgent(ToAgent),
-    Notice(Notice),
-    Directive(Directive),
+    HostMessage(HostMessage),
+    LeaderMessage(LeaderMessage),
     Ping,
     Pong,
     Close(Closing),

@@ -1,4 +1,4 @@
-//! The leader's driver: feeds it inputs, commits what it decides, and only then sends directives and answers.
+//! The leader's driver: feeds it inputs, commits what it decides, and only then sends messages and answers.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
@@ -8,7 +8,7 @@ use std::time::Duration;
 use leasehand_controller::store::{Guard, check_commit};
 use leasehand_controller::{Transaction as Packed, layout};
 use leasehand_model::leader::{Config, Leader, Member, Transition, cost};
-use leasehand_model::link::{Closing, Directive, Notice, Verdict};
+use leasehand_model::link::{Closing, HostMessage, LeaderMessage, SessionAction};
 use leasehand_model::records::{Head, Record};
 use leasehand_model::{ControllerId, Event, features};
 
@@ -56,14 +56,14 @@ pub(super) struct Reign {
 pub(super) enum Input {
     Controllers(Membership),
     Link(ControllerId, End),
-    Heard(ControllerId, Option<Notice>),
+    Heard(ControllerId, Option<HostMessage>),
     Call(CallId, Box<Asked>),
     Feed(u64, Vec<Arc<Event>>),
 }
 
 struct Commit {
     request: Request,
-    directives: Vec<(ControllerId, Directive)>,
+    leader_messages: Vec<(ControllerId, LeaderMessage)>,
     began: Ms,
     tries: u32,
     due: Ms,
@@ -158,7 +158,7 @@ impl Reign {
                 self.links.insert(end, id);
                 self.push(Input::Link(id, end));
             }
-            (Packet::Notice(notice), Some(id)) => self.push(Input::Heard(id, Some(notice))),
+            (Packet::HostMessage(message), Some(id)) => self.push(Input::Heard(id, Some(message))),
             (Packet::Ping, Some(id)) => {
                 stage.send(end, Packet::Pong);
                 self.push(Input::Heard(id, None));
@@ -175,7 +175,7 @@ impl Reign {
         if done {
             (self.commits, self.established) = (self.commits + 1, true);
             self.held_up(stage.now - commit.began);
-            self.direct(stage, commit.directives);
+            self.direct(stage, commit.leader_messages);
         }
         done
     }
@@ -257,12 +257,13 @@ impl Reign {
                     stage.send(end, Packet::Accept);
                     self.routes.insert(id, end).inspect(|former| self.drop_link(stage, *former));
                 }
-                Input::Heard(id, notice) => {
+                Input::Heard(id, message) => {
                     _ = self.leader.contain(now, |leader| leader.handle_heard(id));
-                    for (from, notice) in notice.into_iter().flat_map(|notice| self.saboteur.notice(id, notice)) {
-                        let Notice { host, session, news } = &notice;
-                        trace!(stage, "leader hears {host} {session:?}: {:.150}", format!("{news:?}"));
-                        _ = self.leader.contain(now, |leader| leader.handle_notice(from, notice));
+                    for (from, message) in message.into_iter().flat_map(|message| self.saboteur.intercept(id, message))
+                    {
+                        let HostMessage { host, session, event } = &message;
+                        trace!(stage, "leader hears {host} {session:?}: {:.150}", format!("{event:?}"));
+                        _ = self.leader.contain(now, |leader| leader.handle_notice(from, message));
                     }
                 }
                 Input::Call(id, asked) => self.answers.push((id, asked.put_to(&mut self.leader, now))),
@@ -281,29 +282,33 @@ impl Reign {
     }
 
     fn begin_commit(&mut self, stage: &mut Stage, mut transaction: Packed) {
-        let directives = std::mem::take(&mut transaction.directives);
+        let leader_messages = std::mem::take(&mut transaction.leader_messages);
         if !transaction.writes() && self.established {
-            return self.direct(stage, directives);
+            return self.direct(stage, leader_messages);
         }
         let ops = transaction.into_ops();
         let guards = [Guard::Created(layout::LEADER.into(), 0), Guard::Modified(layout::HEAD.into(), 0)];
         stage.history.breakdowns.extend(check_commit(&guards, &ops).err().map(|error| error.to_string()));
-        self.ask(stage, Request::Commit(Rc::new(Transaction { guards: (self.key, self.commits), ops })), directives);
+        self.ask(
+            stage,
+            Request::Commit(Rc::new(Transaction { guards: (self.key, self.commits), ops })),
+            leader_messages,
+        );
     }
 
-    fn ask(&mut self, stage: &Stage, request: Request, directives: Vec<(ControllerId, Directive)>) {
-        self.commit = Some(Commit { request, directives, began: stage.now, tries: 0, due: stage.now });
+    fn ask(&mut self, stage: &Stage, request: Request, leader_messages: Vec<(ControllerId, LeaderMessage)>) {
+        self.commit = Some(Commit { request, leader_messages, began: stage.now, tries: 0, due: stage.now });
     }
 
-    fn direct(&mut self, stage: &mut Stage, directives: Vec<(ControllerId, Directive)>) {
-        for (to, directive) in directives {
+    fn direct(&mut self, stage: &mut Stage, leader_messages: Vec<(ControllerId, LeaderMessage)>) {
+        for (to, message) in leader_messages {
             if let Some(end) = self.routes.get(&to) {
-                let Directive { host, session, verdict } = &directive;
-                trace!(stage, "leader tells {host} {session:?}: {:.170}", format!("{verdict:?}"));
-                if let Verdict::Order(order) = verdict {
+                let LeaderMessage { host, session, action } = &message;
+                trace!(stage, "leader tells {host} {session:?}: {:.170}", format!("{action:?}"));
+                if let SessionAction::Order(order) = action {
                     stage.note_order(self.me, true, order);
                 }
-                stage.send(*end, Packet::Directive(directive));
+                stage.send(*end, Packet::LeaderMessage(message));
             }
         }
     }

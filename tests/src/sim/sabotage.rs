@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use leasehand_model::leader::Transition;
-use leasehand_model::link::{Hello, News, Notice, Verdict};
+use leasehand_model::link::{Hello, HostEvent, HostMessage, SessionAction};
 use leasehand_model::records::{Record, Write};
 use leasehand_model::{ControllerId, HostName, SessionId};
 
@@ -55,23 +55,24 @@ impl Saboteur {
     }
 
     /// What the leader is told instead.
-    pub fn notice(&mut self, from: ControllerId, mut notice: Notice) -> Vec<(ControllerId, Notice)> {
+    pub fn intercept(&mut self, from: ControllerId, mut message: HostMessage) -> Vec<(ControllerId, HostMessage)> {
         let mut told = Vec::new();
-        match (self.sabotage, &mut notice.news) {
-            (Some(Sabotage::TrustClosedSocket), news @ News::Detached) => *news = News::Silent,
-            (Some(Sabotage::GrantStaleAttach), News::Attach { hello, .. }) => self.renumber(hello),
-            (Some(Sabotage::HideReboot), News::Attach { hello, .. }) => {
+        match (self.sabotage, &mut message.event) {
+            (Some(Sabotage::TrustClosedSocket), event @ HostEvent::Detached) => *event = HostEvent::Silent,
+            (Some(Sabotage::GrantStaleAttach), HostEvent::Attach { hello, .. }) => self.renumber(hello),
+            (Some(Sabotage::HideReboot), HostEvent::Attach { hello, .. }) => {
                 hello.instance.boot = "the same".into();
                 self.renumber(hello);
             }
-            (Some(Sabotage::AdmitClone), News::Attach { .. }) => {
-                let holder = self.sessions.insert(notice.host.clone(), (from, notice.session));
-                let detached = |session| Notice { host: notice.host.clone(), session, news: News::Detached };
+            (Some(Sabotage::AdmitClone), HostEvent::Attach { .. }) => {
+                let holder = self.sessions.insert(message.host.clone(), (from, message.session));
+                let detached =
+                    |session| HostMessage { host: message.host.clone(), session, event: HostEvent::Detached };
                 told.extend(holder.map(|(controller, session)| (controller, detached(session))));
             }
             _ => {}
         }
-        told.push((from, notice));
+        told.push((from, message));
         told
     }
 
@@ -79,7 +80,7 @@ impl Saboteur {
         match self.sabotage {
             Some(Sabotage::NeverEvict) => transition.writes.retain(|write| !matches!(write, Write::Evict(_))),
             Some(Sabotage::GrantStaleAttach) => {
-                transition.directives.retain(|(_, directive)| !matches!(directive.verdict, Verdict::Close(_)));
+                transition.directives.retain(|(_, message)| !matches!(message.action, SessionAction::Close(_)));
             }
             _ => {}
         }

@@ -8,7 +8,7 @@ use leasehand_controller::store::{Op, check_commit};
 use leasehand_controller::{Transaction, layout};
 use leasehand_model::leader::{Cancel, Config, FOUNDER, Leader, Member, Submission};
 use leasehand_model::limits::*;
-use leasehand_model::link::{Command, News, Notice, Report, Verdict};
+use leasehand_model::link::{Command, HostEvent, HostMessage, Report, SessionAction};
 use leasehand_model::records::{Grant, Head, HostRecord, Record};
 use leasehand_model::{Action, Content, ControllerId, Lock, Moment, Now, Outcome, Script, Step, Upload, Workflow};
 use serde_json::json;
@@ -137,18 +137,18 @@ impl Bench {
 
     fn commit(&mut self) -> Result<(), String> {
         for mut transaction in Transaction::pack(self.leader.take_transitions()) {
-            let directives = std::mem::take(&mut transaction.directives);
+            let leader_messages = std::mem::take(&mut transaction.leader_messages);
             let ops = transaction.into_ops();
             check_commit(&[], &ops).map_err(|error| error.to_string())?;
             let events = ops.iter().filter(|op| matches!(op, Op::Put { key, .. } if key.starts_with(layout::EVENTS)));
             self.logged += events.map(Op::size).sum::<usize>();
-            for (_, directive) in directives {
-                let Verdict::Order(order) = directive.verdict else { continue };
+            for (_, message) in leader_messages {
+                let SessionAction::Order(order) = message.action else { continue };
                 let Command::Start(start) = order.command else { continue };
                 self.starts += 1;
-                let news = News::Report(Box::new(Report { attempt: start.attempt, outcome: largest_failure() }));
-                let notice = Notice { host: directive.host, session: directive.session, news };
-                self.step(|leader| leader.handle_notice(ME, notice))?;
+                let event = HostEvent::Report(Box::new(Report { attempt: start.attempt, outcome: largest_failure() }));
+                let message = HostMessage { host: message.host, session: message.session, event };
+                self.step(|leader| leader.handle_notice(ME, message))?;
             }
         }
         Ok(())
