@@ -48,12 +48,12 @@ impl Watchdog {
     }
 
     /// Leaves this much of the time since the last call out of account.
-    pub fn excuse(&mut self, time: Duration) {
+    pub fn discount(&mut self, time: Duration) {
         self.last = self.last + time;
     }
 
     /// Sleeps until `deadline`, but never for so long that it could be taken for a stall.
-    pub async fn nap(deadline: Option<Moment>) {
+    pub async fn sleep_until(deadline: Option<Moment>) {
         tokio::time::sleep(deadline.map_or(WATCH_EVERY, |deadline| deadline.since(steady()).min(WATCH_EVERY))).await;
     }
 }

@@ -69,20 +69,20 @@ impl Controller {
             generation: join(&*store, &blobs, &authority, settings.etcd.is_some()).await?,
             archive: Archive::new(blobs.clone()),
             members: watch::Sender::default(),
-            standing: watch::Sender::default(),
+            registration: watch::Sender::default(),
             leading: watch::Sender::default(),
             directory: Default::default(),
             peers: Peers::new(&credentials)?,
-            reach: Default::default(),
-            allowances: Default::default(),
+            reachability: Default::default(),
+            output_quotas: Default::default(),
             output_memory: Default::default(),
-            stalls: Default::default(),
+            stall_limits: Default::default(),
             sessions: Default::default(),
             manifests: Default::default(),
             log: Default::default(),
-            pacer: Default::default(),
-            denials: Default::default(),
-            meetings: Default::default(),
+            emit_limiter: Default::default(),
+            denial_limiter: Default::default(),
+            rendezvous: Default::default(),
             stopping: Default::default(),
             meters,
             settings,
@@ -123,7 +123,7 @@ impl Controller {
         self.loops.shutdown().await;
         self.node.sessions.handle_unregistered();
         self.node.stopping.cancel();
-        let registered = self.node.standing.borrow().registered;
+        let registered = self.node.registration.borrow().registered;
         if let Some(registered) = registered {
             _ = timeout(RESIGN_WITHIN, self.node.store.revoke(registered.lease)).await;
         }

@@ -9,7 +9,7 @@ use crate::archive::{Archive, ArchiveError, Extent};
 use crate::blobs::{BlobError, Blobs};
 use crate::cluster;
 use crate::layout::{self, FORMAT};
-use crate::store::{Guard, Op, Outcome, Store, StoreError};
+use crate::store::{Op, Outcome, Precondition, Store, StoreError};
 
 pub(crate) const BLOB: &str = "marker";
 /// Written once a store holds the marker too. Until then, an empty store is one whose first start was cut short.
@@ -82,7 +82,7 @@ async fn initialise(
         // Whoever won the race to create it, that is the one to copy.
         let marker = of_blobs(blobs, cluster_id).await?;
         let marker = marker.ok_or_else(|| MarkerError::Unavailable("the blob store lost its new marker".into()))?;
-        let _either_way = store.commit(vec![Guard::Absent(layout::MARKER.into())], vec![put(&marker)]).await?;
+        let _either_way = store.commit(vec![Precondition::Absent(layout::MARKER.into())], vec![put(&marker)]).await?;
     }
     // Another controller may have marked the store, and begun to use the blobs, since the store was first read.
     match of_store(store, cluster_id).await? {
@@ -117,8 +117,8 @@ pub(crate) async fn raise_format(store: &(dyn Store + 'static), format: u32) -> 
         if marker.format >= format {
             return Ok(());
         }
-        let guard = Guard::Modified(layout::MARKER.into(), item.modified);
-        if store.commit(vec![guard], vec![put(&Marker { format, ..marker })]).await? != Outcome::Refused {
+        let precondition = Precondition::Modified(layout::MARKER.into(), item.modified);
+        if store.commit(vec![precondition], vec![put(&Marker { format, ..marker })]).await? != Outcome::Refused {
             return Ok(());
         }
     }

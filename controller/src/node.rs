@@ -6,16 +6,16 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
-use crate::api::{Denials, Meetings, Pacer, Stalls};
+use crate::api::{DenialRateLimiter, EmitRateLimiter, SshRendezvous, StallLimits};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
-use crate::cluster::{Directory, Members, Peers, Reach, Standing};
+use crate::cluster::{Directory, Members, Peers, Reachability, RegistrationStatus};
 use crate::disk::Disks;
 use crate::gateway::Sessions;
 use crate::leadership::LeaderHandle;
 use crate::metrics::Meters;
 use crate::pki::Authority;
-use crate::reading::{Allowances, Log, OutputMemory};
+use crate::reading::{Log, OutputMemory, OutputQuotas};
 use crate::store::Store;
 use crate::uploads::Manifests;
 
@@ -31,20 +31,20 @@ pub struct Node {
     pub archive: Archive,
     pub manifests: Manifests,
     pub members: watch::Sender<Members>,
-    pub standing: watch::Sender<Standing>,
+    pub registration: watch::Sender<RegistrationStatus>,
     /// Set while this controller leads.
     pub leading: watch::Sender<Option<LeaderHandle>>,
     pub directory: Directory,
     pub peers: Peers,
-    pub reach: Reach,
+    pub reachability: Reachability,
     pub sessions: Sessions,
     pub log: Log,
-    pub allowances: Allowances,
+    pub output_quotas: OutputQuotas,
     pub output_memory: OutputMemory,
-    pub stalls: Stalls,
-    pub pacer: Pacer,
-    pub denials: Denials,
-    pub meetings: Meetings,
+    pub stall_limits: StallLimits,
+    pub emit_limiter: EmitRateLimiter,
+    pub denial_limiter: DenialRateLimiter,
+    pub rendezvous: SshRendezvous,
     pub meters: Meters,
     /// Ends every task that a request started.
     pub stopping: CancellationToken,
@@ -58,6 +58,6 @@ impl Node {
 
     /// Returns when this controller can no longer vouch for what it knows.
     pub async fn out_of_touch(&self) {
-        _ = self.standing.subscribe().wait_for(|standing| !standing.in_touch).await;
+        _ = self.registration.subscribe().wait_for(|registration| !registration.in_touch).await;
     }
 }

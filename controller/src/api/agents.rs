@@ -13,8 +13,8 @@ use tokio::sync::oneshot;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::guard::Caller;
-use super::outlet::Streamed;
+use super::auth::Caller;
+use super::response_sink::Streamed;
 use super::{Answer, Api};
 use crate::gateway::{Outbound, check_receipt, receipt};
 use crate::node::Node;
@@ -45,8 +45,11 @@ impl Agents for Api {
         };
         let agent = Build { release: &attach.version, oldest: attach.oldest_protocol, newest: attach.protocol };
         let protocol = agent.agree("the agent", Build::OURS, "the controller").map_err(Status::permission_denied)?;
-        let mut standing = node.standing.subscribe();
-        if tokio::time::timeout(REGISTERED_WITHIN, standing.wait_for(|standing| standing.in_touch)).await.is_err() {
+        let mut registration = node.registration.subscribe();
+        if tokio::time::timeout(REGISTERED_WITHIN, registration.wait_for(|registration| registration.in_touch))
+            .await
+            .is_err()
+        {
             return Err(Status::unavailable("the controller cannot reach its store"));
         }
         check_receipt(&node, &host, &attach.receipt).await?;
@@ -65,7 +68,7 @@ impl Agents for Api {
 
     async fn emit(&self, request: Request<v1::EmitRequest>) -> Answer<v1::EmitResponse> {
         let host = Caller::of(&request)?.host()?;
-        self.0.pacer.admit(&host, request.get_ref().data.len()).await?;
+        self.0.emit_limiter.admit(&host, request.get_ref().data.len()).await?;
         self.emit_from(format!("host/{host}"), request.into_inner()).await.map(Response::new)
     }
 
@@ -85,7 +88,7 @@ impl Agents for Api {
     }
 
     async fn converse(&self, request: Request<Streaming<v1::SshOutput>>) -> Answer<Self::ConverseStream> {
-        self.meet(Some(Caller::of(&request)?.host()?), request.into_inner()).await
+        self.join_rendezvous(Some(Caller::of(&request)?.host()?), request.into_inner()).await
     }
 
     async fn download(&self, request: Request<v1::DownloadRequest>) -> Answer<Self::DownloadStream> {

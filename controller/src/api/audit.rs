@@ -12,8 +12,8 @@ use tokio::time::{Instant, timeout};
 use tonic::{Code, Status};
 
 use super::Api;
-use super::debt::{Debt, Debts};
 use super::forward::{self, Route};
+use super::rate_limit::{KeyedRateLimiter, RateLimiter};
 use crate::node::Node;
 use crate::pki::Peer;
 
@@ -27,13 +27,13 @@ const ALL_OTHERS: (u32, Duration) = (200, Duration::from_millis(200));
 
 /// Keeps a caller who is denied over and over from filling the store.
 #[derive(Default)]
-pub struct Denials(Mutex<Allowances>);
+pub struct DenialRateLimiter(Mutex<Limiters>);
 
 #[derive(Default)]
-struct Allowances {
+struct Limiters {
     /// With the number of denials that were only counted.
-    each: Debts<u64>,
-    others: Debt,
+    each: KeyedRateLimiter<u64>,
+    others: RateLimiter,
 }
 
 /// Records a call if these headers deny it. A forwarded call is left to the controller that its caller reached.
@@ -45,7 +45,7 @@ pub async fn watch(node: &Arc<Node>, peer: &Peer, path: &str, headers: &http::He
     }
     node.meters.count_denial(kind.map_or("anonymous", Kind::as_str));
     let source = peer.identity.as_ref().map_or("anonymous".into(), |who| format!("{}/{}", who.kind, who.name));
-    let Some(unrecorded) = node.denials.admit(&source, kind == Some(Kind::User), Instant::now()) else { return };
+    let Some(unrecorded) = node.denial_limiter.admit(&source, kind == Some(Kind::User), Instant::now()) else { return };
     let (call, reason) = (path.rsplit('.').next().unwrap_or_default(), format!("{:.500}", status.message()));
     tracing::warn!(from = %peer.address, "denied {call} to {source}: {reason:?}");
     let data = json!({"call": call, "reason": reason, "from": peer.address.ip(), "unrecorded": unrecorded});
@@ -78,13 +78,14 @@ impl Api {
     }
 }
 
-impl Denials {
+impl DenialRateLimiter {
     /// None if this denial is only counted. Otherwise, how many were only counted since the caller's last record.
     fn admit(&self, source: &str, is_user: bool, now: Instant) -> Option<u64> {
-        let Allowances { each, others } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let Limiters { each, others } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (own, unrecorded) = each.of(source, now);
-        let spend =
-            |debt: &mut Debt, (burst, period): (u32, Duration)| debt.spend(period, period * burst, now).is_some();
+        let spend = |limiter: &mut RateLimiter, (burst, period): (u32, Duration)| {
+            limiter.spend(period, period * burst, now).is_some()
+        };
         let recorded =
             if is_user { spend(own, EACH_USER) } else { spend(own, EACH_OTHER) && spend(others, ALL_OTHERS) };
         if recorded {
@@ -101,10 +102,10 @@ mod tests {
 
     #[test]
     fn a_flood_of_denials_is_counted_and_hides_nobody_elses() {
-        let (denials, now) = (Denials::default(), Instant::now());
-        assert_eq!((0..1_000).filter_map(|_| denials.admit("user/loud", true, now)).count(), 100);
-        assert_eq!((0..1_000).filter_map(|n| denials.admit(&format!("host/h{n}"), false, now)).count(), 200);
-        assert_eq!(denials.admit("user/quiet", true, now), Some(0));
-        assert_eq!(denials.admit("user/loud", true, now + Duration::from_secs(1)), Some(900));
+        let (denial_limiter, now) = (DenialRateLimiter::default(), Instant::now());
+        assert_eq!((0..1_000).filter_map(|_| denial_limiter.admit("user/loud", true, now)).count(), 100);
+        assert_eq!((0..1_000).filter_map(|n| denial_limiter.admit(&format!("host/h{n}"), false, now)).count(), 200);
+        assert_eq!(denial_limiter.admit("user/quiet", true, now), Some(0));
+        assert_eq!(denial_limiter.admit("user/loud", true, now + Duration::from_secs(1)), Some(900));
     }
 }

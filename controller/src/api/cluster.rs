@@ -9,8 +9,8 @@ use leasehand_proto::v1::{self, cluster_server::Cluster};
 use tokio::time::timeout;
 use tonic::{Request, Response, Status};
 
-use super::guard::Caller;
-use super::outlet::Streamed;
+use super::auth::Caller;
+use super::response_sink::Streamed;
 use super::{Answer, Api};
 use crate::store::Health;
 
@@ -46,7 +46,7 @@ impl Cluster for Api {
         });
         let mut problems: Vec<_> = alarms.into_iter().chain(members.halted.clone()).collect();
         let healthy =
-            problems.is_empty() && node.standing.borrow().in_touch && stores.iter().any(|member| member.healthy);
+            problems.is_empty() && node.registration.borrow().in_touch && stores.iter().any(|member| member.healthy);
         problems.extend(store_full);
         if used > node.settings.high_water {
             let mark = format_size(node.settings.high_water);
@@ -71,7 +71,7 @@ impl Cluster for Api {
         };
         let controller = |(id, member): (leasehand_model::ControllerId, v1::Registration)| v1::Controller {
             id: id.to_string(),
-            leader: members.leader.as_ref().is_some_and(|seat| seat.id == id),
+            leader: members.leader.as_ref().is_some_and(|elected| elected.id == id),
             address: member.address,
             version: member.version,
             since_ms: member.since_ms,

@@ -12,8 +12,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::{Code, Status};
 
 use super::Api;
-use super::debt::Debts;
 use super::forward::{self, Route};
+use super::rate_limit::KeyedRateLimiter;
 use super::submission::{key_hashes, request_hash};
 use crate::cluster;
 use crate::node::Node;
@@ -21,7 +21,7 @@ use crate::node::Node;
 pub const WEBHOOK: &str = "webhook";
 
 /// How long a post waits for a leader to take it: a failover, but not an outage.
-const WEBHOOK_PATIENCE: Duration = Duration::from_secs(10);
+const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A host may emit this many events, and bytes of data, in a second.
 const HOST_RATE: (u32, u32) = (100, 1 << 20);
@@ -30,7 +30,7 @@ const HOST_BURST: Duration = Duration::from_secs(5);
 
 /// Holds each host to its rate, so that one host cannot fill the store or crowd out the others.
 #[derive(Default)]
-pub struct Pacer(Mutex<Debts>);
+pub struct EmitRateLimiter(Mutex<KeyedRateLimiter>);
 
 impl Api {
     pub(super) async fn emit_from(&self, source: String, request: v1::EmitRequest) -> Result<v1::EmitResponse, Status> {
@@ -59,7 +59,7 @@ pub async fn emit_webhook(node: &Arc<Node>, request: v1::EmitRequest) -> Result<
             sleep(backoff.next_delay()).await;
         }
     };
-    let answer = timeout(WEBHOOK_PATIENCE, persist).await;
+    let answer = timeout(WEBHOOK_TIMEOUT, persist).await;
     answer.unwrap_or_else(|_| Err(Status::unavailable(obstacle)))
 }
 
@@ -77,7 +77,7 @@ fn is_transient(status: &Status) -> bool {
     status.source().is_some() || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::Unknown)
 }
 
-impl Pacer {
+impl EmitRateLimiter {
     /// Returns when it is this event's turn.
     pub async fn admit(&self, host: &HostName, bytes: usize) -> Result<(), Status> {
         let delay = self.reserve(host, bytes, Instant::now()).ok_or_else(|| {
@@ -95,9 +95,9 @@ impl Pacer {
     fn reserve(&self, host: &HostName, bytes: usize, now: Instant) -> Option<Duration> {
         let second = Duration::from_secs(1);
         let cost = (second / HOST_RATE.0).max(second * u32::try_from(bytes).ok()? / HOST_RATE.1);
-        let mut debts = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let (debt, ()) = debts.of(host.as_str(), now);
-        Some(debt.spend(cost, 2 * HOST_BURST, now)?.saturating_sub(HOST_BURST))
+        let mut limiters = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let (limiter, ()) = limiters.of(host.as_str(), now);
+        Some(limiter.spend(cost, 2 * HOST_BURST, now)?.saturating_sub(HOST_BURST))
     }
 }
 
@@ -107,17 +107,17 @@ mod tests {
 
     #[test]
     fn a_host_is_let_through_then_slowed_then_refused_and_no_other_is() {
-        let (pacer, now) = (Pacer::default(), Instant::now());
+        let (emit_limiter, now) = (EmitRateLimiter::default(), Instant::now());
         let [loud, quiet]: [HostName; 2] = ["loud", "quiet"].map(|name| name.parse().unwrap());
-        let delays: Vec<_> = (0..1_100).map_while(|_| pacer.reserve(&loud, 10, now)).collect();
+        let delays: Vec<_> = (0..1_100).map_while(|_| emit_limiter.reserve(&loud, 10, now)).collect();
         assert_eq!((delays.len(), delays[499], delays[599]), (1_000, Duration::ZERO, Duration::from_secs(1)));
-        assert_eq!(pacer.reserve(&quiet, 10, now), Some(Duration::ZERO));
-        assert_eq!(pacer.reserve(&loud, 10, now + 2 * HOST_BURST), Some(Duration::ZERO));
+        assert_eq!(emit_limiter.reserve(&quiet, 10, now), Some(Duration::ZERO));
+        assert_eq!(emit_limiter.reserve(&loud, 10, now + 2 * HOST_BURST), Some(Duration::ZERO));
     }
 
     #[test]
     fn large_events_count_by_their_size() {
-        let (pacer, now, host) = (Pacer::default(), Instant::now(), "h".parse().unwrap());
-        assert_eq!((0..100).map_while(|_| pacer.reserve(&host, 512 << 10, now)).count(), 20);
+        let (emit_limiter, now, host) = (EmitRateLimiter::default(), Instant::now(), "h".parse().unwrap());
+        assert_eq!((0..100).map_while(|_| emit_limiter.reserve(&host, 512 << 10, now)).count(), 20);
     }
 }

@@ -7,7 +7,7 @@ use leasehand_proto::v1::{self, enrolment_server::Enrolment};
 use leasehand_transport::{Kind, fingerprint};
 use tonic::{Request, Response, Status};
 
-use super::guard::{Caller, in_good_standing};
+use super::auth::{Caller, check_enrolled};
 use super::{Answer, Api, refused};
 use crate::pki;
 
@@ -37,7 +37,7 @@ impl Enrolment for Api {
             (Kind::Host, name.parse::<HostName>().map(drop))
         };
         valid.map_err(|error| Status::unauthenticated(error.to_string()))?;
-        match in_good_standing(&self.0, &Caller::new(kind, &name, &proof.key)).await?.expires_at {
+        match check_enrolled(&self.0, &Caller::new(kind, &name, &proof.key)).await?.expires_at {
             // This is no denial for the audit trail: clients ask, because a certificate does not show that it is the last.
             Some(end) => Err(Status::failed_precondition(format!("user {name} lasts until {end}, and does not renew"))),
             None => self.certify(&proof, kind, &name),

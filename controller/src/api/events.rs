@@ -8,10 +8,10 @@ use leasehand_proto::v1::{self, events_server::Events};
 use prost::Message;
 use tonic::{Request, Response};
 
-use super::guard::Caller;
-use super::outlet::{PAGE_BYTES, Streamed};
+use super::auth::Caller;
+use super::response_sink::{PAGE_BYTES, Streamed};
 use super::{Answer, Api, refused};
-use crate::archive::Interest;
+use crate::archive::EventFilter;
 
 #[tonic::async_trait]
 impl Events for Api {
@@ -26,34 +26,33 @@ impl Events for Api {
     async fn read_events(&self, request: Request<v1::ReadEventsRequest>) -> Answer<Self::ReadEventsStream> {
         let caller = Caller::of(&request)?;
         let v1::ReadEventsRequest { after_seq: mut cursor, tag, follow, audit, since_ms } = request.get_ref().clone();
-        let interest = Interest { run: None, audited: audit, since: (since_ms != 0).then_some(Timestamp(since_ms)) };
+        let filter = EventFilter { run: None, audited: audit, since: (since_ms != 0).then_some(Timestamp(since_ms)) };
         if audit && caller.rights.role < Role::Admin {
             return Err(refused(caller.rights.denied("is no admin, and may not read the audit trail")));
         }
-        let mut sight = self.sight(&caller);
+        let mut authoriser = self.authoriser(&caller);
         let pattern = (!tag.is_empty())
             .then(|| tag.parse::<TagPattern>())
             .transpose()
             .map_err(|error| refused(Refusal::from(error)))?;
         let node = self.0.clone();
         let end = if follow { u64::MAX } else { node.head().await?.event };
-        self.resumable_stream(request, |_, outlet| async move {
+        self.resumable_stream(request, |_, sink| async move {
             while cursor < end {
                 if follow {
                     node.log.wait_past(cursor).await;
                 }
-                let events = node.seek_events(&mut cursor, interest).await?;
+                let events = node.seek_events(&mut cursor, filter).await?;
                 if events.is_empty() {
                     // Everything up to the head is past retention.
                     let through_seq = node.head().await?.event.max(cursor);
                     if node.events_after(cursor).await?.is_empty() {
-                        outlet
-                            .send(v1::ReadEventsResponse {
-                                events: Vec::new(),
-                                through_seq,
-                                expired: missing(cursor, through_seq + 1),
-                            })
-                            .await?;
+                        sink.send(v1::ReadEventsResponse {
+                            events: Vec::new(),
+                            through_seq,
+                            expired: missing(cursor, through_seq + 1),
+                        })
+                        .await?;
                         cursor = through_seq;
                     }
                 }
@@ -63,13 +62,13 @@ impl Events for Api {
                     while let Some(event) = rest.next_if(|_| bytes < PAGE_BYTES) {
                         cursor = event.seq;
                         let tagged = pattern.as_ref().is_none_or(|pattern| pattern.matches(&event.tag));
-                        if tagged && interest.matches(event) && sight.sees_event(event).await? {
+                        if tagged && filter.matches(event) && authoriser.may_read_event(event).await? {
                             let event: v1::Event = Event::clone(event).with_data().to_wire();
                             bytes += event.encoded_len();
                             events.push(event);
                         }
                     }
-                    outlet.send(v1::ReadEventsResponse { events, through_seq: cursor, expired }).await?;
+                    sink.send(v1::ReadEventsResponse { events, through_seq: cursor, expired }).await?;
                 }
             }
             Ok(())

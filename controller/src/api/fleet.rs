@@ -6,8 +6,8 @@ use leasehand_proto::v1::{self, fleet_server::Fleet, tokens_server::Tokens};
 use leasehand_transport::JoinToken;
 use tonic::{Request, Response, Status};
 
-use super::guard::Caller;
-use super::outlet::Streamed;
+use super::auth::Caller;
+use super::response_sink::Streamed;
 use super::{Answer, Api, SLICE};
 
 #[tonic::async_trait]
@@ -17,10 +17,10 @@ impl Fleet for Api {
     async fn list_hosts(&self, request: Request<v1::ListHostsRequest>) -> Answer<Self::ListHostsStream> {
         let (leader, rights) = (self.leader()?, Caller::of(&request)?.rights);
         let names = self.decide(move |leader| leader.select_for(&request.into_inner().target, &rights)).await?;
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             for slice in names.chunks(SLICE).map(<[_]>::to_vec) {
                 let hosts = leader.call(move |leader| leader.hosts(&slice)).await?;
-                outlet.send_pages(hosts.to_wire(), |hosts| v1::ListHostsResponse { hosts }).await?;
+                sink.send_pages(hosts.to_wire(), |hosts| v1::ListHostsResponse { hosts }).await?;
             }
             Ok(())
         })

@@ -9,7 +9,7 @@ use tonic::body::Body;
 use tonic::transport::Channel;
 use tower::ServiceExt;
 
-use super::guard::Caller;
+use super::auth::Caller;
 use super::status::not_applied;
 use crate::cluster;
 use crate::node::Node;
@@ -41,11 +41,11 @@ pub async fn find_leader(node: &Node, forwarded: bool) -> Result<Route, Status> 
                 return Ok(Route::Here);
             }
             let cluster::Members { leader, halted, .. } = members.borrow_and_update().clone();
-            match leader.filter(|seat| seat.address != node.address) {
+            match leader.filter(|elected| elected.address != node.address) {
                 _ if halted.is_some() => return Err(not_applied(halted.unwrap_or_default())),
                 Some(_) if forwarded => return Err(not_applied("the leader has changed")),
-                Some(seat) => match node.peers.shared(&seat.address).await {
-                    Ok(channel) => return Ok(Route::Leader(Remote { address: seat.address, channel })),
+                Some(elected) => match node.peers.shared(&elected.address).await {
+                    Ok(channel) => return Ok(Route::Leader(Remote { address: elected.address, channel })),
                     Err(error) => obstacle = format!("the leader cannot be reached: {error}"),
                 },
                 None => {}
@@ -102,7 +102,7 @@ impl Remote {
         head.extensions.clear();
         let mut members = node.members.subscribe();
         let replaced =
-            members.wait_for(|members| members.leader.as_ref().is_none_or(|seat| seat.address != self.address));
+            members.wait_for(|members| members.leader.as_ref().is_none_or(|elected| elected.address != self.address));
         let failure = tokio::select! {
             answer = self.channel.oneshot(http::Request::from_parts(head, body)) => match answer {
                 Ok(response) => return Ok(response),

@@ -1,25 +1,25 @@
-//! The gRPC services. Every call passes [`guard`] first, and handlers trust what it found.
+//! The gRPC services. Every call passes [`auth`] first, and handlers trust what it found.
 
 mod agents;
 mod audit;
+mod auth;
 mod cluster;
-mod debt;
 mod deletion;
 mod emit;
 mod enrolment;
 mod events;
 mod fleet;
 mod forward;
-mod guard;
-mod meetings;
-mod outlet;
 mod peers;
+mod rate_limit;
+mod read_authoriser;
+mod rendezvous;
+mod response_sink;
 mod rules;
 mod runs;
 mod schedules;
 mod scope;
 mod secrets;
-mod sight;
 mod ssh;
 mod stalls;
 mod status;
@@ -32,17 +32,17 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use audit::Denials;
-pub use emit::{Pacer, emit_webhook};
+pub use audit::DenialRateLimiter;
+pub use emit::{EmitRateLimiter, emit_webhook};
 use futures::{StreamExt, TryFutureExt};
 use leasehand_model::Refusal;
 use leasehand_model::leader::Leader;
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
-pub use meetings::Meetings;
-pub use outlet::Outlet;
-pub use stalls::Stalls;
+pub use rendezvous::SshRendezvous;
+pub use response_sink::ResponseSink;
+pub use stalls::StallLimits;
 pub use status::refused;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
@@ -75,7 +75,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let guard = tower::layer::layer_fn(move |inner| guard::Guard::new(node.clone(), inner));
+    let auth_layer = tower::layer::layer_fn(move |inner| auth::AuthService::new(node.clone(), inner));
     let enrolment = enrolment_server::EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES);
     let ((to_certified, certified), (to_anonymous, anonymous)) = (mpsc::channel(1), mpsc::channel(1));
     // HTTP/2's limits belong to a server, so callers without a certificate get one of their own.
@@ -83,7 +83,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .initial_stream_window_size(64 << 10)
         .initial_connection_window_size(64 << 10)
         .max_concurrent_streams(MAX_ANONYMOUS_STREAMS)
-        .layer(guard.clone())
+        .layer(auth_layer.clone())
         .add_service(enrolment.clone())
         .serve_with_incoming(ReceiverStream::new(anonymous).map(anyhow::Ok));
     let certified = Server::builder()
@@ -96,7 +96,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .http2_keepalive_timeout(Some(KEEPALIVE))
         // A follower ends the long reads of thousands of attempts at once, which is no attack.
         .http2_max_pending_accept_reset_streams(Some(100_000))
-        .layer(guard)
+        .layer(auth_layer)
         .add_service(runs_server::RunsServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(events_server::EventsServer::new(api.clone()))
         .add_service(ssh_server::SshServer::new(api.clone()))
@@ -132,7 +132,7 @@ async fn sort(listener: Listener, certified: mpsc::Sender<Conn>, anonymous: mpsc
 }
 
 impl Api {
-    /// The guard sends a call here only while this controller leads, but that may have just ended.
+    /// The auth layer sends a call here only while this controller leads, but that may have just ended.
     fn leader(&self) -> Result<LeaderHandle, tonic::Status> {
         let leader = self.0.leading.borrow().clone();
         let leader = leader.ok_or_else(|| status::not_applied("this controller no longer leads"))?;

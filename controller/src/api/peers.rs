@@ -9,7 +9,7 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, peers_server::Peers};
 use tonic::{Request, Response, Status, Streaming};
 
-use super::outlet::Streamed;
+use super::response_sink::Streamed;
 use super::{Answer, Api};
 use crate::gateway::in_batches;
 
@@ -35,7 +35,7 @@ impl Peers for Api {
         let (gateway, first, leader) =
             ready.ok_or_else(|| Status::unavailable("this controller does not lead, or does not know the caller"))?;
         let leader_messages = leader.link(gateway).await?;
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             let up = async {
                 let mut next = Some(first);
                 while let Some(batch) = next {
@@ -47,7 +47,7 @@ impl Peers for Api {
             let down = async {
                 let mut batches = in_batches::<v1::Directive, LeaderMessage>(leader_messages, IDLE).boxed();
                 while let Some(leader_messages) = batches.next().await {
-                    outlet.send(v1::Directives { directives: leader_messages }).await?;
+                    sink.send(v1::Directives { directives: leader_messages }).await?;
                 }
                 Ok(())
             };
@@ -71,7 +71,7 @@ impl Peers for Api {
     }
 
     async fn converse(&self, request: Request<Streaming<v1::SshOutput>>) -> Answer<Self::ConverseStream> {
-        self.meet(None, request.into_inner()).await
+        self.join_rendezvous(None, request.into_inner()).await
     }
 
     async fn read_spool(&self, request: Request<v1::ReadSpoolRequest>) -> Answer<v1::SpoolAnswer> {

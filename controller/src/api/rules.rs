@@ -11,8 +11,8 @@ use leasehand_proto::v1::{self, rules_server::Rules};
 use tokio::time::{Instant, timeout_at};
 use tonic::{Request, Response, Status};
 
-use super::guard::Caller;
-use super::outlet::Streamed;
+use super::auth::Caller;
+use super::response_sink::Streamed;
 use super::{Answer, Api, refused};
 use crate::leadership::LeaderHandle;
 
@@ -47,17 +47,17 @@ impl Rules for Api {
             // A denial inside the stream would miss the audit trail.
             let (status, last) = self.decide(move |leader| Ok((leader.rule(&name)?, leader.head().event))).await?;
             rights.check_author("rule", &status.rule.name, &status.author).map_err(refused)?;
-            return self.stream(|outlet| async move {
-                outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await
+            return self.stream(|sink| async move {
+                sink.send(api.with_backlog(&leader, status, last).await?.to_wire()).await
             });
         }
         let names = leader.call(|leader| leader.rule_names()).await?;
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             for name in names {
                 if let (Ok(status), last) = leader.call(move |leader| (leader.rule(&name), leader.head().event)).await?
                     && rights.manages(&status.author)
                 {
-                    outlet.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?;
+                    sink.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?;
                 }
             }
             Ok(())
@@ -87,9 +87,9 @@ impl Rules for Api {
             Some(rule) => vec![self.decide(move |leader| leader.test_rule(&rule, &event, &user)).await?],
             None => self.test_stored_rules(Arc::new(event), &user).await?,
         };
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             for reaction in reactions {
-                outlet.send(reaction.to_wire()).await?;
+                sink.send(reaction.to_wire()).await?;
             }
             Ok(())
         })

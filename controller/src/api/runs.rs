@@ -10,8 +10,8 @@ use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
 use prost::Message;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::guard::Caller;
-use super::outlet::{Outlet, Streamed};
+use super::auth::Caller;
+use super::response_sink::{ResponseSink, Streamed};
 use super::submission::{key_hashes, request_hash};
 use super::{Answer, Api, SLICE, refused};
 use crate::leadership::CallError;
@@ -66,13 +66,11 @@ impl Runs for Api {
     async fn get_run(&self, request: Request<v1::GetRunRequest>) -> Answer<Self::GetRunStream> {
         let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
         let api = self.clone();
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             if request.get_ref().without_jobs {
-                return outlet
-                    .send(v1::GetRunResponse { run: api.summary(id).await?.to_wire(), jobs: Vec::new() })
-                    .await;
+                return sink.send(v1::GetRunResponse { run: api.summary(id).await?.to_wire(), jobs: Vec::new() }).await;
             }
-            api.send_run(id, outlet).await
+            api.send_run(id, sink).await
         })
     }
 
@@ -83,7 +81,7 @@ impl Runs for Api {
 
     async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> Answer<Self::ListRunsStream> {
         let caller = Caller::of(&request)?;
-        let (mut sight, limited) = (self.sight(&caller), caller.rights.is_limited());
+        let (mut authoriser, limited) = (self.authoriser(&caller), caller.rights.is_limited());
         let v1::ListRunsRequest { filter, limit } = request.into_inner();
         if limit > MAX_LIMIT {
             return Err(Status::invalid_argument(format!("a listing may have {MAX_LIMIT} runs")));
@@ -91,7 +89,7 @@ impl Runs for Api {
         let (filter, mut left) =
             (RunFilter::from_wire(filter)?, if limit == 0 { DEFAULT_LIMIT } else { limit } as usize);
         let api = self.clone();
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             let (mut before, mut passed_over) = (RunId::new(u64::MAX, u32::MAX), 0);
             while left > 0 && passed_over < MAX_PASSED_OVER {
                 let wanted = if limited { SLICE } else { left.min(SLICE) };
@@ -101,14 +99,14 @@ impl Runs for Api {
                     before = run.id;
                     if runs.len() == left {
                         break;
-                    } else if sight.sees_run(run.id).await? {
+                    } else if authoriser.may_read_run(run.id).await? {
                         runs.push(run);
                     } else {
                         passed_over += 1;
                     }
                 }
                 left = if ended { 0 } else { left - runs.len() };
-                outlet.send_pages(runs.to_wire(), |runs| v1::ListRunsResponse { runs }).await?;
+                sink.send_pages(runs.to_wire(), |runs| v1::ListRunsResponse { runs }).await?;
             }
             Ok(())
         })
@@ -124,7 +122,7 @@ impl Runs for Api {
                 let Run { id, user: owner, .. } = self.summary(self.0.resolve(&run, &user).await?).await?;
                 // An owner can stop a run even if one of its hosts has left their fleet.
                 if owner != user {
-                    self.sight(&caller).check(id).await?;
+                    self.authoriser(&caller).check(id).await?;
                 }
                 (vec![id], id.to_wire())
             }
@@ -165,14 +163,14 @@ impl Runs for Api {
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
         let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
         let mut explanations = self.leader()?.call(move |leader| leader.explain(id)).await?;
-        let (mut sight, mut roots) = (self.sight(&Caller::of(&request)?), Vec::new());
+        let (mut authoriser, mut roots) = (self.authoriser(&Caller::of(&request)?), Vec::new());
         for root in explanations.iter_mut().filter_map(|explanation| explanation.chain.last_mut()?.blockers.first_mut())
         {
-            if sight.sees_run(root.run).await? {
+            if authoriser.may_read_run(root.run).await? {
                 roots.push(root);
             }
         }
-        join_all(roots.into_iter().map(|root| reading::last_words(&self.0, root))).await;
+        join_all(roots.into_iter().map(|root| reading::add_last_line(&self.0, root))).await;
         Ok(Response::new(v1::ExplainResponse {
             run: self.summary(id).await?.to_wire(),
             explanations: explanations.to_wire(),
@@ -181,14 +179,14 @@ impl Runs for Api {
 
     async fn list_locks(&self, _: Request<v1::ListLocksRequest>) -> Answer<Self::ListLocksStream> {
         let leader = self.leader()?;
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             for run_locks in [false, true] {
                 let mut after = String::new();
                 loop {
                     let locks = leader.call(move |leader| leader.locks(run_locks, &after, SLICE)).await?;
                     let Some(last) = locks.last() else { break };
                     after = last.name.clone();
-                    outlet.send_pages(locks.to_wire(), |locks| v1::ListLocksResponse { locks }).await?;
+                    sink.send_pages(locks.to_wire(), |locks| v1::ListLocksResponse { locks }).await?;
                 }
             }
             Ok(())
@@ -197,15 +195,15 @@ impl Runs for Api {
 
     async fn follow(&self, request: Request<v1::FollowRequest>) -> Answer<Self::FollowStream> {
         let run = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
-        self.resumable_stream(request, |request, outlet| reading::follow_run(self.0.clone(), run, request, outlet))
+        self.resumable_stream(request, |request, sink| reading::follow_run(self.0.clone(), run, request, sink))
     }
 
     async fn read_output(&self, request: Request<v1::ReadOutputRequest>) -> Answer<Self::ReadOutputStream> {
-        let sight = self.sight(&Caller::of(&request)?);
+        let authoriser = self.authoriser(&Caller::of(&request)?);
         let from = request.get_ref().from.clone().unwrap_or_default();
-        sight.check(AttemptId::from_wire(from.attempt.clone())?.run).await?;
-        self.resumable_stream(request, |request, outlet| {
-            reading::follow_output(self.0.clone(), from, request.follow, outlet)
+        authoriser.check(AttemptId::from_wire(from.attempt.clone())?.run).await?;
+        self.resumable_stream(request, |request, sink| {
+            reading::follow_output(self.0.clone(), from, request.follow, sink)
         })
     }
 
@@ -252,14 +250,14 @@ impl Api {
     }
 
     /// A live run comes from the leader, which alone knows what its jobs wait for. It may end between two pages.
-    async fn send_run(&self, id: RunId, outlet: Outlet<v1::GetRunResponse>) -> Result<(), Status> {
+    async fn send_run(&self, id: RunId, sink: ResponseSink<v1::GetRunResponse>) -> Result<(), Status> {
         let (leader, mut from, mut first) = (self.leader()?, JobKey::default(), true);
         loop {
             let live = leader
                 .call(move |leader| Some((leader.jobs(id, from, SLICE)?, first.then(|| leader.run(id)).flatten())));
             let Some((jobs, run)) = live.await? else { break };
             let last = jobs.last().map(|job| job.key).filter(|_| Course::is_full_page(&jobs, SLICE));
-            self.send_jobs(&outlet, run, jobs).await?;
+            self.send_jobs(&sink, run, jobs).await?;
             let Some(last) = last else { return Ok(()) };
             (from, first) = (JobKey { item: last.item + 1, ..last }, false);
         }
@@ -267,7 +265,7 @@ impl Api {
         loop {
             let jobs = course.page(from, SLICE);
             let last = jobs.last().map(|job| job.key).filter(|_| Course::is_full_page(&jobs, SLICE));
-            self.send_jobs(&outlet, first.then(|| course.summary()), jobs).await?;
+            self.send_jobs(&sink, first.then(|| course.summary()), jobs).await?;
             let Some(last) = last else { return Ok(()) };
             (from, first) = (JobKey { item: last.item + 1, ..last }, false);
         }
@@ -275,7 +273,7 @@ impl Api {
 
     async fn send_jobs(
         &self,
-        outlet: &Outlet<v1::GetRunResponse>,
+        sink: &ResponseSink<v1::GetRunResponse>,
         run: Option<Run>,
         mut jobs: Vec<Job>,
     ) -> Result<(), Status> {
@@ -286,9 +284,9 @@ impl Api {
             lost.iter_mut().for_each(|attempt| attempt.late_result = late.remove(&attempt.id));
         }
         if run.is_some() {
-            outlet.send(v1::GetRunResponse { run: run.to_wire(), jobs: Vec::new() }).await?;
+            sink.send(v1::GetRunResponse { run: run.to_wire(), jobs: Vec::new() }).await?;
         }
-        outlet.send_pages(jobs.to_wire(), |jobs| v1::GetRunResponse { run: None, jobs }).await
+        sink.send_pages(jobs.to_wire(), |jobs| v1::GetRunResponse { run: None, jobs }).await
     }
 
     async fn page_of_runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Result<Vec<Run>, Status> {

@@ -5,8 +5,8 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, schedules_server::Schedules};
 use tonic::{Request, Response};
 
-use super::guard::Caller;
-use super::outlet::Streamed;
+use super::auth::Caller;
+use super::response_sink::Streamed;
 use super::{Answer, Api, refused};
 
 #[tonic::async_trait]
@@ -35,15 +35,15 @@ impl Schedules for Api {
             // A denial inside the stream would miss the audit trail.
             let status = self.decide(move |leader| leader.schedule(&name)).await?;
             rights.check_author("schedule", &status.schedule.name, &status.author).map_err(refused)?;
-            return self.stream(|outlet| async move { outlet.send(status.to_wire()).await });
+            return self.stream(|sink| async move { sink.send(status.to_wire()).await });
         }
         let names = leader.call(|leader| leader.schedule_names()).await?;
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             for name in names {
                 if let Ok(status) = leader.call(move |leader| leader.schedule(&name)).await?
                     && rights.manages(&status.author)
                 {
-                    outlet.send(status.to_wire()).await?;
+                    sink.send(status.to_wire()).await?;
                 }
             }
             Ok(())

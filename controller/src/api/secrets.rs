@@ -7,8 +7,8 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, secrets_server::Secrets};
 use tonic::{Request, Response, Status};
 
-use super::guard::Caller;
-use super::outlet::Streamed;
+use super::auth::Caller;
+use super::response_sink::Streamed;
 use super::{Answer, Api, refused};
 
 /// Each secret of a page is decrypted, with no pause between them.
@@ -30,7 +30,7 @@ impl Secrets for Api {
 
     async fn list_secrets(&self, _: Request<v1::ListSecretsRequest>) -> Answer<Self::ListSecretsStream> {
         let (leader, node) = (self.leader()?, self.0.clone());
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             let mut after = String::new();
             loop {
                 let records = leader.call(move |leader| leader.secrets(&after, PAGE)).await?;
@@ -41,7 +41,7 @@ impl Secrets for Api {
                     secret.unreadable = node.authority.vault().open(&secret.name, &sealed).is_err();
                     secrets.push(secret);
                 }
-                outlet.send_pages(secrets.to_wire(), |secrets| v1::ListSecretsResponse { secrets }).await?;
+                sink.send_pages(secrets.to_wire(), |secrets| v1::ListSecretsResponse { secrets }).await?;
             }
         })
     }

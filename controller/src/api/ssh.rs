@@ -16,10 +16,10 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tonic::{Request, Status, Streaming};
 
+use super::auth::Caller;
 use super::forward::{self, Route};
-use super::guard::Caller;
-use super::meetings::{HostEnd, Seat};
-use super::outlet::{Outlet, Streamed};
+use super::rendezvous::{HostEnd, Reservation};
+use super::response_sink::{ResponseSink, Streamed};
 use super::submission::request_hash;
 use super::{Answer, Api, refused};
 use crate::node::Node;
@@ -45,7 +45,7 @@ impl Ssh for Api {
         let ticket = Some(request_hash(&user, &start.request_id)).filter(|hash| *hash != 0);
         let ticket = ticket.unwrap_or_else(|| fastrand::u64(1..));
         // The host may arrive before the leader's answer does.
-        let seat = node.meetings.reserve(ticket, host.clone());
+        let reservation = node.rendezvous.reserve(ticket, host.clone());
         let asked = v1::SubmitSshRequest { user, start: Some(start), controller: node.address.clone(), ticket };
         let submitted = match forward::find_leader(&node, false).await? {
             Route::Here => self.submit_ssh_here(asked).await?,
@@ -55,12 +55,12 @@ impl Ssh for Api {
             }
         };
         let run = RunId::from_wire(submitted.into_inner().run)?;
-        self.stream(|outlet| async move {
-            send(&outlet, Down::Run(run.to_wire())).await?;
+        self.stream(|sink| async move {
+            send(&sink, Down::Run(run.to_wire())).await?;
             let mut finished = pin!(finished(node, run));
             let (job, whole) = tokio::select! {
                 biased;
-                whole = carry(seat, run, client, &outlet) => match whole {
+                whole = carry(reservation, run, client, &sink) => match whole {
                     true => (finished.await?, true),
                     false => (timeout(REASON_WITHIN, finished).await.map_err(|_| broken(&host))??, false),
                 },
@@ -71,7 +71,7 @@ impl Ssh for Api {
             if !whole && ending == Some(Ending::Exited) {
                 return Err(broken(&host));
             }
-            send(&outlet, Down::Finished(job.to_wire())).await
+            send(&sink, Down::Finished(job.to_wire())).await
         })
     }
 }
@@ -92,12 +92,14 @@ impl Api {
 
 /// Returns whether the job's output has all been passed on.
 async fn carry(
-    seat: Seat,
+    reservation: Reservation,
     run: RunId,
     mut client: Streaming<v1::SshRequest>,
-    outlet: &Outlet<v1::SshResponse>,
+    sink: &ResponseSink<v1::SshResponse>,
 ) -> bool {
-    let Some(HostEnd { input, mut output, .. }) = seat.taken().await.filter(|end| end.attempt.run == run) else {
+    let Some(HostEnd { input, mut output, .. }) =
+        reservation.wait_for_host().await.filter(|end| end.attempt.run == run)
+    else {
         return false;
     };
     // Input waits here and not on the way, where the news that the client has gone would be stuck behind it.
@@ -130,7 +132,7 @@ async fn carry(
                 Some(FromHost::End(_)) => return true,
                 Some(FromHost::Arrival(_)) | None => continue,
             };
-            if send(outlet, body).await.is_err() {
+            if send(sink, body).await.is_err() {
                 break;
             }
         }
@@ -159,8 +161,8 @@ fn host_of(start: &v1::SshStart) -> Result<HostName, Status> {
     start.host.parse::<HostName>().map_err(|error| refused(error.into()))
 }
 
-async fn send(outlet: &Outlet<v1::SshResponse>, body: Down) -> Result<(), Status> {
-    outlet.send(v1::SshResponse { body: Some(body) }).await
+async fn send(sink: &ResponseSink<v1::SshResponse>, body: Down) -> Result<(), Status> {
+    sink.send(v1::SshResponse { body: Some(body) }).await
 }
 
 fn broken(host: &HostName) -> Status {

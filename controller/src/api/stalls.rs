@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
 use super::Api;
-use super::outlet::{Outlet, Streamed};
+use super::response_sink::{ResponseSink, Streamed};
 use crate::node::Node;
 use crate::pki::Peer;
 use crate::reading::{FOLLOWER_BYTES, TOTAL_BYTES};
@@ -31,7 +31,7 @@ const MAX_KEPT: usize = TOTAL_BYTES / FOLLOWER_BYTES / 2;
 const MAX_SHED: usize = 128;
 
 /// The places for stalled followers.
-pub struct Stalls {
+pub struct StallLimits {
     kept: Semaphore,
     shed: Semaphore,
 }
@@ -46,9 +46,9 @@ struct Demand {
     connection: AtomicWaker,
 }
 
-impl Default for Stalls {
-    fn default() -> Stalls {
-        Stalls { kept: Semaphore::new(MAX_KEPT), shed: Semaphore::new(MAX_SHED) }
+impl Default for StallLimits {
+    fn default() -> StallLimits {
+        StallLimits { kept: Semaphore::new(MAX_KEPT), shed: Semaphore::new(MAX_SHED) }
     }
 }
 
@@ -57,14 +57,14 @@ impl Api {
     pub(super) fn resumable_stream<Q, T, F>(
         &self,
         request: Request<Q>,
-        produce: impl FnOnce(Q, Outlet<T>) -> F,
+        produce: impl FnOnce(Q, ResponseSink<T>) -> F,
     ) -> Result<Response<Streamed<T>>, Status>
     where
         T: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
         let connection = request.extensions().get::<Peer>().map(|peer| peer.closer.clone()).unwrap_or_default();
-        let messages = self.stream(|outlet| produce(request.into_inner(), outlet))?.into_inner();
+        let messages = self.stream(|sink| produce(request.into_inner(), sink))?.into_inner();
         let response = Arc::new(Sheddable(Mutex::new(Some(messages))));
         let demand = Arc::new(Demand { caught_up: watch::Sender::new(true), connection: AtomicWaker::new() });
         let caught_up = demand.caught_up.subscribe();
@@ -89,12 +89,12 @@ async fn watch_for_stalls<T>(
         if caught_up.has_changed().unwrap_or(true) {
             continue;
         }
-        let Ok(_place) = node.stalls.kept.try_acquire() else { break };
+        let Ok(_place) = node.stall_limits.kept.try_acquire() else { break };
         _ = caught_up.changed().await;
     }
     node.meters.count_shed_follower();
     drop(response.upgrade().and_then(|response| response.lock().take()));
-    match node.stalls.shed.try_acquire() {
+    match node.stall_limits.shed.try_acquire() {
         Ok(_place) => while caught_up.changed().await.is_ok() {},
         Err(_) => connection.cancel(),
     }

@@ -7,8 +7,8 @@ use leasehand_proto::v1::{self, users_server::Users};
 use leasehand_transport::Kind;
 use tonic::{Request, Response, Status};
 
-use super::guard::Caller;
-use super::outlet::Streamed;
+use super::auth::Caller;
+use super::response_sink::Streamed;
 use super::{Answer, Api, SLICE};
 
 #[tonic::async_trait]
@@ -34,13 +34,13 @@ impl Users for Api {
 
     async fn list_users(&self, _: Request<v1::ListUsersRequest>) -> Answer<Self::ListUsersStream> {
         let leader = self.leader()?;
-        self.stream(|outlet| async move {
+        self.stream(|sink| async move {
             let mut after = String::new();
             loop {
                 let users = leader.call(move |leader| leader.users(&after, SLICE)).await?;
                 let Some(last) = users.last() else { return Ok(()) };
                 after = last.name.clone();
-                outlet.send_pages(users.to_wire(), |users| v1::ListUsersResponse { users }).await?;
+                sink.send_pages(users.to_wire(), |users| v1::ListUsersResponse { users }).await?;
             }
         })
     }

@@ -10,7 +10,7 @@ use super::{Archive, ArchiveError, RECORDS, Result, Segment, parts_folder};
 /// The numbers that some segment may hold.
 pub struct Coverage {
     /// Each segment's first number, in order, with the highest number that it or an earlier one reaches.
-    reach: Vec<(u64, u64)>,
+    reachability: Vec<(u64, u64)>,
 }
 
 impl Archive {
@@ -33,7 +33,7 @@ impl Archive {
         let mut expired = HashSet::new();
         for segment in self.runs.catalog.current().await?.iter().filter(|segment| segment.newest < cutoff) {
             match self.runs_of(segment).await {
-                Ok(runs) => expired.extend(runs.iter().map(|placed| placed.run.id)),
+                Ok(runs) => expired.extend(runs.iter().map(|indexed| indexed.run.id)),
                 Err(ArchiveError::Damaged { .. }) => {}
                 Err(error) => return Err(error),
             }
@@ -67,15 +67,15 @@ impl Archive {
 
 impl Coverage {
     fn of(segments: &[Segment]) -> Coverage {
-        let reach = segments.iter().scan(0, |highest, segment| {
+        let reachability = segments.iter().scan(0, |highest, segment| {
             *highest = segment.last.max(*highest);
             Some((segment.first, *highest))
         });
-        Coverage { reach: reach.collect() }
+        Coverage { reachability: reachability.collect() }
     }
 
     pub fn covers(&self, number: u64) -> bool {
-        let begun = self.reach.partition_point(|(first, _)| *first <= number);
-        self.reach[..begun].last().is_some_and(|(_, highest)| number <= *highest)
+        let begun = self.reachability.partition_point(|(first, _)| *first <= number);
+        self.reachability[..begun].last().is_some_and(|(_, highest)| number <= *highest)
     }
 }

@@ -18,14 +18,14 @@ const INDEXES_AT_ONCE: usize = 16;
 
 /// The events that a reader wants. Every part that is given must match, and the default is all events.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Interest {
+pub struct EventFilter {
     pub run: Option<RunId>,
     /// Only those of the audit trail.
     pub audited: bool,
     pub since: Option<Timestamp>,
 }
 
-impl Interest {
+impl EventFilter {
     pub fn matches(&self, event: &Event) -> bool {
         self.run.is_none_or(|run| event.run_id() == Some(run))
             && (!self.audited || event.is_audited())
@@ -35,8 +35,8 @@ impl Interest {
 
 impl Archive {
     /// The number up to which the events after `seq` are all archived and of no interest, or else `seq`.
-    pub async fn pass_over(&self, seq: u64, interest: Interest) -> Result<u64> {
-        if interest == Interest::default() {
+    pub async fn skip_unmatched(&self, seq: u64, filter: EventFilter) -> Result<u64> {
+        if filter == EventFilter::default() {
             return Ok(seq);
         }
         let mut segments = self.events.catalog.known().await?;
@@ -50,7 +50,7 @@ impl Archive {
                 unbroken.push(*segment);
             }
         }
-        let judge = |segment: Segment| async move { (segment.last, self.may_hold(&segment, interest).await) };
+        let judge = |segment: Segment| async move { (segment.last, self.may_hold(&segment, filter).await) };
         let (mut judged, mut passed) = (stream::iter(unbroken).map(judge).buffered(INDEXES_AT_ONCE), seq);
         while let Some((last, false)) = judged.next().await {
             passed = last;
@@ -66,13 +66,13 @@ impl Archive {
         Ok(self.blobs.put(&self.indexes.catalog.name(segment), blob.into()).await?)
     }
 
-    async fn may_hold(&self, segment: &Segment, interest: Interest) -> bool {
-        if interest.since.is_some_and(|since| segment.newest < since) {
+    async fn may_hold(&self, segment: &Segment, filter: EventFilter) -> bool {
+        if filter.since.is_some_and(|since| segment.newest < since) {
             return false;
         }
         let Some(index) = self.index_of(segment).await else { return true };
-        interest.run.is_none_or(|run| index.runs.binary_search(&run.number()).is_ok())
-            && (!interest.audited || index.audited)
+        filter.run.is_none_or(|run| index.runs.binary_search(&run.number()).is_ok())
+            && (!filter.audited || index.audited)
     }
 
     async fn index_of(&self, segment: &Segment) -> Option<Arc<EventIndex>> {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use cache::Cache;
 use catalog::Catalog;
 use catalog::Segment;
-pub use index::Interest;
+pub use index::EventFilter;
 use leasehand_model::course::Course;
 use leasehand_model::{Event, Run};
 use leasehand_proto::v1::EventIndex;
@@ -46,21 +46,21 @@ pub type Result<T> = std::result::Result<T, ArchiveError>;
 #[derive(Clone)]
 pub struct Archive {
     blobs: Blobs,
-    runs: Arc<Shelf<Vec<Placed>>>,
-    events: Arc<Shelf<Vec<Event>>>,
-    indexes: Arc<Shelf<EventIndex>>,
+    runs: Arc<SegmentSet<Vec<IndexedRun>>>,
+    events: Arc<SegmentSet<Vec<Event>>>,
+    indexes: Arc<SegmentSet<EventIndex>>,
     /// By run number.
     courses: Arc<Cache<Course>>,
 }
 
 /// The segments of one kind, and the contents of those last read.
-struct Shelf<T> {
+struct SegmentSet<T> {
     catalog: Catalog,
     cache: Cache<T>,
 }
 
 /// An archived run, and where its records are.
-struct Placed {
+struct IndexedRun {
     run: Run,
     request: u64,
     bytes: std::ops::Range<u64>,
@@ -87,10 +87,11 @@ pub enum ArchiveError {
 
 impl Archive {
     pub fn new(blobs: Blobs) -> Archive {
-        let runs = Shelf { catalog: Catalog::new(blobs.clone(), RUNS), cache: Cache::new(CACHED_RUN_SEGMENTS) };
-        let events = Shelf { catalog: Catalog::new(blobs.clone(), EVENTS), cache: Cache::new(CACHED_EVENT_SEGMENTS) };
+        let runs = SegmentSet { catalog: Catalog::new(blobs.clone(), RUNS), cache: Cache::new(CACHED_RUN_SEGMENTS) };
+        let events =
+            SegmentSet { catalog: Catalog::new(blobs.clone(), EVENTS), cache: Cache::new(CACHED_EVENT_SEGMENTS) };
         let indexes =
-            Shelf { catalog: Catalog::new(blobs.clone(), EVENT_INDEXES), cache: Cache::new(CACHED_EVENT_INDEXES) };
+            SegmentSet { catalog: Catalog::new(blobs.clone(), EVENT_INDEXES), cache: Cache::new(CACHED_EVENT_INDEXES) };
         Archive {
             blobs,
             runs: Arc::new(runs),

@@ -11,25 +11,25 @@ use leasehand_model::{Event, Run, RunFilter, RunId};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
 
-use super::{Archive, ArchiveError, Extent, MAX_CACHED_COURSE_BYTES, Placed, Result, Segment, damaged, part_name};
+use super::{Archive, ArchiveError, Extent, IndexedRun, MAX_CACHED_COURSE_BYTES, Result, Segment, damaged, part_name};
 use crate::layout::FORMAT;
 
 /// A run's segment, that segment's runs, and which of them it is.
-type Found = (Segment, Arc<Vec<Placed>>, usize);
+type Found = (Segment, Arc<Vec<IndexedRun>>, usize);
 
 impl Archive {
     /// The run with this serial number, with all its jobs. Late results stay in the store.
     pub async fn run(&self, number: u64) -> Result<Option<Arc<Course>>> {
         let Some((segment, runs, place)) = self.find(&[number]).await?.remove(&number) else { return Ok(None) };
-        let placed = &runs[place];
-        if let Some(course) = self.courses.get(number).filter(|course| course.record.id == placed.run.id) {
+        let indexed = &runs[place];
+        if let Some(course) = self.courses.get(number).filter(|course| course.record.id == indexed.run.id) {
             return Ok(Some(course));
         }
-        let share = |course| match placed.bytes.end - placed.bytes.start {
+        let share = |course| match indexed.bytes.end - indexed.bytes.start {
             ..=MAX_CACHED_COURSE_BYTES => self.courses.keep(number, course),
             _ => Arc::new(course),
         };
-        match self.records(&segment, placed).await? {
+        match self.records(&segment, indexed).await? {
             Some(records) => Ok(Course::gather(records).pop().map(share)),
             // Retention deletes a segment before its records.
             None if !self.runs.catalog.current().await?.contains(&segment) => Ok(None),
@@ -56,7 +56,7 @@ impl Archive {
             if found.len() == limit && found.keys().next().is_some_and(|lowest| lowest.number() > segment.last) {
                 break;
             }
-            for Placed { run, .. } in self.runs_of(&segment).await?.iter() {
+            for IndexedRun { run, .. } in self.runs_of(&segment).await?.iter() {
                 if run.id < before && filter.matches(run.state, &run.schedule, &run.rule, &run.user) {
                     found.entry(run.id).or_insert_with(|| run.clone());
                 }
@@ -76,9 +76,9 @@ impl Archive {
         }
         for segment in self.runs.catalog.current().await?.iter() {
             if ends.iter().any(|number| segment.covers(*number))
-                && let Some(placed) = self.runs_of(segment).await?.iter().find(|placed| placed.request == request)
+                && let Some(indexed) = self.runs_of(segment).await?.iter().find(|indexed| indexed.request == request)
             {
-                return Ok(Some(placed.run.id));
+                return Ok(Some(indexed.run.id));
             }
         }
         Ok(None)
@@ -126,7 +126,7 @@ impl Archive {
                     continue;
                 }
                 let runs = self.runs_of(segment).await?;
-                for (place, Placed { run, .. }) in runs.iter().enumerate() {
+                for (place, IndexedRun { run, .. }) in runs.iter().enumerate() {
                     if wanted.remove(&run.id.number()) {
                         found.insert(run.id.number(), (*segment, runs.clone(), place));
                     }
@@ -137,25 +137,25 @@ impl Archive {
     }
 
     /// Empty if retention has deleted the segment.
-    pub(super) async fn runs_of(&self, segment: &Segment) -> Result<Arc<Vec<Placed>>> {
+    pub(super) async fn runs_of(&self, segment: &Segment) -> Result<Arc<Vec<IndexedRun>>> {
         if let Some(runs) = self.runs.cache.get(segment.id) {
             return Ok(runs);
         }
         let name = self.runs.catalog.name(segment);
         let Some(v1::RunSegment { part_bytes, runs, .. }) = self.read(&name).await? else { return Ok(Arc::default()) };
-        let placed = |v1::ArchivedRun { run, offset, length, request }| {
+        let indexed = |v1::ArchivedRun { run, offset, length, request }| {
             let run = Run::from_wire(run).map_err(|error| damaged(&name, error))?;
-            Ok(Placed { run, request, bytes: offset..offset.saturating_add(length), part_bytes: part_bytes.max(1) })
+            Ok(IndexedRun { run, request, bytes: offset..offset.saturating_add(length), part_bytes: part_bytes.max(1) })
         };
-        Ok(self.runs.cache.keep(segment.id, runs.into_iter().map(placed).collect::<Result<_>>()?))
+        Ok(self.runs.cache.keep(segment.id, runs.into_iter().map(indexed).collect::<Result<_>>()?))
     }
 
     /// Decodes a part at a time, so that a wide run is never in memory both encoded and decoded.
-    async fn records(&self, segment: &Segment, placed: &Placed) -> Result<Option<Vec<Record>>> {
-        let (mut records, mut pending, mut at) = (Vec::new(), Vec::new(), placed.bytes.start);
-        while at < placed.bytes.end {
-            let (name, start) = (part_name(segment.id, at / placed.part_bytes), at % placed.part_bytes);
-            let length = (placed.part_bytes - start).min(placed.bytes.end - at);
+    async fn records(&self, segment: &Segment, indexed: &IndexedRun) -> Result<Option<Vec<Record>>> {
+        let (mut records, mut pending, mut at) = (Vec::new(), Vec::new(), indexed.bytes.start);
+        while at < indexed.bytes.end {
+            let (name, start) = (part_name(segment.id, at / indexed.part_bytes), at % indexed.part_bytes);
+            let length = (indexed.part_bytes - start).min(indexed.bytes.end - at);
             let Some(bytes) = self.blobs.get_range(&name, start..start + length).await? else { return Ok(None) };
             at += length;
             pending.extend_from_slice(&bytes);
@@ -164,7 +164,7 @@ impl Archive {
                 let record = v1::Record::decode(encoded).map_err(|error| damaged(&name, error))?;
                 records.push(Record::from_wire(record).map_err(|error| damaged(&name, error))?);
             }
-            if bytes.len() as u64 != length || at == placed.bytes.end && !rest.is_empty() {
+            if bytes.len() as u64 != length || at == indexed.bytes.end && !rest.is_empty() {
                 return Err(damaged(&name, "it ends too soon"));
             }
             pending.drain(..pending.len() - rest.len());

@@ -134,12 +134,12 @@ async fn only_segments_that_are_known_to_hold_nothing_of_interest_are_passed_ove
     write_events(&archive, 4..=6).await;
     archive.write_events(&[of_run]).await.unwrap();
     write_events(&archive, [8, 9, 20]).await;
-    let pass = async |seq, interest| Archive::new(archive.blobs.clone()).pass_over(seq, interest).await.unwrap();
-    let run = |number| Interest { run: Some(id(number)), ..Interest::default() };
+    let pass = async |seq, filter| Archive::new(archive.blobs.clone()).skip_unmatched(seq, filter).await.unwrap();
+    let run = |number| EventFilter { run: Some(id(number)), ..EventFilter::default() };
     assert_eq!([pass(0, run(1)).await, pass(6, run(1)).await, pass(7, run(1)).await], [6, 6, 9]);
     assert_eq!(pass(2, run(2)).await, 9, "the break before 20 is for the reader to see");
-    assert_eq!(pass(0, Interest { audited: true, ..Interest::default() }).await, 6);
-    assert_eq!(pass(0, Interest { since: Some(Timestamp(6)), ..Interest::default() }).await, 3);
+    assert_eq!(pass(0, EventFilter { audited: true, ..EventFilter::default() }).await, 6);
+    assert_eq!(pass(0, EventFilter { since: Some(Timestamp(6)), ..EventFilter::default() }).await, 3);
 
     let indexes = archive.blobs.list(EVENT_INDEXES).await.unwrap();
     let cut = archive.blobs.get_range(&indexes[2].name, 0..4).await.unwrap().unwrap();

@@ -24,10 +24,10 @@ pub fn stream(store: Arc<dyn Store>) -> impl Stream<Item = Result<Bytes, StoreEr
         .try_flatten()
 }
 
-type Progress = Option<(BoxStream<'static, Result<Vec<Item>, StoreError>>, file::Writer)>;
+type StreamState = Option<(BoxStream<'static, Result<Vec<Item>, StoreError>>, file::Writer)>;
 
-async fn next_bytes(progress: Progress) -> Result<Option<(Bytes, Progress)>, StoreError> {
-    let Some((mut pages, mut writer)) = progress else { return Ok(None) };
+async fn next_bytes(state: StreamState) -> Result<Option<(Bytes, StreamState)>, StoreError> {
+    let Some((mut pages, mut writer)) = state else { return Ok(None) };
     let Some(items) = pages.try_next().await? else { return Ok(Some((writer.finish(), None))) };
     items.into_iter().filter_map(entry).for_each(|entry| writer.add(entry));
     Ok(Some((writer.take(), Some((pages, writer)))))

@@ -17,7 +17,7 @@ use prost::Message;
 use super::file;
 use crate::archive::Archive;
 use crate::pki::Authority;
-use crate::store::{Guard, MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Pages, Revision, Span, Store, StoreError};
+use crate::store::{MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Pages, Precondition, Revision, Span, Store, StoreError};
 use crate::upkeep::{BATCH_EVENTS, compact_history};
 use crate::{Settings, clock, layout, marker};
 
@@ -181,7 +181,7 @@ impl<'a> Target<'a> {
     async fn claim(store: &'a dyn Store, marker: &Marker) -> anyhow::Result<Target<'a>> {
         let mark = || {
             let restoring = Marker { restoring: true, ..marker.clone() };
-            store.commit(vec![Guard::Absent(layout::LEADER.into())], vec![marker::put(&restoring)])
+            store.commit(vec![Precondition::Absent(layout::LEADER.into())], vec![marker::put(&restoring)])
         };
         let mut outcome = mark().await;
         if outcome == Err(StoreError::NoSpace) {
@@ -221,8 +221,11 @@ impl<'a> Target<'a> {
 
     /// The guards also stop a write that timed out from landing in the midst of a later restore.
     async fn commit(&self, ops: Vec<Op>) -> anyhow::Result<()> {
-        let guards = vec![Guard::Modified(layout::MARKER.into(), self.claimed), Guard::Absent(layout::LEADER.into())];
-        let outcome = self.store.commit(guards, ops).await?;
+        let preconditions = vec![
+            Precondition::Modified(layout::MARKER.into(), self.claimed),
+            Precondition::Absent(layout::LEADER.into()),
+        ];
+        let outcome = self.store.commit(preconditions, ops).await?;
         ensure!(outcome != Outcome::Refused, "a controller or another restore is using the store");
         Ok(())
     }

@@ -9,47 +9,47 @@ use super::Registered;
 use crate::layout::{HALTED, LEADER};
 use crate::leadership::{self, lead};
 use crate::node::Node;
-use crate::store::{Guard, Op, Store, StoreError};
+use crate::store::{Op, Precondition, Store, StoreError};
 
 /// Runs for as long as the registration stands. `value` is the registration, of which the leader key is a copy.
 pub async fn campaign(node: Arc<Node>, me: Registered, value: Bytes) -> anyhow::Result<()> {
     let node = &node;
     let (mut members, mut backoff) = (node.members.subscribe(), super::backoff());
     loop {
-        node.standing.subscribe().wait_for(|standing| standing.in_touch).await?;
-        let free = |members: &super::Members| members.leader.as_ref().is_none_or(|seat| seat.id == me.id);
-        let seat = members
+        node.registration.subscribe().wait_for(|registration| registration.in_touch).await?;
+        let free = |members: &super::Members| members.leader.as_ref().is_none_or(|elected| elected.id == me.id);
+        let elected = members
             .wait_for(|members| members.known && members.halted.is_none() && free(members))
             .await?
             .leader
             .clone();
         // A win is learnt from the watch. That settles a put in doubt, and means that the watch has shown every
         // registration under which an earlier leader granted an epoch.
-        let failure = match seat {
+        let failure = match elected {
             None => {
                 // The others go first. If none of them takes the key, a leader that they cannot reach is better than none.
-                if node.reach.is_doubtful() {
+                if node.reachability.is_doubtful() {
                     let taken = members.wait_for(|members| members.leader.is_some());
                     if tokio::time::timeout(me.ttl, taken).await.is_ok() {
                         continue;
                     }
                 }
-                let guards = [LEADER, HALTED].map(|key| Guard::Absent(key.to_owned()));
+                let preconditions = [LEADER, HALTED].map(|key| Precondition::Absent(key.to_owned()));
                 let put = Op::Put { key: LEADER.to_owned(), value: value.clone(), lease: Some(me.lease) };
-                node.store.commit(guards.into(), vec![put]).await.err()
+                node.store.commit(preconditions.into(), vec![put]).await.err()
             }
-            Some(seat) => {
-                let ours = |members: &super::Members| members.leader.as_ref() == Some(&seat);
+            Some(elected) => {
+                let ours = |members: &super::Members| members.leader.as_ref() == Some(&elected);
                 let mut members = node.members.subscribe();
                 let why = tokio::select! {
-                    why = lead(node, me, seat.created) => why.to_string(),
-                    why = node.reach.lost(node) => why,
+                    why = lead(node, me, elected.created) => why.to_string(),
+                    why = node.reachability.lost(node) => why,
                     () = node.out_of_touch() => "the store has not answered for a TTL".to_owned(),
                     _ = members.wait_for(|members| !ours(members)) => "the leader key is gone".to_owned(),
                 };
                 warn!("stepping down: {why}");
-                let guard = Guard::Created(LEADER.to_owned(), seat.created);
-                let resigned = node.store.commit(vec![guard], vec![Op::Delete(LEADER.to_owned())]).await;
+                let precondition = Precondition::Created(LEADER.to_owned(), elected.created);
+                let resigned = node.store.commit(vec![precondition], vec![Op::Delete(LEADER.to_owned())]).await;
                 tokio::time::sleep(backoff.next_delay()).await;
                 resigned.err()
             }

@@ -18,14 +18,14 @@ pub struct Members {
     /// False until the store has first been read.
     pub known: bool,
     pub controllers: BTreeMap<ControllerId, Registration>,
-    pub leader: Option<Seat>,
+    pub leader: Option<ElectedLeader>,
     /// Why nobody may lead.
     pub halted: Option<String>,
 }
 
 /// One holding of the leader key.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seat {
+pub struct ElectedLeader {
     pub id: ControllerId,
     pub address: String,
     /// The key's create revision, which every transaction of this leader compares.
@@ -41,7 +41,7 @@ impl Members {
     }
 
     /// The registrations, as the leader's state machine takes them.
-    pub fn standing(&self) -> BTreeMap<ControllerId, Member> {
+    pub fn registrations(&self) -> BTreeMap<ControllerId, Member> {
         let member =
             |one: &Registration| Member { ttl: Duration::from_millis(one.ttl_ms), features: one.features.clone() };
         self.controllers.iter().map(|(id, registration)| (*id, member(registration))).collect()
@@ -60,8 +60,11 @@ impl Members {
         }
         match value.map(|value| layout::message::<Registration>(&key, &value)).transpose()? {
             member if key == layout::LEADER => {
-                self.leader =
-                    member.map(|member| Seat { id: ControllerId(member.id), address: member.address, created });
+                self.leader = member.map(|member| ElectedLeader {
+                    id: ControllerId(member.id),
+                    address: member.address,
+                    created,
+                });
             }
             Some(member) => _ = self.controllers.insert(ControllerId(member.id), member),
             None => self.controllers.retain(|id, _| layout::registration(*id) != key),
@@ -76,7 +79,7 @@ pub async fn watch_members(node: Arc<Node>) -> anyhow::Result<()> {
         let mut members = if whole { Members { known: true, ..Default::default() } } else { before.clone() };
         changes.into_iter().try_for_each(|change| members.apply(change))?;
         if members.addresses() != before.addresses() {
-            node.sessions.teach(members.addresses());
+            node.sessions.broadcast_addresses(members.addresses());
         }
         node.members.send_replace(members);
         Ok(())

@@ -2,20 +2,20 @@
 
 mod directory;
 mod election;
-mod hush;
+mod log_throttle;
 mod members;
 mod mirror;
 mod peers;
-mod reach;
+mod reachability;
 mod registration;
 
 pub use directory::{Directory, Enrolled, watch_directory};
 pub use election::halt;
-pub use hush::Hush;
+pub use log_throttle::LogThrottle;
 pub use members::{Members, watch_members};
 pub use peers::Peers;
-pub use reach::Reach;
-pub use registration::{Registered, Standing, stay_registered};
+pub use reachability::Reachability;
+pub use registration::{Registered, RegistrationStatus, stay_registered};
 
 /// Paces the loops that try the store or a peer again.
 pub fn backoff() -> leasehand_transport::Backoff {

@@ -23,7 +23,7 @@ use crate::{clock, layout};
 const TTL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Standing {
+pub struct RegistrationStatus {
     pub registered: Option<Registered>,
     /// A read that was sent within the last TTL showed the registration.
     pub in_touch: bool,
@@ -46,7 +46,7 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
                 info!(id = %registered.id, "registered");
                 complaint = None;
                 backoff.reset();
-                node.standing.send_replace(Standing { registered: Some(registered), in_touch: false });
+                node.registration.send_replace(RegistrationStatus { registered: Some(registered), in_touch: false });
                 let confirmed = watch::Sender::new(Moment::default());
                 // A task of its own, so that nothing that the leader does can hold up the renewals.
                 let mut leading = JoinSet::new();
@@ -59,7 +59,7 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
                 }
                 leading.shutdown().await;
                 warn!(id = %registered.id, "the registration is gone; registering again");
-                node.standing.send_replace(Standing::default());
+                node.registration.send_replace(RegistrationStatus::default());
                 node.sessions.handle_unregistered();
                 // The leader deletes only the registration, and the lease may hold the leader key too.
                 _ = node.store.revoke(registered.lease).await;
@@ -167,7 +167,8 @@ async fn keep_in_touch(node: &Node, mut confirmed: watch::Receiver<Moment>) {
     loop {
         let left = confirmed.borrow_and_update().since(clock::steady());
         let in_touch = !left.is_zero();
-        node.standing.send_if_modified(|standing| std::mem::replace(&mut standing.in_touch, in_touch) != in_touch);
+        node.registration
+            .send_if_modified(|registration| std::mem::replace(&mut registration.in_touch, in_touch) != in_touch);
         tokio::select! {
             _ = confirmed.changed() => {}
             () = sleep(left), if in_touch => {}

@@ -23,6 +23,6 @@ pub async fn watch_silence(node: Arc<Node>) -> anyhow::Result<()> {
     loop {
         let now = clock::steady();
         // A new deadline is at least a lease away, so none can fall within the nap.
-        Watchdog::nap(node.sessions.handle_timeout(now, watchdog.stalled(now))).await;
+        Watchdog::sleep_until(node.sessions.handle_timeout(now, watchdog.stalled(now))).await;
     }
 }

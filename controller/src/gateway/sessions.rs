@@ -112,7 +112,7 @@ impl Sessions {
     }
 
     /// Tells every agent where the controllers are.
-    pub fn teach(&self, addresses: Vec<String>) {
+    pub fn broadcast_addresses(&self, addresses: Vec<String>) {
         let inner = self.lock();
         for id in inner.welcomed.values() {
             _ = inner.streams[id].outbound.try_send(Outbound::Learn(addresses.clone()));

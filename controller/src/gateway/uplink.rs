@@ -15,7 +15,7 @@ use tonic::{Response, Streaming};
 use tracing::{debug, warn};
 
 use crate::clock;
-use crate::cluster::{self, Hush, Registered};
+use crate::cluster::{self, LogThrottle, Registered};
 use crate::node::Node;
 
 /// A batch on a link is closed once it is this large.
@@ -23,26 +23,29 @@ const BATCH_BYTES: usize = 512 << 10;
 const BATCH_LENGTH: usize = 512;
 
 pub async fn stay_linked(node: Arc<Node>) -> anyhow::Result<()> {
-    let (mut standing, mut members) = (node.standing.subscribe(), node.members.subscribe());
-    let (mut backoff, hush) = (cluster::backoff(), Hush::default());
+    let (mut registration, mut members) = (node.registration.subscribe(), node.members.subscribe());
+    let (mut backoff, log_throttle) = (cluster::backoff(), LogThrottle::default());
     loop {
-        let (me, seat) = (standing.borrow_and_update().registered, members.borrow_and_update().leader.clone());
+        let (me, elected) = (registration.borrow_and_update().registered, members.borrow_and_update().leader.clone());
         let linked = async {
-            let (Some(me), Some(seat)) = (me, &seat) else { return std::future::pending().await };
-            let ended =
-                if seat.id == me.id { link_here(&node, me).await } else { link_to(&node, me, &seat.address).await };
+            let (Some(me), Some(elected)) = (me, &elected) else { return std::future::pending().await };
+            let ended = if elected.id == me.id {
+                link_here(&node, me).await
+            } else {
+                link_to(&node, me, &elected.address).await
+            };
             match ended {
-                Err(error) if seat.id != me.id && hush.allows(&seat.address, clock::steady()) => {
-                    warn!("no link to the leader at {}, so agents cannot attach here: {error:#}", seat.address);
+                Err(error) if elected.id != me.id && log_throttle.allows(&elected.address, clock::steady()) => {
+                    warn!("no link to the leader at {}, so agents cannot attach here: {error:#}", elected.address);
                 }
-                ended => debug!(leader = seat.address, "the link has ended: {ended:?}"),
+                ended => debug!(leader = elected.address, "the link has ended: {ended:?}"),
             }
             tokio::time::sleep(backoff.next_delay()).await;
         };
         let moved = tokio::select! {
             () = linked => false,
-            _ = standing.wait_for(|standing| standing.registered != me) => true,
-            _ = members.wait_for(|members| members.leader != seat) => true,
+            _ = registration.wait_for(|registration| registration.registered != me) => true,
+            _ = members.wait_for(|members| members.leader != elected) => true,
         };
         if moved {
             backoff.reset();

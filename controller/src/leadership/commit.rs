@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::layout::{self, HEAD, LEADER};
 use crate::node::Node;
-use crate::store::{Guard, MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Revision, StoreError};
+use crate::store::{MAX_COMMIT_BYTES, MAX_OPS, Op, Outcome, Precondition, Revision, StoreError};
 
 /// Room for the head, and for the store's own framing.
 const HEADROOM: usize = 16 << 10;
@@ -102,15 +102,15 @@ impl Transaction {
 
 pub struct Committer<'a> {
     node: &'a Node,
-    seat: Revision,
+    key_revision: Revision,
     /// When the head was last written. It counts commits, so no transaction can be applied twice or out of turn.
     latest: watch::Sender<Revision>,
     patience: Duration,
 }
 
 impl<'a> Committer<'a> {
-    pub fn new(node: &'a Node, seat: Revision, head_modified: Revision, patience: Duration) -> Committer<'a> {
-        Committer { node, seat, latest: watch::Sender::new(head_modified), patience }
+    pub fn new(node: &'a Node, key_revision: Revision, head_modified: Revision, patience: Duration) -> Committer<'a> {
+        Committer { node, key_revision, latest: watch::Sender::new(head_modified), patience }
     }
 
     pub fn commits(&self) -> watch::Receiver<Revision> {
@@ -119,11 +119,14 @@ impl<'a> Committer<'a> {
 
     pub async fn commit(&mut self, transaction: Transaction) -> Result<(), StepDown> {
         let (previous, began) = (*self.latest.borrow(), Instant::now());
-        let guards = vec![Guard::Created(LEADER.to_owned(), self.seat), Guard::Modified(HEAD.to_owned(), previous)];
+        let preconditions = vec![
+            Precondition::Created(LEADER.to_owned(), self.key_revision),
+            Precondition::Modified(HEAD.to_owned(), previous),
+        ];
         let (head, ops) = (transaction.head, transaction.into_ops());
         let (give_up, mut backoff, mut in_doubt) = (Instant::now() + self.patience, crate::cluster::backoff(), false);
         let revision = loop {
-            match self.node.store.commit(guards.clone(), ops.clone()).await {
+            match self.node.store.commit(preconditions.clone(), ops.clone()).await {
                 Ok(Outcome::Committed(revision)) => break revision,
                 Ok(Outcome::Refused) if in_doubt => break self.resolve(head, previous).await?,
                 Ok(Outcome::Refused) => return Err(StepDown::Replaced),

@@ -37,7 +37,7 @@ pub(super) struct Driver<'a> {
     /// What gateways have said, and the machine has yet to hear.
     host_messages: VecDeque<(ControllerId, HostMessage)>,
     /// The committed places in the log after which rules want to read.
-    hunger: watch::Sender<BTreeSet<u64>>,
+    demand: watch::Sender<BTreeSet<u64>>,
     /// What the store's marker is known to have at least.
     format: u32,
     watchdog: Watchdog,
@@ -47,7 +47,7 @@ pub(super) struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub async fn load(node: &'a Node, me: Registered, seat: Revision) -> Result<Driver<'a>, StepDown> {
+    pub async fn load(node: &'a Node, me: Registered, key_revision: Revision) -> Result<Driver<'a>, StepDown> {
         // The head is read first, and guards the first commit. So if an earlier commit that was in doubt lands while
         // the rest is being read, this term never begins.
         let stored = node.store.get(layout::HEAD).await?;
@@ -63,13 +63,13 @@ impl<'a> Driver<'a> {
         }
         let (lists, watchdog) = (lists?, Watchdog::new(STALL));
         let mut members = node.members.subscribe();
-        let standing = members.borrow_and_update().standing();
+        let registrations = members.borrow_and_update().registrations();
         let (config, records) = (node.settings.leader_config(me.id), decode(lists)?);
-        let mut leader = Leader::load(config, clock::now(), head, records, &standing);
+        let mut leader = Leader::load(config, clock::now(), head, records, &registrations);
         if let Some(feature) = leader.missing_feature() {
             return Err(StepDown::Outdated(feature));
         }
-        let mut committer = Committer::new(node, seat, stored.map_or(0, |item| item.modified), me.ttl);
+        let mut committer = Committer::new(node, key_revision, stored.map_or(0, |item| item.modified), me.ttl);
         committer.commit(Transaction::of_head(leader.opening_head())).await?;
         _ = leader.contain(clock::now(), |leader| leader.seed_founder(node.authority.admin_key()));
         if leasehand_telemetry::is_tracing() {
@@ -88,7 +88,7 @@ impl<'a> Driver<'a> {
             members,
             links: HashMap::new(),
             host_messages: VecDeque::new(),
-            hunger: Default::default(),
+            demand: Default::default(),
             format: features::BASE_FORMAT,
             watchdog,
             computed: clock::thread_cpu(),
@@ -100,8 +100,8 @@ impl<'a> Driver<'a> {
         self.committer.commits()
     }
 
-    pub fn hunger(&self) -> watch::Receiver<BTreeSet<u64>> {
-        self.hunger.subscribe()
+    pub fn demand(&self) -> watch::Receiver<BTreeSet<u64>> {
+        self.demand.subscribe()
     }
 
     pub async fn run(mut self, mut inbox: Inbox) -> StepDown {
@@ -115,10 +115,10 @@ impl<'a> Driver<'a> {
             if let Err(why) = self.flush(decided).await {
                 return why;
             }
-            // Before the replies, so that a feeder that has been answered does not see the hunger that it just met.
-            if let Some(hungry) = self.step(|leader| leader.hungry_rules()).filter(|now| *self.hunger.borrow() != *now)
+            // Before the replies, so that the log consumer, once answered, does not see the demand that it just met.
+            if let Some(wanted) = self.step(|leader| leader.hungry_rules()).filter(|now| *self.demand.borrow() != *now)
             {
-                self.hunger.send_replace(hungry);
+                self.demand.send_replace(wanted);
             }
             replies.into_iter().for_each(|reply| reply());
             if self.leader.fault().is_some() {
@@ -137,7 +137,7 @@ impl<'a> Driver<'a> {
                 Some(message) = inbox.gateways.recv() => arrived = Some(message),
                 () = inbox.calls.ready() => {}
                 _ = self.members.changed() => self.members.mark_changed(),
-                () = Watchdog::nap(self.leader.next_deadline()) => {}
+                () = Watchdog::sleep_until(self.leader.next_deadline()) => {}
             }
         }
     }
@@ -170,7 +170,7 @@ impl<'a> Driver<'a> {
             }
             FromGateway::Messages(id, host_messages) => {
                 if id != self.me {
-                    self.node.reach.handle_heard();
+                    self.node.reachability.handle_heard();
                 }
                 self.step(|leader| leader.handle_heard(id));
                 self.host_messages.extend(host_messages.into_iter().map(|message| (id, message)));
@@ -192,9 +192,9 @@ impl<'a> Driver<'a> {
 
     fn update_members(&mut self) {
         if self.members.has_changed().unwrap_or_default() {
-            let standing = self.members.borrow_and_update().standing();
-            self.links.retain(|id, _| standing.contains_key(id));
-            self.step(|leader| leader.handle_controllers(&standing));
+            let registrations = self.members.borrow_and_update().registrations();
+            self.links.retain(|id, _| registrations.contains_key(id));
+            self.step(|leader| leader.handle_controllers(&registrations));
         }
     }
 
@@ -218,7 +218,7 @@ impl<'a> Driver<'a> {
     fn has_stalled(&mut self) -> bool {
         let cpu = clock::thread_cpu();
         let computed = cpu.since(std::mem::replace(&mut self.computed, cpu));
-        self.watchdog.excuse(computed.min(self.node.settings.lease / 5));
+        self.watchdog.discount(computed.min(self.node.settings.lease / 5));
         self.watchdog.stalled(clock::steady())
     }
 
@@ -230,8 +230,8 @@ impl<'a> Driver<'a> {
             let head =
                 self.node.store.get(layout::HEAD).await?.as_ref().map(layout::head).transpose()?.unwrap_or_default();
             let records = decode(list_live(self.node).await?)?;
-            let standing = self.members.borrow_and_update().standing();
-            self.leader = self.leader.reload(clock::now(), head, records, &standing).map_err(StepDown::Fault)?;
+            let registrations = self.members.borrow_and_update().registrations();
+            self.leader = self.leader.reload(clock::now(), head, records, &registrations).map_err(StepDown::Fault)?;
         }
         for id in Vec::from_iter(self.links.keys().copied()) {
             self.step(|leader| leader.handle_link(id));
@@ -250,7 +250,7 @@ impl<'a> Driver<'a> {
             if let Write::Evict(id) = write
                 && let Some(peer) = self.members.borrow().controllers.get(id)
             {
-                self.node.reach.handle_evicted(&peer.address, Duration::from_millis(peer.ttl_ms));
+                self.node.reachability.handle_evicted(&peer.address, Duration::from_millis(peer.ttl_ms));
             }
         }
         for mut transaction in Transaction::pack(transitions) {

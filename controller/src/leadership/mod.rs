@@ -3,8 +3,8 @@
 mod calls;
 mod commit;
 mod driver;
-mod feeder;
 mod handle;
+mod log_consumer;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,18 +24,18 @@ use crate::node::Node;
 use crate::store::{Revision, StoreError};
 use crate::upkeep;
 
-/// Leads until something goes wrong, or this future is dropped. `seat` is the leader key's create revision.
-pub async fn lead(node: &Arc<Node>, me: Registered, seat: Revision) -> StepDown {
+/// Leads until something goes wrong, or this future is dropped. `key_revision` is the leader key's create revision.
+pub async fn lead(node: &Arc<Node>, me: Registered, key_revision: Revision) -> StepDown {
     let (stop, (loaded, ready)) = (CancellationToken::new(), oneshot::channel());
     let _stop_on_drop = stop.clone().drop_guard();
     let (own, runtime) = (node.clone(), Handle::current());
     let drive = async move {
-        let driver = match Driver::load(&own, me, seat).await {
+        let driver = match Driver::load(&own, me, key_revision).await {
             Ok(driver) => driver,
             Err(why) => return why,
         };
         let (handle, inbox) = LeaderHandle::new(driver.commits());
-        _ = loaded.send((handle, driver.hunger()));
+        _ = loaded.send((handle, driver.demand()));
         driver.run(inbox).await
     };
     // The runtime's own threads answer heartbeats, so however long the leader computes, it must not hold one of them.
@@ -49,9 +49,9 @@ pub async fn lead(node: &Arc<Node>, me: Registered, seat: Revision) -> StepDown 
         })
     });
     let (mut tasks, mut _published) = (JoinSet::new(), None);
-    if let Ok((handle, hunger)) = ready.await {
+    if let Ok((handle, demand)) = ready.await {
         _published = Some(Published::new(node, handle.clone()));
-        tasks.spawn(feeder::run(node.clone(), handle.clone().on_account_of("rules".into()), hunger));
+        tasks.spawn(log_consumer::run(node.clone(), handle.clone().on_account_of("rules".into()), demand));
         tasks.spawn(upkeep::run(node.clone(), handle));
     }
     thread.await.unwrap_or_else(|error| StoreError::Broken(error.to_string()).into())

@@ -31,13 +31,15 @@ const RUN_WAITS: [WaitKind; 4] = [WaitKind::RunLock, WaitKind::Delay, WaitKind::
 /// Why this controller cannot serve calls just now, if it cannot. `node` is None until it has joined its cluster.
 pub fn readiness(node: Option<&Node>) -> Result<(), &'static str> {
     let node = node.ok_or("it is waiting to join its cluster; see its log")?;
-    let in_touch = node.standing.borrow().in_touch;
+    let in_touch = node.registration.borrow().in_touch;
     let members = node.members.borrow();
     match &members.leader {
         _ if members.halted.is_some() => Err("the cluster is halted; see `leasehand status`"),
         _ if !in_touch => Err("it is out of touch with the store"),
         None => Err("no controller leads"),
-        Some(seat) if seat.address == node.address && node.leading.borrow().is_none() => Err("it is taking the lead"),
+        Some(elected) if elected.address == node.address && node.leading.borrow().is_none() => {
+            Err("it is taking the lead")
+        }
         Some(_) => Ok(()),
     }
 }

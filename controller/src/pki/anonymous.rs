@@ -32,7 +32,7 @@ pub struct Anonymous {
 }
 
 /// What one of them has left.
-pub(super) struct Allowance {
+pub(super) struct ConnectionQuota {
     open: Open,
     number: u64,
     bytes: usize,
@@ -68,13 +68,13 @@ impl Anonymous {
             }
         }
         let end = Box::pin(sleep(self.lifetime));
-        connection.allowance =
-            Some(Allowance { open: self.open.clone(), number: self.admitted, bytes: MAX_BYTES, end });
+        connection.quota =
+            Some(ConnectionQuota { open: self.open.clone(), number: self.admitted, bytes: MAX_BYTES, end });
         connection
     }
 }
 
-impl Allowance {
+impl ConnectionQuota {
     /// Fails once the time is up, and wakes the task then.
     pub fn check(&mut self, cx: &mut Context<'_>) -> io::Result<()> {
         if self.end.as_mut().poll(cx).is_ready() { Err(used_up()) } else { Ok(()) }
@@ -86,7 +86,7 @@ impl Allowance {
     }
 }
 
-impl Drop for Allowance {
+impl Drop for ConnectionQuota {
     fn drop(&mut self) {
         self.open.lock().unwrap_or_else(PoisonError::into_inner).remove(&self.number);
     }

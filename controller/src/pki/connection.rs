@@ -14,7 +14,7 @@ use tokio_rustls::server::TlsStream;
 use tokio_util::sync::{CancellationToken, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
 
-use super::anonymous::Allowance;
+use super::anonymous::ConnectionQuota;
 
 /// The other end of a connection. tonic puts one in the extensions of every request.
 #[derive(Clone, Debug)]
@@ -34,7 +34,7 @@ pub struct Conn {
     stream: TlsStream<Socket>,
     peer: Peer,
     closed: Pin<Box<WaitForCancellationFutureOwned>>,
-    pub(super) allowance: Option<Allowance>,
+    pub(super) quota: Option<ConnectionQuota>,
 }
 
 impl Conn {
@@ -52,7 +52,7 @@ impl Conn {
             stream,
             peer: Peer { identity: identity.map(Arc::new), address, via: via.into(), closer },
             closed,
-            allowance: None,
+            quota: None,
         })
     }
 
@@ -63,8 +63,8 @@ impl Conn {
 
     /// Polling the token also wakes a task that is waiting on a silent or stalled peer.
     fn open_stream(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut TlsStream<Socket>>> {
-        if let Some(allowance) = &mut self.allowance {
-            allowance.check(cx)?;
+        if let Some(quota) = &mut self.quota {
+            quota.check(cx)?;
         }
         match self.closed.as_mut().poll(cx) {
             Poll::Ready(()) => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "closed by this controller")),
@@ -91,7 +91,7 @@ impl AsyncRead for Conn {
     fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let (this, before) = (self.get_mut(), buf.filled().len());
         ready!(this.open_stream(cx)?.poll_read(cx, buf))?;
-        Poll::Ready(this.allowance.as_mut().map_or(Ok(()), |allowance| allowance.spend(buf.filled().len() - before)))
+        Poll::Ready(this.quota.as_mut().map_or(Ok(()), |quota| quota.spend(buf.filled().len() - before)))
     }
 }
 

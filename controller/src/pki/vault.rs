@@ -36,8 +36,11 @@ impl Vault {
     pub fn seal(&self, name: &str, value: &Plaintext) -> Result<Sealed, Unspecified> {
         let (mut nonce, mut data) = ([0; NONCE_LEN], value.0.to_vec());
         aws_lc_rs::rand::fill(&mut nonce)?;
-        let tag =
-            self.key.seal_in_place_separate_tag(Nonce::assume_unique_for_key(nonce), self.bond(name), &mut data)?;
+        let tag = self.key.seal_in_place_separate_tag(
+            Nonce::assume_unique_for_key(nonce),
+            self.associated_data(name),
+            &mut data,
+        )?;
         let (nonce, tag) = (Bytes::copy_from_slice(&nonce), Bytes::copy_from_slice(tag.as_ref()));
         Ok(Sealed { key_id: self.key_id.clone(), nonce, ciphertext: data.into(), tag })
     }
@@ -48,7 +51,11 @@ impl Vault {
         }
         let mut data = [&sealed.ciphertext[..], &sealed.tag[..]].concat();
         let nonce = Nonce::try_assume_unique_for_key(&sealed.nonce).map_err(|_| Unreadable::Damaged)?;
-        let length = self.key.open_in_place(nonce, self.bond(name), &mut data).map_err(|_| Unreadable::Damaged)?.len();
+        let length = self
+            .key
+            .open_in_place(nonce, self.associated_data(name), &mut data)
+            .map_err(|_| Unreadable::Damaged)?
+            .len();
         data.truncate(length);
         Ok(Plaintext(data.into()))
     }
@@ -66,7 +73,7 @@ impl Vault {
     }
 
     /// Keeps a value from being moved to another name, whose limits may be wider.
-    fn bond(&self, name: &str) -> Aad<String> {
+    fn associated_data(&self, name: &str) -> Aad<String> {
         Aad::from(format!("{}/{name}", self.key_id))
     }
 }

@@ -14,7 +14,7 @@ use tonic::Status;
 use super::log::RunEvents;
 use super::memory::Share;
 use super::output::{End, Reader};
-use crate::api::Outlet;
+use crate::api::ResponseSink;
 use crate::node::Node;
 
 /// An attempt's host is first asked for output after this long. Most tiny jobs have ended by then, and their output
@@ -26,16 +26,16 @@ const FIRST_READ_SPREAD: (Duration, Duration) = (Duration::from_millis(2), Durat
 const READ_AHEAD: usize = 16;
 
 /// The readers of one attempt's two streams.
-struct Pumps {
+struct StreamReaders {
     ends: [watch::Sender<Option<End>>; 2],
     tasks: JoinSet<()>,
 }
 
-struct Follower {
+struct FollowSession {
     node: Arc<Node>,
-    outlet: Outlet<v1::FollowResponse>,
+    sink: ResponseSink<v1::FollowResponse>,
     positions: HashMap<(AttemptId, Stream), u64>,
-    open: BTreeMap<AttemptId, Pumps>,
+    open: BTreeMap<AttemptId, StreamReaders>,
     ended_reads: Arc<Semaphore>,
     memory: Share,
 }
@@ -44,7 +44,7 @@ pub async fn follow_run(
     node: Arc<Node>,
     run: RunId,
     request: v1::FollowRequest,
-    outlet: Outlet<v1::FollowResponse>,
+    sink: ResponseSink<v1::FollowResponse>,
 ) -> Result<(), Status> {
     let position = |at: v1::Position| Ok(((Wire::from_wire(at.attempt)?, Wire::from_wire(at.stream)?), at.offset));
     let positions = request.positions.into_iter().map(position).collect::<Result<_, Status>>()?;
@@ -55,14 +55,14 @@ pub async fn follow_run(
     let mut log = RunEvents::new(node.clone(), run, first_event - 1);
     let ended_reads = Arc::new(Semaphore::new(READ_AHEAD));
     let memory = node.output_memory.share();
-    let mut follower = Follower { node, outlet, positions, open: BTreeMap::new(), ended_reads, memory };
+    let mut session = FollowSession { node, sink, positions, open: BTreeMap::new(), ended_reads, memory };
     // A run can outlast the retention of its first events. An attempt whose start went with them is first met at its
     // end, and its output must not be passed over. So until the run's first event has been seen, attempts are noted.
     let mut met = Some(HashSet::new());
     // The events that the client already has are read again, to learn which attempts were running where it left off.
     let mut unended = BTreeMap::new();
     while let Some(events) = log.next(!finished).await? {
-        events.iter().for_each(|event| follower.foresee(event));
+        events.iter().for_each(|event| session.end_readers_early(event));
         for event in events {
             let attempt = attempt_of(&event).filter(|_| !request.without_output);
             match attempt {
@@ -72,7 +72,7 @@ pub async fn follow_run(
                 None => {}
             }
             if event.seq >= request.after_seq {
-                std::mem::take(&mut unended).values().for_each(|attempt| follower.pump(attempt));
+                std::mem::take(&mut unended).values().for_each(|attempt| session.pump(attempt));
             }
             if event.seq == first_event {
                 met = None;
@@ -80,9 +80,9 @@ pub async fn follow_run(
             let newly_met = attempt.filter(|attempt| met.as_mut().is_some_and(|met| met.insert(attempt.id)));
             if event.seq > request.after_seq {
                 if let (Some(attempt), EventKind::JobFinished | EventKind::JobRetrying) = (newly_met, event.kind) {
-                    follower.pump(attempt);
+                    session.pump(attempt);
                 }
-                follower.forward(&event, attempt).await?;
+                session.forward(&event, attempt).await?;
             }
             if event.kind == EventKind::RunFinished {
                 return Ok(());
@@ -97,7 +97,7 @@ pub async fn follow_output(
     node: Arc<Node>,
     from: v1::Position,
     follow: bool,
-    outlet: Outlet<v1::Chunk>,
+    sink: ResponseSink<v1::Chunk>,
 ) -> Result<(), Status> {
     let (id, stream) = (AttemptId::from_wire(from.attempt)?, Stream::from_wire(from.stream)?);
     // The log is read from before the attempt's record, so that its end cannot fall between the two.
@@ -109,7 +109,7 @@ pub async fn follow_output(
         Reader::new(node.clone(), node.output_memory.share(), &attempt, stream, from.offset, end.subscribe());
     let copy = async {
         while let Some(chunk) = reader.next().await? {
-            outlet.send(chunk.to_wire()).await?;
+            sink.send(chunk.to_wire()).await?;
         }
         Ok(())
     };
@@ -131,9 +131,9 @@ pub async fn follow_output(
     }
 }
 
-impl Follower {
+impl FollowSession {
     /// Lets readers finish side by side, before their events' turns come.
-    fn foresee(&self, event: &Event) {
+    fn end_readers_early(&self, event: &Event) {
         if let Some((attempt, pumps)) =
             attempt_of(event).and_then(|attempt| Some((attempt, self.open.get(&attempt.id)?)))
         {
@@ -152,7 +152,7 @@ impl Follower {
             }
         }
         let update = Some(Update::Event(event.clone().with_data().to_wire()));
-        self.outlet.send(v1::FollowResponse { update, sent_at: crate::clock::now().wall.0 }).await?;
+        self.sink.send(v1::FollowResponse { update, sent_at: crate::clock::now().wall.0 }).await?;
         started.inspect(|attempt| self.pump(attempt));
         Ok(())
     }
@@ -166,7 +166,7 @@ impl Follower {
             let offset = self.positions.remove(&(attempt.id, stream)).unwrap_or(0);
             let mut reader =
                 Reader::new(self.node.clone(), self.memory.clone(), attempt, stream, offset, end.subscribe());
-            let (outlet, ended_reads) = (self.outlet.clone(), self.ended_reads.clone());
+            let (sink, ended_reads) = (self.sink.clone(), self.ended_reads.clone());
             tasks.spawn(async move {
                 _ = tokio::time::timeout(first_read_after, ended.changed()).await;
                 let copy = async {
@@ -175,23 +175,22 @@ impl Follower {
                         let needs_turn = ended.borrow().is_some() && !reader.has_ready();
                         let _turn = if needs_turn { ended_reads.acquire().await.ok() } else { None };
                         let Some(chunk) = reader.next().await? else { return Ok(()) };
-                        outlet
-                            .send(v1::FollowResponse { update: Some(Update::Output(chunk.to_wire())), sent_at: 0 })
+                        sink.send(v1::FollowResponse { update: Some(Update::Output(chunk.to_wire())), sent_at: 0 })
                             .await?;
                     }
                 };
                 // The failure ends the whole stream before this attempt's last event can be sent.
                 if let Err(status) = copy.await {
-                    outlet.fail(status).await;
+                    sink.fail(status).await;
                 }
             });
             end
         });
-        self.open.insert(attempt.id, Pumps { ends, tasks });
+        self.open.insert(attempt.id, StreamReaders { ends, tasks });
     }
 }
 
-impl Pumps {
+impl StreamReaders {
     fn end(&self, attempt: &Attempt) {
         for (end, stream) in self.ends.iter().zip([Stream::Stdout, Stream::Stderr]) {
             if attempt.state.is_final() && end.borrow().is_none() {

@@ -11,7 +11,7 @@ use leasehand_proto::v1;
 use tokio::sync::{mpsc, watch};
 use tonic::Status;
 
-use crate::archive::Interest;
+use crate::archive::EventFilter;
 use crate::node::Node;
 use crate::store::{Change, Span, StoreError};
 use crate::{cluster, layout};
@@ -43,10 +43,10 @@ struct Inner {
     recent_bytes: usize,
     /// The first event of each run that began among those.
     begun: HashMap<RunId, u64>,
-    followers: HashMap<RunId, Vec<Follower>>,
+    subscribers: HashMap<RunId, Vec<Subscriber>>,
 }
 
-struct Follower {
+struct Subscriber {
     events: mpsc::Sender<Weighed>,
     queued_bytes: Arc<AtomicUsize>,
 }
@@ -76,8 +76,8 @@ impl RunEvents {
         let live = self.live.get_or_insert_with(|| self.node.log.subscribe(self.run));
         let mut events = Vec::new();
         if self.cursor < live.from || !wait {
-            let interest = Interest { run: Some(self.run), ..Interest::default() };
-            events = self.node.seek_events(&mut self.cursor, interest).await?;
+            let filter = EventFilter { run: Some(self.run), ..EventFilter::default() };
+            events = self.node.seek_events(&mut self.cursor, filter).await?;
             if events.is_empty() {
                 self.cursor = self.cursor.max(live.from);
                 return Ok(wait.then_some(events));
@@ -101,11 +101,11 @@ impl RunEvents {
 impl Drop for RunEvents {
     fn drop(&mut self) {
         self.live = None;
-        let followers = &mut self.node.log.lock().followers;
-        if let Some(of_run) = followers.get_mut(&self.run) {
-            of_run.retain(|follower| !follower.events.is_closed());
+        let subscribers = &mut self.node.log.lock().subscribers;
+        if let Some(of_run) = subscribers.get_mut(&self.run) {
+            of_run.retain(|subscriber| !subscriber.events.is_closed());
             if of_run.is_empty() {
-                followers.remove(&self.run);
+                subscribers.remove(&self.run);
             }
         }
     }
@@ -114,16 +114,16 @@ impl Drop for RunEvents {
 impl Node {
     /// The next events after `seq`, with no gap among them; none at the end of the log.
     pub async fn events_after(&self, seq: u64) -> Result<Vec<Arc<Event>>, Status> {
-        self.read_events(&mut { seq }, Interest::default()).await
+        self.read_events(&mut { seq }, EventFilter::default()).await
     }
 
     /// Like `events_after`, but first moves `cursor` past archived events of no interest, without reading them.
     /// Those that it returns may be of no interest either.
-    pub async fn seek_events(&self, cursor: &mut u64, interest: Interest) -> Result<Vec<Arc<Event>>, Status> {
-        self.read_events(cursor, interest).await.inspect(|events| self.meters.count_events_read(events.len()))
+    pub async fn seek_events(&self, cursor: &mut u64, filter: EventFilter) -> Result<Vec<Arc<Event>>, Status> {
+        self.read_events(cursor, filter).await.inspect(|events| self.meters.count_events_read(events.len()))
     }
 
-    async fn read_events(&self, cursor: &mut u64, interest: Interest) -> Result<Vec<Arc<Event>>, Status> {
+    async fn read_events(&self, cursor: &mut u64, filter: EventFilter) -> Result<Vec<Arc<Event>>, Status> {
         let events = loop {
             let seq = *cursor;
             if let Some(recent) = self.log.recent_after(seq) {
@@ -135,7 +135,7 @@ impl Node {
             if first == Some(seq.saturating_add(1)) || (first.is_none() && self.head().await?.event <= seq) {
                 break stored;
             }
-            *cursor = self.archive.pass_over(seq, interest).await?;
+            *cursor = self.archive.skip_unmatched(seq, filter).await?;
             if *cursor == seq {
                 let archived = self.archive.events_after(seq).await?;
                 let comes_first = archived.first().is_some_and(|event| first.is_none_or(|first| event.seq < first));
@@ -170,7 +170,11 @@ impl Log {
     fn subscribe(&self, run: RunId) -> Subscription {
         let ((sender, events), queued_bytes) = (mpsc::channel(BACKLOG), Arc::<AtomicUsize>::default());
         let mut inner = self.lock();
-        inner.followers.entry(run).or_default().push(Follower { events: sender, queued_bytes: queued_bytes.clone() });
+        inner
+            .subscribers
+            .entry(run)
+            .or_default()
+            .push(Subscriber { events: sender, queued_bytes: queued_bytes.clone() });
         Subscription { from: *self.last.borrow(), events, queued_bytes }
     }
 
@@ -184,10 +188,10 @@ impl Log {
         let inner = &mut *self.lock();
         let Some(last) = events.last().map(|(event, _)| event.seq) else { return };
         for (event, bytes) in events {
-            if let Some(followers) = event.run_id().and_then(|run| inner.followers.get_mut(&run)) {
-                followers.retain(|follower| {
-                    follower.queued_bytes.fetch_add(bytes, Ordering::Relaxed) < BACKLOG_BYTES
-                        && follower.events.try_send((event.clone(), bytes)).is_ok()
+            if let Some(subscribers) = event.run_id().and_then(|run| inner.subscribers.get_mut(&run)) {
+                subscribers.retain(|subscriber| {
+                    subscriber.queued_bytes.fetch_add(bytes, Ordering::Relaxed) < BACKLOG_BYTES
+                        && subscriber.events.try_send((event.clone(), bytes)).is_ok()
                 });
             }
             let follows = inner.recent.back().is_none_or(|(previous, _)| previous.seq + 1 == event.seq);

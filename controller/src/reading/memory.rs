@@ -2,7 +2,7 @@
 //!
 //! A reader reserves room before it takes a chunk in, and the room is given back when the last of those bytes has been
 //! handed to the connection. Followers that stop reading cannot keep the room from the others, because only a few of
-//! them are left open; see [`Stalls`](crate::api::Stalls).
+//! them are left open; see [`StallLimits`](crate::api::Stalls).
 
 use std::sync::Arc;
 

@@ -21,14 +21,14 @@ use crate::node::Node;
 /// How long a host holds a read for which it has nothing yet.
 const LONG_POLL: Duration = Duration::from_secs(30);
 /// How long a reader looks in the blob store while a host is away, before it asks for the host again.
-const GLANCE: Duration = Duration::from_millis(400);
+const STORED_READ_WITHIN: Duration = Duration::from_millis(400);
 /// The most bytes in one message. A connection that is not read keeps a few messages, and nothing can take those back.
 const MESSAGE_BYTES: usize = 256 << 10;
 
 /// The news of a loss waits briefly for a first sign of life from the blob store, and then longer for each chunk.
-const WHEN_LOST: Patience = Patience { listing: Duration::from_secs(1), chunk: Duration::from_secs(10) };
+const WHEN_LOST: BlobTimeouts = BlobTimeouts { listing: Duration::from_secs(1), chunk: Duration::from_secs(10) };
 /// The blob store has a deadline of its own.
-const UNLIMITED: Patience = Patience { listing: Duration::MAX, chunk: Duration::MAX };
+const UNLIMITED: BlobTimeouts = BlobTimeouts { listing: Duration::MAX, chunk: Duration::MAX };
 
 /// Where a reader stops.
 #[derive(Clone, Debug)]
@@ -69,7 +69,7 @@ pub struct Reader {
 
 /// How long each kind of call on the blob store may take.
 #[derive(Clone, Copy)]
-struct Patience {
+struct BlobTimeouts {
     listing: Duration,
     chunk: Duration,
 }
@@ -205,7 +205,8 @@ impl Reader {
                 _ => {
                     if timeout(self.backoff.next_delay(), self.end.changed()).await.is_err()
                         && !self.listing.is_used_up(self.offset)
-                        && let Ok(Ok(Some(chunk))) = timeout(GLANCE, self.read_stored(tail_at, UNLIMITED)).await
+                        && let Ok(Ok(Some(chunk))) =
+                            timeout(STORED_READ_WITHIN, self.read_stored(tail_at, UNLIMITED)).await
                     {
                         return Ok(Some(chunk));
                     }
@@ -227,10 +228,10 @@ impl Reader {
     }
 
     /// The next stored bytes or the next gap. A gap ends at `tail_at`, from where the attempt's record has the bytes.
-    async fn read_stored(&mut self, tail_at: u64, patience: Patience) -> Result<Option<Chunk>, Status> {
+    async fn read_stored(&mut self, tail_at: u64, timeouts: BlobTimeouts) -> Result<Option<Chunk>, Status> {
         let late = |_| Status::unavailable("the blob store does not answer");
         loop {
-            match timeout(patience.listing, self.listing.find(self.offset, self.stored)).await.map_err(late)?? {
+            match timeout(timeouts.listing, self.listing.find(self.offset, self.stored)).await.map_err(late)?? {
                 Found::Nothing => return Ok(None),
                 Found::Gap { end, cause } => {
                     let mut gap = self.advance(end.min(tail_at), Bytes::new());
@@ -239,7 +240,7 @@ impl Reader {
                 }
                 Found::Chunk(piece) => {
                     let room = self.memory.reserve(piece.len()).await;
-                    match timeout(patience.chunk, piece.read(&self.node.blobs)).await.map_err(late)?? {
+                    match timeout(timeouts.chunk, piece.read(&self.node.blobs)).await.map_err(late)?? {
                         Ok(data) => return Ok(Some(self.advance(piece.span.start, room.hold(data)))),
                         Err(cause) => self.listing.discard(cause),
                     }

@@ -17,8 +17,8 @@ const MAX_ANSWER_BYTES: u64 = 1 << 20;
 /// An answer of this size takes about as much memory as its reader does, and needs no room of its own.
 const SMALL_ANSWER_BYTES: usize = 4 << 10;
 /// How long `why` waits for a holder's last words. Its host may well be frozen.
-const LAST_WORDS_WITHIN: Duration = Duration::from_millis(400);
-const LAST_WORDS_BYTES: u64 = 256;
+const LAST_LINE_WITHIN: Duration = Duration::from_millis(400);
+const LAST_LINE_BYTES: u64 = 256;
 
 impl Node {
     /// Like `read_spool`, with the answer's bytes counted against a follower's memory.
@@ -54,7 +54,7 @@ impl Node {
     /// Asks a host for output, through whichever controller holds its stream. None if it cannot be asked.
     async fn read_spool(&self, host: &HostName, read: SpoolRead) -> Option<SpoolAnswer> {
         let holder = self.directory.host(host)?.controller?;
-        if self.standing.borrow().registered.is_some_and(|me| me.id == holder) {
+        if self.registration.borrow().registered.is_some_and(|me| me.id == holder) {
             return self.sessions.read_spool(host, read).await;
         }
         let address = self.members.borrow().controllers.get(&holder)?.address.clone();
@@ -65,21 +65,21 @@ impl Node {
 }
 
 /// Adds to a claimant the last line that its attempt printed, on either stream.
-pub async fn last_words(node: &Node, claimant: &mut Claimant) {
+pub async fn add_last_line(node: &Node, claimant: &mut Claimant) {
     let (Some(attempt), Some(host)) = (claimant.attempt, &claimant.host) else { return };
     let of = async |stream| {
         let asked = node.read_spool(host, SpoolRead { last: true, ..spool_read(attempt, stream) });
-        if let Some(answer) = timeout(LAST_WORDS_WITHIN, asked).await.ok().flatten().filter(|answer| !answer.unknown) {
+        if let Some(answer) = timeout(LAST_LINE_WITHIN, asked).await.ok().flatten().filter(|answer| !answer.unknown) {
             let at = Timestamp(clock::now().wall.0.saturating_sub_unsigned(answer.quiet_ms));
             return Some((at, last_line(&answer.data)?));
         }
         let stored = async {
             let last = chunks::list(&node.blobs, attempt, stream, None).await.ok()?.pop()?;
-            let end = last.len().saturating_sub(LAST_WORDS_BYTES)..last.len();
+            let end = last.len().saturating_sub(LAST_LINE_BYTES)..last.len();
             let data = node.blobs.get_range(&last.entry.name, end).await.ok()??;
             Some((clock::timestamp(last.entry.modified), last_line(&data)?))
         };
-        timeout(LAST_WORDS_WITHIN, stored).await.ok()?
+        timeout(LAST_LINE_WITHIN, stored).await.ok()?
     };
     let (stdout, stderr) = tokio::join!(of(Stream::Stdout), of(Stream::Stderr));
     if let Some((at, line)) = stdout.into_iter().chain(stderr).max_by_key(|(at, _)| *at) {
@@ -88,7 +88,7 @@ pub async fn last_words(node: &Node, claimant: &mut Claimant) {
 }
 
 fn last_line(data: &[u8]) -> Option<String> {
-    let text = String::from_utf8_lossy(&data[data.len().saturating_sub(LAST_WORDS_BYTES as usize)..]);
+    let text = String::from_utf8_lossy(&data[data.len().saturating_sub(LAST_LINE_BYTES as usize)..]);
     text.split(['\n', '\r']).map(str::trim).rfind(|line| !line.is_empty()).map(str::to_owned)
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Guard, Op, Result, StoreError};
+use super::{Op, Precondition, Result, StoreError};
 
 /// The most writes in one commit, and the most guards.
 pub const MAX_OPS: usize = 128;
@@ -16,17 +16,21 @@ pub(super) fn page_limit(limit: usize) -> usize {
 }
 
 /// Refuses what either store would.
-pub fn check_commit(guards: &[Guard], ops: &[Op]) -> Result<()> {
-    for (count, what) in [(guards.len(), "guards"), (ops.len(), "writes")] {
+pub fn check_commit(preconditions: &[Precondition], ops: &[Op]) -> Result<()> {
+    for (count, what) in [(preconditions.len(), "guards"), (ops.len(), "writes")] {
         if count > MAX_OPS {
             return Err(StoreError::TooLarge(format!("a commit has {count} {what}, and the limit is {MAX_OPS}")));
         }
     }
-    let bytes = guards.iter().map(|guard| guard.key().len()).chain(ops.iter().map(Op::size)).sum::<usize>();
+    let bytes = preconditions
+        .iter()
+        .map(|precondition| precondition.key().len())
+        .chain(ops.iter().map(Op::size))
+        .sum::<usize>();
     if bytes > MAX_COMMIT_BYTES {
         return Err(StoreError::TooLarge(format!("a commit has {bytes} bytes, and the limit is {MAX_COMMIT_BYTES}")));
     }
-    if guards.iter().map(Guard::key).chain(ops.iter().filter_map(Op::key)).any(str::is_empty) {
+    if preconditions.iter().map(Precondition::key).chain(ops.iter().filter_map(Op::key)).any(str::is_empty) {
         return Err(StoreError::Broken("a commit names an empty key".into()));
     }
     let mut written = HashSet::new();
@@ -41,7 +45,7 @@ pub fn check_commit(guards: &[Guard], ops: &[Op]) -> Result<()> {
     Ok(())
 }
 
-impl Guard {
+impl Precondition {
     pub(super) fn key(&self) -> &str {
         let (Self::Absent(key) | Self::Created(key, _) | Self::Modified(key, _)) = self;
         key

@@ -25,7 +25,7 @@ pub type Result<T> = std::result::Result<T, StoreError>;
 pub type Revision = i64;
 
 /// How long a snapshot whose reader has stalled or gone keeps old data alive.
-pub const SNAPSHOT_PATIENCE: Duration = Duration::from_secs(30);
+pub const SNAPSHOT_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What both stores do alike. Every call ends by itself, and none retries for long: the caller backs off.
 #[async_trait]
@@ -38,14 +38,14 @@ pub trait Store: Send + Sync {
 
     /// Reads a span as it stood at one moment, in pages, however much is written or compacted meanwhile. Keys under a
     /// lease may be left out. It can fail with [`StoreError::Compacted`] if no page is asked for in
-    /// [`SNAPSHOT_PATIENCE`].
+    /// [`SNAPSHOT_IDLE_TIMEOUT`].
     fn snapshot(self: Arc<Self>, span: Span) -> BoxStream<'static, Result<Vec<Item>>>;
 
-    /// Applies all of `ops`, durably, if every guard holds.
+    /// Applies all of `ops`, durably, if every precondition holds.
     ///
     /// It takes [`MAX_OPS`] of each and [`MAX_COMMIT_BYTES`] in all. No key may come twice, nor be put inside a
     /// deleted span. Dropping the future leaves the commit in doubt.
-    async fn commit(&self, guards: Vec<Guard>, ops: Vec<Op>) -> Result<Outcome>;
+    async fn commit(&self, preconditions: Vec<Precondition>, ops: Vec<Op>) -> Result<Outcome>;
 
     /// Follows the changes in a span after a revision, with no gap or repeat, in batches of whole commits.
     ///
@@ -127,7 +127,7 @@ pub struct Page {
 
 /// A condition on a commit. An absent key counts as created and modified at revision 0.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Guard {
+pub enum Precondition {
     Absent(String),
     Created(String, Revision),
     Modified(String, Revision),
@@ -152,7 +152,7 @@ pub enum Op {
 pub enum Outcome {
     /// Its revision, or the current one if it changed nothing.
     Committed(Revision),
-    /// A guard did not hold.
+    /// A precondition did not hold.
     Refused,
 }
 

@@ -9,7 +9,7 @@ use super::copy::{self, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS};
 use super::{Result, compact_history};
 use crate::archive::Archive;
 use crate::layout;
-use crate::store::{Guard, MAX_OPS, Op, Outcome, Pages, Span, Store};
+use crate::store::{MAX_OPS, Op, Outcome, Pages, Precondition, Span, Store};
 
 /// Archives what can be, and gives the space back. It only deletes from the store, and several may do it at once.
 ///
@@ -29,7 +29,7 @@ async fn evacuate(store: &(dyn Store + 'static), archive: &Archive) -> Result<()
     let Some(head) = store.get(layout::HEAD).await? else { return Ok(()) };
     // Once a leader writes again, a new run may wait for one of these, and the rest is that leader's to archive.
     let delete = async |ops: &[Op]| -> Result<bool> {
-        let unchanged = Guard::Modified(layout::HEAD.into(), head.modified);
+        let unchanged = Precondition::Modified(layout::HEAD.into(), head.modified);
         Ok(store.commit(vec![unchanged], ops.to_vec()).await? != Outcome::Refused)
     };
     for batch in batches(&finished(store).await?) {

@@ -43,7 +43,7 @@ async fn sweep_output(upkeep: &Upkeep, expired: &HashSet<RunId>) -> Result<()> {
     }
     let archived = upkeep.archive.run_coverage().await?;
     unknown.retain(|run| !archived.covers(run.number()));
-    for run in strangers(upkeep, unknown).await? {
+    for run in unknown_runs(upkeep, unknown).await? {
         let folder = format!("{OUTPUT}/{run}");
         if upkeep.blobs.untouched_for(&folder, upkeep.retain).await? {
             upkeep.blobs.delete_all(&folder).await?;
@@ -63,7 +63,7 @@ async fn sweep_late_results(upkeep: &Upkeep, cutoff: Timestamp) -> Result<()> {
             }
         }
         // Its run may have ended long after it came.
-        let gone = strangers(upkeep, old.iter().map(|attempt| attempt.run).collect()).await?;
+        let gone = unknown_runs(upkeep, old.iter().map(|attempt| attempt.run).collect()).await?;
         old.retain(|attempt| gone.contains(&attempt.run));
         if !old.is_empty() {
             upkeep.leader.call(|leader| old.into_iter().for_each(|late| leader.forget_late_result(late))).await?;
@@ -74,7 +74,7 @@ async fn sweep_late_results(upkeep: &Upkeep, cutoff: Timestamp) -> Result<()> {
 
 /// Those of the runs that neither the store nor the archive holds. A run moves from the first to the second, so they
 /// are asked in that order.
-async fn strangers(upkeep: &Upkeep, mut runs: Vec<RunId>) -> Result<BTreeSet<RunId>> {
+async fn unknown_runs(upkeep: &Upkeep, mut runs: Vec<RunId>) -> Result<BTreeSet<RunId>> {
     if runs.is_empty() {
         return Ok(BTreeSet::new());
     }

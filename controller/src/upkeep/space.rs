@@ -12,14 +12,14 @@ use crate::store::{Health, Revision};
 /// etcd's file never shrinks by itself, so it is as large as its history has ever been long.
 const MAX_HISTORY: Revision = 200;
 /// How often the store is weighed while it changes or is full.
-const WEIGH_EVERY: Duration = Duration::from_secs(1);
+const CHECK_SIZE_EVERY: Duration = Duration::from_secs(1);
 /// A few commits are compacted after so long.
 const LINGER: Duration = Duration::from_secs(30);
 
 pub(super) async fn run(upkeep: &Upkeep) {
     tokio::select! {
         () = compact(upkeep) => {}
-        () = guard_the_mark(upkeep) => {}
+        () = watch_store_size(upkeep) => {}
     }
 }
 
@@ -38,16 +38,16 @@ async fn compact(upkeep: &Upkeep) {
     }
 }
 
-async fn guard_the_mark(upkeep: &Upkeep) {
+async fn watch_store_size(upkeep: &Upkeep) {
     let mut commits = upkeep.leader.commits();
     loop {
         commits.mark_unchanged();
         let (began, revision) = (Instant::now(), *commits.borrow());
-        let Some(full) = persist("weighing the store", || weigh(upkeep, revision)).await else { return };
-        sleep(WEIGH_EVERY.saturating_sub(began.elapsed())).await;
+        let Some(full) = persist("weighing the store", || check_store_size(upkeep, revision)).await else { return };
+        sleep(CHECK_SIZE_EVERY.saturating_sub(began.elapsed())).await;
         // etcd counts a write only when it next syncs its file, so a burst is weighed once more after it has ended.
         if !full && !commits.has_changed().unwrap_or(true) {
-            let Some(full) = persist("weighing the store", || weigh(upkeep, revision)).await else { return };
+            let Some(full) = persist("weighing the store", || check_store_size(upkeep, revision)).await else { return };
             if !full {
                 tokio::select! {
                     changed = commits.changed() => if changed.is_err() { return },
@@ -61,7 +61,7 @@ async fn guard_the_mark(upkeep: &Upkeep) {
 /// Another program can fill the disk while nothing is committed.
 async fn until_short_of_disk(upkeep: &Upkeep) {
     loop {
-        sleep(WEIGH_EVERY).await;
+        sleep(CHECK_SIZE_EVERY).await;
         if upkeep.disks.store_problem().await.is_some() {
             return;
         }
@@ -69,12 +69,12 @@ async fn until_short_of_disk(upkeep: &Upkeep) {
 }
 
 /// Returns whether the store is too full for new runs.
-async fn weigh(upkeep: &Upkeep, revision: Revision) -> Result<bool> {
+async fn check_store_size(upkeep: &Upkeep, revision: Revision) -> Result<bool> {
     let was_full = upkeep.pressed.load(Ordering::Relaxed);
     if was_full {
         // etcd counts freed pages as in use until its next write, and a store that takes no runs may see none.
         upkeep.store.compact(revision).await?;
-        let lease = upkeep.store.grant(WEIGH_EVERY).await?;
+        let lease = upkeep.store.grant(CHECK_SIZE_EVERY).await?;
         upkeep.store.revoke(lease.id).await?;
     }
     let health = upkeep.store.health().await?;

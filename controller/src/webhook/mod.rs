@@ -17,7 +17,7 @@ pub use settings::WebhookSettings;
 use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use self::post::Gate;
+use self::post::PostHandler;
 use crate::node::Node;
 use crate::pki::{Conn, Listener, PkiError, TlsHandle};
 
@@ -32,18 +32,18 @@ const FINISH_WITHIN: Duration = Duration::from_secs(30);
 
 pub struct Webhook {
     listener: Listener,
-    gate: Arc<Gate>,
+    handler: Arc<PostHandler>,
 }
 
 impl Webhook {
     /// Checks the settings and binds the port. `own` has the controller's certificate.
     pub fn bind(settings: &WebhookSettings, own: TlsHandle) -> Result<Webhook> {
-        let gate = Arc::new(Gate::new(&settings.token()?, settings.template()?));
+        let handler = Arc::new(PostHandler::new(&settings.token()?, settings.template()?));
         let listener = Listener::bind_with(settings.address()?, settings.tls(own)?).map_err(|error| match error {
             PkiError::PortBusy(address) => anyhow!("--webhook: {address} is already in use; choose another port"),
             other => anyhow!("--webhook: {other}"),
         })?;
-        Ok(Webhook { listener, gate })
+        Ok(Webhook { listener, handler })
     }
 
     pub async fn serve(self, node: Arc<Node>) -> Result<()> {
@@ -53,15 +53,15 @@ impl Webhook {
             tokio::select! {
                 Some(_) = connections.join_next() => {}
                 Some(accepted) = incoming.next(), if connections.len() < MAX_CONNECTIONS => {
-                    connections.spawn(converse(node.clone(), self.gate.clone(), accepted?));
+                    connections.spawn(converse(node.clone(), self.handler.clone(), accepted?));
                 }
             }
         }
     }
 }
 
-async fn converse(node: Arc<Node>, gate: Arc<Gate>, connection: Conn) {
-    let service = service_fn(|request| gate.answer(&node, request).map(Ok::<_, Infallible>));
+async fn converse(node: Arc<Node>, handler: Arc<PostHandler>, connection: Conn) {
+    let service = service_fn(|request| handler.answer(&node, request).map(Ok::<_, Infallible>));
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(connection), service));

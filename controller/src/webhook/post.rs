@@ -28,7 +28,7 @@ const BODY_WITHIN: Duration = Duration::from_secs(10);
 /// How long the rest of a refused body is discarded. Closing on unread bytes would reset the answer away.
 const DISCARD_FOR: Duration = Duration::from_secs(1);
 
-pub struct Gate {
+pub struct PostHandler {
     /// Hashes are compared, so that the time taken says nothing of the token's length either.
     token_hash: String,
     template: String,
@@ -36,9 +36,9 @@ pub struct Gate {
 
 struct Rejection(StatusCode, String);
 
-impl Gate {
-    pub fn new(token: &str, template: String) -> Gate {
-        Gate { token_hash: fingerprint(token.as_bytes()), template }
+impl PostHandler {
+    pub fn new(token: &str, template: String) -> PostHandler {
+        PostHandler { token_hash: fingerprint(token.as_bytes()), template }
     }
 
     pub async fn answer(&self, node: &Arc<Node>, request: Request<Incoming>) -> Response<Full<Bytes>> {

@@ -162,14 +162,15 @@ impl Process {
                 self.reign = Reign::begin(stage, self.index, clock, &membership, head, commits, records);
                 self.membership = membership;
             }
-            Reply::Loaded { guards, head, records } => {
+            Reply::Loaded { preconditions, head, records } => {
                 if let Some(reign) = self.reign.take() {
                     // A controller that holds the leader key and has no reign resigns.
-                    self.reign = reign.reload(stage, clock, guards, head, records, &self.membership);
+                    self.reign = reign.reload(stage, clock, preconditions, head, records, &self.membership);
                 }
             }
-            Reply::Committed { guards, done } => {
-                let refused = self.reign.as_mut().is_some_and(|reign| !reign.handle_committed(stage, guards, done));
+            Reply::Committed { preconditions, done } => {
+                let refused =
+                    self.reign.as_mut().is_some_and(|reign| !reign.handle_committed(stage, preconditions, done));
                 refused.then(|| self.step_down(stage));
             }
             _ => {}

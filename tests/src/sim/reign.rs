@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_controller::store::{Guard, check_commit};
+use leasehand_controller::store::{Precondition, check_commit};
 use leasehand_controller::{Transaction as Packed, layout};
 use leasehand_model::leader::{Config, Leader, Member, Transition, cost};
 use leasehand_model::link::{Closing, HostMessage, LeaderMessage, SessionAction};
@@ -121,12 +121,13 @@ impl Reign {
         mut self,
         stage: &mut Stage,
         clock: Clock,
-        guards: (u64, u64),
+        preconditions: (u64, u64),
         head: Head,
         records: Vec<Record>,
         membership: &Membership,
     ) -> Option<Reign> {
-        let Some(read) = self.commit.take_if(|commit| matches!(commit.request, Request::Load(own) if own == guards))
+        let Some(read) =
+            self.commit.take_if(|commit| matches!(commit.request, Request::Load(own) if own == preconditions))
         else {
             return Some(self);
         };
@@ -168,9 +169,8 @@ impl Reign {
     }
 
     /// False if the commit was refused.
-    pub fn handle_committed(&mut self, stage: &mut Stage, guards: (u64, u64), done: bool) -> bool {
-        let is_answered =
-            |commit: &mut Commit| matches!(&commit.request, Request::Commit(sent) if sent.guards == guards);
+    pub fn handle_committed(&mut self, stage: &mut Stage, preconditions: (u64, u64), done: bool) -> bool {
+        let is_answered = |commit: &mut Commit| matches!(&commit.request, Request::Commit(sent) if sent.preconditions == preconditions);
         let Some(commit) = self.commit.take_if(is_answered) else { return true };
         if done {
             (self.commits, self.established) = (self.commits + 1, true);
@@ -287,11 +287,12 @@ impl Reign {
             return self.direct(stage, leader_messages);
         }
         let ops = transaction.into_ops();
-        let guards = [Guard::Created(layout::LEADER.into(), 0), Guard::Modified(layout::HEAD.into(), 0)];
-        stage.history.breakdowns.extend(check_commit(&guards, &ops).err().map(|error| error.to_string()));
+        let preconditions =
+            [Precondition::Created(layout::LEADER.into(), 0), Precondition::Modified(layout::HEAD.into(), 0)];
+        stage.history.breakdowns.extend(check_commit(&preconditions, &ops).err().map(|error| error.to_string()));
         self.ask(
             stage,
-            Request::Commit(Rc::new(Transaction { guards: (self.key, self.commits), ops })),
+            Request::Commit(Rc::new(Transaction { preconditions: (self.key, self.commits), ops })),
             leader_messages,
         );
     }

@@ -34,7 +34,7 @@ pub(super) enum Request {
 
 pub(super) struct Transaction {
     /// Its guards: the leader key's create revision, and how many commits came before.
-    pub guards: (u64, u64),
+    pub preconditions: (u64, u64),
     pub ops: Vec<Op>,
 }
 
@@ -42,8 +42,8 @@ pub(super) enum Reply {
     Confirmed { id: ControllerId, sent: Moment, standing: bool, membership: Membership },
     Watched(Membership),
     Won { membership: Membership, head: Head, commits: u64, records: Vec<Record> },
-    Committed { guards: (u64, u64), done: bool },
-    Loaded { guards: (u64, u64), head: Head, records: Vec<Record> },
+    Committed { preconditions: (u64, u64), done: bool },
+    Loaded { preconditions: (u64, u64), head: Head, records: Vec<Record> },
 }
 
 /// What controllers watch.
@@ -217,21 +217,23 @@ impl Store {
                 let Store { head, commits, .. } = *self;
                 Some(Reply::Won { membership: self.membership.clone(), head, commits, records: self.load() })
             }
-            Request::Load(guards) => Some(Reply::Loaded { guards, head: self.head, records: self.load() }),
+            Request::Load(preconditions) => {
+                Some(Reply::Loaded { preconditions, head: self.head, records: self.load() })
+            }
             Request::Resign(key) => {
                 self.membership.leader.take_if(|(_, made)| *made == key)?;
                 self.announce(stage);
                 None
             }
             Request::Commit(transaction) => {
-                let guards @ (key, commits) = transaction.guards;
+                let preconditions @ (key, commits) = transaction.preconditions;
                 let leads = self.membership.leader.is_some_and(|(_, made)| made == key);
                 // A repeat finds that the first copy has landed, as reading the head would show.
                 let done = leads && (commits..=commits + 1).contains(&self.commits);
                 if done && commits == self.commits {
                     self.apply(stage, &transaction.ops);
                 }
-                Some(Reply::Committed { guards, done })
+                Some(Reply::Committed { preconditions, done })
             }
         }
     }

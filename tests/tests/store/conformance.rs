@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use leasehand_controller::store::{EmbeddedStore, Guard, Item, MAX_COMMIT_BYTES, MAX_OPS, MAX_PAGE, StoreError};
+use leasehand_controller::store::{EmbeddedStore, Item, MAX_COMMIT_BYTES, MAX_OPS, MAX_PAGE, Precondition, StoreError};
 use leasehand_tests::etcd::EtcdCluster;
 
 use super::*;
@@ -66,20 +66,20 @@ async fn a_commit_applies_only_if_every_guard_holds(store: &AnyStore) {
     let modified = write(store, [put("k", "two")]).await;
     let (k, none) = (|| "k".to_owned(), || "none".to_owned());
     let holding = vec![
-        Guard::Created(k(), created),
-        Guard::Modified(k(), modified),
-        Guard::Absent(none()),
-        Guard::Modified(none(), 0),
+        Precondition::Created(k(), created),
+        Precondition::Modified(k(), modified),
+        Precondition::Absent(none()),
+        Precondition::Modified(none(), 0),
     ];
     let ops = vec![put("new", "x"), Op::Delete(k())];
     for failing in [
-        Guard::Absent(k()),
-        Guard::Created(k(), modified),
-        Guard::Modified(k(), created),
-        Guard::Created(none(), created),
+        Precondition::Absent(k()),
+        Precondition::Created(k(), modified),
+        Precondition::Modified(k(), created),
+        Precondition::Created(none(), created),
     ] {
-        let guards = [holding.clone(), vec![failing]].concat();
-        assert_eq!(store.commit(guards, ops.clone()).await, Ok(Outcome::Refused));
+        let preconditions = [holding.clone(), vec![failing]].concat();
+        assert_eq!(store.commit(preconditions, ops.clone()).await, Ok(Outcome::Refused));
         assert_eq!(keys(store, "").await, ["k"]);
     }
     assert!(matches!(store.commit(holding, ops).await, Ok(Outcome::Committed(at)) if at > modified));
@@ -136,17 +136,17 @@ async fn values_of_a_mebibyte_can_be_listed(store: &AnyStore) {
 
 async fn commits_are_held_to_the_same_limits(store: &AnyStore) {
     let puts = |count, size| (0..count).map(|n| put(&format!("{n:03}"), vec![0; size])).collect::<Vec<_>>();
-    let guards = |count| (0..count).map(|n| Guard::Absent(format!("{n:03}"))).collect::<Vec<_>>();
-    for (guards, ops) in
-        [(vec![], puts(MAX_OPS + 1, 0)), (guards(MAX_OPS + 1), vec![]), (vec![], puts(1, MAX_COMMIT_BYTES))]
+    let preconditions = |count| (0..count).map(|n| Precondition::Absent(format!("{n:03}"))).collect::<Vec<_>>();
+    for (preconditions, ops) in
+        [(vec![], puts(MAX_OPS + 1, 0)), (preconditions(MAX_OPS + 1), vec![]), (vec![], puts(1, MAX_COMMIT_BYTES))]
     {
-        assert!(matches!(store.commit(guards, ops).await, Err(StoreError::TooLarge(_))));
+        assert!(matches!(store.commit(preconditions, ops).await, Err(StoreError::TooLarge(_))));
     }
     for clash in [put("a", "2"), Op::Delete("a".into()), Op::DeleteSpan(Span::prefix("")), put("", "no key")] {
         assert!(matches!(store.commit(vec![], vec![put("a", "1"), clash]).await, Err(StoreError::Broken(_))));
     }
     assert_eq!(keys(store, "").await, [""; 0]);
-    let largest = store.commit(guards(MAX_OPS), puts(MAX_OPS, MAX_COMMIT_BYTES / MAX_OPS - 6)).await;
+    let largest = store.commit(preconditions(MAX_OPS), puts(MAX_OPS, MAX_COMMIT_BYTES / MAX_OPS - 6)).await;
     assert!(matches!(largest, Ok(Outcome::Committed(_))), "{largest:?}");
 }
 
@@ -226,8 +226,8 @@ async fn racing_increments_lose_nothing(store: &AnyStore) {
     write(store, [put("count", vec![0])]).await;
     let increment = async || loop {
         let item = store.get("count").await.unwrap().unwrap();
-        let commit =
-            store.commit(vec![Guard::Modified(item.key, item.modified)], vec![put("count", vec![item.value[0] + 1])]);
+        let commit = store
+            .commit(vec![Precondition::Modified(item.key, item.modified)], vec![put("count", vec![item.value[0] + 1])]);
         if commit.await.unwrap() != Outcome::Refused {
             break;
         }

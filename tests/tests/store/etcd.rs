@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use leasehand_controller::store::{EtcdSettings, EtcdStore, Guard, StoreError};
+use leasehand_controller::store::{EtcdSettings, EtcdStore, Precondition, StoreError};
 use leasehand_tests::etcd::{EtcdCluster, EtcdOptions};
 
 use super::*;
@@ -11,7 +11,7 @@ use super::*;
 async fn create(store: &(dyn Store + 'static), key: &str) -> Revision {
     let deadline = Instant::now() + PATIENCE;
     loop {
-        let error = match store.commit(vec![Guard::Absent(key.into())], vec![put(key, "v")]).await {
+        let error = match store.commit(vec![Precondition::Absent(key.into())], vec![put(key, "v")]).await {
             Ok(_) => match store.get(key).await {
                 Ok(item) => return item.unwrap().created,
                 Err(error) => error,
@@ -139,10 +139,10 @@ async fn a_full_etcd_serves_again_after_deleting_compacting_and_reclaiming() {
 
     let deletes = vec![Op::DeleteSpan(Span::prefix("k/"))];
     assert_eq!(
-        store.commit(vec![Guard::Created("leader".into(), leader + 1)], deletes.clone()).await,
+        store.commit(vec![Precondition::Created("leader".into(), leader + 1)], deletes.clone()).await,
         Ok(Outcome::Refused)
     );
-    let deleted = store.commit(vec![Guard::Created("leader".into(), leader)], deletes).await;
+    let deleted = store.commit(vec![Precondition::Created("leader".into(), leader)], deletes).await;
     let Ok(Outcome::Committed(revision)) = deleted else { panic!("{deleted:?}") };
     store.compact(revision).await.unwrap();
     store.reclaim().await.unwrap();

@@ -11,7 +11,7 @@ use super::history::History;
 use super::leases::Leases;
 use super::snapshots::Snapshots;
 use crate::store::{
-    Change, Guard, Health, Item, LeaseId, MemberHealth, Op, Outcome, Page, Result, Revision, Span, StoreError,
+    Change, Health, Item, LeaseId, MemberHealth, Op, Outcome, Page, Precondition, Result, Revision, Span, StoreError,
 };
 
 pub(super) const MAX_PAGE_BYTES: usize = 8 << 20;
@@ -79,14 +79,14 @@ impl Engine {
         Ok(self.snapshots.begin(self.disk.view()?))
     }
 
-    pub fn commit(&mut self, guards: &[Guard], ops: Vec<Op>) -> Result<Outcome> {
+    pub fn commit(&mut self, preconditions: &[Precondition], ops: Vec<Op>) -> Result<Outcome> {
         self.recover()?;
-        for guard in guards {
-            let (created, modified) = self.revisions(guard.key())?.unwrap_or_default();
-            let holds = match guard {
-                Guard::Absent(_) => created == 0,
-                Guard::Created(_, at) => created == *at,
-                Guard::Modified(_, at) => modified == *at,
+        for precondition in preconditions {
+            let (created, modified) = self.revisions(precondition.key())?.unwrap_or_default();
+            let holds = match precondition {
+                Precondition::Absent(_) => created == 0,
+                Precondition::Created(_, at) => created == *at,
+                Precondition::Modified(_, at) => modified == *at,
             };
             if !holds {
                 return Ok(Outcome::Refused);

@@ -19,7 +19,8 @@ use history::History;
 use tokio::sync::{Semaphore, oneshot, watch};
 
 use super::{
-    Change, Guard, Health, Item, Lease, LeaseId, Op, Outcome, Page, Result, Revision, Span, Store, StoreError, limits,
+    Change, Health, Item, Lease, LeaseId, Op, Outcome, Page, Precondition, Result, Revision, Span, Store, StoreError,
+    limits,
 };
 
 /// Further callers wait for a place.
@@ -91,9 +92,9 @@ impl Store for EmbeddedStore {
         snapshots::read(self, span)
     }
 
-    async fn commit(&self, guards: Vec<Guard>, ops: Vec<Op>) -> Result<Outcome> {
-        limits::check_commit(&guards, &ops)?;
-        self.call(move |engine| engine.commit(&guards, ops)).await
+    async fn commit(&self, preconditions: Vec<Precondition>, ops: Vec<Op>) -> Result<Outcome> {
+        limits::check_commit(&preconditions, &ops)?;
+        self.call(move |engine| engine.commit(&preconditions, ops)).await
     }
 
     fn watch(&self, span: Span, after: Revision) -> BoxStream<'static, Result<Vec<Change>>> {

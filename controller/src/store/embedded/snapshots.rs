@@ -12,7 +12,7 @@ use redb::ReadableTable;
 use super::EmbeddedStore;
 use super::disk::View;
 use super::engine::MAX_PAGE_BYTES;
-use crate::store::{Item, MAX_PAGE, Result, SNAPSHOT_PATIENCE, Span, StoreError};
+use crate::store::{Item, MAX_PAGE, Result, SNAPSHOT_IDLE_TIMEOUT, Span, StoreError};
 
 /// The engine holds the views, so that one whose reader has stalled cannot make the file grow without end.
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Snapshots {
     }
 
     pub fn expire(&mut self, now: Instant) {
-        self.open.retain(|_, (_, used)| now < *used + SNAPSHOT_PATIENCE);
+        self.open.retain(|_, (_, used)| now < *used + SNAPSHOT_IDLE_TIMEOUT);
     }
 
     /// An empty page, or an error, ends the snapshot.

@@ -40,7 +40,7 @@ pub(super) async fn reclaim(members: &Members) -> Result<()> {
     for member in &members.all {
         if status(member).await.is_ok() {
             let done = within(MAINTENANCE_TIMEOUT, member.client.clone().defragment()).await;
-            done.map_err(|fault| StoreError::Unavailable(blame(member, fault)))?;
+            done.map_err(|fault| StoreError::Unavailable(describe_fault(member, fault)))?;
         }
     }
     let alarm = |action, options: Option<AlarmOptions>| {
@@ -58,10 +58,10 @@ pub(super) async fn reclaim(members: &Members) -> Result<()> {
 }
 
 async fn status(member: &Member) -> std::result::Result<StatusResponse, String> {
-    within(READ_TIMEOUT, member.probe.clone().status()).await.map_err(|fault| blame(member, fault))
+    within(READ_TIMEOUT, member.probe.clone().status()).await.map_err(|fault| describe_fault(member, fault))
 }
 
-fn blame(member: &Member, fault: Fault) -> String {
+fn describe_fault(member: &Member, fault: Fault) -> String {
     match fault {
         Fault::Unsent(why) | Fault::Unknown(why) => format!("etcd at {}: {why}", member.endpoint),
         Fault::Answer(error) => format!("etcd at {}: {error}", member.endpoint),

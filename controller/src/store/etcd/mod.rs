@@ -19,7 +19,8 @@ use members::{Members, Repeat};
 pub use settings::EtcdSettings;
 
 use super::{
-    Change, Guard, Health, Item, Lease, LeaseId, Op, Outcome, Page, Result, Revision, Span, Store, StoreError, limits,
+    Change, Health, Item, Lease, LeaseId, Op, Outcome, Page, Precondition, Result, Revision, Span, Store, StoreError,
+    limits,
 };
 
 /// Each limit is for one member. A frozen or isolated one gives no error, only silence.
@@ -83,10 +84,10 @@ impl Store for EtcdStore {
         snapshot::read(self, span)
     }
 
-    async fn commit(&self, guards: Vec<Guard>, ops: Vec<Op>) -> Result<Outcome> {
-        limits::check_commit(&guards, &ops)?;
+    async fn commit(&self, preconditions: Vec<Precondition>, ops: Vec<Op>) -> Result<Outcome> {
+        limits::check_commit(&preconditions, &ops)?;
         let sent = self.members.call(WRITE_TIMEOUT, Repeat::IfUnsent, |mut client| {
-            let compares: Vec<_> = guards.iter().map(compare).collect();
+            let compares: Vec<_> = preconditions.iter().map(compare).collect();
             let txn = Txn::new().when(compares).and_then(ops.iter().map(operation).collect::<Vec<_>>());
             async move { client.txn(txn).await }
         });
@@ -152,11 +153,11 @@ fn bounds(span: &Span) -> (&str, &str) {
     if span.is_empty() { ("\x01", "\x01") } else { (span.start.as_str().max("\0"), &span.end) }
 }
 
-fn compare(guard: &Guard) -> Compare {
-    match guard {
-        Guard::Absent(key) => Compare::create_revision(key.as_str(), CompareOp::Equal, 0),
-        Guard::Created(key, at) => Compare::create_revision(key.as_str(), CompareOp::Equal, *at),
-        Guard::Modified(key, at) => Compare::mod_revision(key.as_str(), CompareOp::Equal, *at),
+fn compare(precondition: &Precondition) -> Compare {
+    match precondition {
+        Precondition::Absent(key) => Compare::create_revision(key.as_str(), CompareOp::Equal, 0),
+        Precondition::Created(key, at) => Compare::create_revision(key.as_str(), CompareOp::Equal, *at),
+        Precondition::Modified(key, at) => Compare::mod_revision(key.as_str(), CompareOp::Equal, *at),
     }
 }
 

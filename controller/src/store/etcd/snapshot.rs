@@ -9,7 +9,7 @@ use futures::stream::BoxStream;
 
 use super::EtcdStore;
 use crate::store::{
-    Item, LeaseId, MAX_PAGE, Op, Outcome, Result, Revision, SNAPSHOT_PATIENCE, Span, Store, StoreError,
+    Item, LeaseId, MAX_PAGE, Op, Outcome, Result, Revision, SNAPSHOT_IDLE_TIMEOUT, Span, Store, StoreError,
 };
 
 /// Each key here pins the revision that created it.
@@ -51,7 +51,7 @@ impl Reader {
                 Ok(()) | Err(StoreError::NoSpace) => {}
                 Err(error) => return Err(error),
             },
-            Some((lease, renewed)) if renewed.elapsed() > SNAPSHOT_PATIENCE / 10 => {
+            Some((lease, renewed)) if renewed.elapsed() > SNAPSHOT_IDLE_TIMEOUT / 10 => {
                 *renewed = Instant::now();
                 // The read says whether a lost pin mattered.
                 let _ = self.store.renew(*lease).await;
@@ -65,7 +65,7 @@ impl Reader {
     }
 
     async fn place_pin(&mut self) -> Result<()> {
-        let (asked, lease) = (Instant::now(), self.store.grant(SNAPSHOT_PATIENCE).await?.id);
+        let (asked, lease) = (Instant::now(), self.store.grant(SNAPSHOT_IDLE_TIMEOUT).await?.id);
         let pin = Op::Put { key: format!("{PINS}{:016x}", lease.0), value: Bytes::new(), lease: Some(lease) };
         if let Outcome::Committed(revision) = self.store.commit(Vec::new(), vec![pin]).await? {
             (self.at, self.pin) = (Some(revision), Some((lease, asked)));

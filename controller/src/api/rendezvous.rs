@@ -1,4 +1,4 @@
-//! Brings a host's end of an ssh session to the controller at which the client waits.
+//! The ssh rendezvous: brings a host's end of an ssh session to the controller at which the client waits.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,20 +14,20 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Response, Status, Streaming};
 
 use super::Api;
-use super::outlet::Streamed;
+use super::response_sink::Streamed;
 
 const ARRIVAL_WITHIN: Duration = Duration::from_secs(10);
 const BACKLOG: usize = 4;
 
 /// The clients that wait here for their hosts, by ticket.
 #[derive(Default)]
-pub struct Meetings(Arc<Waiting>);
+pub struct SshRendezvous(Arc<Waiting>);
 
 #[derive(Default)]
 struct Waiting(Mutex<HashMap<u64, (HostName, oneshot::Sender<HostEnd>)>>);
 
-/// One client's place among them.
-pub struct Seat {
+/// One waiting client's entry in the rendezvous. Dropping it withdraws the entry.
+pub struct Reservation {
     waiting: Arc<Waiting>,
     ticket: u64,
     arrival: oneshot::Receiver<HostEnd>,
@@ -40,12 +40,12 @@ pub struct HostEnd {
     pub output: Streaming<v1::SshOutput>,
 }
 
-impl Meetings {
+impl SshRendezvous {
     /// A client that repeats its request takes the place of its earlier self.
-    pub fn reserve(&self, ticket: u64, host: HostName) -> Seat {
+    pub fn reserve(&self, ticket: u64, host: HostName) -> Reservation {
         let (arrive, arrival) = oneshot::channel();
         self.0.lock().insert(ticket, (host, arrive));
-        Seat { waiting: self.0.clone(), ticket, arrival }
+        Reservation { waiting: self.0.clone(), ticket, arrival }
     }
 
     fn join(&self, ticket: u64, host: &str, end: HostEnd) -> Option<()> {
@@ -61,13 +61,13 @@ impl Waiting {
     }
 }
 
-impl Seat {
-    pub async fn taken(mut self) -> Option<HostEnd> {
+impl Reservation {
+    pub async fn wait_for_host(mut self) -> Option<HostEnd> {
         (&mut self.arrival).await.ok()
     }
 }
 
-impl Drop for Seat {
+impl Drop for Reservation {
     fn drop(&mut self) {
         self.arrival.close();
         let mut waiting = self.waiting.lock();
@@ -79,7 +79,7 @@ impl Drop for Seat {
 
 impl Api {
     /// `caller` is the host if it calls itself. Otherwise a controller relays for it, and has said which it is.
-    pub(super) async fn meet(
+    pub(super) async fn join_rendezvous(
         &self,
         caller: Option<HostName>,
         mut output: Streaming<v1::SshOutput>,
@@ -96,7 +96,7 @@ impl Api {
         }
         let (input, inputs) = mpsc::channel(BACKLOG);
         let end = HostEnd { attempt: Wire::from_wire(arrival.attempt)?, input, output };
-        self.0.meetings.join(arrival.ticket, &arrival.host, end).ok_or_else(gone)?;
+        self.0.rendezvous.join(arrival.ticket, &arrival.host, end).ok_or_else(gone)?;
         Ok(Response::new(ReceiverStream::new(inputs).boxed()))
     }
 

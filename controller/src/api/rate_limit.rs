@@ -5,18 +5,18 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// When all that was spent will have been paid off.
+/// A leaky-bucket rate limiter. It holds the time at which all that was spent will have been paid off.
 #[derive(Default)]
-pub struct Debt(Option<Instant>);
+pub struct RateLimiter(Option<Instant>);
 
-/// A debt for each caller, with a `T` beside it. Both may be forgotten once the debt is paid off.
+/// A rate limiter for each caller, with a `T` beside it. Both may be forgotten once the caller owes nothing.
 #[derive(Default)]
-pub struct Debts<T = ()> {
-    each: HashMap<String, (Debt, T)>,
+pub struct KeyedRateLimiter<T = ()> {
+    each: HashMap<String, (RateLimiter, T)>,
     prune_at: usize,
 }
 
-impl Debt {
+impl RateLimiter {
     /// Adds `cost` and returns what is then owed, unless that would be over `limit`.
     pub fn spend(&mut self, cost: Duration, limit: Duration, now: Instant) -> Option<Duration> {
         let owed = Some(self.owed(now) + cost).filter(|owed| *owed <= limit)?;
@@ -29,10 +29,10 @@ impl Debt {
     }
 }
 
-impl<T: Default> Debts<T> {
-    pub fn of(&mut self, caller: &str, now: Instant) -> &mut (Debt, T) {
+impl<T: Default> KeyedRateLimiter<T> {
+    pub fn of(&mut self, caller: &str, now: Instant) -> &mut (RateLimiter, T) {
         if self.each.len() >= self.prune_at {
-            self.each.retain(|_, (debt, _)| !debt.owed(now).is_zero());
+            self.each.retain(|_, (limiter, _)| !limiter.owed(now).is_zero());
             self.prune_at = 2 * self.each.len() + 1024;
         }
         self.each.entry(caller.to_owned()).or_default()

@@ -33,7 +33,7 @@ pub struct Caller {
 }
 
 #[derive(Clone)]
-pub struct Guard<S> {
+pub struct AuthService<S> {
     node: Arc<Node>,
     inner: S,
 }
@@ -66,13 +66,13 @@ impl Caller {
     }
 }
 
-impl<S> Guard<S> {
-    pub fn new(node: Arc<Node>, inner: S) -> Guard<S> {
-        Guard { node, inner }
+impl<S> AuthService<S> {
+    pub fn new(node: Arc<Node>, inner: S) -> AuthService<S> {
+        AuthService { node, inner }
     }
 }
 
-impl<S> Service<http::Request<Body>> for Guard<S>
+impl<S> Service<http::Request<Body>> for AuthService<S>
 where
     S: Service<http::Request<Body>, Response = http::Response<Body>> + Clone + Send + 'static,
     S::Future: Send,
@@ -155,7 +155,7 @@ async fn authorise(node: &Node, callers: Callers, caller: &mut Caller) -> Result
         (Callers::Keepers, Kind::User) => Role::Admin,
         _ => return Err(Status::permission_denied(format!("{who} may not make this call"))),
     };
-    if let Some(rights) = in_good_standing(node, caller).await?.rights {
+    if let Some(rights) = check_enrolled(node, caller).await?.rights {
         caller.rights = rights;
     }
     match caller.rights.role {
@@ -167,7 +167,7 @@ async fn authorise(node: &Node, callers: Callers, caller: &mut Caller) -> Result
 }
 
 /// The record of a host or user whose key is accepted just now.
-pub async fn in_good_standing(node: &Node, Caller { kind, name, key, .. }: &Caller) -> Result<Enrolled, Status> {
+pub async fn check_enrolled(node: &Node, Caller { kind, name, key, .. }: &Caller) -> Result<Enrolled, Status> {
     match node.enrolled(*kind, name, key).await.map_err(not_applied)?.filter(|enrolled| enrolled.key == *key) {
         None => Err(Status::unauthenticated(format!(
             "{kind} {name} is unknown: it was removed, or its name now belongs to another key"

@@ -17,9 +17,9 @@ pub const PAGE_BYTES: usize = 512 << 10;
 pub type Streamed<T> = BoxStream<'static, Result<T, Status>>;
 
 /// Where a response's messages go.
-pub struct Outlet<T>(mpsc::Sender<Result<T, Status>>);
+pub struct ResponseSink<T>(mpsc::Sender<Result<T, Status>>);
 
-impl<T> Outlet<T> {
+impl<T> ResponseSink<T> {
     pub async fn send(&self, message: T) -> Result<(), Status> {
         self.0.send(Ok(message)).await.map_err(|_| Status::cancelled("the client has gone"))
     }
@@ -44,33 +44,36 @@ impl<T> Outlet<T> {
     }
 }
 
-impl<T> Clone for Outlet<T> {
-    fn clone(&self) -> Outlet<T> {
-        Outlet(self.0.clone())
+impl<T> Clone for ResponseSink<T> {
+    fn clone(&self) -> ResponseSink<T> {
+        ResponseSink(self.0.clone())
     }
 }
 
 impl Api {
     /// Runs `produce` until it ends or the client goes. If this controller stops, or loses touch with the store, the
     /// response ends as UNAVAILABLE, so that the client resumes elsewhere instead of waiting in silence.
-    pub(super) fn stream<T, F>(&self, produce: impl FnOnce(Outlet<T>) -> F) -> Result<Response<Streamed<T>>, Status>
+    pub(super) fn stream<T, F>(
+        &self,
+        produce: impl FnOnce(ResponseSink<T>) -> F,
+    ) -> Result<Response<Streamed<T>>, Status>
     where
         T: Send + 'static,
         F: Future<Output = Result<(), Status>> + Send + 'static,
     {
         let (sender, receiver) = mpsc::channel(BACKLOG);
-        let (node, outlet) = (self.0.clone(), Outlet(sender));
-        let produced = super::scope::serve(super::scope::account(), produce(outlet.clone()));
+        let (node, sink) = (self.0.clone(), ResponseSink(sender));
+        let produced = super::scope::serve(super::scope::account(), produce(sink.clone()));
         tokio::spawn(async move {
             let ended = tokio::select! {
                 biased;
-                () = outlet.0.closed() => Ok(()),
+                () = sink.0.closed() => Ok(()),
                 () = node.stopping.cancelled() => Err(Status::unavailable("the controller is stopping")),
                 ended = produced => ended.flatten(),
                 () = node.out_of_touch() => Err(Status::unavailable("the controller cannot reach its store")),
             };
             if let Err(status) = ended {
-                outlet.fail(status).await;
+                sink.fail(status).await;
             }
         });
         Ok(Response::new(ReceiverStream::new(receiver).boxed()))

@@ -10,7 +10,7 @@ use leasehand_model::Moment;
 use tokio::sync::watch;
 use tracing::warn;
 
-use super::Hush;
+use super::LogThrottle;
 use crate::clock;
 use crate::node::Node;
 
@@ -21,26 +21,26 @@ const MEMORY_TTLS: u32 = 10;
 
 /// What this controller has learnt, as a leader, of whether the others reach it.
 #[derive(Default)]
-pub struct Reach {
+pub struct Reachability {
     evicted: watch::Sender<Evicted>,
     /// The times that it has made way since it last heard a peer.
-    retreats: AtomicU32,
-    hush: Hush,
+    step_downs: AtomicU32,
+    log_throttle: LogThrottle,
 }
 
 /// By address: the evictions in this term since any peer was heard, and when they are to be forgotten.
 #[derive(Default)]
 struct Evicted(BTreeMap<String, (u32, Moment)>);
 
-impl Reach {
+impl Reachability {
     pub fn handle_heard(&self) {
-        self.retreats.store(0, Relaxed);
+        self.step_downs.store(0, Relaxed);
         self.forget();
     }
 
     pub fn handle_evicted(&self, address: &str, ttl: Duration) {
         let now = clock::steady();
-        if self.hush.allows(address, now) {
+        if self.log_throttle.allows(address, now) {
             warn!(
                 "evicting the controller at {address}, which has not been heard for a TTL; if it is running, check \
                  that it can reach this controller's --advertise address"
@@ -51,7 +51,7 @@ impl Reach {
 
     /// Whether the others should have the first try at the leader key.
     pub fn is_doubtful(&self) -> bool {
-        self.retreats.load(Relaxed) > 0
+        self.step_downs.load(Relaxed) > 0
     }
 
     /// Watches over one term. Returns, with the reason, when this controller should step down.
@@ -60,7 +60,7 @@ impl Reach {
         let mut evicted = self.evicted.subscribe();
         loop {
             _ = evicted.changed().await;
-            let deaf = evicted.borrow_and_update().persistent(self.retreats.load(Relaxed));
+            let deaf = evicted.borrow_and_update().persistent(self.step_downs.load(Relaxed));
             let our_fault = match deaf.as_slice() {
                 [] => false,
                 // Either end could be at fault, so the peer must be shown to be the better leader.
@@ -71,7 +71,7 @@ impl Reach {
                 _ => true,
             };
             if our_fault && !evicted.borrow().0.is_empty() {
-                self.retreats.fetch_add(1, Relaxed);
+                self.step_downs.fetch_add(1, Relaxed);
                 return format!(
                     "no other controller ({}) reaches this one at {}; check --advertise and the firewall",
                     deaf.join(", "),
@@ -95,8 +95,8 @@ impl Evicted {
 
     /// Those that keep coming back. Each retreat doubles the evidence needed, so that the lead settles even where no
     /// controller reaches any other.
-    fn persistent(&self, retreats: u32) -> Vec<String> {
-        let needed = EVICTIONS << retreats.min(16);
+    fn persistent(&self, step_downs: u32) -> Vec<String> {
+        let needed = EVICTIONS << step_downs.min(16);
         self.0.iter().filter(|(_, (count, _))| *count >= needed).map(|(address, _)| address.clone()).collect()
     }
 }
@@ -121,9 +121,9 @@ mod tests {
 
     #[test]
     fn hearing_any_peer_clears_the_doubt() {
-        let reach = Reach { retreats: 1.into(), ..Default::default() };
-        (0..4).for_each(|_| reach.handle_evicted("cut", TTL));
-        reach.handle_heard();
-        assert!(!reach.is_doubtful() && reach.evicted.borrow().persistent(0).is_empty());
+        let reachability = Reachability { step_downs: 1.into(), ..Default::default() };
+        (0..4).for_each(|_| reachability.handle_evicted("cut", TTL));
+        reachability.handle_heard();
+        assert!(!reachability.is_doubtful() && reachability.evicted.borrow().persistent(0).is_empty());
     }
 }

@@ -11,28 +11,28 @@ use tokio::sync::watch;
 use super::LeaderHandle;
 use crate::node::Node;
 
-/// Places in the log that are read at once, so that a rule whose backlog is in a slow blob store delays no other.
+/// Positions in the log that are read at once, so that a rule whose backlog is in a slow blob store delays no other.
 const MAX_READS: usize = 8;
 /// Events in one call on the leader, which matches each against every rule that waits there.
-const MEAL: usize = 1_024;
+const BATCH_EVENTS: usize = 1_024;
 /// The pause after a read that failed.
 const RETRY: Duration = Duration::from_secs(1);
 
-pub async fn run(node: Arc<Node>, leader: LeaderHandle, mut hunger: watch::Receiver<BTreeSet<u64>>) {
-    let (mut places, mut meals) = (BTreeSet::new(), FuturesUnordered::new());
+pub async fn run(node: Arc<Node>, leader: LeaderHandle, mut demand: watch::Receiver<BTreeSet<u64>>) {
+    let (mut places, mut reads) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         // The newest come first, because they are in memory and soon done. The oldest has a read too, or it could starve.
-        let hungry = hunger.borrow_and_update().clone();
-        for &after in hungry.first().into_iter().chain(hungry.iter().rev()) {
+        let wanted = demand.borrow_and_update().clone();
+        for &after in wanted.first().into_iter().chain(wanted.iter().rev()) {
             if places.len() < MAX_READS && places.insert(after) {
-                meals.push(feed(&node, &leader, after));
+                reads.push(feed(&node, &leader, after));
             }
         }
         tokio::select! {
-            Some(after) = meals.next() => {
+            Some(after) = reads.next() => {
                 places.remove(&after);
             }
-            changed = hunger.changed() => if changed.is_err() { return },
+            changed = demand.changed() => if changed.is_err() { return },
         }
     }
 }
@@ -43,7 +43,7 @@ async fn feed(node: &Node, leader: &LeaderHandle, after: u64) -> u64 {
     let problem = match node.events_after(after).await {
         Ok(events) if events.is_empty() => "they are in neither the store nor the archive".to_owned(),
         Ok(mut events) => {
-            events.truncate(MEAL);
+            events.truncate(BATCH_EVENTS);
             _ = leader.call(move |leader| leader.feed_rules(after, &events)).await;
             return after;
         }

@@ -18,10 +18,10 @@ const MAX_STREAMS: usize = 200_000;
 
 /// What each stream that has lately been stored through this controller may still take.
 #[derive(Default)]
-pub struct Allowances(Mutex<HashMap<(AttemptId, Stream), Allowance>>);
+pub struct OutputQuotas(Mutex<HashMap<(AttemptId, Stream), StreamQuota>>);
 
 #[derive(Clone, Copy)]
-struct Allowance {
+struct StreamQuota {
     max_output: u64,
     /// Chunks can overlap, so their offsets alone bound nothing.
     left: u64,
@@ -38,7 +38,7 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Resul
         _ if length == 0 => return Ok(()),
         _ => {}
     }
-    let known = node.allowances.lock().get(&(id, stream)).map(|allowance| allowance.max_output);
+    let known = node.output_quotas.lock().get(&(id, stream)).map(|quota| quota.max_output);
     let max_output = match known {
         Some(max_output) => max_output,
         None => {
@@ -46,20 +46,20 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Resul
             record.workflow.all_steps().nth(id.job.step as usize).map_or(0, Step::output_limit)
         }
     };
-    node.allowances.take(&chunk, max_output).map_err(refuse)?;
+    node.output_quotas.take(&chunk, max_output).map_err(refuse)?;
     match chunks::store(&node.blobs, &node.disks, chunk).await {
         Ok(true) => {}
         Ok(false) => node.meters.count_dropped_output(length),
         Err(error) => {
             // An outage of the blob store must not use the allowance up.
-            node.allowances.lock().entry((id, stream)).and_modify(|one| one.left = one.left.saturating_add(length));
+            node.output_quotas.lock().entry((id, stream)).and_modify(|one| one.left = one.left.saturating_add(length));
             return Err(error.into());
         }
     }
     Ok(())
 }
 
-impl Allowances {
+impl OutputQuotas {
     fn take(&self, chunk: &Chunk, max_output: u64) -> Result<(), &'static str> {
         // Past the limit, only the stream's tail is kept.
         if chunk.end() > max_output && chunk.data.len() > MAX_INLINE_OUTPUT {
@@ -69,13 +69,13 @@ impl Allowances {
         if streams.len() >= MAX_STREAMS {
             streams.clear();
         }
-        let fresh = Allowance { max_output, left: max_output.saturating_mul(2).saturating_add(SPARE_BYTES) };
-        let Allowance { left, .. } = streams.entry((chunk.attempt, chunk.stream)).or_insert(fresh);
+        let fresh = StreamQuota { max_output, left: max_output.saturating_mul(2).saturating_add(SPARE_BYTES) };
+        let StreamQuota { left, .. } = streams.entry((chunk.attempt, chunk.stream)).or_insert(fresh);
         *left = left.checked_sub(chunk.data.len() as u64).ok_or("comes after more than twice its max_output")?;
         Ok(())
     }
 
-    fn lock(&self) -> MutexGuard<'_, HashMap<(AttemptId, Stream), Allowance>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<(AttemptId, Stream), StreamQuota>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -86,8 +86,8 @@ mod tests {
 
     #[test]
     fn overlapping_chunks_use_the_allowance_up() {
-        let (allowances, limit) = (Allowances::default(), 2 * MAX_OUTPUT_CHUNK as u64);
+        let (output_quotas, limit) = (OutputQuotas::default(), 2 * MAX_OUTPUT_CHUNK as u64);
         let chunk = |offset| Chunk::new(AttemptId::default(), Stream::Stdout, offset, vec![0; MAX_OUTPUT_CHUNK].into());
-        assert_eq!((0..100).take_while(|offset| allowances.take(&chunk(*offset), limit).is_ok()).count(), 12);
+        assert_eq!((0..100).take_while(|offset| output_quotas.take(&chunk(*offset), limit).is_ok()).count(), 12);
     }
 }

@@ -10,9 +10,9 @@ const PAUSE: Duration = Duration::from_secs(30);
 
 /// Until when each subject is passed over.
 #[derive(Default)]
-pub struct Hush(Mutex<HashMap<String, Moment>>);
+pub struct LogThrottle(Mutex<HashMap<String, Moment>>);
 
-impl Hush {
+impl LogThrottle {
     /// Whether a line about `subject` is due.
     pub fn allows(&self, subject: &str, now: Moment) -> bool {
         let mut quiet = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -27,8 +27,8 @@ mod tests {
 
     #[test]
     fn each_subject_gets_one_line_a_pause() {
-        let (hush, start) = (Hush::default(), Moment(0));
+        let (log_throttle, start) = (LogThrottle::default(), Moment(0));
         let lines = [("a", start), ("b", start), ("a", start + PAUSE / 2), ("a", start + PAUSE)];
-        assert_eq!(lines.map(|(subject, now)| hush.allows(subject, now)), [true, true, false, true]);
+        assert_eq!(lines.map(|(subject, now)| log_throttle.allows(subject, now)), [true, true, false, true]);
     }
 }
