@@ -135,7 +135,7 @@ impl Field {
         let cluster = &self.clusters[0].1;
         cluster.execute("h1", Step::exec(["/bin/true"])).await;
         tokio::time::sleep(UNTIL_IDLE).await;
-        assert!(cluster.agents[0].offspring().is_empty());
+        assert!(cluster.agents[0].descendants().is_empty());
         println!("\nan idle agent, after one job");
         let ours = mebibytes(procfs::memory(cluster.agents[0].pid()).unwrap());
         judge("RSS in MiB", ours, AtMost(10.0));

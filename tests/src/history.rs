@@ -26,7 +26,7 @@ pub struct History {
     pub cancels: Vec<Cancellation>,
     /// The whole event log in order, with any events that a restore later undid.
     pub log: Vec<Logged>,
-    pub followers: Vec<Follower>,
+    pub event_readers: Vec<EventReader>,
     /// Runs as they were shown along the way, in order of time.
     pub samples: Vec<View>,
     /// Every run as it was shown at the end.
@@ -93,7 +93,7 @@ pub struct Logged {
 
 /// What one reader of the unfiltered log received, over all its reconnections.
 #[derive(Clone, Debug, Default)]
-pub struct Follower {
+pub struct EventReader {
     /// It asked for the events after this one.
     pub after: u64,
     pub events: Vec<Event>,

@@ -6,7 +6,7 @@ use leasehand_model::limits::MAX_REQUEUES;
 use leasehand_model::{Attempt, AttemptId, EventKind, JobState};
 
 use super::ledger::AttemptFacts;
-use super::trouble::struck;
+use super::trouble::fault_overlaps;
 use super::{Finding, Ledger};
 use crate::history::{FaultKind, Time};
 
@@ -37,7 +37,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
 
 /// Whether its host went down before it ended. A reboot step cannot tell what the cause was.
 fn has_booted(ledger: &Ledger, attempt: &AttemptFacts) -> bool {
-    struck(ledger.history, &FaultKind::Wrecked(attempt.host.clone()), Time::ZERO, attempt.end())
+    fault_overlaps(ledger.history, &FaultKind::Wrecked(attempt.host.clone()), Time::ZERO, attempt.end())
 }
 
 fn is_allowed(ledger: &Ledger, AttemptFacts { id, step, started, .. }: &AttemptFacts) -> bool {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use leasehand_model::AttemptId;
 
 use super::ledger::AttemptFacts;
-use super::trouble::{spells, struck};
+use super::trouble::{disruptions, fault_overlaps};
 use super::{Finding, Ledger};
 use crate::history::{Cancellation, FaultKind, History, Time};
 
@@ -24,7 +24,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
                 format!("{id} was given out at {:?}, after the cancel at {at:?}", started.at)
             });
             let last_alive = processes.iter().map(|process| process.end()).fold(attempt.end(), Time::max);
-            if last_alive > *at && !struck(history, &FaultKind::Paused((*host).clone()), *at, last_alive) {
+            if last_alive > *at && !fault_overlaps(history, &FaultKind::Paused((*host).clone()), *at, last_alive) {
                 let due = deadline(history, attempt, *at);
                 finding.examined += 1;
                 finding.require(last_alive <= due, || {
@@ -43,11 +43,10 @@ fn deadline(history: &History, attempt: &AttemptFacts, cancelled: Time) -> Time 
     // A result that was dropped on the way is repeated within two heartbeats.
     let allowed = attempt.grace() + ROUND_TRIP + history.bounds.slack;
     let after_trouble = allowed + history.bounds.lease * 2 / 5;
-    let spells = spells(history, attempt.host).into_iter();
-    spells.fold(
-        cancelled + allowed,
-        |due, spell| if spell.from <= due { due.max(spell.until + after_trouble) } else { due },
-    )
+    let disruptions = disruptions(history, attempt.host).into_iter();
+    disruptions.fold(cancelled + allowed, |due, disruption| {
+        if disruption.from <= due { due.max(disruption.until + after_trouble) } else { due }
+    })
 }
 
 #[cfg(test)]

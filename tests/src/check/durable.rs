@@ -30,7 +30,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     }
 
     let log: BTreeMap<_, _> = history.log.iter().map(|logged| (logged.event.seq, &logged.event)).collect();
-    for event in history.followers.iter().flat_map(|follower| &follower.events) {
+    for event in history.event_readers.iter().flat_map(|follower| &follower.events) {
         let kept = log.get(&event.seq).map_or(!history.restores.is_empty(), |kept| *kept == event);
         finding.require(kept, || format!("event {} ({}) was read, and is not in the log so", event.seq, event.tag));
     }

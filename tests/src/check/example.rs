@@ -52,7 +52,7 @@ pub fn good() -> History {
             .map(|n| Submission { workflow: workflow(n), key: format!("k{n}"), run: Some(run(n)) })
             .into(),
         cancels: vec![Cancellation { run: run(2), at: at(25.0) }],
-        followers: vec![Follower { after: 0, events: log.iter().map(|logged| logged.event.clone()).collect() }],
+        event_readers: vec![EventReader { after: 0, events: log.iter().map(|logged| logged.event.clone()).collect() }],
         log,
         samples: vec![view(2.0, RunState::Pending, waiter())],
         finals: vec![view(60.0, RunState::Succeeded, retried), view(60.0, RunState::Cancelled, cancelled)],

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use leasehand_model::{AttemptId, EventKind};
 
 use super::ledger::AttemptFacts;
-use super::trouble::struck;
+use super::trouble::fault_overlaps;
 use super::{Finding, Ledger};
 use crate::history::{FaultKind, Process};
 
@@ -21,7 +21,7 @@ struct Holder<'a> {
 pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let mut locks = BTreeMap::<_, Vec<_>>::new();
     for attempt @ AttemptFacts { id, step, .. } in ledger.attempts.values().filter(|one| one.step.is_guarded()) {
-        for process in attended(ledger, attempt) {
+        for process in stoppable_processes(ledger, attempt) {
             for lock in &step.locks {
                 locks.entry(&lock.name).or_default().push(Holder { id: *id, limit: lock.limit, process });
             }
@@ -40,10 +40,10 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
 }
 
 /// The attempt's processes, but for those that nothing on their host could have stopped.
-fn attended<'a>(ledger: &Ledger, attempt: &AttemptFacts<'a>) -> Vec<&'a Process> {
+fn stoppable_processes<'a>(ledger: &Ledger, attempt: &AttemptFacts<'a>) -> Vec<&'a Process> {
     let paused = FaultKind::Paused(attempt.host.clone());
     let processes = attempt.processes.iter().copied();
-    processes.filter(|process| !struck(ledger.history, &paused, attempt.started.at, process.end())).collect()
+    processes.filter(|process| !fault_overlaps(ledger.history, &paused, attempt.started.at, process.end())).collect()
 }
 
 fn check_lock(name: &str, mut holders: Vec<Holder>, finding: &mut Finding) {

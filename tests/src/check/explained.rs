@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use leasehand_model::{Claimant, JobState, Wait, WaitKind};
 
-use super::trouble::struck;
+use super::trouble::fault_overlaps;
 use super::{Finding, Ledger};
 use crate::history::{FaultKind, Time};
 
@@ -32,7 +32,8 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
                 continue;
             }
             let since = *undispatched.entry((run, key, job.attempts.len())).or_insert(at);
-            let upset = [FaultKind::Controller, FaultKind::Outage].iter().any(|kind| struck(history, kind, since, at));
+            let upset =
+                [FaultKind::Controller, FaultKind::Outage].iter().any(|kind| fault_overlaps(history, kind, since, at));
             finding.require(at <= since + DISPATCH_TIME + history.bounds.slack || upset, || {
                 format!("job {run}-{key} waited for nothing but its dispatch from {since:?} to {at:?}")
             });

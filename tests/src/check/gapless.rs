@@ -11,7 +11,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let first = history.log.first().map_or(0, |logged| logged.event.seq);
     let start = first >> GENERATION_SHIFT << GENERATION_SHIFT;
     check_sequence("the log", start, history.log.iter().map(|logged| logged.event.seq), finding);
-    for (index, follower) in history.followers.iter().enumerate() {
+    for (index, follower) in history.event_readers.iter().enumerate() {
         finding.examined += follower.events.len() as u64;
         let seqs = follower.events.iter().map(|event| event.seq);
         check_sequence(&format!("follower {index}"), follower.after, seqs, finding);
@@ -57,7 +57,7 @@ mod tests {
     #[test]
     fn a_skipped_or_repeated_event_is_caught() {
         assert_caught(Gapless, "the log has event 3 after 1", |history| _ = history.log.remove(1));
-        assert_caught(Gapless, "follower 0 has event 1 after 1", |history| history.followers[0].after = 1);
+        assert_caught(Gapless, "follower 0 has event 1 after 1", |history| history.event_readers[0].after = 1);
     }
 
     #[test]

@@ -4,16 +4,16 @@
 use leasehand_model::{EventKind, JobState};
 
 use super::ledger::AttemptFacts;
-use super::trouble::{spells, struck};
+use super::trouble::{disruptions, fault_overlaps};
 use super::{Finding, Ledger};
 use crate::history::{FaultKind, Time};
 
 pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let (history, slack) = (ledger.history, ledger.history.bounds.slack);
-    for attempt @ AttemptFacts { id, host, step, started, .. } in ledger.standing() {
+    for attempt @ AttemptFacts { id, host, step, started, .. } in ledger.unrestored_attempts() {
         let killed = attempt.processes.iter().find(|process| process.exit_code.is_none());
         let (Some(death), Some((_, end))) = (killed.and_then(|process| process.ended), attempt.ended) else { continue };
-        if struck(history, &FaultKind::Wrecked((*host).clone()), started.at, death.max(attempt.end())) {
+        if fault_overlaps(history, &FaultKind::Wrecked((*host).clone()), started.at, death.max(attempt.end())) {
             continue;
         }
         finding.examined += 1;
@@ -24,7 +24,8 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
             JobState::TimedOut => stopped || timed_out,
             // A lost attempt runs on unless it is guarded, and so may yet meet its time-out or a cancel.
             JobState::Lost => {
-                let out_of_touch = spells(history, host).iter().any(|spell| spell.from <= attempt.end() + slack);
+                let out_of_touch =
+                    disruptions(history, host).iter().any(|disruption| disruption.from <= attempt.end() + slack);
                 stopped || step.timeout.is_some() || (step.is_guarded() && out_of_touch)
             }
             _ => false,

@@ -79,7 +79,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// The attempts of the runs that no restore touched.
-    pub fn standing(&self) -> impl Iterator<Item = &AttemptFacts<'a>> {
+    pub fn unrestored_attempts(&self) -> impl Iterator<Item = &AttemptFacts<'a>> {
         self.attempts.values().filter(|attempt| !self.undone(attempt.id.run))
     }
 
@@ -120,7 +120,7 @@ impl AttemptFacts<'_> {
     }
 
     /// The silence that it tolerates.
-    pub fn patience(&self, bounds: &Bounds) -> Duration {
+    pub fn silence_limit(&self, bounds: &Bounds) -> Duration {
         bounds.lease.max(self.step.lost_after.unwrap_or_default())
     }
 

@@ -7,29 +7,30 @@ use std::collections::BTreeMap;
 use leasehand_model::JobState;
 
 use super::ledger::AttemptFacts;
-use super::trouble::{Spell, spells, struck};
+use super::trouble::{Disruption, disruptions, fault_overlaps};
 use super::{Finding, Ledger};
 use crate::history::{FaultKind, History};
 
 pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let history = ledger.history;
     let mut troubles = BTreeMap::new();
-    for attempt @ AttemptFacts { id, host, .. } in ledger.standing() {
+    for attempt @ AttemptFacts { id, host, .. } in ledger.unrestored_attempts() {
         let Some((_, end)) = attempt.ended else { continue };
         let (from, until, slack) = (attempt.started.at, attempt.end(), history.bounds.slack);
-        let spells = troubles.entry(host).or_insert_with(|| spells(history, host)).iter();
-        let spells: Vec<_> =
-            spells.filter(|spell| spell.from <= until + slack && from <= spell.until + slack).collect();
-        finding.examined += u64::from(end.state == JobState::Lost || !spells.is_empty());
+        let disruptions = troubles.entry(host).or_insert_with(|| disruptions(history, host)).iter();
+        let disruptions: Vec<_> = disruptions
+            .filter(|disruption| disruption.from <= until + slack && from <= disruption.until + slack)
+            .collect();
+        finding.examined += u64::from(end.state == JobState::Lost || !disruptions.is_empty());
 
         // The leader learns of a reboot only when the host is back, and gives it work until then.
-        let wrecked_since = spells.first().map_or(from, |spell| spell.from.min(from));
-        let wrecked = struck(history, &FaultKind::Wrecked((*host).clone()), wrecked_since, until);
+        let wrecked_since = disruptions.first().map_or(from, |disruption| disruption.from.min(from));
+        let wrecked = fault_overlaps(history, &FaultKind::Wrecked((*host).clone()), wrecked_since, until);
         if end.state == JobState::Lost && !wrecked {
-            let explained = spells.iter().any(|spell| explains(history, spell, attempt));
+            let explained = disruptions.iter().any(|disruption| explains(history, disruption, attempt));
             finding.require(explained && lapsed(history, attempt), || {
                 format!(
-                    "{id} was lost at {until:?} ({}), though {host} had no more trouble than {spells:?}",
+                    "{id} was lost at {until:?} ({}), though {host} had no more trouble than {disruptions:?}",
                     end.reason
                 )
             });
@@ -41,18 +42,18 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     }
 }
 
-fn explains(history: &History, spell: &Spell, attempt: &AttemptFacts) -> bool {
+fn explains(history: &History, disruption: &Disruption, attempt: &AttemptFacts) -> bool {
     // The lease counts from the last heartbeat, which may be a fifth of it before the trouble.
-    let length = spell.until - spell.from + history.bounds.lease / 5 + history.bounds.slack;
-    length >= attempt.patience(&history.bounds) && (spell.own || attempt.step.is_guarded())
+    let length = disruption.until - disruption.from + history.bounds.lease / 5 + history.bounds.slack;
+    length >= attempt.silence_limit(&history.bounds) && (disruption.own || attempt.step.is_guarded())
 }
 
-/// Whether the host went unacknowledged for the attempt's patience, or its acknowledgements are unknown.
+/// Whether the host went unacknowledged for the attempt's silence limit, or its acknowledgements are unknown.
 fn lapsed(history: &History, attempt: &AttemptFacts) -> bool {
     let Some(renewals) = history.renewals.get(attempt.host) else { return true };
-    let patience = attempt.patience(&history.bounds).saturating_sub(history.bounds.slack);
+    let silence_limit = attempt.silence_limit(&history.bounds).saturating_sub(history.bounds.slack);
     renewals.iter().enumerate().any(|(index, renewal)| {
-        let (expiry, next) = (renewal.sent + patience, renewals.get(index + 1));
+        let (expiry, next) = (renewal.sent + silence_limit, renewals.get(index + 1));
         expiry <= attempt.end() && next.is_none_or(|next| expiry.max(attempt.started.at) <= next.received)
     })
 }

@@ -2,7 +2,7 @@
 
 use leasehand_model::JobState;
 
-use super::trouble::struck;
+use super::trouble::fault_overlaps;
 use super::{Finding, Ledger};
 use crate::history::{FaultKind, Inspection};
 
@@ -24,7 +24,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
                 finding
                     .require(end <= attempt.end() + slack, || format!("{id} was alive after it was said to be dead"));
             }
-            let paused = struck(history, &FaultKind::Paused(process.host.clone()), process.started, end);
+            let paused = fault_overlaps(history, &FaultKind::Paused(process.host.clone()), process.started, end);
             if let Some(timeout) = attempt.step.timeout.filter(|_| !paused) {
                 let due = process.started + timeout + attempt.grace() + slack;
                 finding.require(end <= due, || {

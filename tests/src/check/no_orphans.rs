@@ -13,8 +13,10 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let history = ledger.history;
     for silence in &history.faults {
         let FaultKind::Silent(host) = &silence.kind else { continue };
-        for attempt in ledger.standing().filter(|attempt| attempt.host == host && attempt.end() > silence.from) {
-            let due = deadline(history, silence.from, attempt.patience(&history.bounds));
+        for attempt in
+            ledger.unrestored_attempts().filter(|attempt| attempt.host == host && attempt.end() > silence.from)
+        {
+            let due = deadline(history, silence.from, attempt.silence_limit(&history.bounds));
             if !attempt.is_reboot() && due <= silence.until && attempt.started.at < silence.until {
                 finding.examined += 1;
                 finding.require(attempt.end() <= due, || {
@@ -34,8 +36,8 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
 }
 
 /// By when an attempt must be lost if its host is silent from `from` on.
-fn deadline(history: &History, from: Time, patience: Duration) -> Time {
-    let plain = patience + SECOND + history.bounds.slack;
+fn deadline(history: &History, from: Time, silence_limit: Duration) -> Time {
+    let plain = silence_limit + SECOND + history.bounds.slack;
     let mut upsets = Vec::from_iter(history.faults.iter().filter_map(|fault| match fault.kind {
         FaultKind::Controller => Some((fault.from, fault.from)),
         FaultKind::Outage => Some((fault.from, fault.until)),

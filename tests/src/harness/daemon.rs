@@ -74,7 +74,7 @@ impl Daemon {
     }
 
     /// The processes that it started in any of its lives, at any remove: supervisors, jobs and their zombies.
-    pub fn offspring(&self) -> Vec<u32> {
+    pub fn descendants(&self) -> Vec<u32> {
         let own = self.process.as_ref().map(Process::pid);
         procfs::marked(self.launch.mark..=self.launch.mark).into_iter().filter(|pid| Some(*pid) != own).collect()
     }

@@ -20,7 +20,7 @@ pub use cluster::{Cluster, ClusterBuilder};
 pub use daemon::Daemon;
 pub use jobs::{GATE, Transcript};
 pub use launch::Launch;
-pub use network::{Inside, Network};
+pub use network::{NamespaceGuard, Network};
 pub use process::{Output, Process};
 pub use sandbox::{Sandbox, binaries, is_root, unused_address};
 pub use wait::{PATIENCE, in_time, wait_for, wait_until};

@@ -14,7 +14,7 @@ pub struct Network {
 }
 
 /// Keeps the calling thread, and so what it starts and dials, in a [`Network`].
-pub struct Inside {
+pub struct NamespaceGuard {
     former: File,
 }
 
@@ -34,10 +34,10 @@ impl Network {
     }
 
     /// Moves the calling thread here. Call it before the thread opens a socket.
-    pub fn enter(&self) -> Inside {
+    pub fn enter(&self) -> NamespaceGuard {
         let former = File::open("/proc/thread-self/ns/net").unwrap();
         switch(&File::open(self.path()).unwrap());
-        Inside { former }
+        NamespaceGuard { former }
     }
 
     /// Makes a program run here.
@@ -70,7 +70,7 @@ impl Network {
     }
 }
 
-impl Drop for Inside {
+impl Drop for NamespaceGuard {
     fn drop(&mut self) {
         switch(&self.former);
     }

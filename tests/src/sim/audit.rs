@@ -6,7 +6,7 @@ use std::time::Duration;
 use leasehand_model::records::{Key, Quarantine, Record};
 use leasehand_model::{Change, EventKind, HostChange, JobKey, Now, Overlap, Schedule};
 
-use super::stage::{millis, span};
+use super::context::{millis, span};
 use super::{Call, Ms, SECOND, TTL, World};
 use crate::check::{Report, check};
 use crate::history::{Fault, FaultKind, History, Inspection, View};
@@ -17,14 +17,14 @@ const SETTLING: Ms = 3600 * SECOND;
 const LONG_AFTER: Duration = Duration::from_secs(3 * 86_400);
 
 /// A history and its judgement.
-pub struct Ending {
+pub struct SimResult {
     pub history: History,
     pub report: Report,
     /// What went wrong besides the named guarantees.
     pub problems: Vec<String>,
 }
 
-impl Ending {
+impl SimResult {
     /// Fails on any violation or problem.
     pub fn verdict(&self) -> Result<(), String> {
         let verdict = self.report.verdict(|_| 0).err();
@@ -35,41 +35,41 @@ impl Ending {
 
 impl World {
     /// Waits out the faults, removes the schedules and rules, resumes the hosts, lets every run end, and judges the history.
-    pub fn finish(mut self) -> Ending {
+    pub fn finish(mut self) -> SimResult {
         self.settle();
         self.follow_events(usize::MAX);
         self.excuse_clones();
-        self.stage.history.schedules.clone().iter().for_each(|schedule| self.audit_schedule(schedule));
+        self.ctx.history.schedules.clone().iter().for_each(|schedule| self.audit_schedule(schedule));
         self.audit_reactions();
         self.show_runs();
         self.audit_conditions();
         self.inspect_hosts();
         self.inspect_leader();
-        let history = self.stage.history;
-        Ending { report: check(&history), history, problems: self.stage.problems }
+        let history = self.ctx.history;
+        SimResult { report: check(&history), history, problems: self.ctx.problems }
     }
 
     fn settle(&mut self) {
-        let ends = self.stage.history.faults.iter().map(|fault| millis(fault.until));
+        let ends = self.ctx.history.faults.iter().map(|fault| millis(fault.until));
         let ends = ends.chain(self.clones.iter().map(|(.., until)| *until));
         self.pass(ends.filter(|end| *end < SETTLING).max().unwrap_or(0).saturating_sub(self.now()));
         self.wait(World::clients_are_done);
-        for Schedule { name, .. } in self.stage.history.schedules.clone() {
+        for Schedule { name, .. } in self.ctx.history.schedules.clone() {
             self.send(Call::ChangeSchedule(name, Change::Remove));
         }
-        for host in 0..self.stage.setup.hosts {
+        for host in 0..self.ctx.setup.hosts {
             self.send(Call::ChangeHost(self.machines[host].name.clone(), HostChange::Resume));
         }
         self.change_rules(Change::Resume);
         self.wait(|world| world.clients_are_done() && world.rules_have_caught_up());
         self.change_rules(Change::Remove);
         self.wait(|world| world.clients_are_done() && world.is_at_rest() && world.absentee().is_none());
-        self.stage.problems.extend(self.absentee().map(|host| format!("h{host} never attached again")));
+        self.ctx.problems.extend(self.absentee().map(|host| format!("h{host} never attached again")));
     }
 
     fn absentee(&self) -> Option<usize> {
         let mut enrolled =
-            (0..self.stage.setup.hosts).filter(|host| !self.banished.contains(&self.machines[*host].name));
+            (0..self.ctx.setup.hosts).filter(|host| !self.removed_hosts.contains(&self.machines[*host].name));
         enrolled.find(|host| self.controller_of(*host).is_none())
     }
 
@@ -82,16 +82,19 @@ impl World {
 
     fn is_at_rest(&self) -> bool {
         let live = |record: &Record| matches!(record, Record::Progress(_, progress) if progress.finished.is_none());
-        let idle = |index: usize| self.controllers[index].reign(self.now()).zip(Some(self.controllers[index].clock));
-        self.stage.history.processes.iter().all(|process| process.ended.is_some())
+        let idle = |index: usize| self.controllers[index].driver(self.now()).zip(Some(self.controllers[index].clock));
+        self.ctx.history.processes.iter().all(|process| process.ended.is_some())
             && !self.store.records.values().any(live)
-            && self.machines.iter().all(|machine| machine.journal.is_empty() || self.banished.contains(&machine.name))
-            && self.leader().and_then(idle).is_some_and(|(reign, clock)| reign.is_idle(self.now(), clock))
+            && self
+                .machines
+                .iter()
+                .all(|machine| machine.journal.is_empty() || self.removed_hosts.contains(&machine.name))
+            && self.leader().and_then(idle).is_some_and(|(driver, clock)| driver.is_idle(self.now(), clock))
     }
 
     /// A clone harms nothing, unless some other fault lets it take over.
     fn excuse_clones(&mut self) {
-        let (faults, after) = (self.stage.history.faults.clone(), self.stage.setup.lease + 2 * TTL + 2 * SECOND);
+        let (faults, after) = (self.ctx.history.faults.clone(), self.ctx.setup.lease + 2 * TTL + 2 * SECOND);
         for (host, from, until) in &self.clones {
             let concerns = |fault: &&Fault| match &fault.kind {
                 FaultKind::Impaired(name) => name == host,
@@ -100,7 +103,7 @@ impl World {
             let (from, until) = (span(*from), span(until + after));
             if faults.iter().filter(concerns).any(|fault| fault.from <= until && from <= fault.until + span(after)) {
                 let kinds = [FaultKind::Impaired(host.clone()), FaultKind::Wrecked(host.clone())];
-                self.stage.history.faults.extend(kinds.map(|kind| Fault { kind, from, until }));
+                self.ctx.history.faults.extend(kinds.map(|kind| Fault { kind, from, until }));
             }
         }
     }
@@ -109,7 +112,7 @@ impl World {
     fn audit_schedule(&mut self, schedule: &Schedule) {
         let Schedule { name, overlap, every, .. } = schedule;
         let (mut live, mut most, mut ticks, mut times) = (BTreeSet::new(), 0, 0, Vec::new());
-        for event in self.stage.history.log.iter().map(|logged| &logged.event) {
+        for event in self.ctx.history.log.iter().map(|logged| &logged.event) {
             let own = event.tag.starts_with(&format!("schedule/{name}/"));
             match (event.kind, event.run.as_ref().filter(|run| run.schedule == *name)) {
                 (EventKind::RunSubmitted, Some(run)) => ticks += u64::from(live.insert(run.id)),
@@ -131,27 +134,27 @@ impl World {
         };
         let life = times.iter().max().zip(times.first()).map(|(last, added)| last.since(*added));
         let due = life.zip(*every).map_or(u64::MAX, |(life, every)| millis(life) / millis(every));
-        if self.stage.history.restores.is_empty() && (most > allowed || ticks > due) {
-            self.stage.problems.push(format!("{name} had {most} live runs, and {ticks} ticks where {due} were due"));
+        if self.ctx.history.restores.is_empty() && (most > allowed || ticks > due) {
+            self.ctx.problems.push(format!("{name} had {most} live runs, and {ticks} ticks where {due} were due"));
         }
     }
 
     /// No attempt is made for a job whose `when` is false.
     fn audit_conditions(&mut self) {
-        for View { run, jobs, .. } in &self.stage.history.finals {
+        for View { run, jobs, .. } in &self.ctx.history.finals {
             let Some(course) = self.store.course(run.id) else { continue };
             for job in jobs.iter().filter(|job| !job.attempts.is_empty()) {
                 let when = course.record.workflow.all_steps().nth(job.key.step as usize).map_or("", |step| &step.when);
                 let excluded = job.host.as_ref().map(|host| format!("host.name != '{host}'"));
                 if when == "not inputs.text" || excluded.is_some_and(|excluded| when == excluded) {
-                    self.stage.problems.push(format!("job {}-{} ran in spite of `{when}`", run.id, job.key));
+                    self.ctx.problems.push(format!("job {}-{} ran in spite of `{when}`", run.id, job.key));
                 }
             }
         }
     }
 
     fn show_runs(&mut self) {
-        let runs = BTreeSet::from_iter(self.stage.history.log.iter().filter_map(|logged| logged.event.run_id()));
+        let runs = BTreeSet::from_iter(self.ctx.history.log.iter().filter_map(|logged| logged.event.run_id()));
         for run in runs {
             let Some(course) = self.store.course(run) else { continue };
             let live = self.leader().and_then(|_| self.shown_jobs(run));
@@ -159,16 +162,16 @@ impl World {
             if course.summary().counts != jobs.iter().map(|job| (job.state, 1)).collect()
                 && course.progress.quarantine != Quarantine::WrittenOff
             {
-                self.stage.problems.push(format!("run {run} ended with counts that differ from its jobs"));
+                self.ctx.problems.push(format!("run {run} ended with counts that differ from its jobs"));
             }
-            self.stage.history.finals.push(View { at: self.stage.time(), run: course.summary(), jobs });
+            self.ctx.history.finals.push(View { at: self.ctx.time(), run: course.summary(), jobs });
         }
     }
 
     fn inspect_hosts(&mut self) {
-        for machine in self.machines.iter().filter(|machine| !self.banished.contains(&machine.name)) {
+        for machine in self.machines.iter().filter(|machine| !self.removed_hosts.contains(&machine.name)) {
             let leftovers = machine.journal.keys().map(ToString::to_string).collect();
-            self.stage
+            self.ctx
                 .history
                 .inspections
                 .push(Inspection { place: format!("the journal of {}", machine.name), leftovers });
@@ -178,11 +181,11 @@ impl World {
     /// Archives every run and lets days pass for the leader alone. It must then hold nothing, nor must the store.
     fn inspect_leader(&mut self) {
         let Some(controller) = self.leader().map(|index| &mut self.controllers[index]) else {
-            return self.stage.problems.push("no controller leads".into());
+            return self.ctx.problems.push("no controller leads".into());
         };
-        let now = controller.clock.read(self.stage.now);
-        let Some(mut reign) = controller.process.take().and_then(|process| process.reign) else { return };
-        let leader = reign.leader.at(now);
+        let now = controller.clock.read(self.ctx.now);
+        let Some(mut driver) = controller.process.take().and_then(|process| process.driver) else { return };
+        let leader = driver.leader.at(now);
         leader.forget_runs(&leader.archivable(usize::MAX, usize::MAX));
         leader.handle_controllers(&BTreeMap::new());
         for later in [LONG_AFTER, 2 * LONG_AFTER] {
@@ -192,9 +195,9 @@ impl World {
         let leftovers = held.map(|(what, count)| format!("{count} {what}")).collect();
         let mut inspections = vec![Inspection { place: "the leader".into(), leftovers }];
 
-        let logged = self.stage.history.log.len();
-        self.store.apply_all(&mut self.stage, leader.take_transitions());
-        self.stage.history.log.truncate(logged);
+        let logged = self.ctx.history.log.len();
+        self.store.apply_all(&mut self.ctx, leader.take_transitions());
+        self.ctx.history.log.truncate(logged);
         let lasting = |key: &&Key| {
             matches!(
                 key,
@@ -209,6 +212,6 @@ impl World {
         };
         let leftovers = self.store.records.keys().filter(|key| !lasting(key)).map(|key| format!("{key:?}")).collect();
         inspections.push(Inspection { place: "the store".into(), leftovers });
-        self.stage.history.inspections.extend(inspections);
+        self.ctx.history.inspections.extend(inspections);
     }
 }

@@ -48,7 +48,7 @@ pub enum Answer {
 }
 
 /// A call as it reaches the leader.
-pub(super) struct Asked {
+pub(super) struct LeaderCall {
     pub call: Call,
     pub user: &'static str,
     /// The same for every repeat.
@@ -57,15 +57,15 @@ pub(super) struct Asked {
     pub after: Option<(RunId, RunState)>,
 }
 
-impl Asked {
-    pub fn put_to(self, leader: &mut Leader, now: Now) -> Answer {
+impl LeaderCall {
+    pub fn apply_to(self, leader: &mut Leader, now: Now) -> Answer {
         leader
             .serve(now, |leader| self.try_put_to(leader).unwrap_or_else(Answer::Refused))
             .unwrap_or_else(Answer::Faulted)
     }
 
     fn try_put_to(self, leader: &mut Leader) -> Result<Answer, Refusal> {
-        let Asked { call, user, request, after } = self;
+        let LeaderCall { call, user, request, after } = self;
         let cancel = Cancel { user: user.into(), after_batch: false, request };
         match call {
             Call::Enrol(name) => {

@@ -24,9 +24,9 @@ pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {
 }
 
 fn strike(world: &mut World, rng: &mut Rng, kind: u8) {
-    let (lease, controllers) = (world.stage.setup.lease, world.controllers.len());
+    let (lease, controllers) = (world.ctx.setup.lease, world.controllers.len());
     let length = [rng.u64(..3 * SECOND), rng.u64(lease / 2..lease * 3 / 2), rng.u64(lease..3 * lease)][rng.usize(..3)];
-    let hosts = 0..world.stage.setup.hosts;
+    let hosts = 0..world.ctx.setup.hosts;
     let busy = Vec::from_iter(hosts.clone().filter(|host| !world.machines[*host].journal.is_empty()));
     let host = rng.choice(busy).filter(|_| rng.u8(..4) > 0).unwrap_or(rng.usize(hosts));
     let favourites = [world.leader(), world.controller_of(host), None];

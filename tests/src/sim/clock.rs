@@ -3,7 +3,7 @@
 use leasehand_model::{Moment, Now, Timestamp};
 
 use super::Ms;
-use super::stage::Stage;
+use super::context::SimContext;
 
 const MILLION: u64 = 1_000_000;
 /// The worst drift in parts per million, which is twice what NTP will slew.
@@ -22,13 +22,13 @@ pub(super) struct Clock {
 }
 
 impl Clock {
-    pub fn boot(stage: &mut Stage) -> Clock {
-        let (drift, skew) = if stage.setup.rough { (MAX_DRIFT, MAX_SKEW) } else { (0, 0) };
+    pub fn boot(ctx: &mut SimContext) -> Clock {
+        let (drift, skew) = if ctx.setup.rough { (MAX_DRIFT, MAX_SKEW) } else { (0, 0) };
         Clock {
-            booted: stage.now,
-            origin: stage.rng.u64(1_000..10_000_000),
-            rate: stage.rng.u64(MILLION - drift..=MILLION + drift),
-            wall: stage.setup.wall.0 + stage.rng.i64(-skew..=skew),
+            booted: ctx.now,
+            origin: ctx.rng.u64(1_000..10_000_000),
+            rate: ctx.rng.u64(MILLION - drift..=MILLION + drift),
+            wall: ctx.setup.wall.0 + ctx.rng.i64(-skew..=skew),
         }
     }
 

@@ -27,20 +27,20 @@ pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {
     }
     world.send(add_user(Role::Operator));
     world.send(Call::SetSecret(SECRET.into(), vec![LIMITED.into(), leasehand_model::leader::FOUNDER.into()]));
-    for host in 0..world.stage.setup.hosts {
+    for host in 0..world.ctx.setup.hosts {
         world.send(label(host, true));
     }
     for serial in 0..rng.usize(3..10) {
         let mut own = rng.fork();
         world.later(rng.u64(SECOND..within), move |world| act(world, &mut own, serial));
     }
-    for index in world.stage.setup.older_controllers.clone() {
+    for index in world.ctx.setup.older_controllers.clone() {
         world.later(rng.u64(..within), move |world| world.upgrade_controller(index, SECOND));
     }
 }
 
 fn act(world: &mut World, rng: &mut Rng, serial: usize) {
-    let host = rng.usize(..world.stage.setup.hosts);
+    let host = rng.usize(..world.ctx.setup.hosts);
     let target = if rng.bool() { "all".to_owned() } else { format!("h{host}") };
     let mut workflow = Workflow::new(target, Program::lasting(rng.u64(..20 * SECOND)).step());
     workflow.name = format!("hazard-{serial}");
@@ -56,7 +56,7 @@ fn act(world: &mut World, rng: &mut Rng, serial: usize) {
         13 => workflow.requires.push([FEATURE, "from the future"][rng.usize(..2)].into()),
         _ => {
             make_hostile(&mut workflow, rng);
-            world.stage.history.hostile.insert(workflow.name.clone());
+            world.ctx.history.hostile.insert(workflow.name.clone());
         }
     }
     world.send(Call::Submit(Box::new(workflow), String::new()));

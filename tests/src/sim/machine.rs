@@ -7,8 +7,8 @@ use leasehand_model::link::{Closing, FromAgent, Instance, ToAgent};
 use leasehand_model::{AttemptId, HostName};
 
 use super::clock::Clock;
+use super::context::{SimContext, span};
 use super::network::{End, Node, Packet};
-use super::stage::{Stage, span};
 use super::supervisor::Supervisor;
 use super::{Ms, SECOND, Sabotage};
 use crate::history::{FaultKind, Renewal};
@@ -48,10 +48,10 @@ pub(super) struct Agent {
 }
 
 impl Machine {
-    pub fn new(stage: &mut Stage, index: usize, name: HostName) -> Machine {
-        let (node, clock) = (Node::Host(index), Clock::boot(stage));
-        let instance = Instance { boot: stage.rng.u32(..).to_string(), directory: name.to_string() };
-        stage.alarm(node, stage.now);
+    pub fn new(ctx: &mut SimContext, index: usize, name: HostName) -> Machine {
+        let (node, clock) = (Node::Host(index), Clock::boot(ctx));
+        let instance = Instance { boot: ctx.rng.u32(..).to_string(), directory: name.to_string() };
+        ctx.alarm(node, ctx.now);
         let (journal, agent, dead_until, frozen_until, paused_until, cloned, rebooted, lease) = Default::default();
         Machine {
             name,
@@ -70,49 +70,49 @@ impl Machine {
     }
 
     /// Boots a copy of its disk.
-    pub fn copy(&self, stage: &mut Stage, index: usize) -> Machine {
+    pub fn copy(&self, ctx: &mut SimContext, index: usize) -> Machine {
         let journal = self.journal.iter().map(|(id, supervisor)| (*id, supervisor.copied())).collect();
-        Machine { journal, cloned: true, ..Machine::new(stage, index, self.name.clone()) }
+        Machine { journal, cloned: true, ..Machine::new(ctx, index, self.name.clone()) }
     }
 
-    pub fn kill_agent(&mut self, stage: &mut Stage, until: Ms, quietly: bool) {
+    pub fn kill_agent(&mut self, ctx: &mut SimContext, until: Ms, quietly: bool) {
         (self.agent, self.dead_until) = (None, self.dead_until.max(until));
-        stage.close_all(self.node, quietly);
-        stage.alarm(self.node, stage.now);
+        ctx.close_all(self.node, quietly);
+        ctx.alarm(self.node, ctx.now);
     }
 
     /// Cuts the power. The journal is never synced, so `forgetful` loses it.
-    pub fn reboot(&mut self, stage: &mut Stage, until: Ms, quietly: bool, forgetful: bool) {
-        self.kill_agent(stage, until, quietly);
-        self.journal.values_mut().for_each(|supervisor| supervisor.vanish(stage));
+    pub fn reboot(&mut self, ctx: &mut SimContext, until: Ms, quietly: bool, forgetful: bool) {
+        self.kill_agent(ctx, until, quietly);
+        self.journal.values_mut().for_each(|supervisor| supervisor.vanish(ctx));
         self.journal.retain(|_, _| !forgetful);
-        (self.clock, self.lease, self.rebooted) = (Clock::boot(stage), Lease::default(), true);
-        self.instance.boot = stage.rng.u32(..).to_string();
+        (self.clock, self.lease, self.rebooted) = (Clock::boot(ctx), Lease::default(), true);
+        self.instance.boot = ctx.rng.u32(..).to_string();
     }
 
     /// Does whatever is due, after reading what has arrived at `end`.
-    pub fn wake(&mut self, stage: &mut Stage, end: Option<End>) {
-        if stage.now < self.paused_until {
-            return stage.alarm(self.node, self.paused_until);
+    pub fn wake(&mut self, ctx: &mut SimContext, end: Option<End>) {
+        if ctx.now < self.paused_until {
+            return ctx.alarm(self.node, self.paused_until);
         }
-        self.supervise(stage);
+        self.supervise(ctx);
         let held_until = self.dead_until.max(self.frozen_until);
-        let due = if stage.now < held_until { held_until } else { self.run_agent(stage, end) };
-        let due = self.supervise(stage).map_or(due, |supervisor| supervisor.min(due));
+        let due = if ctx.now < held_until { held_until } else { self.run_agent(ctx, end) };
+        let due = self.supervise(ctx).map_or(due, |supervisor| supervisor.min(due));
         let uncollected = self.journal.values().any(|supervisor| supervisor.outcome.is_some() && !supervisor.collected);
-        stage.alarm(self.node, if uncollected { held_until.min(due) } else { due });
+        ctx.alarm(self.node, if uncollected { held_until.min(due) } else { due });
     }
 
-    fn supervise(&mut self, stage: &mut Stage) -> Option<Ms> {
-        self.journal.values_mut().filter_map(|supervisor| supervisor.wake(stage, self.clock, self.lease)).min()
+    fn supervise(&mut self, ctx: &mut SimContext) -> Option<Ms> {
+        self.journal.values_mut().filter_map(|supervisor| supervisor.wake(ctx, self.clock, self.lease)).min()
     }
 
-    fn run_agent(&mut self, stage: &mut Stage, end: Option<End>) -> Ms {
-        let mut agent = self.agent.take().unwrap_or_else(|| self.start_agent(stage));
-        let now = self.clock.steady(stage.now);
-        while let Some(packet) = end.and_then(|end| stage.receive(end)) {
-            self.handle_packet(stage, &mut agent, packet);
-            self.act(stage, &mut agent);
+    fn run_agent(&mut self, ctx: &mut SimContext, end: Option<End>) -> Ms {
+        let mut agent = self.agent.take().unwrap_or_else(|| self.start_agent(ctx));
+        let now = self.clock.steady(ctx.now);
+        while let Some(packet) = end.and_then(|end| ctx.receive(end)) {
+            self.handle_packet(ctx, &mut agent, packet);
+            self.act(ctx, &mut agent);
         }
         for (id, supervisor) in self.journal.iter_mut().filter(|(_, supervisor)| !supervisor.collected) {
             if let Some(outcome) = supervisor.outcome.clone() {
@@ -121,96 +121,96 @@ impl Machine {
             }
         }
         agent.state.handle_timeout(now);
-        self.act(stage, &mut agent);
-        if agent.redial.is_some_and(|at| stage.now >= at) {
-            self.dial(stage, &mut agent);
+        self.act(ctx, &mut agent);
+        if agent.redial.is_some_and(|at| ctx.now >= at) {
+            self.dial(ctx, &mut agent);
         }
         let due = agent.redial.or(agent.state.next_deadline().map(|due| self.clock.when(due)));
         self.agent = Some(agent);
         due.expect("an agent that does not dial has a deadline")
     }
 
-    fn start_agent(&mut self, stage: &mut Stage) -> Agent {
+    fn start_agent(&mut self, ctx: &mut SimContext) -> Agent {
         let mut state = AgentState::new(self.instance.clone(), self.lease);
         for (id, supervisor) in &mut self.journal {
             supervisor.collected = false;
             state.adopt(*id, supervisor.start.guarded, supervisor.start.lost_after);
         }
-        let controller = stage.rng.usize(..stage.setup.controllers);
-        Agent { state, stream: None, controller, welcomed: false, redial: Some(stage.now), backoff: 0 }
+        let controller = ctx.rng.usize(..ctx.setup.controllers);
+        Agent { state, stream: None, controller, welcomed: false, redial: Some(ctx.now), backoff: 0 }
     }
 
-    fn dial(&mut self, stage: &mut Stage, agent: &mut Agent) {
+    fn dial(&mut self, ctx: &mut SimContext, agent: &mut Agent) {
         if agent.stream.is_some() {
-            return self.hang_up(stage, agent, &Closing::retry("the dial timed out"));
+            return self.hang_up(ctx, agent, &Closing::retry("the dial timed out"));
         }
-        agent.controller = (agent.controller + 1) % stage.setup.controllers;
-        agent.stream = Some(stage.dial(self.node, Node::Controller(agent.controller), Packet::Dial(self.name.clone())));
-        agent.redial = Some(stage.now + stage.setup.lease / 5);
+        agent.controller = (agent.controller + 1) % ctx.setup.controllers;
+        agent.stream = Some(ctx.dial(self.node, Node::Controller(agent.controller), Packet::Dial(self.name.clone())));
+        agent.redial = Some(ctx.now + ctx.setup.lease / 5);
     }
 
-    fn handle_packet(&mut self, stage: &mut Stage, agent: &mut Agent, packet: Packet) {
-        let now = self.clock.steady(stage.now);
+    fn handle_packet(&mut self, ctx: &mut SimContext, agent: &mut Agent, packet: Packet) {
+        let now = self.clock.steady(ctx.now);
         match (packet, agent.stream) {
             (Packet::Accept, Some(end)) => {
-                let mut hello = agent.state.attach(now, now.0 * 1_000, stage.setup.slots, BTreeMap::new());
-                hello.features = stage.agent_features(&self.name);
-                stage.send(end, Packet::FromAgent(FromAgent::Hello(Box::new(hello))));
+                let mut hello = agent.state.attach(now, now.0 * 1_000, ctx.setup.slots, BTreeMap::new());
+                hello.features = ctx.agent_features(&self.name);
+                ctx.send(end, Packet::FromAgent(FromAgent::Hello(Box::new(hello))));
                 agent.redial = None;
             }
-            (Packet::ToAgent(message @ ToAgent::Order(_)), _) if stage.is_sabotaged(Sabotage::StartWithoutLease) => {
+            (Packet::ToAgent(message @ ToAgent::Order(_)), _) if ctx.is_sabotaged(Sabotage::StartWithoutLease) => {
                 agent.state.handle_message(self.lease.from, message);
             }
             (Packet::ToAgent(message), _) => {
                 if let ToAgent::Welcome(_) = message {
-                    trace!(stage, "{} ({:?}) is welcomed at c{}", self.name, self.node, agent.controller);
+                    trace!(ctx, "{} ({:?}) is welcomed at c{}", self.name, self.node, agent.controller);
                     (agent.welcomed, agent.backoff, self.rebooted) = (true, 0, false);
                 }
                 agent.state.handle_message(now, message);
             }
-            (Packet::Close(closing), _) => self.hang_up(stage, agent, &closing),
+            (Packet::Close(closing), _) => self.hang_up(ctx, agent, &closing),
             (packet, _) => unreachable!("an agent was sent {packet:?}"),
         }
     }
 
-    fn act(&mut self, stage: &mut Stage, agent: &mut Agent) {
+    fn act(&mut self, ctx: &mut SimContext, agent: &mut Agent) {
         for action in agent.state.take_actions() {
             match action {
-                AgentAction::Send(message) => _ = agent.stream.map(|end| stage.send(end, Packet::FromAgent(message))),
-                AgentAction::Abandon(why) => self.hang_up(stage, agent, &Closing::retry(why)),
-                AgentAction::Extend(lease) => self.extend(stage, lease),
+                AgentAction::Send(message) => _ = agent.stream.map(|end| ctx.send(end, Packet::FromAgent(message))),
+                AgentAction::Abandon(why) => self.hang_up(ctx, agent, &Closing::retry(why)),
+                AgentAction::Extend(lease) => self.extend(ctx, lease),
                 AgentAction::Spawn(start) => {
-                    self.journal.insert(start.attempt, Supervisor::spawn(stage, &self.name, start));
+                    self.journal.insert(start.attempt, Supervisor::spawn(ctx, &self.name, start));
                 }
                 AgentAction::Kill(id, ending) => {
-                    _ = self.journal.get_mut(&id).map(|one| one.terminate(stage.now, ending))
+                    _ = self.journal.get_mut(&id).map(|one| one.terminate(ctx.now, ending))
                 }
                 AgentAction::Forget(id) => _ = self.journal.remove(&id),
             }
         }
     }
 
-    fn extend(&mut self, stage: &mut Stage, lease: Lease) {
+    fn extend(&mut self, ctx: &mut SimContext, lease: Lease) {
         self.lease = lease;
-        if stage.is_sabotaged(Sabotage::LeaseFromReceipt) {
-            self.lease.from = self.clock.steady(stage.now);
+        if ctx.is_sabotaged(Sabotage::LeaseFromReceipt) {
+            self.lease.from = self.clock.steady(ctx.now);
         }
         if !self.cloned {
-            let renewal = Renewal { sent: span(self.clock.when(lease.from)), received: stage.time() };
-            stage.history.renewals.entry(self.name.clone()).or_default().push(renewal);
+            let renewal = Renewal { sent: span(self.clock.when(lease.from)), received: ctx.time() };
+            ctx.history.renewals.entry(self.name.clone()).or_default().push(renewal);
         }
     }
 
-    fn hang_up(&mut self, stage: &mut Stage, agent: &mut Agent, closing: &Closing) {
-        trace!(stage, "{} ({:?}) leaves c{}: {:.60}", self.name, self.node, agent.controller, closing.reason);
-        agent.stream.take().inspect(|end| stage.close(*end, closing.clone()));
+    fn hang_up(&mut self, ctx: &mut SimContext, agent: &mut Agent, closing: &Closing) {
+        trace!(ctx, "{} ({:?}) leaves c{}: {:.60}", self.name, self.node, agent.controller, closing.reason);
+        agent.stream.take().inspect(|end| ctx.close(*end, closing.clone()));
         // A new boot is taken for a clone until the old one's epoch has ended, which an outage can put off.
         if closing.refused && self.rebooted {
-            stage.fault(FaultKind::Impaired(self.name.clone()), REFUSAL_PAUSE);
+            ctx.fault(FaultKind::Impaired(self.name.clone()), REFUSAL_PAUSE);
         }
         agent.state.handle_closed();
-        let pause = stage.rng.u64(agent.backoff / 2..=agent.backoff) + if closing.refused { REFUSAL_PAUSE } else { 0 };
-        (agent.welcomed, agent.redial) = (false, Some(stage.now + pause));
-        agent.backoff = (agent.backoff * 2).clamp(FIRST_BACKOFF, stage.setup.lease / 5);
+        let pause = ctx.rng.u64(agent.backoff / 2..=agent.backoff) + if closing.refused { REFUSAL_PAUSE } else { 0 };
+        (agent.welcomed, agent.redial) = (false, Some(ctx.now + pause));
+        agent.backoff = (agent.backoff * 2).clamp(FIRST_BACKOFF, ctx.setup.lease / 5);
     }
 }

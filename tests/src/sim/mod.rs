@@ -5,7 +5,7 @@
 //! the checkers. The drivers here mirror the real ones, and decide nothing themselves.
 
 #[macro_use]
-mod stage;
+mod context;
 
 mod audit;
 mod calls;
@@ -15,12 +15,12 @@ mod clock;
 mod controller;
 mod faults;
 mod hazards;
+mod leader_driver;
 mod machine;
 mod network;
 pub mod poison;
 mod program;
 mod reactions;
-mod reign;
 mod sabotage;
 mod script;
 mod store;
@@ -29,12 +29,12 @@ mod versions;
 mod workload;
 mod world;
 
-pub use audit::Ending;
+pub use audit::SimResult;
 pub use calls::{Answer, Call};
+pub use context::Setup;
 pub use network::Node;
 pub use program::Program;
 pub use sabotage::Sabotage;
-pub use stage::Setup;
 pub use versions::FEATURE;
 pub use world::World;
 
@@ -49,7 +49,7 @@ pub const TTL: Ms = 3 * SECOND;
 const BUSY: Ms = 50 * SECOND;
 
 /// Runs the random history of a seed. With `trace` it prints what happens.
-pub fn simulate(seed: u64, trace: bool) -> Ending {
+pub fn simulate(seed: u64, trace: bool) -> SimResult {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let (controllers, hosts) = ([1, 2, 3, 3, 3][rng.usize(..5)], rng.usize(2..=5));
     let is_mixed = rng.u8(..4) == 0;

@@ -6,7 +6,7 @@ use leasehand_model::link::{Closing, FromAgent, HostMessage, LeaderMessage, ToAg
 use leasehand_model::{ControllerId, HostName};
 
 use super::Ms;
-use super::stage::{Happening, Stage};
+use super::context::{SimContext, SimEvent};
 
 /// Something that sends and receives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -96,7 +96,7 @@ impl Network {
     }
 }
 
-impl Stage {
+impl SimContext {
     /// Opens a stream with a handshake, and returns the dialler's end.
     pub fn dial(&mut self, from: Node, to: Node, handshake: Packet) -> End {
         self.network.opened += 1;
@@ -120,7 +120,7 @@ impl Stage {
             .streams
             .entry(to.stream)
             .and_modify(|stream| stream.queues[to.side].push_back((now + delay, packet)));
-        self.after(delay, Happening::Deliver(to));
+        self.after(delay, SimEvent::Deliver(to));
     }
 
     /// Nothing more is sent or received at this end. The other end learns of it after what is already on its way.
@@ -152,7 +152,7 @@ impl Stage {
         }
         for end in [end, end.other()] {
             let delay = self.latency();
-            self.after(delay, Happening::Deliver(end));
+            self.after(delay, SimEvent::Deliver(end));
         }
     }
 
@@ -161,7 +161,7 @@ impl Stage {
         let stream = self.network.streams.get(&end.stream).filter(|stream| !stream.closed[end.side])?;
         stream.queues[end.side].front().filter(|(due, _)| *due <= self.now)?;
         if let Some(until) = self.network.cut_until(self.now, stream.nodes[1 - end.side], stream.nodes[end.side]) {
-            self.after(until - self.now, Happening::Deliver(end));
+            self.after(until - self.now, SimEvent::Deliver(end));
             return None;
         }
         let (_, packet) = self.network.streams.get_mut(&end.stream)?.queues[end.side].pop_front()?;
@@ -175,7 +175,7 @@ impl Stage {
     pub fn thaw(&mut self, node: Node) {
         for (end, _) in self.network.ends(node) {
             let delay = self.rng.u64(..3);
-            self.after(delay, Happening::Deliver(end));
+            self.after(delay, SimEvent::Deliver(end));
         }
         let at = self.now + self.rng.u64(..3);
         self.alarm(node, at);

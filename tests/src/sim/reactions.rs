@@ -1,4 +1,4 @@
-//! Rules in a history: the feeder that reads the log for them, and the check of one run for each event and rule.
+//! Rules in a history: the log consumer that reads the log for them, and the check of one run for each event and rule.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,27 +7,27 @@ use leasehand_model::limits::DEFAULT_RULE_CONCURRENCY;
 use leasehand_model::{Change, Event, EventKind, Rule};
 use serde_json::Value;
 
-use super::reign::Input;
+use super::leader_driver::Input;
 use super::{Answer, Call, World};
 
 /// The one condition that simulated rules have, if they have any.
 pub(super) const EVEN: &str = "event.data.serial is even";
 
 impl World {
-    /// Reads a little of the log for the reign that has this key, if it still lasts.
+    /// Reads a little of the log for the leader driver that has this key, if it still lasts.
     pub(super) fn feed(&mut self, index: usize, key: u64, after: u64) {
         let first = self.store.event_after(after);
         let events = std::iter::successors(first, |event| self.store.event_after(event.seq));
-        let events = events.take(self.stage.rng.usize(1..40)).cloned().map(Arc::new).collect();
-        let reign = self.controllers[index].process.as_mut().and_then(|process| process.reign.as_mut());
-        if let Some(reign) = reign.filter(|reign| reign.key == key) {
-            reign.push(Input::Feed(after, events));
-            self.stage.alarm(super::Node::Controller(index), self.stage.now);
+        let events = events.take(self.ctx.rng.usize(1..40)).cloned().map(Arc::new).collect();
+        let driver = self.controllers[index].process.as_mut().and_then(|process| process.driver.as_mut());
+        if let Some(driver) = driver.filter(|driver| driver.key == key) {
+            driver.push(Input::Feed(after, events));
+            self.ctx.alarm(super::Node::Controller(index), self.ctx.now);
         }
     }
 
     pub(super) fn change_rules(&mut self, change: Change) {
-        for Rule { name, .. } in self.stage.history.rules.clone() {
+        for Rule { name, .. } in self.ctx.history.rules.clone() {
             self.send(Call::ChangeRule(name, change));
         }
     }
@@ -41,12 +41,12 @@ impl World {
 
     /// A restore forgets events and passes over others, but even then none is dealt with twice.
     pub(super) fn audit_reactions(&mut self) {
-        let history = &self.stage.history;
+        let history = &self.ctx.history;
         let (log, mut problems) = (Vec::from_iter(history.log.iter().map(|logged| &logged.event)), Vec::new());
         let emitted = Vec::from_iter(log.iter().copied().filter(|event| event.kind == EventKind::Emitted));
         let whole = history.restores.is_empty();
-        for errand in self.errands.iter().filter(|_| whole) {
-            if let (Call::Emit(_, data, _), Some(Answer::Emitted(seq))) = (&errand.call, &errand.answer) {
+        for client_call in self.client_calls.iter().filter(|_| whole) {
+            if let (Call::Emit(_, data, _), Some(Answer::Emitted(seq))) = (&client_call.call, &client_call.answer) {
                 let found = Vec::from_iter(emitted.iter().filter(|event| event.data == *data).map(|event| event.seq));
                 problems
                     .extend((found != [*seq]).then(|| format!("event {seq} was acknowledged, and is at {found:?}")));
@@ -64,7 +64,7 @@ impl World {
                     [] => !wanted || !whole,
                     [Ok(())] => wanted && data["text"].is_string(),
                     [Err(why)] if data["text"].is_null() => wanted && why.contains("event.data.text"),
-                    [Err(_)] => wanted && !self.banished.is_empty() || !whole,
+                    [Err(_)] => wanted && !self.removed_hosts.is_empty() || !whole,
                     _ => false,
                 };
                 problems.extend((!right).then(|| format!("{name} met event {seq} with {:?}", reactions.get(&seq))));
@@ -72,7 +72,7 @@ impl World {
             let allowed = rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY) as usize;
             problems.extend((whole && most_live > allowed).then(|| format!("{name} had {most_live} live runs")));
         }
-        self.stage.problems.extend(problems);
+        self.ctx.problems.extend(problems);
     }
 }
 

@@ -3,7 +3,7 @@
 use leasehand_model::leader::Leader;
 use leasehand_model::{Event, EventKind, Explanation, Job, JobKey, Run, RunId, Step, Timestamp, Workflow};
 
-use super::stage::millis;
+use super::context::millis;
 use super::{Answer, Call, Ms, Node, SECOND, World};
 use crate::history::{History, Process};
 
@@ -13,15 +13,15 @@ const MOMENT: Ms = 100;
 impl World {
     #[track_caller]
     pub fn call(&mut self, call: Call) -> Answer {
-        let errand = self.send(call);
-        self.until("an answer", |world| world.errands[errand].answer.is_some());
-        self.errands[errand].answer.clone().expect("it has been answered")
+        let client_call = self.send(call);
+        self.until("an answer", |world| world.client_calls[client_call].answer.is_some());
+        self.client_calls[client_call].answer.clone().expect("it has been answered")
     }
 
     /// Submits a workflow under a name of its own, and lets it start if it can.
     #[track_caller]
     pub fn submit(&mut self, mut workflow: Workflow) -> RunId {
-        workflow.name = format!("request-{}", self.errands.len());
+        workflow.name = format!("request-{}", self.client_calls.len());
         let answer = self.call(Call::Submit(Box::new(workflow), String::new()));
         let Answer::Submitted(run) = answer else { panic!("{answer:?}") };
         self.pass(MOMENT);
@@ -45,7 +45,7 @@ impl World {
     pub fn fail_over(&mut self) {
         self.kill_controller(self.leader().expect("a controller leads"), 5 * SECOND, false);
         self.until("a leader", |world| world.leader().is_some());
-        self.until("every host", |world| (0..world.stage.setup.hosts).all(|host| world.controller_of(host).is_some()));
+        self.until("every host", |world| (0..world.ctx.setup.hosts).all(|host| world.controller_of(host).is_some()));
         self.pass(5 * MOMENT);
     }
 
@@ -55,7 +55,7 @@ impl World {
             self.break_stream(Node::Host(host), false);
             self.pass(3 * MOMENT);
         }
-        self.stage.history.faults.retain(|fault| fault.from != fault.until);
+        self.ctx.history.faults.retain(|fault| fault.from != fault.until);
     }
 
     /// Whether a host's agent has sent a hello that is not yet answered.
@@ -74,23 +74,23 @@ impl World {
     }
 
     pub fn events(&self, kind: EventKind) -> impl Iterator<Item = &Event> {
-        self.stage.history.log.iter().map(|logged| &logged.event).filter(move |event| event.kind == kind)
+        self.ctx.history.log.iter().map(|logged| &logged.event).filter(move |event| event.kind == kind)
     }
 
     /// A run's processes, in the order of their starts.
     pub fn processes(&self, run: RunId) -> Vec<Process> {
-        let (processes, run) = (self.stage.history.processes.iter(), run.to_string());
+        let (processes, run) = (self.ctx.history.processes.iter(), run.to_string());
         processes.filter(|process| process.env["LEASEHAND_RUN"] == run).cloned().collect()
     }
 
     /// What a true wall clock showed when a process started.
     pub fn wall_at_start(&self, process: &Process) -> Timestamp {
-        Timestamp(self.stage.setup.wall.0 + millis(process.started) as i64)
+        Timestamp(self.ctx.setup.wall.0 + millis(process.started) as i64)
     }
 
     /// Says that the workflow, rule or schedule of this name is meant to do harm.
     pub fn declare_hostile(&mut self, name: &str) {
-        self.stage.history.hostile.insert(name.to_owned());
+        self.ctx.history.hostile.insert(name.to_owned());
     }
 
     pub fn term(&self) -> u64 {
@@ -98,7 +98,7 @@ impl World {
     }
 
     pub fn history(&self) -> &History {
-        &self.stage.history
+        &self.ctx.history
     }
 
     /// Finishes the history, and requires that it kept every guarantee.
@@ -112,6 +112,6 @@ impl World {
     }
 
     pub fn machine(&self) -> Option<&Leader> {
-        Some(&self.controllers[self.leader()?].reign(self.now())?.leader)
+        Some(&self.controllers[self.leader()?].driver(self.now())?.leader)
     }
 }

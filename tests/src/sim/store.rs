@@ -13,8 +13,8 @@ use leasehand_model::records::{Head, Key, Record};
 use leasehand_model::{ControllerId, Event, JobKey, Moment, RunId};
 use leasehand_proto::v1;
 
+use super::context::{SimContext, SimEvent};
 use super::network::Node;
-use super::stage::{Happening, Stage};
 use super::{Ms, SECOND, TTL};
 use crate::history::Logged;
 
@@ -39,7 +39,7 @@ pub(super) struct Transaction {
 }
 
 pub(super) enum Reply {
-    Confirmed { id: ControllerId, sent: Moment, standing: bool, membership: Membership },
+    Confirmed { id: ControllerId, sent: Moment, registered: bool, membership: Membership },
     Watched(Membership),
     Won { membership: Membership, head: Head, commits: u64, records: Vec<Record> },
     Committed { preconditions: (u64, u64), done: bool },
@@ -73,57 +73,57 @@ pub(super) struct Store {
     expiries: BTreeMap<ControllerId, Ms>,
 }
 
-impl Stage {
+impl SimContext {
     pub fn ask_store(&mut self, from: usize, request: Request) {
         if self.network.cut_until(self.now, Node::Controller(from), Node::Store).is_none() {
             let delay = self.latency();
-            self.after(delay, Happening::ToStore(from, request));
+            self.after(delay, SimEvent::ToStore(from, request));
         }
     }
 
     fn answer_controller(&mut self, to: usize, reply: Reply) {
         if self.network.cut_until(self.now, Node::Store, Node::Controller(to)).is_none() {
             let delay = self.latency();
-            self.after(delay, Happening::FromStore(to, reply));
+            self.after(delay, SimEvent::FromStore(to, reply));
         }
     }
 }
 
 impl Store {
-    pub fn handle(&mut self, stage: &mut Stage, from: usize, request: Request) {
-        let (down, shaky) = (stage.now < self.down_until, stage.now < self.shaky_until);
-        if down || (shaky && stage.rng.bool()) {
-            if stage.rng.bool() {
-                let late = self.down_until.saturating_sub(stage.now) + stage.rng.u64(..4 * SECOND);
-                stage.after(late, Happening::ToStore(from, request));
+    pub fn handle(&mut self, ctx: &mut SimContext, from: usize, request: Request) {
+        let (down, shaky) = (ctx.now < self.down_until, ctx.now < self.shaky_until);
+        if down || (shaky && ctx.rng.bool()) {
+            if ctx.rng.bool() {
+                let late = self.down_until.saturating_sub(ctx.now) + ctx.rng.u64(..4 * SECOND);
+                ctx.after(late, SimEvent::ToStore(from, request));
             }
-        } else if let Some(reply) = self.serve(stage, from, request).filter(|_| !shaky || stage.rng.bool()) {
-            stage.answer_controller(from, reply);
+        } else if let Some(reply) = self.serve(ctx, from, request).filter(|_| !shaky || ctx.rng.bool()) {
+            ctx.answer_controller(from, reply);
         }
     }
 
     /// Expires leases. None does without a quorum, and all begin afresh when it returns.
-    pub fn wake(&mut self, stage: &mut Stage) {
+    pub fn wake(&mut self, ctx: &mut SimContext) {
         self.expiries.values_mut().for_each(|expiry| *expiry = (self.down_until + TTL).max(*expiry));
-        let now = stage.now;
+        let now = ctx.now;
         for (id, _) in self.expiries.clone().into_iter().filter(|(_, expiry)| *expiry <= now) {
-            self.revoke(stage, id);
+            self.revoke(ctx, id);
         }
         if let Some(next) = self.expiries.values().min() {
-            stage.alarm(Node::Store, *next);
+            ctx.alarm(Node::Store, *next);
         }
     }
 
-    pub fn revoke(&mut self, stage: &mut Stage, id: ControllerId) {
+    pub fn revoke(&mut self, ctx: &mut SimContext, id: ControllerId) {
         self.expiries.remove(&id);
         self.membership.leader.take_if(|(leader, _)| *leader == id);
         self.membership.registrations.remove(&id);
-        self.announce(stage);
+        self.announce(ctx);
     }
 
     /// Commits transitions outside any term.
-    pub fn apply_all(&mut self, stage: &mut Stage, transitions: Vec<Transition>) {
-        Packed::pack(transitions).for_each(|transaction| self.apply(stage, &transaction.into_ops()));
+    pub fn apply_all(&mut self, ctx: &mut SimContext, transitions: Vec<Transition>) {
+        Packed::pack(transitions).for_each(|transaction| self.apply(ctx, &transaction.into_ops()));
     }
 
     pub fn replace(&mut self, records: BTreeMap<Key, Record>) {
@@ -140,7 +140,7 @@ impl Store {
         layout::LIVE.into_iter().flat_map(in_folder).map(|(_, key)| self.records[key].clone()).collect()
     }
 
-    fn apply(&mut self, stage: &mut Stage, ops: &[Op]) {
+    fn apply(&mut self, ctx: &mut SimContext, ops: &[Op]) {
         self.commits += 1;
         for op in ops {
             match op {
@@ -150,8 +150,8 @@ impl Store {
                 Op::Put { key, value, .. } => {
                     let record: Record = layout::decode::<v1::Record, _>(key, value).expect("the record can be read");
                     if let Record::Event(event) = &record {
-                        trace!(stage, "event {} {}", event.tag, (**event).clone().with_data().data);
-                        stage.history.log.push(Logged { at: stage.time(), event: (**event).clone() });
+                        trace!(ctx, "event {} {}", event.tag, (**event).clone().with_data().data);
+                        ctx.history.log.push(Logged { at: ctx.time(), event: (**event).clone() });
                     }
                     self.places.insert(key.clone(), record.key());
                     self.records.insert(record.key(), record);
@@ -160,7 +160,7 @@ impl Store {
                     self.places.remove(place).and_then(|key| self.records.remove(&key));
                     let mut registered = self.membership.registrations.keys().copied();
                     if let Some(id) = registered.find(|id| layout::registration(*id) == *place) {
-                        self.revoke(stage, id);
+                        self.revoke(ctx, id);
                     }
                 }
                 Op::DeleteSpan(span) => {
@@ -191,29 +191,29 @@ impl Store {
         stored.into_iter().chain(archived).min_by_key(|event| event.seq)
     }
 
-    fn serve(&mut self, stage: &mut Stage, from: usize, request: Request) -> Option<Reply> {
+    fn serve(&mut self, ctx: &mut SimContext, from: usize, request: Request) -> Option<Reply> {
         match request {
             Request::Register(id, sent) => {
                 self.membership.registrations.insert(id, from);
-                self.announce(stage);
-                self.serve(stage, from, Request::Confirm(id, sent))
+                self.announce(ctx);
+                self.serve(ctx, from, Request::Confirm(id, sent))
             }
             Request::Confirm(id, sent) => {
-                let standing = self.membership.registrations.contains_key(&id);
-                if standing {
+                let registered = self.membership.registrations.contains_key(&id);
+                if registered {
                     // etcd looks for expired leases twice a second.
-                    let expiry = (stage.now + TTL).next_multiple_of(500);
+                    let expiry = (ctx.now + TTL).next_multiple_of(500);
                     self.expiries.insert(id, expiry);
-                    stage.alarm(Node::Store, expiry);
+                    ctx.alarm(Node::Store, expiry);
                 }
-                Some(Reply::Confirmed { id, sent, standing, membership: self.membership.clone() })
+                Some(Reply::Confirmed { id, sent, registered, membership: self.membership.clone() })
             }
             Request::Campaign(id) => {
                 if self.membership.leader.is_some() || !self.membership.registrations.contains_key(&id) {
                     return None;
                 }
                 self.membership.leader = Some((id, self.membership.revision + 1));
-                self.announce(stage);
+                self.announce(ctx);
                 let Store { head, commits, .. } = *self;
                 Some(Reply::Won { membership: self.membership.clone(), head, commits, records: self.load() })
             }
@@ -222,7 +222,7 @@ impl Store {
             }
             Request::Resign(key) => {
                 self.membership.leader.take_if(|(_, made)| *made == key)?;
-                self.announce(stage);
+                self.announce(ctx);
                 None
             }
             Request::Commit(transaction) => {
@@ -231,18 +231,18 @@ impl Store {
                 // A repeat finds that the first copy has landed, as reading the head would show.
                 let done = leads && (commits..=commits + 1).contains(&self.commits);
                 if done && commits == self.commits {
-                    self.apply(stage, &transaction.ops);
+                    self.apply(ctx, &transaction.ops);
                 }
                 Some(Reply::Committed { preconditions, done })
             }
         }
     }
 
-    fn announce(&mut self, stage: &mut Stage) {
+    fn announce(&mut self, ctx: &mut SimContext) {
         self.membership.revision += 1;
-        trace!(stage, "store: {:?}, led by {:?}", self.membership.registrations, self.membership.leader);
-        for controller in 0..stage.setup.controllers {
-            stage.answer_controller(controller, Reply::Watched(self.membership.clone()));
+        trace!(ctx, "store: {:?}, led by {:?}", self.membership.registrations, self.membership.leader);
+        for controller in 0..ctx.setup.controllers {
+            ctx.answer_controller(controller, Reply::Watched(self.membership.clone()));
         }
     }
 }

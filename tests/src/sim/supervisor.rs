@@ -5,7 +5,7 @@ use leasehand_model::link::{Start, Task};
 use leasehand_model::{Ending, HostName, Outcome};
 
 use super::clock::Clock;
-use super::stage::{Happening, Stage, millis};
+use super::context::{SimContext, SimEvent, millis};
 use super::{Ms, Program, Sabotage};
 use crate::history::Process;
 
@@ -25,36 +25,45 @@ pub(super) struct Supervisor {
     began: Ms,
     heeds_lease: bool,
     /// Why it was sent TERM, and when it dies of that or of KILL.
-    doom: Option<(Ending, Ms)>,
+    pending_kill: Option<(Ending, Ms)>,
 }
 
 impl Supervisor {
-    pub fn spawn(stage: &mut Stage, host: &HostName, start: Box<Start>) -> Supervisor {
+    pub fn spawn(ctx: &mut SimContext, host: &HostName, start: Box<Start>) -> Supervisor {
         if let Some(Task::Refuse(reason)) = &start.task {
             let mut outcome = killed(Ending::NotStarted);
             outcome.detail = reason.clone();
-            let (program, process, began, heeds_lease, collected, doom) = Default::default();
-            return Supervisor { start, outcome: Some(outcome), program, process, began, heeds_lease, collected, doom };
+            let (program, process, began, heeds_lease, collected, pending_kill) = Default::default();
+            return Supervisor {
+                start,
+                outcome: Some(outcome),
+                program,
+                process,
+                began,
+                heeds_lease,
+                collected,
+                pending_kill,
+            };
         }
-        trace!(stage, "{host} starts {}", start.attempt);
+        trace!(ctx, "{host} starts {}", start.attempt);
         let fence = start.env["LEASEHAND_FENCE"].parse().expect("a fence is a number");
         let (args, env) = (start.argv.clone(), start.env.clone());
-        let process = Process { host: host.clone(), fence, started: stage.time(), args, env, ..Default::default() };
-        stage.history.processes.push(process);
+        let process = Process { host: host.clone(), fence, started: ctx.time(), args, env, ..Default::default() };
+        ctx.history.processes.push(process);
         Supervisor {
             program: Program::of(&start),
-            process: stage.history.processes.len() - 1,
-            began: stage.now,
-            heeds_lease: start.guarded && !stage.is_sabotaged(Sabotage::OutliveLease),
+            process: ctx.history.processes.len() - 1,
+            began: ctx.now,
+            heeds_lease: start.guarded && !ctx.is_sabotaged(Sabotage::OutliveLease),
             start,
             outcome: None,
             collected: false,
-            doom: None,
+            pending_kill: None,
         }
     }
 
     /// Does what is due, and returns when more is.
-    pub fn wake(&mut self, stage: &mut Stage, clock: Clock, lease: Lease) -> Option<Ms> {
+    pub fn wake(&mut self, ctx: &mut SimContext, clock: Clock, lease: Lease) -> Option<Ms> {
         if self.outcome.is_some() {
             return None;
         }
@@ -63,13 +72,13 @@ impl Supervisor {
             self.heeds_lease.then(|| (clock.when(lease.deadline(self.start.lost_after)), Ending::LeaseExpired));
         let limit = timeout.into_iter().chain(expiry).min();
         let exit = self.began + self.program.runtime;
-        if let Some((_, ending)) = limit.filter(|(due, _)| *due <= stage.now && *due < exit) {
-            self.terminate(stage.now, ending);
+        if let Some((_, ending)) = limit.filter(|(due, _)| *due <= ctx.now && *due < exit) {
+            self.terminate(ctx.now, ending);
         }
-        match self.doom {
-            Some((ending, death)) if stage.now >= death => self.end(stage, killed(ending)),
+        match self.pending_kill {
+            Some((ending, death)) if ctx.now >= death => self.end(ctx, killed(ending)),
             Some((_, death)) => return Some(death),
-            None if stage.now >= exit => self.end(stage, self.program.outcome(&self.start)),
+            None if ctx.now >= exit => self.end(ctx, self.program.outcome(&self.start)),
             None => return Some(limit.map_or(exit, |(due, _)| due.min(exit))),
         }
         None
@@ -77,13 +86,13 @@ impl Supervisor {
 
     pub fn terminate(&mut self, now: Ms, ending: Ending) {
         let grace = millis(self.start.grace);
-        self.doom.get_or_insert((ending, now + if self.program.stubborn { grace } else { DYING.min(grace) }));
+        self.pending_kill.get_or_insert((ending, now + if self.program.stubborn { grace } else { DYING.min(grace) }));
     }
 
     /// The process is dead, and nobody saw how it ended.
-    pub fn vanish(&mut self, stage: &mut Stage) {
+    pub fn vanish(&mut self, ctx: &mut SimContext) {
         if self.outcome.is_none() {
-            self.end(stage, killed(Ending::Unknown));
+            self.end(ctx, killed(Ending::Unknown));
         }
     }
 
@@ -94,22 +103,21 @@ impl Supervisor {
         Supervisor { outcome: self.outcome.clone().or(Some(unknown)), ..self.clone() }
     }
 
-    fn end(&mut self, stage: &mut Stage, mut outcome: Outcome) {
-        trace!(stage, "{} ends: {} {:?}", self.start.attempt, outcome.ending, outcome.exit_code);
-        let now = stage.time();
-        let process = &mut stage.history.processes[self.process];
+    fn end(&mut self, ctx: &mut SimContext, mut outcome: Outcome) {
+        trace!(ctx, "{} ends: {} {:?}", self.start.attempt, outcome.ending, outcome.exit_code);
+        let now = ctx.time();
+        let process = &mut ctx.history.processes[self.process];
         (process.ended, process.exit_code) = (Some(now), outcome.exit_code);
         (outcome.ran, outcome.runtime) = (true, now - process.started);
         if self.start.task == Some(Task::Reboot) && outcome.exit_code == Some(0) {
             let host = process.host.clone();
             // The shutdown races with the report of this result.
-            let (delay, length, abruptly) =
-                (stage.rng.u64(..8), stage.rng.u64(..2 * stage.setup.lease), stage.rng.bool());
+            let (delay, length, abruptly) = (ctx.rng.u64(..8), ctx.rng.u64(..2 * ctx.setup.lease), ctx.rng.bool());
             let reboot = move |world: &mut super::World| {
                 let index = world.machines.iter().position(|machine| machine.name == host);
                 world.reboot(index.expect("the host has a machine"), length, abruptly);
             };
-            stage.after(delay, Happening::Act(Box::new(reboot)));
+            ctx.after(delay, SimEvent::Act(Box::new(reboot)));
         }
         self.outcome = Some(outcome);
     }

@@ -4,7 +4,7 @@ use leasehand_model::features::{self, Feature};
 use leasehand_model::link::{Command, Order, Task};
 use leasehand_model::{ControllerId, HostName};
 
-use super::stage::Stage;
+use super::context::SimContext;
 use super::{Ms, World};
 use crate::history::Handling;
 
@@ -12,7 +12,7 @@ use crate::history::Handling;
 pub const FEATURE: &str = "simulated";
 const NEWEST: &[Feature] = &[Feature { name: FEATURE, format: 2 }];
 
-impl Stage {
+impl SimContext {
     /// What the controller that made this registration knows.
     pub fn features_of(&self, id: ControllerId) -> &'static [Feature] {
         if self.older_registrations.contains(&id) { &[] } else { NEWEST }
@@ -40,7 +40,7 @@ impl Stage {
 impl World {
     /// Stops a controller for this long, and starts the newest build in its place.
     pub fn upgrade_controller(&mut self, index: usize, length: Ms) {
-        self.stage.setup.older_controllers.retain(|older| *older != index);
+        self.ctx.setup.older_controllers.retain(|older| *older != index);
         self.kill_controller(index, length, false);
     }
 }

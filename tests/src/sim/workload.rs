@@ -8,33 +8,35 @@ use leasehand_model::{
 };
 use serde_json::json;
 
+use super::context::span;
 use super::program::HOSTILE;
 use super::reactions::EVEN;
-use super::stage::span;
 use super::{Answer, Call, Ms, Program, SECOND, World};
 
 /// Makes choices, with its own leaning towards each feature, so that histories differ in kind.
-struct Dice {
+struct Generator {
     rng: Rng,
-    leanings: u64,
+    biases: u64,
     hosts: usize,
     lease: Ms,
 }
 
 pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {
-    let (leanings, hosts, lease) = (rng.u64(..), world.stage.setup.hosts, world.stage.setup.lease);
+    let (biases, hosts, lease) = (rng.u64(..), world.ctx.setup.hosts, world.ctx.setup.lease);
     for serial in 0..rng.usize(10..24) {
-        let mut dice = Dice { rng: rng.fork(), leanings, hosts, lease };
-        world.later(rng.u64(..within), move |world| dice.act(world, serial));
+        let mut generator = Generator { rng: rng.fork(), biases, hosts, lease };
+        world.later(rng.u64(..within), move |world| generator.act(world, serial));
     }
     // Half of the histories have rules. The first few acts add them, and come early.
     for serial in 0..rng.usize(4..16) * rng.usize(..2) {
-        let mut dice = Dice { rng: rng.fork(), leanings, hosts, lease };
-        world.later(rng.u64(..if serial < 2 { within / 5 } else { within }), move |world| dice.react(world, serial));
+        let mut generator = Generator { rng: rng.fork(), biases, hosts, lease };
+        world.later(rng.u64(..if serial < 2 { within / 5 } else { within }), move |world| {
+            generator.react(world, serial)
+        });
     }
 }
 
-impl Dice {
+impl Generator {
     fn act(&mut self, world: &mut World, serial: usize) {
         let host = self.host().parse().expect("the name is valid");
         let call = match self.rng.u8(..40) {
@@ -51,7 +53,7 @@ impl Dice {
             9 | 10 => Some(Call::PutSchedule(Box::new(self.schedule(serial)))),
             11 => {
                 let change = if self.rng.bool() { Change::Pause } else { Change::Resume };
-                world.stage.history.schedules.last().map(|last| Call::ChangeSchedule(last.name.clone(), change))
+                world.ctx.history.schedules.last().map(|last| Call::ChangeSchedule(last.name.clone(), change))
             }
             12..=15 => Some(Call::Archivable(self.rng.usize(1..8))),
             _ => return self.submit(world, serial),
@@ -60,7 +62,7 @@ impl Dice {
     }
 
     fn react(&mut self, world: &mut World, serial: usize) {
-        let known = self.rng.choice(&world.stage.history.rules).cloned();
+        let known = self.rng.choice(&world.ctx.history.rules).cloned();
         match (self.rng.u8(..8), known) {
             _ if serial < 2 => _ = world.send(Call::PutRule(Box::new(self.rule(serial)))),
             (0, Some(rule)) => _ = world.send(Call::PutRule(Box::new(rule))),
@@ -95,19 +97,19 @@ impl Dice {
 
     fn submit(&mut self, world: &mut World, serial: usize) {
         let mut workflow = self.workflow(serial);
-        if let Some(run) = self.recent(world).filter(|_| self.leans(0)) {
+        if let Some(run) = self.recent(world).filter(|_| self.favours(0)) {
             workflow.after = run.to_string();
         }
-        let key = if self.leans(1) { workflow.name.clone() } else { String::new() };
+        let key = if self.favours(1) { workflow.name.clone() } else { String::new() };
         let call = Call::Submit(Box::new(workflow), key.clone());
-        let errand = world.send(call.clone());
+        let client_call = world.send(call.clone());
         if !key.is_empty() {
             world.later(self.rng.u64(..20 * SECOND) * self.rng.u64(..2), move |world| _ = world.send(call));
         }
-        if self.leans(2) {
+        if self.favours(2) {
             let soon = self.rng.u64(..60) + self.rng.u64(..4 * SECOND) * self.rng.u64(..2);
             world.later(soon, move |world| {
-                if let Some(Answer::Submitted(run)) = world.errands[errand].answer {
+                if let Some(Answer::Submitted(run)) = world.client_calls[client_call].answer {
                     world.send(Call::Cancel(run));
                 }
             });
@@ -118,7 +120,7 @@ impl Dice {
         let mut schedule = Schedule::default();
         (schedule.name, schedule.every) = (format!("schedule-{serial}"), Some(self.seconds(5..15)));
         schedule.overlap = Overlap::ALL[self.rng.usize(..Overlap::ALL.len())];
-        schedule.timeout = self.leans(3).then(|| self.seconds(3..20));
+        schedule.timeout = self.favours(3).then(|| self.seconds(3..20));
         schedule.workflow = Workflow::new(self.host(), self.step(serial));
         schedule
     }
@@ -127,10 +129,10 @@ impl Dice {
         let target = if self.rng.bool() { "all".into() } else { self.host() };
         let mut workflow = Workflow::new(target, self.step(serial));
         workflow.name = format!("request-{serial}");
-        if self.leans(4) || self.leans(5) {
+        if self.favours(4) || self.favours(5) {
             self.elaborate(&mut workflow, serial);
         }
-        if self.leans(26) && self.rng.bool() {
+        if self.favours(26) && self.rng.bool() {
             let mut step =
                 Program { failures: self.rng.u32(..4) / 3, ..Program::lasting(self.rng.u64(..SECOND)) }.step();
             if let Action::Exec(argv) = step.action {
@@ -141,17 +143,17 @@ impl Dice {
             }
             workflow.steps.insert(self.rng.usize(..=workflow.steps.len()), step);
         }
-        if self.leans(25) {
+        if self.favours(25) {
             self.add_conditions(&mut workflow, serial);
         }
-        workflow.priority = if self.leans(6) { self.rng.i32(-1..3) } else { 0 };
-        workflow.delay = if self.leans(7) { self.seconds(0..8) } else { Duration::ZERO };
-        workflow.expire = self.leans(8).then(|| workflow.delay + self.seconds(1..15));
-        workflow.timeout = self.leans(9).then(|| self.seconds(1..20));
-        workflow.wait_online = if self.leans(10) { self.seconds(1..30) } else { Duration::ZERO };
-        workflow.run_lock = if self.leans(11) { "release".into() } else { String::new() };
-        workflow.not_during.extend(self.leans(12).then(|| "23:00-00:00".into()));
-        workflow.only_during.extend(self.leans(13).then(|| "00:00-12:00 UTC".into()));
+        workflow.priority = if self.favours(6) { self.rng.i32(-1..3) } else { 0 };
+        workflow.delay = if self.favours(7) { self.seconds(0..8) } else { Duration::ZERO };
+        workflow.expire = self.favours(8).then(|| workflow.delay + self.seconds(1..15));
+        workflow.timeout = self.favours(9).then(|| self.seconds(1..20));
+        workflow.wait_online = if self.favours(10) { self.seconds(1..30) } else { Duration::ZERO };
+        workflow.run_lock = if self.favours(11) { "release".into() } else { String::new() };
+        workflow.not_during.extend(self.favours(12).then(|| "23:00-00:00".into()));
+        workflow.only_during.extend(self.favours(13).then(|| "00:00-12:00 UTC".into()));
         workflow
     }
 
@@ -193,21 +195,21 @@ impl Dice {
         let longest = [50, 2 * SECOND, 2 * SECOND, 6 * SECOND, 3 * self.lease][self.rng.usize(..5)];
         let program = Program {
             runtime: self.rng.u64(..longest),
-            requeues: if self.leans(14) { self.rng.u32(..3) } else { 0 },
-            failures: if self.leans(15) { self.rng.u32(..3) } else { 0 },
-            fails_on: if self.leans(16) { self.host() } else { String::new() },
+            requeues: if self.favours(14) { self.rng.u32(..3) } else { 0 },
+            failures: if self.favours(15) { self.rng.u32(..3) } else { 0 },
+            fails_on: if self.favours(16) { self.host() } else { String::new() },
             stubborn: self.rng.bool(),
         };
         let mut step = program.step();
         step.env.insert(format!("INPUT_{}", serial % 3), format!("{serial} {HOSTILE}"));
-        step.any = self.leans(17);
-        step.timeout = self.leans(18).then(|| self.seconds(1..8));
+        step.any = self.favours(17);
+        step.timeout = self.favours(18).then(|| self.seconds(1..8));
         step.grace = self.rng.bool().then(|| self.seconds(0..3));
-        step.retries = if self.leans(19) { self.rng.u32(1..3) } else { 0 };
-        step.retry_lost = self.leans(20);
-        step.lost_after = self.leans(21).then(|| span(self.rng.u64(self.lease..2 * self.lease)));
+        step.retries = if self.favours(19) { self.rng.u32(1..3) } else { 0 };
+        step.retry_lost = self.favours(20);
+        step.lost_after = self.favours(21).then(|| span(self.rng.u64(self.lease..2 * self.lease)));
         for (feature, name, most) in [(22, "repo", 1), (23, "db", 1), (24, "pool", 3)] {
-            let lock = self.leans(feature).then(|| format!("{name}:{}", self.rng.u32(1..=most)));
+            let lock = self.favours(feature).then(|| format!("{name}:{}", self.rng.u32(1..=most)));
             step.locks.extend(lock.map(|lock| lock.parse().expect("the lock is valid")));
         }
         step
@@ -215,12 +217,12 @@ impl Dice {
 
     /// One of the last few runs that were acknowledged.
     fn recent(&mut self, world: &World) -> Option<RunId> {
-        let runs = world.stage.history.submissions.iter().rev().filter_map(|submission| submission.run);
+        let runs = world.ctx.history.submissions.iter().rev().filter_map(|submission| submission.run);
         self.rng.choice(Vec::from_iter(runs.take(4)))
     }
 
-    fn leans(&mut self, feature: u32) -> bool {
-        self.rng.u8(..20) < if self.leanings >> feature & 1 == 1 { 7 } else { 1 }
+    fn favours(&mut self, feature: u32) -> bool {
+        self.rng.u8(..20) < if self.biases >> feature & 1 == 1 { 7 } else { 1 }
     }
 
     fn host(&mut self) -> String {

@@ -28,14 +28,14 @@ async fn start_tree(cluster: &Cluster, timeout: Option<Duration>) -> (RunId, Vec
 async fn assert_nothing_is_left(cluster: &Cluster, pids: &[u32]) {
     let left: Vec<_> = pids.iter().filter(|pid| procfs::exists(**pid)).collect();
     assert!(left.is_empty(), "of {pids:?}, {left:?} outlived the job");
-    wait_until("the supervisor to be reaped", || cluster.agents[0].offspring().is_empty()).await;
+    wait_until("the supervisor to be reaped", || cluster.agents[0].descendants().is_empty()).await;
 }
 
 #[tokio::test]
 async fn a_cancel_leaves_no_descendant_and_no_zombie() {
     let cluster = Cluster::start(1).await;
     let (run, pids) = start_tree(&cluster, None).await;
-    assert!(pids.iter().all(|pid| cluster.agents[0].offspring().contains(pid)));
+    assert!(pids.iter().all(|pid| cluster.agents[0].descendants().contains(pid)));
     cluster.cli(["cancel", &run.to_string()]).run().await.exits(0);
     let ended = cluster.transcript(run).await;
     assert_eq!((ended.run().state, ended.job().state), (RunState::Cancelled, JobState::Cancelled));
@@ -93,7 +93,7 @@ async fn a_job_whose_supervisor_is_killed_is_lost_and_dead() {
     let run = cluster.submit("h1", cluster.shell("echo $$ > main; exec sleep 600")).await;
     let main = cluster.sandbox.pid_in("main").await;
     let supervisor = procfs::parent(main).unwrap();
-    assert!(cluster.agents[0].offspring().contains(&supervisor));
+    assert!(cluster.agents[0].descendants().contains(&supervisor));
     procfs::signal(supervisor, Signal::KILL);
     let ended = cluster.transcript(run).await;
     assert_eq!(ended.job().state, JobState::Lost);
@@ -108,7 +108,7 @@ async fn finished_jobs_leave_the_agent_no_descriptor_and_no_zombie() {
     let burst = async || {
         let jobs = (0..20).map(|_| cluster.execute("h1", Step::shell("seq 5000")));
         assert!(futures::future::join_all(jobs).await.iter().all(|ended| ended.job().state == JobState::Succeeded));
-        wait_until("the supervisors to be reaped", || agent.offspring().is_empty()).await;
+        wait_until("the supervisors to be reaped", || agent.descendants().is_empty()).await;
     };
     burst().await;
     let before = procfs::descriptors(agent.pid());

@@ -178,7 +178,7 @@ async fn jobs_that_keep_requeueing_themselves_leave_no_zombie_and_grow_nothing()
             assert_eq!(cluster.client.wait(run).await.unwrap().state, RunState::Succeeded);
         }
         wait_until("every process and zombie to be gone", || {
-            cluster.agents[0].offspring().iter().all(|pid| *pid == agent)
+            cluster.agents[0].descendants().iter().all(|pid| *pid == agent)
         })
         .await;
         procfs::memory(agent).unwrap()

@@ -138,7 +138,7 @@ async fn a_daemon_outlives_its_session_and_may_go_on_writing() {
     assert_eq!(cluster.cli(["ssh", "h1", &script]).run().await.exits(0).stdout, "started\n");
     cluster.open_gate();
     cluster.sandbox.number_in("alive").await;
-    wait_until("the supervisor to end", || cluster.agents[0].offspring().is_empty()).await;
+    wait_until("the supervisor to end", || cluster.agents[0].descendants().is_empty()).await;
 }
 
 #[tokio::test]

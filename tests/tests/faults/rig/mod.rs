@@ -14,7 +14,7 @@ use std::time::{Duration, SystemTime};
 use leasehand_client::{Client, Event, HostName, HostState, RunId, RunState, Step};
 use leasehand_tests::etcd::{EtcdCluster, EtcdOptions};
 use leasehand_tests::harness::{Cluster, ClusterBuilder, PATIENCE, in_time, wait_for, wait_until};
-use leasehand_tests::history::{Bounds, Fault, FaultKind, Follower, Time};
+use leasehand_tests::history::{Bounds, EventReader, Fault, FaultKind, Time};
 use serde_json::Value;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::JoinSet;
@@ -97,7 +97,7 @@ impl Rig {
         let mut clients = Vec::new();
         for index in 0..SIZE {
             let (record, reader) = (self.record.clone(), self.client(index).await);
-            record.notes().history.followers.push(Follower::default());
+            record.notes().history.event_readers.push(EventReader::default());
             self.readers.spawn(async move { record.follow_log(&reader, index).await });
             clients.push(self.client(index).await);
         }
@@ -209,7 +209,7 @@ impl Rig {
     pub async fn succeed(&self, runs: &BTreeSet<RunId>) {
         let (mut left, mut read) = (runs.clone(), 0);
         wait_until("the runs to end", || {
-            let events = &self.record.notes().history.followers[0].events;
+            let events = &self.record.notes().history.event_readers[0].events;
             for run in events[read..].iter().filter_map(|event| event.run.as_ref()).filter(|run| run.state.is_final()) {
                 assert!(!left.remove(&run.id) || run.state == RunState::Succeeded, "{run:?}");
             }

@@ -106,7 +106,7 @@ impl Record {
     pub async fn follow_log(&self, client: &Client, index: usize) {
         let mut reader = client.events(0, "", true);
         while let Some(event) = reader.next().await.and_then(|event| self.noted(event)) {
-            self.notes().history.followers[index].events.push(event);
+            self.notes().history.event_readers[index].events.push(event);
         }
     }
 

@@ -62,14 +62,14 @@ impl Rig {
         self.keep_log().await;
         let last = self.log.keys().next_back().copied();
         wait_until("every reader of the log to reach its end", || {
-            self.record.notes().history.followers.iter().all(|one| one.events.last().map(|event| event.seq) >= last)
+            self.record.notes().history.event_readers.iter().all(|one| one.events.last().map(|event| event.seq) >= last)
         })
         .await;
         self.readers.shutdown().await;
 
         let Notes { mut history, followed, mut errors } = mem::take(&mut *self.record.notes());
         if expect == Expect::Restored {
-            let read = history.followers.iter().flat_map(|follower| &follower.events);
+            let read = history.event_readers.iter().flat_map(|follower| &follower.events);
             read.for_each(|event| _ = self.log.entry(event.seq).or_insert_with(|| event.clone()));
         }
         let runs = self.log.values().filter(|event| event.kind == EventKind::RunSubmitted).filter_map(Event::run_id);
@@ -156,7 +156,7 @@ impl Rig {
         let agent = &self.cluster.agents[index];
         let journal = fs::read_dir(format!("{}/journal", agent.dir)).unwrap().flatten();
         let entries = journal.filter(|entry| entry.path().is_dir()).map(|entry| entry.path().display().to_string());
-        let processes = agent.offspring().into_iter().map(|pid| format!("process {pid}"));
+        let processes = agent.descendants().into_iter().map(|pid| format!("process {pid}"));
         Inspection { place: format!("the agent of {}", host(index)), leftovers: entries.chain(processes).collect() }
     }
 }

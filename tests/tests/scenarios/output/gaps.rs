@@ -24,7 +24,8 @@ async fn a_follower_misses_nothing_that_a_restarted_agent_uploads_again() {
     transcript.read_until(&mut follower, "\n6000\n").await;
     cluster.agents[0].stop().await;
     cluster.open_gate();
-    wait_until("the job to end", || cluster.agents[0].offspring().into_iter().all(|pid| !procfs::is_alive(pid))).await;
+    wait_until("the job to end", || cluster.agents[0].descendants().into_iter().all(|pid| !procfs::is_alive(pid)))
+        .await;
     cluster.agents[0].restart();
     transcript.read_to_end(&mut follower).await;
     assert_eq!((transcript.dropped, transcript.stdout().lines().count()), (0, 12_000));

@@ -32,7 +32,8 @@ impl Dam {
                 && fs::metadata(fd.path()).is_ok_and(|file| file.len() == bytes as u64)
         };
         let writes = |pid: &u32| fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten().any(is_draft);
-        wait_for("the transfer to reach the dam", async || cluster.agents[0].offspring().into_iter().find(writes)).await
+        wait_for("the transfer to reach the dam", async || cluster.agents[0].descendants().into_iter().find(writes))
+            .await
     }
 
     /// Puts the blob back, for whoever opens it next.
@@ -111,7 +112,7 @@ async fn a_cancelled_transfer_leaves_the_old_file_and_disturbs_no_other() {
     assert_untouched(&cluster);
     assert_eq!(other("after").await.job().state, JobState::Succeeded);
     assert_eq!(super::scale::connections(cluster.agents[0].pid()), before);
-    wait_until("the supervisors to be reaped", || cluster.agents[0].offspring().is_empty()).await;
+    wait_until("the supervisors to be reaped", || cluster.agents[0].descendants().is_empty()).await;
 }
 
 #[tokio::test]

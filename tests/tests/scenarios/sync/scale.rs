@@ -45,7 +45,7 @@ async fn an_empty_file_syncs_in_loops_with_no_failure_warning_new_connection_or_
     };
     let journal = || fs::read_dir(format!("{}/journal", agent.dir)).unwrap().count();
     let unused = journal();
-    let rest = async || wait_until("the agent to rest", || agent.offspring().is_empty() && journal() == unused).await;
+    let rest = async || wait_until("the agent to rest", || agent.descendants().is_empty() && journal() == unused).await;
     looped(1, 0).await;
     rest().await;
     let (sockets, descriptors) = (connections(agent.pid()), procfs::descriptors(agent.pid()));

@@ -13,9 +13,9 @@ use crate::history::{Bounds, Fault, FaultKind, History, Time};
 
 /// Prints a line of a replayed history.
 macro_rules! trace {
-    ($stage:expr, $($words:tt)*) => {
-        if $stage.setup.trace {
-            println!("{:9.3} {}", $stage.now as f64 / 1e3, format_args!($($words)*));
+    ($ctx:expr, $($words:tt)*) => {
+        if $ctx.setup.trace {
+            println!("{:9.3} {}", $ctx.now as f64 / 1e3, format_args!($($words)*));
         }
     };
 }
@@ -42,7 +42,7 @@ pub struct Setup {
     pub trace: bool,
 }
 
-pub(super) struct Stage {
+pub(super) struct SimContext {
     pub setup: Setup,
     pub now: Ms,
     pub rng: fastrand::Rng,
@@ -51,12 +51,12 @@ pub(super) struct Stage {
     /// What went wrong besides the named guarantees.
     pub problems: Vec<String>,
     pub older_registrations: BTreeSet<ControllerId>,
-    due: BTreeMap<(Ms, u64), Happening>,
+    due: BTreeMap<(Ms, u64), SimEvent>,
     scheduled: u64,
     alarms: BTreeMap<Node, Ms>,
 }
 
-pub(super) enum Happening {
+pub(super) enum SimEvent {
     Wake(Node),
     /// Packets may be ready at this end of a stream.
     Deliver(End),
@@ -90,19 +90,19 @@ impl Default for Setup {
     }
 }
 
-impl Stage {
-    pub fn new(setup: Setup) -> Stage {
+impl SimContext {
+    pub fn new(setup: Setup) -> SimContext {
         let (lease, ttl) = (span(setup.lease), span(TTL));
         // The slack covers the clocks' drift and a few messages' delay.
         let bounds = Bounds { lease, ttl, reconnect: lease * 2 / 5, slack: span(150) };
         let (history, rng) = (History { bounds, ..Default::default() }, fastrand::Rng::with_seed(setup.seed));
         let (now, network, problems, older_registrations, due, scheduled, alarms) = Default::default();
-        Stage { setup, now, rng, network, history, problems, older_registrations, due, scheduled, alarms }
+        SimContext { setup, now, rng, network, history, problems, older_registrations, due, scheduled, alarms }
     }
 
-    pub fn after(&mut self, delay: Ms, happening: Happening) {
+    pub fn after(&mut self, delay: Ms, event: SimEvent) {
         self.scheduled += 1;
-        self.due.insert((self.now + delay, self.scheduled), happening);
+        self.due.insert((self.now + delay, self.scheduled), event);
     }
 
     /// Wakes a node at this time, unless it is to be woken sooner, and will then ask again.
@@ -110,12 +110,12 @@ impl Stage {
         let at = at.max(self.now);
         if self.alarms.get(&node).is_none_or(|set| at < *set) {
             self.alarms.insert(node, at);
-            self.after(at - self.now, Happening::Wake(node));
+            self.after(at - self.now, SimEvent::Wake(node));
         }
     }
 
-    /// Moves time to the next happening, or to `limit` if none comes by then.
-    pub fn next(&mut self, limit: Ms) -> Option<Happening> {
+    /// Moves time to the next event, or to `limit` if none comes by then.
+    pub fn next(&mut self, limit: Ms) -> Option<SimEvent> {
         loop {
             let Some(first) = self.due.first_entry().filter(|first| first.key().0 <= limit) else {
                 self.now = limit;
@@ -123,9 +123,9 @@ impl Stage {
             };
             self.now = first.key().0;
             match first.remove() {
-                Happening::Wake(node) if self.alarms.get(&node) != Some(&self.now) => {}
-                Happening::Wake(node) => return self.alarms.remove(&node).map(|_| Happening::Wake(node)),
-                happening => return Some(happening),
+                SimEvent::Wake(node) if self.alarms.get(&node) != Some(&self.now) => {}
+                SimEvent::Wake(node) => return self.alarms.remove(&node).map(|_| SimEvent::Wake(node)),
+                event => return Some(event),
             }
         }
     }

@@ -12,11 +12,11 @@ use leasehand_model::link::{Closing, HostMessage, LeaderMessage, SessionAction};
 use leasehand_model::records::{Head, Record};
 use leasehand_model::{ControllerId, Event, features};
 
-use super::calls::{Answer, Asked, CallId};
+use super::calls::{Answer, CallId, LeaderCall};
 use super::clock::Clock;
+use super::context::{SimContext, SimEvent, span};
 use super::network::{End, Packet};
 use super::sabotage::Saboteur;
-use super::stage::{Happening, Stage, span};
 use super::store::{Membership, Request, Transaction};
 use super::{Ms, SECOND, TTL, poison};
 
@@ -28,7 +28,7 @@ const COMMIT_TRIES: u32 = 3;
 const MAX_ROUNDS: usize = 100_000;
 pub(super) const RETAIN: Duration = Duration::from_secs(3600);
 
-pub(super) struct Reign {
+pub(super) struct LeaderDriver {
     pub leader: Leader,
     /// The create revision of its leader key.
     pub key: u64,
@@ -57,7 +57,7 @@ pub(super) enum Input {
     Controllers(Membership),
     Link(ControllerId, End),
     Heard(ControllerId, Option<HostMessage>),
-    Call(CallId, Box<Asked>),
+    Call(CallId, Box<LeaderCall>),
     Feed(u64, Vec<Arc<Event>>),
 }
 
@@ -69,31 +69,31 @@ struct Commit {
     due: Ms,
 }
 
-impl Reign {
+impl LeaderDriver {
     /// None if the cluster uses a feature that this controller lacks. It is then upgraded, as its error says to.
     pub fn begin(
-        stage: &mut Stage,
+        ctx: &mut SimContext,
         index: usize,
         clock: Clock,
         membership: &Membership,
         head: Head,
         commits: u64,
         mut records: Vec<Record>,
-    ) -> Option<Reign> {
+    ) -> Option<LeaderDriver> {
         let (me, key) = membership.leader.expect("the winner holds the leader key");
-        trace!(stage, "c{index} leads");
-        let saboteur = Saboteur::new(stage.setup.sabotage);
+        trace!(ctx, "c{index} leads");
+        let saboteur = Saboteur::new(ctx.setup.sabotage);
         saboteur.load(&mut records);
         let mut leader =
-            Leader::load(config(stage, me), clock.read(stage.now), head, records, &standing(stage, membership));
+            Leader::load(config(ctx, me), clock.read(ctx.now), head, records, &registrations(ctx, membership));
         if leader.missing_feature().is_some() {
-            stage.after(0, Happening::Act(Box::new(move |world| world.upgrade_controller(index, SECOND))));
+            ctx.after(0, SimEvent::Act(Box::new(move |world| world.upgrade_controller(index, SECOND))));
             return None;
         }
         let first = Packed::of_head(leader.opening_head());
         leader.seed_founder("key");
         let (established, inputs, decided, packed, answers, commit, links, routes, stalled) = Default::default();
-        let mut reign = Reign {
+        let mut driver = LeaderDriver {
             leader,
             key,
             established,
@@ -112,34 +112,34 @@ impl Reign {
             busy: true,
             saboteur,
         };
-        reign.begin_commit(stage, first);
-        Some(reign)
+        driver.begin_commit(ctx, first);
+        Some(driver)
     }
 
     /// The store has been read after a fault. None if the leader cannot go on.
     pub fn reload(
         mut self,
-        stage: &mut Stage,
+        ctx: &mut SimContext,
         clock: Clock,
         preconditions: (u64, u64),
         head: Head,
         records: Vec<Record>,
         membership: &Membership,
-    ) -> Option<Reign> {
+    ) -> Option<LeaderDriver> {
         let Some(read) =
             self.commit.take_if(|commit| matches!(commit.request, Request::Load(own) if own == preconditions))
         else {
             return Some(self);
         };
-        self.held_up(stage.now - read.began);
-        match self.leader.reload(clock.read(stage.now), head, records, &standing(stage, membership)) {
+        self.held_up(ctx.now - read.began);
+        match self.leader.reload(clock.read(ctx.now), head, records, &registrations(ctx, membership)) {
             Ok(mut leader) => {
                 self.routes.keys().for_each(|id| leader.handle_link(*id));
-                Some(Reign { leader, busy: true, ..self })
+                Some(LeaderDriver { leader, busy: true, ..self })
             }
             Err(fault) => {
-                stage.history.breakdowns.push(fault.to_string());
-                self.links.into_keys().for_each(|end| stage.close(end, Closing::retry("it no longer leads")));
+                ctx.history.breakdowns.push(fault.to_string());
+                self.links.into_keys().for_each(|end| ctx.close(end, Closing::retry("it no longer leads")));
                 None
             }
         }
@@ -153,7 +153,7 @@ impl Reign {
         self.stalled |= pause > STALL;
     }
 
-    pub fn handle_packet(&mut self, stage: &mut Stage, end: End, packet: Packet) {
+    pub fn handle_packet(&mut self, ctx: &mut SimContext, end: End, packet: Packet) {
         match (packet, self.links.get(&end).copied()) {
             (Packet::Link(id), _) => {
                 self.links.insert(end, id);
@@ -161,63 +161,63 @@ impl Reign {
             }
             (Packet::HostMessage(message), Some(id)) => self.push(Input::Heard(id, Some(message))),
             (Packet::Ping, Some(id)) => {
-                stage.send(end, Packet::Pong);
+                ctx.send(end, Packet::Pong);
                 self.push(Input::Heard(id, None));
             }
-            _ => self.drop_link(stage, end),
+            _ => self.drop_link(ctx, end),
         }
     }
 
     /// False if the commit was refused.
-    pub fn handle_committed(&mut self, stage: &mut Stage, preconditions: (u64, u64), done: bool) -> bool {
+    pub fn handle_committed(&mut self, ctx: &mut SimContext, preconditions: (u64, u64), done: bool) -> bool {
         let is_answered = |commit: &mut Commit| matches!(&commit.request, Request::Commit(sent) if sent.preconditions == preconditions);
         let Some(commit) = self.commit.take_if(is_answered) else { return true };
         if done {
             (self.commits, self.established) = (self.commits + 1, true);
-            self.held_up(stage.now - commit.began);
-            self.direct(stage, commit.leader_messages);
+            self.held_up(ctx.now - commit.began);
+            self.direct(ctx, commit.leader_messages);
         }
         done
     }
 
     /// Works until it must wait. False if a commit stays in doubt.
-    pub fn turn(&mut self, stage: &mut Stage, clock: Clock) -> bool {
+    pub fn turn(&mut self, ctx: &mut SimContext, clock: Clock) -> bool {
         for _ in 0..MAX_ROUNDS {
             if let Some(commit) = &mut self.commit {
-                if stage.now >= commit.due {
-                    (commit.tries, commit.due) = (commit.tries + 1, stage.now + COMMIT_TIMEOUT);
-                    stage.ask_store(self.index, commit.request.clone());
+                if ctx.now >= commit.due {
+                    (commit.tries, commit.due) = (commit.tries + 1, ctx.now + COMMIT_TIMEOUT);
+                    ctx.ask_store(self.index, commit.request.clone());
                 }
                 return commit.tries <= COMMIT_TRIES;
             }
             if let Some(transaction) = self.packed.pop_front() {
-                self.begin_commit(stage, transaction);
+                self.begin_commit(ctx, transaction);
                 continue;
             }
             if !self.decided.is_empty() {
-                let count = if stage.rng.bool() { self.decided.len() } else { stage.rng.usize(1..=self.decided.len()) };
+                let count = if ctx.rng.bool() { self.decided.len() } else { ctx.rng.usize(1..=self.decided.len()) };
                 self.packed.extend(Packed::pack(self.decided.drain(..count).collect()));
                 continue;
             }
             for (call, answer) in self.answers.drain(..) {
-                let delay = stage.latency();
-                stage.after(delay, Happening::Answer(call, answer));
+                let delay = ctx.latency();
+                ctx.after(delay, SimEvent::Answer(call, answer));
             }
             if let Some(fault) = self.leader.fault() {
-                trace!(stage, "{fault}");
-                self.ask(stage, Request::Load((self.key, self.commits)), Vec::new());
+                trace!(ctx, "{fault}");
+                self.ask(ctx, Request::Load((self.key, self.commits)), Vec::new());
                 continue;
             }
             for after in self.leader.hungry_rules().into_iter().filter(|after| self.reading.insert(*after)) {
-                let (index, key, delay) = (self.index, self.key, stage.latency());
-                stage.after(delay, Happening::Act(Box::new(move |world| world.feed(index, key, after))));
+                let (index, key, delay) = (self.index, self.key, ctx.latency());
+                ctx.after(delay, SimEvent::Act(Box::new(move |world| world.feed(index, key, after))));
             }
-            if self.is_waiting(stage.now, clock) {
+            if self.is_waiting(ctx.now, clock) {
                 return true;
             }
-            self.decide(stage, clock);
+            self.decide(ctx, clock);
         }
-        panic!("the leader spins at {} ms", stage.now);
+        panic!("the leader spins at {} ms", ctx.now);
     }
 
     /// Whether all that it knows is committed, and nothing is due.
@@ -236,12 +236,12 @@ impl Reign {
         self.commit.as_ref().map(|commit| commit.due).or_else(|| Some(clock.when(self.leader.next_deadline()?)))
     }
 
-    pub fn end(self, stage: &mut Stage) {
-        self.links.into_keys().for_each(|end| stage.close(end, Closing::retry("it no longer leads")));
+    pub fn end(self, ctx: &mut SimContext) {
+        self.links.into_keys().for_each(|end| ctx.close(end, Closing::retry("it no longer leads")));
     }
 
-    fn decide(&mut self, stage: &mut Stage, clock: Clock) {
-        let now = clock.read(stage.now);
+    fn decide(&mut self, ctx: &mut SimContext, clock: Clock) {
+        let now = clock.read(ctx.now);
         if std::mem::take(&mut self.stalled) {
             _ = self.leader.contain(now, Leader::handle_stall);
         }
@@ -250,30 +250,30 @@ impl Reign {
         {
             match input {
                 Input::Controllers(membership) => {
-                    _ = self.leader.contain(now, |leader| leader.handle_controllers(&standing(stage, &membership)));
+                    _ = self.leader.contain(now, |leader| leader.handle_controllers(&registrations(ctx, &membership)));
                 }
                 Input::Link(id, end) => {
                     _ = self.leader.contain(now, |leader| leader.handle_link(id));
-                    stage.send(end, Packet::Accept);
-                    self.routes.insert(id, end).inspect(|former| self.drop_link(stage, *former));
+                    ctx.send(end, Packet::Accept);
+                    self.routes.insert(id, end).inspect(|former| self.drop_link(ctx, *former));
                 }
                 Input::Heard(id, message) => {
                     _ = self.leader.contain(now, |leader| leader.handle_heard(id));
                     for (from, message) in message.into_iter().flat_map(|message| self.saboteur.intercept(id, message))
                     {
                         let HostMessage { host, session, event } = &message;
-                        trace!(stage, "leader hears {host} {session:?}: {:.150}", format!("{event:?}"));
+                        trace!(ctx, "leader hears {host} {session:?}: {:.150}", format!("{event:?}"));
                         _ = self.leader.contain(now, |leader| leader.handle_notice(from, message));
                     }
                 }
-                Input::Call(id, asked) => self.answers.push((id, asked.put_to(&mut self.leader, now))),
+                Input::Call(id, asked) => self.answers.push((id, asked.apply_to(&mut self.leader, now))),
                 Input::Feed(after, events) => {
                     _ = self.leader.serve(now, |leader| leader.feed_rules(after, &events));
                     self.reading.remove(&after);
                 }
             }
         }
-        let budget = [1, 500, cost::ROUND, cost::ROUND][stage.rng.usize(..4)];
+        let budget = [1, 500, cost::ROUND, cost::ROUND][ctx.rng.usize(..4)];
         self.busy = self.leader.contain(now, |leader| leader.work(budget)).unwrap_or(true);
         for mut transition in self.leader.take_transitions() {
             self.saboteur.transition(&mut transition);
@@ -281,51 +281,51 @@ impl Reign {
         }
     }
 
-    fn begin_commit(&mut self, stage: &mut Stage, mut transaction: Packed) {
+    fn begin_commit(&mut self, ctx: &mut SimContext, mut transaction: Packed) {
         let leader_messages = std::mem::take(&mut transaction.leader_messages);
         if !transaction.writes() && self.established {
-            return self.direct(stage, leader_messages);
+            return self.direct(ctx, leader_messages);
         }
         let ops = transaction.into_ops();
         let preconditions =
             [Precondition::Created(layout::LEADER.into(), 0), Precondition::Modified(layout::HEAD.into(), 0)];
-        stage.history.breakdowns.extend(check_commit(&preconditions, &ops).err().map(|error| error.to_string()));
+        ctx.history.breakdowns.extend(check_commit(&preconditions, &ops).err().map(|error| error.to_string()));
         self.ask(
-            stage,
+            ctx,
             Request::Commit(Rc::new(Transaction { preconditions: (self.key, self.commits), ops })),
             leader_messages,
         );
     }
 
-    fn ask(&mut self, stage: &Stage, request: Request, leader_messages: Vec<(ControllerId, LeaderMessage)>) {
-        self.commit = Some(Commit { request, leader_messages, began: stage.now, tries: 0, due: stage.now });
+    fn ask(&mut self, ctx: &SimContext, request: Request, leader_messages: Vec<(ControllerId, LeaderMessage)>) {
+        self.commit = Some(Commit { request, leader_messages, began: ctx.now, tries: 0, due: ctx.now });
     }
 
-    fn direct(&mut self, stage: &mut Stage, leader_messages: Vec<(ControllerId, LeaderMessage)>) {
+    fn direct(&mut self, ctx: &mut SimContext, leader_messages: Vec<(ControllerId, LeaderMessage)>) {
         for (to, message) in leader_messages {
             if let Some(end) = self.routes.get(&to) {
                 let LeaderMessage { host, session, action } = &message;
-                trace!(stage, "leader tells {host} {session:?}: {:.170}", format!("{action:?}"));
+                trace!(ctx, "leader tells {host} {session:?}: {:.170}", format!("{action:?}"));
                 if let SessionAction::Order(order) = action {
-                    stage.note_order(self.me, true, order);
+                    ctx.note_order(self.me, true, order);
                 }
-                stage.send(*end, Packet::LeaderMessage(message));
+                ctx.send(*end, Packet::LeaderMessage(message));
             }
         }
     }
 
-    fn drop_link(&mut self, stage: &mut Stage, end: End) {
+    fn drop_link(&mut self, ctx: &mut SimContext, end: End) {
         self.links.remove(&end);
-        stage.close(end, Closing::retry("the link is stale"));
+        ctx.close(end, Closing::retry("the link is stale"));
     }
 }
 
-pub(super) fn config(stage: &mut Stage, me: ControllerId) -> Config {
-    let (lease, seed, safe_mode) = (span(stage.setup.lease), stage.rng.u64(..), stage.setup.safe_mode);
-    Config { me, lease, retain: RETAIN, seed, measure: poison::measure, features: stage.features_of(me), safe_mode }
+pub(super) fn config(ctx: &mut SimContext, me: ControllerId) -> Config {
+    let (lease, seed, safe_mode) = (span(ctx.setup.lease), ctx.rng.u64(..), ctx.setup.safe_mode);
+    Config { me, lease, retain: RETAIN, seed, measure: poison::measure, features: ctx.features_of(me), safe_mode }
 }
 
-fn standing(stage: &Stage, membership: &Membership) -> BTreeMap<ControllerId, Member> {
-    let member = |id| Member { ttl: span(TTL), features: features::names(stage.features_of(id)) };
+fn registrations(ctx: &SimContext, membership: &Membership) -> BTreeMap<ControllerId, Member> {
+    let member = |id| Member { ttl: span(TTL), features: features::names(ctx.features_of(id)) };
     membership.registrations.keys().map(|id| (*id, member(*id))).collect()
 }
