@@ -105,12 +105,12 @@ pub struct Committer<'a> {
     key_revision: Revision,
     /// When the head was last written. It counts commits, so no transaction can be applied twice or out of turn.
     latest: watch::Sender<Revision>,
-    patience: Duration,
+    retry_for: Duration,
 }
 
 impl<'a> Committer<'a> {
-    pub fn new(node: &'a Node, key_revision: Revision, head_modified: Revision, patience: Duration) -> Committer<'a> {
-        Committer { node, key_revision, latest: watch::Sender::new(head_modified), patience }
+    pub fn new(node: &'a Node, key_revision: Revision, head_modified: Revision, retry_for: Duration) -> Committer<'a> {
+        Committer { node, key_revision, latest: watch::Sender::new(head_modified), retry_for }
     }
 
     pub fn commits(&self) -> watch::Receiver<Revision> {
@@ -124,7 +124,7 @@ impl<'a> Committer<'a> {
             Precondition::Modified(HEAD.to_owned(), previous),
         ];
         let (head, ops) = (transaction.head, transaction.into_ops());
-        let (give_up, mut backoff, mut in_doubt) = (Instant::now() + self.patience, crate::cluster::backoff(), false);
+        let (give_up, mut backoff, mut in_doubt) = (Instant::now() + self.retry_for, crate::cluster::backoff(), false);
         let revision = loop {
             match self.node.store.commit(preconditions.clone(), ops.clone()).await {
                 Ok(Outcome::Committed(revision)) => break revision,

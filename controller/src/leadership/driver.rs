@@ -36,7 +36,7 @@ pub(super) struct Driver<'a> {
     links: HashMap<ControllerId, mpsc::Sender<LeaderMessage>>,
     /// What gateways have said, and the machine has yet to hear.
     host_messages: VecDeque<(ControllerId, HostMessage)>,
-    /// The committed places in the log after which rules want to read.
+    /// The committed positions in the log after which rules want to read.
     demand: watch::Sender<BTreeSet<u64>>,
     /// What the store's marker is known to have at least.
     format: u32,

@@ -19,25 +19,25 @@ const BATCH_EVENTS: usize = 1_024;
 const RETRY: Duration = Duration::from_secs(1);
 
 pub async fn run(node: Arc<Node>, leader: LeaderHandle, mut demand: watch::Receiver<BTreeSet<u64>>) {
-    let (mut places, mut reads) = (BTreeSet::new(), FuturesUnordered::new());
+    let (mut positions, mut reads) = (BTreeSet::new(), FuturesUnordered::new());
     loop {
         // The newest come first, because they are in memory and soon done. The oldest has a read too, or it could starve.
         let wanted = demand.borrow_and_update().clone();
         for &after in wanted.first().into_iter().chain(wanted.iter().rev()) {
-            if places.len() < MAX_READS && places.insert(after) {
-                reads.push(feed(&node, &leader, after));
+            if positions.len() < MAX_READS && positions.insert(after) {
+                reads.push(deliver_batch(&node, &leader, after));
             }
         }
         tokio::select! {
             Some(after) = reads.next() => {
-                places.remove(&after);
+                positions.remove(&after);
             }
             changed = demand.changed() => if changed.is_err() { return },
         }
     }
 }
 
-async fn feed(node: &Node, leader: &LeaderHandle, after: u64) -> u64 {
+async fn deliver_batch(node: &Node, leader: &LeaderHandle, after: u64) -> u64 {
     // The event is committed, and waiting for the watch to bring it saves a read of the store.
     node.log.wait_past(after).await;
     let problem = match node.events_after(after).await {
