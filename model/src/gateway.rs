@@ -11,7 +11,7 @@ use crate::link::{Closing, FromAgent, Hello, HostEvent, HostMessage, LeaderMessa
 use crate::{HostName, Moment, SessionId};
 
 /// Attaches put to the leader at once. The rest wait here, so that a reconnecting fleet cannot swamp it.
-const MAX_ASKED: usize = 256;
+const MAX_ATTACHES_IN_FLIGHT: usize = 256;
 
 /// What the gateway's driver must do, in order.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,12 +27,12 @@ pub struct Gateway {
     /// Acknowledgements stop here unless the registration is confirmed again.
     confirmed_until: Moment,
     /// Silence counts from no earlier than this, because before it the gateway could not have answered.
-    able_since: Moment,
+    available_since: Moment,
     linked: bool,
     last_session: SessionId,
     sessions: BTreeMap<SessionId, Session>,
     queued: BTreeSet<SessionId>,
-    asked: BTreeSet<SessionId>,
+    in_flight: BTreeSet<SessionId>,
     deadlines: BTreeSet<(Moment, SessionId)>,
     actions: Vec<GatewayAction>,
 }
@@ -44,7 +44,7 @@ struct Session {
 
 enum Phase {
     Attaching { key: String, hello: Box<Hello> },
-    Granted { lease: Duration, deadline: Moment, open: bool, owed: Option<u64> },
+    Granted { lease: Duration, deadline: Moment, open: bool, pending_ack: Option<u64> },
 }
 
 impl Gateway {
@@ -58,7 +58,7 @@ impl Gateway {
     }
 
     pub fn handle_message(&mut self, now: Moment, id: SessionId, message: FromAgent) {
-        let Some(Session { phase: Phase::Granted { lease, deadline, open: true, owed }, .. }) =
+        let Some(Session { phase: Phase::Granted { lease, deadline, open: true, pending_ack }, .. }) =
             self.sessions.get_mut(&id)
         else {
             return;
@@ -71,7 +71,7 @@ impl Gateway {
                 if now < self.confirmed_until {
                     self.actions.push(GatewayAction::Send(id, ToAgent::Ack(beat)));
                 } else {
-                    *owed = Some(beat);
+                    *pending_ack = Some(beat);
                 }
             }
             // Thousands may wait for the leader, so each is cut to size first.
@@ -108,10 +108,10 @@ impl Gateway {
         let lapsed = now >= self.confirmed_until;
         self.confirmed_until = self.confirmed_until.max(sent + ttl);
         if lapsed && now < self.confirmed_until {
-            self.able_since = now;
+            self.available_since = now;
             for (id, session) in &mut self.sessions {
-                if let Phase::Granted { owed, open: true, .. } = &mut session.phase {
-                    self.actions.extend(owed.take().map(|beat| GatewayAction::Send(*id, ToAgent::Ack(beat))));
+                if let Phase::Granted { pending_ack, open: true, .. } = &mut session.phase {
+                    self.actions.extend(pending_ack.take().map(|beat| GatewayAction::Send(*id, ToAgent::Ack(beat))));
                 }
             }
         }
@@ -129,13 +129,13 @@ impl Gateway {
     /// A link to a leader has come up or gone down. Messages sent on an earlier link may have been lost.
     pub fn handle_link(&mut self, up: bool) {
         self.linked = up;
-        self.queued.append(&mut self.asked);
+        self.queued.append(&mut self.in_flight);
         self.admit();
     }
 
     /// This process was not running for a while, so heartbeats may be lying unread.
     pub fn handle_stall(&mut self, now: Moment) {
-        self.able_since = now;
+        self.available_since = now;
     }
 
     pub fn handle_timeout(&mut self, now: Moment) {
@@ -144,8 +144,8 @@ impl Gateway {
             let Some(Session { phase: Phase::Granted { lease, deadline, .. }, .. }) = self.sessions.get_mut(&id) else {
                 continue;
             };
-            let able_since = if now < self.confirmed_until { self.able_since } else { now };
-            *deadline = able_since + (*lease + MARGIN);
+            let available_since = if now < self.confirmed_until { self.available_since } else { now };
+            *deadline = available_since + (*lease + MARGIN);
             if now < *deadline {
                 self.deadlines.insert((*deadline, id));
             } else {
@@ -183,7 +183,7 @@ impl Gateway {
         self.forget(id);
         let deadline = now + (welcome.lease + MARGIN);
         self.deadlines.insert((deadline, id));
-        let phase = Phase::Granted { lease: welcome.lease, deadline, open, owed: None };
+        let phase = Phase::Granted { lease: welcome.lease, deadline, open, pending_ack: None };
         self.sessions.insert(id, Session { host, phase });
         if !open {
             self.notify(id, HostEvent::Detached);
@@ -202,15 +202,15 @@ impl Gateway {
             self.deadlines.remove(&(deadline, id));
         }
         self.queued.remove(&id);
-        self.asked.remove(&id);
+        self.in_flight.remove(&id);
         self.admit();
     }
 
     fn admit(&mut self) {
-        while self.linked && self.asked.len() < MAX_ASKED {
+        while self.linked && self.in_flight.len() < MAX_ATTACHES_IN_FLIGHT {
             let Some(id) = self.queued.pop_first() else { return };
             if let Some(Session { phase: Phase::Attaching { key, hello }, .. }) = self.sessions.get(&id) {
-                self.asked.insert(id);
+                self.in_flight.insert(id);
                 self.notify(id, HostEvent::Attach { key: key.clone(), hello: hello.clone() });
             }
         }

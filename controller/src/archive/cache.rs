@@ -16,8 +16,8 @@ impl<T> Cache<T> {
 
     pub fn get(&self, id: u64) -> Option<Arc<T>> {
         let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
-        let place = entries.iter().position(|(known, _)| *known == id)?;
-        entries.make_contiguous()[..=place].rotate_right(1);
+        let index = entries.iter().position(|(known, _)| *known == id)?;
+        entries.make_contiguous()[..=index].rotate_right(1);
         Some(entries[0].1.clone())
     }
 

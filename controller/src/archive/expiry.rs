@@ -10,7 +10,7 @@ use super::{Archive, ArchiveError, RECORDS, Result, Segment, parts_folder};
 /// The numbers that some segment may hold.
 pub struct Coverage {
     /// Each segment's first number, in order, with the highest number that it or an earlier one reaches.
-    reachability: Vec<(u64, u64)>,
+    prefix_maxima: Vec<(u64, u64)>,
 }
 
 impl Archive {
@@ -67,15 +67,15 @@ impl Archive {
 
 impl Coverage {
     fn of(segments: &[Segment]) -> Coverage {
-        let reachability = segments.iter().scan(0, |highest, segment| {
+        let prefix_maxima = segments.iter().scan(0, |highest, segment| {
             *highest = segment.last.max(*highest);
             Some((segment.first, *highest))
         });
-        Coverage { reachability: reachability.collect() }
+        Coverage { prefix_maxima: prefix_maxima.collect() }
     }
 
     pub fn covers(&self, number: u64) -> bool {
-        let begun = self.reachability.partition_point(|(first, _)| *first <= number);
-        self.reachability[..begun].last().is_some_and(|(_, highest)| number <= *highest)
+        let begun = self.prefix_maxima.partition_point(|(first, _)| *first <= number);
+        self.prefix_maxima[..begun].last().is_some_and(|(_, highest)| number <= *highest)
     }
 }

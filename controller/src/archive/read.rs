@@ -20,8 +20,8 @@ type Found = (Segment, Arc<Vec<IndexedRun>>, usize);
 impl Archive {
     /// The run with this serial number, with all its jobs. Late results stay in the store.
     pub async fn run(&self, number: u64) -> Result<Option<Arc<Course>>> {
-        let Some((segment, runs, place)) = self.find(&[number]).await?.remove(&number) else { return Ok(None) };
-        let indexed = &runs[place];
+        let Some((segment, runs, index)) = self.find(&[number]).await?.remove(&number) else { return Ok(None) };
+        let indexed = &runs[index];
         if let Some(course) = self.courses.get(number).filter(|course| course.record.id == indexed.run.id) {
             return Ok(Some(course));
         }
@@ -126,9 +126,9 @@ impl Archive {
                     continue;
                 }
                 let runs = self.runs_of(segment).await?;
-                for (place, IndexedRun { run, .. }) in runs.iter().enumerate() {
+                for (index, IndexedRun { run, .. }) in runs.iter().enumerate() {
                     if wanted.remove(&run.id.number()) {
-                        found.insert(run.id.number(), (*segment, runs.clone(), place));
+                        found.insert(run.id.number(), (*segment, runs.clone(), index));
                     }
                 }
             }

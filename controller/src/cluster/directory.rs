@@ -71,7 +71,7 @@ impl Directory {
     /// checked, so that no revocation can fall between the two.
     pub fn track(&self, kind: Kind, name: &str, key: &str, peer: &Peer) {
         let mut entries = self.lock();
-        let connections = entries.connections.entry(place(kind, name)).or_default();
+        let connections = entries.connections.entry(store_key(kind, name)).or_default();
         connections.retain(|connection| !connection.closer.is_cancelled() && connection.address != peer.address);
         connections.push(Connection { address: peer.address, key: key.to_owned(), closer: peer.closer.clone() });
     }
@@ -89,12 +89,12 @@ impl Directory {
             };
             touched.extend(before.map(|before| (key, before)));
         }
-        for (place, before) in touched {
-            if entries.enrolled.get(&place).is_none_or(|now| now.revoked || now.key != before.key) {
-                let connections = entries.connections.remove(&place).unwrap_or_default();
+        for (store_key, before) in touched {
+            if entries.enrolled.get(&store_key).is_none_or(|now| now.revoked || now.key != before.key) {
+                let connections = entries.connections.remove(&store_key).unwrap_or_default();
                 let (ended, kept): (Vec<_>, Vec<_>) = connections.into_iter().partition(|open| open.key == before.key);
                 ended.iter().for_each(|connection| connection.closer.cancel());
-                entries.connections.extend((!kept.is_empty()).then_some((place, kept)));
+                entries.connections.extend((!kept.is_empty()).then_some((store_key, kept)));
             }
         }
         Ok(())
@@ -108,7 +108,7 @@ impl Directory {
 impl Node {
     /// The record for a name. The copy is trusted only where it agrees with `key`, since it may lag an enrolment.
     pub async fn enrolled(&self, kind: Kind, name: &str, key: &str) -> Result<Option<Enrolled>, StoreError> {
-        let copy = self.directory.lock().enrolled.get(&place(kind, name)).filter(|entry| entry.key == key).cloned();
+        let copy = self.directory.lock().enrolled.get(&store_key(kind, name)).filter(|entry| entry.key == key).cloned();
         let entry = if copy.is_some() { copy } else { self.enrolled_now(kind, name).await? };
         // The first admin has a record only once somebody has led, and must be able to ask why nobody does.
         let founder = kind == Kind::User && name == FOUNDER && key == self.authority.admin_key();
@@ -116,7 +116,7 @@ impl Node {
     }
 
     pub async fn enrolled_now(&self, kind: Kind, name: &str) -> Result<Option<Enrolled>, StoreError> {
-        self.store.get(&place(kind, name)).await?.map(|item| enrolled(&item.key, &item.value)).transpose()
+        self.store.get(&store_key(kind, name)).await?.map(|item| enrolled(&item.key, &item.value)).transpose()
     }
 }
 
@@ -128,12 +128,12 @@ pub async fn watch_directory(node: Arc<Node>) -> anyhow::Result<()> {
     tokio::try_join!(watch(layout::HOSTS), watch(layout::USERS)).map(drop)
 }
 
-fn place(kind: Kind, name: &str) -> String {
+fn store_key(kind: Kind, name: &str) -> String {
     format!("{}{name}", if kind == Kind::Host { layout::HOSTS } else { layout::USERS })
 }
 
-fn enrolled(place: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
-    match layout::decode::<v1::Record, Record>(place, value)? {
+fn enrolled(store_key: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
+    match layout::decode::<v1::Record, Record>(store_key, value)? {
         Record::User(record) => Ok(of_user(&record.user, record.key)),
         Record::Host(host) => Ok(Enrolled {
             controller: host.online.then_some(host.grant.controller),
@@ -143,7 +143,7 @@ fn enrolled(place: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
             labels: Arc::new(host.labels),
             ..Default::default()
         }),
-        _ => Err(StoreError::Broken(format!("the record at {place} is neither a host nor a user"))),
+        _ => Err(StoreError::Broken(format!("the record at {store_key} is neither a host nor a user"))),
     }
 }
 

@@ -60,8 +60,8 @@ impl Reachability {
         let mut evicted = self.evicted.subscribe();
         loop {
             _ = evicted.changed().await;
-            let deaf = evicted.borrow_and_update().persistent(self.step_downs.load(Relaxed));
-            let our_fault = match deaf.as_slice() {
+            let unheard = evicted.borrow_and_update().persistent(self.step_downs.load(Relaxed));
+            let our_fault = match unheard.as_slice() {
                 [] => false,
                 // Either end could be at fault, so the peer must be shown to be the better leader.
                 [peer] => {
@@ -74,7 +74,7 @@ impl Reachability {
                 self.step_downs.fetch_add(1, Relaxed);
                 return format!(
                     "no other controller ({}) reaches this one at {}; check --advertise and the firewall",
-                    deaf.join(", "),
+                    unheard.join(", "),
                     node.address
                 );
             }

@@ -38,13 +38,13 @@ pub struct Registered {
 
 pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
     let mut backoff = super::backoff();
-    let mut complaint = None;
+    let mut last_error = None;
     loop {
         match register(&node).await {
             Ok(Err(mismatch)) => anyhow::bail!("cannot join the cluster: {mismatch}"),
             Ok(Ok((registered, value))) => {
                 info!(id = %registered.id, "registered");
-                complaint = None;
+                last_error = None;
                 backoff.reset();
                 node.registration.send_replace(RegistrationStatus { registered: Some(registered), in_touch: false });
                 let confirmed = watch::Sender::new(Moment::default());
@@ -65,13 +65,13 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
                 _ = node.store.revoke(registered.lease).await;
             }
             Err(error) => {
-                if complaint.as_ref() != Some(&error) {
+                if last_error.as_ref() != Some(&error) {
                     warn!("cannot register: {error}");
                 }
                 if error == StoreError::NoSpace {
                     crate::leadership::make_room(&node).await;
                 }
-                complaint = Some(error);
+                last_error = Some(error);
             }
         }
         sleep(backoff.next_delay()).await;

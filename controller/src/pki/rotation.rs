@@ -12,7 +12,7 @@ use super::directory::{CA_FILE, CA_KEY_FILE, CLUSTER_FILE, CROSS_FILE, Directory
 use super::{Authority, PkiError, Result};
 
 /// A host or user may sleep through this many rotations.
-const MAX_CROSSINGS: usize = 3;
+const MAX_CROSS_CERTIFICATES: usize = 3;
 const PEM_END: &str = "-----END CERTIFICATE-----";
 
 /// Makes a new CA, which signs from the next start on. The old one stays trusted. Returns the new one's fingerprint.
@@ -21,10 +21,11 @@ pub fn rotate(dir: &Path) -> Result<String> {
     if blocks(&ca_pem).count() > 1 {
         return Err(PkiError::Rotation("a rotation is under way; finish it with `leasehand ca retire`"));
     }
-    let (certificate, crossing, key) = authority.successor()?;
-    let crossings: String = blocks(&crossing).chain(blocks(&cross_pem)).take(MAX_CROSSINGS).collect();
+    let (certificate, cross_certificate, key) = authority.successor()?;
+    let cross_certificates: String =
+        blocks(&cross_certificate).chain(blocks(&cross_pem)).take(MAX_CROSS_CERTIFICATES).collect();
     // The key decides which CA signs, so it goes last. After a crash before that, `retire` undoes the rotation.
-    replace(dir, CROSS_FILE, &crossings)?;
+    replace(dir, CROSS_FILE, &cross_certificates)?;
     replace(dir, CA_FILE, &(certificate + &ca_pem))?;
     replace(dir, CA_KEY_FILE, &key.serialize_pem())?;
     Ok(Authority::open(dir)?.ca_fingerprint().to_owned())

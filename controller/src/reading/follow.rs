@@ -58,7 +58,7 @@ pub async fn follow_run(
     let mut session = FollowSession { node, sink, positions, open: BTreeMap::new(), ended_reads, memory };
     // A run can outlast the retention of its first events. An attempt whose start went with them is first met at its
     // end, and its output must not be passed over. So until the run's first event has been seen, attempts are noted.
-    let mut met = Some(HashSet::new());
+    let mut seen = Some(HashSet::new());
     // The events that the client already has are read again, to learn which attempts were running where it left off.
     let mut unended = BTreeMap::new();
     while let Some(events) = log.next(!finished).await? {
@@ -72,15 +72,15 @@ pub async fn follow_run(
                 None => {}
             }
             if event.seq >= request.after_seq {
-                std::mem::take(&mut unended).values().for_each(|attempt| session.pump(attempt));
+                std::mem::take(&mut unended).values().for_each(|attempt| session.start_readers(attempt));
             }
             if event.seq == first_event {
-                met = None;
+                seen = None;
             }
-            let newly_met = attempt.filter(|attempt| met.as_mut().is_some_and(|met| met.insert(attempt.id)));
+            let newly_seen = attempt.filter(|attempt| seen.as_mut().is_some_and(|seen| seen.insert(attempt.id)));
             if event.seq > request.after_seq {
-                if let (Some(attempt), EventKind::JobFinished | EventKind::JobRetrying) = (newly_met, event.kind) {
-                    session.pump(attempt);
+                if let (Some(attempt), EventKind::JobFinished | EventKind::JobRetrying) = (newly_seen, event.kind) {
+                    session.start_readers(attempt);
                 }
                 session.forward(&event, attempt).await?;
             }
@@ -134,30 +134,31 @@ pub async fn follow_output(
 impl FollowSession {
     /// Lets readers finish side by side, before their events' turns come.
     fn end_readers_early(&self, event: &Event) {
-        if let Some((attempt, pumps)) =
+        if let Some((attempt, readers)) =
             attempt_of(event).and_then(|attempt| Some((attempt, self.open.get(&attempt.id)?)))
         {
-            pumps.end(attempt);
+            readers.end(attempt);
         }
     }
 
     /// An attempt's output follows its started event, and precedes the event that ends it.
     async fn forward(&mut self, event: &Event, attempt: Option<&Attempt>) -> Result<(), Status> {
         let started = attempt.filter(|_| event.kind == EventKind::JobStarted);
-        if let Some((attempt, mut pumps)) = attempt.and_then(|attempt| Some((attempt, self.open.remove(&attempt.id)?)))
+        if let Some((attempt, mut readers)) =
+            attempt.and_then(|attempt| Some((attempt, self.open.remove(&attempt.id)?)))
         {
-            pumps.end(attempt);
-            while let Some(ended) = pumps.tasks.join_next().await {
+            readers.end(attempt);
+            while let Some(ended) = readers.tasks.join_next().await {
                 ended.map_err(|error| Status::internal(format!("cannot read attempt {}: {error}", attempt.id)))?;
             }
         }
         let update = Some(Update::Event(event.clone().with_data().to_wire()));
         self.sink.send(v1::FollowResponse { update, sent_at: crate::clock::now().wall.0 }).await?;
-        started.inspect(|attempt| self.pump(attempt));
+        started.inspect(|attempt| self.start_readers(attempt));
         Ok(())
     }
 
-    fn pump(&mut self, attempt: &Attempt) {
+    fn start_readers(&mut self, attempt: &Attempt) {
         let mut tasks = JoinSet::new();
         let first_read_after =
             FIRST_READ_AFTER + (FIRST_READ_SPREAD.0 * self.open.len() as u32).min(FIRST_READ_SPREAD.1);

@@ -27,7 +27,7 @@ const BACKLOG: usize = 4_096;
 const BACKLOG_BYTES: usize = 8 << 20;
 
 /// An event, and its size in the store.
-type Weighed = (Arc<Event>, usize);
+type SizedEvent = (Arc<Event>, usize);
 
 #[derive(Default)]
 pub struct Log {
@@ -39,7 +39,7 @@ pub struct Log {
 #[derive(Default)]
 struct Inner {
     /// Consecutive, up to `last`.
-    recent: VecDeque<Weighed>,
+    recent: VecDeque<SizedEvent>,
     recent_bytes: usize,
     /// The first event of each run that began among those.
     begun: HashMap<RunId, u64>,
@@ -47,14 +47,14 @@ struct Inner {
 }
 
 struct Subscriber {
-    events: mpsc::Sender<Weighed>,
+    events: mpsc::Sender<SizedEvent>,
     queued_bytes: Arc<AtomicUsize>,
 }
 
 struct Subscription {
     /// Events after this number come on the channel.
     from: u64,
-    events: mpsc::Receiver<Weighed>,
+    events: mpsc::Receiver<SizedEvent>,
     queued_bytes: Arc<AtomicUsize>,
 }
 
@@ -184,7 +184,7 @@ impl Log {
         self.last.send_replace(last);
     }
 
-    fn append(&self, events: Vec<Weighed>) {
+    fn append(&self, events: Vec<SizedEvent>) {
         let inner = &mut *self.lock();
         let Some(last) = events.last().map(|(event, _)| event.seq) else { return };
         for (event, bytes) in events {
@@ -235,9 +235,9 @@ fn submitted(event: &Event) -> Option<RunId> {
     event.run_id().filter(|_| event.kind == EventKind::RunSubmitted)
 }
 
-fn event(place: &str, value: &[u8]) -> Result<Event, StoreError> {
-    match layout::decode::<v1::Record, Record>(place, value)? {
+fn event(key: &str, value: &[u8]) -> Result<Event, StoreError> {
+    match layout::decode::<v1::Record, Record>(key, value)? {
         Record::Event(event) => Ok(*event),
-        _ => Err(StoreError::Broken(format!("the record at {place} is not an event"))),
+        _ => Err(StoreError::Broken(format!("the record at {key} is not an event"))),
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A reader reserves room before it takes a chunk in, and the room is given back when the last of those bytes has been
 //! handed to the connection. Followers that stop reading cannot keep the room from the others, because only a few of
-//! them are left open; see [`StallLimits`](crate::api::Stalls).
+//! them are left open; see [`StallLimits`](crate::api::StallLimits).
 
 use std::sync::Arc;
 
@@ -25,13 +25,13 @@ pub struct Share {
 }
 
 /// Reserved room, until this is dropped.
-pub struct Room {
+pub struct Reservation {
     _permits: [Option<OwnedSemaphorePermit>; 2],
 }
 
 struct Held {
     data: Bytes,
-    _room: Room,
+    _reservation: Reservation,
 }
 
 impl Default for OutputMemory {
@@ -48,21 +48,21 @@ impl OutputMemory {
 
 impl Share {
     /// The follower's own limit comes first, so that a wide run cannot crowd the queue for the total.
-    pub async fn reserve(&self, bytes: u64) -> Room {
+    pub async fn reserve(&self, bytes: u64) -> Reservation {
         let own = self.own.clone().acquire_many_owned(permits(bytes)).await.ok();
-        Room { _permits: [own, self.total.clone().acquire_many_owned(permits(bytes)).await.ok()] }
+        Reservation { _permits: [own, self.total.clone().acquire_many_owned(permits(bytes)).await.ok()] }
     }
 
-    pub fn try_reserve(&self, bytes: u64) -> Option<Room> {
+    pub fn try_reserve(&self, bytes: u64) -> Option<Reservation> {
         let take = |from: &Arc<Semaphore>| from.clone().try_acquire_many_owned(permits(bytes)).ok();
-        Some(Room { _permits: [Some(take(&self.own)?), Some(take(&self.total)?)] })
+        Some(Reservation { _permits: [Some(take(&self.own)?), Some(take(&self.total)?)] })
     }
 }
 
-impl Room {
+impl Reservation {
     /// The same bytes, which keep this room for as long as any slice of them exists.
     pub fn hold(self, data: Bytes) -> Bytes {
-        Bytes::from_owner(Held { data, _room: self })
+        Bytes::from_owner(Held { data, _reservation: self })
     }
 }
 

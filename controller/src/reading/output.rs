@@ -239,9 +239,9 @@ impl Reader {
                     return Ok(Some(gap));
                 }
                 Found::Chunk(piece) => {
-                    let room = self.memory.reserve(piece.len()).await;
+                    let reservation = self.memory.reserve(piece.len()).await;
                     match timeout(timeouts.chunk, piece.read(&self.node.blobs)).await.map_err(late)?? {
-                        Ok(data) => return Ok(Some(self.advance(piece.span.start, room.hold(data)))),
+                        Ok(data) => return Ok(Some(self.advance(piece.span.start, reservation.hold(data)))),
                         Err(cause) => self.listing.discard(cause),
                     }
                 }

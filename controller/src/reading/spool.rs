@@ -35,18 +35,18 @@ impl Node {
         if answer.data.len() <= SMALL_ANSWER_BYTES {
             return Some(answer);
         }
-        let room = match memory.try_reserve(answer.data.len() as u64) {
-            Some(room) => room,
+        let reservation = match memory.try_reserve(answer.data.len() as u64) {
+            Some(reservation) => reservation,
             None => {
                 drop(answer);
-                let room = memory.reserve(MAX_ANSWER_BYTES).await;
+                let reservation = memory.reserve(MAX_ANSWER_BYTES).await;
                 answer = self.read_spool(host, SpoolRead { wait_ms: 0, ..read }).await?;
-                room
+                reservation
             }
         };
         // Without bytes to hold it, the room is given back here, and is not kept while the reader waits.
         if !answer.data.is_empty() {
-            answer.data = room.hold(answer.data);
+            answer.data = reservation.hold(answer.data);
         }
         Some(answer)
     }

@@ -46,13 +46,13 @@ impl Listing {
 
     /// `stored` is an offset below which the host has uploaded whatever it ever will. This is safe to cancel.
     pub async fn find(&mut self, offset: u64, stored: u64) -> Result<Found> {
-        if let Some(found) = self.recall(offset, stored) {
+        if let Some(found) = self.find_cached(offset, stored) {
             return Ok(found);
         }
         if let Some(last) = &self.last_name {
             let pieces = chunks::list(&self.blobs, self.attempt, self.stream, Some(last)).await?;
             self.add(pieces);
-            if let Some(found) = self.recall(offset, stored) {
+            if let Some(found) = self.find_cached(offset, stored) {
                 return Ok(found);
             }
         }
@@ -64,7 +64,7 @@ impl Listing {
             self.tombstones.clear();
             self.add(pieces);
             self.complete_below = known;
-            match self.recall(offset, stored) {
+            match self.find_cached(offset, stored) {
                 Some(found) => return Ok(found),
                 None if self.chunks.is_empty() && self.tombstones.is_empty() => return Ok(Found::Nothing),
                 None => {}
@@ -85,7 +85,7 @@ impl Listing {
     }
 
     /// `None` if it takes another listing to be sure.
-    fn recall(&mut self, offset: u64, stored: u64) -> Option<Found> {
+    fn find_cached(&mut self, offset: u64, stored: u64) -> Option<Found> {
         while self.chunks.pop_front_if(|chunk| chunk.span.end <= offset).is_some() {}
         while self.tombstones.pop_front_if(|(span, _)| span.end <= offset).is_some() {}
         let next_chunk = match self.chunks.front() {

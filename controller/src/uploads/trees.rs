@@ -28,7 +28,7 @@ impl Manifests {
             return Ok(Arc::new(manifest(blobs, tree).await?));
         }
         let mut cached = self.0.lock().await;
-        let found = match cached.iter().position(|(known, _)| known == tree).and_then(|place| cached.remove(place)) {
+        let found = match cached.iter().position(|(known, _)| known == tree).and_then(|index| cached.remove(index)) {
             Some((_, found)) => found,
             None => Arc::new(manifest(blobs, tree).await?),
         };

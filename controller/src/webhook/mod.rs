@@ -53,14 +53,14 @@ impl Webhook {
             tokio::select! {
                 Some(_) = connections.join_next() => {}
                 Some(accepted) = incoming.next(), if connections.len() < MAX_CONNECTIONS => {
-                    connections.spawn(converse(node.clone(), self.handler.clone(), accepted?));
+                    connections.spawn(serve_connection(node.clone(), self.handler.clone(), accepted?));
                 }
             }
         }
     }
 }
 
-async fn converse(node: Arc<Node>, handler: Arc<PostHandler>, connection: Conn) {
+async fn serve_connection(node: Arc<Node>, handler: Arc<PostHandler>, connection: Conn) {
     let service = service_fn(|request| handler.answer(&node, request).map(Ok::<_, Infallible>));
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD_BYTES);

@@ -32,9 +32,9 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
                 continue;
             }
             let since = *undispatched.entry((run, key, job.attempts.len())).or_insert(at);
-            let upset =
+            let disrupted =
                 [FaultKind::Controller, FaultKind::Outage].iter().any(|kind| fault_overlaps(history, kind, since, at));
-            finding.require(at <= since + DISPATCH_TIME + history.bounds.slack || upset, || {
+            finding.require(at <= since + DISPATCH_TIME + history.bounds.slack || disrupted, || {
                 format!("job {run}-{key} waited for nothing but its dispatch from {since:?} to {at:?}")
             });
         }

@@ -10,7 +10,7 @@ use crate::history::{FaultKind, Time};
 
 pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let (history, slack) = (ledger.history, ledger.history.bounds.slack);
-    for attempt @ AttemptFacts { id, host, step, started, .. } in ledger.unrestored_attempts() {
+    for attempt @ AttemptFacts { id, host, step, started, .. } in ledger.intact_attempts() {
         let killed = attempt.processes.iter().find(|process| process.exit_code.is_none());
         let (Some(death), Some((_, end))) = (killed.and_then(|process| process.ended), attempt.ended) else { continue };
         if fault_overlaps(history, &FaultKind::Wrecked((*host).clone()), started.at, death.max(attempt.end())) {

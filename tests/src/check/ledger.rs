@@ -79,7 +79,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// The attempts of the runs that no restore touched.
-    pub fn unrestored_attempts(&self) -> impl Iterator<Item = &AttemptFacts<'a>> {
+    pub fn intact_attempts(&self) -> impl Iterator<Item = &AttemptFacts<'a>> {
         self.attempts.values().filter(|attempt| !self.undone(attempt.id.run))
     }
 

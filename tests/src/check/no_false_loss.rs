@@ -14,7 +14,7 @@ use crate::history::{FaultKind, History};
 pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let history = ledger.history;
     let mut troubles = BTreeMap::new();
-    for attempt @ AttemptFacts { id, host, .. } in ledger.unrestored_attempts() {
+    for attempt @ AttemptFacts { id, host, .. } in ledger.intact_attempts() {
         let Some((_, end)) = attempt.ended else { continue };
         let (from, until, slack) = (attempt.started.at, attempt.end(), history.bounds.slack);
         let disruptions = troubles.entry(host).or_insert_with(|| disruptions(history, host)).iter();

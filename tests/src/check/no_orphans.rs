@@ -13,9 +13,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let history = ledger.history;
     for silence in &history.faults {
         let FaultKind::Silent(host) = &silence.kind else { continue };
-        for attempt in
-            ledger.unrestored_attempts().filter(|attempt| attempt.host == host && attempt.end() > silence.from)
-        {
+        for attempt in ledger.intact_attempts().filter(|attempt| attempt.host == host && attempt.end() > silence.from) {
             let due = deadline(history, silence.from, attempt.silence_limit(&history.bounds));
             if !attempt.is_reboot() && due <= silence.until && attempt.started.at < silence.until {
                 finding.examined += 1;
@@ -38,13 +36,13 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
 /// By when an attempt must be lost if its host is silent from `from` on.
 fn deadline(history: &History, from: Time, silence_limit: Duration) -> Time {
     let plain = silence_limit + SECOND + history.bounds.slack;
-    let mut upsets = Vec::from_iter(history.faults.iter().filter_map(|fault| match fault.kind {
+    let mut outages = Vec::from_iter(history.faults.iter().filter_map(|fault| match fault.kind {
         FaultKind::Controller => Some((fault.from, fault.from)),
         FaultKind::Outage => Some((fault.from, fault.until)),
         _ => None,
     }));
-    upsets.sort();
-    upsets.into_iter().fold(from + plain, |due, (began, counted_from)| match began <= due {
+    outages.sort();
+    outages.into_iter().fold(from + plain, |due, (began, counted_from)| match began <= due {
         true => due.max(counted_from + plain + 2 * history.bounds.ttl + SECOND),
         false => due,
     })

@@ -28,7 +28,7 @@ const MAX_QUEUED: usize = 256;
 
 /// A [`Store`] in one file. Leases and their keys are kept only in memory, so a restarted controller leads at once.
 pub struct EmbeddedStore {
-    places: Arc<Semaphore>,
+    queue_permits: Arc<Semaphore>,
     history: watch::Receiver<History>,
     /// Taken on drop.
     worker: Option<(mpsc::Sender<Call>, JoinHandle<()>)>,
@@ -49,16 +49,16 @@ impl EmbeddedStore {
             .name("store".into())
             .spawn(move || serve(engine, &queue))
             .map_err(|e| StoreError::Broken(format!("cannot start the store's thread: {e}")))?;
-        Ok(Self { places: Semaphore::new(MAX_QUEUED).into(), history, worker: Some((calls, thread)) })
+        Ok(Self { queue_permits: Semaphore::new(MAX_QUEUED).into(), history, worker: Some((calls, thread)) })
     }
 
     async fn call<T: Send + 'static>(&self, work: impl FnOnce(&mut Engine) -> Result<T> + Send + 'static) -> Result<T> {
         let stopped = || StoreError::Broken("the store's thread has stopped".into());
-        let place = self.places.clone().acquire_owned().await.map_err(|_| stopped())?;
+        let permit = self.queue_permits.clone().acquire_owned().await.map_err(|_| stopped())?;
         let (reply, answer) = oneshot::channel();
         let run = Box::new(move |engine: &mut Engine| {
             let _ = reply.send(work(engine));
-            drop(place);
+            drop(permit);
         });
         let (calls, _) = self.worker.as_ref().ok_or_else(stopped)?;
         calls.send(Call { asked: Instant::now(), run }).map_err(|_| stopped())?;
