@@ -21,17 +21,34 @@ pub enum GatewayAction {
     Notify(HostMessage),
 }
 
-/// The agent streams of one controller.
+/// The state machine for the agent streams of one controller. It does no I/O and reads no clock.
+///
+/// # Calling contract
+///
+/// 1. Feed it an input with one of the `handle_*` methods. Inputs come from agents (`handle_hello`, `handle_message`,
+///    `handle_closed`), from the leader (`handle_link`, `handle_leader_message`), from the store (`handle_confirmed`,
+///    `handle_unregistered`) and from the clock (`handle_stall`, `handle_timeout`).
+/// 2. Carry out everything that [`take_actions`](Self::take_actions) returns, in order. Never skip an action: if a
+///    stream or the link cannot take a message, end it and report that with `handle_closed` or `handle_link(false)`.
+/// 3. Call [`handle_timeout`](Self::handle_timeout) when [`next_deadline`](Self::next_deadline) is due. If the process
+///    has been paused, call [`handle_stall`](Self::handle_stall) first.
+///
+/// Every `now` comes from one steady clock, and must not go backwards. A new gateway acknowledges nothing until its
+/// registration is confirmed, and tells the leader nothing until it is linked.
 #[derive(Default)]
 pub struct Gateway {
-    /// Acknowledgements stop here unless the registration is confirmed again.
+    /// Until when this controller's registration is known to stand. Past this, the leader may be counting down its
+    /// hosts' leases, so acknowledgements are held back until the registration is confirmed again.
     confirmed_until: Moment,
-    /// Silence counts from no earlier than this, because before it the gateway could not have answered.
+    /// When this gateway last recovered from a stall or a lapsed confirmation. It could not answer heartbeats before
+    /// then, so each host gets a full lease from here before it is reported silent.
     available_since: Moment,
     linked: bool,
     last_session: SessionId,
     sessions: BTreeMap<SessionId, Session>,
+    /// Attaching sessions that have not been sent to the current leader.
     queued: BTreeSet<SessionId>,
+    /// Attaching sessions that wait for the leader's answer.
     in_flight: BTreeSet<SessionId>,
     deadlines: BTreeSet<(Moment, SessionId)>,
     actions: Vec<GatewayAction>,
@@ -43,7 +60,10 @@ struct Session {
 }
 
 enum Phase {
+    /// The agent has sent its `Hello`, and the leader has not answered yet.
     Attaching { key: String, hello: Box<Hello> },
+    /// The session holds an epoch, and is reported silent at `deadline`. It outlives its stream: `open` is false once
+    /// that has closed. `pending_ack` is the latest heartbeat that arrived while the registration was unconfirmed.
     Granted { lease: Duration, deadline: Moment, open: bool, pending_ack: Option<u64> },
 }
 
@@ -57,6 +77,7 @@ impl Gateway {
         self.last_session
     }
 
+    /// A message has arrived from an agent. It is ignored unless the session holds an epoch and its stream is open.
     pub fn handle_message(&mut self, now: Moment, id: SessionId, message: FromAgent) {
         let Some(Session { phase: Phase::Granted { lease, deadline, open: true, pending_ack }, .. }) =
             self.sessions.get_mut(&id)
@@ -74,7 +95,8 @@ impl Gateway {
                     *pending_ack = Some(beat);
                 }
             }
-            // Thousands may wait for the leader, so each is cut to size first.
+            // Thousands of reports may queue for the leader, and a host can send any size, so each is truncated before
+            // it is queued.
             FromAgent::Report(report) => self.notify(id, HostEvent::Report(Box::new(report.bounded()))),
             FromAgent::Hello(_) => {}
         }
@@ -91,6 +113,8 @@ impl Gateway {
         }
     }
 
+    /// The leader has welcomed or closed a session, or sent it an order. An order for a closed stream is dropped,
+    /// because the leader reconciles with the agent at its next attach.
     pub fn handle_leader_message(&mut self, now: Moment, LeaderMessage { host, session: id, action }: LeaderMessage) {
         match action {
             SessionAction::Welcome(welcome) => self.welcome(now, host, id, welcome),
@@ -138,12 +162,15 @@ impl Gateway {
         self.available_since = now;
     }
 
+    /// Reports as silent, and closes, each session whose lease has run out while this gateway was able to renew it.
     pub fn handle_timeout(&mut self, now: Moment) {
         while let Some(&(due, id)) = self.deadlines.first().filter(|(due, _)| *due <= now) {
             self.deadlines.remove(&(due, id));
             let Some(Session { phase: Phase::Granted { lease, deadline, .. }, .. }) = self.sessions.get_mut(&id) else {
                 continue;
             };
+            // While the registration is unconfirmed this gateway acknowledges nothing, so a host's silence may be our
+            // own fault. The deadline then moves a full lease on.
             let available_since = if now < self.confirmed_until { self.available_since } else { now };
             *deadline = available_since + (*lease + MARGIN);
             if now < *deadline {
@@ -160,6 +187,7 @@ impl Gateway {
         self.deadlines.first().map(|(due, _)| *due)
     }
 
+    /// Removes and returns the actions that the inputs so far have produced.
     pub fn take_actions(&mut self) -> Vec<GatewayAction> {
         std::mem::take(&mut self.actions)
     }
@@ -168,7 +196,8 @@ impl Gateway {
         let open = match self.sessions.get(&id).map(|session| &session.phase) {
             Some(Phase::Granted { open: true, .. }) => return,
             Some(Phase::Granted { open: false, .. }) => return self.notify(id, HostEvent::Detached),
-            // The welcome is the first acknowledgement, and has the same condition as the rest.
+            // The welcome starts the agent's lease just as an acknowledgement renews it, so it too is sent only while
+            // the registration is confirmed.
             Some(Phase::Attaching { .. }) if now < self.confirmed_until => {
                 self.actions.push(GatewayAction::Send(id, ToAgent::Welcome(welcome)));
                 true
@@ -177,7 +206,8 @@ impl Gateway {
                 self.actions.push(GatewayAction::Close(id, Closing::retry("the controller cannot reach its store")));
                 false
             }
-            // The stream is gone, but the epoch was committed, and only this gateway can report it silent.
+            // The stream closed before the welcome came, but the leader has committed the epoch. Only this gateway can
+            // report it silent, so it is tracked as a closed session.
             None => false,
         };
         self.forget(id);

@@ -1,4 +1,8 @@
 //! The control messages between agents, the controllers' gateways and the leader.
+//!
+//! An agent sends [`FromAgent`] to the gateway that holds its stream, and receives [`ToAgent`]. The gateway answers
+//! heartbeats itself. It passes the rest to the leader as [`HostMessage`], and receives [`LeaderMessage`]. In the
+//! protos, those two are called `Notice` and `Directive`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,7 +12,8 @@ use crate::limits::{MAX_DETAIL_BYTES, MAX_INLINE_ATTEMPT, MAX_INLINE_OUTPUT, MAX
 use crate::secret::Delivery;
 use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, SessionId, Term};
 
-/// One boot of one state directory: the only place where an attempt given to it can be.
+/// One boot of one agent state directory. An attempt that was given to an instance can exist nowhere else, so the
+/// leader repeats a start order only to the same instance.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Instance {
     /// The kernel's boot id.
@@ -41,7 +46,7 @@ pub struct Known {
     pub guarded: bool,
 }
 
-/// The terms of an epoch.
+/// The leader's grant of an epoch to a host, with the length of its lease.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Welcome {
     pub epoch: Epoch,
@@ -145,7 +150,7 @@ pub struct HostMessage {
     pub event: HostEvent,
 }
 
-/// What a [`HostMessage`] says.
+/// What has happened to the session that a [`HostMessage`] names.
 #[derive(Clone, Debug, PartialEq)]
 pub enum HostEvent {
     /// The host, holding the key with this fingerprint, asks for an epoch.
@@ -153,7 +158,8 @@ pub enum HostEvent {
         key: String,
         hello: Box<Hello>,
     },
-    /// The session's stream has closed. That alone ends nothing.
+    /// The session's stream has closed. The host may still be running its jobs, so the epoch stands until the session
+    /// is silent or replaced.
     Detached,
     /// The session was silent for lease + margin, and will never be acknowledged again.
     Silent,
@@ -168,7 +174,7 @@ pub struct LeaderMessage {
     pub action: SessionAction,
 }
 
-/// What a [`LeaderMessage`] says.
+/// What the gateway must do with the session that a [`LeaderMessage`] names.
 #[derive(Clone, Debug, PartialEq)]
 pub enum SessionAction {
     /// The session holds this epoch. It is repeated whenever the gateway links to a leader.
@@ -194,7 +200,8 @@ impl Report {
         let room = if self.attempt.number <= MAX_INLINE_ATTEMPT { MAX_INLINE_OUTPUT } else { 0 };
         for extent in [&mut outcome.stdout, &mut outcome.stderr] {
             let keep = extent.tail.len().min(room).min(extent.size.try_into().unwrap_or(usize::MAX));
-            // A copy, or the record would pin the whole buffer that the message arrived in.
+            // A slice would keep the whole received buffer alive for as long as the record lives, so the tail is
+            // copied.
             extent.tail = bytes::Bytes::copy_from_slice(&extent.tail[extent.tail.len() - keep..]);
         }
         if outcome.outputs.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>() > MAX_OUTPUTS_BYTES {

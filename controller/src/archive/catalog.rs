@@ -64,7 +64,7 @@ impl Catalog {
         format!("{}/{first:016x}-{last:016x}-{:012x}-{id:016x}", self.folder, newest.0.max(0))
     }
 
-    /// Other files, such as a copying tool's temporary ones, are no segments.
+    /// Returns `None` for any name that `name` would not produce, such as a copying tool's temporary file.
     fn parse(&self, name: &str) -> Option<Segment> {
         let numbers = name.rsplit('/').next()?.split('-').map(|part| u64::from_str_radix(part, 16).ok());
         let &[first, last, newest, id] = numbers.collect::<Option<Vec<_>>>()?.as_slice() else { return None };

@@ -21,7 +21,8 @@ impl Archive {
         for segment in self.events.catalog.current().await?.iter().take_while(expired) {
             self.blobs.delete(&self.events.catalog.name(segment)).await?;
         }
-        // They are listed by themselves, because a crash or the first release can have left one without its segment.
+        // A crash, or a controller of the first release, can delete a segment and leave its index. So indexes expire by
+        // a listing of their own.
         for index in self.indexes.catalog.current().await?.iter().filter(expired) {
             self.blobs.delete(&self.indexes.catalog.name(index)).await?;
         }
@@ -43,7 +44,8 @@ impl Archive {
         Ok(expired)
     }
 
-    /// Deletes records that no segment points into, which a crash leaves. Those younger than `age` may be a writer's.
+    /// Deletes the records that no segment points into, which a writer leaves if it crashes. A live writer also stores
+    /// its records before its segment, so those younger than `age` are kept.
     pub async fn expire_loose_records(&self, age: Duration) -> Result<()> {
         let wanted: HashSet<_> = self.runs.catalog.current().await?.iter().map(|segment| segment.id).collect();
         for folder in self.blobs.folders(RECORDS).await? {

@@ -34,7 +34,8 @@ impl EventFilter {
 }
 
 impl Archive {
-    /// The number up to which the events after `seq` are all archived and of no interest, or else `seq`.
+    /// Skips the archived segments after `seq` in which no event can match `filter`. Returns the number of the last
+    /// event skipped, or `seq` if there is none.
     pub async fn skip_unmatched(&self, seq: u64, filter: EventFilter) -> Result<u64> {
         if filter == EventFilter::default() {
             return Ok(seq);
@@ -43,7 +44,8 @@ impl Archive {
         if !segments.iter().any(|segment| segment.covers(seq.saturating_add(1))) {
             segments = self.events.catalog.current().await?;
         }
-        // It stops at a break in the numbers, so that the reader still finds out what retention has taken.
+        // Retention may have left a gap in the numbers, which the reader must be told of. So only the segments before
+        // the first gap can be skipped.
         let mut unbroken = Vec::<Segment>::new();
         for segment in segments.iter() {
             if segment.covers(unbroken.last().map_or(seq, |previous| previous.last).saturating_add(1)) {
@@ -84,7 +86,8 @@ impl Archive {
     }
 }
 
-/// A message that is cut short can still be decoded, and would hide runs. The checksum rules that out.
+/// Decodes an index. A truncated protobuf message can still decode, and would then make readers skip runs, so the
+/// checksum must match too.
 fn decode(mut blob: Bytes) -> Option<EventIndex> {
     let crc = blob.try_get_u32().ok()?;
     EventIndex::decode(&*blob).ok().filter(|_| crc == crc_fast::crc32_iscsi(&blob))

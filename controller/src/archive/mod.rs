@@ -42,7 +42,13 @@ const MAX_CACHED_COURSE_BYTES: u64 = 32 << 20;
 /// A result whose error is an [`ArchiveError`].
 pub type Result<T> = std::result::Result<T, ArchiveError>;
 
-/// The archive of one blob store. Clones share their caches.
+/// The finished runs and old events of one blob store. Clones share their caches.
+///
+/// - Write with [`write_runs`](Self::write_runs) and [`write_events`](Self::write_events), and delete the originals
+///   from the store only after the write has succeeded. Repeating a write is harmless.
+/// - Any controller may read, with no leader. Ask the store first and the archive second, because data moves only in
+///   that direction.
+/// - The `expire_*` methods apply retention. They may run beside readers, to whom a deleted segment is simply absent.
 #[derive(Clone)]
 pub struct Archive {
     blobs: Blobs,

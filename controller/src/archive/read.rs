@@ -31,7 +31,8 @@ impl Archive {
         };
         match self.records(&segment, indexed).await? {
             Some(records) => Ok(Course::gather(records).pop().map(share)),
-            // Retention deletes a segment before its records.
+            // The records are missing. Retention deletes a segment before its records, so if the segment has gone too,
+            // the run has just expired and nothing is damaged.
             None if !self.runs.catalog.current().await?.contains(&segment) => Ok(None),
             None => Err(damaged(&self.runs.catalog.name(&segment), "the blobs with its runs' records are missing")),
         }
@@ -119,7 +120,8 @@ impl Archive {
             let covers =
                 |segment: &Segment, wanted: &BTreeSet<u64>| wanted.range(segment.first..=segment.last).next().is_some();
             let mut segments: Vec<_> = listed.iter().filter(|segment| covers(segment, &wanted)).collect();
-            // One run that lasted long makes its segment wide, and a wide segment has few of the numbers it covers.
+            // One long-lived run widens its segment's range over many numbers that the segment does not hold. The
+            // narrowest segments are the likeliest to hold a run, so they are read first.
             segments.sort_unstable_by_key(|segment| (segment.last - segment.first, segment.id));
             for segment in segments {
                 if !covers(segment, &wanted) || !searched.insert(segment.id) {

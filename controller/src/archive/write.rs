@@ -10,7 +10,11 @@ use crate::layout::FORMAT;
 
 const PART_BYTES: usize = 8 << 20;
 
-/// Builds one segment of runs. Nothing can be read until it is finished.
+/// Builds one segment of runs.
+///
+/// For each run, call [`add`](Self::add) with each of its records and then [`end_run`](Self::end_run). Readers see
+/// nothing until [`finish`](Self::finish) succeeds. A writer that is dropped leaves only loose records, which
+/// [`Archive::expire_loose_records`] deletes.
 pub struct RunWriter<'a> {
     archive: &'a Archive,
     id: u64,
@@ -38,7 +42,8 @@ impl Archive {
             let segment =
                 Segment { first: events[0].seq, last: events[events.len() - 1].seq, newest, id: fastrand::u64(..) };
             let contents = v1::EventSegment { format: FORMAT, events: events.to_vec().to_wire() };
-            // An index without its segment is never read, and expires like any other.
+            // The index is written first. If the segment then fails, the index is never read, and expires like any
+            // other.
             self.write_index(&segment, events).await?;
             self.blobs.put(&self.events.catalog.name(&segment), contents.encode_to_vec().into()).await?;
         }

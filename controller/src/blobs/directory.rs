@@ -105,7 +105,8 @@ impl Directory {
 }
 
 fn write(root: &Path, path: &Path, bytes: &[u8], mode: &PutMode) -> io::Result<()> {
-    // The root is never made again: if it has gone, a volume is missing, and blobs must not land beneath its mount.
+    // If the root has gone, its volume is probably unmounted, and creating it again would put blobs on the disk beneath
+    // the mount point. So only the directories below it are created.
     let parents: Vec<_> = parents(root, path).collect();
     for parent in parents.iter().rev() {
         match DirBuilder::new().mode(0o700).create(parent) {

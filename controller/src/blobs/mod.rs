@@ -25,7 +25,11 @@ const MAX_SEGMENT_BYTES: usize = 230;
 /// A result whose error is a [`BlobError`].
 pub type Result<T> = std::result::Result<T, BlobError>;
 
-/// A blob store.
+/// A blob store: a directory or an S3 bucket. Clones are cheap, and share the store.
+///
+/// A write is atomic, and durable when it returns. One that fails may still have landed, whole. A missing blob is no
+/// error: reads return `None`, and deletes succeed. Every call has a deadline, so none hangs with its file system.
+/// There are no transactions, so a caller that writes several blobs writes last the one that makes the others visible.
 #[derive(Clone, Debug)]
 pub struct Blobs {
     objects: Arc<dyn ObjectStore>,
@@ -148,11 +152,12 @@ impl Blobs {
 
     /// Reads the part of `range` that the blob has, which may be nothing.
     pub async fn get_range(&self, name: &str, range: Range<u64>) -> Result<Option<Bytes>> {
-        // Servers read the end as a signed number.
+        // S3 servers parse the end of a range as a signed number, so it is clamped to `i64::MAX`.
         let (path, range) = (blob(name)?, range.start..range.end.min(i64::MAX.unsigned_abs()));
         let read = async {
             match self.objects.get_range(&path, range.clone()).await {
-                // A range that is empty or begins past the end has no error of its own.
+                // object_store reports a range that is empty, or begins past the end, as a generic error. The blob's
+                // size tells that case from a real failure.
                 Err(error @ object_store::Error::Generic { .. }) => {
                     let size = self.objects.head(&path).await?.size;
                     if range.start >= size.min(range.end) { Ok(Bytes::new()) } else { Err(error) }
@@ -179,7 +184,8 @@ impl Blobs {
         self.run("list", prefix, listing.try_collect()).await.map(sorted)
     }
 
-    /// The next segments of the names that go on for two or more after a prefix: its subdirectories, as it were.
+    /// The names of the subdirectories directly under a prefix. For the blobs `a/b/c` and `a/d`, the prefix `a` gives
+    /// `b`.
     pub async fn folders(&self, prefix: &str) -> Result<Vec<String>> {
         let listing = self.run("list", prefix, self.objects.list_with_delimiter(Some(&folder(prefix)?))).await?;
         Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())

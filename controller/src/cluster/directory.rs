@@ -24,17 +24,22 @@ pub struct Enrolled {
     /// The fingerprint of its key.
     pub key: String,
     pub revoked: bool,
-    /// A user's.
+    /// What a user may do. `None` for a host.
     pub rights: Option<Arc<Rights>>,
     pub expires_at: Option<Timestamp>,
-    /// A host's.
+    /// A host's labels. Empty for a user.
     pub labels: Arc<Labels>,
     /// The holder of a host's stream, while it is online.
     pub controller: Option<ControllerId>,
     pub epoch: Epoch,
 }
 
-/// Entries go by their keys in the store.
+/// This controller's cache of the enrolled hosts and users, and of their open connections. Both are indexed by the
+/// record's key in the store.
+///
+/// [`watch_directory`] keeps it up to date, so it can lag the store. To authenticate a caller, call
+/// [`track`](Self::track) and then [`Node::enrolled`], which falls back to the store. A tracked connection is closed
+/// when its identity is revoked, removed or given another key.
 #[derive(Default)]
 pub struct Directory(Mutex<Entries>);
 
@@ -55,7 +60,7 @@ impl Directory {
         self.lock().enrolled.get(&layout::key(&Key::Host(name.clone()))).cloned()
     }
 
-    /// Whether a host is one of a user's, unless there is no such host.
+    /// Whether a user with these rights may use the host. `None` if there is no such host.
     pub fn reaches(&self, rights: &Rights, name: &HostName) -> Option<bool> {
         self.host(name).map(|host| rights.reaches(name, &host.labels))
     }
@@ -110,11 +115,13 @@ impl Node {
     pub async fn enrolled(&self, kind: Kind, name: &str, key: &str) -> Result<Option<Enrolled>, StoreError> {
         let copy = self.directory.lock().enrolled.get(&store_key(kind, name)).filter(|entry| entry.key == key).cloned();
         let entry = if copy.is_some() { copy } else { self.enrolled_now(kind, name).await? };
-        // The first admin has a record only once somebody has led, and must be able to ask why nobody does.
+        // The first admin's record is written by the first leader. Until there has been one, that admin must still be
+        // able to ask why nobody leads, so the key that `init` made is accepted without a record.
         let founder = kind == Kind::User && name == FOUNDER && key == self.authority.admin_key();
         Ok(entry.or_else(|| founder.then(|| of_user(&User::founder(), key.to_owned()))))
     }
 
+    /// The record for a name, read from the store and not from the cache.
     pub async fn enrolled_now(&self, kind: Kind, name: &str) -> Result<Option<Enrolled>, StoreError> {
         self.store.get(&store_key(kind, name)).await?.map(|item| enrolled(&item.key, &item.value)).transpose()
     }

@@ -23,11 +23,13 @@ pub async fn campaign(node: Arc<Node>, me: Registered, value: Bytes) -> anyhow::
             .await?
             .leader
             .clone();
-        // A win is learnt from the watch. That settles a put in doubt, and means that the watch has shown every
-        // registration under which an earlier leader granted an epoch.
+        // This controller leads only once the watch shows it holding the key, whatever its put returned. That resolves
+        // a put whose outcome is in doubt. It also ensures that the watch has delivered every registration under which
+        // an earlier leader granted an epoch.
         let failure = match elected {
             None => {
-                // The others go first. If none of them takes the key, a leader that they cannot reach is better than none.
+                // This controller stepped down because its peers could not reach it, so they get one TTL to take the
+                // key. If none does, it campaigns after all: an unreachable leader is better than none.
                 if node.reachability.is_doubtful() {
                     let taken = members.wait_for(|members| members.leader.is_some());
                     if tokio::time::timeout(me.ttl, taken).await.is_ok() {

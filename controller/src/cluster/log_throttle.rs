@@ -8,12 +8,12 @@ use leasehand_model::Moment;
 
 const PAUSE: Duration = Duration::from_secs(30);
 
-/// Until when each subject is passed over.
+/// Allows one log line for each subject in each [`PAUSE`]. It holds the time until which each subject is suppressed.
 #[derive(Default)]
 pub struct LogThrottle(Mutex<HashMap<String, Moment>>);
 
 impl LogThrottle {
-    /// Whether a line about `subject` is due.
+    /// Whether a line about `subject` may be logged now. If so, the subject is suppressed from now on for a [`PAUSE`].
     pub fn allows(&self, subject: &str, now: Moment) -> bool {
         let mut quiet = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         quiet.retain(|_, until| now < *until);

@@ -13,6 +13,8 @@ use crate::layout;
 use crate::node::Node;
 use crate::store::{Change, Revision, Span, StoreError};
 
+/// The cluster's membership, as this controller's watch last showed it. It can lag the store, so a leader's commits
+/// check the leader key themselves.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Members {
     /// False until the store has first been read.
@@ -23,7 +25,7 @@ pub struct Members {
     pub halted: Option<String>,
 }
 
-/// One holding of the leader key.
+/// The holder of the leader key. A controller that wins the key twice gives two values that differ in `created`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ElectedLeader {
     pub id: ControllerId,

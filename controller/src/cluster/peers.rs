@@ -13,6 +13,11 @@ const DIAL_WITHIN: Duration = Duration::from_secs(1);
 const KEEPALIVE: Duration = Duration::from_secs(2);
 const PATIENT_KEEPALIVE: Duration = Duration::from_secs(15);
 
+/// Dials the other controllers with this controller's certificate.
+///
+/// Use [`shared`](Self::shared) for ordinary calls, and [`forget`](Self::forget) the connection if it fails. Use
+/// [`dial`](Self::dial) for a stream that must not queue behind other traffic. After renewing the certificate, call
+/// [`replace`](Self::replace).
 pub struct Peers(Mutex<Inner>);
 
 struct Inner {

@@ -14,12 +14,16 @@ use super::LogThrottle;
 use crate::clock;
 use crate::node::Node;
 
-/// A controller that has died is evicted once at most. One that is evicted again is alive, and trying.
+/// How many evictions of one peer suggest that it cannot reach this leader. A dead controller is evicted once at most,
+/// so one that is evicted again is alive and has registered again.
 const EVICTIONS: u32 = 2;
 /// A controller that has not been evicted for this many TTLs has gone.
 const MEMORY_TTLS: u32 = 10;
 
-/// What this controller has learnt, as a leader, of whether the others reach it.
+/// Tracks whether the other controllers can reach this one while it leads.
+///
+/// The leader's driver reports each peer that it hears or evicts. The election runs [`lost`](Self::lost) for the length
+/// of each term, and steps down if it returns.
 #[derive(Default)]
 pub struct Reachability {
     evicted: watch::Sender<Evicted>,
@@ -63,7 +67,8 @@ impl Reachability {
             let unheard = evicted.borrow_and_update().persistent(self.step_downs.load(Relaxed));
             let our_fault = match unheard.as_slice() {
                 [] => false,
-                // Either end could be at fault, so the peer must be shown to be the better leader.
+                // With only one peer unheard, either end could be at fault. Step down only if our own address cannot be
+                // dialled and the peer's can.
                 [peer] => {
                     let (ours, theirs) = tokio::join!(node.peers.dial(&node.address), node.peers.dial(peer));
                     ours.is_err() && theirs.is_ok()
@@ -93,8 +98,8 @@ impl Evicted {
         (*count, *until) = (count.saturating_add(1), now + ttl * MEMORY_TTLS);
     }
 
-    /// Those that keep coming back. Each retreat doubles the evidence needed, so that the lead settles even where no
-    /// controller reaches any other.
+    /// The peers that keep registering and being evicted. Where no controller reaches any other, the lead would circle
+    /// for ever, so each step-down doubles the evictions needed for the next.
     fn persistent(&self, step_downs: u32) -> Vec<String> {
         let needed = EVICTIONS << step_downs.min(16);
         self.0.iter().filter(|(_, (count, _))| *count >= needed).map(|(address, _)| address.clone()).collect()

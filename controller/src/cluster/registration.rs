@@ -22,6 +22,7 @@ use crate::{clock, layout};
 /// Asked of the store, which may grant more.
 const TTL: Duration = Duration::from_secs(3);
 
+/// Whether this controller is registered, and whether it can currently prove it.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RegistrationStatus {
     pub registered: Option<Registered>,
@@ -29,6 +30,7 @@ pub struct RegistrationStatus {
     pub in_touch: bool,
 }
 
+/// One registration of this controller. Each has a new id, and the epochs granted under it end with it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Registered {
     pub id: ControllerId,
@@ -36,6 +38,8 @@ pub struct Registered {
     pub ttl: Duration,
 }
 
+/// Registers, campaigns for the lead while the registration stands, and registers again whenever it is lost. Returns
+/// only with an error that should stop the controller.
 pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
     let mut backoff = super::backoff();
     let mut last_error = None;
@@ -61,7 +65,8 @@ pub async fn stay_registered(node: Arc<Node>) -> anyhow::Result<()> {
                 warn!(id = %registered.id, "the registration is gone; registering again");
                 node.registration.send_replace(RegistrationStatus::default());
                 node.sessions.handle_unregistered();
-                // The leader deletes only the registration, and the lease may hold the leader key too.
+                // An eviction deletes the registration but not its lease, which may hold the leader key too. Revoking
+                // the lease frees that key at once.
                 _ = node.store.revoke(registered.lease).await;
             }
             Err(error) => {
@@ -103,7 +108,8 @@ async fn register(node: &Node) -> Result<Result<(Registered, Bytes), String>, St
     let (key, value) = (layout::registration(id), Bytes::from(registration.encode_to_vec()));
     let put = Op::Put { key, value: value.clone(), lease: Some(lease.id) };
     let _ = node.store.commit(Vec::new(), vec![put]).await?;
-    // Two that start together both pass the first look. The later of them gives way.
+    // Two incompatible controllers that start together can both pass the check above. So each checks again against
+    // those registered before it, and the later one withdraws.
     if let Some(mismatch) = mismatch(node, Some(id)).await? {
         _ = node.store.revoke(lease.id).await;
         return Ok(Err(mismatch));
@@ -163,6 +169,7 @@ async fn confirm(node: &Node, registered: Registered, confirmed: &watch::Sender<
     }
 }
 
+/// Keeps [`RegistrationStatus::in_touch`] true for exactly as long as the latest confirmation is valid.
 async fn keep_in_touch(node: &Node, mut confirmed: watch::Receiver<Moment>) {
     loop {
         let left = confirmed.borrow_and_update().since(clock::steady());

@@ -22,7 +22,8 @@ pub async fn watch_silence(node: Arc<Node>) -> anyhow::Result<()> {
     let mut watchdog = Watchdog::new(STALL);
     loop {
         let now = clock::steady();
-        // A new deadline is at least a lease away, so none can fall within the nap.
+        // Nothing wakes this loop when a deadline is added. That is safe, because a new deadline is at least a lease
+        // away, which is longer than the watchdog ever sleeps.
         Watchdog::sleep_until(node.sessions.handle_timeout(now, watchdog.stalled(now))).await;
     }
 }

@@ -1,6 +1,7 @@
-//! Notices a store that has been rolled back, from an agent that holds a later epoch than the store knows.
+//! Detects a store that has been rolled back, from an agent that holds a later epoch than the store knows.
 //!
-//! The proof is signed, or any one host could stop the cluster by claiming a high epoch.
+//! An agent gets a receipt for its epoch, and shows it when it next attaches. A rollback halts the cluster, so a host
+//! that could simply claim a high epoch could stop everything. Receipts are therefore signed with the cluster key.
 
 use bytes::Bytes;
 use leasehand_model::records::GENERATION_SHIFT;
@@ -11,6 +12,7 @@ use tonic::Status;
 use crate::node::Node;
 use crate::{cluster, layout};
 
+/// The signed proof that `host` was granted `epoch`.
 pub fn receipt(node: &Node, host: &HostName, epoch: Epoch) -> Bytes {
     [&epoch.0.to_be_bytes()[..], &node.authority.sign(claim(host, epoch).as_bytes())].concat().into()
 }

@@ -25,6 +25,12 @@ pub enum Outbound {
     Close(Closing),
 }
 
+/// The driver of the [`Gateway`] state machine: it owns the channels to the agents' streams and to the leader.
+///
+/// A stream's task calls [`open`](Self::open), then [`handle_message`](Self::handle_message) for each message, and
+/// [`handle_closed`](Self::handle_closed) at the end. Any task may call any method. Each input and the actions that
+/// result from it are handled under one lock, so messages keep their order. Sends never block: a stream or link whose
+/// bounded channel is full is ended.
 #[derive(Default)]
 pub struct Sessions(Mutex<Inner>);
 
@@ -56,7 +62,8 @@ impl Sessions {
     }
 
     pub async fn handle_message(&self, id: SessionId, message: FromAgent) {
-        // A flood of reports slows its own stream, and cannot overflow the link that every host depends on.
+        // All hosts share the link to the leader, and it is dropped if it overflows. So once it is half full, a report
+        // waits here, which applies backpressure to the stream that sent it.
         let uplink = matches!(message, FromAgent::Report(_)).then(|| self.lock().uplink.clone()).flatten();
         if let Some(uplink) = uplink.filter(|uplink| uplink.capacity() < UPLINK_BACKLOG / 2) {
             _ = uplink.reserve().await;
@@ -90,7 +97,8 @@ impl Sessions {
         });
     }
 
-    /// Returns when it is next due.
+    /// Reports the hosts that have gone silent, and returns the next deadline. `stalled` says that this process has
+    /// just been paused.
     pub fn handle_timeout(&self, now: Moment, stalled: bool) -> Option<Moment> {
         self.drive(|inner| {
             if stalled {
@@ -134,7 +142,8 @@ impl Sessions {
         tokio::time::timeout(within, answered).await.ok()?.ok()
     }
 
-    /// A host can answer only what it was asked.
+    /// Hands an answer to its reader. It is looked up among the reads of that host's own stream, so a host cannot
+    /// answer for another.
     pub fn handle_answer(&self, host: &HostName, answer: SpoolAnswer) {
         let inner = &mut *self.lock();
         let stream = inner.welcomed.get(host).and_then(|id| inner.streams.get_mut(id));
@@ -161,7 +170,8 @@ impl Sessions {
 }
 
 impl Inner {
-    /// No message is ever skipped: a stream or link that cannot take one ends, and the next one reconciles.
+    /// Carries out one action. Skipping a message would leave the two ends disagreeing unawares, so a stream or link
+    /// that cannot take one is ended instead, and its successor reconciles.
     fn act(&mut self, action: GatewayAction) {
         match action {
             GatewayAction::Send(id, message) => {

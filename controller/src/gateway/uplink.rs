@@ -22,6 +22,8 @@ use crate::node::Node;
 const BATCH_BYTES: usize = 512 << 10;
 const BATCH_LENGTH: usize = 512;
 
+/// Links to the current leader, and links again whenever the link fails, the leader changes or this controller
+/// registers anew.
 pub async fn stay_linked(node: Arc<Node>) -> anyhow::Result<()> {
     let (mut registration, mut members) = (node.registration.subscribe(), node.members.subscribe());
     let (mut backoff, log_throttle) = (cluster::backoff(), LogThrottle::default());

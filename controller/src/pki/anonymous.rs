@@ -23,7 +23,8 @@ const MAX_BYTES: usize = 32 << 10;
 /// The open connections, oldest first: when each may be displaced, and its closer.
 type Open = Arc<Mutex<BTreeMap<u64, (Instant, CancellationToken)>>>;
 
-/// The connections that showed no certificate.
+/// Limits the number, lifetime and bytes of the connections that showed no certificate. Pass each through
+/// [`admit`](Self::admit) before serving it.
 pub struct Anonymous {
     open: Open,
     admitted: u64,
@@ -31,7 +32,7 @@ pub struct Anonymous {
     lifetime: Duration,
 }
 
-/// What one of them has left.
+/// The time and bytes that one anonymous connection has left. Dropping it frees the connection's slot.
 pub(super) struct ConnectionQuota {
     open: Open,
     number: u64,

@@ -26,7 +26,11 @@ const OWN_LIFETIME: Duration = Duration::from_secs(30 * DAY);
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 const MAX_NAME_BYTES: usize = 253;
 
-/// The cluster's CA and its shared key.
+/// The cluster's certificate authority, and the key that its controllers share.
+///
+/// It is read once from the controller's directory and never changes, so a CA rotation takes effect at the next start.
+/// To issue a certificate, verify the signing request with [`inspect`](Self::inspect) and pass the result to
+/// [`issue`](Self::issue). Neither decides who deserves one: the caller must have authorised the name.
 pub struct Authority {
     cluster: Cluster,
     ca_pem: String,
@@ -206,7 +210,8 @@ fn dated(name: &str, sans: Vec<String>, lifetime: Duration) -> Result<Certificat
     let mut params = CertificateParams::new(sans).map_err(cannot_issue)?;
     params.not_before = now - BACKDATE;
     params.not_after = now + lifetime.min(CA_LIFETIME);
-    // rcgen would derive the serial number from the key, which a renewal keeps.
+    // By default rcgen derives the serial number from the key. A renewal keeps the key, and would repeat the number, so
+    // it is random instead.
     params.serial_number = Some(random::<16>()?.to_vec().into());
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);

@@ -24,7 +24,10 @@ const BACKLOG: u32 = 16_384;
 const MAX_HANDSHAKES: usize = 1024;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A bound port.
+/// A bound port that yields connections whose TLS handshakes are done.
+///
+/// Take a [`handle`](Self::handle) for renewing the certificate before [`incoming`](Self::incoming) consumes the
+/// listener. A client need not show a certificate, so whoever serves a connection must check its peer's identity.
 pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,

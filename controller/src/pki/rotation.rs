@@ -11,7 +11,8 @@ use leasehand_transport::{CredentialsError, files, fingerprint, parse_certificat
 use super::directory::{CA_FILE, CA_KEY_FILE, CLUSTER_FILE, CROSS_FILE, Directory};
 use super::{Authority, PkiError, Result};
 
-/// A host or user may sleep through this many rotations.
+/// How many cross-signed CA certificates are kept. A host or user that has been offline for this many rotations can
+/// still verify the controllers.
 const MAX_CROSS_CERTIFICATES: usize = 3;
 const PEM_END: &str = "-----END CERTIFICATE-----";
 

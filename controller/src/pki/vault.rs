@@ -10,6 +10,8 @@ use leasehand_model::secret::{Plaintext, Sealed};
 /// The version of the scheme. Another one would give another key, and so another key id.
 const SALT: &[u8] = b"leasehand secrets 1";
 
+/// Encrypts secrets with AES-256-GCM. Every controller of a cluster derives the same key, so any can open what another
+/// sealed. A value opens only under the name that it was sealed with.
 pub struct Vault {
     key: LessSafeKey,
     key_id: String,
@@ -32,7 +34,8 @@ impl Vault {
         Ok(Vault { key: LessSafeKey::new(key), key_id: hex::encode(&id[..8]) })
     }
 
-    /// Only an admin's `secret set` seals, so one key sees far too few random nonces for two to meet.
+    /// Encrypts a value under a random nonce. A repeated nonce would break GCM, but only an admin's `secret set` calls
+    /// this, which is far too rare for a collision.
     pub fn seal(&self, name: &str, value: &Plaintext) -> Result<Sealed, Unspecified> {
         let (mut nonce, mut data) = ([0; NONCE_LEN], value.0.to_vec());
         aws_lc_rs::rand::fill(&mut nonce)?;
@@ -72,7 +75,8 @@ impl Vault {
         order
     }
 
-    /// Keeps a value from being moved to another name, whose limits may be wider.
+    /// Binds a ciphertext to its secret's name. Otherwise someone who can write to the store could copy it under
+    /// another name, whose limits may be wider.
     fn associated_data(&self, name: &str) -> Aad<String> {
         Aad::from(format!("{}/{name}", self.key_id))
     }

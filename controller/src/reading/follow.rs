@@ -1,4 +1,4 @@
-//! Weaves a run's events and its attempts' output into one stream that can be resumed.
+//! Merges a run's events and its attempts' output into one stream that can be resumed.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -31,6 +31,10 @@ struct StreamReaders {
     tasks: JoinSet<()>,
 }
 
+/// The state of one `Follow` call.
+///
+/// Events are sent in order by [`forward`](Self::forward). Each open attempt has a task for each of its streams, which
+/// sends output to the same sink. Dropping the session aborts those tasks.
 struct FollowSession {
     node: Arc<Node>,
     sink: ResponseSink<v1::FollowResponse>,
@@ -40,6 +44,7 @@ struct FollowSession {
     memory: Share,
 }
 
+/// Streams a run from the event and the output positions in `request`, until the run finishes.
 pub async fn follow_run(
     node: Arc<Node>,
     run: RunId,
@@ -56,8 +61,9 @@ pub async fn follow_run(
     let ended_reads = Arc::new(Semaphore::new(READ_AHEAD));
     let memory = node.output_memory.share();
     let mut session = FollowSession { node, sink, positions, open: BTreeMap::new(), ended_reads, memory };
-    // A run can outlast the retention of its first events. An attempt whose start went with them is first met at its
-    // end, and its output must not be passed over. So until the run's first event has been seen, attempts are noted.
+    // A run can outlast the retention of its first events. An attempt whose start event has expired is first seen at
+    // its end, and its output must still be sent. So the attempts seen are recorded, unless the run's first event turns
+    // up and shows that none has expired.
     let mut seen = Some(HashSet::new());
     // The events that the client already has are read again, to learn which attempts were running where it left off.
     let mut unended = BTreeMap::new();
@@ -100,7 +106,8 @@ pub async fn follow_output(
     sink: ResponseSink<v1::Chunk>,
 ) -> Result<(), Status> {
     let (id, stream) = (AttemptId::from_wire(from.attempt)?, Stream::from_wire(from.stream)?);
-    // The log is read from before the attempt's record, so that its end cannot fall between the two.
+    // The attempt could end between the read of its record and the start of the log's reader, and that end would be
+    // missed. So the log position is taken first.
     let before = if follow { node.head().await?.event } else { 0 };
     let attempt = node.attempt(id).await?;
     let following = follow && !attempt.state.is_final();
@@ -132,7 +139,9 @@ pub async fn follow_output(
 }
 
 impl FollowSession {
-    /// Lets readers finish side by side, before their events' turns come.
+    /// Tells an attempt's readers where to stop as soon as its last event has been read. Events are forwarded one at a
+    /// time, and each waits for its readers, so without this the attempts of one batch would be drained one after
+    /// another.
     fn end_readers_early(&self, event: &Event) {
         if let Some((attempt, readers)) =
             attempt_of(event).and_then(|attempt| Some((attempt, self.open.get(&attempt.id)?)))
@@ -172,7 +181,9 @@ impl FollowSession {
                 _ = tokio::time::timeout(first_read_after, ended.changed()).await;
                 let copy = async {
                     loop {
-                        // A reader that holds bytes takes no turn, since those who have one may wait for its memory.
+                        // Readers that hold a permit may be waiting for memory. A reader with buffered bytes holds
+                        // some, and could deadlock with them if it waited for a permit, so it sends those bytes without
+                        // one.
                         let needs_turn = ended.borrow().is_some() && !reader.has_ready();
                         let _turn = if needs_turn { ended_reads.acquire().await.ok() } else { None };
                         let Some(chunk) = reader.next().await? else { return Ok(()) };

@@ -51,7 +51,8 @@ impl Node {
         let (items, _) = self.store.list(layout::runs(id, id)).await?;
         let records = items.iter().map(layout::record).collect::<Result<Vec<_>, _>>()?;
         match Course::gather(records).pop() {
-            // A listing takes several reads, and the run may have been archived between them.
+            // A listing takes several reads, and the run may have been archived between them. Its progress record sorts
+            // last, so the listing is trusted only if it ends with that.
             Some(course) if items.last().is_some_and(|item| item.key == layout::key(&Key::Progress(id))) => {
                 Ok(course.into())
             }
@@ -82,7 +83,8 @@ impl Node {
         Ok(attempt)
     }
 
-    /// These are kept apart from their runs, which may have been archived before they came.
+    /// The results that arrived after their attempts were declared lost. The run may have been archived by then, so
+    /// they are stored apart from it.
     pub async fn late_results(&self, run: RunId) -> Result<BTreeMap<AttemptId, Outcome>, Status> {
         let (items, _) = self.store.list(layout::late_results(run)).await?;
         let records = items.iter().map(layout::record).collect::<Result<Vec<_>, _>>()?;

@@ -16,7 +16,7 @@ use crate::node::Node;
 use crate::store::{Change, Span, StoreError};
 use crate::{cluster, layout};
 
-/// What stays in memory.
+/// The most events, and bytes of them, that stay in memory.
 const RECENT: usize = 4_096;
 const RECENT_BYTES: usize = 32 << 20;
 /// What one read takes from memory. The store and the archive have limits of their own.
@@ -29,6 +29,11 @@ const BACKLOG_BYTES: usize = 8 << 20;
 /// An event, and its size in the store.
 type SizedEvent = (Arc<Event>, usize);
 
+/// The newest events in memory, and the subscribers to each run's events.
+///
+/// Only [`watch_log`] writes to it. Read through [`Node::events_after`] or [`RunEvents`], which fall back to the store
+/// and the archive. The writer never waits for a subscriber: one that falls behind is dropped, and its [`RunEvents`]
+/// catches up and subscribes again.
 #[derive(Default)]
 pub struct Log {
     inner: Mutex<Inner>,

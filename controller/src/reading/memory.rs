@@ -14,7 +14,8 @@ pub const TOTAL_BYTES: usize = 128 << 20;
 /// For one follower, however many streams its run has.
 pub const FOLLOWER_BYTES: usize = 8 << 20;
 
-/// The controller's whole budget.
+/// The controller's whole budget for buffered output. Each follower takes one [`Share`], and reserves from it before it
+/// buffers a chunk.
 pub struct OutputMemory(Arc<Semaphore>);
 
 /// One follower's part of it. Clones share that.
@@ -47,7 +48,8 @@ impl OutputMemory {
 }
 
 impl Share {
-    /// The follower's own limit comes first, so that a wide run cannot crowd the queue for the total.
+    /// Waits until `bytes` fit both budgets. A wide run has thousands of readers, which could crowd other followers out
+    /// of the queue for the total, so each waits for its follower's own budget first.
     pub async fn reserve(&self, bytes: u64) -> Reservation {
         let own = self.own.clone().acquire_many_owned(permits(bytes)).await.ok();
         Reservation { _permits: [own, self.total.clone().acquire_many_owned(permits(bytes)).await.ok()] }
@@ -72,7 +74,8 @@ impl AsRef<[u8]> for Held {
     }
 }
 
-/// A damaged name can claim any length, and a wait for more than there is would never end.
+/// A chunk's length comes from its blob's name, which could be damaged. Waiting for more permits than exist would never
+/// end, so the request is capped.
 fn permits(bytes: u64) -> u32 {
     bytes.min(FOLLOWER_BYTES as u64) as u32
 }

@@ -25,7 +25,8 @@ const STORED_READ_WITHIN: Duration = Duration::from_millis(400);
 /// The most bytes in one message. A connection that is not read keeps a few messages, and nothing can take those back.
 const MESSAGE_BYTES: usize = 256 << 10;
 
-/// The news of a loss waits briefly for a first sign of life from the blob store, and then longer for each chunk.
+/// The time-outs for the output of a lost attempt. The event that reports the loss is sent after that output, so a
+/// failing blob store must not hold it up for long. The listing gets a short time, and each chunk a longer one.
 const WHEN_LOST: BlobTimeouts = BlobTimeouts { listing: Duration::from_secs(1), chunk: Duration::from_secs(10) };
 /// The blob store has a deadline of its own.
 const UNLIMITED: BlobTimeouts = BlobTimeouts { listing: Duration::MAX, chunk: Duration::MAX };
@@ -38,12 +39,19 @@ pub enum End {
     /// The host has said how much of the stream it still found after a crash. It may have uploaded more before that, so
     /// the reader goes on as for [`End::Stored`].
     AtLeast(Extent),
-    /// At whatever is stored. The attempt is lost, and a failing blob store may not hold up that news.
+    /// At the end of whatever is stored. The attempt is lost, and its event waits for this reader, so the reader gives
+    /// up if the blob store is slow.
     Stored,
     /// At whatever is stored or on the host just now.
     Present,
 }
 
+/// Reads one stream of one attempt in order, from wherever each byte is now.
+///
+/// Call [`next`](Self::next) until it returns `None`. While the `end` channel holds `None`, the reader follows the
+/// running attempt and waits for more, so the owner must send an [`End`] when the attempt finishes. Missing bytes are
+/// reported as gaps, never skipped silently. A large chunk counts against the follower's memory until its bytes are
+/// dropped.
 pub struct Reader {
     node: Arc<Node>,
     memory: Share,
@@ -192,7 +200,8 @@ impl Reader {
                     self.backoff.reset();
                     return Ok(Some(self.advance(answer.offset, answer.data)));
                 }
-                // A host that is only between streams still has the rest.
+                // The attempt has ended and the host did not answer, but it is still online, so it is probably
+                // reconnecting. Its spool has the rest, so ask again instead of reporting a gap.
                 None if extent.is_some()
                     && self.node.directory.host(&self.host).is_some_and(|host| host.controller.is_some()) =>
                 {

@@ -16,14 +16,16 @@ const SPARE_BYTES: u64 = 8 * MAX_OUTPUT_CHUNK as u64;
 /// Past this many streams, all counts begin again.
 const MAX_STREAMS: usize = 200_000;
 
-/// What each stream that has lately been stored through this controller may still take.
+/// How many more bytes a host may upload for each stream. The counts are in this controller's memory only, so they
+/// bound a runaway host and are not exact.
 #[derive(Default)]
 pub struct OutputQuotas(Mutex<HashMap<(AttemptId, Stream), StreamQuota>>);
 
 #[derive(Clone, Copy)]
 struct StreamQuota {
     max_output: u64,
-    /// Chunks can overlap, so their offsets alone bound nothing.
+    /// The bytes that may still be uploaded. Chunks can overlap, so a limit on offsets alone would let a host store any
+    /// amount.
     left: u64,
 }
 
@@ -51,7 +53,8 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Resul
         Ok(true) => {}
         Ok(false) => node.meters.count_dropped_output(length),
         Err(error) => {
-            // An outage of the blob store must not use the allowance up.
+            // The agent will send the chunk again. The bytes are refunded, so that an outage of the blob store does not
+            // use up the quota.
             node.output_quotas.lock().entry((id, stream)).and_modify(|one| one.left = one.left.saturating_add(length));
             return Err(error.into());
         }

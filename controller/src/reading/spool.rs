@@ -16,7 +16,7 @@ use crate::{chunks, clock};
 const MAX_ANSWER_BYTES: u64 = 1 << 20;
 /// An answer of this size takes about as much memory as its reader does, and needs no room of its own.
 const SMALL_ANSWER_BYTES: usize = 4 << 10;
-/// How long `why` waits for a holder's last words. Its host may well be frozen.
+/// How long `why` waits for the last line of a holder's output. The host may well be frozen, so this is short.
 const LAST_LINE_WITHIN: Duration = Duration::from_millis(400);
 const LAST_LINE_BYTES: u64 = 256;
 

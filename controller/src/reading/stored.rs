@@ -72,7 +72,8 @@ impl Listing {
         }
     }
 
-    /// Gives up the chunk that was just found. Another may overlap it, and what none does is a gap.
+    /// Drops the chunk that was just found, because it cannot be read. Whatever part of it no other chunk covers
+    /// becomes a gap with this cause.
     pub fn discard(&mut self, cause: Cause) {
         if let Some(chunk) = self.chunks.pop_front() {
             self.tombstones.push_front((chunk.span, cause));

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{Op, Precondition, Result, StoreError};
 
-/// The most writes in one commit, and the most guards.
+/// The most writes in one commit, and the most preconditions.
 pub const MAX_OPS: usize = 128;
 /// The most bytes of keys and values in one commit. The rest of etcd's 1.5 MiB is left for framing.
 pub const MAX_COMMIT_BYTES: usize = 1_500_000;
@@ -15,7 +15,7 @@ pub(super) fn page_limit(limit: usize) -> usize {
     if limit == 0 { MAX_PAGE } else { limit.min(MAX_PAGE) }
 }
 
-/// Refuses what either store would.
+/// Refuses a commit that is over etcd's limits, names an empty key or writes a key twice.
 pub fn check_commit(preconditions: &[Precondition], ops: &[Op]) -> Result<()> {
     for (count, what) in [(preconditions.len(), "guards"), (ops.len(), "writes")] {
         if count > MAX_OPS {

@@ -27,7 +27,18 @@ pub type Revision = i64;
 /// How long a snapshot whose reader has stalled or gone keeps old data alive.
 pub const SNAPSHOT_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// What both stores do alike. Every call ends by itself, and none retries for long: the caller backs off.
+/// An ordered key-value store with etcd's semantics: revisions, conditional commits, watches and leases. The embedded
+/// store and etcd both implement it.
+///
+/// # Calling contract
+///
+/// - Every call ends by itself, and none retries for long. After [`StoreError::Unavailable`] the caller backs off and
+///   tries again.
+/// - A commit that fails with [`StoreError::InDoubt`], or whose future is dropped, may have been applied or may be yet.
+///   Repeat it only under a [`Precondition`] that its first success would break. Any other error means that it was not
+///   applied.
+/// - To keep a copy of a span, `list` it and then `watch` from the revision that the listing returned. After
+///   [`StoreError::Compacted`], list it again.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Reads the first keys of a span, linearizably.
@@ -84,7 +95,8 @@ impl dyn Store {
         let Page { mut items, mut more, revision } = self.range(&span, MAX_PAGE, None).await?;
         let mut fitted = items.len();
         while let Some(last) = items.last().filter(|_| more) {
-            // Asking for little more than last fitted spares etcd from building replies that are too large to take.
+            // etcd limits a page by count only, and builds a reply even if it is too large to receive. So ask for no
+            // more than twice the number of items that last fitted.
             let page = self.range(&span.after(&last.key), fitted * 2, None).await?;
             (more, fitted) = (page.more, page.items.len());
             items.extend(page.items);

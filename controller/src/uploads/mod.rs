@@ -29,6 +29,8 @@ const AT_ONCE: usize = 16;
 /// An upload this new is not written to again when it is used. Retention keeps any for an hour at least.
 const FRESH_FOR: Duration = Duration::from_secs(600);
 
+/// Stores an upload, unless it is there already. It becomes readable only once its size and SHA-256 match those
+/// announced.
 pub async fn store(
     blobs: &Blobs,
     disks: &Disks,
@@ -53,7 +55,7 @@ pub async fn store(
     Ok(blobs.put(&done(upload), format!("{attempt} {}", upload.size).into()).await?)
 }
 
-/// Starts the retention of those that are stored again, and returns the others.
+/// Restarts the retention of each upload that is stored, and returns those that are missing.
 pub async fn touch_all(blobs: &Blobs, uploads: BTreeSet<Upload>) -> Result<Vec<Upload>, Status> {
     let check = |upload: Upload| async move { Ok((!touch(blobs, &upload).await?).then_some(upload)) };
     let checked: Result<Vec<_>, Status> = stream::iter(uploads).map(check).buffered(AT_ONCE).try_collect().await;
@@ -66,7 +68,8 @@ async fn touch(blobs: &Blobs, upload: &Upload) -> Result<bool, Status> {
     if since.elapsed().is_ok_and(|age| age > FRESH_FOR)
         && blobs.untouched_for(&format!("{UPLOADS}/{}", upload.sha256), FRESH_FOR).await?
     {
-        // A sweep may have taken the parts since `done` was read, and a new `done` would vouch for nothing.
+        // Retention may have deleted the upload since `done` was read. Writing `done` again would then point to parts
+        // that are gone, so it is read once more first.
         if finished_try(blobs, upload).await?.is_none() {
             return Ok(false);
         }
@@ -103,7 +106,8 @@ async fn store_parts(
     bytes: impl Stream<Item = Result<Bytes, Status>>,
 ) -> Result<(), Status> {
     let no_room = |full: DiskFull| Status::resource_exhausted(full.refusal_of_upload(upload.size));
-    // Others write meanwhile, so each part is checked again.
+    // Refuse early if the whole upload cannot fit. This reserves nothing, and others write meanwhile, so each part
+    // claims its own space below.
     disks.check(upload.size, Priority::Bulk).await.map_err(no_room)?;
     let mut bytes = std::pin::pin!(bytes);
     let (mut digest, mut buffer, mut size, mut index) = (Context::new(&SHA256), BytesMut::new(), 0, 0);

@@ -30,6 +30,8 @@ const HEAD_WITHIN: Duration = Duration::from_secs(10);
 const LIFETIME: Duration = Duration::from_secs(300);
 const FINISH_WITHIN: Duration = Duration::from_secs(30);
 
+/// The webhook's port. [`bind`](Self::bind) reports bad settings at start-up, and [`serve`](Self::serve) then owns
+/// every connection until its future is dropped.
 pub struct Webhook {
     listener: Listener,
     handler: Arc<PostHandler>,

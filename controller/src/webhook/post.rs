@@ -25,11 +25,14 @@ use crate::api;
 use crate::node::Node;
 
 const BODY_WITHIN: Duration = Duration::from_secs(10);
-/// How long the rest of a refused body is discarded. Closing on unread bytes would reset the answer away.
+/// How long the rest of a refused body is read and discarded. Closing a socket with unread bytes resets the connection,
+/// and the sender could lose the response.
 const DISCARD_FOR: Duration = Duration::from_secs(1);
 
+/// Authenticates a post, and turns its body into an event. It answers with success only once the event is committed.
 pub struct PostHandler {
-    /// Hashes are compared, so that the time taken says nothing of the token's length either.
+    /// The hash of the token. Hashes have one length, so a constant-time comparison of them does not leak the token's
+    /// length either.
     token_hash: String,
     template: String,
 }
@@ -47,7 +50,8 @@ impl PostHandler {
             Ok(accepted) => return respond(StatusCode::OK, &accepted),
             Err(rejection) => rejection,
         };
-        // Most senders show nobody the answer. Strangers get no line, or they could fill the log.
+        // Most senders discard the response, so a refusal is logged here too. Unauthenticated posts are not, or anyone
+        // could fill the log.
         if status != StatusCode::UNAUTHORIZED {
             tracing::warn!("a post to the webhook is refused with {status}: {message:?}");
         }

@@ -1,6 +1,7 @@
 //! Cancellable: a cancel ends the job, at once or when its host is back, and tells the truth about whether it ran.
 //!
-//! Clean-up steps may run after a cancel. A case is another attempt that was running or alive at its run's cancel.
+//! Clean-up steps may run after a cancel, and are not checked. A case is an attempt of any other step that was running,
+//! or had a live process, when its run was cancelled.
 
 use std::time::Duration;
 

@@ -1,7 +1,7 @@
 //! Contained: what a user, host or event supplies fails its own run or reaction, and nothing else.
 //!
-//! A case is a workflow, rule or schedule that was made to do harm. That it moves no other job's deadline is for
-//! NoOrphans to show, to which such input is no excuse.
+//! A case is a workflow, rule or schedule that was made to do harm. Whether it delays other jobs' deadlines is checked
+//! by NoOrphans, which allows no extra time for hostile input.
 
 use leasehand_model::EventKind;
 

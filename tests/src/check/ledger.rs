@@ -8,6 +8,11 @@ use leasehand_model::{Action, Attempt, AttemptId, EventKind, HostName, RunId, St
 
 use crate::history::{Bounds, History, Logged, Process, Time};
 
+/// An index of one [`History`] by run and by attempt, which all the checkers share.
+///
+/// It judges nothing: where the log repeats an event, the first is kept, and events of unknown runs are left out. A
+/// restore can undo acknowledged work, so a checker asks [`undone`](Self::undone) before it holds a run to what was
+/// said of it.
 pub struct Ledger<'a> {
     pub history: &'a History,
     /// The runs in the log whose workflows are known.
@@ -119,7 +124,7 @@ impl AttemptFacts<'_> {
         self.ended.map_or(Time::MAX, |(logged, _)| logged.at)
     }
 
-    /// The silence that it tolerates.
+    /// How long its host may be silent before the attempt is lost.
     pub fn silence_limit(&self, bounds: &Bounds) -> Duration {
         bounds.lease.max(self.step.lost_after.unwrap_or_default())
     }

@@ -46,7 +46,8 @@ pub enum Guarantee {
     NothingIgnored,
 }
 
-/// What one checker found.
+/// What one checker found. A checker counts each case in `examined` and records each violation, so that a pass on a
+/// history which never tested the guarantee can be told from a real one.
 #[derive(Clone, Debug, Default)]
 pub struct Finding {
     /// How many cases put the guarantee to the test. Each checker says what a case is.

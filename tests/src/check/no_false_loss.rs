@@ -42,6 +42,8 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     }
 }
 
+/// Whether the disruption was long enough to lose the attempt. Trouble in the control plane alone can lose only a
+/// guarded job, which its host kills when the lease runs out.
 fn explains(history: &History, disruption: &Disruption, attempt: &AttemptFacts) -> bool {
     // The lease counts from the last heartbeat, which may be a fifth of it before the trouble.
     let length = disruption.until - disruption.from + history.bounds.lease / 5 + history.bounds.slack;

@@ -18,7 +18,8 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
             let (id, end) = (attempt.id, process.end());
             finding.examined += u64::from(process.exit_code.is_none());
             finding.require(process.ended.is_some(), || format!("{id} is still alive on {}", process.host));
-            // A reboot whose host never reported is given up on, which says nothing of its command.
+            // A reboot step whose host never reports is ended by the leader alone. That state does not claim that its
+            // process is dead, so it is not checked.
             let judged = attempt.ended.filter(|(_, end)| !attempt.is_reboot() || end.result.is_some());
             if judged.is_some_and(|(_, end)| matches!(end.state, JobState::Cancelled | JobState::TimedOut)) {
                 finding

@@ -27,7 +27,8 @@ pub fn disruptions(history: &History, host: &HostName) -> Vec<Disruption> {
             }
             FaultKind::Outage => disruptions.push(Disruption { from, until, own: false }),
             FaultKind::Controller => {
-                // One failed controller is left behind within a failover. Two may take all of an agent's tries.
+                // An agent gets away from one failed controller within a failover. If two are down at once it may try
+                // only those, so their whole overlap counts as well.
                 let failover = (bounds.ttl + Duration::from_secs(1)).max(bounds.lease * 2 / 5);
                 disruptions.push(Disruption { from, until: from + failover, own: false });
                 let others = history.faults[..index].iter().filter(|other| other.kind == FaultKind::Controller);

@@ -20,6 +20,10 @@ pub(super) const MAX_PAGE_BYTES: usize = 8 << 20;
 const RESERVE: Revision = 1000;
 const EXPIRY_RETRY: Duration = Duration::from_millis(500);
 
+/// The embedded store's state, which one thread owns. Its methods block on the disk.
+///
+/// The owner calls [`expire`](Self::expire) before each call and when [`next_expiry`](Self::next_expiry) is due. A
+/// failed write closes the file, so each operation first reopens it and finds out whether that write landed.
 pub(super) struct Engine {
     pub leases: Leases,
     /// Before `disk`, so that they end before the file is closed.

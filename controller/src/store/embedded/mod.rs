@@ -23,7 +23,7 @@ use super::{
     limits,
 };
 
-/// Further callers wait for a place.
+/// The most calls that may queue for the store's thread. Further callers wait for a permit.
 const MAX_QUEUED: usize = 256;
 
 /// A [`Store`] in one file. Leases and their keys are kept only in memory, so a restarted controller leads at once.
@@ -71,7 +71,8 @@ fn serve(mut engine: Engine, queue: &mpsc::Receiver<Call>) {
         let wait = engine.next_expiry().map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
         match queue.recv_timeout(wait) {
             Ok(call) => {
-                // Time is taken from the call, so a renewal that queued behind a slow disk is not late.
+                // A renewal can queue behind a slow disk write until its lease has run out. Leases are expired as of
+                // the time at which the call was made, so that such a renewal still counts.
                 engine.expire(call.asked);
                 (call.run)(&mut engine);
             }

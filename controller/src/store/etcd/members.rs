@@ -71,7 +71,8 @@ impl Members {
         *self.current.borrow()
     }
 
-    /// Only the first of several calls that fail together moves on, or they would go round to the bad member again.
+    /// Moves on from a member that has failed, unless another call already has. If each of several failing calls
+    /// advanced the index, it could wrap round to the bad member again.
     pub fn leave(&self, index: usize, why: &str) {
         let next = (index + 1) % self.all.len();
         if self.current.send_if_modified(|current| *current == index && std::mem::replace(current, next) != next) {

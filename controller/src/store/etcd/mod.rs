@@ -23,13 +23,17 @@ use super::{
     limits,
 };
 
-/// Each limit is for one member. A frozen or isolated one gives no error, only silence.
+/// These time-outs apply to each member in turn. A frozen or isolated member returns no error, so only a time-out moves
+/// a call on.
 const READ_TIMEOUT: Duration = Duration::from_secs(1);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 const MAINTENANCE_TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
 /// A [`Store`] on an etcd cluster.
+///
+/// Calls go to one member until it fails, and then to the next. A read is repeated there. A commit is repeated only if
+/// it was certainly not sent, and otherwise fails as [`StoreError::InDoubt`].
 pub struct EtcdStore {
     members: Arc<Members>,
 }
@@ -127,7 +131,8 @@ impl Store for EtcdStore {
     }
 
     async fn compact(&self, up_to: Revision) -> Result<()> {
-        // This also finds a member that answers, so that a frozen one cannot use up the long time-out.
+        // Reading the pins has a short time-out, so it also moves off a frozen member before the compaction could spend
+        // its long time-out there.
         let up_to = snapshot::oldest_pin(self).await?.map_or(up_to, |pinned| pinned.min(up_to));
         let compacted = self.members.call(MAINTENANCE_TIMEOUT, Repeat::IfUnsent, |mut client| async move {
             // Waiting until the space is really free lets `reclaim` follow at once.

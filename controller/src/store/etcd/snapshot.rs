@@ -31,7 +31,8 @@ pub(super) fn read(store: Arc<EtcdStore>, span: Span) -> BoxStream<'static, Resu
         .boxed()
 }
 
-/// A pin that this misses is newer than any revision that the caller knew before it asked.
+/// The oldest revision that a snapshot still needs. A pin may be placed just after this read, but it is then newer than
+/// any revision that the caller already knew, so compacting to such a revision is safe.
 pub(super) async fn oldest_pin(store: &EtcdStore) -> Result<Option<Revision>> {
     Ok(store.range(&Span::prefix(PINS), MAX_PAGE, None).await?.items.iter().map(|pin| pin.created).min())
 }
@@ -47,13 +48,14 @@ impl Reader {
         };
         match &mut self.pin {
             None if self.at.is_none() => match self.place_pin().await {
-                // A full store is worth saving too, and little is compacted where nothing can be written.
+                // A full store refuses the pin, but a backup of it must still work. Little is compacted while nothing
+                // can be written, so the read goes on unpinned.
                 Ok(()) | Err(StoreError::NoSpace) => {}
                 Err(error) => return Err(error),
             },
             Some((lease, renewed)) if renewed.elapsed() > SNAPSHOT_IDLE_TIMEOUT / 10 => {
                 *renewed = Instant::now();
-                // The read says whether a lost pin mattered.
+                // A failed renewal is ignored. If the pin is lost and its revision compacted, the read below fails.
                 let _ = self.store.renew(*lease).await;
             }
             _ => {}

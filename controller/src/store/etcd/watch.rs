@@ -48,7 +48,8 @@ impl Watch {
             match received {
                 Ok(changes) if changes.is_empty() => {}
                 Ok(changes) => return Ok(changes),
-                // Listing again is the cure for a backlog that is too large, just as for one that is gone.
+                // The backlog is too large to receive, and would be at every try. It is reported as compacted, which
+                // makes the caller list the span again.
                 Err(Fault::Answer(StoreError::TooLarge(_))) => return Err(StoreError::Compacted),
                 Err(Fault::Answer(error)) => return Err(error),
                 Err(Fault::Unsent(why) | Fault::Unknown(why)) => {
