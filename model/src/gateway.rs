@@ -134,8 +134,10 @@ impl Gateway {
         if lapsed && now < self.confirmed_until {
             self.available_since = now;
             for (id, session) in &mut self.sessions {
-                if let Phase::Granted { pending_ack, open: true, .. } = &mut session.phase {
-                    self.actions.extend(pending_ack.take().map(|beat| GatewayAction::Send(*id, ToAgent::Ack(beat))));
+                if let Phase::Granted { pending_ack, open: true, .. } = &mut session.phase
+                    && let Some(beat) = pending_ack.take()
+                {
+                    self.actions.push(GatewayAction::Send(*id, ToAgent::Ack(beat)));
                 }
             }
         }
@@ -247,7 +249,9 @@ impl Gateway {
     }
 
     fn notify(&mut self, id: SessionId, event: HostEvent) {
-        if let Some(session) = self.sessions.get(&id).filter(|_| self.linked) {
+        if self.linked
+            && let Some(session) = self.sessions.get(&id)
+        {
             self.actions.push(GatewayAction::Notify(HostMessage { host: session.host.clone(), session: id, event }));
         }
     }

@@ -31,8 +31,17 @@ pub struct RunWriter<'a> {
 
 impl Archive {
     pub fn write_runs(&self) -> RunWriter<'_> {
-        let (parts, pending, offset, request, ids, newest, runs) = Default::default();
-        RunWriter { archive: self, id: fastrand::u64(..), parts, pending, offset, request, ids, newest, runs }
+        RunWriter {
+            archive: self,
+            id: fastrand::u64(..),
+            parts: 0,
+            pending: Vec::new(),
+            offset: 0,
+            request: 0,
+            ids: Vec::new(),
+            newest: Timestamp::default(),
+            runs: Vec::new(),
+        }
     }
 
     /// Archives events, which are in order, as one segment for each stretch of consecutive numbers.

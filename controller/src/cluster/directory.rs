@@ -92,14 +92,20 @@ impl Directory {
                 Some(value) => entries.enrolled.insert(key.clone(), enrolled(&key, &value)?),
                 None => entries.enrolled.remove(&key),
             };
-            touched.extend(before.map(|before| (key, before)));
+            if let Some(before) = before {
+                touched.push((key, before));
+            }
         }
         for (store_key, before) in touched {
             if entries.enrolled.get(&store_key).is_none_or(|now| now.revoked || now.key != before.key) {
                 let connections = entries.connections.remove(&store_key).unwrap_or_default();
                 let (ended, kept): (Vec<_>, Vec<_>) = connections.into_iter().partition(|open| open.key == before.key);
-                ended.iter().for_each(|connection| connection.closer.cancel());
-                entries.connections.extend((!kept.is_empty()).then_some((store_key, kept)));
+                for connection in &ended {
+                    connection.closer.cancel();
+                }
+                if !kept.is_empty() {
+                    entries.connections.insert(store_key, kept);
+                }
             }
         }
         Ok(())

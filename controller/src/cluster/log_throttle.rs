@@ -17,7 +17,11 @@ impl LogThrottle {
     pub fn allows(&self, subject: &str, now: Moment) -> bool {
         let mut quiet = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         quiet.retain(|_, until| now < *until);
-        !quiet.contains_key(subject) && quiet.insert(subject.to_owned(), now + PAUSE).is_none()
+        if quiet.contains_key(subject) {
+            return false;
+        }
+        quiet.insert(subject.to_owned(), now + PAUSE);
+        true
     }
 }
 

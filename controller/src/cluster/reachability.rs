@@ -95,7 +95,8 @@ impl Evicted {
     fn add(&mut self, address: &str, now: Moment, ttl: Duration) {
         self.0.retain(|_, (_, until)| now < *until);
         let (count, until) = self.0.entry(address.to_owned()).or_default();
-        (*count, *until) = (count.saturating_add(1), now + ttl * MEMORY_TTLS);
+        *count = count.saturating_add(1);
+        *until = now + ttl * MEMORY_TTLS;
     }
 
     /// The peers that keep registering and being evicted. Where no controller reaches any other, the lead would circle

@@ -64,7 +64,10 @@ impl Sessions {
     pub async fn handle_message(&self, id: SessionId, message: FromAgent) {
         // All hosts share the link to the leader, and it is dropped if it overflows. So once it is half full, a report
         // waits here, which applies backpressure to the stream that sent it.
-        let uplink = matches!(message, FromAgent::Report(_)).then(|| self.lock().uplink.clone()).flatten();
+        let uplink = match message {
+            FromAgent::Report(_) => self.lock().uplink.clone(),
+            _ => None,
+        };
         if let Some(uplink) = uplink.filter(|uplink| uplink.capacity() < UPLINK_BACKLOG / 2) {
             _ = uplink.reserve().await;
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -82,7 +85,9 @@ impl Sessions {
     pub fn handle_leader_messages(&self, leader_messages: impl IntoIterator<Item = LeaderMessage>) {
         let now = clock::steady();
         self.drive(|inner| {
-            leader_messages.into_iter().for_each(|message| inner.gateway.handle_leader_message(now, message))
+            for message in leader_messages {
+                inner.gateway.handle_leader_message(now, message);
+            }
         });
     }
 
@@ -160,7 +165,9 @@ impl Sessions {
             if actions.is_empty() {
                 return result;
             }
-            actions.into_iter().for_each(|action| inner.act(action));
+            for action in actions {
+                inner.act(action);
+            }
         }
     }
 
@@ -185,10 +192,15 @@ impl Inner {
                 }
             }
             GatewayAction::Close(id, closing) => {
-                _ = self.remove(id).map(|stream| stream.outbound.try_send(Outbound::Close(closing)))
+                if let Some(stream) = self.remove(id) {
+                    _ = stream.outbound.try_send(Outbound::Close(closing));
+                }
             }
             GatewayAction::Notify(message) => {
-                if self.uplink.take_if(|uplink| uplink.try_send(message).is_err()).is_some() {
+                if let Some(uplink) = &self.uplink
+                    && uplink.try_send(message).is_err()
+                {
+                    self.uplink = None;
                     self.gateway.handle_link(false);
                 }
             }

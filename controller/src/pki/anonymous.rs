@@ -64,7 +64,8 @@ impl Anonymous {
         open.insert(self.admitted, (now + self.lifetime / 3, connection.peer().closer.clone()));
         if open.len() > self.capacity {
             let has_had_its_turn = open.values().next().is_some_and(|(safe_until, _)| *safe_until <= now);
-            if let Some((_, (_, closer))) = if has_had_its_turn { open.pop_first() } else { open.pop_last() } {
+            let displaced = if has_had_its_turn { open.pop_first() } else { open.pop_last() };
+            if let Some((_, (_, closer))) = displaced {
                 closer.cancel();
             }
         }

@@ -115,8 +115,8 @@ impl Authority {
     pub(super) fn successor(&self) -> Result<(String, String, KeyPair)> {
         let (mut params, key) = ca_params(&self.cluster.id)?;
         let own = params.self_signed(&key).map_err(cannot_issue)?.pem();
-        (params.serial_number, params.use_authority_key_identifier_extension) =
-            (Some(random::<16>()?.to_vec().into()), true);
+        params.serial_number = Some(random::<16>()?.to_vec().into());
+        params.use_authority_key_identifier_extension = true;
         Ok((own, params.signed_by(&key, &self.issuer).map_err(cannot_issue)?.pem(), key))
     }
 

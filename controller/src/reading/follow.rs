@@ -71,11 +71,14 @@ pub async fn follow_run(
         events.iter().for_each(|event| session.end_readers_early(event));
         for event in events {
             let attempt = attempt_of(&event).filter(|_| !request.without_output);
-            match attempt {
-                _ if event.seq > request.after_seq => {}
-                Some(attempt) if event.kind == EventKind::JobStarted => _ = unended.insert(attempt.id, attempt.clone()),
-                Some(attempt) => _ = unended.remove(&attempt.id),
-                None => {}
+            if event.seq <= request.after_seq
+                && let Some(attempt) = attempt
+            {
+                if event.kind == EventKind::JobStarted {
+                    unended.insert(attempt.id, attempt.clone());
+                } else {
+                    unended.remove(&attempt.id);
+                }
             }
             if event.seq >= request.after_seq {
                 std::mem::take(&mut unended).values().for_each(|attempt| session.start_readers(attempt));
@@ -143,8 +146,8 @@ impl FollowSession {
     /// time, and each waits for its readers, so without this the attempts of one batch would be drained one after
     /// another.
     fn end_readers_early(&self, event: &Event) {
-        if let Some((attempt, readers)) =
-            attempt_of(event).and_then(|attempt| Some((attempt, self.open.get(&attempt.id)?)))
+        if let Some(attempt) = attempt_of(event)
+            && let Some(readers) = self.open.get(&attempt.id)
         {
             readers.end(attempt);
         }
@@ -153,8 +156,8 @@ impl FollowSession {
     /// An attempt's output follows its started event, and precedes the event that ends it.
     async fn forward(&mut self, event: &Event, attempt: Option<&Attempt>) -> Result<(), Status> {
         let started = attempt.filter(|_| event.kind == EventKind::JobStarted);
-        if let Some((attempt, mut readers)) =
-            attempt.and_then(|attempt| Some((attempt, self.open.remove(&attempt.id)?)))
+        if let Some(attempt) = attempt
+            && let Some(mut readers) = self.open.remove(&attempt.id)
         {
             readers.end(attempt);
             while let Some(ended) = readers.tasks.join_next().await {
@@ -163,7 +166,9 @@ impl FollowSession {
         }
         let update = Some(Update::Event(event.clone().with_data().to_wire()));
         self.sink.send(v1::FollowResponse { update, sent_at: crate::clock::now().wall.0 }).await?;
-        started.inspect(|attempt| self.start_readers(attempt));
+        if let Some(attempt) = started {
+            self.start_readers(attempt);
+        }
         Ok(())
     }
 

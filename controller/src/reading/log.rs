@@ -204,9 +204,13 @@ impl Log {
                 && let Some((old, freed)) = inner.recent.pop_front()
             {
                 inner.recent_bytes -= freed;
-                submitted(&old).inspect(|run| _ = inner.begun.remove(run));
+                if let Some(run) = submitted(&old) {
+                    inner.begun.remove(&run);
+                }
             }
-            inner.begun.extend(submitted(&event).map(|run| (run, event.seq)));
+            if let Some(run) = submitted(&event) {
+                inner.begun.insert(run, event.seq);
+            }
             inner.recent_bytes += bytes;
             inner.recent.push_back((event, bytes));
         }

@@ -83,7 +83,8 @@ pub async fn add_last_line(node: &Node, claimant: &mut Claimant) {
     };
     let (stdout, stderr) = tokio::join!(of(Stream::Stdout), of(Stream::Stderr));
     if let Some((at, line)) = stdout.into_iter().chain(stderr).max_by_key(|(at, _)| *at) {
-        (claimant.last_output, claimant.last_output_at) = (line, Some(at));
+        claimant.last_output = line;
+        claimant.last_output_at = Some(at);
     }
 }
 

@@ -40,8 +40,15 @@ pub enum Found {
 
 impl Listing {
     pub fn new(blobs: Blobs, attempt: AttemptId, stream: Stream) -> Listing {
-        let (chunks, tombstones) = Default::default();
-        Listing { blobs, attempt, stream, chunks, tombstones, last_name: None, complete_below: 0 }
+        Listing {
+            blobs,
+            attempt,
+            stream,
+            chunks: VecDeque::new(),
+            tombstones: VecDeque::new(),
+            last_name: None,
+            complete_below: 0,
+        }
     }
 
     /// `stored` is an offset below which the host has uploaded whatever it ever will. This is safe to cancel.

@@ -98,7 +98,8 @@ impl dyn Store {
             // etcd limits a page by count only, and builds a reply even if it is too large to receive. So ask for no
             // more than twice the number of items that last fitted.
             let page = self.range(&span.after(&last.key), fitted * 2, None).await?;
-            (more, fitted) = (page.more, page.items.len());
+            more = page.more;
+            fitted = page.items.len();
             items.extend(page.items);
         }
         Ok((items, revision))

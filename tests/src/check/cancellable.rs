@@ -44,10 +44,13 @@ fn deadline(history: &History, attempt: &AttemptFacts, cancelled: Time) -> Time 
     // A result that was dropped on the way is repeated within two heartbeats.
     let allowed = attempt.grace() + ROUND_TRIP + history.bounds.slack;
     let after_trouble = allowed + history.bounds.lease * 2 / 5;
-    let disruptions = disruptions(history, attempt.host).into_iter();
-    disruptions.fold(cancelled + allowed, |due, disruption| {
-        if disruption.from <= due { due.max(disruption.until + after_trouble) } else { due }
-    })
+    let mut due = cancelled + allowed;
+    for disruption in disruptions(history, attempt.host) {
+        if disruption.from <= due {
+            due = due.max(disruption.until + after_trouble);
+        }
+    }
+    due
 }
 
 #[cfg(test)]

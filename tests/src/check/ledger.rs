@@ -44,8 +44,8 @@ impl<'a> Ledger<'a> {
         let named: BTreeMap<_, _> = history.submissions.iter().map(|s| (&s.workflow.name, &s.workflow)).collect();
         let scheduled: BTreeMap<_, _> = history.schedules.iter().map(|s| (&s.name, &s.workflow)).collect();
         let ruled: BTreeMap<_, _> = history.rules.iter().map(|rule| (&rule.name, &rule.workflow)).collect();
-        let (runs, attempts, by_fence) = Default::default();
-        let mut ledger = Ledger { history, runs, attempts, by_fence };
+        let mut ledger =
+            Ledger { history, runs: BTreeMap::new(), attempts: BTreeMap::new(), by_fence: BTreeMap::new() };
         for logged in &history.log {
             match &logged.event.run {
                 Some(run) if logged.event.kind == EventKind::RunSubmitted => {

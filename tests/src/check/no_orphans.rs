@@ -42,10 +42,13 @@ fn deadline(history: &History, from: Time, silence_limit: Duration) -> Time {
         _ => None,
     }));
     outages.sort();
-    outages.into_iter().fold(from + plain, |due, (began, counted_from)| match began <= due {
-        true => due.max(counted_from + plain + 2 * history.bounds.ttl + SECOND),
-        false => due,
-    })
+    let mut due = from + plain;
+    for (began, counted_from) in outages {
+        if began <= due {
+            due = due.max(counted_from + plain + 2 * history.bounds.ttl + SECOND);
+        }
+    }
+    due
 }
 
 #[cfg(test)]

@@ -47,7 +47,8 @@ pub fn disruptions(history: &History, host: &HostName) -> Vec<Disruption> {
     disruptions.dedup_by(|next, disruption| {
         let joined = next.from <= disruption.until + bounds.lease / 5;
         if joined {
-            (disruption.until, disruption.own) = (disruption.until.max(next.until), disruption.own || next.own);
+            disruption.until = disruption.until.max(next.until);
+            disruption.own |= next.own;
         }
         joined
     });

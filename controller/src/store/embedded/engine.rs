@@ -197,7 +197,9 @@ impl Engine {
         // A commit in doubt may have added keys to this lease.
         self.recover()?;
         let deletes = self.leases.keys_of(id).cloned().map(Op::Delete).collect();
-        self.commit(&[], deletes).map(|_| self.leases.end(id))
+        let _ = self.commit(&[], deletes)?;
+        self.leases.end(id);
+        Ok(())
     }
 
     pub fn compact(&mut self, up_to: Revision) -> Result<()> {

@@ -75,7 +75,14 @@ impl Members {
     /// advanced the index, it could wrap round to the bad member again.
     pub fn leave(&self, index: usize, why: &str) {
         let next = (index + 1) % self.all.len();
-        if self.current.send_if_modified(|current| *current == index && std::mem::replace(current, next) != next) {
+        let moved = self.current.send_if_modified(|current| {
+            if *current != index || next == index {
+                return false;
+            }
+            *current = next;
+            true
+        });
+        if moved {
             tracing::debug!(endpoint = self.all[index].endpoint, why, "moving to the next etcd member");
         }
     }

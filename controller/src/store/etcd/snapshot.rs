@@ -61,7 +61,8 @@ impl Reader {
             _ => {}
         }
         let page = self.store.range(&span, self.limit, self.at).await?;
-        (self.at, self.limit) = (Some(page.revision), page.items.len() * 2);
+        self.at = Some(page.revision);
+        self.limit = page.items.len() * 2;
         self.span = page.items.last().filter(|_| page.more).map(|last| span.after(&last.key));
         Ok(Some(page.items))
     }
@@ -70,7 +71,8 @@ impl Reader {
         let (asked, lease) = (Instant::now(), self.store.grant(SNAPSHOT_IDLE_TIMEOUT).await?.id);
         let pin = Op::Put { key: format!("{PINS}{:016x}", lease.0), value: Bytes::new(), lease: Some(lease) };
         if let Outcome::Committed(revision) = self.store.commit(Vec::new(), vec![pin]).await? {
-            (self.at, self.pin) = (Some(revision), Some((lease, asked)));
+            self.at = Some(revision);
+            self.pin = Some((lease, asked));
         }
         Ok(())
     }
