@@ -24,9 +24,9 @@ use tokio::sync::{mpsc, watch};
 pub use self::recover::{Recovered, recover};
 
 use self::flow::Flow;
+use crate::bulk::Bulk;
 use crate::disk;
 use crate::journal::{Entry, Journal};
-use crate::link::Bulk;
 use crate::messages::Status;
 
 /// What all attempts share.

@@ -8,8 +8,8 @@ use leasehand_proto::{Wire, v1};
 use tokio::sync::{Semaphore, mpsc};
 
 use super::{Attempt, View};
+use crate::bulk::Route;
 use crate::clock;
-use crate::link::Route;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
 const MAX_ANSWER_BYTES: usize = 1 << 20;

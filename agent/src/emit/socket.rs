@@ -19,9 +19,9 @@ use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
 use super::{FORMAT, Fault, MAX_PATIENCE, Reply, Request, SOCKET, short_path};
+use crate::bulk::Bulk;
 use crate::error::Fatal;
 use crate::journal;
-use crate::link::Bulk;
 
 /// Callers that are served at once, and those that may wait their turn.
 const MAX_CONNECTIONS: usize = 32;

@@ -1,8 +1,5 @@
 //! Keeps the agent attached to some controller, whatever happens to the last one.
 
-mod bulk;
-mod identity;
-mod roster;
 mod session;
 
 use std::convert::Infallible;
@@ -14,14 +11,13 @@ use leasehand_transport::{Backoff, DialError, Dialer, Trust, explain};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-pub use self::bulk::{Bulk, Route};
-
-use self::identity::Identity;
-use self::roster::Roster;
 use self::session::{Parting, Session};
+use crate::bulk::Bulk;
 use crate::error::Fatal;
 use crate::facts::{self, Facts};
+use crate::identity::{self, Identity};
 use crate::relay::Relay;
+use crate::roster::Roster;
 use crate::ward::Ward;
 use crate::{Args, clock};
 

@@ -18,10 +18,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use super::bulk::Route;
-use super::identity::Identity;
+use crate::bulk::Route;
 use crate::clock::{self, NEVER};
 use crate::error::Fatal;
+use crate::identity::Identity;
 use crate::ward::Ward;
 
 /// Reports and answers that wait to be sent. One that does not fit is repeated, or asked for again.

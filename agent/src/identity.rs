@@ -15,9 +15,9 @@ use leasehand_transport::{
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
-use super::roster::{Learned, Roster};
 use crate::disk;
 use crate::error::Fatal;
+use crate::roster::{Learned, Roster};
 
 const RECEIPT_FILE: &str = "receipt";
 const CALL_WAIT: Duration = Duration::from_secs(10);

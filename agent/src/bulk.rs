@@ -10,7 +10,7 @@ use tokio::sync::{Mutex, Notify, watch};
 use tonic::Status;
 use tonic::transport::Channel;
 
-use super::identity::Identity;
+use crate::identity::Identity;
 
 /// How long an unused connection stays open.
 const IDLE: Duration = Duration::from_secs(45);
@@ -46,7 +46,7 @@ impl Bulk {
     }
 
     /// Ends the calls on the old route, since its controller may be frozen.
-    pub(super) fn switch(&self, route: Option<Arc<Route>>) {
+    pub fn switch(&self, route: Option<Arc<Route>>) {
         if let Some(old) = self.0.send_replace(route) {
             old.closed.send_replace(true);
         }
@@ -54,7 +54,7 @@ impl Bulk {
 }
 
 impl Route {
-    pub(super) fn new(address: String, identity: Identity) -> Arc<Route> {
+    pub fn new(address: String, identity: Identity) -> Arc<Route> {
         Arc::new(Route {
             address,
             identity,
@@ -93,7 +93,7 @@ impl Route {
     }
 
     /// Runs until it is dropped. Calls in flight keep their connection until they end.
-    pub(super) async fn close_when_idle(self: Arc<Self>) {
+    pub async fn close_when_idle(self: Arc<Self>) {
         loop {
             self.used.notified().await;
             while tokio::time::timeout(IDLE, self.used.notified()).await.is_ok() {}
