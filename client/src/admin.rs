@@ -5,8 +5,9 @@ use leasehand_proto::{Wire, v1};
 use prost::Message;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::error::decode;
-use crate::retry::{Budget, Effect, Failed, check_size, describe, in_doubt, is_transient};
+use crate::budget::Budget;
+use crate::error::{decode, is_transient};
+use crate::retry::{Effect, Failed, check_size, describe, in_doubt};
 use crate::stubs::{self, rpc};
 use crate::{
     Change, Client, Error, Host, HostChange, HostName, Result, Schedule, ScheduleStatus, Status, Token, TokenSpec,

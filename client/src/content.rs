@@ -13,7 +13,8 @@ use leasehand_model::limits::{MAX_INLINE_CONTENT, MAX_UPLOAD_BYTES};
 use leasehand_model::syntax::format_size;
 use leasehand_proto::{Wire, v1};
 
-use crate::retry::{Budget, Effect};
+use crate::budget::Budget;
+use crate::retry::Effect;
 use crate::{Bytes, Client, Content, Error, Result, Upload, stubs};
 
 const PIECE_BYTES: usize = 256 << 10;

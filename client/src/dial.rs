@@ -10,8 +10,8 @@ use leasehand_transport::{DialError, Dialer, Kind, Trust, explain};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 
+use crate::error::is_transient;
 use crate::profile::Profile;
-use crate::retry::is_transient;
 use crate::stubs;
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);

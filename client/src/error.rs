@@ -1,5 +1,6 @@
 //! What can go wrong, and the one mapping from gRPC statuses to that.
 
+use std::error::Error as _;
 use std::fmt::Display;
 use std::io;
 
@@ -74,6 +75,12 @@ impl Error {
     pub(crate) fn io(action: impl Display, cause: io::Error) -> Error {
         Error::Io(io::Error::new(cause.kind(), format!("cannot {action}: {cause}")))
     }
+}
+
+/// Whether another try could go better. Only a status that was made here, of a broken connection, has a source.
+pub(crate) fn is_transient(status: &Status) -> bool {
+    status.source().is_some()
+        || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded | Code::Unknown)
 }
 
 /// Checks a part of an answer, and converts it.

@@ -57,6 +57,7 @@
 pub mod files;
 
 mod admin;
+mod budget;
 mod builder;
 mod callbacks;
 mod content;

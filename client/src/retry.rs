@@ -1,22 +1,21 @@
 //! The one loop that repeats a request at controller after controller, and says what became of it.
 
-use std::error::Error as _;
 use std::time::Duration;
 
 use leasehand_model::syntax::format_size;
 use leasehand_proto::{MAX_MESSAGE_BYTES, NOT_APPLIED_HEADER};
-use leasehand_transport::{Backoff, DialError, explain};
+use leasehand_transport::{DialError, explain};
 use prost::Message;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use tonic::transport::Channel;
-use tonic::{Code, Response, Status, Streaming};
+use tonic::{Response, Status, Streaming};
 
+use crate::budget::Budget;
 use crate::dial::Link;
+use crate::error::is_transient;
 use crate::session::Session;
 use crate::{Error, Result};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(25);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// The cluster knows a request id for 60 s. This leaves time for the last repeat to get there.
 const REPEAT_WINDOW: Duration = Duration::from_secs(45);
 /// The shortest and longest wait for an answer from a controller that still answers pings.
@@ -37,13 +36,6 @@ pub(crate) struct Failed {
     pub(crate) error: Error,
     /// An earlier try may have been applied, and be the reason why the last was refused.
     pub(crate) repeated: bool,
-}
-
-/// How much longer to keep trying.
-pub(crate) struct Budget {
-    limit: Duration,
-    since: Option<Instant>,
-    backoff: Backoff,
 }
 
 impl Session {
@@ -141,27 +133,6 @@ async fn within<A>(wait: Duration, answer: impl Future<Output = Result<A, Status
     timeout(wait, answer).await.unwrap_or_else(|_| Err(Status::unavailable(format!("no answer within {wait:?}"))))
 }
 
-impl Budget {
-    pub(crate) fn from_now(limit: Duration) -> Budget {
-        Budget { since: Some(Instant::now()), ..Budget::from_first_failure(limit) }
-    }
-
-    /// For work that may rightly take long.
-    pub(crate) fn from_first_failure(limit: Duration) -> Budget {
-        Budget { limit, since: None, backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE) }
-    }
-
-    /// Waits until the next try is due, or returns false if there is to be none.
-    pub(crate) async fn pause(&mut self) -> bool {
-        let left = self.limit.saturating_sub(self.since.get_or_insert_with(Instant::now).elapsed());
-        let delay = self.backoff.next_delay().min(left);
-        if !delay.is_zero() {
-            sleep(delay).await;
-        }
-        !left.is_zero()
-    }
-}
-
 impl From<Error> for Failed {
     fn from(error: Error) -> Failed {
         Failed { error, repeated: false }
@@ -172,12 +143,6 @@ impl From<Failed> for Error {
     fn from(failed: Failed) -> Error {
         failed.error
     }
-}
-
-/// Whether another try could go better. Only a status that was made here, of a broken connection, has a source.
-pub(crate) fn is_transient(status: &Status) -> bool {
-    status.source().is_some()
-        || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded | Code::Unknown)
 }
 
 fn may_have_applied(status: &Status) -> bool {

@@ -9,9 +9,9 @@ use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
 use leasehand_transport::parse_address;
 use tonic::metadata::MetadataMap;
 
+use crate::budget::Budget;
 use crate::dial::{BRISK_PINGS, Link, NoLink, Pings, dial, renew};
 use crate::profile::Profile;
-use crate::retry::Budget;
 use crate::{Error, Result};
 
 /// For how long a first contact starts new rounds of dialling, which lets a controller finish starting.

@@ -12,9 +12,10 @@ use leasehand_transport::explain;
 use tokio::sync::mpsc;
 use tonic::{Response, Streaming};
 
+use crate::budget::Budget;
 use crate::dial::Pings;
-use crate::error::decode;
-use crate::retry::{Budget, Effect, is_transient};
+use crate::error::{decode, is_transient};
+use crate::retry::Effect;
 use crate::runs::request_id;
 use crate::session::Session;
 use crate::{Client, Error, Job, Result, RunId, Stream, TerminalSize, stubs};

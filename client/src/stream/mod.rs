@@ -18,8 +18,10 @@ pub use self::events::EventReader;
 pub use self::follow::{Follower, Update};
 pub use self::output::OutputReader;
 pub use self::progress::Progress;
+use crate::budget::Budget;
 use crate::dial::Link;
-use crate::retry::{Budget, Effect, describe, is_transient};
+use crate::error::is_transient;
+use crate::retry::{Effect, describe};
 use crate::session::Session;
 use crate::{Client, Error, Result};
 
