@@ -1,10 +1,9 @@
 //! The top of the command line. Each command's own options are in its module.
 
-use std::path::PathBuf;
-
-use clap::{Parser, Subcommand, ValueHint};
+use clap::{Parser, Subcommand};
 
 use crate::commands::{self, ClientCommand};
+use crate::context::Global;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,20 +27,6 @@ pub struct Cli {
     pub command: Command,
     #[command(flatten)]
     pub global: Global,
-}
-
-#[derive(clap::Args, Default)]
-#[command(next_help_heading = "Global options")]
-pub struct Global {
-    /// Your identity [default: $LEASEHAND_PROFILE, then ~/.config/leasehand, then a running `dev`]
-    #[arg(long, global = true, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    pub profile: Option<PathBuf>,
-    /// Controllers to try first [default: $LEASEHAND_CONTROLLER, then the profile's]
-    #[arg(long, global = true, value_name = "ADDR,...", value_delimiter = ',')]
-    pub controller: Vec<String>,
-    /// Print JSON on standard output, errors included
-    #[arg(long, global = true)]
-    pub json: bool,
 }
 
 #[derive(Subcommand)]

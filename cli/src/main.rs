@@ -3,6 +3,7 @@
 mod args;
 mod commands;
 mod console;
+mod context;
 mod exit;
 mod explain;
 mod follow;
@@ -20,8 +21,8 @@ use clap::{CommandFactory, FromArgMatches};
 use tokio::runtime::Builder;
 
 use crate::args::{Cli, Command};
-use crate::commands::Context;
 use crate::console::Console;
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 
 #[allow(unsafe_code)]
@@ -36,8 +37,8 @@ fn main() -> ExitCode {
     let trace = trace::Trace::begin(&command, &name);
     let result = match command {
         Command::Agent(args) => return commands::agent::run(args),
-        Command::Completions(args) => commands::completions::run(&cx, &args),
-        Command::Manuals(args) => commands::manuals::run(&args),
+        Command::Completions(args) => commands::completions::run(&cx, &args, Cli::command()),
+        Command::Manuals(args) => commands::manuals::run(&args, Cli::command()),
         Command::Ca(args) => commands::ca::run(&cx, &args),
         Command::Init(args) => commands::init::run(&cx, &args),
         Command::Controller(args) => block_on(Builder::new_multi_thread(), commands::controller::run(args)),

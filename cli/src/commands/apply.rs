@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::ValueHint;
 use leasehand_client::files::{Overrides, load_workflow};
 
-use super::Context;
 use super::run::start::Start;
 use super::run::terms::Terms;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
 use crate::target;

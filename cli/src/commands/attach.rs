@@ -1,7 +1,7 @@
 //! `leasehand attach`: follows a run from its beginning.
 
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::{Follower, View};
 use crate::signals;

@@ -8,8 +8,8 @@ use leasehand_model::syntax::{format_size, parse_duration};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, words};
 

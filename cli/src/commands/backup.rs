@@ -8,7 +8,7 @@ use leasehand_model::syntax::format_size;
 use serde_json::json;
 use tokio::io::AsyncWriteExt;
 
-use super::Context;
+use crate::context::Context;
 use crate::exit::{Failure, Kind};
 use crate::signals::Stops;
 

@@ -6,8 +6,8 @@ use clap::ValueHint;
 use leasehand_controller::pki;
 use serde_json::json;
 
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 
 const EXAMPLES: &str = "\

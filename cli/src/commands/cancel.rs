@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::Context;
 use super::runs::Filter;
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::words;
 

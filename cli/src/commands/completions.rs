@@ -1,11 +1,9 @@
 //! `leasehand completions`: prints a completion script for a shell.
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 use serde_json::json;
 
-use super::Context;
-use crate::args::Cli;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 
 const EXAMPLES: &str = "\
@@ -23,9 +21,9 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(cx: &Context, args: &Args) -> Result<Code, Failure> {
+pub fn run(cx: &Context, args: &Args, mut cli: clap::Command) -> Result<Code, Failure> {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "leasehand", &mut script);
+    clap_complete::generate(args.shell, &mut cli, "leasehand", &mut script);
     if cx.json {
         crate::json::print(&cx.console, &json!({"script": String::from_utf8_lossy(&script)}));
     } else {

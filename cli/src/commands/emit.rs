@@ -4,8 +4,8 @@ use leasehand_agent::emit::{EventArgs, cause};
 use leasehand_client::{Emission, Emitted};
 use serde_json::json;
 
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::Failure;
 
 const EXAMPLES: &str = "\

@@ -3,8 +3,8 @@
 use futures::FutureExt;
 use leasehand_model::syntax::TagPattern;
 
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, words};
 

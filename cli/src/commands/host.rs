@@ -6,8 +6,8 @@ use leasehand_client::{HostChange, HostName, Token};
 use leasehand_model::syntax::{glob, parse_label};
 use serde_json::json;
 
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{target, words};
 

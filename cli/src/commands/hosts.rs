@@ -1,7 +1,7 @@
 //! `leasehand hosts`: lists the hosts that a target matches.
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, target, words};
 

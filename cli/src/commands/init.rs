@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::ValueHint;
 use serde_json::json;
 
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::words;
 

@@ -2,8 +2,8 @@
 
 use leasehand_client::LockStatus;
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, words};
 

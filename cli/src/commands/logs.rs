@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use futures::TryStreamExt;
 use leasehand_client::{Attempt, AttemptId, Chunk, Client, EventKind, HostName, Job, JobKey, RunId, Stream};
 
-use super::Context;
 use crate::console::lines::{self, Lines};
 use crate::console::{Console, Tone};
+use crate::context::Context;
 use crate::exit::{Failure, Kind};
 use crate::follow::feed::{Feed, Item};
 use crate::{json, output, words};

@@ -8,7 +8,6 @@ use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 
-use crate::args::Cli;
 use crate::exit::{Code, Failure};
 
 const EXAMPLES: &str = "\
@@ -23,8 +22,8 @@ pub struct Args {
     dir: PathBuf,
 }
 
-pub fn run(args: &Args) -> Result<Code, Failure> {
-    for command in [Cli::command(), leasehand_agent::Cli::command()] {
+pub fn run(args: &Args, cli: Command) -> Result<Code, Failure> {
+    for command in [cli, leasehand_agent::Cli::command()] {
         let share = args.dir.join(command.get_name());
         write_share(command, &share)
             .map_err(|error| Failure::invalid(format_args!("cannot write to {}: {error}", share.display())))?;

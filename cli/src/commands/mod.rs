@@ -1,4 +1,4 @@
-//! One module for each command, and what they all are given.
+//! One module for each command.
 
 pub mod agent;
 pub mod ansible;
@@ -36,13 +36,7 @@ mod ui;
 mod user;
 mod why;
 
-use std::fmt::Display;
-
-use leasehand_client::{Client, ClientBuilder};
-use serde_json::Value;
-
-use crate::args::Global;
-use crate::console::{Console, Table};
+use crate::context::{Context, Global};
 use crate::exit::{Code, Failure};
 use crate::follow::View;
 
@@ -81,16 +75,6 @@ pub enum ClientCommand {
     Rule(rule::Args),
     Schedule(schedule::Args),
     Backup(backup::Args),
-}
-
-pub struct Context {
-    pub console: Console,
-    pub json: bool,
-    global: Global,
-    /// The connection to `dev`'s own cluster, which takes the place of any other.
-    local: std::cell::OnceCell<Client>,
-    /// The profile of that cluster, for the programs that a command starts.
-    local_profile: std::cell::OnceCell<std::path::PathBuf>,
 }
 
 impl ClientCommand {
@@ -165,43 +149,6 @@ impl ClientCommand {
             ClientCommand::Attach(args) => Some(&args.view),
             ClientCommand::Retry(args) => Some(&args.view),
             _ => None,
-        }
-    }
-}
-
-impl Context {
-    pub fn new(global: Global, streams_json: bool) -> Context {
-        Context {
-            console: Console::detect(),
-            json: global.json || streams_json,
-            global,
-            local: Default::default(),
-            local_profile: Default::default(),
-        }
-    }
-
-    async fn connect(&self) -> Result<Client, Failure> {
-        if let Some(client) = self.local.get() {
-            return Ok(client.clone());
-        }
-        Ok(self.builder().connect().await?)
-    }
-
-    fn builder(&self) -> ClientBuilder {
-        self.global.profile.iter().fold(Client::builder().prefer(&self.global.controller), ClientBuilder::profile)
-    }
-
-    /// Prints the result of a command that has one line to say.
-    fn answer(&self, json: &Value, text: impl Display) {
-        if self.json { crate::json::print(&self.console, json) } else { self.console.say(text) }
-    }
-
-    /// Prints a listing, as an array or as a table.
-    fn list<T>(&self, items: &[T], json: fn(&T) -> Value, table: fn(&[T]) -> Table, when_empty: &str) {
-        if self.json {
-            crate::json::print_list(&self.console, items, json);
-        } else {
-            table(items).print(&self.console, when_empty);
         }
     }
 }

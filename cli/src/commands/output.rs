@@ -3,7 +3,7 @@
 use leasehand_model::syntax::format_size;
 use serde_json::json;
 
-use super::Context;
+use crate::context::Context;
 use crate::exit::Failure;
 
 const EXAMPLES: &str = "\

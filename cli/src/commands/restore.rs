@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::ValueHint;
 use serde_json::json;
 
-use super::Context;
 use super::controller::Storage;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::words;
 

@@ -1,7 +1,7 @@
 //! `leasehand retry`: runs again where a run did not succeed.
 
-use super::Context;
 use super::run::start::Start;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
 

@@ -3,8 +3,8 @@
 use clap::builder::NonEmptyStringValueParser;
 use leasehand_client::{Run, RunFilter, RunState};
 
-use super::Context;
 use crate::console::{Cell, Table};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, words};
 

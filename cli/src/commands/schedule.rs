@@ -9,8 +9,8 @@ use leasehand_client::{Change, Schedule, ScheduleStatus, Timestamp};
 use leasehand_model::syntax::format_duration;
 use serde_json::json;
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, trigger, words};
 

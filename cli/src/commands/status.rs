@@ -3,8 +3,8 @@
 use leasehand_client::Stream;
 use leasehand_model::syntax::format_size;
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, words};
 

@@ -8,8 +8,8 @@ use leasehand_model::syntax::{format_duration, parse_duration, parse_label};
 use leasehand_transport::JoinToken;
 use serde_json::json;
 
-use super::Context;
 use crate::console::{Cell, Table};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, words};
 

@@ -9,8 +9,8 @@ use leasehand_client::{Client, Role, User, UserSpec, UserState};
 use leasehand_model::syntax::parse_duration;
 use serde_json::json;
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::{json, words};
 

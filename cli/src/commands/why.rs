@@ -2,7 +2,7 @@
 
 use leasehand_client::Stream;
 
-use super::Context;
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::follow::summary;
 use crate::{explain, json};

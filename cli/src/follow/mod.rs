@@ -21,9 +21,9 @@ use self::feed::{Feed, Item};
 use self::progress::Progress;
 use self::summary::Summary;
 use self::waits::Waits;
-use crate::commands::Context;
 use crate::console::lines::Lines;
 use crate::console::{Console, Tone};
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::{json, words};
 

@@ -7,8 +7,8 @@ use std::path::Path;
 use leasehand_client::{Host, HostState};
 use serde_json::{Map, Value, json};
 
-use crate::commands::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Failure, Kind};
 
 const EXAMPLES: &str = "\

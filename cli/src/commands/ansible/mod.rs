@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::signal::unix::SignalKind;
 
-use super::Context;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::signals;
 

@@ -14,8 +14,9 @@ use tokio::signal::unix::SignalKind;
 
 use self::cluster::Cluster;
 use self::link::Link;
-use super::{ClientCommand, Context};
+use super::ClientCommand;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::signals::{self, Stops};
 use crate::words;

@@ -10,8 +10,8 @@ use leasehand_client::{Change, RuleStatus};
 use leasehand_model::limits::DEFAULT_RULE_CONCURRENCY;
 use serde_json::json;
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::{json, trigger, words};
 

@@ -5,9 +5,9 @@ use std::path::Path;
 use leasehand_client::files::load_rule;
 use leasehand_client::{Client, Event, Reaction};
 
-use crate::commands::Context;
 use crate::commands::emit::read_data;
 use crate::console::{Console, Tone};
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::{json, words};
 

@@ -13,7 +13,7 @@ use leasehand_client::{Client, Content};
 use self::spec::Spec;
 use self::start::Start;
 use self::terms::Terms;
-use super::Context;
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
 

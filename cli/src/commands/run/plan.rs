@@ -2,8 +2,8 @@
 
 use leasehand_client::{Client, Plan, Step, Workflow};
 
-use crate::commands::Context;
 use crate::console::{Console, Tone};
+use crate::context::Context;
 use crate::exit::{Failure, Kind};
 use crate::{json, words};
 

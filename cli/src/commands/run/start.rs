@@ -4,8 +4,8 @@ use leasehand_client::{Client, Error, Submitted};
 use serde_json::json;
 use tokio::signal::unix::Signal;
 
-use crate::commands::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::follow::{Follower, View};
 use crate::signals;

@@ -7,7 +7,7 @@ use leasehand_client::{Client, Stream, Submission, Submitted, Workflow};
 
 use super::plan;
 use super::start::Start;
-use crate::commands::Context;
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 
 /// A person at a terminal is asked before a run on more hosts than this.

@@ -7,8 +7,8 @@ use leasehand_client::{Client, Secret, SecretSpec, UserState};
 use leasehand_model::syntax::check_name;
 use serde_json::json;
 
-use super::Context;
 use crate::console::{Cell, Table, Tone};
+use crate::context::Context;
 use crate::exit::{Failure, Kind};
 use crate::{json, words};
 

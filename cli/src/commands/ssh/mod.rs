@@ -14,8 +14,8 @@ use tokio::signal::unix::SignalKind;
 use self::options::{Options, Request, Tty};
 use self::stdio::Printer;
 use self::terminal::{Escape, Raw};
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::signals::{self, Stops};
 

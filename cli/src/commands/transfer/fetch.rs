@@ -14,10 +14,10 @@ use leasehand_tree::shown;
 use serde_json::{Value, json};
 
 use super::{Jobs, bar, place};
-use crate::commands::Context;
 use crate::commands::run::start::Start;
 use crate::commands::run::terms::Terms;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::follow::View;
 use crate::follow::summary::Summary;

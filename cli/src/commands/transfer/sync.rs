@@ -8,10 +8,10 @@ use leasehand_client::{Action, Client, FileSync, JobState, RunId, Source, Source
 use leasehand_tree::shown;
 
 use super::{Jobs, bar, place};
-use crate::commands::Context;
 use crate::commands::run::start::Start;
 use crate::commands::run::terms::Terms;
 use crate::console::{Console, Tone};
+use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
 use crate::words;

@@ -18,8 +18,8 @@ use tokio::net::TcpListener;
 
 use self::api::Api;
 use self::guard::Guard;
-use super::Context;
 use crate::console::Tone;
+use crate::context::Context;
 use crate::exit::Failure;
 use crate::signals::Stops;
 

@@ -1,0 +1,74 @@
+//! What every command is given: the global options, the console, and the way to a controller.
+
+use std::cell::OnceCell;
+use std::fmt::Display;
+use std::path::PathBuf;
+
+use clap::ValueHint;
+use leasehand_client::{Client, ClientBuilder};
+use serde_json::Value;
+
+use crate::console::{Console, Table};
+use crate::exit::Failure;
+use crate::json;
+
+#[derive(clap::Args, Default)]
+#[command(next_help_heading = "Global options")]
+pub struct Global {
+    /// Your identity [default: $LEASEHAND_PROFILE, then ~/.config/leasehand, then a running `dev`]
+    #[arg(long, global = true, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub profile: Option<PathBuf>,
+    /// Controllers to try first [default: $LEASEHAND_CONTROLLER, then the profile's]
+    #[arg(long, global = true, value_name = "ADDR,...", value_delimiter = ',')]
+    pub controller: Vec<String>,
+    /// Print JSON on standard output, errors included
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+pub struct Context {
+    pub console: Console,
+    pub json: bool,
+    pub global: Global,
+    /// The connection to `dev`'s own cluster, which takes the place of any other.
+    pub local: OnceCell<Client>,
+    /// The profile of that cluster, for the programs that a command starts.
+    pub local_profile: OnceCell<PathBuf>,
+}
+
+impl Context {
+    pub fn new(global: Global, streams_json: bool) -> Context {
+        Context {
+            console: Console::detect(),
+            json: global.json || streams_json,
+            global,
+            local: Default::default(),
+            local_profile: Default::default(),
+        }
+    }
+
+    pub async fn connect(&self) -> Result<Client, Failure> {
+        if let Some(client) = self.local.get() {
+            return Ok(client.clone());
+        }
+        Ok(self.builder().connect().await?)
+    }
+
+    pub fn builder(&self) -> ClientBuilder {
+        self.global.profile.iter().fold(Client::builder().prefer(&self.global.controller), ClientBuilder::profile)
+    }
+
+    /// Prints the result of a command that has one line to say.
+    pub fn answer(&self, json: &Value, text: impl Display) {
+        if self.json { json::print(&self.console, json) } else { self.console.say(text) }
+    }
+
+    /// Prints a listing, as an array or as a table.
+    pub fn list<T>(&self, items: &[T], json: fn(&T) -> Value, table: fn(&[T]) -> Table, when_empty: &str) {
+        if self.json {
+            json::print_list(&self.console, items, json);
+        } else {
+            table(items).print(&self.console, when_empty);
+        }
+    }
+}
