@@ -13,19 +13,19 @@ use tonic::transport::Channel;
 use crate::identity::Identity;
 
 /// How long an unused connection stays open.
-const IDLE: Duration = Duration::from_secs(45);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
 /// The longest wait for one message, which lets four chunks at once through a line of 256 kbit/s.
-const PATIENCE: Duration = Duration::from_secs(300);
+const MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
 /// A ping queues behind the data in flight, so it is given long.
 const PING_AFTER: Duration = Duration::from_secs(15);
 const PING_WAIT: Duration = Duration::from_secs(60);
 
 /// The way to whichever controller holds the link.
 #[derive(Clone, Default)]
-pub struct Bulk(watch::Sender<Option<Arc<Route>>>);
+pub struct BulkRouter(watch::Sender<Option<Arc<BulkRoute>>>);
 
 /// The way to one controller, for as long as the link to it lasts.
-pub struct Route {
+pub struct BulkRoute {
     address: String,
     identity: Identity,
     channel: Mutex<Option<Channel>>,
@@ -33,9 +33,9 @@ pub struct Route {
     closed: watch::Sender<bool>,
 }
 
-impl Bulk {
+impl BulkRouter {
     /// Waits until the agent is attached.
-    pub async fn route(&self) -> Arc<Route> {
+    pub async fn route(&self) -> Arc<BulkRoute> {
         let mut current = self.0.subscribe();
         loop {
             if let Some(route) = current.borrow_and_update().clone() {
@@ -46,16 +46,16 @@ impl Bulk {
     }
 
     /// Ends the calls on the old route, since its controller may be frozen.
-    pub fn switch(&self, route: Option<Arc<Route>>) {
+    pub fn switch(&self, route: Option<Arc<BulkRoute>>) {
         if let Some(old) = self.0.send_replace(route) {
             old.closed.send_replace(true);
         }
     }
 }
 
-impl Route {
-    pub fn new(address: String, identity: Identity) -> Arc<Route> {
-        Arc::new(Route {
+impl BulkRoute {
+    pub fn new(address: String, identity: Identity) -> Arc<BulkRoute> {
+        Arc::new(BulkRoute {
             address,
             identity,
             channel: Mutex::default(),
@@ -86,7 +86,7 @@ impl Route {
         tokio::select! {
             biased;
             _ = closed.wait_for(|closed| *closed) => Err(Status::unavailable(format!("the link to {} ended", self.address))),
-            answer = tokio::time::timeout(PATIENCE, answer) => {
+            answer = tokio::time::timeout(MESSAGE_TIMEOUT, answer) => {
                 answer.unwrap_or_else(|_| Err(Status::deadline_exceeded(format!("{} did not answer", self.address))))
             }
         }
@@ -96,7 +96,7 @@ impl Route {
     pub async fn close_when_idle(self: Arc<Self>) {
         loop {
             self.used.notified().await;
-            while tokio::time::timeout(IDLE, self.used.notified()).await.is_ok() {}
+            while tokio::time::timeout(IDLE_TIMEOUT, self.used.notified()).await.is_ok() {}
             *self.channel.lock().await = None;
         }
     }

@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 pub const NEVER: Moment = Moment(u64::MAX);
 
 /// The runtime's timers stop during a suspend, so a long sleep is late by at most this.
-const LONGEST_NAP: Duration = Duration::from_secs(60);
+const MAX_SLEEP: Duration = Duration::from_secs(60);
 
 pub fn now() -> Moment {
     Moment(micros() / 1000)
@@ -25,6 +25,6 @@ pub async fn sleep_until(moment: Moment) {
         return std::future::pending().await;
     }
     while now() < moment {
-        tokio::time::sleep(moment.since(now()).min(LONGEST_NAP)).await;
+        tokio::time::sleep(moment.since(now()).min(MAX_SLEEP)).await;
     }
 }

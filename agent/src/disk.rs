@@ -7,13 +7,13 @@ const DISK_THREADS: usize = 3;
 /// The size of the runtime's blocking pool. The threads beyond the disk's are for name look-ups, which a dial needs.
 pub const BLOCKING_THREADS: usize = DISK_THREADS + 5;
 
-static TURNS: Semaphore = Semaphore::const_new(DISK_THREADS);
+static PERMITS: Semaphore = Semaphore::const_new(DISK_THREADS);
 
 /// Runs `work` on another thread. Once begun, it finishes even if the caller goes.
 pub async fn run<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    let turn = TURNS.acquire().await;
+    let permit = PERMITS.acquire().await;
     let finished = tokio::task::spawn_blocking(move || {
-        let _turn = turn;
+        let _permit = permit;
         work()
     });
     match finished.await.map_err(|error| error.try_into_panic()) {

@@ -15,9 +15,9 @@ use leasehand_transport::{
 use tokio::sync::watch;
 use tonic::{Code, Status};
 
+use crate::address_book::{AddressBook, LearnedAddresses};
 use crate::disk;
 use crate::error::Fatal;
-use crate::roster::{Learned, Roster};
 
 const RECEIPT_FILE: &str = "receipt";
 const CALL_WAIT: Duration = Duration::from_secs(10);
@@ -72,11 +72,11 @@ impl Identity {
         self.0.send_replace(Saved { credentials, receipt: Bytes::new(), former: 0 });
     }
 
-    pub fn addresses(&self) -> Learned {
+    pub fn addresses(&self) -> LearnedAddresses {
         let saved = self.0.borrow();
         let mut current = saved.credentials.controllers.clone();
         let former = current.split_off(current.len().saturating_sub(saved.former));
-        Learned { current, former }
+        LearnedAddresses { current, former }
     }
 
     /// Puts these addresses first, and keeps the most recent of the others behind them.
@@ -119,7 +119,7 @@ impl Identity {
         let request = RenewRequest { name: own.identity().name.clone(), user: false, signing_request };
         let channel = Dialer::new(Trust::Anonymous(&own)).map_err(local)?.connect(address).await;
         let mut client = EnrolmentClient::new(channel.map_err(|error| Status::unavailable(error.to_string()))?);
-        let issued = in_time(client.renew(request)).await?;
+        let issued = with_timeout(client.renew(request)).await?;
         let renewed = self.credentials().with_certificate(&issued.certificate, &issued.authorities).map_err(local)?;
         self.0.send_modify(|saved| saved.credentials = renewed);
         tracing::info!("renewed the certificate");
@@ -147,7 +147,12 @@ impl Identity {
 }
 
 /// Trades the token for a certificate, and saves it. It keeps trying until a controller says yes or no.
-pub async fn enrol(dir: &Path, token: &str, name: &HostName, roster: &mut Roster) -> Result<Credentials, Fatal> {
+pub async fn enrol(
+    dir: &Path,
+    token: &str,
+    name: &HostName,
+    address_book: &mut AddressBook,
+) -> Result<Credentials, Fatal> {
     let token: JoinToken = token.parse()?;
     // With the key saved first, a request that is repeated after a crash uses the token only once.
     let key = disk::run({
@@ -162,25 +167,25 @@ pub async fn enrol(dir: &Path, token: &str, name: &HostName, roster: &mut Roster
         signing_request: key.signing_request()?.into(),
     };
     let dialer = Dialer::new(Trust::Pinned(&token))?;
-    let (mut backoff, mut foreign, known) = (roster.backoff(), HashSet::new(), roster.len());
+    let (mut backoff, mut foreign, known) = (address_book.backoff(), HashSet::new(), address_book.len());
     let (address, issued) = loop {
         let all_foreign = |address: &str, error: &DialError| {
             matches!(error, DialError::WrongCa { .. }) && foreign.insert(address.to_owned()) && foreign.len() == known
         };
-        let (address, channel) = roster.dial(&dialer, all_foreign).await;
-        match in_time(EnrolmentClient::new(channel?).enrol(request.clone())).await {
+        let (address, channel) = address_book.dial(&dialer, all_foreign).await;
+        match with_timeout(EnrolmentClient::new(channel?).enrol(request.clone())).await {
             Ok(issued) => break (address, issued),
-            Err(status) if is_verdict(&status) => {
+            Err(status) if is_final(&status) => {
                 return Err(Fatal::Refused { address, name: name.to_string(), reason: explain(&status) });
             }
-            Err(status) => roster.complain(&address, format!("cannot enrol at {address}: {}", explain(&status))),
+            Err(status) => address_book.warn_once(&address, format!("cannot enrol at {address}: {}", explain(&status))),
         }
-        roster.demote(&address);
+        address_book.demote(&address);
         tokio::time::sleep(backoff.next_delay()).await;
     };
     // An address that is no controller's own may be a relay's, and the controllers out of reach. The attach will tell.
     let advertised = checked(&issued.controllers);
-    let addresses = if advertised.contains(&address) { advertised } else { checked(roster.all()) };
+    let addresses = if advertised.contains(&address) { advertised } else { checked(address_book.all()) };
     let credentials = Credentials::new(key, &issued.certificate, &issued.authorities, addresses)?;
     let (saved, dir) = (credentials.clone(), dir.to_owned());
     disk::run(move || saved.save(&dir)).await?;
@@ -189,7 +194,7 @@ pub async fn enrol(dir: &Path, token: &str, name: &HostName, roster: &mut Roster
 }
 
 /// Whether asking again would get the same answer.
-fn is_verdict(status: &Status) -> bool {
+fn is_final(status: &Status) -> bool {
     use Code::*;
     !matches!(
         status.code(),
@@ -201,7 +206,7 @@ fn checked(addresses: &[String]) -> Vec<String> {
     addresses.iter().filter_map(|address| parse_address(address).ok()).take(MAX_LEARNED).collect()
 }
 
-async fn in_time<T>(call: impl Future<Output = Result<tonic::Response<T>, Status>>) -> Result<T, Status> {
+async fn with_timeout<T>(call: impl Future<Output = Result<tonic::Response<T>, Status>>) -> Result<T, Status> {
     let answer = tokio::time::timeout(CALL_WAIT, call).await;
     Ok(answer.map_err(|_| Status::deadline_exceeded("the controller did not answer"))??.into_inner())
 }

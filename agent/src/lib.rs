@@ -1,34 +1,34 @@
 //! The Leasehand agent: it dials a controller, holds the host's lease, and runs jobs under supervisors that outlive it.
 //!
-//! `link` keeps a control stream open and `ward` carries out what [`leasehand_model::agent`] decides. Each `attempt` is
+//! `link` keeps a control stream open and `manager` carries out what [`leasehand_model::agent`] decides. Each `attempt` is
 //! a task that tends one `supervisor` process. The two share a `journal` entry with its `spool`, and a socket.
 
 pub mod daemon;
 pub mod emit;
 
+mod address_book;
 mod args;
 mod attempt;
 mod bulk;
 mod clock;
 mod disk;
+mod drain;
 mod error;
 mod facts;
-mod feed;
+mod fd_passing;
 mod identity;
 mod journal;
-mod linger;
 mod link;
+mod manager;
 mod messages;
-mod names;
-mod passing;
+mod process_tree;
 mod relay;
-mod roster;
 mod spool;
-mod state;
+mod ssh_stdio;
+mod state_dir;
 mod supervisor;
-mod tree;
-mod ward;
-mod wiring;
+mod sync_protocol;
+mod users;
 
 use std::convert::Infallible;
 use std::path::Path;
@@ -44,10 +44,10 @@ pub use args::{Args, Cli, Command};
 use crate::error::Fatal;
 use crate::facts::Facts;
 use crate::journal::Journal;
-use crate::link::Link;
+use crate::link::ControlLink;
+use crate::manager::AttemptManager;
 use crate::relay::Relay;
-use crate::state::StateDir;
-use crate::ward::Ward;
+use crate::state_dir::StateDir;
 
 /// How long a stop waits for a spawn or a write that is under way.
 const STOP_WAIT: Duration = Duration::from_secs(2);
@@ -82,7 +82,7 @@ pub fn run(args: Args) -> ExitCode {
 #[allow(unsafe_code)]
 pub unsafe fn dispatch_supervisor() {
     // SAFETY: the caller has no other thread.
-    unsafe { names::confine_static_libc() };
+    unsafe { users::confine_static_libc() };
     leasehand_model::contain::abort_on_other_panics();
     if std::env::args_os().next().is_some_and(|name| name == supervisor::NAME) {
         // SAFETY: the caller has no other thread, and owns no descriptor.
@@ -118,18 +118,18 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
     let boot = facts::boot_id()?;
     let facts = Facts::gather(&boot);
     let slots = args.slots.unwrap_or_else(|| (4 * facts::cpus()).clamp(16, MAX_SLOTS));
-    let mut ward = Ward::open(Journal::open(dir, boot)?, dir.into(), args).await?;
+    let mut manager = AttemptManager::open(Journal::open(dir, boot)?, dir.into(), args).await?;
     let mut tasks = tokio::task::JoinSet::new();
     if let Some(socket) = emit::Socket::bind(dir, args.emit_group.as_deref())? {
-        tasks.spawn(socket.serve(ward.host.bulk.clone()));
+        tasks.spawn(socket.serve(manager.context.bulk.clone()));
     }
-    let host = ward.host.clone();
+    let context = manager.context.clone();
     tasks.spawn(async move {
-        tokio::join!(host.supervisors.dismiss_when_idle(), host.journal.tidy_when_idle());
+        tokio::join!(context.supervisors.release_when_idle(), context.journal.remove_spares_when_idle());
     });
     let relay = args.relay.as_deref().map(Relay::start).transpose()?;
-    let link = ward.during(Link::prepare(dir.into(), args, relay)).await??;
-    link.serve(&mut ward, slots, facts).await
+    let link = manager.run_until(ControlLink::prepare(dir.into(), args, relay)).await??;
+    link.serve(&mut manager, slots, facts).await
 }
 
 /// Reaps supervisors and, when the agent is PID 1, every orphan.

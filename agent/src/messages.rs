@@ -13,18 +13,18 @@ use leasehand_proto::{Wire, v1};
 use prost::Message;
 
 use crate::clock::NEVER;
-use crate::tree::Process;
+use crate::process_tree::Process;
 
 /// The streams, in the order of every per-stream array.
 pub const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
 
 /// A new supervisor's task. It comes in a memory file, so that variables and secrets reach neither argv nor the disk.
 #[derive(Clone, PartialEq, Message)]
-pub struct Plan {
+pub struct Assignment {
     #[prost(message, required, tag = "1")]
     pub start: v1::Start,
     #[prost(message, required, tag = "2")]
-    pub terms: Terms,
+    pub spec: AttemptSpec,
     #[prost(message, required, tag = "3")]
     pub lease: LeaseStamp,
     /// The journal entry's directory.
@@ -40,7 +40,7 @@ pub struct Plan {
 
 /// What any agent must know to look after an attempt. It is journalled before the spawn.
 #[derive(Clone, PartialEq, Message)]
-pub struct Terms {
+pub struct AttemptSpec {
     #[prost(string, tag = "1")]
     pub boot: String,
     #[prost(string, tag = "2")]
@@ -89,11 +89,11 @@ pub struct Orders {
 
 /// From the supervisor: at once on a new connection, as output comes, and at the end.
 #[derive(Clone, PartialEq, Message)]
-pub struct Status {
+pub struct AttemptStatus {
     #[prost(message, required, tag = "1")]
     pub lease: LeaseStamp,
     #[prost(message, repeated, tag = "2")]
-    pub streams: Vec<Progress>,
+    pub streams: Vec<StreamProgress>,
     /// The result, but for its extents.
     #[prost(message, optional, tag = "3")]
     pub outcome: Option<v1::Outcome>,
@@ -101,7 +101,7 @@ pub struct Status {
 
 /// How far one stream has come.
 #[derive(Clone, PartialEq, Message)]
-pub struct Progress {
+pub struct StreamProgress {
     /// Bytes that the job wrote.
     #[prost(uint64, tag = "1")]
     pub size: u64,
@@ -123,33 +123,33 @@ pub struct Progress {
 #[derive(Clone, PartialEq, Message)]
 pub struct Record {
     #[prost(message, optional, tag = "1")]
-    pub terms: Option<Terms>,
+    pub spec: Option<AttemptSpec>,
     /// Written before the job's program can run.
     #[prost(message, optional, tag = "2")]
-    pub family: Option<Family>,
+    pub processes: Option<JobProcesses>,
     #[prost(message, optional, tag = "3")]
-    pub end: Option<Status>,
+    pub end: Option<AttemptStatus>,
 }
 
 #[derive(Clone, Copy, PartialEq, Message)]
-pub struct Family {
+pub struct JobProcesses {
     #[prost(message, required, tag = "1")]
     pub supervisor: Process,
     #[prost(message, required, tag = "2")]
     pub main: Process,
 }
 
-impl Terms {
+impl AttemptSpec {
     /// The terms that follow from the order alone.
-    pub fn of(start: &Start, now: Moment) -> Terms {
-        Terms {
+    pub fn of(start: &Start, now: Moment) -> AttemptSpec {
+        AttemptSpec {
             attempt: start.attempt.to_string(),
             guarded: start.guarded,
             ssh: matches!(start.task, Some(Task::Ssh(_))),
             lost_after_ms: start.lost_after.to_wire(),
             grace_ms: start.grace.to_wire(),
             times_out_at: start.timeout.map(|timeout| (now + timeout).0),
-            ..Terms::default()
+            ..AttemptSpec::default()
         }
     }
 
@@ -168,17 +168,17 @@ impl Terms {
     }
 }
 
-impl Status {
+impl AttemptStatus {
     /// The last status of an attempt that has no output, or whose output is added afterwards.
-    pub fn ended(ending: Ending, ran: bool, detail: &str) -> Status {
+    pub fn ended(ending: Ending, ran: bool, detail: &str) -> AttemptStatus {
         let mut outcome = Outcome::default();
         (outcome.ending, outcome.ran) = (ending, ran);
         outcome.detail = detail[..detail.floor_char_boundary(limits::MAX_DETAIL_BYTES)].into();
-        Status { outcome: outcome.to_wire(), ..Status::default() }
+        AttemptStatus { outcome: outcome.to_wire(), ..AttemptStatus::default() }
     }
 }
 
-impl Progress {
+impl StreamProgress {
     pub fn tail_start(&self) -> u64 {
         self.size.saturating_sub(self.tail.len() as u64)
     }

@@ -30,9 +30,9 @@ const BACKLOG: u32 = 16_384;
 const BLOCKING_THREADS: usize = 8;
 /// What one connection may copy before the others have their turn.
 const TURN_BYTES: usize = 32 << 10;
-const CONNECT_WITHIN: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long one direction may go on after the other has ended.
-const LINGER: Duration = Duration::from_secs(5);
+const HALF_CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A peer that has vanished is dropped after the silence and three probes.
 const PROBE_AFTER: Duration = Duration::from_secs(30);
 const PROBE_EVERY: Duration = Duration::from_secs(10);
@@ -155,7 +155,7 @@ async fn forward(mut near: TcpStream, upstream: Option<Upstream>) -> Result<(), 
     let ((from_near, to_near), (from_far, to_far)) = (near.split(), far.split());
     let (up, down) = (pin!(pump(from_near, to_far)), pin!(pump(from_far, to_near)));
     let (_, other) = select(up, down).await.factor_first();
-    let _ = timeout(LINGER, other).await;
+    let _ = timeout(HALF_CLOSE_TIMEOUT, other).await;
     Ok(())
 }
 
@@ -166,7 +166,7 @@ async fn open(near: &mut TcpStream, upstream: Option<Upstream>) -> Result<TcpStr
         upstream.ok_or_else(|| (Refusal::Stranded, "no controller has accepted this agent".to_owned()))?;
     relay::extend(&mut path, hop).map_err(refused)?;
     let connect = async {
-        let mut far = timeout(CONNECT_WITHIN, TcpStream::connect(&address)).await??;
+        let mut far = timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await??;
         [&*near, &far].into_iter().try_for_each(tune)?;
         far.write_all(relay::preamble(&path).as_bytes()).await?;
         io::Result::Ok(far)

@@ -51,7 +51,7 @@ impl Writer {
         let data = &data[..data.len().min(self.segment_size as usize)];
         let segment = self
             .begin(&self.entry.home, offset, data)
-            .or_else(|error| self.begin(self.entry.overflow(error)?, offset, data))?;
+            .or_else(|error| self.begin(self.entry.create_overflow_dir(error)?, offset, data))?;
         Ok((self.open.insert(segment).span.end - offset) as usize)
     }
 

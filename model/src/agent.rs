@@ -38,22 +38,22 @@ pub struct Lease {
 /// One agent process's view of its lease and attempts.
 pub struct AgentState {
     instance: Instance,
-    link: Link,
+    link: LinkState,
     lease: Lease,
     attach_number: u64,
-    attempts: BTreeMap<AttemptId, Entry>,
+    attempts: BTreeMap<AttemptId, AttemptEntry>,
     /// Attempts that were cancelled before their start arrived, in this epoch.
     cancelled: BTreeSet<AttemptId>,
     actions: Vec<AgentAction>,
 }
 
-enum Link {
+enum LinkState {
     Down,
     Attaching { sent: Moment },
-    Attached { welcome: Welcome, beat: Moment, answered: bool },
+    Attached { welcome: Welcome, heartbeat_sent: Moment, answered: bool },
 }
 
-enum Entry {
+enum AttemptEntry {
     Running { guarded: bool, lost_after: Duration, killed: bool },
     Ended { outcome: Box<Outcome>, sent: Moment },
 }
@@ -69,12 +69,12 @@ impl AgentState {
     /// `lease` is what an earlier process on this boot last gave the supervisors, or the default.
     pub fn new(instance: Instance, lease: Lease) -> AgentState {
         let (attempts, cancelled, actions) = Default::default();
-        AgentState { instance, link: Link::Down, lease, attach_number: 0, attempts, cancelled, actions }
+        AgentState { instance, link: LinkState::Down, lease, attach_number: 0, attempts, cancelled, actions }
     }
 
     /// Takes over an attempt from the journal. Follow with `handle_finished` if it has ended.
     pub fn adopt(&mut self, attempt: AttemptId, guarded: bool, lost_after: Duration) {
-        self.attempts.insert(attempt, Entry::Running { guarded, lost_after, killed: false });
+        self.attempts.insert(attempt, AttemptEntry::Running { guarded, lost_after, killed: false });
     }
 
     /// Begins an attach on a new stream. Nothing more may be fed in from an older stream.
@@ -82,12 +82,12 @@ impl AgentState {
     /// `number` must be above any that an earlier process used on this boot: CLOCK_BOOTTIME in
     /// microseconds is, and needs no disk.
     pub fn attach(&mut self, now: Moment, number: u64, slots: u32, facts: BTreeMap<String, String>) -> Hello {
-        self.link = Link::Attaching { sent: now };
+        self.link = LinkState::Attaching { sent: now };
         self.cancelled.clear();
         self.attach_number = number.max(self.attach_number + 1);
-        let known = |(attempt, entry): (&AttemptId, &Entry)| match entry {
-            Entry::Running { guarded, .. } => Known { attempt: *attempt, running: true, guarded: *guarded },
-            Entry::Ended { .. } => Known { attempt: *attempt, running: false, guarded: false },
+        let known = |(attempt, entry): (&AttemptId, &AttemptEntry)| match entry {
+            AttemptEntry::Running { guarded, .. } => Known { attempt: *attempt, running: true, guarded: *guarded },
+            AttemptEntry::Ended { .. } => Known { attempt: *attempt, running: false, guarded: false },
         };
         let attempts = self.attempts.iter().map(known).collect();
         let (instance, features) = (self.instance.clone(), features::names(features::KNOWN));
@@ -95,19 +95,21 @@ impl AgentState {
     }
 
     pub fn handle_closed(&mut self) {
-        self.link = Link::Down;
+        self.link = LinkState::Down;
     }
 
     pub fn handle_message(&mut self, now: Moment, message: ToAgent) {
         match (message, &mut self.link) {
-            (ToAgent::Welcome(welcome), &mut Link::Attaching { sent }) => {
-                self.link = Link::Attached { welcome, beat: sent, answered: true };
+            (ToAgent::Welcome(welcome), &mut LinkState::Attaching { sent }) => {
+                self.link = LinkState::Attached { welcome, heartbeat_sent: sent, answered: true };
                 self.extend(now, Lease { from: sent, length: welcome.lease });
-                self.report_sent_before(now, Moment(u64::MAX));
+                self.resend_reports(now, Moment(u64::MAX));
             }
-            (ToAgent::Ack(echo), Link::Attached { welcome, beat, answered }) if echo == beat.0 => {
+            (ToAgent::Ack(echo), LinkState::Attached { welcome, heartbeat_sent, answered })
+                if echo == heartbeat_sent.0 =>
+            {
                 *answered = true;
-                let lease = Lease { from: *beat, length: welcome.lease };
+                let lease = Lease { from: *heartbeat_sent, length: welcome.lease };
                 self.extend(now, lease);
             }
             (ToAgent::Order(order), _) => self.handle_order(now, order),
@@ -117,10 +119,10 @@ impl AgentState {
 
     /// The attempt's main process has ended. If it was killed, its whole tree is dead.
     pub fn handle_finished(&mut self, now: Moment, attempt: AttemptId, outcome: Outcome) {
-        if matches!(self.link, Link::Attached { .. }) {
+        if matches!(self.link, LinkState::Attached { .. }) {
             self.actions.push(report(attempt, &outcome));
         }
-        self.attempts.insert(attempt, Entry::Ended { outcome: Box::new(outcome), sent: now });
+        self.attempts.insert(attempt, AttemptEntry::Ended { outcome: Box::new(outcome), sent: now });
     }
 
     pub fn handle_timeout(&mut self, now: Moment) {
@@ -128,15 +130,15 @@ impl AgentState {
             return;
         }
         match &mut self.link {
-            Link::Down => {}
-            Link::Attaching { .. } => self.abandon("the attach was not answered"),
-            Link::Attached { answered: false, .. } => self.abandon("a heartbeat was not answered"),
-            Link::Attached { beat, answered, .. } => {
-                let previous = std::mem::replace(beat, now);
+            LinkState::Down => {}
+            LinkState::Attaching { .. } => self.abandon("the attach was not answered"),
+            LinkState::Attached { answered: false, .. } => self.abandon("a heartbeat was not answered"),
+            LinkState::Attached { heartbeat_sent, answered, .. } => {
+                let previous = std::mem::replace(heartbeat_sent, now);
                 *answered = false;
                 self.actions.push(AgentAction::Send(FromAgent::Heartbeat(now.0)));
                 // A report is dropped if its gateway has no leader, so it is repeated until it is settled.
-                self.report_sent_before(now, previous);
+                self.resend_reports(now, previous);
             }
         }
     }
@@ -144,9 +146,9 @@ impl AgentState {
     /// When `handle_timeout` is next due.
     pub fn next_deadline(&self) -> Option<Moment> {
         match &self.link {
-            Link::Down => None,
-            Link::Attaching { sent } => Some(*sent + (self.lease.length * 2 / 5).max(MIN_ATTACH_WAIT)),
-            Link::Attached { welcome, beat, .. } => Some(*beat + welcome.lease / 5),
+            LinkState::Down => None,
+            LinkState::Attaching { sent } => Some(*sent + (self.lease.length * 2 / 5).max(MIN_ATTACH_WAIT)),
+            LinkState::Attached { welcome, heartbeat_sent, .. } => Some(*heartbeat_sent + welcome.lease / 5),
         }
     }
 
@@ -155,7 +157,7 @@ impl AgentState {
     }
 
     fn handle_order(&mut self, now: Moment, order: Order) {
-        let Link::Attached { welcome, .. } = &mut self.link else { return };
+        let LinkState::Attached { welcome, .. } = &mut self.link else { return };
         if order.epoch != welcome.epoch || order.term < welcome.term {
             return;
         }
@@ -164,7 +166,7 @@ impl AgentState {
             Command::Start(start) => self.start(now, start),
             Command::Kill(attempt) => self.cancel(now, attempt),
             Command::Settled(attempt) => {
-                if let Some(Entry::Ended { .. }) = self.attempts.get(&attempt) {
+                if let Some(AttemptEntry::Ended { .. }) = self.attempts.get(&attempt) {
                     self.attempts.remove(&attempt);
                     self.actions.push(AgentAction::Forget(attempt));
                 }
@@ -174,9 +176,9 @@ impl AgentState {
 
     fn start(&mut self, now: Moment, start: Box<Start>) {
         match self.attempts.get(&start.attempt) {
-            Some(Entry::Running { .. }) => {}
+            Some(AttemptEntry::Running { .. }) => {}
             // A new leader repeats the order because it has not seen the result.
-            Some(Entry::Ended { outcome, .. }) => self.actions.push(report(start.attempt, outcome)),
+            Some(AttemptEntry::Ended { outcome, .. }) => self.actions.push(report(start.attempt, outcome)),
             None if self.cancelled.contains(&start.attempt) => {}
             // The attach tells the leader that the order is not here, and it decides again.
             None if now >= self.lease.deadline(Duration::ZERO) => self.abandon("an order came after the lease ran out"),
@@ -189,12 +191,12 @@ impl AgentState {
 
     fn cancel(&mut self, now: Moment, attempt: AttemptId) {
         match self.attempts.get_mut(&attempt) {
-            Some(Entry::Running { killed: true, .. }) => {}
-            Some(Entry::Running { killed, .. }) => {
+            Some(AttemptEntry::Running { killed: true, .. }) => {}
+            Some(AttemptEntry::Running { killed, .. }) => {
                 *killed = true;
                 self.actions.push(AgentAction::Kill(attempt, Ending::Cancelled));
             }
-            Some(Entry::Ended { outcome, .. }) => self.actions.push(report(attempt, outcome)),
+            Some(AttemptEntry::Ended { outcome, .. }) => self.actions.push(report(attempt, outcome)),
             None => {
                 self.cancelled.insert(attempt);
                 self.handle_finished(now, attempt, Outcome { ending: Ending::Cancelled, ..Default::default() });
@@ -205,7 +207,7 @@ impl AgentState {
     fn extend(&mut self, now: Moment, lease: Lease) {
         // A supervisor that was slow to wake must not take the new lease for an unbroken one.
         for (attempt, entry) in &mut self.attempts {
-            if let Entry::Running { guarded: true, lost_after, killed: killed @ false } = entry
+            if let AttemptEntry::Running { guarded: true, lost_after, killed: killed @ false } = entry
                 && now >= self.lease.deadline(*lost_after)
             {
                 *killed = true;
@@ -216,9 +218,9 @@ impl AgentState {
         self.actions.push(AgentAction::Extend(lease));
     }
 
-    fn report_sent_before(&mut self, now: Moment, before: Moment) {
+    fn resend_reports(&mut self, now: Moment, before: Moment) {
         for (attempt, entry) in &mut self.attempts {
-            if let Entry::Ended { outcome, sent } = entry
+            if let AttemptEntry::Ended { outcome, sent } = entry
                 && *sent <= before
             {
                 *sent = now;
@@ -228,7 +230,7 @@ impl AgentState {
     }
 
     fn abandon(&mut self, why: &'static str) {
-        self.link = Link::Down;
+        self.link = LinkState::Down;
         self.actions.push(AgentAction::Abandon(why));
     }
 }

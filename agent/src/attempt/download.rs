@@ -15,7 +15,7 @@ use super::Attempt;
 use crate::disk;
 
 /// Bounds the memory that downloads hold. They have turns of their own, so that none holds up another job's output.
-static TURNS: Semaphore = Semaphore::const_new(4);
+static PERMITS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Debug, thiserror::Error)]
 pub enum DownloadError {
@@ -36,9 +36,9 @@ struct Partial {
 impl Attempt {
     /// Tries for as long as the caller waits.
     pub(super) async fn download(&self, upload: &Upload) -> Result<File, DownloadError> {
-        let _turn = TURNS.acquire().await;
-        let (host, size) = (self.host.clone(), upload.size);
-        let file = disk::run(move || host.journal.scratch(size)).await?;
+        let _permit = PERMITS.acquire().await;
+        let (context, size) = (self.context.clone(), upload.size);
+        let file = disk::run(move || context.journal.create_scratch_file(size)).await?;
         let mut partial = Partial { file, hash: digest::Context::new(&digest::SHA256), size: 0 };
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
         while partial.size < upload.size {
@@ -73,7 +73,7 @@ impl Attempt {
             offset: partial.size,
             entries: Vec::new(),
         };
-        let route = self.host.bulk.route().await;
+        let route = self.context.bulk.route().await;
         let mut pieces = match route.call(|mut client| async move { client.download(request).await }).await {
             Ok(response) => response.into_inner(),
             Err(status) => return Ok((partial, Some(status))),

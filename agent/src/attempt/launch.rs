@@ -17,19 +17,19 @@ use rustix::fs::MemfdFlags;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::Attempt;
-use super::ssh::Conversation;
-use super::supply::Feeder;
-use super::tether::Tether;
+use super::ssh::SshSession;
+use super::supervisor_socket::SupervisorSocket;
+use super::sync_proxy::SyncProxy;
 use crate::journal::{self, RESERVE_LIMIT};
-use crate::messages::{Plan, Status, Terms};
+use crate::messages::{Assignment, AttemptSpec, AttemptStatus};
 use crate::supervisor::Supervisor;
 use crate::{clock, disk, spool};
 
 /// What the agent does for a job while it runs.
 enum Service {
     None,
-    Feed(Feeder),
-    Converse(Box<Conversation>),
+    Sync(SyncProxy),
+    Ssh(Box<SshSession>),
 }
 
 impl Attempt {
@@ -37,66 +37,68 @@ impl Attempt {
     ///
     /// Nothing is journalled until the input is here. An agent that restarts meanwhile does not know the attempt, and
     /// is sent the order again.
-    pub(super) async fn launch(self: &Arc<Self>, mut start: Start) -> Status {
+    pub(super) async fn launch(self: &Arc<Self>, mut start: Start) -> AttemptStatus {
         tracing::debug!(attempt = %self.id, "starting");
-        let waiting = Terms::of(&start, clock::now());
+        let waiting = AttemptSpec::of(&start, clock::now());
         let (stdin, service) = tokio::select! {
             biased;
-            ending = self.called_off(&waiting) => return Status::ended(ending, false, ""),
-            ready = self.get_ready(&mut start) => match ready {
+            ending = self.wait_for_abort(&waiting) => return AttemptStatus::ended(ending, false, ""),
+            ready = self.prepare_input(&mut start) => match ready {
                 Ok(ready) => ready,
-                Err(cause) => return Status::ended(Ending::NotStarted, false, &cause),
+                Err(cause) => return AttemptStatus::ended(Ending::NotStarted, false, &cause),
             },
         };
         let attempt = self.clone();
         match disk::run(move || attempt.spawn(start, stdin)).await {
-            Ok((terms, socket, supervisor)) => {
-                let chunk = spool::chunk_size(terms.spool_limit);
-                self.view.send_modify(|view| view.flows.iter_mut().for_each(|flow| flow.chunk = chunk));
-                let tether = Tether::new(socket).ok();
+            Ok((spec, socket, supervisor)) => {
+                let chunk = spool::chunk_size(spec.spool_limit);
+                self.state.send_modify(|state| state.outputs.iter_mut().for_each(|output| output.chunk = chunk));
+                let connection = SupervisorSocket::new(socket).ok();
                 let job = async {
-                    let status = self.supervise(&terms, tether, supervisor.process).await;
-                    self.host.supervisors.keep(supervisor);
+                    let status = self.supervise(&spec, connection, supervisor.process).await;
+                    self.context.supervisors.keep(supervisor);
                     status
                 };
                 match service {
                     Service::None => job.await,
-                    Service::Converse(conversation) => Box::pin(self.converse(*conversation, job)).await,
-                    Service::Feed(feeder) => {
-                        let supplying = async {
+                    Service::Ssh(session) => Box::pin(self.run_ssh_session(*session, job)).await,
+                    Service::Sync(proxy) => {
+                        let serving = async {
                             // The job sees the socket close, and says so.
-                            let _ = Box::pin(self.supply(feeder)).await;
+                            let _ = Box::pin(self.serve_sync(proxy)).await;
                             std::future::pending().await
                         };
                         tokio::select! {
                             status = job => status,
-                            status = supplying => status,
+                            status = serving => status,
                         }
                     }
                 }
             }
-            Err(error) => Status::ended(Ending::NotStarted, false, &format!("the agent cannot start a job: {error}")),
+            Err(error) => {
+                AttemptStatus::ended(Ending::NotStarted, false, &format!("the agent cannot start a job: {error}"))
+            }
         }
     }
 
-    async fn called_off(&self, terms: &Terms) -> Ending {
-        let mut lease = self.host.lease.subscribe();
+    async fn wait_for_abort(&self, spec: &AttemptSpec) -> Ending {
+        let mut lease = self.context.lease.subscribe();
         loop {
-            if let Some(ending) = self.view.borrow().kill {
+            if let Some(ending) = self.state.borrow().kill {
                 return ending;
             }
-            let expiry = terms.expiry(*lease.borrow_and_update());
+            let expiry = spec.expiry(*lease.borrow_and_update());
             tokio::select! {
-                () = self.until(|view| view.kill.is_some()) => {}
+                () = self.until(|state| state.kill.is_some()) => {}
                 _ = lease.changed() => {}
                 () = clock::sleep_until(expiry) => return Ending::LeaseExpired,
-                () = clock::sleep_until(terms.timeout()) => return Ending::TimedOut,
+                () = clock::sleep_until(spec.timeout()) => return Ending::TimedOut,
             }
         }
     }
 
     /// Completes the order. Returns the job's standard input, and whatever is at the other end of that.
-    async fn get_ready(&self, start: &mut Start) -> Result<(Option<File>, Service), String> {
+    async fn prepare_input(&self, start: &mut Start) -> Result<(Option<File>, Service), String> {
         if let Some(missing) = features::first_missing(&start.requires, &features::names(features::KNOWN)) {
             return Err(features::upgrade_advice("this agent", missing));
         }
@@ -110,7 +112,7 @@ impl Attempt {
         let (mut stdin, mut service) = (None, Service::None);
         match &mut start.task {
             None => {}
-            Some(Task::Reboot) if start.argv.is_empty() => start.argv = reboot(self.host.reboot_command.as_deref()),
+            Some(Task::Reboot) if start.argv.is_empty() => start.argv = reboot(self.context.reboot_command.as_deref()),
             Some(Task::Reboot) => {}
             Some(Task::Script(script)) => {
                 let text = self.script(script).await.map_err(|cause| format!("cannot provide the script: {cause}"))?;
@@ -118,12 +120,12 @@ impl Attempt {
             }
             Some(Task::Sync(sync)) => {
                 let tree = sync.sources.first().ok_or("the sync has no source")?.tree.clone();
-                let (ours, theirs) = Feeder::new(tree).map_err(|error| format!("cannot make a socket: {error}"))?;
-                (stdin, service, start.stdin) = (Some(OwnedFd::from(theirs).into()), Service::Feed(ours), None);
+                let (ours, theirs) = SyncProxy::new(tree).map_err(|error| format!("cannot make a socket: {error}"))?;
+                (stdin, service, start.stdin) = (Some(OwnedFd::from(theirs).into()), Service::Sync(ours), None);
             }
             Some(Task::Ssh(login)) => {
-                let (ours, theirs) = Box::pin(self.greet(login)).await?;
-                (stdin, service, start.stdin) = (Some(theirs.into()), Service::Converse(Box::new(ours)), None);
+                let (ours, theirs) = Box::pin(self.open_ssh_session(login)).await?;
+                (stdin, service, start.stdin) = (Some(theirs.into()), Service::Ssh(Box::new(ours)), None);
             }
             Some(Task::Fetch(_)) => start.stdin = None,
             Some(Task::Refuse(reason)) => return Err(std::mem::take(reason)),
@@ -135,7 +137,8 @@ impl Attempt {
         }
         if start.stdin.is_some() || matches!(start.task, Some(Task::Script(_) | Task::Ssh(_))) {
             // A download can outlast the lease that the order came under, and nothing starts without one.
-            let _ = self.host.lease.subscribe().wait_for(|lease| clock::now() < lease.deadline(Duration::ZERO)).await;
+            let _ =
+                self.context.lease.subscribe().wait_for(|lease| clock::now() < lease.deadline(Duration::ZERO)).await;
         }
         Ok((stdin, service))
     }
@@ -156,40 +159,41 @@ impl Attempt {
         }
     }
 
-    fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(Terms, OwnedFd, Supervisor)> {
-        let host = &self.host;
-        let mut terms = Terms {
-            boot: host.journal.instance.boot.clone(),
-            directory: host.journal.instance.directory.clone(),
+    fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(AttemptSpec, OwnedFd, Supervisor)> {
+        let context = &self.context;
+        let mut spec = AttemptSpec {
+            boot: context.journal.instance.boot.clone(),
+            directory: context.journal.instance.directory.clone(),
             marker: format!("leasehand-output-{}", journal::random_id()),
-            spool_limit: host.spool_limit,
-            ..Terms::of(&start, clock::now())
+            spool_limit: context.spool_limit,
+            ..AttemptSpec::of(&start, clock::now())
         };
-        let (entry, listener) = host.journal.begin(self.id, &terms)?;
+        let (entry, listener) = context.journal.begin(self.id, &spec)?;
         let entry = self.entry.get_or_init(|| entry);
-        if host.journal.is_in_memory(entry) {
-            terms.spool_limit = terms.spool_limit.min(RESERVE_LIMIT);
+        if context.journal.is_in_memory(entry) {
+            spec.spool_limit = spec.spool_limit.min(RESERVE_LIMIT);
         }
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (ours, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         start.stdin = None;
         let user = start.user.clone();
-        let plan = Plan {
+        let assignment = Assignment {
             start: start.to_wire(),
-            terms,
-            lease: (*host.lease.borrow()).into(),
+            spec,
+            lease: (*context.lease.borrow()).into(),
             home: entry.home.as_os_str().as_bytes().into(),
             reserve: entry.reserve.as_ref().map(|dir| dir.as_os_str().as_bytes().into()).unwrap_or_default(),
-            open_files: host.open_files,
+            open_files: context.open_files,
         };
-        let (stdin, passed) = (stdin.map_or_else(|| File::open("/dev/null"), Ok)?, memory_file(&plan.encode_to_vec())?);
-        let supervisor = host.supervisors.assign(
+        let (stdin, passed) =
+            (stdin.map_or_else(|| File::open("/dev/null"), Ok)?, memory_file(&assignment.encode_to_vec())?);
+        let supervisor = context.supervisors.assign(
             self.id,
             &user,
             [stdin.as_fd(), listener.as_fd(), theirs.as_fd(), passed.as_fd()],
         )?;
-        *self.listener() = Some(listener);
-        Ok((plan.terms, ours, supervisor))
+        *self.lock_listener() = Some(listener);
+        Ok((assignment.spec, ours, supervisor))
     }
 }
 

@@ -1,14 +1,14 @@
 //! The agent's care of one attempt, from its order or adoption until its journal entry can go.
 
 mod download;
-mod flow;
 mod launch;
+mod orphans;
+mod output_state;
 mod read;
 mod recover;
 mod ssh;
-mod supply;
-mod sweep;
-mod tether;
+mod supervisor_socket;
+mod sync_proxy;
 mod trace;
 mod upload;
 
@@ -23,17 +23,17 @@ use tokio::sync::{mpsc, watch};
 
 pub use self::recover::{Recovered, recover};
 
-use self::flow::Flow;
-use crate::bulk::Bulk;
+use self::output_state::OutputState;
+use crate::bulk::BulkRouter;
 use crate::disk;
 use crate::journal::{Entry, Journal};
-use crate::messages::Status;
+use crate::messages::AttemptStatus;
 
 /// What all attempts share.
-pub struct Host {
+pub struct AttemptContext {
     pub journal: Journal,
     pub supervisors: crate::supervisor::Pool,
-    pub bulk: Bulk,
+    pub bulk: BulkRouter,
     pub lease: watch::Sender<Lease>,
     pub results: mpsc::Sender<(AttemptId, Outcome)>,
     pub spool_limit: u64,
@@ -49,31 +49,31 @@ pub enum Origin {
 
 pub struct Attempt {
     id: AttemptId,
-    host: Arc<Host>,
+    context: Arc<AttemptContext>,
     /// Set before there is any output.
     entry: OnceLock<Entry>,
     /// A copy of the entry's socket, for a later entry. It is closed if the supervisor goes without a result.
     listener: Mutex<Option<OwnedFd>>,
-    view: watch::Sender<View>,
+    state: watch::Sender<AttemptState>,
 }
 
 /// Everything about an attempt that one of its parts may wait for.
 #[derive(Default)]
-struct View {
-    flows: [Flow; 2],
+struct AttemptState {
+    outputs: [OutputState; 2],
     kill: Option<Ending>,
     /// The result is committed.
     settled: bool,
 }
 
 impl Attempt {
-    pub fn new(id: AttemptId, host: Arc<Host>) -> Arc<Attempt> {
+    pub fn new(id: AttemptId, context: Arc<AttemptContext>) -> Arc<Attempt> {
         Arc::new(Attempt {
             id,
-            host,
+            context,
             entry: OnceLock::new(),
             listener: Mutex::default(),
-            view: watch::Sender::default(),
+            state: watch::Sender::default(),
         })
     }
 
@@ -89,54 +89,54 @@ impl Attempt {
             self.report(end).await;
         };
         tokio::join!(execute, self.upload(0), self.upload(1));
-        self.until(|view| view.settled).await;
+        self.until(|state| state.settled).await;
         if let Some(entry) = self.entry.get().cloned() {
-            let (host, listener) = (self.host.clone(), self.listener().take());
-            disk::run(move || host.journal.end(&entry, listener)).await;
+            let (context, listener) = (self.context.clone(), self.lock_listener().take());
+            disk::run(move || context.journal.end(&entry, listener)).await;
         }
         self.id
     }
 
     pub fn kill(&self, ending: Ending) {
-        self.view.send_modify(|view| view.kill = view.kill.or(Some(ending)));
+        self.state.send_modify(|state| state.kill = state.kill.or(Some(ending)));
     }
 
     pub fn settle(&self) {
-        self.view.send_modify(|view| view.settled = true);
+        self.state.send_modify(|state| state.settled = true);
     }
 
-    async fn report(&self, mut end: Status) {
+    async fn report(&self, mut end: AttemptStatus) {
         let outcome = end.outcome.take().and_then(|outcome| Outcome::from_wire(outcome).ok());
         let mut outcome = outcome.unwrap_or_default();
-        self.take_progress(end, true);
+        self.record_progress(end, true);
         [outcome.stdout, outcome.stderr] = self.extents().await;
         tracing::debug!(attempt = %self.id, ending = %outcome.ending, code = outcome.exit_code, "ended");
-        let _ = self.host.results.send((self.id, outcome)).await;
+        let _ = self.context.results.send((self.id, outcome)).await;
     }
 
-    fn take_progress(&self, status: Status, ended: bool) {
-        self.view.send_modify(|view| {
-            for (flow, progress) in view.flows.iter_mut().zip(status.streams) {
-                flow.progress = progress;
+    fn record_progress(&self, status: AttemptStatus, ended: bool) {
+        self.state.send_modify(|state| {
+            for (output, progress) in state.outputs.iter_mut().zip(status.streams) {
+                output.progress = progress;
             }
-            view.flows.iter_mut().for_each(|flow| flow.ended = ended);
+            state.outputs.iter_mut().for_each(|output| output.ended = ended);
         });
     }
 
-    async fn until(&self, condition: impl Fn(&View) -> bool) {
+    async fn until(&self, condition: impl Fn(&AttemptState) -> bool) {
         // The sender is in `self`, so the wait cannot fail.
-        let _ = self.view.subscribe().wait_for(condition).await;
+        let _ = self.state.subscribe().wait_for(condition).await;
     }
 
-    fn listener(&self) -> MutexGuard<'_, Option<OwnedFd>> {
+    fn lock_listener(&self) -> MutexGuard<'_, Option<OwnedFd>> {
         self.listener.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn flow(&self, index: usize) -> Flow {
-        self.view.borrow().flows[index].clone()
+    fn output(&self, index: usize) -> OutputState {
+        self.state.borrow().outputs[index].clone()
     }
 
-    fn change_flow(&self, index: usize, change: impl FnOnce(&mut Flow)) {
-        self.view.send_modify(|view| change(&mut view.flows[index]));
+    fn update_output(&self, index: usize, change: impl FnOnce(&mut OutputState)) {
+        self.state.send_modify(|state| change(&mut state.outputs[index]));
     }
 }

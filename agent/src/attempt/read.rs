@@ -7,8 +7,8 @@ use leasehand_model::{Moment, Stream};
 use leasehand_proto::{Wire, v1};
 use tokio::sync::{Semaphore, mpsc};
 
-use super::{Attempt, View};
-use crate::bulk::Route;
+use super::{Attempt, AttemptState};
+use crate::bulk::BulkRoute;
 use crate::clock;
 
 const MAX_WAIT: Duration = Duration::from_secs(300);
@@ -18,30 +18,35 @@ const MAX_LINK_ANSWER_BYTES: usize = 4 << 10;
 const LAST_BYTES: usize = 256;
 
 /// Bounds the large answers in memory.
-static TURNS: Semaphore = Semaphore::const_new(4);
+static PERMITS: Semaphore = Semaphore::const_new(4);
 
 impl Attempt {
     /// Sends a small answer to `link` and a large one by `route`. One that is lost is asked for again.
-    pub async fn answer(self: Arc<Self>, read: v1::SpoolRead, link: mpsc::Sender<v1::AgentMessage>, route: Arc<Route>) {
+    pub async fn answer(
+        self: Arc<Self>,
+        read: v1::SpoolRead,
+        link: mpsc::Sender<v1::AgentMessage>,
+        route: Arc<BulkRoute>,
+    ) {
         let index = usize::from(matches!(Stream::from_wire(read.stream), Ok(Stream::Stderr)));
-        let (mut turn, mut max) = (None, MAX_LINK_ANSWER_BYTES);
+        let (mut permit, mut max) = (None, MAX_LINK_ANSWER_BYTES);
         let (offset, data) = if read.last {
-            let progress = self.flow(index).progress;
+            let progress = self.output(index).progress;
             let data = progress.tail.slice(progress.tail.len().saturating_sub(LAST_BYTES)..);
             (progress.size - data.len() as u64, data)
         } else {
             let wait = Duration::from_millis(read.wait_ms).min(MAX_WAIT);
-            let _ = tokio::time::timeout(wait, self.until(|view| can_answer(view, index, read.offset))).await;
-            let flow = self.flow(index);
-            if read.offset >= flow.stored && flow.available().saturating_sub(read.offset) > max as u64 {
-                (turn, max) = (Some(TURNS.acquire().await), MAX_ANSWER_BYTES);
+            let _ = tokio::time::timeout(wait, self.until(|state| can_answer(state, index, read.offset))).await;
+            let output = self.output(index);
+            if read.offset >= output.stored && output.available().saturating_sub(read.offset) > max as u64 {
+                (permit, max) = (Some(PERMITS.acquire().await), MAX_ANSWER_BYTES);
             }
             self.unstored(index, read.offset, max).await.unwrap_or((read.offset, Default::default()))
         };
-        let flow = self.flow(index);
-        let quiet = (flow.progress.wrote_at > 0).then(|| clock::now().since(Moment(flow.progress.wrote_at)));
+        let output = self.output(index);
+        let quiet = (output.progress.wrote_at > 0).then(|| clock::now().since(Moment(output.progress.wrote_at)));
         let quiet_ms = quiet.unwrap_or_default().to_wire();
-        let answer = v1::SpoolAnswer { id: read.id, unknown: false, stored: flow.stored, offset, data, quiet_ms };
+        let answer = v1::SpoolAnswer { id: read.id, unknown: false, stored: output.stored, offset, data, quiet_ms };
         if answer.data.len() <= MAX_LINK_ANSWER_BYTES {
             let _ = link.send(v1::AgentMessage { body: Some(v1::agent_message::Body::Answer(answer)) }).await;
         } else if let Err(status) =
@@ -49,22 +54,22 @@ impl Attempt {
         {
             tracing::debug!(attempt = %self.id, "cannot answer a read: {}", status.message());
         }
-        drop(turn);
+        drop(permit);
     }
 
     async fn unstored(&self, index: usize, offset: u64, max: usize) -> Option<(u64, bytes::Bytes)> {
-        if offset < self.flow(index).stored {
+        if offset < self.output(index).stored {
             return None;
         }
         let piece = self.piece(index, offset, max).await.ok()?;
         // A segment that was stored and freed during the read would pass for a hole.
-        (offset >= self.flow(index).stored && !piece.1.is_empty()).then_some(piece)
+        (offset >= self.output(index).stored && !piece.1.is_empty()).then_some(piece)
     }
 }
 
-fn can_answer(view: &View, index: usize, offset: u64) -> bool {
-    let flow = &view.flows[index];
+fn can_answer(state: &AttemptState, index: usize, offset: u64) -> bool {
+    let output = &state.outputs[index];
     // Bytes that are about to be uploaded are not sent twice.
-    let being_uploaded = flow.has_full_chunk() && !flow.failing && !flow.is_tail_only();
-    view.settled || offset < flow.stored || (offset < flow.available() && !being_uploaded)
+    let being_uploaded = output.has_full_chunk() && !output.failing && !output.is_tail_only();
+    state.settled || offset < output.stored || (offset < output.available() && !being_uploaded)
 }

@@ -21,15 +21,15 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Code, Streaming};
 
 use super::Attempt;
-use crate::linger::Linger;
-use crate::messages::Status;
-use crate::wiring;
+use crate::drain::DrainBudget;
+use crate::messages::AttemptStatus;
+use crate::ssh_stdio;
 
 const TRIES: usize = 3;
 const BACKLOG: usize = 4;
 
 /// The agent's part in one session.
-pub struct Conversation {
+pub struct SshSession {
     inbound: Streaming<v1::SshRequest>,
     outbound: Outbound,
     input: Option<AsyncFd<OwnedFd>>,
@@ -41,16 +41,16 @@ struct Outbound(mpsc::Sender<v1::SshOutput>);
 
 impl Attempt {
     /// Finds the client, without which the job never starts. Also returns the supervisor's standard input.
-    pub(super) async fn greet(&self, login: &Login) -> Result<(Conversation, OwnedFd), String> {
-        let (inbound, outbound) = self.arrive(login).await?;
+    pub(super) async fn open_ssh_session(&self, login: &Login) -> Result<(SshSession, OwnedFd), String> {
+        let (inbound, outbound) = self.rendezvous(login).await?;
         #[allow(unsafe_code)]
         // SAFETY: a conversation only reads, writes and drops its descriptors.
         let register = |end| unsafe { registered(end) };
         let wire = || {
-            let (near, far) = wiring::make(login.terminal)?;
+            let (near, far) = ssh_stdio::create(login.terminal)?;
             let outputs = near.outputs.into_iter().map(register).collect::<Result<_, _>>()?;
             Ok((
-                Conversation { inbound, outbound, input: Some(register(near.input)?), outputs, _socket: near.socket },
+                SshSession { inbound, outbound, input: Some(register(near.input)?), outputs, _socket: near.socket },
                 far,
             ))
         };
@@ -58,9 +58,13 @@ impl Attempt {
     }
 
     /// Returns once the job has ended and its output has left, so that a host that falls silent before then is lost.
-    pub(super) async fn converse(&self, mut conversation: Conversation, job: impl Future<Output = Status>) -> Status {
+    pub(super) async fn run_ssh_session(
+        &self,
+        mut session: SshSession,
+        job: impl Future<Output = AttemptStatus>,
+    ) -> AttemptStatus {
         let (ended, mut job) = (watch::Sender::new(false), pin!(job));
-        let Conversation { inbound, outbound, input, outputs, .. } = &mut conversation;
+        let SshSession { inbound, outbound, input, outputs, .. } = &mut session;
         let (pieces, waiting) = mpsc::channel(SSH_WINDOW);
         // The input is closed only at its proper end. A job must not take a client's death for that.
         let mut carry = pin!(async {
@@ -81,7 +85,7 @@ impl Attempt {
                 ended.send_replace(true);
                 tokio::select! {
                     () = carry => {}
-                    () = self.until(|view| view.kill.is_some()) => {}
+                    () = self.until(|state| state.kill.is_some()) => {}
                 }
                 status
             }
@@ -92,7 +96,7 @@ impl Attempt {
         }
     }
 
-    async fn arrive(&self, login: &Login) -> Result<(Streaming<v1::SshRequest>, Outbound), String> {
+    async fn rendezvous(&self, login: &Login) -> Result<(Streaming<v1::SshRequest>, Outbound), String> {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         let mut cause = String::new();
         for _ in 0..TRIES {
@@ -101,7 +105,7 @@ impl Attempt {
             outbound
                 .send(Up::Arrival(v1::Arrival { attempt, controller, ticket: login.ticket, host: String::new() }))
                 .await;
-            let route = self.host.bulk.route().await;
+            let route = self.context.bulk.route().await;
             match route.call(|mut client| async move { client.converse(ReceiverStream::new(messages)).await }).await {
                 Ok(response) => return Ok((response.into_inner(), outbound)),
                 Err(status) if status.code() == Code::NotFound => {
@@ -123,7 +127,7 @@ async fn listen(inbound: &mut Streaming<v1::SshRequest>, pieces: mpsc::Sender<By
         match (message.body, &pieces) {
             (Some(Down::Stdin(data)), Some(pieces)) => drop(pieces.send(data).await),
             (Some(Down::EndStdin(_)), _) => pieces = None,
-            (Some(Down::Resize(size)), _) => wiring::resize(terminal, Wire::from_wire(size).unwrap_or_default()),
+            (Some(Down::Resize(size)), _) => ssh_stdio::resize(terminal, Wire::from_wire(size).unwrap_or_default()),
             _ => {}
         }
     }
@@ -159,8 +163,8 @@ async fn read(end: &AsyncFd<OwnedFd>, kind: fn(Bytes) -> Up, outbound: &Outbound
         let Some(length @ 1..) = length else { return };
         outbound.send(kind(Bytes::copy_from_slice(&buffer[..length]))).await;
     }
-    let mut linger = Linger::default();
-    while let Some(wait) = linger.next_wait() {
+    let mut budget = DrainBudget::default();
+    while let Some(wait) = budget.next_wait() {
         let began = Instant::now();
         // The runtime may not have seen the last bytes arrive yet, and a wait of zero would then miss them.
         let length = match rustix::io::read(end, &mut buffer[..]) {
@@ -168,7 +172,7 @@ async fn read(end: &AsyncFd<OwnedFd>, kind: fn(Bytes) -> Up, outbound: &Outbound
             other => other.ok(),
         };
         let Some(length @ 1..) = length else { return };
-        linger.record(began.elapsed(), length);
+        budget.record(began.elapsed(), length);
         outbound.send(kind(Bytes::copy_from_slice(&buffer[..length]))).await;
     }
 }

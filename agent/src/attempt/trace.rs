@@ -5,7 +5,7 @@ use leasehand_proto::Wire;
 use leasehand_telemetry::Span;
 
 use super::Origin;
-use crate::messages::Status;
+use crate::messages::AttemptStatus;
 
 /// Adds the job's `TRACEPARENT` to the order, unless its step sets one. An attempt that was adopted has no span.
 pub(super) fn begin(origin: &mut Origin) -> Option<Span> {
@@ -25,7 +25,7 @@ pub(super) fn begin(origin: &mut Origin) -> Option<Span> {
     Some(span)
 }
 
-pub(super) fn end(span: Option<Span>, status: &Status) {
+pub(super) fn end(span: Option<Span>, status: &AttemptStatus) {
     let Some(span) = span else { return };
     let Some(outcome) = status.outcome.clone().and_then(|outcome| Outcome::from_wire(outcome).ok()) else { return };
     span.set("leasehand.ending", outcome.ending.as_str());

@@ -19,7 +19,7 @@ use tokio::time::{sleep, timeout};
 use tonic::{Code, Status};
 
 use super::{FORMAT, Fault, MAX_PATIENCE, Reply, Request, SOCKET, short_path};
-use crate::bulk::Bulk;
+use crate::bulk::BulkRouter;
 use crate::error::Fatal;
 use crate::journal;
 
@@ -28,7 +28,7 @@ const MAX_CONNECTIONS: usize = 32;
 const BACKLOG: i32 = 1_024;
 const MAX_REQUEST_BYTES: u64 = MAX_EVENT_BYTES as u64 + (256 << 10);
 /// How long a caller may take to send its request, or to take the reply.
-const CALLER_WITHIN: Duration = Duration::from_secs(5);
+const CALLER_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Socket(UnixListener);
 
@@ -47,7 +47,7 @@ impl Socket {
         }
     }
 
-    pub async fn serve(self, bulk: Bulk) {
+    pub async fn serve(self, bulk: BulkRouter) {
         let mut callers = JoinSet::new();
         loop {
             tokio::select! {
@@ -65,7 +65,7 @@ impl Socket {
 }
 
 fn find_group(group: &str) -> Result<u32, Fatal> {
-    let named = crate::names::group_named(group.trim()).map(|gid| gid.as_raw());
+    let named = crate::users::group_named(group.trim()).map(|gid| gid.as_raw());
     named.or_else(|| group.trim().parse().ok().filter(|gid| *gid != u32::MAX)).ok_or(Fatal::NoGroup(group.into()))
 }
 
@@ -87,7 +87,7 @@ fn listen(dir: &Path, group: Option<u32>) -> io::Result<UnixListener> {
     UnixListener::from_std(socket.into())
 }
 
-async fn answer(mut stream: UnixStream, bulk: Bulk) {
+async fn answer(mut stream: UnixStream, bulk: BulkRouter) {
     let relayed = match receive(&mut stream).await {
         Some(Request { format: FORMAT, event, patience_ms }) => {
             relay(&bulk, event, Duration::from_millis(patience_ms).min(MAX_PATIENCE)).await
@@ -99,17 +99,21 @@ async fn answer(mut stream: UnixStream, bulk: Bulk) {
         Ok(v1::EmitResponse { seq, existing }) => Reply { seq, existing, ..Reply::default() },
         Err((fault, message)) => Reply { fault: fault as i32, message, ..Reply::default() },
     };
-    let _ = timeout(CALLER_WITHIN, stream.write_all(&reply.encode_length_delimited_to_vec())).await;
+    let _ = timeout(CALLER_TIMEOUT, stream.write_all(&reply.encode_length_delimited_to_vec())).await;
 }
 
 async fn receive(stream: &mut UnixStream) -> Option<Request> {
     let mut bytes = Vec::new();
-    timeout(CALLER_WITHIN, stream.take(MAX_REQUEST_BYTES).read_to_end(&mut bytes)).await.ok()?.ok()?;
+    timeout(CALLER_TIMEOUT, stream.take(MAX_REQUEST_BYTES).read_to_end(&mut bytes)).await.ok()?.ok()?;
     Request::decode_length_delimited(&*bytes).ok()
 }
 
 /// Repeats the call through failovers. Its request id keeps a repeat from making a second event.
-async fn relay(bulk: &Bulk, event: v1::EmitRequest, patience: Duration) -> Result<v1::EmitResponse, (Fault, String)> {
+async fn relay(
+    bulk: &BulkRouter,
+    event: v1::EmitRequest,
+    patience: Duration,
+) -> Result<v1::EmitResponse, (Fault, String)> {
     let event = v1::EmitRequest { request_id: journal::random_id(), ..event };
     let (mut unanswered, mut obstacle) = (0_u32, "the agent has no link to a controller; see its log".to_owned());
     let persist = async {

@@ -11,7 +11,7 @@ use rustix::fs::{CWD, RenameFlags};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::messages::{Record, Terms};
+use crate::messages::{AttemptSpec, Record};
 
 /// How much of one attempt's data may be in the reserve, which is memory.
 pub const RESERVE_LIMIT: u64 = 16 << 20;
@@ -39,7 +39,7 @@ impl Entry {
     }
 
     /// Makes the whole entry, or nothing, and returns its listening socket.
-    pub(super) fn create(&self, terms: &Terms, spare: Option<Spare>) -> io::Result<OwnedFd> {
+    pub(super) fn create(&self, spec: &AttemptSpec, spare: Option<Spare>) -> io::Result<OwnedFd> {
         let adopt = |spare: &Spare| {
             let renamed = rustix::fs::renameat_with(CWD, &spare.dir, CWD, &self.home, RenameFlags::NOREPLACE);
             renamed.inspect_err(|_| drop(fs::remove_dir_all(&spare.dir))).is_ok()
@@ -51,7 +51,7 @@ impl Entry {
         let listen = |socket: &OwnedFd, address: &SocketAddrUnix| {
             rustix::net::bind(socket, address).and_then(|()| rustix::net::listen(socket, BACKLOG))
         };
-        append_in(&self.home, &Record { terms: Some(terms.clone()), ..Record::default() })
+        append_in(&self.home, &Record { spec: Some(spec.clone()), ..Record::default() })
             .and_then(|()| spare.map_or_else(|| self.socket(listen), |spare| Ok(spare.listener)))
             .inspect_err(|_| drop(fs::remove_dir_all(&self.home)))
     }
@@ -70,7 +70,7 @@ impl Entry {
     }
 
     pub fn append(&self, part: &Record) -> io::Result<()> {
-        append_in(&self.home, part).or_else(|error| append_in(self.overflow(error)?, part))
+        append_in(&self.home, part).or_else(|error| append_in(self.create_overflow_dir(error)?, part))
     }
 
     /// Whatever parts of the record are whole.
@@ -83,9 +83,9 @@ impl Entry {
             };
             let mut rest = bytes.as_slice();
             while let Ok(part) = Record::decode_length_delimited(&mut rest) {
-                record.terms = record.terms.or(part.terms);
+                record.spec = record.spec.or(part.spec);
                 // A child that gave up is followed by another.
-                record.family = part.family.or(record.family);
+                record.processes = part.processes.or(record.processes);
                 record.end = record.end.or(part.end);
             }
         }
@@ -93,7 +93,7 @@ impl Entry {
     }
 
     /// The directory in which to try again after `error` in the home.
-    pub fn overflow(&self, error: io::Error) -> io::Result<&Path> {
+    pub fn create_overflow_dir(&self, error: io::Error) -> io::Result<&Path> {
         match &self.reserve {
             // With its home gone, no agent would ever clear the reserve.
             Some(reserve) if error.kind() != io::ErrorKind::NotFound => claim_private(reserve).map(|()| &**reserve),

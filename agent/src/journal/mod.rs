@@ -27,12 +27,12 @@ use entry::Spare;
 pub use entry::{Entry, RESERVE_LIMIT};
 
 use crate::error::Fatal;
-use crate::messages::Terms;
+use crate::messages::AttemptSpec;
 
 const SPARE: &str = "spare-";
 const MAX_SPARES: usize = 32;
 /// Spares go once no attempt has ended for this long.
-const SPARES_LINGER: Duration = Duration::from_secs(3);
+const SPARE_IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Journal {
     pub instance: Instance,
@@ -84,14 +84,14 @@ impl Journal {
     }
 
     /// Records an attempt, and returns the listening socket that its supervisor is to hold.
-    pub fn begin(&self, attempt: AttemptId, terms: &Terms) -> io::Result<(Entry, OwnedFd)> {
+    pub fn begin(&self, attempt: AttemptId, spec: &AttemptSpec) -> io::Result<(Entry, OwnedFd)> {
         let entry = self.on_disk(attempt);
-        let spare = self.spares().pop();
-        match (entry.create(terms, spare), entry.in_reserve()) {
+        let spare = self.lock_spares().pop();
+        match (entry.create(spec, spare), entry.in_reserve()) {
             (Ok(listener), _) => Ok((entry, listener)),
             (Err(error), Some(reserve)) if error.kind() != io::ErrorKind::AlreadyExists => {
                 tracing::warn!("cannot write to {}: {error}; using {}", self.dir.display(), reserve.home.display());
-                reserve.create(terms, None).map(|listener| (reserve, listener))
+                reserve.create(spec, None).map(|listener| (reserve, listener))
             }
             (Err(error), _) => Err(error),
         }
@@ -100,10 +100,10 @@ impl Journal {
     /// Removes an entry whose result and output are safe. With a `listener` that no other process holds, it becomes a spare.
     pub fn end(&self, entry: &Entry, listener: Option<OwnedFd>) {
         let on_disk = entry.home.starts_with(&self.dir) && entry.dirs().count() == 1;
-        if let Some(listener) = listener.filter(|_| on_disk && self.spares().len() < MAX_SPARES) {
+        if let Some(listener) = listener.filter(|_| on_disk && self.lock_spares().len() < MAX_SPARES) {
             let dir = self.dir.join(format!("{SPARE}{}", random_id()));
             if entry.vacate(&dir).is_ok() {
-                self.spares().push(Spare { dir, listener });
+                self.lock_spares().push(Spare { dir, listener });
                 return self.spared.notify_one();
             }
             let _ = fs::remove_dir_all(dir);
@@ -111,17 +111,17 @@ impl Journal {
         entry.remove();
     }
 
-    pub async fn tidy_when_idle(&self) -> Infallible {
+    pub async fn remove_spares_when_idle(&self) -> Infallible {
         loop {
             self.spared.notified().await;
-            while tokio::time::timeout(SPARES_LINGER, self.spared.notified()).await.is_ok() {}
-            let spares = std::mem::take(&mut *self.spares());
+            while tokio::time::timeout(SPARE_IDLE_TIMEOUT, self.spared.notified()).await.is_ok() {}
+            let spares = std::mem::take(&mut *self.lock_spares());
             crate::disk::run(move || spares.into_iter().for_each(|spare| _ = fs::remove_dir_all(spare.dir))).await;
         }
     }
 
     /// A file with no name and room for `size` bytes. Any user may read it, so that a job can reopen /dev/stdin.
-    pub fn scratch(&self, size: u64) -> io::Result<File> {
+    pub fn create_scratch_file(&self, size: u64) -> io::Result<File> {
         let create = |dir: &Path| {
             let file = rustix::fs::open(dir, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR)?;
             rustix::fs::fchmod(&file, Mode::from_raw_mode(0o444))?;
@@ -145,7 +145,7 @@ impl Journal {
         Entry { home: self.dir.join(attempt.to_string()), reserve }
     }
 
-    fn spares(&self) -> MutexGuard<'_, Vec<Spare>> {
+    fn lock_spares(&self) -> MutexGuard<'_, Vec<Spare>> {
         self.spares.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

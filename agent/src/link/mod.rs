@@ -11,90 +11,99 @@ use leasehand_transport::{Backoff, DialError, Dialer, Trust, explain};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use self::session::{Parting, Session};
-use crate::bulk::Bulk;
+use self::session::{Disconnect, Session};
+use crate::address_book::AddressBook;
+use crate::bulk::BulkRouter;
 use crate::error::Fatal;
 use crate::facts::{self, Facts};
 use crate::identity::{self, Identity};
+use crate::manager::AttemptManager;
 use crate::relay::Relay;
-use crate::roster::Roster;
-use crate::ward::Ward;
 use crate::{Args, clock};
 
 /// The wait after a refusal that only an admin, or the end of another agent's epoch, can lift.
 const REFUSED_WAIT: Duration = Duration::from_secs(2);
 /// A link that lasted this long was a success, and the next one is tried at once.
-const STEADY: Duration = Duration::from_millis(500);
+const STABLE_AFTER: Duration = Duration::from_millis(500);
 
-pub struct Link {
+pub struct ControlLink {
     dir: PathBuf,
     token: Option<String>,
     identity: Identity,
-    roster: Roster,
+    address_book: AddressBook,
     backoff: Backoff,
     relay: Option<Relay>,
     /// The refusal that has been looked into already.
     refusal: Option<String>,
 }
 
-impl Link {
+impl ControlLink {
     /// Enrols, unless this host has.
-    pub async fn prepare(dir: PathBuf, args: &Args, relay: Option<Relay>) -> Result<Link, Fatal> {
+    pub async fn prepare(dir: PathBuf, args: &Args, relay: Option<Relay>) -> Result<ControlLink, Fatal> {
         let token = args.token.clone().filter(|token| !token.trim().is_empty());
-        let mut roster = Roster::new(args.controller.clone());
+        let mut address_book = AddressBook::new(args.controller.clone());
         let identity = match Identity::load(&dir)? {
             Some(identity) => identity,
-            None if roster.len() == 0 => return Err(Fatal::NoController),
+            None if address_book.len() == 0 => return Err(Fatal::NoController),
             None => {
                 let name = args.name.clone().map_or_else(|| facts::host_name().parse(), Ok).map_err(Fatal::BadName)?;
-                Identity::new(identity::enrol(&dir, token.as_ref().ok_or(Fatal::NoToken)?, &name, &mut roster).await?)
+                Identity::new(
+                    identity::enrol(&dir, token.as_ref().ok_or(Fatal::NoToken)?, &name, &mut address_book).await?,
+                )
             }
         };
         let own = identity.credentials();
         if let Some(name) = args.name.as_ref().filter(|name| name.as_str() != own.identity().name) {
             tracing::warn!("ignoring --name {name}: {} is enrolled as {}", dir.display(), own.identity().name);
         }
-        roster.learn(identity.addresses());
-        if roster.len() == 0 {
+        address_book.learn(identity.addresses());
+        if address_book.len() == 0 {
             return Err(Fatal::NoController);
         }
-        Ok(Link { dir, token, identity, backoff: roster.backoff(), roster, relay, refusal: None })
+        Ok(ControlLink { dir, token, identity, backoff: address_book.backoff(), address_book, relay, refusal: None })
     }
 
-    pub async fn serve(mut self, ward: &mut Ward, slots: u32, facts: Facts) -> Result<Infallible, Fatal> {
+    pub async fn serve(mut self, manager: &mut AttemptManager, slots: u32, facts: Facts) -> Result<Infallible, Fatal> {
         let mut tasks = tokio::task::JoinSet::new();
         tasks.spawn(self.identity.keep_saved(self.dir.clone()));
         let mut refused = false;
         loop {
-            let (address, channel) = ward.during(self.connect()).await??;
+            let (address, channel) = manager.run_until(self.connect()).await??;
             let began = clock::now();
-            let (bulk, name) = (ward.host.bulk.clone(), self.name()?);
-            let session =
-                Session::open(ward, &self.identity, self.roster.given(), &address, channel, slots, facts.current());
-            let (parting, lease) = tokio::select! {
+            let (bulk, name) = (manager.context.bulk.clone(), self.name()?);
+            let session = Session::open(
+                manager,
+                &self.identity,
+                self.address_book.given(),
+                &address,
+                channel,
+                slots,
+                facts.current(),
+            );
+            let (disconnect, lease) = tokio::select! {
                 ended = session.run() => ended?,
-                never = self.lead_relay(&address, name, refused.then_some(&bulk)) => match never {},
+                never = self.update_relay(&address, name, refused.then_some(&bulk)) => match never {},
             };
-            refused = matches!(parting, Parting::Refused(_)) || (refused && lease.is_none());
+            refused = matches!(disconnect, Disconnect::Refused(_)) || (refused && lease.is_none());
             if let Some(relay) = self.relay.as_ref().filter(|_| refused) {
                 relay.halt();
             }
             if let Some(lease) = lease {
-                self.roster.attached(lease);
+                self.address_book.record_attach(lease);
                 self.refusal = None;
-                if clock::now().since(began) >= STEADY {
-                    self.backoff = self.roster.backoff();
+                if clock::now().since(began) >= STABLE_AFTER {
+                    self.backoff = self.address_book.backoff();
                 }
             }
-            self.roster.learn(self.identity.addresses());
-            self.roster.demote(&address);
-            ward.during(self.recover(&address, parting)).await??;
+            self.address_book.learn(self.identity.addresses());
+            self.address_book.demote(&address);
+            manager.run_until(self.recover(&address, disconnect)).await??;
         }
     }
 
     /// Points the relay at the link's address. An agent that was refused goes from one controller to the next, and would
     /// drag the hosts behind it along, so it passes `until_attached`.
-    async fn lead_relay(&self, address: &str, name: HostName, until_attached: Option<&Bulk>) -> Infallible {
+    async fn update_relay(&self, address: &str, name: HostName, until_attached: Option<&BulkRouter>) -> Infallible {
         if let Some(relay) = &self.relay {
             if let Some(bulk) = until_attached {
                 bulk.route().await;
@@ -114,13 +123,13 @@ impl Link {
             if self.relay.is_some() {
                 dialer = dialer.with_hop(self.name()?);
             }
-            match self.roster.dial(&dialer, is_ours).await {
+            match self.address_book.dial(&dialer, is_ours).await {
                 (address, Ok(channel)) => return Ok((address, channel)),
                 (address, Err(error)) => {
-                    self.roster.demote(&address);
+                    self.address_book.demote(&address);
                     if let Err(status) = self.restore_identity(&address).await? {
-                        self.roster
-                            .complain(&address, format!("{error}, and renewing it failed: {}", explain(&status)));
+                        self.address_book
+                            .warn_once(&address, format!("{error}, and renewing it failed: {}", explain(&status)));
                         tokio::time::sleep(REFUSED_WAIT).await;
                     }
                 }
@@ -128,11 +137,11 @@ impl Link {
         }
     }
 
-    async fn recover(&mut self, address: &str, parting: Parting) -> Result<(), Fatal> {
-        let status = match parting {
-            Parting::Refused(status) => status,
-            Parting::Broken(why) => {
-                self.roster.complain(address, format!("lost the link to {address}: {why}"));
+    async fn recover(&mut self, address: &str, disconnect: Disconnect) -> Result<(), Fatal> {
+        let status = match disconnect {
+            Disconnect::Refused(status) => status,
+            Disconnect::Broken(why) => {
+                self.address_book.warn_once(address, format!("lost the link to {address}: {why}"));
                 return Ok(());
             }
         };
@@ -157,7 +166,7 @@ impl Link {
             (Err(status), Some(token)) if matches!(status.code(), Code::NotFound | Code::Unauthenticated) => {
                 tracing::warn!("{}; enrolling again", explain(&status));
                 let name = self.name()?;
-                self.identity.replace(identity::enrol(&self.dir, token, &name, &mut self.roster).await?);
+                self.identity.replace(identity::enrol(&self.dir, token, &name, &mut self.address_book).await?);
                 Ok(Ok(()))
             }
             (renewed, _) => Ok(renewed),

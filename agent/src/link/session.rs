@@ -18,11 +18,11 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use crate::bulk::Route;
+use crate::bulk::BulkRoute;
 use crate::clock::{self, NEVER};
 use crate::error::Fatal;
 use crate::identity::Identity;
-use crate::ward::Ward;
+use crate::manager::AttemptManager;
 
 /// Reports and answers that wait to be sent. One that does not fit is repeated, or asked for again.
 const MAX_QUEUED: usize = 8192;
@@ -30,7 +30,7 @@ const MAX_QUEUED: usize = 8192;
 const MAX_READS: usize = 2 * leasehand_model::limits::MAX_SLOTS as usize;
 
 pub struct Session<'a> {
-    ward: &'a mut Ward,
+    manager: &'a mut AttemptManager,
     identity: &'a Identity,
     /// The addresses in `--controller`.
     given: &'a [String],
@@ -39,14 +39,14 @@ pub struct Session<'a> {
     /// The attach and the heartbeats, which overtake the queue.
     urgent: mpsc::Sender<v1::AgentMessage>,
     queue: mpsc::Sender<v1::AgentMessage>,
-    route: Arc<Route>,
+    route: Arc<BulkRoute>,
     /// The lease's length, once the attach has been answered.
     lease: Option<Duration>,
     tasks: JoinSet<()>,
 }
 
 /// Why a session ended.
-pub enum Parting {
+pub enum Disconnect {
     Broken(String),
     /// Attaching again at once would not help.
     Refused(Status),
@@ -54,7 +54,7 @@ pub enum Parting {
 
 impl<'a> Session<'a> {
     pub fn open(
-        ward: &'a mut Ward,
+        manager: &'a mut AttemptManager,
         identity: &'a Identity,
         given: &'a [String],
         address: &'a str,
@@ -63,7 +63,7 @@ impl<'a> Session<'a> {
         facts: BTreeMap<String, String>,
     ) -> Session<'a> {
         let ((urgent, first), (queue, second)) = (mpsc::channel(4), mpsc::channel(MAX_QUEUED));
-        let hello = ward.state.attach(clock::now(), clock::micros(), slots, facts);
+        let hello = manager.state.attach(clock::now(), clock::micros(), slots, facts);
         let attach = v1::Attach {
             protocol: Build::OURS.newest,
             oldest_protocol: Build::OURS.oldest,
@@ -77,14 +77,14 @@ impl<'a> Session<'a> {
         let mut client = AgentsClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let call = async move { client.link(outbound).await.map(tonic::Response::into_inner) };
         let inbound = stream::once(call).try_flatten().boxed();
-        let route = Route::new(address.into(), identity.clone());
-        Session { ward, identity, given, address, inbound, urgent, queue, route, lease: None, tasks: JoinSet::new() }
+        let route = BulkRoute::new(address.into(), identity.clone());
+        Session { manager, identity, given, address, inbound, urgent, queue, route, lease: None, tasks: JoinSet::new() }
     }
 
     /// Returns why it ended, and the length of the lease if one was granted.
-    pub async fn run(mut self) -> Result<(Parting, Option<Duration>), Fatal> {
-        let parting = loop {
-            let deadline = self.ward.state.next_deadline().unwrap_or(NEVER);
+    pub async fn run(mut self) -> Result<(Disconnect, Option<Duration>), Fatal> {
+        let disconnect = loop {
+            let deadline = self.manager.state.next_deadline().unwrap_or(NEVER);
             tokio::select! {
                 message = self.inbound.next() => match message {
                     Some(Ok(message)) => {
@@ -92,11 +92,11 @@ impl<'a> Session<'a> {
                             tracing::warn!("ignoring a message from {}: {error}", self.address);
                         }
                     }
-                    Some(Err(status)) => break parting(status),
-                    None => break Parting::Broken("the controller closed it".into()),
+                    Some(Err(status)) => break disconnect(status),
+                    None => break Disconnect::Broken("the controller closed it".into()),
                 },
-                () = clock::sleep_until(deadline) => self.ward.state.handle_timeout(clock::now()),
-                tended = self.ward.tend() => tended?,
+                () = clock::sleep_until(deadline) => self.manager.state.handle_timeout(clock::now()),
+                handled = self.manager.handle_next_event() => handled?,
                 Some(finished) = self.tasks.join_next() => finished?,
             }
             let send = |message| match message {
@@ -105,21 +105,21 @@ impl<'a> Session<'a> {
                 // `open` has sent the only one.
                 FromAgent::Hello(_) => {}
             };
-            if let Some(why) = self.ward.act(send) {
-                break Parting::Broken(why.into());
+            if let Some(why) = self.manager.apply_actions(send) {
+                break Disconnect::Broken(why.into());
             }
         };
-        self.ward.state.handle_closed();
-        self.ward.host.bulk.switch(None);
-        Ok((parting, self.lease))
+        self.manager.state.handle_closed();
+        self.manager.context.bulk.switch(None);
+        Ok((disconnect, self.lease))
     }
 
     fn handle(&mut self, message: v1::GatewayMessage) -> Result<(), WireError> {
         match message.body {
             Some(Down::Attached(attached)) if self.lease.is_none() => self.handle_attached(attached)?,
-            Some(Down::Ack(echo)) => self.ward.state.handle_message(clock::now(), ToAgent::Ack(echo)),
+            Some(Down::Ack(echo)) => self.manager.state.handle_message(clock::now(), ToAgent::Ack(echo)),
             Some(Down::Order(order)) => {
-                self.ward.state.handle_message(clock::now(), ToAgent::Order(Wire::from_wire(order)?))
+                self.manager.state.handle_message(clock::now(), ToAgent::Order(Wire::from_wire(order)?))
             }
             Some(Down::Read(read)) => self.handle_read(read),
             Some(Down::Learn(addresses)) => self.identity.learn(&addresses.controllers),
@@ -137,8 +137,8 @@ impl<'a> Session<'a> {
             self.identity.credentials().identity().name
         );
         self.lease = Some(welcome.lease);
-        self.ward.state.handle_message(clock::now(), ToAgent::Welcome(welcome));
-        self.ward.host.bulk.switch(Some(self.route.clone()));
+        self.manager.state.handle_message(clock::now(), ToAgent::Welcome(welcome));
+        self.manager.context.bulk.switch(Some(self.route.clone()));
         // A host behind a relay is told of no controllers, and remembers its relays instead.
         self.identity.learn(if attached.controllers.is_empty() { self.given } else { &attached.controllers });
         self.identity.set_receipt(attached.receipt);
@@ -149,7 +149,7 @@ impl<'a> Session<'a> {
     }
 
     fn handle_read(&mut self, read: v1::SpoolRead) {
-        match read.attempt.parse().ok().and_then(|attempt| self.ward.attempt(attempt)) {
+        match read.attempt.parse().ok().and_then(|attempt| self.manager.attempt(attempt)) {
             None => post(&self.queue, Up::Answer(v1::SpoolAnswer { id: read.id, unknown: true, ..Default::default() })),
             Some(_) if self.tasks.len() >= MAX_READS => tracing::debug!("too many reads are waiting; ignoring one"),
             Some(attempt) => drop(self.tasks.spawn(attempt.answer(read, self.queue.clone(), self.route.clone()))),
@@ -157,10 +157,10 @@ impl<'a> Session<'a> {
     }
 }
 
-fn parting(status: Status) -> Parting {
+fn disconnect(status: Status) -> Disconnect {
     match status.code() {
-        Code::PermissionDenied | Code::Unauthenticated | Code::NotFound => Parting::Refused(status),
-        _ => Parting::Broken(explain(&status)),
+        Code::PermissionDenied | Code::Unauthenticated | Code::NotFound => Disconnect::Refused(status),
+        _ => Disconnect::Broken(explain(&status)),
     }
 }
 

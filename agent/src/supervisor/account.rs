@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use nix::unistd::{self, Gid, Uid};
 
 use super::child::Failure;
-use crate::names;
+use crate::users;
 
 /// The group of a uid that has no account: `nogroup`, which owns nothing.
 const NO_GROUP: Gid = Gid::from_raw(65534);
@@ -25,7 +25,7 @@ impl Account {
     /// Takes a name, a number, or nothing for the agent's own user. A number needs no account.
     pub fn find(user: &str) -> Result<Account, Failure> {
         let own = Uid::effective();
-        let named = if user.is_empty() { None } else { names::user_named(user) };
+        let named = if user.is_empty() { None } else { users::user_named(user) };
         let uid = match (&named, user.parse()) {
             (Some(named), _) => named.uid,
             (None, _) if user.is_empty() => own,
@@ -33,7 +33,7 @@ impl Account {
             (None, Ok(number)) if number != u32::MAX => Uid::from_raw(number),
             (None, _) => return Err(Failure::UnknownUser(user.into())),
         };
-        let (name, gid, home, shell) = match named.or_else(|| names::user_numbered(uid)) {
+        let (name, gid, home, shell) = match named.or_else(|| users::user_numbered(uid)) {
             Some(known) => (known.name, known.gid, known.home, known.shell),
             None => (uid.to_string(), NO_GROUP, PathBuf::new(), PathBuf::new()),
         };
@@ -48,7 +48,7 @@ impl Account {
         }
 
         let refused = |error| Failure::CannotBecome(self.name.clone(), error);
-        names::join_groups_of(&self.name, self.gid).map_err(refused)?;
+        users::join_groups_of(&self.name, self.gid).map_err(refused)?;
         for file in files {
             std::os::unix::fs::fchown(file, Some(self.uid.as_raw()), None)?;
         }

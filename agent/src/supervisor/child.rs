@@ -21,13 +21,13 @@ use super::script::ScriptFile;
 use super::transfer::{self, TransferError};
 use super::{environment, sys};
 use crate::journal::Entry;
-use crate::messages::{Family, Record};
-use crate::tree::Process;
+use crate::messages::{JobProcesses, Record};
+use crate::process_tree::Process;
 
 pub struct Child {
     pub pid: Pid,
     /// Holds the reason if the child gave up. An exec closes it.
-    excuse: File,
+    error_pipe: File,
 }
 
 /// Why the job's program did not run.
@@ -70,7 +70,7 @@ impl Child {
         output: &OutputFile,
         script: Option<ScriptFile>,
     ) -> io::Result<Child> {
-        let (excuse, excuse_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
+        let (error_pipe, error_writer) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC | PipeFlags::NONBLOCK)?;
         let supervisor = Process::own().ok_or_else(not_in_proc)?;
         // SAFETY: the caller has no other thread.
         let Some(pid) = (unsafe { sys::fork() })? else {
@@ -83,17 +83,17 @@ impl Child {
                 let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
                     // SAFETY: this is the child, which has one thread.
                     .and_then(|account| unsafe { become_job(start, &account, output, script) });
-                let _ = File::from(excuse_end).write_all(failure.to_string().as_bytes());
+                let _ = File::from(error_writer).write_all(failure.to_string().as_bytes());
             }));
             std::process::exit(127);
         };
-        Ok(Child { pid, excuse: excuse.into() })
+        Ok(Child { pid, error_pipe: error_pipe.into() })
     }
 
     /// Why the child, which has ended, never became the job. It is not cut to length here, which could split a secret.
     pub fn failure(mut self) -> Option<String> {
         let mut text = Vec::new();
-        let _ = self.excuse.read_to_end(&mut text);
+        let _ = self.error_pipe.read_to_end(&mut text);
         (!text.is_empty()).then(|| String::from_utf8_lossy(&text).into_owned())
     }
 }
@@ -117,7 +117,7 @@ fn prepare(
     // This process holds the listening socket until it execs. So an agent that finds the socket closed, and this part
     // missing, knows that the program has not run and never will.
     let main = Process::own().ok_or_else(not_in_proc)?;
-    entry.append(&Record { family: Some(Family { supervisor, main }), ..Record::default() })?;
+    entry.append(&Record { processes: Some(JobProcesses { supervisor, main }), ..Record::default() })?;
     sys::reset_signals()?;
     let [stdin, stdout, stderr] = &stdio;
     let account = Account::find(&start.user)?;

@@ -8,20 +8,20 @@ use leasehand_model::{Ending, limits};
 use leasehand_proto::Wire;
 use rustix::process::{Resource, Rlimit};
 
+use super::agent_socket::AgentSocket;
 use super::child::Child;
-use super::guard::{Guard, Verdict};
-use super::line::Line;
 use super::mask::Mask;
 use super::outputs::OutputFile;
 use super::pump::Pumps;
 use super::script::{ScriptFile, ScriptPath};
+use super::watchdog::{JobEnd, Watchdog};
 use crate::journal::Entry;
-use crate::messages::{Plan, Status};
-use crate::wiring::Leftovers;
-use crate::{clock, wiring};
+use crate::messages::{Assignment, AttemptStatus};
+use crate::ssh_stdio::LeftoverPipes;
+use crate::{clock, ssh_stdio};
 
 pub struct Job {
-    guard: Guard,
+    watchdog: Watchdog,
     child: Child,
     drains: Drains,
     output: OutputFile,
@@ -33,7 +33,7 @@ pub struct Job {
 pub struct Drains {
     pumps: Pumps,
     /// For an ssh job, whose output the agent reads instead of the pumps.
-    leftovers: Option<Leftovers>,
+    leftovers: Option<LeftoverPipes>,
 }
 
 impl Job {
@@ -43,36 +43,44 @@ impl Job {
     ///
     /// The process must have no other thread, because this forks.
     #[allow(unsafe_code)]
-    pub unsafe fn begin(plan: &Plan, entry: &Entry, line: &Line, stdin: OwnedFd) -> Result<Job, Box<Status>> {
-        if clock::now() >= plan.terms.expiry(plan.lease.into()) {
-            return Err(
-                Status::ended(Ending::LeaseExpired, false, "the lease ran out before the job could start").into()
-            );
+    pub unsafe fn begin(
+        assignment: &Assignment,
+        entry: &Entry,
+        socket: &AgentSocket,
+        stdin: OwnedFd,
+    ) -> Result<Job, Box<AttemptStatus>> {
+        if clock::now() >= assignment.spec.expiry(assignment.lease.into()) {
+            return Err(AttemptStatus::ended(
+                Ending::LeaseExpired,
+                false,
+                "the lease ran out before the job could start",
+            )
+            .into());
         }
         // SAFETY: the caller has no other thread.
-        unsafe { Job::set_up(plan, entry, line, stdin) }
-            .map_err(|error| Status::ended(Ending::NotStarted, false, &no_process(&error)).into())
+        unsafe { Job::set_up(assignment, entry, socket, stdin) }
+            .map_err(|error| AttemptStatus::ended(Ending::NotStarted, false, &no_process(&error)).into())
     }
 
     /// # Safety
     ///
     /// As for [`Job::begin`].
     #[allow(unsafe_code)]
-    unsafe fn set_up(plan: &Plan, entry: &Entry, line: &Line, stdin: OwnedFd) -> io::Result<Job> {
-        let start = Start::from_wire(plan.start.clone()).map_err(io::Error::other)?;
-        if let Some(current) = plan.open_files {
+    unsafe fn set_up(assignment: &Assignment, entry: &Entry, socket: &AgentSocket, stdin: OwnedFd) -> io::Result<Job> {
+        let start = Start::from_wire(assignment.start.clone()).map_err(io::Error::other)?;
+        if let Some(current) = assignment.open_files {
             let limit = Rlimit { current: Some(current), ..rustix::process::getrlimit(Resource::Nofile) };
             rustix::process::setrlimit(Resource::Nofile, limit)?;
         }
         let mask = Mask::of(start.secrets.iter().map(|secret| &secret.value.0[..]));
-        let guard = Guard::new(plan.terms.clone(), plan.lease.into())?;
-        let mut pumps = Pumps::new(plan.terms.spool_limit, start.max_output)?;
-        let output = OutputFile::create(&plan.terms.marker, &entry.home)?;
+        let watchdog = Watchdog::new(assignment.spec.clone(), assignment.lease.into())?;
+        let mut pumps = Pumps::new(assignment.spec.spool_limit, start.max_output)?;
+        let output = OutputFile::create(&assignment.spec.marker, &entry.home)?;
         let is_script = matches!(start.task, Some(Task::Script(_)));
         let (file, script) =
-            is_script.then(|| ScriptFile::create(&plan.terms.marker, &entry.home)).transpose()?.unzip();
-        let (stdio, leftovers) = if plan.terms.ssh {
-            let (stdio, leftovers) = wiring::receive(stdin)?;
+            is_script.then(|| ScriptFile::create(&assignment.spec.marker, &entry.home)).transpose()?.unzip();
+        let (stdio, leftovers) = if assignment.spec.ssh {
+            let (stdio, leftovers) = ssh_stdio::receive(stdin)?;
             (stdio, Some(leftovers))
         } else {
             let (stdout, stderr) = (io::pipe()?, io::pipe()?);
@@ -80,14 +88,14 @@ impl Job {
             ([stdin, stdout.1.into(), stderr.1.into()], None)
         };
         // SAFETY: the caller has no other thread, and the pumps start theirs only once the job is watched.
-        let child = unsafe { Child::fork(&start, entry, line.agent(), stdio, &output, file) }?;
-        Ok(Job { guard, child, drains: Drains { pumps, leftovers }, output, mask, script })
+        let child = unsafe { Child::fork(&start, entry, socket.agent(), stdio, &output, file) }?;
+        Ok(Job { watchdog, child, drains: Drains { pumps, leftovers }, output, mask, script })
     }
 
-    pub fn see_through(self, line: &mut Line) -> io::Result<(Status, Drains)> {
-        let Job { mut guard, child, mut drains, output, mask, script } = self;
+    pub fn wait(self, socket: &mut AgentSocket) -> io::Result<(AttemptStatus, Drains)> {
+        let Job { mut watchdog, child, mut drains, output, mask, script } = self;
         let started = clock::now();
-        let Verdict { mut ending, mut detail, exit, lease } = guard.watch(child.pid, line, &mut drains.pumps)?;
+        let JobEnd { mut ending, mut detail, exit, lease } = watchdog.watch(child.pid, socket, &mut drains.pumps)?;
         let failure = child.failure();
         let runtime = clock::now().since(started);
         drop(script);
@@ -100,13 +108,13 @@ impl Job {
         if let Some(cause) = failure.filter(|_| ending == Ending::Exited) {
             (ending, detail) = (Ending::NotStarted, cause);
         }
-        let (outputs, complaint) = output.collect(limits::MAX_OUTPUTS_BYTES, &mask);
+        let (outputs, warning) = output.collect(limits::MAX_OUTPUTS_BYTES, &mask);
         if detail.is_empty() {
-            detail = complaint;
+            detail = warning;
         }
         let detail = String::from_utf8_lossy(&mask.apply(detail.as_bytes())).into_owned();
         let streams = drains.pumps.progress();
-        let mut status = Status { lease: lease.into(), streams, ..Status::ended(ending, ran, &detail) };
+        let mut status = AttemptStatus { lease: lease.into(), streams, ..AttemptStatus::ended(ending, ran, &detail) };
         if let Some(outcome) = status.outcome.as_mut().filter(|_| ran) {
             (outcome.exit_code, outcome.signal) = (exit.exit_status(), exit.terminating_signal());
             (outcome.runtime_ms, outcome.outputs) = (runtime.to_wire(), outputs);
@@ -117,9 +125,9 @@ impl Job {
 
 impl Drains {
     /// A daemon that the job left may hold its pipes, and would get SIGPIPE if nobody read them.
-    pub fn run_dry(self) {
+    pub fn discard_until_closed(self) {
         self.pumps.join();
-        self.leftovers.into_iter().for_each(Leftovers::discard);
+        self.leftovers.into_iter().for_each(LeftoverPipes::discard);
     }
 }
 

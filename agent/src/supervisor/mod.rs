@@ -1,16 +1,15 @@
 //! The supervisor: a small process that sees to one attempt at a time, outlives the agent and needs nothing from it.
 //!
-//! The [`Pool`] gives it the job's standard input, the entry's listening socket, a socket to the agent and its [`Plan`].
+//! The [`Pool`] gives it the job's standard input, the entry's listening socket, a socket to the agent and its [`Assignment`].
 //! The main thread only keeps time, signals and reaps. Output is written by other threads, and whatever can hang on
 //! the way to the job's program is done in the child, so that neither a disk nor a directory service delays a kill.
 
 mod account;
+mod agent_socket;
 mod child;
 mod environment;
-mod guard;
-mod intake;
+mod inbox;
 mod job;
-mod line;
 mod mask;
 pub mod outputs;
 mod pool;
@@ -18,6 +17,7 @@ mod pump;
 mod script;
 mod sys;
 mod transfer;
+mod watchdog;
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -28,12 +28,12 @@ use std::path::PathBuf;
 
 use prost::Message;
 
-use self::intake::Intake;
+use self::agent_socket::AgentSocket;
+use self::inbox::Inbox;
 use self::job::Job;
-use self::line::Line;
 pub use self::pool::{Pool, Supervisor};
 use crate::journal::Entry;
-use crate::messages::{Plan, Record};
+use crate::messages::{Assignment, Record};
 
 /// The `argv[0]` that makes either binary a supervisor.
 pub const NAME: &str = "leasehand-supervisor";
@@ -48,16 +48,16 @@ pub unsafe fn main() -> io::Result<()> {
     rustix::process::setsid()?;
     // SAFETY: nothing owns these descriptors.
     unsafe { sys::close_inherited() };
-    let intake = Intake::new();
-    while let Some([stdin, listener, agent, plan]) = intake.next()? {
-        let plan = read_plan(plan.into())?;
+    let inbox = Inbox::new();
+    while let Some([stdin, listener, agent, assignment]) = inbox.next()? {
+        let assignment = read_assignment(assignment.into())?;
         // SAFETY: the process began with one thread, and each earlier call that succeeded has joined those it started.
-        unsafe { supervise(&plan, stdin, Line::new(listener, agent)) }?;
+        unsafe { supervise(&assignment, stdin, AgentSocket::new(listener, agent)) }?;
         // No later job may be forked from memory that has held a secret, or be taken for a daemon's kin.
-        if !may_share(&plan.start.user) || !plan.start.secrets.is_empty() || !sys::begin_afresh() {
+        if !may_share(&assignment.start.user) || !assignment.start.secrets.is_empty() || !sys::reset_for_reuse() {
             break;
         }
-        intake.ask_for_more();
+        inbox.announce_ready();
     }
     Ok(())
 }
@@ -75,28 +75,31 @@ fn may_share(user: &str) -> bool {
 ///
 /// The process must have no other thread.
 #[allow(unsafe_code)]
-unsafe fn supervise(plan: &Plan, stdin: OwnedFd, mut line: Line) -> io::Result<()> {
+unsafe fn supervise(assignment: &Assignment, stdin: OwnedFd, mut socket: AgentSocket) -> io::Result<()> {
     let path = |bytes: &[u8]| PathBuf::from(OsString::from_vec(bytes.into()));
-    let entry = Entry { home: path(&plan.home), reserve: (!plan.reserve.is_empty()).then(|| path(&plan.reserve)) };
+    let entry = Entry {
+        home: path(&assignment.home),
+        reserve: (!assignment.reserve.is_empty()).then(|| path(&assignment.reserve)),
+    };
 
     // SAFETY: the caller has no other thread.
-    let (status, drains) = match unsafe { Job::begin(plan, &entry, &line, stdin) } {
-        Ok(job) => job.see_through(&mut line).map(|(status, drains)| (status, Some(drains)))?,
+    let (status, drains) = match unsafe { Job::begin(assignment, &entry, &socket, stdin) } {
+        Ok(job) => job.wait(&mut socket).map(|(status, drains)| (status, Some(drains)))?,
         Err(status) => (*status, None),
     };
     // An agent that finds the socket closed looks in the record, so the record comes first.
     let recorded = entry.append(&Record { end: Some(status.clone()), ..Record::default() });
-    line.close_with(&status);
+    socket.close_with(&status);
     if let Some(drains) = drains {
         sys::reap_automatically();
-        drains.run_dry();
+        drains.discard_until_closed();
     }
     recorded
 }
 
-fn read_plan(mut file: File) -> io::Result<Plan> {
+fn read_assignment(mut file: File) -> io::Result<Assignment> {
     let mut bytes = Vec::new();
     file.rewind()?;
     file.read_to_end(&mut bytes)?;
-    Ok(Plan::decode(bytes.as_slice())?)
+    Ok(Assignment::decode(bytes.as_slice())?)
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use super::mask::Mask;
 
 /// Places that any user can reach, as the state directory is not. The first still has room when the disk is full.
-const PLACES: [&str; 3] = ["/dev/shm", "/tmp", "/run"];
+const SHARED_DIRS: [&str; 3] = ["/dev/shm", "/tmp", "/run"];
 
 /// An empty file that only its owner can use. It is removed when this is dropped.
 pub struct OutputFile {
@@ -76,22 +76,22 @@ pub(super) fn create_private(name: &str, last_resort: &Path) -> io::Result<(Path
         let path = dir.join(name);
         File::options().write(true).create_new(true).mode(0o600).open(&path).map(|file| (path, file))
     };
-    PLACES.iter().find_map(|dir| create(dir.as_ref()).ok()).map_or_else(|| create(last_resort), Ok)
+    SHARED_DIRS.iter().find_map(|dir| create(dir.as_ref()).ok()).map_or_else(|| create(last_resort), Ok)
 }
 
 /// Removes the files of a supervisor that was killed.
 pub fn discard(name: &str) {
-    for dir in PLACES {
+    for dir in SHARED_DIRS {
         let _ = fs::remove_file(Path::new(dir).join(name));
         let _ = fs::remove_file(Path::new(dir).join(format!("{name}{}", super::script::SUFFIX)));
     }
 }
 
 fn parse(bytes: &[u8], max: usize, mask: &Mask) -> (BTreeMap<String, String>, String) {
-    let mut complaint = String::new();
+    let mut warning = String::new();
     let mut whole = bytes;
     if bytes.len() > max {
-        complaint = format!("LEASEHAND_OUTPUT is over its limit of {max} bytes; the lines past that were ignored");
+        warning = format!("LEASEHAND_OUTPUT is over its limit of {max} bytes; the lines past that were ignored");
         whole = &bytes[..bytes[..max].iter().rposition(|byte| *byte == b'\n').unwrap_or(0)];
     }
     // Before the lines are taken apart, because a secret may hold a `=`.
@@ -103,11 +103,11 @@ fn parse(bytes: &[u8], max: usize, mask: &Mask) -> (BTreeMap<String, String>, St
         let text = str::from_utf8(line).ok().map(|text| text.trim_start_matches('\u{feff}').trim_end_matches('\r'));
         match text.and_then(|text| text.split_once('=')).filter(|(key, _)| !key.trim().is_empty()) {
             Some((key, value)) => drop(pairs.insert(key.trim().to_owned(), value.to_owned())),
-            None if complaint.is_empty() => {
-                complaint = format!("line {} of LEASEHAND_OUTPUT was ignored: it is not key=value in UTF-8", index + 1);
+            None if warning.is_empty() => {
+                warning = format!("line {} of LEASEHAND_OUTPUT was ignored: it is not key=value in UTF-8", index + 1);
             }
             None => {}
         }
     }
-    (pairs, complaint)
+    (pairs, warning)
 }

@@ -20,14 +20,14 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::NAME;
-use super::intake::TITLE_BYTES;
-use crate::passing;
-use crate::tree::Process;
+use super::inbox::TITLE_BYTES;
+use crate::fd_passing;
+use crate::process_tree::Process;
 
 /// The only variables of the agent's that a supervisor, and so a job, gets to see.
 const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
 /// How long a supervisor is kept for another job.
-const LINGER: Duration = Duration::from_secs(3);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_KEPT: usize = 64;
 
 pub struct Pool {
@@ -53,7 +53,7 @@ impl Pool {
     /// Gives an attempt's descriptors to a supervisor, and may block meanwhile. After an error none has them.
     pub fn assign(&self, attempt: AttemptId, user: &str, passed: [BorrowedFd<'_>; 4]) -> io::Result<Supervisor> {
         let title = attempt.to_string();
-        let give = |to: Supervisor| passing::send(&to.socket, title.as_bytes(), &passed).map(|()| to);
+        let give = |to: Supervisor| fd_passing::send(&to.socket, title.as_bytes(), &passed).map(|()| to);
         let is_shared = super::may_share(user);
         let waiting = if is_shared { self.take_ready() } else { self.take_unused() };
         let assigned = match waiting.map(give) {
@@ -74,19 +74,19 @@ impl Pool {
     }
 
     fn add(&self, supervisor: Supervisor) {
-        let mut kept = self.kept();
+        let mut kept = self.lock_kept();
         if kept.is_empty() {
             self.first_kept.notify_one();
         } else if kept.len() == MAX_KEPT {
             kept.pop_front();
         }
-        kept.push_back((Instant::now() + LINGER, supervisor));
+        kept.push_back((Instant::now() + IDLE_TIMEOUT, supervisor));
     }
 
-    pub async fn dismiss_when_idle(&self) -> Infallible {
+    pub async fn release_when_idle(&self) -> Infallible {
         loop {
-            self.kept().retain(|(until, _)| *until > Instant::now());
-            let earliest = self.kept().front().map(|(until, _)| *until);
+            self.lock_kept().retain(|(until, _)| *until > Instant::now());
+            let earliest = self.lock_kept().front().map(|(until, _)| *until);
             match earliest {
                 Some(until) => tokio::time::sleep_until(until).await,
                 None => self.first_kept.notified().await,
@@ -96,7 +96,7 @@ impl Pool {
 
     /// The newest comes first, so that those beyond what the load needs grow old.
     fn take_ready(&self) -> Option<Supervisor> {
-        let mut kept = self.kept();
+        let mut kept = self.lock_kept();
         for index in (0..kept.len()).rev() {
             match rustix::net::recv(&kept[index].1.socket, &mut [0], RecvFlags::DONTWAIT) {
                 Ok((1, _)) => return kept.remove(index).map(|(_, supervisor)| supervisor),
@@ -108,7 +108,7 @@ impl Pool {
     }
 
     fn take_unused(&self) -> Option<Supervisor> {
-        let mut kept = self.kept();
+        let mut kept = self.lock_kept();
         let index = kept.iter().position(|(_, supervisor)| !supervisor.is_shared)?;
         kept.remove(index).map(|(_, supervisor)| supervisor)
     }
@@ -131,7 +131,7 @@ impl Pool {
         Ok(Supervisor { process: Process::of(child.id() as i32), socket, is_shared })
     }
 
-    fn kept(&self) -> MutexGuard<'_, VecDeque<(Instant, Supervisor)>> {
+    fn lock_kept(&self) -> MutexGuard<'_, VecDeque<(Instant, Supervisor)>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

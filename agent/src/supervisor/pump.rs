@@ -14,13 +14,13 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::mask::{Mask, Masker};
 use crate::clock;
+use crate::drain::DrainBudget;
 use crate::journal::{Entry, RESERVE_LIMIT};
-use crate::linger::Linger;
-use crate::messages::{Progress, STREAMS};
+use crate::messages::{STREAMS, StreamProgress};
 use crate::spool::Writer;
 
 /// How long a full spool holds a job back with no upload succeeding. After that, output is dropped.
-const PATIENCE: Duration = Duration::from_secs(60);
+const BACKPRESSURE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The buffer, and the size that a pipe is given once the job has filled it.
 const BUFFER_BYTES: usize = 256 << 10;
 const DEFAULT_PIPE_BYTES: usize = 64 << 10;
@@ -35,19 +35,19 @@ pub struct Pumps {
 struct Shared {
     spool_limit: u64,
     max_output: u64,
-    patience: Duration,
+    backpressure_timeout: Duration,
     /// Never held during I/O.
-    ledger: Mutex<Ledger>,
+    usage: Mutex<SpoolUsage>,
     changed: Condvar,
     /// Readable when there is progress to tell.
-    news: OwnedFd,
+    progress_event: OwnedFd,
     /// Readable once the job has ended.
     ended: OwnedFd,
 }
 
 #[derive(Default)]
-struct Ledger {
-    progress: [Progress; 2],
+struct SpoolUsage {
+    progress: [StreamProgress; 2],
     /// What is in the spool and not yet stored, each span with whether it is in the reserve.
     unstored: [VecDeque<(Range<u64>, bool)>; 2],
     /// When the spool was first found full since an upload last succeeded.
@@ -60,20 +60,20 @@ struct Ledger {
 
 impl Pumps {
     pub fn new(spool_limit: u64, max_output: u64) -> io::Result<Pumps> {
-        Pumps::with_patience(spool_limit, max_output, PATIENCE)
+        Pumps::with_timeout(spool_limit, max_output, BACKPRESSURE_TIMEOUT)
     }
 
-    fn with_patience(spool_limit: u64, max_output: u64, patience: Duration) -> io::Result<Pumps> {
+    fn with_timeout(spool_limit: u64, max_output: u64, backpressure_timeout: Duration) -> io::Result<Pumps> {
         let event = || rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        let silent = Progress { wrote_at: clock::now().0, ..Progress::default() };
-        let ledger = Mutex::new(Ledger { progress: [silent.clone(), silent], ..Ledger::default() });
+        let silent = StreamProgress { wrote_at: clock::now().0, ..StreamProgress::default() };
+        let usage = Mutex::new(SpoolUsage { progress: [silent.clone(), silent], ..SpoolUsage::default() });
         let shared = Shared {
             spool_limit,
             max_output,
-            patience,
-            ledger,
+            backpressure_timeout,
+            usage,
             changed: Condvar::new(),
-            news: event()?,
+            progress_event: event()?,
             ended: event()?,
         };
         Ok(Pumps { shared: Arc::new(shared), silent: Vec::new(), threads: Vec::new() })
@@ -111,41 +111,41 @@ impl Pumps {
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
         let silent = self.silent.iter().map(|(_, pipe, _)| PollFd::new(pipe, PollFlags::IN));
-        silent.chain([PollFd::new(&self.shared.news, PollFlags::IN)])
+        silent.chain([PollFd::new(&self.shared.progress_event, PollFlags::IN)])
     }
 
-    pub fn take_news(&self) -> bool {
-        rustix::io::read(&self.shared.news, &mut [0; 8]).is_ok()
+    pub fn take_progress_event(&self) -> bool {
+        rustix::io::read(&self.shared.progress_event, &mut [0; 8]).is_ok()
     }
 
-    pub fn progress(&self) -> Vec<Progress> {
+    pub fn progress(&self) -> Vec<StreamProgress> {
         self.shared.lock().progress.to_vec()
     }
 
     /// Makes room, now that each stream is stored up to its offset.
     pub fn release(&self, stored: &[u64]) {
-        let mut ledger = self.shared.lock();
-        let before = ledger.backlog(false);
-        for (spans, stored) in ledger.unstored.iter_mut().zip(stored) {
+        let mut usage = self.shared.lock();
+        let before = usage.backlog(false);
+        for (spans, stored) in usage.unstored.iter_mut().zip(stored) {
             spans.retain_mut(|(span, _)| {
                 span.start = span.start.max(*stored);
                 !span.is_empty()
             });
         }
-        if ledger.backlog(false) < before {
-            ledger.full_since = None;
-            ledger.releases += 1;
+        if usage.backlog(false) < before {
+            usage.full_since = None;
+            usage.releases += 1;
             self.shared.changed.notify_all();
         }
     }
 
-    /// Waits until the rest of each stream is in the spool, full or not. What outlasts its [`Linger`] is thrown away.
+    /// Waits until the rest of each stream is in the spool, full or not. What outlasts its [`DrainBudget`] is thrown away.
     pub fn drain(&mut self) -> io::Result<()> {
         let started = self.start(true);
         self.shared.lock().ended = true;
-        ring(&self.shared.ended);
+        signal_event(&self.shared.ended);
         self.shared.changed.notify_all();
-        drop(self.shared.changed.wait_while(self.shared.lock(), |ledger| ledger.drained < self.threads.len()));
+        drop(self.shared.changed.wait_while(self.shared.lock(), |usage| usage.drained < self.threads.len()));
         started
     }
 
@@ -175,17 +175,17 @@ impl Pump {
             if length >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut widened, true) {
                 let _ = rustix::pipe::fcntl_setpipe_size(&pipe, BUFFER_BYTES);
             }
-            self.pass(&buffer[..length], &mut masker);
+            self.mask_and_write(&buffer[..length], &mut masker);
         }
-        let mut linger = Linger::default();
-        while let Some(wait) = linger.next_wait()
+        let mut budget = DrainBudget::default();
+        while let Some(wait) = budget.next_wait()
             && let Some(waited) = wait_until_readable(&pipe, wait)
             && let Ok(length @ 1..) = pipe.read(&mut buffer)
         {
-            linger.record(waited, length);
-            self.pass(&buffer[..length], &mut masker);
+            budget.record(waited, length);
+            self.mask_and_write(&buffer[..length], &mut masker);
         }
-        self.take(&masker.map(Masker::finish).unwrap_or_default());
+        self.write(&masker.map(Masker::finish).unwrap_or_default());
         self.shared.lock().drained += 1;
         self.shared.changed.notify_all();
         drop(self);
@@ -198,54 +198,54 @@ impl Pump {
         interests[1].revents().is_empty()
     }
 
-    fn pass(&mut self, data: &[u8], masker: &mut Option<Masker>) {
+    fn mask_and_write(&mut self, data: &[u8], masker: &mut Option<Masker>) {
         match masker {
-            Some(masker) => self.take(masker.push(data)),
-            None => self.take(data),
+            Some(masker) => self.write(masker.push(data)),
+            None => self.write(data),
         }
     }
 
-    fn take(&mut self, mut data: &[u8]) {
+    fn write(&mut self, mut data: &[u8]) {
         while !data.is_empty() {
-            let kept = self.keep(data);
+            let kept = self.spool_prefix(data);
             let (done, rest) = data.split_at(kept.unwrap_or(data.len()));
-            self.account(done, kept.is_some());
+            self.record_written(done, kept.is_some());
             data = rest;
         }
     }
 
     /// Spools the start of `data`, waiting for room if that may help. `None` means that it is all to be dropped.
-    fn keep(&mut self, data: &[u8]) -> Option<usize> {
+    fn spool_prefix(&mut self, data: &[u8]) -> Option<usize> {
         let shared = &self.shared;
         let allowed = shared.max_output.checked_sub(self.offset).filter(|left| *left > 0)?.min(data.len() as u64);
         loop {
-            let ledger = shared.lock();
-            let (room, releases) = (ledger.room(shared.spool_limit), ledger.releases);
-            drop(ledger);
+            let usage = shared.lock();
+            let (room, releases) = (usage.room(shared.spool_limit), usage.releases);
+            drop(usage);
             if room > 0
                 && let Ok(written @ 1..) = self.writer.write(self.offset, &data[..allowed.min(room) as usize])
             {
                 return Some(written);
             }
-            let mut ledger = shared.lock();
-            if ledger.releases != releases || (ledger.ended && room == 0) {
+            let mut usage = shared.lock();
+            if usage.releases != releases || (usage.ended && room == 0) {
                 continue;
             }
             let now = clock::now();
-            let left = (*ledger.full_since.get_or_insert(now) + shared.patience).since(now);
+            let left = (*usage.full_since.get_or_insert(now) + shared.backpressure_timeout).since(now);
             // With nothing to upload, no room will come.
-            if left.is_zero() || ledger.ended || ledger.backlog(false) == 0 {
+            if left.is_zero() || usage.ended || usage.backlog(false) == 0 {
                 return None;
             }
-            drop(shared.changed.wait_timeout(ledger, left));
+            drop(shared.changed.wait_timeout(usage, left));
         }
     }
 
-    fn account(&mut self, data: &[u8], kept: bool) {
+    fn record_written(&mut self, data: &[u8], kept: bool) {
         let span = self.offset..self.offset + data.len() as u64;
         self.offset = span.end;
-        let ledger = &mut *self.shared.lock();
-        let progress = &mut ledger.progress[self.index];
+        let usage = &mut *self.shared.lock();
+        let progress = &mut usage.progress[self.index];
         if kept {
             if progress.spooled < span.start {
                 // The hole is final now, and counted. The tail must not fill part of it in.
@@ -253,7 +253,7 @@ impl Pump {
                 progress.tail.clear();
             }
             progress.spooled = span.end;
-            let (spans, in_reserve) = (&mut ledger.unstored[self.index], self.writer.in_reserve());
+            let (spans, in_reserve) = (&mut usage.unstored[self.index], self.writer.in_reserve());
             match spans.back_mut() {
                 Some((last, place)) if last.end == span.start && *place == in_reserve => last.end = span.end,
                 _ => spans.push_back((span.clone(), in_reserve)),
@@ -262,17 +262,17 @@ impl Pump {
         let new = &data[data.len().saturating_sub(MAX_INLINE_OUTPUT)..];
         let old = &progress.tail[(progress.tail.len() + new.len()).saturating_sub(MAX_INLINE_OUTPUT)..];
         (progress.tail, progress.size, progress.wrote_at) = ([old, new].concat().into(), span.end, clock::now().0);
-        ring(&self.shared.news);
+        signal_event(&self.shared.progress_event);
     }
 }
 
 impl Shared {
-    fn lock(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, SpoolUsage> {
+        self.usage.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Ledger {
+impl SpoolUsage {
     /// After the end there is little left, and the result must not wait for an upload.
     fn room(&self, limit: u64) -> u64 {
         let room = limit.saturating_sub(self.backlog(false)).min(RESERVE_LIMIT.saturating_sub(self.backlog(true)));
@@ -296,7 +296,7 @@ fn wait_until_readable(pipe: &PipeReader, limit: Duration) -> Option<Duration> {
     }
 }
 
-fn ring(event: &OwnedFd) {
+fn signal_event(event: &OwnedFd) {
     let _ = rustix::io::write(event, &1u64.to_ne_bytes());
 }
 
@@ -321,14 +321,14 @@ mod tests {
     fn output_is_dropped_only_while_a_full_spool_makes_no_progress() {
         let dir = tempfile::tempdir().unwrap();
         let entry = Entry { home: dir.path().into(), reserve: None };
-        let mut pumps = Pumps::with_patience(100, u64::MAX, Duration::from_millis(20)).unwrap();
+        let mut pumps = Pumps::with_timeout(100, u64::MAX, Duration::from_millis(20)).unwrap();
         let ((stdout, mut job), (stderr, _)) = (io::pipe().unwrap(), io::pipe().unwrap());
         pumps.connect(&entry, [stdout, stderr], &Mask::default());
         job.write_all(&[b'a'; 130]).unwrap();
         while pumps.progress()[0].size < 130 {
             rustix::event::poll(&mut Vec::from_iter(pumps.interests()), None).unwrap();
             pumps.start_those_with_output().unwrap();
-            pumps.take_news();
+            pumps.take_progress_event();
         }
         pumps.release(&[100, 0]);
         job.write_all(b"again").unwrap();

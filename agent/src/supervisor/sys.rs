@@ -63,7 +63,7 @@ pub fn reap_automatically() {
 }
 
 /// Undoes what a job's supervision did to this process's signals. Returns false if a descendant is left.
-pub fn begin_afresh() -> bool {
+pub fn reset_for_reuse() -> bool {
     // SAFETY: the default action installs no handler.
     let restored = unsafe { nix::sys::signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) };
     restored.is_ok()

@@ -16,8 +16,8 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
-use crate::feed::{Reply, Request, framed};
-use crate::names;
+use crate::sync_protocol::{Reply, Request, framed};
+use crate::users;
 
 #[derive(Debug, thiserror::Error)]
 pub enum TransferError {
@@ -34,7 +34,7 @@ pub enum TransferError {
 }
 
 /// The job's side of its socket, and of its standard output.
-struct Feed {
+struct AgentSupply {
     /// A signal to stop is read rather than obeyed at once, so that no half-made file or link is left.
     signals: SignalFd,
     unread: Bytes,
@@ -46,10 +46,11 @@ pub fn sync(sync: &FileSync, home: &Path, output: &Path) -> Result<(), TransferE
     let stops = SigSet::from_iter([SIGTERM, SIGINT, SIGHUP]);
     stops.thread_block()?;
     let signals = SignalFd::with_flags(&stops, SfdFlags::SFD_NONBLOCK)?;
-    let mut feed = Feed { signals, unread: Bytes::new(), changes: BufWriter::new(io::stdout()), changed: false };
-    let synced = sync_from(&mut feed, sync, home);
-    let _ = feed.changes.flush();
-    let said = std::fs::write(output, format!("changed={}\n", feed.changed));
+    let mut supply =
+        AgentSupply { signals, unread: Bytes::new(), changes: BufWriter::new(io::stdout()), changed: false };
+    let synced = sync_from(&mut supply, sync, home);
+    let _ = supply.changes.flush();
+    let said = std::fs::write(output, format!("changed={}\n", supply.changed));
     synced.and(said.map_err(TransferError::Output))
 }
 
@@ -62,12 +63,12 @@ pub fn fetch(fetch: &Fetch, home: &Path, output: &Path, limit: u64) -> Result<()
     Ok(leasehand_tree::fetch::send(&src, &fetch.excludes, limit, BufWriter::with_capacity(64 << 10, out), skipped)?)
 }
 
-fn sync_from(feed: &mut Feed, sync: &FileSync, home: &Path) -> Result<(), TransferError> {
-    let uid = id("user", &sync.owner, |name| Some(names::user_named(name)?.uid.as_raw()))?;
-    let gid = id("group", &sync.group, |name| Some(names::group_named(name)?.as_raw()))?;
+fn sync_from(supply: &mut AgentSupply, sync: &FileSync, home: &Path) -> Result<(), TransferError> {
+    let uid = id("user", &sync.owner, |name| Some(users::user_named(name)?.uid.as_raw()))?;
+    let gid = id("group", &sync.group, |name| Some(users::group_named(name)?.as_raw()))?;
     let source = sync.sources.first().ok_or(TransferError::Damaged)?;
     let mut manifest = vec![0; source.tree.size.min(leasehand_tree::MAX_MANIFEST_BYTES) as usize];
-    let read = feed.request(&[], manifest.len() as u64).and_then(|()| feed.read_exact(&mut manifest));
+    let read = supply.request(&[], manifest.len() as u64).and_then(|()| supply.read_exact(&mut manifest));
     read.map_err(leasehand_tree::Error::Cut)?;
     if hex::encode(digest(&SHA256, &manifest)) != source.tree.sha256 {
         return Err(TransferError::Damaged);
@@ -80,7 +81,7 @@ fn sync_from(feed: &mut Feed, sync: &FileSync, home: &Path) -> Result<(), Transf
         excludes: &sync.excludes,
         templates: &source.templates,
     };
-    Ok(apply(&Manifest::decode(manifest.into())?, &placement, feed)?)
+    Ok(apply(&Manifest::decode(manifest.into())?, &placement, supply)?)
 }
 
 /// Takes a name, a number or nothing. To the kernel, the highest number means "leave it as it is".
@@ -98,12 +99,12 @@ fn from_home(path: &str, home: &Path) -> Result<PathBuf, TransferError> {
     let (name, rest) = rest.split_once('/').unwrap_or((rest, ""));
     let home = match name {
         "" => home.to_owned(),
-        _ => names::user_named(name).ok_or_else(|| TransferError::Unknown("user", name.into()))?.home,
+        _ => users::user_named(name).ok_or_else(|| TransferError::Unknown("user", name.into()))?.home,
     };
     Ok(home.join(rest.trim_start_matches('/')))
 }
 
-impl Feed {
+impl AgentSupply {
     fn receive(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
         while !buffer.is_empty() {
             self.wait(PollFlags::IN)?;
@@ -123,7 +124,7 @@ impl Feed {
     }
 }
 
-impl Read for Feed {
+impl Read for AgentSupply {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         while self.unread.is_empty() {
             let _ = self.changes.flush();
@@ -140,7 +141,7 @@ impl Read for Feed {
     }
 }
 
-impl Supply for Feed {
+impl Supply for AgentSupply {
     fn request(&mut self, entries: &[u32], bytes: u64) -> io::Result<()> {
         let request = framed(&Request { entries: entries.into(), bytes });
         let mut rest = request.as_slice();
@@ -183,7 +184,7 @@ mod tests {
     fn a_tilde_names_a_home_and_never_a_directory() {
         let path = |text| from_home(text, Path::new("/home/own"));
         assert_eq!(path("~/a").unwrap(), Path::new("/home/own/a"));
-        assert_eq!(path("~root/a").unwrap(), names::user_named("root").unwrap().home.join("a"));
+        assert_eq!(path("~root/a").unwrap(), users::user_named("root").unwrap().home.join("a"));
         assert_eq!(path("./~root").unwrap(), Path::new("./~root"));
         assert!(matches!(path("~no-such-user/a"), Err(TransferError::Unknown("user", _))));
     }

@@ -7,21 +7,21 @@ use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketFlags};
 
-use crate::messages::{Orders, Status};
+use crate::messages::{AttemptStatus, Orders};
 
 const MAX_ORDERS_BYTES: usize = 4 << 10;
 
-pub struct Line {
+pub struct AgentSocket {
     listener: OwnedFd,
     agent: Option<OwnedFd>,
     /// The agent is not reading, and the last status did not fit.
-    clogged: bool,
+    send_blocked: bool,
 }
 
-impl Line {
+impl AgentSocket {
     /// It begins with the agent that started the job. Any later one comes through the listener.
-    pub fn new(listener: OwnedFd, agent: OwnedFd) -> Line {
-        Line { listener, agent: Some(agent), clogged: false }
+    pub fn new(listener: OwnedFd, agent: OwnedFd) -> AgentSocket {
+        AgentSocket { listener, agent: Some(agent), send_blocked: false }
     }
 
     /// A child must close this at once. If it hung before its exec, the agent would not see the supervisor die.
@@ -30,17 +30,17 @@ impl Line {
     }
 
     pub fn interests(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let wanted = if self.clogged { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let wanted = if self.send_blocked { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
         let agent = self.agent.iter().map(move |agent| PollFd::new(agent, wanted));
         agent.chain([PollFd::new(&self.listener, PollFlags::IN)])
     }
 
     /// Passes on every order that waits, those of an agent that has since died too. Returns whether a status is owed.
-    pub fn receive(&mut self, mut obey: impl FnMut(Orders)) -> bool {
-        let mut owed = self.clogged;
+    pub fn receive(&mut self, mut apply_orders: impl FnMut(Orders)) -> bool {
+        let mut owed = self.send_blocked;
         loop {
             while let Some(orders) = self.next_orders() {
-                obey(orders);
+                apply_orders(orders);
             }
             match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
                 Ok(agent) => (self.agent, owed) = (Some(agent), true),
@@ -49,12 +49,12 @@ impl Line {
         }
     }
 
-    pub fn send(&mut self, status: &Status) {
-        self.clogged = self.agent.as_ref().is_some_and(|agent| send(agent, status) == Err(Errno::AGAIN));
+    pub fn send(&mut self, status: &AttemptStatus) {
+        self.send_blocked = self.agent.as_ref().is_some_and(|agent| send(agent, status) == Err(Errno::AGAIN));
     }
 
     /// The listener is closed first, because an agent that has the last status may give it to another attempt.
-    pub fn close_with(self, last: &Status) {
+    pub fn close_with(self, last: &AttemptStatus) {
         drop(self.listener);
         let _ = self.agent.map(|agent| send(&agent, last));
     }
@@ -73,6 +73,6 @@ impl Line {
     }
 }
 
-fn send(agent: &OwnedFd, status: &Status) -> Result<usize, Errno> {
+fn send(agent: &OwnedFd, status: &AttemptStatus) -> Result<usize, Errno> {
     rustix::net::send(agent, &status.encode_to_vec(), SendFlags::NOSIGNAL)
 }

@@ -15,12 +15,12 @@ const BYTES: usize = 2 << 20;
 
 /// What one stream has used of its allowance.
 #[derive(Default)]
-pub struct Linger {
+pub struct DrainBudget {
     waited: Duration,
     bytes: usize,
 }
 
-impl Linger {
+impl DrainBudget {
     /// How long to wait for the next bytes, or `None` if no more are to be read. A wait that runs out ends the stream.
     pub fn next_wait(&self) -> Option<Duration> {
         (self.bytes < BYTES).then(|| QUIET.min(TOTAL.saturating_sub(self.waited)))
@@ -38,12 +38,12 @@ mod tests {
 
     #[test]
     fn a_trickle_uses_up_the_time_and_a_flood_the_bytes() {
-        let mut linger = Linger::default();
-        assert_eq!(linger.next_wait(), Some(QUIET));
-        linger.record(TOTAL, 1);
+        let mut budget = DrainBudget::default();
+        assert_eq!(budget.next_wait(), Some(QUIET));
+        budget.record(TOTAL, 1);
         // What is in the pipe already is still read.
-        assert_eq!(linger.next_wait(), Some(Duration::ZERO));
-        linger.record(Duration::ZERO, BYTES);
-        assert_eq!(linger.next_wait(), None);
+        assert_eq!(budget.next_wait(), Some(Duration::ZERO));
+        budget.record(Duration::ZERO, BYTES);
+        assert_eq!(budget.next_wait(), None);
     }
 }

@@ -14,19 +14,19 @@ use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
-use super::line::Line;
+use super::agent_socket::AgentSocket;
 use super::pump::Pumps;
 use crate::clock::{self, NEVER};
-use crate::messages::{Orders, Status, Terms};
-use crate::tree;
+use crate::messages::{AttemptSpec, AttemptStatus, Orders};
+use crate::process_tree;
 
 /// The least time between two statuses, so that a job's many small writes do not each wake the agent.
-const STATUS_PACE: Duration = Duration::from_millis(2);
+const STATUS_INTERVAL: Duration = Duration::from_millis(2);
 /// A death brings on the next round of KILL. This one is for a process that could not be signalled before.
-const KILL_AGAIN: Duration = Duration::from_secs(1);
+const KILL_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Guard {
-    terms: Terms,
+pub struct Watchdog {
+    spec: AttemptSpec,
     lease: Lease,
     signals: SignalFd,
     timer: OwnedFd,
@@ -41,25 +41,25 @@ struct Stopping {
 }
 
 /// How the job ended. If it was stopped, none of its processes is left.
-pub struct Verdict {
+pub struct JobEnd {
     pub ending: Ending,
     pub detail: String,
     pub exit: WaitStatus,
     pub lease: Lease,
 }
 
-impl Guard {
+impl Watchdog {
     /// From here on, every orphan among this process's descendants becomes its child.
-    pub fn new(terms: Terms, lease: Lease) -> io::Result<Guard> {
+    pub fn new(spec: AttemptSpec, lease: Lease) -> io::Result<Watchdog> {
         rustix::process::set_child_subreaper(Some(getpid()))?;
         let caught = SigSet::from_iter([signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]);
         caught.thread_block()?;
         let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
-        Ok(Guard { terms, lease, signals, timer, stopping: None })
+        Ok(Watchdog { spec, lease, signals, timer, stopping: None })
     }
 
-    pub fn watch(&mut self, main: Pid, line: &mut Line, pumps: &mut Pumps) -> io::Result<Verdict> {
+    pub fn watch(&mut self, main: Pid, socket: &mut AgentSocket, pumps: &mut Pumps) -> io::Result<JobEnd> {
         let (mut exit, mut status_owed, mut status_due) = (None, false, Moment(0));
         loop {
             // A job that has ended by itself is not stopped afterwards, so reaping comes before any reason to stop.
@@ -68,11 +68,11 @@ impl Guard {
             if let Some(exit) = exit.filter(|_| childless || self.stopping.is_none()) {
                 let (ending, detail) =
                     self.stopping.take().map_or((Ending::Exited, String::new()), |it| (it.ending, it.detail));
-                return Ok(Verdict { ending, detail, exit, lease: self.lease });
+                return Ok(JobEnd { ending, detail, exit, lease: self.lease });
             }
             // The clock is read first: an extension that was sent before this moment is then certain to be seen.
             let now = clock::now();
-            status_owed |= line.receive(|orders| self.obey(orders, pumps)) | pumps.take_news();
+            status_owed |= socket.receive(|orders| self.apply_orders(orders, pumps)) | pumps.take_progress_event();
             if let Err(error) = pumps.start_those_with_output() {
                 self.stop(Ending::Unknown, error.to_string());
             }
@@ -84,28 +84,28 @@ impl Guard {
             }
             let mut wake_at = self.enforce(now);
             if status_owed && now >= status_due {
-                line.send(&Status { lease: self.lease.into(), streams: pumps.progress(), outcome: None });
-                (status_owed, status_due) = (false, now + STATUS_PACE);
+                socket.send(&AttemptStatus { lease: self.lease.into(), streams: pumps.progress(), outcome: None });
+                (status_owed, status_due) = (false, now + STATUS_INTERVAL);
             } else if status_owed {
                 wake_at = wake_at.min(status_due);
             }
-            self.sleep(wake_at, line, pumps, status_owed)?;
+            self.sleep(wake_at, socket, pumps, status_owed)?;
         }
     }
 
     /// Sends TERM to the whole tree, unless that was done before.
     fn stop(&mut self, ending: Ending, detail: String) {
         if self.stopping.is_none() {
-            let kill_at = self.terms.end_of_grace(clock::now(), self.lease);
+            let kill_at = self.spec.end_of_grace(clock::now(), self.lease);
             self.stopping = Some(Stopping { ending, detail, kill_at });
             // A stopped process handles TERM only once it runs again.
             // An interactive shell ignores TERM, and expects to be hung up on.
             let signals = [Signal::HUP, Signal::TERM, Signal::CONT];
-            signal_descendants(&signals[usize::from(!self.terms.ssh)..]);
+            signal_descendants(&signals[usize::from(!self.spec.ssh)..]);
         }
     }
 
-    fn obey(&mut self, orders: Orders, pumps: &Pumps) {
+    fn apply_orders(&mut self, orders: Orders, pumps: &Pumps) {
         if let Some(ending) = orders.kill {
             self.stop(Ending::from_wire(ending).unwrap_or(Ending::Unknown), String::new());
         }
@@ -117,7 +117,7 @@ impl Guard {
 
     /// Does what is due, and returns when the next thing will be.
     fn enforce(&mut self, now: Moment) -> Moment {
-        let (expiry, timeout) = (self.terms.expiry(self.lease), self.terms.timeout());
+        let (expiry, timeout) = (self.spec.expiry(self.lease), self.spec.timeout());
         if now >= expiry.min(timeout) {
             self.stop(if timeout <= expiry { Ending::TimedOut } else { Ending::LeaseExpired }, String::new());
         }
@@ -126,7 +126,7 @@ impl Guard {
             Some(stopping) if now < stopping.kill_at => stopping.kill_at,
             Some(_) => {
                 signal_descendants(&[Signal::KILL]);
-                now + KILL_AGAIN
+                now + KILL_INTERVAL
             }
         }
     }
@@ -141,13 +141,13 @@ impl Guard {
     }
 
     /// While a status is being held back, more news or room to send it is no reason to wake.
-    fn sleep(&self, until: Moment, line: &Line, pumps: &Pumps, holding_back: bool) -> io::Result<()> {
+    fn sleep(&self, until: Moment, socket: &AgentSocket, pumps: &Pumps, holding_back: bool) -> io::Result<()> {
         let at = |ms: u64| Timespec { tv_sec: (ms / 1000) as _, tv_nsec: (ms % 1000 * 1_000_000) as _ };
         let alarm = Itimerspec { it_interval: at(0), it_value: at(if until == NEVER { 0 } else { until.0 }) };
         rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &alarm)?;
         let mut interests = vec![PollFd::new(&self.signals, PollFlags::IN), PollFd::new(&self.timer, PollFlags::IN)];
         if !holding_back {
-            interests.extend(line.interests().chain(pumps.interests()));
+            interests.extend(socket.interests().chain(pumps.interests()));
         }
         match rustix::event::poll(&mut interests, None) {
             Ok(_) | Err(Errno::INTR) => Ok(()),
@@ -171,8 +171,8 @@ fn reap(main: Pid, exit: &mut Option<WaitStatus>) -> io::Result<bool> {
 
 fn signal_descendants(signals: &[Signal]) {
     let me = getpid().as_raw_pid();
-    let descendants = tree::with_descendants(&tree::table(), |row| row.parent == me);
+    let descendants = process_tree::with_descendants(&process_tree::table(), |row| row.parent == me);
     for signal in signals {
-        tree::signal_all(&descendants, Some(me), *signal);
+        process_tree::signal_all(&descendants, Some(me), *signal);
     }
 }

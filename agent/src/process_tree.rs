@@ -21,7 +21,7 @@ pub struct Process {
 
 /// A line of the process table.
 #[derive(Clone, Copy)]
-pub struct Row {
+pub struct ProcessInfo {
     pub process: Process,
     pub parent: i32,
     pub group: i32,
@@ -32,7 +32,7 @@ pub struct Row {
 
 impl Process {
     pub fn of(pid: i32) -> Option<Process> {
-        Row::read(pid).map(|row| row.process)
+        ProcessInfo::read(pid).map(|row| row.process)
     }
 
     pub fn own() -> Option<Process> {
@@ -60,8 +60,8 @@ impl Process {
     }
 }
 
-impl Row {
-    fn read(pid: i32) -> Option<Row> {
+impl ProcessInfo {
+    fn read(pid: i32) -> Option<ProcessInfo> {
         let (mut path, mut line) = ([0; 32], [0; 1024]);
         write!(&mut path[..], "/proc/{pid}/stat").ok()?;
         let file = rustix::fs::open(CStr::from_bytes_until_nul(&path).ok()?, OFlags::CLOEXEC, Mode::empty()).ok()?;
@@ -71,7 +71,7 @@ impl Row {
         let mut words = str::from_utf8(&line[after_name..length]).ok()?.split_ascii_whitespace();
         let fields: [&str; 20] = std::array::from_fn(|_| words.next().unwrap_or_default());
         let number = |index: usize| fields[index].parse::<i32>().ok();
-        Some(Row {
+        Some(ProcessInfo {
             process: Process { pid, started: fields[19].parse().ok()? },
             parent: number(1)?,
             group: number(2)?,
@@ -83,20 +83,20 @@ impl Row {
 }
 
 /// Every process that is visible.
-pub fn table() -> Vec<Row> {
+pub fn table() -> Vec<ProcessInfo> {
     let names = fs::read_dir("/proc").into_iter().flatten().flatten();
-    names.filter_map(|entry| Row::read(entry.file_name().to_str()?.parse().ok()?)).collect()
+    names.filter_map(|entry| ProcessInfo::read(entry.file_name().to_str()?.parse().ok()?)).collect()
 }
 
 /// The rows that `is_root` picks, and all their descendants.
-pub fn with_descendants(table: &[Row], is_root: impl Fn(&Row) -> bool) -> Vec<Row> {
-    let (mut found, rest): (Vec<Row>, Vec<Row>) = table.iter().partition(|row| is_root(row));
-    let mut children = HashMap::<i32, Vec<Row>>::new();
+pub fn with_descendants(table: &[ProcessInfo], is_root: impl Fn(&ProcessInfo) -> bool) -> Vec<ProcessInfo> {
+    let (mut found, rest): (Vec<ProcessInfo>, Vec<ProcessInfo>) = table.iter().partition(|row| is_root(row));
+    let mut children = HashMap::<i32, Vec<ProcessInfo>>::new();
     for row in rest {
         children.entry(row.parent).or_default().push(row);
     }
     let mut next = 0;
-    while let Some(&Row { process: parent, .. }) = found.get(next) {
+    while let Some(&ProcessInfo { process: parent, .. }) = found.get(next) {
         // The table is not read in an instant. A child that is older than its parent had another one with that pid.
         let own = children.remove(&parent.pid).into_iter().flatten();
         found.extend(own.filter(|child| child.process.started >= parent.started));
@@ -109,7 +109,7 @@ pub fn with_descendants(table: &[Row], is_root: impl Fn(&Row) -> bool) -> Vec<Ro
 ///
 /// Where a process group was made within `session`, or within a session that one of the rows leads, the whole group is signalled in one call.
 /// The kernel lets no fork slip past that, as it could past the reading of the table.
-pub fn signal_all(rows: &[Row], session: Option<i32>, signal: Signal) {
+pub fn signal_all(rows: &[ProcessInfo], session: Option<i32>, signal: Signal) {
     let pids: HashSet<i32> = rows.iter().map(|row| row.process.pid).collect();
     let own_group = rustix::process::getpgrp().as_raw_pid();
     let mut signalled = HashSet::new();
@@ -120,8 +120,9 @@ pub fn signal_all(rows: &[Row], session: Option<i32>, signal: Signal) {
         let ours =
             row.group > 1 && row.group != own_group && (Some(row.session) == session || pids.contains(&row.session));
         // A group's number cannot be reused while the group has a member.
-        let stands =
-            || Row::read(row.process.pid).is_some_and(|now| now.process == row.process && now.group == row.group);
+        let stands = || {
+            ProcessInfo::read(row.process.pid).is_some_and(|now| now.process == row.process && now.group == row.group)
+        };
         match Pid::from_raw(row.group) {
             Some(group) if ours && stands() && kill_process_group(group, signal).is_ok() => {
                 signalled.insert(row.group);

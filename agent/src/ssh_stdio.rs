@@ -11,10 +11,10 @@ use rustix::io::Errno;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
-use crate::passing;
+use crate::fd_passing;
 
 /// The agent's ends, none of which blocks.
-pub struct Near {
+pub struct AgentEnds {
     pub input: OwnedFd,
     /// Standard output and, without a terminal, standard error.
     pub outputs: Vec<OwnedFd>,
@@ -23,13 +23,13 @@ pub struct Near {
 }
 
 /// What the supervisor keeps, so that a daemon that the job leaves behind gets no SIGPIPE.
-pub struct Leftovers {
+pub struct LeftoverPipes {
     socket: UnixStream,
     outputs: Vec<OwnedFd>,
 }
 
 /// Also returns the socket for [`receive`].
-pub fn make(terminal: Option<TerminalSize>) -> io::Result<(Near, OwnedFd)> {
+pub fn create(terminal: Option<TerminalSize>) -> io::Result<(AgentEnds, OwnedFd)> {
     let (input, outputs, far): (OwnedFd, Vec<OwnedFd>, [OwnedFd; 3]) = match terminal {
         Some(size) => {
             let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
@@ -51,8 +51,8 @@ pub fn make(terminal: Option<TerminalSize>) -> io::Result<(Near, OwnedFd)> {
     // A terminal is hung up when the agent closes it, so the supervisor gets no copy of that end.
     let passed: Vec<_> = far.iter().chain(outputs.iter().filter(|_| terminal.is_none())).map(AsFd::as_fd).collect();
     let (socket, theirs) = UnixStream::pair()?;
-    passing::send(&socket, &[0], &passed)?;
-    Ok((Near { input, outputs, socket }, theirs.into()))
+    fd_passing::send(&socket, &[0], &passed)?;
+    Ok((AgentEnds { input, outputs, socket }, theirs.into()))
 }
 
 /// It does nothing to a pipe.
@@ -62,14 +62,14 @@ pub fn resize(terminal: impl AsFd, size: TerminalSize) {
 }
 
 /// Returns the job's standard input, output and error.
-pub fn receive(socket: OwnedFd) -> io::Result<([OwnedFd; 3], Leftovers)> {
-    let mut passed = passing::receive(&socket, &mut [0])?;
+pub fn receive(socket: OwnedFd) -> io::Result<([OwnedFd; 3], LeftoverPipes)> {
+    let mut passed = fd_passing::receive(&socket, &mut [0])?;
     let outputs = passed.split_off(passed.len().min(3));
     let stdio = passed.try_into().map_err(|_| io::Error::other("the session's descriptors did not arrive"))?;
-    Ok((stdio, Leftovers { socket: socket.into(), outputs }))
+    Ok((stdio, LeftoverPipes { socket: socket.into(), outputs }))
 }
 
-impl Leftovers {
+impl LeftoverPipes {
     /// Once the agent has read what it wants, throws away whatever comes until nothing holds the pipes open.
     pub fn discard(mut self) {
         let mut buffer = vec![0; 64 << 10];

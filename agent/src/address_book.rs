@@ -16,30 +16,35 @@ const USUAL_LEASE: Duration = Duration::from_secs(10);
 
 /// The addresses that an agent remembers.
 #[derive(Default)]
-pub struct Learned {
+pub struct LearnedAddresses {
     pub current: Vec<String>,
     /// Those that the latest list lacked.
     pub former: Vec<String>,
 }
 
 /// The controllers that are known, in the order in which to try them.
-pub struct Roster {
+pub struct AddressBook {
     given: Vec<String>,
     order: Vec<String>,
     /// Those in `order` that are likely to be gone for good.
     former: Vec<String>,
     /// A fifth of the lease.
-    beat: Duration,
+    heartbeat_interval: Duration,
     /// The last complaint about each address, so that an outage is logged once.
     logged: HashMap<String, String>,
 }
 
-impl Roster {
-    pub fn new(given: Vec<String>) -> Roster {
-        let mut roster =
-            Roster { given, order: Vec::new(), former: Vec::new(), beat: USUAL_LEASE / 5, logged: HashMap::new() };
-        roster.learn(Learned::default());
-        roster
+impl AddressBook {
+    pub fn new(given: Vec<String>) -> AddressBook {
+        let mut address_book = AddressBook {
+            given,
+            order: Vec::new(),
+            former: Vec::new(),
+            heartbeat_interval: USUAL_LEASE / 5,
+            logged: HashMap::new(),
+        };
+        address_book.learn(LearnedAddresses::default());
+        address_book
     }
 
     pub fn len(&self) -> usize {
@@ -56,7 +61,7 @@ impl Roster {
 
     /// Replaces the learned addresses. The order is random, so that a fleet spreads over the controllers, but former
     /// ones come last.
-    pub fn learn(&mut self, Learned { current, former }: Learned) {
+    pub fn learn(&mut self, LearnedAddresses { current, former }: LearnedAddresses) {
         let shuffle = RandomState::new();
         self.former = former.into_iter().filter(|address| !self.given.contains(address)).collect();
         self.order = self.given.iter().cloned().chain(current).collect();
@@ -67,8 +72,8 @@ impl Roster {
     }
 
     /// Notes that a controller has granted this lease.
-    pub fn attached(&mut self, lease: Duration) {
-        self.beat = lease / 5;
+    pub fn record_attach(&mut self, lease: Duration) {
+        self.heartbeat_interval = lease / 5;
         self.logged.clear();
     }
 
@@ -78,11 +83,14 @@ impl Roster {
     }
 
     pub fn backoff(&self) -> Backoff {
-        Backoff::new(Duration::from_millis(50), self.beat.clamp(Duration::from_millis(200), Duration::from_secs(2)))
+        Backoff::new(
+            Duration::from_millis(50),
+            self.heartbeat_interval.clamp(Duration::from_millis(200), Duration::from_secs(2)),
+        )
     }
 
     /// Logs a problem, unless it is the one that was last logged for this address.
-    pub fn complain(&mut self, address: &str, problem: String) {
+    pub fn warn_once(&mut self, address: &str, problem: String) {
         if self.logged.get(address) != Some(&problem) {
             tracing::warn!("{problem}; still trying");
             self.logged.insert(address.into(), problem);
@@ -97,13 +105,13 @@ impl Roster {
         dialer: &Dialer,
         mut give_up: impl FnMut(&str, &DialError) -> bool,
     ) -> (String, Result<Channel, DialError>) {
-        let patience = self.beat.max(Duration::from_secs(1));
+        let dial_timeout = self.heartbeat_interval.max(Duration::from_secs(1));
         let dial = |address: String, mut backoff: Backoff, failures: u32| async move {
             if failures > 0 {
                 tokio::time::sleep(backoff.next_delay()).await;
             }
             // Now and then a slow line, or a controller that a whole fleet is dialling, is given longer.
-            let limit = if failures % 3 == 2 { patience * 4 } else { patience };
+            let limit = if failures % 3 == 2 { dial_timeout * 4 } else { dial_timeout };
             let result = dialer.clone().with_timeout(limit).connect(&address).await;
             (address, backoff, failures, result)
         };
@@ -122,7 +130,7 @@ impl Roster {
                 () = tokio::time::sleep(STAGGER), if untried.len() > 0 => {}
                 (address, backoff, failures, result) = dials.select_next_some() => match result {
                     Err(error) if !give_up(&address, &error) => {
-                        self.complain(&address, error.to_string());
+                        self.warn_once(&address, error.to_string());
                         dials.push(dial(address, backoff, failures + 1));
                     }
                     result => return (address, result),

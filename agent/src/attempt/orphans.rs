@@ -12,20 +12,20 @@ use rustix::process::Signal;
 use tokio::net::unix::pipe::Receiver;
 
 use super::Attempt;
-use super::tether::Tether;
-use crate::messages::{Family, Progress, Record, STREAMS, Status, Terms};
+use super::supervisor_socket::SupervisorSocket;
+use crate::messages::{AttemptSpec, AttemptStatus, JobProcesses, Record, STREAMS, StreamProgress};
+use crate::process_tree::{self, Process, ProcessInfo};
 use crate::supervisor::outputs;
-use crate::tree::{self, Process, Row};
 use crate::{clock, disk, spool};
 
 /// How much of a process's environment is searched for the marker.
 const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
 /// An exit brings on the next round. This one is for a process that could not be signalled or watched.
-const LOOK_AGAIN: Duration = Duration::from_secs(1);
+const RESCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The search for one job's processes, once no subreaper holds them together.
-struct Hunt {
-    family: Family,
+struct OrphanSearch {
+    processes: JobProcesses,
     marker: String,
     /// The supervisor's session, where its number is known not to have been reused.
     session: Option<i32>,
@@ -35,28 +35,28 @@ struct Hunt {
 
 impl Attempt {
     /// Returns the recorded result. If there is none, it first kills what it can find of the job.
-    pub(super) async fn salvage(&self, terms: &Terms, just_died: bool) -> Status {
-        self.listener().take();
-        let family = match self.final_record().await {
+    pub(super) async fn clean_up_orphans(&self, spec: &AttemptSpec, just_died: bool) -> AttemptStatus {
+        self.lock_listener().take();
+        let processes = match self.final_record().await {
             Some(record) if record.end.is_some() => return record.end.unwrap_or_default(),
-            Some(record) => record.family,
+            Some(record) => record.processes,
             // With the record gone the job may have run, and only its marker leads to it.
-            None => Some(Family::default()),
+            None => Some(JobProcesses::default()),
         };
-        if let Some(family) = family {
+        if let Some(processes) = processes {
             tracing::warn!(attempt = %self.id, "its supervisor died; ending what is left of the job");
-            let session = Some(family.supervisor.pid).filter(|pid| just_died && *pid > 1);
-            let hunt = Hunt { family, marker: terms.marker.clone(), session, known: HashSet::new() };
-            let kill_at = terms.end_of_grace(clock::now(), *self.host.lease.borrow());
-            hunt.end_all(kill_at).await;
+            let session = Some(processes.supervisor.pid).filter(|pid| just_died && *pid > 1);
+            let search = OrphanSearch { processes, marker: spec.marker.clone(), session, known: HashSet::new() };
+            let kill_at = spec.end_of_grace(clock::now(), *self.context.lease.borrow());
+            search.end_all(kill_at).await;
         }
-        let marker = terms.marker.clone();
+        let marker = spec.marker.clone();
         disk::run(move || outputs::discard(&marker)).await;
-        let detail = match family {
+        let detail = match processes {
             Some(_) => "the job's supervisor was killed",
             None => "the agent or the job's supervisor died before the job started",
         };
-        self.with_spooled(Status::ended(Ending::Unknown, family.is_some(), detail)).await
+        self.add_spooled_output(AttemptStatus::ended(Ending::Unknown, processes.is_some(), detail)).await
     }
 
     /// A child that its supervisor forked just before dying may not have signed the record yet. It holds the listening
@@ -65,10 +65,10 @@ impl Attempt {
         loop {
             let entry = self.entry.get().cloned()?;
             let (socket, record) = disk::run(move || (entry.connect(), entry.record())).await;
-            let record = record.ok().filter(|record| record.terms.is_some())?;
+            let record = record.ok().filter(|record| record.spec.is_some())?;
             match socket {
-                _ if record.family.is_some() || record.end.is_some() => return Some(record),
-                Ok(Some(socket)) => drop(Tether::new(socket).ok()?.receive().await),
+                _ if record.processes.is_some() || record.end.is_some() => return Some(record),
+                Ok(Some(socket)) => drop(SupervisorSocket::new(socket).ok()?.receive().await),
                 Ok(None) => return Some(record),
                 Err(_) => return None,
             }
@@ -76,9 +76,9 @@ impl Attempt {
     }
 
     /// Adds the output that the spool holds, which can be more than a dead supervisor announced.
-    pub(super) async fn with_spooled(&self, mut status: Status) -> Status {
+    pub(super) async fn add_spooled_output(&self, mut status: AttemptStatus) -> AttemptStatus {
         for (index, stream) in STREAMS.into_iter().enumerate() {
-            let (entry, announced) = (self.entry.get().cloned(), self.flow(index).progress);
+            let (entry, announced) = (self.entry.get().cloned(), self.output(index).progress);
             let found = disk::run(move || {
                 let size = spool::span(entry.as_ref()?, stream).ok()?.end;
                 let last = size.saturating_sub(MAX_INLINE_OUTPUT as u64)..size;
@@ -86,7 +86,9 @@ impl Attempt {
                 Some((size, Some(tail).filter(|tail| start + tail.len() as u64 == size).unwrap_or_default()))
             });
             status.streams.push(match found.await {
-                Some((size, tail)) if size > announced.size => Progress { size, spooled: size, tail, ..announced },
+                Some((size, tail)) if size > announced.size => {
+                    StreamProgress { size, spooled: size, tail, ..announced }
+                }
                 _ => announced,
             });
         }
@@ -94,7 +96,7 @@ impl Attempt {
     }
 }
 
-impl Hunt {
+impl OrphanSearch {
     async fn end_all(mut self, kill_at: Moment) {
         let mut signals: &[Signal] = &[Signal::TERM, Signal::CONT];
         loop {
@@ -103,14 +105,14 @@ impl Hunt {
             (self, survivor) = disk::run(move || {
                 let rows = self.find();
                 for signal in signals.iter().chain(past_grace.then_some(&Signal::KILL)) {
-                    tree::signal_all(&rows, self.session, *signal);
+                    process_tree::signal_all(&rows, self.session, *signal);
                 }
                 (self, rows.last().map(|row| row.process))
             })
             .await;
             signals = &[];
             let Some(survivor) = survivor else { return };
-            let wake_at = if past_grace { clock::now() + LOOK_AGAIN } else { kill_at };
+            let wake_at = if past_grace { clock::now() + RESCAN_INTERVAL } else { kill_at };
             tokio::select! {
                 () = exit_of(survivor) => {}
                 () = clock::sleep_until(wake_at) => {}
@@ -118,12 +120,14 @@ impl Hunt {
         }
     }
 
-    fn find(&mut self) -> Vec<Row> {
-        let Family { supervisor, main } = self.family;
+    fn find(&mut self) -> Vec<ProcessInfo> {
+        let JobProcesses { supervisor, main } = self.processes;
         let me = rustix::process::getpid().as_raw_pid();
         // A job may have started this agent, which then bears the marker. Its supervisors are not the job's.
-        let table: Vec<Row> = tree::table().into_iter().filter(|row| row.process.pid != me && !row.dead).collect();
-        let is_ours = |row: &&Row| [supervisor, main].contains(&row.process) || is_marked(row.process, &self.marker);
+        let table: Vec<ProcessInfo> =
+            process_tree::table().into_iter().filter(|row| row.process.pid != me && !row.dead).collect();
+        let is_ours =
+            |row: &&ProcessInfo| [supervisor, main].contains(&row.process) || is_marked(row.process, &self.marker);
         for row in table.iter().filter(is_ours) {
             self.known.insert(row.process);
             // A number is not reused while its session has a member, so one of ours vouches for the others.
@@ -134,7 +138,7 @@ impl Hunt {
         // Only its descendants can be in a session that one of the job's processes leads.
         let leaders: HashSet<i32> =
             table.iter().filter(|row| self.known.contains(&row.process)).map(|row| row.process.pid).collect();
-        let found = tree::with_descendants(&table, |row| {
+        let found = process_tree::with_descendants(&table, |row| {
             self.known.contains(&row.process) || Some(row.session) == self.session || leaders.contains(&row.session)
         });
         self.known = found.iter().map(|row| row.process).collect();
@@ -157,6 +161,6 @@ async fn exit_of(process: Process) {
     match process.open().map(Receiver::from_owned_fd_unchecked) {
         Ok(Ok(pidfd)) => drop(pidfd.readable().await),
         Err(Errno::SRCH) => {}
-        _ => tokio::time::sleep(LOOK_AGAIN).await,
+        _ => tokio::time::sleep(RESCAN_INTERVAL).await,
     }
 }

@@ -50,7 +50,7 @@ pub fn user_named(name: &str) -> Option<User> {
 
 pub fn user_numbered(uid: Uid) -> Option<User> {
     // Most jobs are root's, which is always in the local files.
-    let asked = (!uid.is_root()).then(|| parse_user(&ask("getent", &["passwd", &uid.to_string()])?)).flatten();
+    let asked = (!uid.is_root()).then(|| parse_user(&run_tool("getent", &["passwd", &uid.to_string()])?)).flatten();
     asked.or_else(|| unistd::User::from_uid(uid).ok()?.map(User::from))
 }
 
@@ -62,7 +62,7 @@ pub fn group_named(name: &str) -> Option<Gid> {
 /// Gives this process the supplementary groups of a user whose own group is `gid`.
 pub fn join_groups_of(name: &str, gid: Gid) -> nix::Result<()> {
     // `id` would take a name of digits for the number of some other user.
-    let listed = is_name(name).then(|| ask("id", &["-G", "--", name])).flatten();
+    let listed = is_name(name).then(|| run_tool("id", &["-G", "--", name])).flatten();
     match listed.and_then(|line| parse_groups(&line)) {
         Some(groups) => unistd::setgroups(&groups),
         None => unistd::initgroups(&CString::new(name).map_err(|_| nix::Error::EINVAL)?, gid),
@@ -70,7 +70,7 @@ pub fn join_groups_of(name: &str, gid: Gid) -> nix::Result<()> {
 }
 
 fn named_entry(database: &str, name: &str) -> Option<Vec<u8>> {
-    is_name(name).then(|| ask("getent", &["--", database, name]))?
+    is_name(name).then(|| run_tool("getent", &["--", database, name]))?
 }
 
 /// `getent` takes whatever `strtoul` does for a number.
@@ -79,7 +79,7 @@ fn is_name(text: &str) -> bool {
 }
 
 /// The first line of a system tool's answer. A dynamic binary needs none, because its C library knows as much.
-fn ask(tool: &str, args: &[&str]) -> Option<Vec<u8>> {
+fn run_tool(tool: &str, args: &[&str]) -> Option<Vec<u8>> {
     if !is_static() {
         return None;
     }

@@ -8,30 +8,30 @@ use std::os::unix::fs::FileExt;
 use rustix::net::SendFlags;
 
 use super::NAME;
-use crate::passing;
+use crate::fd_passing;
 
 /// The room in a supervisor's command line for its attempt's id.
 pub const TITLE_BYTES: usize = 64;
 
-pub struct Intake {
+pub struct Inbox {
     title_at: Option<u64>,
 }
 
-impl Intake {
-    pub fn new() -> Intake {
+impl Inbox {
+    pub fn new() -> Inbox {
         let _ = rustix::thread::set_name(c"leasehand-job");
-        Intake { title_at: title_address() }
+        Inbox { title_at: title_address() }
     }
 
     /// Waits for an attempt's descriptors. There are none once the agent has let go.
     pub fn next(&self) -> io::Result<Option<[OwnedFd; 4]>> {
         let mut title = [0; TITLE_BYTES];
-        let passed = passing::receive(io::stdin(), &mut title)?;
+        let passed = fd_passing::receive(io::stdin(), &mut title)?;
         self.show(&title);
         Ok(passed.try_into().ok())
     }
 
-    pub fn ask_for_more(&self) {
+    pub fn announce_ready(&self) {
         self.show(&[0; TITLE_BYTES]);
         let _ = rustix::net::send(io::stdin(), &[1], SendFlags::NOSIGNAL);
     }

@@ -16,49 +16,49 @@ use tonic::Status;
 
 use super::Attempt;
 use super::download::is_refusal;
-use crate::feed::{MAX_REQUEST_BYTES, Reply, Request, framed};
+use crate::sync_protocol::{MAX_REQUEST_BYTES, Reply, Request, framed};
 
 /// An unread stream fills the window of a connection that other jobs use, so it is given up after this long.
-const STALL: Duration = Duration::from_secs(5);
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The agent's end of a sync job's socket.
-pub struct Feeder {
+pub struct SyncProxy {
     socket: UnixStream,
     tree: Upload,
 }
 
-impl Feeder {
+impl SyncProxy {
     /// Also returns the job's end.
-    pub fn new(tree: Upload) -> io::Result<(Feeder, net::UnixStream)> {
+    pub fn new(tree: Upload) -> io::Result<(SyncProxy, net::UnixStream)> {
         let (ours, theirs) = net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        Ok((Feeder { socket: UnixStream::from_std(ours)?, tree }, theirs))
+        Ok((SyncProxy { socket: UnixStream::from_std(ours)?, tree }, theirs))
     }
 }
 
 impl Attempt {
     /// Returns when the job closes its end. The job's own time-out, cancel and lease bound every wait.
-    pub(super) async fn supply(&self, mut feeder: Feeder) -> io::Result<()> {
+    pub(super) async fn serve_sync(&self, mut proxy: SyncProxy) -> io::Result<()> {
         loop {
-            let length = feeder.socket.read_u32().await? as usize;
+            let length = proxy.socket.read_u32().await? as usize;
             if length > MAX_REQUEST_BYTES {
                 return Err(io::ErrorKind::InvalidData.into());
             }
             let mut request = vec![0; length];
-            feeder.socket.read_exact(&mut request).await?;
-            self.meet(&mut feeder, Request::decode(request.as_slice())?).await?;
+            proxy.socket.read_exact(&mut request).await?;
+            self.serve_sync_request(&mut proxy, Request::decode(request.as_slice())?).await?;
         }
     }
 
-    async fn meet(&self, feeder: &mut Feeder, request: Request) -> io::Result<()> {
+    async fn serve_sync_request(&self, proxy: &mut SyncProxy, request: Request) -> io::Result<()> {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(5));
         let mut offset = 0;
         while offset < request.bytes {
             let before = offset;
-            let Some(status) = self.relay(feeder, &request, &mut offset).await? else { continue };
+            let Some(status) = self.forward_download(proxy, &request, &mut offset).await? else { continue };
             if is_refusal(&status) {
                 let failure = Some(format!("the controller refused the download: {}", explain(&status)));
-                return feeder.socket.write_all(&framed(&Reply { data: Bytes::new(), failure })).await;
+                return proxy.socket.write_all(&framed(&Reply { data: Bytes::new(), failure })).await;
             }
             tracing::info!(attempt = %self.id, "a download will resume at byte {offset}: {}", explain(&status));
             if offset > before {
@@ -70,10 +70,15 @@ impl Attempt {
     }
 
     /// Follows one stream until the request is met or the job stalls, or to the status that breaks it.
-    async fn relay(&self, feeder: &mut Feeder, wanted: &Request, offset: &mut u64) -> io::Result<Option<Status>> {
-        let (attempt, upload) = (self.id.to_wire(), feeder.tree.clone().to_wire());
+    async fn forward_download(
+        &self,
+        proxy: &mut SyncProxy,
+        wanted: &Request,
+        offset: &mut u64,
+    ) -> io::Result<Option<Status>> {
+        let (attempt, upload) = (self.id.to_wire(), proxy.tree.clone().to_wire());
         let request = v1::DownloadRequest { attempt, upload, offset: *offset, entries: wanted.entries.clone() };
-        let route = self.host.bulk.route().await;
+        let route = self.context.bulk.route().await;
         let mut pieces = match route.call(|mut client| async move { client.download(request).await }).await {
             Ok(response) => response.into_inner(),
             Err(status) => return Ok(Some(status)),
@@ -88,8 +93,8 @@ impl Attempt {
             };
             *offset += data.len() as u64;
             let reply = framed(&Reply { data, failure: None });
-            let mut write = pin!(feeder.socket.write_all(&reply));
-            match tokio::time::timeout(STALL, &mut write).await {
+            let mut write = pin!(proxy.socket.write_all(&reply));
+            match tokio::time::timeout(STALL_TIMEOUT, &mut write).await {
                 Ok(written) => written?,
                 Err(_) => {
                     drop(pieces);

@@ -12,31 +12,31 @@ use leasehand_model::{AttemptId, Ending, Outcome};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use crate::attempt::{self, Attempt, Host, Origin};
+use crate::attempt::{self, Attempt, AttemptContext, Origin};
 use crate::error::Fatal;
 use crate::journal::Journal;
 use crate::{Args, clock};
 
 const MAX_WAITING_RESULTS: usize = 64;
 
-pub struct Ward {
+pub struct AttemptManager {
     pub state: AgentState,
-    pub host: Arc<Host>,
+    pub context: Arc<AttemptContext>,
     attempts: BTreeMap<AttemptId, Arc<Attempt>>,
     tasks: JoinSet<AttemptId>,
     results: mpsc::Receiver<(AttemptId, Outcome)>,
 }
 
-impl Ward {
+impl AttemptManager {
     /// Takes over whatever is in the journal.
-    pub async fn open(journal: Journal, dir: PathBuf, args: &Args) -> Result<Ward, Fatal> {
+    pub async fn open(journal: Journal, dir: PathBuf, args: &Args) -> Result<AttemptManager, Fatal> {
         let open_files = crate::daemon::raise_open_files();
         let (recovered, lease) = attempt::recover(&journal).await?;
         let state = AgentState::new(journal.instance.clone(), lease);
         let (results, received) = mpsc::channel(MAX_WAITING_RESULTS);
         let lease = watch::Sender::new(lease);
         let (spool_limit, reboot_command) = (args.spool_limit, args.reboot_command.clone());
-        let host = Arc::new(Host {
+        let context = Arc::new(AttemptContext {
             journal,
             supervisors: crate::supervisor::Pool::new(dir),
             bulk: Default::default(),
@@ -46,15 +46,16 @@ impl Ward {
             open_files,
             reboot_command,
         });
-        let mut ward = Ward { state, host, attempts: BTreeMap::new(), tasks: JoinSet::new(), results: received };
+        let mut manager =
+            AttemptManager { state, context, attempts: BTreeMap::new(), tasks: JoinSet::new(), results: received };
         if !recovered.is_empty() {
             tracing::info!("taking over {} attempts from the journal", recovered.len());
         }
         for found in recovered {
-            ward.state.adopt(found.id, found.terms.guarded, Duration::from_millis(found.terms.lost_after_ms));
-            ward.admit(found.id, Origin::Recovered(Box::new(found)));
+            manager.state.adopt(found.id, found.spec.guarded, Duration::from_millis(found.spec.lost_after_ms));
+            manager.spawn_attempt(found.id, Origin::Recovered(Box::new(found)));
         }
-        Ok(ward)
+        Ok(manager)
     }
 
     pub fn attempt(&self, id: AttemptId) -> Option<Arc<Attempt>> {
@@ -62,19 +63,19 @@ impl Ward {
     }
 
     /// Looks after the attempts while there is no link, until `work` is done.
-    pub async fn during<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Fatal> {
+    pub async fn run_until<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Fatal> {
         let mut work = pin!(work);
         loop {
             tokio::select! {
                 biased;
-                tended = self.tend() => tended?,
+                handled = self.handle_next_event() => handled?,
                 done = &mut work => return Ok(done),
             }
         }
     }
 
     /// Takes in one attempt's result or departure. It is safe to cancel.
-    pub async fn tend(&mut self) -> Result<(), Fatal> {
+    pub async fn handle_next_event(&mut self) -> Result<(), Fatal> {
         tokio::select! {
             Some((id, outcome)) = self.results.recv() => self.state.handle_finished(clock::now(), id, outcome),
             Some(departed) = self.tasks.join_next() => drop(self.attempts.remove(&departed?)),
@@ -83,20 +84,20 @@ impl Ward {
     }
 
     /// Carries out what the state machine has decided. Returns the reason if that is to abandon the link.
-    pub fn act(&mut self, mut send: impl FnMut(FromAgent)) -> Option<&'static str> {
+    pub fn apply_actions(&mut self, mut send: impl FnMut(FromAgent)) -> Option<&'static str> {
         let mut abandon = None;
         for action in self.state.take_actions() {
             match action {
                 AgentAction::Send(message) => send(message),
                 AgentAction::Abandon(why) => abandon = Some(why),
-                AgentAction::Extend(lease) => drop(self.host.lease.send_replace(lease)),
+                AgentAction::Extend(lease) => drop(self.context.lease.send_replace(lease)),
                 // It is settled, and only its output is still on its way. It must not run again.
                 AgentAction::Spawn(start) if self.attempts.contains_key(&start.attempt) => {
                     let mut outcome = Outcome::default();
                     (outcome.ending, outcome.ran) = (Ending::Unknown, true);
                     self.state.handle_finished(clock::now(), start.attempt, outcome);
                 }
-                AgentAction::Spawn(start) => self.admit(start.attempt, Origin::Ordered(start)),
+                AgentAction::Spawn(start) => self.spawn_attempt(start.attempt, Origin::Ordered(start)),
                 AgentAction::Kill(id, ending) => self.attempt(id).into_iter().for_each(|attempt| attempt.kill(ending)),
                 AgentAction::Forget(id) => self.attempt(id).into_iter().for_each(|attempt| attempt.settle()),
             }
@@ -104,8 +105,8 @@ impl Ward {
         abandon
     }
 
-    fn admit(&mut self, id: AttemptId, origin: Origin) {
-        let attempt = Attempt::new(id, self.host.clone());
+    fn spawn_attempt(&mut self, id: AttemptId, origin: Origin) {
+        let attempt = Attempt::new(id, self.context.clone());
         self.attempts.insert(id, attempt.clone());
         self.tasks.spawn(attempt.run(origin));
     }

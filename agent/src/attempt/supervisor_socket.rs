@@ -14,41 +14,46 @@ use tokio::net::UnixStream;
 
 use super::Attempt;
 use crate::clock::{self, NEVER};
-use crate::messages::{Orders, Status, Terms};
-use crate::tree::Process;
+use crate::messages::{AttemptSpec, AttemptStatus, Orders};
+use crate::process_tree::Process;
 
 /// How often a supervisor that should be ending its job is sent CONT, in case someone has stopped it.
-const ROUSE_PACE: Duration = Duration::from_secs(1);
+const CONT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The socket carries packets. The stream type only tells when it is ready.
-pub struct Tether(UnixStream);
+pub struct SupervisorSocket(UnixStream);
 
 impl Attempt {
     /// Returns the attempt's last status. By then, the job has ended by itself or its tree is dead.
-    pub(super) async fn supervise(&self, terms: &Terms, tether: Option<Tether>, supervisor: Option<Process>) -> Status {
-        let Some(tether) = tether else { return self.salvage(terms, false).await };
-        let (mut view, mut lease) = (self.view.subscribe(), self.host.lease.subscribe());
-        let (mut sent, mut roused) = (Orders { stored: vec![0, 0], ..Orders::default() }, Moment(0));
+    pub(super) async fn supervise(
+        &self,
+        spec: &AttemptSpec,
+        connection: Option<SupervisorSocket>,
+        supervisor: Option<Process>,
+    ) -> AttemptStatus {
+        let Some(connection) = connection else { return self.clean_up_orphans(spec, false).await };
+        let (mut state, mut lease) = (self.state.subscribe(), self.context.lease.subscribe());
+        let (mut sent, mut cont_sent) = (Orders { stored: vec![0, 0], ..Orders::default() }, Moment(0));
         loop {
             // One message carries both, so an extension cannot overtake the kill for the lapse before it.
             let current = *lease.borrow_and_update();
             let orders = {
-                let view = view.borrow_and_update();
-                let stored = view.flows.iter().map(|flow| flow.stored).collect();
-                Orders { lease: terms.guarded.then(|| current.into()), kill: view.kill.to_wire(), stored }
+                let state = state.borrow_and_update();
+                let stored = state.outputs.iter().map(|output| output.stored).collect();
+                Orders { lease: spec.guarded.then(|| current.into()), kill: state.kill.to_wire(), stored }
             };
-            let due = orders.kill.map_or(NEVER, |_| Moment(0)).min(terms.expiry(current)).min(terms.timeout());
+            let due = orders.kill.map_or(NEVER, |_| Moment(0)).min(spec.expiry(current)).min(spec.timeout());
             tokio::select! {
-                status = tether.receive() => match status {
+                status = connection.receive() => match status {
                     Some(status) if status.outcome.is_some() => return status,
-                    Some(status) => self.take_progress(status, false),
-                    None => return self.salvage(terms, true).await,
+                    Some(status) => self.record_progress(status, false),
+                    None => return self.clean_up_orphans(spec, true).await,
                 },
-                () = tether.send(&orders), if orders != sent => sent = orders,
-                _ = view.changed() => {}
-                _ = lease.changed(), if terms.guarded => {}
-                () = clock::sleep_until(due.max(roused + ROUSE_PACE)) => {
-                    roused = clock::now();
+                () = connection.send(&orders), if orders != sent => sent = orders,
+                _ = state.changed() => {}
+                _ = lease.changed(), if spec.guarded => {}
+                () = clock::sleep_until(due.max(cont_sent + CONT_INTERVAL)) => {
+                    cont_sent = clock::now();
                     supervisor.inspect(|supervisor| supervisor.signal(Signal::CONT));
                 }
             }
@@ -56,13 +61,13 @@ impl Attempt {
     }
 }
 
-impl Tether {
-    pub fn new(socket: OwnedFd) -> io::Result<Tether> {
-        UnixStream::from_std(socket.into()).map(Tether)
+impl SupervisorSocket {
+    pub fn new(socket: OwnedFd) -> io::Result<SupervisorSocket> {
+        UnixStream::from_std(socket.into()).map(SupervisorSocket)
     }
 
     /// `None` means that the supervisor has closed its socket, or died.
-    pub async fn receive(&self) -> Option<Status> {
+    pub async fn receive(&self) -> Option<AttemptStatus> {
         let socket = &self.0;
         let read = || {
             let (_, length) = rustix::net::recv(socket, &mut [0; 1], RecvFlags::PEEK | RecvFlags::TRUNC)?;
@@ -72,7 +77,7 @@ impl Tether {
         };
         loop {
             match self.0.async_io(Interest::READABLE, read).await {
-                Ok(message) if !message.is_empty() => return Status::decode(message.as_slice()).ok(),
+                Ok(message) if !message.is_empty() => return AttemptStatus::decode(message.as_slice()).ok(),
                 // A reset is reported ahead of the messages that were sent before it.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
                 _ => return None,

@@ -3,11 +3,11 @@
 use leasehand_model::limits::MAX_INLINE_ATTEMPT;
 use leasehand_model::{AttemptId, Extent};
 
-use crate::messages::Progress;
+use crate::messages::StreamProgress;
 
 #[derive(Clone, Default)]
-pub struct Flow {
-    pub progress: Progress,
+pub struct OutputState {
+    pub progress: StreamProgress,
     /// Below this offset, the controllers have whatever was kept.
     pub stored: u64,
     /// The backlog at which an upload begins without waiting.
@@ -20,7 +20,7 @@ pub struct Flow {
     pub upload_tail: bool,
 }
 
-impl Flow {
+impl OutputState {
     /// The offset up to which bytes can be handed out. A tail past the cap keeps moving until the end.
     pub fn available(&self) -> u64 {
         if self.ended { self.progress.size } else { self.progress.spooled }
@@ -49,7 +49,7 @@ impl Flow {
     }
 
     pub fn extent(&self, attempt: AttemptId) -> Extent {
-        let Progress { size, tail, .. } = &self.progress;
+        let StreamProgress { size, tail, .. } = &self.progress;
         let mut extent = Extent::default();
         (extent.size, extent.dropped, extent.unsent) = (*size, self.progress.dropped(), !self.is_reportable(attempt));
         if !extent.unsent {
