@@ -24,11 +24,11 @@ pub struct Dir {
 
 /// What a name stands for.
 #[derive(Clone, Copy)]
-pub struct Found {
+pub struct Metadata {
     pub kind: FileType,
     pub mode: u32,
     pub size: u64,
-    pub has_other_names: bool,
+    pub has_hard_links: bool,
     uid: u32,
     gid: u32,
 }
@@ -87,7 +87,7 @@ impl Dir {
         Ok(self.listing()?.into_iter().map(|(name, _)| name).collect())
     }
 
-    pub fn look(&self, name: &OsStr) -> Result<Option<Found>> {
+    pub fn stat(&self, name: &OsStr) -> Result<Option<Metadata>> {
         match fs::statat(self, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),
             other => other.map(|stat| Some(stat.into())).map_err(self.at("examine", name)),
@@ -95,10 +95,10 @@ impl Dir {
     }
 
     /// Opens what was just seen to be a regular file. If a pipe has taken its place, this does not hang.
-    pub fn read(&self, name: &OsStr) -> Result<(File, Found)> {
+    pub fn read(&self, name: &OsStr) -> Result<(File, Metadata)> {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let file = File::from(fs::openat(self, name, flags, Mode::empty()).map_err(self.at("read", name))?);
-        let found = Found::from(fs::fstat(&file).map_err(self.at("examine", name))?);
+        let found = Metadata::from(fs::fstat(&file).map_err(self.at("examine", name))?);
         if found.kind == FileType::RegularFile { Ok((file, found)) } else { Err(self.swapped(name)) }
     }
 
@@ -108,18 +108,18 @@ impl Dir {
 
     /// Makes or replaces a symbolic link, atomically.
     pub fn link(&self, name: &OsStr, target: &[u8], owner: Owner) -> Result<()> {
-        let draft = draft_name();
-        fs::symlinkat(OsStr::from_bytes(target), self, &draft).map_err(self.at("create the link", name))?;
+        let staged = temporary_name();
+        fs::symlinkat(OsStr::from_bytes(target), self, &staged).map_err(self.at("create the link", name))?;
         let publish = || {
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let link = fs::openat(self, &draft, flags, Mode::empty()).map_err(self.at("open", name))?;
-            if Found::of(&link, &self.path)?.kind != FileType::Symlink {
+            let link = fs::openat(self, &staged, flags, Mode::empty()).map_err(self.at("open", name))?;
+            if Metadata::of(&link, &self.path)?.kind != FileType::Symlink {
                 return Err(self.swapped(name));
             }
-            set(&link, &self.path.join(name), owner, None)?;
-            fs::renameat(self, &draft, self, name).map_err(self.at("replace", name))
+            set_owner_and_mode(&link, &self.path.join(name), owner, None)?;
+            fs::renameat(self, &staged, self, name).map_err(self.at("replace", name))
         };
-        publish().inspect_err(|_| _ = fs::unlinkat(self, &draft, AtFlags::empty()))
+        publish().inspect_err(|_| _ = fs::unlinkat(self, &staged, AtFlags::empty()))
     }
 
     /// Removes a name, which if it is a directory must be empty.
@@ -161,9 +161,9 @@ impl AsFd for Dir {
     }
 }
 
-impl Found {
-    pub fn of(fd: impl AsFd, path: &Path) -> Result<Found> {
-        fs::fstat(fd).map(Found::from).map_err(|cause| Error::file("examine", path, cause))
+impl Metadata {
+    pub fn of(fd: impl AsFd, path: &Path) -> Result<Metadata> {
+        fs::fstat(fd).map(Metadata::from).map_err(|cause| Error::file("examine", path, cause))
     }
 
     pub fn belongs_to(&self, owner: Owner) -> bool {
@@ -176,24 +176,24 @@ pub fn is_special(kind: FileType) -> bool {
     !matches!(kind, FileType::RegularFile | FileType::Directory | FileType::Symlink)
 }
 
-impl From<Stat> for Found {
-    fn from(stat: Stat) -> Found {
+impl From<Stat> for Metadata {
+    fn from(stat: Stat) -> Metadata {
         let (kind, mode) = (FileType::from_raw_mode(stat.st_mode), stat.st_mode & 0o7777);
-        let has_other_names = stat.st_nlink > 1;
-        Found { kind, mode, size: stat.st_size as u64, has_other_names, uid: stat.st_uid, gid: stat.st_gid }
+        let has_hard_links = stat.st_nlink > 1;
+        Metadata { kind, mode, size: stat.st_size as u64, has_hard_links, uid: stat.st_uid, gid: stat.st_gid }
     }
 }
 
 impl Owner {
     /// Fills in what is not given from the file that is being replaced.
-    pub(crate) fn or_that_of(self, old: Option<Found>) -> Owner {
+    pub(crate) fn or_that_of(self, old: Option<Metadata>) -> Owner {
         Owner { uid: self.uid.or(old.map(|old| old.uid)), gid: self.gid.or(old.map(|old| old.gid)) }
     }
 }
 
 /// Gives an open file this owner and mode. Returns whether it had others.
-pub fn set(fd: impl AsFd, path: &Path, owner: Owner, mode: Option<u32>) -> Result<bool> {
-    let found = Found::of(&fd, path)?;
+pub fn set_owner_and_mode(fd: impl AsFd, path: &Path, owner: Owner, mode: Option<u32>) -> Result<bool> {
+    let found = Metadata::of(&fd, path)?;
     let give = !found.belongs_to(owner);
     if give {
         let (uid, gid) = (owner.uid.map(Uid::from_raw), owner.gid.map(Gid::from_raw));
@@ -213,6 +213,6 @@ pub fn set(fd: impl AsFd, path: &Path, owner: Owner, mode: Option<u32>) -> Resul
     Ok(give || mode.is_some())
 }
 
-pub fn draft_name() -> OsString {
+pub fn temporary_name() -> OsString {
     format!(".leasehand-{:016x}", RandomState::new().hash_one(0u8)).into()
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::outline::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
+use crate::validate::{MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

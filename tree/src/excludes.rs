@@ -26,7 +26,7 @@ impl Excludes {
     }
 
     /// `path` counts from the top of the tree. Callers stop at an excluded directory, so its contents never get here.
-    pub(crate) fn cover(&self, path: &[u8], is_directory: bool) -> bool {
+    pub(crate) fn matches(&self, path: &[u8], is_directory: bool) -> bool {
         if self.0.is_empty() {
             return false;
         }
@@ -98,7 +98,7 @@ mod tests {
             ("a/**/?.c", "a/b/c/x.c", false, true),
         ] {
             let excludes = Excludes::new([&pattern.to_owned()]).unwrap();
-            assert_eq!(excludes.cover(path.as_bytes(), is_directory), expected, "{pattern} on {path}");
+            assert_eq!(excludes.matches(path.as_bytes(), is_directory), expected, "{pattern} on {path}");
         }
     }
 

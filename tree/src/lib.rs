@@ -9,11 +9,11 @@ pub mod sync;
 
 mod checksum;
 mod dir;
-mod draft;
 mod error;
 mod excludes;
 mod manifest;
-mod outline;
+mod staged;
+mod validate;
 mod walk;
 
 pub use dir::Owner;

@@ -9,7 +9,7 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
 use prost::Message;
 
-use crate::outline::Outline;
+use crate::validate::TreeValidator;
 use crate::{Error, Result};
 
 pub const VERSION: u32 = 1;
@@ -52,10 +52,10 @@ impl Manifest {
             let start = blobs.get(entry.blob as usize).filter(|blob| entry.offset < blob.size);
             start.is_some_and(|_| entry.size <= starts[blobs.len()] - starts[entry.blob as usize] - entry.offset)
         };
-        let (mut outline, mut open) = (Outline::default(), Vec::new());
+        let (mut validator, mut open) = (TreeValidator::default(), Vec::new());
         let mut ends = vec![wire.entries.len(); wire.entries.len()];
         for (index, entry) in wire.entries.iter().enumerate() {
-            let depth = outline.admit(entry)?;
+            let depth = validator.check(entry)?;
             open.drain(depth.min(open.len())..).for_each(|closed: usize| ends[closed] = index);
             open.push(index);
             if (entry.kind() == EntryKind::File && entry.sha256.len() != 32) || (entry.size > 0 && !is_stored(entry)) {

@@ -10,8 +10,8 @@ use std::rc::Rc;
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
-use crate::dir::{self, Dir, Found};
-use crate::outline::{self, MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
+use crate::dir::{self, Dir, Metadata};
+use crate::validate::{self, MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
 use crate::{Error, Excludes, Result};
 
 pub trait Visitor {
@@ -28,8 +28,8 @@ pub trait Visitor {
     }
 
     /// Opens a file that was found, unless it has gone, or a device is mounted over it.
-    fn open(&mut self, dir: &Dir, name: &OsStr) -> Result<Option<(File, Found)>> {
-        if dir.look(name)?.is_some_and(|found| dir::is_special(found.kind)) {
+    fn open(&mut self, dir: &Dir, name: &OsStr) -> Result<Option<(File, Metadata)>> {
+        if dir.stat(name)?.is_some_and(|found| dir::is_special(found.kind)) {
             self.skip(&dir.path.join(name));
             return Ok(None);
         }
@@ -46,7 +46,7 @@ struct Walk<'a, V> {
 /// If `top` is itself a link, it is followed. No link below it is.
 pub fn walk(top: &Path, excludes: &Excludes, visitor: &mut impl Visitor) -> Result<()> {
     let unreadable = |cause: io::Error| Error::file("read", top, cause);
-    let found = Found::from(rustix::fs::stat(top).map_err(|cause| unreadable(cause.into()))?);
+    let found = Metadata::from(rustix::fs::stat(top).map_err(|cause| unreadable(cause.into()))?);
     match (found.kind, top.file_name()) {
         (FileType::Directory, _) => {
             visitor.visit(entry(Vec::new(), EntryKind::Directory, found.mode), top, None)?;
@@ -63,16 +63,16 @@ pub fn walk(top: &Path, excludes: &Excludes, visitor: &mut impl Visitor) -> Resu
 impl<V: Visitor> Walk<'_, V> {
     fn directory(&mut self, dir: &Rc<Dir>, parent: &[u8], depth: usize) -> Result<()> {
         for (name, listed) in dir.listing()? {
-            let (relative, path) = (outline::join(parent, &name), || dir.path.join(&name));
+            let (relative, path) = (validate::join(parent, &name), || dir.path.join(&name));
             let (kind, mode) = match listed {
                 FileType::RegularFile => (listed, 0),
-                _ => match dir.look(&name)? {
+                _ => match dir.stat(&name)? {
                     Some(found) => (found.kind, found.mode),
                     // What was removed since the listing is simply not part of the tree.
                     None => continue,
                 },
             };
-            if self.excludes.cover(&relative, kind.is_dir()) {
+            if self.excludes.matches(&relative, kind.is_dir()) {
                 continue;
             } else if dir::is_special(kind) {
                 self.visitor.skip(&path());

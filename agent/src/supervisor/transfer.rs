@@ -120,7 +120,7 @@ impl AgentSupply {
         let socket = io::stdin();
         let mut interests = [PollFd::new(&socket, until), PollFd::new(&self.signals, PollFlags::IN)];
         rustix::io::retry_on_intr(|| rustix::event::poll(&mut interests, None))?;
-        if interests[1].revents().is_empty() { Ok(()) } else { self.go_on() }
+        if interests[1].revents().is_empty() { Ok(()) } else { self.check_cancelled() }
     }
 }
 
@@ -156,7 +156,7 @@ impl Supply for AgentSupply {
         Ok(())
     }
 
-    fn go_on(&mut self) -> io::Result<()> {
+    fn check_cancelled(&mut self) -> io::Result<()> {
         self.signals.read_signal()?.map_or(Ok(()), |_| Err(io::Error::other("the job was told to stop")))
     }
 

@@ -13,8 +13,8 @@ use prost::Message;
 
 use super::{MAGIC, VERSION};
 use crate::dir::{self, Dir, Owner};
-use crate::draft::{Batch, Draft};
-use crate::outline::{Outline, name};
+use crate::staged::{Batch, StagedFile};
+use crate::validate::{TreeValidator, name};
 use crate::{Error, PIECE_BYTES, Result};
 
 const MAX_FRAME_BYTES: usize = PIECE_BYTES + 16;
@@ -50,14 +50,14 @@ pub fn receive(mut stream: impl Read, dest: &Path, host: &HostName) -> Result<Re
 
 impl<R: Read> Receiver<R> {
     fn run(mut self) -> Result<Received> {
-        let mut outline = Outline::default();
+        let mut validator = TreeValidator::default();
         loop {
             match self.frame()? {
-                Body::Entry(entry) => match outline.admit(&entry)? {
+                Body::Entry(entry) => match validator.check(&entry)? {
                     0 => {}
                     depth => self.entry(&entry, depth)?,
                 },
-                Body::End(count) if count == outline.count as u64 => return self.commit().map(|()| self.received),
+                Body::End(count) if count == validator.count as u64 => return self.commit().map(|()| self.received),
                 _ => return Err(out_of_place()),
             }
         }
@@ -67,14 +67,16 @@ impl<R: Read> Receiver<R> {
         self.dirs.truncate(depth);
         let (dir, name) = (self.dirs[depth - 1].clone(), name(entry));
         match entry.kind() {
-            EntryKind::File => self.file(Draft::new(&dir, name)?, entry.mode),
-            EntryKind::Link => make_way(&dir, name).and_then(|()| dir.link(name, &entry.target, Owner::default())),
+            EntryKind::File => self.file(StagedFile::new(&dir, name)?, entry.mode),
+            EntryKind::Link => {
+                remove_obstacle(&dir, name).and_then(|()| dir.link(name, &entry.target, Owner::default()))
+            }
             EntryKind::Directory => {
-                if let Some(old) = dir.look(name)?.filter(|old| !old.kind.is_dir()) {
+                if let Some(old) = dir.stat(name)?.filter(|old| !old.kind.is_dir()) {
                     dir.remove(name, old.kind)?;
                 }
                 let inner = dir.create(name)?;
-                dir::set(&*inner, &inner.path, Owner::default(), Some(entry.mode & KEPT_MODE | 0o700))?;
+                dir::set_owner_and_mode(&*inner, &inner.path, Owner::default(), Some(entry.mode & KEPT_MODE | 0o700))?;
                 self.dirs.push(inner);
                 Ok(())
             }
@@ -82,21 +84,22 @@ impl<R: Read> Receiver<R> {
         }
     }
 
-    fn file(&mut self, mut draft: Draft, mode: u32) -> Result<()> {
+    fn file(&mut self, mut staged: StagedFile, mode: u32) -> Result<()> {
         let sha256 = loop {
             match self.frame()? {
-                Body::Data(data) => draft.write(&data).map(|()| self.received.bytes += data.len() as u64)?,
+                Body::Data(data) => staged.write(&data).map(|()| self.received.bytes += data.len() as u64)?,
                 Body::Sha256(sha256) => break sha256,
                 _ => return Err(out_of_place()),
             }
         };
         self.received.files += 1;
-        let draft = draft.seal(&sha256, Owner::default(), mode & KEPT_MODE | 0o400)?;
-        if self.batch.add(draft) { self.commit() } else { Ok(()) }
+        let staged = staged.seal(&sha256, Owner::default(), mode & KEPT_MODE | 0o400)?;
+        if self.batch.add(staged) { self.commit() } else { Ok(()) }
     }
 
     fn commit(&mut self) -> Result<()> {
-        std::mem::take(&mut self.batch).commit(|draft| make_way(&draft.dir, &draft.name).and_then(|()| draft.publish()))
+        std::mem::take(&mut self.batch)
+            .commit(|staged| remove_obstacle(&staged.dir, &staged.name).and_then(|()| staged.publish()))
     }
 
     fn frame(&mut self) -> Result<Body> {
@@ -113,8 +116,8 @@ impl<R: Read> Receiver<R> {
 }
 
 /// Only an empty directory gives way: a host must not be able to remove what was fetched before.
-fn make_way(dir: &Dir, name: &OsStr) -> Result<()> {
-    dir.look(name)?.filter(|old| old.kind.is_dir()).map_or(Ok(()), |old| dir.remove(name, old.kind))
+fn remove_obstacle(dir: &Dir, name: &OsStr) -> Result<()> {
+    dir.stat(name)?.filter(|old| old.kind.is_dir()).map_or(Ok(()), |old| dir.remove(name, old.kind))
 }
 
 fn read(stream: &mut impl Read, buffer: &mut [u8]) -> Result<()> {

@@ -16,10 +16,10 @@ use aws_lc_rs::digest::{SHA256, digest};
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
-use super::glance::Unread;
+use super::hash::HashQueue;
 use crate::dir::{self, Dir, Owner};
-use crate::draft::{Batch, Draft};
-use crate::outline::name;
+use crate::staged::{Batch, StagedFile};
+use crate::validate::name;
 use crate::{Error, Excludes, Manifest, PIECE_BYTES, Result};
 
 /// Where a source goes, and how.
@@ -53,12 +53,12 @@ pub trait Supply: Read {
     fn request(&mut self, entries: &[u32], bytes: u64) -> io::Result<()>;
 
     /// Fails once the job is to stop.
-    fn go_on(&mut self) -> io::Result<()>;
+    fn check_cancelled(&mut self) -> io::Result<()>;
 
     fn report(&mut self, change: Change, path: &Path);
 }
 
-pub(super) struct Job<'a> {
+pub(super) struct Applier<'a> {
     pub manifest: &'a Manifest,
     pub placement: &'a Placement<'a>,
     pub excludes: &'a Excludes,
@@ -66,7 +66,7 @@ pub(super) struct Job<'a> {
     pub delete: bool,
     /// The entries of the files that must be written, rising.
     pub stale: Vec<u32>,
-    pub unread: Unread,
+    pub hash_queue: HashQueue,
     pub buffer: Vec<u8>,
     batch: Batch,
 }
@@ -79,28 +79,28 @@ pub(super) struct Content<'a> {
 }
 
 pub fn apply(manifest: &Manifest, placement: &Placement<'_>, supply: &mut dyn Supply) -> Result<()> {
-    apply_sparing(Path::new("/"), manifest, placement, supply)
+    apply_with_root(Path::new("/"), manifest, placement, supply)
 }
 
-fn apply_sparing(root: &Path, manifest: &Manifest, placement: &Placement<'_>, supply: &mut dyn Supply) -> Result<()> {
+fn apply_with_root(root: &Path, manifest: &Manifest, placement: &Placement<'_>, supply: &mut dyn Supply) -> Result<()> {
     let excludes = &Excludes::new(placement.excludes.iter().chain(&manifest.excludes))?;
     let is_tree = manifest.entries[0].kind() == EntryKind::Directory;
     let (delete, batch) = (placement.delete && is_tree, Batch::default());
-    let mut job = Job {
+    let mut job = Applier {
         manifest,
         placement,
         excludes,
         supply,
         delete,
         stale: Vec::new(),
-        unread: Unread::default(),
+        hash_queue: HashQueue::default(),
         buffer: Vec::new(),
         batch,
     };
     if is_tree { job.tree(root) } else { job.lone_file() }
 }
 
-impl<'a> Job<'a> {
+impl<'a> Applier<'a> {
     fn lone_file(&mut self) -> Result<()> {
         let dest = self.placement.dest;
         let into = dest.is_dir() || [&b"/"[..], b"/."].iter().any(|end| dest.as_os_str().as_bytes().ends_with(end));
@@ -109,7 +109,7 @@ impl<'a> Job<'a> {
             _ => (dest, name(&self.manifest.entries[0])),
         };
         let dir = Dir::open_or_create(parent)?;
-        self.survey_entry(Some(&dir), name, 0)?;
+        self.diff_entry(Some(&dir), name, 0)?;
         self.request()?;
         self.write_if_stale(&dir, name, 0)?;
         self.commit()
@@ -127,15 +127,15 @@ impl<'a> Job<'a> {
         }
         // A directory that exists keeps its mode, or syncing a private directory into /etc would lock everyone out.
         let mode = is_new.then_some(self.manifest.entries[0].mode);
-        if dir::set(&*top, dest, owner, mode.map(|mode| mode | 0o700))? || is_new {
+        if dir::set_owner_and_mode(&*top, dest, owner, mode.map(|mode| mode | 0o700))? || is_new {
             self.supply.report(if is_new { Change::Created } else { Change::Adjusted }, dest);
         }
-        self.survey(&top)?;
+        self.diff(&top)?;
         self.request()?;
         self.fill(&top, 0)?;
         self.commit()?;
         self.finish(&top, 0)?;
-        dir::set(&*top, dest, Owner::default(), mode).map(drop)
+        dir::set_owner_and_mode(&*top, dest, Owner::default(), mode).map(drop)
     }
 
     fn request(&mut self) -> Result<()> {
@@ -158,8 +158,8 @@ impl<'a> Job<'a> {
     }
 
     fn directory(&mut self, parent: &Dir, entry: &TreeEntry) -> Result<Rc<Dir>> {
-        self.go_on()?;
-        let (dir, change) = match parent.look(name(entry))? {
+        self.check_cancelled()?;
+        let (dir, change) = match parent.stat(name(entry))? {
             Some(old) if old.kind.is_dir() => (parent.enter(name(entry))?, None),
             Some(old) => {
                 parent.remove(name(entry), old.kind)?;
@@ -167,7 +167,7 @@ impl<'a> Job<'a> {
             }
             None => (parent.create(name(entry))?, Some(Change::Created)),
         };
-        let adjusted = dir::set(&*dir, &dir.path, self.placement.owner, Some(entry.mode))?;
+        let adjusted = dir::set_owner_and_mode(&*dir, &dir.path, self.placement.owner, Some(entry.mode))?;
         if let Some(change) = change.or(adjusted.then_some(Change::Adjusted)) {
             self.supply.report(change, &dir.path);
         }
@@ -176,7 +176,7 @@ impl<'a> Job<'a> {
         }
         if is_closed(entry) {
             // If it is someone else's, whatever must be written in it will say so.
-            _ = dir::set(&*dir, &dir.path, Owner::default(), Some(entry.mode | 0o700));
+            _ = dir::set_owner_and_mode(&*dir, &dir.path, Owner::default(), Some(entry.mode | 0o700));
         }
         Ok(dir)
     }
@@ -185,26 +185,26 @@ impl<'a> Job<'a> {
         if self.stale.binary_search(&(index as u32)).is_err() {
             return Ok(());
         }
-        self.go_on()?;
+        self.check_cancelled()?;
         let entry = &self.manifest.entries[index];
-        let (content, mut draft) = (self.content(entry)?, Draft::new(dir, name)?);
-        draft.write(content.text.unwrap_or_default().as_bytes())?;
+        let (content, mut staged) = (self.content(entry)?, StagedFile::new(dir, name)?);
+        staged.write(content.text.unwrap_or_default().as_bytes())?;
         let mut left = entry.size;
         while left > 0 {
             self.buffer.resize(left.min(PIECE_BYTES as u64) as usize, 0);
             self.supply.read_exact(&mut self.buffer).map_err(Error::Cut)?;
-            draft.write(&self.buffer)?;
+            staged.write(&self.buffer)?;
             left -= self.buffer.len() as u64;
         }
-        let owner = self.placement.owner.or_that_of(dir.look(name)?.filter(|old| old.kind == FileType::RegularFile));
-        let draft = draft.seal(&content.sha256, owner, self.placement.mode_of(entry))?;
-        if self.batch.add(draft) { self.commit() } else { Ok(()) }
+        let owner = self.placement.owner.or_that_of(dir.stat(name)?.filter(|old| old.kind == FileType::RegularFile));
+        let staged = staged.seal(&content.sha256, owner, self.placement.mode_of(entry))?;
+        if self.batch.add(staged) { self.commit() } else { Ok(()) }
     }
 
     fn commit(&mut self) -> Result<()> {
-        std::mem::take(&mut self.batch).commit(|draft| {
-            let (change, path) = (self.make_way(&draft.dir, &draft.name)?, draft.path());
-            draft.publish()?;
+        std::mem::take(&mut self.batch).commit(|staged| {
+            let (change, path) = (self.remove_obstacle(&staged.dir, &staged.name)?, staged.path());
+            staged.publish()?;
             self.supply.report(change, &path);
             Ok(())
         })
@@ -218,7 +218,7 @@ impl<'a> Job<'a> {
                     let inner = dir.enter(name(entry))?;
                     self.finish(&inner, index)?;
                     if is_closed(entry) {
-                        dir::set(&*inner, &inner.path, Owner::default(), Some(entry.mode))?;
+                        dir::set_owner_and_mode(&*inner, &inner.path, Owner::default(), Some(entry.mode))?;
                     }
                 }
                 EntryKind::Link => linked |= self.link(dir, entry)?,
@@ -232,13 +232,13 @@ impl<'a> Job<'a> {
     /// Returns whether it changed anything.
     fn link(&mut self, dir: &Dir, entry: &TreeEntry) -> Result<bool> {
         let (name, owner) = (name(entry), self.placement.owner);
-        let old = dir.look(name)?.filter(|old| old.kind == FileType::Symlink);
+        let old = dir.stat(name)?.filter(|old| old.kind == FileType::Symlink);
         let change = match old {
             Some(old) if dir.target(name)? == entry.target => match old.belongs_to(owner) {
                 true => return Ok(false),
                 false => Change::Adjusted,
             },
-            _ => self.make_way(dir, name)?,
+            _ => self.remove_obstacle(dir, name)?,
         };
         dir.link(name, &entry.target, owner.or_that_of(old))?;
         self.supply.report(change, &dir.path.join(name));
@@ -249,7 +249,7 @@ impl<'a> Job<'a> {
     pub(super) fn children(&self, directory: usize) -> impl Iterator<Item = (usize, &'a TreeEntry)> + use<'a> {
         let (manifest, excludes) = (self.manifest, self.excludes);
         let children = manifest.children(directory).map(|index| (index, &manifest.entries[index]));
-        children.filter(|(_, entry)| !excludes.cover(&entry.path, entry.kind() == EntryKind::Directory))
+        children.filter(|(_, entry)| !excludes.matches(&entry.path, entry.kind() == EntryKind::Directory))
     }
 
     pub(super) fn content(&self, entry: &'a TreeEntry) -> Result<Content<'a>> {
@@ -262,8 +262,8 @@ impl<'a> Job<'a> {
         Ok(Content { size: text.len() as u64, sha256, text: Some(text) })
     }
 
-    pub(super) fn go_on(&mut self) -> Result<()> {
-        self.supply.go_on().map_err(Error::Cut)
+    pub(super) fn check_cancelled(&mut self) -> Result<()> {
+        self.supply.check_cancelled().map_err(Error::Cut)
     }
 }
 
@@ -283,7 +283,7 @@ mod tests {
             Ok(())
         }
 
-        fn go_on(&mut self) -> io::Result<()> {
+        fn check_cancelled(&mut self) -> io::Result<()> {
             Ok(())
         }
 
@@ -301,7 +301,7 @@ mod tests {
             let (dest, templates) = (&root.join(dest), &BTreeMap::new());
             let placement =
                 Placement { dest, owner: Owner::default(), mode: None, delete: true, excludes: &[], templates };
-            apply_sparing(root, &manifest, &placement, &mut io::empty())
+            apply_with_root(root, &manifest, &placement, &mut io::empty())
         };
         for dest in ["", "below/..", "link", "missing/.."] {
             assert!(sync(dest).unwrap_err().to_string().contains("is the root directory"), "{dest}");

@@ -1,11 +1,11 @@
 //! The two ends of a sync: listing the source, and making a host's destination match the list.
 
 mod apply;
-mod glance;
+mod diff;
+mod hash;
+mod parallel;
 mod prune;
 mod scan;
-mod survey;
-mod threads;
 
 pub use apply::{Change, Placement, Supply, apply};
 pub use scan::{Blob, Scan, scan};

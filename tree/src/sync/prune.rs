@@ -3,27 +3,27 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
-use super::apply::{Change, Job};
+use super::apply::{Applier, Change};
 use crate::dir::{self, Dir, Owner};
-use crate::outline::{self, MAX_DEPTH};
+use crate::validate::{self, MAX_DEPTH};
 use crate::{Error, Result};
 
-impl Job<'_> {
+impl Applier<'_> {
     /// Returns whether it found anything that the source lacks.
     pub(super) fn prune(&mut self, dir: &Dir, directory: usize) -> Result<bool> {
         let entries = &self.manifest.entries;
-        let listed: Vec<_> = self.manifest.children(directory).map(|index| outline::name(&entries[index])).collect();
+        let listed: Vec<_> = self.manifest.children(directory).map(|index| validate::name(&entries[index])).collect();
         let mut extra = dir.names()?;
         extra.retain(|name| listed.binary_search(&name.as_os_str()).is_err());
         for name in &extra {
-            self.remove(dir, name, &outline::join(&entries[directory].path, name), 0)?;
+            self.remove(dir, name, &validate::join(&entries[directory].path, name), 0)?;
         }
         Ok(!extra.is_empty())
     }
 
     /// Removes a directory that a file or link is about to replace. Returns what that replacement will be.
-    pub(super) fn make_way(&mut self, dir: &Dir, name: &OsStr) -> Result<Change> {
-        let Some(old) = dir.look(name)? else { return Ok(Change::Created) };
+    pub(super) fn remove_obstacle(&mut self, dir: &Dir, name: &OsStr) -> Result<Change> {
+        let Some(old) = dir.stat(name)? else { return Ok(Change::Created) };
         if old.kind.is_dir() && self.delete {
             let path = dir.path.join(name);
             let relative = path.strip_prefix(self.placement.dest).unwrap_or(&path);
@@ -38,9 +38,9 @@ impl Job<'_> {
 
     /// Returns whether all of it is gone.
     fn remove(&mut self, dir: &Dir, name: &OsStr, relative: &[u8], depth: usize) -> Result<bool> {
-        self.go_on()?;
-        let Some(found) = dir.look(name)? else { return Ok(true) };
-        if self.excludes.cover(relative, found.kind.is_dir()) {
+        self.check_cancelled()?;
+        let Some(found) = dir.stat(name)? else { return Ok(true) };
+        if self.excludes.matches(relative, found.kind.is_dir()) {
             return Ok(false);
         } else if depth > MAX_DEPTH {
             return Err(Error::TooDeep(dir.path.join(name)));
@@ -48,10 +48,10 @@ impl Job<'_> {
         if found.kind.is_dir() {
             let (inner, mut emptied) = (dir.enter(name)?, true);
             // Its owner must open a read-only directory to empty it. For anyone else, the removal says what is wrong.
-            let set_mode = |mode| _ = dir::set(&*inner, &inner.path, Owner::default(), Some(mode));
+            let set_mode = |mode| _ = dir::set_owner_and_mode(&*inner, &inner.path, Owner::default(), Some(mode));
             set_mode(found.mode | 0o700);
             for name in inner.names()? {
-                emptied &= self.remove(&inner, &name, &outline::join(relative, &name), depth + 1)?;
+                emptied &= self.remove(&inner, &name, &validate::join(relative, &name), depth + 1)?;
             }
             if !emptied {
                 set_mode(found.mode);

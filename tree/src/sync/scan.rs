@@ -19,8 +19,8 @@ use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
 use prost::Message;
 
-use super::glance::{Glance, Place, Unread};
-use super::threads::side_by_side;
+use super::hash::{FileRef, HashQueue, HashedFile};
+use super::parallel::parallel_map;
 use crate::checksum::{BLOCK_BYTES, Checksum};
 use crate::dir::Dir;
 use crate::manifest::{MAX_BLOBS, VERSION};
@@ -61,9 +61,9 @@ struct Scanner {
     template_bytes: usize,
     /// `None` stands for a file that has gone.
     entries: Vec<Option<TreeEntry>>,
-    unread: Unread,
+    hash_queue: HashQueue,
     /// Files that were read, and are placed while the next ones are.
-    unplaced: Vec<(Place, Option<Glance>)>,
+    unplaced: Vec<(FileRef, Option<HashedFile>)>,
     /// The open pack's place among the blobs, and its digest so far.
     pack: Option<(usize, Context)>,
     /// The blob and offset of each content, by its size and digest.
@@ -74,7 +74,7 @@ struct Scanner {
 pub fn scan(path: &Path, excludes: &[String], as_templates: bool) -> Result<Scan> {
     let mut scanner = Scanner { as_templates, ..Scanner::default() };
     walk(path, &Excludes::new(excludes)?, &mut scanner)?;
-    scanner.read_unread()?;
+    scanner.hash_queued()?;
     scanner.place_unplaced()?;
     scanner.close_pack();
     let Scanner { mut scan, entries, .. } = scanner;
@@ -99,9 +99,9 @@ impl Visitor for Scanner {
     }
 
     fn find(&mut self, dir: &Rc<Dir>, name: OsString, relative: Vec<u8>) -> Result<()> {
-        let is_full = self.unread.add(dir, name, self.entries.len());
+        let is_full = self.hash_queue.add(dir, name, self.entries.len());
         self.entries.push(Some(entry(relative, EntryKind::File, 0)));
-        if is_full { self.read_unread() } else { Ok(()) }
+        if is_full { self.hash_queued() } else { Ok(()) }
     }
 
     fn skip(&mut self, path: &Path) {
@@ -110,19 +110,20 @@ impl Visitor for Scanner {
 }
 
 impl Scanner {
-    fn read_unread(&mut self) -> Result<()> {
-        let (unread, as_templates, mut placed) = (std::mem::take(&mut self.unread), self.as_templates, Ok(()));
-        self.unplaced = unread.read(|_, glance| glance.filter(|_| !as_templates), || placed = self.place_unplaced());
+    fn hash_queued(&mut self) -> Result<()> {
+        let (hash_queue, as_templates, mut placed) = (std::mem::take(&mut self.hash_queue), self.as_templates, Ok(()));
+        self.unplaced =
+            hash_queue.read(|_, hashed| hashed.filter(|_| !as_templates), || placed = self.place_unplaced());
         placed
     }
 
     fn place_unplaced(&mut self) -> Result<()> {
-        for ((dir, name, index), glance) in std::mem::take(&mut self.unplaced) {
+        for ((dir, name, index), hashed) in std::mem::take(&mut self.unplaced) {
             let (Some(mut entry), path) = (self.entries[index].take(), dir.path.join(&name)) else { continue };
-            if let Some(glance) = glance {
-                (entry.mode, entry.size) = (glance.found.mode, glance.found.size);
-                entry.sha256 = Bytes::copy_from_slice(glance.sha256.as_ref());
-                self.place(&mut entry, |scanner, sha256| scanner.pack(path, &glance.bytes, sha256));
+            if let Some(hashed) = hashed {
+                (entry.mode, entry.size) = (hashed.found.mode, hashed.found.size);
+                entry.sha256 = Bytes::copy_from_slice(hashed.sha256.as_ref());
+                self.place(&mut entry, |scanner, sha256| scanner.pack(path, &hashed.bytes, sha256));
             } else {
                 let Some((file, found)) = self.open(&dir, &name)? else { continue };
                 entry.mode = found.mode;
@@ -192,7 +193,7 @@ impl Scanner {
             }
             let offsets = Vec::from_iter((size..=claimed).step_by(BLOB_BYTES));
             for hashed in
-                side_by_side(&offsets, 1, |offset| Some(hash_blob(file, *offset)), || {}).into_iter().flatten()
+                parallel_map(&offsets, 1, |offset| Some(hash_blob(file, *offset)), || {}).into_iter().flatten()
             {
                 let (length, sha256) = hashed.map_err(|cause| Error::file("read", path, cause))?;
                 if length > 0 {

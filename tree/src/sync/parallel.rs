@@ -7,7 +7,7 @@ const MAX_THREADS: usize = 4;
 /// A thread takes `share` items at a time. The results are in the order of the items.
 ///
 /// This thread joins in once it has done `first`.
-pub fn side_by_side<T: Sync, R: Send + Default>(
+pub fn parallel_map<T: Sync, R: Send + Default>(
     items: &[T],
     share: usize,
     work: impl Fn(&T) -> R + Sync,

@@ -19,7 +19,7 @@ const BATCH_FILES: usize = 64;
 const BATCH_BYTES: u64 = 8 << 20;
 
 /// Dropping it leaves nothing.
-pub struct Draft {
+pub struct StagedFile {
     pub dir: Rc<Dir>,
     pub name: OsString,
     file: File,
@@ -31,21 +31,21 @@ pub struct Draft {
 
 /// Drafts that reach the disk together, so that many small files share each wait for it.
 #[derive(Default)]
-pub struct Batch(Vec<Draft>);
+pub struct Batch(Vec<StagedFile>);
 
-impl Draft {
-    pub fn new(dir: &Rc<Dir>, name: &OsStr) -> Result<Draft> {
+impl StagedFile {
+    pub fn new(dir: &Rc<Dir>, name: &OsStr) -> Result<StagedFile> {
         let (flags, mode) = (OFlags::WRONLY | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
         let created = match fs::openat(dir, ".", flags | OFlags::TMPFILE, mode) {
             Err(Errno::OPNOTSUPP | Errno::ISDIR) => {
-                let temporary = dir::draft_name();
+                let temporary = dir::temporary_name();
                 fs::openat(dir, &temporary, flags | OFlags::CREATE | OFlags::EXCL, mode).map(|fd| (fd, Some(temporary)))
             }
             other => other.map(|fd| (fd, None)),
         };
         let (fd, temporary) = created.map_err(dir.at("write", name))?;
         let digest = Checksum::new();
-        Ok(Draft { dir: dir.clone(), name: name.into(), file: fd.into(), temporary, digest, size: 0 })
+        Ok(StagedFile { dir: dir.clone(), name: name.into(), file: fd.into(), temporary, digest, size: 0 })
     }
 
     pub fn path(&self) -> PathBuf {
@@ -65,11 +65,11 @@ impl Draft {
         Ok(())
     }
 
-    pub fn seal(self, sha256: &[u8], owner: Owner, mode: u32) -> Result<Draft> {
+    pub fn seal(self, sha256: &[u8], owner: Owner, mode: u32) -> Result<StagedFile> {
         if self.digest.clone().finish().as_ref() != sha256 {
             return Err(Error::refused(self.path(), "was left as it was: what arrived does not match its SHA-256"));
         }
-        dir::set(&self.file, &self.path(), owner, Some(mode))?;
+        dir::set_owner_and_mode(&self.file, &self.path(), owner, Some(mode))?;
         // This starts the writing, so that a batch's first fsync commits the others too.
         _ = fs::fadvise(&self.file, 0, None, Advice::DontNeed);
         Ok(self)
@@ -77,7 +77,7 @@ impl Draft {
 
     /// Takes the place of anything but a directory.
     pub fn publish(mut self) -> Result<()> {
-        let temporary = self.temporary.clone().unwrap_or_else(dir::draft_name);
+        let temporary = self.temporary.clone().unwrap_or_else(dir::temporary_name);
         if self.temporary.is_none() {
             let own = format!("/proc/self/fd/{}", self.file.as_raw_fd());
             let linked = fs::linkat(CWD, own, &self.dir, &temporary, AtFlags::SYMLINK_FOLLOW);
@@ -90,7 +90,7 @@ impl Draft {
     }
 }
 
-impl Drop for Draft {
+impl Drop for StagedFile {
     fn drop(&mut self) {
         if let Some(temporary) = &self.temporary {
             _ = fs::unlinkat(&self.dir, temporary, AtFlags::empty());
@@ -100,16 +100,16 @@ impl Drop for Draft {
 
 impl Batch {
     /// Returns whether it is time to commit.
-    pub fn add(&mut self, draft: Draft) -> bool {
-        self.0.push(draft);
-        self.0.len() >= BATCH_FILES || self.0.iter().map(|draft| draft.size).sum::<u64>() >= BATCH_BYTES
+    pub fn add(&mut self, staged: StagedFile) -> bool {
+        self.0.push(staged);
+        self.0.len() >= BATCH_FILES || self.0.iter().map(|staged| staged.size).sum::<u64>() >= BATCH_BYTES
     }
 
     /// Flushes every draft, hands each to `publish`, and flushes their directories.
-    pub fn commit(self, publish: impl FnMut(Draft) -> Result<()>) -> Result<()> {
-        let mut dirs: Vec<_> = self.0.iter().map(|draft| draft.dir.clone()).collect();
+    pub fn commit(self, publish: impl FnMut(StagedFile) -> Result<()>) -> Result<()> {
+        let mut dirs: Vec<_> = self.0.iter().map(|staged| staged.dir.clone()).collect();
         dirs.dedup_by(|one, next| Rc::ptr_eq(one, next));
-        self.0.iter().try_for_each(|draft| draft.file.sync_all().map_err(draft.dir.at("write", &draft.name)))?;
+        self.0.iter().try_for_each(|staged| staged.file.sync_all().map_err(staged.dir.at("write", &staged.name)))?;
         self.0.into_iter().try_for_each(publish)?;
         dirs.iter().try_for_each(|dir| dir.flush())
     }

@@ -14,7 +14,7 @@ pub const MAX_DEPTH: usize = 128;
 pub const MAX_PATH_BYTES: usize = 4_095;
 
 #[derive(Default)]
-pub struct Outline {
+pub struct TreeValidator {
     /// The names in the latest entry's path.
     latest: Vec<Vec<u8>>,
     latest_kind: EntryKind,
@@ -23,12 +23,12 @@ pub struct Outline {
     pub count: usize,
 }
 
-impl Outline {
+impl TreeValidator {
     /// Returns how many names the entry's path has.
     ///
     /// The strict order means that no path comes twice, and that each parent was listed as a directory. So no entry
     /// can be below a link.
-    pub fn admit(&mut self, entry: &TreeEntry) -> Result<usize> {
+    pub fn check(&mut self, entry: &TreeEntry) -> Result<usize> {
         let path = Path::new(OsStr::from_bytes(&entry.path[..entry.path.len().min(200)]));
         let refuse = |problem| Err(Error::Malformed(format!("the entry \"{}\" {problem}", shown(path))));
         let (kind, first) = (entry.kind(), self.count == 0);

@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use aws_lc_rs::digest::{Digest, SHA256, digest};
 
-use super::threads::side_by_side;
-use crate::dir::{Dir, Found};
+use super::parallel::parallel_map;
+use crate::dir::{Dir, Metadata};
 
 /// The files that are read together, and the directories that they may keep open.
 const AT_ONCE: (usize, usize) = (1024, 48);
@@ -17,22 +17,22 @@ pub const MAX_BYTES: u64 = 32 << 10;
 const SHARE: usize = 32;
 
 /// A file's directory and name, and its index among the entries.
-pub type Place = (Rc<Dir>, OsString, usize);
+pub type FileRef = (Rc<Dir>, OsString, usize);
 
 /// Regular files that are yet to be read.
 #[derive(Default)]
-pub struct Unread {
-    files: Vec<Place>,
+pub struct HashQueue {
+    files: Vec<FileRef>,
     dirs: usize,
 }
 
-pub struct Glance {
-    pub found: Found,
+pub struct HashedFile {
+    pub found: Metadata,
     pub bytes: Vec<u8>,
     pub sha256: Digest,
 }
 
-impl Unread {
+impl HashQueue {
     /// Returns whether it is time to read them.
     pub fn add(&mut self, dir: &Rc<Dir>, name: OsString, index: usize) -> bool {
         self.dirs += usize::from(self.files.last().is_none_or(|(last, ..)| !Rc::ptr_eq(last, dir)));
@@ -40,23 +40,24 @@ impl Unread {
         self.files.len() == AT_ONCE.0 || self.dirs == AT_ONCE.1
     }
 
-    /// `judge` gets each file's index, and no glance if it is large or anything is amiss.
+    /// `process` gets each file's index, and no glance if it is large or anything is amiss.
     pub fn read<R: Send + Default>(
         self,
-        judge: impl Fn(usize, Option<Glance>) -> R + Sync,
+        process: impl Fn(usize, Option<HashedFile>) -> R + Sync,
         meanwhile: impl FnOnce(),
-    ) -> Vec<(Place, R)> {
+    ) -> Vec<(FileRef, R)> {
         let files = Vec::from_iter(self.files.iter().map(|(dir, name, index)| (&**dir, name, *index)));
-        let verdicts = side_by_side(&files, SHARE, |(dir, name, index)| judge(*index, glance(dir, name)), meanwhile);
-        self.files.into_iter().zip(verdicts).collect()
+        let results =
+            parallel_map(&files, SHARE, |(dir, name, index)| process(*index, hash_file(dir, name)), meanwhile);
+        self.files.into_iter().zip(results).collect()
     }
 }
 
-fn glance(dir: &Dir, name: &OsStr) -> Option<Glance> {
+fn hash_file(dir: &Dir, name: &OsStr) -> Option<HashedFile> {
     let (mut file, found) = dir.read(name).ok().filter(|(_, found)| found.size <= MAX_BYTES)?;
     // A read that stops at the stated size, with room for more, has found the end.
     let mut bytes = vec![0; found.size as usize + 1];
     file.read(&mut bytes).ok().filter(|length| *length as u64 == found.size)?;
     bytes.pop();
-    Some(Glance { found, sha256: digest(&SHA256, &bytes), bytes })
+    Some(HashedFile { found, sha256: digest(&SHA256, &bytes), bytes })
 }

@@ -7,73 +7,73 @@ use std::rc::Rc;
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
-use super::apply::{Change, Job};
-use super::glance::{self, Glance};
+use super::apply::{Applier, Change};
+use super::hash::{self, HashedFile};
 use crate::checksum::Checksum;
-use crate::dir::{self, Dir, Found};
-use crate::outline::name;
+use crate::dir::{self, Dir, Metadata};
+use crate::validate::name;
 use crate::walk::read_piece;
 use crate::{Error, PIECE_BYTES, Result};
 
-impl<'a> Job<'a> {
+impl<'a> Applier<'a> {
     /// Finds what is stale below the top.
-    pub(super) fn survey(&mut self, top: &Rc<Dir>) -> Result<()> {
-        self.survey_directory(Some(top), 0)?;
-        self.survey_unread()?;
+    pub(super) fn diff(&mut self, top: &Rc<Dir>) -> Result<()> {
+        self.diff_directory(Some(top), 0)?;
+        self.diff_queued()?;
         self.stale.sort_unstable();
         Ok(())
     }
 
     /// `dir` is `None` where the destination has no such directory yet.
-    fn survey_directory(&mut self, dir: Option<&Rc<Dir>>, directory: usize) -> Result<()> {
+    fn diff_directory(&mut self, dir: Option<&Rc<Dir>>, directory: usize) -> Result<()> {
         // Merely opening a device can set it off, so only what is listed as a regular file is read unseen.
         let listing = dir.and_then(|dir| dir.listing().ok()).unwrap_or_default();
         let is_file = |name: &OsStr| {
             listing.binary_search_by(|(listed, _)| (**listed).cmp(name)).is_ok_and(|at| listing[at].1.is_file())
         };
         for (index, entry) in self.children(directory) {
-            let is_small = entry.kind() == EntryKind::File && entry.size <= glance::MAX_BYTES;
+            let is_small = entry.kind() == EntryKind::File && entry.size <= hash::MAX_BYTES;
             match dir.filter(|_| is_small && is_file(name(entry))) {
-                Some(dir) if self.unread.add(dir, name(entry).into(), index) => self.survey_unread()?,
+                Some(dir) if self.hash_queue.add(dir, name(entry).into(), index) => self.diff_queued()?,
                 Some(_) => {}
-                None => self.survey_entry(dir.map(Rc::as_ref), name(entry), index)?,
+                None => self.diff_entry(dir.map(Rc::as_ref), name(entry), index)?,
             }
         }
         Ok(())
     }
 
     /// Only a file that is not just as it should be gets a closer look.
-    fn survey_unread(&mut self) -> Result<()> {
-        self.go_on()?;
+    fn diff_queued(&mut self) -> Result<()> {
+        self.check_cancelled()?;
         let (entries, placement) = (&self.manifest.entries, self.placement);
-        let is_right = |index: usize, glance: Option<Glance>| {
+        let is_right = |index: usize, hashed: Option<HashedFile>| {
             let entry = &entries[index];
-            glance.is_some_and(|Glance { found, sha256, .. }| {
+            hashed.is_some_and(|HashedFile { found, sha256, .. }| {
                 (found.size, sha256.as_ref(), found.mode) == (entry.size, &entry.sha256, placement.mode_of(entry))
                     && found.belongs_to(placement.owner)
             })
         };
         for ((dir, name, index), _) in
-            std::mem::take(&mut self.unread).read(is_right, || {}).into_iter().filter(|(_, is_right)| !is_right)
+            std::mem::take(&mut self.hash_queue).read(is_right, || {}).into_iter().filter(|(_, is_right)| !is_right)
         {
-            self.survey_entry(Some(&dir), &name, index)?;
+            self.diff_entry(Some(&dir), &name, index)?;
         }
         Ok(())
     }
 
-    pub(super) fn survey_entry(&mut self, dir: Option<&Dir>, name: &OsStr, index: usize) -> Result<()> {
+    pub(super) fn diff_entry(&mut self, dir: Option<&Dir>, name: &OsStr, index: usize) -> Result<()> {
         let entry = &self.manifest.entries[index];
-        let old = dir.map(|dir| dir.look(name)).transpose()?.flatten();
+        let old = dir.map(|dir| dir.stat(name)).transpose()?.flatten();
         let place = dir.zip(old);
         if let Some((dir, old)) = place {
-            self.check_way(dir, name, old, entry)?;
+            self.check_replaceable(dir, name, old, entry)?;
         }
         match (entry.kind(), place) {
             (EntryKind::Link, _) => {}
             (EntryKind::Directory, Some((dir, old))) if old.kind.is_dir() => {
-                self.survey_directory(Some(&dir.enter(name)?), index)?;
+                self.diff_directory(Some(&dir.enter(name)?), index)?;
             }
-            (EntryKind::Directory, _) => self.survey_directory(None, index)?,
+            (EntryKind::Directory, _) => self.diff_directory(None, index)?,
             (_, Some((dir, old))) if self.reuse(dir, name, old, entry)? => {}
             _ => self.stale.push(index as u32),
         }
@@ -81,7 +81,7 @@ impl<'a> Job<'a> {
     }
 
     /// Refuses, before any content is written, to destroy more than the one name that the source has.
-    fn check_way(&self, dir: &Dir, name: &OsStr, old: Found, entry: &TreeEntry) -> Result<()> {
+    fn check_replaceable(&self, dir: &Dir, name: &OsStr, old: Metadata, entry: &TreeEntry) -> Result<()> {
         let obstacle = if self.delete {
             return Ok(());
         } else if dir::is_special(old.kind) {
@@ -96,7 +96,7 @@ impl<'a> Job<'a> {
     }
 
     /// Returns whether the file has the right content. If so, it also has the right owner and mode afterwards.
-    fn reuse(&mut self, dir: &Dir, name: &OsStr, old: Found, entry: &'a TreeEntry) -> Result<bool> {
+    fn reuse(&mut self, dir: &Dir, name: &OsStr, old: Metadata, entry: &'a TreeEntry) -> Result<bool> {
         let (content, path) = (self.content(entry)?, dir.path.join(name));
         if old.kind != FileType::RegularFile || old.size != content.size {
             return Ok(false);
@@ -110,12 +110,12 @@ impl<'a> Job<'a> {
         let (owner, mode) = (self.placement.owner, self.placement.mode_of(entry));
         let is_right = old.belongs_to(owner) && old.mode == mode;
         // Its other names may be outside the destination, and must keep their owner and mode.
-        if !is_right && old.has_other_names {
+        if !is_right && old.has_hard_links {
             return Ok(false);
         }
         let mut digest = Checksum::new();
         loop {
-            self.go_on()?;
+            self.check_cancelled()?;
             read_piece(&file, &path, PIECE_BYTES, &mut self.buffer)?;
             digest.update(&self.buffer);
             if self.buffer.len() < PIECE_BYTES {
@@ -123,7 +123,7 @@ impl<'a> Job<'a> {
             }
         }
         let is_same = digest.finish().as_ref() == &*content.sha256;
-        if is_same && !is_right && dir::set(&file, &path, owner, Some(mode))? {
+        if is_same && !is_right && dir::set_owner_and_mode(&file, &path, owner, Some(mode))? {
             self.supply.report(Change::Adjusted, &path);
         }
         Ok(is_same)
