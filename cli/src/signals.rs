@@ -14,14 +14,14 @@ pub fn listen(kind: SignalKind) -> Result<Signal, Failure> {
 }
 
 /// Requests to stop a process that stays in the foreground.
-pub struct Stops {
+pub struct StopSignals {
     terminate: Signal,
     interrupt: Signal,
 }
 
-impl Stops {
-    pub fn new() -> Result<Stops, Failure> {
-        Ok(Stops { terminate: listen(SignalKind::terminate())?, interrupt: interrupts()? })
+impl StopSignals {
+    pub fn new() -> Result<StopSignals, Failure> {
+        Ok(StopSignals { terminate: listen(SignalKind::terminate())?, interrupt: interrupts()? })
     }
 
     /// Waits for TERM, or for Ctrl-C unless something else is answering that.

@@ -5,7 +5,7 @@ use leasehand_proto::{Wire, v1};
 use prost::Message;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::budget::Budget;
+use crate::budget::RetryBudget;
 use crate::error::{decode, is_transient};
 use crate::retry::{Effect, Failed, check_size, describe, in_doubt};
 use crate::stubs::{self, rpc};
@@ -93,22 +93,22 @@ impl Client {
     pub async fn backup(&self, out: &mut (impl AsyncWrite + Unpin)) -> Result<u64> {
         let session = &self.session;
         let open = |channel| async move {
-            let mut response = session.in_time(stubs::cluster(channel).backup(v1::BackupRequest {})).await?;
-            let first = session.in_time(response.get_mut().message()).await?;
+            let mut response = session.with_timeout(stubs::cluster(channel).backup(v1::BackupRequest {})).await?;
+            let first = session.with_timeout(response.get_mut().message()).await?;
             Ok(response.map(|rest| (first, rest)))
         };
-        let mut budget = Budget::from_now(session.patience.calls);
-        let ((mut piece, mut rest), link) = session.persist(Effect::None, &mut budget, open).await?;
+        let mut budget = RetryBudget::from_now(session.patience.calls);
+        let ((mut piece, mut rest), connection) = session.call_with_retries(Effect::None, &mut budget, open).await?;
         let unwritable = |cause| Error::io("write the backup", cause);
         let mut size = 0;
         while let Some(v1::BackupResponse { data }) = piece {
             out.write_all(&data).await.map_err(unwritable)?;
             size += data.len() as u64;
-            piece = session.in_time(rest.message()).await.map_err(|status| {
+            piece = session.with_timeout(rest.message()).await.map_err(|status| {
                 if !is_transient(&status) {
                     return Error::refusal(&status);
                 }
-                Error::Disconnected(format!("the backup broke off ({}); take it again", describe(&link, &status)))
+                Error::Disconnected(format!("the backup broke off ({}); take it again", describe(&connection, &status)))
             })?;
         }
         out.flush().await.map_err(unwritable)?;

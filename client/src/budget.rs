@@ -9,20 +9,20 @@ const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
 /// How much longer to keep trying.
-pub(crate) struct Budget {
+pub(crate) struct RetryBudget {
     limit: Duration,
     since: Option<Instant>,
     backoff: Backoff,
 }
 
-impl Budget {
-    pub(crate) fn from_now(limit: Duration) -> Budget {
-        Budget { since: Some(Instant::now()), ..Budget::from_first_failure(limit) }
+impl RetryBudget {
+    pub(crate) fn from_now(limit: Duration) -> RetryBudget {
+        RetryBudget { since: Some(Instant::now()), ..RetryBudget::from_first_failure(limit) }
     }
 
     /// For work that may rightly take long.
-    pub(crate) fn from_first_failure(limit: Duration) -> Budget {
-        Budget { limit, since: None, backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE) }
+    pub(crate) fn from_first_failure(limit: Duration) -> RetryBudget {
+        RetryBudget { limit, since: None, backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE) }
     }
 
     /// Waits until the next try is due, or returns false if there is to be none.

@@ -13,7 +13,7 @@ use leasehand_model::limits::{MAX_INLINE_CONTENT, MAX_UPLOAD_BYTES};
 use leasehand_model::syntax::format_size;
 use leasehand_proto::{Wire, v1};
 
-use crate::budget::Budget;
+use crate::budget::RetryBudget;
 use crate::retry::Effect;
 use crate::{Bytes, Client, Content, Error, Result, Upload, stubs};
 
@@ -68,8 +68,8 @@ impl Client {
             let body = source.clone().pieces(upload.size, unreadable.clone());
             async move { stubs::runs(channel).upload(stream::iter([head]).chain(body).boxed()).await }
         };
-        let mut budget = Budget::from_first_failure(self.session.patience.calls);
-        match (self.session.persist(Effect::None, &mut budget, send).await, unreadable.get()) {
+        let mut budget = RetryBudget::from_first_failure(self.session.patience.calls);
+        match (self.session.call_with_retries(Effect::None, &mut budget, send).await, unreadable.get()) {
             (Ok(_), _) => Ok(Content::Uploaded(upload)),
             (Err(_), Some(cause)) => {
                 Err(Error::io(format_args!("read {name}"), io::Error::new(cause.kind(), cause.to_string())))

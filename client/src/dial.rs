@@ -18,15 +18,15 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long one address has to itself before the next is dialled beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
 /// The silence after which a controller is pinged, and the wait for its answer.
-pub(crate) type Pings = (Duration, Duration);
-pub(crate) const BRISK_PINGS: Pings = (Duration::from_secs(2), Duration::from_secs(3));
+pub(crate) type Keepalive = (Duration, Duration);
+pub(crate) const DEFAULT_KEEPALIVE: Keepalive = (Duration::from_secs(2), Duration::from_secs(3));
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// The pause between renewals that fail while the certificate still works.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(60);
 
 /// An open connection.
 #[derive(Clone)]
-pub(crate) struct Link {
+pub(crate) struct Connection {
     pub(crate) address: Arc<str>,
     pub(crate) channel: Channel,
     /// From then on, calls go over a new connection with a new certificate.
@@ -35,48 +35,52 @@ pub(crate) struct Link {
 
 /// No connection was made, so nothing was sent.
 #[derive(Clone, Debug)]
-pub(crate) struct NoLink {
+pub(crate) struct ConnectError {
     pub(crate) cause: String,
     /// Some controller answered, and one end does not trust the other.
     pub(crate) distrusted: bool,
     /// Nothing else went wrong, so trying again will not help.
-    pub(crate) lasting: bool,
+    pub(crate) permanent: bool,
 }
 
-pub(crate) async fn dial(profile: Arc<Profile>, addresses: Vec<String>, pings: Pings) -> Result<Link, NoLink> {
-    let first = race(&profile, &addresses, pings).await;
+pub(crate) async fn dial(
+    profile: Arc<Profile>,
+    addresses: Vec<String>,
+    keepalive: Keepalive,
+) -> Result<Connection, ConnectError> {
+    let first = race(&profile, &addresses, keepalive).await;
     match &first {
-        Ok(link) if profile.credentials().renewal_due(SystemTime::now()) => {
+        Ok(connection) if profile.credentials().renewal_due(SystemTime::now()) => {
             // The old certificate was accepted, so the call need not fail with the renewal.
-            if renew(&profile, &link.address).await.is_err() {
-                return Ok(Link { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..link.clone() });
+            if renew(&profile, &connection.address).await.is_err() {
+                return Ok(Connection { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..connection.clone() });
             }
         }
-        Ok(link) => return Ok(link.clone()),
-        Err(Lost::Expired(address)) => renew(&profile, address).await?,
-        Err(Lost::Failed(failure)) => return Err(failure.clone()),
+        Ok(connection) => return Ok(connection.clone()),
+        Err(RaceError::Expired(address)) => renew(&profile, address).await?,
+        Err(RaceError::Failed(failure)) => return Err(failure.clone()),
     }
-    match race(&profile, &addresses, pings).await {
+    match race(&profile, &addresses, keepalive).await {
         // By a clock that runs ahead, even a new certificate is due.
-        Ok(link) if link.renew_at <= SystemTime::now() => {
-            Ok(Link { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..link })
+        Ok(connection) if connection.renew_at <= SystemTime::now() => {
+            Ok(Connection { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..connection })
         }
-        Ok(link) => Ok(link),
-        Err(Lost::Expired(address)) => Err(NoLink::refused(DialError::OwnCertificateExpired { address })),
-        Err(Lost::Failed(failure)) => Err(failure),
+        Ok(connection) => Ok(connection),
+        Err(RaceError::Expired(address)) => Err(ConnectError::refused(DialError::OwnCertificateExpired { address })),
+        Err(RaceError::Failed(failure)) => Err(failure),
     }
 }
 
-enum Lost {
+enum RaceError {
     /// The controller at this address is there, but wants a newer certificate.
     Expired(String),
-    Failed(NoLink),
+    Failed(ConnectError),
 }
 
 /// Dials the addresses in order, each as soon as the one before has failed or had its head start.
-async fn race(profile: &Profile, addresses: &[String], pings: Pings) -> Result<Link, Lost> {
+async fn race(profile: &Profile, addresses: &[String], keepalive: Keepalive) -> Result<Connection, RaceError> {
     let credentials = profile.credentials();
-    let dialer = &dialer(Trust::Mutual(&credentials), pings).map_err(Lost::Failed)?;
+    let dialer = &dialer(Trust::Mutual(&credentials), keepalive).map_err(RaceError::Failed)?;
     let mut waiting = addresses.iter();
     let mut dialling = FuturesUnordered::new();
     let mut errors = Vec::new();
@@ -87,49 +91,49 @@ async fn race(profile: &Profile, addresses: &[String], pings: Pings) -> Result<L
         tokio::select! {
             Some((address, dialled)) = dialling.next() => match dialled {
                 Ok(channel) => {
-                    return Ok(Link { address: address.as_str().into(), channel, renew_at: credentials.renewal_time() });
+                    return Ok(Connection { address: address.as_str().into(), channel, renew_at: credentials.renewal_time() });
                 }
-                Err(DialError::OwnCertificateExpired { address } | DialError::OwnCertificateRefused { address, .. }) => return Err(Lost::Expired(address)),
+                Err(DialError::OwnCertificateExpired { address } | DialError::OwnCertificateRefused { address, .. }) => return Err(RaceError::Expired(address)),
                 Err(error) => errors.push(error),
             },
             () = sleep(HEAD_START), if waiting.len() > 0 => {}
         }
     }
-    Err(Lost::Failed(NoLink::from_errors(&errors)))
+    Err(RaceError::Failed(ConnectError::from_errors(&errors)))
 }
 
-pub(crate) async fn renew(profile: &Profile, address: &str) -> Result<(), NoLink> {
+pub(crate) async fn renew(profile: &Profile, address: &str) -> Result<(), ConnectError> {
     let credentials = profile.credentials();
     let request = v1::RenewRequest {
         name: credentials.identity().name.clone(),
         user: credentials.identity().kind == Kind::User,
-        signing_request: credentials.signing_request().map_err(NoLink::refused)?.into(),
+        signing_request: credentials.signing_request().map_err(ConnectError::refused)?.into(),
     };
-    let dialled = dialer(Trust::Anonymous(&credentials), BRISK_PINGS)?.connect(address).await;
-    let mut enrolment = stubs::enrolment(dialled.map_err(|error| NoLink::from_errors(&[error]))?);
+    let dialled = dialer(Trust::Anonymous(&credentials), DEFAULT_KEEPALIVE)?.connect(address).await;
+    let mut enrolment = stubs::enrolment(dialled.map_err(|error| ConnectError::from_errors(&[error]))?);
     let answer = timeout(RENEWAL_TIMEOUT, enrolment.renew(request)).await;
     let issued = answer.unwrap_or_else(|_| Err(tonic::Status::unavailable("no answer came"))).map_err(|status| {
-        let (dir, cause, lasting) = (profile.dir().display(), explain(&status), !is_transient(&status));
+        let (dir, cause, permanent) = (profile.dir().display(), explain(&status), !is_transient(&status));
         let cause = format!(
             "the certificate in {dir} has expired or is no longer trusted, and {address} did not renew it: {cause}"
         );
-        NoLink { cause, distrusted: lasting, lasting }
+        ConnectError { cause, distrusted: permanent, permanent }
     })?;
     let v1::Certificate { certificate, authorities, .. } = issued.into_inner();
-    profile.keep_certificate(certificate, authorities).await.map_err(NoLink::refused)
+    profile.keep_certificate(certificate, authorities).await.map_err(ConnectError::refused)
 }
 
-fn dialer(trust: Trust<'_>, (interval, wait): Pings) -> Result<Dialer, NoLink> {
-    let dialer = Dialer::new(trust).map_err(NoLink::refused)?;
+fn dialer(trust: Trust<'_>, (interval, wait): Keepalive) -> Result<Dialer, ConnectError> {
+    let dialer = Dialer::new(trust).map_err(ConnectError::refused)?;
     Ok(dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(interval, wait))
 }
 
-impl NoLink {
-    fn refused(cause: impl ToString) -> NoLink {
-        NoLink { cause: cause.to_string(), distrusted: true, lasting: true }
+impl ConnectError {
+    fn refused(cause: impl ToString) -> ConnectError {
+        ConnectError { cause: cause.to_string(), distrusted: true, permanent: true }
     }
 
-    fn from_errors(errors: &[DialError]) -> NoLink {
+    fn from_errors(errors: &[DialError]) -> ConnectError {
         let distrust = |error: &DialError| {
             matches!(
                 error,
@@ -139,10 +143,10 @@ impl NoLink {
                     | DialError::OwnCertificateRefused { .. }
             )
         };
-        NoLink {
+        ConnectError {
             cause: errors.iter().map(ToString::to_string).collect::<Vec<_>>().join("; "),
             distrusted: errors.iter().any(distrust),
-            lasting: errors.iter().all(distrust),
+            permanent: errors.iter().all(distrust),
         }
     }
 }

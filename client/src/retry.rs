@@ -10,8 +10,8 @@ use tokio::time::{Instant, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
-use crate::budget::Budget;
-use crate::dial::Link;
+use crate::budget::RetryBudget;
+use crate::dial::Connection;
 use crate::error::is_transient;
 use crate::session::Session;
 use crate::{Error, Result};
@@ -47,11 +47,11 @@ impl Session {
     ) -> Result<A, Failed> {
         check_size("request", request.encoded_len(), MAX_MESSAGE_BYTES)?;
         let (wait, mut budget) = match effect {
-            Effect::LengthyChange => (LENGTHY_WAIT, Budget::from_first_failure(self.patience.calls)),
-            Effect::None | Effect::Change => (self.answer_wait(), Budget::from_now(self.patience.calls)),
+            Effect::LengthyChange => (LENGTHY_WAIT, RetryBudget::from_first_failure(self.patience.calls)),
+            Effect::None | Effect::Change => (self.answer_wait(), RetryBudget::from_now(self.patience.calls)),
         };
         let send = |channel| within(wait, rpc(channel, request.clone()));
-        Ok(self.persist(effect, &mut budget, send).await?.0)
+        Ok(self.call_with_retries(effect, &mut budget, send).await?.0)
     }
 
     /// Reads every page of a listing. One that breaks off starts again, so that its pages fit together.
@@ -62,51 +62,51 @@ impl Session {
     ) -> Result<Vec<A>, Failed> {
         check_size("request", request.encoded_len(), MAX_MESSAGE_BYTES)?;
         let send = |channel| {
-            let opening = self.in_time(rpc(channel, request.clone()));
+            let opening = self.with_timeout(rpc(channel, request.clone()));
             async move {
                 let (headers, mut stream, extensions) = opening.await?.into_parts();
                 let mut pages = Vec::new();
-                while let Some(page) = self.in_time(stream.message()).await? {
+                while let Some(page) = self.with_timeout(stream.message()).await? {
                     pages.push(page);
                 }
                 Ok(Response::from_parts(headers, pages, extensions))
             }
         };
-        Ok(self.persist(Effect::None, &mut Budget::from_now(self.patience.calls), send).await?.0)
+        Ok(self.call_with_retries(Effect::None, &mut RetryBudget::from_now(self.patience.calls), send).await?.0)
     }
 
     /// Calls `send` until a controller answers or refuses, or the budget is spent.
-    pub(crate) async fn persist<A, F: Future<Output = Result<Response<A>, Status>>>(
+    pub(crate) async fn call_with_retries<A, F: Future<Output = Result<Response<A>, Status>>>(
         &self,
         effect: Effect,
-        budget: &mut Budget,
+        budget: &mut RetryBudget,
         send: impl Fn(Channel) -> F,
-    ) -> Result<(A, Link), Failed> {
+    ) -> Result<(A, Connection), Failed> {
         // When the first try that may have been applied was sent.
         let mut doubt = None;
         let cause = loop {
-            let cause = match self.link().await {
-                Err(failure) if failure.lasting && doubt.is_none() => return Err(Error::Denied(failure.cause).into()),
+            let cause = match self.connection().await {
+                Err(failure) if failure.permanent && doubt.is_none() => return Err(Error::Denied(failure.cause).into()),
                 Err(failure) => failure.cause,
-                Ok(link) => {
+                Ok(connection) => {
                     let sent = Instant::now();
-                    let status = match send(link.channel.clone()).await {
+                    let status = match send(connection.channel.clone()).await {
                         Ok(response) => {
                             let (headers, answer, _) = response.into_parts();
-                            self.learn(&link, &headers).await;
-                            return Ok((answer, link));
+                            self.learn(&connection, &headers).await;
+                            return Ok((answer, connection));
                         }
                         Err(status) => status,
                     };
-                    self.learn(&link, status.metadata()).await;
+                    self.learn(&connection, status.metadata()).await;
                     if !is_transient(&status) {
                         return Err(Failed { error: Error::refusal(&status), repeated: doubt.is_some() });
                     }
                     if effect != Effect::None && may_have_applied(&status) {
                         doubt.get_or_insert(sent);
                     }
-                    self.abandon(&link);
-                    describe(&link, &status)
+                    self.abandon(&connection);
+                    describe(&connection, &status)
                 }
             };
             if doubt.is_some_and(|sent| sent.elapsed() > REPEAT_WINDOW) || !budget.pause().await {
@@ -120,7 +120,7 @@ impl Session {
     }
 
     /// Pings find a frozen controller. This finds one that lives and does not answer.
-    pub(crate) async fn in_time<A>(&self, answer: impl Future<Output = Result<A, Status>>) -> Result<A, Status> {
+    pub(crate) async fn with_timeout<A>(&self, answer: impl Future<Output = Result<A, Status>>) -> Result<A, Status> {
         within(self.answer_wait(), answer).await
     }
 
@@ -149,8 +149,9 @@ fn may_have_applied(status: &Status) -> bool {
     !status.metadata().contains_key(NOT_APPLIED_HEADER) && DialError::behind(status).is_none()
 }
 
-pub(crate) fn describe(link: &Link, status: &Status) -> String {
-    DialError::behind(status).map_or_else(|| format!("{}: {}", link.address, explain(status)), ToString::to_string)
+pub(crate) fn describe(connection: &Connection, status: &Status) -> String {
+    DialError::behind(status)
+        .map_or_else(|| format!("{}: {}", connection.address, explain(status)), ToString::to_string)
 }
 
 pub(crate) fn in_doubt(cause: &str) -> Error {

@@ -9,8 +9,8 @@ use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
 use leasehand_transport::parse_address;
 use tonic::metadata::MetadataMap;
 
-use crate::budget::Budget;
-use crate::dial::{BRISK_PINGS, Link, NoLink, Pings, dial, renew};
+use crate::budget::RetryBudget;
+use crate::dial::{ConnectError, Connection, DEFAULT_KEEPALIVE, Keepalive, dial, renew};
 use crate::profile::Profile;
 use crate::{Error, Result};
 
@@ -30,7 +30,7 @@ pub(crate) struct Session {
     profile: Arc<Profile>,
     /// Whether learned addresses are written to the profile.
     remember: bool,
-    pings: Pings,
+    keepalive: Keepalive,
     state: Mutex<State>,
 }
 
@@ -38,7 +38,7 @@ struct State {
     addresses: Vec<String>,
     /// Any caller that waits for the dial drives it. With a lock instead, a stream whose owner had stopped polling
     /// it in mid-dial would hold up every other call.
-    link: Option<Shared<BoxFuture<'static, Result<Link, NoLink>>>>,
+    connection: Option<Shared<BoxFuture<'static, Result<Connection, ConnectError>>>>,
 }
 
 impl Session {
@@ -47,27 +47,27 @@ impl Session {
             patience,
             profile: Arc::new(profile),
             remember,
-            pings: BRISK_PINGS,
-            state: Mutex::new(State { addresses, link: None }),
+            keepalive: DEFAULT_KEEPALIVE,
+            state: Mutex::new(State { addresses, connection: None }),
         }
     }
 
     /// A session of the same user that shares no connection with this one.
-    pub(crate) fn apart(&self, pings: Pings) -> Session {
-        let state = Mutex::new(State { addresses: self.addresses(), link: None });
-        Session { profile: self.profile.clone(), pings, state, ..*self }
+    pub(crate) fn with_own_connection(&self, keepalive: Keepalive) -> Session {
+        let state = Mutex::new(State { addresses: self.addresses(), connection: None });
+        Session { profile: self.profile.clone(), keepalive, state, ..*self }
     }
 
     pub(crate) async fn first_contact(&self) -> Result<()> {
-        let mut budget = Budget::from_now(self.patience.calls.min(FIRST_CONTACT));
+        let mut budget = RetryBudget::from_now(self.patience.calls.min(FIRST_CONTACT));
         loop {
-            let Err(failure) = self.link().await else { return Ok(()) };
-            if !failure.lasting && budget.pause().await {
+            let Err(failure) = self.connection().await else { return Ok(()) };
+            if !failure.permanent && budget.pause().await {
                 continue;
             }
             return Err(match failure {
-                NoLink { distrusted: true, cause, .. } => Error::Denied(cause),
-                NoLink { cause, .. } => Error::Unavailable(format!(
+                ConnectError { distrusted: true, cause, .. } => Error::Denied(cause),
+                ConnectError { cause, .. } => Error::Unavailable(format!(
                     "no controller answered: {cause}; check that one is running, \
                      or name another with --controller or LEASEHAND_CONTROLLER"
                 )),
@@ -76,50 +76,51 @@ impl Session {
     }
 
     /// The connection in use, or a new one.
-    pub(crate) async fn link(&self) -> Result<Link, NoLink> {
+    pub(crate) async fn connection(&self) -> Result<Connection, ConnectError> {
         let dialling = {
-            let State { addresses, link } = &mut *self.state();
-            link.take_if(|link| match link.peek() {
-                Some(Ok(link)) => link.renew_at <= SystemTime::now(),
+            let State { addresses, connection } = &mut *self.state();
+            connection.take_if(|connection| match connection.peek() {
+                Some(Ok(connection)) => connection.renew_at <= SystemTime::now(),
                 Some(Err(_)) => true,
                 None => false,
             });
-            link.get_or_insert_with(|| dial(self.profile.clone(), addresses.clone(), self.pings).boxed().shared())
+            connection
+                .get_or_insert_with(|| dial(self.profile.clone(), addresses.clone(), self.keepalive).boxed().shared())
                 .clone()
         };
         dialling.await
     }
 
     /// Sends later calls elsewhere. Streams that are open on the link keep it.
-    pub(crate) fn abandon(&self, failed: &Link) {
+    pub(crate) fn abandon(&self, failed: &Connection) {
         let mut state = self.state();
         // Many calls fail together, and only the first may act, or it would discard the replacement.
         let in_use = state
-            .link
-            .take_if(|link| matches!(link.peek(), Some(Ok(link)) if Arc::ptr_eq(&link.address, &failed.address)));
+            .connection
+            .take_if(|connection| matches!(connection.peek(), Some(Ok(connection)) if Arc::ptr_eq(&connection.address, &failed.address)));
         if in_use.is_some()
-            && let Some(place) = state.addresses.iter().position(|address| **address == *failed.address)
+            && let Some(index) = state.addresses.iter().position(|address| **address == *failed.address)
         {
-            state.addresses.rotate_left(place + 1);
+            state.addresses.rotate_left(index + 1);
         }
     }
 
     /// Takes note of the controllers that an answer lists, and of a change of CAs.
-    pub(crate) async fn learn(&self, link: &Link, headers: &MetadataMap) {
+    pub(crate) async fn learn(&self, connection: &Connection, headers: &MetadataMap) {
         if headers.contains_key(RENEW_HEADER) && self.profile.is_first_reminder() {
             // The old certificate was accepted, so nothing need fail with the renewal.
-            _ = renew(&self.profile, &link.address).await;
+            _ = renew(&self.profile, &connection.address).await;
         }
         let Some(listed) = headers.get(CONTROLLERS_HEADER).and_then(|value| value.to_str().ok()) else { return };
         {
             let mut state = self.state();
-            if let Some(merged) = merge(&link.address, listed, &state.addresses) {
+            if let Some(merged) = merge(&connection.address, listed, &state.addresses) {
                 state.addresses = merged;
             }
         }
         if self.remember {
             // Not our own list, in which an address that the user gave may never have answered.
-            let (working, listed) = (link.address.clone(), listed.to_owned());
+            let (working, listed) = (connection.address.clone(), listed.to_owned());
             self.profile.keep_controllers(move |stored| merge(&working, &listed, stored)).await;
         }
     }

@@ -12,8 +12,8 @@ use leasehand_transport::explain;
 use tokio::sync::mpsc;
 use tonic::{Response, Streaming};
 
-use crate::budget::Budget;
-use crate::dial::Pings;
+use crate::budget::RetryBudget;
+use crate::dial::Keepalive;
 use crate::error::{decode, is_transient};
 use crate::retry::Effect;
 use crate::runs::request_id;
@@ -21,7 +21,7 @@ use crate::session::Session;
 use crate::{Client, Error, Job, Result, RunId, Stream, TerminalSize, stubs};
 
 /// A session cannot move to another controller, and its pings queue behind its data, so it is slow to give one up.
-const PINGS: Pings = (Duration::from_secs(10), Duration::from_secs(20));
+const KEEPALIVE: Keepalive = (Duration::from_secs(10), Duration::from_secs(20));
 const BACKLOG: usize = 4;
 
 /// Describes a session: one command or shell on one host, with live input and output.
@@ -111,21 +111,22 @@ impl Ssh {
     }
 
     pub(crate) async fn open(self, shared: &Session) -> Result<(SshInput, SshOutput)> {
-        let (session, start) = (shared.apart(PINGS), v1::SshStart { request_id: request_id(), ..self.0 });
+        let (session, start) =
+            (shared.with_own_connection(KEEPALIVE), v1::SshStart { request_id: request_id(), ..self.0 });
         session.first_contact().await?;
         let send = |channel| {
             let (input, mut waiting) = mpsc::channel(BACKLOG);
             let bodies =
                 stream::iter([Up::Start(start.clone())]).chain(stream::poll_fn(move |cx| waiting.poll_recv(cx)));
             let requests = bodies.map(|body| v1::SshRequest { body: Some(body) });
-            session.in_time(async move {
+            session.with_timeout(async move {
                 let (headers, mut messages, extensions) = stubs::ssh(channel).open(requests).await?.into_parts();
                 let first = messages.message().await?.and_then(|message| message.body);
                 Ok(Response::from_parts(headers, (SshInput(input), first, messages), extensions))
             })
         };
         let ((input, first, messages), _) =
-            session.persist(Effect::Change, &mut Budget::from_now(session.patience.calls), send).await?;
+            session.call_with_retries(Effect::Change, &mut RetryBudget::from_now(session.patience.calls), send).await?;
         let Some(Down::Run(run)) = first else { return Err(Error::malformed("it does not begin with the run")) };
         Ok((input.clone(), SshOutput { run: decode(run)?, messages: Some(messages), input: Some(input) }))
     }

@@ -6,7 +6,7 @@ use clap::ValueHint;
 use leasehand_client::files::{Overrides, load_workflow};
 
 use super::run::start::Start;
-use super::run::terms::Terms;
+use super::run::submit::SubmitOptions;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
@@ -42,7 +42,7 @@ pub struct Args {
     #[arg(long, value_name = "TARGET")]
     hosts: Option<String>,
     #[command(flatten)]
-    terms: Terms,
+    submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
@@ -55,12 +55,12 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let draft = load_workflow(&args.file, &overrides)?;
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
-    if args.terms.plan {
-        return start.prepare(args.terms.show_plan(cx, &client, draft.preview())).await;
+    if args.submission.plan {
+        return start.prepare(args.submission.show_plan(cx, &client, draft.preview())).await;
     }
     let workflow = start.prepare(async { Ok(client.freeze(draft).await?) }).await?;
-    let submitted = args.terms.submit(cx, &client, &mut start, workflow).await?;
-    start.see_through(&client, &submitted, (!args.terms.detach).then_some(&args.view), None).await
+    let submitted = args.submission.submit(cx, &client, &mut start, workflow).await?;
+    start.follow_or_detach(&client, &submitted, (!args.submission.detach).then_some(&args.view), None).await
 }
 
 fn input(text: &str) -> Result<(String, String), &'static str> {

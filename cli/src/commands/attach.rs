@@ -3,7 +3,7 @@
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
-use crate::follow::{Follower, View};
+use crate::follow::{RunPrinter, View};
 use crate::signals;
 
 const EXAMPLES: &str = "\
@@ -28,5 +28,5 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let run = client.run(&args.run).await?.id;
     let interrupts = signals::interrupts()?;
     cx.console.note(Tone::Dim, format_args!("run {run}"));
-    Follower { cx, client: &client, view: &args.view, run, hint: None }.until_interrupted(interrupts).await
+    RunPrinter { cx, client: &client, view: &args.view, run, hint: None }.follow_until_interrupted(interrupts).await
 }

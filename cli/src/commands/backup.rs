@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::context::Context;
 use crate::exit::{Failure, Kind};
-use crate::signals::Stops;
+use crate::signals::StopSignals;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,7 +34,7 @@ pub async fn run(cx: &Context, Args { file }: Args) -> Result<(), Failure> {
         return Err(refuse(io::Error::other("it exists, and is not a regular file")));
     }
     let client = cx.connect().await?;
-    let mut stops = Stops::new()?;
+    let mut stops = StopSignals::new()?;
     let dir = file.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
     // It is made with mode 0600, and removed if it is dropped.
     let (partial, path) =

@@ -29,14 +29,14 @@ pub struct Args {
 enum Verb {
     /// Make a new CA, and go on trusting the old one
     #[command(after_help = EXAMPLES)]
-    Rotate(Place),
+    Rotate(DirArgs),
     /// Stop trusting the old CA, once every controller has the new one
     #[command(after_help = EXAMPLES)]
-    Retire(Place),
+    Retire(DirArgs),
 }
 
 #[derive(clap::Args)]
-struct Place {
+struct DirArgs {
     /// One controller's directory
     #[arg(long, env = "LEASEHAND_DIR", value_hint = ValueHint::DirPath)]
     dir: PathBuf,
@@ -44,12 +44,12 @@ struct Place {
 
 pub fn run(cx: &Context, args: &Args) -> Result<Code, Failure> {
     let (ca, done, changed): (_, _, &[&str]) = match &args.verb {
-        Verb::Rotate(Place { dir }) => (pki::rotate(dir), "made CA", &["ca.pem", "cross.pem", "ca.key"]),
-        Verb::Retire(Place { dir }) => (pki::retire(dir), "trusting only CA", &["ca.pem"]),
+        Verb::Rotate(DirArgs { dir }) => (pki::rotate(dir), "made CA", &["ca.pem", "cross.pem", "ca.key"]),
+        Verb::Retire(DirArgs { dir }) => (pki::retire(dir), "trusting only CA", &["ca.pem"]),
     };
     let ca = ca.map_err(Failure::invalid)?;
     cx.answer(&json!({"ca": ca, "files": changed}), format_args!("{done} {ca}"));
-    if let Verb::Rotate(Place { dir }) = &args.verb
+    if let Verb::Rotate(DirArgs { dir }) = &args.verb
         && dir.join(super::init::ADMIN).exists()
     {
         let warning = "warning: the admin's profile is in that directory, and outlasts a rotation; if it may have leaked, \

@@ -9,7 +9,7 @@ use leasehand_model::syntax::{parse_duration, parse_size};
 use rustix::process::{Resource, Rlimit};
 
 use crate::exit::{Code, Failure};
-use crate::signals::Stops;
+use crate::signals::StopSignals;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -121,7 +121,7 @@ pub async fn run(args: Args) -> Result<Code, Failure> {
     let files = rustix::process::getrlimit(Resource::Nofile);
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 
-    let mut stops = Stops::new()?;
+    let mut stops = StopSignals::new()?;
     let controller = tokio::select! {
         started = Controller::start(settings) => started.map_err(Failure::invalid)?,
         () = stops.next(true) => return Ok(Code::Success),

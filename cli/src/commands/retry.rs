@@ -27,5 +27,5 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
     let submitted = start.submit(client.retry(&args.run)).await?;
-    start.see_through(&client, &submitted, (!args.detach).then_some(&args.view), None).await
+    start.follow_or_detach(&client, &submitted, (!args.detach).then_some(&args.view), None).await
 }

@@ -37,12 +37,12 @@ pub struct Console {
     joined: bool,
     animated: bool,
     state: RefCell<State>,
-    turn: Arc<Mutex<Turn>>,
+    write_permit: Arc<Mutex<WritePermit>>,
 }
 
 /// The right to write next.
 #[derive(Default)]
-struct Turn;
+struct WritePermit;
 
 #[derive(Default)]
 struct State {
@@ -161,29 +161,29 @@ impl Console {
     /// Writes what is queued, on another thread: a reader that stalls must not stop Ctrl-C or the connection.
     pub async fn flush(&self) -> io::Result<()> {
         // The turn goes with the write, so that a flush that is dropped is still not overtaken by the next.
-        let turn = self.turn.clone().lock_owned().await;
+        let write_permit = self.write_permit.clone().lock_owned().await;
         let queue = self.take();
         if queue.is_empty() {
             return Ok(());
         }
-        tokio::task::spawn_blocking(move || write_queue(&queue, &turn)).await?
+        tokio::task::spawn_blocking(move || write_queue(&queue, &write_permit)).await?
     }
 
     /// Writes what is left, without the progress line. It must be called outside the runtime.
     pub fn finish(&self) -> io::Result<()> {
         self.set_progress("");
-        write_queue(&self.take(), &self.turn.blocking_lock())
+        write_queue(&self.take(), &self.write_permit.blocking_lock())
     }
 
     /// Like [`Console::finish`], but does not wait for a reader of standard output that has stalled.
     pub fn abandon(&self) -> io::Result<()> {
-        if self.turn.try_lock().is_ok() {
+        if self.write_permit.try_lock().is_ok() {
             return self.finish();
         }
         self.set_progress("");
         let mut queue = self.take();
         queue.retain(|(stream, _)| *stream == Stream::Stderr && (!self.joined || self.is_terminal(*stream)));
-        write_queue(&queue, &Turn)
+        write_queue(&queue, &WritePermit)
     }
 
     fn take(&self) -> Vec<(Stream, Vec<u8>)> {
@@ -228,7 +228,7 @@ fn width(stream: Stream) -> usize {
     if columns == 0 { 80 } else { columns.into() }
 }
 
-fn write_queue(queue: &[(Stream, Vec<u8>)], _: &Turn) -> io::Result<()> {
+fn write_queue(queue: &[(Stream, Vec<u8>)], _: &WritePermit) -> io::Result<()> {
     for (stream, bytes) in queue {
         let (fd, mut rest) = (descriptor(*stream), bytes.as_slice());
         while !rest.is_empty() {

@@ -18,7 +18,7 @@ use leasehand_model::syntax::{format_age, parse_duration};
 use tokio::signal::unix::Signal;
 
 use self::feed::{Feed, Item};
-use self::progress::Progress;
+use self::progress::JobTally;
 use self::summary::Summary;
 use self::waits::Waits;
 use crate::console::lines::Lines;
@@ -47,7 +47,7 @@ fn poll_interval(text: &str) -> Result<Duration, String> {
     (interval >= Duration::from_millis(100)).then_some(interval).ok_or_else(|| "the shortest is 100ms".to_owned())
 }
 
-pub struct Follower<'a> {
+pub struct RunPrinter<'a> {
     pub cx: &'a Context,
     pub client: &'a Client,
     pub view: &'a View,
@@ -56,9 +56,9 @@ pub struct Follower<'a> {
     pub hint: Option<String>,
 }
 
-impl Follower<'_> {
+impl RunPrinter<'_> {
     /// Ctrl-C leaves the run alone.
-    pub async fn until_interrupted(&self, mut interrupts: Signal) -> Result<Code, Failure> {
+    pub async fn follow_until_interrupted(&self, mut interrupts: Signal) -> Result<Code, Failure> {
         let result = tokio::select! {
             result = self.follow() => result,
             _ = interrupts.recv() => Err(Failure::new(Kind::Interrupted, "detached")),
@@ -67,7 +67,11 @@ impl Follower<'_> {
     }
 
     /// The first Ctrl-C, which may have come already, cancels the run. The second stops waiting for it to end.
-    pub async fn cancelling(&self, mut interrupts: Signal, interrupted: bool) -> Result<Code, Failure> {
+    pub async fn follow_and_cancel_on_interrupt(
+        &self,
+        mut interrupts: Signal,
+        interrupted: bool,
+    ) -> Result<Code, Failure> {
         let mut following = pin!(maybe_done(self.follow()));
         let interrupted = interrupted
             || tokio::select! {
@@ -110,22 +114,22 @@ impl Follower<'_> {
         };
         let mut feed = Feed::new(console, updates);
         let mut waits = Waits::new(self.client, self.run);
-        let mut watch = Watch::new(console, self.view.json_lines);
+        let mut display = RunDisplay::new(console, self.view.json_lines);
         let run = loop {
-            let pending = watch.progress.pending() > 0;
+            let pending = display.progress.pending() > 0;
             if !pending {
-                waits.rest();
+                waits.reset();
             }
             tokio::select! {
-                item = feed.next(console.is_animated() || watch.lines.is_holding()) => {
-                    if let Some(run) = watch.take(item?) {
+                item = feed.next(console.is_animated() || display.lines.is_holding()) => {
+                    if let Some(run) = display.take(item?) {
                         break run;
                     }
                 }
                 () = waits.report(console), if pending => {}
             }
         };
-        let Watch { summary, not_started, lines, .. } = watch;
+        let RunDisplay { summary, not_started, lines, .. } = display;
         drop(lines);
         console.set_progress("");
 
@@ -147,26 +151,26 @@ impl Follower<'_> {
 }
 
 /// What is known of the run so far.
-struct Watch<'a> {
+struct RunDisplay<'a> {
     console: &'a Console,
     lines: Lines<'a>,
     pieces: Option<json::Pieces<'a>>,
     running: HashMap<AttemptId, Job>,
-    progress: Progress,
+    progress: JobTally,
     /// The first tick has passed. An instant run never shows progress.
     lasting: bool,
     summary: Summary,
     not_started: bool,
 }
 
-impl<'a> Watch<'a> {
-    fn new(console: &'a Console, json_lines: bool) -> Watch<'a> {
-        Watch {
+impl<'a> RunDisplay<'a> {
+    fn new(console: &'a Console, json_lines: bool) -> RunDisplay<'a> {
+        RunDisplay {
             console,
             lines: Lines::new(console),
             pieces: json_lines.then(|| json::Pieces::lines(console)),
             running: HashMap::new(),
-            progress: Progress::default(),
+            progress: JobTally::default(),
             lasting: false,
             summary: Summary::default(),
             not_started: false,

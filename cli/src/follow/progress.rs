@@ -7,7 +7,7 @@ use leasehand_client::{Event, EventKind, JobCounts, JobKey, JobState, Timestamp}
 use crate::words;
 
 #[derive(Default)]
-pub struct Progress {
+pub struct JobTally {
     total: u32,
     batches: u32,
     batch: u32,
@@ -18,7 +18,7 @@ pub struct Progress {
     ended: BTreeMap<JobState, u32>,
 }
 
-impl Progress {
+impl JobTally {
     pub fn observe(&mut self, event: &Event) {
         if let Some(run) = &event.run {
             let jobs: u32 = run.counts.iter().map(|(_, count)| count).sum();
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn a_job_is_pending_until_it_starts_and_again_while_it_awaits_a_retry() {
-        let (mut progress, mut event, mut run) = (Progress::default(), Event::default(), Run::default());
+        let (mut progress, mut event, mut run) = (JobTally::default(), Event::default(), Run::default());
         run.counts = [(JobState::Pending, 2)].into_iter().collect();
         event.run = Some(run);
         progress.observe(&event);

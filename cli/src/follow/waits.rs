@@ -33,7 +33,7 @@ impl<'a> Waits<'a> {
     }
 
     /// Drops any question that is under way, because nothing is pending.
-    pub fn rest(&mut self) {
+    pub fn reset(&mut self) {
         (self.question, self.pause) = (None, FIRST_PAUSE);
     }
 

@@ -7,19 +7,19 @@ use futures::future::BoxFuture;
 use leasehand_proto::v1;
 use tonic::transport::Channel;
 
-use super::{Cursor, Opened, Resuming};
+use super::{Cursor, Opened, ResumableStream};
 use crate::error::decode;
 use crate::{Client, Event, Result, Timestamp, stubs};
 
 /// The log's events in order, each once. [`Client::events`] makes one.
 #[must_use]
 pub struct EventReader {
-    pages: Resuming<Place>,
+    pages: ResumableStream<EventCursor>,
     page: vec::IntoIter<Event>,
 }
 
 #[derive(Debug)]
-struct Place {
+struct EventCursor {
     rest: v1::ReadEventsRequest,
     expired: u64,
 }
@@ -38,8 +38,8 @@ impl Client {
     }
 
     fn read_events(&self, rest: v1::ReadEventsRequest) -> EventReader {
-        let place = Place { rest, expired: 0 };
-        EventReader { pages: Resuming::new(self, place), page: vec::IntoIter::default() }
+        let cursor = EventCursor { rest, expired: 0 };
+        EventReader { pages: ResumableStream::new(self, cursor), page: vec::IntoIter::default() }
     }
 }
 
@@ -56,7 +56,7 @@ impl EventReader {
             if let Some(event) = self.page.next() {
                 return Some(Ok(event));
             }
-            match self.pages.next(Place::advance).await? {
+            match self.pages.next(EventCursor::advance).await? {
                 Ok(page) => self.page = page.into_iter(),
                 Err(error) => return Some(Err(error)),
             }
@@ -69,7 +69,7 @@ impl EventReader {
     }
 }
 
-impl Place {
+impl EventCursor {
     fn advance(&mut self, page: v1::ReadEventsResponse) -> Result<Vec<Event>> {
         let last = page.events.last().map_or(0, |event| event.seq);
         self.rest.after_seq = self.rest.after_seq.max(page.through_seq).max(last);
@@ -81,7 +81,7 @@ impl Place {
     }
 }
 
-impl Cursor for Place {
+impl Cursor for EventCursor {
     type Request = v1::ReadEventsRequest;
     type Message = v1::ReadEventsResponse;
 

@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 use tonic::transport::Channel;
 
 use super::progress::{Progress, Ticker};
-use super::{Cursor, Opened, Resuming};
+use super::{Cursor, Opened, ResumableStream};
 use crate::error::decode;
 use crate::{AttemptId, Chunk, Client, Error, Event, EventKind, Result, Run, RunId, Stream, Timestamp, stubs};
 
@@ -31,9 +31,9 @@ pub enum Update {
 
 /// A run's story from its beginning, each part once. [`Client::follow`] makes one.
 #[must_use]
-pub struct Follower(Resuming<Place>);
+pub struct Follower(ResumableStream<FollowCursor>);
 
-struct Place {
+struct FollowCursor {
     run: RunId,
     without_output: bool,
     after_seq: u64,
@@ -42,7 +42,7 @@ struct Place {
     finished: bool,
     ticker: Option<Ticker>,
     /// When the follower last looked at the stream.
-    heard: Instant,
+    last_polled: Instant,
 }
 
 impl Client {
@@ -70,9 +70,10 @@ impl Client {
 
 impl Follower {
     fn new(client: &Client, run: RunId, without_output: bool) -> Follower {
-        let (offsets, heard) = (BTreeMap::new(), Instant::now());
-        let place = Place { run, without_output, after_seq: 0, offsets, finished: false, ticker: None, heard };
-        Follower(Resuming::new(client, place))
+        let (offsets, last_polled) = (BTreeMap::new(), Instant::now());
+        let cursor =
+            FollowCursor { run, without_output, after_seq: 0, offsets, finished: false, ticker: None, last_polled };
+        Follower(ResumableStream::new(client, cursor))
     }
 
     /// Also gives an [`Update::Progress`] once a `period` (10 ms at least) for each attempt whose start it reads later.
@@ -89,17 +90,17 @@ impl Follower {
     pub async fn next(&mut self) -> Option<Result<Update>> {
         loop {
             // Only ticks from before the last message go ahead of the next, so neither kind can starve the other.
-            let Place { ticker, heard, .. } = &mut self.0.cursor;
-            if let Some(progress) = ticker.as_mut().and_then(|ticker| ticker.take(*heard, Instant::now())) {
+            let FollowCursor { ticker, last_polled, .. } = &mut self.0.cursor;
+            if let Some(progress) = ticker.as_mut().and_then(|ticker| ticker.take(*last_polled, Instant::now())) {
                 return Some(Ok(Update::Progress(progress)));
             }
             let due = ticker.as_ref().and_then(Ticker::next_due);
-            let next = self.0.next(Place::advance);
+            let next = self.0.next(FollowCursor::advance);
             let next = match due {
                 Some(due) => timeout_at(due, next).await,
                 None => Ok(next.await),
             };
-            self.0.cursor.heard = Instant::now();
+            self.0.cursor.last_polled = Instant::now();
             let Ok(update) = next else { continue };
             let update = update?.transpose();
             if self.0.cursor.finished || matches!(update, Some(Err(_))) {
@@ -113,7 +114,7 @@ impl Follower {
     }
 }
 
-impl Place {
+impl FollowCursor {
     /// Gives `None` for a kind of update that only a newer version knows.
     fn advance(&mut self, message: v1::FollowResponse) -> Result<Option<Update>> {
         Ok(match message.update {
@@ -140,7 +141,7 @@ impl Place {
     }
 }
 
-impl Cursor for Place {
+impl Cursor for FollowCursor {
     type Request = v1::FollowRequest;
     type Message = v1::FollowResponse;
 
@@ -169,7 +170,7 @@ impl Cursor for Place {
 
 impl fmt::Debug for Follower {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Place { run, after_seq, .. } = &self.0.cursor;
+        let FollowCursor { run, after_seq, .. } = &self.0.cursor;
         f.debug_struct("Follower").field("run", run).field("after_seq", after_seq).finish_non_exhaustive()
     }
 }

@@ -18,15 +18,15 @@ pub use self::events::EventReader;
 pub use self::follow::{Follower, Update};
 pub use self::output::OutputReader;
 pub use self::progress::Progress;
-use crate::budget::Budget;
-use crate::dial::Link;
+use crate::budget::RetryBudget;
+use crate::dial::Connection;
 use crate::error::is_transient;
 use crate::retry::{Effect, describe};
 use crate::session::Session;
 use crate::{Client, Error, Result};
 
 /// A stream that stayed open this long was being served, even if it had nothing to say.
-const STEADY: Duration = Duration::from_secs(10);
+const STABLE_AFTER: Duration = Duration::from_secs(10);
 
 type Opened<M> = Result<Response<Streaming<M>>, Status>;
 
@@ -45,7 +45,7 @@ trait Cursor {
 }
 
 /// All state lives here and none in the future of `next`, which is what makes that cancel-safe.
-struct Resuming<C: Cursor> {
+struct ResumableStream<C: Cursor> {
     session: Arc<Session>,
     cursor: C,
     state: State<C::Message>,
@@ -60,15 +60,15 @@ enum State<M> {
 
 struct Open<M> {
     messages: Streaming<M>,
-    link: Link,
+    connection: Connection,
     since: Instant,
     /// What is left from getting here, until the stream makes progress.
-    budget: Option<Budget>,
+    budget: Option<RetryBudget>,
 }
 
-impl<C: Cursor> Resuming<C> {
+impl<C: Cursor> ResumableStream<C> {
     fn new(client: &Client, cursor: C) -> Self {
-        Resuming { session: client.session.clone(), cursor, state: State::Unopened }
+        ResumableStream { session: client.session.clone(), cursor, state: State::Unopened }
     }
 
     /// The next message, as `advance` gives it back after moving the cursor past it. An error ends the stream.
@@ -97,29 +97,29 @@ impl<C: Cursor> Resuming<C> {
                         Err(status) if is_transient(&status) => status,
                         Err(status) => return Err(Error::refusal(&status)),
                     };
-                    self.session.abandon(&open.link);
-                    let budget = open.budget.take().filter(|_| open.since.elapsed() < STEADY);
-                    let cause = describe(&open.link, &status);
+                    self.session.abandon(&open.connection);
+                    let budget = open.budget.take().filter(|_| open.since.elapsed() < STABLE_AFTER);
+                    let cause = describe(&open.connection, &status);
                     self.reopen(budget, Some(cause))
                 }
             };
         }
     }
 
-    fn reopen(&self, budget: Option<Budget>, broke: Option<String>) -> State<C::Message> {
+    fn reopen(&self, budget: Option<RetryBudget>, broke: Option<String>) -> State<C::Message> {
         let (session, request, open) = (self.session.clone(), self.cursor.request(), C::open as fn(_, _) -> _);
         let opening = async move {
             let lost = |cause| Error::Disconnected(format!("contact with the cluster was lost: {cause}"));
-            let mut budget = budget.unwrap_or_else(|| Budget::from_first_failure(session.patience.streams));
+            let mut budget = budget.unwrap_or_else(|| RetryBudget::from_first_failure(session.patience.streams));
             if let Some(cause) = broke
                 && !budget.pause().await
             {
                 return Err(lost(cause));
             }
-            let send = |channel| session.in_time(open(channel, request.clone()));
-            match session.persist(Effect::None, &mut budget, send).await.map_err(Error::from) {
-                Ok((messages, link)) => {
-                    Ok(Box::new(Open { messages, link, since: Instant::now(), budget: Some(budget) }))
+            let send = |channel| session.with_timeout(open(channel, request.clone()));
+            match session.call_with_retries(Effect::None, &mut budget, send).await.map_err(Error::from) {
+                Ok((messages, connection)) => {
+                    Ok(Box::new(Open { messages, connection, since: Instant::now(), budget: Some(budget) }))
                 }
                 Err(Error::Unavailable(cause)) => Err(lost(cause)),
                 Err(refusal) => Err(refusal),

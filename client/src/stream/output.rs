@@ -7,16 +7,16 @@ use futures::future::BoxFuture;
 use leasehand_proto::{Wire, v1};
 use tonic::transport::Channel;
 
-use super::{Cursor, Opened, Resuming};
+use super::{Cursor, Opened, ResumableStream};
 use crate::error::decode;
 use crate::{AttemptId, Chunk, Client, Result, Stream, stubs};
 
 /// An attempt's output, each byte once. [`Client::output`] makes one.
 #[must_use]
-pub struct OutputReader(Resuming<Place>);
+pub struct OutputReader(ResumableStream<OutputCursor>);
 
 #[derive(Debug)]
-struct Place {
+struct OutputCursor {
     attempt: AttemptId,
     stream: Stream,
     offset: u64,
@@ -26,24 +26,24 @@ struct Place {
 impl Client {
     /// Reads output from `offset`: what there is now, or with `follow`, until the attempt ends.
     pub fn output(&self, attempt: AttemptId, stream: Stream, offset: u64, follow: bool) -> OutputReader {
-        OutputReader(Resuming::new(self, Place { attempt, stream, offset, follow }))
+        OutputReader(ResumableStream::new(self, OutputCursor { attempt, stream, offset, follow }))
     }
 }
 
 impl OutputReader {
     /// The next piece, or `None` at the end or after an error. This is cancel-safe.
     pub async fn next(&mut self) -> Option<Result<Chunk>> {
-        self.0.next(Place::advance).await
+        self.0.next(OutputCursor::advance).await
     }
 }
 
-impl Place {
+impl OutputCursor {
     fn advance(&mut self, message: v1::Chunk) -> Result<Chunk> {
         decode(message).inspect(|chunk: &Chunk| self.offset = chunk.end())
     }
 }
 
-impl Cursor for Place {
+impl Cursor for OutputCursor {
     type Request = v1::ReadOutputRequest;
     type Message = v1::Chunk;
 

@@ -2,7 +2,7 @@
 
 mod agents;
 mod cluster;
-mod link;
+mod symlink;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,12 +13,12 @@ use serde_json::json;
 use tokio::signal::unix::SignalKind;
 
 use self::cluster::Cluster;
-use self::link::Link;
+use self::symlink::ProfileSymlink;
 use super::ClientCommand;
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
-use crate::signals::{self, Stops};
+use crate::signals::{self, StopSignals};
 use crate::words;
 
 const EXAMPLES: &str = "\
@@ -48,7 +48,7 @@ pub struct Args {
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     // Listening comes first, so that no signal can leave the temporary directory behind.
-    let (mut stops, mut hangups) = (Stops::new()?, signals::listen(SignalKind::hangup())?);
+    let (mut stops, mut hangups) = (StopSignals::new()?, signals::listen(SignalKind::hangup())?);
     let mut stop = async |on_interrupt| {
         tokio::select! {
             () = stops.next(on_interrupt) => {}
@@ -93,19 +93,19 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         }
     };
     // Only a signal from now on cuts the wait short, so this listens afresh.
-    let mut impatience = Stops::new()?;
+    let mut impatience = StopSignals::new()?;
     cluster.stop(impatience.next(true)).await;
     result
 }
 
-async fn announce(cx: &Context, cluster: &Cluster, dir: &Path, hosts: u32) -> Option<Link> {
+async fn announce(cx: &Context, cluster: &Cluster, dir: &Path, hosts: u32) -> Option<ProfileSymlink> {
     let (console, profile) = (&cx.console, dir.join(super::init::ADMIN));
-    let link = Link::new(&profile);
+    let link = ProfileSymlink::new(&profile);
     let (address, profile) = (&cluster.address, profile.display().to_string());
     let text = format!("ready: a controller at {address} and {}", words::count(hosts, "host"));
     cx.answer(&json!({"controller": address, "profile": profile, "hosts": hosts}), text);
     console.note(Tone::Plain, "in another terminal, try:");
-    if link.as_ref().is_none_or(Link::is_shadowed) {
+    if link.as_ref().is_none_or(ProfileSymlink::is_shadowed) {
         console.note(Tone::Strong, format_args!("  export LEASEHAND_PROFILE={}", words::quoted(&profile)));
     }
     for example in ["hosts", "run all -- uname -a", "events --follow"] {

@@ -3,7 +3,7 @@
 mod plan;
 pub mod spec;
 pub mod start;
-pub mod terms;
+pub mod submit;
 
 use std::io;
 use std::path::Path;
@@ -12,7 +12,7 @@ use leasehand_client::{Client, Content};
 
 use self::spec::Spec;
 use self::start::Start;
-use self::terms::Terms;
+use self::submit::SubmitOptions;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
@@ -38,7 +38,7 @@ pub struct Args {
     #[command(flatten)]
     spec: Spec,
     #[command(flatten)]
-    terms: Terms,
+    submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
@@ -47,14 +47,16 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let mut workflow = args.spec.workflow()?;
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
-    if args.terms.plan {
-        return start.prepare(args.terms.show_plan(cx, &client, workflow)).await;
+    if args.submission.plan {
+        return start.prepare(args.submission.show_plan(cx, &client, workflow)).await;
     }
     if let Some(path) = &args.spec.stdin {
         workflow.steps[0].stdin = Some(start.prepare(input(&client, path)).await?);
     }
-    let submitted = args.terms.submit(cx, &client, &mut start, workflow).await?;
-    start.see_through(&client, &submitted, (!args.terms.detach).then_some(&args.view), args.spec.shell_hint()).await
+    let submitted = args.submission.submit(cx, &client, &mut start, workflow).await?;
+    start
+        .follow_or_detach(&client, &submitted, (!args.submission.detach).then_some(&args.view), args.spec.shell_hint())
+        .await
 }
 
 async fn input(client: &Client, path: &Path) -> Result<Content, Failure> {

@@ -7,7 +7,7 @@ use tokio::signal::unix::Signal;
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
-use crate::follow::{Follower, View};
+use crate::follow::{RunPrinter, View};
 use crate::signals;
 
 pub struct Start<'a> {
@@ -50,7 +50,7 @@ impl<'a> Start<'a> {
     }
 
     /// Follows the run, or with no `view` only prints its id.
-    pub async fn see_through(
+    pub async fn follow_or_detach(
         self,
         client: &Client,
         submitted: &Submitted,
@@ -69,6 +69,8 @@ impl<'a> Start<'a> {
         };
         let origin = if submitted.existing { " (started earlier with this key)" } else { "" };
         cx.console.note(Tone::Dim, format_args!("run {run}{origin}"));
-        Follower { cx, client, view, run, hint }.cancelling(self.interrupts, self.interrupted).await
+        RunPrinter { cx, client, view, run, hint }
+            .follow_and_cancel_on_interrupt(self.interrupts, self.interrupted)
+            .await
     }
 }

@@ -17,7 +17,7 @@ use self::terminal::{Escape, Raw};
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
-use crate::signals::{self, Stops};
+use crate::signals::{self, StopSignals};
 
 const SUMMARY: &str = "Run a command or a shell on one host, as ssh would";
 const USAGE: &str = "leasehand ssh [SSH OPTIONS] [USER@]HOST [COMMAND]...";
@@ -100,7 +100,7 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
         }
     };
     // Signals are caught first, so that none can leave the terminal raw.
-    let (mut stops, mut resizes) = (Stops::new()?, signals::listen(SignalKind::window_change())?);
+    let (mut stops, mut resizes) = (StopSignals::new()?, signals::listen(SignalKind::window_change())?);
     let raw = (has_terminal && interactive).then(Raw::enter).flatten();
     let escape = options.escape.filter(|_| raw.is_some()).map(Escape::new);
     let resize = async {

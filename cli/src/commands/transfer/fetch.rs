@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 
 use super::{Jobs, bar, place};
 use crate::commands::run::start::Start;
-use crate::commands::run::terms::Terms;
+use crate::commands::run::submit::SubmitOptions;
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
@@ -48,7 +48,7 @@ pub struct Args {
     #[command(flatten)]
     jobs: Jobs,
     #[command(flatten)]
-    terms: Terms,
+    submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
@@ -68,7 +68,7 @@ struct Fetching<'a> {
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
-    if args.terms.detach || args.view.group || args.view.poll.is_some() {
+    if args.submission.detach || args.view.group || args.view.poll.is_some() {
         let problem = "fetch writes the files itself, so --detach, --group and --poll do not go with it";
         return Err(Failure::new(Kind::Usage, problem));
     }
@@ -78,13 +78,13 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let workflow = args.jobs.workflow("fetch", target, Action::Fetch(fetch))?;
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
-    if args.terms.plan {
-        return start.prepare(args.terms.show_plan(cx, &client, workflow)).await;
+    if args.submission.plan {
+        return start.prepare(args.submission.show_plan(cx, &client, workflow)).await;
     }
     let dest = &args.dest_dir;
     std::fs::create_dir_all(dest)
         .map_err(|error| Failure::invalid(format!("cannot create {}: {error}", shown(dest))))?;
-    let run = args.terms.submit(cx, &client, &mut start, workflow).await?.run;
+    let run = args.submission.submit(cx, &client, &mut start, workflow).await?.run;
     cx.console.note(Tone::Dim, format_args!("run {run}"));
     let fetching = Fetching {
         cx,
@@ -97,7 +97,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         hosts: Cell::default(),
         bytes: Cell::default(),
     };
-    match start.prepare(fetching.see_through(run)).await {
+    match start.prepare(fetching.follow_or_detach(run)).await {
         Err(failure) if failure.kind() == Kind::Interrupted => {
             client.cancel(&run.to_string()).await.map_err(|error| Failure::from(error).while_following(run))?;
             cx.console.note(Tone::Warning, format_args!("cancelled run {run}"));
@@ -108,7 +108,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
 }
 
 impl Fetching<'_> {
-    async fn see_through(&self, run: RunId) -> Result<Code, Failure> {
+    async fn follow_or_detach(&self, run: RunId) -> Result<Code, Failure> {
         let console = &self.cx.console;
         console.flush().await?;
         let updates = stream::unfold(self.client.follow_events(run), async |mut rest| Some((rest.next().await?, rest)));

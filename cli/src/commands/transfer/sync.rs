@@ -9,7 +9,7 @@ use leasehand_tree::shown;
 
 use super::{Jobs, bar, place};
 use crate::commands::run::start::Start;
-use crate::commands::run::terms::Terms;
+use crate::commands::run::submit::SubmitOptions;
 use crate::console::{Console, Tone};
 use crate::context::Context;
 use crate::exit::{Code, Failure};
@@ -51,7 +51,7 @@ pub struct Args {
     #[command(flatten)]
     jobs: Jobs,
     #[command(flatten)]
-    terms: Terms,
+    submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
@@ -72,17 +72,18 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let client = start.prepare(cx.connect()).await?;
     let mut options = SourceOptions::default();
     (options.excludes, options.template) = (sync.excludes.clone(), args.template);
-    sync.sources.push(match args.terms.plan {
+    sync.sources.push(match args.submission.plan {
         true => start.prepare(examine(args.src.clone(), options)).await?,
         false => start.prepare(upload(&cx.console, &client, &args.src, &options)).await?,
     });
     workflow.steps[0].action = Action::Sync(sync);
-    if args.terms.plan {
-        return start.prepare(args.terms.show_plan(cx, &client, workflow)).await;
+    if args.submission.plan {
+        return start.prepare(args.submission.show_plan(cx, &client, workflow)).await;
     }
-    let submitted = args.terms.submit(cx, &client, &mut start, workflow).await?;
-    let code = start.see_through(&client, &submitted, (!args.terms.detach).then_some(&args.view), None).await?;
-    if !args.terms.detach && !cx.json {
+    let submitted = args.submission.submit(cx, &client, &mut start, workflow).await?;
+    let code =
+        start.follow_or_detach(&client, &submitted, (!args.submission.detach).then_some(&args.view), None).await?;
+    if !args.submission.detach && !cx.json {
         summarise(&cx.console, &client, submitted.run).await;
     }
     Ok(code)

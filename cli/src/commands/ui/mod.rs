@@ -2,8 +2,8 @@
 
 mod api;
 mod assets;
+mod auth;
 mod events;
-mod guard;
 mod output;
 mod query;
 mod runs;
@@ -17,11 +17,11 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use self::api::Api;
-use self::guard::Guard;
+use self::auth::Authenticator;
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::Failure;
-use crate::signals::Stops;
+use crate::signals::StopSignals;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -49,8 +49,8 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, wanted)).await.map_err(unusable)?;
     let port = listener.local_addr().map_err(unusable)?.port();
-    let (guard, token) = Guard::new(port)?;
-    let mut stops = Stops::new()?;
+    let (authenticator, token) = Authenticator::new(port)?;
+    let mut stops = StopSignals::new()?;
 
     // No browser is started, because every user of this machine could read the token among its arguments.
     let (url, user) = (format!("http://127.0.0.1:{port}/#token={token}"), client.user_name());
@@ -58,7 +58,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     cx.console.note(Tone::Dim, format_args!("the link works once, and acts as {user}; Ctrl-C ends the session"));
     cx.console.flush().await?;
     tokio::select! {
-        never = server::serve(listener, guard, Api::new(client)) => match never {},
+        never = server::serve(listener, authenticator, Api::new(client)) => match never {},
         () = stops.next(true) => Ok(()),
     }
 }

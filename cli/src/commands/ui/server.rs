@@ -20,7 +20,7 @@ use tokio::time::{sleep, timeout};
 
 use super::api::Api;
 use super::assets;
-use super::guard::Guard;
+use super::auth::Authenticator;
 use super::query::Query;
 use crate::exit::{Failure, Kind};
 
@@ -59,12 +59,12 @@ pub struct Rejection {
 }
 
 struct Site {
-    guard: Guard,
+    authenticator: Authenticator,
     api: Api,
 }
 
-pub async fn serve(listener: TcpListener, guard: Guard, api: Api) -> Infallible {
-    let (site, mut connections) = (Arc::new(Site { guard, api }), JoinSet::new());
+pub async fn serve(listener: TcpListener, authenticator: Authenticator, api: Api) -> Infallible {
+    let (site, mut connections) = (Arc::new(Site { authenticator, api }), JoinSet::new());
     loop {
         tokio::select! {
             Some(_) = connections.join_next() => {}
@@ -110,7 +110,7 @@ impl Site {
     }
 
     async fn route(&self, head: &Parts, has_body: bool) -> Result<(&'static str, Bytes), Rejection> {
-        self.guard.check_place(head)?;
+        self.authenticator.check_host_and_origin(head)?;
         if has_body {
             return Err(Rejection::new(StatusCode::PAYLOAD_TOO_LARGE, "invalid", "no request may have a body"));
         }
@@ -123,9 +123,9 @@ impl Site {
             return Ok((content_type, Bytes::from_static(text.as_bytes())));
         };
         if !reads && name == "session" {
-            return Ok(encoded(&json!({"session": self.guard.open_session(head)?})));
+            return Ok(encoded(&json!({"session": self.authenticator.open_session(head)?})));
         }
-        self.guard.check_session(head)?;
+        self.authenticator.check_session(head)?;
         let query = Query::parse(head.uri.query().unwrap_or_default())?;
         let late = |_| Failure::new(Kind::Unavailable, format_args!("the cluster took over {READ_WITHIN:?} to answer"));
         let answer = if reads {

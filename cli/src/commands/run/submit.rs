@@ -15,7 +15,7 @@ const UNASKED_HOSTS: u32 = 50;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Submission")]
-pub struct Terms {
+pub struct SubmitOptions {
     /// Print only the run's id, and return
     #[arg(long, conflicts_with_all = ["group", "json_lines", "poll"])]
     pub detach: bool,
@@ -33,7 +33,7 @@ pub struct Terms {
     max_hosts: Option<u32>,
 }
 
-impl Terms {
+impl SubmitOptions {
     pub async fn show_plan(&self, cx: &Context, client: &Client, workflow: Workflow) -> Result<Code, Failure> {
         plan::show(cx, client, workflow, self.max_hosts).await.map(|()| Code::Success)
     }

@@ -7,21 +7,21 @@ use leasehand_client::{default_profile, dev_profile};
 use leasehand_transport::{Credentials, CredentialsError, files};
 
 /// The link goes when this is dropped, unless a later `dev` has taken it over.
-pub struct Link {
+pub struct ProfileSymlink {
     path: PathBuf,
     profile: PathBuf,
 }
 
-impl Link {
+impl ProfileSymlink {
     /// `None` if the link cannot be made, as with no home directory or a read-only one.
-    pub fn new(profile: &Path) -> Option<Link> {
+    pub fn new(profile: &Path) -> Option<ProfileSymlink> {
         let path = dev_profile()?;
         files::create_dir(path.parent()?).ok()?;
         if path.is_symlink() {
             fs::remove_file(&path).ok()?;
         }
         std::os::unix::fs::symlink(profile, &path).ok()?;
-        Some(Link { path, profile: profile.to_owned() })
+        Some(ProfileSymlink { path, profile: profile.to_owned() })
     }
 
     /// Whether a command with no settings would reach some other cluster.
@@ -32,7 +32,7 @@ impl Link {
     }
 }
 
-impl Drop for Link {
+impl Drop for ProfileSymlink {
     fn drop(&mut self) {
         if fs::read_link(&self.path).is_ok_and(|target| target == self.profile) {
             // A link that is left behind points at nothing, which clients take as no profile.

@@ -12,22 +12,22 @@ use http::{HeaderName, Method, StatusCode, header};
 use super::server::Rejection;
 use crate::exit::Failure;
 
-pub struct Guard {
+pub struct Authenticator {
     port: u16,
     token: String,
     spent: AtomicBool,
     session: String,
 }
 
-impl Guard {
+impl Authenticator {
     /// A guard, and the token that opens its one session.
-    pub fn new(port: u16) -> Result<(Guard, String), Failure> {
+    pub fn new(port: u16) -> Result<(Authenticator, String), Failure> {
         let token = secret()?;
-        Ok((Guard { port, token: token.clone(), spent: AtomicBool::new(false), session: secret()? }, token))
+        Ok((Authenticator { port, token: token.clone(), spent: AtomicBool::new(false), session: secret()? }, token))
     }
 
     /// Refuses a site that has pointed its own name at loopback, and any request that another page makes.
-    pub fn check_place(&self, head: &Parts) -> Result<(), Rejection> {
+    pub fn check_host_and_origin(&self, head: &Parts) -> Result<(), Rejection> {
         let port = self.port;
         let Some(host) = only(head, header::HOST).filter(|host| self.is_own(host) && head.uri.authority().is_none())
         else {
@@ -46,7 +46,7 @@ impl Guard {
 
     /// Trades the link's token for the session's secret, once.
     pub fn open_session(&self, head: &Parts) -> Result<&str, Rejection> {
-        if !bears(head, &self.token) {
+        if !has_bearer_token(head, &self.token) {
             return Err(signed_out("this is not the link that `leasehand ui` printed"));
         }
         if self.spent.swap(true, Ordering::SeqCst) {
@@ -56,7 +56,7 @@ impl Guard {
     }
 
     pub fn check_session(&self, head: &Parts) -> Result<(), Rejection> {
-        if bears(head, &self.session) { Ok(()) } else { Err(signed_out("this browser has no session")) }
+        if has_bearer_token(head, &self.session) { Ok(()) } else { Err(signed_out("this browser has no session")) }
     }
 
     fn is_own(&self, host: &str) -> bool {
@@ -71,7 +71,7 @@ fn only(head: &Parts, name: HeaderName) -> Option<&str> {
     values.next().filter(|_| values.next().is_none())?.to_str().ok()
 }
 
-fn bears(head: &Parts, secret: &str) -> bool {
+fn has_bearer_token(head: &Parts, secret: &str) -> bool {
     let shown = only(head, header::AUTHORIZATION).and_then(|value| value.strip_prefix("Bearer "));
     shown.is_some_and(|shown| verify_slices_are_equal(shown.as_bytes(), secret.as_bytes()).is_ok())
 }
