@@ -22,7 +22,10 @@ pub struct LearnedAddresses {
     pub former: Vec<String>,
 }
 
-/// The controllers that are known, in the order in which to try them.
+/// The controllers' addresses, in the order in which to dial them: those from `--controller` and those learned.
+///
+/// [`AddressBook::dial`] races them and returns the first connection. When that later fails, the caller should
+/// [`demote`](AddressBook::demote) its address, so that the next dial tries the others first.
 pub struct AddressBook {
     given: Vec<String>,
     order: Vec<String>,
@@ -30,7 +33,7 @@ pub struct AddressBook {
     former: Vec<String>,
     /// A fifth of the lease.
     heartbeat_interval: Duration,
-    /// The last complaint about each address, so that an outage is logged once.
+    /// The last warning about each address, so that an outage is logged once.
     logged: HashMap<String, String>,
 }
 
@@ -118,7 +121,8 @@ impl AddressBook {
         let mut untried = self.order.clone().into_iter();
         let mut dials = FuturesUnordered::new();
         loop {
-            // A former address has no time to itself, or several that are silent would use up the lease.
+            // Former addresses are probably dead, and staggering several of them could outlast the lease. So each is
+            // dialled together with the address after it.
             for address in untried.by_ref() {
                 let is_former = self.former.contains(&address);
                 dials.push(dial(address, self.backoff(), 0));

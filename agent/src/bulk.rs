@@ -16,15 +16,20 @@ use crate::identity::Identity;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
 /// The longest wait for one message, which lets four chunks at once through a line of 256 kbit/s.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
-/// A ping queues behind the data in flight, so it is given long.
+/// A ping queues behind the data in flight, so on a slow line short time-outs would drop a healthy connection.
 const PING_AFTER: Duration = Duration::from_secs(15);
 const PING_WAIT: Duration = Duration::from_secs(60);
 
-/// The way to whichever controller holds the link.
+/// Hands out the route to whichever controller has the control stream. Clones share the route.
+///
+/// Only the control stream's session sets it. A user asks for the route again before each retry, so that its retries
+/// follow a failover.
 #[derive(Clone, Default)]
 pub struct BulkRouter(watch::Sender<Option<Arc<BulkRoute>>>);
 
-/// The way to one controller, for as long as the link to it lasts.
+/// A connection to one controller, opened on first use and closed when idle.
+///
+/// It is valid for one control stream. When that ends, every call on the route fails with `Unavailable`.
 pub struct BulkRoute {
     address: String,
     identity: Identity,
@@ -45,7 +50,8 @@ impl BulkRouter {
         }
     }
 
-    /// Ends the calls on the old route, since its controller may be frozen.
+    /// Replaces the route. The old controller may be frozen and never answer, so calls in flight to it are failed at
+    /// once.
     pub fn switch(&self, route: Option<Arc<BulkRoute>>) {
         if let Some(old) = self.0.send_replace(route) {
             old.closed.send_replace(true);
@@ -73,7 +79,8 @@ impl BulkRoute {
             AgentsClient::new(self.wait_for(self.connect()).await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let answer = self.wait_for(call(client)).await;
         if answer.as_ref().is_err_and(|status| status.code() != tonic::Code::NotFound) {
-            // A channel would dial again by itself, but with the certificate that it began with.
+            // After a failure the channel would reconnect by itself, but with the certificate that it was made with,
+            // which may have expired. So it is dropped, and the next call dials with the current one.
             *self.channel.lock().await = None;
         }
         answer

@@ -8,7 +8,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 
-/// An ssh job's three, and the reading ends of its two outputs.
+/// The most that any caller passes: an ssh job's three standard streams, and the reading ends of its two outputs.
 const MAX_PASSED: usize = 5;
 
 /// The message must not be empty.
@@ -20,7 +20,8 @@ pub fn send(socket: impl AsFd, message: &[u8], passed: &[BorrowedFd<'_>]) -> io:
     Ok(())
 }
 
-/// Returns those that this process had room for, and none if the sender has gone.
+/// Receives one message, and returns its descriptors. There are fewer than were sent if this process is at its limit on
+/// open files, and none if the sender has closed the socket.
 pub fn receive(socket: impl AsFd, message: &mut [u8]) -> io::Result<Vec<OwnedFd>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_PASSED))];
     let mut control = RecvAncillaryBuffer::new(&mut space);

@@ -25,7 +25,10 @@ const MAX_LEARNED: usize = 64;
 /// Addresses that are kept although the latest list lacks them, since their controllers may only be restarting.
 const MAX_FORMER: usize = 8;
 
-/// The current credentials and receipt. Changes take effect at once, and reach the disk when they can.
+/// The host's credentials, the controllers' addresses and the receipt of the last attach. Clones share them.
+///
+/// A change takes effect in memory at once. It reaches the disk only while [`Identity::keep_saved`] is running, and a
+/// failure to save is only logged, so a full disk does not detach the host.
 #[derive(Clone)]
 pub struct Identity(watch::Sender<Saved>);
 
@@ -111,7 +114,8 @@ impl Identity {
         }
     }
 
-    /// Shows no certificate, so it works after the old one has expired.
+    /// Renews the certificate. The connection presents no client certificate, so this works after the old one has
+    /// expired.
     pub async fn renew(&self, address: &str) -> Result<(), Status> {
         let local = |error: CredentialsError| Status::internal(error.to_string());
         let own = self.credentials();
@@ -183,7 +187,8 @@ pub async fn enrol(
         address_book.demote(&address);
         tokio::time::sleep(backoff.next_delay()).await;
     };
-    // An address that is no controller's own may be a relay's, and the controllers out of reach. The attach will tell.
+    // If the address that answered is not one that the controllers advertise, it may be a relay, and the advertised
+    // ones unreachable from here. So the known addresses are kept until the first attach gives the right list.
     let advertised = checked(&issued.controllers);
     let addresses = if advertised.contains(&address) { advertised } else { checked(address_book.all()) };
     let credentials = Credentials::new(key, &issued.certificate, &issued.authorities, addresses)?;

@@ -1,7 +1,19 @@
 //! The Leasehand agent: it dials a controller, holds the host's lease, and runs jobs under supervisors that outlive it.
 //!
-//! `link` keeps a control stream open and `manager` carries out what [`leasehand_model::agent`] decides. Each `attempt` is
-//! a task that tends one `supervisor` process. The two share a `journal` entry with its `spool`, and a socket.
+//! The crate is the code of two kinds of process. In the agent, each of these modules imports only those after it:
+//!
+//! 1. `link` keeps a control stream open to some controller.
+//! 2. `manager` feeds [`leasehand_model::agent`], which makes the decisions, and carries them out.
+//! 3. `attempt` is one task for each attempt. It starts or adopts a supervisor, uploads the output and reports the
+//!    result.
+//! 4. `bulk` is the second connection, for output and downloads.
+//! 5. `identity` and `address_book` hold the host's credentials and the controllers' addresses.
+//!
+//! `supervisor` is the other process, which forks the job and enforces its time-out and lease. The two share a
+//! `journal` entry with its `spool`, and exchange `messages` over a socket.
+//!
+//! The agent's runtime has one thread, which also sends the heartbeats. Anything that can block goes through
+//! `disk::run`, or a slow disk could cost the host its lease.
 
 pub mod daemon;
 pub mod emit;

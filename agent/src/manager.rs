@@ -1,4 +1,4 @@
-//! The attempts in the agent's care, and the state machine that decides about them. It outlives every link.
+//! The attempt manager: it connects the agent's state machine to the tasks that run the attempts.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -19,6 +19,17 @@ use crate::{Args, clock};
 
 const MAX_WAITING_RESULTS: usize = 64;
 
+/// Owns the [`AgentState`] and one task for each attempt on this host. There is one for the life of the process, so
+/// attempts carry on while control streams come and go.
+///
+/// The manager has no task of its own, so its owner must drive it:
+///
+/// - With a control stream, the owner feeds messages and time-outs to `state`, selects on [`Self::handle_next_event`],
+///   and calls [`Self::apply_actions`] after each of those.
+/// - Without one, it wraps whatever it waits for in [`Self::run_until`]. Results are then kept in `state`, which
+///   reports them after the next attach.
+///
+/// Dropping the manager aborts the tasks but not the jobs. Their supervisors run on, and the next agent adopts them.
 pub struct AttemptManager {
     pub state: AgentState,
     pub context: Arc<AttemptContext>,
@@ -28,7 +39,7 @@ pub struct AttemptManager {
 }
 
 impl AttemptManager {
-    /// Takes over whatever is in the journal.
+    /// Adopts every attempt that an earlier agent process left in the journal, and starts its task.
     pub async fn open(journal: Journal, dir: PathBuf, args: &Args) -> Result<AttemptManager, Fatal> {
         let open_files = crate::daemon::raise_open_files();
         let (recovered, lease) = attempt::recover(&journal).await?;
@@ -62,7 +73,7 @@ impl AttemptManager {
         self.attempts.get(&id).cloned()
     }
 
-    /// Looks after the attempts while there is no link, until `work` is done.
+    /// Awaits `work`, and meanwhile takes in the attempts' results. It is for the times with no control stream.
     pub async fn run_until<T>(&mut self, work: impl Future<Output = T>) -> Result<T, Fatal> {
         let mut work = pin!(work);
         loop {
@@ -74,7 +85,7 @@ impl AttemptManager {
         }
     }
 
-    /// Takes in one attempt's result or departure. It is safe to cancel.
+    /// Waits until an attempt has a result or its task has ended, and records that. It is cancel-safe.
     pub async fn handle_next_event(&mut self) -> Result<(), Fatal> {
         tokio::select! {
             Some((id, outcome)) = self.results.recv() => self.state.handle_finished(clock::now(), id, outcome),
@@ -91,7 +102,9 @@ impl AttemptManager {
                 AgentAction::Send(message) => send(message),
                 AgentAction::Abandon(why) => abandon = Some(why),
                 AgentAction::Extend(lease) => drop(self.context.lease.send_replace(lease)),
-                // It is settled, and only its output is still on its way. It must not run again.
+                // The state machine forgets an attempt once its result is committed, but the task may still be
+                // uploading output. A repeated start order then looks new, and would run the job twice. So the attempt
+                // is reported as ended instead.
                 AgentAction::Spawn(start) if self.attempts.contains_key(&start.attempt) => {
                     let mut outcome = Outcome::default();
                     (outcome.ending, outcome.ran) = (Ending::Unknown, true);

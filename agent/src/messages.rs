@@ -61,7 +61,8 @@ pub struct AttemptSpec {
     /// Its streams pass through the agent process that started it, and cannot be taken over.
     #[prost(bool, tag = "9")]
     pub ssh: bool,
-    /// Directories are used again, and after a crash one can have a new attempt's name and an old one's record.
+    /// The attempt's id. Entries' directories are reused, so after a crash one can have a new attempt's name and an old
+    /// attempt's record. Recovery compares the two, and drops the entry if they differ.
     #[prost(string, tag = "10")]
     pub attempt: String,
 }
@@ -131,6 +132,7 @@ pub struct Record {
     pub end: Option<AttemptStatus>,
 }
 
+/// The job's supervisor and main process, by which the agent finds the job if the supervisor dies.
 #[derive(Clone, Copy, PartialEq, Message)]
 pub struct JobProcesses {
     #[prost(message, required, tag = "1")]
@@ -140,7 +142,7 @@ pub struct JobProcesses {
 }
 
 impl AttemptSpec {
-    /// The terms that follow from the order alone.
+    /// The part of the spec that follows from the start order alone.
     pub fn of(start: &Start, now: Moment) -> AttemptSpec {
         AttemptSpec {
             attempt: start.attempt.to_string(),
@@ -162,7 +164,8 @@ impl AttemptSpec {
         self.times_out_at.map_or(NEVER, Moment)
     }
 
-    /// When to send KILL after a TERM sent `now`. A late TERM gets less grace, since the job's locks will not wait.
+    /// When to send KILL after a TERM sent `now`. The leader frees a guarded job's locks one grace after its lease
+    /// expires, whenever TERM was sent. So a late TERM gets a shorter grace, or the job would outlive its locks.
     pub fn end_of_grace(&self, now: Moment, lease: Lease) -> Moment {
         now.min(self.expiry(lease)) + Duration::from_millis(self.grace_ms)
     }

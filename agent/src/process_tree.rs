@@ -19,7 +19,7 @@ pub struct Process {
     started: u64,
 }
 
-/// A line of the process table.
+/// What /proc/PID/stat says about one process.
 #[derive(Clone, Copy)]
 pub struct ProcessInfo {
     pub process: Process,
@@ -46,7 +46,8 @@ impl Process {
     /// A descriptor that becomes readable when the process ends.
     pub fn open(self) -> Result<OwnedFd, Errno> {
         let pidfd = pidfd_open(Pid::from_raw(self.pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
-        // If the pid is still this process's now, it was when the descriptor was opened.
+        // The pid could have been reused before it was opened. If it still has our start time now, it had then too, so
+        // the descriptor refers to the right process.
         if self.exists() { Ok(pidfd) } else { Err(Errno::SRCH) }
     }
 
@@ -97,7 +98,8 @@ pub fn with_descendants(table: &[ProcessInfo], is_root: impl Fn(&ProcessInfo) ->
     }
     let mut next = 0;
     while let Some(&ProcessInfo { process: parent, .. }) = found.get(next) {
-        // The table is not read in an instant. A child that is older than its parent had another one with that pid.
+        // Reading /proc takes time, in which a parent can exit and its pid be reused. A child that is older than its
+        // supposed parent belonged to the pid's earlier owner, and is left out.
         let own = children.remove(&parent.pid).into_iter().flatten();
         found.extend(own.filter(|child| child.process.started >= parent.started));
         next += 1;
@@ -107,8 +109,9 @@ pub fn with_descendants(table: &[ProcessInfo], is_root: impl Fn(&ProcessInfo) ->
 
 /// Signals each of `rows` once.
 ///
-/// Where a process group was made within `session`, or within a session that one of the rows leads, the whole group is signalled in one call.
-/// The kernel lets no fork slip past that, as it could past the reading of the table.
+/// A process can fork after the table was read, and the new child would be missed. A signal to a process group has no
+/// such race, so it is used for each group that is known to be the job's: one in `session`, or in a session that one of
+/// the rows leads. Other processes are signalled one by one.
 pub fn signal_all(rows: &[ProcessInfo], session: Option<i32>, signal: Signal) {
     let pids: HashSet<i32> = rows.iter().map(|row| row.process.pid).collect();
     let own_group = rustix::process::getpgrp().as_raw_pid();
@@ -119,7 +122,8 @@ pub fn signal_all(rows: &[ProcessInfo], session: Option<i32>, signal: Signal) {
         }
         let ours =
             row.group > 1 && row.group != own_group && (Some(row.session) == session || pids.contains(&row.session));
-        // A group's number cannot be reused while the group has a member.
+        // The group's id could have been reused since the table was read, but not while it has a member. So this checks
+        // that the process is still in it.
         let stands = || {
             ProcessInfo::read(row.process.pid).is_some_and(|now| now.process == row.process && now.group == row.group)
         };

@@ -95,8 +95,10 @@ pub fn read(entry: &Entry, stream: Stream, span: Range<u64>, max: usize) -> io::
     Ok((if data.is_empty() { span.end } else { start }, data.into()))
 }
 
-/// Removes stored segments, but for the one with the last stored byte. So whatever lies before the first segment is
-/// known to be stored, holes included, and that is where a restarted agent resumes.
+/// Deletes the segments that are stored, except the one with the last stored byte.
+///
+/// A restarted agent resumes uploading at the first segment that it finds. Keeping that one means that everything
+/// before it is known to be stored, and a gap after it is known to be dropped output.
 pub fn free(entry: &Entry, stream: Stream, stored: u64) -> io::Result<()> {
     let segments = segments(entry, stream)?;
     let begun = segments.partition_point(|(offset, _)| *offset < stored);

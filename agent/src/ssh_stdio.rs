@@ -28,7 +28,8 @@ pub struct LeftoverPipes {
     outputs: Vec<OwnedFd>,
 }
 
-/// Also returns the socket for [`receive`].
+/// Creates the job's pipes, or its terminal. Returns the agent's ends, and a socket from which the supervisor can
+/// [`receive`] the job's.
 pub fn create(terminal: Option<TerminalSize>) -> io::Result<(AgentEnds, OwnedFd)> {
     let (input, outputs, far): (OwnedFd, Vec<OwnedFd>, [OwnedFd; 3]) = match terminal {
         Some(size) => {

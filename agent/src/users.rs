@@ -73,7 +73,8 @@ fn named_entry(database: &str, name: &str) -> Option<Vec<u8>> {
     is_name(name).then(|| run_tool("getent", &["--", database, name]))?
 }
 
-/// `getent` takes whatever `strtoul` does for a number.
+/// Whether `getent` would treat `text` as a name. It takes anything that `strtoul` accepts, such as ` +0`, as a numeric
+/// id, and would then answer with another account.
 fn is_name(text: &str) -> bool {
     !text.trim_start().trim_start_matches(['+', '-']).bytes().all(|byte| byte.is_ascii_digit())
 }
@@ -112,7 +113,8 @@ fn parse_groups(line: &[u8]) -> Option<Vec<Gid>> {
     line.split(|byte| *byte == b' ').map(|word| number(word).map(Gid::from_raw)).collect()
 }
 
-/// To the kernel, the highest number means "leave it as it is".
+/// Parses a uid or gid. The kernel takes `u32::MAX` to mean "do not change", which would leave a job running as root,
+/// so that value is refused.
 fn number(digits: &[u8]) -> Option<u32> {
     str::from_utf8(digits).ok()?.parse().ok().filter(|number| *number != u32::MAX)
 }

@@ -35,7 +35,21 @@ pub struct Lease {
     pub length: Duration,
 }
 
-/// One agent process's view of its lease and attempts.
+/// One agent process's view of its lease and attempts. It does no I/O and reads no clock.
+///
+/// Its methods are of three kinds:
+///
+/// - Inputs: [`attach`](Self::attach), [`adopt`](Self::adopt) and the `handle_` methods. Adopt the journal's attempts
+///   before the first attach, which lists them to the leader.
+/// - Outputs: after an input, call [`take_actions`](Self::take_actions) and carry them out in order. The order matters,
+///   because a kill for a lapsed lease comes before the extension that follows it.
+/// - The timer: call [`handle_timeout`](Self::handle_timeout) at [`next_deadline`](Self::next_deadline), which any
+///   input can change. An early call does nothing.
+///
+/// Every `now` must come from one clock that never goes back and that runs on during a suspend.
+///
+/// An attempt is spawned only under a valid lease, and never while it is known here. Its result is repeated until the
+/// leader settles it. Stopping a job when the lease expires is left to its supervisor.
 pub struct AgentState {
     instance: Instance,
     link: LinkState,
@@ -180,7 +194,8 @@ impl AgentState {
             // A new leader repeats the order because it has not seen the result.
             Some(AttemptEntry::Ended { outcome, .. }) => self.actions.push(report(start.attempt, outcome)),
             None if self.cancelled.contains(&start.attempt) => {}
-            // The attach tells the leader that the order is not here, and it decides again.
+            // Nothing may start without a lease, and ignoring the order would leave the leader waiting for a result. So
+            // the agent attaches again. That shows the leader that the attempt is not here, and it decides afresh.
             None if now >= self.lease.deadline(Duration::ZERO) => self.abandon("an order came after the lease ran out"),
             None => {
                 self.adopt(start.attempt, start.guarded, start.lost_after);
@@ -205,7 +220,8 @@ impl AgentState {
     }
 
     fn extend(&mut self, now: Moment, lease: Lease) {
-        // A supervisor that was slow to wake must not take the new lease for an unbroken one.
+        // If the old lease has lapsed, the leader may have given a guarded job's locks to another. A supervisor that
+        // was slow to wake would see only the new lease and let the job run on, so it is sent a kill first.
         for (attempt, entry) in &mut self.attempts {
             if let AttemptEntry::Running { guarded: true, lost_after, killed: killed @ false } = entry
                 && now >= self.lease.deadline(*lost_after)
@@ -218,6 +234,7 @@ impl AgentState {
         self.actions.push(AgentAction::Extend(lease));
     }
 
+    /// Reports again every unsettled result that was last sent at or before `before`.
     fn resend_reports(&mut self, now: Moment, before: Moment) {
         for (attempt, entry) in &mut self.attempts {
             if let AttemptEntry::Ended { outcome, sent } = entry

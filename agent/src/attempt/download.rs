@@ -14,7 +14,8 @@ use tonic::Code;
 use super::Attempt;
 use crate::disk;
 
-/// Bounds the memory that downloads hold. They have turns of their own, so that none holds up another job's output.
+/// Bounds the memory that downloads hold. They do not share the uploads' permits, because a long download would then
+/// hold up other jobs' output.
 static PERMITS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Debug, thiserror::Error)]
@@ -34,7 +35,8 @@ struct Partial {
 }
 
 impl Attempt {
-    /// Tries for as long as the caller waits.
+    /// Downloads `upload` into an unnamed file. Transient failures are retried without limit, so the caller must bound
+    /// the wait by dropping the future.
     pub(super) async fn download(&self, upload: &Upload) -> Result<File, DownloadError> {
         let _permit = PERMITS.acquire().await;
         let (context, size) = (self.context.clone(), upload.size);

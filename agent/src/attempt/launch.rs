@@ -33,7 +33,7 @@ enum Service {
 }
 
 impl Attempt {
-    /// Returns the attempt's last status.
+    /// Fetches the job's input, starts the job, and returns its final status.
     ///
     /// Nothing is journalled until the input is here. An agent that restarts meanwhile does not know the attempt, and
     /// is sent the order again.
@@ -64,7 +64,8 @@ impl Attempt {
                     Service::Ssh(session) => Box::pin(self.run_ssh_session(*session, job)).await,
                     Service::Sync(proxy) => {
                         let serving = async {
-                            // The job sees the socket close, and says so.
+                            // If serving fails, the socket closes and the job fails with its own message. So the result
+                            // always comes from the job, and this branch never completes.
                             let _ = Box::pin(self.serve_sync(proxy)).await;
                             std::future::pending().await
                         };
@@ -81,6 +82,7 @@ impl Attempt {
         }
     }
 
+    /// Returns when an attempt that has not started yet is killed, times out or loses its lease.
     async fn wait_for_abort(&self, spec: &AttemptSpec) -> Ending {
         let mut lease = self.context.lease.subscribe();
         loop {
@@ -97,7 +99,8 @@ impl Attempt {
         }
     }
 
-    /// Completes the order. Returns the job's standard input, and whatever is at the other end of that.
+    /// Downloads or sets up what the job needs, and fills that into `start`. Returns the job's standard input, and the
+    /// service that the agent must run at the other end of it. An error is the reason why the job cannot start.
     async fn prepare_input(&self, start: &mut Start) -> Result<(Option<File>, Service), String> {
         if let Some(missing) = features::first_missing(&start.requires, &features::names(features::KNOWN)) {
             return Err(features::upgrade_advice("this agent", missing));
@@ -159,6 +162,7 @@ impl Attempt {
         }
     }
 
+    /// Journals the attempt, and then hands it to a supervisor. It blocks, so it must be called through `disk::run`.
     fn spawn(&self, mut start: Start, stdin: Option<File>) -> io::Result<(AttemptSpec, OwnedFd, Supervisor)> {
         let context = &self.context;
         let mut spec = AttemptSpec {

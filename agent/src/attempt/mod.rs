@@ -1,4 +1,4 @@
-//! The agent's care of one attempt, from its order or adoption until its journal entry can go.
+//! The agent's task for one attempt, from its start order or adoption until its journal entry is removed.
 
 mod download;
 mod launch;
@@ -29,11 +29,12 @@ use crate::disk;
 use crate::journal::{Entry, Journal};
 use crate::messages::AttemptStatus;
 
-/// What all attempts share.
+/// What all attempts on this host share.
 pub struct AttemptContext {
     pub journal: Journal,
     pub supervisors: crate::supervisor::Pool,
     pub bulk: BulkRouter,
+    /// The host's current lease. The manager writes it, and each guarded attempt forwards it to its supervisor.
     pub lease: watch::Sender<Lease>,
     pub results: mpsc::Sender<(AttemptId, Outcome)>,
     pub spool_limit: u64,
@@ -42,25 +43,39 @@ pub struct AttemptContext {
     pub reboot_command: Option<String>,
 }
 
+/// How an attempt came to this agent process: by a start order, or from the journal.
 pub enum Origin {
     Ordered(Box<Start>),
     Recovered(Box<Recovered>),
 }
 
+/// One attempt, as the agent sees it. The job itself runs under a supervisor, which is another process.
+///
+/// The manager calls [`Attempt::run`] once, as a task, which goes through these stages:
+///
+/// 1. It journals the attempt and hands it to a supervisor (`launch`), or reconnects to one (`recover`).
+/// 2. It forwards kills and leases to the supervisor (`supervisor_socket`), and uploads both output streams (`upload`).
+/// 3. It sends exactly one result to [`AttemptContext::results`].
+/// 4. Once the uploads are done and [`Attempt::settle`] has been called, it removes the journal entry.
+///
+/// [`Attempt::kill`], [`Attempt::settle`] and [`Attempt::answer`] may be called at any stage. The stages and the
+/// callers communicate through one watch channel, `state`.
 pub struct Attempt {
     id: AttemptId,
     context: Arc<AttemptContext>,
-    /// Set before there is any output.
+    /// The journal entry. It is set before there is any output, and never for an attempt that is aborted before that.
     entry: OnceLock<Entry>,
-    /// A copy of the entry's socket, for a later entry. It is closed if the supervisor goes without a result.
+    /// A copy of the entry's listening socket, kept so that a later attempt can reuse the directory. If the supervisor
+    /// dies, this copy would make the socket look alive, so it is closed first thing in that case.
     listener: Mutex<Option<OwnedFd>>,
     state: watch::Sender<AttemptState>,
 }
 
-/// Everything about an attempt that one of its parts may wait for.
+/// The state that the attempt's concurrent parts share, and wait for changes of.
 #[derive(Default)]
 struct AttemptState {
     outputs: [OutputState; 2],
+    /// The ending to report, once a kill has been requested.
     kill: Option<Ending>,
     /// The result is committed.
     settled: bool,
@@ -97,10 +112,12 @@ impl Attempt {
         self.id
     }
 
+    /// Asks for the job's process tree to be ended, and returns at once. The first caller's `ending` is the one kept.
     pub fn kill(&self, ending: Ending) {
         self.state.send_modify(|state| state.kill = state.kill.or(Some(ending)));
     }
 
+    /// Records that the leader has committed the result, so that the journal entry may be removed.
     pub fn settle(&self) {
         self.state.send_modify(|state| state.settled = true);
     }

@@ -1,4 +1,4 @@
-//! Clears up after a supervisor that went without handing over a result.
+//! Finds and kills the orphaned processes of a job whose supervisor died without a result.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -20,27 +20,36 @@ use crate::{clock, disk, spool};
 
 /// How much of a process's environment is searched for the marker.
 const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
-/// An exit brings on the next round. This one is for a process that could not be signalled or watched.
+/// The search normally repeats when a process exits. This is the fallback for one that cannot be signalled or watched.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The search for one job's processes, once no subreaper holds them together.
+/// The search for one job's processes after its supervisor, which was their subreaper, has died.
+///
+/// They have been reparented, so ancestry alone no longer identifies them, and the agent may be root, so a wrong guess
+/// would kill a stranger. A process counts as the job's only if the journal names it, its environment has the job's
+/// marker, it is in a session known to be the job's, or it descends from such a process.
 struct OrphanSearch {
     processes: JobProcesses,
     marker: String,
     /// The supervisor's session, where its number is known not to have been reused.
     session: Option<i32>,
-    /// Whoever was found once stays found, even after losing the parent that gave it away.
+    /// The processes found by the last scan. They stay the job's even if the parent that identified them has since
+    /// exited.
     known: HashSet<Process>,
 }
 
 impl Attempt {
-    /// Returns the recorded result. If there is none, it first kills what it can find of the job.
+    /// Returns the result that the supervisor recorded. If there is none, it kills what it can find of the job and
+    /// returns an unknown ending.
+    ///
+    /// `just_died` means that the supervisor was connected a moment ago, so that its session id cannot have been
+    /// reused.
     pub(super) async fn clean_up_orphans(&self, spec: &AttemptSpec, just_died: bool) -> AttemptStatus {
         self.lock_listener().take();
         let processes = match self.final_record().await {
             Some(record) if record.end.is_some() => return record.end.unwrap_or_default(),
             Some(record) => record.processes,
-            // With the record gone the job may have run, and only its marker leads to it.
+            // The record is unreadable, so the job may have run. Only the marker can identify its processes.
             None => Some(JobProcesses::default()),
         };
         if let Some(processes) = processes {
@@ -59,8 +68,11 @@ impl Attempt {
         self.add_spooled_output(AttemptStatus::ended(Ending::Unknown, processes.is_some(), detail)).await
     }
 
-    /// A child that its supervisor forked just before dying may not have signed the record yet. It holds the listening
-    /// socket until it has, so the record is believed only once that is closed.
+    /// Reads the journal record once it can no longer change.
+    ///
+    /// A supervisor can die just after its fork, before the child has written its pid to the record. The job would then
+    /// seem never to have started, and yet run. The child holds the listening socket until it has written, so a record
+    /// without a pid is believed only once that socket is closed.
     async fn final_record(&self) -> Option<Record> {
         loop {
             let entry = self.entry.get().cloned()?;
@@ -123,14 +135,16 @@ impl OrphanSearch {
     fn find(&mut self) -> Vec<ProcessInfo> {
         let JobProcesses { supervisor, main } = self.processes;
         let me = rustix::process::getpid().as_raw_pid();
-        // A job may have started this agent, which then bears the marker. Its supervisors are not the job's.
+        // If the job started this agent, the agent has the marker too. It is left out, or it would kill itself and the
+        // supervisors of other jobs.
         let table: Vec<ProcessInfo> =
             process_tree::table().into_iter().filter(|row| row.process.pid != me && !row.dead).collect();
         let is_ours =
             |row: &&ProcessInfo| [supervisor, main].contains(&row.process) || is_marked(row.process, &self.marker);
         for row in table.iter().filter(is_ours) {
             self.known.insert(row.process);
-            // A number is not reused while its session has a member, so one of ours vouches for the others.
+            // The kernel does not reuse a session id while the session has a member. So if one of the job's processes
+            // is in the supervisor's session, every other member is the job's too.
             if row.session == supervisor.pid && row.session > 1 {
                 self.session = Some(row.session);
             }
@@ -142,7 +156,7 @@ impl OrphanSearch {
             self.known.contains(&row.process) || Some(row.session) == self.session || leaders.contains(&row.session)
         });
         self.known = found.iter().map(|row| row.process).collect();
-        // An empty session's number is free to be reused.
+        // Once the session is empty its id can go to an unrelated process, so it must no longer be matched.
         self.session = self.session.filter(|session| found.iter().any(|row| row.session == *session));
         found
     }

@@ -5,6 +5,10 @@ use leasehand_model::{AttemptId, Extent};
 
 use crate::messages::StreamProgress;
 
+/// The upload state of one output stream: what the supervisor has announced, and how much of it the controllers have.
+///
+/// All offsets count from the start of the stream. The last bytes, the tail, can be sent inline with the result, so a
+/// job with little output needs no upload at all.
 #[derive(Clone, Default)]
 pub struct OutputState {
     pub progress: StreamProgress,
@@ -16,12 +20,14 @@ pub struct OutputState {
     pub ended: bool,
     /// The latest upload failed, or is overdue.
     pub failing: bool,
-    /// A result without the tail may be on record, so the tail is uploaded too.
+    /// A result that lacks the tail may already have been committed. The tail would then never reach the controllers
+    /// inline, so it must be uploaded like the rest.
     pub upload_tail: bool,
 }
 
 impl OutputState {
-    /// The offset up to which bytes can be handed out. A tail past the cap keeps moving until the end.
+    /// The offset up to which bytes can be read or uploaded. While output is being dropped, the tail lies beyond the
+    /// spool and changes with every write, so it becomes available only when the job has ended.
     pub fn available(&self) -> u64 {
         if self.ended { self.progress.size } else { self.progress.spooled }
     }

@@ -21,7 +21,8 @@ const LAST_BYTES: usize = 256;
 static PERMITS: Semaphore = Semaphore::const_new(4);
 
 impl Attempt {
-    /// Sends a small answer to `link` and a large one by `route`. One that is lost is asked for again.
+    /// Answers one read of live output: on the control stream (`link`) if the answer is small, and otherwise by
+    /// `route`. A failure to send is ignored, because the controller repeats a read that gets no answer.
     pub async fn answer(
         self: Arc<Self>,
         read: v1::SpoolRead,
@@ -62,7 +63,8 @@ impl Attempt {
             return None;
         }
         let piece = self.piece(index, offset, max).await.ok()?;
-        // A segment that was stored and freed during the read would pass for a hole.
+        // An upload may have finished during the read and deleted its segment. The gap would look like dropped output,
+        // so the bytes are used only if `offset` is still not stored.
         (offset >= self.output(index).stored && !piece.1.is_empty()).then_some(piece)
     }
 }

@@ -16,6 +16,7 @@ use crate::spool;
 /// How long the supervisors of guarded jobs get, together, to say what lease they hold.
 const FIRST_STATUS_WAIT: Duration = Duration::from_secs(2);
 
+/// An attempt that was found in the journal, with a connection to its supervisor if that is still running.
 pub struct Recovered {
     pub id: AttemptId,
     pub spec: AttemptSpec,
@@ -27,7 +28,8 @@ pub struct Recovered {
     first_status: Option<AttemptStatus>,
 }
 
-/// Returns the attempts, and a lease that none of their supervisors holds less of.
+/// Returns the attempts in the journal, and the oldest lease that a running guarded supervisor reports. The state
+/// machine starts from that lease, so that it never believes in a later one than a supervisor holds.
 ///
 /// It reads the disk on this thread, since there is no heartbeat to delay yet.
 pub async fn recover(journal: &Journal) -> Result<(Vec<Recovered>, Lease), Fatal> {
@@ -70,14 +72,15 @@ impl Recovered {
 }
 
 impl Attempt {
-    /// Returns the attempt's last status. It never starts anything.
+    /// Waits for an adopted attempt to end, and returns its final status. It never starts a job, so none runs twice.
     pub(super) async fn resume(&self, recovered: Recovered) -> AttemptStatus {
         let Recovered { spec, entry, record, stored, connection, first_status, .. } = recovered;
         self.entry.get_or_init(|| entry);
         self.state.send_modify(|state| {
             for (output, stored) in state.outputs.iter_mut().zip(stored) {
                 (output.stored, output.chunk) = (stored, spool::chunk_size(spec.spool_limit));
-                // The earlier process may have reported the result, and promised the rest of the output.
+                // With the supervisor gone, the earlier agent may already have reported a result without the tail. A
+                // second report would not replace it, so the tail has to be uploaded.
                 output.upload_tail = connection.is_none();
             }
         });
@@ -91,6 +94,7 @@ impl Attempt {
                 self.add_spooled_output(AttemptStatus::ended(Ending::Unknown, true, detail)).await
             }
             (None, first_status) => {
+                // The session's streams ended with the earlier agent process, so nobody can use the job.
                 if spec.ssh {
                     self.kill(Ending::Cancelled);
                 }

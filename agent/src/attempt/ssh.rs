@@ -40,11 +40,12 @@ pub struct SshSession {
 struct Outbound(mpsc::Sender<v1::SshOutput>);
 
 impl Attempt {
-    /// Finds the client, without which the job never starts. Also returns the supervisor's standard input.
+    /// Connects to the session's client, and creates the job's pipes or terminal. Also returns the socket that passes
+    /// those to the supervisor, as its standard input. If the client cannot be reached, the job is not started.
     pub(super) async fn open_ssh_session(&self, login: &Login) -> Result<(SshSession, OwnedFd), String> {
         let (inbound, outbound) = self.rendezvous(login).await?;
         #[allow(unsafe_code)]
-        // SAFETY: a conversation only reads, writes and drops its descriptors.
+        // SAFETY: an `SshSession` only reads, writes and drops its descriptors.
         let register = |end| unsafe { registered(end) };
         let wire = || {
             let (near, far) = ssh_stdio::create(login.terminal)?;
@@ -57,7 +58,10 @@ impl Attempt {
         wire().map_err(|error: std::io::Error| format!("cannot make the session's pipes or terminal: {error}"))
     }
 
-    /// Returns once the job has ended and its output has left, so that a host that falls silent before then is lost.
+    /// Copies the session's streams while `job` runs, and cancels the job if the client goes away.
+    ///
+    /// It returns only once the last output has been sent. If the result were reported earlier, a host that then fell
+    /// silent would leave the client with a success and truncated output.
     pub(super) async fn run_ssh_session(
         &self,
         mut session: SshSession,
@@ -66,7 +70,8 @@ impl Attempt {
         let (ended, mut job) = (watch::Sender::new(false), pin!(job));
         let SshSession { inbound, outbound, input, outputs, .. } = &mut session;
         let (pieces, waiting) = mpsc::channel(SSH_WINDOW);
-        // The input is closed only at its proper end. A job must not take a client's death for that.
+        // If the client dies, closing the job's input would look like a normal end of file, and the job could act on
+        // partial input. So the descriptor is only borrowed here, and is closed early only on `EndStdin`.
         let mut carry = pin!(async {
             let send = async {
                 let kinds = [Up::Stdout, Up::Stderr];
@@ -96,6 +101,8 @@ impl Attempt {
         }
     }
 
+    /// Opens the stream on which a controller pairs this attempt with its waiting client. If the client has gone, this
+    /// kills the attempt and never returns; `launch` sees the kill and drops the future.
     async fn rendezvous(&self, login: &Login) -> Result<(Streaming<v1::SshRequest>, Outbound), String> {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         let mut cause = String::new();
@@ -133,7 +140,8 @@ async fn listen(inbound: &mut Streaming<v1::SshRequest>, pieces: mpsc::Sender<By
     }
 }
 
-/// Input that the job has closed its door to is thrown away.
+/// Writes the client's input to the job, and acknowledges it so that the client may send more. If the job has closed
+/// its standard input, the data is discarded and still acknowledged.
 async fn write(input: &mut Option<AsyncFd<OwnedFd>>, mut pieces: mpsc::Receiver<Bytes>, outbound: &Outbound) {
     let mut taken = 0;
     while let Some(mut data) = pieces.recv().await {
@@ -190,7 +198,10 @@ unsafe fn registered(end: OwnedFd) -> std::io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register(end) }?)
 }
 
-/// None if the descriptor is of no more use. A terminal that has been hung up stays ready while it refuses writes.
+/// Calls `transfer` once the descriptor is ready. Returns `None` if it has failed or been closed.
+///
+/// A terminal that has been hung up polls as ready while its writes would block. Waiting again would spin, so that
+/// counts as closed.
 async fn when_ready(
     end: &AsyncFd<OwnedFd>,
     interest: Interest,
@@ -208,7 +219,7 @@ async fn when_ready(
 }
 
 impl Outbound {
-    /// A failure shows in the other direction.
+    /// A failure is ignored here, because the inbound stream then ends too, and that ends the session.
     async fn send(&self, body: Up) {
         let _ = self.0.send(v1::SshOutput { body: Some(body) }).await;
     }

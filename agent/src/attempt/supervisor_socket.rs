@@ -20,11 +20,16 @@ use crate::process_tree::Process;
 /// How often a supervisor that should be ending its job is sent CONT, in case someone has stopped it.
 const CONT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The socket carries packets. The stream type only tells when it is ready.
+/// The agent's connection to one supervisor, whose end is `AgentSocket`. It sends [`Orders`] and receives
+/// [`AttemptStatus`], one to a packet. Both calls are cancel-safe. Closing it does not affect the job.
+///
+/// The socket is `SOCK_SEQPACKET`, for which Tokio has no type. `UnixStream` is used only to wait for readiness, and
+/// must not be read or written directly.
 pub struct SupervisorSocket(UnixStream);
 
 impl Attempt {
-    /// Returns the attempt's last status. By then, the job has ended by itself or its tree is dead.
+    /// Forwards kills, leases and upload progress to the supervisor until it sends a final status, and returns that. By
+    /// then, the job has ended by itself or its process tree is dead.
     pub(super) async fn supervise(
         &self,
         spec: &AttemptSpec,
@@ -35,7 +40,9 @@ impl Attempt {
         let (mut state, mut lease) = (self.state.subscribe(), self.context.lease.subscribe());
         let (mut sent, mut cont_sent) = (Orders { stored: vec![0, 0], ..Orders::default() }, Moment(0));
         loop {
-            // One message carries both, so an extension cannot overtake the kill for the lapse before it.
+            // When a lease lapses and is then renewed, the state machine orders a kill and then an extension. A
+            // supervisor that saw only the extension would let the job run on. So the lease is read first, and both go
+            // in one message.
             let current = *lease.borrow_and_update();
             let orders = {
                 let state = state.borrow_and_update();
@@ -78,14 +85,15 @@ impl SupervisorSocket {
         loop {
             match self.0.async_io(Interest::READABLE, read).await {
                 Ok(message) if !message.is_empty() => return AttemptStatus::decode(message.as_slice()).ok(),
-                // A reset is reported ahead of the messages that were sent before it.
+                // If the supervisor closed with orders unread, the kernel reports a reset before the messages that are
+                // still queued. The final status may be among them, so reading goes on.
                 Err(error) if error.kind() == io::ErrorKind::ConnectionReset => {}
                 _ => return None,
             }
         }
     }
 
-    /// A failure shows up in `receive`.
+    /// A failure is ignored here, because `receive` then finds the socket closed.
     async fn send(&self, orders: &Orders) {
         let write = || Ok(rustix::net::send(&self.0, &orders.encode_to_vec(), SendFlags::NOSIGNAL)?);
         let _ = self.0.async_io(Interest::WRITABLE, write).await;

@@ -18,7 +18,8 @@ use super::Attempt;
 use super::download::is_refusal;
 use crate::sync_protocol::{MAX_REQUEST_BYTES, Reply, Request, framed};
 
-/// An unread stream fills the window of a connection that other jobs use, so it is given up after this long.
+/// How long a job may leave downloaded data unread. An unread stream fills the flow-control window of a connection that
+/// other jobs share, so after this it is dropped, and opened again once the job reads.
 const STALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The agent's end of a sync job's socket.
@@ -86,7 +87,8 @@ impl Attempt {
         loop {
             let data = match route.wait_for(pieces.message()).await {
                 Ok(Some(piece)) => piece.data,
-                // Reading to the end spares the stream a reset, too many of which close a connection.
+                // Dropping a stream before its end sends an HTTP/2 reset, and too many resets close the connection. So
+                // the stream is read to its end even when all the bytes are here.
                 _ if *offset >= wanted.bytes => return Ok(None),
                 Ok(None) => return Ok(Some(Status::unavailable("the stream ended early"))),
                 Err(status) => return Ok(Some(status)),

@@ -74,7 +74,10 @@ impl Attempt {
         })
     }
 
-    /// Once the controllers have forgotten the attempt or take no more, its output is not `wanted` and is only cleared away.
+    /// Uploads the next chunk, and frees its space in the spool.
+    ///
+    /// If the controllers have forgotten the attempt or accept no more of its output, retrying would block the job for
+    /// ever. So `wanted` is cleared, and from then on output is freed without being uploaded.
     async fn store_next(&self, index: usize, wanted: &mut bool) -> Result<(), tonic::Status> {
         let mut stored = self.output(index).available();
         if *wanted {
@@ -96,7 +99,7 @@ impl Attempt {
             }
         }
         self.update_output(index, |output| (output.stored, output.failing) = (stored, false));
-        // An upload that follows at once frees the spool meanwhile.
+        // If another upload follows at once, it frees the spool while it sends, which saves a wait here.
         if !self.output(index).has_full_chunk() || self.output(index).is_finished(self.id) {
             self.free(index).await;
         }

@@ -69,7 +69,8 @@ fn find_group(group: &str) -> Result<u32, Fatal> {
     named.or_else(|| group.trim().parse().ok().filter(|gid| *gid != u32::MAX)).ok_or(Fatal::NoGroup(group.into()))
 }
 
-/// The kernel holds callers to the file's mode. That is set before the socket listens, so nobody gets in early.
+/// Creates the socket. Its file mode is the only access control, so the mode is set before `listen`, and nobody can
+/// connect while it is still the default.
 fn listen(dir: &Path, group: Option<u32>) -> io::Result<UnixListener> {
     let (_handle, path) = short_path(dir)?;
     // This agent holds the directory's lock, so a socket there is a dead one's.

@@ -20,10 +20,15 @@ const RECORD: &str = "record";
 const SOCKET: &str = "socket";
 const BACKLOG: i32 = 128;
 
+/// The paths of one attempt's journal entry. Creating or dropping this value touches no file.
+///
+/// The agent creates and removes the entry, and in between the supervisor and its child append to it. Any file may be
+/// in either directory, so readers go through [`Entry::dirs`].
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub home: PathBuf,
-    /// Takes what `home` has no room for. It is made only then.
+    /// A directory on a tmpfs for writes that fail in `home`, as on a full disk. It is created at the first such
+    /// failure.
     pub reserve: Option<PathBuf>,
 }
 
@@ -73,7 +78,7 @@ impl Entry {
         append_in(&self.home, part).or_else(|error| append_in(self.create_overflow_dir(error)?, part))
     }
 
-    /// Whatever parts of the record are whole.
+    /// Reads the record and merges its parts. A part that a crash or a full disk cut short is ignored.
     pub fn record(&self) -> io::Result<Record> {
         let mut record = Record::default();
         for dir in self.dirs() {
@@ -95,7 +100,8 @@ impl Entry {
     /// The directory in which to try again after `error` in the home.
     pub fn create_overflow_dir(&self, error: io::Error) -> io::Result<&Path> {
         match &self.reserve {
-            // With its home gone, no agent would ever clear the reserve.
+            // `NotFound` means that the entry has been removed. Nothing would ever delete a reserve that was created
+            // after that, so the write fails instead.
             Some(reserve) if error.kind() != io::ErrorKind::NotFound => claim_private(reserve).map(|()| &**reserve),
             _ => Err(error),
         }
@@ -149,7 +155,8 @@ fn append_in(dir: &Path, part: &Record) -> io::Result<()> {
         .write_all(&part.encode_length_delimited_to_vec())
 }
 
-/// Makes a directory in a place where anyone can, and refuses one that someone else made first.
+/// Creates a private directory under a world-writable one, such as /dev/shm. Another user could have put a directory or
+/// a link there first, to read or redirect what the agent writes, so an existing one must be ours and private.
 pub(super) fn claim_private(dir: &Path) -> io::Result<()> {
     match DirBuilder::new().mode(0o700).create(dir) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists && is_private(dir) => Ok(()),

@@ -34,11 +34,17 @@ const MAX_SPARES: usize = 32;
 /// Spares go once no attempt has ended for this long.
 const SPARE_IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// The record of this host's attempts, from which a restarted agent adopts them.
+///
+/// [`Journal::begin`] must return before an attempt is given to a supervisor, or a crash could leave a job that no
+/// agent knows. [`Journal::end`] may be called only once the result is committed and the output stored. The methods
+/// that touch files block, so once heartbeats have begun they must be called through `disk::run`.
 pub struct Journal {
     pub instance: Instance,
     dir: PathBuf,
     tmpfs: Option<PathBuf>,
-    /// On ext4, making and removing an entry's three inodes can cost more than a tiny job.
+    /// Emptied entries that are kept for reuse. On ext4, creating and removing an entry's three inodes can take longer
+    /// than a tiny job does.
     spares: Mutex<Vec<Spare>>,
     spared: Notify,
 }
@@ -160,7 +166,8 @@ pub fn random_id() -> String {
     format!("{:016x}{:016x}", keyed.hash_one(0u8), keyed.hash_one(1u8))
 }
 
-/// The id tells a wiped journal from the old one, and the inode tells a copy from its original.
+/// Returns the journal's identity, by which the leader decides whether a start order is safe to repeat. It is a random
+/// id, which changes if the journal is wiped, and the directory's inode, which changes if it is copied.
 fn identify(dir: &Path) -> Result<String, Fatal> {
     files::create_dir(dir)?;
     let file = dir.join("id");

@@ -26,6 +26,11 @@ const REFUSED_WAIT: Duration = Duration::from_secs(2);
 /// A link that lasted this long was a success, and the next one is tried at once.
 const STABLE_AFTER: Duration = Duration::from_millis(500);
 
+/// The reconnect loop: it dials a controller, runs one [`Session`] until that ends, and dials again.
+///
+/// Call [`ControlLink::prepare`] and then [`ControlLink::serve`], which returns only on a fatal error. Unreachable
+/// controllers and refused attaches are retried for ever. It drives the attempt manager throughout, so results are
+/// collected between sessions too.
 pub struct ControlLink {
     dir: PathBuf,
     token: Option<String>,
@@ -33,7 +38,7 @@ pub struct ControlLink {
     address_book: AddressBook,
     backoff: Backoff,
     relay: Option<Relay>,
-    /// The refusal that has been looked into already.
+    /// The last refusal that was logged and, where that could help, answered with a renewal. A repeat needs neither.
     refusal: Option<String>,
 }
 
@@ -101,8 +106,10 @@ impl ControlLink {
         }
     }
 
-    /// Points the relay at the link's address. An agent that was refused goes from one controller to the next, and would
-    /// drag the hosts behind it along, so it passes `until_attached`.
+    /// Points the relay at the controller that this agent is connected to.
+    ///
+    /// An agent that is being refused goes from one controller to the next, and each move would cut off the hosts
+    /// behind its relay. Such an agent passes `until_attached`, and the relay moves only once an attach has succeeded.
     async fn update_relay(&self, address: &str, name: HostName, until_attached: Option<&BulkRouter>) -> Infallible {
         if let Some(relay) = &self.relay {
             if let Some(bulk) = until_attached {
@@ -150,7 +157,9 @@ impl ControlLink {
             if self.refusal.as_ref() != Some(&reason) {
                 tracing::warn!("{address} refuses this agent: {reason}; still trying");
             }
-            // The answer to a renewal tells a host that was removed from one that is revoked or in conflict.
+            // A refusal does not say whether the host was removed, revoked or is in conflict. The answer to a renewal
+            // does, and a removed host with a token then enrols again. If no controller could answer, the refusal is
+            // not remembered, so that the next one is examined again.
             let inconclusive = (status.code() != Code::PermissionDenied || self.token.is_some())
                 && self.restore_identity(address).await?.is_err_and(|status| status.code() == Code::Unavailable);
             self.refusal = Some(reason).filter(|_| !inconclusive);

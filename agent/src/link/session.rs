@@ -29,6 +29,11 @@ const MAX_QUEUED: usize = 8192;
 /// Reads that wait for output: both streams of every slot. One more goes unanswered.
 const MAX_READS: usize = 2 * leasehand_model::limits::MAX_SLOTS as usize;
 
+/// One control stream, from its attach to its end.
+///
+/// [`Session::open`] queues the attach, and nothing is sent until [`Session::run`]. The session never waits to send: a
+/// message that does not fit its queue is dropped, and the protocol repeats it. Its tasks (renewal, and reads of live
+/// output) are aborted when it ends.
 pub struct Session<'a> {
     manager: &'a mut AttemptManager,
     identity: &'a Identity,

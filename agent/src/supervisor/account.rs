@@ -29,7 +29,7 @@ impl Account {
         let uid = match (&named, user.parse()) {
             (Some(named), _) => named.uid,
             (None, _) if user.is_empty() => own,
-            // To the kernel, the highest number means "leave the user as it is".
+            // The kernel takes `u32::MAX` to mean "do not change", which would leave the job running as root.
             (None, Ok(number)) if number != u32::MAX => Uid::from_raw(number),
             (None, _) => return Err(Failure::UnknownUser(user.into())),
         };
@@ -41,7 +41,8 @@ impl Account {
         Ok(Account { name, home: or(home, "/"), shell: or(shell, "/bin/sh"), is_agents: uid == own, uid, gid })
     }
 
-    /// Gives `files` to the user, and then drops this process's rights for good.
+    /// Gives `files` to the user, and then drops this process's rights for good. The uid changes last, because each of
+    /// the steps before it needs root.
     pub fn assume(&self, files: &[BorrowedFd<'_>]) -> Result<(), Failure> {
         if self.is_agents {
             return Ok(());

@@ -1,4 +1,4 @@
-//! The supervisor's end of its socket. Nothing here ever waits for the agent.
+//! The supervisor's end of its socket to the agent.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
@@ -11,6 +11,11 @@ use crate::messages::{AttemptStatus, Orders};
 
 const MAX_ORDERS_BYTES: usize = 4 << 10;
 
+/// The supervisor's connection to the agent, whose end is `SupervisorSocket`.
+///
+/// No call blocks, so a frozen or dead agent cannot delay a kill. A restarted agent connects to the listener, and
+/// replaces the old connection. A status that does not fit is dropped, and [`AgentSocket::receive`] then asks for a new
+/// one, which loses nothing because each status holds the whole state.
 pub struct AgentSocket {
     listener: OwnedFd,
     agent: Option<OwnedFd>,
@@ -24,7 +29,8 @@ impl AgentSocket {
         AgentSocket { listener, agent: Some(agent), send_blocked: false }
     }
 
-    /// A child must close this at once. If it hung before its exec, the agent would not see the supervisor die.
+    /// The connection, which a forked child must close at once. If the child hung before its exec with a copy open, the
+    /// agent would not see the supervisor die.
     pub fn agent(&self) -> Option<BorrowedFd<'_>> {
         self.agent.as_ref().map(AsFd::as_fd)
     }
@@ -35,7 +41,8 @@ impl AgentSocket {
         agent.chain([PollFd::new(&self.listener, PollFlags::IN)])
     }
 
-    /// Passes on every order that waits, those of an agent that has since died too. Returns whether a status is owed.
+    /// Calls `apply_orders` for every queued message, including those from an agent that has since died. Returns
+    /// whether a status must be sent, because an agent has connected or the last one did not fit.
     pub fn receive(&mut self, mut apply_orders: impl FnMut(Orders)) -> bool {
         let mut owed = self.send_blocked;
         loop {
@@ -65,7 +72,8 @@ impl AgentSocket {
             match rustix::net::recv(self.agent.as_ref()?, &mut buffer, RecvFlags::empty()) {
                 Ok((length @ 1.., _)) => return Some(Orders::decode(&buffer[..length]).unwrap_or_default()),
                 Err(Errno::AGAIN) => return None,
-                // A reset is reported ahead of the messages that were sent before it.
+                // If the agent died with a status unread, the kernel reports a reset before the messages that are still
+                // queued. A kill may be among them, so reading goes on.
                 Err(Errno::CONNRESET | Errno::INTR) => {}
                 Ok(_) | Err(_) => self.agent = None,
             }

@@ -24,9 +24,13 @@ use crate::journal::Entry;
 use crate::messages::{JobProcesses, Record};
 use crate::process_tree::Process;
 
+/// The supervisor's handle on the process that it forked for the job.
+///
+/// The child starts with the agent's rights. It records its pid, drops to the job's user, enters the working directory,
+/// and only then runs anything of the job's. If a step fails, it writes the reason to `error_pipe` and exits with 127.
 pub struct Child {
     pub pid: Pid,
-    /// Holds the reason if the child gave up. An exec closes it.
+    /// Has the reason if the child failed before its exec. A successful exec closes it with nothing written.
     error_pipe: File,
 }
 
@@ -108,7 +112,8 @@ fn prepare(
     script: Option<&ScriptFile>,
 ) -> Result<Account, Failure> {
     let login = if let Some(Task::Ssh(login)) = &start.task { Some(login) } else { None };
-    // In a group of its own, a job's `kill 0` spares the supervisor. Only a session's leader can have a terminal.
+    // The job gets its own process group, or its `kill 0` would hit the supervisor. With a terminal it needs a whole
+    // session, because only a session leader can acquire a controlling terminal.
     match login.and_then(|login| login.terminal) {
         Some(_) => rustix::process::setsid().and_then(|_| rustix::process::ioctl_tiocsctty(&stdio[0])),
         None => rustix::process::setpgid(None, None),
@@ -181,7 +186,8 @@ fn log_in(login: &Login, start: &Start, account: &Account, output: &OutputFile) 
     execute(&mut shell, start, account, output)
 }
 
-/// Is the job without an exec, since the job's user may not be allowed to run the agent's binary.
+/// Runs a built-in job in this process, and exits. There is no exec, because the job's user may not be allowed to run
+/// the agent's binary.
 ///
 /// # Safety
 ///

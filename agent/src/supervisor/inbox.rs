@@ -13,6 +13,7 @@ use crate::fd_passing;
 /// The room in a supervisor's command line for its attempt's id.
 pub const TITLE_BYTES: usize = 64;
 
+/// Receives attempts from the agent's [`Pool`](super::Pool), and shows the current one in the process's title.
 pub struct Inbox {
     title_at: Option<u64>,
 }
@@ -23,7 +24,7 @@ impl Inbox {
         Inbox { title_at: title_address() }
     }
 
-    /// Waits for an attempt's descriptors. There are none once the agent has let go.
+    /// Waits for the next attempt's descriptors. Returns `None` once the agent has closed the socket.
     pub fn next(&self) -> io::Result<Option<[OwnedFd; 4]>> {
         let mut title = [0; TITLE_BYTES];
         let passed = fd_passing::receive(io::stdin(), &mut title)?;
@@ -31,6 +32,7 @@ impl Inbox {
         Ok(passed.try_into().ok())
     }
 
+    /// Tells the pool that this supervisor can take another attempt.
     pub fn announce_ready(&self) {
         self.show(&[0; TITLE_BYTES]);
         let _ = rustix::net::send(io::stdin(), &[1], SendFlags::NOSIGNAL);

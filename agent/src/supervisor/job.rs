@@ -20,6 +20,8 @@ use crate::messages::{Assignment, AttemptStatus};
 use crate::ssh_stdio::LeftoverPipes;
 use crate::{clock, ssh_stdio};
 
+/// A job that has been forked. [`Job::begin`] makes one, and [`Job::wait`] must follow at once, because nothing
+/// enforces the time-out or the lease in between.
 pub struct Job {
     watchdog: Watchdog,
     child: Child,
@@ -92,6 +94,7 @@ impl Job {
         Ok(Job { watchdog, child, drains: Drains { pumps, leftovers }, output, mask, script })
     }
 
+    /// Supervises the job to its end. Returns its final status, with secrets masked, and the readers of its pipes.
     pub fn wait(self, socket: &mut AgentSocket) -> io::Result<(AttemptStatus, Drains)> {
         let Job { mut watchdog, child, mut drains, output, mask, script } = self;
         let started = clock::now();
@@ -124,7 +127,8 @@ impl Job {
 }
 
 impl Drains {
-    /// A daemon that the job left may hold its pipes, and would get SIGPIPE if nobody read them.
+    /// Discards output until every writer has closed the pipes. A daemon that the job left may still hold them, and
+    /// would get SIGPIPE if nobody read them.
     pub fn discard_until_closed(self) {
         self.pumps.join();
         self.leftovers.into_iter().for_each(LeftoverPipes::discard);

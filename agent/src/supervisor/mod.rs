@@ -53,7 +53,9 @@ pub unsafe fn main() -> io::Result<()> {
         let assignment = read_assignment(assignment.into())?;
         // SAFETY: the process began with one thread, and each earlier call that succeeded has joined those it started.
         unsafe { supervise(&assignment, stdin, AgentSocket::new(listener, agent)) }?;
-        // No later job may be forked from memory that has held a secret, or be taken for a daemon's kin.
+        // The supervisor exits instead of taking another job in three cases: the job's user could leave sudo
+        // credentials to the next (see `may_share`); this memory has held a secret, which the next fork would copy; or
+        // the job left a daemon, which would be killed as part of the next job's tree.
         if !may_share(&assignment.start.user) || !assignment.start.secrets.is_empty() || !sys::reset_for_reuse() {
             break;
         }
@@ -62,9 +64,11 @@ pub unsafe fn main() -> io::Result<()> {
     Ok(())
 }
 
-/// Whether jobs of this user may follow one another under one supervisor, and so with one parent and in one session.
+/// Whether jobs of this user may run one after another under the same supervisor.
 ///
-/// That is how sudo knows who has given a password, so any user but root could gain the rights of the job before.
+/// Such jobs have the same parent and session, which is what sudo keys its cached credentials on. A job could then use
+/// sudo on the strength of the password that the job before it gave. So only root, which has nothing to gain, may
+/// share.
 fn may_share(user: &str) -> bool {
     matches!(user, "" | "root") && rustix::process::geteuid().is_root()
 }
@@ -87,7 +91,8 @@ unsafe fn supervise(assignment: &Assignment, stdin: OwnedFd, mut socket: AgentSo
         Ok(job) => job.wait(&mut socket).map(|(status, drains)| (status, Some(drains)))?,
         Err(status) => (*status, None),
     };
-    // An agent that finds the socket closed looks in the record, so the record comes first.
+    // An agent that finds the socket closed looks for the result in the record, and takes its absence for a crash. So
+    // the record is written before the socket is closed.
     let recorded = entry.append(&Record { end: Some(status.clone()), ..Record::default() });
     socket.close_with(&status);
     if let Some(drains) = drains {

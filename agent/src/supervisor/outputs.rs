@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use super::mask::Mask;
 
-/// Places that any user can reach, as the state directory is not. The first still has room when the disk is full.
+/// Directories that any user can reach, unlike the state directory. The first still has room when the disk is full.
 const SHARED_DIRS: [&str; 3] = ["/dev/shm", "/tmp", "/run"];
 
 /// An empty file that only its owner can use. It is removed when this is dropped.
@@ -27,7 +27,7 @@ impl OutputFile {
         &self.path
     }
 
-    /// Returns the pairs in the first `max` bytes, and a complaint that is empty if all was well.
+    /// Returns the pairs in the first `max` bytes, and a warning that is empty if all was well.
     pub fn collect(self, max: usize, mask: &Mask) -> (BTreeMap<String, String>, String) {
         match self.read(max) {
             Ok(bytes) => parse(&bytes, max, mask),
@@ -36,8 +36,10 @@ impl OutputFile {
         }
     }
 
-    /// Opens the path again, since tools such as `sed -i` replace a file. The job may have put anything there, and
-    /// this process may be root: it must not read for the job what the job could not read itself.
+    /// Reads the file by its path, because tools such as `sed -i` replace it instead of writing to it.
+    ///
+    /// The job controls that path and this process may be root, so a link there could leak a file that the job cannot
+    /// read, and a FIFO could hang the supervisor. Only a regular file that belongs to the job's user is accepted.
     fn read(&self, max: usize) -> io::Result<Vec<u8>> {
         let refused = || io::Error::other("it is no longer a plain file of the job's user");
         let named = self.path.symlink_metadata()?;
@@ -94,7 +96,7 @@ fn parse(bytes: &[u8], max: usize, mask: &Mask) -> (BTreeMap<String, String>, St
         warning = format!("LEASEHAND_OUTPUT is over its limit of {max} bytes; the lines past that were ignored");
         whole = &bytes[..bytes[..max].iter().rposition(|byte| *byte == b'\n').unwrap_or(0)];
     }
-    // Before the lines are taken apart, because a secret may hold a `=`.
+    // A secret may contain `=` or a line break, and would not be recognised once split. So masking comes first.
     let whole = mask.apply(whole);
     let mut pairs = BTreeMap::new();
     for (index, line) in

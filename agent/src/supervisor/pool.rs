@@ -30,6 +30,11 @@ const INHERITED: [&str; 3] = ["PATH", "LANG", "TZ"];
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_KEPT: usize = 64;
 
+/// Starts supervisor processes, and keeps idle ones briefly for reuse.
+///
+/// [`Pool::assign`] gives an attempt to one, and [`Pool::keep`] takes it back when the attempt has ended.
+/// [`Pool::release_when_idle`] must be running, or idle ones are never released. The pool kills nothing: it closes its
+/// socket, and the supervisor exits when it next looks for work.
 pub struct Pool {
     dir: PathBuf,
     /// Each with the time at which it is let go, the earliest first.
@@ -41,7 +46,7 @@ pub struct Pool {
 pub struct Supervisor {
     pub process: Option<Process>,
     socket: OwnedFd,
-    /// One that is kept and not shared has had no job yet.
+    /// Whether it may run several jobs in turn. One that may not is in the pool only while it has had no job.
     is_shared: bool,
 }
 
@@ -66,7 +71,7 @@ impl Pool {
         Ok(assigned)
     }
 
-    /// Takes back one whose attempt has ended. Whether it will take another is for it to say.
+    /// Takes back a supervisor whose attempt has ended. It is reused only if it then announces that it is ready.
     pub fn keep(&self, supervisor: Supervisor) {
         if supervisor.is_shared {
             self.add(supervisor);
@@ -94,7 +99,8 @@ impl Pool {
         }
     }
 
-    /// The newest comes first, so that those beyond what the load needs grow old.
+    /// Takes a supervisor that has announced that it is ready, and drops any found dead on the way. The newest is
+    /// preferred, so that surplus ones stay idle and time out.
     fn take_ready(&self) -> Option<Supervisor> {
         let mut kept = self.lock_kept();
         for index in (0..kept.len()).rev() {

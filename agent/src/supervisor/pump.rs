@@ -1,4 +1,4 @@
-//! Moves the job's output from its pipes to the spool, a thread for each stream, and holds the job back when it is full.
+//! Copies the job's output from its pipes to the spool, with a thread for each stream, and applies backpressure.
 
 use std::collections::VecDeque;
 use std::io::{self, PipeReader, Read};
@@ -25,9 +25,22 @@ const BACKPRESSURE_TIMEOUT: Duration = Duration::from_secs(60);
 const BUFFER_BYTES: usize = 256 << 10;
 const DEFAULT_PIPE_BYTES: usize = 64 << 10;
 
+/// The threads that read a job's standard output and error, mask its secrets, and write it to the spool.
+///
+/// The calls come in this order:
+///
+/// 1. [`Pumps::connect`], before the fork. It starts no thread, because the fork needs a single-threaded process.
+/// 2. While the job runs, [`Pumps::start_those_with_output`] whenever one of [`Pumps::interests`] is ready, and
+///    [`Pumps::release`] as uploads finish. Neither waits for the disk.
+/// 3. [`Pumps::drain`] when the job has ended, after which [`Pumps::progress`] is final.
+/// 4. [`Pumps::join`], once the result has been sent.
+///
+/// When the spool is full a pump stops reading, so the job blocks on its pipe. If no upload frees space within
+/// [`BACKPRESSURE_TIMEOUT`], output is dropped and counted, so that an outage does not stall the job for ever.
 pub struct Pumps {
     shared: Arc<Shared>,
-    /// A stream gets its thread with its first byte, which most jobs never write to one or the other.
+    /// The streams that have no thread yet. Most jobs leave at least one empty, so a thread starts only at the first
+    /// byte.
     silent: Vec<(Pump, PipeReader, Option<Masker>)>,
     threads: Vec<JoinHandle<()>>,
 }
@@ -96,7 +109,8 @@ impl Pumps {
             let mut interest = [PollFd::new(&pipe, PollFlags::IN)];
             while rustix::event::poll(&mut interest, Some(&Default::default())).is_err() {}
             let found = interest[0].revents();
-            // A poll can see the writer gone and yet miss its last bytes.
+            // `poll` can report a hang-up without reporting bytes that were written just before it. So the pipe is
+            // asked how many it holds.
             let has_output = !found.is_empty() && rustix::io::ioctl_fionread(&pipe) != Ok(0);
             if has_output || all && found.is_empty() {
                 let thread = std::thread::Builder::new().spawn(move || pump.run(pipe, masker));
@@ -248,7 +262,8 @@ impl Pump {
         let progress = &mut usage.progress[self.index];
         if kept {
             if progress.spooled < span.start {
-                // The hole is final now, and counted. The tail must not fill part of it in.
+                // Output was dropped before this span, and is now counted as a hole. The tail still has some of those
+                // bytes, which would be both delivered and counted as dropped, so it is cleared.
                 progress.holes += span.start - progress.spooled;
                 progress.tail.clear();
             }
@@ -273,7 +288,8 @@ impl Shared {
 }
 
 impl SpoolUsage {
-    /// After the end there is little left, and the result must not wait for an upload.
+    /// How many more bytes may be spooled. Once the job has ended there is no limit: little is left to read, and
+    /// waiting for room would make the result wait for an upload.
     fn room(&self, limit: u64) -> u64 {
         let room = limit.saturating_sub(self.backlog(false)).min(RESERVE_LIMIT.saturating_sub(self.backlog(true)));
         if self.ended { u64::MAX } else { room }

@@ -35,7 +35,8 @@ pub enum TransferError {
 
 /// The job's side of its socket, and of its standard output.
 struct AgentSupply {
-    /// A signal to stop is read rather than obeyed at once, so that no half-made file or link is left.
+    /// TERM, INT and HUP are blocked and read from here between steps. Dying at once could leave a temporary file or
+    /// link.
     signals: SignalFd,
     unread: Bytes,
     changes: BufWriter<Stdout>,

@@ -22,9 +22,16 @@ use crate::process_tree;
 
 /// The least time between two statuses, so that a job's many small writes do not each wake the agent.
 const STATUS_INTERVAL: Duration = Duration::from_millis(2);
-/// A death brings on the next round of KILL. This one is for a process that could not be signalled before.
+/// KILL is normally repeated when a child exits. This is the fallback for a process that could not be signalled before.
 const KILL_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Watches one job, and kills its process tree at its time-out, when its lease expires, or on the agent's order.
+///
+/// Create it before the job is forked, so that no orphan or SIGCHLD is missed, and then call [`Watchdog::watch`] once.
+/// It needs nothing from the agent: if that dies, the last lease that it sent still expires on time. It runs on the
+/// supervisor's main thread, and must never wait for the disk or the agent, since that would delay a kill.
+///
+/// A stop sends TERM to every descendant, and KILL after the grace until none is left.
 pub struct Watchdog {
     spec: AttemptSpec,
     lease: Lease,
@@ -33,7 +40,7 @@ pub struct Watchdog {
     stopping: Option<Stopping>,
 }
 
-/// Once begun it is final, whatever lease comes afterwards.
+/// A stop that is under way. A later extension of the lease does not cancel it.
 struct Stopping {
     ending: Ending,
     detail: String,
@@ -59,6 +66,7 @@ impl Watchdog {
         Ok(Watchdog { spec, lease, signals, timer, stopping: None })
     }
 
+    /// Returns when `main` exits by itself or, after a stop has begun, when no descendant is left.
     pub fn watch(&mut self, main: Pid, socket: &mut AgentSocket, pumps: &mut Pumps) -> io::Result<JobEnd> {
         let (mut exit, mut status_owed, mut status_due) = (None, false, Moment(0));
         loop {
@@ -70,7 +78,9 @@ impl Watchdog {
                     self.stopping.take().map_or((Ending::Exited, String::new()), |it| (it.ending, it.detail));
                 return Ok(JobEnd { ending, detail, exit, lease: self.lease });
             }
-            // The clock is read first: an extension that was sent before this moment is then certain to be seen.
+            // If the clock were read after the socket, a pause between the two could hide an extension that came in
+            // time, and a healthy job would be killed. Reading it first means that every extension sent before `now` is
+            // seen.
             let now = clock::now();
             status_owed |= socket.receive(|orders| self.apply_orders(orders, pumps)) | pumps.take_progress_event();
             if let Err(error) = pumps.start_those_with_output() {
@@ -140,7 +150,8 @@ impl Watchdog {
         Ok(told_to_stop)
     }
 
-    /// While a status is being held back, more news or room to send it is no reason to wake.
+    /// Sleeps until `until`, a signal, or activity on the socket or the pumps. While a status is being held back for
+    /// the rate limit, the last two are not watched, since they could wake this loop again at once.
     fn sleep(&self, until: Moment, socket: &AgentSocket, pumps: &Pumps, holding_back: bool) -> io::Result<()> {
         let at = |ms: u64| Timespec { tv_sec: (ms / 1000) as _, tv_nsec: (ms % 1000 * 1_000_000) as _ };
         let alarm = Itimerspec { it_interval: at(0), it_value: at(if until == NEVER { 0 } else { until.0 }) };
@@ -156,7 +167,8 @@ impl Watchdog {
     }
 }
 
-/// Returns whether no child is left. For a subreaper that is proof, as no scan can be, that no descendant is.
+/// Reaps every child that has exited, and returns whether none is left. Orphans are reparented to a subreaper, so no
+/// children means no descendants. A scan of /proc could not prove that, because it races with forks.
 fn reap(main: Pid, exit: &mut Option<WaitStatus>) -> io::Result<bool> {
     loop {
         match rustix::process::wait(WaitOptions::NOHANG) {
