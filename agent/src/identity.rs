@@ -93,7 +93,9 @@ impl Identity {
             let former = known.iter().filter(|address| !current.contains(address)).take(MAX_FORMER);
             let merged: Vec<_> = current.iter().chain(former).cloned().collect();
             saved.former = merged.len() - current.len();
-            std::mem::replace(known, merged) != *known
+            let changed = merged != *known;
+            *known = merged;
+            changed
         });
     }
 

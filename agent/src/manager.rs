@@ -107,12 +107,21 @@ impl AttemptManager {
                 // is reported as ended instead.
                 AgentAction::Spawn(start) if self.attempts.contains_key(&start.attempt) => {
                     let mut outcome = Outcome::default();
-                    (outcome.ending, outcome.ran) = (Ending::Unknown, true);
+                    outcome.ending = Ending::Unknown;
+                    outcome.ran = true;
                     self.state.handle_finished(clock::now(), start.attempt, outcome);
                 }
                 AgentAction::Spawn(start) => self.spawn_attempt(start.attempt, Origin::Ordered(start)),
-                AgentAction::Kill(id, ending) => self.attempt(id).into_iter().for_each(|attempt| attempt.kill(ending)),
-                AgentAction::Forget(id) => self.attempt(id).into_iter().for_each(|attempt| attempt.settle()),
+                AgentAction::Kill(id, ending) => {
+                    if let Some(attempt) = self.attempt(id) {
+                        attempt.kill(ending);
+                    }
+                }
+                AgentAction::Forget(id) => {
+                    if let Some(attempt) = self.attempt(id) {
+                        attempt.settle();
+                    }
+                }
             }
         }
         abandon

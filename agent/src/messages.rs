@@ -175,7 +175,8 @@ impl AttemptStatus {
     /// The last status of an attempt that has no output, or whose output is added afterwards.
     pub fn ended(ending: Ending, ran: bool, detail: &str) -> AttemptStatus {
         let mut outcome = Outcome::default();
-        (outcome.ending, outcome.ran) = (ending, ran);
+        outcome.ending = ending;
+        outcome.ran = ran;
         outcome.detail = detail[..detail.floor_char_boundary(limits::MAX_DETAIL_BYTES)].into();
         AttemptStatus { outcome: outcome.to_wire(), ..AttemptStatus::default() }
     }

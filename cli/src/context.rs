@@ -55,7 +55,11 @@ impl Context {
     }
 
     pub fn builder(&self) -> ClientBuilder {
-        self.global.profile.iter().fold(Client::builder().prefer(&self.global.controller), ClientBuilder::profile)
+        let builder = Client::builder().prefer(&self.global.controller);
+        match &self.global.profile {
+            Some(dir) => builder.profile(dir),
+            None => builder,
+        }
     }
 
     /// Prints the result of a command that has one line to say.

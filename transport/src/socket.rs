@@ -40,7 +40,10 @@ impl AsyncRead for Socket {
             {
                 Poll::Ready(Ok(1..)) => {}
                 Poll::Ready(Err(error)) if error.kind() != io::ErrorKind::WouldBlock => return Poll::Ready(Err(error)),
-                _ => (this.ahead, this.busy) = (Vec::new(), false),
+                _ => {
+                    this.ahead = Vec::new();
+                    this.busy = false;
+                }
             }
         }
         if this.busy {

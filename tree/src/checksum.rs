@@ -26,7 +26,8 @@ impl Checksum {
             }
             let (now, rest) = bytes.split_at(bytes.len().min(BLOCK_BYTES - self.filled));
             self.open.update(now);
-            (self.filled, bytes) = (self.filled + now.len(), rest);
+            self.filled += now.len();
+            bytes = rest;
         }
     }
 

@@ -38,7 +38,8 @@ impl TreeValidator {
         } else if kind == EntryKind::Unknown || entry.mode > 0o7777 {
             return refuse("has an unknown kind or mode");
         } else if first && entry.path.is_empty() && kind == EntryKind::Directory {
-            (self.is_tree, self.latest_kind) = (true, kind);
+            self.is_tree = true;
+            self.latest_kind = kind;
             return Ok(0);
         }
         let names: Vec<_> = entry.path.split(|byte| *byte == b'/').take(MAX_DEPTH + 1).map(<[u8]>::to_vec).collect();
@@ -55,7 +56,8 @@ impl TreeValidator {
         } else if names <= self.latest {
             return refuse("is repeated, or out of order");
         }
-        (self.latest, self.latest_kind) = (names, kind);
+        self.latest = names;
+        self.latest_kind = kind;
         Ok(self.latest.len())
     }
 }

@@ -124,11 +124,15 @@ impl Attempt {
             Some(Task::Sync(sync)) => {
                 let tree = sync.sources.first().ok_or("the sync has no source")?.tree.clone();
                 let (ours, theirs) = SyncProxy::new(tree).map_err(|error| format!("cannot make a socket: {error}"))?;
-                (stdin, service, start.stdin) = (Some(OwnedFd::from(theirs).into()), Service::Sync(ours), None);
+                stdin = Some(OwnedFd::from(theirs).into());
+                service = Service::Sync(ours);
+                start.stdin = None;
             }
             Some(Task::Ssh(login)) => {
                 let (ours, theirs) = Box::pin(self.open_ssh_session(login)).await?;
-                (stdin, service, start.stdin) = (Some(theirs.into()), Service::Ssh(Box::new(ours)), None);
+                stdin = Some(theirs.into());
+                service = Service::Ssh(Box::new(ours));
+                start.stdin = None;
             }
             Some(Task::Fetch(_)) => start.stdin = None,
             Some(Task::Refuse(reason)) => return Err(std::mem::take(reason)),
@@ -189,8 +193,11 @@ impl Attempt {
             reserve: entry.reserve.as_ref().map(|dir| dir.as_os_str().as_bytes().into()).unwrap_or_default(),
             open_files: context.open_files,
         };
-        let (stdin, passed) =
-            (stdin.map_or_else(|| File::open("/dev/null"), Ok)?, memory_file(&assignment.encode_to_vec())?);
+        let stdin = match stdin {
+            Some(file) => file,
+            None => File::open("/dev/null")?,
+        };
+        let passed = memory_file(&assignment.encode_to_vec())?;
         let supervisor = context.supervisors.assign(
             self.id,
             &user,

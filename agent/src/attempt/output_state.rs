@@ -57,7 +57,9 @@ impl OutputState {
     pub fn extent(&self, attempt: AttemptId) -> Extent {
         let StreamProgress { size, tail, .. } = &self.progress;
         let mut extent = Extent::default();
-        (extent.size, extent.dropped, extent.unsent) = (*size, self.progress.dropped(), !self.is_reportable(attempt));
+        extent.size = *size;
+        extent.dropped = self.progress.dropped();
+        extent.unsent = !self.is_reportable(attempt);
         if !extent.unsent {
             extent.tail = tail.slice(tail.len() - self.backlog().min(tail.len() as u64) as usize..);
         }

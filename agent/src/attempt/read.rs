@@ -40,7 +40,8 @@ impl Attempt {
             let _ = tokio::time::timeout(wait, self.until(|state| can_answer(state, index, read.offset))).await;
             let output = self.output(index);
             if read.offset >= output.stored && output.available().saturating_sub(read.offset) > max as u64 {
-                (permit, max) = (Some(PERMITS.acquire().await), MAX_ANSWER_BYTES);
+                permit = Some(PERMITS.acquire().await);
+                max = MAX_ANSWER_BYTES;
             }
             self.unstored(index, read.offset, max).await.unwrap_or((read.offset, Default::default()))
         };

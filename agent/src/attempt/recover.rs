@@ -41,7 +41,10 @@ pub async fn recover(journal: &Journal) -> Result<(Vec<Recovered>, Lease), Fatal
     let deadline = tokio::time::Instant::now() + FIRST_STATUS_WAIT;
     for recovered in all.iter_mut().filter(|recovered| recovered.spec.guarded) {
         if let Some(connection) = &recovered.connection {
-            recovered.record.processes.inspect(|processes| processes.supervisor.signal(Signal::CONT));
+            // A supervisor that someone has stopped could not answer.
+            if let Some(processes) = recovered.record.processes {
+                processes.supervisor.signal(Signal::CONT);
+            }
             recovered.first_status = tokio::time::timeout_at(deadline, connection.receive()).await.ok().flatten();
         }
     }
@@ -78,7 +81,8 @@ impl Attempt {
         self.entry.get_or_init(|| entry);
         self.state.send_modify(|state| {
             for (output, stored) in state.outputs.iter_mut().zip(stored) {
-                (output.stored, output.chunk) = (stored, spool::chunk_size(spec.spool_limit));
+                output.stored = stored;
+                output.chunk = spool::chunk_size(spec.spool_limit);
                 // With the supervisor gone, the earlier agent may already have reported a result without the tail. A
                 // second report would not replace it, so the tail has to be uploaded.
                 output.upload_tail = connection.is_none();

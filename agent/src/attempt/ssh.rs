@@ -79,11 +79,16 @@ impl Attempt {
                 let _ = ended.subscribe().wait_for(|ended| *ended).await;
                 outbound.send(Up::End(true)).await;
             };
+            // Only the controller ends the session, so this goes on waiting after both directions are done.
+            let copy = async {
+                tokio::join!(send, write(input, waiting, outbound));
+                std::future::pending::<()>().await
+            };
             tokio::select! {
-            biased;
-            () = listen(inbound, pieces, &outputs[0]) => {}
-                            () = async { tokio::join!(send, write(input, waiting, outbound), std::future::pending::<()>()).2 } => {}
-                        }
+                biased;
+                () = listen(inbound, pieces, &outputs[0]) => {}
+                () = copy => {}
+            }
         });
         tokio::select! {
             status = &mut job => {

@@ -13,7 +13,7 @@ use tokio::io::Interest;
 use tokio::net::UnixStream;
 
 use super::Attempt;
-use crate::clock::{self, NEVER};
+use crate::clock;
 use crate::messages::{AttemptSpec, AttemptStatus, Orders};
 use crate::process_tree::Process;
 
@@ -49,7 +49,8 @@ impl Attempt {
                 let stored = state.outputs.iter().map(|output| output.stored).collect();
                 Orders { lease: spec.guarded.then(|| current.into()), kill: state.kill.to_wire(), stored }
             };
-            let due = orders.kill.map_or(NEVER, |_| Moment(0)).min(spec.expiry(current)).min(spec.timeout());
+            // From this moment on the supervisor should be ending the job, so it must not be left stopped.
+            let due = if orders.kill.is_some() { Moment(0) } else { spec.expiry(current).min(spec.timeout()) };
             tokio::select! {
                 status = connection.receive() => match status {
                     Some(status) if status.outcome.is_some() => return status,
@@ -61,7 +62,9 @@ impl Attempt {
                 _ = lease.changed(), if spec.guarded => {}
                 () = clock::sleep_until(due.max(cont_sent + CONT_INTERVAL)) => {
                     cont_sent = clock::now();
-                    supervisor.inspect(|supervisor| supervisor.signal(Signal::CONT));
+                    if let Some(supervisor) = supervisor {
+                        supervisor.signal(Signal::CONT);
+                    }
                 }
             }
         }

@@ -98,7 +98,10 @@ impl Attempt {
                 other => stored = other?,
             }
         }
-        self.update_output(index, |output| (output.stored, output.failing) = (stored, false));
+        self.update_output(index, |output| {
+            output.stored = stored;
+            output.failing = false;
+        });
         // If another upload follows at once, it frees the spool while it sends, which saves a wait here.
         if !self.output(index).has_full_chunk() || self.output(index).is_finished(self.id) {
             self.free(index).await;

@@ -127,7 +127,9 @@ async fn relay(
             };
             match bulk.route().await.call(call).await {
                 Err(status) if is_transient(&status) => {
-                    unanswered -= u32::from(status.metadata().contains_key(NOT_APPLIED_HEADER));
+                    if status.metadata().contains_key(NOT_APPLIED_HEADER) {
+                        unanswered -= 1;
+                    }
                     obstacle = explain(&status);
                 }
                 answer => return answer,

@@ -162,7 +162,7 @@ impl ControlLink {
             // not remembered, so that the next one is examined again.
             let inconclusive = (status.code() != Code::PermissionDenied || self.token.is_some())
                 && self.restore_identity(address).await?.is_err_and(|status| status.code() == Code::Unavailable);
-            self.refusal = Some(reason).filter(|_| !inconclusive);
+            self.refusal = if inconclusive { None } else { Some(reason) };
         }
         // The backoff adds its jitter to this.
         tokio::time::sleep(REFUSED_WAIT / 2).await;

@@ -50,7 +50,10 @@ impl AgentSocket {
                 apply_orders(orders);
             }
             match rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
-                Ok(agent) => (self.agent, owed) = (Some(agent), true),
+                Ok(agent) => {
+                    self.agent = Some(agent);
+                    owed = true;
+                }
                 Err(_) => return owed,
             }
         }
@@ -63,7 +66,9 @@ impl AgentSocket {
     /// The listener is closed first, because an agent that has the last status may give it to another attempt.
     pub fn close_with(self, last: &AttemptStatus) {
         drop(self.listener);
-        let _ = self.agent.map(|agent| send(&agent, last));
+        if let Some(agent) = self.agent {
+            let _ = send(&agent, last);
+        }
     }
 
     fn next_orders(&mut self) -> Option<Orders> {

@@ -25,8 +25,12 @@ pub fn of(start: &Start, account: &Account, output: &Path) -> Variables {
     set("SHELL", account.shell.as_ref());
     set("USER", account.name.as_ref());
     set("LOGNAME", account.name.as_ref());
-    start.env.iter().for_each(|(name, value)| set(name, value.as_ref()));
-    start.secrets.iter().for_each(|secret| set(&secret.variable, OsStr::from_bytes(&secret.value.0)));
+    for (name, value) in &start.env {
+        set(name, value.as_ref());
+    }
+    for secret in &start.secrets {
+        set(&secret.variable, OsStr::from_bytes(&secret.value.0));
+    }
     set("LEASEHAND_OUTPUT", output.as_ref());
     variables
 }

@@ -105,11 +105,13 @@ impl Job {
         if let Err(error) = drains.pumps.drain()
             && ending == Ending::Exited
         {
-            (ending, detail) = (Ending::Unknown, error.to_string());
+            ending = Ending::Unknown;
+            detail = error.to_string();
         }
         let ran = failure.is_none();
         if let Some(cause) = failure.filter(|_| ending == Ending::Exited) {
-            (ending, detail) = (Ending::NotStarted, cause);
+            ending = Ending::NotStarted;
+            detail = cause;
         }
         let (outputs, warning) = output.collect(limits::MAX_OUTPUTS_BYTES, &mask);
         if detail.is_empty() {
@@ -119,8 +121,10 @@ impl Job {
         let streams = drains.pumps.progress();
         let mut status = AttemptStatus { lease: lease.into(), streams, ..AttemptStatus::ended(ending, ran, &detail) };
         if let Some(outcome) = status.outcome.as_mut().filter(|_| ran) {
-            (outcome.exit_code, outcome.signal) = (exit.exit_status(), exit.terminating_signal());
-            (outcome.runtime_ms, outcome.outputs) = (runtime.to_wire(), outputs);
+            outcome.exit_code = exit.exit_status();
+            outcome.signal = exit.terminating_signal();
+            outcome.runtime_ms = runtime.to_wire();
+            outcome.outputs = outputs;
         }
         Ok((status, drains))
     }
@@ -131,7 +135,9 @@ impl Drains {
     /// would get SIGPIPE if nobody read them.
     pub fn discard_until_closed(self) {
         self.pumps.join();
-        self.leftovers.into_iter().for_each(LeftoverPipes::discard);
+        if let Some(leftovers) = self.leftovers {
+            leftovers.discard();
+        }
     }
 }
 

@@ -138,7 +138,8 @@ impl Trie {
                     if parent == ROOT { ROOT } else { trie.step(trie.nodes[parent as usize].fallback, byte) };
                 let suffix = trie.nodes[fallback as usize];
                 let node = &mut trie.nodes[at as usize];
-                (node.fallback, node.matched) = (fallback, node.matched.max(suffix.matched));
+                node.fallback = fallback;
+                node.matched = node.matched.max(suffix.matched);
                 node.undecided = if node.child == ROOT { suffix.undecided } else { depth + 1 };
                 queue.push_back((at, depth + 1));
                 at = node.sibling;

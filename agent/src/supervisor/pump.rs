@@ -186,7 +186,8 @@ impl Pump {
         while self.is_readable_before_end(&pipe)
             && let Ok(length @ 1..) = pipe.read(&mut buffer)
         {
-            if length >= DEFAULT_PIPE_BYTES && !std::mem::replace(&mut widened, true) {
+            if length >= DEFAULT_PIPE_BYTES && !widened {
+                widened = true;
                 let _ = rustix::pipe::fcntl_setpipe_size(&pipe, BUFFER_BYTES);
             }
             self.mask_and_write(&buffer[..length], &mut masker);
@@ -276,7 +277,9 @@ impl Pump {
         }
         let new = &data[data.len().saturating_sub(MAX_INLINE_OUTPUT)..];
         let old = &progress.tail[(progress.tail.len() + new.len()).saturating_sub(MAX_INLINE_OUTPUT)..];
-        (progress.tail, progress.size, progress.wrote_at) = ([old, new].concat().into(), span.end, clock::now().0);
+        progress.tail = [old, new].concat().into();
+        progress.size = span.end;
+        progress.wrote_at = clock::now().0;
         signal_event(&self.shared.progress_event);
     }
 }

@@ -74,15 +74,18 @@ impl Watchdog {
             let told_to_stop = self.take_signals()?;
             let childless = reap(main, &mut exit)?;
             if let Some(exit) = exit.filter(|_| childless || self.stopping.is_none()) {
-                let (ending, detail) =
-                    self.stopping.take().map_or((Ending::Exited, String::new()), |it| (it.ending, it.detail));
+                let (ending, detail) = match self.stopping.take() {
+                    Some(stopping) => (stopping.ending, stopping.detail),
+                    None => (Ending::Exited, String::new()),
+                };
                 return Ok(JobEnd { ending, detail, exit, lease: self.lease });
             }
             // If the clock were read after the socket, a pause between the two could hide an extension that came in
             // time, and a healthy job would be killed. Reading it first means that every extension sent before `now` is
             // seen.
             let now = clock::now();
-            status_owed |= socket.receive(|orders| self.apply_orders(orders, pumps)) | pumps.take_progress_event();
+            status_owed |= socket.receive(|orders| self.apply_orders(orders, pumps));
+            status_owed |= pumps.take_progress_event();
             if let Err(error) = pumps.start_those_with_output() {
                 self.stop(Ending::Unknown, error.to_string());
             }
@@ -95,7 +98,8 @@ impl Watchdog {
             let mut wake_at = self.enforce(now);
             if status_owed && now >= status_due {
                 socket.send(&AttemptStatus { lease: self.lease.into(), streams: pumps.progress(), outcome: None });
-                (status_owed, status_due) = (false, now + STATUS_INTERVAL);
+                status_owed = false;
+                status_due = now + STATUS_INTERVAL;
             } else if status_owed {
                 wake_at = wake_at.min(status_due);
             }
@@ -108,10 +112,13 @@ impl Watchdog {
         if self.stopping.is_none() {
             let kill_at = self.spec.end_of_grace(clock::now(), self.lease);
             self.stopping = Some(Stopping { ending, detail, kill_at });
-            // A stopped process handles TERM only once it runs again.
-            // An interactive shell ignores TERM, and expects to be hung up on.
-            let signals = [Signal::HUP, Signal::TERM, Signal::CONT];
-            signal_descendants(&signals[usize::from(!self.spec.ssh)..]);
+            // A stopped process handles TERM only once it runs again, so CONT follows.
+            if self.spec.ssh {
+                // An interactive shell ignores TERM, and expects to be hung up on.
+                signal_descendants(&[Signal::HUP, Signal::TERM, Signal::CONT]);
+            } else {
+                signal_descendants(&[Signal::TERM, Signal::CONT]);
+            }
         }
     }
 

@@ -34,7 +34,8 @@ impl<'a> Waits<'a> {
 
     /// Drops any question that is under way, because nothing is pending.
     pub fn reset(&mut self) {
-        (self.question, self.pause) = (None, FIRST_PAUSE);
+        self.question = None;
+        self.pause = FIRST_PAUSE;
     }
 
     /// Pauses, asks, and prints what is new. If the future is dropped, the next call carries on with the same question.

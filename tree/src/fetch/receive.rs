@@ -87,7 +87,10 @@ impl<R: Read> Receiver<R> {
     fn file(&mut self, mut staged: StagedFile, mode: u32) -> Result<()> {
         let sha256 = loop {
             match self.frame()? {
-                Body::Data(data) => staged.write(&data).map(|()| self.received.bytes += data.len() as u64)?,
+                Body::Data(data) => {
+                    staged.write(&data)?;
+                    self.received.bytes += data.len() as u64;
+                }
                 Body::Sha256(sha256) => break sha256,
                 _ => return Err(out_of_place()),
             }
@@ -117,7 +120,10 @@ impl<R: Read> Receiver<R> {
 
 /// Only an empty directory gives way: a host must not be able to remove what was fetched before.
 fn remove_obstacle(dir: &Dir, name: &OsStr) -> Result<()> {
-    dir.stat(name)?.filter(|old| old.kind.is_dir()).map_or(Ok(()), |old| dir.remove(name, old.kind))
+    match dir.stat(name)? {
+        Some(old) if old.kind.is_dir() => dir.remove(name, old.kind),
+        _ => Ok(()),
+    }
 }
 
 fn read(stream: &mut impl Read, buffer: &mut [u8]) -> Result<()> {

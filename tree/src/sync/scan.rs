@@ -121,7 +121,8 @@ impl Scanner {
         for ((dir, name, index), hashed) in std::mem::take(&mut self.unplaced) {
             let (Some(mut entry), path) = (self.entries[index].take(), dir.path.join(&name)) else { continue };
             if let Some(hashed) = hashed {
-                (entry.mode, entry.size) = (hashed.found.mode, hashed.found.size);
+                entry.mode = hashed.found.mode;
+                entry.size = hashed.found.size;
                 entry.sha256 = Bytes::copy_from_slice(hashed.sha256.as_ref());
                 self.place(&mut entry, |scanner, sha256| scanner.pack(path, &hashed.bytes, sha256));
             } else {
