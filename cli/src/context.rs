@@ -26,6 +26,11 @@ pub struct Global {
     pub json: bool,
 }
 
+/// What a command runs with. `main` makes one, and writes out whatever is left in the console after the command
+/// returns.
+///
+/// A command prints only through this, and reaches a controller through [`Context::connect`], so that it also works
+/// after `dev`, which sets `local` and `local_profile` before running it.
 pub struct Context {
     pub console: Console,
     pub json: bool,

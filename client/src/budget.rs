@@ -8,7 +8,8 @@ use tokio::time::{Instant, sleep};
 const FIRST_PAUSE: Duration = Duration::from_millis(25);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 
-/// How much longer to keep trying.
+/// How much longer a call may keep trying. Call [`RetryBudget::pause`] after each failure, and stop when it returns
+/// false.
 pub(crate) struct RetryBudget {
     limit: Duration,
     since: Option<Instant>,
@@ -20,7 +21,7 @@ impl RetryBudget {
         RetryBudget { since: Some(Instant::now()), ..RetryBudget::from_first_failure(limit) }
     }
 
-    /// For work that may rightly take long.
+    /// A budget whose time starts at the first failure, for work such as an upload that can take long without failing.
     pub(crate) fn from_first_failure(limit: Duration) -> RetryBudget {
         RetryBudget { limit, since: None, backoff: Backoff::new(FIRST_PAUSE, LONGEST_PAUSE) }
     }

@@ -61,7 +61,8 @@ pub(crate) async fn dial(
         Err(RaceError::Failed(failure)) => return Err(failure.clone()),
     }
     match race(&profile, &addresses, keepalive).await {
-        // By a clock that runs ahead, even a new certificate is due.
+        // If this machine's clock is fast, even a new certificate is due for renewal, and every call would renew again.
+        // So the next renewal is put off.
         Ok(connection) if connection.renew_at <= SystemTime::now() => {
             Ok(Connection { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..connection })
         }

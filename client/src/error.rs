@@ -77,7 +77,7 @@ impl Error {
     }
 }
 
-/// Whether another try could go better. Only a status that was made here, of a broken connection, has a source.
+/// Whether a retry could succeed. A status with a source was made locally from a broken connection, whatever its code.
 pub(crate) fn is_transient(status: &Status) -> bool {
     status.source().is_some()
         || matches!(status.code(), Code::Unavailable | Code::Cancelled | Code::DeadlineExceeded | Code::Unknown)

@@ -75,7 +75,11 @@ impl Session {
         Ok(self.call_with_retries(Effect::None, &mut RetryBudget::from_now(self.patience.calls), send).await?.0)
     }
 
-    /// Calls `send` until a controller answers or refuses, or the budget is spent.
+    /// Calls `send` until a controller answers or refuses, or the budget is spent. Returns the answer and its
+    /// connection.
+    ///
+    /// A change that was sent and not answered may have been applied. It is repeated only within [`REPEAT_WINDOW`],
+    /// while the cluster still recognises its request id, and if no answer comes the error is [`Error::InDoubt`].
     pub(crate) async fn call_with_retries<A, F: Future<Output = Result<Response<A>, Status>>>(
         &self,
         effect: Effect,
@@ -119,7 +123,8 @@ impl Session {
         }))
     }
 
-    /// Pings find a frozen controller. This finds one that lives and does not answer.
+    /// Bounds the wait for an answer. Keepalives detect a frozen controller, but not one that answers pings and nothing
+    /// else.
     pub(crate) async fn with_timeout<A>(&self, answer: impl Future<Output = Result<A, Status>>) -> Result<A, Status> {
         within(self.answer_wait(), answer).await
     }

@@ -25,6 +25,11 @@ pub(crate) struct Patience {
     pub(crate) streams: Duration,
 }
 
+/// The state that all clones of a client share: the controllers' addresses, and at most one current connection.
+///
+/// A caller takes the connection from [`Session::connection`], passes the headers of each answer to [`Session::learn`],
+/// and calls [`Session::abandon`] after a transient failure, so that the next caller dials another controller. `retry`
+/// wraps those steps in the loop that calls use. The session has no task of its own, and holds no lock across an await.
 pub(crate) struct Session {
     pub(crate) patience: Patience,
     profile: Arc<Profile>,
@@ -36,8 +41,8 @@ pub(crate) struct Session {
 
 struct State {
     addresses: Vec<String>,
-    /// Any caller that waits for the dial drives it. With a lock instead, a stream whose owner had stopped polling
-    /// it in mid-dial would hold up every other call.
+    /// The current connection, or the dial that will make it. It is a shared future, which any waiting caller drives.
+    /// Under a lock, a stream whose owner stopped polling it in mid-dial would block every other call.
     connection: Option<Shared<BoxFuture<'static, Result<Connection, ConnectError>>>>,
 }
 
@@ -94,7 +99,8 @@ impl Session {
     /// Sends later calls elsewhere. Streams that are open on the link keep it.
     pub(crate) fn abandon(&self, failed: &Connection) {
         let mut state = self.state();
-        // Many calls fail together, and only the first may act, or it would discard the replacement.
+        // Many calls fail together when a connection breaks, and a late one must not discard the replacement. So this
+        // acts only if the failed connection is still the current one.
         let in_use = state
             .connection
             .take_if(|connection| matches!(connection.peek(), Some(Ok(connection)) if Arc::ptr_eq(&connection.address, &failed.address)));
@@ -119,7 +125,8 @@ impl Session {
             }
         }
         if self.remember {
-            // Not our own list, in which an address that the user gave may never have answered.
+            // The merge starts from the profile's list and not from this session's, which may have a mistyped address
+            // from the user that should not be saved.
             let (working, listed) = (connection.address.clone(), listed.to_owned());
             self.profile.keep_controllers(move |stored| merge(&working, &listed, stored)).await;
         }

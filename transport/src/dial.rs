@@ -27,6 +27,10 @@ const STREAM_WINDOW: u32 = 2 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
 
 /// Connects to controllers with one identity.
+///
+/// It copies the credentials when it is made, and so do its channels. After a renewal, make a new dialer and connect
+/// again. It tries one address once: retries and failover are the caller's. An error from [`Dialer::connect`] always
+/// means that no request was sent.
 #[derive(Clone, Debug)]
 pub struct Dialer {
     tls: Arc<ClientConfig>,

@@ -16,13 +16,18 @@ use crate::{Error, Result};
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::RDONLY).union(OFlags::CLOEXEC);
 
+/// An open directory, through which all access below the path that the user named goes.
+///
+/// A sync may run as root in a tree that another user can write to, and that user could swap a directory for a symbolic
+/// link between a check and a write. So the methods work relative to the descriptor, and follow no link. Each `name`
+/// must be a single component, which the caller ensures; `TreeValidator` does so for names from the network.
 pub struct Dir {
     fd: OwnedFd,
     /// Only for messages.
     pub path: PathBuf,
 }
 
-/// What a name stands for.
+/// The parts of `stat` that a transfer uses.
 #[derive(Clone, Copy)]
 pub struct Metadata {
     pub kind: FileType,

@@ -1,4 +1,4 @@
-//! A file that is written beside its place, and takes that place only once it is whole and on disk.
+//! Atomic file replacement: a file is written in its destination's directory, and renamed once it is whole and on disk.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -14,11 +14,14 @@ use crate::checksum::Checksum;
 use crate::dir::{self, Dir, Owner};
 use crate::{Error, Result};
 
-/// Drafts hold descriptors, and their files' disk space twice.
+/// A batch is bounded because each staged file holds a descriptor, and disk space beside that of the file it replaces.
 const BATCH_FILES: usize = 64;
 const BATCH_BYTES: u64 = 8 << 20;
 
-/// Dropping it leaves nothing.
+/// The new content of a file, not yet visible under its name.
+///
+/// [`write`](Self::write) it, [`seal`](Self::seal) it, and add it to a [`Batch`], whose commit flushes it before it is
+/// [published](Self::publish). Dropping it at any earlier point leaves the destination as it was.
 pub struct StagedFile {
     pub dir: Rc<Dir>,
     pub name: OsString,
@@ -29,7 +32,7 @@ pub struct StagedFile {
     size: u64,
 }
 
-/// Drafts that reach the disk together, so that many small files share each wait for it.
+/// Staged files that are flushed together, so that many small files share each wait for the disk.
 #[derive(Default)]
 pub struct Batch(Vec<StagedFile>);
 
@@ -65,6 +68,7 @@ impl StagedFile {
         Ok(())
     }
 
+    /// Checks the content against `sha256`, and sets the owner and mode.
     pub fn seal(self, sha256: &[u8], owner: Owner, mode: u32) -> Result<StagedFile> {
         if self.digest.clone().finish().as_ref() != sha256 {
             return Err(Error::refused(self.path(), "was left as it was: what arrived does not match its SHA-256"));
@@ -75,7 +79,7 @@ impl StagedFile {
         Ok(self)
     }
 
-    /// Takes the place of anything but a directory.
+    /// Renames the file into place, which replaces anything but a directory.
     pub fn publish(mut self) -> Result<()> {
         let temporary = self.temporary.clone().unwrap_or_else(dir::temporary_name);
         if self.temporary.is_none() {
@@ -105,7 +109,7 @@ impl Batch {
         self.0.len() >= BATCH_FILES || self.0.iter().map(|staged| staged.size).sum::<u64>() >= BATCH_BYTES
     }
 
-    /// Flushes every draft, hands each to `publish`, and flushes their directories.
+    /// Flushes every file, hands each to `publish`, and flushes their directories.
     pub fn commit(self, publish: impl FnMut(StagedFile) -> Result<()>) -> Result<()> {
         let mut dirs: Vec<_> = self.0.iter().map(|staged| staged.dir.clone()).collect();
         dirs.dedup_by(|one, next| Rc::ptr_eq(one, next));

@@ -13,6 +13,8 @@ pub const MAX_ENTRIES: usize = 250_000;
 pub const MAX_DEPTH: usize = 128;
 pub const MAX_PATH_BYTES: usize = 4_095;
 
+/// Checks entries from an untrusted manifest or fetch stream. Each must pass [`check`](Self::check), in order, before
+/// its path is used. After an error, the rest of the list must be refused too.
 #[derive(Default)]
 pub struct TreeValidator {
     /// The names in the latest entry's path.

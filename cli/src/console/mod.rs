@@ -28,7 +28,11 @@ const ERASE_LINE: &[u8] = b"\r\x1b[K";
 /// One stream of one attempt, which may leave a line unfinished.
 pub type Source = (AttemptId, Stream);
 
-/// Standard output and standard error. Printing only queues; [`Console::flush`] writes.
+/// Standard output and standard error, for one thread.
+///
+/// The printing methods only queue, and cannot fail or block. Inside the runtime, [`Console::flush`] writes the queue,
+/// and a producer of unbounded output must call [`Console::make_room`] for backpressure. After the runtime has stopped,
+/// `main` calls [`Console::finish`] or [`Console::abandon`].
 #[derive(Default)]
 pub struct Console {
     terminal: [bool; 2],
@@ -160,7 +164,8 @@ impl Console {
 
     /// Writes what is queued, on another thread: a reader that stalls must not stop Ctrl-C or the connection.
     pub async fn flush(&self) -> io::Result<()> {
-        // The turn goes with the write, so that a flush that is dropped is still not overtaken by the next.
+        // A dropped flush leaves its write running on the other thread, and the next one could overtake it. So the
+        // permit moves to that thread, and is released only when the write ends.
         let write_permit = self.write_permit.clone().lock_owned().await;
         let queue = self.take();
         if queue.is_empty() {

@@ -47,6 +47,9 @@ fn poll_interval(text: &str) -> Result<Duration, String> {
     (interval >= Duration::from_millis(100)).then_some(interval).ok_or_else(|| "the shortest is 100ms".to_owned())
 }
 
+/// Prints a run as it happens, in the form that `view` asks for, and gives its exit code.
+///
+/// The two ways to start it differ only in what Ctrl-C does: it detaches from the run, or cancels it.
 pub struct RunPrinter<'a> {
     pub cx: &'a Context,
     pub client: &'a Client,
@@ -84,7 +87,8 @@ impl RunPrinter<'_> {
             };
         let result = async {
             if interrupted {
-                // Following may fail meanwhile, for the same reason, and must not take the cancel with it.
+                // Ctrl-C may also have ended the reader of our output, which makes following fail. That must not drop
+                // the cancel request, so its result is only looked at afterwards.
                 let both = try_join(self.cancel(), following.as_mut().map(Ok));
                 tokio::select! {
                     cancelled = both => cancelled?,

@@ -29,7 +29,7 @@ pub enum Update {
     Progress(Progress),
 }
 
-/// A run's story from its beginning, each part once. [`Client::follow`] makes one.
+/// A run's events and output from its beginning, each once. [`Client::follow`] makes one.
 #[must_use]
 pub struct Follower(ResumableStream<FollowCursor>);
 

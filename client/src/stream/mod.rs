@@ -30,12 +30,12 @@ const STABLE_AFTER: Duration = Duration::from_secs(10);
 
 type Opened<M> = Result<Response<Streaming<M>>, Status>;
 
-/// A place in one kind of stream.
+/// A position in one kind of stream, from which it can be resumed.
 trait Cursor {
     type Request: Clone + Send + Sync + 'static;
     type Message: Send + 'static;
 
-    /// Asks for everything after this place.
+    /// The request for everything after this position.
     fn request(&self) -> Self::Request;
 
     fn open(channel: Channel, request: Self::Request) -> BoxFuture<'static, Opened<Self::Message>>;
@@ -44,7 +44,10 @@ trait Cursor {
     fn may_end(&self) -> bool;
 }
 
-/// All state lives here and none in the future of `next`, which is what makes that cancel-safe.
+/// A server stream that is reopened from its cursor when it breaks, so that the reader sees no gap and nothing twice.
+///
+/// All state lives here and none in the future of `next`, which makes that cancel-safe. It opens at the first `next`,
+/// and after an error or its end it gives only `None`.
 struct ResumableStream<C: Cursor> {
     session: Arc<Session>,
     cursor: C,
@@ -62,7 +65,8 @@ struct Open<M> {
     messages: Streaming<M>,
     connection: Connection,
     since: Instant,
-    /// What is left from getting here, until the stream makes progress.
+    /// What was left of the retry budget when the stream opened. It is kept until a message arrives, or a controller
+    /// that accepts streams and breaks them at once would be retried for ever.
     budget: Option<RetryBudget>,
 }
 

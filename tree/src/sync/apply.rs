@@ -47,7 +47,8 @@ pub enum Change {
     Deleted,
 }
 
-/// Where content comes from, and news goes.
+/// The source of file contents for a sync, and the receiver of its changes. [`apply`] makes at most one request, and
+/// then reads the contents in the order that it asked for them.
 pub trait Supply: Read {
     /// Asks for the contents of these entries, `bytes` in all, which are then read one after another.
     fn request(&mut self, entries: &[u32], bytes: u64) -> io::Result<()>;
@@ -58,6 +59,7 @@ pub trait Supply: Read {
     fn report(&mut self, change: Change, path: &Path);
 }
 
+/// The state of one [`apply`]. Its passes are in `diff`, in this module and in `prune`.
 pub(super) struct Applier<'a> {
     pub manifest: &'a Manifest,
     pub placement: &'a Placement<'a>,

@@ -26,7 +26,8 @@ impl<'a> Applier<'a> {
 
     /// `dir` is `None` where the destination has no such directory yet.
     fn diff_directory(&mut self, dir: Option<&Rc<Dir>>, directory: usize) -> Result<()> {
-        // Merely opening a device can set it off, so only what is listed as a regular file is read unseen.
+        // Opening a device can have side effects. So a file is opened without a `stat` first only if the directory
+        // listing says that it is a regular file.
         let listing = dir.and_then(|dir| dir.listing().ok()).unwrap_or_default();
         let is_file = |name: &OsStr| {
             listing.binary_search_by(|(listed, _)| (**listed).cmp(name)).is_ok_and(|at| listing[at].1.is_file())
@@ -42,7 +43,7 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    /// Only a file that is not just as it should be gets a closer look.
+    /// Hashes the queued files in parallel, and passes those that differ from the manifest in any way to `diff_entry`.
     fn diff_queued(&mut self) -> Result<()> {
         self.check_cancelled()?;
         let (entries, placement) = (&self.manifest.entries, self.placement);
@@ -109,7 +110,8 @@ impl<'a> Applier<'a> {
         };
         let (owner, mode) = (self.placement.owner, self.placement.mode_of(entry));
         let is_right = old.belongs_to(owner) && old.mode == mode;
-        // Its other names may be outside the destination, and must keep their owner and mode.
+        // A change of owner or mode would also apply to the file's other hard links, which may be outside the
+        // destination. So it is treated as stale, and replaced.
         if !is_right && old.has_hard_links {
             return Ok(false);
         }

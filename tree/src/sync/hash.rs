@@ -26,6 +26,7 @@ pub struct HashQueue {
     dirs: usize,
 }
 
+/// A small file that has been read whole.
 pub struct HashedFile {
     pub found: Metadata,
     pub bytes: Vec<u8>,
@@ -40,7 +41,8 @@ impl HashQueue {
         self.files.len() == AT_ONCE.0 || self.dirs == AT_ONCE.1
     }
 
-    /// `process` gets each file's index, and no glance if it is large or anything is amiss.
+    /// Reads and hashes the files in parallel, while this thread first runs `meanwhile`. `process` gets each file's
+    /// index and its content, or `None` if the file is large, has changed size or cannot be read.
     pub fn read<R: Send + Default>(
         self,
         process: impl Fn(usize, Option<HashedFile>) -> R + Sync,

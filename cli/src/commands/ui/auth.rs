@@ -12,6 +12,11 @@ use http::{HeaderName, Method, StatusCode, header};
 use super::server::Rejection;
 use crate::exit::Failure;
 
+/// Decides which HTTP requests may use the caller's identity. Any local user, and any web page, can reach the port.
+///
+/// Every request must pass [`check_host_and_origin`](Self::check_host_and_origin), and every request for data
+/// [`check_session`](Self::check_session) too. The page gets the session's secret from
+/// [`open_session`](Self::open_session), which works once.
 pub struct Authenticator {
     port: u16,
     token: String,
@@ -20,13 +25,14 @@ pub struct Authenticator {
 }
 
 impl Authenticator {
-    /// A guard, and the token that opens its one session.
+    /// Also returns the token that opens its one session.
     pub fn new(port: u16) -> Result<(Authenticator, String), Failure> {
         let token = secret()?;
         Ok((Authenticator { port, token: token.clone(), spent: AtomicBool::new(false), session: secret()? }, token))
     }
 
-    /// Refuses a site that has pointed its own name at loopback, and any request that another page makes.
+    /// Refuses a foreign `Host`, which is how DNS rebinding shows, and a foreign `Origin`, which is a cross-site
+    /// request.
     pub fn check_host_and_origin(&self, head: &Parts) -> Result<(), Rejection> {
         let port = self.port;
         let Some(host) = only(head, header::HOST).filter(|host| self.is_own(host) && head.uri.authority().is_none())
