@@ -92,9 +92,12 @@ async fn race(profile: &Profile, addresses: &[String], keepalive: Keepalive) -> 
         tokio::select! {
             Some((address, dialled)) = dialling.next() => match dialled {
                 Ok(channel) => {
-                    return Ok(Connection { address: address.as_str().into(), channel, renew_at: credentials.renewal_time() });
+                    let renew_at = credentials.renewal_time();
+                    return Ok(Connection { address: address.as_str().into(), channel, renew_at });
                 }
-                Err(DialError::OwnCertificateExpired { address } | DialError::OwnCertificateRefused { address, .. }) => return Err(RaceError::Expired(address)),
+                Err(DialError::OwnCertificateExpired { address } | DialError::OwnCertificateRefused { address, .. }) => {
+                    return Err(RaceError::Expired(address));
+                }
                 Err(error) => errors.push(error),
             },
             () = sleep(HEAD_START), if waiting.len() > 0 => {}

@@ -101,9 +101,8 @@ impl Session {
         let mut state = self.state();
         // Many calls fail together when a connection breaks, and a late one must not discard the replacement. So this
         // acts only if the failed connection is still the current one.
-        let in_use = state
-            .connection
-            .take_if(|connection| matches!(connection.peek(), Some(Ok(connection)) if Arc::ptr_eq(&connection.address, &failed.address)));
+        let is_failed = |current: &Connection| Arc::ptr_eq(&current.address, &failed.address);
+        let in_use = state.connection.take_if(|dial| matches!(dial.peek(), Some(Ok(current)) if is_failed(current)));
         if in_use.is_some()
             && let Some(index) = state.addresses.iter().position(|address| **address == *failed.address)
         {

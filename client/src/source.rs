@@ -80,7 +80,8 @@ impl Client {
             self.upload_bytes(tree.clone(), scan.manifest).await?;
         }
         let mut source = Source::default();
-        (source.tree, source.templates) = (tree, scan.templates);
+        source.tree = tree;
+        source.templates = scan.templates;
         Ok(source)
     }
 

@@ -87,7 +87,10 @@ impl Manifest {
                     Some(last) if last.blob == blob && last.range.end == range.start => last.range.end = range.end,
                     _ => spans.push(Span { blob, range }),
                 }
-                (blob, start, left, skip) = (blob + 1, 0, left - length, skip - skipped);
+                blob += 1;
+                start = 0;
+                left -= length;
+                skip -= skipped;
             }
             // Many entries can name the same long run of blobs.
             if spans.len() > 1 << 20 {

@@ -1,8 +1,10 @@
-//! The supervisor: a small process that sees to one attempt at a time, outlives the agent and needs nothing from it.
+//! The supervisor: a small process that runs one attempt at a time, outlives the agent and needs nothing from it.
 //!
-//! The [`Pool`] gives it the job's standard input, the entry's listening socket, a socket to the agent and its [`Assignment`].
-//! The main thread only keeps time, signals and reaps. Output is written by other threads, and whatever can hang on
-//! the way to the job's program is done in the child, so that neither a disk nor a directory service delays a kill.
+//! The [`Pool`] gives it the job's standard input, the entry's listening socket, a socket to the agent and its
+//! [`Assignment`].
+//!
+//! The main thread only keeps time, signals and reaps. Output is written by other threads, and whatever can hang on the
+//! way to the job's program is done in the child, so that neither a disk nor a directory service delays a kill.
 
 mod account;
 mod agent_socket;

@@ -153,7 +153,7 @@ impl Pumps {
         }
     }
 
-    /// Waits until the rest of each stream is in the spool, full or not. What outlasts its [`DrainBudget`] is thrown away.
+    /// Waits until the rest of each stream is in the spool, full or not. Output past its [`DrainBudget`] is discarded.
     pub fn drain(&mut self) -> io::Result<()> {
         let started = self.start(true);
         self.shared.lock().ended = true;

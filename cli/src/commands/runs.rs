@@ -67,8 +67,10 @@ fn table(runs: &[Run]) -> Table {
 impl From<Filter> for RunFilter {
     fn from(given: Filter) -> RunFilter {
         let mut filter = RunFilter::default();
-        (filter.states, filter.rule) = (given.state, given.rule.unwrap_or_default());
-        (filter.schedule, filter.user) = (given.schedule.unwrap_or_default(), given.user.unwrap_or_default());
+        filter.states = given.state;
+        filter.rule = given.rule.unwrap_or_default();
+        filter.schedule = given.schedule.unwrap_or_default();
+        filter.user = given.user.unwrap_or_default();
         filter
     }
 }

@@ -69,7 +69,8 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Create(given) => {
             let mut spec = TokenSpec::default();
-            (spec.labels, spec.name) = (given.label.into_iter().collect(), given.name.unwrap_or_default());
+            spec.labels = given.label.into_iter().collect();
+            spec.name = given.name.unwrap_or_default();
             (spec.uses, spec.ttl, spec.replace, spec.ephemeral) =
                 (given.uses, given.ttl, given.replace, given.ephemeral);
             let (token, text) = client.create_token(spec).await?;

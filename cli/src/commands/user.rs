@@ -88,7 +88,10 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
 async fn add(cx: &Context, given: Add) -> Result<(), Failure> {
     let mut spec = UserSpec::default();
     spec.hosts = given.hosts.as_deref().map(crate::target::expand).transpose()?.unwrap_or_default();
-    (spec.role, spec.run_as, spec.tags, spec.ttl) = (given.role, given.run_as, given.tags, given.ttl);
+    spec.role = given.role;
+    spec.run_as = given.run_as;
+    spec.tags = given.tags;
+    spec.ttl = given.ttl;
     let client = match &given.controller_dir {
         Some(dir) => as_controller(cx, dir).await?,
         None => cx.connect().await?,

@@ -23,7 +23,8 @@ impl JobTally {
         if let Some(run) = &event.run {
             let jobs: u32 = run.counts.iter().map(|(_, count)| count).sum();
             self.total = if jobs > 0 { jobs } else { run.hosts };
-            (self.batches, self.submitted_at) = (run.batches, Some(run.submitted_at));
+            self.batches = run.batches;
+            self.submitted_at = Some(run.submitted_at);
         }
         let Some(job) = &event.job else { return };
         match event.kind {

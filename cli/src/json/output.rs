@@ -75,13 +75,15 @@ impl Excerpt {
             }
         }
         if let Some(extent) = output::extent(attempt, stream) {
-            (excerpt.size, excerpt.dropped) = (extent.size.max(excerpt.size), extent.dropped.max(excerpt.dropped));
+            excerpt.size = extent.size.max(excerpt.size);
+            excerpt.dropped = extent.dropped.max(excerpt.dropped);
         }
         excerpt
     }
 
     fn push(&mut self, chunk: &Chunk, limit: usize) {
-        (self.size, self.dropped) = (chunk.end(), self.dropped + chunk.dropped);
+        self.size = chunk.end();
+        self.dropped += chunk.dropped;
         // Text from both sides of a gap would read as if it were one.
         if chunk.cut || chunk.dropped > 0 && !self.bytes.is_empty() {
             self.stop();

@@ -159,7 +159,8 @@ impl Scanner {
         read_piece(file, path, SMALL_BYTES, &mut self.buffer)?;
         if self.buffer.len() < SMALL_BYTES {
             let bytes = std::mem::take(&mut self.buffer);
-            (entry.size, entry.sha256) = (bytes.len() as u64, Bytes::copy_from_slice(digest(&SHA256, &bytes).as_ref()));
+            entry.size = bytes.len() as u64;
+            entry.sha256 = Bytes::copy_from_slice(digest(&SHA256, &bytes).as_ref());
             self.place(entry, |scanner, sha256| scanner.pack(path.into(), &bytes, sha256));
             self.buffer = bytes;
         } else {
@@ -202,7 +203,8 @@ impl Scanner {
                     self.scan.blobs.push(Blob { upload, parts: vec![(path.into(), size, length)] });
                     digests.push(sha256);
                 }
-                (size, ended) = (size + length as u64, length < BLOB_BYTES);
+                size += length as u64;
+                ended = length < BLOB_BYTES;
                 if ended {
                     break;
                 }

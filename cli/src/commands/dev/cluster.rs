@@ -59,7 +59,9 @@ impl Cluster {
             return Ok(());
         }
         let mut spec = TokenSpec::default();
-        (spec.uses, spec.name, spec.replace) = (Some(count), "dev-*".to_owned(), true);
+        spec.uses = Some(count);
+        spec.name = "dev-*".to_owned();
+        spec.replace = true;
         let (token, text) = self.client.create_token(spec).await?;
         let names: Vec<_> = (1..=count).map(|number| format!("dev-{number}")).collect();
         for name in &names {

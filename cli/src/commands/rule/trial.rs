@@ -63,7 +63,9 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         Some(seq) => logged(&client, seq).await?,
         None => {
             let mut event = Event::default();
-            (event.tag, event.data, event.source) = (tag, data, args.source.unwrap_or_default());
+            event.tag = tag;
+            event.data = data;
+            event.source = args.source.unwrap_or_default();
             event.time = words::now();
             event
         }

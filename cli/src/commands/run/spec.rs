@@ -121,20 +121,31 @@ impl Spec {
         step.id = STEP_ID.to_owned();
         step.env = self.env.iter().map(variable).collect::<Result<_, _>>()?;
         step.secrets = self.secret.iter().map(|text| secret(text)).collect::<Result<_, _>>()?;
-        (step.cwd, step.user) = (given("--cwd", &self.cwd)?, given("--user", &self.user)?);
-        (step.timeout, step.grace, step.max_output) = (self.timeout, self.grace, self.max_output);
-        (step.retries, step.retry_lost) = (self.retries.unwrap_or(0), self.retry_lost);
-        (step.retry_delay, step.retry_max_delay) = (self.retry_delay, self.retry_max_delay);
-        (step.any, step.lost_after, step.locks) = (self.any, self.lost_after, self.lock.clone());
+        step.cwd = given("--cwd", &self.cwd)?;
+        step.user = given("--user", &self.user)?;
+        step.timeout = self.timeout;
+        step.grace = self.grace;
+        step.max_output = self.max_output;
+        step.retries = self.retries.unwrap_or(0);
+        step.retry_lost = self.retry_lost;
+        step.retry_delay = self.retry_delay;
+        step.retry_max_delay = self.retry_max_delay;
+        step.any = self.any;
+        step.lost_after = self.lost_after;
+        step.locks = self.lock.clone();
 
         let mut workflow = Workflow::new(target::expand(&self.target)?, step);
         workflow.name = self.name.clone().unwrap_or_default();
         workflow.batch = self.batch.clone().unwrap_or_default();
         workflow.max_failures = self.max_failures.clone().unwrap_or_default();
-        (workflow.run_lock, workflow.after) = (given("--run-lock", &self.run_lock)?, given("--after", &self.after)?);
-        (workflow.priority, workflow.expire) = (self.priority.unwrap_or(0), self.expire);
-        (workflow.delay, workflow.wait_online) = (self.delay.unwrap_or_default(), self.wait_online.unwrap_or_default());
-        (workflow.not_during, workflow.only_during) = (self.not_during.clone(), self.only_during.clone());
+        workflow.run_lock = given("--run-lock", &self.run_lock)?;
+        workflow.after = given("--after", &self.after)?;
+        workflow.priority = self.priority.unwrap_or(0);
+        workflow.expire = self.expire;
+        workflow.delay = self.delay.unwrap_or_default();
+        workflow.wait_online = self.wait_online.unwrap_or_default();
+        workflow.not_during = self.not_during.clone();
+        workflow.only_during = self.only_during.clone();
         Ok(workflow)
     }
 

@@ -76,7 +76,8 @@ async fn set(cx: &Context, given: Set) -> Result<(), Failure> {
         return Err(Failure::new(Kind::Usage, format_args!("{problem}; {remedy}")));
     }
     let (name, mut spec) = (given.name.trim().to_owned(), SecretSpec::default());
-    (spec.hosts, spec.users) = (given.hosts.as_deref().map(crate::target::expand).transpose()?, given.users);
+    spec.hosts = given.hosts.as_deref().map(crate::target::expand).transpose()?;
+    spec.users = given.users;
     // Whatever can be refused is, before anybody types the value.
     check_name("secret", &name).map_err(Failure::invalid)?;
     spec.clone().checked().map_err(Failure::invalid)?;

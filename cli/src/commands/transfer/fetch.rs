@@ -74,7 +74,8 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     }
     let (target, src) = place(&args.place, "fetch TARGET:SRC DEST_DIR")?;
     let mut fetch = Fetch::default();
-    (fetch.src, fetch.excludes) = (src.to_owned(), args.jobs.exclude.clone());
+    fetch.src = src.to_owned();
+    fetch.excludes = args.jobs.exclude.clone();
     let workflow = args.jobs.workflow("fetch", target, Action::Fetch(fetch))?;
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;

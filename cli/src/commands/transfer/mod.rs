@@ -44,8 +44,11 @@ impl Jobs {
     fn workflow(&self, id: &str, target: &str, action: Action) -> Result<Workflow, Failure> {
         Excludes::new(&self.exclude).map_err(Failure::invalid)?;
         let mut step = Step::default();
-        (step.id, step.action, step.user) = (id.to_owned(), action, given("--user", &self.user)?);
-        (step.timeout, step.retries) = (self.timeout, self.retries.unwrap_or(0));
+        step.id = id.to_owned();
+        step.action = action;
+        step.user = given("--user", &self.user)?;
+        step.timeout = self.timeout;
+        step.retries = self.retries.unwrap_or(0);
         let mut workflow = Workflow::new(target::expand(target)?, step);
         workflow.batch = self.batch.clone().unwrap_or_default();
         workflow.max_failures = self.max_failures.clone().unwrap_or_default();

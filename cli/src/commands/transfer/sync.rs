@@ -62,7 +62,9 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         return Err(Failure::invalid("--delete would empty the root directory; name one below it"));
     }
     let mut sync = FileSync::default();
-    (sync.dest, sync.mode, sync.delete) = (dest.to_owned(), args.mode, args.delete);
+    sync.dest = dest.to_owned();
+    sync.mode = args.mode;
+    sync.delete = args.delete;
     (sync.owner, sync.group) = args.owner.clone().unwrap_or_default();
     sync.excludes = args.jobs.exclude.clone();
     let mut workflow = args.jobs.workflow("sync", target, Action::default())?;
@@ -71,7 +73,8 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
     let mut options = SourceOptions::default();
-    (options.excludes, options.template) = (sync.excludes.clone(), args.template);
+    options.excludes = sync.excludes.clone();
+    options.template = args.template;
     sync.sources.push(match args.submission.plan {
         true => start.prepare(examine(args.src.clone(), options)).await?,
         false => start.prepare(upload(&cx.console, &client, &args.src, &options)).await?,

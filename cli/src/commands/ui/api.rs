@@ -74,7 +74,9 @@ fn brief_host(host: &Host) -> Value {
 
 fn filter(query: &Query) -> Result<RunFilter, Failure> {
     let mut filter = RunFilter::default();
-    (filter.states, filter.user) = (query.optional("state")?.into_iter().collect(), query.text("user").into());
-    (filter.schedule, filter.rule) = (query.text("schedule").into(), query.text("rule").into());
+    filter.states = query.optional("state")?.into_iter().collect();
+    filter.user = query.text("user").into();
+    filter.schedule = query.text("schedule").into();
+    filter.rule = query.text("rule").into();
     Ok(filter)
 }

@@ -42,7 +42,8 @@ pub async fn page(client: &Client, query: &Query) -> Result<Value, Failure> {
             }
         }
         found.extend(window.into_iter().rev().map(|(_, view)| view));
-        (from, width) = (start, width.saturating_mul(4));
+        from = start;
+        width = width.saturating_mul(4);
     }
     Ok(json!({"events": found, "from": from, "through": through}))
 }
@@ -52,6 +53,7 @@ fn view(mut event: Event) -> Value {
     event.data.truncate(event.data.floor_char_boundary(MAX_DATA_BYTES));
     let mut view = json!(json::event(&event));
     // As text, because a browser would round the large numbers in it.
-    (view["data"], view["cut"]) = (event.data.into(), cut.into());
+    view["data"] = event.data.into();
+    view["cut"] = cut.into();
     view
 }

@@ -26,7 +26,8 @@ pub async fn read(client: &Client, query: &Query) -> Result<Value, Failure> {
     let (mut room, mut next, mut pieces) = (WINDOW as usize, start, Vec::new());
     for chunk in &chunks {
         let data = &chunk.data[..chunk.data.len().min(room)];
-        (room, next) = (room - data.len(), chunk.offset + data.len() as u64);
+        room -= data.len();
+        next = chunk.offset + data.len() as u64;
         pieces.push(json!({"dropped": chunk.dropped, "data": BASE64_STANDARD.encode(data)}));
     }
     Ok(json!({"skipped": start - asked, "pieces": pieces, "next": next, "more": size(&chunks) > WINDOW}))

@@ -46,11 +46,13 @@ impl Jobs {
         let missing = || Failure::new(Kind::NotFound, format_args!("run {} has no job {key}", snapshot.run.id));
         let job = snapshot.jobs.iter().find(|job| job.key == key).ok_or_else(missing)?;
         let mut view = json::job(job);
-        (view["host"], view["step"]) = (words::host_of(job).into(), words::step_of(job).into());
+        view["host"] = words::host_of(job).into();
+        view["step"] = words::step_of(job).into();
         view["detail"] = words::detail(job).into();
         for (index, attempt) in job.attempts.iter().enumerate() {
             let view = &mut view["attempts"][index];
-            (view["id"], view["detail"]) = (attempt.id.to_string().into(), words::attempt_detail(attempt).into());
+            view["id"] = attempt.id.to_string().into();
+            view["detail"] = words::attempt_detail(attempt).into();
             view["sizes"] =
                 json!(attempt.result.as_ref().map(|it| json!({"stdout": it.stdout.size, "stderr": it.stderr.size})));
         }

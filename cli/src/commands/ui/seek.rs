@@ -7,7 +7,8 @@ where
 {
     let mut stride = 0u64;
     while let Some(found) = probe(known.saturating_add(stride)).await? {
-        (known, stride) = (found, stride.saturating_mul(8).saturating_add(1));
+        known = found;
+        stride = stride.saturating_mul(8).saturating_add(1);
     }
     let mut bound = known.saturating_add(stride);
     while known < bound {
