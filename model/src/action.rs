@@ -6,77 +6,87 @@ use bytes::Bytes;
 
 use crate::Refusal;
 
-/// What a step does.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Action {
-    /// A program and its arguments, with no shell.
-    Exec(Vec<String>),
-    /// Text for `/bin/sh -c`. It is never a template.
-    Shell(String),
-    /// A script that is sent to the host.
-    Script(Script),
-    /// Puts files on the host.
-    Sync(FileSync),
-    /// Writes files of the host to the job's standard output, for the SDK to unpack.
-    Fetch(Fetch),
-    /// Runs this command, or the agent's own if it is empty, and succeeds when the host is back with a new boot id.
-    Reboot(Vec<String>),
-    /// Only the SDK's `ssh` makes such a step.
-    #[doc(hidden)]
-    Ssh(Login),
+exhaustive! {
+    /// What a step does.
+    #[derive(Clone, Debug, PartialEq)]
+    #[non_exhaustive]
+    pub enum Action {
+        /// A program and its arguments, with no shell.
+        Exec(Vec<String>),
+        /// Text for `/bin/sh -c`. It is never a template.
+        Shell(String),
+        /// A script that is sent to the host.
+        Script(Script),
+        /// Puts files on the host.
+        Sync(FileSync),
+        /// Writes files of the host to the job's standard output, for the SDK to unpack.
+        Fetch(Fetch),
+        /// Runs this command, or the agent's own if it is empty, and succeeds when the host is back with a new boot id.
+        Reboot(Vec<String>),
+        /// Only the SDK's `ssh` makes such a step.
+        #[doc(hidden)]
+        Ssh(Login),
+    }
 }
 
-/// A script and its arguments. Without a `#!` line it is run by `/bin/sh`.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Script {
-    /// The script. It is never a template.
-    pub content: Content,
-    /// Its arguments.
-    pub args: Vec<String>,
-    /// A script for each of the step's loop items, instead of `content`.
-    pub per_item: Vec<Content>,
+exhaustive! {
+    /// A script and its arguments. Without a `#!` line it is run by `/bin/sh`.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Script {
+        /// The script. It is never a template.
+        pub content: Content,
+        /// Its arguments.
+        pub args: Vec<String>,
+        /// A script for each of the step's loop items, instead of `content`.
+        pub per_item: Vec<Content>,
+    }
 }
 
-/// Files to put on a host.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct FileSync {
-    /// One source for all of the step's loop items, or one for each.
-    pub sources: Vec<Source>,
-    /// The path on the host.
-    pub dest: String,
-    /// The owner to give the files, or empty.
-    pub owner: String,
-    /// The group to give the files, or empty.
-    pub group: String,
-    /// The mode to give regular files, instead of their own.
-    pub mode: Option<u32>,
-    /// Remove what the source lacks, unless it is excluded.
-    pub delete: bool,
-    /// Patterns of paths that are neither sent nor removed.
-    pub excludes: Vec<String>,
+exhaustive! {
+    /// Files to put on a host.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct FileSync {
+        /// One source for all of the step's loop items, or one for each.
+        pub sources: Vec<Source>,
+        /// The path on the host.
+        pub dest: String,
+        /// The owner to give the files, or empty.
+        pub owner: String,
+        /// The group to give the files, or empty.
+        pub group: String,
+        /// The mode to give regular files, instead of their own.
+        pub mode: Option<u32>,
+        /// Remove what the source lacks, unless it is excluded.
+        pub delete: bool,
+        /// Patterns of paths that are neither sent nor removed.
+        pub excludes: Vec<String>,
+    }
 }
 
-/// A local file or tree, frozen.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Source {
-    /// The uploaded list of its entries.
-    pub tree: Upload,
-    /// Text that is expanded for each host, by the path of the file whose content it becomes.
-    pub templates: BTreeMap<String, String>,
+exhaustive! {
+    /// A local file or tree, frozen.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Source {
+        /// The uploaded list of its entries.
+        pub tree: Upload,
+        /// Text that is expanded for each host, by the path of the file whose content it becomes.
+        pub templates: BTreeMap<String, String>,
+    }
 }
 
-/// Files to take from a host.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Fetch {
-    /// The file or tree on the host.
-    pub src: String,
-    /// Patterns of paths to leave out.
-    pub excludes: Vec<String>,
+exhaustive! {
+    /// Files to take from a host.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Fetch {
+        /// The file or tree on the host.
+        pub src: String,
+        /// Patterns of paths to leave out.
+        pub excludes: Vec<String>,
+    }
 }
 
 /// A command or shell whose streams go to a client that is waiting.
@@ -101,24 +111,39 @@ pub struct TerminalSize {
     pub rows: u32,
 }
 
-/// Bytes that a job needs.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Content {
-    /// The bytes themselves, up to 16 KiB.
-    Inline(Bytes),
-    /// Bytes that were uploaded.
-    Uploaded(Upload),
+exhaustive! {
+    /// Bytes that a job needs.
+    #[derive(Clone, Debug, PartialEq)]
+    #[non_exhaustive]
+    pub enum Content {
+        /// The bytes themselves, up to 16 KiB.
+        Inline(Bytes),
+        /// Bytes that were uploaded.
+        Uploaded(Upload),
+    }
 }
 
-/// Names uploaded bytes by their content.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-#[non_exhaustive]
-pub struct Upload {
-    /// The SHA-256 of the bytes, in lower-case hex.
-    pub sha256: String,
-    /// How many bytes.
-    pub size: u64,
+exhaustive! {
+    /// Names uploaded bytes by their content.
+    #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+    #[non_exhaustive]
+    pub struct Upload {
+        /// The SHA-256 of the bytes, in lower-case hex.
+        pub sha256: String,
+        /// How many bytes.
+        pub size: u64,
+    }
+}
+
+/// The bytes that a step sends to its hosts.
+///
+/// An upload that is missing here is not checked at submission, is refused to the agent that asks for it, and is
+/// deleted as unused while a run or a schedule still needs it.
+#[derive(Default)]
+pub(crate) struct Payload<'a> {
+    pub contents: Vec<&'a Content>,
+    /// Uploaded manifests, each of which names further uploads.
+    pub trees: Vec<&'a Upload>,
 }
 
 impl Default for Action {
@@ -160,8 +185,33 @@ impl Action {
         crate::admission::clipped(words.join(" ").trim_end(), 200)
     }
 
-    pub(crate) fn sources(&self) -> &[Source] {
-        if let Action::Sync(sync) = self { &sync.sources } else { &[] }
+    /// The bytes that it sends to a host. Every field is named, so that a new one cannot be passed over.
+    pub(crate) fn payload(&self) -> Payload<'_> {
+        match self {
+            Action::Script(Script { content, per_item, args: _ }) => {
+                Payload { contents: per_item.iter().chain([content]).collect(), trees: Vec::new() }
+            }
+            Action::Sync(FileSync { sources, dest: _, owner: _, group: _, mode: _, delete: _, excludes: _ }) => {
+                let trees = sources.iter().map(|Source { tree, templates: _ }| tree).collect();
+                Payload { contents: Vec::new(), trees }
+            }
+            Action::Exec(_)
+            | Action::Shell(_)
+            | Action::Reboot(_)
+            | Action::Fetch(Fetch { src: _, excludes: _ })
+            | Action::Ssh(Login { command: _, terminal: _, controller: _, ticket: _ }) => Payload::default(),
+        }
+    }
+}
+
+impl<'a> Payload<'a> {
+    /// Those of its contents that were uploaded, and its trees.
+    pub fn uploads(self) -> impl Iterator<Item = &'a Upload> {
+        let uploaded = self.contents.into_iter().filter_map(|content| match content {
+            Content::Inline(_) => None,
+            Content::Uploaded(upload) => Some(upload),
+        });
+        uploaded.chain(self.trees)
     }
 }
 

@@ -73,28 +73,30 @@ words! {
     }
 }
 
-/// Something that happened.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Event {
-    /// Its place in the log. Numbers rise by one, except across a restore.
-    pub seq: u64,
-    /// When it happened, by the leader's wall clock.
-    pub time: Timestamp,
-    /// What it reports.
-    pub kind: EventKind,
-    /// Its tag, such as `job/RUN/web-1/finished`.
-    pub tag: String,
-    /// Who caused it: `system`, `user/NAME`, `host/NAME`, `webhook`, `schedule/NAME` or `rule/NAME`.
-    pub source: String,
-    /// Its details, as JSON text.
-    pub data: String,
-    /// The run as it then stood, in a run's event.
-    pub run: Option<Run>,
-    /// The job as it then stood, in a job's event.
-    pub job: Option<Job>,
-    /// The [`Run::depth`] of the run that caused it, or zero.
-    pub depth: u32,
+exhaustive! {
+    /// Something that happened.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Event {
+        /// Its place in the log. Numbers rise by one, except across a restore.
+        pub seq: u64,
+        /// When it happened, by the leader's wall clock.
+        pub time: Timestamp,
+        /// What it reports.
+        pub kind: EventKind,
+        /// Its tag, such as `job/RUN/web-1/finished`.
+        pub tag: String,
+        /// Who caused it: `system`, `user/NAME`, `host/NAME`, `webhook`, `schedule/NAME` or `rule/NAME`.
+        pub source: String,
+        /// Its details, as JSON text.
+        pub data: String,
+        /// The run as it then stood, in a run's event.
+        pub run: Option<Run>,
+        /// The job as it then stood, in a job's event.
+        pub job: Option<Job>,
+        /// The [`Run::depth`] of the run that caused it, or zero.
+        pub depth: u32,
+    }
 }
 
 impl Event {

@@ -3,6 +3,9 @@
 //! The types at the top level are the ones that users see, and the SDK re-exports them. The modules
 //! are for Leasehand's own components, and are not a stable interface.
 
+#[doc(hidden)]
+#[macro_use]
+pub mod exhaustive;
 #[macro_use]
 mod words;
 

@@ -8,73 +8,79 @@ use crate::syntax::{Candidate, TagPattern, Target, check_name, parse_duration};
 use crate::template::{Context, Meter, TemplateError};
 use crate::{Event, Plan, Refusal, RunId, Workflow};
 
-/// A workflow that runs once for each event that matches.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Rule {
-    /// Its name. Adding a rule replaces one of the same name, and keeps its place in the log.
-    pub name: String,
-    /// The tags that it reacts to: `*` is one segment, and `**` any number.
-    pub tag: String,
-    /// A condition on `event`, or empty.
-    pub when: String,
-    /// The sources that it accepts: `users`, `user/NAME`, `system`, `webhooks`, or a target of hosts. By default, all
-    /// but hosts.
-    pub from: Vec<String>,
-    /// How many of its runs may be live at once; 100 by default.
-    pub concurrency: Option<u32>,
-    /// How many runs it may start in any period, such as `10/1m`, or empty.
-    pub rate: String,
-    /// The time-out of each run: an hour by default, and none if zero.
-    pub timeout: Option<Duration>,
-    /// How long its jobs wait for an offline host: the workflow's own if that is not zero, or else an hour.
-    pub wait_online: Option<Duration>,
-    /// What it runs.
-    pub workflow: Workflow,
+exhaustive! {
+    /// A workflow that runs once for each event that matches.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Rule {
+        /// Its name. Adding a rule replaces one of the same name, and keeps its place in the log.
+        pub name: String,
+        /// The tags that it reacts to: `*` is one segment, and `**` any number.
+        pub tag: String,
+        /// A condition on `event`, or empty.
+        pub when: String,
+        /// The sources that it accepts: `users`, `user/NAME`, `system`, `webhooks`, or a target of hosts. By default,
+        /// all but hosts.
+        pub from: Vec<String>,
+        /// How many of its runs may be live at once; 100 by default.
+        pub concurrency: Option<u32>,
+        /// How many runs it may start in any period, such as `10/1m`, or empty.
+        pub rate: String,
+        /// The time-out of each run: an hour by default, and none if zero.
+        pub timeout: Option<Duration>,
+        /// How long its jobs wait for an offline host: the workflow's own if that is not zero, or else an hour.
+        pub wait_online: Option<Duration>,
+        /// What it runs.
+        pub workflow: Workflow,
+    }
 }
 
-/// A rule and what it has done.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct RuleStatus {
-    /// The rule.
-    pub rule: Rule,
-    /// Who added it. Its runs are theirs.
-    pub author: String,
-    /// Whether it is paused. Events wait for it meanwhile.
-    pub paused: bool,
-    /// It has dealt with every event up to this one.
-    pub cursor: u64,
-    /// How many later events match its tag and sources.
-    pub backlog: u64,
-    /// The count stopped at its limit, so the backlog may be longer.
-    pub backlog_capped: bool,
-    /// What its backlog waits for, or empty.
-    pub waiting_for: String,
-    /// How many of its runs are live.
-    pub live_runs: u32,
-    /// How many runs it has started.
-    pub started: u64,
-    /// How many events it could not make a run for.
-    pub failed: u64,
-    /// Why it last could not.
-    pub last_error: String,
-    /// Its latest run.
-    pub last_run: Option<RunId>,
+exhaustive! {
+    /// A rule and what it has done.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct RuleStatus {
+        /// The rule.
+        pub rule: Rule,
+        /// Who added it. Its runs are theirs.
+        pub author: String,
+        /// Whether it is paused. Events wait for it meanwhile.
+        pub paused: bool,
+        /// It has dealt with every event up to this one.
+        pub cursor: u64,
+        /// How many later events match its tag and sources.
+        pub backlog: u64,
+        /// The count stopped at its limit, so the backlog may be longer.
+        pub backlog_capped: bool,
+        /// What its backlog waits for, or empty.
+        pub waiting_for: String,
+        /// How many of its runs are live.
+        pub live_runs: u32,
+        /// How many runs it has started.
+        pub started: u64,
+        /// How many events it could not make a run for.
+        pub failed: u64,
+        /// Why it last could not.
+        pub last_error: String,
+        /// Its latest run.
+        pub last_run: Option<RunId>,
+    }
 }
 
-/// What one rule would do with an event.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Reaction {
-    /// The rule's name.
-    pub rule: String,
-    /// The run that it would start.
-    pub plan: Option<Plan>,
-    /// Why it would start none.
-    pub reason: String,
-    /// Whether that is a fault, and not just an event that it does not want.
-    pub failed: bool,
+exhaustive! {
+    /// What one rule would do with an event.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Reaction {
+        /// The rule's name.
+        pub rule: String,
+        /// The run that it would start.
+        pub plan: Option<Plan>,
+        /// Why it would start none.
+        pub reason: String,
+        /// Whether that is a fault, and not just an event that it does not want.
+        pub failed: bool,
+    }
 }
 
 /// A rule's conditions, parsed.

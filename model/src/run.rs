@@ -78,201 +78,219 @@ words! {
     }
 }
 
-/// A run, without its jobs.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Run {
-    /// Its id.
-    pub id: RunId,
-    /// The workflow's name, or the start of its only command.
-    pub name: String,
-    /// The start of its target's text.
-    pub target: String,
-    /// The start of the first few targets that its steps have of their own, as `hosts` or `delegate`.
-    pub step_targets: Vec<String>,
-    /// Who submitted it, or wrote the schedule or rule that did.
-    pub user: String,
-    /// The schedule that started it, if one did.
-    pub schedule: String,
-    /// The rule that started it, if one did.
-    pub rule: String,
-    /// How many runs, itself included, rules have started in the chain that led to it.
-    pub depth: u32,
-    /// Where it stands.
-    pub state: RunState,
-    /// Why it was stopped, if it was.
-    pub reason: String,
-    /// When it was submitted.
-    pub submitted_at: Timestamp,
-    /// When its first job started.
-    pub started_at: Option<Timestamp>,
-    /// When it ended.
-    pub finished_at: Option<Timestamp>,
-    /// How many hosts its target matched.
-    pub hosts: u32,
-    /// How many batches it has.
-    pub batches: u32,
-    /// How many of its jobs are in each state.
-    pub counts: JobCounts,
-    /// What a pending run waits for.
-    pub waiting_for: Option<Wait>,
+exhaustive! {
+    /// A run, without its jobs.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Run {
+        /// Its id.
+        pub id: RunId,
+        /// The workflow's name, or the start of its only command.
+        pub name: String,
+        /// The start of its target's text.
+        pub target: String,
+        /// The start of the first few targets that its steps have of their own, as `hosts` or `delegate`.
+        pub step_targets: Vec<String>,
+        /// Who submitted it, or wrote the schedule or rule that did.
+        pub user: String,
+        /// The schedule that started it, if one did.
+        pub schedule: String,
+        /// The rule that started it, if one did.
+        pub rule: String,
+        /// How many runs, itself included, rules have started in the chain that led to it.
+        pub depth: u32,
+        /// Where it stands.
+        pub state: RunState,
+        /// Why it was stopped, if it was.
+        pub reason: String,
+        /// When it was submitted.
+        pub submitted_at: Timestamp,
+        /// When its first job started.
+        pub started_at: Option<Timestamp>,
+        /// When it ended.
+        pub finished_at: Option<Timestamp>,
+        /// How many hosts its target matched.
+        pub hosts: u32,
+        /// How many batches it has.
+        pub batches: u32,
+        /// How many of its jobs are in each state.
+        pub counts: JobCounts,
+        /// What a pending run waits for.
+        pub waiting_for: Option<Wait>,
+    }
 }
 
 /// How many jobs are in each state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 pub struct JobCounts(BTreeMap<JobState, u32>);
 
-/// One step, or one loop item of it, on one host.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Job {
-    /// Its run.
-    pub run: RunId,
-    /// Its place in the run.
-    pub key: JobKey,
-    /// The host that it is for. A job for any host has none until its first attempt.
-    pub host: Option<HostName>,
-    /// Its step's id.
-    pub step: String,
-    /// Its loop item as JSON text, or empty.
-    pub item: String,
-    /// Where it stands.
-    pub state: JobState,
-    /// Why, where the state and exit code do not say it all.
-    pub reason: String,
-    /// The time-out of each attempt.
-    pub timeout: Option<Duration>,
-    /// Its attempts, oldest first. In an event, only the one that the event is about.
-    pub attempts: Vec<Attempt>,
-    /// What a pending job waits for.
-    pub waiting_for: Option<Wait>,
+exhaustive! {
+    /// One step, or one loop item of it, on one host.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Job {
+        /// Its run.
+        pub run: RunId,
+        /// Its place in the run.
+        pub key: JobKey,
+        /// The host that it is for. A job for any host has none until its first attempt.
+        pub host: Option<HostName>,
+        /// Its step's id.
+        pub step: String,
+        /// Its loop item as JSON text, or empty.
+        pub item: String,
+        /// Where it stands.
+        pub state: JobState,
+        /// Why, where the state and exit code do not say it all.
+        pub reason: String,
+        /// The time-out of each attempt.
+        pub timeout: Option<Duration>,
+        /// Its attempts, oldest first. In an event, only the one that the event is about.
+        pub attempts: Vec<Attempt>,
+        /// What a pending job waits for.
+        pub waiting_for: Option<Wait>,
+    }
 }
 
-/// One try of a job.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Attempt {
-    /// Its id, which holds its number.
-    pub id: AttemptId,
-    /// The host that executes it.
-    pub host: HostName,
-    /// Where it stands. A final state never changes.
-    pub state: JobState,
-    /// Why, where the state and exit code do not say it all.
-    pub reason: String,
-    /// Its fencing token, which is higher than that of every earlier attempt in the cluster.
-    pub fence: u64,
-    /// When it was given to its host.
-    pub started_at: Timestamp,
-    /// When its end was recorded.
-    pub finished_at: Option<Timestamp>,
-    /// What the host reported in time.
-    pub result: Option<Outcome>,
-    /// What the host reported after the attempt was lost. It decides nothing.
-    pub late_result: Option<Outcome>,
+exhaustive! {
+    /// One try of a job.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Attempt {
+        /// Its id, which holds its number.
+        pub id: AttemptId,
+        /// The host that executes it.
+        pub host: HostName,
+        /// Where it stands. A final state never changes.
+        pub state: JobState,
+        /// Why, where the state and exit code do not say it all.
+        pub reason: String,
+        /// Its fencing token, which is higher than that of every earlier attempt in the cluster.
+        pub fence: u64,
+        /// When it was given to its host.
+        pub started_at: Timestamp,
+        /// When its end was recorded.
+        pub finished_at: Option<Timestamp>,
+        /// What the host reported in time.
+        pub result: Option<Outcome>,
+        /// What the host reported after the attempt was lost. It decides nothing.
+        pub late_result: Option<Outcome>,
+    }
 }
 
-/// A host's report of how an attempt ended.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// How it ended.
-    pub ending: Ending,
-    /// False only if the job's program certainly never ran.
-    pub ran: bool,
-    /// The main process's exit code, unless a signal ended it.
-    pub exit_code: Option<i32>,
-    /// The signal that ended the main process.
-    pub signal: Option<i32>,
-    /// The host's explanation, such as why the program could not be started.
-    pub detail: String,
-    /// How long it ran, by the host's steady clock.
-    pub runtime: Duration,
-    /// The extent of its standard output.
-    pub stdout: Extent,
-    /// The extent of its standard error.
-    pub stderr: Extent,
-    /// The `key=value` lines that it wrote to `LEASEHAND_OUTPUT`.
-    pub outputs: BTreeMap<String, String>,
+exhaustive! {
+    /// A host's report of how an attempt ended.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Outcome {
+        /// How it ended.
+        pub ending: Ending,
+        /// False only if the job's program certainly never ran.
+        pub ran: bool,
+        /// The main process's exit code, unless a signal ended it.
+        pub exit_code: Option<i32>,
+        /// The signal that ended the main process.
+        pub signal: Option<i32>,
+        /// The host's explanation, such as why the program could not be started.
+        pub detail: String,
+        /// How long it ran, by the host's steady clock.
+        pub runtime: Duration,
+        /// The extent of its standard output.
+        pub stdout: Extent,
+        /// The extent of its standard error.
+        pub stderr: Extent,
+        /// The `key=value` lines that it wrote to `LEASEHAND_OUTPUT`.
+        pub outputs: BTreeMap<String, String>,
+    }
 }
 
-/// How much a stream of an ended attempt holds.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Extent {
-    /// Bytes that the job wrote, dropped ones included.
-    pub size: u64,
-    /// Bytes that a limit dropped.
-    pub dropped: u64,
-    /// The last bytes, where they ride in the record. Often that is all of them.
-    pub tail: Bytes,
-    /// Some bytes were still only on the host when it reported.
-    pub unsent: bool,
+exhaustive! {
+    /// How much a stream of an ended attempt holds.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Extent {
+        /// Bytes that the job wrote, dropped ones included.
+        pub size: u64,
+        /// Bytes that a limit dropped.
+        pub dropped: u64,
+        /// The last bytes, where they ride in the record. Often that is all of them.
+        pub tail: Bytes,
+        /// Some bytes were still only on the host when it reported.
+        pub unsent: bool,
+    }
 }
 
-/// A piece of one stream of one attempt.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Chunk {
-    /// The attempt.
-    pub attempt: AttemptId,
-    /// The stream.
-    pub stream: Stream,
-    /// Where `data` begins in the stream.
-    pub offset: u64,
-    /// Bytes just before `offset` that are missing: a limit dropped them, or they went with their host.
-    pub dropped: u64,
-    /// The bytes.
-    pub data: Bytes,
-    /// The stream stops here only because the blob store did not answer, and the news that the attempt is lost could
-    /// not wait. More may be stored.
-    pub cut: bool,
-    /// Why the `dropped` bytes are missing, in words, if the controller knows: a full disk, damage or a deletion.
-    pub cause: String,
+exhaustive! {
+    /// A piece of one stream of one attempt.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Chunk {
+        /// The attempt.
+        pub attempt: AttemptId,
+        /// The stream.
+        pub stream: Stream,
+        /// Where `data` begins in the stream.
+        pub offset: u64,
+        /// Bytes just before `offset` that are missing: a limit dropped them, or they went with their host.
+        pub dropped: u64,
+        /// The bytes.
+        pub data: Bytes,
+        /// The stream stops here only because the blob store did not answer, and the news that the attempt is lost
+        /// could not wait. More may be stored.
+        pub cut: bool,
+        /// Why the `dropped` bytes are missing, in words, if the controller knows: a full disk, damage or a deletion.
+        pub cause: String,
+    }
 }
 
-/// Picks runs. Every part that is given must match.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct RunFilter {
-    /// Any of these states.
-    pub states: Vec<RunState>,
-    /// Started by this schedule.
-    pub schedule: String,
-    /// Started by this rule.
-    pub rule: String,
-    /// Submitted by this user.
-    pub user: String,
+exhaustive! {
+    /// Picks runs. Every part that is given must match.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct RunFilter {
+        /// Any of these states.
+        pub states: Vec<RunState>,
+        /// Started by this schedule.
+        pub schedule: String,
+        /// Started by this rule.
+        pub rule: String,
+        /// Submitted by this user.
+        pub user: String,
+    }
 }
 
-/// What a submission would do.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Plan {
-    /// The hosts, in the order in which batches take them.
-    pub hosts: Vec<HostName>,
-    /// Those of them that are offline now.
-    pub offline: Vec<HostName>,
-    /// The size of each batch.
-    pub batches: Vec<u32>,
-    /// The steps.
-    pub steps: Vec<PlannedStep>,
+exhaustive! {
+    /// What a submission would do.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Plan {
+        /// The hosts, in the order in which batches take them.
+        pub hosts: Vec<HostName>,
+        /// Those of them that are offline now.
+        pub offline: Vec<HostName>,
+        /// The size of each batch.
+        pub batches: Vec<u32>,
+        /// The steps.
+        pub steps: Vec<PlannedStep>,
+    }
 }
 
-/// One step of a [`Plan`].
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct PlannedStep {
-    /// The step's id.
-    pub id: String,
-    /// The start of its command.
-    pub command: String,
-    /// Whether a host ends its jobs when the lease runs out.
-    pub guarded: bool,
-    /// Whether it runs on one host only.
-    pub any: bool,
-    /// Its own hosts or its delegate, if it has either.
-    pub hosts: Vec<HostName>,
+exhaustive! {
+    /// One step of a [`Plan`].
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct PlannedStep {
+        /// The step's id.
+        pub id: String,
+        /// The start of its command.
+        pub command: String,
+        /// Whether a host ends its jobs when the lease runs out.
+        pub guarded: bool,
+        /// Whether it runs on one host only.
+        pub any: bool,
+        /// Its own hosts or its delegate, if it has either.
+        pub hosts: Vec<HostName>,
+    }
 }
 
 impl RunState {

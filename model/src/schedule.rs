@@ -31,46 +31,50 @@ words! {
     }
 }
 
-/// A workflow that runs by the clock.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Schedule {
-    /// Its name. Adding a schedule replaces one of the same name.
-    pub name: String,
-    /// A cron line. Give this or `every`.
-    pub cron: String,
-    /// A fixed period.
-    pub every: Option<Duration>,
-    /// The cron line's time zone; UTC by default.
-    pub timezone: String,
-    /// What a tick does while the last run is live.
-    pub overlap: Overlap,
-    /// The time-out of each run: an hour by default, and none if zero.
-    pub timeout: Option<Duration>,
-    /// What it runs.
-    pub workflow: Workflow,
+exhaustive! {
+    /// A workflow that runs by the clock.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Schedule {
+        /// Its name. Adding a schedule replaces one of the same name.
+        pub name: String,
+        /// A cron line. Give this or `every`.
+        pub cron: String,
+        /// A fixed period.
+        pub every: Option<Duration>,
+        /// The cron line's time zone; UTC by default.
+        pub timezone: String,
+        /// What a tick does while the last run is live.
+        pub overlap: Overlap,
+        /// The time-out of each run: an hour by default, and none if zero.
+        pub timeout: Option<Duration>,
+        /// What it runs.
+        pub workflow: Workflow,
+    }
 }
 
-/// A schedule and what it has done.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct ScheduleStatus {
-    /// The schedule.
-    pub schedule: Schedule,
-    /// Who added it. Its runs are theirs.
-    pub author: String,
-    /// Whether it is paused.
-    pub paused: bool,
-    /// Its next five ticks.
-    pub next: Vec<Timestamp>,
-    /// Its latest run.
-    pub last_run: Option<RunId>,
-    /// How many of its runs are live.
-    pub live_runs: u32,
-    /// Ticks that started no run.
-    pub skipped: u64,
-    /// Ticks that fell in an outage.
-    pub missed: u64,
+exhaustive! {
+    /// A schedule and what it has done.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct ScheduleStatus {
+        /// The schedule.
+        pub schedule: Schedule,
+        /// Who added it. Its runs are theirs.
+        pub author: String,
+        /// Whether it is paused.
+        pub paused: bool,
+        /// Its next five ticks.
+        pub next: Vec<Timestamp>,
+        /// Its latest run.
+        pub last_run: Option<RunId>,
+        /// How many of its runs are live.
+        pub live_runs: u32,
+        /// Ticks that started no run.
+        pub skipped: u64,
+        /// Ticks that fell in an outage.
+        pub missed: u64,
+    }
 }
 
 impl Schedule {

@@ -10,32 +10,36 @@ use crate::rights::parse_host_limit;
 use crate::syntax::{MAX_NAME, check_name, format_size};
 use crate::{Action, Refusal, Step, Timestamp};
 
-/// A value that jobs can be given. No call returns the value.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Secret {
-    /// Its name.
-    pub name: String,
-    /// A target of names and labels for the hosts that may get it, or empty for every host.
-    pub hosts: String,
-    /// The users whose runs may have it, or empty for every user who has no limit on hosts or accounts.
-    pub users: Vec<String>,
-    /// Who last set it.
-    pub set_by: String,
-    /// When.
-    pub set_at: Timestamp,
-    /// The leader's key does not decrypt it, so it must be set again.
-    pub unreadable: bool,
+exhaustive! {
+    /// A value that jobs can be given. No call returns the value.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Secret {
+        /// Its name.
+        pub name: String,
+        /// A target of names and labels for the hosts that may get it, or empty for every host.
+        pub hosts: String,
+        /// The users whose runs may have it, or empty for every user who has no limit on hosts or accounts.
+        pub users: Vec<String>,
+        /// Who last set it.
+        pub set_by: String,
+        /// When.
+        pub set_at: Timestamp,
+        /// The leader's key does not decrypt it, so it must be set again.
+        pub unreadable: bool,
+    }
 }
 
-/// Where a secret may go. A limit that is not given stays as it was, and a new secret has none.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct SecretSpec {
-    /// Replaces [`Secret::hosts`]. `all` lifts that limit.
-    pub hosts: Option<String>,
-    /// Replaces [`Secret::users`]. An empty list goes back to the default.
-    pub users: Option<Vec<String>>,
+exhaustive! {
+    /// Where a secret may go. A limit that is not given stays as it was, and a new secret has none.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct SecretSpec {
+        /// Replaces [`Secret::hosts`]. `all` lifts that limit.
+        pub hosts: Option<String>,
+        /// Replaces [`Secret::users`]. An empty list goes back to the default.
+        pub users: Option<Vec<String>>,
+    }
 }
 
 /// A secret's value in the clear. `Debug` does not show it.

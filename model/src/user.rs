@@ -30,36 +30,40 @@ words! {
     }
 }
 
-/// What a user is allowed. An admin can have no limits but `ttl`.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct UserSpec {
-    /// What they may do.
-    pub role: Role,
-    /// A target of names and labels that bounds their fleet, or empty for every host.
-    pub hosts: String,
-    /// The accounts that their jobs may run as, of which the first is their default; or empty for any.
-    pub run_as: Vec<String>,
-    /// Patterns of the tags that they may emit and read. Empty means none with `hosts` or `run_as`, and else any.
-    pub tags: Vec<String>,
-    /// How long the identity lasts. With none it renews itself.
-    pub ttl: Option<Duration>,
+exhaustive! {
+    /// What a user is allowed. An admin can have no limits but `ttl`.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct UserSpec {
+        /// What they may do.
+        pub role: Role,
+        /// A target of names and labels that bounds their fleet, or empty for every host.
+        pub hosts: String,
+        /// The accounts that their jobs may run as, of which the first is their default; or empty for any.
+        pub run_as: Vec<String>,
+        /// Patterns of the tags that they may emit and read. Empty means none with `hosts` or `run_as`, and else any.
+        pub tags: Vec<String>,
+        /// How long the identity lasts. With none it renews itself.
+        pub ttl: Option<Duration>,
+    }
 }
 
-/// A person or program that uses the API.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct User {
-    /// Their name, in lower case.
-    pub name: String,
-    /// What they are allowed.
-    pub spec: UserSpec,
-    /// Whether their identity is accepted.
-    pub state: UserState,
-    /// Who added them.
-    pub created_by: String,
-    /// When.
-    pub created_at: Timestamp,
+exhaustive! {
+    /// A person or program that uses the API.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct User {
+        /// Their name, in lower case.
+        pub name: String,
+        /// What they are allowed.
+        pub spec: UserSpec,
+        /// Whether their identity is accepted.
+        pub state: UserState,
+        /// Who added them.
+        pub created_by: String,
+        /// When.
+        pub created_at: Timestamp,
+    }
 }
 
 impl User {

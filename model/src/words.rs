@@ -6,11 +6,13 @@ macro_rules! words {
         $(#[$first_meta:meta])* $first:ident = $first_word:literal,
         $($(#[$variant_meta:meta])* $variant:ident = $word:literal,)*
     }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
-        pub enum $name {
-            $(#[$first_meta])* #[default] #[serde(rename = $first_word)] $first,
-            $($(#[$variant_meta])* #[serde(rename = $word)] $variant,)*
+        exhaustive! {
+            $(#[$meta])*
+            #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
+            pub enum $name {
+                $(#[$first_meta])* #[default] #[serde(rename = $first_word)] $first,
+                $($(#[$variant_meta])* #[serde(rename = $word)] $variant,)*
+            }
         }
 
         impl $name {
