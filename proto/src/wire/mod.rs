@@ -1,4 +1,8 @@
 //! Converts between the model's types and their proto forms.
+//!
+//! A field or variant that only one side has is a compile error here. So a conversion never starts from `default()`,
+//! and has no `..` or `_ =>`. The SDK's types are `#[non_exhaustive]`, and are converted through their
+//! [twins](leasehand_model::exhaustive).
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -46,29 +50,41 @@ impl From<WireError> for tonic::Status {
 
 /// Pairs a struct with a message, field by field. `field = other` renames. An absent message is the default.
 ///
-/// Each pair gets a round-trip test, which has the struct's name.
+/// `sdk` goes before a struct that is `#[non_exhaustive]`. Each direction builds its result with a struct literal, so a
+/// field of either side that is not listed is reported as missing. Each pair also gets a round-trip test, which has the
+/// struct's name.
 macro_rules! message {
+    (sdk $model:ident => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
+        message!(@paired $model => $wire { $(($field $($renamed)? $field))* }
+            through leasehand_model::exhaustive::Twin<$model>,
+            leasehand_model::exhaustive::Exhaustive::into_twin,
+            leasehand_model::exhaustive::Exhaustive::from_twin);
+    };
     ($model:ident => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
+        message!(@paired $model => $wire { $(($field $($renamed)? $field))* }
+            through $model, std::convert::identity, std::convert::identity);
+    };
+    (@paired $model:ident => $wire:ty { $(($field:ident $name:ident $($unused:ident)?))* }
+        through $fields:ty, $into_fields:path, $from_fields:path
+    ) => {
         #[test]
         #[allow(non_snake_case)]
         fn $model() {
             $crate::wire::round_trip::check_struct::<$model, $wire>();
         }
 
-        message!(@paired $model => $wire { $(($field $($renamed)? $field))* });
-    };
-    (@paired $model:ty => $wire:ty { $(($field:ident $name:ident $($unused:ident)?))* }) => {
         impl Wire<$wire> for $model {
             fn to_wire(self) -> $wire {
                 type Message = $wire;
-                Message { $($name: self.$field.to_wire()),* }
+                let fields: $fields = $into_fields(self);
+                Message { $($name: fields.$field.to_wire()),* }
             }
 
-            #[allow(clippy::field_reassign_with_default)]
             fn from_wire(wire: $wire) -> Result<Self, WireError> {
-                let mut model = Self::default();
-                $(model.$field = Wire::from_wire(wire.$name).map_err(|error| error.within(stringify!($name)))?;)*
-                Ok(model)
+                type Fields = $fields;
+                Ok($from_fields(Fields {
+                    $($field: Wire::from_wire(wire.$name).map_err(|error| error.within(stringify!($name)))?,)*
+                }))
             }
         }
 
@@ -84,9 +100,20 @@ macro_rules! message {
     };
 }
 
-/// Pairs an enum with a proto enum of the same variants. `else` names the variant for values that are unknown.
+/// Pairs an enum with a proto enum, variant by variant. `Variant = Other` renames.
+///
+/// `unset` names the proto's value that stands for no variant. That value and unknown numbers are refused, unless
+/// `else` names a variant for them. Both directions match exhaustively, so a variant of either side that is not listed
+/// is reported as not covered.
 macro_rules! choice {
-    ($model:ident => $wire:ty { $($variant:ident),* $(,)? } $(else $unknown:ident)?) => {
+    ($model:ident => $wire:ty { $($variant:ident $(= $renamed:ident)?),* $(,)? }
+        $(unset $unset:ident)? $(else $unknown:ident)?
+    ) => {
+        choice!(@paired $model => $wire { $(($variant $($renamed)? $variant))* } [$($unset)?] [$($unknown)?]);
+    };
+    (@paired $model:ident => $wire:ty { $(($variant:ident $name:ident $($unused:ident)?))* }
+        [$($unset:ident)?] [$($unknown:ident)?]
+    ) => {
         #[test]
         #[allow(non_snake_case)]
         fn $model() {
@@ -94,18 +121,20 @@ macro_rules! choice {
         }
 
         impl Wire<i32> for $model {
-            #[allow(unreachable_patterns)]
             fn to_wire(self) -> i32 {
-                match self {
-                    $($model::$variant => <$wire>::$variant as i32,)*
-                    _ => 0,
+                use leasehand_model::exhaustive::{Exhaustive, Twin};
+                match self.into_twin() {
+                    $(Twin::<$model>::$variant => <$wire>::$name as i32,)*
                 }
             }
 
             fn from_wire(wire: i32) -> Result<Self, WireError> {
-                let known = [$((<$wire>::$variant as i32, $model::$variant)),*];
-                let found = known.iter().find(|(number, _)| *number == wire).map(|(_, variant)| *variant);
-                found$(.or(Some($model::$unknown)))?.ok_or_else(WireError::unset)
+                let known = match <$wire>::try_from(wire) {
+                    $(Ok(<$wire>::$name) => Some($model::$variant),)*
+                    $(Ok(<$wire>::$unset) => None,)?
+                    Err(_) => None,
+                };
+                known$(.or(Some($model::$unknown)))?.ok_or_else(WireError::unset)
             }
         }
     };

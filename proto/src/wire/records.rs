@@ -11,7 +11,9 @@ use super::{Wire, WireError};
 use crate::v1::record::Kind;
 use crate::v1::{self, ProgressRecord};
 
-message!(Head => v1::Head { term, event, run, fence, epoch, guarded_from = guarded_from_moment, steady = moment, wall = wall_ms });
+message!(Head => v1::Head {
+    term, event, run, fence, epoch, guarded_from = guarded_from_moment, steady = moment, wall = wall_ms,
+});
 message!(HostRecord => v1::HostRecord {
     name, key, labels, facts, slots, draining, revoked, ephemeral = ephemeral_ms, grant, online, since = since_ms,
     rival, lingering, via, features,

@@ -1,7 +1,8 @@
 //! Checks that every value survives its proto form, with no list of fields to keep.
 //!
-//! Messages are made at random from the descriptors. A proto field that a conversion forgets comes back empty. A field
-//! of the model that it forgets has its default in every sample, which the `Debug` text shows.
+//! Messages are made at random from the descriptors. The compiler sees to it that a conversion names every field, and
+//! these tests that it keeps each one's value. A proto field that it drops comes back empty. A field of the model that
+//! it fills with a constant is the same in every sample, which the `Debug` text shows.
 
 use std::any::type_name;
 use std::collections::{BTreeMap, BTreeSet};

@@ -8,38 +8,47 @@ use leasehand_model::{
 use super::{Wire, WireError};
 use crate::v1;
 
-message!(Run => v1::Run { step_targets,
+message!(sdk Run => v1::Run {
     id, name, target, user, schedule, state, reason, submitted_at = submitted_at_ms, started_at = started_at_ms,
-    finished_at = finished_at_ms, hosts, batches, counts, waiting_for, rule, depth,
+    finished_at = finished_at_ms, hosts, batches, counts, waiting_for, rule, depth, step_targets,
 });
-message!(Job => v1::Job { run, key, host, step, item, state, reason, timeout = timeout_ms, attempts, waiting_for });
-message!(Attempt => v1::Attempt {
+message!(sdk Job => v1::Job { run, key, host, step, item, state, reason, timeout = timeout_ms, attempts, waiting_for });
+message!(sdk Attempt => v1::Attempt {
     id, host, state, reason, fence, started_at = started_at_ms, finished_at = finished_at_ms, result, late_result,
 });
-message!(Outcome => v1::Outcome { ending, ran, exit_code, signal, detail, runtime = runtime_ms, stdout, stderr, outputs });
-message!(Extent => v1::Extent { size, dropped, tail, unsent });
-message!(Chunk => v1::Chunk { attempt, stream, offset, dropped, data, cut, cause });
-message!(Wait => v1::Wait { kind, name, text, until = until_ms, blockers, remedy });
-message!(Claimant => v1::Claimant { run, attempt, host, since = since_ms, last_output, last_output_at = last_output_at_ms });
-message!(Explanation => v1::Explanation { jobs, hosts, step, chain });
-message!(LockStatus => v1::LockStatus { name, run_lock, limit, holders, waiters, holder_count, waiter_count });
-message!(Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job, depth });
-message!(RunFilter => v1::RunFilter { states, schedule, rule, user });
-message!(Plan => v1::PlanResponse { hosts, offline, batches, steps });
-message!(PlannedStep => v1::PlannedStep { id, command, guarded, any, hosts });
+message!(sdk Outcome => v1::Outcome {
+    ending, ran, exit_code, signal, detail, runtime = runtime_ms, stdout, stderr, outputs,
+});
+message!(sdk Extent => v1::Extent { size, dropped, tail, unsent });
+message!(sdk Chunk => v1::Chunk { attempt, stream, offset, dropped, data, cut, cause });
+message!(sdk Wait => v1::Wait { kind, name, text, until = until_ms, blockers, remedy });
+message!(sdk Claimant => v1::Claimant {
+    run, attempt, host, since = since_ms, last_output, last_output_at = last_output_at_ms,
+});
+message!(sdk Explanation => v1::Explanation { jobs, hosts, step, chain });
+message!(sdk LockStatus => v1::LockStatus { name, run_lock, limit, holders, waiters, holder_count, waiter_count });
+message!(sdk Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job, depth });
+message!(sdk RunFilter => v1::RunFilter { states, schedule, rule, user });
+message!(sdk Plan => v1::PlanResponse { hosts, offline, batches, steps });
+message!(sdk PlannedStep => v1::PlannedStep { id, command, guarded, any, hosts });
 
-choice!(RunState => v1::RunState { Pending, Running, Succeeded, Failed, Cancelled });
-choice!(JobState => v1::JobState { Pending, Running, Succeeded, Failed, TimedOut, Cancelled, Lost, Unreachable, Skipped });
-choice!(Ending => v1::Ending { Exited, NotStarted, TimedOut, Cancelled, LeaseExpired, Unknown } else Unknown);
+choice!(RunState => v1::RunState { Pending, Running, Succeeded, Failed, Cancelled } unset Unspecified);
+choice!(JobState => v1::JobState {
+    Pending, Running, Succeeded, Failed, TimedOut, Cancelled, Lost, Unreachable, Skipped,
+} unset Unspecified);
+choice!(Ending => v1::Ending {
+    Exited, NotStarted, TimedOut, Cancelled, LeaseExpired, Unknown,
+} unset Unspecified else Unknown);
 choice!(Stream => v1::Stream { Stdout, Stderr });
 choice!(WaitKind => v1::WaitKind {
     Dispatch, Host, Drain, Slot, Lock, RunLock, Delay, Retry, LostAttempt, Run, Window, Step,
-} else Dispatch);
+} unset Unspecified else Dispatch);
 choice!(EventKind => v1::EventKind {
     RunSubmitted, RunStarted, RunStopping, RunFinished, JobStarted, JobRetrying, JobFinished, JobLateResult,
     HostEnrolled, HostOnline, HostOffline, HostConflict, HostChanged, HostRemoved, TokenCreated, TokenRevoked,
     ScheduleChanged, ScheduleSkipped, ScheduleMissed, RuleChanged, RuleFailed, Emitted,
     UserAdded, UserRevoked, UserExpired, AuditDenied, AuditBackup, SecretSet, SecretRemoved, AuditOutputDeleted,
+    Other = Unspecified,
 } else Other);
 
 impl Wire<Vec<v1::JobCount>> for JobCounts {

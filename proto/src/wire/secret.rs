@@ -10,8 +10,8 @@ use leasehand_model::{Secret, SecretSpec};
 use super::{Wire, WireError};
 use crate::v1;
 
-message!(Secret => v1::Secret { name, hosts, users, set_by, set_at = set_at_ms, unreadable });
-message!(SecretSpec => v1::SecretSpec { hosts, users });
+message!(sdk Secret => v1::Secret { name, hosts, users, set_by, set_at = set_at_ms, unreadable });
+message!(sdk SecretSpec => v1::SecretSpec { hosts, users });
 message!(SecretRecord => v1::SecretRecord { secret, sealed });
 message!(Sealed => v1::Sealed { key_id, nonce, ciphertext, tag });
 message!(Delivery => v1::Delivery { variable, name, sealed, value });
