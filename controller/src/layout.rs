@@ -32,45 +32,54 @@ pub const OUTPUT: &str = "output";
 /// The blob store's folder for uploaded bytes, by digest.
 pub const UPLOADS: &str = "uploads";
 
-/// The folders under [`ROOT`] that a new leader loads: all but events, late results and members.
-pub const LIVE: [&str; 13] = [
-    "hosts",
-    "users",
-    "secrets",
-    "tokens",
-    "strays",
-    "last",
-    "keys",
-    "requests",
-    "schedules",
-    "cursors",
-    "rules",
-    "rule-cursors",
-    "runs",
-];
+/// Makes [`key`] and [`LIVE`] from one table, so that no record can have a key without a decision on whether a new
+/// leader loads it. Each folder under [`ROOT`] lists its kinds of [`Key`], each with the record's name in that folder.
+macro_rules! folders {
+    (
+        loaded_by_leader { $($live:literal { $($live_key:pat => $live_name:expr),+ $(,)? })* }
+        read_on_demand { $($other:literal { $($other_key:pat => $other_name:expr),+ $(,)? })* }
+    ) => {
+        /// The folders under [`ROOT`] that a new leader loads, in the order in which it is given their records.
+        pub const LIVE: [&str; [$($live),*].len()] = [$($live),*];
 
-/// Keys sort as their records do, and a run's own record sorts before its others.
-pub fn key(key: &Key) -> String {
-    match key {
-        Key::Host(name) => format!("{HOSTS}{name}"),
-        Key::Run(run) => format!("{}_", run_prefix(*run)),
-        Key::Progress(run) => format!("{}progress", run_prefix(*run)),
-        Key::Job(run, job) => format!("{}job/{job}", run_prefix(*run)),
-        Key::Stray(attempt) => format!("{ROOT}strays/{attempt}"),
-        Key::Late(attempt) => format!("{LATE}{attempt}"),
-        Key::Event(seq) => format!("{EVENTS}{seq:016x}"),
-        Key::Token(id) => format!("{ROOT}tokens/{id}"),
-        Key::User(name) => format!("{USERS}{name}"),
-        Key::Secret(name) => format!("{ROOT}secrets/{name}"),
-        Key::LastRun(user) => format!("{ROOT}last/{user}"),
-        Key::Key(hash) => format!("{ROOT}keys/{hash}"),
-        Key::Requests(first) => format!("{ROOT}requests/{first}"),
-        Key::Schedule(name) => format!("{ROOT}schedules/{name}"),
-        Key::Cursor(name) => format!("{ROOT}cursors/{name}"),
-        Key::Rule(name) => format!("{ROOT}rules/{name}"),
-        Key::RuleCursor(name) => format!("{ROOT}rule-cursors/{name}"),
-        // Every release loads this folder, and one that cannot read a record in it does not lead.
-        Key::Features => format!("{ROOT}keys/features"),
+        /// Keys sort as their records do, and a run's own record sorts before its others.
+        pub fn key(key: &Key) -> String {
+            match key {
+                $($($live_key => format!("{ROOT}{}/{}", $live, $live_name),)+)*
+                $($($other_key => format!("{ROOT}{}/{}", $other, $other_name),)+)*
+            }
+        }
+    };
+}
+
+folders! {
+    // Whatever the leader keeps in memory belongs here, or it is gone after the next failover.
+    loaded_by_leader {
+        "hosts" { Key::Host(name) => name }
+        "users" { Key::User(name) => name }
+        "secrets" { Key::Secret(name) => name }
+        "tokens" { Key::Token(id) => id }
+        "strays" { Key::Stray(attempt) => attempt }
+        "last" { Key::LastRun(user) => user }
+        "keys" {
+            Key::Key(hash) => hash,
+            // Every release loads this folder, and one that cannot read a record in it does not lead.
+            Key::Features => "features",
+        }
+        "requests" { Key::Requests(first) => first }
+        "schedules" { Key::Schedule(name) => name }
+        "cursors" { Key::Cursor(name) => name }
+        "rules" { Key::Rule(name) => name }
+        "rule-cursors" { Key::RuleCursor(name) => name }
+        "runs" {
+            Key::Run(run) => format_args!("{}/_", run_folder(*run)),
+            Key::Progress(run) => format_args!("{}/progress", run_folder(*run)),
+            Key::Job(run, job) => format_args!("{}/job/{job}", run_folder(*run)),
+        }
+    }
+    read_on_demand {
+        "late" { Key::Late(attempt) => attempt }
+        "events" { Key::Event(seq) => format_args!("{seq:016x}") }
     }
 }
 
@@ -143,5 +152,33 @@ fn damaged(place: &str, error: impl std::fmt::Display) -> StoreError {
 }
 
 fn run_prefix(run: RunId) -> String {
-    format!("{RUNS}{:010x}-{run}/", run.number())
+    format!("{RUNS}{}/", run_folder(run))
+}
+
+fn run_folder(run: RunId) -> String {
+    format!("{:010x}-{run}", run.number())
+}
+
+#[cfg(test)]
+mod tests {
+    use leasehand_model::{AttemptId, JobKey};
+
+    use super::*;
+
+    #[test]
+    fn the_prefixes_that_readers_list_are_those_of_the_keys() {
+        let (run, job) = (RunId::new(26, 7), JobKey::default());
+        let attempt = AttemptId { run, job, number: 1 };
+        for (record, expected) in [
+            (Key::Host("web-1".parse().unwrap()), format!("{HOSTS}web-1")),
+            (Key::User("ann".into()), format!("{USERS}ann")),
+            (Key::Late(attempt), format!("{LATE}{attempt}")),
+            (Key::Event(255), format!("{EVENTS}00000000000000ff")),
+            (Key::Run(run), format!("{RUNS}000000001a-{run}/_")),
+            (Key::Progress(run), format!("{}progress", run_prefix(run))),
+            (Key::Job(run, job), format!("{}job/{job}", run_prefix(run))),
+        ] {
+            assert_eq!(key(&record), expected);
+        }
+    }
 }
