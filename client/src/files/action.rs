@@ -4,15 +4,15 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
 use leasehand_model::expansion::Scope;
-
 use leasehand_model::{Action, FileSync, Script, Step, template};
 use leasehand_tree::Excludes;
 use leasehand_tree::sync::scan;
 
 use super::draft::{Kind, Local, stand_in};
 use super::fields::Fields;
-use super::keys::{self, ACTIONS};
+use super::keys::{self, ACTION_KINDS, ACTIONS, ActionKind};
 use super::place::quote;
 use super::workflow::Reader;
 use super::yaml::{Node, Value};
@@ -20,25 +20,28 @@ use crate::Result;
 
 impl Reader {
     pub fn read_action(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<Option<Local>> {
-        let mut actions = ACTIONS.iter().filter_map(|key| Some((*key, fields.get(key)?)));
-        let none = || fields.node.fault("a step needs one of run, shell, script, sync or reboot, as in run: [uptime]");
-        let (key, node) = actions.next().ok_or_else(none)?;
-        if let Some((other, node)) = actions.next() {
+        let mut actions = ACTION_KINDS.iter().filter_map(|&(key, kind)| Some((key, kind, fields.get(key)?)));
+        let none = || {
+            let (last, others) = ACTIONS.split_last().expect("there are actions");
+            fields.node.fault(format_args!("a step needs one of {} or {last}, as in run: [uptime]", others.join(", ")))
+        };
+        let (key, kind, node) = actions.next().ok_or_else(none)?;
+        if let Some((other, _, node)) = actions.next() {
             return Err(node.fault(format_args!("this step has both `{key}` and `{other}`; start each step with `- `")));
         }
-        if let Some(args) = fields.get("args").filter(|_| key != "script") {
+        if let Some(args) = fields.get("args").filter(|_| kind != ActionKind::Script) {
             return Err(args.fault("`args` goes only with `script`; `run` takes a list, as in run: [ls, -l]"));
         }
-        match key {
-            "run" => step.action = Action::Exec(self.command(node, index)?),
-            "shell" => {
+        match kind {
+            ActionKind::Exec => step.action = Action::Exec(self.command(node, index)?),
+            ActionKind::Shell => {
                 node.word()?;
                 node.blame(Scope::check_shell(node.text()?))?;
                 step.action = Action::Shell(node.text()?.to_owned());
             }
-            "script" => return self.read_script(node, fields.get("args"), index, step).map(Some),
-            "sync" => return self.read_sync(&Fields::new(node, keys::SYNC)?, index, step).map(Some),
-            _ => self.read_reboot(node, index, step)?,
+            ActionKind::Script => return self.read_script(node, fields.get("args"), index, step).map(Some),
+            ActionKind::Sync => return self.read_sync(&Fields::new(node, keys::SYNC)?, index, step).map(Some),
+            ActionKind::Reboot => self.read_reboot(node, index, step)?,
         }
         Ok(None)
     }
@@ -83,31 +86,32 @@ impl Reader {
         let late = |node: &Node| self.late(node, node.word()?, index);
         let src = fields.require("src", "files/app.conf")?;
         let mut sync = FileSync::default();
-        sync.dest = late(fields.require("dest", "/etc/app.conf")?)?;
-        fields.set("owner", &mut sync.owner, late)?;
-        fields.set("group", &mut sync.group, late)?;
-        fields.set("delete", &mut sync.delete, Node::flag)?;
-        fields.set("exclude", &mut sync.excludes, |node| {
+        let FieldsMut::<FileSync> { sources, dest, owner, group, mode, delete, excludes } = sync.fields_mut();
+        *dest = late(fields.require("dest", "/etc/app.conf")?)?;
+        fields.set("owner", owner, late)?;
+        fields.set("group", group, late)?;
+        fields.set("delete", delete, Node::flag)?;
+        fields.set("exclude", excludes, |node| {
             let pattern = |node: &Node| {
                 let pattern = node.word()?.to_owned();
                 node.blame(Excludes::new([&pattern])).map(|_| pattern)
             };
             node.one_or_many().iter().map(pattern).collect()
         })?;
-        sync.mode = fields.read("mode", mode)?;
+        *mode = fields.read("mode", octal_mode)?;
         let template = fields.read("template", Node::flag)?.unwrap_or(false);
         let paths = self.local_paths(src, index, step)?;
         for path in &paths {
             src.blame(fs::metadata(path).map_err(|cause| unreadable(path, &cause)))?;
             if template {
-                for (name, text) in src.blame(scan(path, &sync.excludes, true))?.templates {
+                for (name, text) in src.blame(scan(path, excludes, true))?.templates {
                     let file = if path.is_dir() { path.join(name) } else { path.clone() };
                     let checked = self.scope(Some(index)).check_text(&text);
                     checked.map_err(|fault| src.fault(format_args!("template {}: {fault}", file.display())))?;
                 }
             }
         }
-        sync.sources = vec![stand_in()];
+        *sources = vec![stand_in()];
         step.action = Action::Sync(sync);
         Ok(Local { step: index, paths, kind: Kind::Sync { template } })
     }
@@ -149,7 +153,7 @@ impl Reader {
     }
 }
 
-fn mode(node: &Node) -> Result<u32> {
+fn octal_mode(node: &Node) -> Result<u32> {
     let word = node.word()?;
     let mode = u32::from_str_radix(word.trim_start_matches("0o"), 8).ok().filter(|mode| *mode <= 0o7777);
     mode.ok_or_else(|| node.fault(format_args!("the mode {} is not octal, such as \"0644\"", quote(word))))

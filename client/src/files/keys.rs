@@ -1,25 +1,98 @@
 //! The keys that each part of a file may have.
+//!
+//! The lists are made from the model's fields and variants, so a new one does not compile until it has a key here, or
+//! is said to have none. The test `the_schemas_have_exactly_the_keys_that_the_reader_takes` then asks for the key in
+//! `schema/`.
 
-/// What a step may set for its jobs, and a workflow for all of its steps.
-pub const JOB: &[&str] = &[
-    "timeout",
-    "grace",
-    "env",
-    "secrets",
-    "cwd",
-    "user",
-    "stdin",
-    "max_output",
-    "any",
-    "retries",
-    "retry_delay",
-    "retry_max_delay",
-    "retry_lost",
-    "lost_after",
-    "lock",
-    "continue_on_error",
-];
-pub const ACTIONS: &[&str] = &["run", "shell", "script", "sync", "reboot"];
+use leasehand_model::exhaustive::Twin;
+use leasehand_model::{Action, FileSync, Rule, Schedule, Script, Step, Workflow};
+
+/// Sorts every field of a struct into lists of keys. A key has its field's name, unless `field = "key"` gives another.
+macro_rules! field_keys {
+    ($model:ident {
+        $($(#[$meta:meta])* const $list:ident = [$($field:ident $(= $key:literal)?),* $(,)?];)*
+        without_key = [$($keyless:ident),* $(,)?];
+    }) => {
+        $($(#[$meta])* const $list: &[&str] = &[$(field_keys!(@key $field $($key)?)),*];)*
+
+        // This is never called. It makes the compiler report a field that is in no list as missing.
+        const _: fn(Twin<$model>) -> Twin<$model> =
+            |twin| Twin::<$model> { $($($field: twin.$field,)*)* $($keyless: twin.$keyless,)* };
+    };
+    (@key $field:ident) => { stringify!($field) };
+    (@key $field:ident $key:literal) => { $key };
+}
+
+/// Gives every variant of [`Action`] the key that asks for it in a step, or none.
+macro_rules! action_keys {
+    ($($variant:ident = $key:literal),*; without_key = [$($keyless:ident),* $(,)?];) => {
+        /// A variant of [`Action`] that a file can ask for.
+        #[derive(Clone, Copy, PartialEq)]
+        pub enum ActionKind {
+            $($variant,)*
+        }
+
+        pub const ACTIONS: &[&str] = &[$($key),*];
+        pub const ACTION_KINDS: &[(&str, ActionKind)] = &[$(($key, ActionKind::$variant)),*];
+
+        // This is never called. It makes the compiler report a variant that is not listed as not covered.
+        const _: fn(Twin<Action>) = |action| match action {
+            $(Twin::<Action>::$variant { .. } => {})*
+            $(Twin::<Action>::$keyless { .. } => {})*
+        };
+    };
+}
+
+field_keys!(Workflow {
+    const WORKFLOW_ONLY = [
+        name, hosts, inputs, steps, on_failure, always, batch, max_failures, run_lock, timeout = "run_timeout",
+        priority, expire, wait_online, not_during, only_during,
+    ];
+    // The submitter, a rule or the reader itself sets these.
+    without_key = [delay, after, templates, event, requires];
+});
+
+field_keys!(Step {
+    /// What a step may set for its jobs, and a workflow for all of its steps.
+    const JOB = [
+        timeout, grace, env, secrets, cwd, user, stdin, max_output, any, retries, retry_delay, retry_max_delay,
+        retry_lost, lost_after, locks = "lock", continue_on_error,
+    ];
+    const STEP_ONLY = [id, hosts, delegate, items = "loop", when];
+    // The action has a key for each kind, and `loop` gives `items_from` too.
+    without_key = [action, items_from, requires];
+});
+
+action_keys! {
+    Exec = "run",
+    Shell = "shell",
+    Script = "script",
+    Sync = "sync",
+    Reboot = "reboot";
+    // These need a client that waits for their output.
+    without_key = [Fetch, Ssh];
+}
+
+field_keys!(Script {
+    const BESIDE_SCRIPT = [args];
+    // These come from the path that `script` itself gives.
+    without_key = [content, per_item];
+});
+
+field_keys!(FileSync {
+    const SYNC_ONLY = [sources = "src", dest, owner, group, mode, delete, excludes = "exclude"];
+    without_key = [];
+});
+
+field_keys!(Schedule {
+    const SCHEDULE_ONLY = [name, cron, every, timezone, overlap, timeout, workflow];
+    without_key = [];
+});
+
+field_keys!(Rule {
+    const RULE_ONLY = [name, tag = "match", when, from, concurrency, rate, timeout, wait_online, workflow];
+    without_key = [];
+});
 
 /// A kind of map.
 #[derive(Clone, Copy)]
@@ -29,26 +102,13 @@ pub struct Shape {
     pub keys: &'static [&'static [&'static str]],
 }
 
-pub const WORKFLOW: Shape = Shape {
-    name: "a workflow",
-    keys: &[
-        &["name", "description", "hosts", "inputs", "steps", "on_failure", "always", "batch", "max_failures"],
-        &["run_lock", "run_timeout", "priority", "expire", "wait_online", "not_during", "only_during"],
-        JOB,
-    ],
-};
-pub const STEP: Shape = Shape {
-    name: "a step",
-    keys: &[ACTIONS, &["id", "description", "args", "hosts", "delegate", "loop", "when"], JOB],
-};
-pub const SYNC: Shape =
-    Shape { name: "`sync`", keys: &[&["src", "dest", "owner", "group", "mode", "template", "delete", "exclude"]] };
+pub const WORKFLOW: Shape = Shape { name: "a workflow", keys: &[WORKFLOW_ONLY, &["description"], JOB] };
+pub const STEP: Shape = Shape { name: "a step", keys: &[ACTIONS, BESIDE_SCRIPT, STEP_ONLY, &["description"], JOB] };
+pub const SYNC: Shape = Shape { name: "`sync`", keys: &[SYNC_ONLY, &["template"]] };
 pub const REBOOT: Shape = Shape { name: "`reboot`", keys: &[&["command", "timeout"]] };
 pub const INPUT: Shape = Shape { name: "an input", keys: &[&["required", "default", "type", "description"]] };
-pub const SCHEDULE: Shape = Shape { name: "a schedule", keys: &[&["cron", "every", "timezone", "overlap"], TRIGGER] };
-pub const RULE: Shape =
-    Shape { name: "a rule", keys: &[&["match", "when", "from", "concurrency", "rate", "wait_online"], TRIGGER] };
-const TRIGGER: &[&str] = &["name", "description", "timeout", "inputs", "workflow"];
+pub const SCHEDULE: Shape = Shape { name: "a schedule", keys: &[SCHEDULE_ONLY, &["description", "inputs"]] };
+pub const RULE: Shape = Shape { name: "a rule", keys: &[RULE_ONLY, &["description", "inputs"]] };
 
 /// What other tools call our keys.
 pub const SYNONYMS: &[(&str, &str)] = &[
@@ -82,5 +142,25 @@ pub const SYNONYMS: &[(&str, &str)] = &[
 impl Shape {
     pub fn keys(self) -> impl Iterator<Item = &'static str> + Clone {
         self.keys.iter().flat_map(|group| group.iter().copied())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn the_schema_describes_every_job_option_and_offers_every_action() {
+        let schema: Value = serde_json::from_str(include_str!("../../../schema/workflow.json")).unwrap();
+        let definitions = &schema["definitions"];
+        for key in JOB {
+            assert!(definitions["job"]["properties"][key].is_object(), "the schema's `job` lacks `{key}`");
+        }
+        let offered = definitions["step"]["oneOf"].as_array().unwrap();
+        for key in ACTIONS {
+            assert!(offered.contains(&json!({"required": [key]})), "the `oneOf` of the schema's `step` lacks `{key}`");
+        }
     }
 }

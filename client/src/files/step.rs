@@ -1,8 +1,9 @@
 //! Reads a step: its id and loop, where and whether it runs, and the settings of its jobs.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
+use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
 use leasehand_model::expansion::Growth;
 use leasehand_model::limits::{MAX_ITEMS, MAX_RETRIES};
 use leasehand_model::secret;
@@ -113,27 +114,53 @@ impl Reader {
 
     /// Reads the keys that a step and the top of a workflow share, over what `step` has.
     fn read_settings(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<()> {
+        let FieldsMut::<Step> {
+            timeout,
+            lost_after,
+            grace,
+            retry_delay,
+            retry_max_delay,
+            retries,
+            retry_lost,
+            any,
+            continue_on_error,
+            max_output,
+            locks,
+            cwd,
+            user,
+            stdin,
+            env,
+            secrets,
+            // Only a step has these, and `step_head` and `step` read them.
+            id: _,
+            items: _,
+            items_from: _,
+            hosts: _,
+            delegate: _,
+            when: _,
+            action: _,
+            // No file sets this.
+            requires: _,
+        } = step.fields_mut();
         let duration = |node: &Node| node.duration().map(Some);
-        fields.set("timeout", &mut step.timeout, Node::limit)?;
-        fields.set("lost_after", &mut step.lost_after, duration)?;
-        fields.set("grace", &mut step.grace, duration)?;
-        fields.set("retry_delay", &mut step.retry_delay, duration)?;
-        fields.set("retry_max_delay", &mut step.retry_max_delay, duration)?;
-        fields.set("retries", &mut step.retries, |node| match node.whole()? {
+        fields.set("timeout", timeout, Node::limit)?;
+        fields.set("lost_after", lost_after, duration)?;
+        fields.set("grace", grace, duration)?;
+        fields.set("retry_delay", retry_delay, duration)?;
+        fields.set("retry_max_delay", retry_max_delay, duration)?;
+        fields.set("retries", retries, |node| match node.whole()? {
             retries @ ..=MAX_RETRIES => Ok(retries),
             _ => Err(node.fault(format_args!("a job may have {MAX_RETRIES} retries"))),
         })?;
-        fields.set("retry_lost", &mut step.retry_lost, Node::flag)?;
-        fields.set("any", &mut step.any, Node::flag)?;
-        fields.set("continue_on_error", &mut step.continue_on_error, Node::flag)?;
-        fields.set("max_output", &mut step.max_output, |node| node.blame(parse_size(node.word()?)).map(Some))?;
-        fields.set("lock", &mut step.locks, |node| node.one_or_many().iter().map(|node| self.lock(node)).collect())?;
+        fields.set("retry_lost", retry_lost, Node::flag)?;
+        fields.set("any", any, Node::flag)?;
+        fields.set("continue_on_error", continue_on_error, Node::flag)?;
+        fields.set("max_output", max_output, |node| node.blame(parse_size(node.word()?)).map(Some))?;
+        fields.set("lock", locks, |node| node.one_or_many().iter().map(|node| self.lock(node)).collect())?;
         // `cwd: ~` is null to YAML, and is refused as such, because no shell would expand it.
-        fields.set("cwd", &mut step.cwd, |node| self.late(node, node.word()?, index))?;
-        fields.set("user", &mut step.user, |node| self.late(node, node.word()?, index))?;
-        fields.set("stdin", &mut step.stdin, |node| {
-            Ok(Some(Content::Inline(self.late(node, node.text()?, index)?.into())))
-        })?;
+        fields.set("cwd", cwd, |node| self.late(node, node.word()?, index))?;
+        fields.set("user", user, |node| self.late(node, node.word()?, index))?;
+        fields.set("stdin", stdin, |node| Ok(Some(Content::Inline(self.late(node, node.text()?, index)?.into()))))?;
         for entry in fields.read("env", Node::entries)?.unwrap_or_default() {
             if entry.key.is_empty() || entry.key.contains(['=', '\0']) {
                 let name = quote(&entry.key);
@@ -142,10 +169,10 @@ impl Reader {
                     .fault(format_args!("{name} cannot name a variable; write env: {{NAME: value}}")));
             }
             let text = if let Value::Empty = entry.node.value { "" } else { entry.node.text()? };
-            step.env.insert(entry.key.to_string(), self.late(&entry.node, text, index)?);
-            step.secrets.remove(&*entry.key);
+            env.insert(entry.key.to_string(), self.late(&entry.node, text, index)?);
+            secrets.remove(&*entry.key);
         }
-        read_secrets(fields, step)
+        read_secrets(fields, env, secrets)
     }
 
     fn lock(&self, node: &Node) -> Result<Lock> {
@@ -159,7 +186,11 @@ impl Reader {
 }
 
 /// A step's own entry for a variable replaces the workflow's, whether that is a value or a secret.
-fn read_secrets(fields: &Fields<'_>, step: &mut Step) -> Result<()> {
+fn read_secrets(
+    fields: &Fields<'_>,
+    env: &mut BTreeMap<String, String>,
+    secrets: &mut BTreeMap<String, String>,
+) -> Result<()> {
     let plain = fields.read("env", Node::entries)?.unwrap_or_default();
     let plain: HashSet<_> = plain.iter().map(|entry| &entry.key).collect();
     for entry in fields.read("secrets", Node::entries)?.unwrap_or_default() {
@@ -168,8 +199,8 @@ fn read_secrets(fields: &Fields<'_>, step: &mut Step) -> Result<()> {
         if plain.contains(&entry.key) {
             return Err(entry.place.fault(format_args!("{} is in both `env` and `secrets`", quote(&entry.key))));
         }
-        step.env.remove(&*entry.key);
-        step.secrets.insert(entry.key.to_string(), name.to_owned());
+        env.remove(&*entry.key);
+        secrets.insert(entry.key.to_string(), name.to_owned());
     }
     Ok(())
 }

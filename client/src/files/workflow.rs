@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::Read as _;
 
+use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
 use leasehand_model::expansion::{Growth, Scope};
 use leasehand_model::limits::{MAX_STEPS, MAX_WINDOWS};
 use leasehand_model::syntax::target::MAX_LIST_BYTES;
@@ -37,8 +38,7 @@ pub fn read(node: &Node, given: Given<'_>, narrow: Option<&str>, event: bool) ->
     let known = Context::default().with_inputs(&workflow.inputs);
     let sets_wait_online = top.get("wait_online").is_some();
     let mut reader = Reader { workflow, locals: Vec::new(), sets_wait_online, event, known };
-    reader.read_rollout(&top)?;
-    reader.read_timing(&top)?;
+    reader.read_run_settings(&top)?;
     reader.read_steps(&top)?;
     reader.read_hosts(&top, narrow)?;
     reader.check_whole(&top)?;
@@ -46,24 +46,47 @@ pub fn read(node: &Node, given: Given<'_>, narrow: Option<&str>, event: bool) ->
 }
 
 impl Reader {
-    fn read_rollout(&mut self, top: &Fields<'_>) -> Result<()> {
-        let name = top.read("name", |node| self.early(node, node.word()?, |_| Ok::<_, Error>(())))?;
-        let batch = top.read("batch", |node| self.early(node, &joined(node)?, str::parse::<Batches>))?;
-        let failures = top.read("max_failures", |node| self.early(node, node.word()?, str::parse::<Amount>))?;
-        let run_lock = top.read("run_lock", |node| self.early(node, node.word()?, check_lock_name))?;
-        let workflow = &mut self.workflow;
-        (workflow.name, workflow.batch) = (name.unwrap_or_default(), batch.unwrap_or_default());
-        (workflow.max_failures, workflow.run_lock) = (failures.unwrap_or_default(), run_lock.unwrap_or_default());
-        top.set("priority", &mut workflow.priority, Node::whole)
-    }
-
-    fn read_timing(&mut self, top: &Fields<'_>) -> Result<()> {
-        let workflow = &mut self.workflow;
-        top.set("expire", &mut workflow.expire, Node::limit)?;
-        top.set("run_timeout", &mut workflow.timeout, Node::limit)?;
-        top.set("wait_online", &mut workflow.wait_online, Node::duration)?;
-        top.set("not_during", &mut workflow.not_during, windows)?;
-        top.set("only_during", &mut workflow.only_during, windows)
+    /// Reads the keys that concern the run as a whole.
+    fn read_run_settings(&mut self, top: &Fields<'_>) -> Result<()> {
+        // Checking a text borrows the workflow, so these are read before any field is set.
+        let given_name = top.read("name", |node| self.early(node, node.word()?, |_| Ok::<_, Error>(())))?;
+        let given_batch = top.read("batch", |node| self.early(node, &joined(node)?, str::parse::<Batches>))?;
+        let given_failures = top.read("max_failures", |node| self.early(node, node.word()?, str::parse::<Amount>))?;
+        let given_run_lock = top.read("run_lock", |node| self.early(node, node.word()?, check_lock_name))?;
+        let FieldsMut::<Workflow> {
+            name,
+            batch,
+            max_failures,
+            run_lock,
+            priority,
+            expire,
+            timeout,
+            wait_online,
+            not_during,
+            only_during,
+            // `read`, `read_steps` and `read_hosts` set these.
+            templates: _,
+            inputs: _,
+            steps: _,
+            on_failure: _,
+            always: _,
+            hosts: _,
+            // No file sets these.
+            delay: _,
+            after: _,
+            event: _,
+            requires: _,
+        } = self.workflow.fields_mut();
+        *name = given_name.unwrap_or_default();
+        *batch = given_batch.unwrap_or_default();
+        *max_failures = given_failures.unwrap_or_default();
+        *run_lock = given_run_lock.unwrap_or_default();
+        top.set("priority", priority, Node::whole)?;
+        top.set("expire", expire, Node::limit)?;
+        top.set("run_timeout", timeout, Node::limit)?;
+        top.set("wait_online", wait_online, Node::duration)?;
+        top.set("not_during", not_during, windows)?;
+        top.set("only_during", only_during, windows)
     }
 
     fn read_steps(&mut self, top: &Fields<'_>) -> Result<()> {
