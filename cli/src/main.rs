@@ -4,6 +4,7 @@ mod args;
 mod commands;
 mod console;
 mod context;
+mod definition;
 mod exit;
 mod explain;
 mod follow;

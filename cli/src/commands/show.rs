@@ -7,7 +7,7 @@ use super::Context;
 use crate::console::{Cell, Console, Table, Tone};
 use crate::exit::Failure;
 use crate::follow::{group, summary};
-use crate::{json, words};
+use crate::{definition, json, words};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -25,7 +25,7 @@ pub struct Args {
     /// Print each distinct output once with its hosts, rarest last
     #[arg(long)]
     group: bool,
-    /// Print what it was told to do instead, as JSON: each step's command, account, variables and input
+    /// Print what it was told to do instead, with every setting: as text on a terminal, or else as JSON
     #[arg(long, conflicts_with = "group")]
     workflow: bool,
 }
@@ -33,7 +33,7 @@ pub struct Args {
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     let (console, client) = (&cx.console, cx.connect().await?);
     if args.workflow {
-        json::print(console, &json::workflow(&client.workflow(&args.run).await?));
+        definition::print(console, client.workflow(&args.run).await?, cx.json);
         return Ok(());
     }
     let (run, jobs) = client.run_with_jobs(&args.run).await?;

@@ -4,7 +4,6 @@ mod admin;
 mod output;
 mod run;
 mod trigger;
-mod workflow;
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -17,7 +16,6 @@ pub use admin::{host, secret, status, token, user};
 pub use output::{Pieces, print_run};
 pub use run::{explanation, job, lock, plan, run};
 pub use trigger::{reaction, rule, schedule};
-pub use workflow::workflow;
 
 use crate::console::{Console, scrub};
 use crate::words;
@@ -51,7 +49,7 @@ pub fn given(text: &str) -> Option<&str> {
 }
 
 /// The value that JSON text stands for.
-fn embedded(text: &str) -> Value {
+pub fn embedded(text: &str) -> Value {
     given(text).map_or(Value::Null, |text| serde_json::from_str(text).unwrap_or_else(|_| text.into()))
 }
 

@@ -1,0 +1,203 @@
+//! Gives each field of a workflow its key in the display.
+//!
+//! Every type is taken apart through its [twin](leasehand_model::exhaustive), with no `..`, so a new field or variant
+//! does not compile until it is shown. The keys are part of the JSON output, and so are a promise.
+
+use std::time::Duration;
+
+use leasehand_client::{Action, Content, Fetch, FileSync, Lock, Script, Source, Step, TerminalSize, Upload, Workflow};
+use leasehand_model::Login;
+use leasehand_model::exhaustive::{Exhaustive, Twin};
+
+use super::node::Node;
+use crate::json;
+
+pub fn workflow(workflow: Workflow) -> Node {
+    let Twin::<Workflow> {
+        name,
+        hosts,
+        steps,
+        on_failure,
+        always,
+        batch,
+        max_failures,
+        run_lock,
+        priority,
+        delay,
+        expire,
+        timeout,
+        after,
+        wait_online,
+        not_during,
+        only_during,
+        templates,
+        inputs,
+        event,
+        requires,
+    } = workflow.into_twin();
+    Node::fields([
+        ("name", Node::Text(name)),
+        ("hosts", Node::Text(hosts)),
+        ("batch", Node::Text(batch)),
+        ("max_failures", Node::Text(max_failures)),
+        ("run_lock", Node::Text(run_lock)),
+        ("run_timeout", Node::optional(timeout, Node::Duration)),
+        ("priority", Node::unless_default(priority)),
+        ("delay", unless_zero(delay)),
+        ("after", Node::Text(after)),
+        ("expire", Node::optional(expire, Node::Duration)),
+        ("wait_online", unless_zero(wait_online)),
+        ("not_during", Node::list(not_during, Node::Text)),
+        ("only_during", Node::list(only_during, Node::Text)),
+        ("requires", Node::list(requires, Node::Text)),
+        ("templates", Node::unless_default(templates)),
+        ("inputs", Node::map(inputs, embedded)),
+        ("event", embedded(event)),
+        ("steps", Node::list(steps, step)),
+        ("on_failure", Node::list(on_failure, step)),
+        ("always", Node::list(always, step)),
+    ])
+}
+
+fn step(step: Step) -> Node {
+    let Twin::<Step> {
+        id,
+        action,
+        env,
+        secrets,
+        cwd,
+        user,
+        stdin,
+        timeout,
+        grace,
+        max_output,
+        any,
+        retries,
+        retry_delay,
+        retry_max_delay,
+        retry_lost,
+        lost_after,
+        locks,
+        hosts,
+        delegate,
+        items,
+        items_from,
+        when,
+        continue_on_error,
+        requires,
+    } = step.into_twin();
+    Node::fields([
+        ("id", Node::Text(id)),
+        keyed_action(action),
+        ("hosts", Node::Text(hosts)),
+        ("delegate", Node::Text(delegate)),
+        ("any", Node::unless_default(any)),
+        ("when", Node::Text(when)),
+        ("loop", Node::list(items, embedded)),
+        ("loop_from", Node::Text(items_from)),
+        ("user", Node::Text(user)),
+        ("cwd", Node::Text(cwd)),
+        ("env", Node::map(env, Node::Text)),
+        // These are the secrets' names. A workflow never holds their values.
+        ("secrets", Node::map(secrets, Node::Text)),
+        ("stdin", Node::optional(stdin, content)),
+        ("lock", Node::list(locks, lock)),
+        ("timeout", Node::optional(timeout, Node::Duration)),
+        ("grace", Node::optional(grace, Node::Duration)),
+        ("max_output", Node::optional(max_output, Node::Size)),
+        ("retries", Node::unless_default(retries)),
+        ("retry_delay", Node::optional(retry_delay, Node::Duration)),
+        ("retry_max_delay", Node::optional(retry_max_delay, Node::Duration)),
+        ("retry_lost", Node::unless_default(retry_lost)),
+        ("lost_after", Node::optional(lost_after, Node::Duration)),
+        ("continue_on_error", Node::unless_default(continue_on_error)),
+        ("requires", Node::list(requires, Node::Text)),
+    ])
+}
+
+fn keyed_action(action: Action) -> (&'static str, Node) {
+    match action.into_twin() {
+        Twin::<Action>::Exec(words) => ("run", Node::list(words, Node::Text)),
+        Twin::<Action>::Shell(text) => ("shell", Node::Text(text)),
+        Twin::<Action>::Script(details) => ("script", script(details)),
+        Twin::<Action>::Sync(details) => ("sync", sync(details)),
+        Twin::<Action>::Fetch(details) => ("fetch", fetch(details)),
+        Twin::<Action>::Reboot(words) if words.is_empty() => ("reboot", Node::Json(true.into())),
+        Twin::<Action>::Reboot(words) => ("reboot", Node::list(words, Node::Text)),
+        Twin::<Action>::Ssh(details) => ("ssh", login(details)),
+    }
+}
+
+fn script(script: Script) -> Node {
+    let Twin::<Script> { content: shared, args, per_item } = script.into_twin();
+    Node::fields_with(
+        [("content", content(shared)), ("args", Node::list(args, Node::Text))],
+        [("per_item", Node::list(per_item, content))],
+    )
+}
+
+fn sync(sync: FileSync) -> Node {
+    let Twin::<FileSync> { sources, dest, owner, group, mode, delete, excludes } = sync.into_twin();
+    let (manifests, mut templates): (Vec<_>, Vec<_>) = sources.into_iter().map(source).unzip();
+    // The two lists match by position, so a source without templates keeps its place unless none has any.
+    if templates.iter().all(Node::is_blank) {
+        templates.clear();
+    }
+    Node::fields_with(
+        [("dest", Node::Text(dest)), ("delete", Node::Json(delete.into())), ("manifests", Node::List(manifests))],
+        [
+            ("owner", Node::Text(owner)),
+            ("group", Node::Text(group)),
+            ("mode", Node::optional(mode, |mode| Node::Text(format!("{mode:04o}")))),
+            ("exclude", Node::list(excludes, Node::Text)),
+            ("templates", Node::List(templates)),
+        ],
+    )
+}
+
+/// The digest of a source's manifest, and its templates by path.
+fn source(source: Source) -> (Node, Node) {
+    let Twin::<Source> { tree, templates } = source.into_twin();
+    // The size is that of the manifest, and would be taken for that of the files.
+    let Twin::<Upload> { sha256, size: _ } = tree.into_twin();
+    (Node::Text(sha256), Node::map(templates, Node::Text))
+}
+
+fn fetch(fetch: Fetch) -> Node {
+    let Twin::<Fetch> { src, excludes } = fetch.into_twin();
+    Node::fields_with([("src", Node::Text(src))], [("exclude", Node::list(excludes, Node::Text))])
+}
+
+fn login(login: Login) -> Node {
+    // The controller and the ticket only lead the agent to the waiting client, and are not for others to read.
+    let Login { command, terminal, controller: _, ticket: _ } = login;
+    let size = |TerminalSize { columns, rows }| {
+        Node::fields([("columns", Node::Json(columns.into())), ("rows", Node::Json(rows.into()))])
+    };
+    Node::fields_with([("command", Node::Text(command))], [("terminal", Node::optional(terminal, size))])
+}
+
+/// The text itself, or for a large one its digest.
+fn content(content: Content) -> Node {
+    match content.into_twin() {
+        Twin::<Content>::Inline(bytes) => Node::Text(String::from_utf8_lossy(&bytes).into_owned()),
+        Twin::<Content>::Uploaded(upload) => {
+            let Twin::<Upload> { sha256, size } = upload.into_twin();
+            Node::fields([("sha256", Node::Text(sha256)), ("size", Node::Size(size))])
+        }
+    }
+}
+
+fn lock(lock: Lock) -> Node {
+    let Twin::<Lock> { name, limit } = lock.into_twin();
+    Node::Text(if limit == 1 { name } else { format!("{name}:{limit}") })
+}
+
+fn unless_zero(duration: Duration) -> Node {
+    if duration.is_zero() { Node::Unset } else { Node::Duration(duration) }
+}
+
+/// The value that JSON text stands for.
+fn embedded(text: String) -> Node {
+    Node::Json(json::embedded(&text))
+}
