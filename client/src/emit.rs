@@ -1,6 +1,6 @@
 //! Adds events to the cluster's log.
 
-use leasehand_model::leader::Emission as Checked;
+use leasehand_model::request::Emission as Checked;
 use leasehand_proto::{Wire, v1};
 
 use crate::retry::Effect;

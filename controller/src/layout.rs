@@ -59,7 +59,7 @@ folders! {
         "users" { Key::User(name) => name }
         "secrets" { Key::Secret(name) => name }
         "tokens" { Key::Token(id) => id }
-        "strays" { Key::Stray(attempt) => attempt }
+        "strays" { Key::LostAttempt(attempt) => attempt }
         "last" { Key::LastRun(user) => user }
         "keys" {
             Key::Key(hash) => hash,

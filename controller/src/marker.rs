@@ -171,9 +171,9 @@ pub(crate) fn decode(place: &str, bytes: &[u8], cluster_id: &str) -> Result<Mark
         )),
         (_, Ok(marker)) if marker.format > 0 && marker.cluster == cluster_id => Ok(marker),
         (_, Ok(marker)) if marker.format > 0 => refuse(format!(
-            "{place} belongs to cluster {:.64?}, but this controller's directory is that of cluster {cluster_id:?}; \
+            "{place} belongs to cluster {:?}, but this controller's directory is that of cluster {cluster_id:?}; \
              use a copy of that cluster's directory, or give this cluster a store and a blob store of its own",
-            marker.cluster
+            String::from_iter(marker.cluster.chars().take(64))
         )),
         _ => refuse(format!("{place} has a marker that Leasehand did not write; check that it is the right one")),
     }

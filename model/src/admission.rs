@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use crate::limits::*;
-use crate::syntax::{Amount, Batches, Target, Window, check_lock_name, check_name, format_size, next_allowed};
+use crate::syntax::{Amount, Batches, Target, check_lock_name, check_name, format_size};
+use crate::windows::Windows;
 use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Upload, Workflow};
 
 impl Workflow {
@@ -36,15 +37,6 @@ impl Workflow {
         self.check_timing(now)
     }
 
-    /// The earliest time, from `now` on, at which a batch may start.
-    pub(crate) fn next_window(&self, now: Timestamp) -> Result<Option<Timestamp>, Refusal> {
-        if self.only_during.is_empty() && self.not_during.is_empty() {
-            return Ok(Some(now));
-        }
-        let parse = |texts: &[String]| texts.iter().map(|text| text.parse()).collect::<Result<Vec<Window>, _>>();
-        Ok(next_allowed(now.0, &parse(&self.only_during)?, &parse(&self.not_during)?).map(Timestamp))
-    }
-
     fn check_rollout(&self) -> Result<(), Refusal> {
         self.hosts.parse::<Target>()?;
         if !self.batch.is_empty() {
@@ -71,7 +63,8 @@ impl Workflow {
         ensure(self.not_during.len().max(self.only_during.len()) <= MAX_WINDOWS, || {
             format!("a run may have {MAX_WINDOWS} windows of each kind")
         })?;
-        ensure(self.next_window(now)?.is_some(), || "the windows leave no time at which the run could start".into())
+        let windows = Windows::parse(&self.only_during, &self.not_during)?;
+        ensure(windows.next_opening(now).is_some(), || "the windows leave no time at which the run could start".into())
     }
 }
 
@@ -96,6 +89,36 @@ pub(crate) fn check_launch(step: &Step) -> Result<(), Refusal> {
 }
 
 fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
+    // Every field is named, so that a new one does not compile until it is decided what its limits are.
+    let Step {
+        action,
+        timeout,
+        grace,
+        any,
+        retries,
+        retry_delay,
+        retry_max_delay,
+        lost_after,
+        locks,
+        hosts,
+        delegate,
+        items,
+        items_from,
+        when,
+        // The calls just below check these.
+        env: _,
+        cwd: _,
+        user: _,
+        secrets: _,
+        stdin: _,
+        // `Workflow::admit` checks these.
+        id: _,
+        requires: _,
+        // Any value will do for these.
+        max_output: _,
+        retry_lost: _,
+        continue_on_error: _,
+    } = step;
     check_launch(step)?;
     step.check_secrets()?;
     step.uploads().try_for_each(Upload::check)?;
@@ -104,11 +127,11 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
     ensure(step.contents().all(|content| inline_bytes(content) <= inline), || {
         format!("inline content is limited to {}; upload it first", format_size(inline as u64))
     })?;
-    ensure(templates || (step.when.is_empty() && step.items_from.is_empty()), || {
+    ensure(templates || (when.is_empty() && items_from.is_empty()), || {
         "`when` and `items_from` need `templates`".into()
     })?;
-    if let Action::Script(script) = &step.action {
-        ensure([0, step.items.len()].contains(&script.per_item.len()), || {
+    if let Action::Script(script) = action {
+        ensure([0, items.len()].contains(&script.per_item.len()), || {
             "`per_item` needs one script for each loop item".into()
         })?;
         let fits = |content: &Content| !matches!(content, Content::Uploaded(file) if file.size > MAX_SCRIPT_BYTES);
@@ -116,33 +139,33 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
             format!("a script may have {}; sync a larger program, and run that", format_size(MAX_SCRIPT_BYTES))
         })?;
     }
-    if let Action::Sync(sync) = &step.action {
+    if let Action::Sync(sync) = action {
         // A loop with no items has no sources, and is left with a `when` of false.
-        ensure([1, step.items.len().max(1)].contains(&sync.sources.len()) || step.when == "false", || {
+        ensure([1, items.len().max(1)].contains(&sync.sources.len()) || when == "false", || {
             "a sync needs one source, or one for each loop item".into()
         })?;
         ensure(sync.mode <= Some(0o7777), || "the mode must be octal, such as \"0644\"".into())?;
     }
-    check_durations([("timeout", step.timeout), ("lost_after", step.lost_after)], false)?;
-    let delays = [("grace", step.grace), ("retry_delay", step.retry_delay), ("retry_max_delay", step.retry_max_delay)];
+    check_durations([("timeout", *timeout), ("lost_after", *lost_after)], false)?;
+    let delays = [("grace", *grace), ("retry_delay", *retry_delay), ("retry_max_delay", *retry_max_delay)];
     check_durations(delays, true)?;
-    ensure(step.retries <= MAX_RETRIES, || format!("a job may have {MAX_RETRIES} retries"))?;
-    ensure(step.locks.len() <= MAX_LOCKS, || format!("a job may take {MAX_LOCKS} locks"))?;
-    let mut locks = BTreeSet::new();
-    for lock in &step.locks {
+    ensure(*retries <= MAX_RETRIES, || format!("a job may have {MAX_RETRIES} retries"))?;
+    ensure(locks.len() <= MAX_LOCKS, || format!("a job may take {MAX_LOCKS} locks"))?;
+    let mut names = BTreeSet::new();
+    for lock in locks {
         lock.check()?;
-        ensure(locks.insert(&lock.name), || format!("lock {} is named twice", lock.name))?;
+        ensure(names.insert(&lock.name), || format!("lock {} is named twice", lock.name))?;
     }
-    ensure(step.items.len() <= MAX_ITEMS, || format!("a loop may have {MAX_ITEMS} items"))?;
-    ensure(step.items.iter().all(|item| serde_json::from_str::<serde::de::IgnoredAny>(item).is_ok()), || {
+    ensure(items.len() <= MAX_ITEMS, || format!("a loop may have {MAX_ITEMS} items"))?;
+    ensure(items.iter().all(|item| serde_json::from_str::<serde::de::IgnoredAny>(item).is_ok()), || {
         "each loop item must be JSON text".into()
     })?;
-    if !step.hosts.is_empty() {
-        step.hosts.parse::<Target>()?;
+    if !hosts.is_empty() {
+        hosts.parse::<Target>()?;
     }
-    if !step.delegate.is_empty() {
-        step.delegate.parse::<HostName>()?;
-        ensure(step.hosts.is_empty() && !step.any, || "`delegate` goes with neither `hosts` nor `any`".into())?;
+    if !delegate.is_empty() {
+        delegate.parse::<HostName>()?;
+        ensure(hosts.is_empty() && !any, || "`delegate` goes with neither `hosts` nor `any`".into())?;
     }
     Ok(())
 }

@@ -2,6 +2,10 @@
 //!
 //! The types at the top level are the ones that users see, and the SDK re-exports them. The modules
 //! are for Leasehand's own components, and are not a stable interface.
+//!
+//! The engine is [`leader`] and the parts that it owns. Each part uses only those after it in this list: `leader`,
+//! [`run`], `scheduler`, `plan`, `catalog`, `fleet` and `context`. `run` and `scheduler` do not use each other, and
+//! share only the types in `job`.
 
 #[doc(hidden)]
 #[macro_use]
@@ -11,7 +15,6 @@ mod words;
 
 pub mod agent;
 pub mod contain;
-pub mod course;
 pub mod expansion;
 pub mod features;
 pub mod gateway;
@@ -19,40 +22,40 @@ pub mod leader;
 pub mod limits;
 pub mod link;
 pub mod records;
+pub mod request;
 pub mod rights;
+pub mod run;
 pub mod secret;
 pub mod syntax;
 pub mod template;
 pub mod trace;
 
-mod action;
 mod admission;
-mod event;
+mod catalog;
+mod context;
 mod fleet;
-mod ids;
-mod refusal;
-mod rule;
-mod run;
-mod schedule;
-mod time;
-mod user;
-mod wait;
-mod workflow;
+mod idempotency;
+mod job;
+mod plan;
+mod scheduler;
+mod types;
+mod waits;
+mod windows;
 
-pub use action::{Action, Content, Fetch, FileSync, Login, Script, Source, TerminalSize, Upload};
-pub use event::{Event, EventKind};
-pub use fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
-pub use ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
-pub use refusal::{Refusal, RefusalKind};
-pub use rule::{Reaction, Rule, RuleStatus};
-pub use run::{
+pub use secret::{Secret, SecretSpec};
+pub use syntax::HostName;
+pub use types::action::{Action, Content, Fetch, FileSync, Login, Script, Source, TerminalSize, Upload};
+pub use types::event::{Event, EventKind};
+pub use types::fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
+pub use types::ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
+pub use types::refusal::{Refusal, RefusalKind};
+pub use types::rule::{Reaction, Rule, RuleStatus};
+pub use types::run::{
     Attempt, Chunk, Ending, Extent, Job, JobCounts, JobState, Outcome, Plan, PlannedStep, Run, RunFilter, RunState,
     Stream,
 };
-pub use schedule::{Change, Overlap, Schedule, ScheduleStatus};
-pub use secret::{Secret, SecretSpec};
-pub use syntax::HostName;
-pub use time::{Moment, Now, Timestamp};
-pub use user::{Role, User, UserSpec, UserState};
-pub use wait::{Claimant, Explanation, LockStatus, Wait, WaitKind};
-pub use workflow::{Lock, Step, Workflow};
+pub use types::schedule::{Change, Overlap, Schedule, ScheduleStatus};
+pub use types::time::{Moment, Now, Timestamp};
+pub use types::user::{Role, User, UserSpec, UserState};
+pub use types::wait::{Claimant, Explanation, LockStatus, Wait, WaitKind};
+pub use types::workflow::{Lock, Step, Workflow};

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use crate::link::{Instance, Known};
 use crate::trace::TraceContext;
 use crate::{
-    AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, Lock, Moment, Outcome, Rule, Run, RunId, Schedule,
-    SessionId, Term, Timestamp, Token, Workflow,
+    AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, JobState, Lock, Moment, Outcome, Rule, Run, RunId,
+    Schedule, SessionId, Term, Timestamp, Token, Workflow,
 };
 
 /// Counters carry the store's generation above this bit, so that it orders them first.
@@ -150,6 +150,18 @@ pub struct Stop {
     pub request: u64,
 }
 
+impl Stop {
+    /// The state of the jobs that it ends or prevents.
+    pub(crate) fn job_state(&self) -> JobState {
+        match self.kind {
+            StopKind::Cancel => JobState::Cancelled,
+            StopKind::Timeout => JobState::TimedOut,
+            StopKind::Restore => JobState::Lost,
+            StopKind::AfterBatch | StopKind::Failures => JobState::Skipped,
+        }
+    }
+}
+
 /// A job that has started or ended. Other jobs are derived from their run.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct JobRecord {
@@ -164,7 +176,7 @@ pub struct JobRecord {
 
 /// A lost attempt whose host has not yet said what became of it. It outlives its run.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stray {
+pub struct LostAttempt {
     pub attempt: AttemptId,
     pub host: HostName,
     pub instance: Instance,
@@ -242,7 +254,7 @@ pub struct RecentRequests {
 
 /// Stands in for [`RecentRequests`] where those would take too much room.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct RequestPrints {
+pub struct RequestFingerprints {
     pub first: RunId,
     pub last: RunId,
     /// Three bytes of each request id, sorted.
@@ -305,7 +317,7 @@ pub enum Record {
     Run(Box<RunRecord>),
     Progress(RunId, Box<Progress>),
     Job(Box<JobRecord>),
-    Stray(Box<Stray>),
+    LostAttempt(Box<LostAttempt>),
     Late(Box<LateResult>),
     Event(Box<Event>),
     Token(Box<TokenRecord>),
@@ -314,7 +326,7 @@ pub enum Record {
     LastRun(LastRun),
     Key(KeyRecord),
     Requests(RecentRequests),
-    Prints(RequestPrints),
+    Fingerprints(RequestFingerprints),
     Schedule(Box<ScheduleRecord>),
     Cursor(ScheduleCursor),
     Rule(Box<RuleRecord>),
@@ -329,7 +341,7 @@ pub enum Key {
     Run(RunId),
     Progress(RunId),
     Job(RunId, JobKey),
-    Stray(AttemptId),
+    LostAttempt(AttemptId),
     Late(AttemptId),
     Event(u64),
     Token(String),
@@ -365,7 +377,7 @@ impl Record {
             Record::Run(run) => Key::Run(run.id),
             Record::Progress(run, _) => Key::Progress(*run),
             Record::Job(record) => Key::Job(record.job.run, record.job.key),
-            Record::Stray(stray) => Key::Stray(stray.attempt),
+            Record::LostAttempt(lost) => Key::LostAttempt(lost.attempt),
             Record::Late(late) => Key::Late(late.attempt),
             Record::Event(event) => Key::Event(event.seq),
             Record::Token(record) => Key::Token(record.token.id.clone()),
@@ -374,7 +386,7 @@ impl Record {
             Record::LastRun(last) => Key::LastRun(last.user.clone()),
             Record::Key(key) => Key::Key(key.key.clone()),
             Record::Requests(requests) => Key::Requests(requests.first),
-            Record::Prints(prints) => Key::Requests(prints.first),
+            Record::Fingerprints(prints) => Key::Requests(prints.first),
             Record::Schedule(record) => Key::Schedule(record.schedule.name.clone()),
             Record::Cursor(cursor) => Key::Cursor(cursor.name.clone()),
             Record::Rule(record) => Key::Rule(record.rule.name.clone()),

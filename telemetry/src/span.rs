@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use leasehand_model::Timestamp;
-use leasehand_model::leader::Interval;
+use leasehand_model::leader::FinishedSpan;
 use leasehand_model::trace::TraceContext;
 use opentelemetry::trace::{SpanContext, SpanKind, Status, TraceContextExt, TraceFlags};
 use opentelemetry::{Context, ContextGuard, KeyValue, Value};
@@ -89,7 +89,7 @@ pub fn child_of(parent: Option<&TraceContext>) -> Option<TraceContext> {
 }
 
 /// Exports a span that has already ended.
-pub fn report(Interval { name, context, parent, start, end, texts, numbers, failure }: Interval) {
+pub fn report(FinishedSpan { name, context, parent, start, end, texts, numbers, failure }: FinishedSpan) {
     let Some(export) = export::running() else { return };
     let time = |at: Timestamp| SystemTime::UNIX_EPOCH + Duration::from_millis(at.0.max(0) as u64);
     let texts = texts.into_iter().map(|(key, text)| KeyValue::new(key, text));

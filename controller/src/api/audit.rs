@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use leasehand_model::EventKind;
+use leasehand_model::request::Audit;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, peers_client::PeersClient};
 use leasehand_transport::Kind;
@@ -74,7 +75,7 @@ impl Api {
         if !matches!(kind, EventKind::AuditDenied | EventKind::AuditBackup | EventKind::AuditOutputDeleted) {
             return Err(Status::invalid_argument("that kind of event is not for the audit trail"));
         }
-        Ok(self.leader()?.call(move |leader| leader.audit(kind, &source, data)).await?)
+        self.serve(Audit { kind, source, data }).await
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::EventKind;
+use leasehand_model::request::EnableFeatures;
 use leasehand_model::syntax::format_size;
 use leasehand_proto::v1::{self, cluster_server::Cluster};
 use tokio::time::timeout;
@@ -87,12 +88,11 @@ impl Cluster for Api {
         request: Request<v1::RequireFeaturesRequest>,
     ) -> Answer<v1::RequireFeaturesResponse> {
         let (user, v1::RequireFeaturesRequest { features, plan }) = (Caller::of(&request)?.name, request.into_inner());
-        self.decide(
-            move |leader| {
-                if plan { leader.check_features(&features) } else { leader.enable_features(&features, &user) }
-            },
-        )
-        .await?;
+        if plan {
+            self.ask(move |view| view.check_features(&features)).await?;
+        } else {
+            self.serve(EnableFeatures { features, user }).await?;
+        }
         Ok(Response::new(v1::RequireFeaturesResponse {}))
     }
 

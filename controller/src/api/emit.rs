@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use leasehand_model::HostName;
-use leasehand_model::leader::Emission;
+use leasehand_model::request::{Emission, Emitted};
 use leasehand_proto::v1::{self, peers_client::PeersClient};
 use leasehand_transport::explain;
 use tokio::time::{Instant, sleep, timeout};
@@ -40,7 +40,7 @@ impl Api {
         let key = key_hashes(&owner, &key, || format!("{}\n{}", tag.trim(), data.trim()).into_bytes())?;
         let (request, cause) = (request_hash(&owner, &request_id), cause.parse().ok());
         let emission = Emission { tag, data, source, key, request, cause };
-        let (seq, existing) = self.decide(move |leader| leader.emit(emission)).await?;
+        let Emitted { seq, existing } = self.serve(emission).await?;
         Ok(v1::EmitResponse { seq, existing })
     }
 }

@@ -1,7 +1,7 @@
 //! The `Enrolment` service, whose callers prove themselves with a token or a key instead of a certificate.
 
 use leasehand_model::HostName;
-use leasehand_model::leader::Enrolment as Joining;
+use leasehand_model::request::Enrolment as Joining;
 use leasehand_model::syntax::check_name;
 use leasehand_proto::v1::{self, enrolment_server::Enrolment};
 use leasehand_transport::{Kind, fingerprint};
@@ -23,7 +23,7 @@ impl Enrolment for Api {
             name: name.clone(),
             key: proof.key.clone(),
         };
-        self.decide(|leader| leader.enrol(joining)).await?;
+        self.serve(joining).await?;
         self.certify(&proof, Kind::Host, name.as_str())
     }
 

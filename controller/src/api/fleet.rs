@@ -1,5 +1,6 @@
 //! The `Fleet` service, and the `Tokens` with which hosts join it.
 
+use leasehand_model::request::{ChangeHosts, CreateToken, RevokeToken};
 use leasehand_model::{HostChange, TokenSpec};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, fleet_server::Fleet, tokens_server::Tokens};
@@ -16,10 +17,10 @@ impl Fleet for Api {
 
     async fn list_hosts(&self, request: Request<v1::ListHostsRequest>) -> Answer<Self::ListHostsStream> {
         let (leader, rights) = (self.leader()?, Caller::of(&request)?.rights);
-        let names = self.decide(move |leader| leader.select_for(&request.into_inner().target, &rights)).await?;
+        let names = self.ask(move |view| view.select_for(&request.into_inner().target, &rights)).await?;
         self.stream(|sink| async move {
             for slice in names.chunks(SLICE).map(<[_]>::to_vec) {
-                let hosts = leader.call(move |leader| leader.hosts(&slice)).await?;
+                let hosts = leader.read(move |view| view.hosts(&slice)).await?;
                 sink.send_pages(hosts.to_wire(), |hosts| v1::ListHostsResponse { hosts }).await?;
             }
             Ok(())
@@ -33,10 +34,7 @@ impl Fleet for Api {
         if target.trim().is_empty() {
             return Err(Status::invalid_argument("the target is empty; write `all` for every host"));
         }
-        let changed = self.decide(move |leader| {
-            let names = leader.select(&target)?;
-            leader.change_hosts(&names, &change, &user)
-        });
+        let changed = self.serve(ChangeHosts { target, change, user });
         Ok(Response::new(v1::ChangeHostsResponse { hosts: changed.await?.to_wire() }))
     }
 }
@@ -47,22 +45,20 @@ impl Tokens for Api {
         let user = Caller::of(&request)?.name;
         let spec = TokenSpec::from_wire(request.into_inner().spec)?;
         let join = JoinToken::generate(self.0.authority.ca_fingerprint());
-        let (id, hash) = (join.id.clone(), join.secret_hash());
-        let token = self.decide(move |leader| leader.create_token(id, hash, spec, &user)).await?;
+        let (id, secret_hash) = (join.id.clone(), join.secret_hash());
+        let token = self.serve(CreateToken { id, secret_hash, spec, user }).await?;
         Ok(Response::new(v1::CreateTokenResponse { token: token.to_wire(), text: join.to_string() }))
     }
 
     async fn list_tokens(&self, _: Request<v1::ListTokensRequest>) -> Answer<v1::ListTokensResponse> {
-        Ok(Response::new(v1::ListTokensResponse {
-            tokens: self.leader()?.call(|leader| leader.tokens()).await?.to_wire(),
-        }))
+        Ok(Response::new(v1::ListTokensResponse { tokens: self.leader()?.read(|view| view.tokens()).await?.to_wire() }))
     }
 
     async fn revoke_token(&self, request: Request<v1::RevokeTokenRequest>) -> Answer<v1::RevokeTokenResponse> {
         let (user, text) = (Caller::of(&request)?.name, request.into_inner().id);
         // Whoever revokes a leaked token has the whole of it at hand.
         let id = text.parse::<JoinToken>().map_or_else(|_| text.trim().to_owned(), |token| token.id);
-        self.decide(move |leader| leader.revoke_token(&id, &user)).await?;
+        self.serve(RevokeToken { id, user }).await?;
         Ok(Response::new(v1::RevokeTokenResponse {}))
     }
 }

@@ -36,8 +36,9 @@ pub use audit::DenialRateLimiter;
 pub use emit::{EmitRateLimiter, emit_webhook};
 use futures::{StreamExt, TryFutureExt};
 use leasehand_model::Refusal;
-use leasehand_model::leader::Leader;
+use leasehand_model::leader::View;
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
+use leasehand_model::request::Call;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
 pub use rendezvous::SshRendezvous;
@@ -140,10 +141,15 @@ impl Api {
     }
 
     /// Puts a request to the leader, which may refuse it.
-    async fn decide<T: Send + 'static>(
+    async fn serve<C: Call>(&self, call: C) -> Result<C::Reply, tonic::Status> {
+        Ok(self.leader()?.serve(call).await?)
+    }
+
+    /// Puts a question to the leader, which may refuse it.
+    async fn ask<T: Send + 'static>(
         &self,
-        request: impl FnOnce(&mut Leader) -> Result<T, Refusal> + Send + 'static,
+        question: impl FnOnce(View) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, tonic::Status> {
-        self.leader()?.call(request).await?.map_err(refused)
+        self.leader()?.read(question).await?.map_err(refused)
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::leader::Emission;
+use leasehand_model::request::{ChangeRule, Emission, PutRule};
 use leasehand_model::syntax::TagPattern;
 use leasehand_model::{Change, Event, Reaction, Refusal, Rule, RuleStatus};
 use leasehand_proto::Wire;
@@ -32,11 +32,8 @@ impl Rules for Api {
         let rule = Rule::from_wire(rule)?;
         self.check_uploads(&rule.workflow).await?;
         let leader = self.leader()?;
-        let put = self.decide(move |leader| {
-            leader.check_rule_client(&rule.name, &features)?;
-            Ok((leader.put_rule(rule, &user)?, leader.head().event))
-        });
-        let (status, last_event) = put.await?;
+        let status = *leader.serve(PutRule { rule, user, client_features: features }).await?;
+        let last_event = leader.read(|view| view.head().event).await?;
         Ok(Response::new(self.with_backlog(&leader, status, last_event).await?.to_wire()))
     }
 
@@ -45,16 +42,16 @@ impl Rules for Api {
         let (api, leader, name) = (self.clone(), self.leader()?, request.into_inner().name);
         if !name.is_empty() {
             // A denial inside the stream would miss the audit trail.
-            let (status, last) = self.decide(move |leader| Ok((leader.rule(&name)?, leader.head().event))).await?;
+            let (status, last) = self.ask(move |view| Ok((view.rule(&name)?, view.head().event))).await?;
             rights.check_author("rule", &status.rule.name, &status.author).map_err(refused)?;
             return self.stream(|sink| async move {
                 sink.send(api.with_backlog(&leader, status, last).await?.to_wire()).await
             });
         }
-        let names = leader.call(|leader| leader.rule_names()).await?;
+        let names = leader.read(|view| view.rule_names()).await?;
         self.stream(|sink| async move {
             for name in names {
-                if let (Ok(status), last) = leader.call(move |leader| (leader.rule(&name), leader.head().event)).await?
+                if let (Ok(status), last) = leader.read(move |view| (view.rule(&name), view.head().event)).await?
                     && rights.manages(&status.author)
                 {
                     sink.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?;
@@ -68,7 +65,7 @@ impl Rules for Api {
         let user = Caller::of(&request)?.name;
         let v1::ChangeRuleRequest { name, change } = request.into_inner();
         let change = Change::from_wire(change)?;
-        self.decide(move |leader| leader.change_rule(&name, change, &user)).await?;
+        self.serve(ChangeRule { name, change, user }).await?;
         Ok(Response::new(v1::ChangeRuleResponse {}))
     }
 
@@ -84,7 +81,7 @@ impl Rules for Api {
             event.source = format!("user/{user}");
         }
         let reactions = match rule {
-            Some(rule) => vec![self.decide(move |leader| leader.test_rule(&rule, &event, &user)).await?],
+            Some(rule) => vec![self.ask(move |view| view.test_rule(&rule, &event, &user)).await?],
             None => self.test_stored_rules(Arc::new(event), &user).await?,
         };
         self.stream(|sink| async move {
@@ -100,9 +97,9 @@ impl Api {
     /// Each rule is a call of its own, since each may cost the leader as much as a submission.
     async fn test_stored_rules(&self, event: Arc<Event>, user: &str) -> Result<Vec<Reaction>, Status> {
         let mut reactions = Vec::new();
-        for name in self.leader()?.call(|leader| leader.rule_names()).await? {
+        for name in self.leader()?.read(|view| view.rule_names()).await? {
             let (event, user) = (event.clone(), user.to_owned());
-            reactions.extend(self.decide(move |leader| leader.test_stored_rule(&name, &event, &user)).await?);
+            reactions.extend(self.ask(move |view| view.test_stored_rule(&name, &event, &user)).await?);
         }
         Ok(reactions)
     }
@@ -126,7 +123,7 @@ impl Api {
             tagged.extend(wanted.map(|event| envelope(event)));
             if tagged.len() >= COUNT_SLICE || page.is_empty() && !tagged.is_empty() {
                 let (name, events) = (status.rule.name.clone(), std::mem::take(&mut tagged));
-                status.backlog += leader.call(move |leader| leader.count_matching(&name, &events)).await? as u64;
+                status.backlog += leader.read(move |view| view.count_matching(&name, &events)).await? as u64;
             }
             if page.is_empty() {
                 break;

@@ -2,8 +2,8 @@
 
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
-use leasehand_model::course::Course;
-use leasehand_model::leader::{Cancel, Submission};
+use leasehand_model::request::{Cancel, Submission};
+use leasehand_model::run::Execution;
 use leasehand_model::{AttemptId, Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
@@ -44,7 +44,7 @@ impl Runs for Api {
         let user = Caller::of(&request)?.name;
         let workflow = Workflow::from_wire(request.into_inner().workflow)?;
         self.awaited(&workflow, &user).await?;
-        let plan = self.decide(move |leader| leader.plan(workflow, &user)).await?;
+        let plan = self.ask(move |view| view.plan(workflow, &user)).await?;
         Ok(Response::new(plan.to_wire()))
     }
 
@@ -55,11 +55,12 @@ impl Runs for Api {
         // By the time of a repeat, `last` means the run that the first call made.
         let leader = self.leader()?;
         let (made, batches) =
-            leader.call(move |leader| (leader.made_by(request), leader.batches_that_may_have(request))).await?;
+            leader.read(move |view| (view.made_by(request), view.batches_that_may_have(request))).await?;
         if let Some(run) = made.or(self.0.archive.made_by(request, &batches).await?) {
             return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false }));
         }
-        let (workflow, hosts) = self.0.course(self.open_run(&run, &caller).await?).await?.retry().map_err(refused)?;
+        let (workflow, hosts) =
+            self.0.execution(self.open_run(&run, &caller).await?).await?.retry().map_err(refused)?;
         self.accept(Submission { workflow, user, request, hosts: Some(hosts), ..Default::default() }).await
     }
 
@@ -128,9 +129,9 @@ impl Runs for Api {
             }
             Some(Which::Filter(filter)) if filter != v1::RunFilter::default() => {
                 let filter = RunFilter::from_wire(filter)?;
-                let matching = leader.call(move |leader| {
-                    let mut ids = leader.live_matching(&filter);
-                    ids.retain(|id| !rights.is_limited() || leader.may_cancel(&rights, *id));
+                let matching = leader.read(move |view| {
+                    let mut ids = view.live_matching(&filter);
+                    ids.retain(|id| !rights.is_limited() || view.may_cancel(&rights, *id));
                     ids
                 });
                 (matching.await?, String::new())
@@ -139,15 +140,13 @@ impl Runs for Api {
                 return Err(Status::invalid_argument("name a run to cancel, or give a filter such as --state pending"));
             }
         };
-        let cancel = Cancel { request: request_hash(&user, &request_id), user, after_batch };
+        let request = request_hash(&user, &request_id);
         // In a task of its own, so that a client that goes does not leave a wide cancel half done.
         let cancelling = tokio::spawn(async move {
             let mut cancelled = 0;
             for slice in ids.chunks(SLICE / 4) {
-                let (slice, cancel) = (slice.to_vec(), cancel.clone());
-                cancelled += leader
-                    .call(move |leader| slice.into_iter().filter(|id| leader.cancel(*id, &cancel)).count())
-                    .await?;
+                let cancel = Cancel { runs: slice.to_vec(), user: user.clone(), after_batch, request };
+                cancelled += leader.serve(cancel).await?.len();
             }
             Ok::<_, CallError>(cancelled as u64)
         });
@@ -162,7 +161,7 @@ impl Runs for Api {
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
         let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
-        let mut explanations = self.leader()?.call(move |leader| leader.explain(id)).await?;
+        let mut explanations = self.leader()?.read(move |view| view.explain(id)).await?;
         let (mut authoriser, mut roots) = (self.authoriser(&Caller::of(&request)?), Vec::new());
         for root in explanations.iter_mut().filter_map(|explanation| explanation.chain.last_mut()?.blockers.first_mut())
         {
@@ -183,7 +182,7 @@ impl Runs for Api {
             for run_locks in [false, true] {
                 let mut after = String::new();
                 loop {
-                    let locks = leader.call(move |leader| leader.locks(run_locks, &after, SLICE)).await?;
+                    let locks = leader.read(move |view| view.locks(run_locks, &after, SLICE)).await?;
                     let Some(last) = locks.last() else { break };
                     after = last.name.clone();
                     sink.send_pages(locks.to_wire(), |locks| v1::ListLocksResponse { locks }).await?;
@@ -243,7 +242,7 @@ impl Api {
     }
 
     async fn summary(&self, id: RunId) -> Result<Run, Status> {
-        match self.leader()?.call(move |leader| leader.run(id)).await? {
+        match self.leader()?.read(move |view| view.run(id)).await? {
             Some(run) => Ok(run),
             None => self.0.archived_summary(id).await,
         }
@@ -253,19 +252,19 @@ impl Api {
     async fn send_run(&self, id: RunId, sink: ResponseSink<v1::GetRunResponse>) -> Result<(), Status> {
         let (leader, mut from, mut first) = (self.leader()?, JobKey::default(), true);
         loop {
-            let live = leader
-                .call(move |leader| Some((leader.jobs(id, from, SLICE)?, first.then(|| leader.run(id)).flatten())));
+            let live =
+                leader.read(move |view| Some((view.jobs(id, from, SLICE)?, first.then(|| view.run(id)).flatten())));
             let Some((jobs, run)) = live.await? else { break };
-            let last = jobs.last().map(|job| job.key).filter(|_| Course::is_full_page(&jobs, SLICE));
+            let last = jobs.last().map(|job| job.key).filter(|_| Execution::is_full_page(&jobs, SLICE));
             self.send_jobs(&sink, run, jobs).await?;
             let Some(last) = last else { return Ok(()) };
             (from, first) = (JobKey { item: last.item + 1, ..last }, false);
         }
-        let course = self.0.course(id).await?;
+        let execution = self.0.execution(id).await?;
         loop {
-            let jobs = course.page(from, SLICE);
-            let last = jobs.last().map(|job| job.key).filter(|_| Course::is_full_page(&jobs, SLICE));
-            self.send_jobs(&sink, first.then(|| course.summary()), jobs).await?;
+            let jobs = execution.page(from, SLICE);
+            let last = jobs.last().map(|job| job.key).filter(|_| Execution::is_full_page(&jobs, SLICE));
+            self.send_jobs(&sink, first.then(|| execution.summary()), jobs).await?;
             let Some(last) = last else { return Ok(()) };
             (from, first) = (JobKey { item: last.item + 1, ..last }, false);
         }
@@ -291,7 +290,7 @@ impl Api {
 
     async fn page_of_runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Result<Vec<Run>, Status> {
         let asked = filter.clone();
-        let mut runs = self.leader()?.call(move |leader| leader.runs(&asked, before, limit)).await?;
+        let mut runs = self.leader()?.read(move |view| view.runs(&asked, before, limit)).await?;
         // The archive can add nothing between runs whose numbers are consecutive.
         let unbroken = runs.len() == limit
             && runs.windows(2).all(|pair| pair[0].id.number() == pair[1].id.number() + 1)

@@ -1,5 +1,6 @@
 //! The `Schedules` service.
 
+use leasehand_model::request::{ChangeSchedule, PutSchedule};
 use leasehand_model::{Change, Schedule};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, schedules_server::Schedules};
@@ -20,11 +21,7 @@ impl Schedules for Api {
         if !plan {
             self.check_uploads(&schedule.workflow).await?;
         }
-        let put = self.decide(move |leader| {
-            leader.check_schedule_client(&schedule.name, &features)?;
-            leader.put_schedule(schedule, &user, plan)
-        });
-        let status = put.await?;
+        let status = *self.serve(PutSchedule { schedule, user, plan, client_features: features }).await?;
         Ok(Response::new(status.to_wire()))
     }
 
@@ -33,14 +30,14 @@ impl Schedules for Api {
         let (leader, name) = (self.leader()?, request.into_inner().name);
         if !name.is_empty() {
             // A denial inside the stream would miss the audit trail.
-            let status = self.decide(move |leader| leader.schedule(&name)).await?;
+            let status = self.ask(move |view| view.schedule(&name)).await?;
             rights.check_author("schedule", &status.schedule.name, &status.author).map_err(refused)?;
             return self.stream(|sink| async move { sink.send(status.to_wire()).await });
         }
-        let names = leader.call(|leader| leader.schedule_names()).await?;
+        let names = leader.read(|view| view.schedule_names()).await?;
         self.stream(|sink| async move {
             for name in names {
-                if let Ok(status) = leader.call(move |leader| leader.schedule(&name)).await?
+                if let Ok(status) = leader.read(move |view| view.schedule(&name)).await?
                     && rights.manages(&status.author)
                 {
                     sink.send(status.to_wire()).await?;
@@ -54,7 +51,7 @@ impl Schedules for Api {
         let user = Caller::of(&request)?.name;
         let v1::ChangeScheduleRequest { name, change } = request.into_inner();
         let change = Change::from_wire(change)?;
-        self.decide(move |leader| leader.change_schedule(&name, change, &user)).await?;
+        self.serve(ChangeSchedule { name, change, user }).await?;
         Ok(Response::new(v1::ChangeScheduleResponse {}))
     }
 }

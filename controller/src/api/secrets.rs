@@ -1,6 +1,7 @@
 //! The `Secrets` service. A value is sealed here, before the leader's machine or the store sees it.
 
 use leasehand_model::records::SecretRecord;
+use leasehand_model::request::{RemoveSecret, SetSecret};
 use leasehand_model::secret::Plaintext;
 use leasehand_model::{Secret, SecretSpec};
 use leasehand_proto::Wire;
@@ -24,7 +25,7 @@ impl Secrets for Api {
         let (name, spec, value) = (name.trim().to_owned(), SecretSpec::from_wire(spec)?, Plaintext(value));
         value.check().map_err(refused)?;
         let sealed = self.0.authority.vault().seal(&name, &value).map_err(|_| Status::internal("cannot encrypt"))?;
-        let secret = self.decide(move |leader| leader.set_secret(&name, spec, sealed, &user)).await?;
+        let secret = self.serve(SetSecret { name, spec, sealed, user }).await?;
         Ok(Response::new(v1::SetSecretResponse { secret: secret.to_wire() }))
     }
 
@@ -33,7 +34,7 @@ impl Secrets for Api {
         self.stream(|sink| async move {
             let mut after = String::new();
             loop {
-                let records = leader.call(move |leader| leader.secrets(&after, PAGE)).await?;
+                let records = leader.read(move |view| view.secrets(&after, PAGE)).await?;
                 let Some(last) = records.last() else { return Ok(()) };
                 after = last.secret.name.clone();
                 let mut secrets = Vec::<Secret>::new();
@@ -48,7 +49,7 @@ impl Secrets for Api {
 
     async fn remove_secret(&self, request: Request<v1::RemoveSecretRequest>) -> Answer<v1::RemoveSecretResponse> {
         let (user, name) = (Caller::of(&request)?.name, request.into_inner().name);
-        self.decide(move |leader| leader.remove_secret(name.trim(), &user)).await?;
+        self.serve(RemoveSecret { name: name.trim().to_owned(), user }).await?;
         Ok(Response::new(v1::RemoveSecretResponse {}))
     }
 }

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::leader::Submission;
+use leasehand_model::request::Submission;
 use leasehand_model::{Action, Ending, EventKind, HostName, Job, Login, RunId, Step, Workflow};
 use leasehand_proto::v1::peers_client::PeersClient;
 use leasehand_proto::v1::ssh_output::Body as FromHost;

@@ -36,6 +36,7 @@ impl From<CallError> for Status {
             CallError::Deposed { in_doubt: false } => not_applied(error),
             // Clients repeat no such call, which would only meet the fault again.
             CallError::Fault(_) => Status::internal(error.to_string()),
+            CallError::Refused(refusal) => refused(refusal),
         }
     }
 }

@@ -1,15 +1,13 @@
 //! Takes a new run to the leader, and makes the hashes by which the leader knows a request that is repeated.
 
-use std::ops::ControlFlow::{Break, Continue};
-
 use leasehand_model::Workflow;
-use leasehand_model::leader::{Submission, Submitted};
 use leasehand_model::limits::MAX_KEY_BYTES;
+use leasehand_model::request::{IdempotencyKey, Screened, Submission, SubmitUnlessArchived, Submitted};
 use leasehand_proto::{Wire, v1};
 use leasehand_transport::fingerprint;
 use tonic::{Response, Status};
 
-use super::{Answer, Api, refused};
+use super::{Answer, Api};
 use crate::uploads;
 
 impl Api {
@@ -17,18 +15,15 @@ impl Api {
         submission.trace = super::trace::current();
         self.check_uploads(&submission.workflow).await?;
         let leader = self.leader()?;
-        let at_once = leader.call(|leader| match leader.batches_that_may_have(submission.request) {
-            batches if batches.is_empty() => Break(leader.submit(submission)),
-            batches => Continue((submission, batches)),
-        });
-        let submitted = match at_once.await? {
-            Break(submitted) => submitted,
-            Continue((submission, batches)) => match self.0.archive.made_by(submission.request, &batches).await? {
-                Some(run) => Ok(Submitted { run, existing: false }),
-                None => leader.call(|leader| leader.submit(submission)).await?,
-            },
+        let submitted = match leader.serve(SubmitUnlessArchived(submission)).await? {
+            Screened::Submitted(submitted) => submitted,
+            Screened::MaybeArchived(submission, batches) => {
+                match self.0.archive.made_by(submission.request, &batches).await? {
+                    Some(run) => Submitted { run, existing: false },
+                    None => leader.serve(*submission).await?,
+                }
+            }
         };
-        let submitted = submitted.map_err(refused)?;
         Ok(Response::new(v1::SubmitResponse { run: submitted.run.to_wire(), existing: submitted.existing }))
     }
 
@@ -54,13 +49,12 @@ pub fn request_hash(user: &str, request_id: &str) -> u64 {
 }
 
 /// The hashes of an idempotency key and of the content that it stands for, unless the key is empty.
-pub fn key_hashes(
-    owner: &str,
-    key: &str,
-    content: impl FnOnce() -> Vec<u8>,
-) -> Result<Option<(String, String)>, Status> {
+pub fn key_hashes(owner: &str, key: &str, content: impl FnOnce() -> Vec<u8>) -> Result<Option<IdempotencyKey>, Status> {
     if key.len() > MAX_KEY_BYTES {
         return Err(Status::invalid_argument(format!("the idempotency key is longer than {MAX_KEY_BYTES} bytes")));
     }
-    Ok((!key.is_empty()).then(|| (fingerprint(format!("{owner} {key}").as_bytes()), fingerprint(&content()))))
+    Ok((!key.is_empty()).then(|| IdempotencyKey {
+        key: fingerprint(format!("{owner} {key}").as_bytes()),
+        content: fingerprint(&content()),
+    }))
 }

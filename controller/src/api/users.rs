@@ -1,7 +1,7 @@
 //! The `Users` service.
 
 use leasehand_model::UserSpec;
-use leasehand_model::leader::NewUser;
+use leasehand_model::request::{AddUser, RevokeUser};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, users_server::Users};
 use leasehand_transport::Kind;
@@ -21,8 +21,7 @@ impl Users for Api {
         let proof =
             node.authority.inspect(&signing_request).map_err(|error| Status::invalid_argument(error.to_string()))?;
         let spec = UserSpec::from_wire(spec.unwrap_or_default())?;
-        let new = NewUser { name, spec, key: proof.key.clone(), replace, source };
-        let user = self.decide(|leader| leader.add_user(new)).await?;
+        let user = self.serve(AddUser { name, spec, key: proof.key.clone(), replace, source }).await?;
         let lifetime = user.spec.ttl.unwrap_or(node.settings.certificate_lifetime);
         let issued = node.authority.issue(&proof, Kind::User, &user.name, lifetime);
         Ok(Response::new(v1::AddUserResponse {
@@ -37,7 +36,7 @@ impl Users for Api {
         self.stream(|sink| async move {
             let mut after = String::new();
             loop {
-                let users = leader.call(move |leader| leader.users(&after, SLICE)).await?;
+                let users = leader.read(move |view| view.users(&after, SLICE)).await?;
                 let Some(last) = users.last() else { return Ok(()) };
                 after = last.name.clone();
                 sink.send_pages(users.to_wire(), |users| v1::ListUsersResponse { users }).await?;
@@ -47,7 +46,7 @@ impl Users for Api {
 
     async fn revoke_user(&self, request: Request<v1::RevokeUserRequest>) -> Answer<v1::RevokeUserResponse> {
         let (source, name) = (Caller::of(&request)?.source(), request.into_inner().name);
-        self.decide(move |leader| leader.revoke_user(&name, &source)).await?;
+        self.serve(RevokeUser { name, source }).await?;
         Ok(Response::new(v1::RevokeUserResponse {}))
     }
 }

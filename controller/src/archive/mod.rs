@@ -18,7 +18,7 @@ use cache::Cache;
 use catalog::Catalog;
 use catalog::Segment;
 pub use index::EventFilter;
-use leasehand_model::course::Course;
+use leasehand_model::run::Execution;
 use leasehand_model::{Event, Run};
 use leasehand_proto::v1::EventIndex;
 
@@ -37,7 +37,7 @@ const CACHED_EVENT_INDEXES: usize = 256;
 /// Reading a run's output looks the run up once for each attempt.
 const CACHED_COURSES: usize = 4;
 /// A run whose records take more than this is not worth its room in memory.
-const MAX_CACHED_COURSE_BYTES: u64 = 32 << 20;
+const MAX_CACHED_EXECUTION_BYTES: u64 = 32 << 20;
 
 /// A result whose error is an [`ArchiveError`].
 pub type Result<T> = std::result::Result<T, ArchiveError>;
@@ -56,7 +56,7 @@ pub struct Archive {
     events: Arc<SegmentSet<Vec<Event>>>,
     indexes: Arc<SegmentSet<EventIndex>>,
     /// By run number.
-    courses: Arc<Cache<Course>>,
+    executions: Arc<Cache<Execution>>,
 }
 
 /// The segments of one kind, and the contents of those last read.
@@ -103,7 +103,7 @@ impl Archive {
             runs: Arc::new(runs),
             events: Arc::new(events),
             indexes: Arc::new(indexes),
-            courses: Arc::new(Cache::new(CACHED_COURSES)),
+            executions: Arc::new(Cache::new(CACHED_COURSES)),
         }
     }
 }

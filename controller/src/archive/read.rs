@@ -5,13 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use leasehand_model::course::Course;
 use leasehand_model::records::Record;
+use leasehand_model::run::Execution;
 use leasehand_model::{Event, Run, RunFilter, RunId};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
 
-use super::{Archive, ArchiveError, Extent, IndexedRun, MAX_CACHED_COURSE_BYTES, Result, Segment, damaged, part_name};
+use super::{
+    Archive, ArchiveError, Extent, IndexedRun, MAX_CACHED_EXECUTION_BYTES, Result, Segment, damaged, part_name,
+};
 use crate::layout::FORMAT;
 
 /// A run's segment, that segment's runs, and which of them it is.
@@ -19,18 +21,19 @@ type Found = (Segment, Arc<Vec<IndexedRun>>, usize);
 
 impl Archive {
     /// The run with this serial number, with all its jobs. Late results stay in the store.
-    pub async fn run(&self, number: u64) -> Result<Option<Arc<Course>>> {
+    pub async fn run(&self, number: u64) -> Result<Option<Arc<Execution>>> {
         let Some((segment, runs, index)) = self.find(&[number]).await?.remove(&number) else { return Ok(None) };
         let indexed = &runs[index];
-        if let Some(course) = self.courses.get(number).filter(|course| course.record.id == indexed.run.id) {
-            return Ok(Some(course));
+        if let Some(execution) = self.executions.get(number).filter(|execution| execution.record().id == indexed.run.id)
+        {
+            return Ok(Some(execution));
         }
-        let share = |course| match indexed.bytes.end - indexed.bytes.start {
-            ..=MAX_CACHED_COURSE_BYTES => self.courses.keep(number, course),
-            _ => Arc::new(course),
+        let share = |execution| match indexed.bytes.end - indexed.bytes.start {
+            ..=MAX_CACHED_EXECUTION_BYTES => self.executions.keep(number, execution),
+            _ => Arc::new(execution),
         };
         match self.records(&segment, indexed).await? {
-            Some(records) => Ok(Course::gather(records).pop().map(share)),
+            Some(records) => Ok(Execution::gather(records).pop().map(share)),
             // The records are missing. Retention deletes a segment before its records, so if the segment has gone too,
             // the run has just expired and nothing is damaged.
             None if !self.runs.catalog.current().await?.contains(&segment) => Ok(None),

@@ -69,9 +69,9 @@ async fn runs_that_cross_from_one_blob_to_the_next_come_back_whole() {
     write(&archive, 1..=2, 1000, 10_000).await;
     assert_eq!(archive.blobs.list(RECORDS).await.unwrap().len(), 3);
     for number in 1..=2 {
-        let course = archive.run(number).await.unwrap().unwrap();
-        assert_eq!(course.summary().finished_at, Some(Timestamp(number as i64)));
-        assert_eq!(course.jobs(JobKey::default()).filter(|job| job.reason.len() == 10_000).count(), 1000);
+        let execution = archive.run(number).await.unwrap().unwrap();
+        assert_eq!(execution.summary().finished_at, Some(Timestamp(number as i64)));
+        assert_eq!(execution.jobs(JobKey::default()).filter(|job| job.reason.len() == 10_000).count(), 1000);
     }
 }
 
@@ -83,7 +83,7 @@ async fn segments_that_overlap_or_interleave_list_each_run_once_and_in_order() {
     for batch in [&[1, 3, 4][..], &[3, 4, 5, 6], &[2, 9], &[7]] {
         write(&archive, batch.iter().copied(), 1, 0).await;
     }
-    assert_eq!(reader.run(2).await.unwrap().unwrap().record.id, id(2), "a miss lists again");
+    assert_eq!(reader.run(2).await.unwrap().unwrap().record().id, id(2), "a miss lists again");
     assert_eq!(numbers(reader.summaries(&[9, 8, 1, 4]).await), [9, 1, 4]);
     let mut filter = RunFilter::default();
     assert_eq!(numbers(reader.runs(&filter, id(99), 99).await), [9, 7, 6, 5, 4, 3, 2, 1]);

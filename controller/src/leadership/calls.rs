@@ -4,34 +4,71 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use leasehand_model::Now;
-use leasehand_model::leader::Leader;
-use tokio::sync::mpsc;
+use leasehand_model::leader::{Failure, Fault, Leader, View};
+use leasehand_model::request::{Reply, Request};
+use tokio::sync::{mpsc, oneshot};
+use tracing::error;
 
-/// Gives a caller its answer, once all that led to it is committed.
-pub(super) type Reply = Box<dyn FnOnce() + Send>;
-type Work = Box<dyn FnOnce(&mut Leader, Now) -> Reply + Send>;
+/// Gives a caller its answer. It is called once all that led to the answer is committed.
+pub(super) type Respond = Box<dyn FnOnce() + Send>;
+type Question = Box<dyn FnOnce(&mut Leader, Now) -> Respond + Send>;
 
-pub(super) struct Call {
+/// What a caller wants of the leader.
+pub(super) enum Work {
+    Request(Request, oneshot::Sender<Result<Reply, Failure>>),
+    Question(Question),
+}
+
+/// A call, and whose turn it takes.
+pub(super) struct Queued<T> {
     pub account: Arc<str>,
-    pub run: Work,
+    pub call: T,
+}
+
+impl Work {
+    pub fn question<R: Send + 'static>(
+        question: impl FnOnce(View) -> R + Send + 'static,
+        answer: oneshot::Sender<Result<R, Fault>>,
+    ) -> Work {
+        Work::Question(Box::new(|leader, now| {
+            let result = leader.read(now, question);
+            // The driver logs only the faults that make it reload, and a fault in a question does not.
+            if let Err(fault) = &result
+                && leader.fault().is_none()
+            {
+                error!(at = fault.location, "{fault}");
+            }
+            Box::new(|| _ = answer.send(result))
+        }))
+    }
+
+    pub fn put_to(self, leader: &mut Leader, now: Now) -> Respond {
+        match self {
+            Work::Request(request, reply) => {
+                let result = leader.serve_request(now, request);
+                Box::new(|| _ = reply.send(result))
+            }
+            Work::Question(question) => question(leader, now),
+        }
+    }
 }
 
 /// Each call here has a caller that waits for it, so the limits on connections and streams bound the queue.
-pub(super) struct CallQueue {
-    arriving: mpsc::Receiver<Call>,
-    waiting: HashMap<Arc<str>, VecDeque<Work>>,
+pub(super) struct CallQueue<T> {
+    arriving: mpsc::Receiver<Queued<T>>,
+    waiting: HashMap<Arc<str>, VecDeque<T>>,
     /// The accounts that have a call waiting, next first.
     turns: VecDeque<Arc<str>>,
     /// The account that was served last. It lines up again behind whoever arrived during its call.
     served: Option<Arc<str>>,
 }
 
-impl CallQueue {
-    pub fn new(arriving: mpsc::Receiver<Call>) -> CallQueue {
+impl<T> CallQueue<T> {
+    pub fn new(arriving: mpsc::Receiver<Queued<T>>) -> CallQueue<T> {
         CallQueue { arriving, waiting: HashMap::new(), turns: VecDeque::new(), served: None }
     }
 
-    pub fn pop(&mut self) -> Option<Work> {
+    pub fn pop(&mut self) -> Option<T> {
         while let Ok(call) = self.arriving.try_recv() {
             self.add(call);
         }
@@ -55,40 +92,28 @@ impl CallQueue {
         }
     }
 
-    fn add(&mut self, Call { account, run }: Call) {
+    fn add(&mut self, Queued { account, call }: Queued<T>) {
         let calls = self.waiting.entry(account.clone()).or_default();
         if calls.is_empty() {
             self.turns.push_back(account);
         }
-        calls.push_back(run);
+        calls.push_back(call);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-    use std::sync::Mutex;
-
     use super::*;
 
     #[test]
     fn a_call_passes_another_accounts_flood_and_keeps_its_place_in_its_own() {
-        let ((sender, arriving), served) = (mpsc::channel(16), Arc::new(Mutex::new(Vec::new())));
-        let send = |account: &str, number: u32| {
-            let served = served.clone();
-            let run =
-                Box::new(move |_: &mut Leader, _| -> Reply { Box::new(move || served.lock().unwrap().push(number)) });
-            assert!(sender.try_send(Call { account: account.into(), run }).is_ok());
-        };
-        let config = crate::Settings::new("").leader_config(Default::default());
-        let mut leader = Leader::load(config, Now::default(), Default::default(), Vec::new(), &BTreeMap::new());
+        let (sender, arriving) = mpsc::channel(16);
+        let send =
+            |account: &str, call: u32| assert!(sender.try_send(Queued { account: account.into(), call }).is_ok());
         let mut queue = CallQueue::new(arriving);
         (1..=4).for_each(|number| send("flood", number));
-        queue.pop().unwrap()(&mut leader, Now::default())();
+        assert_eq!(queue.pop(), Some(1));
         (8..=9).for_each(|number| send("other", number));
-        while let Some(call) = queue.pop() {
-            call(&mut leader, Now::default())();
-        }
-        assert_eq!(*served.lock().unwrap(), [1, 8, 2, 9, 3, 4]);
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| queue.pop())), [8, 2, 9, 3, 4]);
     }
 }

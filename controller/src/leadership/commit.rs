@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use leasehand_model::ControllerId;
-use leasehand_model::leader::{Fault, Note, Transition};
+use leasehand_model::leader::{Fault, Sample, Transition};
 use leasehand_model::limits::{MAX_TRANSITION_BYTES, MAX_TRANSITION_WRITES};
 use leasehand_model::link::LeaderMessage;
 use leasehand_model::records::Head;
@@ -44,7 +44,7 @@ pub struct Transaction {
     bytes: usize,
     head: Head,
     pub leader_messages: Vec<(ControllerId, LeaderMessage)>,
-    pub notes: Vec<Note>,
+    pub samples: Vec<Sample>,
 }
 
 impl Transaction {
@@ -55,17 +55,17 @@ impl Transaction {
     pub fn pack(transitions: Vec<Transition>) -> impl Iterator<Item = Transaction> {
         let encode = |transition: Transition| {
             let ops: Vec<_> = transition.writes.into_iter().map(layout::op).collect();
-            (ops, transition.head, transition.directives, transition.notes)
+            (ops, transition.head, transition.messages, transition.samples)
         };
         let mut encoded = transitions.into_iter().map(encode).peekable();
         std::iter::from_fn(move || {
             encoded.peek()?;
             let mut packed = Transaction::default();
-            while let Some((ops, head, leader_messages, notes)) = encoded.next_if(|(ops, ..)| packed.has_room(ops)) {
+            while let Some((ops, head, leader_messages, samples)) = encoded.next_if(|(ops, ..)| packed.has_room(ops)) {
                 ops.into_iter().for_each(|op| packed.add(op));
                 packed.head = head;
                 packed.leader_messages.extend(leader_messages);
-                packed.notes.extend(notes);
+                packed.samples.extend(samples);
             }
             Some(packed)
         })

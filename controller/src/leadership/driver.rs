@@ -4,14 +4,14 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
-use leasehand_model::leader::{Leader, cost};
+use leasehand_model::leader::{Input, Leader, cost};
 use leasehand_model::link::{HostMessage, LeaderMessage};
 use leasehand_model::records::{Record, Write};
 use leasehand_model::{ControllerId, Moment, Now, features};
 use tokio::sync::{mpsc, watch};
 use tracing::{error, info, warn};
 
-use super::calls::{CallQueue, Reply};
+use super::calls::{CallQueue, Respond, Work};
 use super::commit::{Committer, StepDown, Transaction};
 use super::handle::{FromGateway, Inbox};
 use crate::clock::{self, Watchdog};
@@ -66,17 +66,17 @@ impl<'a> Driver<'a> {
         let registrations = members.borrow_and_update().registrations();
         let (config, records) = (node.settings.leader_config(me.id), decode(lists)?);
         let mut leader = Leader::load(config, clock::now(), head, records, &registrations);
-        if let Some(feature) = leader.missing_feature() {
+        if let Some(feature) = leader.view().missing_feature() {
             return Err(StepDown::Outdated(feature));
         }
         let mut committer = Committer::new(node, key_revision, stored.map_or(0, |item| item.modified), me.ttl);
         committer.commit(Transaction::of_head(leader.opening_head())).await?;
-        _ = leader.contain(clock::now(), |leader| leader.seed_founder(node.authority.admin_key()));
+        leader.handle(clock::now(), Input::Founder(node.authority.admin_key().to_owned()));
         if leasehand_telemetry::is_tracing() {
             leader.trace_with(leasehand_telemetry::child_of);
         }
         node.meters.count_term();
-        info!(term = leader.head().term.0, "leading");
+        info!(term = leader.opening_head().term.0, "leading");
         if config.safe_mode {
             warn!("in safe mode: no run, rule or schedule advances, and no new work is taken");
         }
@@ -111,15 +111,13 @@ impl<'a> Driver<'a> {
             self.hear_gateways(arrived.take(), &mut inbox.gateways);
             let replies = self.take_calls(&mut inbox.calls);
             let decided = Instant::now();
-            let busy = self.step(|leader| leader.work(cost::ROUND)).unwrap_or(true);
+            let now = self.now();
+            let busy = self.leader.work(now, cost::ROUND);
             if let Err(why) = self.flush(decided).await {
                 return why;
             }
             // Before the replies, so that the log consumer, once answered, does not see the demand that it just met.
-            if let Some(wanted) = self.step(|leader| leader.hungry_rules()).filter(|now| *self.demand.borrow() != *now)
-            {
-                self.demand.send_replace(wanted);
-            }
+            self.publish_demand();
             replies.into_iter().for_each(|reply| reply());
             if self.leader.fault().is_some() {
                 self = match self.recover().await {
@@ -152,7 +150,7 @@ impl<'a> Driver<'a> {
                 return;
             }
             match self.host_messages.pop_front() {
-                Some((from, message)) => _ = self.step(|leader| leader.handle_notice(from, message)),
+                Some((from, message)) => self.tell(Input::Host(from, message)),
                 None => match inbox.try_recv() {
                     Ok(message) => arrived = Some(message),
                     Err(_) => return,
@@ -166,26 +164,26 @@ impl<'a> Driver<'a> {
             FromGateway::Link(id, link) => {
                 self.update_members();
                 self.links.insert(id, link);
-                self.step(|leader| leader.handle_link(id));
+                self.tell(Input::LinkOpened(id));
             }
             FromGateway::Messages(id, host_messages) => {
                 if id != self.me {
                     self.node.reachability.handle_heard();
                 }
-                self.step(|leader| leader.handle_heard(id));
+                self.tell(Input::Heard(id));
                 self.host_messages.extend(host_messages.into_iter().map(|message| (id, message)));
             }
         }
     }
 
-    fn take_calls(&mut self, calls: &mut CallQueue) -> Vec<Reply> {
+    fn take_calls(&mut self, calls: &mut CallQueue<Work>) -> Vec<Respond> {
         let (began, mut replies) = (Instant::now(), Vec::new());
         while self.leader.fault().is_none()
             && (replies.is_empty() || began.elapsed() < INPUT_TIME)
             && let Some(call) = calls.pop()
         {
             let now = self.now();
-            replies.push(call(&mut self.leader, now));
+            replies.push(call.put_to(&mut self.leader, now));
         }
         replies
     }
@@ -194,21 +192,30 @@ impl<'a> Driver<'a> {
         if self.members.has_changed().unwrap_or_default() {
             let registrations = self.members.borrow_and_update().registrations();
             self.links.retain(|id, _| registrations.contains_key(id));
-            self.step(|leader| leader.handle_controllers(&registrations));
+            self.tell(Input::Controllers(registrations));
         }
     }
 
-    /// Makes one call on the machine. None if that has a fault, which the end of the round sees to.
-    fn step<T>(&mut self, work: impl FnOnce(&mut Leader) -> T) -> Option<T> {
+    /// If the machine meets a fault, the end of the round sees to that.
+    fn tell(&mut self, input: Input) {
         let now = self.now();
-        self.leader.contain(now, work).ok()
+        self.leader.handle(now, input);
+    }
+
+    fn publish_demand(&self) {
+        if self.leader.fault().is_none() {
+            let wanted = self.leader.view().log_demand();
+            if *self.demand.borrow() != wanted {
+                self.demand.send_replace(wanted);
+            }
+        }
     }
 
     /// The time for the next call. The machine is told first of any stall since the last.
     fn now(&mut self) -> Now {
         let now = clock::now();
         if self.has_stalled() | std::mem::take(&mut self.stalled) {
-            _ = self.leader.contain(now, Leader::handle_stall);
+            self.leader.handle(now, Input::Stall);
         }
         now
     }
@@ -234,7 +241,7 @@ impl<'a> Driver<'a> {
             self.leader = self.leader.reload(clock::now(), head, records, &registrations).map_err(StepDown::Fault)?;
         }
         for id in Vec::from_iter(self.links.keys().copied()) {
-            self.step(|leader| leader.handle_link(id));
+            self.tell(Input::LinkOpened(id));
         }
         Ok(self)
     }
@@ -242,8 +249,9 @@ impl<'a> Driver<'a> {
     /// `decided` is when the machine's clock was set for the work that made these transitions.
     async fn flush(&mut self, decided: Instant) -> Result<(), StepDown> {
         let transitions = self.leader.take_transitions();
-        if self.leader.store_format() > self.format && self.leader.fault().is_none() {
-            self.format = self.leader.store_format();
+        let format = self.leader.view().store_format();
+        if format > self.format && self.leader.fault().is_none() {
+            self.format = format;
             marker::raise_format(&*self.node.store, self.format).await?;
         }
         for write in transitions.iter().flat_map(|transition| &transition.writes) {
@@ -255,7 +263,7 @@ impl<'a> Driver<'a> {
         }
         for mut transaction in Transaction::pack(transitions) {
             let leader_messages = std::mem::take(&mut transaction.leader_messages);
-            let notes = std::mem::take(&mut transaction.notes);
+            let samples = std::mem::take(&mut transaction.samples);
             if transaction.writes() {
                 self.committer.commit(transaction).await?;
                 self.stalled |= self.has_stalled();
@@ -266,7 +274,7 @@ impl<'a> Driver<'a> {
                     self.links.remove(&to);
                 }
             }
-            notes.into_iter().for_each(|note| self.node.meters.take_note(note, decided));
+            samples.into_iter().for_each(|sample| self.node.meters.record(sample, decided));
         }
         Ok(())
     }

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use leasehand_model::leader::{Fault, Leader};
+use leasehand_model::leader::{Failure, Fault, View};
 use leasehand_model::link::{HostMessage, LeaderMessage};
-use leasehand_model::{ControllerId, Now};
+use leasehand_model::request::Call;
+use leasehand_model::{ControllerId, Refusal};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::calls::{Call, CallQueue};
+use super::calls::{CallQueue, Queued, Work};
 use crate::store::Revision;
 
 /// Leader messages that may wait for one gateway: a few for each host of the largest run.
@@ -24,18 +25,18 @@ pub(super) enum FromGateway {
 /// The leader's end of its handles.
 pub(super) struct Inbox {
     pub gateways: mpsc::Receiver<FromGateway>,
-    pub calls: CallQueue,
+    pub calls: CallQueue<Work>,
 }
 
 #[derive(Clone)]
 pub struct LeaderHandle {
     gateways: mpsc::Sender<FromGateway>,
-    calls: mpsc::Sender<Call>,
+    calls: mpsc::Sender<Queued<Work>>,
     account: Arc<str>,
     commits: watch::Receiver<Revision>,
 }
 
-/// Why the leader gave no answer.
+/// Why a call on the leader did not succeed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum CallError {
     /// `in_doubt` is whether the call may have been committed all the same.
@@ -43,6 +44,8 @@ pub enum CallError {
     Deposed { in_doubt: bool },
     #[error("{0}")]
     Fault(Fault),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
 }
 
 impl LeaderHandle {
@@ -57,18 +60,25 @@ impl LeaderHandle {
         LeaderHandle { account, ..self }
     }
 
-    /// Runs `call` on the machine, and returns once everything that it saw or decided is committed.
-    pub async fn call<R: Send + 'static>(
+    /// Has the leader carry out a request, and returns once everything that it saw or decided is committed.
+    pub async fn serve<C: Call>(&self, call: C) -> Result<C::Reply, CallError> {
+        let (reply, replied) = oneshot::channel();
+        self.enqueue(Work::Request(call.into(), reply)).await?;
+        match replied.await.map_err(|_| IN_DOUBT)? {
+            Ok(reply) => Ok(C::unwrap_reply(reply)),
+            Err(Failure::Refused(refusal)) => Err(CallError::Refused(refusal)),
+            Err(Failure::Fault(fault)) => Err(CallError::Fault(fault)),
+        }
+    }
+
+    /// Asks the leader a question, and returns once everything that the answer shows is committed.
+    pub async fn read<R: Send + 'static>(
         &self,
-        call: impl FnOnce(&mut Leader) -> R + Send + 'static,
+        question: impl FnOnce(View) -> R + Send + 'static,
     ) -> Result<R, CallError> {
         let (answer, answered) = oneshot::channel();
-        let run = Box::new(|leader: &mut Leader, now: Now| -> super::calls::Reply {
-            let result = leader.serve(now, call);
-            Box::new(|| _ = answer.send(result))
-        });
-        self.calls.send(Call { account: self.account.clone(), run }).await.map_err(|_| NOT_SENT)?;
-        answered.await.map_err(|_| CallError::Deposed { in_doubt: true })?.map_err(CallError::Fault)
+        self.enqueue(Work::question(question, answer)).await?;
+        answered.await.map_err(|_| IN_DOUBT)?.map_err(CallError::Fault)
     }
 
     /// Opens a gateway's link, in place of any that it had.
@@ -85,6 +95,11 @@ impl LeaderHandle {
     pub fn commits(&self) -> watch::Receiver<Revision> {
         self.commits.clone()
     }
+
+    async fn enqueue(&self, call: Work) -> Result<(), CallError> {
+        self.calls.send(Queued { account: self.account.clone(), call }).await.map_err(|_| NOT_SENT)
+    }
 }
 
+const IN_DOUBT: CallError = CallError::Deposed { in_doubt: true };
 const NOT_SENT: CallError = CallError::Deposed { in_doubt: false };

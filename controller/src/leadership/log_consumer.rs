@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use leasehand_model::request::DeliverEvents;
 use tokio::sync::watch;
 
 use super::LeaderHandle;
@@ -44,7 +45,7 @@ async fn deliver_batch(node: &Node, leader: &LeaderHandle, after: u64) -> u64 {
         Ok(events) if events.is_empty() => "they are in neither the store nor the archive".to_owned(),
         Ok(mut events) => {
             events.truncate(BATCH_EVENTS);
-            _ = leader.call(move |leader| leader.feed_rules(after, &events)).await;
+            _ = leader.serve(DeliverEvents { after, events }).await;
             return after;
         }
         Err(status) => status.message().to_owned(),

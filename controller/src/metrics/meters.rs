@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use leasehand_model::leader::Note;
+use leasehand_model::leader::Sample;
 use leasehand_model::{JobState, RunState};
 use leasehand_transport::{Credentials, parse_certificates};
 use prometheus_client::metrics::counter::Counter;
@@ -94,19 +94,19 @@ impl Meters {
     }
 
     /// The note's transition was decided at `decided`, and has just been committed and sent.
-    pub fn take_note(&self, note: Note, decided: Instant) {
-        match note {
-            Note::AttemptStarted { waited, held } => {
+    pub fn record(&self, sample: Sample, decided: Instant) {
+        match sample {
+            Sample::AttemptStarted { waited, held } => {
                 let seconds = (waited + decided.elapsed()).as_secs_f64();
                 self.waits.observe(seconds);
                 if !held {
                     self.dispatches.observe(seconds);
                 }
             }
-            Note::AttemptLost => _ = self.lost.inc(),
-            Note::JobFinished(state) => _ = self.jobs.get_or_create(&[("state", state.as_str())]).inc(),
-            Note::RunFinished(state) => _ = self.runs.get_or_create(&[("state", state.as_str())]).inc(),
-            Note::Span(span) => leasehand_telemetry::report(*span),
+            Sample::AttemptLost => _ = self.lost.inc(),
+            Sample::JobFinished(state) => _ = self.jobs.get_or_create(&[("state", state.as_str())]).inc(),
+            Sample::RunFinished(state) => _ = self.runs.get_or_create(&[("state", state.as_str())]).inc(),
+            Sample::Span(span) => leasehand_telemetry::report(*span),
         }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use leasehand_model::leader::{Survey, Tally};
+use leasehand_model::leader::{MetricsScan, Tally};
 use leasehand_model::{HostState, WaitKind};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -20,7 +20,7 @@ use crate::store::Health;
 const SLICE: usize = 1_000;
 /// The page then goes out without that part, well within Prometheus's own 10 s.
 const STORE_WITHIN: Duration = Duration::from_secs(2);
-const SURVEY_WITHIN: Duration = Duration::from_secs(5);
+const SCAN_WITHIN: Duration = Duration::from_secs(5);
 
 const JOB_WAITS: [WaitKind; 8] = {
     use WaitKind::*;
@@ -49,7 +49,7 @@ pub async fn page(meters: &Meters, node: Option<&Node>) -> String {
     let (store, cluster) = match node {
         Some(node) => {
             let (store, cluster) =
-                tokio::join!(timeout(STORE_WITHIN, node.store.health()), timeout(SURVEY_WITHIN, survey(node)));
+                tokio::join!(timeout(STORE_WITHIN, node.store.health()), timeout(SCAN_WITHIN, scan(node)));
             (store.ok().and_then(Result::ok), cluster.ok().flatten())
         }
         None => (None, None),
@@ -72,13 +72,13 @@ pub async fn page(meters: &Meters, node: Option<&Node>) -> String {
 }
 
 /// Each slice is an input like any other, so the leader's own work goes on between them.
-async fn survey(node: &Node) -> Option<Survey> {
+async fn scan(node: &Node) -> Option<MetricsScan> {
     let leader = node.leading.borrow().clone()?;
-    let (mut survey, mut more) = (Survey::default(), true);
+    let (mut scan, mut more) = (MetricsScan::default(), true);
     while more {
-        (more, survey) = leader.call(move |leader| (leader.survey(&mut survey, SLICE), survey)).await.ok()?;
+        (more, scan) = leader.read(move |view| (view.scan(&mut scan, SLICE), scan)).await.ok()?;
     }
-    Some(survey)
+    Some(scan)
 }
 
 struct Page(Registry);
@@ -104,7 +104,7 @@ impl Page {
         self.gauge("store_members_down", "Members of the store that do not answer, or have no leader", down as u64);
     }
 
-    fn add_hosts(&mut self, cluster: &Survey) {
+    fn add_hosts(&mut self, cluster: &MetricsScan) {
         let count = |state: &HostState| (state.as_str(), cluster.hosts.get(state).copied().unwrap_or(0) as f64);
         self.gauges("hosts", "Enrolled hosts", "state", HostState::ALL.iter().map(count));
         self.gauge("host_conflicts", "Hosts whose identity a second agent claims", cluster.conflicts);
@@ -112,7 +112,7 @@ impl Page {
         self.gauge("attempts_running", "Attempts that hosts have been given", cluster.running);
     }
 
-    fn add_work(&mut self, cluster: &Survey) {
+    fn add_work(&mut self, cluster: &MetricsScan) {
         self.gauge("runs_live", "Runs that have not ended", cluster.live_runs);
         self.gauge("runs_unarchived", "Runs that have ended and are still in the store", cluster.unarchived_runs);
         let by_reason = |kinds: &[WaitKind], tallies: &BTreeMap<WaitKind, Tally>| -> Vec<(&'static str, Tally)> {

@@ -5,8 +5,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use leasehand_model::course::Course;
 use leasehand_model::records::{Head, Key, Record, RunRecord};
+use leasehand_model::run::Execution;
 use leasehand_model::{Attempt, AttemptId, JobState, Outcome, Run, RunId};
 use tonic::Status;
 
@@ -47,14 +47,14 @@ impl Node {
     }
 
     /// All of a run. Only a finished run is certain to be read consistently.
-    pub async fn course(&self, id: RunId) -> Result<Arc<Course>, Status> {
+    pub async fn execution(&self, id: RunId) -> Result<Arc<Execution>, Status> {
         let (items, _) = self.store.list(layout::runs(id, id)).await?;
         let records = items.iter().map(layout::record).collect::<Result<Vec<_>, _>>()?;
-        match Course::gather(records).pop() {
+        match Execution::gather(records).pop() {
             // A listing takes several reads, and the run may have been archived between them. Its progress record sorts
             // last, so the listing is trusted only if it ends with that.
-            Some(course) if items.last().is_some_and(|item| item.key == layout::key(&Key::Progress(id))) => {
-                Ok(course.into())
+            Some(execution) if items.last().is_some_and(|item| item.key == layout::key(&Key::Progress(id))) => {
+                Ok(execution.into())
             }
             _ => self.archived(id).await,
         }
@@ -64,7 +64,7 @@ impl Node {
     pub async fn outline(&self, id: RunId) -> Result<(RunRecord, bool), Status> {
         match tokio::try_join!(self.record(Key::Run(id)), self.record(Key::Progress(id)))? {
             (Some(Record::Run(run)), Some(Record::Progress(_, progress))) => Ok((*run, progress.finished.is_some())),
-            _ => Ok((self.archived(id).await?.record.clone(), true)),
+            _ => Ok((self.archived(id).await?.record().clone(), true)),
         }
     }
 
@@ -109,8 +109,12 @@ impl Node {
         }
     }
 
-    async fn archived(&self, id: RunId) -> Result<Arc<Course>, Status> {
-        self.archive.run(id.number()).await?.filter(|course| course.record.id == id).ok_or_else(|| no_such_run(id))
+    async fn archived(&self, id: RunId) -> Result<Arc<Execution>, Status> {
+        self.archive
+            .run(id.number())
+            .await?
+            .filter(|execution| execution.record().id == id)
+            .ok_or_else(|| no_such_run(id))
     }
 
     async fn record(&self, key: Key) -> Result<Option<Record>, Status> {

@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering;
 
 use leasehand_model::Timestamp;
-use leasehand_model::leader::Backlog;
+use leasehand_model::request::{ForgetEvents, ForgetRuns};
+use leasehand_model::run::Backlog;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::copy::{self, BATCH_EVENTS, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS};
@@ -37,7 +38,7 @@ async fn pass(upkeep: &Upkeep, mut held: Backlog, cutoff: Option<Timestamp>) -> 
     let is_old = |time: Option<Timestamp>| time.zip(cutoff).is_some_and(|(time, cutoff)| time <= cutoff);
     let mut first_batch = true;
     loop {
-        let backlog = upkeep.leader.call(|leader| leader.backlog()).await?;
+        let backlog = upkeep.leader.read(|view| view.backlog()).await?;
         let pressed = upkeep.pressed.load(Ordering::Relaxed);
         let runs_due = backlog.runs >= held.runs + BATCH_RUNS
             || backlog.jobs >= held.jobs + BATCH_JOBS
@@ -53,7 +54,7 @@ async fn pass(upkeep: &Upkeep, mut held: Backlog, cutoff: Option<Timestamp>) -> 
                 || first_batch && is_old(Some(oldest.time)))
             && let Some(last) = copy::events(&*upkeep.store, &upkeep.archive, through).await?
         {
-            upkeep.leader.call(move |leader| leader.forget_events(last)).await?;
+            upkeep.leader.serve(ForgetEvents(last)).await?;
             moved = true;
         }
         if !moved {
@@ -69,11 +70,11 @@ async fn pass(upkeep: &Upkeep, mut held: Backlog, cutoff: Option<Timestamp>) -> 
 
 /// Returns whether any could move, and the backlog that cannot.
 async fn move_runs(upkeep: &Upkeep) -> Result<(bool, Backlog)> {
-    let ids = upkeep.leader.call(|leader| leader.archivable(BATCH_RUNS, BATCH_JOBS)).await?;
+    let ids = upkeep.leader.read(|view| view.archivable(BATCH_RUNS, BATCH_JOBS)).await?;
     copy::runs(&*upkeep.store, &upkeep.archive, &ids).await?;
-    let forget = upkeep.leader.call(move |leader| {
-        leader.forget_runs(&ids);
-        (!ids.is_empty(), if leader.archivable(1, 1).is_empty() { leader.backlog() } else { Backlog::default() })
-    });
-    Ok(forget.await?)
+    let moved = !ids.is_empty();
+    upkeep.leader.serve(ForgetRuns(ids)).await?;
+    let held =
+        upkeep.leader.read(|view| if view.archivable(1, 1).is_empty() { view.backlog() } else { Backlog::default() });
+    Ok((moved, held.await?))
 }

@@ -129,7 +129,7 @@ impl From<CallError> for UpkeepError {
     fn from(error: CallError) -> UpkeepError {
         match error {
             CallError::Deposed { .. } => UpkeepError::Deposed,
-            CallError::Fault(fault) => UpkeepError::Fault(fault.to_string()),
+            CallError::Fault(_) | CallError::Refused(_) => UpkeepError::Fault(error.to_string()),
         }
     }
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
 use leasehand_model::records::Record;
+use leasehand_model::request::{ForgetLateResults, SaveRuleCursors};
 use leasehand_model::{AttemptId, RunId, Timestamp};
 
 use super::{Result, Upkeep, persist, wall_before};
@@ -25,7 +26,7 @@ pub(super) async fn run(upkeep: &Upkeep) {
 
 async fn sweep(upkeep: &Upkeep) -> Result<()> {
     let cutoff = wall_before(upkeep.retain);
-    let dealt_with = upkeep.leader.call(|leader| leader.oldest_rule_cursor()).await?;
+    let dealt_with = upkeep.leader.serve(SaveRuleCursors).await?;
     upkeep.archive.expire_events(cutoff, dealt_with.unwrap_or(u64::MAX)).await?;
     let expired = upkeep.archive.expire_runs(cutoff).await?;
     sweep_output(upkeep, &expired).await?;
@@ -66,7 +67,7 @@ async fn sweep_late_results(upkeep: &Upkeep, cutoff: Timestamp) -> Result<()> {
         let gone = unknown_runs(upkeep, old.iter().map(|attempt| attempt.run).collect()).await?;
         old.retain(|attempt| gone.contains(&attempt.run));
         if !old.is_empty() {
-            upkeep.leader.call(|leader| old.into_iter().for_each(|late| leader.forget_late_result(late))).await?;
+            upkeep.leader.serve(ForgetLateResults(old)).await?;
         }
     }
     Ok(())
@@ -78,8 +79,8 @@ async fn unknown_runs(upkeep: &Upkeep, mut runs: Vec<RunId>) -> Result<BTreeSet<
     if runs.is_empty() {
         return Ok(BTreeSet::new());
     }
-    let unstored = upkeep.leader.call(|leader| {
-        runs.retain(|run| leader.run(*run).is_none() && !leader.expects_more_of(*run));
+    let unstored = upkeep.leader.read(|view| {
+        runs.retain(|run| view.run(*run).is_none() && !view.expects_more_of(*run));
         runs
     });
     let mut runs = BTreeSet::from_iter(unstored.await?);
@@ -100,7 +101,7 @@ async fn sweep_uploads(upkeep: &Upkeep) -> Result<()> {
     if stale.is_empty() {
         return Ok(());
     }
-    let (in_use, trees) = upkeep.leader.call(|leader| (leader.uploads_in_use(), leader.trees_in_use())).await?;
+    let (in_use, trees) = upkeep.leader.read(|view| (view.uploads_in_use(), view.trees_in_use())).await?;
     for upload in in_use {
         stale.remove(&upload.sha256);
     }

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use leasehand_model::request::SetFull;
 use leasehand_model::syntax::format_size;
 use tokio::time::{Instant, sleep};
 
@@ -86,7 +87,7 @@ async fn check_store_size(upkeep: &Upkeep, revision: Revision) -> Result<bool> {
             Some(reason) => tracing::warn!("{reason}"),
             None => tracing::info!("the store has room again, and takes new runs"),
         }
-        upkeep.leader.call(|leader| leader.set_full(reason)).await?;
+        upkeep.leader.serve(SetFull(reason)).await?;
         upkeep.pressed.store(full, Ordering::Relaxed);
         upkeep.pressure.notify_one();
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use leasehand_model::leader::Emission;
+use leasehand_model::request::Emission;
 use leasehand_model::template;
 use leasehand_transport::crypto_provider;
 use rustls::ServerConfig;

@@ -3,12 +3,10 @@
 //! Texts that shape the run (targets, locks, loops) are expanded at submission, from `inputs` and `event`. The rest are
 //! expanded for each job, and see its `item`, `host`, `run` and `steps` too.
 
-mod job;
 mod scope;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use job::Memo;
 pub use scope::Scope;
 use serde_json::Value as Json;
 
@@ -127,7 +125,7 @@ impl Growth {
 
 /// What a job's text is for, which decides what it may come to.
 #[derive(Clone, Copy)]
-enum Slot {
+pub(crate) enum Slot {
     Text,
     File,
     /// The `dest` of a sync with `delete`.
@@ -137,7 +135,7 @@ enum Slot {
 }
 
 impl Slot {
-    fn fill(self, context: &Context, text: &str) -> Result<String, Refusal> {
+    pub(crate) fn fill(self, context: &Context, text: &str) -> Result<String, Refusal> {
         match self {
             Slot::Text => context.render(text).map_err(invalid),
             Slot::File => context.render_file(text).map_err(invalid),
@@ -153,9 +151,42 @@ impl Slot {
 
 impl Step {
     /// Replaces each text that is expanded for a job.
-    fn map_texts(&mut self, mut map: impl FnMut(Slot, &str) -> Result<String, Refusal>) -> Result<(), Refusal> {
+    pub(crate) fn map_texts(
+        &mut self,
+        mut map: impl FnMut(Slot, &str) -> Result<String, Refusal>,
+    ) -> Result<(), Refusal> {
+        // Every field is named, so that a new one does not compile until it is decided whether it is a template. One
+        // that is must be copied by `texts_only` too.
+        let Step {
+            action,
+            env,
+            cwd,
+            user,
+            stdin,
+            // These are expanded at submission, or are conditions.
+            hosts: _,
+            delegate: _,
+            locks: _,
+            items_from: _,
+            when: _,
+            // These are never templates.
+            id: _,
+            secrets: _,
+            timeout: _,
+            grace: _,
+            max_output: _,
+            any: _,
+            retries: _,
+            retry_delay: _,
+            retry_max_delay: _,
+            retry_lost: _,
+            lost_after: _,
+            items: _,
+            continue_on_error: _,
+            requires: _,
+        } = self;
         let plain = |text| (Slot::Text, text);
-        let of_action: Vec<(Slot, &mut String)> = match &mut self.action {
+        let of_action: Vec<(Slot, &mut String)> = match action {
             Action::Shell(_) | Action::Ssh(_) => Vec::new(),
             Action::Exec(words) | Action::Reboot(words) => words.iter_mut().map(plain).collect(),
             Action::Script(script) => script.args.iter_mut().map(plain).collect(),
@@ -167,12 +198,12 @@ impl Step {
                 files.map(|text| (Slot::File, text)).chain([dest]).chain(owners).collect()
             }
         };
-        let settings = [(Slot::Setting("cwd"), &mut self.cwd), (Slot::Setting("user"), &mut self.user)];
-        for (slot, text) in of_action.into_iter().chain(self.env.values_mut().map(plain)).chain(settings) {
+        let settings = [(Slot::Setting("cwd"), cwd), (Slot::Setting("user"), user)];
+        for (slot, text) in of_action.into_iter().chain(env.values_mut().map(plain)).chain(settings) {
             let mapped = map(slot, text)?;
             *text = mapped;
         }
-        if let Some(Content::Inline(bytes)) = &mut self.stdin
+        if let Some(Content::Inline(bytes)) = stdin
             && let Ok(text) = str::from_utf8(bytes)
         {
             *bytes = map(Slot::Text, text)?.into();

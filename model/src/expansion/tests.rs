@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::*;
-use crate::course::Course;
 use crate::records::{JobRecord, RunRecord};
+use crate::run::Execution;
 use crate::{FileSync, Job, JobKey, JobState, Rule};
 
 /// What submission says of a second step, given the input `v`.
@@ -52,18 +52,18 @@ fn a_missing_key_is_found_at_submission_unless_a_condition_guards_it() {
     }
 }
 
-fn course(workflow: Workflow, hosts: usize) -> Course {
+fn execution(workflow: Workflow, hosts: usize) -> Execution {
     let hosts = (0..hosts).map(|number| format!("h{number:06}").parse().unwrap()).collect();
-    Course::new(RunRecord { workflow: Workflow { templates: true, ..workflow }, hosts, ..Default::default() })
+    Execution::new(RunRecord { workflow: Workflow { templates: true, ..workflow }, hosts, ..Default::default() })
 }
 
-fn end(course: &mut Course, key: JobKey, state: JobState) {
-    let job = Job { state, attempts: vec![Default::default()], ..course.job(key) };
-    course.keep(JobRecord { job, ..Default::default() });
+fn end(execution: &mut Execution, key: JobKey, state: JobState) {
+    let job = Job { state, attempts: vec![Default::default()], ..execution.job(key) };
+    execution.keep(JobRecord { job, ..Default::default() });
 }
 
-fn words(course: &Course, key: JobKey, meter: &Meter) -> String {
-    course.expand(key, None, meter).unwrap().action.words().join(" ")
+fn words(execution: &Execution, key: JobKey, meter: &Meter) -> String {
+    execution.expand(key, None, meter).unwrap().action.words().join(" ")
 }
 
 /// The cost of submitting a workflow, and of deciding, expanding and ending each of its jobs.
@@ -71,11 +71,11 @@ fn cost(mut workflow: Workflow, hosts: usize) -> u64 {
     let meter = Meter::default();
     workflow.check_templates(!workflow.event.is_empty(), &meter).unwrap();
     workflow.freeze(&meter).unwrap();
-    let mut course = course(workflow, hosts);
-    for key in Vec::from_iter(course.keys(JobKey::default())) {
-        assert!(course.is_wanted(key, None, &meter).unwrap());
-        course.expand(key, None, &meter).unwrap();
-        end(&mut course, key, JobState::Succeeded);
+    let mut execution = execution(workflow, hosts);
+    for key in Vec::from_iter(execution.keys(JobKey::default())) {
+        assert!(execution.is_wanted(key, None, &meter).unwrap());
+        execution.expand(key, None, &meter).unwrap();
+        end(&mut execution, key, JobState::Succeeded);
     }
     meter.take()
 }
@@ -121,10 +121,10 @@ fn a_job_costs_the_same_however_many_steps_came_before() {
     let cost = |before: u32| {
         let steps = (0..before).map(|number| Step { id: format!("s{number}_"), ..Step::exec(["id"]) });
         let steps = steps.chain([Step::exec(["echo", "{{ steps.s0_.state }}"])]).collect();
-        let (course, meter) = (course(Workflow { steps, ..Default::default() }, 2), Meter::default());
-        words(&course, JobKey { step: before, ..Default::default() }, &meter);
+        let (execution, meter) = (execution(Workflow { steps, ..Default::default() }, 2), Meter::default());
+        words(&execution, JobKey { step: before, ..Default::default() }, &meter);
         meter.take();
-        assert_eq!(words(&course, JobKey { step: before, lane: 1, ..Default::default() }, &meter), "echo skipped");
+        assert_eq!(words(&execution, JobKey { step: before, lane: 1, ..Default::default() }, &meter), "echo skipped");
         meter.take()
     };
     assert_eq!(cost(20), cost(1_999));
@@ -135,15 +135,16 @@ fn what_is_remembered_of_earlier_jobs_follows_their_records_and_their_hosts() {
     let first = Step { id: "a".into(), items: vec!["0".into(); 20], ..Step::exec(["id"]) };
     let mut workflow = Workflow::new("all", first);
     workflow.steps.push(Step::exec(["{{ steps.a.state }}", "{{ run.failed_hosts }}"]));
-    let (mut course, meter) = (course(workflow, 2), Meter::default());
-    for key in Vec::from_iter(course.keys(JobKey::default()).filter(|key| key.step == 0)) {
-        end(&mut course, key, JobState::Succeeded);
+    let (mut execution, meter) = (execution(workflow, 2), Meter::default());
+    for key in Vec::from_iter(execution.keys(JobKey::default()).filter(|key| key.step == 0)) {
+        end(&mut execution, key, JobState::Succeeded);
     }
-    let seen =
-        |course: &Course| [0, 1].map(|lane| words(course, JobKey { step: 1, lane, ..Default::default() }, &meter));
-    assert_eq!(seen(&course), ["succeeded []", "succeeded []"]);
-    end(&mut course, JobKey { lane: 1, item: 19, ..Default::default() }, JobState::Failed);
-    assert_eq!(seen(&course), [r#"succeeded ["h000001"]"#, r#"failed ["h000001"]"#]);
+    let seen = |execution: &Execution| {
+        [0, 1].map(|lane| words(execution, JobKey { step: 1, lane, ..Default::default() }, &meter))
+    };
+    assert_eq!(seen(&execution), ["succeeded []", "succeeded []"]);
+    end(&mut execution, JobKey { lane: 1, item: 19, ..Default::default() }, JobState::Failed);
+    assert_eq!(seen(&execution), [r#"succeeded ["h000001"]"#, r#"failed ["h000001"]"#]);
 }
 
 #[test]
@@ -154,7 +155,7 @@ fn the_inputs_of_waiting_runs_give_way_and_are_parsed_again() {
         // The estimate of its memory takes each brace for a map, so that few runs fill the cache.
         let filler = json!("{".repeat(50_000)).to_string();
         workflow.inputs = [("n".into(), number.to_string()), ("filler".into(), filler)].into();
-        course(workflow, 1)
+        execution(workflow, 1)
     };
     let runs = Vec::from_iter((0..6).map(waiting));
     let cost = |number: usize| {
@@ -208,15 +209,15 @@ fn outputs_that_are_too_many_to_merge_fail_only_the_text_that_reads_them() {
     let items = vec!["0".to_owned(); 300];
     let mut workflow = Workflow::new("all", Step { id: "wide".into(), items, ..Step::exec(["true"]) });
     workflow.steps.extend(["{{ steps.wide.changed }}", "{{ steps.wide.outputs }}"].map(|text| Step::exec([text])));
-    let mut course = course(workflow, 1);
+    let mut execution = execution(workflow, 1);
     for item in 0..300 {
         let outputs = (0..1_000).map(|key| (format!("{item}-{key}"), String::new())).collect();
         let result = Some(crate::Outcome { ran: true, outputs, ..Default::default() });
         let attempts = vec![crate::Attempt { result, ..Default::default() }];
-        let job = Job { state: JobState::Succeeded, attempts, ..course.job(JobKey { item, ..Default::default() }) };
-        course.keep(JobRecord { job, ..Default::default() });
+        let job = Job { state: JobState::Succeeded, attempts, ..execution.job(JobKey { item, ..Default::default() }) };
+        execution.keep(JobRecord { job, ..Default::default() });
     }
     let (meter, key) = (Meter::default(), |step| JobKey { step, ..Default::default() });
-    assert_eq!(words(&course, key(1), &meter), "true");
-    assert!(course.expand(key(2), None, &meter).unwrap_err().message.contains("undefined"));
+    assert_eq!(words(&execution, key(1), &meter), "true");
+    assert!(execution.expand(key(2), None, &meter).unwrap_err().message.contains("undefined"));
 }

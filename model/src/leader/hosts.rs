@@ -1,229 +1,107 @@
-//! The enrolled hosts: selecting, listing and changing them.
+//! A host's comings and goings concern both the fleet and the scheduler. These functions call the two in the right order.
 
 use std::collections::BTreeSet;
 
-use serde_json::json;
+use crate::context::LeaderContext;
+use crate::fleet::Replacement;
+use crate::link::{Closing, Hello, LeaderMessage, SessionAction};
+use crate::request::{ChangeHosts, Enrolment};
+use crate::scheduler::{Dispatcher, JobOwner};
+use crate::{ControllerId, HostChange, HostName, Refusal, SessionId, TokenSpec};
 
-use super::timers::Timer;
-use super::{Leader, cost};
-use crate::admission::ensure;
-use crate::limits::{MAX_LABELS, MAX_SELECTION_COST, SPARE_SSH_SLOTS};
-use crate::link::Instance;
-use crate::records::{HostRecord, Key, Record};
-use crate::rights::Rights;
-use crate::syntax::{Candidate, Target, check_label};
-use crate::{AttemptId, Event, EventKind, Host, HostChange, HostName, HostState, Moment, Refusal};
-
-pub(super) struct HostEntry {
-    pub record: HostRecord,
-    pub link: Link,
-    /// When its epoch was granted; zero if an earlier leader granted it.
-    pub granted: Moment,
-    /// The instance that the current one replaced.
-    pub former: Option<Instance>,
-    pub running: BTreeSet<AttemptId>,
-    /// The fence of its latest attempt, so that equally loaded hosts take turns.
-    pub last_fence: u64,
+pub(super) fn attach(
+    dispatcher: &mut Dispatcher<impl JobOwner>,
+    session: (ControllerId, SessionId),
+    name: &HostName,
+    key: &str,
+    hello: &Hello,
+) {
+    let Some(admission) = dispatcher.fleet.admit(dispatcher.cx, session, name, key, hello) else { return };
+    // A new instance has no journal of the old one's attempts, and would start them again if it were sent their orders.
+    // So they are lost before the new instance is committed, and no leader can ever find the two together.
+    match admission.replacement {
+        None => {}
+        Some(Replacement::Rebooted) => {
+            dispatcher.finish_reboots(name);
+            dispatcher.lose_all(name, "the host rebooted");
+        }
+        Some(Replacement::NewStateDirectory) => dispatcher.lose_all(name, "the agent's state directory was replaced"),
+    }
+    dispatcher.fleet.grant(dispatcher.cx, name, admission, hello);
+    dispatcher.cx.seal();
+    dispatcher.host_attached(name, &hello.attempts.iter().map(|known| known.attempt).collect());
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Link {
-    Attached,
-    /// Its epoch is alive, but its stream has closed.
-    Detached,
-    /// Its epoch has ended, and its lease may not have.
-    Ending,
-    Offline,
+/// A gateway has spoken for a session whose epoch has ended.
+pub(super) fn close_stale(cx: &mut LeaderContext, (controller, session): (ControllerId, SessionId), host: HostName) {
+    let action = SessionAction::Close(Closing::retry("its epoch has ended"));
+    cx.send(controller, LeaderMessage { host, session, action });
 }
 
-impl HostEntry {
-    pub fn new(record: HostRecord) -> HostEntry {
-        let (granted, former, running, last_fence) = Default::default();
-        HostEntry { record, link: Link::Offline, granted, former, running, last_fence }
-    }
-
-    pub fn load(&self) -> usize {
-        self.running.len() + self.record.lingering.len()
-    }
-
-    pub fn has_epoch(&self) -> bool {
-        matches!(self.link, Link::Attached | Link::Detached)
-    }
-
-    pub fn is_free(&self) -> bool {
-        self.link == Link::Attached && !self.record.draining && self.load() < self.record.slots as usize
-    }
-
-    /// A drained host is one that somebody is about to work on, so it takes sessions too.
-    pub fn takes_ssh(&self) -> bool {
-        self.link == Link::Attached && self.load() < self.record.slots as usize + SPARE_SSH_SLOTS
-    }
-
-    pub fn candidate(&self) -> Candidate<'_> {
-        Candidate { name: &self.record.name, labels: &self.record.labels, facts: &self.record.facts }
-    }
-
-    pub fn state(&self) -> HostState {
-        match self.link {
-            _ if self.record.revoked => HostState::Revoked,
-            Link::Offline => HostState::Offline,
-            _ if self.record.draining => HostState::Draining,
-            _ => HostState::Online,
-        }
-    }
-
-    fn view(&self) -> Host {
-        let (record, state) = (&self.record, self.state());
-        let conflict = |rival: &Instance| format!("a second agent (boot id {}) claims this identity", rival.boot);
-        Host {
-            name: record.name.clone(),
-            state,
-            labels: record.labels.clone(),
-            facts: record.facts.clone(),
-            controller: if self.has_epoch() { record.grant.controller.to_string() } else { String::new() },
-            slots: record.slots,
-            running: self.load() as u32,
-            since: record.since,
-            via: record.via.clone(),
-            conflict: record.rival.as_ref().map(conflict).unwrap_or_default(),
-        }
+/// Sends one more host of a controller that has linked again all that it may have missed.
+pub(super) fn relink_next(dispatcher: &mut Dispatcher<impl JobOwner>) {
+    if let Some(name) = dispatcher.fleet.relink_next_host(dispatcher.cx) {
+        dispatcher.repeat_orders(&name, &BTreeSet::new());
     }
 }
 
-impl Leader {
-    /// The hosts that a target matches, by name. An empty target matches all, and may match none.
-    pub fn select(&self, target: &str) -> Result<Vec<HostName>, Refusal> {
-        if target.is_empty() {
-            return Ok(self.hosts.keys().cloned().collect());
-        }
-        let target: Target = target.parse()?;
-        self.meter.charge(self.check_selection(&target, &mut 0)?);
-        match target.plain_names() {
-            Some(names) if names.iter().all(|name| self.hosts.contains_key(name)) => Ok(names),
-            _ => Ok(target.select(self.hosts.values().map(HostEntry::candidate))?),
-        }
-    }
+/// The host's gateway has not heard it for its lease.
+pub(super) fn silence(dispatcher: &mut Dispatcher<impl JobOwner>, name: &HostName) {
+    dispatcher.fleet.close_epoch(dispatcher.cx, name, Closing::retry("its lease ran out"));
+    expire_lease(dispatcher, name);
+}
 
-    /// The same among a user's hosts. A target that makes sense only with other hosts is denied, and never narrowed.
-    pub fn select_for(&self, target: &str, rights: &Rights) -> Result<Vec<HostName>, Refusal> {
-        if !rights.limits_hosts() {
-            return self.select(target);
-        }
-        let theirs =
-            self.hosts.values().map(HostEntry::candidate).filter(|host| rights.reaches(host.name, host.labels));
-        if target.is_empty() {
-            return Ok(theirs.map(|host| host.name.clone()).collect());
-        }
-        let parsed: Target = target.parse()?;
-        self.meter.charge(self.check_selection(&parsed, &mut 0)? + cost::HOST * self.hosts.len() as u64);
-        parsed.select(theirs).map_err(|mistake| match self.select(target) {
-            Ok(_) => rights.beyond(&format!("the target `{}`", crate::admission::clipped(target, 200))),
-            Err(_) => mistake.into(),
-        })
+pub(super) fn expire_lease(dispatcher: &mut Dispatcher<impl JobOwner>, name: &HostName) {
+    if dispatcher.fleet.expire_lease(dispatcher.cx, name) {
+        dispatcher.host_fell_silent(name);
     }
+}
 
-    /// Adds what matching a target costs to `total`, and refuses it if that passes the limit.
-    pub(super) fn check_selection(&self, target: &Target, total: &mut u64) -> Result<u64, Refusal> {
-        let known = target.plain_names().filter(|names| names.iter().all(|name| self.hosts.contains_key(name)));
-        let cost = target.cost() * known.map_or(self.hosts.len(), |names| names.len()) as u64;
-        *total += cost;
-        ensure(*total <= MAX_SELECTION_COST, || {
-            let hosts = self.hosts.len();
-            format!("matching these targets against {hosts} hosts would take too long; use fewer terms or plain names")
-        })?;
-        Ok(cost)
+/// Ends the epoch at once. The host may not hear of it before its lease runs out, so its locks stay held until then.
+pub(super) fn end_epoch(dispatcher: &mut Dispatcher<impl JobOwner>, name: &HostName, reason: &str) {
+    dispatcher.fleet.close_epoch(dispatcher.cx, name, Closing::refuse(reason));
+    dispatcher.cx.seal();
+    dispatcher.lose_all(name, reason);
+    if dispatcher.fleet.get(name).is_some_and(|host| host.record().online) {
+        dispatcher.fleet.mark_offline(dispatcher.cx, name, reason);
+        dispatcher.host_changed(name);
     }
+}
 
-    pub fn hosts(&self, names: &[HostName]) -> Vec<Host> {
-        names.iter().filter_map(|name| self.hosts.get(name)).map(HostEntry::view).collect()
-    }
+/// Adds a host whose token has been checked.
+pub(super) fn enrol(dispatcher: &mut Dispatcher<impl JobOwner>, enrolment: &Enrolment, token: TokenSpec) {
+    end_epoch(dispatcher, &enrolment.name, "another machine took over the host's name");
+    dispatcher.fleet.enrol(dispatcher.cx, enrolment, token);
+}
 
-    /// Changes all of these hosts, or none, and returns their names. Revoked ones take no jobs either way, so a drain or
-    /// a resume leaves them out.
-    pub fn change_hosts(
-        &mut self,
-        names: &[HostName],
-        change: &HostChange,
-        user: &str,
-    ) -> Result<Vec<HostName>, Refusal> {
-        let about_jobs = matches!(change, HostChange::Drain | HostChange::Resume);
-        let is_left_out = |name: &HostName| about_jobs && self.hosts.get(name).is_some_and(|host| host.record.revoked);
-        let (left_out, names): (Vec<_>, Vec<_>) = names.iter().cloned().partition(is_left_out);
-        ensure(left_out.is_empty() || !names.is_empty(), || {
-            format!(
-                "{} is revoked, which cannot be undone; `leasehand host remove` it, and enrol it again",
-                left_out[0]
-            )
-        })?;
-        let source = format!("user/{user}");
-        let records = names.iter().filter_map(|name| self.hosts.get(name)).map(|host| changed(&host.record, change));
-        for record in records.collect::<Result<Vec<_>, _>>()? {
-            let name = record.name.clone();
-            let data = json!({"labels": record.labels, "draining": record.draining, "revoked": record.revoked});
-            if *change == HostChange::Remove {
-                self.remove_host(&name, &source);
-            } else if let Some(host) = self.hosts.get_mut(&name).filter(|host| host.record != record) {
-                host.record = record;
-                self.save_host(&name, Some(Event::new(EventKind::HostChanged, &name, &source).data(data)));
-                if *change == HostChange::Revoke {
-                    self.end_epoch_now(&name, "the host was revoked");
-                }
-                self.wake_lines(&name);
+pub(super) fn change(
+    dispatcher: &mut Dispatcher<impl JobOwner>,
+    request: &ChangeHosts,
+) -> Result<Vec<HostName>, Refusal> {
+    let ChangeHosts { target, change, user } = request;
+    let (source, selected) = (format!("user/{user}"), dispatcher.fleet.select(dispatcher.cx, target)?);
+    let mut names = Vec::new();
+    for record in dispatcher.fleet.prepare_change(&selected, change)? {
+        let name = record.name.clone();
+        if *change == HostChange::Remove {
+            remove(dispatcher, &name, &source);
+        } else if dispatcher.fleet.apply_change(dispatcher.cx, record, &source) {
+            if *change == HostChange::Revoke {
+                end_epoch(dispatcher, &name, "the host was revoked");
             }
-            self.seal();
+            dispatcher.host_changed(&name);
         }
-        Ok(names)
+        dispatcher.cx.seal();
+        names.push(name);
     }
-
-    pub(super) fn remove_host(&mut self, name: &HostName, source: &str) {
-        self.end_epoch_now(name, "the host was removed");
-        if self.hosts.remove(name).is_some() {
-            self.timers.clear(Timer::Ephemeral(name.clone()));
-            self.out.delete(Key::Host(name.clone()));
-            self.out.event(self.now, Event::new(EventKind::HostRemoved, name, source).data(json!({"host": name})));
-            self.seal();
-            self.dismiss_strays(name, &BTreeSet::new());
-            self.wake_lines(name);
-        }
-    }
-
-    pub(super) fn save_host(&mut self, name: &HostName, event: Option<Event>) {
-        if let Some(host) = self.hosts.get(name) {
-            self.out.put(Record::Host(Box::new(host.record.clone())));
-        }
-        if let Some(event) = event {
-            self.out.event(self.now, event);
-        }
-    }
-
-    /// Starts the countdown of an ephemeral host that is offline.
-    pub(super) fn arm_ephemeral(&mut self, name: &HostName) {
-        let Some(record) = self.hosts.get(name).map(|host| &host.record) else { return };
-        // After an outage of ours, a host is not forgotten before it has had time to return.
-        let left = |after: std::time::Duration| {
-            after.saturating_sub(self.now.wall.since(record.since)).max(after.min(self.config.lease))
-        };
-        let due = record.ephemeral.filter(|_| !record.online).map(|after| self.now.steady + left(after));
-        self.timers.set(Timer::Ephemeral(name.clone()), due);
-    }
+    Ok(names)
 }
 
-fn changed(record: &HostRecord, change: &HostChange) -> Result<HostRecord, Refusal> {
-    let mut record = record.clone();
-    match change {
-        HostChange::Resume => record.draining = false,
-        HostChange::Drain => record.draining = true,
-        HostChange::Revoke => record.revoked = true,
-        HostChange::Remove => {}
-        HostChange::Label { set, remove } => {
-            record.labels.retain(|key, _| !remove.iter().any(|gone| gone.trim().eq_ignore_ascii_case(key)));
-            for (key, value) in set {
-                record.labels.extend([check_label(key, value)?]);
-            }
-            ensure(record.labels.len() <= MAX_LABELS, || {
-                format!("{} would have over {MAX_LABELS} labels", record.name)
-            })?;
-        }
+pub(super) fn remove(dispatcher: &mut Dispatcher<impl JobOwner>, name: &HostName, source: &str) {
+    end_epoch(dispatcher, name, "the host was removed");
+    if dispatcher.fleet.remove(dispatcher.cx, name, source) {
+        dispatcher.cx.seal();
+        dispatcher.dismiss_lost(name, &BTreeSet::new());
+        dispatcher.host_changed(name);
     }
-    Ok(record)
 }

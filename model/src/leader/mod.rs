@@ -1,170 +1,745 @@
 //! The leader's state machine: the one place where anything is decided.
 //!
-//! Its driver makes each call inside [`Leader::contain`], lets [`Leader::work`] catch up, commits what
-//! [`Leader::take_transitions`] returns, and only then sends directives and replies. If a commit fails, the driver
-//! throws the whole machine away.
+//! The rules are in its parts, each of which owns its state: `catalog`, `fleet`, `run` and `scheduler`. This file routes
+//! each input, request, timer and task to them, and carries out what one part asks of another.
 
-mod access;
-mod agenda;
-mod attempts;
-mod cancel;
-pub mod cost;
-mod emit;
 mod explain;
-mod features;
-mod finished;
 mod hosts;
-mod launch;
-mod leases;
-mod load;
-mod locks;
-mod notes;
-mod outbox;
-mod placement;
+mod jobs;
+mod metrics;
+mod preview;
 mod quarantine;
-mod queue;
-mod reactions;
-mod reboots;
-mod repeats;
-mod restore;
-mod rules;
-mod runs;
-mod schedules;
-mod secrets;
-mod strays;
-mod submit;
-mod survey;
+mod start_order;
 #[cfg(test)]
-mod testing;
-mod timers;
-mod users;
-mod views;
-mod work;
-mod write_off;
+mod tests;
+mod view;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-pub use access::Enrolment;
-pub use cancel::Cancel;
-pub use emit::Emission;
-pub use finished::Backlog;
-pub use leases::Member;
-pub use notes::{Interval, Note, Tracer};
-pub use outbox::Transition;
-pub use quarantine::{Culprit, Fault};
-pub use submit::{Submission, Submitted};
-pub use survey::{Survey, Tally};
-pub use users::{FOUNDER, NewUser};
+use self::jobs::RunJobs;
+pub use self::metrics::{MetricsScan, Tally};
+pub use self::view::View;
+pub use crate::catalog::FOUNDER;
+use crate::catalog::{Audience, Catalog};
+use crate::contain::catch;
+use crate::context::{Blame, Flow, LeaderContext, Task, Timer};
+pub use crate::context::{Config, Culprit, Fault, FinishedSpan, Sample, Tracer, Transition, cost};
+use crate::fleet::Fleet;
+pub use crate::fleet::Member;
+use crate::idempotency::IdempotencyIndex;
+use crate::job::{JobKind, JobOptions, Jobs};
+use crate::limits::{DEFAULT_GRACE, MARGIN, MAX_TASK_COST};
+use crate::link::{HostEvent, HostMessage, Report};
+use crate::records::{
+    GENERATION_SHIFT, Head, JobRecord, Key, Progress, Quarantine, Record, RunRecord, Stop, StopKind, Write,
+};
+use crate::request::{
+    Call, Cancel, Emission, Emitted, Origin, PutRule, PutSchedule, Reply, Request, Screened, Submission, Submitted,
+};
+use crate::run::{Effect, RunInput, Runs, write_off_job, write_off_run};
+use crate::scheduler::{Dispatcher, Scheduler};
+use crate::{
+    ControllerId, Ending, Epoch, Event, EventKind, HostName, Moment, Now, Refusal, RuleStatus, RunId, ScheduleStatus,
+    Term,
+};
 
-use crate::features::Feature;
-use crate::link::{HostEvent, HostMessage};
-use crate::records::{EnabledFeatures, Head, Write};
-use crate::template::Meter;
-use crate::{ControllerId, HostName, Moment, Now, RunId};
-
-/// A change between the two clocks that counts as a step of the wall clock.
-const CLOCK_STEP_MS: u64 = 1_000;
-
-/// What the leader's controller was started with.
-#[derive(Clone, Copy, Debug)]
-pub struct Config {
-    /// The leader's own registration.
-    pub me: ControllerId,
-    pub lease: Duration,
-    pub retain: Duration,
-    /// Seeds run ids and retry jitter.
-    pub seed: u64,
-    /// The bytes that a write takes in a commit, as the store counts them.
-    pub measure: fn(Write) -> usize,
-    /// What this build knows.
-    pub features: &'static [Feature],
-    /// Keep leases and serve reads, cancels and removals, but advance no run, rule or schedule.
-    pub safe_mode: bool,
-}
-
-/// The live state of the cluster.
+/// The live state of the cluster. It does no I/O and reads no clock, so the same calls always give the same results.
+///
+/// A driver begins a term with [`Leader::load`], commits [`Leader::opening_head`], and then works in rounds:
+///
+/// 1. It passes in what has arrived: [`Leader::handle`] for what gateways and the store say, [`Leader::serve`] for
+///    requests, and [`Leader::read`] for questions.
+/// 2. It calls [`Leader::work`], which does what has fallen due.
+/// 3. It commits what [`Leader::take_transitions`] returns, and only then sends their messages and the round's
+///    replies. If a commit fails, it throws the whole machine away.
+/// 4. If no work is left, it sleeps until something arrives or [`Leader::next_deadline`].
+///
+/// Each call is given the driver's time, whose steady part must never go back.
+///
+/// A leader is deterministic, so a panic would also end each of its successors. No call panics, therefore. Instead the
+/// leader gets a [`Leader::fault`], and ignores all further calls. The driver commits the transitions that were whole by
+/// then, and passes the store's records to [`Leader::reload`], which quarantines the culprit and goes on.
 pub struct Leader {
-    config: Config,
-    /// On the cluster's steady clock, which is the driver's plus `offset`.
-    now: Now,
-    offset: i64,
-    /// The wall clock less the steady one, when deadlines by the calendar were last worked out.
-    skew: i64,
-    /// The end of the latest time in which no attach could have been committed.
-    calm_since: Moment,
-    rng: fastrand::Rng,
-    out: outbox::Outbox,
-    timers: timers::Timers,
-    peers: BTreeMap<ControllerId, leases::Peer>,
-    /// The controllers whose hosts are being sent their orders again, each with the last host that has been.
-    relinks: BTreeMap<ControllerId, Option<HostName>>,
-    hosts: BTreeMap<HostName, hosts::HostEntry>,
-    runs: BTreeMap<RunId, runs::LiveRun>,
-    agenda: agenda::Agenda,
+    cx: LeaderContext,
+    fleet: Fleet,
+    catalog: Catalog,
+    runs: Runs,
+    scheduler: Scheduler,
+    idempotency: IdempotencyIndex,
+    opening_head: Head,
     /// The last round ended early, to commit before a heavy task.
     has_deferred: bool,
-    queue: queue::Queue,
-    locks: locks::Locks,
-    run_locks: locks::Locks,
-    strays: strays::Strays,
-    finished: finished::Finished,
-    intake: submit::Intake,
-    access: access::Access,
-    users: BTreeMap<String, users::UserEntry>,
-    secrets: BTreeMap<String, secrets::SecretEntry>,
-    schedules: BTreeMap<String, schedules::Ticker>,
-    rules: BTreeMap<String, reactions::Reactor>,
-    tracer: Option<Tracer>,
-    /// The [cost] of the work that has been done, but for what the outbox counts.
-    meter: Meter,
-    enabled: EnabledFeatures,
-    /// The head with which this term begins.
-    opening: Head,
-    working_for: Option<Culprit>,
     fault: Option<Fault>,
-    /// The rules, schedules and hosts whose definitions or attaches this leader no longer touches, after a fault.
-    isolated: BTreeSet<Culprit>,
+}
+
+/// What the leader is told, and does not answer.
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// These are the registrations that stand.
+    Controllers(BTreeMap<ControllerId, Member>),
+    /// A controller's gateway has opened a link, in place of any that it had.
+    LinkOpened(ControllerId),
+    /// Something has arrived from this controller.
+    Heard(ControllerId),
+    Host(ControllerId, HostMessage),
+    /// Until now, this process or its store was not answering, so hosts could not have attached.
+    Stall,
+    /// The fingerprint of the first admin's key, which `init` made before there was a store.
+    Founder(String),
+}
+
+/// Why a request was not carried out.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Failure {
+    Refused(Refusal),
+    Fault(Fault),
 }
 
 impl Leader {
-    /// Sets the time for the next input.
-    pub fn at(&mut self, now: Now) -> &mut Leader {
-        self.seal();
-        let steady = Moment(now.steady.0.saturating_add_signed(self.offset)).max(self.now.steady);
-        self.now = Now { steady, wall: now.wall };
-        let skew = now.wall.0 - steady.0 as i64;
-        if skew.abs_diff(self.skew) >= CLOCK_STEP_MS {
-            self.skew = skew;
-            self.recheck_windows();
-            self.rearm_schedules();
+    /// Begins a term. `records` are all but events and late results, with each run's own record before its others.
+    /// `controllers` are the registrations that stand. The new leader may have a [fault](Leader::fault) already.
+    pub fn load(
+        config: Config,
+        now: Now,
+        head: Head,
+        records: Vec<Record>,
+        controllers: &BTreeMap<ControllerId, Member>,
+    ) -> Leader {
+        let mut leader = Leader::empty(config, now, Head { term: Term(head.term.0 + 1), ..head });
+        leader.take_over(records, controllers);
+        leader
+    }
+
+    /// Replaces a leader that has a fault, within its term. The arguments are as for [`Leader::load`], and must
+    /// include all of its transitions. Each controller's link must then be reported again.
+    ///
+    /// Fails if there is no culprit, or it is as isolated as it can be, so that another try would end the same way.
+    pub fn reload(
+        self,
+        now: Now,
+        head: Head,
+        mut records: Vec<Record>,
+        controllers: &BTreeMap<ControllerId, Member>,
+    ) -> Result<Leader, Fault> {
+        let fault = self.fault.expect("only a leader with a fault is reloaded");
+        let mut heir = Leader::empty(self.cx.config, now, head);
+        heir.cx.inherit(&self.cx);
+        heir.fleet = Fleet::new(self.fleet.available_since());
+        heir.runs.set_full(self.runs.full().map(str::to_owned));
+        if !quarantine::mark(&mut heir.cx, &fault, &mut records) {
+            return Err(fault);
         }
-        self
+        heir.take_over(records, controllers);
+        // The hosts have not changed their leader, so no lease may end later because of the reload.
+        heir.cx.timers.keep_earlier_leases(&self.cx.timers);
+        if let Some(Culprit::Run(id)) = fault.culprit {
+            _ = heir.catch_fault(|heir| {
+                let Some(run) = heir.runs.get(id) else { return };
+                heir.cx.on_behalf_of(Culprit::Run(id), |cx| run.announce(cx, EventKind::RunStopping, "system"));
+            });
+        }
+        Ok(heir)
     }
 
-    pub fn handle_notice(&mut self, from: ControllerId, HostMessage { host, session, event }: HostMessage) {
-        self.on_behalf_of(Culprit::Host(host.clone()), |leader| match event {
-            HostEvent::Attach { key, hello } => leader.attach(from, session, host, &key, *hello),
-            _ if !leader.holds_epoch(from, session, &host) => leader.dismiss(from, session, host),
-            HostEvent::Detached => leader.detach(&host),
-            HostEvent::Silent => leader.silence(&host),
-            HostEvent::Report(report) => leader.report(&host, *report),
+    /// Turns a backup into a new generation, in which nothing unfinished can run again. Returns the new head, and the
+    /// changes to `backup`. `head.run` must be at least the highest run number in the archive.
+    ///
+    /// The backup may hold whatever brought the cluster down. So no template is rendered, and after a fault the
+    /// restore begins again with the culprit in quarantine. It fails only if quarantine cannot help.
+    pub fn restore(
+        config: Config,
+        now: Now,
+        head: Head,
+        backup: &[Record],
+        generation: u64,
+    ) -> Result<(Head, Vec<Transition>), Fault> {
+        let base = generation << GENERATION_SHIFT;
+        let head = Head { term: Term(base + 1), event: base, fence: base, epoch: Epoch(base), ..head };
+        let reason = "the store was restored from a backup that was made before this ended";
+        let stop = Stop { kind: StopKind::Restore, reason: reason.into(), cleanup: true, request: 0 };
+        let mut faults: Vec<Fault> = Vec::new();
+        loop {
+            let mut leader = Leader::empty(Config { safe_mode: true, ..config }, now, head);
+            let mut records = backup.to_vec();
+            for fault in &faults {
+                if !quarantine::mark(&mut leader.cx, fault, &mut records) {
+                    return Err(fault.clone());
+                }
+            }
+            quarantine::stop_written_off(&mut records, &stop);
+            leader.take_over(records, &BTreeMap::new());
+            match leader.catch_fault(|leader| leader.end_unfinished_work(&stop)) {
+                Ok(()) => return Ok((*leader.cx.head(), leader.take_transitions())),
+                Err(fault) => faults.push(fault),
+            }
+        }
+    }
+
+    /// The head that begins the term. It counts none of the events of the transitions that follow it.
+    pub fn opening_head(&self) -> Head {
+        self.opening_head
+    }
+
+    /// Gives new runs spans of their own. Without this, a submitter's context is only passed on to the hosts.
+    pub fn trace_with(&mut self, tracer: Tracer) {
+        self.cx.tracer = Some(tracer);
+    }
+
+    pub fn handle(&mut self, now: Now, input: Input) {
+        _ = self.contain(now, |leader| match input {
+            Input::Controllers(standing) => leader.fleet.set_controllers(&mut leader.cx, &standing),
+            Input::LinkOpened(id) => leader.fleet.begin_relink(&mut leader.cx, id),
+            Input::Heard(id) => leader.fleet.note_heard(&mut leader.cx, id),
+            Input::Host(from, message) => {
+                leader.on_behalf_of(Culprit::Host(message.host.clone()), |leader| leader.hear_host(from, message));
+            }
+            Input::Stall => leader.fleet.note_stall(leader.cx.now().steady),
+            Input::Founder(key) => leader.catalog.users.seed_founder(&mut leader.cx, key),
         });
-        self.seal();
     }
 
-    /// Until now, this process or its store was not answering, so hosts could not have attached.
-    pub fn handle_stall(&mut self) {
-        self.calm_since = self.now.steady;
+    /// Carries out a request. Its reply must not be sent before the transitions so far are committed.
+    pub fn serve<C: Call>(&mut self, now: Now, call: C) -> Result<C::Reply, Failure> {
+        self.serve_request(now, call.into()).map(C::unwrap_reply)
+    }
+
+    /// The same, for a driver that queues requests of all kinds together.
+    pub fn serve_request(&mut self, now: Now, request: Request) -> Result<Reply, Failure> {
+        self.cx.meter.allow(Some(MAX_TASK_COST));
+        let result = self.contain(now, |leader| leader.on_behalf_of(Culprit::Request, |leader| leader.route(request)));
+        self.cx.meter.allow(None);
+        result.map_err(Failure::Fault)?.map_err(Failure::Refused)
+    }
+
+    /// Answers a question. The answer too must wait for the commit, since it may show what is only decided so far.
+    /// A question changes nothing, so a panic in one fails only that question.
+    pub fn read<T>(&mut self, now: Now, question: impl FnOnce(View) -> T) -> Result<T, Fault> {
+        self.contain(now, |_| {})?;
+        self.cx.meter.allow(Some(MAX_TASK_COST));
+        let answer = catch(|| question(self.view()));
+        self.cx.meter.allow(None);
+        answer.map_err(|panic| quarantine::fault_of(panic, Some(Culprit::Request)))
+    }
+
+    /// The state as of the last call, for questions that do not depend on a user's input.
+    pub fn view(&self) -> View<'_> {
+        let Leader { cx, fleet, catalog, runs, scheduler, idempotency, .. } = self;
+        View { cx, fleet, catalog, runs, scheduler, idempotency }
+    }
+
+    /// Does due work until it has cost `budget`, so that a wide change yields to inputs. False if no more is due.
+    pub fn work(&mut self, now: Now, budget: u64) -> bool {
+        self.contain(now, |leader| leader.do_due_work(budget)).unwrap_or(true)
+    }
+
+    /// When `work` is next due, on the driver's clock.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        self.cx.next_deadline()
     }
 
     /// What has been decided, in order. Any prefix leaves the store consistent.
     pub fn take_transitions(&mut self) -> Vec<Transition> {
-        self.seal();
-        self.out.take()
+        self.cx.take_transitions()
     }
 
-    fn seal(&mut self) {
-        self.out.seal(self.now);
+    pub fn fault(&self) -> Option<&Fault> {
+        self.fault.as_ref()
+    }
+
+    // Inputs and requests.
+
+    fn hear_host(&mut self, from: ControllerId, HostMessage { host, session, event }: HostMessage) {
+        match event {
+            HostEvent::Attach { key, hello } => {
+                hosts::attach(&mut self.dispatcher(), (from, session), &host, &key, &hello)
+            }
+            _ if !self.fleet.holds_epoch(from, session, &host) => {
+                hosts::close_stale(&mut self.cx, (from, session), host)
+            }
+            HostEvent::Detached => self.fleet.detach(&host),
+            HostEvent::Silent => hosts::silence(&mut self.dispatcher(), &host),
+            HostEvent::Report(report) => {
+                // A gateway of the first release passes a report on as it came.
+                let report = report.bounded();
+                self.stop_abandoned_session(&host, &report);
+                self.dispatcher().report(&host, report);
+            }
+        }
+    }
+
+    /// A host ends an ssh session as cancelled when its client goes away. If nobody ordered that, the run is stopped
+    /// here, so that it shows why.
+    fn stop_abandoned_session(&mut self, host: &HostName, Report { attempt, outcome }: &Report) {
+        if outcome.ending == Ending::Cancelled
+            && self.fleet.get(host).is_some_and(|host| host.running().contains(attempt))
+            && self.runs.job(attempt.run, attempt.job).is_some_and(|job| job.options.kind == JobKind::Session)
+            && self.runs.get(attempt.run).is_some_and(|run| run.execution().progress().stop.is_none())
+        {
+            let stop = Stop { kind: StopKind::Cancel, reason: "its client went away".into(), ..Default::default() };
+            self.on_behalf_of(Culprit::Run(attempt.run), |leader| leader.tell_run(attempt.run, RunInput::Stop(stop)));
+        }
+    }
+
+    fn route(&mut self, request: Request) -> Result<Reply, Refusal> {
+        let Leader { cx, fleet, catalog, runs, .. } = self;
+        match request {
+            Request::Submission(submission) => self.submit(*submission).map(Reply::Submission),
+            Request::SubmitUnlessArchived(request) => self.screen(request.0).map(Reply::SubmitUnlessArchived),
+            Request::Cancel(cancel) => Ok(Reply::Cancel(self.cancel(*cancel))),
+            Request::Emission(emission) => self.emit(&emission).map(Reply::Emission),
+            Request::ChangeHosts(request) => hosts::change(&mut self.dispatcher(), &request).map(Reply::ChangeHosts),
+            Request::CreateToken(request) => catalog.tokens.create(cx, *request).map(Reply::CreateToken),
+            Request::RevokeToken(request) => catalog.tokens.revoke(cx, *request).map(Reply::RevokeToken),
+            Request::Enrolment(enrolment) => {
+                let holder = fleet.get(&enrolment.name).map(|host| host.record());
+                if let Some(token) = catalog.tokens.check_enrolment(cx, &enrolment, holder)? {
+                    hosts::enrol(&mut self.dispatcher(), &enrolment, token);
+                    self.catalog.tokens.count_use(&mut self.cx, &enrolment.token_id);
+                }
+                Ok(Reply::Enrolment(()))
+            }
+            Request::AddUser(request) => catalog.users.add(cx, *request).map(Reply::AddUser),
+            Request::RevokeUser(request) => catalog.users.revoke(cx, *request).map(Reply::RevokeUser),
+            Request::SetSecret(request) => catalog.secrets.set(cx, *request).map(Reply::SetSecret),
+            Request::RemoveSecret(request) => catalog.secrets.remove(cx, *request).map(Reply::RemoveSecret),
+            Request::PutSchedule(request) => self.put_schedule(*request).map(Box::new).map(Reply::PutSchedule),
+            Request::ChangeSchedule(request) => catalog.change_schedule(cx, *request).map(Reply::ChangeSchedule),
+            Request::PutRule(request) => self.put_rule(*request).map(Box::new).map(Reply::PutRule),
+            Request::ChangeRule(request) => catalog.change_rule(cx, *request).map(Reply::ChangeRule),
+            Request::EnableFeatures(request) => {
+                catalog.features.enable(cx, fleet, &request.features, &request.user).map(Reply::EnableFeatures)
+            }
+            Request::Audit(audit) => {
+                let who = audit.source.rsplit('/').next().unwrap_or_default();
+                cx.event(Event { data: audit.data, ..Event::new(audit.kind, who, &audit.source) });
+                Ok(Reply::Audit(()))
+            }
+            Request::DeliverEvents(request) => {
+                catalog.rules.deliver(cx, Audience { fleet, users: &catalog.users }, request.after, &request.events);
+                Ok(Reply::DeliverEvents(()))
+            }
+            Request::SaveRuleCursors(_) => Ok(Reply::SaveRuleCursors(catalog.rules.save_cursors(cx))),
+            Request::ForgetRuns(request) => {
+                let archived = runs.take_archived(&request.0);
+                self.idempotency.retire(cx, &archived);
+                runs.delete_records(cx, &archived);
+                Ok(Reply::ForgetRuns(()))
+            }
+            Request::ForgetEvents(request) => {
+                cx.write(Write::DeleteEvents(request.0));
+                Ok(Reply::ForgetEvents(()))
+            }
+            Request::ForgetLateResults(request) => {
+                for attempt in request.0 {
+                    cx.delete(Key::Late(attempt));
+                    cx.seal();
+                }
+                Ok(Reply::ForgetLateResults(()))
+            }
+            Request::SetFull(request) => {
+                runs.set_full(request.0);
+                Ok(Reply::SetFull(()))
+            }
+        }
+    }
+
+    fn submit(&mut self, submission: Submission) -> Result<Submitted, Refusal> {
+        if let Some(earlier) = self.idempotency.earlier_run(&submission)? {
+            return Ok(earlier);
+        }
+        let (key, request) = (submission.key.clone(), submission.request);
+        let (after, trace) = (submission.after, submission.trace.clone());
+        let (record, plan) = self.view().compiler().compile(submission)?;
+        self.runs.check_room()?;
+        self.catalog.features.enable(&mut self.cx, &self.fleet, &record.workflow.required_features(), &record.user)?;
+        let run = self.runs.create(&mut self.cx, (record, plan), after, trace);
+        self.idempotency.remember_request(request, run);
+        if let Some(key) = key {
+            self.idempotency.remember_key(&mut self.cx, key, run);
+        }
+        self.tell_run(run, RunInput::Resume);
+        Ok(Submitted { run, existing: false })
+    }
+
+    fn screen(&mut self, submission: Submission) -> Result<Screened, Refusal> {
+        let batches = self.idempotency.batches_that_may_have(submission.request);
+        if batches.is_empty() {
+            return self.submit(submission).map(Screened::Submitted);
+        }
+        Ok(Screened::MaybeArchived(Box::new(submission), batches))
+    }
+
+    /// A run that has ended may still have lost attempts, and those are ended too.
+    fn cancel(&mut self, Cancel { runs, user, after_batch, request }: Cancel) -> Vec<RunId> {
+        let mut live = Vec::new();
+        for id in runs {
+            if !after_batch {
+                self.scheduler.kill_lost(&mut self.cx, &self.fleet, id);
+            }
+            if self.runs.get(id).is_some() {
+                let cancel = RunInput::Cancel { user: user.clone(), after_batch, request };
+                self.on_behalf_of(Culprit::Run(id), |leader| leader.tell_run(id, cancel));
+                self.cx.seal();
+                live.push(id);
+            }
+        }
+        live
+    }
+
+    fn emit(&mut self, emission: &Emission) -> Result<Emitted, Refusal> {
+        let event = emission.event()?;
+        if let Some(earlier) = self.idempotency.earlier_event(emission)? {
+            return Ok(earlier);
+        }
+        self.runs.check_room()?;
+        let depth = emission.cause.and_then(|run| self.runs.depth_of(run)).unwrap_or(0);
+        self.cx.event(Event { depth, ..event });
+        let seq = self.cx.head().event;
+        self.idempotency.remember_event(&mut self.cx, emission, seq);
+        Ok(Emitted { seq, existing: false })
+    }
+
+    fn put_schedule(&mut self, request: PutSchedule) -> Result<ScheduleStatus, Refusal> {
+        let (view, name) = (self.view(), &request.schedule.name);
+        self.catalog.schedules.check_client(name, &request.client_features)?;
+        view.plan(view.compiler().check_schedule(&request.schedule)?, &request.user)?;
+        let activity = view.activity(&Origin::Schedule(name.clone()));
+        self.catalog.put_schedule(&mut self.cx, &self.fleet, request, &activity)
+    }
+
+    fn put_rule(&mut self, request: PutRule) -> Result<RuleStatus, Refusal> {
+        let name = request.rule.name.clone();
+        self.catalog.rules.check_client(&name, &request.client_features)?;
+        self.view().check_rule(&request.rule, &request.user)?;
+        self.catalog.put_rule(&mut self.cx, &self.fleet, request)?;
+        self.view().rule(&name)
+    }
+
+    // Runs.
+
+    /// Gives a run an input, and carries out its effects.
+    fn tell_run(&mut self, id: RunId, input: RunInput) {
+        for effect in self.runs.handle(&mut self.cx, &self.fleet, id, input) {
+            match effect {
+                Effect::Enqueue(job) => self.scheduler.enqueue(job),
+                Effect::Adopt(attempt) => self.dispatcher().adopt(&attempt),
+                Effect::Abort(running) => self.dispatcher().abort(id, running),
+                Effect::RequestRunLock(lock) => {
+                    if self.scheduler.request_run_lock(&mut self.cx, &lock) {
+                        self.tell_run(id, RunInput::RunLockGranted);
+                    }
+                }
+                Effect::WithdrawRunLock(lock) => self.scheduler.withdraw_run_lock(&mut self.cx, &lock),
+                Effect::KeepRunLock(lock, since) => self.scheduler.keep_run_lock(&lock, since),
+                Effect::Finished(lock) => {
+                    if let Some(lock) = lock {
+                        self.scheduler.release_run_lock(&mut self.cx, &lock);
+                    }
+                    if let Some(Origin::Rule(name)) = self.runs.retire(&mut self.cx, id) {
+                        self.catalog.rules.wake(&mut self.cx, &name);
+                    }
+                }
+            }
+        }
+    }
+
+    /// A run that has run out of time says what it was waiting for, which it cannot know itself.
+    fn advance_run(&mut self, id: RunId) {
+        if let Some(mut stop) = self.runs.get(id).and_then(|run| run.overdue(self.cx.now().steady)) {
+            if let Some(wait) = self.view().wait_of_run(id) {
+                stop.reason += &format!(", waiting for {}", wait.text);
+            }
+            self.tell_run(id, RunInput::Stop(stop));
+        }
+        self.tell_run(id, RunInput::Advance);
+    }
+
+    fn dispatcher(&mut self) -> Dispatcher<'_, RunJobs<'_>> {
+        let jobs = RunJobs { runs: &mut self.runs, catalog: &self.catalog };
+        self.scheduler.dispatcher(&mut self.cx, &mut self.fleet, jobs)
+    }
+
+    // Due work.
+
+    /// What leases depend on goes first, and the rest in fair shares. True if more is due.
+    fn do_due_work(&mut self, budget: u64) -> bool {
+        let (now, mut spent) = (self.cx.now().steady, 0);
+        // What has been decided must not wait behind a heavy task for its commit, so the round ends before such a
+        // task. That happens only once in a row, or a stream of inputs would keep the task from ever being done.
+        let may_defer = !std::mem::take(&mut self.has_deferred);
+        let mut has_news = self.cx.take_cost() > 0;
+        while spent < budget {
+            self.queue_woken_jobs();
+            if let Some(timer) = self.cx.timers.pop_due(now) {
+                self.fire(timer);
+                spent += self.end_task();
+            } else if self.fleet.is_relinking() {
+                hosts::relink_next(&mut self.dispatcher());
+                spent += self.end_task();
+            } else {
+                let Some(is_heavy) = self.cx.ready.next_is_heavy(now) else { return false };
+                if is_heavy && has_news && may_defer {
+                    self.has_deferred = true;
+                    return true;
+                }
+                spent += self.do_next_task();
+            }
+            has_news = true;
+        }
+        true
+    }
+
+    fn fire(&mut self, timer: Timer) {
+        let Leader { cx, fleet, catalog, runs, scheduler, idempotency, .. } = self;
+        match timer {
+            Timer::SilentController(id) => fleet.evict(cx, id),
+            Timer::HostOffline(host) => hosts::expire_lease(&mut self.dispatcher(), &host),
+            Timer::DuplicateAgent(host) => fleet.forget_duplicate(cx, &host),
+            Timer::EphemeralHost(host) => hosts::remove(&mut self.dispatcher(), &host, "system"),
+            Timer::LoseAttempt(id) => self.dispatcher().lose_to_silence(id),
+            Timer::LostAttempt(id) => scheduler.release_lost(cx, id),
+            Timer::Reboot(id) => {
+                self.on_behalf_of(Culprit::Run(id.run), |leader| leader.dispatcher().give_up_reboot(id))
+            }
+            Timer::Rule(name) => catalog.rules.wake(cx, &name),
+            Timer::Run(run) => cx.ready.advance_now(run),
+            Timer::Job(run, job) => scheduler.wake_job(run, job),
+            Timer::Schedule(name) => cx.ready.push(Flow::Schedule(name.into()), Task::Tick),
+            Timer::Token(id) => catalog.tokens.forget(cx, &id),
+            Timer::User(name) => {
+                cx.meter.charge(runs.live_count() as u64);
+                catalog.users.age(cx, &name, runs.live(..).any(|run| run.execution().record().user == name));
+            }
+            Timer::IdempotencyKey(key) => idempotency.forget_key(cx, key),
+            Timer::Requests(first) => idempotency.forget_requests(cx, first),
+        }
+    }
+
+    /// Returns its cost.
+    fn do_next_task(&mut self) -> u64 {
+        let Some(turn) = self.cx.ready.pop() else { return cost::TASK };
+        let mut rule = None;
+        self.cx.meter.allow(Some(MAX_TASK_COST));
+        match &turn.flow {
+            Flow::Run(id) => {
+                if let Some(Origin::Rule(name)) = self.runs.get(*id).map(|run| &run.execution().plan().origin) {
+                    rule = Some(Flow::Rule(name.as_str().into()));
+                }
+                self.on_behalf_of(Culprit::Run(*id), |leader| leader.do_task_of_run(*id, turn.task));
+            }
+            Flow::Rule(name) => self.react(name),
+            Flow::Schedule(name) => self.on_behalf_of(Culprit::Schedule(name.to_string()), |leader| leader.tick(name)),
+        }
+        self.cx.meter.allow(None);
+        self.queue_woken_jobs();
+        let cost = self.end_task();
+        // A rule rests with its run. Otherwise each event would bring a new heavy run that has never rested.
+        if let Some((until, rule)) = self.cx.ready.charge(turn, cost, self.cx.now().steady).zip(rule) {
+            self.cx.ready.rest(&rule, until);
+        }
+        cost
+    }
+
+    fn do_task_of_run(&mut self, id: RunId, task: Task) {
+        if self.view().is_frozen(id) {
+            return;
+        }
+        match task {
+            Task::Resend(attempt) => self.dispatcher().resend_start(attempt),
+            Task::Place(key) | Task::End(key) => self.dispatcher().place(key),
+            Task::Advance | Task::Tick | Task::React => self.advance_run(id),
+        }
+    }
+
+    /// Deals with a rule's next event, if it may.
+    fn react(&mut self, name: &str) {
+        let activity = self.view().activity(&Origin::Rule(name.to_owned()));
+        let Some(event) = self.catalog.rules.next_event(&mut self.cx, name, &activity) else { return };
+        self.on_behalf_of(Culprit::Reaction(name.to_owned(), event.seq), |leader| {
+            let started = match leader.catalog.rules.submission(&leader.cx, &leader.catalog.users, name, &event) {
+                Ok(Some(submission)) => leader.submit(submission).map(|submitted| Some(submitted.run)),
+                Ok(None) => Ok(None),
+                Err(refusal) => Err(refusal),
+            };
+            leader.catalog.rules.finish_reaction(&mut leader.cx, name, started);
+        });
+    }
+
+    /// Deals with a schedule's due ticks.
+    fn tick(&mut self, name: &str) {
+        let Some(due) = self.catalog.schedules.take_due_ticks(&mut self.cx, name) else { return };
+        let started = due.is_on_time.then(|| {
+            let activity = self.view().activity(&Origin::Schedule(name.to_owned()));
+            Ok(self.submit(self.catalog.schedules.submission(name, &activity)?)?.run)
+        });
+        self.catalog.schedules.finish_ticks(&mut self.cx, name, due, started);
+    }
+
+    fn queue_woken_jobs(&mut self) {
+        for key in self.scheduler.take_woken() {
+            self.cx.meter.charge(cost::WAKE);
+            let is_aborted = self.runs.job(key.run, key.job).is_some_and(|job| job.abort.is_some());
+            self.cx.ready.push(Flow::Run(key.run), if is_aborted { Task::End(key) } else { Task::Place(key) });
+        }
+    }
+
+    /// Closes the transition of a task or a timer, and returns what it cost.
+    fn end_task(&mut self) -> u64 {
+        self.cx.seal();
+        cost::TASK + self.cx.take_cost()
+    }
+
+    // Loading.
+
+    fn empty(config: Config, now: Now, head: Head) -> Leader {
+        let cx = LeaderContext::new(config, now, head);
+        Leader {
+            fleet: Fleet::new(cx.now().steady),
+            catalog: Catalog::default(),
+            runs: Runs::default(),
+            scheduler: Scheduler::default(),
+            idempotency: IdempotencyIndex::default(),
+            opening_head: *cx.head(),
+            has_deferred: false,
+            fault: None,
+            cx,
+        }
+    }
+
+    fn take_over(&mut self, records: Vec<Record>, controllers: &BTreeMap<ControllerId, Member>) {
+        _ = self.catch_fault(|leader| {
+            leader.fleet.set_controllers(&mut leader.cx, controllers);
+            leader.load_records(records);
+            leader.idempotency.retire_orphaned_keys(&mut leader.cx, |run| leader.runs.state_of(run).is_some());
+        });
+    }
+
+    fn load_records(&mut self, records: Vec<Record>) {
+        let Leader { cx, fleet, catalog, scheduler, idempotency, .. } = self;
+        let mut runs: Vec<(RunRecord, Progress, Vec<JobRecord>)> = Vec::new();
+        let (mut schedules, mut schedule_cursors) = (Vec::new(), BTreeMap::new());
+        let (mut rules, mut rule_cursors) = (Vec::new(), BTreeMap::new());
+        for record in records {
+            match record {
+                Record::Host(host) => fleet.load(cx, *host),
+                Record::LostAttempt(lost) => scheduler.load_lost(cx, *lost),
+                Record::Token(token) => catalog.tokens.load(cx, *token),
+                Record::User(user) => catalog.users.load(cx, *user),
+                Record::Secret(secret) => catalog.secrets.load(*secret),
+                Record::Features(enabled) => catalog.features.load(enabled),
+                Record::Key(key) => idempotency.load_key(cx, key),
+                Record::Requests(requests) => idempotency.load_requests(cx, requests),
+                Record::Fingerprints(batch) => idempotency.load_fingerprints(cx, batch),
+                Record::Schedule(schedule) => schedules.push(*schedule),
+                Record::Cursor(cursor) => _ = schedule_cursors.insert(cursor.name.clone(), cursor),
+                Record::Rule(rule) => rules.push(*rule),
+                Record::RuleCursor(cursor) => _ = rule_cursors.insert(cursor.name.clone(), cursor),
+                Record::Run(run) => runs.push((*run, Progress::default(), Vec::new())),
+                Record::Progress(id, stored) => {
+                    if let Some((_, progress, _)) = runs.last_mut().filter(|(run, ..)| run.id == id) {
+                        *progress = *stored;
+                    }
+                }
+                Record::Job(job) => {
+                    if let Some((.., jobs)) = runs.last_mut().filter(|(run, ..)| run.id == job.job.run) {
+                        jobs.push(*job);
+                    }
+                }
+                // Controllers read these from the store when they are asked for.
+                Record::Event(_) | Record::Late(_) | Record::LastRun(_) => {}
+            }
+        }
+        for record in schedules {
+            let name = record.schedule.name.clone();
+            let cursor = schedule_cursors.remove(&name).unwrap_or_default();
+            cx.on_behalf_of(Culprit::Schedule(name), |cx| catalog.schedules.load(cx, record, cursor));
+        }
+        for record in rules {
+            let name = record.rule.name.clone();
+            let cursor = rule_cursors.remove(&name).unwrap_or_default();
+            cx.on_behalf_of(Culprit::Rule(name), |cx| catalog.rules.load(cx, record, cursor));
+        }
+        // Runs come last, since their attempts take slots on hosts.
+        for (record, progress, jobs) in runs {
+            self.on_behalf_of(Culprit::Run(record.id), |leader| leader.load_run(record, progress, jobs));
+        }
+    }
+
+    fn load_run(&mut self, record: RunRecord, mut progress: Progress, mut jobs: Vec<JobRecord>) {
+        let Leader { cx, fleet, scheduler, .. } = self;
+        if progress.quarantine == Quarantine::WrittenOff && progress.finished.is_none() {
+            for job in jobs.iter_mut().filter(|job| !job.job.state.is_final()) {
+                if let Some(attempt) = write_off_job(cx, job, &progress) {
+                    let step = record.workflow.all_steps().nth(job.job.key.step as usize).cloned().unwrap_or_default();
+                    scheduler.adopt_written_off(
+                        cx,
+                        fleet,
+                        &attempt,
+                        &job.instance,
+                        &JobOptions::new(&step, &record.workflow),
+                    );
+                }
+                cx.seal();
+            }
+            write_off_run(cx, &record, &mut progress, &jobs);
+            cx.seal();
+        }
+        let id = record.id;
+        self.idempotency.remember_request(record.request, id);
+        self.runs.load(record, progress, jobs);
+        self.tell_run(id, RunInput::Resume);
+    }
+
+    /// What a restore does. Whatever happened after the backup is unknown, and may have been the rest of any run.
+    fn end_unfinished_work(&mut self, stop: &Stop) {
+        self.cx.head_mut().guarded_from = self.cx.now().steady + (2 * self.cx.config.lease + DEFAULT_GRACE + MARGIN);
+        for id in Vec::from_iter(self.runs.live(..).map(|run| run.execution().record().id)) {
+            self.on_behalf_of(Culprit::Run(id), |leader| leader.tell_run(id, RunInput::Stop(stop.clone())));
+            self.cx.seal();
+        }
+        for host in self.fleet.names() {
+            hosts::end_epoch(&mut self.dispatcher(), &host, &stop.reason);
+        }
+        self.catalog.schedules.skip_to_now(&mut self.cx);
+        self.catalog.rules.skip_to_end(&mut self.cx);
+        while self.do_due_work(u64::MAX) {}
+    }
+
+    // Faults.
+
+    /// Sets the time, and does `work` behind the boundary that turns a panic into a fault.
+    fn contain<T>(&mut self, now: Now, work: impl FnOnce(&mut Leader) -> T) -> Result<T, Fault> {
+        self.catch_fault(|leader| {
+            let has_wall_clock_stepped = leader.cx.set_time(now);
+            if has_wall_clock_stepped {
+                leader.runs.recheck_windows(&mut leader.cx);
+                leader.scheduler.recheck_windows();
+                leader.catalog.schedules.rearm(&mut leader.cx);
+            }
+            work(leader)
+        })
+    }
+
+    fn catch_fault<T>(&mut self, work: impl FnOnce(&mut Leader) -> T) -> Result<T, Fault> {
+        if let Some(fault) = &self.fault {
+            return Err(fault.clone());
+        }
+        match catch(|| work(self)) {
+            Ok(result) => {
+                self.cx.seal();
+                Ok(result)
+            }
+            Err(panic) => {
+                let fault = quarantine::fault_of(panic, self.cx.abandon_work());
+                self.fault = Some(fault.clone());
+                Err(fault)
+            }
+        }
+    }
+}
+
+impl Blame for Leader {
+    fn context(&mut self) -> &mut LeaderContext {
+        &mut self.cx
     }
 }

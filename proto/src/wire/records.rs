@@ -2,9 +2,9 @@
 
 use leasehand_model::HostName;
 use leasehand_model::records::{
-    EnabledFeatures, Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, Progress, Quarantine,
-    RecentRequests, Record, RequestPrints, RuleCursor, RuleRecord, RunRecord, ScheduleCursor, ScheduleRecord, Stop,
-    StopKind, Stray, TokenRecord, UserRecord,
+    EnabledFeatures, Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, LostAttempt, Progress,
+    Quarantine, RecentRequests, Record, RequestFingerprints, RuleCursor, RuleRecord, RunRecord, ScheduleCursor,
+    ScheduleRecord, Stop, StopKind, TokenRecord, UserRecord,
 };
 
 use super::{Wire, WireError};
@@ -29,7 +29,7 @@ message!(Progress => v1::Progress {
 });
 message!(Stop => v1::Stop { kind, reason, cleanup, request });
 message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues });
-message!(Stray => v1::Stray {
+message!(LostAttempt => v1::Stray {
     attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, reboot, forget = forget_moment,
 });
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
@@ -39,7 +39,7 @@ message!(UserRecord => v1::UserRecord { user, key });
 message!(LastRun => v1::LastRun { user, run });
 message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });
-message!(RequestPrints => v1::RequestPrints { first, last, prints, forget = forget_moment });
+message!(RequestFingerprints => v1::RequestPrints { first, last, prints, forget = forget_moment });
 message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms });
 message!(ScheduleCursor => v1::ScheduleCursor { name, paused, through = through_ms, last_run, skipped, missed });
 message!(RuleRecord => v1::RuleRecord { rule, author });
@@ -60,13 +60,16 @@ impl Wire<v1::HostNames> for Vec<HostName> {
     }
 }
 
-/// Pairs the kinds of record that wrap one value of the same name.
+/// Pairs the kinds of record that wrap one value. `Kind = Other` gives the name of one that differs in the proto.
 macro_rules! records {
-    ($($kind:ident),*) => {
+    ($($kind:ident $(= $renamed:ident)?),*) => {
+        records!(@paired $(($kind $($renamed)? $kind))*);
+    };
+    (@paired $(($kind:ident $name:ident $($unused:ident)?))*) => {
         impl Wire<v1::Record> for Record {
             fn to_wire(self) -> v1::Record {
                 let kind = match self {
-                    $(Record::$kind(record) => Kind::$kind(record.to_wire()),)*
+                    $(Record::$kind(record) => Kind::$name(record.to_wire()),)*
                     Record::Progress(run, progress) => {
                         Kind::Progress(ProgressRecord { run: run.to_wire(), progress: progress.to_wire() })
                     }
@@ -76,7 +79,7 @@ macro_rules! records {
 
             fn from_wire(wire: v1::Record) -> Result<Self, WireError> {
                 Ok(match wire.kind.ok_or_else(WireError::unset)? {
-                    $(Kind::$kind(record) => Record::$kind(Wire::from_wire(record)?),)*
+                    $(Kind::$name(record) => Record::$kind(Wire::from_wire(record)?),)*
                     Kind::Progress(record) => {
                         Record::Progress(Wire::from_wire(record.run)?, Wire::from_wire(record.progress)?)
                     }
@@ -87,6 +90,22 @@ macro_rules! records {
 }
 
 records!(
-    Host, Run, Job, Stray, Late, Event, Token, User, LastRun, Key, Requests, Prints, Schedule, Cursor, Rule,
-    RuleCursor, Secret, Features
+    Host,
+    Run,
+    Job,
+    LostAttempt = Stray,
+    Late,
+    Event,
+    Token,
+    User,
+    LastRun,
+    Key,
+    Requests,
+    Fingerprints = Prints,
+    Schedule,
+    Cursor,
+    Rule,
+    RuleCursor,
+    Secret,
+    Features
 );

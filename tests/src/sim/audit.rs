@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use leasehand_model::leader::Input;
 use leasehand_model::records::{Key, Quarantine, Record};
+use leasehand_model::request::ForgetRuns;
 use leasehand_model::{Change, EventKind, HostChange, JobKey, Now, Overlap, Schedule};
 
 use super::context::{millis, span};
@@ -142,9 +144,10 @@ impl World {
     /// No attempt is made for a job whose `when` is false.
     fn audit_conditions(&mut self) {
         for View { run, jobs, .. } in &self.ctx.history.finals {
-            let Some(course) = self.store.course(run.id) else { continue };
+            let Some(execution) = self.store.execution(run.id) else { continue };
             for job in jobs.iter().filter(|job| !job.attempts.is_empty()) {
-                let when = course.record.workflow.all_steps().nth(job.key.step as usize).map_or("", |step| &step.when);
+                let when =
+                    execution.record().workflow.all_steps().nth(job.key.step as usize).map_or("", |step| &step.when);
                 let excluded = job.host.as_ref().map(|host| format!("host.name != '{host}'"));
                 if when == "not inputs.text" || excluded.is_some_and(|excluded| when == excluded) {
                     self.ctx.problems.push(format!("job {}-{} ran in spite of `{when}`", run.id, job.key));
@@ -156,15 +159,15 @@ impl World {
     fn show_runs(&mut self) {
         let runs = BTreeSet::from_iter(self.ctx.history.log.iter().filter_map(|logged| logged.event.run_id()));
         for run in runs {
-            let Some(course) = self.store.course(run) else { continue };
+            let Some(execution) = self.store.execution(run) else { continue };
             let live = self.leader().and_then(|_| self.shown_jobs(run));
-            let jobs = live.unwrap_or_else(|| course.jobs(JobKey::default()).collect());
-            if course.summary().counts != jobs.iter().map(|job| (job.state, 1)).collect()
-                && course.progress.quarantine != Quarantine::WrittenOff
+            let jobs = live.unwrap_or_else(|| execution.jobs(JobKey::default()).collect());
+            if execution.summary().counts != jobs.iter().map(|job| (job.state, 1)).collect()
+                && execution.progress().quarantine != Quarantine::WrittenOff
             {
                 self.ctx.problems.push(format!("run {run} ended with counts that differ from its jobs"));
             }
-            self.ctx.history.finals.push(View { at: self.ctx.time(), run: course.summary(), jobs });
+            self.ctx.history.finals.push(View { at: self.ctx.time(), run: execution.summary(), jobs });
         }
     }
 
@@ -185,13 +188,14 @@ impl World {
         };
         let now = controller.clock.read(self.ctx.now);
         let Some(mut driver) = controller.process.take().and_then(|process| process.driver) else { return };
-        let leader = driver.leader.at(now);
-        leader.forget_runs(&leader.archivable(usize::MAX, usize::MAX));
-        leader.handle_controllers(&BTreeMap::new());
+        let leader = &mut driver.leader;
+        _ = leader.serve(now, ForgetRuns(leader.view().archivable(usize::MAX, usize::MAX)));
+        leader.handle(now, Input::Controllers(BTreeMap::new()));
         for later in [LONG_AFTER, 2 * LONG_AFTER] {
-            leader.at(Now { steady: now.steady + later, wall: now.wall + later }).work(1_000_000_000);
+            leader.work(Now { steady: now.steady + later, wall: now.wall + later }, 1_000_000_000);
         }
-        let held = leader.census().into_iter().filter(|(_, count)| *count > 0);
+        self.ctx.problems.extend(leader.fault().map(ToString::to_string));
+        let held = leader.view().index_sizes().into_iter().filter(|(_, count)| *count > 0);
         let leftovers = held.map(|(what, count)| format!("{count} {what}")).collect();
         let mut inspections = vec![Inspection { place: "the leader".into(), leftovers }];
 

@@ -1,11 +1,14 @@
 //! What clients and the archiver ask of the leader, and what it answers.
 
-use leasehand_model::leader::{Cancel, Emission, Enrolment, Fault, Leader, NewUser, Submission};
+use leasehand_model::leader::{Failure, Fault, Leader};
+use leasehand_model::request::{self, IdempotencyKey};
 use leasehand_model::secret::Sealed;
 use leasehand_model::{
     Change, HostChange, HostName, Now, Refusal, Rule, RunFilter, RunId, RunState, Schedule, SecretSpec, TokenSpec,
     UserSpec, Workflow,
 };
+
+use super::versions::FEATURE;
 
 pub(super) type CallId = usize;
 
@@ -19,6 +22,8 @@ pub enum Call {
     CancelMatching(RunFilter),
     ChangeHost(HostName, HostChange),
     PutSchedule(Box<Schedule>),
+    /// The same from a client that knows no feature.
+    PutScheduleFromOldClient(Box<Schedule>),
     ChangeSchedule(String, Change),
     /// A tag, its data, and an idempotency key or an empty one.
     Emit(String, String, String),
@@ -59,62 +64,79 @@ pub(super) struct LeaderCall {
 
 impl LeaderCall {
     pub fn apply_to(self, leader: &mut Leader, now: Now) -> Answer {
-        leader
-            .serve(now, |leader| self.try_put_to(leader).unwrap_or_else(Answer::Refused))
-            .unwrap_or_else(Answer::Faulted)
+        match self.try_on(leader, now) {
+            Ok(answer) => answer,
+            Err(Failure::Refused(refusal)) => Answer::Refused(refusal),
+            Err(Failure::Fault(fault)) => Answer::Faulted(fault),
+        }
     }
 
-    fn try_put_to(self, leader: &mut Leader) -> Result<Answer, Refusal> {
+    fn try_on(self, leader: &mut Leader, now: Now) -> Result<Answer, Failure> {
         let LeaderCall { call, user, request, after } = self;
-        let cancel = Cancel { user: user.into(), after_batch: false, request };
+        let (source, client_features) = (format!("user/{user}"), vec![FEATURE.to_owned()]);
+        let cancel = |runs, after_batch| request::Cancel { runs, user: user.to_owned(), after_batch, request };
+        let keyed =
+            |key: String, content: &str| (!key.is_empty()).then(|| IdempotencyKey { key, content: content.into() });
+        let user = user.to_owned();
         match call {
             Call::Enrol(name) => {
                 let key = name.to_string();
-                leader.create_token(key.clone(), key.clone(), TokenSpec::default(), user)?;
-                leader.enrol(Enrolment { token_id: key.clone(), secret_hash: key.clone(), name, key })?;
+                let (id, secret_hash) = (key.clone(), key.clone());
+                leader.serve(now, request::CreateToken { id, secret_hash, spec: TokenSpec::default(), user })?;
+                leader.serve(now, request::Enrolment { token_id: key.clone(), secret_hash: key.clone(), name, key })?;
             }
             Call::Submit(workflow, key) => {
-                let key = (!key.is_empty()).then(|| (key, workflow.name.clone()));
+                let key = keyed(key, &workflow.name);
                 let submission =
-                    Submission { workflow: *workflow, user: user.into(), key, request, after, ..Default::default() };
-                return Ok(Answer::Submitted(leader.submit(submission)?.run));
+                    request::Submission { workflow: *workflow, user, key, request, after, ..Default::default() };
+                return Ok(Answer::Submitted(leader.serve(now, submission)?.run));
             }
             Call::Cancel(run) => {
-                leader.cancel(run, &cancel);
+                leader.serve(now, cancel(vec![run], false))?;
                 return Ok(Answer::Cancelled(vec![run]));
             }
-            Call::CancelAfterBatch(run) => _ = leader.cancel(run, &Cancel { after_batch: true, ..cancel }),
+            Call::CancelAfterBatch(run) => _ = leader.serve(now, cancel(vec![run], true))?,
             Call::CancelMatching(filter) => {
-                let mut runs = leader.live_matching(&filter);
-                runs.retain(|run| leader.cancel(*run, &cancel));
-                return Ok(Answer::Cancelled(runs));
+                let runs = leader.read(now, |view| view.live_matching(&filter)).map_err(Failure::Fault)?;
+                return Ok(Answer::Cancelled(leader.serve(now, cancel(runs, false))?));
             }
-            Call::ChangeHost(name, change) => _ = leader.change_hosts(&[name], &change, user)?,
-            Call::PutSchedule(schedule) => _ = leader.put_schedule(*schedule, user, false)?,
-            Call::ChangeSchedule(name, change) => leader.change_schedule(&name, change, user)?,
+            Call::ChangeHost(name, change) => {
+                leader.serve(now, request::ChangeHosts { target: name.to_string(), change, user })?;
+            }
+            Call::PutSchedule(schedule) => {
+                leader.serve(now, request::PutSchedule { schedule: *schedule, user, plan: false, client_features })?;
+            }
+            Call::PutScheduleFromOldClient(schedule) => {
+                let client_features = Vec::new();
+                leader.serve(now, request::PutSchedule { schedule: *schedule, user, plan: false, client_features })?;
+            }
+            Call::ChangeSchedule(name, change) => leader.serve(now, request::ChangeSchedule { name, change, user })?,
             Call::Emit(tag, data, key) => {
-                let (key, source) = ((!key.is_empty()).then(|| (key, data.clone())), format!("user/{user}"));
-                return Ok(Answer::Emitted(leader.emit(Emission { tag, data, source, key, request, cause: None })?.0));
+                let key = keyed(key, &data);
+                let emitted = leader.serve(now, request::Emission { tag, data, source, key, request, cause: None })?;
+                return Ok(Answer::Emitted(emitted.seq));
             }
-            Call::PutRule(rule) => _ = leader.put_rule(*rule, user)?,
-            Call::ChangeRule(name, change) => leader.change_rule(&name, change, user)?,
+            Call::PutRule(rule) => _ = leader.serve(now, request::PutRule { rule: *rule, user, client_features })?,
+            Call::ChangeRule(name, change) => leader.serve(now, request::ChangeRule { name, change, user })?,
             Call::AddUser(name, spec) => {
-                let (key, source) = (request.to_string(), format!("user/{user}"));
-                leader.add_user(NewUser { name, spec, key, replace: true, source })?;
+                leader.serve(now, request::AddUser { name, spec, key: request.to_string(), replace: true, source })?;
             }
-            Call::RevokeUser(name) => leader.revoke_user(&name, &format!("user/{user}"))?,
+            Call::RevokeUser(name) => leader.serve(now, request::RevokeUser { name, source })?,
             Call::SetSecret(name, users) => {
                 let mut spec = SecretSpec::default();
                 spec.users = Some(users);
-                leader.set_secret(&name, spec, Sealed { ciphertext: "sealed".into(), ..Default::default() }, user)?;
+                let sealed = Sealed { ciphertext: "sealed".into(), ..Default::default() };
+                leader.serve(now, request::SetSecret { name, spec, sealed, user })?;
             }
-            Call::RemoveSecret(name) => leader.remove_secret(&name, user)?,
+            Call::RemoveSecret(name) => leader.serve(now, request::RemoveSecret { name, user })?,
             Call::Archivable(runs) => {
-                return Ok(Answer::Archivable(leader.archivable(runs, usize::MAX), leader.backlog().last_event));
+                let answer =
+                    leader.read(now, |view| Answer::Archivable(view.archivable(runs, usize::MAX), view.head().event));
+                return answer.map_err(Failure::Fault);
             }
             Call::Forget(runs, through) => {
-                leader.forget_runs(&runs);
-                leader.forget_events(through);
+                leader.serve(now, request::ForgetRuns(runs))?;
+                leader.serve(now, request::ForgetEvents(through))?;
             }
         }
         Ok(Answer::Done)

@@ -8,7 +8,7 @@ use leasehand_model::{ControllerId, HostChange, JobKey, JobState, Moment, Now, R
 
 use super::calls::{Answer, Call, CallId, LeaderCall};
 use super::context::SimEvent;
-use super::leader_driver::{Input, config};
+use super::leader_driver::{Arrival, config};
 use super::network::Node;
 use super::{Ms, SECOND, World};
 use crate::history::{Cancellation, FaultKind, Submission, View};
@@ -75,7 +75,7 @@ impl World {
             Call::Submit(workflow, _) => workflow.after.parse().ok(),
             _ => None,
         };
-        let after = after.and_then(|run| Some((run, self.store.course(run)?.summary().state)));
+        let after = after.and_then(|run| Some((run, self.store.execution(run)?.summary().state)));
         let asked = Box::new(LeaderCall {
             call: client_call.call.clone(),
             user: client_call.user,
@@ -83,7 +83,7 @@ impl World {
             after,
         });
         if let Some(driver) = self.controllers[index].process.as_mut().and_then(|process| process.driver.as_mut()) {
-            driver.push(Input::Call(id, asked));
+            driver.push(Arrival::Call(id, asked));
             self.ctx.alarm(Node::Controller(index), now);
         }
     }
@@ -124,8 +124,9 @@ impl World {
         let Some(driver) = controller.driver(now).filter(|driver| driver.is_idle(now, controller.clock)) else {
             return;
         };
-        for id in driver.leader.live_matching(&RunFilter::default()) {
-            let (run, jobs) = (driver.leader.run(id), driver.leader.jobs(id, JobKey::default(), usize::MAX));
+        for id in driver.leader.view().live_matching(&RunFilter::default()) {
+            let (run, jobs) =
+                (driver.leader.view().run(id), driver.leader.view().jobs(id, JobKey::default(), usize::MAX));
             let (run, jobs) = run.zip(jobs).expect("a live run can be shown");
             let pending = jobs.iter().filter(|job| job.state == JobState::Pending).count();
             let mut waits = jobs.iter().filter_map(|job| job.waiting_for.as_ref());
@@ -136,9 +137,10 @@ impl World {
             } else if run.counts != jobs.iter().map(|job| (job.state, 1)).collect() {
                 Some("has counts that differ from its jobs")
             } else {
-                let explained: u32 = driver.leader.explain(id).iter().map(|explanation| explanation.jobs).sum();
+                let explained: u32 = driver.leader.view().explain(id).iter().map(|explanation| explanation.jobs).sum();
                 // Clean-up jobs wait in the queue before they are listed.
-                let is_cleaning_up = self.store.course(id).is_some_and(|course| course.progress.batch == run.batches);
+                let is_cleaning_up =
+                    self.store.execution(id).is_some_and(|execution| execution.progress().batch == run.batches);
                 let is_right = explained as usize == pending || (is_cleaning_up && explained as usize > pending);
                 (!is_right).then_some("has pending jobs that `why` counts wrongly")
             };
@@ -155,7 +157,7 @@ impl World {
             let now = Now { steady: Moment(0), wall: self.store.head.wall };
             let config = config(&mut self.ctx, ControllerId(0));
             let mut successor = Leader::load(config, now, self.store.head, self.store.load(), &BTreeMap::new());
-            while successor.work(u64::MAX) {}
+            while successor.work(now, u64::MAX) && successor.fault().is_none() {}
             let (known, inherited) = (outstanding(&driver.leader), outstanding(&successor));
             if known != inherited {
                 let at = self.ctx.now;
@@ -165,11 +167,11 @@ impl World {
     }
 
     fn archive(&mut self, runs: &[RunId], mut through: u64) {
-        let mut courses = Vec::from_iter(runs.iter().filter_map(|run| self.store.course(*run)));
+        let mut executions = Vec::from_iter(runs.iter().filter_map(|run| self.store.execution(*run)));
         // A restore may have come between the answer and this reading.
-        courses.retain(|course| course.progress.finished.is_some());
-        let copied = courses.iter().map(|course| course.record.id).collect();
-        self.store.archived_runs.extend(courses.into_iter().map(|course| (course.record.id, course)));
+        executions.retain(|execution| execution.progress().finished.is_some());
+        let copied = executions.iter().map(|execution| execution.record().id).collect();
+        self.store.archived_runs.extend(executions.into_iter().map(|execution| (execution.record().id, execution)));
         let mut last = self.store.archived_events.keys().next_back().copied().unwrap_or(0);
         while let Some(event) = self.store.event_after(last).filter(|event| event.seq <= through).cloned() {
             last = event.seq;
@@ -183,7 +185,7 @@ impl World {
 /// What is left to do, which must follow from the store alone.
 fn outstanding(leader: &Leader) -> Vec<(&'static str, usize)> {
     let kinds = ["live runs", "waiting jobs", "taken slots", "lost attempts", "remembered requests"];
-    leader.census().into_iter().filter(|(kind, _)| kinds.contains(kind)).collect()
+    leader.view().index_sizes().into_iter().filter(|(kind, _)| kinds.contains(kind)).collect()
 }
 
 /// A value's debug text without the fields that are not set.

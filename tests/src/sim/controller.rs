@@ -8,7 +8,7 @@ use leasehand_model::{ControllerId, HostName, Moment, SessionId};
 
 use super::clock::Clock;
 use super::context::{SimContext, span};
-use super::leader_driver::{Input, LeaderDriver};
+use super::leader_driver::{Arrival, LeaderDriver};
 use super::network::{End, Node, Packet};
 use super::store::{Membership, Reply, Request};
 use super::{Ms, Sabotage, TTL};
@@ -150,7 +150,9 @@ impl Process {
                 self.membership = membership;
                 let key = self.membership.leader.map(|(_, key)| key);
                 match &mut self.driver {
-                    Some(driver) if key == Some(driver.key) => driver.push(Input::Controllers(self.membership.clone())),
+                    Some(driver) if key == Some(driver.key) => {
+                        driver.push(Arrival::Controllers(self.membership.clone()))
+                    }
                     _ => self.step_down(ctx),
                 }
             }

@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use leasehand_controller::store::{Precondition, check_commit};
 use leasehand_controller::{Transaction as Packed, layout};
-use leasehand_model::leader::{Config, Leader, Member, Transition, cost};
+use leasehand_model::leader::{Config, Input, Leader, Member, Transition, cost};
 use leasehand_model::link::{Closing, HostMessage, LeaderMessage, SessionAction};
 use leasehand_model::records::{Head, Record};
+use leasehand_model::request::DeliverEvents;
 use leasehand_model::{ControllerId, Event, features};
 
 use super::calls::{Answer, CallId, LeaderCall};
@@ -37,7 +38,7 @@ pub(super) struct LeaderDriver {
     index: usize,
     commits: u64,
     me: ControllerId,
-    inputs: VecDeque<Input>,
+    inputs: VecDeque<Arrival>,
     decided: VecDeque<Transition>,
     packed: VecDeque<Packed>,
     answers: Vec<(CallId, Answer)>,
@@ -53,12 +54,12 @@ pub(super) struct LeaderDriver {
     saboteur: Saboteur,
 }
 
-pub(super) enum Input {
+pub(super) enum Arrival {
     Controllers(Membership),
     Link(ControllerId, End),
     Heard(ControllerId, Option<HostMessage>),
     Call(CallId, Box<LeaderCall>),
-    Feed(u64, Vec<Arc<Event>>),
+    Events(u64, Vec<Arc<Event>>),
 }
 
 struct Commit {
@@ -86,12 +87,12 @@ impl LeaderDriver {
         saboteur.load(&mut records);
         let mut leader =
             Leader::load(config(ctx, me), clock.read(ctx.now), head, records, &registrations(ctx, membership));
-        if leader.missing_feature().is_some() {
+        if leader.view().missing_feature().is_some() {
             ctx.after(0, SimEvent::Act(Box::new(move |world| world.upgrade_controller(index, SECOND))));
             return None;
         }
         let first = Packed::of_head(leader.opening_head());
-        leader.seed_founder("key");
+        leader.handle(clock.read(ctx.now), Input::Founder("key".into()));
         let (established, inputs, decided, packed, answers, commit, links, routes, stalled) = Default::default();
         let mut driver = LeaderDriver {
             leader,
@@ -134,7 +135,9 @@ impl LeaderDriver {
         self.held_up(ctx.now - read.began);
         match self.leader.reload(clock.read(ctx.now), head, records, &registrations(ctx, membership)) {
             Ok(mut leader) => {
-                self.routes.keys().for_each(|id| leader.handle_link(*id));
+                for id in self.routes.keys() {
+                    leader.handle(clock.read(ctx.now), Input::LinkOpened(*id));
+                }
                 Some(LeaderDriver { leader, busy: true, ..self })
             }
             Err(fault) => {
@@ -145,7 +148,7 @@ impl LeaderDriver {
         }
     }
 
-    pub fn push(&mut self, input: Input) {
+    pub fn push(&mut self, input: Arrival) {
         self.inputs.push_back(input);
     }
 
@@ -157,12 +160,12 @@ impl LeaderDriver {
         match (packet, self.links.get(&end).copied()) {
             (Packet::Link(id), _) => {
                 self.links.insert(end, id);
-                self.push(Input::Link(id, end));
+                self.push(Arrival::Link(id, end));
             }
-            (Packet::HostMessage(message), Some(id)) => self.push(Input::Heard(id, Some(message))),
+            (Packet::HostMessage(message), Some(id)) => self.push(Arrival::Heard(id, Some(message))),
             (Packet::Ping, Some(id)) => {
                 ctx.send(end, Packet::Pong);
-                self.push(Input::Heard(id, None));
+                self.push(Arrival::Heard(id, None));
             }
             _ => self.drop_link(ctx, end),
         }
@@ -208,7 +211,7 @@ impl LeaderDriver {
                 self.ask(ctx, Request::Load((self.key, self.commits)), Vec::new());
                 continue;
             }
-            for after in self.leader.hungry_rules().into_iter().filter(|after| self.reading.insert(*after)) {
+            for after in self.leader.view().log_demand().into_iter().filter(|after| self.reading.insert(*after)) {
                 let (index, key, delay) = (self.index, self.key, ctx.latency());
                 ctx.after(delay, SimEvent::Act(Box::new(move |world| world.feed(index, key, after))));
             }
@@ -222,7 +225,7 @@ impl LeaderDriver {
 
     /// Whether all that it knows is committed, and nothing is due.
     pub fn is_idle(&self, now: Ms, clock: Clock) -> bool {
-        self.is_waiting(now, clock) && self.leader.census().contains(&("due tasks", 0))
+        self.is_waiting(now, clock) && self.leader.view().index_sizes().contains(&("due tasks", 0))
     }
 
     /// The same, except that a heavy run may be resting between its tasks.
@@ -243,38 +246,38 @@ impl LeaderDriver {
     fn decide(&mut self, ctx: &mut SimContext, clock: Clock) {
         let now = clock.read(ctx.now);
         if std::mem::take(&mut self.stalled) {
-            _ = self.leader.contain(now, Leader::handle_stall);
+            self.leader.handle(now, Input::Stall);
         }
         while self.leader.fault().is_none()
             && let Some(input) = self.inputs.pop_front()
         {
             match input {
-                Input::Controllers(membership) => {
-                    _ = self.leader.contain(now, |leader| leader.handle_controllers(&registrations(ctx, &membership)));
+                Arrival::Controllers(membership) => {
+                    self.leader.handle(now, Input::Controllers(registrations(ctx, &membership)));
                 }
-                Input::Link(id, end) => {
-                    _ = self.leader.contain(now, |leader| leader.handle_link(id));
+                Arrival::Link(id, end) => {
+                    self.leader.handle(now, Input::LinkOpened(id));
                     ctx.send(end, Packet::Accept);
                     self.routes.insert(id, end).inspect(|former| self.drop_link(ctx, *former));
                 }
-                Input::Heard(id, message) => {
-                    _ = self.leader.contain(now, |leader| leader.handle_heard(id));
+                Arrival::Heard(id, message) => {
+                    self.leader.handle(now, Input::Heard(id));
                     for (from, message) in message.into_iter().flat_map(|message| self.saboteur.intercept(id, message))
                     {
                         let HostMessage { host, session, event } = &message;
                         trace!(ctx, "leader hears {host} {session:?}: {:.150}", format!("{event:?}"));
-                        _ = self.leader.contain(now, |leader| leader.handle_notice(from, message));
+                        self.leader.handle(now, Input::Host(from, message));
                     }
                 }
-                Input::Call(id, asked) => self.answers.push((id, asked.apply_to(&mut self.leader, now))),
-                Input::Feed(after, events) => {
-                    _ = self.leader.serve(now, |leader| leader.feed_rules(after, &events));
+                Arrival::Call(id, asked) => self.answers.push((id, asked.apply_to(&mut self.leader, now))),
+                Arrival::Events(after, events) => {
+                    _ = self.leader.serve(now, DeliverEvents { after, events });
                     self.reading.remove(&after);
                 }
             }
         }
         let budget = [1, 500, cost::ROUND, cost::ROUND][ctx.rng.usize(..4)];
-        self.busy = self.leader.contain(now, |leader| leader.work(budget)).unwrap_or(true);
+        self.busy = self.leader.work(now, budget);
         for mut transition in self.leader.take_transitions() {
             self.saboteur.transition(&mut transition);
             self.decided.push_back(transition);

@@ -7,7 +7,7 @@ use leasehand_model::limits::DEFAULT_RULE_CONCURRENCY;
 use leasehand_model::{Change, Event, EventKind, Rule};
 use serde_json::Value;
 
-use super::leader_driver::Input;
+use super::leader_driver::Arrival;
 use super::{Answer, Call, World};
 
 /// The one condition that simulated rules have, if they have any.
@@ -21,7 +21,7 @@ impl World {
         let events = events.take(self.ctx.rng.usize(1..40)).cloned().map(Arc::new).collect();
         let driver = self.controllers[index].process.as_mut().and_then(|process| process.driver.as_mut());
         if let Some(driver) = driver.filter(|driver| driver.key == key) {
-            driver.push(Input::Feed(after, events));
+            driver.push(Arrival::Events(after, events));
             self.ctx.alarm(super::Node::Controller(index), self.ctx.now);
         }
     }

@@ -80,7 +80,7 @@ impl Saboteur {
         match self.sabotage {
             Some(Sabotage::NeverEvict) => transition.writes.retain(|write| !matches!(write, Write::Evict(_))),
             Some(Sabotage::GrantStaleAttach) => {
-                transition.directives.retain(|(_, message)| !matches!(message.action, SessionAction::Close(_)));
+                transition.messages.retain(|(_, message)| !matches!(message.action, SessionAction::Close(_)));
             }
             _ => {}
         }

@@ -1,6 +1,6 @@
 //! The verbs of directed tests: each does what a user would, and waits for the answer.
 
-use leasehand_model::leader::Leader;
+use leasehand_model::leader::View;
 use leasehand_model::{Event, EventKind, Explanation, Job, JobKey, Run, RunId, Step, Timestamp, Workflow};
 
 use super::context::millis;
@@ -38,7 +38,7 @@ impl World {
         let ended = |world: &World| world.events(EventKind::RunFinished).any(|event| event.run_id() == Some(run));
         self.until("a run's end", ended);
         self.pass(MOMENT);
-        self.store.course(run).expect("the run exists").summary()
+        self.store.execution(run).expect("the run exists").summary()
     }
 
     /// Kills the leader for a moment, and waits for the next and for every host to be attached.
@@ -65,7 +65,7 @@ impl World {
 
     /// A run's jobs, with what the pending ones wait for.
     pub fn jobs(&self, run: RunId) -> Vec<Job> {
-        let stored = || self.store.course(run).expect("the run exists").jobs(JobKey::default()).collect();
+        let stored = || self.store.execution(run).expect("the run exists").jobs(JobKey::default()).collect();
         self.shown_jobs(run).unwrap_or_else(stored)
     }
 
@@ -111,7 +111,7 @@ impl World {
         self.machine()?.jobs(run, JobKey::default(), usize::MAX)
     }
 
-    pub fn machine(&self) -> Option<&Leader> {
-        Some(&self.controllers[self.leader()?].driver(self.now())?.leader)
+    pub fn machine(&self) -> Option<View<'_>> {
+        Some(self.controllers[self.leader()?].driver(self.now())?.leader.view())
     }
 }

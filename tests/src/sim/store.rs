@@ -7,9 +7,9 @@ use std::rc::Rc;
 
 use leasehand_controller::store::Op;
 use leasehand_controller::{Transaction as Packed, layout};
-use leasehand_model::course::Course;
 use leasehand_model::leader::Transition;
 use leasehand_model::records::{Head, Key, Record};
+use leasehand_model::run::Execution;
 use leasehand_model::{ControllerId, Event, JobKey, Moment, RunId};
 use leasehand_proto::v1;
 
@@ -63,7 +63,7 @@ pub(super) struct Store {
     pub records: BTreeMap<Key, Record>,
     /// Where the real layout puts each of them.
     places: BTreeMap<String, Key>,
-    pub archived_runs: BTreeMap<RunId, Course>,
+    pub archived_runs: BTreeMap<RunId, Execution>,
     pub archived_events: BTreeMap<u64, Event>,
     /// It has no quorum until then.
     pub down_until: Ms,
@@ -173,12 +173,12 @@ impl Store {
     }
 
     /// A run that is in the store or the archive.
-    pub fn course(&self, run: RunId) -> Option<Course> {
+    pub fn execution(&self, run: RunId) -> Option<Execution> {
         let own = [Key::Run(run), Key::Progress(run)].map(|key| self.records.get(&key));
         let jobs =
             self.records.range(Key::Job(run, JobKey::default())..).take_while(|(key, _)| run_of(key) == Some(run));
         let records = own.into_iter().flatten().chain(jobs.map(|(_, record)| record));
-        Course::gather(records.cloned()).pop().or_else(|| self.archived_runs.get(&run).cloned())
+        Execution::gather(records.cloned()).pop().or_else(|| self.archived_runs.get(&run).cloned())
     }
 
     /// The first event after this one, in the store or the archive.

@@ -6,10 +6,11 @@ use std::time::Duration;
 use fastrand::Rng;
 use leasehand_controller::store::{Op, check_commit};
 use leasehand_controller::{Transaction, layout};
-use leasehand_model::leader::{Cancel, Config, FOUNDER, Leader, Member, Submission};
+use leasehand_model::leader::{Config, FOUNDER, Input, Leader, Member};
 use leasehand_model::limits::*;
 use leasehand_model::link::{Command, HostEvent, HostMessage, Report, SessionAction};
 use leasehand_model::records::{Grant, Head, HostRecord, Record};
+use leasehand_model::request::{Cancel, Submission};
 use leasehand_model::{Action, Content, ControllerId, Lock, Moment, Now, Outcome, Script, Step, Upload, Workflow};
 use serde_json::json;
 
@@ -107,31 +108,35 @@ impl Bench {
         };
         let (now, controllers) = (Now::default(), BTreeMap::from([(ME, Member { ttl: hour, features: Vec::new() })]));
         let mut leader = Leader::load(config, now, Head::default(), ["a", "b"].map(host).into(), &controllers);
-        leader.seed_founder("key");
+        leader.handle(now, Input::Founder("key".into()));
         Bench { leader, now, starts: 0, logged: 0 }
     }
 
     /// Whether the workflow was admitted. If so, it has run to its end.
     fn carry_out(&mut self, workflow: Workflow, max_starts: usize) -> Result<bool, String> {
         let submission = Submission { workflow, user: FOUNDER.into(), ..Default::default() };
-        let Ok(submitted) = self.step(|leader| leader.submit(submission))? else { return Ok(false) };
+        let Ok(submitted) = self.step(|leader, now| leader.serve(now, submission))? else { return Ok(false) };
         for _ in 0..100_000 {
-            if self.leader.run(submitted.run).is_some_and(|run| run.state.is_final()) {
+            if self.leader.view().run(submitted.run).is_some_and(|run| run.state.is_final()) {
                 return Ok(true);
             }
             if self.starts >= max_starts {
-                self.step(|leader| leader.cancel(submitted.run, &Cancel::default()))?;
+                let cancel = Cancel { runs: vec![submitted.run], ..Default::default() };
+                self.step(|leader, now| leader.serve(now, cancel))?.map_err(|failure| format!("{failure:?}"))?;
             }
             let later = Duration::from_secs(1);
             self.now = Now { steady: Moment(self.now.steady.0) + later, wall: self.now.wall + later };
-            self.step(|leader| leader.work(u64::MAX))?;
+            self.step(|leader, now| leader.work(now, u64::MAX))?;
         }
         Err("the run never ended".into())
     }
 
     /// Makes a call, commits what comes of it, and answers each start order.
-    fn step<T>(&mut self, call: impl FnOnce(&mut Leader) -> T) -> Result<T, String> {
-        let result = self.leader.contain(self.now, call).map_err(|fault| fault.to_string())?;
+    fn step<T>(&mut self, call: impl FnOnce(&mut Leader, Now) -> T) -> Result<T, String> {
+        let result = call(&mut self.leader, self.now);
+        if let Some(fault) = self.leader.fault() {
+            return Err(fault.to_string());
+        }
         self.commit().map(|()| result)
     }
 
@@ -148,7 +153,7 @@ impl Bench {
                 self.starts += 1;
                 let event = HostEvent::Report(Box::new(Report { attempt: start.attempt, outcome: largest_failure() }));
                 let message = HostMessage { host: message.host, session: message.session, event };
-                self.step(|leader| leader.handle_notice(ME, message))?;
+                self.step(|leader, now| leader.handle(now, Input::Host(ME, message)))?;
             }
         }
         Ok(())

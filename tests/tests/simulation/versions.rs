@@ -52,9 +52,15 @@ fn an_older_client_cannot_put_back_a_definition_that_it_has_read_only_in_part() 
     let mut schedule = Schedule::default();
     (schedule.name, schedule.every, schedule.workflow) =
         ("new".into(), Some(seconds(60)), Workflow::new("h0", new_work()));
+    assert_eq!(world.call(Call::PutSchedule(Box::new(schedule.clone()))), Answer::Done);
+    let mut stripped = schedule.clone();
+    stripped.workflow.steps[0].requires.clear();
+    let answer = world.call(Call::PutScheduleFromOldClient(Box::new(stripped.clone())));
+    assert!(
+        matches!(&answer, Answer::Refused(refusal) if refusal.message.contains("upgrade the client")),
+        "{answer:?}"
+    );
     assert_eq!(world.call(Call::PutSchedule(Box::new(schedule))), Answer::Done);
-    let leader = world.machine().unwrap();
-    assert!(leader.check_schedule_client("new", &[]).unwrap_err().message.contains("upgrade the client"));
-    assert_eq!(leader.check_schedule_client("new", &[FEATURE.into()]), Ok(()));
-    assert_eq!(leader.check_schedule_client("other", &[]), Ok(()));
+    stripped.name = "other".into();
+    assert_eq!(world.call(Call::PutScheduleFromOldClient(Box::new(stripped))), Answer::Done);
 }

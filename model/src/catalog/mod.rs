@@ -1,0 +1,96 @@
+//! The stored things that have names: users, join tokens, secrets, schedules and rules, and the features in use.
+//!
+//! Each kind is a [`Resource`](registry::Resource) in a [`Registry`](registry::Registry), inside a type of its own that
+//! has that kind's rules. The catalog starts no runs. A schedule or a rule hands the leader a
+//! [`Submission`](crate::request::Submission), and is then told what came of it.
+
+mod features;
+mod reactions;
+mod registry;
+mod rules;
+mod schedules;
+mod secrets;
+mod tokens;
+mod users;
+
+pub(crate) use self::features::Features;
+pub(crate) use self::reactions::{Audience, workflow_for};
+pub(crate) use self::rules::Rules;
+pub(crate) use self::schedules::Schedules;
+pub(crate) use self::secrets::Secrets;
+pub(crate) use self::tokens::Tokens;
+pub use self::users::FOUNDER;
+pub(crate) use self::users::Users;
+use crate::context::LeaderContext;
+use crate::fleet::Fleet;
+use crate::request::{ChangeRule, ChangeSchedule, PutRule, PutSchedule};
+use crate::{Refusal, RunId, ScheduleStatus, UserState, Workflow};
+
+#[derive(Default)]
+pub(crate) struct Catalog {
+    pub users: Users,
+    pub tokens: Tokens,
+    pub secrets: Secrets,
+    pub schedules: Schedules,
+    pub rules: Rules,
+    pub features: Features,
+}
+
+/// What a schedule or a rule must know of the runs, which the catalog cannot see.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Activity {
+    /// How many of its own runs are live.
+    pub live: usize,
+    /// The latest of those.
+    pub newest: Option<RunId>,
+    /// Why the cluster takes no more runs, if it does not.
+    pub full: Option<Refusal>,
+}
+
+impl Catalog {
+    /// Every stored workflow. Retention keeps the uploads that these name.
+    pub fn workflows(&self) -> impl Iterator<Item = &Workflow> {
+        // Every field is named, so that a new kind does not compile until it is decided whether it holds workflows.
+        let Catalog { schedules, rules, users: _, tokens: _, secrets: _, features: _ } = self;
+        schedules.workflows().chain(rules.workflows())
+    }
+
+    /// Adds or replaces a schedule whose workflow has been checked.
+    pub fn put_schedule(
+        &mut self,
+        cx: &mut LeaderContext,
+        fleet: &Fleet,
+        PutSchedule { schedule, user, plan, .. }: PutSchedule,
+        activity: &Activity,
+    ) -> Result<ScheduleStatus, Refusal> {
+        let rights = self.users.operator(&user, UserState::Active)?;
+        let entry = self.schedules.prepare(cx, schedule, &rights)?;
+        if plan {
+            return Ok(entry.status(&Activity::default()));
+        }
+        self.features.enable(cx, fleet, &entry.workflow().required_features(), &user)?;
+        let status = entry.status(activity);
+        self.schedules.put(cx, entry);
+        Ok(status)
+    }
+
+    pub fn change_schedule(&mut self, cx: &mut LeaderContext, request: ChangeSchedule) -> Result<(), Refusal> {
+        let rights = self.users.operator(&request.user, UserState::Active)?;
+        self.schedules.change(cx, &request.name, request.change, &rights)
+    }
+
+    /// Adds or replaces a rule that has been checked.
+    pub fn put_rule(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutRule) -> Result<(), Refusal> {
+        let PutRule { rule, user, .. } = request;
+        self.rules.check_put(&rule.name, &*self.users.operator(&user, UserState::Active)?)?;
+        self.features.enable(cx, fleet, &rule.workflow.required_features(), &user)?;
+        self.rules.put(cx, rule, user);
+        Ok(())
+    }
+
+    pub fn change_rule(&mut self, cx: &mut LeaderContext, request: ChangeRule) -> Result<(), Refusal> {
+        self.rules.author(&request.name)?;
+        let rights = self.users.operator(&request.user, UserState::Active)?;
+        self.rules.change(cx, &request.name, request.change, &rights)
+    }
+}

@@ -1,0 +1,197 @@
+//! What a run and the scheduler tell each other about a job. Neither knows any more of the other.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::limits::{DEFAULT_RETRY_DELAY, DEFAULT_RETRY_MAX_DELAY};
+use crate::records::{JobRecord, Stop};
+use crate::windows::Windows;
+use crate::{
+    Action, Attempt, Claimant, Event, EventKind, HostName, Job, JobKey, Lock, Moment, RunId, Step, WaitKind, Workflow,
+};
+
+/// What the scheduler must know of a step to place, watch and retry its jobs, with every default filled in.
+#[derive(Clone, Debug)]
+pub(crate) struct JobOptions {
+    /// The step's id.
+    pub step: String,
+    pub kind: JobKind,
+    /// The job belongs to no host in advance, so its record names whichever one was chosen.
+    pub any_host: bool,
+    pub locks: Vec<Lock>,
+    /// A second copy could start elsewhere, so a host must end the job when its lease runs out.
+    pub is_guarded: bool,
+    pub timeout: Option<Duration>,
+    pub grace: Duration,
+    /// The silence that an attempt tolerates, where that is longer than its host's lease.
+    pub lost_after: Duration,
+    pub retry: RetryPolicy,
+    /// How long it may wait for its first attempt.
+    pub expire: Option<Duration>,
+    /// How long it waits for an offline host.
+    pub wait_online: Duration,
+    /// The features that its agent must know.
+    pub requires: Vec<String>,
+}
+
+/// The kinds of job that the scheduler treats differently.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum JobKind {
+    /// It ends when its host reports, or is lost when its host falls silent.
+    Process,
+    /// It ends when its host comes back with a new boot id, or by its time-out.
+    Reboot,
+    /// A client waits for it, so it may take a spare slot, and runs on a draining host too.
+    Session,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct RetryPolicy {
+    /// Further attempts after a failure or a time-out.
+    pub after_failure: u32,
+    /// Further attempts after a loss.
+    pub after_loss: u32,
+    pub first_delay: Duration,
+    pub max_delay: Duration,
+}
+
+/// A job's position in every wait queue: by priority, then first come, first served. It is the same under any leader.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SortKey {
+    pub priority: Reverse<i32>,
+    /// When its step opened, or when the pause before its retry ends.
+    pub since: Moment,
+    pub run: RunId,
+    pub job: JobKey,
+}
+
+/// A job that its run hands to the scheduler.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct QueuedJob {
+    pub key: SortKey,
+    /// The hosts of which one must execute it.
+    pub hosts: Arc<[HostName]>,
+    /// When it began to wait, for the metrics.
+    pub queued: Moment,
+    /// When it is timed out, if it has not started by then.
+    pub expires: Option<Moment>,
+}
+
+/// A run's claim to the lock that lets only one such run go at a time.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct RunLock {
+    pub lock: Lock,
+    pub key: SortKey,
+}
+
+/// A job of a live run, as it now stands.
+#[derive(Clone, Copy)]
+pub(crate) struct JobInfo<'a> {
+    pub options: &'a JobOptions,
+    /// None until it has started or ended.
+    pub record: Option<&'a JobRecord>,
+    /// Set if it must end, whether it waits or runs.
+    pub abort: Option<&'a Stop>,
+    /// Set if it may start no further attempt, after a fault in the leader.
+    pub quarantine: Option<&'a Stop>,
+    pub windows: &'a Windows,
+    /// Whether `windows` must be open for its next attempt to start.
+    pub heeds_windows: bool,
+}
+
+/// What the scheduler has done to a job's record.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum JobChange {
+    /// Its last attempt is new. `blocked_by` is what it last waited for, unless that was only the leader.
+    Started { waited: Duration, blocked_by: Option<WaitKind> },
+    /// Its last attempt has a result and goes on, as a reboot does once its command has exited.
+    Reported,
+    /// Its last attempt has ended, and it will have another.
+    Retrying,
+    /// It has ended with its last attempt.
+    Finished,
+    /// It has ended while it waited for an attempt.
+    Dropped,
+}
+
+/// Where the scheduler looks jobs up.
+pub(crate) trait Jobs {
+    /// None if the run is not live.
+    fn job(&self, run: RunId, key: JobKey) -> Option<JobInfo<'_>>;
+
+    /// A live run as it shows to those who wait for it: by its first running attempt, if it has one.
+    fn claimant(&self, run: RunId) -> Option<Claimant>;
+}
+
+impl JobOptions {
+    pub fn new(step: &Step, workflow: &Workflow) -> JobOptions {
+        // Every field is named, so that a new one does not compile until it is decided whether the scheduler needs it.
+        let Step {
+            id,
+            action,
+            timeout,
+            any,
+            retries,
+            retry_delay,
+            retry_max_delay,
+            retry_lost,
+            lost_after,
+            locks,
+            requires,
+            // `Step::grace` fills in the default.
+            grace: _,
+            // These matter only to the host, and go into the start order.
+            env: _,
+            secrets: _,
+            cwd: _,
+            user: _,
+            stdin: _,
+            max_output: _,
+            // These decide which jobs a run has, and are the plan's concern.
+            hosts: _,
+            delegate: _,
+            items: _,
+            items_from: _,
+            when: _,
+            continue_on_error: _,
+        } = step;
+        let first_delay = retry_delay.unwrap_or(DEFAULT_RETRY_DELAY);
+        JobOptions {
+            step: id.clone(),
+            kind: match action {
+                Action::Exec(_) | Action::Shell(_) | Action::Script(_) => JobKind::Process,
+                Action::Sync(_) | Action::Fetch(_) => JobKind::Process,
+                Action::Reboot(_) => JobKind::Reboot,
+                Action::Ssh(_) => JobKind::Session,
+            },
+            any_host: *any,
+            locks: locks.clone(),
+            is_guarded: step.is_guarded(),
+            timeout: *timeout,
+            grace: step.grace(),
+            lost_after: lost_after.unwrap_or_default(),
+            retry: RetryPolicy {
+                after_failure: *retries,
+                after_loss: if *retry_lost { (*retries).max(1) } else { 0 },
+                first_delay,
+                max_delay: retry_max_delay.unwrap_or(DEFAULT_RETRY_MAX_DELAY.max(first_delay)),
+            },
+            expire: workflow.expire,
+            wait_online: workflow.wait_online,
+            requires: requires.clone(),
+        }
+    }
+}
+
+impl<'a> JobInfo<'a> {
+    pub fn attempts(&self) -> &'a [Attempt] {
+        self.record.map_or(&[], |record| &record.job.attempts)
+    }
+}
+
+/// An event about a job, which it carries.
+pub(crate) fn job_event(kind: EventKind, job: Job) -> Event {
+    let subject = format!("{}/{}", job.run, job.host.as_ref().map_or("any", HostName::as_str));
+    Event { job: Some(job), ..Event::new(kind, subject, "system") }
+}

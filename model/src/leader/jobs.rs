@@ -1,0 +1,63 @@
+//! Presents the runs to the scheduler as the owner of its jobs.
+
+use super::start_order::{host_in_scope, start_order};
+use crate::catalog::Catalog;
+use crate::context::LeaderContext;
+use crate::fleet::Fleet;
+use crate::job::{JobChange, JobInfo, Jobs, QueuedJob};
+use crate::link::Start;
+use crate::records::JobRecord;
+use crate::run::{Effect, Execution, RunInput, Runs};
+use crate::scheduler::JobOwner;
+use crate::{Attempt, Claimant, JobKey, Refusal, RunId};
+
+pub(super) struct RunJobs<'a> {
+    pub runs: &'a mut Runs,
+    pub catalog: &'a Catalog,
+}
+
+impl RunJobs<'_> {
+    fn execution(&self, run: RunId) -> &Execution {
+        self.runs.get(run).expect("a run outlives its jobs").execution()
+    }
+}
+
+impl Jobs for RunJobs<'_> {
+    fn job(&self, run: RunId, key: JobKey) -> Option<JobInfo<'_>> {
+        self.runs.job(run, key)
+    }
+
+    fn claimant(&self, run: RunId) -> Option<Claimant> {
+        self.runs.claimant(run)
+    }
+}
+
+impl JobOwner for RunJobs<'_> {
+    fn record_of(&self, run: RunId, key: JobKey) -> JobRecord {
+        self.execution(run).record_of(key)
+    }
+
+    fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal> {
+        let execution = self.execution(run);
+        execution.is_wanted(key, host_in_scope(fleet, execution, key, None), &cx.meter)
+    }
+
+    fn start_order(&self, cx: &LeaderContext, fleet: &Fleet, attempt: &Attempt) -> Result<Box<Start>, Refusal> {
+        start_order(cx, fleet, self.catalog, self.execution(attempt.id.run), attempt)
+    }
+
+    fn job_changed(
+        &mut self,
+        cx: &mut LeaderContext,
+        fleet: &Fleet,
+        record: JobRecord,
+        change: JobChange,
+    ) -> Option<QueuedJob> {
+        let mut effects = self.runs.handle(cx, fleet, record.job.run, RunInput::JobChanged(Box::new(record), change));
+        match (effects.pop(), effects.is_empty()) {
+            (None, _) => None,
+            (Some(Effect::Enqueue(next)), true) => Some(next),
+            (other, _) => unreachable!("a job's change queues at most its lane's next job, but gave {other:?}"),
+        }
+    }
+}

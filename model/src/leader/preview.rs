@@ -1,0 +1,87 @@
+//! Says what a workflow or a rule would do, without doing it.
+
+use super::View;
+use super::start_order::host_in_scope;
+use crate::catalog::workflow_for;
+use crate::fleet::Connection;
+use crate::limits::MAX_TEMPLATE_WORK;
+use crate::request::Submission;
+use crate::run::Execution;
+use crate::{Event, HostName, JobKey, Plan, PlannedStep, Reaction, Refusal, Rule, Step, UserState, Workflow};
+
+impl View<'_> {
+    /// What `--plan` shows. It is refused for whatever the submission would be, except a lack of room.
+    pub fn plan(self, workflow: Workflow, user: &str) -> Result<Plan, Refusal> {
+        let (record, plan) =
+            self.compiler().compile(Submission { workflow, user: user.to_owned(), ..Default::default() })?;
+        let execution = Execution::with_plan(record, plan);
+        let record = execution.record();
+        // Each of 2,000 steps may cost as much as a job, so past a limit the rest are shown as they are written.
+        let limit = self.cx.meter.total() + MAX_TEMPLATE_WORK;
+        let planned = |(index, step): (u32, &Step)| PlannedStep {
+            id: step.id.clone(),
+            command: self.expand_if_uniform(&execution, index, limit).as_ref().unwrap_or(step).action.summary(),
+            guarded: step.is_guarded(),
+            any: step.any,
+            hosts: record.step_hosts.get(&index).cloned().unwrap_or_default(),
+        };
+        let is_offline =
+            |name: &&HostName| self.fleet.get(name).is_some_and(|host| host.connection() == Connection::Offline);
+        Ok(Plan {
+            offline: record.hosts.iter().filter(is_offline).cloned().collect(),
+            hosts: record.hosts.clone(),
+            batches: execution.plan().batches().iter().map(|batch| batch.len() as u32).collect(),
+            steps: (0..).zip(record.workflow.all_steps()).map(planned).collect(),
+        })
+    }
+
+    /// What a rule would do with an event if this user added it.
+    pub fn test_rule(self, rule: &Rule, event: &Event, user: &str) -> Result<Reaction, Refusal> {
+        self.catalog.users.operator(user, UserState::Active)?;
+        self.check_rule(rule, user)?;
+        self.reaction(rule, user, event)
+    }
+
+    /// What a stored rule would do with an event. None if there is no such rule among those that the user manages.
+    pub fn test_stored_rule(self, name: &str, event: &Event, user: &str) -> Result<Option<Reaction>, Refusal> {
+        self.cx.check_not_safe_mode()?;
+        let rights = self.catalog.users.operator(user, UserState::Active)?;
+        let stored = self.catalog.rules.get(name).filter(|stored| rights.manages(&stored.author));
+        stored.map(|stored| self.reaction(&stored.rule, &stored.author, event)).transpose()
+    }
+
+    /// Refuses a rule that would fail on every event.
+    pub(super) fn check_rule(self, rule: &Rule, user: &str) -> Result<(), Refusal> {
+        self.plan(self.compiler().check_rule(rule, user)?, user).map(drop)
+    }
+
+    /// The step as it would run, if its command is the same for every job, and the meter is still below `limit`.
+    fn expand_if_uniform(self, execution: &Execution, step: u32, limit: u64) -> Option<Step> {
+        let meter = &self.cx.meter;
+        let words = execution.definition(step).action.words();
+        let is_uniform = words.iter().all(|word| meter.check(word, &["inputs", "event"]).is_ok());
+        if !is_uniform || meter.total() >= limit {
+            return None;
+        }
+        let key = JobKey { step, ..Default::default() };
+        execution.expand(key, host_in_scope(self.fleet, execution, key, execution.record().hosts.first()), meter).ok()
+    }
+
+    fn reaction(self, rule: &Rule, author: &str, event: &Event) -> Result<Reaction, Refusal> {
+        let trigger = rule.trigger()?;
+        let no_run = |reason, failed| Reaction { rule: rule.name.clone(), plan: None, reason, failed };
+        if !trigger.tag.matches(&event.tag) {
+            return Ok(no_run(format!("the tag does not match {}", rule.tag), false));
+        }
+        if !self.audience().accepts(&trigger, event) {
+            return Ok(no_run(format!("its `from` does not accept {}", event.source), false));
+        }
+        let plan = workflow_for(rule, event, &self.cx.meter)
+            .and_then(|found| found.map(|workflow| self.plan(workflow, author)).transpose());
+        Ok(match plan {
+            Ok(Some(plan)) => Reaction { plan: Some(plan), ..no_run(String::new(), false) },
+            Ok(None) => no_run("its `when` is false".to_owned(), false),
+            Err(refusal) => no_run(refusal.message, true),
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! What workflows compile to.
+
+use super::*;
+use crate::Refusal;
+use crate::catalog::{Catalog, FOUNDER};
+use crate::context::LeaderContext;
+use crate::fleet::Fleet;
+use crate::limits::MAX_TASK_COST;
+use crate::request::Submission;
+
+/// Compiles a workflow for five hosts, and says what that cost.
+fn compile(workflow: Workflow) -> (Result<ExecutionPlan, Refusal>, u64) {
+    let (mut cx, mut catalog) = (LeaderContext::for_tests(), Catalog::default());
+    let fleet = Fleet::for_tests(&mut cx, 5, 1);
+    catalog.users.seed_founder(&mut cx, "key".into());
+    cx.meter.allow(Some(MAX_TASK_COST));
+    let submission = Submission { workflow, user: FOUNDER.into(), ..Default::default() };
+    let compiled = Compiler { cx: &cx, fleet: &fleet, catalog: &catalog }.compile(submission);
+    (compiled.map(|(_, plan)| plan), cx.meter.total())
+}
+
+fn step() -> Step {
+    Step::exec(["true"])
+}
+
+#[test]
+fn each_way_to_place_a_step_has_its_lanes_and_its_count_of_jobs() {
+    let mut workflow =
+        Workflow { batch: "2".into(), ..Workflow::new("all", Step { items: vec!["1".into(); 3], ..step() }) };
+    workflow.steps.extend([
+        Step { delegate: "h4".into(), ..step() },
+        Step { any: true, ..step() },
+        Step { hosts: "h0,h1".into(), ..step() },
+        Step { hosts: "h0,h1".into(), any: true, ..step() },
+    ]);
+    workflow.always.push(Step { hosts: "h0,h1".into(), ..step() });
+    let plan = compile(workflow).0.unwrap();
+
+    let hosts = |names: &[&str]| names.iter().map(|name| name.parse::<HostName>().unwrap()).collect();
+    let expected = [
+        (Placement::EachHost, 2..4, 15),
+        (Placement::Delegate(hosts(&["h4"])), 2..4, 5),
+        (Placement::AnyOfBatch, 0..1, 3),
+        (Placement::OwnHosts(hosts(&["h0", "h1"])), 0..2, 6),
+        (Placement::AnyOf(hosts(&["h0", "h1"])), 0..1, 3),
+        (Placement::OwnHosts(hosts(&["h0", "h1"])), 0..2, 2),
+    ];
+    for (index, expected) in (0..).zip(expected) {
+        assert_eq!(
+            (plan.step(index).placement.clone(), plan.lanes(1, index), plan.job_count(index..index + 1)),
+            expected
+        );
+    }
+    assert_eq!([4, 5].map(|step| plan.stage_of(step)), [Stage::Main, Stage::Always]);
+}
+
+#[test]
+fn failures_are_counted_after_each_batch_if_there_are_batches() {
+    for (batch, max_failures, expected) in [
+        ("", "", FailureLimit::None),
+        ("", "40%", FailureLimit::AfterEachStep(2)),
+        ("2", "", FailureLimit::AfterEachBatch(0)),
+    ] {
+        let workflow =
+            Workflow { batch: batch.into(), max_failures: max_failures.into(), ..Workflow::new("all", step()) };
+        assert_eq!(compile(workflow).0.unwrap().failure_limit, expected);
+    }
+}
+
+#[test]
+fn many_templates_that_are_each_within_the_limits_are_refused_together() {
+    let mut workflow = Workflow { templates: true, ..Workflow::new("h0", step()) };
+    workflow.steps = (0..1_990).map(|number| Step { id: format!("s{number}"), ..step() }).collect();
+    let all_steps: String = (0..1_990).map(|number| format!("{{{{steps.s{number}}}}}")).collect();
+    workflow.steps.push(Step::exec(vec![all_steps; 28]));
+    let (compiled, cost) = compile(workflow);
+    let refusal = compiled.unwrap_err();
+    assert!(refusal.message.contains("the templates together pass the limit"), "{refusal}");
+    assert!(cost < MAX_TASK_COST * 11 / 10);
+}

@@ -1,0 +1,327 @@
+//! Everything that a client, or a controller's own upkeep, can ask the leader to change.
+//!
+//! Each request is a plain value with a reply of its own type. Questions are not here: those go to a
+//! [`View`](crate::leader::View), which cannot write.
+
+mod emission;
+
+use std::sync::Arc;
+
+pub use self::emission::Emission;
+use crate::records::RunRecord;
+use crate::secret::Sealed;
+use crate::trace::TraceContext;
+use crate::{
+    AttemptId, Change, Event, EventKind, HostChange, HostName, Rule, RuleStatus, RunId, RunState, Schedule,
+    ScheduleStatus, Secret, SecretSpec, Token, TokenSpec, User, UserSpec, Workflow,
+};
+
+/// Ties a request to the type of its reply, so that callers need not match on [`Reply`].
+pub trait Call: Into<Request> {
+    type Reply;
+
+    /// Panics if `reply` answers another kind of request.
+    fn unwrap_reply(reply: Reply) -> Self::Reply;
+}
+
+/// Makes [`Request`], [`Reply`] and each [`Call`] from one list.
+macro_rules! requests {
+    ($($name:ident -> $reply:ty,)*) => {
+        /// Any request.
+        #[derive(Clone, Debug)]
+        pub enum Request {
+            $($name(Box<$name>),)*
+        }
+
+        /// The reply to the request of the same name.
+        #[derive(Clone, Debug)]
+        pub enum Reply {
+            $($name($reply),)*
+        }
+
+        $(
+            impl From<$name> for Request {
+                fn from(request: $name) -> Request {
+                    Request::$name(Box::new(request))
+                }
+            }
+
+            impl Call for $name {
+                type Reply = $reply;
+
+                fn unwrap_reply(reply: Reply) -> $reply {
+                    let Reply::$name(reply) = reply else { panic!("{} got another request's reply", stringify!($name)) };
+                    reply
+                }
+            }
+        )*
+    };
+}
+
+requests! {
+    Submission -> Submitted,
+    SubmitUnlessArchived -> Screened,
+    Cancel -> Vec<RunId>,
+    Emission -> Emitted,
+    ChangeHosts -> Vec<HostName>,
+    CreateToken -> Token,
+    RevokeToken -> (),
+    Enrolment -> (),
+    AddUser -> User,
+    RevokeUser -> (),
+    SetSecret -> Secret,
+    RemoveSecret -> (),
+    PutSchedule -> Box<ScheduleStatus>,
+    ChangeSchedule -> (),
+    PutRule -> Box<RuleStatus>,
+    ChangeRule -> (),
+    EnableFeatures -> (),
+    Audit -> (),
+    DeliverEvents -> (),
+    SaveRuleCursors -> Option<u64>,
+    ForgetRuns -> (),
+    ForgetEvents -> (),
+    ForgetLateResults -> (),
+    SetFull -> (),
+}
+
+/// A request for a run.
+#[derive(Clone, Debug, Default)]
+pub struct Submission {
+    pub workflow: Workflow,
+    pub user: String,
+    pub key: Option<IdempotencyKey>,
+    /// Recognises the same request when a client repeats it; zero if there is none.
+    pub request: u64,
+    /// Zero for no cap.
+    pub max_hosts: u32,
+    /// The run that `workflow.after` names, and its state when it was looked up.
+    pub after: Option<(RunId, RunState)>,
+    /// For a retry, whose workflow is already frozen: these hosts, sorted, instead of what the target matches now.
+    pub hosts: Option<Vec<HostName>>,
+    pub origin: Origin,
+    /// How many rules led to it, each triggered by the run of the one before.
+    pub depth: u32,
+    /// A client waits for its streams. No other submission may have an ssh step.
+    pub attended: bool,
+    /// The submitter's span.
+    pub trace: Option<TraceContext>,
+}
+
+/// What starts a run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Origin {
+    #[default]
+    User,
+    Schedule(String),
+    Rule(String),
+}
+
+/// A user's own name for a run or an event, under which it is made only once.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct IdempotencyKey {
+    /// A hash of the key and its owner.
+    pub key: String,
+    /// A hash of what is asked for. The same key with other content is refused.
+    pub content: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Submitted {
+    pub run: RunId,
+    /// An earlier request with the same idempotency key made it.
+    pub existing: bool,
+}
+
+/// A submission whose request id may belong to a run that an earlier leader has archived.
+#[derive(Clone, Debug)]
+pub struct SubmitUnlessArchived(pub Submission);
+
+#[derive(Clone, Debug)]
+pub enum Screened {
+    Submitted(Submitted),
+    /// The caller must search these archived batches, each given by its first and last run, and submit only if none of
+    /// them has the request.
+    MaybeArchived(Box<Submission>, Vec<(RunId, RunId)>),
+}
+
+/// Stops runs, and ends their lost attempts. The reply is those of them that were live.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel {
+    pub runs: Vec<RunId>,
+    pub user: String,
+    pub after_batch: bool,
+    /// Recognises the same request when a client repeats it; zero if there is none.
+    pub request: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Emitted {
+    pub seq: u64,
+    /// An earlier request with the same idempotency key made it.
+    pub existing: bool,
+}
+
+/// Changes all the hosts of a target, or none. The reply is their names.
+#[derive(Clone, Debug)]
+pub struct ChangeHosts {
+    pub target: String,
+    pub change: HostChange,
+    pub user: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct CreateToken {
+    pub id: String,
+    pub secret_hash: String,
+    pub spec: TokenSpec,
+    pub user: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct RevokeToken {
+    pub id: String,
+    pub user: String,
+}
+
+/// A machine's request to join.
+#[derive(Clone, Debug, Default)]
+pub struct Enrolment {
+    pub token_id: String,
+    pub secret_hash: String,
+    pub name: HostName,
+    /// The fingerprint of the key that it has proved it holds.
+    pub key: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AddUser {
+    pub name: String,
+    pub spec: UserSpec,
+    /// The fingerprint of the key that the user will hold.
+    pub key: String,
+    /// Take over the name if it is on record, which ends its old key.
+    pub replace: bool,
+    /// Who asks, as an event's source.
+    pub source: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct RevokeUser {
+    pub name: String,
+    /// Who asks, as an event's source.
+    pub source: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct SetSecret {
+    pub name: String,
+    pub spec: SecretSpec,
+    /// It must have been sealed for this name.
+    pub sealed: Sealed,
+    pub user: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct RemoveSecret {
+    pub name: String,
+    pub user: String,
+}
+
+/// Adds or replaces a schedule.
+#[derive(Clone, Debug)]
+pub struct PutSchedule {
+    pub schedule: Schedule,
+    pub user: String,
+    /// Only say what that would give.
+    pub plan: bool,
+    /// The [features](crate::features) that the client knows.
+    pub client_features: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ChangeSchedule {
+    pub name: String,
+    pub change: Change,
+    pub user: String,
+}
+
+/// Adds or replaces a rule.
+#[derive(Clone, Debug)]
+pub struct PutRule {
+    pub rule: Rule,
+    pub user: String,
+    /// The [features](crate::features) that the client knows.
+    pub client_features: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct ChangeRule {
+    pub name: String,
+    pub change: Change,
+    pub user: String,
+}
+
+/// Records the first use of [features](crate::features).
+#[derive(Clone, Debug)]
+pub struct EnableFeatures {
+    pub features: Vec<String>,
+    pub user: String,
+}
+
+/// Records a denial or a backup, which change nothing else.
+#[derive(Clone, Debug)]
+pub struct Audit {
+    pub kind: EventKind,
+    pub source: String,
+    /// JSON text.
+    pub data: String,
+}
+
+/// Gives the rules that have read the log up to `after` the committed events that come next.
+#[derive(Clone, Debug)]
+pub struct DeliverEvents {
+    pub after: u64,
+    pub events: Vec<Arc<Event>>,
+}
+
+/// Stores how far each rule has read. The reply is the event after which retention must keep the log for them.
+#[derive(Clone, Debug)]
+pub struct SaveRuleCursors;
+
+/// These runs, in order, are safely in the archive.
+#[derive(Clone, Debug)]
+pub struct ForgetRuns(pub Vec<RunId>);
+
+/// Events up to this one are safely in the archive.
+#[derive(Clone, Debug)]
+pub struct ForgetEvents(pub u64);
+
+/// The late results of these attempts are past retention.
+#[derive(Clone, Debug)]
+pub struct ForgetLateResults(pub Vec<AttemptId>);
+
+/// Refuses new runs and events for this reason, or accepts them again.
+#[derive(Clone, Debug)]
+pub struct SetFull(pub Option<String>);
+
+impl Origin {
+    pub(crate) fn of(record: &RunRecord) -> Origin {
+        if !record.schedule.is_empty() {
+            Origin::Schedule(record.schedule.clone())
+        } else if !record.rule.is_empty() {
+            Origin::Rule(record.rule.clone())
+        } else {
+            Origin::User
+        }
+    }
+
+    /// The source of the event with which a run of `user` is submitted.
+    pub(crate) fn source(&self, user: &str) -> String {
+        match self {
+            Origin::User => format!("user/{user}"),
+            Origin::Schedule(name) => format!("schedule/{name}"),
+            Origin::Rule(name) => format!("rule/{name}"),
+        }
+    }
+}

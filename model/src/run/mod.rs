@@ -1,0 +1,230 @@
+//! Runs: what each has done so far, and what it does next.
+//!
+//! An [`Execution`] is a run's records and all that follows from them, and is also how history is read. A `RunMachine`
+//! moves one live execution on. `Runs` holds every run that is in the store.
+
+mod counts;
+mod execution;
+mod finished;
+mod machine;
+mod progress;
+mod retry;
+mod templates;
+#[cfg(test)]
+mod tests;
+mod tracing;
+mod write_off;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use self::execution::Execution;
+pub use self::finished::Backlog;
+use self::finished::Finished;
+use self::machine::Surroundings;
+pub(crate) use self::machine::{Effect, Gate, RunInput, RunMachine};
+pub(crate) use self::write_off::{write_off_job, write_off_run};
+use crate::context::LeaderContext;
+use crate::fleet::Fleet;
+use crate::job::{JobInfo, Jobs};
+use crate::limits::MAX_LIVE_RUNS;
+use crate::plan::ExecutionPlan;
+use crate::records::{JobRecord, LastRun, Progress, Record, RunRecord, Stop};
+use crate::request::Origin;
+use crate::trace::TraceContext;
+use crate::{Claimant, EventKind, JobKey, Refusal, RefusalKind, Run, RunId, RunState};
+
+/// The runs that are in the store: the live ones, and those that have ended and are not archived yet.
+#[derive(Default)]
+pub(crate) struct Runs {
+    live: BTreeMap<RunId, RunMachine>,
+    /// The live runs of each schedule and rule that has any.
+    by_origin: BTreeMap<Origin, BTreeSet<RunId>>,
+    finished: Finished,
+    /// Pairs of a run and a live run that waits for it. The first stays in the store until the second has seen it end.
+    awaited: BTreeSet<(RunId, RunId)>,
+    /// Why nothing more can be stored.
+    full: Option<String>,
+}
+
+impl Runs {
+    /// Gives a compiled run its id, and stores it. `after` is the run that it follows, as its submitter found it.
+    /// The caller must then give it [`RunInput::Resume`].
+    pub fn create(
+        &mut self,
+        cx: &mut LeaderContext,
+        (mut record, plan): (RunRecord, ExecutionPlan),
+        after: Option<(RunId, RunState)>,
+        trace: Option<TraceContext>,
+    ) -> RunId {
+        let mut stop = None;
+        // A run that has left the store cannot be waited for, so its outcome is taken now.
+        if let Some((awaited, state)) = after.filter(|(awaited, _)| self.state_of(*awaited).is_none()) {
+            record.after = None;
+            stop = (state != RunState::Succeeded).then(|| Stop::after(awaited, state));
+        }
+        tracing::begin(cx, &mut record, trace);
+        cx.head_mut().run += 1;
+        let id = RunId::new(cx.head().run, cx.rng.u32(..));
+        record.id = id;
+        record.first_event = cx.head().event + 1;
+        if plan.origin == Origin::User {
+            cx.put(Record::LastRun(LastRun { user: record.user.clone(), run: id }));
+        }
+        cx.put(Record::Run(Box::new(record.clone())));
+
+        let source = plan.origin.source(&record.user);
+        let mut execution = Execution::with_plan(record, plan);
+        execution.progress.stop = stop;
+        let run = self.insert(execution);
+        run.save_progress(cx);
+        run.announce(cx, EventKind::RunSubmitted, &source);
+        id
+    }
+
+    /// Takes in a stored run. If it is live, the caller must then give it [`RunInput::Resume`].
+    pub fn load(&mut self, record: RunRecord, progress: Progress, jobs: Vec<JobRecord>) {
+        if let Some(summary) = progress.finished {
+            return self.finished.insert(summary, record.request, jobs.len());
+        }
+        let mut execution = Execution::new(record);
+        execution.progress = progress;
+        for job in jobs {
+            execution.keep(job);
+        }
+        self.insert(execution);
+    }
+
+    /// Gives a live run an input, and returns what must follow. Any other run ignores it.
+    pub fn handle(&mut self, cx: &mut LeaderContext, fleet: &Fleet, id: RunId, input: RunInput) -> Vec<Effect> {
+        let after = self.live.get(&id).and_then(|run| run.execution().record.after);
+        let awaited = after.and_then(|awaited| self.state_of(awaited));
+        let Some(run) = self.live.get_mut(&id) else { return Vec::new() };
+        let supports = &|host: &_, features: &_| fleet.supports(host, features);
+        let effects = run.handle(cx, Surroundings { awaited, supports }, input);
+        let Progress { cleared, finished, .. } = &run.execution().progress;
+        if let Some(after) = after.filter(|_| cleared.is_some() || finished.is_some()) {
+            self.awaited.remove(&(after, id));
+        }
+        effects
+    }
+
+    /// Follows [`Effect::Finished`]: lets the runs that wait for this one go on, and returns what had started it.
+    pub fn retire(&mut self, cx: &mut LeaderContext, id: RunId) -> Option<Origin> {
+        let run = self.live.remove(&id)?;
+        let execution = run.execution();
+        for follower in self.followers(id) {
+            cx.ready.advance(follower);
+        }
+        let origin = &execution.plan.origin;
+        if let Some(runs) = self.by_origin.get_mut(origin) {
+            runs.remove(&id);
+            if runs.is_empty() {
+                self.by_origin.remove(origin);
+            }
+        }
+        self.finished.insert(execution.summary(), execution.record.request, execution.stored_count());
+        Some(origin.clone())
+    }
+
+    /// The wall clock has stepped, so the runs that wait for a window must look at it again.
+    pub fn recheck_windows(&self, cx: &mut LeaderContext) {
+        for (id, run) in &self.live {
+            if matches!(run.gate(), Some(Gate::Window(_))) {
+                cx.ready.advance(*id);
+            }
+        }
+    }
+
+    pub fn set_full(&mut self, reason: Option<String>) {
+        self.full = reason;
+    }
+
+    pub fn full(&self) -> Option<&str> {
+        self.full.as_deref()
+    }
+
+    /// Refuses new runs and events while the store is full, or too many runs are live.
+    pub fn check_room(&self) -> Result<(), Refusal> {
+        let reason = match &self.full {
+            Some(reason) => reason.clone(),
+            None if self.live.len() < MAX_LIVE_RUNS => return Ok(()),
+            None => format!("{MAX_LIVE_RUNS} runs are unfinished, which is the limit"),
+        };
+        Err(Refusal::new(RefusalKind::Full, reason))
+    }
+
+    /// A live run.
+    pub fn get(&self, id: RunId) -> Option<&RunMachine> {
+        self.live.get(&id)
+    }
+
+    /// The live runs with these ids, oldest first.
+    pub fn live(&self, ids: impl std::ops::RangeBounds<RunId>) -> impl DoubleEndedIterator<Item = &RunMachine> {
+        self.live.range(ids).map(|(_, run)| run)
+    }
+
+    pub fn live_count(&self) -> usize {
+        self.live.len()
+    }
+
+    /// The live runs of a schedule or a rule, if it has any.
+    pub fn started_by(&self, origin: &Origin) -> Option<&BTreeSet<RunId>> {
+        self.by_origin.get(origin)
+    }
+
+    /// A run that has ended, and is still in the store.
+    pub fn finished(&self, id: RunId) -> Option<&Run> {
+        self.finished.get(id)
+    }
+
+    /// The state of a run that is in the store.
+    pub fn state_of(&self, id: RunId) -> Option<RunState> {
+        self.get(id).map(|run| run.execution().state()).or_else(|| Some(self.finished(id)?.state))
+    }
+
+    /// How many rules led to a run that is in the store.
+    pub fn depth_of(&self, id: RunId) -> Option<u32> {
+        self.get(id).map(|run| run.execution().record.depth).or_else(|| Some(self.finished(id)?.depth))
+    }
+
+    /// The size of its indexes that are not counts of runs.
+    pub fn index_len(&self) -> usize {
+        self.awaited.len() + self.by_origin.len()
+    }
+
+    fn insert(&mut self, execution: Execution) -> &RunMachine {
+        let id = execution.record.id;
+        if let Some(awaited) = execution.record.after.filter(|_| execution.progress.cleared.is_none()) {
+            self.awaited.insert((awaited, id));
+        }
+        if execution.plan.origin != Origin::User {
+            self.by_origin.entry(execution.plan.origin.clone()).or_default().insert(id);
+        }
+        self.live.entry(id).insert_entry(RunMachine::new(execution)).into_mut()
+    }
+
+    /// The live runs that wait for this one.
+    fn followers(&self, id: RunId) -> impl Iterator<Item = RunId> {
+        self.awaited.range((id, RunId::default())..).take_while(move |(awaited, _)| *awaited == id).map(|(_, run)| *run)
+    }
+}
+
+impl Jobs for Runs {
+    fn job(&self, run: RunId, key: JobKey) -> Option<JobInfo<'_>> {
+        Some(self.get(run)?.execution().job_info(key))
+    }
+
+    fn claimant(&self, run: RunId) -> Option<Claimant> {
+        let execution = self.get(run)?.execution();
+        Some(match execution.running().next() {
+            Some(attempt) => Claimant {
+                run,
+                attempt: Some(attempt.id),
+                host: Some(attempt.host.clone()),
+                since: attempt.started_at,
+                ..Default::default()
+            },
+            None => Claimant { run, since: execution.record.submitted_at, ..Default::default() },
+        })
+    }
+}

@@ -1,0 +1,14 @@
+//! What users write and see. The SDK re-exports these types, so their public items are a stable interface.
+
+pub mod action;
+pub mod event;
+pub mod fleet;
+pub mod ids;
+pub mod refusal;
+pub mod rule;
+pub mod run;
+pub mod schedule;
+pub mod time;
+pub mod user;
+pub mod wait;
+pub mod workflow;

@@ -1,0 +1,332 @@
+//! What a user submits. An ad-hoc command is a workflow of one step.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::action::Payload;
+use crate::limits::{DEFAULT_GRACE, DEFAULT_MAX_FETCH, DEFAULT_MAX_OUTPUT, DEFAULT_TRIGGERED_TIMEOUT, MAX_LOCK_LIMIT};
+use crate::syntax::check_lock_name;
+use crate::{Action, Content, FileSync, Refusal, Script, Upload};
+
+exhaustive! {
+    /// Steps to run on hosts. Empty text means that a setting is not given.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Workflow {
+        /// A name for listings.
+        pub name: String,
+        /// The target, such as `web-*&env=prod`. It is resolved once, at submission.
+        pub hosts: String,
+        /// The steps, in order.
+        pub steps: Vec<Step>,
+        /// Steps that run at the end if anything failed or the run was cancelled.
+        pub on_failure: Vec<Step>,
+        /// Steps that run at the end in any case.
+        pub always: Vec<Step>,
+        /// Batch sizes, such as `5` or `1,25%`. All hosts make one batch by default.
+        pub batch: String,
+        /// How many hosts may fail before the run stops, such as `2` or `10%`.
+        pub max_failures: String,
+        /// Runs with the same run lock go one at a time.
+        pub run_lock: String,
+        /// Higher goes first.
+        pub priority: i32,
+        /// How long after submission the run may start.
+        pub delay: Duration,
+        /// How long a job may wait for its first attempt before it is timed out.
+        pub expire: Option<Duration>,
+        /// A time-out for the whole run.
+        pub timeout: Option<Duration>,
+        /// A run (an id, a unique prefix or `last`) that must succeed first.
+        pub after: String,
+        /// How long a job waits for an offline host before it is unreachable.
+        pub wait_online: Duration,
+        /// Windows in which no batch starts, such as `Mon-Fri 04:00-07:00 Europe/Berlin`.
+        pub not_during: Vec<String>,
+        /// Windows outside which no batch starts.
+        pub only_during: Vec<String>,
+        /// Whether its texts are templates. Without this, `{{ }}` is text like any other.
+        pub templates: bool,
+        /// What templates see as `inputs`, each as JSON text.
+        pub inputs: BTreeMap<String, String>,
+        /// What templates see as `event`, as JSON text. A rule fills it in.
+        pub event: String,
+        /// Features that every controller must know.
+        #[doc(hidden)]
+        pub requires: Vec<String>,
+    }
+}
+
+exhaustive! {
+    /// One thing to do on each host.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Step {
+        /// A name that is unique in the workflow.
+        pub id: String,
+        /// What to do.
+        pub action: Action,
+        /// Variables added to the job's environment.
+        pub env: BTreeMap<String, String>,
+        /// Further variables, each with the name of the secret that is its value. Those values are masked in output.
+        pub secrets: BTreeMap<String, String>,
+        /// The working directory.
+        pub cwd: String,
+        /// The user to run as; the agent's own by default.
+        pub user: String,
+        /// Standard input; `/dev/null` by default.
+        pub stdin: Option<Content>,
+        /// A time-out for each attempt.
+        pub timeout: Option<Duration>,
+        /// From TERM to KILL; 5 s by default.
+        pub grace: Option<Duration>,
+        /// Bytes kept of each output stream; 4 GiB by default.
+        pub max_output: Option<u64>,
+        /// Run on one host with a free slot, not on each.
+        pub any: bool,
+        /// Further attempts after a failure or time-out.
+        pub retries: u32,
+        /// The wait before the first retry; 1 s by default. It doubles each time, with jitter.
+        pub retry_delay: Option<Duration>,
+        /// The longest wait between retries; 5 min by default.
+        pub retry_max_delay: Option<Duration>,
+        /// Retry a lost attempt too.
+        pub retry_lost: bool,
+        /// Tolerate a silence this long, where that is longer than the host's lease.
+        pub lost_after: Option<Duration>,
+        /// Locks that each attempt takes, all at once.
+        pub locks: Vec<Lock>,
+        /// A target of the step's own, where it runs once per batch.
+        pub hosts: String,
+        /// A host that executes the job on behalf of each of the run's hosts.
+        pub delegate: String,
+        /// Loop items, each as JSON text. A host takes them one after another.
+        pub items: Vec<String>,
+        /// An expression on `inputs` and `event` that gives the loop items at submission, instead.
+        pub items_from: String,
+        /// A condition without which each job is skipped.
+        pub when: String,
+        /// A host that fails this step stays in the run.
+        pub continue_on_error: bool,
+        /// Features that the agent that runs it must know too.
+        #[doc(hidden)]
+        pub requires: Vec<String>,
+    }
+}
+
+exhaustive! {
+    /// A cluster-wide lock or semaphore. It parses from `NAME` or `NAME:LIMIT`.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub struct Lock {
+        /// The lock's name.
+        pub name: String,
+        /// How many may hold it at once. Among holders, the smallest limit applies.
+        pub limit: u32,
+    }
+}
+
+impl Workflow {
+    /// A workflow of one step on the hosts that `target` matches.
+    pub fn new(target: impl Into<String>, step: Step) -> Workflow {
+        Workflow { hosts: target.into(), steps: vec![step], ..Default::default() }
+    }
+
+    /// Every step, in the order that [`JobKey::step`](crate::JobKey::step) counts.
+    pub fn all_steps(&self) -> impl Iterator<Item = &Step> + Clone {
+        self.steps.iter().chain(&self.on_failure).chain(&self.always)
+    }
+
+    pub(crate) fn all_steps_mut(&mut self) -> impl Iterator<Item = &mut Step> {
+        self.steps.iter_mut().chain(&mut self.on_failure).chain(&mut self.always)
+    }
+
+    /// The workflow as a schedule or rule with this time-out submits it.
+    pub(crate) fn triggered(&self, timeout: Option<Duration>) -> Workflow {
+        let timeout = timeout.or(self.timeout).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
+        Workflow { timeout: Some(timeout).filter(|timeout| !timeout.is_zero()), ..self.clone() }
+    }
+
+    /// The uploads that its jobs read.
+    #[doc(hidden)]
+    pub fn uploads(&self) -> impl Iterator<Item = &Upload> {
+        self.payloads().flat_map(Payload::uploads)
+    }
+
+    /// Those of its uploads that are manifests.
+    #[doc(hidden)]
+    pub fn trees(&self) -> impl Iterator<Item = &Upload> {
+        self.payloads().flat_map(|payload| payload.trees)
+    }
+
+    /// The bytes that its steps send to hosts. Every field is named, so that a new one cannot be passed over.
+    fn payloads(&self) -> impl Iterator<Item = Payload<'_>> {
+        let Workflow {
+            steps,
+            on_failure,
+            always,
+            name: _,
+            hosts: _,
+            batch: _,
+            max_failures: _,
+            run_lock: _,
+            priority: _,
+            delay: _,
+            expire: _,
+            timeout: _,
+            after: _,
+            wait_online: _,
+            not_during: _,
+            only_during: _,
+            templates: _,
+            inputs: _,
+            event: _,
+            requires: _,
+        } = self;
+        steps.iter().chain(on_failure).chain(always).map(Step::payload)
+    }
+}
+
+impl Step {
+    #[doc(hidden)]
+    pub fn output_limit(&self) -> u64 {
+        let default = if matches!(self.action, Action::Fetch(_)) { DEFAULT_MAX_FETCH } else { DEFAULT_MAX_OUTPUT };
+        self.max_output.unwrap_or(default)
+    }
+
+    /// Runs a program with arguments, with no shell.
+    pub fn exec(argv: impl IntoIterator<Item = impl Into<String>>) -> Step {
+        Step { action: Action::Exec(argv.into_iter().map(Into::into).collect()), ..Default::default() }
+    }
+
+    /// Runs text through `/bin/sh -c`.
+    pub fn shell(text: impl Into<String>) -> Step {
+        Step { action: Action::Shell(text.into()), ..Default::default() }
+    }
+
+    /// Whether a second copy could start elsewhere, so that a host must end the job when its lease runs out.
+    pub fn is_guarded(&self) -> bool {
+        !self.locks.is_empty() || self.retry_lost
+    }
+
+    /// The uploads that its jobs read.
+    #[doc(hidden)]
+    pub fn uploads(&self) -> impl Iterator<Item = &Upload> {
+        self.payload().uploads()
+    }
+
+    pub(crate) fn contents(&self) -> impl Iterator<Item = &Content> {
+        self.payload().contents.into_iter()
+    }
+
+    /// The bytes that it sends to a host. Every field is named, so that a new one cannot be passed over.
+    fn payload(&self) -> Payload<'_> {
+        let Step {
+            action,
+            stdin,
+            id: _,
+            env: _,
+            secrets: _,
+            cwd: _,
+            user: _,
+            timeout: _,
+            grace: _,
+            max_output: _,
+            any: _,
+            retries: _,
+            retry_delay: _,
+            retry_max_delay: _,
+            retry_lost: _,
+            lost_after: _,
+            locks: _,
+            hosts: _,
+            delegate: _,
+            items: _,
+            items_from: _,
+            when: _,
+            continue_on_error: _,
+            requires: _,
+        } = self;
+        let Payload { contents, trees } = action.payload();
+        Payload { contents: stdin.iter().chain(contents).collect(), trees }
+    }
+
+    /// What one job needs of the step: no other item, nor another item's source.
+    #[doc(hidden)]
+    pub fn for_item(&self, item: usize) -> Step {
+        let action = match &self.action {
+            Action::Sync(FileSync { sources, dest, owner, group, mode, delete, excludes }) => Action::Sync(FileSync {
+                sources: sources.get(item).or(sources.first()).cloned().into_iter().collect(),
+                dest: dest.clone(),
+                owner: owner.clone(),
+                group: group.clone(),
+                mode: *mode,
+                delete: *delete,
+                excludes: excludes.clone(),
+            }),
+            Action::Script(Script { content, args, per_item }) => Action::Script(Script {
+                content: per_item.get(item).unwrap_or(content).clone(),
+                args: args.clone(),
+                per_item: Vec::new(),
+            }),
+            Action::Exec(_) | Action::Shell(_) | Action::Fetch(_) | Action::Reboot(_) | Action::Ssh(_) => {
+                self.action.clone()
+            }
+        };
+        Step {
+            action,
+            env: self.env.clone(),
+            secrets: self.secrets.clone(),
+            cwd: self.cwd.clone(),
+            user: self.user.clone(),
+            stdin: self.stdin.clone(),
+            locks: self.locks.clone(),
+            requires: self.requires.clone(),
+            id: String::new(),
+            hosts: String::new(),
+            delegate: String::new(),
+            items: Vec::new(),
+            items_from: String::new(),
+            when: String::new(),
+            ..*self
+        }
+    }
+
+    pub(crate) fn is_ssh(&self) -> bool {
+        matches!(self.action, Action::Ssh(_))
+    }
+
+    pub(crate) fn grace(&self) -> Duration {
+        self.grace.unwrap_or(DEFAULT_GRACE)
+    }
+}
+
+impl Lock {
+    /// A lock whose name is not checked until submission, and so may be a template.
+    pub fn new(name: impl Into<String>, limit: u32) -> Lock {
+        Lock { name: name.into(), limit }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        check_lock_name(&self.name)?;
+        if !(1..=MAX_LOCK_LIMIT).contains(&self.limit) {
+            return Err(bad_limit(&self.name));
+        }
+        Ok(())
+    }
+}
+
+impl FromStr for Lock {
+    type Err = Refusal;
+
+    fn from_str(text: &str) -> Result<Lock, Refusal> {
+        let (name, limit) = text.rsplit_once(':').unwrap_or((text, "1"));
+        let lock = Lock { name: name.trim().to_owned(), limit: limit.trim().parse().unwrap_or(0) };
+        lock.check().map(|()| lock)
+    }
+}
+
+fn bad_limit(name: &str) -> Refusal {
+    Refusal::invalid(format!("the limit of lock {name} must be from 1 to {MAX_LOCK_LIMIT}, as in {name}:3"))
+}

@@ -1,0 +1,40 @@
+//! The waits that runs and jobs have in common, in words.
+
+use crate::context::LeaderContext;
+use crate::syntax::format_age;
+use crate::windows::Windows;
+use crate::{Moment, RunId, Timestamp, Wait, WaitKind};
+
+pub(crate) fn new(kind: WaitKind, name: impl ToString, text: String, remedy: String) -> Wait {
+    Wait { kind, name: name.to_string(), text, remedy, ..Default::default() }
+}
+
+/// The remedy of cancelling a run.
+pub(crate) fn cancel(run: RunId) -> String {
+    format!("leasehand cancel {run}")
+}
+
+/// The wait of something that only the leader itself holds up.
+pub(crate) fn for_leader(cx: &LeaderContext) -> Wait {
+    let (text, remedy) = match cx.config.safe_mode {
+        true => ("the leader to leave safe mode", "restart the controller without --safe-mode"),
+        false => ("its turn to be dispatched", ""),
+    };
+    new(WaitKind::Dispatch, "", text.to_owned(), remedy.to_owned())
+}
+
+pub(crate) fn until(cx: &LeaderContext, kind: WaitKind, what: &str, until: Moment, run: RunId) -> Wait {
+    let text = format!("{what}, due in {}", format_age(until.since(cx.now().steady)));
+    Wait { until: Some(cx.now().wall_at(until)), ..new(kind, "", text, cancel(run)) }
+}
+
+pub(crate) fn for_window(cx: &LeaderContext, windows: &Windows, opens: Option<Timestamp>, run: RunId) -> Wait {
+    let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(cx.now().wall))));
+    let text = format!("its window ({}){}", windows.description(), when.unwrap_or_default());
+    Wait { until: opens, ..new(WaitKind::Window, windows.description(), text, cancel(run)) }
+}
+
+/// The time since `since`, such as `3m`.
+pub(crate) fn age(cx: &LeaderContext, since: Timestamp) -> String {
+    format_age(cx.now().wall.since(since))
+}
