@@ -40,6 +40,7 @@ mod targets;
 mod tasks;
 mod terminal;
 mod traces;
+mod tutorial;
 mod ui;
 mod upgrades;
 mod users;
