@@ -171,7 +171,8 @@ impl SshOutput {
                 Err(status) => Err(Error::refusal(&status)),
             };
         };
-        (self.messages, self.input) = (None, None);
+        self.messages = None;
+        self.input = None;
         Some(last)
     }
 }

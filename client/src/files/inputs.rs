@@ -97,7 +97,8 @@ impl<'a> Input<'a> {
         let mut default = Some(&entry.node).filter(|node| !node.is_null());
         if let Value::Map(_) = entry.node.value {
             let fields = Fields::new(&entry.node, keys::INPUT)?;
-            (kind, default) = (fields.read("type", Type::named)?, fields.get("default"));
+            kind = fields.read("type", Type::named)?;
+            default = fields.get("default");
             fields.set("description", &mut description, Node::text)?;
             required = fields.read("required", Node::flag)?;
         }

@@ -34,7 +34,8 @@ pub struct Reader {
 pub fn read(node: &Node, given: Given<'_>, narrow: Option<&str>, event: bool) -> Result<Reader> {
     let top = Fields::new(node, keys::WORKFLOW)?;
     let mut workflow = Workflow::default();
-    (workflow.templates, workflow.inputs) = (true, inputs::resolve(node, top.get("inputs"), given)?);
+    workflow.templates = true;
+    workflow.inputs = inputs::resolve(node, top.get("inputs"), given)?;
     let known = Context::default().with_inputs(&workflow.inputs);
     let sets_wait_online = top.get("wait_online").is_some();
     let mut reader = Reader { workflow, locals: Vec::new(), sets_wait_online, event, known };
@@ -141,7 +142,8 @@ impl Reader {
             probe.batch = "1".to_owned();
             node.blame(probe.admit(Timestamp::default()))?;
         }
-        (probe.not_during, probe.only_during) = (self.workflow.not_during.clone(), self.workflow.only_during.clone());
+        probe.not_during = self.workflow.not_during.clone();
+        probe.only_during = self.workflow.only_during.clone();
         top.get("only_during").or(top.get("not_during")).unwrap_or(top.node).blame(probe.admit(Timestamp::default()))
     }
 

@@ -164,7 +164,8 @@ impl Builder {
         if matches!(error.kind(), ErrorKind::TabInPlainScalar) {
             let tabbed = |line: &str| line.trim_start_matches(' ').starts_with('\t');
             if let Some(below) = self.text.body.split('\n').skip(place.line).position(tabbed) {
-                (place.line, place.column) = (place.line + below + 1, 1);
+                place.line = place.line + below + 1;
+                place.column = 1;
             }
         }
         let indent: String = place.whole_line().chars().take_while(|c| c.is_whitespace()).collect();

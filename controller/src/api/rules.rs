@@ -118,7 +118,8 @@ impl Api {
             let more = cursor < last_event && read < COUNT_EVENTS && Instant::now() < deadline;
             let page = if more { timeout_at(deadline, self.0.events_after(cursor)).await.ok() } else { None };
             let page = page.and_then(Result::ok).unwrap_or_default();
-            (cursor, read) = (page.last().map_or(cursor, |event| event.seq), read + page.len());
+            cursor = page.last().map_or(cursor, |event| event.seq);
+            read = read + page.len();
             let wanted = page.iter().filter(|event| event.seq <= last_event && pattern.matches(&event.tag));
             tagged.extend(wanted.map(|event| envelope(event)));
             if tagged.len() >= COUNT_SLICE || page.is_empty() && !tagged.is_empty() {
@@ -140,7 +141,10 @@ impl Api {
 /// What a rule matches on, without the data that would make a slice of events heavy.
 fn envelope(event: &Event) -> Arc<Event> {
     let mut envelope = Event::default();
-    (envelope.kind, envelope.run) = (event.kind, event.run.clone());
-    (envelope.tag, envelope.source, envelope.depth) = (event.tag.clone(), event.source.clone(), event.depth);
+    envelope.kind = event.kind;
+    envelope.run = event.run.clone();
+    envelope.tag = event.tag.clone();
+    envelope.source = event.source.clone();
+    envelope.depth = event.depth;
     Arc::new(envelope)
 }

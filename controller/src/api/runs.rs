@@ -258,7 +258,8 @@ impl Api {
             let last = jobs.last().map(|job| job.key).filter(|_| Execution::is_full_page(&jobs, SLICE));
             self.send_jobs(&sink, run, jobs).await?;
             let Some(last) = last else { return Ok(()) };
-            (from, first) = (JobKey { item: last.item + 1, ..last }, false);
+            from = JobKey { item: last.item + 1, ..last };
+            first = false;
         }
         let execution = self.0.execution(id).await?;
         loop {
@@ -266,7 +267,8 @@ impl Api {
             let last = jobs.last().map(|job| job.key).filter(|_| Execution::is_full_page(&jobs, SLICE));
             self.send_jobs(&sink, first.then(|| execution.summary()), jobs).await?;
             let Some(last) = last else { return Ok(()) };
-            (from, first) = (JobKey { item: last.item + 1, ..last }, false);
+            from = JobKey { item: last.item + 1, ..last };
+            first = false;
         }
     }
 

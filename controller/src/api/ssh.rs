@@ -82,7 +82,10 @@ impl Api {
         let start = start.unwrap_or_default();
         let (host, mut step) = (host_of(&start)?, Step::default());
         let login = Login { command: start.command, terminal: Wire::from_wire(start.terminal)?, controller, ticket };
-        (step.id, step.action, step.user, step.env) = ("ssh".into(), Action::Ssh(login), start.user, start.env);
+        step.id = "ssh".into();
+        step.action = Action::Ssh(login);
+        step.user = start.user;
+        step.env = start.env;
         let mut workflow = Workflow::new(host.as_str(), step);
         workflow.expire = Some(start.wait_ms.map_or(DEFAULT_WAIT, Duration::from_millis));
         self.accept(Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() })
@@ -110,7 +113,9 @@ async fn carry(
             match message.body {
                 Some(Up::Stdin(mut data)) => {
                     while !data.is_empty() {
-                        window.acquire().await.into_iter().for_each(|permit| permit.forget());
+                        if let Ok(permit) = window.acquire().await {
+                            permit.forget();
+                        }
                         pass(Up::Stdin(data.split_to(data.len().min(SSH_PIECE_BYTES)))).await;
                     }
                 }

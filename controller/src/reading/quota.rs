@@ -55,7 +55,9 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Resul
         Err(error) => {
             // The agent will send the chunk again. The bytes are refunded, so that an outage of the blob store does not
             // use up the quota.
-            node.output_quotas.lock().entry((id, stream)).and_modify(|one| one.left = one.left.saturating_add(length));
+            if let Some(quota) = node.output_quotas.lock().get_mut(&(id, stream)) {
+                quota.left = quota.left.saturating_add(length);
+            }
             return Err(error.into());
         }
     }

@@ -112,8 +112,12 @@ impl Workflow {
             let check = || {
                 let locks = step.locks.iter().map(|lock| &lock.name);
                 locks.chain([&step.hosts, &step.delegate]).try_for_each(|text| early.check_text(text))?;
-                (!step.items_from.is_empty()).then(|| early.check_condition(&step.items_from)).transpose()?;
-                (!step.when.is_empty()).then(|| late.check_when(&step.when, step.any)).transpose()?;
+                if !step.items_from.is_empty() {
+                    early.check_condition(&step.items_from)?;
+                }
+                if !step.when.is_empty() {
+                    late.check_when(&step.when, step.any)?;
+                }
                 if let Action::Shell(text) = &step.action {
                     Scope::check_shell(text)?;
                 }

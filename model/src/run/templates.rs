@@ -145,7 +145,8 @@ impl JobScope<'_> {
         let Some(first) = jobs.next().filter(|_| jobs.nth(FEW).is_some()) else { return self.fold(step) };
         let mut summaries = execution.memo.summaries();
         if summaries.viewer != (key.batch, key.step) {
-            (summaries.viewer, summaries.results) = ((key.batch, key.step), HashMap::new());
+            summaries.viewer = (key.batch, key.step);
+            summaries.results = HashMap::new();
         }
         summaries.results.entry(first.key).or_insert_with(|| self.fold(step)).clone()
     }
@@ -159,7 +160,8 @@ impl JobScope<'_> {
                 continue;
             }
             if !state.is_failure() {
-                (state, exit_code) = (job.state, job.exit_code());
+                state = job.state;
+                exit_code = job.exit_code();
             }
             changed |= job.changed();
             if let Some(result) = job.result().filter(|_| is_whole) {

@@ -85,7 +85,8 @@ fn fits<T: Copy + PartialEq, I: Iterator<Item = T> + Clone>(
         if rest_of_text.next().is_none() {
             return false;
         }
-        (pattern, text) = (rest_of_pattern.clone(), rest_of_text.clone());
+        pattern = rest_of_pattern.clone();
+        text = rest_of_text.clone();
     }
 }
 

@@ -120,7 +120,8 @@ impl Process {
     }
 
     fn register(&mut self, ctx: &mut SimContext, now: Moment) {
-        (self.id, self.next_tick) = (ControllerId(u64::from(ctx.rng.u32(..))), ctx.now + TICK);
+        self.id = ControllerId(u64::from(ctx.rng.u32(..)));
+        self.next_tick = ctx.now + TICK;
         ctx.older_registrations.extend(ctx.setup.older_controllers.contains(&self.index).then_some(self.id));
         ctx.ask_store(self.index, Request::Register(self.id, now));
     }

@@ -76,7 +76,8 @@ impl Machine {
     }
 
     pub fn kill_agent(&mut self, ctx: &mut SimContext, until: Ms, quietly: bool) {
-        (self.agent, self.dead_until) = (None, self.dead_until.max(until));
+        self.agent = None;
+        self.dead_until = self.dead_until.max(until);
         ctx.close_all(self.node, quietly);
         ctx.alarm(self.node, ctx.now);
     }
@@ -86,7 +87,9 @@ impl Machine {
         self.kill_agent(ctx, until, quietly);
         self.journal.values_mut().for_each(|supervisor| supervisor.vanish(ctx));
         self.journal.retain(|_, _| !forgetful);
-        (self.clock, self.lease, self.rebooted) = (Clock::boot(ctx), Lease::default(), true);
+        self.clock = Clock::boot(ctx);
+        self.lease = Lease::default();
+        self.rebooted = true;
         self.instance.boot = ctx.rng.u32(..).to_string();
     }
 
@@ -164,7 +167,9 @@ impl Machine {
             (Packet::ToAgent(message), _) => {
                 if let ToAgent::Welcome(_) = message {
                     trace!(ctx, "{} ({:?}) is welcomed at c{}", self.name, self.node, agent.controller);
-                    (agent.welcomed, agent.backoff, self.rebooted) = (true, 0, false);
+                    agent.welcomed = true;
+                    agent.backoff = 0;
+                    self.rebooted = false;
                 }
                 agent.state.handle_message(now, message);
             }
@@ -210,7 +215,8 @@ impl Machine {
         }
         agent.state.handle_closed();
         let pause = ctx.rng.u64(agent.backoff / 2..=agent.backoff) + if closing.refused { REFUSAL_PAUSE } else { 0 };
-        (agent.welcomed, agent.redial) = (false, Some(ctx.now + pause));
+        agent.welcomed = false;
+        agent.redial = Some(ctx.now + pause);
         agent.backoff = (agent.backoff * 2).clamp(FIRST_BACKOFF, ctx.setup.lease / 5);
     }
 }

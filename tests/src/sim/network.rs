@@ -79,7 +79,8 @@ impl Network {
     /// From now on nothing arrives, and neither side is told.
     pub fn swallow(&mut self, end: End) {
         if let Some(stream) = self.streams.get_mut(&end.stream) {
-            (stream.swallowed, stream.queues) = (true, Default::default());
+            stream.swallowed = true;
+            stream.queues = Default::default();
         }
     }
 

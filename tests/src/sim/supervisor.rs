@@ -107,8 +107,10 @@ impl Supervisor {
         trace!(ctx, "{} ends: {} {:?}", self.start.attempt, outcome.ending, outcome.exit_code);
         let now = ctx.time();
         let process = &mut ctx.history.processes[self.process];
-        (process.ended, process.exit_code) = (Some(now), outcome.exit_code);
-        (outcome.ran, outcome.runtime) = (true, now - process.started);
+        process.ended = Some(now);
+        process.exit_code = outcome.exit_code;
+        outcome.ran = true;
+        outcome.runtime = now - process.started;
         if self.start.task == Some(Task::Reboot) && outcome.exit_code == Some(0) {
             let host = process.host.clone();
             // The shutdown races with the report of this result.

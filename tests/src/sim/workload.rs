@@ -85,10 +85,12 @@ impl Generator {
 
     fn rule(&mut self, serial: usize) -> Rule {
         let mut rule = Rule::default();
-        (rule.name, rule.tag) = (format!("rule-{serial}"), ["sim/*", "sim/*", "sim/a"][self.rng.usize(..3)].into());
+        rule.name = format!("rule-{serial}");
+        rule.tag = ["sim/*", "sim/*", "sim/a"][self.rng.usize(..3)].into();
         rule.when = ["", "", EVEN][self.rng.usize(..3)].into();
         rule.rate = ["", "", "2/3s"][self.rng.usize(..3)].into();
-        (rule.concurrency, rule.wait_online) = (self.rng.bool().then(|| self.rng.u32(1..3)), Some(self.seconds(0..30)));
+        rule.concurrency = self.rng.bool().then(|| self.rng.u32(1..3));
+        rule.wait_online = Some(self.seconds(0..30));
         rule.workflow = Workflow::new(self.host(), self.step(serial));
         rule.workflow.name = "{{ event.seq }}".into();
         make_templates(&mut rule.workflow, "{{ event.data.text }}");
@@ -118,7 +120,8 @@ impl Generator {
 
     fn schedule(&mut self, serial: usize) -> Schedule {
         let mut schedule = Schedule::default();
-        (schedule.name, schedule.every) = (format!("schedule-{serial}"), Some(self.seconds(5..15)));
+        schedule.name = format!("schedule-{serial}");
+        schedule.every = Some(self.seconds(5..15));
         schedule.overlap = Overlap::ALL[self.rng.usize(..Overlap::ALL.len())];
         schedule.timeout = self.favours(3).then(|| self.seconds(3..20));
         schedule.workflow = Workflow::new(self.host(), self.step(serial));
@@ -136,7 +139,8 @@ impl Generator {
             let mut step =
                 Program { failures: self.rng.u32(..4) / 3, ..Program::lasting(self.rng.u64(..SECOND)) }.step();
             if let Action::Exec(argv) = step.action {
-                (step.action, step.timeout) = (Action::Reboot(argv), Some(self.seconds(5..60)));
+                step.action = Action::Reboot(argv);
+                step.timeout = Some(self.seconds(5..60));
             }
             if self.rng.u8(..4) > 0 {
                 workflow.hosts = self.host();

@@ -76,7 +76,8 @@ impl Disk {
                 self.path.display()
             )));
         }
-        (self.ceiling, self.used) = (ceiling.cast_signed(), used);
+        self.ceiling = ceiling.cast_signed();
+        self.used = used;
         Ok(())
     }
 
@@ -162,7 +163,8 @@ impl Disk {
             drop((items, meta));
             Ok(transaction.commit()?)
         })?;
-        (self.ceiling, self.used) = (ceiling, used);
+        self.ceiling = ceiling;
+        self.used = used;
         Ok(())
     }
 
