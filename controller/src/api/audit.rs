@@ -18,7 +18,8 @@ use super::rate_limit::{KeyedRateLimiter, RateLimiter};
 use crate::node::Node;
 use crate::pki::Peer;
 
-/// A denial waits so long for its record, and is then answered all the same.
+/// A denial is answered only once it is in the audit trail. If the leader cannot record it in this time, it is answered
+/// all the same, so that an outage does not look like a hang.
 const RECORD_WITHIN: Duration = Duration::from_secs(1);
 /// How many denials are recorded at once, and how often after that. Each user has an allowance of their own, so that
 /// nobody else can use it up. Refused agents keep trying, so they get less, and share a second one.

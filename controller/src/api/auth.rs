@@ -56,7 +56,8 @@ impl Caller {
         if self.kind == Kind::Controller { "controller".into() } else { format!("{}/{}", self.kind, self.name) }
     }
 
-    /// Whose share of the leader's time its calls take. A fleet has one share, or it could crowd out every user.
+    /// The account under which its calls take turns at the leader. All hosts share one, because with one each a large
+    /// fleet could crowd out every user.
     fn account(&self) -> Arc<str> {
         if self.kind == Kind::User { self.source().into() } else { self.kind.as_str().into() }
     }
@@ -131,7 +132,8 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
     if let Some(Caller { kind, name, key, .. }) = connected.as_ref().filter(|who| who.kind != Kind::Controller) {
         node.directory.track(*kind, name, key, &peer);
     }
-    // Only a controller is believed about whose call it passes on, and only for calls that are passed on.
+    // A header names the caller of a forwarded call, and anybody could set it. So it is believed only if it comes from
+    // a controller, and only for a call that followers do forward.
     let passed_on = answerer == Answerer::Leader && connected.as_ref().is_some_and(|who| who.kind == Kind::Controller);
     let forwarded = head.headers.remove(FORWARDED_FOR).filter(|_| passed_on);
     let caller = forwarded.as_ref().map_or(connected, forward::caller_in);

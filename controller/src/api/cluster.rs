@@ -97,7 +97,8 @@ impl Cluster for Api {
     }
 
     async fn backup(&self, request: Request<v1::BackupRequest>) -> Answer<Self::BackupStream> {
-        // A backup is most needed when nobody leads, so the log on stderr may have to stand for the event.
+        // A backup is most needed when nobody leads, and no event can be recorded then. So it goes ahead without one,
+        // and the controller's log is the only record of it.
         let (source, data) = (Caller::of(&request)?.source(), serde_json::json!({}));
         tracing::info!("{source} takes a backup");
         _ = timeout(PROBE_WITHIN, super::audit::record(&self.0, EventKind::AuditBackup, source, &data)).await;

@@ -20,7 +20,8 @@ use crate::node::Node;
 
 pub const WEBHOOK: &str = "webhook";
 
-/// How long a post waits for a leader to take it: a failover, but not an outage.
+/// How long a post waits for a leader. That is enough for a failover, and in an outage the sender soon learns that it
+/// must retry.
 const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A host may emit this many events, and bytes of data, in a second.
@@ -35,7 +36,8 @@ pub struct EmitRateLimiter(Mutex<KeyedRateLimiter>);
 impl Api {
     pub(super) async fn emit_from(&self, source: String, request: v1::EmitRequest) -> Result<v1::EmitResponse, Status> {
         let v1::EmitRequest { tag, data, key, request_id, cause } = request;
-        // No user's name has a colon, so no run's key can be the same.
+        // Keys of runs and of events share one index. No user's name has a colon, so this prefix keeps an event's key
+        // from ever meeting a run's.
         let owner = format!("event:{source}");
         let key = key_hashes(&owner, &key, || format!("{}\n{}", tag.trim(), data.trim()).into_bytes())?;
         let (request, cause) = (request_hash(&owner, &request_id), cause.parse().ok());

@@ -38,7 +38,8 @@ impl Enrolment for Api {
         };
         valid.map_err(|error| Status::unauthenticated(error.to_string()))?;
         match check_enrolled(&self.0, &Caller::new(kind, &name, &proof.key)).await?.expires_at {
-            // This is no denial for the audit trail: clients ask, because a certificate does not show that it is the last.
+            // A client cannot tell from its certificate that it will get no further one, so it asks in good faith. That
+            // is no denial for the audit trail.
             Some(end) => Err(Status::failed_precondition(format!("user {name} lasts until {end}, and does not renew"))),
             None => self.certify(&proof, kind, &name),
         }

@@ -56,7 +56,7 @@ impl Tokens for Api {
 
     async fn revoke_token(&self, request: Request<v1::RevokeTokenRequest>) -> Answer<v1::RevokeTokenResponse> {
         let (user, text) = (Caller::of(&request)?.name, request.into_inner().id);
-        // Whoever revokes a leaked token has the whole of it at hand.
+        // Somebody who revokes a leaked token has its whole text at hand, and not its id, so either will do.
         let id = text.parse::<JoinToken>().map_or_else(|_| text.trim().to_owned(), |token| token.id);
         self.serve(RevokeToken { id, user }).await?;
         Ok(Response::new(v1::RevokeTokenResponse {}))

@@ -17,7 +17,7 @@ use crate::node::Node;
 /// Holds the kind, name and key of the user or host whose call this is, or nothing for an anonymous one.
 pub const FORWARDED_FOR: &str = "leasehand-forwarded-for";
 
-/// How long a call waits for a leader: an election, but not an outage.
+/// How long a call waits for a leader. That is enough for an election, and in an outage the client soon learns of it.
 const LEADER_WITHIN: Duration = Duration::from_secs(4);
 
 pub enum Route {

@@ -54,7 +54,8 @@ use crate::node::Node;
 use crate::pki::{Anonymous, Conn, Listener};
 
 const MAX_ENROLMENT_BYTES: usize = 16 << 10;
-/// Calls at once on one connection. A follower's carries a read for each attempt that is followed through it.
+/// The most calls at once on one connection. It is high because a follower's connection carries a read for each attempt
+/// that clients follow through it.
 const MAX_STREAMS: u32 = 100_000;
 const MAX_ANONYMOUS_STREAMS: u32 = 4;
 /// Frees the connections of clients that vanished. Hosts' leases do not depend on it.
@@ -95,7 +96,8 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .max_frame_size(leasehand_transport::FRAME_BYTES)
         .http2_keepalive_interval(Some(KEEPALIVE))
         .http2_keepalive_timeout(Some(KEEPALIVE))
-        // A follower ends the long reads of thousands of attempts at once, which is no attack.
+        // h2 takes many resets in a short time for an attack, and closes the connection. A follower ends the long reads
+        // of thousands of attempts at once, so that limit must not apply.
         .http2_max_pending_accept_reset_streams(Some(100_000))
         .layer(auth_layer)
         .add_service(runs_server::RunsServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))

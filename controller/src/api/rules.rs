@@ -41,7 +41,8 @@ impl Rules for Api {
         let rights = Caller::of(&request)?.rights;
         let (api, leader, name) = (self.clone(), self.leader()?, request.into_inner().name);
         if !name.is_empty() {
-            // A denial inside the stream would miss the audit trail.
+            // The audit trail sees only a call's headers, and a denial inside the stream comes after those. So the
+            // check is made before the stream begins.
             let (status, last) = self.ask(move |view| Ok((view.rule(&name)?, view.head().event))).await?;
             rights.check_author("rule", &status.rule.name, &status.author).map_err(refused)?;
             return self.stream(|sink| async move {

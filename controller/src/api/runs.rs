@@ -52,7 +52,8 @@ impl Runs for Api {
         let caller = Caller::of(&request)?;
         let (user, v1::RetryRequest { run, request_id }) = (caller.name.clone(), request.into_inner());
         let request = request_hash(&user, &request_id);
-        // By the time of a repeat, `last` means the run that the first call made.
+        // A client repeats this call if its answer is lost. By then `last` means the run that the first call made, and
+        // resolving it would retry the retry. So the request id is looked up first.
         let leader = self.leader()?;
         let (made, batches) =
             leader.read(move |view| (view.made_by(request), view.batches_that_may_have(request))).await?;
@@ -153,7 +154,7 @@ impl Runs for Api {
         let cancelled = match cancelling.await {
             Ok(Ok(cancelled)) => cancelled,
             Ok(Err(fault @ CallError::Fault(_))) => return Err(fault.into()),
-            // Earlier slices may have been cancelled.
+            // Earlier slices may have been cancelled, so the client must not be told that the call had no effect.
             _ => return Err(Status::unavailable("the leader has stepped down")),
         };
         Ok(Response::new(v1::CancelResponse { cancelled, run: named }))

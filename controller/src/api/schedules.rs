@@ -29,7 +29,8 @@ impl Schedules for Api {
         let rights = Caller::of(&request)?.rights;
         let (leader, name) = (self.leader()?, request.into_inner().name);
         if !name.is_empty() {
-            // A denial inside the stream would miss the audit trail.
+            // The audit trail sees only a call's headers, and a denial inside the stream comes after those. So the
+            // check is made before the stream begins.
             let status = self.ask(move |view| view.schedule(&name)).await?;
             rights.check_author("schedule", &status.schedule.name, &status.author).map_err(refused)?;
             return self.stream(|sink| async move { sink.send(status.to_wire()).await });

@@ -12,7 +12,8 @@ use super::auth::Caller;
 use super::response_sink::Streamed;
 use super::{Answer, Api, refused};
 
-/// Each secret of a page is decrypted, with no pause between them.
+/// Each secret of a page is decrypted to see whether it can be read, without yielding to other tasks. So a page is
+/// short.
 const PAGE: usize = 64;
 
 #[tonic::async_trait]

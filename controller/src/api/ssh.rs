@@ -44,7 +44,8 @@ impl Ssh for Api {
         let host = host_of(&start)?;
         let ticket = Some(request_hash(&user, &start.request_id)).filter(|hash| *hash != 0);
         let ticket = ticket.unwrap_or_else(|| fastrand::u64(1..));
-        // The host may arrive before the leader's answer does.
+        // The host may connect before the leader's answer gets here, so the client must be waiting for it before the
+        // run is submitted.
         let reservation = node.rendezvous.reserve(ticket, host.clone());
         let asked = v1::SubmitSshRequest { user, start: Some(start), controller: node.address.clone(), ticket };
         let submitted = match forward::find_leader(&node, false).await? {
@@ -66,7 +67,8 @@ impl Ssh for Api {
                 },
                 job = &mut finished => (job?, false),
             };
-            // An exit code vouches for the output, so it is withheld if some of that went with a restarted agent.
+            // A tool such as rsync takes an exit code to mean that it has had all the output. If some was lost with a
+            // restarted agent, the code is therefore withheld.
             let ending = job.attempts.last().and_then(|attempt| attempt.result.as_ref()).map(|result| result.ending);
             if !whole && ending == Some(Ending::Exited) {
                 return Err(broken(&host));

@@ -34,7 +34,7 @@ impl From<CallError> for Status {
         match error {
             CallError::Deposed { in_doubt: true } => Status::unavailable(error.to_string()),
             CallError::Deposed { in_doubt: false } => not_applied(error),
-            // Clients repeat no such call, which would only meet the fault again.
+            // A repeat would only meet the same fault, so this is a status that clients do not retry.
             CallError::Fault(_) => Status::internal(error.to_string()),
             CallError::Refused(refusal) => refused(refusal),
         }

@@ -27,7 +27,8 @@ impl Api {
         Ok(Response::new(v1::SubmitResponse { run: submitted.run.to_wire(), existing: submitted.existing }))
     }
 
-    /// Starts the retention of all that the workflow needs again, down to the files that its manifests name.
+    /// Refuses a workflow that names an upload which is not stored. It also touches each one, down to the files that
+    /// manifests name, so that retention does not delete an old upload just as a run comes to need it.
     pub(super) async fn check_uploads(&self, workflow: &Workflow) -> Result<(), Status> {
         let blobs = &self.0.blobs;
         let mut missing = uploads::touch_all(blobs, workflow.uploads().cloned().collect()).await?;

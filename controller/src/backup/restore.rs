@@ -117,7 +117,8 @@ fn load(path: &Path, cluster: &str) -> anyhow::Result<Backup> {
     Ok(backup)
 }
 
-/// The archive knows how these runs really ended.
+/// A run that was live in the backup may have ended and been archived since. The archive knows how it really ended, so
+/// it must not be ended again as lost.
 async fn drop_archived_runs(records: &mut Vec<Record>, archive: &Archive) -> anyhow::Result<()> {
     let mut numbers: Vec<_> = records.iter().filter_map(run_of).map(RunId::number).collect();
     numbers.dedup();
@@ -201,7 +202,8 @@ impl<'a> Target<'a> {
             let span = Span { start: items[0].key.clone(), end: Span::key(&items[items.len() - 1].key).end };
             self.commit(vec![Op::DeleteSpan(span)]).await?;
         }
-        // Or etcd would need room for both the old contents and the new.
+        // The deleted keys take room until they are compacted, and etcd may not have enough for both the old contents
+        // and the new.
         Ok(compact_history(self.store).await?)
     }
 

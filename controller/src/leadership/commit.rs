@@ -131,7 +131,8 @@ impl<'a> Committer<'a> {
                 Ok(Outcome::Refused) if in_doubt => break self.resolve(head, previous).await?,
                 Ok(Outcome::Refused) => return Err(StepDown::Replaced),
                 Err(error) if Instant::now() >= give_up => return Err(error.into()),
-                // The write that fills etcd takes effect, and no repeat of it is let through to be refused.
+                // The write that fills etcd takes effect though it is answered with an error, and etcd then refuses a
+                // repeat before it checks any guard. So only reading the head can tell whether it landed.
                 Err(StoreError::InDoubt(_)) => match self.resolve(head, previous).await {
                     Ok(revision) => break revision,
                     Err(_) => in_doubt = true,

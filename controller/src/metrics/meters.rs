@@ -93,7 +93,7 @@ impl Meters {
         self.events_read.inc_by(events as u64);
     }
 
-    /// The note's transition was decided at `decided`, and has just been committed and sent.
+    /// The sample's transition was decided at `decided`, and has just been committed and sent.
     pub fn record(&self, sample: Sample, decided: Instant) {
         match sample {
             Sample::AttemptStarted { waited, held } => {
@@ -147,7 +147,7 @@ fn zeroes(label: &'static str, values: impl IntoIterator<Item = &'static str>) -
     family
 }
 
-/// Whatever uses the file reports its faults.
+/// A file that cannot be read gives no metric. Its fault is reported by the code that needs the file.
 fn certificates_in(file: &Path) -> Option<Vec<CertificateDer<'static>>> {
     parse_certificates(&std::fs::read_to_string(file).ok()?).ok()
 }

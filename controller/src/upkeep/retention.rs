@@ -14,7 +14,8 @@ use crate::{layout, uploads};
 
 /// However short retention is, an upload or a segment gets this long to be finished and used.
 const MIN_AGE: Duration = Duration::from_secs(3600);
-/// A new leader has more pressing work, but must not wait a whole period, which it may not last.
+/// When a new leader first sweeps. It has more pressing work at first, but if it waited a whole period, frequent
+/// failovers could keep retention from ever running.
 const FIRST_SWEEP: Duration = Duration::from_secs(60);
 
 pub(super) async fn run(upkeep: &Upkeep) {
@@ -63,7 +64,7 @@ async fn sweep_late_results(upkeep: &Upkeep, cutoff: Timestamp) -> Result<()> {
                 _ => {}
             }
         }
-        // Its run may have ended long after it came.
+        // A late result is kept as long as its run, which may have ended long after the result came.
         let gone = unknown_runs(upkeep, old.iter().map(|attempt| attempt.run).collect()).await?;
         old.retain(|attempt| gone.contains(&attempt.run));
         if !old.is_empty() {

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::{PAUSE, Result, Upkeep, persist};
 use crate::store::{Health, Revision};
 
-/// etcd's file never shrinks by itself, so it is as large as its history has ever been long.
+/// etcd's file never shrinks by itself, so it stays as large as its history has ever been. This bounds that history.
 const MAX_HISTORY: Revision = 200;
 /// How often the store is weighed while it changes or is full.
 const CHECK_SIZE_EVERY: Duration = Duration::from_secs(1);
