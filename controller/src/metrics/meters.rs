@@ -29,7 +29,7 @@ pub struct Meters {
     lost: Counter,
     jobs: By<Counter>,
     runs: By<Counter>,
-    denial_limiter: By<Counter>,
+    denials: By<Counter>,
     expiries: By<Gauge>,
     dropped_output: Counter,
     shed_followers: Counter,
@@ -46,7 +46,7 @@ impl Meters {
             lost: Counter::default(),
             jobs: zeroes("state", JobState::ALL.iter().filter(|state| state.is_final()).map(|state| state.as_str())),
             runs: zeroes("state", RunState::ALL.iter().filter(|state| state.is_final()).map(|state| state.as_str())),
-            denial_limiter: zeroes("caller", CALLERS),
+            denials: zeroes("caller", CALLERS),
             expiries: By::default(),
             dropped_output: Counter::default(),
             shed_followers: Counter::default(),
@@ -78,7 +78,7 @@ impl Meters {
     }
 
     pub fn count_denial(&self, caller: &'static str) {
-        self.denial_limiter.get_or_create(&[("caller", caller)]).inc();
+        self.denials.get_or_create(&[("caller", caller)]).inc();
     }
 
     pub fn count_dropped_output(&self, bytes: u64) {
@@ -111,7 +111,7 @@ impl Meters {
     }
 
     pub(super) fn register(&self, registry: &mut Registry) {
-        let Meters { commits, dispatches, waits, terms, lost, jobs, runs, denial_limiter, expiries, .. } = self.clone();
+        let Meters { commits, dispatches, waits, terms, lost, jobs, runs, denials, expiries, .. } = self.clone();
         registry.register("commit_seconds", "The time of each of the leader's transactions", commits);
         registry.register("dispatch_seconds", "From ready to ordered, of attempts that nothing held up", dispatches);
         registry.register("queue_wait_seconds", "From queued to ordered, of all attempts", waits);
@@ -119,7 +119,7 @@ impl Meters {
         registry.register("attempts_lost", "Attempts that ended with their outcome unknown", lost);
         registry.register("jobs_finished", "Jobs that ended after being queued", jobs);
         registry.register("runs_finished", "Runs that ended", runs);
-        registry.register("denials", "Calls refused for want of an identity or a right", denial_limiter);
+        registry.register("denials", "Calls refused for want of an identity or a right", denials);
         registry.register("certificate_expiry_timestamp_seconds", "When a certificate in use expires", expiries);
         let Meters { dropped_output, shed_followers, events_read, .. } = self.clone();
         registry.register(
