@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::request::{ChangeRule, Emission, PutRule};
+use leasehand_model::request::{ChangeRule, Emission, PutRule, StoredRule};
 use leasehand_model::syntax::TagPattern;
 use leasehand_model::{Change, Event, Reaction, Refusal, Rule, RuleStatus};
 use leasehand_proto::Wire;
@@ -32,8 +32,8 @@ impl Rules for Api {
         let rule = Rule::from_wire(rule)?;
         self.check_uploads(&rule.workflow).await?;
         let leader = self.leader()?;
-        let status = *leader.serve(PutRule { rule, user, client_features: features }).await?;
-        let last_event = leader.read(|view| view.head().event).await?;
+        let StoredRule { status, last_event } =
+            *leader.serve(PutRule { rule, user, client_features: features }).await?;
         Ok(Response::new(self.with_backlog(&leader, status, last_event).await?.to_wire()))
     }
 

@@ -34,13 +34,13 @@ use crate::records::{
     GENERATION_SHIFT, Head, JobRecord, Key, Progress, Quarantine, Record, RunRecord, Stop, StopKind, Write,
 };
 use crate::request::{
-    Call, Cancel, Emission, Emitted, Origin, PutRule, PutSchedule, Reply, Request, Screened, Submission, Submitted,
+    Call, Cancel, Emission, Emitted, Origin, PutRule, PutSchedule, Reply, Request, Screened, StoredRule, Submission,
+    Submitted,
 };
 use crate::run::{Effect, RunInput, Runs, write_off_job, write_off_run};
 use crate::scheduler::{Dispatcher, Scheduler};
 use crate::{
-    ControllerId, Ending, Epoch, Event, EventKind, HostName, Moment, Now, Refusal, RuleStatus, RunId, ScheduleStatus,
-    Term,
+    ControllerId, Ending, Epoch, Event, EventKind, HostName, Moment, Now, Refusal, RunId, ScheduleStatus, Term,
 };
 
 /// The live state of the cluster. It does no I/O and reads no clock, so the same calls always give the same results.
@@ -407,12 +407,12 @@ impl Leader {
         self.catalog.put_schedule(&mut self.cx, &self.fleet, request, &activity)
     }
 
-    fn put_rule(&mut self, request: PutRule) -> Result<RuleStatus, Refusal> {
+    fn put_rule(&mut self, request: PutRule) -> Result<StoredRule, Refusal> {
         let name = request.rule.name.clone();
         self.catalog.rules.check_client(&name, &request.client_features)?;
         self.view().check_rule(&request.rule, &request.user)?;
         self.catalog.put_rule(&mut self.cx, &self.fleet, request)?;
-        self.view().rule(&name)
+        Ok(StoredRule { status: self.view().rule(&name)?, last_event: self.cx.head().event })
     }
 
     // Runs.

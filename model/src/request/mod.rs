@@ -73,7 +73,7 @@ requests! {
     RemoveSecret -> (),
     PutSchedule -> Box<ScheduleStatus>,
     ChangeSchedule -> (),
-    PutRule -> Box<RuleStatus>,
+    PutRule -> Box<StoredRule>,
     ChangeRule -> (),
     EnableFeatures -> (),
     Audit -> (),
@@ -253,6 +253,13 @@ pub struct PutRule {
     pub user: String,
     /// The [features](crate::features) that the client knows.
     pub client_features: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct StoredRule {
+    pub status: RuleStatus,
+    /// The end of the log, up to which the caller counts the rule's backlog.
+    pub last_event: u64,
 }
 
 #[derive(Clone, Debug)]
