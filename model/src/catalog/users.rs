@@ -102,11 +102,11 @@ impl Users {
 
     /// A user's TTL has run out, or the day after it has. One who still has live runs is kept, since each of their jobs
     /// is held to their rights as it starts.
-    pub fn age(&mut self, cx: &mut LeaderContext, name: &str, has_live_runs: bool) {
+    pub fn age(&mut self, cx: &mut LeaderContext, name: &str, has_live_runs: impl FnOnce() -> bool) {
         let Some(UserEntry { record, .. }) = self.registry.get(name) else { return };
         if record.user.state == UserState::Active {
             self.end(cx, record.clone(), UserState::Expired, Event::new(EventKind::UserExpired, name, "system"));
-        } else if name == FOUNDER || has_live_runs {
+        } else if name == FOUNDER || has_live_runs() {
             cx.timers.set(Timer::User(name.to_owned()), cx.now().steady + EXPIRED_MEMORY);
         } else {
             _ = self.registry.remove(cx, name);

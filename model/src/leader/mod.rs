@@ -508,7 +508,7 @@ impl Leader {
             Timer::Token(id) => catalog.tokens.forget(cx, &id),
             Timer::User(name) => {
                 cx.meter.charge(runs.live_count() as u64);
-                catalog.users.age(cx, &name, runs.live(..).any(|run| run.execution().record().user == name));
+                catalog.users.age(cx, &name, || runs.live(..).any(|run| run.execution().record().user == name));
             }
             Timer::IdempotencyKey(key) => idempotency.forget_key(cx, key),
             Timer::Requests(first) => idempotency.forget_requests(cx, first),
