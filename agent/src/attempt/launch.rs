@@ -102,6 +102,28 @@ impl Attempt {
     /// Downloads or sets up what the job needs, and fills that into `start`. Returns the job's standard input, and the
     /// service that the agent must run at the other end of it. An error is the reason why the job cannot start.
     async fn prepare_input(&self, start: &mut Start) -> Result<(Option<File>, Service), String> {
+        // Every field is named, so that a new one does not compile until it is decided where the host acts on it.
+        let Start {
+            // This function deals with these.
+            requires: _,
+            secrets: _,
+            task: _,
+            stdin: _,
+            // `AttemptSpec::of` journals these, so that the supervisor and any later agent enforce them.
+            attempt: _,
+            timeout: _,
+            grace: _,
+            guarded: _,
+            lost_after: _,
+            // The supervisor applies these: see `child.rs`, `environment.rs` and `job.rs` there.
+            argv: _,
+            env: _,
+            cwd: _,
+            user: _,
+            max_output: _,
+            // `trace::begin` has taken this.
+            trace: _,
+        } = start;
         if let Some(missing) = features::first_missing(&start.requires, &features::names(features::KNOWN)) {
             return Err(features::upgrade_advice("this agent", missing));
         }
