@@ -74,7 +74,8 @@ impl<R: Resource> Registry<R> {
         Err(Refusal::new(RefusalKind::Full, format!("there are {} {}s, which is the limit", R::LIMIT, R::NOUN)))
     }
 
-    /// Stores a resource, in place of any of its name.
+    /// Stores a resource, in place of any of its name. A request must pass [`Registry::check_room`] before it has
+    /// written anything, because a refusal changes nothing.
     pub fn put(&mut self, cx: &mut LeaderContext, resource: R) {
         for record in resource.records() {
             cx.put(record);

@@ -1,8 +1,8 @@
 //! Turns the workflow that a user wrote into the typed plan that a run follows.
 //!
-//! A [`Workflow`] is text as it was submitted, where an empty string means that a setting is absent. It is what the store
-//! keeps. [`Compiler`] checks a new one and freezes its hosts. An [`ExecutionPlan`] is made from the result, and made
-//! again by each leader that loads the run, so nothing later parses a setting or tests a string for being empty.
+//! A [`Workflow`] is mostly text, where an empty string means that a setting is absent. [`Compiler`] checks a new one,
+//! and freezes its hosts and the templates that shape the run. The store keeps the result. An [`ExecutionPlan`] is made
+//! from that, and made again by each leader that loads the run, so moving the run on needs no parsing.
 
 mod compile;
 #[cfg(test)]
