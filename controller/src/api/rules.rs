@@ -120,7 +120,7 @@ impl Api {
             let page = if more { timeout_at(deadline, self.0.events_after(cursor)).await.ok() } else { None };
             let page = page.and_then(Result::ok).unwrap_or_default();
             cursor = page.last().map_or(cursor, |event| event.seq);
-            read = read + page.len();
+            read += page.len();
             let wanted = page.iter().filter(|event| event.seq <= last_event && pattern.matches(&event.tag));
             tagged.extend(wanted.map(|event| envelope(event)));
             if tagged.len() >= COUNT_SLICE || page.is_empty() && !tagged.is_empty() {
