@@ -176,7 +176,7 @@ impl LeaderDriver {
         let is_answered = |commit: &mut Commit| matches!(&commit.request, Request::Commit(sent) if sent.preconditions == preconditions);
         let Some(commit) = self.commit.take_if(is_answered) else { return true };
         if done {
-            self.commits = self.commits + 1;
+            self.commits += 1;
             self.established = true;
             self.held_up(ctx.now - commit.began);
             self.direct(ctx, commit.leader_messages);
@@ -189,7 +189,7 @@ impl LeaderDriver {
         for _ in 0..MAX_ROUNDS {
             if let Some(commit) = &mut self.commit {
                 if ctx.now >= commit.due {
-                    commit.tries = commit.tries + 1;
+                    commit.tries += 1;
                     commit.due = ctx.now + COMMIT_TIMEOUT;
                     ctx.ask_store(self.index, commit.request.clone());
                 }
