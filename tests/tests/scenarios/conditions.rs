@@ -1,0 +1,1 @@
+//! Conditions, filters and methods in templates.

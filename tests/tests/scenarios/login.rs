@@ -1,0 +1,1 @@
+//! A job gets what a login would.

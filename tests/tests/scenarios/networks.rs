@@ -1,0 +1,1 @@
+//! Slow links, bad name servers and proxies.

@@ -1,0 +1,1 @@
+//! etcd and S3 as operators set them up.

@@ -1,0 +1,1 @@
+//! Root follows no link that another user could have planted.

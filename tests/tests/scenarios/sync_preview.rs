@@ -1,0 +1,1 @@
+//! What a sync would change, shown before it does.
