@@ -39,6 +39,10 @@ pub struct Args {
     #[arg(long, env = "LEASEHAND_CONTROLLER", value_name = "ADDR,...", value_delimiter = ',', value_parser = address)]
     pub controller: Vec<String>,
 
+    /// An HTTP proxy to dial through, or `env` for $HTTPS_PROXY and $NO_PROXY. With a password, prefer the variable
+    #[arg(long, env = "LEASEHAND_PROXY", value_name = "URL", hide_env_values = true)]
+    pub proxy: Option<String>,
+
     /// A join token from `leasehand token create`; needed only at the first start. Prefer the variable, which no job can read
     #[arg(long, env = "LEASEHAND_TOKEN", hide_env_values = true)]
     pub token: Option<String>,

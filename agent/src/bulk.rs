@@ -1,11 +1,11 @@
 //! The second connection, which carries output and downloads so that they never queue ahead of a heartbeat.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use leasehand_proto::MAX_MESSAGE_BYTES;
 use leasehand_proto::v1::agents_client::AgentsClient;
-use leasehand_transport::{Dialer, Trust};
+use leasehand_transport::{Keepalive, Trust};
 use tokio::sync::{Mutex, Notify, watch};
 use tonic::Status;
 use tonic::transport::Channel;
@@ -16,9 +16,11 @@ use crate::identity::Identity;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
 /// The longest wait for one message, which lets four chunks at once through a line of 256 kbit/s.
 const MESSAGE_TIMEOUT: Duration = Duration::from_secs(300);
-/// A ping queues behind the data in flight, so on a slow line short time-outs would drop a healthy connection.
-const PING_AFTER: Duration = Duration::from_secs(15);
-const PING_WAIT: Duration = Duration::from_secs(60);
+/// A dead controller is noticed on the control stream, which ends this route. So both of these can be patient.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(15);
+const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(15), timeout: Duration::from_secs(60) };
+/// How long a route counts as slow after it has shown itself to be.
+const SLOW_FOR: Duration = Duration::from_secs(60);
 
 /// Hands out the route to whichever controller has the control stream. Clones share the route.
 ///
@@ -36,6 +38,7 @@ pub struct BulkRoute {
     channel: Mutex<Option<Channel>>,
     used: Notify,
     closed: watch::Sender<bool>,
+    slow_until: watch::Sender<Instant>,
 }
 
 impl BulkRouter {
@@ -67,7 +70,17 @@ impl BulkRoute {
             channel: Mutex::default(),
             used: Notify::new(),
             closed: Default::default(),
+            slow_until: watch::Sender::new(Instant::now()),
         })
+    }
+
+    /// Whether a large message has lately failed to get through in the time that its receiver waits.
+    pub fn is_slow(&self) -> bool {
+        Instant::now() < *self.slow_until.borrow()
+    }
+
+    pub fn mark_slow(&self) {
+        self.slow_until.send_replace(Instant::now() + SLOW_FOR);
     }
 
     /// Makes one call, connecting first if need be.
@@ -113,8 +126,9 @@ impl BulkRoute {
         if let Some(channel) = &*slot {
             return Ok(channel.clone());
         }
-        let dialer = Dialer::new(Trust::Mutual(&self.identity.credentials()));
-        let dialer = dialer.map_err(|error| Status::internal(error.to_string()))?.with_keepalive(PING_AFTER, PING_WAIT);
+        let dialer = self.identity.dialer(Trust::Mutual(&self.identity.credentials()));
+        let dialer = dialer.map_err(|error| Status::internal(error.to_string()))?;
+        let dialer = dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(KEEPALIVE);
         let channel = dialer.connect(&self.address).await.map_err(|error| Status::unavailable(error.to_string()))?;
         Ok(slot.insert(channel).clone())
     }

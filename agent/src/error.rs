@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use leasehand_model::syntax::SyntaxError;
-use leasehand_transport::{CredentialsError, DialError, TokenError};
+use leasehand_transport::{CredentialsError, DialError, ProxyError, TokenError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fatal {
@@ -20,6 +20,8 @@ pub enum Fatal {
     NoGroup(String),
     #[error("--relay: cannot listen on {address}: {cause}")]
     Relay { address: String, cause: io::Error },
+    #[error("--proxy: {0}")]
+    Proxy(#[from] ProxyError),
     #[error("no controller is known; name one with --controller HOST:PORT")]
     NoController,
     #[error("this host is not enrolled yet; pass --token with a token from `leasehand token create`")]

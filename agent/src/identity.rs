@@ -9,7 +9,7 @@ use leasehand_model::HostName;
 use leasehand_proto::v1::enrolment_client::EnrolmentClient;
 use leasehand_proto::v1::{EnrolRequest, RenewRequest};
 use leasehand_transport::{
-    Backoff, Credentials, CredentialsError, DialError, Dialer, JoinToken, PrivateKey, Trust, explain, files,
+    Backoff, Credentials, CredentialsError, DialError, Dialer, JoinToken, PrivateKey, Proxy, Trust, explain, files,
     parse_address,
 };
 use tokio::sync::watch;
@@ -25,12 +25,15 @@ const MAX_LEARNED: usize = 64;
 /// Addresses that are kept although the latest list lacks them, since their controllers may only be restarting.
 const MAX_FORMER: usize = 8;
 
-/// The host's credentials, the controllers' addresses and the receipt of the last attach. Clones share them.
+/// The host's credentials, the way to the controllers and the receipt of the last attach. Clones share them.
 ///
 /// A change takes effect in memory at once. It reaches the disk only while [`Identity::keep_saved`] is running, and a
 /// failure to save is only logged, so a full disk does not detach the host.
 #[derive(Clone)]
-pub struct Identity(watch::Sender<Saved>);
+pub struct Identity {
+    saved: watch::Sender<Saved>,
+    proxy: Proxy,
+}
 
 #[derive(Clone)]
 struct Saved {
@@ -42,41 +45,49 @@ struct Saved {
 
 impl Identity {
     /// Reads the identity in `dir`, if this host has one.
-    pub fn load(dir: &Path) -> Result<Option<Identity>, Fatal> {
+    pub fn load(dir: &Path, proxy: &Proxy) -> Result<Option<Identity>, Fatal> {
         let credentials = match Credentials::load(dir) {
             Err(CredentialsError::Missing(_)) => return Ok(None),
             other => other?,
         };
         let receipt = files::read(&dir.join(RECEIPT_FILE))?.and_then(|text| hex::decode(text.trim()).ok());
-        Ok(Some(Identity(watch::Sender::new(Saved {
-            credentials,
-            receipt: receipt.unwrap_or_default().into(),
-            former: 0,
-        }))))
+        let identity = Identity::new(credentials, proxy);
+        identity.set_receipt(receipt.unwrap_or_default().into());
+        Ok(Some(identity))
     }
 
-    pub fn new(credentials: Credentials) -> Identity {
-        Identity(watch::Sender::new(Saved { credentials, receipt: Bytes::new(), former: 0 }))
+    pub fn new(credentials: Credentials, proxy: &Proxy) -> Identity {
+        let saved = watch::Sender::new(Saved { credentials, receipt: Bytes::new(), former: 0 });
+        Identity { saved, proxy: proxy.clone() }
+    }
+
+    pub fn proxy(&self) -> &Proxy {
+        &self.proxy
+    }
+
+    /// A dialer that goes through this host's proxy.
+    pub fn dialer(&self, trust: Trust<'_>) -> Result<Dialer, CredentialsError> {
+        Ok(Dialer::new(trust)?.with_proxy(self.proxy.clone()))
     }
 
     pub fn credentials(&self) -> Credentials {
-        self.0.borrow().credentials.clone()
+        self.saved.borrow().credentials.clone()
     }
 
     pub fn receipt(&self) -> Bytes {
-        self.0.borrow().receipt.clone()
+        self.saved.borrow().receipt.clone()
     }
 
     pub fn set_receipt(&self, receipt: Bytes) {
-        self.0.send_modify(|saved| saved.receipt = receipt);
+        self.saved.send_modify(|saved| saved.receipt = receipt);
     }
 
     pub fn replace(&self, credentials: Credentials) {
-        self.0.send_replace(Saved { credentials, receipt: Bytes::new(), former: 0 });
+        self.saved.send_replace(Saved { credentials, receipt: Bytes::new(), former: 0 });
     }
 
     pub fn addresses(&self) -> LearnedAddresses {
-        let saved = self.0.borrow();
+        let saved = self.saved.borrow();
         let mut current = saved.credentials.controllers.clone();
         let former = current.split_off(current.len().saturating_sub(saved.former));
         LearnedAddresses { current, former }
@@ -85,7 +96,7 @@ impl Identity {
     /// Puts these addresses first, and keeps the most recent of the others behind them.
     pub fn learn(&self, addresses: &[String]) {
         let current = checked(addresses);
-        self.0.send_if_modified(|saved| {
+        self.saved.send_if_modified(|saved| {
             if current.is_empty() {
                 return false;
             }
@@ -101,7 +112,7 @@ impl Identity {
 
     /// Saves each change, until it is dropped. A failure costs nothing that the next attach does not bring back.
     pub fn keep_saved(&self, dir: PathBuf) -> impl Future<Output = ()> + use<> {
-        let mut changes = self.0.subscribe();
+        let mut changes = self.saved.subscribe();
         async move {
             while changes.changed().await.is_ok() {
                 let (saved, dir) = (changes.borrow_and_update().clone(), dir.clone());
@@ -123,11 +134,11 @@ impl Identity {
         let own = self.credentials();
         let signing_request = own.signing_request().map_err(local)?.into();
         let request = RenewRequest { name: own.identity().name.clone(), user: false, signing_request };
-        let channel = Dialer::new(Trust::Anonymous(&own)).map_err(local)?.connect(address).await;
+        let channel = self.dialer(Trust::Anonymous(&own)).map_err(local)?.connect(address).await;
         let mut client = EnrolmentClient::new(channel.map_err(|error| Status::unavailable(error.to_string()))?);
         let issued = with_timeout(client.renew(request)).await?;
         let renewed = self.credentials().with_certificate(&issued.certificate, &issued.authorities).map_err(local)?;
-        self.0.send_modify(|saved| saved.credentials = renewed);
+        self.saved.send_modify(|saved| saved.credentials = renewed);
         tracing::info!("renewed the certificate");
         Ok(())
     }
@@ -158,6 +169,7 @@ pub async fn enrol(
     token: &str,
     name: &HostName,
     address_book: &mut AddressBook,
+    proxy: &Proxy,
 ) -> Result<Credentials, Fatal> {
     let token: JoinToken = token.parse()?;
     // With the key saved first, a request that is repeated after a crash uses the token only once.
@@ -172,7 +184,7 @@ pub async fn enrol(
         name: name.to_string(),
         signing_request: key.signing_request()?.into(),
     };
-    let dialer = Dialer::new(Trust::Pinned(&token))?;
+    let dialer = Dialer::new(Trust::Pinned(&token))?.with_proxy(proxy.clone());
     let (mut backoff, mut foreign, known) = (address_book.backoff(), HashSet::new(), address_book.len());
     let (address, issued) = loop {
         let all_foreign = |address: &str, error: &DialError| {

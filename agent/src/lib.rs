@@ -48,6 +48,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use leasehand_model::limits::MAX_SLOTS;
+use leasehand_transport::Proxy;
 use rustix::process::WaitOptions;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -127,6 +128,7 @@ fn claim_and_serve(args: &Args) -> Result<(), Fatal> {
 }
 
 async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
+    let proxy = Proxy::parse(args.proxy.as_deref().unwrap_or_default())?;
     let boot = facts::boot_id()?;
     let facts = Facts::gather(&boot);
     let slots = args.slots.unwrap_or_else(|| (4 * facts::cpus()).clamp(16, MAX_SLOTS));
@@ -139,8 +141,8 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
     tasks.spawn(async move {
         tokio::join!(context.supervisors.release_when_idle(), context.journal.remove_spares_when_idle());
     });
-    let relay = args.relay.as_deref().map(Relay::start).transpose()?;
-    let link = manager.run_until(ControlLink::prepare(dir.into(), args, relay)).await??;
+    let relay = args.relay.as_deref().map(|address| Relay::start(address, proxy.clone())).transpose()?;
+    let link = manager.run_until(ControlLink::prepare(dir.into(), args, proxy, relay)).await??;
     link.serve(&mut manager, slots, facts).await
 }
 

@@ -2,15 +2,17 @@
 //!
 //! It copies bytes and ends no TLS. It has a thread of its own, so that no transfer delays this host's heartbeats.
 
+use std::future::poll_fn;
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::os::fd::AsFd;
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use futures::future::select;
 use leasehand_model::HostName;
-use leasehand_transport::Backoff;
 use leasehand_transport::relay::{self, Refusal};
+use leasehand_transport::{Backoff, Pacer, Proxy, race};
 use rustix::net::sockopt;
 use rustix::process::{Resource, getrlimit};
 use tokio::io::AsyncWriteExt;
@@ -26,8 +28,6 @@ use crate::error::Fatal;
 const MAX_CONNECTIONS: u64 = 20_000;
 /// The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: u32 = 16_384;
-/// For name look-ups.
-const BLOCKING_THREADS: usize = 8;
 /// What one connection may copy before the others have their turn.
 const TURN_BYTES: usize = 32 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -51,21 +51,20 @@ struct Upstream {
 
 impl Relay {
     /// Call it once the limit on open files has been raised. It refuses callers until [`follow`](Self::follow).
-    pub fn start(address: &str) -> Result<Relay, Fatal> {
+    pub fn start(address: &str, proxy: Proxy) -> Result<Relay, Fatal> {
         let failed = |cause| Fatal::Relay { address: address.into(), cause };
         let listener = listen(address).map_err(failed)?;
         // A connection takes two descriptors, and half of all are left for jobs.
         let capacity = (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 4).min(MAX_CONNECTIONS);
         tracing::info!("relaying up to {capacity} connections from {}", listener.local_addr().map_err(failed)?);
-        let mut builder = tokio::runtime::Builder::new_current_thread();
-        let runtime = builder.enable_io().enable_time().max_blocking_threads(BLOCKING_THREADS).build();
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_io().enable_time().build();
         let runtime = runtime.map_err(failed)?;
         let listener = {
             let _inside = runtime.enter();
             TcpListener::from_std(listener)
         };
         let (upstream, watched) = watch::channel(None);
-        let serving = serve(listener.map_err(failed)?, capacity as usize, watched);
+        let serving = serve(listener.map_err(failed)?, capacity as usize, proxy, watched);
         std::thread::Builder::new().name("relay".into()).spawn(move || runtime.block_on(serving)).map_err(failed)?;
         Ok(Relay(upstream))
     }
@@ -93,7 +92,7 @@ fn listen(address: &str) -> io::Result<std::net::TcpListener> {
     socket.listen(BACKLOG)?.into_std()
 }
 
-async fn serve(listener: TcpListener, capacity: usize, mut watched: watch::Receiver<Option<Upstream>>) {
+async fn serve(listener: TcpListener, capacity: usize, proxy: Proxy, mut watched: watch::Receiver<Option<Upstream>>) {
     let (mut connections, mut upstream, mut warned) = (JoinSet::new(), None, None::<Instant>);
     loop {
         let (from, refusal) = tokio::select! {
@@ -112,7 +111,7 @@ async fn serve(listener: TcpListener, capacity: usize, mut watched: watch::Recei
             },
             (tcp, from) = accept(&listener) => {
                 if connections.len() < capacity {
-                    let forwarding = forward(tcp, upstream.clone());
+                    let forwarding = forward(tcp, upstream.clone(), proxy.clone());
                     connections.spawn(async move { (from, forwarding.await) });
                     continue;
                 }
@@ -141,10 +140,10 @@ async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 }
 
 /// Fails, with words for the log, only if the connection is refused.
-async fn forward(mut near: TcpStream, upstream: Option<Upstream>) -> Result<(), String> {
+async fn forward(mut near: TcpStream, upstream: Option<Upstream>, proxy: Proxy) -> Result<(), String> {
     // A port check says nothing and hangs up, which is not worth a warning.
     let silent = async |near: &TcpStream| matches!(timeout(Duration::ZERO, near.peek(&mut [0])).await, Ok(Ok(0)));
-    let mut far = match open(&mut near, upstream).await {
+    let mut far = match open(&mut near, upstream, &proxy).await {
         Ok(far) => far,
         Err(_) if silent(&near).await => return Ok(()),
         Err((refusal, why)) => {
@@ -159,19 +158,20 @@ async fn forward(mut near: TcpStream, upstream: Option<Upstream>) -> Result<(), 
     Ok(())
 }
 
-async fn open(near: &mut TcpStream, upstream: Option<Upstream>) -> Result<TcpStream, (Refusal, String)> {
+async fn open(near: &mut TcpStream, upstream: Option<Upstream>, proxy: &Proxy) -> Result<TcpStream, (Refusal, String)> {
     let refused = |refusal: Refusal| (refusal, refusal.to_string());
     let mut path = relay::read_path(near).await.map_err(refused)?;
     let Upstream { address, hop } =
         upstream.ok_or_else(|| (Refusal::Stranded, "no controller has accepted this agent".to_owned()))?;
     relay::extend(&mut path, hop).map_err(refused)?;
-    let connect = async {
-        let mut far = timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await??;
+    let connect = race::connect(&address, proxy, CONNECT_TIMEOUT, |tcp| async { Ok(tcp) });
+    let mut far = connect.await.map_err(|error| (Refusal::Stranded, error.to_string()))?;
+    let introduce = async {
         [&*near, &far].into_iter().try_for_each(tune)?;
-        far.write_all(relay::preamble(&path).as_bytes()).await?;
-        io::Result::Ok(far)
+        far.write_all(relay::preamble(&path).as_bytes()).await
     };
-    connect.await.map_err(|error| (Refusal::Stranded, format!("cannot reach {address}: {error}")))
+    introduce.await.map_err(|error| (Refusal::Stranded, format!("cannot reach {address}: {error}")))?;
+    Ok(far)
 }
 
 fn tune(tcp: &TcpStream) -> io::Result<()> {
@@ -183,12 +183,19 @@ fn tune(tcp: &TcpStream) -> io::Result<()> {
 }
 
 /// Copies one direction to its end. Unlike `tokio::io::copy`, it holds no buffer while idle, and takes short turns.
+///
+/// The slow link is often the one after a relay, where the pacing of the two ends cannot see it. So the relay paces too.
 async fn pump(from: ReadHalf<'_>, mut to: WriteHalf<'_>) {
+    let mut pacer = Pacer::default();
     while from.readable().await.is_ok() {
-        let mut bytes = Vec::with_capacity(TURN_BYTES);
+        let room = poll_fn(|cx| pacer.poll_room(cx, to.as_ref().as_fd(), TURN_BYTES)).await;
+        let mut bytes = Vec::with_capacity(room);
         match from.try_read_buf(&mut bytes) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Ok(1..) if to.write_all(&bytes).await.is_ok() => tokio::task::yield_now().await,
+            Ok(length @ 1..) if to.write_all(&bytes).await.is_ok() => {
+                pacer.wrote(length);
+                tokio::task::yield_now().await;
+            }
             _ => break,
         }
     }

@@ -21,6 +21,9 @@ pub struct Global {
     /// Controllers to try first [default: $LEASEHAND_CONTROLLER, then the profile's]
     #[arg(long, global = true, value_name = "ADDR,...", value_delimiter = ',')]
     pub controller: Vec<String>,
+    /// An HTTP proxy to dial through, `env` for $HTTPS_PROXY and $NO_PROXY, or `none` [default: $LEASEHAND_PROXY]
+    #[arg(long, global = true, value_name = "URL")]
+    pub proxy: Option<String>,
     /// Print JSON on standard output, errors included
     #[arg(long, global = true)]
     pub json: bool,
@@ -60,7 +63,10 @@ impl Context {
     }
 
     pub fn builder(&self) -> ClientBuilder {
-        let builder = Client::builder().prefer(&self.global.controller);
+        let mut builder = Client::builder().prefer(&self.global.controller);
+        if let Some(proxy) = &self.global.proxy {
+            builder = builder.proxy(proxy);
+        }
         match &self.global.profile {
             Some(dir) => builder.profile(dir),
             None => builder,

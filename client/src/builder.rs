@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leasehand_model::syntax::parse_duration;
-use leasehand_transport::{DEFAULT_PORT, parse_address};
+use leasehand_transport::{DEFAULT_PORT, Proxy, ProxyError, parse_address};
 
 use crate::profile::Profile;
 use crate::session::{Patience, Session};
@@ -23,6 +23,7 @@ pub struct ClientBuilder {
     /// Whether `controllers` stand in for the profile's list, which is then neither read nor written.
     exact: bool,
     patience: Option<Duration>,
+    proxy: Option<Result<Proxy, ProxyError>>,
 }
 
 impl ClientBuilder {
@@ -62,7 +63,15 @@ impl ClientBuilder {
         self
     }
 
-    /// Reads the profile and connects. If no controller can be dialled, this fails in about 2 s.
+    /// An HTTP proxy to dial through: `http://[USER:PASSWORD@]HOST:PORT`, `env` for `HTTPS_PROXY` and `NO_PROXY`, or `none`.
+    ///
+    /// The default is `LEASEHAND_PROXY`, and then none.
+    pub fn proxy(mut self, proxy: impl AsRef<str>) -> Self {
+        self.proxy = Some(Proxy::parse(proxy.as_ref()));
+        self
+    }
+
+    /// Reads the profile and connects. If no controller can be dialled, this fails about 2 s after their names are resolved.
     pub async fn connect(self) -> Result<Client> {
         let session = self.session()?;
         session.first_contact().await?;
@@ -99,7 +108,12 @@ impl ClientBuilder {
         }
         let patience = self.patience.map(Ok).or_else(patience_from_environment).transpose()?;
         let patience = patience.map_or(DEFAULT_PATIENCE, |limit| Patience { calls: limit, streams: limit });
-        Ok(Session::new(profile, addresses, remember, patience))
+        let proxy = match self.proxy {
+            Some(given) => given.map_err(|problem| Error::Invalid(problem.to_string()))?,
+            None => Proxy::parse(&env::var("LEASEHAND_PROXY").unwrap_or_default())
+                .map_err(|problem| Error::Invalid(format!("LEASEHAND_PROXY: {problem}")))?,
+        };
+        Ok(Session::new(profile, addresses, remember, patience, proxy))
     }
 }
 

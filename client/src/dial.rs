@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use leasehand_proto::v1;
-use leasehand_transport::{DialError, Dialer, Kind, Trust, explain};
+use leasehand_transport::{DialError, Dialer, Keepalive, Kind, Proxy, Trust, explain};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 
@@ -17,12 +17,17 @@ use crate::stubs;
 const DIAL_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long one address has to itself before the next is dialled beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// The silence after which a controller is pinged, and the wait for its answer.
-pub(crate) type Keepalive = (Duration, Duration);
-pub(crate) const DEFAULT_KEEPALIVE: Keepalive = (Duration::from_secs(2), Duration::from_secs(3));
+const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(2), timeout: Duration::from_secs(3) };
 const RENEWAL_TIMEOUT: Duration = Duration::from_secs(3);
 /// The pause between renewals that fail while the certificate still works.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(60);
+
+/// How to dial.
+#[derive(Clone)]
+pub(crate) struct DialSettings {
+    pub(crate) proxy: Proxy,
+    pub(crate) keepalive: Keepalive,
+}
 
 /// An open connection.
 #[derive(Clone)]
@@ -46,21 +51,21 @@ pub(crate) struct ConnectError {
 pub(crate) async fn dial(
     profile: Arc<Profile>,
     addresses: Vec<String>,
-    keepalive: Keepalive,
+    settings: DialSettings,
 ) -> Result<Connection, ConnectError> {
-    let first = race(&profile, &addresses, keepalive).await;
+    let first = race(&profile, &addresses, &settings).await;
     match &first {
         Ok(connection) if profile.credentials().renewal_due(SystemTime::now()) => {
             // The old certificate was accepted, so the call need not fail with the renewal.
-            if renew(&profile, &connection.address).await.is_err() {
+            if renew(&profile, &connection.address, &settings).await.is_err() {
                 return Ok(Connection { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..connection.clone() });
             }
         }
         Ok(connection) => return Ok(connection.clone()),
-        Err(RaceError::Expired(address)) => renew(&profile, address).await?,
+        Err(RaceError::Expired(address)) => renew(&profile, address, &settings).await?,
         Err(RaceError::Failed(failure)) => return Err(failure.clone()),
     }
-    match race(&profile, &addresses, keepalive).await {
+    match race(&profile, &addresses, &settings).await {
         // If this machine's clock is fast, even a new certificate is due for renewal, and every call would renew again.
         // So the next renewal is put off.
         Ok(connection) if connection.renew_at <= SystemTime::now() => {
@@ -79,9 +84,9 @@ enum RaceError {
 }
 
 /// Dials the addresses in order, each as soon as the one before has failed or had its head start.
-async fn race(profile: &Profile, addresses: &[String], keepalive: Keepalive) -> Result<Connection, RaceError> {
+async fn race(profile: &Profile, addresses: &[String], settings: &DialSettings) -> Result<Connection, RaceError> {
     let credentials = profile.credentials();
-    let dialer = &dialer(Trust::Mutual(&credentials), keepalive).map_err(RaceError::Failed)?;
+    let dialer = &settings.dialer(Trust::Mutual(&credentials)).map_err(RaceError::Failed)?;
     let mut waiting = addresses.iter();
     let mut dialling = FuturesUnordered::new();
     let mut errors = Vec::new();
@@ -106,14 +111,14 @@ async fn race(profile: &Profile, addresses: &[String], keepalive: Keepalive) -> 
     Err(RaceError::Failed(ConnectError::from_errors(&errors)))
 }
 
-pub(crate) async fn renew(profile: &Profile, address: &str) -> Result<(), ConnectError> {
+pub(crate) async fn renew(profile: &Profile, address: &str, settings: &DialSettings) -> Result<(), ConnectError> {
     let credentials = profile.credentials();
     let request = v1::RenewRequest {
         name: credentials.identity().name.clone(),
         user: credentials.identity().kind == Kind::User,
         signing_request: credentials.signing_request().map_err(ConnectError::refused)?.into(),
     };
-    let dialled = dialer(Trust::Anonymous(&credentials), DEFAULT_KEEPALIVE)?.connect(address).await;
+    let dialled = settings.dialer(Trust::Anonymous(&credentials))?.connect(address).await;
     let mut enrolment = stubs::enrolment(dialled.map_err(|error| ConnectError::from_errors(&[error]))?);
     let answer = timeout(RENEWAL_TIMEOUT, enrolment.renew(request)).await;
     let issued = answer.unwrap_or_else(|_| Err(tonic::Status::unavailable("no answer came"))).map_err(|status| {
@@ -127,9 +132,15 @@ pub(crate) async fn renew(profile: &Profile, address: &str) -> Result<(), Connec
     profile.keep_certificate(certificate, authorities).await.map_err(ConnectError::refused)
 }
 
-fn dialer(trust: Trust<'_>, (interval, wait): Keepalive) -> Result<Dialer, ConnectError> {
-    let dialer = Dialer::new(trust).map_err(ConnectError::refused)?;
-    Ok(dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(interval, wait))
+impl DialSettings {
+    pub(crate) fn new(proxy: Proxy) -> DialSettings {
+        DialSettings { proxy, keepalive: KEEPALIVE }
+    }
+
+    fn dialer(&self, trust: Trust<'_>) -> Result<Dialer, ConnectError> {
+        let dialer = Dialer::new(trust).map_err(ConnectError::refused)?;
+        Ok(dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(self.keepalive).with_proxy(self.proxy.clone()))
+    }
 }
 
 impl ConnectError {

@@ -20,6 +20,8 @@ use crate::{Error, Result};
 const REPEAT_WINDOW: Duration = Duration::from_secs(45);
 /// The shortest and longest wait for an answer from a controller that still answers pings.
 const ANSWER_WAIT: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(30));
+/// The slowest link that a large request is given time for, in bytes a second.
+const SLOWEST_LINK: usize = 16 << 10;
 const LENGTHY_WAIT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -50,6 +52,7 @@ impl Session {
             Effect::LengthyChange => (LENGTHY_WAIT, RetryBudget::from_first_failure(self.patience.calls)),
             Effect::None | Effect::Change => (self.answer_wait(), RetryBudget::from_now(self.patience.calls)),
         };
+        let wait = wait + Duration::from_secs((request.encoded_len() / SLOWEST_LINK) as u64);
         let send = |channel| within(wait, rpc(channel, request.clone()));
         Ok(self.call_with_retries(effect, &mut budget, send).await?.0)
     }

@@ -6,11 +6,11 @@ use std::time::{Duration, SystemTime};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
-use leasehand_transport::parse_address;
+use leasehand_transport::{Keepalive, Proxy, parse_address};
 use tonic::metadata::MetadataMap;
 
 use crate::budget::RetryBudget;
-use crate::dial::{ConnectError, Connection, DEFAULT_KEEPALIVE, Keepalive, dial, renew};
+use crate::dial::{ConnectError, Connection, DialSettings, dial, renew};
 use crate::profile::Profile;
 use crate::{Error, Result};
 
@@ -35,7 +35,7 @@ pub(crate) struct Session {
     profile: Arc<Profile>,
     /// Whether learned addresses are written to the profile.
     remember: bool,
-    keepalive: Keepalive,
+    dialling: DialSettings,
     state: Mutex<State>,
 }
 
@@ -47,12 +47,12 @@ struct State {
 }
 
 impl Session {
-    pub(crate) fn new(profile: Profile, addresses: Vec<String>, remember: bool, patience: Patience) -> Session {
+    pub(crate) fn new(profile: Profile, addresses: Vec<String>, remember: bool, patience: Patience, proxy: Proxy) -> Session {
         Session {
             patience,
             profile: Arc::new(profile),
             remember,
-            keepalive: DEFAULT_KEEPALIVE,
+            dialling: DialSettings::new(proxy),
             state: Mutex::new(State { addresses, connection: None }),
         }
     }
@@ -60,7 +60,8 @@ impl Session {
     /// A session of the same user that shares no connection with this one.
     pub(crate) fn with_own_connection(&self, keepalive: Keepalive) -> Session {
         let state = Mutex::new(State { addresses: self.addresses(), connection: None });
-        Session { profile: self.profile.clone(), keepalive, state, ..*self }
+        let dialling = DialSettings { keepalive, ..self.dialling.clone() };
+        Session { profile: self.profile.clone(), dialling, state, ..*self }
     }
 
     pub(crate) async fn first_contact(&self) -> Result<()> {
@@ -90,7 +91,7 @@ impl Session {
                 None => false,
             });
             connection
-                .get_or_insert_with(|| dial(self.profile.clone(), addresses.clone(), self.keepalive).boxed().shared())
+                .get_or_insert_with(|| dial(self.profile.clone(), addresses.clone(), self.dialling.clone()).boxed().shared())
                 .clone()
         };
         dialling.await
@@ -114,7 +115,7 @@ impl Session {
     pub(crate) async fn learn(&self, connection: &Connection, headers: &MetadataMap) {
         if headers.contains_key(RENEW_HEADER) && self.profile.is_first_reminder() {
             // The old certificate was accepted, so nothing need fail with the renewal.
-            _ = renew(&self.profile, &connection.address).await;
+            _ = renew(&self.profile, &connection.address, &self.dialling).await;
         }
         let Some(listed) = headers.get(CONTROLLERS_HEADER).and_then(|value| value.to_str().ok()) else { return };
         {

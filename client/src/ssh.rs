@@ -8,20 +8,19 @@ use futures::{StreamExt, stream};
 use leasehand_proto::v1::ssh_request::Body as Up;
 use leasehand_proto::v1::ssh_response::Body as Down;
 use leasehand_proto::{SSH_PIECE_BYTES, Wire, v1};
-use leasehand_transport::explain;
+use leasehand_transport::{Keepalive, explain};
 use tokio::sync::mpsc;
 use tonic::{Response, Streaming};
 
 use crate::budget::RetryBudget;
-use crate::dial::Keepalive;
 use crate::error::{decode, is_transient};
 use crate::retry::Effect;
 use crate::runs::request_id;
 use crate::session::Session;
 use crate::{Client, Error, Job, Result, RunId, Stream, TerminalSize, stubs};
 
-/// A session cannot move to another controller, and its pings queue behind its data, so it is slow to give one up.
-const KEEPALIVE: Keepalive = (Duration::from_secs(10), Duration::from_secs(20));
+/// A session cannot move to another controller, so it is slow to give one up.
+const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(10), timeout: Duration::from_secs(20) };
 const BACKLOG: usize = 4;
 
 /// Describes a session: one command or shell on one host, with live input and output.

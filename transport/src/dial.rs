@@ -18,24 +18,27 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::relay::{self, Refusal};
 use crate::{
-    AddressError, CONTROLLER_NAME, CredentialsError, FRAME_BYTES, Socket, TLS_BUFFER_BYTES, Trust, parse_address,
+    AddressError, CONTROLLER_NAME, CredentialsError, FRAME_BYTES, Keepalive, Proxy, Socket, TLS_BUFFER_BYTES, Trust, parse_address, race,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How much a controller may send ahead of the reader. One stalled stream leaves room for the others.
 const STREAM_WINDOW: u32 = 2 << 20;
 const CONNECTION_WINDOW: u32 = 32 << 20;
+/// A proxy takes data at once and passes it on at the pace of the slow link behind it, where we cannot see it move.
+const PROXY_BACKLOG: Duration = Duration::from_secs(20);
 
 /// Connects to controllers with one identity.
 ///
 /// It copies the credentials when it is made, and so do its channels. After a renewal, make a new dialer and connect
-/// again. It tries one address once: retries and failover are the caller's. An error from [`Dialer::connect`] always
+/// again. It races the addresses of one name, once: retries and failover are the caller's. An error from [`Dialer::connect`] always
 /// means that no request was sent.
 #[derive(Clone, Debug)]
 pub struct Dialer {
     tls: Arc<ClientConfig>,
     timeout: Duration,
-    keepalive: Option<(Duration, Duration)>,
+    keepalive: Option<Keepalive>,
+    proxy: Proxy,
     preamble: String,
 }
 
@@ -43,17 +46,22 @@ impl Dialer {
     /// A dialer that gives up after 3 s and sends no keepalives.
     pub fn new(trust: Trust<'_>) -> Result<Self, CredentialsError> {
         let tls = trust.client_config().map_err(|e| CredentialsError::Invalid(format!("cannot set up TLS: {e}")))?;
-        Ok(Self { tls: Arc::new(tls), timeout: DEFAULT_TIMEOUT, keepalive: None, preamble: String::new() })
+        Ok(Self { tls: Arc::new(tls), timeout: DEFAULT_TIMEOUT, keepalive: None, proxy: Proxy::default(), preamble: String::new() })
     }
 
-    /// Limits name look-up, TCP and TLS together.
+    /// Limits TCP and TLS together. The look-up of a name comes before, and has a limit of its own.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
-    /// While a call is open, pings after `interval` of silence, and drops the connection if `timeout` brings no answer.
-    pub fn with_keepalive(self, interval: Duration, timeout: Duration) -> Self {
-        Self { keepalive: Some((interval, timeout)), ..self }
+    /// Pings a silent controller, and drops the connection if it shows no sign of life.
+    pub fn with_keepalive(self, keepalive: Keepalive) -> Self {
+        Self { keepalive: Some(keepalive), ..self }
+    }
+
+    /// Dials through this proxy.
+    pub fn with_proxy(self, proxy: Proxy) -> Self {
+        Self { proxy, ..self }
     }
 
     /// Names the caller as a relay, so that a path which leads back through it is refused as a loop.
@@ -70,16 +78,18 @@ impl Dialer {
             .max_frame_size(FRAME_BYTES)
             .initial_stream_window_size(STREAM_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW);
-        if let Some((interval, timeout)) = self.keepalive {
-            endpoint = endpoint.http2_keep_alive_interval(interval).keep_alive_timeout(timeout);
+        if let Some(keepalive) = self.keepalive {
+            endpoint = endpoint
+                .http2_keep_alive_interval(keepalive.interval)
+                .keep_alive_while_idle(true)
+                .keep_alive_timeout(Keepalive::PING_TIMEOUT);
         }
         let (dialer, target) = (self.clone(), address.clone());
         let connector = tower::service_fn(move |_: Uri| {
             let (dialer, address) = (dialer.clone(), target.clone());
             async move {
-                let after = dialer.timeout;
-                let opened = tokio::time::timeout(after, dialer.open(&address)).await;
-                opened.unwrap_or(Err(DialError::TimedOut { address, after })).map(TokioIo::new)
+                let handshake = |tcp| dialer.handshake(&address, tcp);
+                race::connect(&address, &dialer.proxy, dialer.timeout, handshake).await.map(TokioIo::new)
             }
         });
         endpoint.connect_with_connector(connector).await.map_err(|error| match DialError::behind(&error) {
@@ -88,10 +98,8 @@ impl Dialer {
         })
     }
 
-    async fn open(&self, address: &str) -> Result<TlsStream<Socket>, DialError> {
+    async fn handshake(&self, address: &str, mut tcp: TcpStream) -> Result<TlsStream<Socket>, DialError> {
         let unreachable = |e: io::Error| DialError::Unreachable { address: address.into(), cause: e.to_string() };
-        let mut tcp = TcpStream::connect(address).await.map_err(unreachable)?;
-        tcp.set_nodelay(true).map_err(unreachable)?;
         tcp.write_all(self.preamble.as_bytes()).await.map_err(unreachable)?;
         let name = ServerName::try_from(CONTROLLER_NAME).expect("the constant is a DNS name");
         let refused = |e| DialError::from_handshake(address.into(), &e);
@@ -102,6 +110,12 @@ impl Dialer {
         // its HTTP/2 settings. Waiting for that tells a refusal from a request that broke off and may have been served.
         if self.tls.client_auth_cert_resolver.has_certs() && stream.fill_buf().await.map_err(refused)?.is_empty() {
             return Err(refused(io::ErrorKind::UnexpectedEof.into()));
+        }
+        if let Some(mut keepalive) = self.keepalive {
+            if self.proxy.tunnel_to(address).is_some() {
+                keepalive.timeout += PROXY_BACKLOG;
+            }
+            stream.get_mut().0.watch(keepalive);
         }
         Ok(stream)
     }

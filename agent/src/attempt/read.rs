@@ -15,6 +15,9 @@ const MAX_WAIT: Duration = Duration::from_secs(300);
 const MAX_ANSWER_BYTES: usize = 1 << 20;
 /// A larger answer could delay a heartbeat, and goes by the second connection.
 const MAX_LINK_ANSWER_BYTES: usize = 4 << 10;
+/// A controller waits this long for an answer, and then asks again. On a slow link, large answers that come too late would
+/// crowd out the uploads for ever. So after one such, output goes in small answers until the uploads have caught up.
+const ANSWER_WITHIN: Duration = Duration::from_secs(5);
 const LAST_BYTES: usize = 256;
 
 /// Bounds the large answers in memory.
@@ -39,7 +42,7 @@ impl Attempt {
             let wait = Duration::from_millis(read.wait_ms).min(MAX_WAIT);
             let _ = tokio::time::timeout(wait, self.until(|state| can_answer(state, index, read.offset))).await;
             let output = self.output(index);
-            if read.offset >= output.stored && output.available().saturating_sub(read.offset) > max as u64 {
+            if read.offset >= output.stored && output.available().saturating_sub(read.offset) > max as u64 && !route.is_slow() {
                 permit = Some(PERMITS.acquire().await);
                 max = MAX_ANSWER_BYTES;
             }
@@ -51,10 +54,13 @@ impl Attempt {
         let answer = v1::SpoolAnswer { id: read.id, unknown: false, stored: output.stored, offset, data, quiet_ms };
         if answer.data.len() <= MAX_LINK_ANSWER_BYTES {
             let _ = link.send(v1::AgentMessage { body: Some(v1::agent_message::Body::Answer(answer)) }).await;
-        } else if let Err(status) =
-            Box::pin(route.call(|mut client| async move { client.answer_read(answer).await })).await
-        {
-            tracing::debug!(attempt = %self.id, "cannot answer a read: {}", status.message());
+        } else {
+            let call = Box::pin(route.call(|mut client| async move { client.answer_read(answer).await }));
+            match tokio::time::timeout(ANSWER_WITHIN, call).await {
+                Ok(Ok(_)) => {}
+                Ok(Err(status)) => tracing::debug!(attempt = %self.id, "cannot answer a read: {}", status.message()),
+                Err(_) => route.mark_slow(),
+            }
         }
         drop(permit);
     }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use leasehand_model::HostName;
-use leasehand_transport::{Backoff, DialError, Dialer, Trust, explain};
+use leasehand_transport::{Backoff, DialError, Proxy, Trust, explain};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
@@ -44,17 +44,16 @@ pub struct ControlLink {
 
 impl ControlLink {
     /// Enrols, unless this host has.
-    pub async fn prepare(dir: PathBuf, args: &Args, relay: Option<Relay>) -> Result<ControlLink, Fatal> {
+    pub async fn prepare(dir: PathBuf, args: &Args, proxy: Proxy, relay: Option<Relay>) -> Result<ControlLink, Fatal> {
         let token = args.token.clone().filter(|token| !token.trim().is_empty());
         let mut address_book = AddressBook::new(args.controller.clone());
-        let identity = match Identity::load(&dir)? {
+        let identity = match Identity::load(&dir, &proxy)? {
             Some(identity) => identity,
             None if address_book.len() == 0 => return Err(Fatal::NoController),
             None => {
                 let name = args.name.clone().map_or_else(|| facts::host_name().parse(), Ok).map_err(Fatal::BadName)?;
-                Identity::new(
-                    identity::enrol(&dir, token.as_ref().ok_or(Fatal::NoToken)?, &name, &mut address_book).await?,
-                )
+                let token = token.as_ref().ok_or(Fatal::NoToken)?;
+                Identity::new(identity::enrol(&dir, token, &name, &mut address_book, &proxy).await?, &proxy)
             }
         };
         let own = identity.credentials();
@@ -126,7 +125,7 @@ impl ControlLink {
         };
         loop {
             tokio::time::sleep(self.backoff.next_delay()).await;
-            let mut dialer = Dialer::new(Trust::Mutual(&self.identity.credentials()))?;
+            let mut dialer = self.identity.dialer(Trust::Mutual(&self.identity.credentials()))?;
             if self.relay.is_some() {
                 dialer = dialer.with_hop(self.name()?);
             }
@@ -175,7 +174,8 @@ impl ControlLink {
             (Err(status), Some(token)) if matches!(status.code(), Code::NotFound | Code::Unauthenticated) => {
                 tracing::warn!("{}; enrolling again", explain(&status));
                 let name = self.name()?;
-                self.identity.replace(identity::enrol(&self.dir, token, &name, &mut self.address_book).await?);
+                let proxy = self.identity.proxy();
+                self.identity.replace(identity::enrol(&self.dir, token, &name, &mut self.address_book, proxy).await?);
                 Ok(Ok(()))
             }
             (renewed, _) => Ok(renewed),

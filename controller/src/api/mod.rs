@@ -41,6 +41,7 @@ use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_model::request::Call;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
+use leasehand_transport::Keepalive;
 pub use rendezvous::SshRendezvous;
 pub use response_sink::ResponseSink;
 pub use stalls::StallLimits;
@@ -59,7 +60,7 @@ const MAX_ENROLMENT_BYTES: usize = 16 << 10;
 const MAX_STREAMS: u32 = 100_000;
 const MAX_ANONYMOUS_STREAMS: u32 = 4;
 /// Frees the connections of clients that vanished. Hosts' leases do not depend on it.
-const KEEPALIVE: Duration = Duration::from_secs(30);
+const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(30), timeout: Duration::from_secs(30) };
 /// How much one call on the leader takes on, so that a long listing or a wide cancel yields to everything else.
 const SLICE: usize = 500;
 
@@ -94,8 +95,8 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         // An ssh session that nobody reads keeps its stream's window full, and must not fill the connection's.
         .initial_connection_window_size(512 << 20)
         .max_frame_size(leasehand_transport::FRAME_BYTES)
-        .http2_keepalive_interval(Some(KEEPALIVE))
-        .http2_keepalive_timeout(Some(KEEPALIVE))
+        .http2_keepalive_interval(Some(KEEPALIVE.interval))
+        .http2_keepalive_timeout(Some(Keepalive::PING_TIMEOUT))
         // h2 takes many resets in a short time for an attack, and closes the connection. A follower ends the long reads
         // of thousands of attempts at once, so that limit must not apply.
         .http2_max_pending_accept_reset_streams(Some(100_000))
@@ -126,7 +127,7 @@ async fn sort(listener: Listener, certified: mpsc::Sender<Conn>, anonymous: mpsc
     let (mut incoming, mut limits) = (pin!(listener.incoming()), Anonymous::default());
     while let Some(connection) = incoming.next().await.transpose()? {
         let sent = match connection.peer().identity {
-            Some(_) => certified.send(connection),
+            Some(_) => certified.send(connection.watched(KEEPALIVE)),
             None => anonymous.send(limits.admit(connection)),
         };
         anyhow::ensure!(sent.await.is_ok(), "a gRPC server has stopped");

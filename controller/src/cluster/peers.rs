@@ -4,14 +4,14 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use leasehand_transport::{Credentials, CredentialsError, DialError, Dialer, Trust};
+use leasehand_transport::{Credentials, CredentialsError, DialError, Dialer, Keepalive, Trust};
 use tokio::sync::OnceCell;
 use tonic::transport::Channel;
 
 const DIAL_WITHIN: Duration = Duration::from_secs(1);
-/// A frozen peer is noticed after twice this, which ends the calls that were forwarded to it.
-const KEEPALIVE: Duration = Duration::from_secs(2);
-const PATIENT_KEEPALIVE: Duration = Duration::from_secs(15);
+/// Giving up on a frozen peer ends the calls that were forwarded to it.
+const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(2), timeout: Duration::from_secs(2) };
+const PATIENT_KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(15), timeout: Duration::from_secs(15) };
 
 /// Dials the other controllers with this controller's certificate.
 ///
@@ -43,7 +43,7 @@ impl Peers {
 
     /// The same, for a stream that cannot be resumed, and so should outlast a short stall.
     pub async fn dial_patiently(&self, address: &str) -> Result<Channel, DialError> {
-        let dialer = self.lock().dialer.clone().with_keepalive(PATIENT_KEEPALIVE, PATIENT_KEEPALIVE);
+        let dialer = self.lock().dialer.clone().with_keepalive(PATIENT_KEEPALIVE);
         dialer.connect(address).await
     }
 
@@ -66,7 +66,7 @@ impl Peers {
 impl Inner {
     fn new(credentials: &Credentials) -> Result<Inner, CredentialsError> {
         let dialer =
-            Dialer::new(Trust::Mutual(credentials))?.with_timeout(DIAL_WITHIN).with_keepalive(KEEPALIVE, KEEPALIVE);
+            Dialer::new(Trust::Mutual(credentials))?.with_timeout(DIAL_WITHIN).with_keepalive(KEEPALIVE);
         Ok(Inner { dialer, shared: HashMap::new() })
     }
 }

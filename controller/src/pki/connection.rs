@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use leasehand_model::HostName;
-use leasehand_transport::{Identity, Kind, Socket, TLS_BUFFER_BYTES};
+use leasehand_transport::{Identity, Keepalive, Kind, Socket, TLS_BUFFER_BYTES};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use tokio_rustls::server::TlsStream;
@@ -54,6 +54,12 @@ impl Conn {
             closed,
             quota: None,
         })
+    }
+
+    /// Makes it fail once the other end has vanished. Its server must ping at the keepalive's interval.
+    pub fn watched(mut self, keepalive: Keepalive) -> Conn {
+        self.stream.get_mut().0.watch(keepalive);
+        self
     }
 
     /// The other end.

@@ -89,13 +89,16 @@ fn offer_links(command: &mut Command, dir: &Path) -> io::Result<()> {
 
 fn hand_on_identity(cx: &Context, command: &mut Command) -> io::Result<()> {
     if let Some(profile) = cx.local_profile.get() {
-        command.env("LEASEHAND_PROFILE", profile).env_remove("LEASEHAND_CONTROLLER");
+        command.env("LEASEHAND_PROFILE", profile).env_remove("LEASEHAND_CONTROLLER").env_remove("LEASEHAND_PROXY");
         return Ok(());
     }
     let inherited = env::var_os("LEASEHAND_PROFILE").filter(|dir| !dir.is_empty()).map(Into::into);
     if let Some(profile) = cx.global.profile.clone().or(inherited) {
         // Modules run in the playbook's directory.
         command.env("LEASEHAND_PROFILE", std::path::absolute(profile)?);
+    }
+    if let Some(proxy) = &cx.global.proxy {
+        command.env("LEASEHAND_PROXY", proxy);
     }
     if !cx.global.controller.is_empty() {
         command.env("LEASEHAND_CONTROLLER", cx.global.controller.join(","));

@@ -47,6 +47,7 @@ impl Agents {
                 .env(REBOOT_COMMAND, std::env::var_os(REBOOT_COMMAND).unwrap_or(NO_REBOOT.into()))
                 .env_remove("LEASEHAND_CONFIG")
                 .env_remove("LEASEHAND_RELAY")
+                .env_remove("LEASEHAND_PROXY")
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
                 .stderr(File::create(&log)?)

@@ -49,7 +49,7 @@ impl Cluster {
         let mut credentials = Credentials::load(&profile).map_err(unusable)?;
         credentials.controllers = vec![address.clone()];
         credentials.save(&profile).map_err(unusable)?;
-        let client = Client::builder().profile(profile).controllers([&address]).connect().await?;
+        let client = Client::builder().profile(profile).controllers([&address]).proxy("none").connect().await?;
         Ok(Cluster { client, address, dir: dir.to_owned(), agents, controller, shutdown })
     }
 
