@@ -8,7 +8,7 @@ use clap::ValueHint;
 use leasehand_client::{Client, ClientBuilder};
 use serde_json::Value;
 
-use crate::console::{Console, Table};
+use crate::console::{Console, Table, Tone};
 use crate::exit::Failure;
 use crate::json;
 
@@ -59,7 +59,11 @@ impl Context {
         if let Some(client) = self.local.get() {
             return Ok(client.clone());
         }
-        Ok(self.builder().connect().await?)
+        let client = self.builder().connect().await?;
+        if let Some(warning) = client.key_exposure() {
+            self.console.note(Tone::Warning, warning);
+        }
+        Ok(client)
     }
 
     pub fn builder(&self) -> ClientBuilder {

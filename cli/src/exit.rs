@@ -45,6 +45,8 @@ pub enum Kind {
     Disconnected,
     /// The user, or a signal, ended the command.
     Interrupted,
+    /// TERM came while it followed its run.
+    Terminated,
     /// Whoever read our output has gone.
     PipeClosed,
     /// Something on this machine went wrong, or a controller reported a fault of its own.
@@ -113,14 +115,17 @@ impl Failure {
                 Code::BadInput
             }
             Kind::Denied | Kind::Unavailable | Kind::Profile => Code::NoController,
-            Kind::InDoubt | Kind::Disconnected => Code::InDoubt,
+            Kind::InDoubt | Kind::Disconnected | Kind::Terminated => Code::InDoubt,
             Kind::PipeClosed => Code::Success,
             Kind::Internal => Code::Failed,
         }
     }
 
     pub fn report(&self, console: &Console, json: bool) {
-        if self.kind == Kind::PipeClosed {
+        if matches!(self.kind, Kind::PipeClosed | Kind::Terminated) {
+            if let Some(run) = self.run {
+                console.note(Tone::Plain, going_on(run));
+            }
             return;
         }
         let mut lines = self.message.lines();
@@ -130,8 +135,7 @@ impl Failure {
         console.painted(Stream::Stderr, &format!("{} {first}", console.paint(Stream::Stderr, tone, lead)));
         lines.for_each(|line| console.note(Tone::Plain, line));
         if let Some(run) = self.run {
-            console
-                .note(Tone::Plain, format_args!("run {run} may be going on; follow it with `leasehand attach {run}`"));
+            console.note(Tone::Plain, going_on(run));
         } else if self.kind == Kind::InDoubt {
             console.note(
                 Tone::Plain,
@@ -144,6 +148,13 @@ impl Failure {
             crate::json::print(console, &json!({"error": error}));
         }
     }
+}
+
+/// What a command says when it exits, and leaves its run as it is.
+fn going_on(run: RunId) -> String {
+    format!(
+        "run {run} may be going on; follow it with `leasehand attach {run}`, or end it with `leasehand cancel {run}`"
+    )
 }
 
 impl From<Error> for Failure {

@@ -47,11 +47,15 @@ fn main() -> ExitCode {
         Command::Dev(args) => block_on(Builder::new_multi_thread(), commands::dev::run(&cx, args)),
         Command::Client(command) => block_on(Builder::new_current_thread(), command.run(&cx)),
     };
+    let is_terminated = result.as_ref().is_err_and(|failure| failure.kind() == Kind::Terminated);
     let code = match result {
         Err(failure) if leasehand_telemetry::log_fatal(failure.message()) => failure.code(),
         result => conclude(&cx.console, cx.json, result),
     };
     trace.end(code);
+    if is_terminated {
+        signals::die_of_termination();
+    }
     code.into()
 }
 
@@ -103,6 +107,10 @@ fn conclude(console: &Console, json: bool, result: Result<Code, Failure>) -> Cod
     };
     failure.report(console, json);
     // There is nowhere left to report a failure to print.
-    _ = if failure.kind() == Kind::Interrupted { console.abandon() } else { console.finish() };
+    _ = if matches!(failure.kind(), Kind::Interrupted | Kind::Terminated) {
+        console.abandon()
+    } else {
+        console.finish()
+    };
     failure.code()
 }

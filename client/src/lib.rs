@@ -83,11 +83,11 @@ use std::sync::Arc;
 
 pub use bytes::Bytes;
 pub use leasehand_model::{
-    Action, Attempt, AttemptId, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation,
-    Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState, Lock, LockStatus,
-    Outcome, Overlap, Plan, PlannedStep, Reaction, Role, Rule, RuleStatus, Run, RunFilter, RunId, RunState, Schedule,
-    ScheduleStatus, Script, Secret, SecretSpec, Source, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp,
-    Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitKind, Workflow,
+    Action, Attempt, AttemptId, AuditDetails, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind,
+    Explanation, Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState,
+    Lock, LockStatus, Outcome, Overlap, Plan, PlannedStep, Reaction, Role, Rule, RuleStatus, Run, RunFilter, RunId,
+    RunState, Schedule, ScheduleStatus, Script, Secret, SecretSpec, Source, Status, Step, StoreStatus, Stream,
+    TerminalSize, Timestamp, Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;

@@ -47,7 +47,13 @@ struct State {
 }
 
 impl Session {
-    pub(crate) fn new(profile: Profile, addresses: Vec<String>, remember: bool, patience: Patience, proxy: Proxy) -> Session {
+    pub(crate) fn new(
+        profile: Profile,
+        addresses: Vec<String>,
+        remember: bool,
+        patience: Patience,
+        proxy: Proxy,
+    ) -> Session {
         Session {
             patience,
             profile: Arc::new(profile),
@@ -91,7 +97,9 @@ impl Session {
                 None => false,
             });
             connection
-                .get_or_insert_with(|| dial(self.profile.clone(), addresses.clone(), self.dialling.clone()).boxed().shared())
+                .get_or_insert_with(|| {
+                    dial(self.profile.clone(), addresses.clone(), self.dialling.clone()).boxed().shared()
+                })
                 .clone()
         };
         dialling.await
@@ -130,6 +138,10 @@ impl Session {
             let (working, listed) = (connection.address.clone(), listed.to_owned());
             self.profile.keep_controllers(move |stored| merge(&working, &listed, stored)).await;
         }
+    }
+
+    pub(crate) fn profile_dir(&self) -> &std::path::Path {
+        self.profile.dir()
     }
 
     pub(crate) fn user_name(&self) -> String {

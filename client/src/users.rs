@@ -8,12 +8,18 @@ use leasehand_transport::{Credentials, CredentialsError, PrivateKey, files};
 use crate::error::decode;
 use crate::retry::Effect;
 use crate::stubs::rpc;
-use crate::{Client, Error, Result, User, UserSpec};
+use crate::{Bytes, Client, Error, Result, User, UserSpec};
 
 impl Client {
     /// The name of the user whose profile this client has.
     pub fn user_name(&self) -> String {
         self.session.user_name()
+    }
+
+    /// A warning if other users of this machine can read the profile's key.
+    #[doc(hidden)]
+    pub fn key_exposure(&self) -> Option<String> {
+        Credentials::exposure(self.session.profile_dir())
     }
 
     /// Adds a user, and writes their profile to `dir`, which must not hold one. Their key is made here.
@@ -29,40 +35,67 @@ impl Client {
         self.put_user(name, spec, dir.as_ref(), true).await
     }
 
+    /// Gives an active user a new key, and writes their profile to `dir`, which may hold their old one. Their rights and their
+    /// expiry stay, and the old key stops working.
+    pub async fn rekey_user(&self, name: &str, dir: impl AsRef<Path>) -> Result<User> {
+        let (key, signing_request) = new_key(name, dir.as_ref(), true)?;
+        let request = v1::RekeyUserRequest { name: name.into(), signing_request };
+        let issued = self.session.unary(Effect::Change, request, rpc!(users.rekey_user)).await?;
+        self.save_profile(key, issued, dir.as_ref())
+    }
+
     /// Every user, by name. One with a TTL is forgotten a day after it.
     pub async fn users(&self) -> Result<Vec<User>> {
         let pages = self.session.pages(v1::ListUsersRequest {}, rpc!(users.list_users)).await?;
         pages.into_iter().flat_map(|page| page.users).map(decode).collect()
     }
 
-    /// Refuses a user's identity from now on. Their streams close and their waiting jobs fail; running jobs go on.
+    /// Refuses a user's identity from now on. Their streams close, their waiting work ends for good, and their rules and
+    /// schedules are paused. Running jobs go on.
     pub async fn revoke_user(&self, name: &str) -> Result<()> {
+        self.revoke_user_and_list(name).await.map(drop)
+    }
+
+    /// The same, and returns the names of their rules and of their schedules.
+    #[doc(hidden)]
+    pub async fn revoke_user_and_list(&self, name: &str) -> Result<(Vec<String>, Vec<String>)> {
         let request = v1::RevokeUserRequest { name: name.into() };
-        Ok(self.session.unary(Effect::Change, request, rpc!(users.revoke_user)).await.map(drop)?)
+        let revoked = self.session.unary(Effect::Change, request, rpc!(users.revoke_user)).await?;
+        Ok((revoked.rules, revoked.schedules))
     }
 
     async fn put_user(&self, name: &str, spec: UserSpec, dir: &Path, replace: bool) -> Result<User> {
-        let local = |error: CredentialsError| Error::Invalid(error.to_string());
-        match Credentials::load(dir) {
-            Err(CredentialsError::Missing(_)) => {}
-            Ok(earlier) if replace && earlier.identity().name.eq_ignore_ascii_case(name.trim()) => {}
-            Ok(earlier) => {
-                let (dir, name) = (dir.display(), &earlier.identity().name);
-                return Err(Error::Invalid(format!("{dir} holds the profile of {name}; choose another directory")));
-            }
-            Err(error) => return Err(local(error)),
-        }
-        // A key that could not be saved would leave a user whom nobody is, or lock out the one that it replaced.
-        let probe = dir.join(".writable");
-        files::create_dir(dir).and_then(|()| files::replace(&probe, "")).map_err(local)?;
-        _ = std::fs::remove_file(probe);
-
-        let key = PrivateKey::generate().map_err(local)?;
-        let signing_request = key.signing_request().map_err(local)?.into();
+        let (key, signing_request) = new_key(name, dir, replace)?;
         let request = v1::AddUserRequest { name: name.into(), spec: spec.to_wire(), signing_request, replace };
-        let added = self.session.unary(Effect::Change, request, rpc!(users.add_user)).await?;
-        let profile = Credentials::new(key, &added.certificate, &added.authorities, self.session.addresses());
-        profile.map_err(Error::malformed)?.save(dir).map_err(|error| Error::Io(std::io::Error::other(error)))?;
-        decode(added.user)
+        let issued = self.session.unary(Effect::Change, request, rpc!(users.add_user)).await?;
+        self.save_profile(key, issued, dir)
     }
+
+    fn save_profile(&self, key: PrivateKey, issued: v1::AddUserResponse, dir: &Path) -> Result<User> {
+        let profile = Credentials::new(key, &issued.certificate, &issued.authorities, self.session.addresses());
+        profile.map_err(Error::malformed)?.save(dir).map_err(|error| Error::Io(std::io::Error::other(error)))?;
+        decode(issued.user)
+    }
+}
+
+/// A key and its signing request, if `dir` can take the profile. With `replace`, it may hold an earlier one of that name.
+fn new_key(name: &str, dir: &Path, replace: bool) -> Result<(PrivateKey, Bytes)> {
+    let local = |error: CredentialsError| Error::Invalid(error.to_string());
+    match Credentials::load(dir) {
+        Err(CredentialsError::Missing(_)) => {}
+        Ok(earlier) if replace && earlier.identity().name.eq_ignore_ascii_case(name.trim()) => {}
+        Ok(earlier) => {
+            let (dir, name) = (dir.display(), &earlier.identity().name);
+            return Err(Error::Invalid(format!("{dir} holds the profile of {name}; choose another directory")));
+        }
+        Err(error) => return Err(local(error)),
+    }
+    // A key that could not be saved would leave a user whom nobody is, or lock out the one that it replaced.
+    let probe = dir.join(".writable");
+    files::create_dir(dir).and_then(|()| files::replace(&probe, "")).map_err(local)?;
+    _ = std::fs::remove_file(probe);
+
+    let key = PrivateKey::generate().map_err(local)?;
+    let signing_request = key.signing_request().map_err(local)?.into();
+    Ok((key, signing_request))
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, anyhow, bail};
-use leasehand_transport::{Backoff, Credentials, parse_address};
+use leasehand_transport::{Backoff, Credentials, files, parse_address};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -48,6 +48,10 @@ impl Controller {
         let advertise = settings.advertise.as_deref().map(parse_address).transpose()?;
         let credentials = own_credentials(&authority, advertise.as_deref())?;
         let listener = Listener::bind(&settings.listen, &credentials)?;
+        pki::point_admin_profile(&settings.dir, listener.local_addr());
+        for warning in settings.secret_files().iter().filter_map(|path| files::exposure(path)) {
+            warn!("{warning}");
+        }
         let webhook = settings.webhook.as_ref().map(|webhook| Webhook::bind(webhook, listener.handle())).transpose()?;
         let meters = Meters::new(&settings, &credentials);
         // Probes are answered while the store is awaited, or a supervisor would take that wait for a hang.

@@ -30,6 +30,8 @@ pub struct Settings {
     pub lease: Duration,
     /// How long finished runs and events stay readable.
     pub retain: Duration,
+    /// How long entries of the audit trail do, if that is longer.
+    pub audit_retain: Duration,
     /// How long the certificates that it issues last.
     pub certificate_lifetime: Duration,
     /// The size of the store's data above which it takes no new runs.
@@ -60,6 +62,7 @@ impl Settings {
             advertise: None,
             lease: Duration::from_secs(10),
             retain: month,
+            audit_retain: Duration::from_secs(365 * 86_400),
             certificate_lifetime: month,
             high_water: 3 << 29,
             disk_reserve: None,
@@ -80,6 +83,17 @@ impl Settings {
         }
     }
 
+    /// The files that hold its keys and tokens.
+    pub(crate) fn secret_files(&self) -> Vec<PathBuf> {
+        let mut files = crate::pki::key_files(&self.dir).to_vec();
+        files.extend(self.etcd.as_ref().and_then(|etcd| etcd.key.clone()));
+        if let Some(webhook) = &self.webhook {
+            files.push(webhook.token_file.clone());
+            files.extend(webhook.certificate.as_ref().map(|(_, key)| key.clone()));
+        }
+        files
+    }
+
     pub(crate) fn leader_config(&self, me: ControllerId) -> Config {
         let Settings { lease, retain, features, safe_mode, .. } = *self;
         Config { me, lease, retain, seed: fastrand::u64(..), measure: crate::layout::size, features, safe_mode }
@@ -89,6 +103,10 @@ impl Settings {
         let second = Duration::from_secs(1);
         ensure!((second..=3600 * second).contains(&self.lease), "--lease must be from 1s to 1h, such as 10s");
         ensure!((second..=MAX_DURATION).contains(&self.retain), "--retain must be from 1s to ten years, such as 30d");
+        ensure!(
+            (second..=MAX_DURATION).contains(&self.audit_retain),
+            "--audit-retain must be from 1s to ten years, such as 365d"
+        );
         ensure!(
             (2 * second..=MAX_DURATION).contains(&self.certificate_lifetime),
             "--certificate-lifetime must be from 2s to ten years, such as 30d"

@@ -31,6 +31,7 @@ pub mod template;
 pub mod trace;
 
 mod admission;
+mod audit;
 mod catalog;
 mod context;
 mod fleet;
@@ -45,7 +46,7 @@ mod windows;
 pub use secret::{Secret, SecretSpec};
 pub use syntax::HostName;
 pub use types::action::{Action, Content, Fetch, FileSync, Login, Script, Source, TerminalSize, Upload};
-pub use types::event::{Event, EventKind};
+pub use types::event::{AuditDetails, Event, EventKind};
 pub use types::fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
 pub use types::ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
 pub use types::refusal::{Refusal, RefusalKind};

@@ -6,7 +6,7 @@ use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_DURATION, MAX_LIMIT_BYTES, MAX_LIMIT_ENTRIES};
 use crate::records::RunRecord;
 use crate::syntax::{Candidate, TagPattern, Target};
-use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Role, User, UserSpec};
+use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Role, Secret, User, UserSpec, Workflow};
 
 pub type Labels = BTreeMap<String, String>;
 
@@ -67,11 +67,11 @@ impl Rights {
         }
     }
 
-    /// The refusal of `what`, which is outside the user's hosts.
-    pub fn beyond(&self, what: &str) -> Refusal {
+    /// A refusal that names the user's hosts, and goes on with `problem`.
+    pub fn beyond(&self, problem: &str) -> Refusal {
         let limit =
             if let Reach::Only(target) = &self.hosts { clipped(&target.to_string(), 200) } else { "none".into() };
-        self.denied(format!("may use only the hosts `{limit}`, and {what} goes beyond them"))
+        self.denied(format!("may use only the hosts `{limit}`, and {problem}"))
     }
 
     /// The account for a step that names none; empty for the agent's own.
@@ -101,6 +101,11 @@ impl Rights {
         }
     }
 
+    /// Whether a secret's `--users` allows this user.
+    pub fn may_use(&self, secret: &Secret) -> bool {
+        secret.users.contains(&self.user) || (secret.users.is_empty() && !self.is_limited())
+    }
+
     /// A limited user deals only with the rules and schedules that they added.
     pub fn manages(&self, author: &str) -> bool {
         !self.is_limited() || author == self.user
@@ -116,12 +121,25 @@ impl Rights {
 
     /// Whether the user could have submitted this run, and so may read and cancel it. `reaches` is None for a host that
     /// is gone. That, or an account from a template, cannot be judged, and leaves the run to its owner.
-    pub fn covers(&self, run: &RunRecord, reaches: impl Fn(&HostName) -> Option<bool>) -> bool {
+    /// `is_open` says whether they [may use](Rights::may_use) the secret of that name. Masking can be got round, so the output
+    /// of a job with any other is closed to them.
+    pub fn covers(
+        &self,
+        run: &RunRecord,
+        reaches: impl Fn(&HostName) -> Option<bool>,
+        is_open: impl Fn(&str) -> bool,
+    ) -> bool {
         let own = run.user == self.user;
         let mut hosts = run.hosts.iter().chain(run.step_hosts.values().flatten());
         let account = |user: &str| self.check_account(user).is_ok() || own && crate::template::is_template(user);
         (!self.limits_hosts() || hosts.all(|host| reaches(host).unwrap_or(own)))
             && run.workflow.all_steps().all(|step| account(&step.user))
+            && (own || run.workflow.all_steps().flat_map(|step| step.secrets.values()).all(|name| is_open(name)))
+    }
+
+    /// Whether the user may read the event for which a rule made this workflow, or there is none.
+    pub fn hears_trigger(&self, workflow: &Workflow, reaches: impl Fn(&HostName) -> Option<bool>) -> bool {
+        workflow.event.is_empty() || self.hears(&Event::from_templates(&workflow.event), reaches)
     }
 
     /// Whether the user may learn of an event. `reaches` is as for [`Rights::covers`].
@@ -200,7 +218,7 @@ pub(crate) fn parse_host_limit(text: &str) -> Result<Target, Refusal> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Step, Workflow};
+    use crate::Step;
 
     fn rights(hosts: &str, run_as: &[&str], tags: &[&str]) -> Rights {
         let words = |words: &[&str]| words.iter().map(|word| word.to_string()).collect();
@@ -219,7 +237,11 @@ mod tests {
         let covered = |user: &str, host: &str, delegate: &str, account: &str| {
             let workflow = Workflow::new(host, Step { user: account.into(), ..Default::default() });
             let (hosts, step_hosts) = (vec![host.parse().unwrap()], [(0, vec![delegate.parse().unwrap()])].into());
-            ann.covers(&RunRecord { user: user.into(), workflow, hosts, step_hosts, ..Default::default() }, fleet(&ann))
+            ann.covers(
+                &RunRecord { user: user.into(), workflow, hosts, step_hosts, ..Default::default() },
+                fleet(&ann),
+                |_| false,
+            )
         };
         assert!(covered("bob", "web-1", "web-2", "deploy") && covered("ann", "gone", "web-2", "{{ item }}"));
         for (user, host, delegate, account) in [

@@ -9,7 +9,11 @@ pub(crate) fn new(kind: WaitKind, name: impl ToString, text: String, remedy: Str
     Wait { kind, name: name.to_string(), text, remedy, ..Default::default() }
 }
 
-/// The remedy of cancelling a run.
+/// The remedy for run `waiting` of cancelling the one that is in its way. There is none if that is the run itself.
+pub(crate) fn cancel_other(blocker: RunId, waiting: RunId) -> String {
+    if blocker == waiting { String::new() } else { cancel(blocker) }
+}
+
 pub(crate) fn cancel(run: RunId) -> String {
     format!("leasehand cancel {run}")
 }
@@ -23,15 +27,15 @@ pub(crate) fn for_leader(cx: &LeaderContext) -> Wait {
     new(WaitKind::Dispatch, "", text.to_owned(), remedy.to_owned())
 }
 
-pub(crate) fn until(cx: &LeaderContext, kind: WaitKind, what: &str, until: Moment, run: RunId) -> Wait {
+pub(crate) fn until(cx: &LeaderContext, kind: WaitKind, what: &str, until: Moment) -> Wait {
     let text = format!("{what}, due in {}", format_age(until.since(cx.now().steady)));
-    Wait { until: Some(cx.now().wall_at(until)), ..new(kind, "", text, cancel(run)) }
+    Wait { until: Some(cx.now().wall_at(until)), ..new(kind, "", text, String::new()) }
 }
 
-pub(crate) fn for_window(cx: &LeaderContext, windows: &Windows, opens: Option<Timestamp>, run: RunId) -> Wait {
+pub(crate) fn for_window(cx: &LeaderContext, windows: &Windows, opens: Option<Timestamp>) -> Wait {
     let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(cx.now().wall))));
     let text = format!("its window ({}){}", windows.description(), when.unwrap_or_default());
-    Wait { until: opens, ..new(WaitKind::Window, windows.description(), text, cancel(run)) }
+    Wait { until: opens, ..new(WaitKind::Window, windows.description(), text, String::new()) }
 }
 
 /// The time since `since`, such as `3m`.

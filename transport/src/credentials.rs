@@ -70,6 +70,11 @@ impl Credentials {
             .map_err(|e| e.in_file(dir.join(CERTIFICATE_FILE)))
     }
 
+    /// A warning if other users can read the key in this directory.
+    pub fn exposure(dir: &Path) -> Option<String> {
+        files::exposure(&dir.join(KEY_FILE))
+    }
+
     /// Writes the files that differ, durably.
     ///
     /// The certificate goes last, and a directory without one holds no identity. A crash during a renewal leaves the

@@ -18,7 +18,8 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::relay::{self, Refusal};
 use crate::{
-    AddressError, CONTROLLER_NAME, CredentialsError, FRAME_BYTES, Keepalive, Proxy, Socket, TLS_BUFFER_BYTES, Trust, parse_address, race,
+    AddressError, CONTROLLER_NAME, CredentialsError, FRAME_BYTES, Keepalive, Proxy, Socket, TLS_BUFFER_BYTES, Trust,
+    parse_address, race,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -46,7 +47,13 @@ impl Dialer {
     /// A dialer that gives up after 3 s and sends no keepalives.
     pub fn new(trust: Trust<'_>) -> Result<Self, CredentialsError> {
         let tls = trust.client_config().map_err(|e| CredentialsError::Invalid(format!("cannot set up TLS: {e}")))?;
-        Ok(Self { tls: Arc::new(tls), timeout: DEFAULT_TIMEOUT, keepalive: None, proxy: Proxy::default(), preamble: String::new() })
+        Ok(Self {
+            tls: Arc::new(tls),
+            timeout: DEFAULT_TIMEOUT,
+            keepalive: None,
+            proxy: Proxy::default(),
+            preamble: String::new(),
+        })
     }
 
     /// Limits TCP and TLS together. The look-up of a name comes before, and has a limit of its own.

@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -46,6 +46,18 @@ pub fn read(path: &Path) -> Result<Option<String>, CredentialsError> {
         return Err(CredentialsError::Invalid("it is larger than 1 MiB".into()).in_file(path));
     }
     Ok(Some(text.trim_start_matches('\u{feff}').to_owned()))
+}
+
+/// A warning if users other than its owner can read this file, which holds a key or a token.
+///
+/// A file of another user's that we read through its group was shared with us on purpose.
+pub fn exposure(path: &Path) -> Option<String> {
+    let metadata = fs::metadata(path).ok()?;
+    let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
+    let mode = metadata.mode() & 0o777;
+    (mode & 0o004 != 0 || (is_ours && mode & 0o040 != 0)).then(|| {
+        format!("other users can read {} (mode {mode:04o}), which is a secret; `chmod go-r` it", path.display())
+    })
 }
 
 /// Makes a directory and its parents with mode 0700. One that exists keeps its mode.

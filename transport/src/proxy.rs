@@ -128,7 +128,8 @@ mod tests {
 
     #[test]
     fn a_bad_url_is_refused_without_showing_its_password() {
-        for url in ["socks5://u:hush@a:1", "https://u:hush@a", "http://u:hush@a:99999", "http://u:hush@a b", "ftp://a"] {
+        for url in ["socks5://u:hush@a:1", "https://u:hush@a", "http://u:hush@a:99999", "http://u:hush@a b", "ftp://a"]
+        {
             assert!(!Proxy::parse(url).unwrap_err().to_string().contains("hush"), "{url}");
         }
     }

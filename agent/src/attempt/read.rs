@@ -42,7 +42,10 @@ impl Attempt {
             let wait = Duration::from_millis(read.wait_ms).min(MAX_WAIT);
             let _ = tokio::time::timeout(wait, self.until(|state| can_answer(state, index, read.offset))).await;
             let output = self.output(index);
-            if read.offset >= output.stored && output.available().saturating_sub(read.offset) > max as u64 && !route.is_slow() {
+            if read.offset >= output.stored
+                && output.available().saturating_sub(read.offset) > max as u64
+                && !route.is_slow()
+            {
                 permit = Some(PERMITS.acquire().await);
                 max = MAX_ANSWER_BYTES;
             }

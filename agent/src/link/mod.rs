@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use leasehand_model::HostName;
-use leasehand_transport::{Backoff, DialError, Proxy, Trust, explain};
+use leasehand_transport::{Backoff, Credentials, DialError, Proxy, Trust, explain, files};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
@@ -46,6 +46,15 @@ impl ControlLink {
     /// Enrols, unless this host has.
     pub async fn prepare(dir: PathBuf, args: &Args, proxy: Proxy, relay: Option<Relay>) -> Result<ControlLink, Fatal> {
         let token = args.token.clone().filter(|token| !token.trim().is_empty());
+        let holds_token = |file: &&PathBuf| {
+            token
+                .as_ref()
+                .is_some_and(|token| std::fs::read_to_string(file).is_ok_and(|text| text.contains(token.trim())))
+        };
+        let config = args.config.as_ref().filter(holds_token).and_then(|file| files::exposure(file));
+        for warning in config.into_iter().chain(Credentials::exposure(&dir)) {
+            tracing::warn!("{warning}");
+        }
         let mut address_book = AddressBook::new(args.controller.clone());
         let identity = match Identity::load(&dir, &proxy)? {
             Some(identity) => identity,

@@ -37,6 +37,9 @@ pub struct Args {
     /// How long finished runs, their output and events stay readable [default: 30d]
     #[arg(long, env = "LEASEHAND_RETAIN", value_name = "D", value_parser = parse_duration)]
     retain: Option<Duration>,
+    /// How long entries of the audit trail stay readable, if that is longer than --retain [default: 365d]
+    #[arg(long, env = "LEASEHAND_AUDIT_RETAIN", value_name = "D", value_parser = parse_duration)]
+    audit_retain: Option<Duration>,
     /// The lifetime of the certificates that it issues; they renew themselves [default: 30d]
     #[arg(long, env = "LEASEHAND_CERTIFICATE_LIFETIME", value_name = "D", value_parser = parse_duration)]
     certificate_lifetime: Option<Duration>,
@@ -107,6 +110,7 @@ pub async fn run(args: Args) -> Result<Code, Failure> {
     settings.safe_mode = args.safe_mode;
     settings.lease = args.lease.unwrap_or(settings.lease);
     settings.retain = args.retain.unwrap_or(settings.retain);
+    settings.audit_retain = args.audit_retain.unwrap_or(settings.audit_retain);
     settings.certificate_lifetime = args.certificate_lifetime.unwrap_or(settings.certificate_lifetime);
     settings.high_water = args.high_water.unwrap_or(settings.high_water);
     settings.disk_reserve = args.disk_reserve;

@@ -5,12 +5,43 @@
 
 use std::time::Duration;
 
-use leasehand_client::{Action, Content, Fetch, FileSync, Lock, Script, Source, Step, TerminalSize, Upload, Workflow};
+use leasehand_client::{
+    Action, Content, Fetch, FileSync, Lock, Rule, Schedule, Script, Source, Step, TerminalSize, Upload, Workflow,
+};
 use leasehand_model::Login;
 use leasehand_model::exhaustive::{Exhaustive, Twin};
 
 use super::node::Node;
 use crate::json;
+
+pub fn rule(rule: Rule) -> Node {
+    let Twin::<Rule> { name, tag, when, from, concurrency, rate, timeout, wait_online, workflow: body } =
+        rule.into_twin();
+    Node::fields([
+        ("name", Node::Text(name)),
+        ("match", Node::Text(tag)),
+        ("when", Node::Text(when)),
+        ("from", Node::list(from, Node::Text)),
+        ("concurrency", Node::optional(concurrency, |count| Node::Json(count.into()))),
+        ("rate", Node::Text(rate)),
+        ("wait_online", Node::optional(wait_online, Node::Duration)),
+        ("timeout", Node::optional(timeout, Node::Duration)),
+        ("workflow", workflow(body)),
+    ])
+}
+
+pub fn schedule(schedule: Schedule) -> Node {
+    let Twin::<Schedule> { name, cron, every, timezone, overlap, timeout, workflow: body } = schedule.into_twin();
+    Node::fields([
+        ("name", Node::Text(name)),
+        ("cron", Node::Text(cron)),
+        ("every", Node::optional(every, Node::Duration)),
+        ("timezone", Node::Text(timezone)),
+        ("overlap", Node::Text(overlap.to_string())),
+        ("timeout", Node::optional(timeout, Node::Duration)),
+        ("workflow", workflow(body)),
+    ])
+}
 
 pub fn workflow(workflow: Workflow) -> Node {
     let Twin::<Workflow> {

@@ -9,7 +9,8 @@ mod node;
 mod tests;
 mod text;
 
-use leasehand_client::{Stream, Workflow};
+use leasehand_client::{Rule, Schedule, Stream, Workflow};
+use serde_json::Value;
 
 use crate::console::Console;
 use crate::json;
@@ -24,4 +25,16 @@ pub fn print(console: &Console, workflow: Workflow, wants_json: bool) {
     for line in text::lines(&tree) {
         console.say(line);
     }
+}
+
+pub fn workflow_json(workflow: Workflow) -> Value {
+    describe::workflow(workflow).into_json()
+}
+
+pub fn rule_json(rule: Rule) -> Value {
+    describe::rule(rule).into_json()
+}
+
+pub fn schedule_json(schedule: Schedule) -> Value {
+    describe::schedule(schedule).into_json()
 }

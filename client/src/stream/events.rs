@@ -33,6 +33,8 @@ impl Client {
     }
 
     /// The same for the audit trail: the events in which somebody did something, or was denied. It is for admins.
+    ///
+    /// Each has its [`audit`](Event::audit) details. The trail has a retention of its own, so it can begin before the log does.
     pub fn audit(&self, after_seq: u64, follow: bool) -> EventReader {
         self.read_events(v1::ReadEventsRequest { after_seq, follow, audit: true, ..Default::default() })
     }

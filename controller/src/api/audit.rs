@@ -53,7 +53,8 @@ pub async fn watch(node: &Arc<Node>, peer: &Peer, path: &str, headers: &http::He
     let data = json!({"call": call, "reason": reason, "from": peer.address.ip(), "unrecorded": unrecorded});
     let node = node.clone();
     // In a task of its own, so that a caller cannot avoid the record by hanging up.
-    let recording = tokio::spawn(async move { record(&node, EventKind::AuditDenied, source, &data).await });
+    let recording = async move { record(&node, EventKind::AuditDenied, source, &data).await };
+    let recording = tokio::spawn(super::scope::from(Some(peer.address.ip().to_canonical()), recording));
     _ = timeout(RECORD_WITHIN, recording).await;
 }
 
@@ -61,9 +62,10 @@ pub async fn record(node: &Arc<Node>, kind: EventKind, source: String, data: &se
     let request = v1::AuditRequest { kind: kind.to_wire(), source, data: data.to_string() };
     match forward::find_leader(node, false).await? {
         Route::Here => Api(node.clone()).audit_here(request).await,
-        Route::Leader(leader) => {
-            leader.call(node, |channel| async { PeersClient::new(channel).audit(request).await }).await.map(drop)
-        }
+        Route::Leader(leader) => leader
+            .call(node, |channel| async { PeersClient::new(channel).audit(forward::request(request)).await })
+            .await
+            .map(drop),
     }
 }
 

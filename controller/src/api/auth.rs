@@ -94,16 +94,19 @@ where
             let (mut head, body) = request.into_parts();
             let (peer, uri) = (head.extensions.get::<Peer>().cloned(), head.uri.clone());
             let direct = head.extensions.get::<Peer>().is_some_and(|peer| peer.via.is_empty());
+            let address = peer.as_ref().and_then(|peer| forward::take_address(peer, &mut head));
             let call = Call::begin(&mut head);
             let mut response = match admit(&node, &mut head).await {
                 Ok(Route::Here) => {
                     let account = head.extensions.get().map_or_else(|| "anonymous".into(), Caller::account);
                     let answer = call.answer(inner.call(http::Request::from_parts(head, body)));
-                    scope::serve(account, answer).await.unwrap_or_else(|fault| Ok(fault.into_http()))?
+                    scope::from(address, scope::serve(account, answer))
+                        .await
+                        .unwrap_or_else(|fault| Ok(fault.into_http()))?
                 }
                 Ok(Route::Leader(leader)) => {
                     call.note_forwarded(&leader.address);
-                    leader.forward(&node, head, body).await.unwrap_or_else(Status::into_http)
+                    leader.forward(&node, head, body, address).await.unwrap_or_else(Status::into_http)
                 }
                 Err(status) => status.into_http(),
             };

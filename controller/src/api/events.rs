@@ -6,12 +6,13 @@ use leasehand_model::{Event, Refusal, Role, Timestamp};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, events_server::Events};
 use prost::Message;
-use tonic::{Request, Response};
+use tonic::{Request, Response, Status};
 
 use super::auth::Caller;
-use super::response_sink::{PAGE_BYTES, Streamed};
+use super::response_sink::{PAGE_BYTES, ResponseSink, Streamed};
 use super::{Answer, Api, refused};
 use crate::archive::EventFilter;
+use crate::node::Node;
 
 #[tonic::async_trait]
 impl Events for Api {
@@ -43,6 +44,13 @@ impl Events for Api {
                     node.log.wait_past(cursor).await;
                 }
                 let events = node.seek_events(&mut cursor, filter).await?;
+                if audit {
+                    let next = match events.first() {
+                        Some(first) => first.seq,
+                        None => node.head().await?.event + 1,
+                    };
+                    send_expired_entries(&node, &mut cursor, next, filter, pattern.as_ref(), &sink).await?;
+                }
                 if events.is_empty() {
                     // Everything up to the head is past retention.
                     let through_seq = node.head().await?.event.max(cursor);
@@ -63,7 +71,7 @@ impl Events for Api {
                         cursor = event.seq;
                         let tagged = pattern.as_ref().is_none_or(|pattern| pattern.matches(&event.tag));
                         if tagged && filter.matches(event) && authoriser.may_read_event(event).await? {
-                            let event: v1::Event = Event::clone(event).with_data().to_wire();
+                            let event = to_wire(event, audit);
                             bytes += event.encoded_len();
                             events.push(event);
                         }
@@ -74,6 +82,43 @@ impl Events for Api {
             Ok(())
         })
     }
+}
+
+/// Sends the entries of the audit trail between `cursor` and `next`, where the log has expired, and moves `cursor` past them.
+async fn send_expired_entries(
+    node: &Node,
+    cursor: &mut u64,
+    next: u64,
+    filter: EventFilter,
+    pattern: Option<&TagPattern>,
+    sink: &ResponseSink<v1::ReadEventsResponse>,
+) -> Result<(), Status> {
+    while *cursor + 1 < next {
+        let entries = node.archive.expired_audit_entries(*cursor + 1..next, filter.since).await?;
+        if entries.is_empty() {
+            break;
+        }
+        let mut rest = entries.iter().peekable();
+        while rest.peek().is_some() {
+            let (mut page, mut bytes) = (v1::ReadEventsResponse::default(), 0);
+            while let Some(entry) = rest.next_if(|_| bytes < PAGE_BYTES) {
+                page.expired += missing(std::mem::replace(cursor, entry.seq), entry.seq);
+                if filter.matches(entry) && pattern.is_none_or(|pattern| pattern.matches(&entry.tag)) {
+                    bytes += page.events.push_mut(to_wire(entry, true)).encoded_len();
+                }
+            }
+            sink.send(v1::ReadEventsResponse { through_seq: *cursor, ..page }).await?;
+        }
+    }
+    Ok(())
+}
+
+fn to_wire(event: &Event, with_audit_details: bool) -> v1::Event {
+    let mut sent = event.clone().with_data();
+    if with_audit_details {
+        sent.audit = event.audit.clone();
+    }
+    sent.to_wire()
 }
 
 /// How many events lay between two numbers. A restore makes the numbers jump, and that loses none.

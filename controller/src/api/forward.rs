@@ -1,5 +1,6 @@
 //! Passes a call to the leader as it is, and the leader's answer back.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use http::HeaderValue;
@@ -13,9 +14,13 @@ use super::auth::Caller;
 use super::status::not_applied;
 use crate::cluster;
 use crate::node::Node;
+use crate::pki::Peer;
 
 /// Holds the kind, name and key of the user or host whose call this is, or nothing for an anonymous one.
 pub const FORWARDED_FOR: &str = "leasehand-forwarded-for";
+
+/// Holds the IP address of that caller.
+const FORWARDED_FROM: &str = "leasehand-forwarded-from";
 
 /// How long a call waits for a leader. That is enough for an election, and in an outage the client soon learns of it.
 const LEADER_WITHIN: Duration = Duration::from_secs(4);
@@ -70,6 +75,24 @@ pub fn caller_in(header: &HeaderValue) -> Option<Caller> {
     Some(Caller::new(kind, name, key))
 }
 
+/// The address of the user or host behind a call. Anybody could set the header, so it is believed only from a controller.
+pub fn take_address(peer: &Peer, head: &mut http::request::Parts) -> Option<IpAddr> {
+    let claimed = head.headers.remove(FORWARDED_FROM).and_then(|value| value.to_str().ok()?.parse().ok());
+    let is_controller = peer.identity.as_ref().is_some_and(|who| who.kind == Kind::Controller);
+    let is_for_another =
+        head.headers.contains_key(FORWARDED_FOR) || head.uri.path().starts_with("/leasehand.v1.Peers/");
+    if is_controller && is_for_another { claimed } else { Some(peer.address.ip().to_canonical()) }
+}
+
+/// A request to the leader on behalf of this task's caller.
+pub fn request<T>(message: T) -> tonic::Request<T> {
+    let mut request = super::trace::request(message);
+    if let Some(value) = super::scope::address().and_then(|address| address.to_string().parse().ok()) {
+        request.metadata_mut().insert(FORWARDED_FROM, value);
+    }
+    request
+}
+
 impl Remote {
     /// Makes a call of this controller's own. After a failure of the connection, the next one dials afresh.
     pub async fn call<T, F: Future<Output = Result<T, Status>>>(
@@ -91,6 +114,7 @@ impl Remote {
         node: &Node,
         mut head: http::request::Parts,
         body: Body,
+        address: Option<IpAddr>,
     ) -> Result<http::Response<Body>, Status> {
         let caller = head
             .extensions
@@ -99,6 +123,9 @@ impl Remote {
             .unwrap_or_default();
         head.headers
             .insert(FORWARDED_FOR, caller.parse().map_err(|_| Status::internal("the caller's name is not text"))?);
+        if let Some(value) = address.and_then(|address| address.to_string().parse().ok()) {
+            head.headers.insert(FORWARDED_FROM, value);
+        }
         head.extensions.clear();
         let mut members = node.members.subscribe();
         let replaced =

@@ -140,7 +140,7 @@ impl Api {
     fn leader(&self) -> Result<LeaderHandle, tonic::Status> {
         let leader = self.0.leading.borrow().clone();
         let leader = leader.ok_or_else(|| status::not_applied("this controller no longer leads"))?;
-        Ok(leader.on_account_of(scope::account()))
+        Ok(leader.on_account_of(scope::account(), scope::address()))
     }
 
     /// Puts a request to the leader, which may refuse it.

@@ -28,9 +28,10 @@ impl Rules for Api {
     type TestRulesStream = Streamed<v1::Reaction>;
 
     async fn put_rule(&self, request: Request<v1::PutRuleRequest>) -> Answer<v1::RuleStatus> {
-        let (user, v1::PutRuleRequest { rule, features }) = (Caller::of(&request)?.name, request.into_inner());
+        let Caller { name: user, rights, .. } = Caller::of(&request)?;
+        let v1::PutRuleRequest { rule, features } = request.into_inner();
         let rule = Rule::from_wire(rule)?;
-        self.check_uploads(&rule.workflow).await?;
+        self.check_uploads(&rule.workflow, Some(&rights)).await?;
         let leader = self.leader()?;
         let StoredRule { status, last_event } =
             *leader.serve(PutRule { rule, user, client_features: features }).await?;

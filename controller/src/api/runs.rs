@@ -4,7 +4,7 @@ use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::request::{Cancel, Submission};
 use leasehand_model::run::Execution;
-use leasehand_model::{AttemptId, Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
+use leasehand_model::{AttemptId, Explanation, Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
 use prost::Message;
@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::auth::Caller;
 use super::response_sink::{ResponseSink, Streamed};
 use super::submission::{key_hashes, request_hash};
-use super::{Answer, Api, SLICE, refused};
+use super::{Answer, Api, SLICE, refused, scope};
 use crate::leadership::CallError;
 use crate::{reading, uploads};
 
@@ -32,19 +32,21 @@ impl Runs for Api {
     type ReadOutputStream = Streamed<v1::Chunk>;
 
     async fn submit(&self, request: Request<v1::SubmitRequest>) -> Answer<v1::SubmitResponse> {
-        let user = Caller::of(&request)?.name;
+        let caller = Caller::of(&request)?;
+        let user = caller.name.clone();
         let v1::SubmitRequest { workflow, key, request_id, max_hosts } = request.into_inner();
         let key = key_hashes(&user, &key, || workflow.as_ref().map(Message::encode_to_vec).unwrap_or_default())?;
         let (workflow, request) = (Workflow::from_wire(workflow)?, request_hash(&user, &request_id));
-        let after = self.awaited(&workflow, &user).await?.map(|run| (run.id, run.state));
+        let after = self.awaited(&workflow, &caller).await?.map(|run| (run.id, run.state));
+        self.check_uploads(&workflow, Some(&caller.rights)).await?;
         self.accept(Submission { workflow, user, key, request, max_hosts, after, ..Default::default() }).await
     }
 
     async fn plan(&self, request: Request<v1::PlanRequest>) -> Answer<v1::PlanResponse> {
-        let user = Caller::of(&request)?.name;
+        let caller = Caller::of(&request)?;
         let workflow = Workflow::from_wire(request.into_inner().workflow)?;
-        self.awaited(&workflow, &user).await?;
-        let plan = self.ask(move |view| view.plan(workflow, &user)).await?;
+        self.awaited(&workflow, &caller).await?;
+        let plan = self.ask(move |view| view.plan(workflow, &caller.name)).await?;
         Ok(Response::new(plan.to_wire()))
     }
 
@@ -60,8 +62,16 @@ impl Runs for Api {
         if let Some(run) = made.or(self.0.archive.made_by(request, &batches).await?) {
             return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false }));
         }
-        let (workflow, hosts) =
-            self.0.execution(self.open_run(&run, &caller).await?).await?.retry().map_err(refused)?;
+        let execution = self.0.execution(self.open_submitted_run(&run, &caller).await?).await?;
+        // The new run would be the caller's own, and they could read the event there.
+        if !self.authoriser(&caller).may_read_trigger(execution.record()) {
+            return Err(refused(
+                caller.rights.denied("may not read the event that started this run, and so not retry it"),
+            ));
+        }
+        let (workflow, hosts) = execution.retry().map_err(refused)?;
+        // The same files go to the same places, so the caller need not have them.
+        self.check_uploads(&workflow, None).await?;
         self.accept(Submission { workflow, user, request, hosts: Some(hosts), ..Default::default() }).await
     }
 
@@ -77,8 +87,12 @@ impl Runs for Api {
     }
 
     async fn get_workflow(&self, request: Request<v1::GetWorkflowRequest>) -> Answer<v1::Workflow> {
-        let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
-        Ok(Response::new(self.0.outline(id).await?.0.workflow.to_wire()))
+        let caller = Caller::of(&request)?;
+        let (mut run, _) = self.0.outline(self.open_run(&request.get_ref().run, &caller).await?).await?;
+        if !self.authoriser(&caller).may_read_trigger(&run) {
+            run.workflow.event.clear();
+        }
+        Ok(Response::new(run.workflow.to_wire()))
     }
 
     async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> Answer<Self::ListRunsStream> {
@@ -121,7 +135,7 @@ impl Runs for Api {
         let leader = self.leader()?;
         let (ids, named) = match which {
             Some(Which::Run(run)) => {
-                let Run { id, user: owner, .. } = self.summary(self.0.resolve(&run, &user).await?).await?;
+                let Run { id, user: owner, .. } = self.summary(self.resolve(&run, &caller).await?).await?;
                 // An owner can stop a run even if one of its hosts has left their fleet.
                 if owner != user {
                     self.authoriser(&caller).check(id).await?;
@@ -164,10 +178,20 @@ impl Runs for Api {
         let id = self.open_run(&request.get_ref().run, &Caller::of(&request)?).await?;
         let mut explanations = self.leader()?.read(move |view| view.explain(id)).await?;
         let (mut authoriser, mut roots) = (self.authoriser(&Caller::of(&request)?), Vec::new());
-        for root in explanations.iter_mut().filter_map(|explanation| explanation.chain.last_mut()?.blockers.first_mut())
-        {
-            if authoriser.may_read_run(root.run).await? {
-                roots.push(root);
+        for Explanation { chain, .. } in &mut explanations {
+            // A lock's holder is named to everybody. What a closed run waits for in turn, or has printed, is not.
+            let mut closed = None;
+            for (index, wait) in chain.iter().enumerate() {
+                if let Some(blocker) = wait.blockers.first()
+                    && !authoriser.may_read_run(blocker.run).await?
+                {
+                    closed = Some(index);
+                    break;
+                }
+            }
+            match closed {
+                Some(index) => chain.truncate(index + 1),
+                None => roots.extend(chain.last_mut().and_then(|wait| wait.blockers.first_mut())),
             }
         }
         join_all(roots.into_iter().map(|root| reading::add_last_line(&self.0, root))).await;
@@ -211,35 +235,37 @@ impl Runs for Api {
         let caller = Caller::of(&request)?;
         let run = self.open_run(&request.get_ref().run, &caller).await?;
         // In a task of its own, so that a client that goes does not leave a recorded deletion half done.
-        let deleting = tokio::spawn(super::deletion::delete_output(self.0.clone(), run, caller.source()));
+        let deleting = super::deletion::delete_output(self.0.clone(), run, caller.source());
+        let deleting = tokio::spawn(scope::from(scope::address(), deleting));
         let bytes = deleting.await.map_err(|error| Status::internal(error.to_string()))??;
         Ok(Response::new(v1::DeleteOutputResponse { run: run.to_wire(), bytes }))
     }
 
     async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Answer<v1::UploadResponse> {
-        let mut messages = request.into_inner();
+        let (rights, mut messages) = (Caller::of(&request)?.rights, request.into_inner());
         let first = messages.message().await?.unwrap_or_default();
         let bytes = futures::stream::iter([Ok(first.data)]).chain(messages.map_ok(|message| message.data));
-        uploads::store(&self.0.blobs, &self.0.disks, &Upload::from_wire(first.upload)?, bytes).await?;
+        uploads::store_for(&self.0.blobs, &self.0.disks, &rights, &Upload::from_wire(first.upload)?, bytes).await?;
         Ok(Response::new(v1::UploadResponse {}))
     }
 
     async fn find_missing(&self, request: Request<v1::FindMissingRequest>) -> Answer<v1::FindMissingResponse> {
+        let rights = Caller::of(&request)?.rights;
         let asked: Vec<Upload> = Wire::from_wire(request.into_inner().uploads)?;
         if asked.len() > MAX_ASKED_UPLOADS {
             return Err(Status::invalid_argument(format!("ask about at most {MAX_ASKED_UPLOADS} uploads at once")));
         }
-        let missing = uploads::touch_all(&self.0.blobs, asked.into_iter().collect()).await?;
+        let missing = uploads::touch_all_for(&self.0.blobs, &rights, asked.into_iter().collect()).await?;
         Ok(Response::new(v1::FindMissingResponse { missing: missing.to_wire() }))
     }
 }
 
 impl Api {
-    async fn awaited(&self, workflow: &Workflow, user: &str) -> Result<Option<Run>, Status> {
+    async fn awaited(&self, workflow: &Workflow, caller: &Caller) -> Result<Option<Run>, Status> {
         if workflow.after.is_empty() {
             return Ok(None);
         }
-        Ok(Some(self.summary(self.0.resolve(&workflow.after, user).await?).await?))
+        Ok(Some(self.summary(self.open_submitted_run(&workflow.after, caller).await?).await?))
     }
 
     async fn summary(&self, id: RunId) -> Result<Run, Status> {

@@ -15,11 +15,11 @@ impl Schedules for Api {
     type ListSchedulesStream = Streamed<v1::ScheduleStatus>;
 
     async fn put_schedule(&self, request: Request<v1::PutScheduleRequest>) -> Answer<v1::ScheduleStatus> {
-        let user = Caller::of(&request)?.name;
+        let Caller { name: user, rights, .. } = Caller::of(&request)?;
         let v1::PutScheduleRequest { schedule, plan, features } = request.into_inner();
         let schedule = Schedule::from_wire(schedule)?;
         if !plan {
-            self.check_uploads(&schedule.workflow).await?;
+            self.check_uploads(&schedule.workflow, Some(&rights)).await?;
         }
         let status = *self.serve(PutSchedule { schedule, user, plan, client_features: features }).await?;
         Ok(Response::new(status.to_wire()))

@@ -1,6 +1,7 @@
-//! What surrounds each request's work: whose share of the leader's time it takes, and a boundary for its panics.
+//! What surrounds each request's work: whose share of the leader's time it takes, where it came from, and a boundary for its panics.
 
 use std::future::poll_fn;
+use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
@@ -10,6 +11,7 @@ use tonic::Status;
 
 tokio::task_local! {
     static ACCOUNT: Arc<str>;
+    static ADDRESS: Option<IpAddr>;
 }
 
 /// Runs a request's work on an account. A panic fails only this request, with a status that clients do not repeat.
@@ -29,6 +31,16 @@ pub async fn serve<T>(account: Arc<str>, work: impl Future<Output = T>) -> Resul
 /// The account of the request that this task works for. The webhook's posts have one together.
 pub fn account() -> Arc<str> {
     ACCOUNT.try_with(Arc::clone).unwrap_or_else(|_| super::emit::WEBHOOK.into())
+}
+
+/// Runs work for the caller at this address. A task that a request spawns must be given it again.
+pub fn from<F: Future>(address: Option<IpAddr>, work: F) -> impl Future<Output = F::Output> {
+    ADDRESS.scope(address, work)
+}
+
+/// The address of the caller that this task works for.
+pub fn address() -> Option<IpAddr> {
+    ADDRESS.try_with(|address| *address).ok().flatten()
 }
 
 #[cfg(test)]

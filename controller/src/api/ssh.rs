@@ -51,7 +51,7 @@ impl Ssh for Api {
         let submitted = match forward::find_leader(&node, false).await? {
             Route::Here => self.submit_ssh_here(asked).await?,
             Route::Leader(leader) => {
-                let asked = super::trace::request(asked);
+                let asked = forward::request(asked);
                 leader.call(&node, |channel| async { PeersClient::new(channel).submit_ssh(asked).await }).await?
             }
         };

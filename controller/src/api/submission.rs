@@ -3,6 +3,7 @@
 use leasehand_model::Workflow;
 use leasehand_model::limits::MAX_KEY_BYTES;
 use leasehand_model::request::{IdempotencyKey, Screened, Submission, SubmitUnlessArchived, Submitted};
+use leasehand_model::rights::Rights;
 use leasehand_proto::{Wire, v1};
 use leasehand_transport::fingerprint;
 use tonic::{Response, Status};
@@ -11,9 +12,9 @@ use super::{Answer, Api};
 use crate::uploads;
 
 impl Api {
+    /// Its uploads must have been [checked](Api::check_uploads).
     pub(super) async fn accept(&self, mut submission: Submission) -> Answer<v1::SubmitResponse> {
         submission.trace = super::trace::current();
-        self.check_uploads(&submission.workflow).await?;
         let leader = self.leader()?;
         let submitted = match leader.serve(SubmitUnlessArchived(submission)).await? {
             Screened::Submitted(submitted) => submitted,
@@ -29,12 +30,16 @@ impl Api {
 
     /// Refuses a workflow that names an upload which is not stored. It also touches each one, down to the files that
     /// manifests name, so that retention does not delete an old upload just as a run comes to need it.
-    pub(super) async fn check_uploads(&self, workflow: &Workflow) -> Result<(), Status> {
+    /// With `rights`, it also refuses one that this user has not shown that they have.
+    pub(super) async fn check_uploads(&self, workflow: &Workflow, rights: Option<&Rights>) -> Result<(), Status> {
         let blobs = &self.0.blobs;
-        let mut missing = uploads::touch_all(blobs, workflow.uploads().cloned().collect()).await?;
+        let touch = async |named| match rights {
+            Some(rights) => uploads::touch_all_for(blobs, rights, named).await,
+            None => uploads::touch_all(blobs, named).await,
+        };
+        let mut missing = touch(workflow.uploads().cloned().collect()).await?;
         if missing.is_empty() {
-            let contents = self.0.manifests.contents(blobs, workflow.trees().cloned().collect()).await?;
-            missing = uploads::touch_all(blobs, contents).await?;
+            missing = touch(self.0.manifests.contents(blobs, workflow.trees().cloned().collect()).await?).await?;
         }
         missing.first().map_or(Ok(()), |upload| {
             Err(Status::invalid_argument(format!("upload {} is not stored; upload it first", upload.sha256)))

@@ -56,6 +56,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Tokens/ListTokens" => (Users(Admin), Leader),
         "/leasehand.v1.Tokens/RevokeToken" => (Users(Admin), Leader),
         "/leasehand.v1.Users/AddUser" => (Keepers, Leader),
+        "/leasehand.v1.Users/RekeyUser" => (Keepers, Leader),
         "/leasehand.v1.Users/ListUsers" => (Users(Admin), Leader),
         "/leasehand.v1.Users/RevokeUser" => (Users(Admin), Leader),
         "/leasehand.v1.Secrets/SetSecret" => (Users(Admin), Leader),

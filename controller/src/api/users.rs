@@ -1,7 +1,7 @@
 //! The `Users` service.
 
-use leasehand_model::UserSpec;
-use leasehand_model::request::{AddUser, RevokeUser};
+use leasehand_model::request::{AddUser, RekeyUser, RevokeUser, Revoked};
+use leasehand_model::{User, UserSpec};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, users_server::Users};
 use leasehand_transport::Kind;
@@ -10,25 +10,26 @@ use tonic::{Request, Response, Status};
 use super::auth::Caller;
 use super::response_sink::Streamed;
 use super::{Answer, Api, SLICE};
+use crate::pki;
 
 #[tonic::async_trait]
 impl Users for Api {
     type ListUsersStream = Streamed<v1::ListUsersResponse>;
 
     async fn add_user(&self, request: Request<v1::AddUserRequest>) -> Answer<v1::AddUserResponse> {
-        let (source, node) = (Caller::of(&request)?.source(), &self.0);
+        let source = Caller::of(&request)?.source();
         let v1::AddUserRequest { name, spec, signing_request, replace } = request.into_inner();
-        let proof =
-            node.authority.inspect(&signing_request).map_err(|error| Status::invalid_argument(error.to_string()))?;
-        let spec = UserSpec::from_wire(spec.unwrap_or_default())?;
+        let (proof, spec) = (self.new_key(&signing_request)?, UserSpec::from_wire(spec.unwrap_or_default())?);
         let user = self.serve(AddUser { name, spec, key: proof.key.clone(), replace, source }).await?;
-        let lifetime = user.spec.ttl.unwrap_or(node.settings.certificate_lifetime);
-        let issued = node.authority.issue(&proof, Kind::User, &user.name, lifetime);
-        Ok(Response::new(v1::AddUserResponse {
-            certificate: issued.map_err(|error| Status::internal(error.to_string()))?,
-            authorities: node.authority.ca_pem().to_owned(),
-            user: user.to_wire(),
-        }))
+        self.certify_user(&proof, user)
+    }
+
+    async fn rekey_user(&self, request: Request<v1::RekeyUserRequest>) -> Answer<v1::AddUserResponse> {
+        let source = Caller::of(&request)?.source();
+        let v1::RekeyUserRequest { name, signing_request } = request.into_inner();
+        let proof = self.new_key(&signing_request)?;
+        let user = self.serve(RekeyUser { name, key: proof.key.clone(), source }).await?;
+        self.certify_user(&proof, user)
     }
 
     async fn list_users(&self, _: Request<v1::ListUsersRequest>) -> Answer<Self::ListUsersStream> {
@@ -46,7 +47,24 @@ impl Users for Api {
 
     async fn revoke_user(&self, request: Request<v1::RevokeUserRequest>) -> Answer<v1::RevokeUserResponse> {
         let (source, name) = (Caller::of(&request)?.source(), request.into_inner().name);
-        self.serve(RevokeUser { name, source }).await?;
-        Ok(Response::new(v1::RevokeUserResponse {}))
+        let Revoked { rules, schedules } = self.serve(RevokeUser { name, source }).await?;
+        Ok(Response::new(v1::RevokeUserResponse { rules, schedules }))
+    }
+}
+
+impl Api {
+    fn new_key(&self, signing_request: &[u8]) -> Result<pki::Request, Status> {
+        self.0.authority.inspect(signing_request).map_err(|error| Status::invalid_argument(error.to_string()))
+    }
+
+    fn certify_user(&self, proof: &pki::Request, user: User) -> Answer<v1::AddUserResponse> {
+        let node = &self.0;
+        let lifetime = user.spec.ttl.unwrap_or(node.settings.certificate_lifetime);
+        let issued = node.authority.issue(proof, Kind::User, &user.name, lifetime);
+        Ok(Response::new(v1::AddUserResponse {
+            certificate: issued.map_err(|error| Status::internal(error.to_string()))?,
+            authorities: node.authority.ca_pem().to_owned(),
+            user: user.to_wire(),
+        }))
     }
 }

@@ -15,10 +15,11 @@ pub struct Coverage {
 
 impl Archive {
     /// Deletes segments whose last event came before `cutoff`, from the start of the log only, so that it has no hole.
-    /// Events after `through` stay, whatever their age.
-    pub async fn expire_events(&self, cutoff: Timestamp, through: u64) -> Result<()> {
+    /// Events after `through` stay, whatever their age, and entries of the audit trail until `audit_cutoff`.
+    pub async fn expire_events(&self, cutoff: Timestamp, audit_cutoff: Timestamp, through: u64) -> Result<()> {
         let expired = |segment: &&Segment| segment.newest < cutoff && segment.last <= through;
         for segment in self.events.catalog.current().await?.iter().take_while(expired) {
+            self.keep_audit_entries(segment, audit_cutoff).await?;
             self.blobs.delete(&self.events.catalog.name(segment)).await?;
         }
         // A crash, or a controller of the first release, can delete a segment and leave its index. So indexes expire by
@@ -26,7 +27,7 @@ impl Archive {
         for index in self.indexes.catalog.current().await?.iter().filter(expired) {
             self.blobs.delete(&self.indexes.catalog.name(index)).await?;
         }
-        Ok(())
+        self.expire_audit_entries(audit_cutoff).await
     }
 
     /// Deletes segments whose last run ended before `cutoff`, and returns their runs.

@@ -68,7 +68,7 @@ impl Archive {
         Ok(self.blobs.put(&self.indexes.catalog.name(segment), blob.into()).await?)
     }
 
-    async fn may_hold(&self, segment: &Segment, filter: EventFilter) -> bool {
+    pub(super) async fn may_hold(&self, segment: &Segment, filter: EventFilter) -> bool {
         if filter.since.is_some_and(|since| segment.newest < since) {
             return false;
         }

@@ -3,6 +3,7 @@
 //! They are kept in segments, which never change and whose names say which numbers they hold. A segment is written
 //! before its contents leave the store, so segments may overlap each other and the store, and readers drop repeats.
 
+mod audit;
 mod cache;
 mod catalog;
 mod expiry;
@@ -28,6 +29,8 @@ use crate::layout::FORMAT;
 const RUNS: &str = "archive/runs";
 const EVENTS: &str = "archive/events";
 const EVENT_INDEXES: &str = "archive/event-indexes";
+/// Holds what is left of expired segments of events.
+const AUDIT: &str = "archive/audit";
 /// Holds a folder for each segment of runs, with the records that the segment points into.
 const RECORDS: &str = "archive/records";
 
@@ -55,6 +58,7 @@ pub struct Archive {
     runs: Arc<SegmentSet<Vec<IndexedRun>>>,
     events: Arc<SegmentSet<Vec<Event>>>,
     indexes: Arc<SegmentSet<EventIndex>>,
+    audit: Arc<Catalog>,
     /// By run number.
     executions: Arc<Cache<Execution>>,
 }
@@ -99,6 +103,7 @@ impl Archive {
         let indexes =
             SegmentSet { catalog: Catalog::new(blobs.clone(), EVENT_INDEXES), cache: Cache::new(CACHED_EVENT_INDEXES) };
         Archive {
+            audit: Arc::new(Catalog::new(blobs.clone(), AUDIT)),
             blobs,
             runs: Arc::new(runs),
             events: Arc::new(events),

@@ -177,7 +177,7 @@ impl Archive {
         Ok(Some(records))
     }
 
-    async fn events_of(&self, segment: &Segment, after: u64) -> Result<Option<Vec<Event>>> {
+    pub(super) async fn events_of(&self, segment: &Segment, after: u64) -> Result<Option<Vec<Event>>> {
         let events = match self.events.cache.get(segment.id) {
             Some(events) => events,
             None => {
@@ -193,7 +193,7 @@ impl Archive {
         Ok(Some(events.iter().filter(|event| event.seq > after).cloned().collect()))
     }
 
-    async fn read<M: Message + Default>(&self, name: &str) -> Result<Option<M>> {
+    pub(super) async fn read<M: Message + Default>(&self, name: &str) -> Result<Option<M>> {
         let decode = |bytes: Bytes| match v1::Versioned::decode(&*bytes).map_err(|error| damaged(name, error))?.format {
             0 => Err(damaged(name, "it names no format")),
             format if format > FORMAT => Err(ArchiveError::Newer { name: name.into(), format }),

@@ -113,7 +113,7 @@ async fn expiry_takes_whole_segments_and_what_a_crash_left() {
     let reader = Archive::new(archive.blobs.clone());
     assert!(reader.run(2).await.unwrap().is_some());
     archive.blobs.put(&part_name(1, 0), "loose".into()).await.unwrap();
-    archive.expire_events(Timestamp(6), u64::MAX).await.unwrap();
+    archive.expire_events(Timestamp(6), Timestamp(6), u64::MAX).await.unwrap();
     assert_eq!(archive.expire_runs(Timestamp(6)).await.unwrap(), (1..=3).map(id).collect());
     archive.expire_loose_records(Duration::from_secs(3600)).await.unwrap();
     assert_eq!(archive.blobs.list(RECORDS).await.unwrap().len(), 2);

@@ -65,8 +65,7 @@ impl Peers {
 
 impl Inner {
     fn new(credentials: &Credentials) -> Result<Inner, CredentialsError> {
-        let dialer =
-            Dialer::new(Trust::Mutual(credentials))?.with_timeout(DIAL_WITHIN).with_keepalive(KEEPALIVE);
+        let dialer = Dialer::new(Trust::Mutual(credentials))?.with_timeout(DIAL_WITHIN).with_keepalive(KEEPALIVE);
         Ok(Inner { dialer, shared: HashMap::new() })
     }
 }

@@ -1,6 +1,7 @@
 //! The calls that wait for the leader, taken from each account in turn so that one caller's flood delays nobody else.
 
 use std::collections::{HashMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use leasehand_model::Now;
@@ -15,7 +16,7 @@ type Question = Box<dyn FnOnce(&mut Leader, Now) -> Respond + Send>;
 
 /// What a caller wants of the leader.
 pub(super) enum Work {
-    Request(Request, oneshot::Sender<Result<Reply, Failure>>),
+    Request(Request, Option<IpAddr>, oneshot::Sender<Result<Reply, Failure>>),
     Question(Question),
 }
 
@@ -44,8 +45,8 @@ impl Work {
 
     pub fn put_to(self, leader: &mut Leader, now: Now) -> Respond {
         match self {
-            Work::Request(request, reply) => {
-                let result = leader.serve_request(now, request);
+            Work::Request(request, caller, reply) => {
+                let result = leader.serve_request(now, request, caller);
                 Box::new(|| _ = reply.send(result))
             }
             Work::Question(question) => question(leader, now),

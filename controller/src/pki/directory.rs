@@ -1,6 +1,7 @@
 //! The files that make a directory a controller's: written once by `init`, and the same on every controller.
 
-use std::path::Path;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use leasehand_transport::{Credentials, CredentialsError, DEFAULT_PORT, Kind, PrivateKey, files};
@@ -17,6 +18,7 @@ const CLUSTER_KEY_FILE: &str = "cluster.key";
 pub(super) const CLUSTER_FILE: &str = "cluster.toml";
 const ADMIN: &str = "admin";
 const ADMIN_LIFETIME: Duration = Duration::from_secs(30 * 24 * 60 * 60);
+const MAX_ADMIN_ADDRESSES: usize = 16;
 const FORMAT: u32 = 1;
 
 /// What a controller's directory holds.
@@ -69,6 +71,29 @@ pub fn init(dir: &Path, sans: &[String]) -> Result<()> {
     files::replace(&dir.join(CLUSTER_KEY_FILE), &format!("{}\n", hex::encode(cluster_key)))?;
     admin.save(&dir.join(ADMIN))?;
     Ok(files::replace(&dir.join(CLUSTER_FILE), &cluster_toml)?)
+}
+
+/// Puts the address at which this controller listens into the admin profile beside it. `init` could only guess that.
+pub fn point_admin_profile(dir: &Path, mut bound: SocketAddr) {
+    // The profile may have been moved away, which is wise.
+    let Ok(mut admin) = Credentials::load(&dir.join(ADMIN)) else { return };
+    if bound.ip().is_unspecified() {
+        bound.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    if admin.controllers.contains(&bound.to_string()) {
+        return;
+    }
+    admin.controllers.retain(|address| *address != format!("127.0.0.1:{DEFAULT_PORT}"));
+    admin.controllers.truncate(MAX_ADMIN_ADDRESSES - 1);
+    admin.controllers.push(bound.to_string());
+    if let Err(error) = admin.save(&dir.join(ADMIN)) {
+        tracing::warn!("{error}; give that profile --controller {bound}");
+    }
+}
+
+/// The files in a controller's directory that only it may read.
+pub fn key_files(dir: &Path) -> [PathBuf; 3] {
+    [dir.join(CA_KEY_FILE), dir.join(CLUSTER_KEY_FILE), dir.join(ADMIN).join("key.pem")]
 }
 
 impl Directory {

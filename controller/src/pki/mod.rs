@@ -16,7 +16,7 @@ use std::path::PathBuf;
 pub use anonymous::Anonymous;
 pub use authority::{Authority, Request};
 pub use connection::{Conn, Peer};
-pub use directory::init;
+pub use directory::{init, key_files, point_admin_profile};
 use leasehand_transport::{AddressError, CredentialsError};
 pub(crate) use listener::listen;
 pub use listener::{Listener, TlsHandle};

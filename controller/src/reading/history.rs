@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use leasehand_model::records::{Head, Key, Record, RunRecord};
+use leasehand_model::records::{Head, Key, LastRun, Record, RunRecord};
 use leasehand_model::run::Execution;
 use leasehand_model::{Attempt, AttemptId, JobState, Outcome, Run, RunId};
 use tonic::Status;
@@ -19,31 +19,24 @@ const PREFIX_REACH: u64 = 1_000_000;
 const PREFIX_CANDIDATES: usize = 32;
 
 impl Node {
-    /// The run that a user means by an id, a unique prefix or `last`. A whole id is taken at its word.
-    pub async fn resolve(&self, text: &str, user: &str) -> Result<RunId, Status> {
-        let text = text.trim().to_ascii_lowercase();
-        if text == "last" {
-            return match self.record(Key::LastRun(user.to_owned())).await? {
-                Some(Record::LastRun(last)) => Ok(last.run),
-                _ => Err(Status::not_found(format!("there is no last run: {user} has not submitted one"))),
-            };
-        }
-        if let Ok(id) = text.parse() {
-            return Ok(id);
-        }
-        let latest = self.head().await?.run;
-        let numbers = RunId::numbers_with_prefix(&text, latest.saturating_sub(PREFIX_REACH) + 1..latest + 1);
-        let mut found = None;
-        for number in numbers.filter(|number| *number <= latest).take(PREFIX_CANDIDATES).collect::<Vec<_>>() {
-            let id = self.run_numbered(number).await?.filter(|id| id.to_string().starts_with(&text));
-            if let (Some(one), Some(other)) = (found, id) {
-                return Err(Status::invalid_argument(format!(
-                    "{text} is ambiguous: it begins {one} and {other}; give more of the id"
-                )));
-            }
-            found = found.or(id);
-        }
-        found.ok_or_else(|| no_such_run(format!("{:?}", text.chars().take(40).collect::<String>())))
+    /// A user's latest manual submission, and their latest ssh session.
+    pub async fn last_runs(&self, user: &str) -> Result<[Option<RunId>; 2], Status> {
+        let last = async |name: String| match self.record(Key::LastRun(name)).await? {
+            Some(Record::LastRun(last)) => Ok::<_, Status>(Some(last.run)),
+            _ => Ok(None),
+        };
+        let (run, session) = tokio::try_join!(last(user.to_owned()), last(LastRun::sessions_of(user)))?;
+        Ok([run, session])
+    }
+
+    /// The serial numbers of the latest runs whose ids may begin with `prefix`, newest first.
+    pub async fn numbers_with_prefix(&self, prefix: &str) -> Result<Vec<u64>, Status> {
+        let head = self.head().await?;
+        let numbers =
+            head.latest_runs(PREFIX_REACH).into_iter().flat_map(|among| RunId::numbers_with_prefix(prefix, among));
+        let mut numbers = Vec::from_iter(numbers.filter(|number| *number <= head.run).take(PREFIX_CANDIDATES));
+        numbers.dedup();
+        Ok(numbers)
     }
 
     /// All of a run. Only a finished run is certain to be read consistently.
@@ -101,7 +94,7 @@ impl Node {
         self.archive.summaries(&[id.number()]).await?.pop().filter(|run| run.id == id).ok_or_else(|| no_such_run(id))
     }
 
-    async fn run_numbered(&self, number: u64) -> Result<Option<RunId>, Status> {
+    pub async fn run_numbered(&self, number: u64) -> Result<Option<RunId>, Status> {
         let first = self.store.range(&layout::run_numbered(number), 1, None).await?.items.pop();
         match first.as_ref().map(layout::record).transpose()? {
             Some(Record::Run(run)) => Ok(Some(run.id)),
@@ -117,11 +110,11 @@ impl Node {
             .ok_or_else(|| no_such_run(id))
     }
 
-    async fn record(&self, key: Key) -> Result<Option<Record>, Status> {
+    pub async fn record(&self, key: Key) -> Result<Option<Record>, Status> {
         Ok(self.store.get(&layout::key(&key)).await?.as_ref().map(layout::record).transpose()?)
     }
 }
 
-fn no_such_run(name: impl std::fmt::Display) -> Status {
+pub fn no_such_run(name: impl std::fmt::Display) -> Status {
     Status::not_found(format!("there is no run {name}, or it is past retention; `leasehand runs` lists them"))
 }

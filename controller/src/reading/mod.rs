@@ -10,6 +10,7 @@ mod spool;
 mod stored;
 
 pub use follow::{follow_output, follow_run};
+pub use history::no_such_run;
 pub use log::{Log, RunEvents, watch_log};
 pub use memory::{FOLLOWER_BYTES, OutputMemory, TOTAL_BYTES};
 pub use quota::{OutputQuotas, accept_chunk};

@@ -57,6 +57,7 @@ struct Upkeep {
     archive: Archive,
     leader: LeaderHandle,
     retain: Duration,
+    audit_retain: Duration,
     high_water: u64,
     /// The store is above the high-water mark or short of disk, so nothing waits for a full batch.
     pressed: AtomicBool,
@@ -75,6 +76,7 @@ pub async fn run(node: Arc<Node>, leader: LeaderHandle) {
         archive: node.archive.clone(),
         leader,
         retain: node.settings.retain,
+        audit_retain: node.settings.audit_retain,
         high_water: node.settings.high_water,
         pressed: AtomicBool::default(),
         pressure: Notify::new(),

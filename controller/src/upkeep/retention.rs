@@ -28,7 +28,7 @@ pub(super) async fn run(upkeep: &Upkeep) {
 async fn sweep(upkeep: &Upkeep) -> Result<()> {
     let cutoff = wall_before(upkeep.retain);
     let dealt_with = upkeep.leader.serve(SaveRuleCursors).await?;
-    upkeep.archive.expire_events(cutoff, dealt_with.unwrap_or(u64::MAX)).await?;
+    upkeep.archive.expire_events(cutoff, wall_before(upkeep.audit_retain), dealt_with.unwrap_or(u64::MAX)).await?;
     let expired = upkeep.archive.expire_runs(cutoff).await?;
     sweep_output(upkeep, &expired).await?;
     sweep_late_results(upkeep, cutoff).await?;

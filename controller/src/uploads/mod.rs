@@ -3,6 +3,7 @@
 //! The parts of an upload go under `uploads/SHA256/TRY/`. Only once they are verified does `uploads/SHA256/done` name
 //! that try, so wrong bytes can never stand in for right ones.
 
+mod proof;
 mod trees;
 
 use std::collections::BTreeSet;
@@ -17,6 +18,7 @@ use leasehand_model::limits::MAX_UPLOAD_BYTES;
 use leasehand_model::syntax::format_size;
 use tonic::Status;
 
+pub use self::proof::{store_for, touch_all_for};
 pub use self::trees::{Manifests, manifest, read_entries};
 use crate::blobs::Blobs;
 use crate::disk::{DiskFull, Disks, Priority};
@@ -31,7 +33,16 @@ const FRESH_FOR: Duration = Duration::from_secs(600);
 
 /// Stores an upload, unless it is there already. It becomes readable only once its size and SHA-256 match those
 /// announced.
-pub async fn store(
+async fn store(
+    blobs: &Blobs,
+    disks: &Disks,
+    upload: &Upload,
+    bytes: impl Stream<Item = Result<Bytes, Status>>,
+) -> Result<(), Status> {
+    if touch(blobs, upload).await? { Ok(()) } else { store_new(blobs, disks, upload, bytes).await }
+}
+
+async fn store_new(
     blobs: &Blobs,
     disks: &Disks,
     upload: &Upload,
@@ -42,9 +53,6 @@ pub async fn store(
             "the upload is too large; the limit is {}",
             format_size(MAX_UPLOAD_BYTES)
         )));
-    }
-    if touch(blobs, upload).await? {
-        return Ok(());
     }
     let attempt = format!("{:016x}", fastrand::u64(..));
     let folder = format!("{UPLOADS}/{}/{attempt}", upload.sha256);
@@ -130,11 +138,13 @@ async fn store_parts(
         }
     }
     if size != upload.size || hex::encode(digest.finish()) != upload.sha256 {
-        return Err(Status::invalid_argument(
-            "the bytes differ from those announced; did the file change while it was read?",
-        ));
+        return Err(differs());
     }
     Ok(())
+}
+
+fn differs() -> Status {
+    Status::invalid_argument("the bytes differ from those announced; did the file change while it was read?")
 }
 
 /// The try that holds the upload, and when that was last vouched for.

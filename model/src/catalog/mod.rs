@@ -23,8 +23,8 @@ pub use self::users::FOUNDER;
 pub(crate) use self::users::Users;
 use crate::context::LeaderContext;
 use crate::fleet::Fleet;
-use crate::request::{ChangeRule, ChangeSchedule, PutRule, PutSchedule};
-use crate::{Refusal, RunId, ScheduleStatus, UserState, Workflow};
+use crate::request::{AddUser, ChangeRule, ChangeSchedule, PutRule, PutSchedule, RevokeUser, Revoked};
+use crate::{Refusal, RunId, ScheduleStatus, User, UserState, Workflow};
 
 #[derive(Default)]
 pub(crate) struct Catalog {
@@ -53,6 +53,25 @@ impl Catalog {
         // Every field is named, so that a new kind does not compile until it is decided whether it holds workflows.
         let Catalog { schedules, rules, users: _, tokens: _, secrets: _, features: _ } = self;
         schedules.workflows().chain(rules.workflows())
+    }
+
+    /// A revocation can be cut short by a failover, and the first release paused nothing. So the rules and schedules of a
+    /// revoked name are paused again before it gets a new key.
+    pub fn add_user(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: AddUser) -> Result<User, Refusal> {
+        let (Catalog { users, rules, schedules, .. }, source) = (self, request.source.clone());
+        users.add(cx, fleet, request, |cx, name| {
+            rules.pause_all_of(cx, name, &source);
+            schedules.pause_all_of(cx, name, &source);
+        })
+    }
+
+    /// Also returns the name as it is on record.
+    pub fn revoke_user(&mut self, cx: &mut LeaderContext, request: RevokeUser) -> Result<(String, Revoked), Refusal> {
+        let source = request.source.clone();
+        let name = self.users.revoke(cx, request)?;
+        let rules = self.rules.pause_all_of(cx, &name, &source);
+        let schedules = self.schedules.pause_all_of(cx, &name, &source);
+        Ok((name, Revoked { rules, schedules }))
     }
 
     /// Adds or replaces a schedule whose workflow has been checked.

@@ -221,7 +221,9 @@ impl RuleEntry {
             self.read = event.seq;
             if self.wants(audience, event) {
                 self.buffer_bytes += event.data.len();
-                self.buffer.push_back(event.clone());
+                // No template sees the audit trail's details, and the limit on the buffer does not count them.
+                let without_details = || Arc::new(Event { audit: None, ..Event::clone(event) });
+                self.buffer.push_back(if event.audit.is_some() { without_details() } else { event.clone() });
             }
             // Retention spares what a rule waits for, so only damage to the blob store leaves a hole.
             if event.seq > expected {

@@ -13,7 +13,7 @@ use crate::limits::MAX_RULES;
 use crate::records::{Record, RuleCursor, RuleRecord};
 use crate::rights::Rights;
 use crate::types::rule::Trigger;
-use crate::{Change, Event, EventKind, Moment, Refusal, Rule, RuleStatus, Workflow};
+use crate::{AuditDetails, Change, Event, EventKind, Moment, Refusal, Rule, RuleStatus, Workflow, audit};
 
 #[derive(Default)]
 pub(crate) struct Rules {
@@ -104,13 +104,16 @@ impl Rules {
     pub(super) fn put(&mut self, cx: &mut LeaderContext, rule: Rule, author: String) {
         let name = rule.name.clone();
         cx.quarantined.remove(&Culprit::Rule(name.clone()));
+        let earlier = self.registry.get(&name);
+        let event = changed(&name, if earlier.is_some() { "replace" } else { "add" }, format!("user/{author}"));
+        let event = audit::with_details(cx, event, AuditDetails::of_rule(&rule));
+        cx.event(event);
         // A new rule begins at the end of the log. A new version goes on where the old one was, so it is offered
         // neither the events that the old one reacted to, nor those that it passed over.
-        let (change, cursor) = match self.registry.get(&name) {
-            Some(earlier) => ("replace", RuleCursor { through: earlier.dealt_with(), ..earlier.cursor.clone() }),
-            None => ("add", RuleCursor { through: cx.head().event + 1, ..Default::default() }),
+        let cursor = match earlier {
+            Some(earlier) => RuleCursor { through: earlier.dealt_with(), ..earlier.cursor.clone() },
+            None => RuleCursor { through: cx.head().event, ..Default::default() },
         };
-        announce(cx, &name, change, &author);
         let entry = RuleEntry::activate(cx, RuleRecord { rule, author }, RuleCursor { name, ..cursor });
         self.registry.put(cx, entry);
     }
@@ -134,8 +137,22 @@ impl Rules {
             }
             entry.wake(cx);
         }
-        announce(cx, name, change.as_str(), &rights.user);
+        cx.event(changed(name, change.as_str(), format!("user/{}", rights.user)));
         Ok(())
+    }
+
+    /// Pauses every rule of this author, each in a transition of its own, and returns their names.
+    pub(super) fn pause_all_of(&mut self, cx: &mut LeaderContext, author: &str, source: &str) -> Vec<String> {
+        let theirs = self.registry.iter().filter(|entry| entry.record.author == author);
+        let names = Vec::from_iter(theirs.map(|entry| entry.name().to_owned()));
+        for name in &names {
+            let Some(entry) = self.registry.get_mut(name).filter(|entry| !entry.cursor.paused) else { continue };
+            entry.cursor.paused = true;
+            entry.save_cursor(cx);
+            cx.event(changed(name, Change::Pause.as_str(), source.to_owned()));
+            cx.seal();
+        }
+        names
     }
 }
 
@@ -153,7 +170,6 @@ impl RuleEntry {
     }
 }
 
-fn announce(cx: &mut LeaderContext, name: &str, change: &str, user: &str) {
-    let data = json!({"rule": name, "change": change});
-    cx.event(Event::new(EventKind::RuleChanged, name, format!("user/{user}")).data(data));
+fn changed(name: &str, change: &str, source: String) -> Event {
+    Event::new(EventKind::RuleChanged, name, source).data(json!({"rule": name, "change": change}))
 }

@@ -15,7 +15,8 @@ use crate::request::{Origin, Submission};
 use crate::rights::Rights;
 use crate::syntax::Cadence;
 use crate::{
-    Change, Event, EventKind, Overlap, Refusal, RunId, RunState, Schedule, ScheduleStatus, Timestamp, Workflow,
+    AuditDetails, Change, Event, EventKind, Overlap, Refusal, RunId, RunState, Schedule, ScheduleStatus, Timestamp,
+    Workflow, audit,
 };
 
 /// A tick this late still runs, which covers a failover. A later one fell in an outage.
@@ -183,7 +184,10 @@ impl Schedules {
     pub(super) fn put(&mut self, cx: &mut LeaderContext, entry: ScheduleEntry) {
         let name = entry.name();
         cx.quarantined.remove(&Culprit::Schedule(name.to_owned()));
-        announce(cx, name, if self.registry.get(name).is_some() { "replace" } else { "add" }, &entry.record.author);
+        let change = if self.registry.get(name).is_some() { "replace" } else { "add" };
+        let event = changed(name, change, format!("user/{}", entry.record.author));
+        let event = audit::with_details(cx, event, AuditDetails::of_schedule(&entry.record.schedule));
+        cx.event(event);
         entry.activate(cx);
         self.registry.put(cx, entry);
     }
@@ -212,8 +216,22 @@ impl Schedules {
                 cx.timers.clear(Timer::Schedule(name.to_owned()));
             }
         }
-        announce(cx, name, change.as_str(), &rights.user);
+        cx.event(changed(name, change.as_str(), format!("user/{}", rights.user)));
         Ok(())
+    }
+
+    /// Pauses every schedule of this author, each in a transition of its own, and returns their names.
+    pub(super) fn pause_all_of(&mut self, cx: &mut LeaderContext, author: &str, source: &str) -> Vec<String> {
+        let theirs = self.registry.iter().filter(|entry| entry.record.author == author);
+        let names = Vec::from_iter(theirs.map(|entry| entry.name().to_owned()));
+        for name in &names {
+            if self.registry.get(name).is_some_and(|entry| !entry.cursor.paused) {
+                self.set_paused(cx, name, true);
+                cx.event(changed(name, Change::Pause.as_str(), source.to_owned()));
+                cx.seal();
+            }
+        }
+        names
     }
 
     fn set_paused(&mut self, cx: &mut LeaderContext, name: &str, paused: bool) {
@@ -268,9 +286,8 @@ impl ScheduleEntry {
     }
 }
 
-fn announce(cx: &mut LeaderContext, name: &str, change: &str, user: &str) {
-    let data = json!({"schedule": name, "change": change});
-    cx.event(Event::new(EventKind::ScheduleChanged, name, format!("user/{user}")).data(data));
+fn changed(name: &str, change: &str, source: String) -> Event {
+    Event::new(EventKind::ScheduleChanged, name, source).data(json!({"schedule": name, "change": change}))
 }
 
 #[cfg(test)]

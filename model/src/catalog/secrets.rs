@@ -51,12 +51,15 @@ impl Secrets {
     }
 
     /// A limit that the request leaves out stays as it was, so that rotating a value does not widen its use.
-    pub fn set(&mut self, cx: &mut LeaderContext, request: SetSecret) -> Result<Secret, Refusal> {
+    pub fn set(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: SetSecret) -> Result<Secret, Refusal> {
         let SetSecret { name, spec, sealed, user } = request;
         check_name("secret", &name)?;
         let spec = spec.checked()?;
         let earlier = self.registry.get(&name).map(|entry| entry.record.secret.clone());
         let (replaced, earlier) = (earlier.is_some(), earlier.unwrap_or_default());
+        if let Some(hosts) = spec.hosts.as_ref().filter(|hosts| **hosts != earlier.hosts) {
+            fleet.check_limit(cx, hosts)?;
+        }
         let secret = Secret {
             name: name.clone(),
             hosts: spec.hosts.unwrap_or(earlier.hosts),
@@ -82,6 +85,10 @@ impl Secrets {
     /// A page of the secrets whose names come after `after`.
     pub fn page(&self, after: &str, limit: usize) -> Vec<SecretRecord> {
         self.registry.after(after).take(limit).map(|entry| entry.record.clone()).collect()
+    }
+
+    pub fn is_open_to(&self, rights: &Rights, name: &str) -> bool {
+        self.registry.get(name).is_some_and(|entry| rights.may_use(&entry.record.secret))
     }
 
     /// Refuses a step unless this user may have all its secrets, on whatever host.
@@ -126,13 +133,16 @@ impl Secrets {
     /// A step's secrets in the order of their variables, if this user may have them all.
     fn of_step(&self, step: &Step, rights: &Rights) -> Result<Vec<&SecretEntry>, Refusal> {
         let find = |name: &String| {
-            let entry = self.registry.find(name)?;
-            let users = &entry.record.secret.users;
-            if users.contains(&rights.user) || (users.is_empty() && !rights.is_limited()) {
-                return Ok(entry);
+            let (name, entry) = (clipped(name, 130), self.registry.find(name));
+            match entry {
+                Ok(entry) if rights.may_use(&entry.record.secret) => Ok(entry),
+                // A limited user gets one answer for a secret that is closed and for none, and so learns no names.
+                _ if rights.is_limited() => Err(rights.denied(format_args!(
+                    "has limits, and so may not use secret {name} unless its --users names them"
+                ))),
+                Ok(_) => Err(rights.denied(format_args!("may not use secret {name} unless its --users names them"))),
+                Err(missing) => Err(missing),
             }
-            let why = if users.is_empty() { "has limits, and so " } else { "" };
-            Err(rights.denied(format_args!("{why}may not use secret {name} unless its --users names them")))
         };
         let entries = step.secrets.values().map(find).collect::<Result<Vec<_>, Refusal>>()?;
         let bytes: usize = entries.iter().map(|entry| entry.record.sealed.ciphertext.len()).sum();
@@ -190,7 +200,7 @@ mod tests {
         for hosts in [Some("h0".to_owned()), None] {
             let spec = SecretSpec { hosts, ..Default::default() };
             let set = SetSecret { name: "db".into(), spec, sealed: Default::default(), user: "ann".into() };
-            secrets.set(&mut cx, set).unwrap();
+            secrets.set(&mut cx, &fleet, set).unwrap();
         }
         let step = Step { secrets: [("PASSWORD".into(), "db".into())].into(), ..Default::default() };
         let deliver =

@@ -7,9 +7,10 @@ use serde_json::json;
 
 use super::registry::{Registry, Resource};
 use crate::context::{LeaderContext, Timer};
+use crate::fleet::Fleet;
 use crate::limits::MAX_USERS;
-use crate::records::{Record, UserRecord};
-use crate::request::{AddUser, RevokeUser};
+use crate::records::{Record, RunRecord, UserRecord};
+use crate::request::{AddUser, RekeyUser, RevokeUser};
 use crate::rights::Rights;
 use crate::syntax::check_name;
 use crate::{Event, EventKind, Refusal, RefusalKind, Role, User, UserSpec, UserState};
@@ -52,11 +53,18 @@ impl Users {
     pub fn seed_founder(&mut self, cx: &mut LeaderContext, key: String) {
         if self.registry.get(FOUNDER).is_none() {
             let user = User { created_at: cx.now().wall, ..User::founder() };
-            self.save(cx, UserRecord { user, key });
+            self.save(cx, UserRecord { user, key, revoked_through: 0 });
         }
     }
 
-    pub fn add(&mut self, cx: &mut LeaderContext, request: AddUser) -> Result<User, Refusal> {
+    /// `before_revival` is called with the name, before one that was revoked gets a new key.
+    pub fn add(
+        &mut self,
+        cx: &mut LeaderContext,
+        fleet: &Fleet,
+        request: AddUser,
+        before_revival: impl FnOnce(&mut LeaderContext, &str),
+    ) -> Result<User, Refusal> {
         let AddUser { name, spec, key, replace, source } = request;
         let (name, spec) = (name.trim().to_ascii_lowercase(), spec.checked()?);
         check_name("user", &name)?;
@@ -79,6 +87,19 @@ impl Users {
         if !is_permanent_admin(&spec) {
             self.check_not_last_admin(&name)?;
         }
+        let earlier = self.registry.get(&name).map(|entry| &entry.record);
+        // A pipeline gives the same limit each time, and must not fail on the day that an excluded host is retired.
+        if earlier.is_none_or(|earlier| earlier.user.spec.hosts != spec.hosts) {
+            fleet.check_limit(cx, &spec.hosts)?;
+        }
+        let revoked_through = match earlier {
+            Some(earlier) if earlier.user.state == UserState::Revoked => {
+                before_revival(cx, &name);
+                cx.head().run
+            }
+            Some(earlier) => earlier.revoked_through,
+            None => 0,
+        };
         let created_by = source.strip_prefix("user/").unwrap_or(&source).to_owned();
         let user = User { name, spec, state: UserState::Active, created_by, created_at: cx.now().wall };
         let UserSpec { role, hosts, run_as, tags, .. } = &user.spec;
@@ -86,18 +107,44 @@ impl Users {
             "user": user.name, "role": role, "hosts": hosts, "run_as": run_as, "tags": tags, "expires_at": user.expires_at(),
         });
         cx.event(Event::new(EventKind::UserAdded, &user.name, source).data(data));
-        self.save(cx, UserRecord { user: user.clone(), key });
+        self.save(cx, UserRecord { user: user.clone(), key, revoked_through });
         Ok(user)
     }
 
-    pub fn revoke(&mut self, cx: &mut LeaderContext, RevokeUser { name, source }: RevokeUser) -> Result<(), Refusal> {
+    pub fn rekey(
+        &mut self,
+        cx: &mut LeaderContext,
+        RekeyUser { name, key, source }: RekeyUser,
+    ) -> Result<User, Refusal> {
+        let record = self.registry.find(&name.trim().to_ascii_lowercase())?.record.clone();
+        let user = record.user.clone();
+        if user.state != UserState::Active {
+            let (name, state) = (&user.name, user.state);
+            return Err(Refusal::conflict(format!(
+                "user {name} is {state}; `user add --replace` gives that name rights again"
+            )));
+        }
+        // With the same key, the answer to an earlier request was lost.
+        if record.key != key {
+            cx.event(Event::new(EventKind::UserRekeyed, &user.name, source).data(json!({"user": user.name})));
+            self.save(cx, UserRecord { key, ..record });
+        }
+        Ok(user)
+    }
+
+    /// Returns the name as it is on record.
+    pub fn revoke(
+        &mut self,
+        cx: &mut LeaderContext,
+        RevokeUser { name, source }: RevokeUser,
+    ) -> Result<String, Refusal> {
         let name = name.trim().to_ascii_lowercase();
         let record = self.registry.find(&name)?.record.clone();
         if record.user.state != UserState::Revoked {
             self.check_not_last_admin(&name)?;
             self.end(cx, record, UserState::Revoked, Event::new(EventKind::UserRevoked, &name, source));
         }
-        Ok(())
+        Ok(name)
     }
 
     /// A user's TTL has run out, or the day after it has. One who still has live runs is kept, since each of their jobs
@@ -131,6 +178,18 @@ impl Users {
             state if state < least => Err(rights.denied(format_args!("is {state}"))),
             _ if rights.role < Role::Operator => Err(rights.denied("is a viewer, and may start nothing")),
             _ => Ok(rights.clone()),
+        }
+    }
+
+    /// Refuses a run whose user has been revoked since they submitted it, even if the name has a new key by now.
+    pub fn check_not_revoked(&self, run: &RunRecord) -> Result<(), Refusal> {
+        let Some(UserEntry { record, rights }) = self.registry.get(&run.user) else { return Ok(()) };
+        if record.user.state == UserState::Revoked {
+            Err(rights.denied("is revoked"))
+        } else if run.id.number() <= record.revoked_through {
+            Err(rights.denied("was revoked after submitting this run"))
+        } else {
+            Ok(())
         }
     }
 
@@ -190,15 +249,16 @@ mod tests {
     #[test]
     fn the_last_admin_who_does_not_expire_cannot_be_revoked() {
         let (mut cx, mut users) = (LeaderContext::for_tests(), Users::default());
+        let fleet = Fleet::for_tests(&mut cx, 0, 1);
         users.seed_founder(&mut cx, "key".into());
         let revoke = || RevokeUser { name: FOUNDER.into(), source: "user/admin".into() };
         let admin = |name: &str, ttl| {
             let spec = UserSpec { role: Role::Admin, ttl, ..Default::default() };
             AddUser { name: name.into(), spec, key: name.into(), ..Default::default() }
         };
-        users.add(&mut cx, admin("temporary", Some(Duration::from_secs(60)))).unwrap();
+        users.add(&mut cx, &fleet, admin("temporary", Some(Duration::from_secs(60))), |_, _| {}).unwrap();
         assert!(users.revoke(&mut cx, revoke()).unwrap_err().message.contains("the last admin"));
-        users.add(&mut cx, admin("permanent", None)).unwrap();
+        users.add(&mut cx, &fleet, admin("permanent", None), |_, _| {}).unwrap();
         users.revoke(&mut cx, revoke()).unwrap();
         assert!(users.operator(FOUNDER, UserState::Expired).unwrap_err().message.contains("is revoked"));
     }

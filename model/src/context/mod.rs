@@ -10,6 +10,7 @@ mod sample;
 mod timers;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use self::clock::Clock;
@@ -24,7 +25,7 @@ use crate::features::Feature;
 use crate::link::LeaderMessage;
 use crate::records::{Head, Key, Record, Write};
 use crate::template::Meter;
-use crate::{ControllerId, Event, Moment, Now, Refusal, RefusalKind};
+use crate::{ControllerId, Event, Moment, Now, Refusal, RefusalKind, RunId};
 
 /// What the leader's controller was started with.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +60,8 @@ pub(crate) struct LeaderContext {
     pub tracer: Option<Tracer>,
     /// The rules, schedules and hosts whose definitions or attaches this leader no longer touches, after a fault.
     pub quarantined: BTreeSet<Culprit>,
+    /// The address of the caller whose request is being served, for the audit trail.
+    pub caller: Option<IpAddr>,
     clock: Clock,
     outbox: Outbox,
     working_for: Option<Culprit>,
@@ -77,6 +80,7 @@ impl LeaderContext {
             rng: fastrand::Rng::with_seed(config.seed),
             tracer: None,
             quarantined: BTreeSet::new(),
+            caller: None,
             clock,
             outbox: Outbox::new(head, config.measure),
             working_for: None,
@@ -117,6 +121,11 @@ impl LeaderContext {
         &mut self.outbox.head
     }
 
+    /// The id for a new run.
+    pub fn next_run_id(&mut self) -> RunId {
+        RunId::new(self.outbox.head.count_run(&mut self.rng), self.rng.u32(..))
+    }
+
     pub fn put(&mut self, record: Record) {
         self.outbox.put(record);
     }
@@ -130,7 +139,10 @@ impl LeaderContext {
     }
 
     /// Adds an event to the log, with the next number and the current time.
-    pub fn event(&mut self, event: Event) {
+    pub fn event(&mut self, mut event: Event) {
+        if let Some(address) = self.caller.filter(|_| event.is_audited()) {
+            event.audit.get_or_insert_default().address = address.to_string();
+        }
         self.outbox.event(self.clock.now(), event);
     }
 

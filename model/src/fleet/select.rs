@@ -1,7 +1,7 @@
 //! Finds the hosts that a target means.
 
 use super::{Fleet, HostEntry};
-use crate::admission::{clipped, ensure};
+use crate::admission::ensure;
 use crate::context::{LeaderContext, cost};
 use crate::limits::MAX_SELECTION_COST;
 use crate::rights::Rights;
@@ -34,10 +34,18 @@ impl Fleet {
         }
         let parsed: Target = target.parse()?;
         cx.meter.charge(self.selection_cost(&parsed, 0)? + cost::HOST * self.hosts.len() as u64);
-        parsed.select(theirs).map_err(|mistake| match self.select(cx, target) {
-            Ok(_) => rights.beyond(&format!("the target `{}`", clipped(target, 200))),
-            Err(_) => mistake.into(),
-        })
+        // If a typo got another answer than a host that is closed to them, they could probe the whole fleet's names and facts.
+        parsed.select(theirs).map_err(|mistake| rights.beyond(&format!("among those, {mistake}")))
+    }
+
+    /// Refuses a limit on a user or a secret that has a mistyped negation, which would grant what it was meant to keep out.
+    pub fn check_limit(&self, cx: &LeaderContext, limit: &str) -> Result<(), Refusal> {
+        if limit.is_empty() {
+            return Ok(());
+        }
+        let target: Target = limit.parse()?;
+        cx.meter.charge(self.selection_cost(&target, 0)?);
+        Ok(target.check_negations(self.hosts.values().map(HostEntry::candidate))?)
     }
 
     /// The same for a run. A revoked host never runs anything again, so it is left out unless the target names it.

@@ -54,13 +54,16 @@ impl View<'_> {
         }
         match run.gate() {
             Some(Gate::After(awaited)) => {
-                let outcome = if matches!(execution.plan().origin, Origin::Schedule(_)) { "end" } else { "succeed" };
-                let wait =
-                    waits::new(WaitKind::Run, awaited, format!("run {awaited} to {outcome}"), waits::cancel(awaited));
+                // A schedule's run only waits its turn. Any other fails if the run that it follows is cancelled.
+                let (outcome, remedy) = match execution.plan().origin {
+                    Origin::Schedule(_) => ("end", waits::cancel(awaited)),
+                    Origin::User | Origin::Rule(_) => ("succeed", String::new()),
+                };
+                let wait = waits::new(WaitKind::Run, awaited, format!("run {awaited} to {outcome}"), remedy);
                 Some(Wait { blockers: vec![self.explainer().claimant_of_run(awaited)], ..wait })
             }
-            Some(Gate::Delay(until)) => Some(waits::until(self.cx, WaitKind::Delay, "the end of its delay", until, id)),
-            Some(Gate::Window(opens)) => Some(waits::for_window(self.cx, &execution.plan().windows, opens, id)),
+            Some(Gate::Delay(until)) => Some(waits::until(self.cx, WaitKind::Delay, "the end of its delay", until)),
+            Some(Gate::Window(opens)) => Some(waits::for_window(self.cx, &execution.plan().windows, opens)),
             Some(Gate::RunLock) => self.explainer().wait_for_run_lock(&run.run_lock()?),
             None if is_idle => self.wait_of_first_job(id),
             None => None,
@@ -119,6 +122,15 @@ impl View<'_> {
             && seen.insert(blocker.run)
         {
             chain.extend(self.wait_of_run(blocker.run).or_else(|| self.wait_of_first_job(blocker.run)));
+        }
+        // Further down the chain, a remedy may be to cancel this run, or one whose success it needs.
+        let needed = std::iter::successors(Some(run), |run| {
+            let execution = self.runs.get(*run)?.execution();
+            execution.record().after.filter(|_| !matches!(execution.plan().origin, Origin::Schedule(_)))
+        });
+        let harmful = Vec::from_iter(needed.take(MAX_CHAIN + 1).map(waits::cancel));
+        for wait in chain.iter_mut().filter(|wait| harmful.contains(&wait.remedy)) {
+            wait.remedy.clear();
         }
         chain
     }

@@ -1,5 +1,7 @@
 //! Presents the runs to the scheduler as the owner of its jobs.
 
+use serde_json::json;
+
 use super::start_order::{host_in_scope, start_order};
 use crate::catalog::Catalog;
 use crate::context::LeaderContext;
@@ -9,7 +11,7 @@ use crate::link::Start;
 use crate::records::JobRecord;
 use crate::run::{Effect, Execution, RunInput, Runs};
 use crate::scheduler::JobOwner;
-use crate::{Attempt, Claimant, JobKey, Refusal, RunId};
+use crate::{Attempt, Claimant, Event, EventKind, HostName, JobKey, Refusal, RunId};
 
 pub(super) struct RunJobs<'a> {
     pub runs: &'a mut Runs,
@@ -35,6 +37,20 @@ impl Jobs for RunJobs<'_> {
 impl JobOwner for RunJobs<'_> {
     fn record_of(&self, run: RunId, key: JobKey) -> JobRecord {
         self.execution(run).record_of(key)
+    }
+
+    fn check_run(&self, run: RunId) -> Result<(), Refusal> {
+        self.catalog.users.check_not_revoked(self.execution(run).record())
+    }
+
+    fn record_denial(&self, cx: &mut LeaderContext, run: RunId, key: JobKey, host: Option<&HostName>, reason: &str) {
+        let execution = self.execution(run);
+        let (record, step, host) =
+            (execution.record(), &execution.definition(key.step).id, host.or(execution.host_of(key)));
+        let data = json!({"call": "start", "reason": reason, "run": run, "step": step, "host": host});
+        let event = Event::new(EventKind::AuditDenied, &record.user, format!("user/{}", record.user)).data(data);
+        // The depth ends the loop of a rule that reacts to denials, and whose own jobs are denied.
+        cx.event(Event { depth: record.depth, ..event });
     }
 
     fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal> {

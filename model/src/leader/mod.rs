@@ -15,6 +15,7 @@ mod tests;
 mod view;
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use self::jobs::RunJobs;
 pub use self::metrics::{MetricsScan, Tally};
@@ -34,8 +35,8 @@ use crate::records::{
     GENERATION_SHIFT, Head, JobRecord, Key, Progress, Quarantine, Record, RunRecord, Stop, StopKind, Write,
 };
 use crate::request::{
-    Call, Cancel, Emission, Emitted, Origin, PutRule, PutSchedule, Reply, Request, Screened, StoredRule, Submission,
-    Submitted,
+    Call, Cancel, Emission, Emitted, Origin, PutRule, PutSchedule, Reply, Request, RevokeUser, Revoked, Screened,
+    StoredRule, Submission, Submitted,
 };
 use crate::run::{Effect, RunInput, Runs, write_off_job, write_off_run};
 use crate::scheduler::{Dispatcher, Scheduler};
@@ -200,14 +201,16 @@ impl Leader {
 
     /// Carries out a request. Its reply must not be sent before the transitions so far are committed.
     pub fn serve<C: Call>(&mut self, now: Now, call: C) -> Result<C::Reply, Failure> {
-        self.serve_request(now, call.into()).map(C::unwrap_reply)
+        self.serve_request(now, call.into(), None).map(C::unwrap_reply)
     }
 
-    /// The same, for a driver that queues requests of all kinds together.
-    pub fn serve_request(&mut self, now: Now, request: Request) -> Result<Reply, Failure> {
+    /// The same, for a driver that queues requests of all kinds together. `caller` goes into the audit trail.
+    pub fn serve_request(&mut self, now: Now, request: Request, caller: Option<IpAddr>) -> Result<Reply, Failure> {
+        self.cx.caller = caller;
         self.cx.meter.allow(Some(MAX_TASK_COST));
         let result = self.contain(now, |leader| leader.on_behalf_of(Culprit::Request, |leader| leader.route(request)));
         self.cx.meter.allow(None);
+        self.cx.caller = None;
         result.map_err(Failure::Fault)?.map_err(Failure::Refused)
     }
 
@@ -298,9 +301,10 @@ impl Leader {
                 }
                 Ok(Reply::Enrolment(()))
             }
-            Request::AddUser(request) => catalog.users.add(cx, *request).map(Reply::AddUser),
-            Request::RevokeUser(request) => catalog.users.revoke(cx, *request).map(Reply::RevokeUser),
-            Request::SetSecret(request) => catalog.secrets.set(cx, *request).map(Reply::SetSecret),
+            Request::AddUser(request) => catalog.add_user(cx, fleet, *request).map(Reply::AddUser),
+            Request::RekeyUser(request) => catalog.users.rekey(cx, *request).map(Reply::RekeyUser),
+            Request::RevokeUser(request) => self.revoke_user(*request).map(Reply::RevokeUser),
+            Request::SetSecret(request) => catalog.secrets.set(cx, fleet, *request).map(Reply::SetSecret),
             Request::RemoveSecret(request) => catalog.secrets.remove(cx, *request).map(Reply::RemoveSecret),
             Request::PutSchedule(request) => self.put_schedule(*request).map(Box::new).map(Reply::PutSchedule),
             Request::ChangeSchedule(request) => catalog.change_schedule(cx, *request).map(Reply::ChangeSchedule),
@@ -399,6 +403,16 @@ impl Leader {
         Ok(Emitted { seq, existing: false })
     }
 
+    /// A user may have very many runs, so each ends its own waiting work, in its turn.
+    fn revoke_user(&mut self, request: RevokeUser) -> Result<Revoked, Refusal> {
+        let (name, revoked) = self.catalog.revoke_user(&mut self.cx, request)?;
+        self.cx.meter.charge(self.runs.live_count() as u64);
+        for record in self.runs.live(..).map(|run| run.execution().record()).filter(|record| record.user == name) {
+            self.cx.ready.advance(record.id);
+        }
+        Ok(revoked)
+    }
+
     fn put_schedule(&mut self, request: PutSchedule) -> Result<ScheduleStatus, Refusal> {
         let (view, name) = (self.view(), &request.schedule.name);
         self.catalog.schedules.check_client(name, &request.client_features)?;
@@ -452,6 +466,19 @@ impl Leader {
             self.tell_run(id, RunInput::Stop(stop));
         }
         self.tell_run(id, RunInput::Advance);
+        self.end_waits_if_revoked(id);
+    }
+
+    /// A revoked user's running jobs go on, and nothing else of theirs does. A new leader advances every run, so this
+    /// outlasts a failover.
+    fn end_waits_if_revoked(&mut self, id: RunId) {
+        let Some(run) = self.runs.get(id) else { return };
+        let Err(refusal) = self.catalog.users.check_not_revoked(run.execution().record()) else { return };
+        if run.gate().is_some() && run.execution().progress().stop.is_none() {
+            let stop = Stop { kind: StopKind::Failures, reason: refusal.message, ..Default::default() };
+            self.tell_run(id, RunInput::Stop(stop));
+        }
+        self.dispatcher().abort(id, Vec::new());
     }
 
     fn dispatcher(&mut self) -> Dispatcher<'_, RunJobs<'_>> {

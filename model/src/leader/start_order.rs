@@ -22,10 +22,11 @@ pub(super) fn start_order(
     fleet.check_host_features(host, &options.requires)?;
     let step = execution.expand(key, host_in_scope(fleet, execution, key, Some(host)), &cx.meter)?;
     // A run goes on when its user's TTL runs out, but not when they are revoked.
+    catalog.users.check_not_revoked(execution.record())?;
     let rights = catalog.users.operator(&execution.record().user, UserState::Expired)?;
     rights.check_account(&step.user)?;
     if fleet.is_within(&rights, host) == Some(false) {
-        return Err(rights.beyond(&format!("host {host} now")));
+        return Err(rights.beyond(&format!("host {host} is no longer one of them")));
     }
     let secrets = catalog.secrets.deliveries(fleet, &step, &rights, host)?;
     let max_output = step.output_limit();

@@ -77,8 +77,10 @@ impl<'a> View<'a> {
     /// Whether a live run is the user's own, or one that they could have submitted.
     pub fn may_cancel(self, rights: &Rights, run: RunId) -> bool {
         let record = self.runs.get(run).map(|run| run.execution().record());
-        record
-            .is_some_and(|run| run.user == rights.user || rights.covers(run, |host| self.fleet.is_within(rights, host)))
+        let is_open = |secret: &str| self.catalog.secrets.is_open_to(rights, secret);
+        record.is_some_and(|run| {
+            run.user == rights.user || rights.covers(run, |host| self.fleet.is_within(rights, host), is_open)
+        })
     }
 
     /// The run that a recent request made.

@@ -35,7 +35,7 @@ impl Emission {
             wrong("must be segments joined by `/`, with no `*`, as in deploy/web/done".into())
         })?;
         let family = tag.split('/').next().unwrap_or_default();
-        ensure(!RESERVED.iter().any(|reserved| reserved.eq_ignore_ascii_case(family)), || {
+        ensure(!is_reserved(tag), || {
             wrong(format!("is under {family}/, which is reserved for the system's own events"))
         })?;
         Ok(Event {
@@ -59,4 +59,10 @@ impl Emission {
             .map_err(|error| Refusal::invalid(format!("the event's data is not JSON: {error}")))?;
         Ok(data)
     }
+}
+
+/// Whether only the system's own events may have this tag.
+pub(crate) fn is_reserved(tag: &str) -> bool {
+    let family = tag.split('/').next().unwrap_or_default();
+    RESERVED.iter().any(|reserved| reserved.eq_ignore_ascii_case(family))
 }

@@ -8,6 +8,7 @@ mod emission;
 use std::sync::Arc;
 
 pub use self::emission::Emission;
+pub(crate) use self::emission::is_reserved;
 use crate::records::RunRecord;
 use crate::secret::Sealed;
 use crate::trace::TraceContext;
@@ -68,7 +69,8 @@ requests! {
     RevokeToken -> (),
     Enrolment -> (),
     AddUser -> User,
-    RevokeUser -> (),
+    RekeyUser -> User,
+    RevokeUser -> Revoked,
     SetSecret -> Secret,
     RemoveSecret -> (),
     PutSchedule -> Box<ScheduleStatus>,
@@ -207,10 +209,26 @@ pub struct AddUser {
 }
 
 #[derive(Clone, Debug)]
+pub struct RekeyUser {
+    pub name: String,
+    /// The fingerprint of the new key.
+    pub key: String,
+    /// Who asks, as an event's source.
+    pub source: String,
+}
+
+#[derive(Clone, Debug)]
 pub struct RevokeUser {
     pub name: String,
     /// Who asks, as an event's source.
     pub source: String,
+}
+
+/// The rules and schedules of a revoked user, which are paused.
+#[derive(Clone, Debug)]
+pub struct Revoked {
+    pub rules: Vec<String>,
+    pub schedules: Vec<String>,
 }
 
 #[derive(Clone, Debug)]

@@ -145,8 +145,7 @@ impl RunMachine {
 
     /// Adds an event that shows the run as it now is.
     pub fn announce(&self, cx: &mut LeaderContext, kind: EventKind, source: &str) {
-        let run = self.execution.summary();
-        cx.event(Event { depth: run.depth, run: Some(run), ..Event::new(kind, self.id(), source) });
+        cx.event(self.execution.event(kind, source));
     }
 
     pub(super) fn save_progress(&self, cx: &mut LeaderContext) {
@@ -177,6 +176,14 @@ impl RunMachine {
             (began + after, stop(reason, is_cleaning_up))
         });
         expiry.into_iter().chain(timeout).min_by_key(|(due, _)| *due)
+    }
+}
+
+impl Execution {
+    /// An event that shows the run as it now is.
+    pub(super) fn event(&self, kind: EventKind, source: &str) -> Event {
+        let run = self.summary();
+        Event { depth: run.depth, run: Some(run), ..Event::new(kind, self.record.id, source) }
     }
 }
 

@@ -31,7 +31,7 @@ use crate::plan::ExecutionPlan;
 use crate::records::{JobRecord, LastRun, Progress, Record, RunRecord, Stop};
 use crate::request::Origin;
 use crate::trace::TraceContext;
-use crate::{Claimant, EventKind, JobKey, Refusal, RefusalKind, Run, RunId, RunState};
+use crate::{AuditDetails, Claimant, EventKind, JobKey, Refusal, RefusalKind, Run, RunId, RunState, Step, audit};
 
 /// The runs that are in the store: the live ones, and those that have ended and are not archived yet.
 #[derive(Default)]
@@ -63,21 +63,25 @@ impl Runs {
             stop = (state != RunState::Succeeded).then(|| Stop::after(awaited, state));
         }
         tracing::begin(cx, &mut record, trace);
-        cx.head_mut().run += 1;
-        let id = RunId::new(cx.head().run, cx.rng.u32(..));
+        let id = cx.next_run_id();
         record.id = id;
-        record.first_event = cx.head().event + 1;
-        if plan.origin == Origin::User {
-            cx.put(Record::LastRun(LastRun { user: record.user.clone(), run: id }));
-        }
-        cx.put(Record::Run(Box::new(record.clone())));
-
-        let source = plan.origin.source(&record.user);
+        let (source, details) = (plan.origin.source(&record.user), AuditDetails::of_run(&record));
+        let is_manual = plan.origin == Origin::User;
         let mut execution = Execution::with_plan(record, plan);
         execution.progress.stop = stop;
+        let submitted = audit::with_details(cx, execution.event(EventKind::RunSubmitted, &source), details);
+        execution.record.first_event = cx.head().event + 1;
+
         let run = self.insert(execution);
+        let record = run.execution().record();
+        if is_manual {
+            let is_session = record.workflow.all_steps().any(Step::is_ssh);
+            let user = if is_session { LastRun::sessions_of(&record.user) } else { record.user.clone() };
+            cx.put(Record::LastRun(LastRun { user, run: id }));
+        }
+        cx.put(Record::Run(Box::new(record.clone())));
         run.save_progress(cx);
-        run.announce(cx, EventKind::RunSubmitted, &source);
+        cx.event(submitted);
         id
     }
 

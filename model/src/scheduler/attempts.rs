@@ -12,7 +12,7 @@ use crate::job::{JobChange, JobInfo, JobKind};
 use crate::limits::MAX_DETAIL_BYTES;
 use crate::link::{self, Command, Report, Start};
 use crate::syntax::format_duration;
-use crate::{Attempt, AttemptId, Ending, HostName, JobKey, JobState, Outcome, RunId};
+use crate::{Attempt, AttemptId, Ending, HostName, JobKey, JobState, Outcome, RefusalKind, RunId};
 
 impl<J: JobOwner> Dispatcher<'_, J> {
     /// Takes the slot and the locks of a running attempt.
@@ -117,7 +117,11 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         let order = match self.jobs.start_order(self.cx, self.fleet, &attempt) {
             Ok(order) => order,
             Err(refusal) => {
-                return self.end_waiting(run, key, JobState::Failed, clipped(&refusal.message, MAX_DETAIL_BYTES));
+                let reason = clipped(&refusal.message, MAX_DETAIL_BYTES);
+                if refusal.kind == RefusalKind::Denied {
+                    self.jobs.record_denial(self.cx, run, key, Some(&name), &reason);
+                }
+                return self.end_waiting(run, key, JobState::Failed, reason);
             }
         };
         // Only the last attempt's outputs and detail are of use, and those of a thousand would not fit a record.

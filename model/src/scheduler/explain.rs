@@ -111,17 +111,17 @@ impl<'a> Explainer<'a> {
         match waiter.blocked {
             Blocked::No => waits::for_leader(self.cx),
             Blocked::Until(until) if until == since => {
-                waits::until(self.cx, WaitKind::Retry, &format!("attempt {}", tries + 1), until, run)
+                waits::until(self.cx, WaitKind::Retry, &format!("attempt {}", tries + 1), until)
             }
             Blocked::Until(until) => {
                 let what = "guarded jobs from before the restore to be dead";
-                waits::until(self.cx, WaitKind::LostAttempt, what, until, run)
+                waits::until(self.cx, WaitKind::LostAttempt, what, until)
             }
-            Blocked::Window(opens) => waits::for_window(self.cx, info.windows, opens, run),
+            Blocked::Window(opens) => waits::for_window(self.cx, info.windows, opens),
             Blocked::LostAttempt => {
                 let until = self.cx.timers.get(&Timer::LostAttempt(AttemptId { run, job, number: tries }));
                 let what = format!("its lost attempt {tries} to be certainly dead");
-                waits::until(self.cx, WaitKind::LostAttempt, &what, until.unwrap_or_default(), run)
+                waits::until(self.cx, WaitKind::LostAttempt, &what, until.unwrap_or_default())
             }
             Blocked::Lock => match self.state.locks.obstacle(&info.options.locks, waiter.key) {
                 Some(lock) => {
@@ -155,7 +155,7 @@ impl<'a> Explainer<'a> {
                 let by =
                     blockers.first().map(|first| format!(", where all are taken, one by {}", self.describe(first)));
                 let text = format!("a free slot on {which}{}", by.unwrap_or_default());
-                let remedy = waits::cancel(blockers.first().map_or(run, |first| first.run));
+                let remedy = waits::cancel_other(blockers.first().map_or(run, |first| first.run), run);
                 Wait { blockers, ..waits::new(WaitKind::Slot, name, text, remedy) }
             }
             Err(Blocked::Draining) => {
@@ -165,7 +165,7 @@ impl<'a> Explainer<'a> {
                 waits::new(WaitKind::Drain, name, format!("{which}, which is draining"), remedy)
             }
             Err(Blocked::Reconnecting) => {
-                waits::new(WaitKind::Host, name, format!("{which} to reconnect"), waits::cancel(run))
+                waits::new(WaitKind::Host, name, format!("{which} to reconnect"), String::new())
             }
             Err(_) => {
                 let until = waiter.offline_since.map(|since| since + wait_online);
@@ -173,7 +173,7 @@ impl<'a> Explainer<'a> {
                 let text = format!("{which}, which is offline{}", left.unwrap_or_default());
                 Wait {
                     until: until.map(|until| now.wall_at(until)),
-                    ..waits::new(WaitKind::Host, name, text, waits::cancel(run))
+                    ..waits::new(WaitKind::Host, name, text, String::new())
                 }
             }
         }
@@ -199,7 +199,7 @@ impl<'a> Explainer<'a> {
         // A lost holder lets go by itself, and cancelling it would change nothing.
         let lost_holder = first.attempt.filter(|id| self.state.lost.is_held(*id));
         let until = lost_holder.and_then(|id| self.cx.timers.get(&Timer::LostAttempt(id)));
-        let remedy = if until.is_some() { String::new() } else { waits::cancel(first.run) };
+        let remedy = if until.is_some() { String::new() } else { waits::cancel_other(first.run, key.run) };
         Wait {
             until: until.map(|until| self.cx.now().wall_at(until)),
             blockers,

@@ -23,7 +23,7 @@ use crate::fleet::Fleet;
 use crate::job::{JobChange, JobInfo, Jobs, QueuedJob, RunLock, SortKey};
 use crate::link::Start;
 use crate::records::JobRecord;
-use crate::{Attempt, AttemptId, JobKey, Refusal, RunId, Timestamp};
+use crate::{Attempt, AttemptId, HostName, JobKey, Refusal, RunId, Timestamp};
 
 /// The waiting jobs, the locks, and the lost attempts that may still be alive.
 ///
@@ -42,6 +42,12 @@ pub(crate) struct Scheduler {
 pub(crate) trait JobOwner: Jobs {
     /// The record of a job as it stands, or as it would be if the job had one.
     fn record_of(&self, run: RunId, key: JobKey) -> JobRecord;
+
+    /// Refuses a run that may start nothing more, whatever its jobs wait for.
+    fn check_run(&self, run: RunId) -> Result<(), Refusal>;
+
+    /// Puts in the audit trail that a job was not allowed to start, on `host` if one had been chosen.
+    fn record_denial(&self, cx: &mut LeaderContext, run: RunId, key: JobKey, host: Option<&HostName>, reason: &str);
 
     /// Whether the job's condition holds.
     fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal>;

@@ -22,6 +22,8 @@ enum Decision {
     /// It is looked at again when what blocks it changes, or else at this time.
     Wait(Blocked, Option<Moment>),
     End(JobState, String),
+    /// It fails, because its user may start nothing more.
+    Deny(String),
 }
 
 impl<J: JobOwner> Dispatcher<'_, J> {
@@ -34,6 +36,10 @@ impl<J: JobOwner> Dispatcher<'_, J> {
                 Decision::Start(host) => self.start_with_locks(key, host, expires),
                 Decision::Wait(blocked, until) => self.park(key, blocked, until),
                 Decision::End(state, reason) => self.end_waiting(key.run, key.job, state, reason),
+                Decision::Deny(reason) => {
+                    self.jobs.record_denial(self.cx, key.run, key.job, None, &reason);
+                    self.end_waiting(key.run, key.job, JobState::Failed, reason);
+                }
             }
         }
         // The slots that it was offered and has not taken go to the next in line.
@@ -78,6 +84,9 @@ impl<J: JobOwner> Dispatcher<'_, J> {
             return Decision::End(state, reason);
         }
         let SortKey { run, job, since, .. } = waiter.key;
+        if let Err(refusal) = self.jobs.check_run(run) {
+            return Decision::Deny(refusal.message);
+        }
         let (info, now) = (live_job(&self.jobs, run, job), self.cx.now());
         let wait =
             |blocked, until: Option<Moment>| Decision::Wait(blocked, until.into_iter().chain(waiter.expires).min());

@@ -49,6 +49,12 @@ impl JobOwner for &mut Owner {
         self.jobs[&run].1.clone()
     }
 
+    fn check_run(&self, _: RunId) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    fn record_denial(&self, _: &mut LeaderContext, _: RunId, _: JobKey, _: Option<&HostName>, _: &str) {}
+
     fn is_wanted(&self, _: &LeaderContext, _: &Fleet, _: RunId, _: JobKey) -> Result<bool, Refusal> {
         Ok(true)
     }

@@ -91,6 +91,22 @@ impl Target {
         Ok(chosen)
     }
 
+    /// Refuses a negated term that excludes no host. Access is often set up before the hosts are, so a label whose key no
+    /// host has yet passes, as does anything in an empty fleet.
+    pub(crate) fn check_negations<'a>(&self, fleet: impl Iterator<Item = Candidate<'a>>) -> Result<(), SyntaxError> {
+        let fleet: Vec<Candidate<'a>> = fleet.collect();
+        let can_be_judged = |term: &Term| match term {
+            Term::Label { key, .. } => fleet.iter().any(|host| host.labels.contains_key(key)),
+            _ => !fleet.is_empty(),
+        };
+        let mut terms = self.expr.terms();
+        terms.retain(|(term, negated)| *negated && can_be_judged(term));
+        match explain::mistake(&terms, &fleet) {
+            Some(problem) => Err(SyntaxError::new(format!("--hosts {}: {problem}", quote(&self.text)))),
+            None => Ok(()),
+        }
+    }
+
     /// Whether one host matches, with none of the checks of [`Target::select`].
     pub fn matches(&self, host: &Candidate<'_>) -> bool {
         self.expr.matches(host)

@@ -171,7 +171,8 @@ impl Action {
     }
 
     /// The start of the command, for listings.
-    pub(crate) fn summary(&self) -> String {
+    #[doc(hidden)]
+    pub fn summary(&self) -> String {
         let verb = match self {
             Action::Exec(_) | Action::Shell(_) => None,
             Action::Script(_) => Some("script"),

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::{Job, Run, RunId, Timestamp};
+use crate::{HostName, Job, Rule, Run, RunId, Schedule, Timestamp, Workflow};
 
 words! {
     /// What an event reports. The word is its tag's first and last segment.
@@ -70,6 +70,10 @@ words! {
         SecretRemoved = "secret/removed",
         /// An admin deleted a run's output.
         AuditOutputDeleted = "audit/output_deleted",
+        /// A user was given a new key, and kept their rights.
+        UserRekeyed = "user/rekeyed",
+        /// The [`AuditDetails`] of the next entry of the audit trail, which are too large to go in it.
+        AuditDefinition = "audit/definition",
     }
 }
 
@@ -96,6 +100,26 @@ exhaustive! {
         pub job: Option<Job>,
         /// The [`Run::depth`] of the run that caused it, or zero.
         pub depth: u32,
+        /// More of an entry of the audit trail. Only a reader of the trail gets it.
+        pub audit: Option<Box<AuditDetails>>,
+    }
+}
+
+exhaustive! {
+    /// What an entry of the audit trail needs to stand alone. In its workflows, standard input is given by its digest.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct AuditDetails {
+        /// The caller's IP address, or empty if no call caused the event.
+        pub address: String,
+        /// What a run was told to do.
+        pub workflow: Option<Workflow>,
+        /// Every host that its targets matched.
+        pub hosts: Vec<HostName>,
+        /// A rule that was added or replaced.
+        pub rule: Option<Rule>,
+        /// A schedule that was.
+        pub schedule: Option<Schedule>,
     }
 }
 
@@ -108,14 +132,16 @@ impl Event {
     /// Whether it records that somebody did something, or tried to.
     #[doc(hidden)]
     pub fn is_audited(&self) -> bool {
-        use EventKind::{AuditDenied, HostEnrolled, RunSubmitted};
-        matches!(self.kind, AuditDenied | HostEnrolled | RunSubmitted)
+        use EventKind::{AuditDefinition, AuditDenied, HostEnrolled, RunSubmitted};
+        matches!(self.kind, AuditDefinition | AuditDenied | HostEnrolled | RunSubmitted)
             || ["user/", "controller"].iter().any(|who| self.source.starts_with(who))
     }
 
-    /// Fills in `data` from `run` or `job`. The log does not store the same facts twice.
+    /// The event as any reader gets it: without `audit`, and with `data` filled in from `run` or `job`, since the log does
+    /// not store the same facts twice.
     #[doc(hidden)]
     pub fn with_data(mut self) -> Event {
+        self.audit = None;
         if let Some(run) = &self.run {
             self.data = json!({
                 "run": run.id, "name": run.name, "target": run.target, "user": run.user, "state": run.state,
@@ -140,6 +166,14 @@ impl Event {
     pub(crate) fn for_templates(&self) -> String {
         let data: serde_json::Value = serde_json::from_str(&self.clone().with_data().data).unwrap_or_default();
         json!({"seq": self.seq, "time": self.time, "tag": self.tag, "source": self.source, "data": data}).to_string()
+    }
+
+    /// What can be told of an event from the text that [`Event::for_templates`] made of it.
+    pub(crate) fn from_templates(text: &str) -> Event {
+        let value: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
+        let [tag, source] = ["tag", "source"].map(|key| value[key].as_str().unwrap_or_default().to_owned());
+        let kind = if crate::request::is_reserved(&tag) { EventKind::Other } else { EventKind::Emitted };
+        Event { kind, tag, source, data: value["data"].to_string(), ..Default::default() }
     }
 
     /// An event about `subject`, which makes the middle of its tag. The outbox numbers and dates it.

@@ -12,7 +12,8 @@ use crate::v1::record::Kind;
 use crate::v1::{self, ProgressRecord};
 
 message!(Head => v1::Head {
-    term, event, run, fence, epoch, guarded_from = guarded_from_moment, steady = moment, wall = wall_ms,
+    term, event, run, first_run, early_runs, fence, epoch, guarded_from = guarded_from_moment, steady = moment,
+    wall = wall_ms,
 });
 message!(HostRecord => v1::HostRecord {
     name, key, labels, facts, slots, draining, revoked, ephemeral = ephemeral_ms, grant, online, since = since_ms,
@@ -35,7 +36,7 @@ message!(LostAttempt => v1::Stray {
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
 message!(EnabledFeatures => v1::EnabledFeatures { names, format });
 message!(TokenRecord => v1::TokenRecord { token, secret_hash });
-message!(UserRecord => v1::UserRecord { user, key });
+message!(UserRecord => v1::UserRecord { user, key, revoked_through });
 message!(LastRun => v1::LastRun { user, run });
 message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });

@@ -1,8 +1,8 @@
 //! The proto forms of runs, jobs, waits and events.
 
 use leasehand_model::{
-    Attempt, Chunk, Claimant, Ending, Event, EventKind, Explanation, Extent, Job, JobCounts, JobState, LockStatus,
-    Outcome, Plan, PlannedStep, Run, RunFilter, RunState, Stream, Wait, WaitKind,
+    Attempt, AuditDetails, Chunk, Claimant, Ending, Event, EventKind, Explanation, Extent, Job, JobCounts, JobState,
+    LockStatus, Outcome, Plan, PlannedStep, Run, RunFilter, RunState, Stream, Wait, WaitKind,
 };
 
 use super::{Wire, WireError};
@@ -27,7 +27,8 @@ message!(sdk Claimant => v1::Claimant {
 });
 message!(sdk Explanation => v1::Explanation { jobs, hosts, step, chain });
 message!(sdk LockStatus => v1::LockStatus { name, run_lock, limit, holders, waiters, holder_count, waiter_count });
-message!(sdk Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job, depth });
+message!(sdk Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job, depth, audit });
+message!(sdk AuditDetails => v1::AuditDetails { address, workflow, hosts, rule, schedule });
 message!(sdk RunFilter => v1::RunFilter { states, schedule, rule, user });
 message!(sdk Plan => v1::PlanResponse { hosts, offline, batches, steps });
 message!(sdk PlannedStep => v1::PlannedStep { id, command, guarded, any, hosts });
@@ -48,7 +49,7 @@ choice!(EventKind => v1::EventKind {
     HostEnrolled, HostOnline, HostOffline, HostConflict, HostChanged, HostRemoved, TokenCreated, TokenRevoked,
     ScheduleChanged, ScheduleSkipped, ScheduleMissed, RuleChanged, RuleFailed, Emitted,
     UserAdded, UserRevoked, UserExpired, AuditDenied, AuditBackup, SecretSet, SecretRemoved, AuditOutputDeleted,
-    Other = Unspecified,
+    UserRekeyed, AuditDefinition, Other = Unspecified,
 } else Other);
 
 impl Wire<Vec<v1::JobCount>> for JobCounts {

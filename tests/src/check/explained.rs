@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use leasehand_model::{Claimant, JobState, Wait, WaitKind};
+use leasehand_model::{Claimant, JobState, RunId, Wait, WaitKind};
 
 use super::trouble::fault_overlaps;
 use super::{Finding, Ledger};
@@ -24,7 +24,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
                 finding.violations.push(format!("job {run}-{key} was pending at {at:?}, with no reason"));
                 continue;
             };
-            if let Some(flaw) = flaw(ledger, wait, at) {
+            if let Some(flaw) = flaw(ledger, run, wait, at) {
                 finding.violations.push(format!("job {run}-{key} waited at {at:?} for {:?}, but {flaw}", wait.text));
             }
             if wait.kind != WaitKind::Dispatch {
@@ -41,15 +41,20 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     }
 }
 
-fn flaw(ledger: &Ledger, wait: &Wait, at: Time) -> Option<String> {
+fn flaw(ledger: &Ledger, run: RunId, wait: &Wait, at: Time) -> Option<String> {
     let held =
         matches!(wait.kind, WaitKind::Lock | WaitKind::RunLock | WaitKind::Slot | WaitKind::Run | WaitKind::Step);
-    // An earlier step's own jobs are running, or are pending and so are checked too.
-    let passes = matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step);
+    // The jobs of its own run, or of the one that it follows, are running, or are pending and so are checked too.
+    let passes = matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step | WaitKind::Run)
+        || wait.blockers.first().is_some_and(|blocker| blocker.run == run);
+    // No command brings a host back or opens a window.
+    let passes = passes || matches!(wait.kind, WaitKind::Host | WaitKind::Window);
     if wait.text.is_empty() {
         Some("that says nothing".into())
     } else if held && wait.blockers.is_empty() {
         Some("nobody is named as being in the way".into())
+    } else if wait.remedy.contains(&run.to_string()) {
+        Some("the remedy is to cancel the run itself".into())
     } else if !passes && wait.remedy.is_empty() && wait.until.is_none() {
         Some("there is neither a remedy nor an end".into())
     } else {
@@ -87,6 +92,14 @@ mod tests {
     fn a_blocker_that_cannot_be_seen_is_caught() {
         assert_caught(Explained, "not in the way", |history| {
             history.samples[0].jobs[0].waiting_for.as_mut().unwrap().blockers[0].run = run(9);
+        });
+    }
+
+    #[test]
+    fn advice_to_cancel_the_waiting_run_is_caught() {
+        assert_caught(Explained, "the run itself", |history| {
+            let job = &mut history.samples[0].jobs[0];
+            job.waiting_for.as_mut().unwrap().remedy = format!("leasehand cancel {}", job.run);
         });
     }
 

@@ -31,6 +31,7 @@ pub enum Call {
     ChangeRule(String, Change),
     /// Adds or replaces a user.
     AddUser(String, UserSpec),
+    RekeyUser(String),
     RevokeUser(String),
     /// A secret's name, and the users who may have it.
     SetSecret(String, Vec<String>),
@@ -121,7 +122,10 @@ impl LeaderCall {
             Call::AddUser(name, spec) => {
                 leader.serve(now, request::AddUser { name, spec, key: request.to_string(), replace: true, source })?;
             }
-            Call::RevokeUser(name) => leader.serve(now, request::RevokeUser { name, source })?,
+            Call::RekeyUser(name) => {
+                _ = leader.serve(now, request::RekeyUser { name, key: request.to_string(), source })?
+            }
+            Call::RevokeUser(name) => _ = leader.serve(now, request::RevokeUser { name, source })?,
             Call::SetSecret(name, users) => {
                 let mut spec = SecretSpec::default();
                 spec.users = Some(users);

@@ -64,10 +64,11 @@ fn act(world: &mut World, rng: &mut Rng, serial: usize) {
 
 /// Takes away something that the start order of a job needs, soon after its start, and gives it back later.
 fn take_away(world: &mut World, rng: &mut Rng, host: usize) {
-    let (take, give) = match rng.u8(..4) {
+    let (take, give) = match rng.u8(..5) {
         0 => (Call::RemoveSecret(SECRET.into()), Call::SetSecret(SECRET.into(), vec![LIMITED.into()])),
         1 => (label(host, false), label(host, true)),
         2 => (add_user(Role::Viewer), add_user(Role::Operator)),
+        3 => (Call::RekeyUser(LIMITED.into()), Call::RekeyUser(LIMITED.into())),
         _ => (Call::RevokeUser(LIMITED.into()), add_user(Role::Operator)),
     };
     let soon = rng.u64(..3 * SECOND);

@@ -32,6 +32,9 @@ async fn use_runs_rules_and_tokens(cluster: &Cluster) {
     (failing.retries, failing.retry_delay) = (1, Some(Duration::from_millis(1)));
     cluster.execute("h1", failing).await;
     cluster.client.delete_output("last").await.unwrap();
+    let mut large = Workflow::new("h1", Step::default());
+    large.steps = vec![Step::exec(["true", &"x".repeat(100_000)]); 6];
+    cluster.client.submit(large).await.unwrap();
     cluster.client.set_secret("db", "hunter2", Default::default()).await.unwrap();
     cluster.client.remove_secret("db").await.unwrap();
     add(cluster, "needy", "ping", "", r#"[{run: [echo, "{{ event.data.absent }}"]}]"#).await;
@@ -46,6 +49,7 @@ async fn add_and_end_users(cluster: &Cluster) {
     cluster.cli(["user", "add", "brief", "--role", "viewer", "--ttl", "1s", "--out", &brief]).run().await.exits(0);
     cluster.cli(["user", "add", "viewer", "--role", "viewer", "--out", &viewer]).run().await.exits(0);
     cluster.cli(["--profile", &viewer, "user", "list"]).run().await.exits(4);
+    cluster.client.rekey_user("viewer", &viewer).await.unwrap();
     cluster.client.revoke_user("viewer").await.unwrap();
     cluster.cli(["backup", &cluster.sandbox.path("backup")]).run().await.exits(0);
     wait_for_event(cluster, "user/brief/expired").await;

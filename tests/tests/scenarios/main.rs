@@ -1,6 +1,7 @@
 //! What users see of real controllers, agents and commands. One binary holds them all, because linking is slow.
 
 mod access;
+mod advice;
 mod anonymous;
 mod ansible;
 mod api;

@@ -5,6 +5,7 @@ mod containment;
 mod lease_rules;
 mod queue;
 mod retries;
+mod revocation;
 mod rollouts;
 mod seeds;
 mod stories;

@@ -50,7 +50,9 @@ impl Socket {
     /// HTTP/2 stops reading while a write is blocked, so both kinds of wait must end when the peer has gone.
     fn unless_expired<T>(&mut self, cx: &mut Context<'_>, result: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         match (result, &mut self.watchdog) {
-            (Poll::Pending, Some(watchdog)) => watchdog.poll_expired(cx, self.tcp.as_fd(), self.pacer.written()).map(Err),
+            (Poll::Pending, Some(watchdog)) => {
+                watchdog.poll_expired(cx, self.tcp.as_fd(), self.pacer.written()).map(Err)
+            }
             (result, _) => result,
         }
     }

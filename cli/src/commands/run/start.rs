@@ -69,8 +69,8 @@ impl<'a> Start<'a> {
         };
         let origin = if submitted.existing { " (started earlier with this key)" } else { "" };
         cx.console.note(Tone::Dim, format_args!("run {run}{origin}"));
-        RunPrinter { cx, client, view, run, hint }
-            .follow_and_cancel_on_interrupt(self.interrupts, self.interrupted)
+        let printer = RunPrinter { cx, client, view, run, hint };
+        signals::until_terminated(cx, run, printer.follow_and_cancel_on_interrupt(self.interrupts, self.interrupted))
             .await
     }
 }

@@ -96,6 +96,7 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
         Some(client) => client.ssh(ssh).await?,
         None => {
             let builder = options.profile.iter().fold(cx.builder(), |builder, dir| builder.profile(dir));
+            let builder = options.proxy.iter().fold(builder, |builder, proxy| builder.proxy(proxy));
             options.controllers.iter().fold(builder, |builder, list| builder.controllers([list])).ssh(ssh).await?
         }
     };

@@ -36,6 +36,7 @@ pub struct Options {
     pub connect_timeout: Option<Duration>,
     pub profile: Option<String>,
     pub controllers: Option<String>,
+    pub proxy: Option<String>,
     set_env: BTreeMap<String, String>,
     send_env: Vec<String>,
     subsystem: bool,
@@ -68,6 +69,7 @@ pub fn parse(words: Vec<OsString>) -> Result<Request, String> {
             ("--", "") => break,
             ("--help" | "-h", _) => return Ok(Request::Help),
             (flag @ "--profile", attached) => options.profile = Some(value(flag, attached)?),
+            (flag @ "--proxy", attached) => options.proxy = Some(value(flag, attached)?),
             (flag @ "--controller", attached) => options.controllers = Some(value(flag, attached)?),
             (flag, _) if flag.starts_with("--") => return Err(unknown(flag)),
             _ => {

@@ -98,7 +98,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         hosts: Cell::default(),
         bytes: Cell::default(),
     };
-    match start.prepare(fetching.follow_or_detach(run)).await {
+    match crate::signals::until_terminated(cx, run, start.prepare(fetching.follow_or_detach(run))).await {
         Err(failure) if failure.kind() == Kind::Interrupted => {
             client.cancel(&run.to_string()).await.map_err(|error| Failure::from(error).while_following(run))?;
             cx.console.note(Tone::Warning, format_args!("cancelled run {run}"));

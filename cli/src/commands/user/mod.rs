@@ -1,4 +1,6 @@
-//! `leasehand user`: adds, lists and revokes users.
+//! `leasehand user`: adds, lists, rekeys and revokes users.
+
+mod rights;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -17,9 +19,9 @@ use crate::{json, words};
 const EXAMPLES: &str = "\
 Examples:
   leasehand user add ann --role operator --hosts role=web --run-as deploy --out ann
-  leasehand user add ci --role operator --tags 'build/**' --ttl 1h --replace --out ci";
+  leasehand user add ci --role operator --hosts role=web --tags 'build/**' --ttl 1h --replace --out ci";
 
-/// Add, list or revoke users
+/// Add, list, rekey or revoke users
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -35,7 +37,15 @@ enum Verb {
     /// List users and their limits
     #[command(after_help = "Examples:\n  leasehand user list")]
     List,
-    /// Shut a user out; their streams close, and their waiting jobs fail
+    /// Give a user a new key with the same rights; their old profile stops working
+    #[command(after_help = "Examples:\n  leasehand user rekey ann --out ann")]
+    Rekey {
+        /// The user
+        name: String,
+        #[command(flatten)]
+        issue: Issue,
+    },
+    /// Shut a user out; their streams close, their waiting work ends, and their rules and schedules pause
     #[command(after_help = "Examples:\n  leasehand user revoke ann")]
     Revoke {
         /// The user
@@ -65,6 +75,13 @@ struct Add {
     /// Give a name that is on record a new key and these rights; its old profile stops working
     #[arg(long)]
     replace: bool,
+    #[command(flatten)]
+    issue: Issue,
+}
+
+/// How a new key is issued.
+#[derive(clap::Args)]
+struct Issue {
     /// Where to write their profile
     #[arg(long, value_name = "PROFILE_DIR", value_hint = ValueHint::DirPath)]
     out: PathBuf,
@@ -77,10 +94,23 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Add(given) => add(cx, *given).await?,
         Verb::List => cx.list(&cx.connect().await?.users().await?, json::user, table, "no users"),
-        Verb::Revoke { name } => {
-            cx.connect().await?.revoke_user(&name).await?;
-            cx.answer(&json!({"name": name.trim().to_ascii_lowercase()}), format_args!("revoked user {name}"));
+        Verb::Rekey { name, issue } => {
+            let user = issue.connect(cx).await?.rekey_user(&name, &issue.out).await?;
+            issue.report(cx, "gave a new key to", &user);
         }
+        Verb::Revoke { name } => revoke(cx, &name.trim().to_ascii_lowercase()).await?,
+    }
+    Ok(())
+}
+
+async fn revoke(cx: &Context, name: &str) -> Result<(), Failure> {
+    let (rules, schedules) = cx.connect().await?.revoke_user_and_list(name).await?;
+    let answer = json!({"name": name, "paused_rules": rules, "paused_schedules": schedules});
+    cx.answer(&answer, format_args!("revoked user {name}"));
+    for (kind, names) in [("rule", rules), ("schedule", schedules)].iter().filter(|(_, names)| !names.is_empty()) {
+        let (count, names) = (words::count(names.len(), kind), words::some_of(names, 10, names.len()));
+        cx.console
+            .note(Tone::Warning, format_args!("paused {count} of theirs: {names}; remove each, or add and resume it"));
     }
     Ok(())
 }
@@ -92,24 +122,55 @@ async fn add(cx: &Context, given: Add) -> Result<(), Failure> {
     spec.run_as = given.run_as;
     spec.tags = given.tags;
     spec.ttl = given.ttl;
-    let client = match &given.controller_dir {
-        Some(dir) => as_controller(cx, dir).await?,
-        None => cx.connect().await?,
-    };
+    let client = given.issue.connect(cx).await?;
+    // These are read first, because admins who replace themselves can read nothing afterwards.
+    let (mut earlier, mut fleet) = (None, Vec::new());
+    if given.replace && given.issue.controller_dir.is_none() {
+        earlier = client.users().await?.into_iter().find(|user| user.name.eq_ignore_ascii_case(given.name.trim()));
+        if earlier.as_ref().is_some_and(|earlier| earlier.spec.hosts != spec.hosts) {
+            fleet = client.hosts("").await?;
+        }
+    }
     let user = match given.replace {
-        true => client.replace_user(&given.name, spec, &given.out).await?,
-        false => client.add_user(&given.name, spec, &given.out).await?,
+        true => client.replace_user(&given.name, spec, &given.issue.out).await?,
+        false => client.add_user(&given.name, spec, &given.issue.out).await?,
     };
-    let profile = std::path::absolute(&given.out).unwrap_or(given.out).display().to_string();
-    let mut answer = json::user(&user);
-    answer["profile"] = profile.as_str().into();
-    cx.answer(&answer, format_args!("added user {}, whose profile is {}", user.name, words::quoted(&profile)));
+    given.issue.report(cx, "added", &user);
+    let wider = earlier.map(|earlier| rights::widenings(&earlier, &user, &fleet)).unwrap_or_default();
+    if !wider.is_empty() {
+        let (name, wider) = (&user.name, wider.join("; "));
+        cx.console.note(Tone::Warning, format_args!("this widens the rights of {name}: {wider}"));
+        cx.console.note(Tone::Plain, "--replace keeps no earlier limit; `leasehand user rekey` changes only the key");
+    }
+    if rights::tags_leave_root(&user.spec) {
+        let limit = "--tags limits only events; give --hosts and --run-as too";
+        cx.console.note(Tone::Warning, format_args!("{} can run anything as root on every host: {limit}", user.name));
+    }
     if !user.spec.hosts.is_empty()
         && let Err(error) = client.hosts(&user.spec.hosts).await
     {
         cx.console.note(Tone::Warning, format_args!("check their --hosts: {error}"));
     }
     Ok(())
+}
+
+impl Issue {
+    async fn connect(&self, cx: &Context) -> Result<Client, Failure> {
+        match &self.controller_dir {
+            Some(dir) => as_controller(cx, dir).await,
+            None => cx.connect().await,
+        }
+    }
+
+    fn report(&self, cx: &Context, verb: &str, user: &User) {
+        let profile = std::path::absolute(&self.out).unwrap_or_else(|_| self.out.clone()).display().to_string();
+        let mut answer = json::user(user);
+        answer["profile"] = profile.as_str().into();
+        cx.answer(&answer, format_args!("{verb} user {}, whose profile is {}", user.name, words::quoted(&profile)));
+        if !cx.json {
+            rights::describe(user).iter().for_each(|line| cx.console.say(line));
+        }
+    }
 }
 
 async fn as_controller(cx: &Context, dir: &Path) -> Result<Client, Failure> {

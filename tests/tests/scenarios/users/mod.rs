@@ -1,10 +1,14 @@
 //! Roles and limits bind every verb, revocation reaches every controller, and all of it is on record.
 
+mod keys;
+mod leaks;
+mod trail;
+
 use std::path::Path;
 
 use leasehand_client::{Client, Error, HostChange, JobState, RunId, Step, Stream};
 use leasehand_tests::etcd::EtcdCluster;
-use leasehand_tests::harness::{Cluster, GATE, Launch, in_time, is_root, skip, wait_for};
+use leasehand_tests::harness::{Cluster, GATE, Launch, Output, in_time, is_root, skip, wait_for};
 use serde_json::{Value, json};
 
 /// Adds a user with these flags, and returns their profile.
@@ -27,6 +31,13 @@ async fn fleet() -> Cluster {
     let mut cluster = Cluster::start(1).await;
     cluster.add_host("web-1", &[("role", "web")]).await;
     cluster
+}
+
+async fn set_secret(cluster: &Cluster, args: &[&str]) -> Output {
+    let mut setting = cluster.cli(["secret", "set"]).args(args).spawn();
+    setting.send(b"a-long-value");
+    setting.close_stdin();
+    setting.wait().await
 }
 
 async fn audit(cluster: &Cluster, flags: &[&str]) -> Vec<Value> {
@@ -201,6 +212,9 @@ async fn rules_schedules_and_waiting_jobs_go_by_their_authors_current_rights() {
         .exits(0);
     cluster.cli(["user", "revoke", "ann"]).run().await.exits(0);
     assert!(reason(run).await.contains("ann is revoked"));
+    for kind in ["rule", "schedule"] {
+        cluster.cli([kind, "resume", "anns"]).run().await.exits(0);
+    }
     emit("app/go", "web-1").await;
     assert!(tally(1, 2).await.contains("ann is revoked"));
     let skipped = wait_for("a skipped tick", async || cluster.events("schedule/anns/skipped").await.pop()).await;
@@ -301,10 +315,7 @@ async fn the_record_has_every_host_and_command_whatever_a_run_calls_itself() {
 async fn a_rule_may_send_a_limited_secret_to_the_host_that_its_event_names_and_learns_no_reason() {
     let cluster = fleet().await;
     let ann = add(&cluster, "ann", "--role operator --hosts all").await;
-    let mut setting = cluster.cli(["secret", "set", "pw", "--hosts", "role=web", "--users", "ann"]).spawn();
-    setting.send(b"a-long-value");
-    setting.close_stdin();
-    setting.wait().await.exits(0);
+    set_secret(&cluster, &["pw", "--hosts", "role=web", "--users", "ann"]).await.exits(0);
     let step = "{run: [echo, '{{ event.data | tojson }}'], secrets: {PW: pw}}";
     let head = "name: r\nmatch: job/*/*/finished\nwhen: event.data.state == 'failed'";
     let rule = format!("{head}\nworkflow: {{hosts: '{{{{ event.data.host }}}}', steps: [{step}]}}");

@@ -1,0 +1,65 @@
+//! Puts into each entry of the audit trail what it needs to stand alone, since the trail outlives the runs.
+
+use std::collections::BTreeSet;
+
+use sha2::{Digest, Sha256};
+
+use crate::context::LeaderContext;
+use crate::records::{Record, RunRecord, Write};
+use crate::{Action, AuditDetails, Content, Event, EventKind, Rule, Schedule, Upload, Workflow};
+
+/// Details of up to this size fit in one transition with the record that they describe, whatever else that has.
+const MAX_SHARED_BYTES: usize = 512 << 10;
+
+impl AuditDetails {
+    pub(crate) fn of_run(run: &RunRecord) -> AuditDetails {
+        let hosts = BTreeSet::from_iter(run.hosts.iter().chain(run.step_hosts.values().flatten()));
+        let hosts = hosts.into_iter().cloned().collect();
+        AuditDetails { workflow: Some(without_input(&run.workflow)), hosts, ..Default::default() }
+    }
+
+    pub(crate) fn of_rule(rule: &Rule) -> AuditDetails {
+        AuditDetails {
+            rule: Some(Rule { workflow: without_input(&rule.workflow), ..rule.clone() }),
+            ..Default::default()
+        }
+    }
+
+    pub(crate) fn of_schedule(schedule: &Schedule) -> AuditDetails {
+        let schedule = Schedule { workflow: without_input(&schedule.workflow), ..schedule.clone() };
+        AuditDetails { schedule: Some(schedule), ..Default::default() }
+    }
+}
+
+/// Gives an event its details. Call it before the change that the event reports has written anything.
+///
+/// The largest workflow does not fit in a transition twice. Cutting it would let a user hide a command behind padding, so
+/// it goes whole into an entry of its own, which is committed first.
+pub(crate) fn with_details(cx: &mut LeaderContext, event: Event, details: AuditDetails) -> Event {
+    let mut event = Event { audit: Some(Box::new(details)), ..event };
+    if (cx.config.measure)(Write::Put(Record::Event(Box::new(event.clone())))) > MAX_SHARED_BYTES {
+        let who = event.source.rsplit('/').next().unwrap_or_default();
+        let data = serde_json::json!({"of": event.tag, "user": event.run.as_ref().map(|run| &run.user)});
+        let own = Event::new(EventKind::AuditDefinition, who, &event.source).data(data);
+        cx.seal();
+        cx.event(Event { audit: event.audit.take(), depth: event.depth, ..own });
+        cx.seal();
+    }
+    event
+}
+
+/// The workflow with a digest for each standard input, where people pass what must not be kept for a year.
+fn without_input(workflow: &Workflow) -> Workflow {
+    let mut workflow = workflow.clone();
+    for step in workflow.all_steps_mut() {
+        if let Some(Content::Inline(bytes)) = &step.stdin {
+            let sha256 = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+            step.stdin = Some(Content::Uploaded(Upload::new(sha256, bytes.len() as u64)));
+        }
+        if let Action::Ssh(login) = &mut step.action {
+            login.controller.clear();
+            login.ticket = 0;
+        }
+    }
+    workflow
+}
