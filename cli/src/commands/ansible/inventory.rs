@@ -82,9 +82,11 @@ fn inventory(hosts: &[Host]) -> Result<Value, Failure> {
     }
     let mut all: Map<_, _> = groups.into_iter().map(|(name, (_, members))| (name, json!({"hosts": members}))).collect();
     // A variable outranks a play's keywords, so `ansible_user` and `ansible_connection` must stay unset.
-    let connection = json!({
-        "ansible_ssh_executable": super::SSH, "ansible_ssh_transfer_method": "piped", "ansible_pipelining": true,
-    });
+    let mut connection = json!({"ansible_ssh_executable": super::SSH, "ansible_ssh_transfer_method": "piped"});
+    // It outranks the environment and ansible.cfg too.
+    if !super::settings::turn_off_pipelining() {
+        connection["ansible_pipelining"] = true.into();
+    }
     let names: Vec<_> = hosts.iter().map(|host| &host.name).collect();
     all.insert(FLEET.into(), json!({"hosts": names, "vars": connection}));
     let variables: Map<_, _> = hosts.iter().map(|host| (host.name.to_string(), variables(host))).collect();

@@ -76,8 +76,10 @@ fn offer_links(command: &mut Command, dir: &Path) -> io::Result<()> {
     command.env("PATH", path.map_err(io::Error::other)?);
 
     // The inventory says the same, but only of the hosts that it lists.
-    let mut defaults =
-        vec![("ANSIBLE_SSH_EXECUTABLE", SSH), ("ANSIBLE_SSH_TRANSFER_METHOD", "piped"), ("ANSIBLE_PIPELINING", "true")];
+    let mut defaults = vec![("ANSIBLE_SSH_EXECUTABLE", SSH), ("ANSIBLE_SSH_TRANSFER_METHOD", "piped")];
+    if !settings::turn_off_pipelining() {
+        defaults.push(("ANSIBLE_PIPELINING", "true"));
+    }
     // Adding the fleet to the user's own inventory would widen `hosts: all`. Their `-i` overrides the variable.
     if !settings::name_an_inventory() {
         command.env("ANSIBLE_INVENTORY", dir.join(inventory::LINK));

@@ -1,4 +1,5 @@
-//! Finds out whether Ansible's settings name an inventory. Asking `ansible-config` would cost each play a Python start.
+//! Reads those of Ansible's settings that our defaults must not override. Asking `ansible-config` would cost each play
+//! a Python start.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,13 @@ pub fn name_an_inventory() -> bool {
         || Path::new(DEFAULT_INVENTORY).is_dir()
         // Packages install one that is all comments.
         || read(DEFAULT_INVENTORY).is_some_and(|text| entries(&text).next().is_some())
+}
+
+/// Whether any variable or key of the user's is against pipelining. We then set it nowhere, and Ansible weighs their
+/// settings by its own precedence.
+pub fn turn_off_pipelining() -> bool {
+    let variables = ["ANSIBLE_PIPELINING", "ANSIBLE_SSH_PIPELINING"].map(env::var);
+    variables.iter().flatten().any(|value| !is_true(value)) || file().is_some_and(|text| refuses_pipelining(&text))
 }
 
 /// The text of the one file that Ansible would read.
@@ -32,8 +40,24 @@ fn read(path: impl AsRef<Path>) -> Option<String> {
 }
 
 fn sets_inventory(settings: &str) -> bool {
-    let mut keys = entries(settings).filter_map(|line| Some(line.split_once(['=', ':'])?.0));
-    keys.any(|key| key.trim().eq_ignore_ascii_case("inventory"))
+    values(settings, "inventory").next().is_some()
+}
+
+fn refuses_pipelining(settings: &str) -> bool {
+    values(settings, "pipelining").any(|value| !is_true(value))
+}
+
+/// The values of a key, in any section. A comment after a value begins with a semicolon.
+fn values<'a>(settings: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    let pairs = entries(settings).filter_map(|line| line.split_once(['=', ':']));
+    pairs
+        .filter(move |(name, _)| name.trim().eq_ignore_ascii_case(key))
+        .filter_map(|(_, value)| value.split(';').next())
+}
+
+/// Ansible takes every other word for false.
+fn is_true(value: &str) -> bool {
+    ["y", "yes", "on", "1", "true", "t"].iter().any(|word| word.eq_ignore_ascii_case(value.trim()))
 }
 
 fn entries(text: &str) -> impl Iterator<Item = &str> {
@@ -48,5 +72,11 @@ mod tests {
     fn only_the_key_itself_sets_an_inventory() {
         assert!(sets_inventory("[defaults]\r\nInventory : hosts\r\n") && sets_inventory("[defaults]\ninventory=a,b"));
         assert!(!sets_inventory("[inventory]\n;inventory = a\n# inventory = b\ninventory_plugins = c\nx = inventory"));
+    }
+
+    #[test]
+    fn only_a_value_that_is_not_true_refuses_pipelining() {
+        assert!(refuses_pipelining("[defaults]\r\npipelining=1\r\n[ssh_connection]\r\nPipelining : No \r\n"));
+        assert!(!refuses_pipelining("[connection]\n#pipelining = False\npipelining = True ; faster\nx = off"));
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use leasehand_client::{RunFilter, RunState};
 use leasehand_tests::harness::{Cluster, Launch, is_root, skip};
 
-use super::{finish, playbook};
+use super::{finish, leasehand, playbook};
 use crate::{noise, python_dir};
 
 /// Each round is a play that synchronizes an empty file to nine new names.
@@ -101,6 +101,23 @@ async fn files_raw_commands_and_become_work_with_pipelining() {
 #[tokio::test]
 async fn files_raw_commands_and_become_work_without_pipelining() {
     move_files_and_change_user(false).await;
+}
+
+#[tokio::test]
+async fn the_environment_and_ansible_cfg_can_turn_pipelining_off() {
+    let cluster = Cluster::start(1).await;
+    let off = cluster.sandbox.write("off.cfg", "[ssh_connection]\r\npipelining = False ; for requiretty\r\n");
+    for (variables, pipelined) in [
+        (vec![], true),
+        (vec![("ANSIBLE_PIPELINING", "false")], false),
+        (vec![("ANSIBLE_SSH_PIPELINING", "0")], false),
+        (vec![("ANSIBLE_CONFIG", &*off)], false),
+        (vec![("ANSIBLE_CONFIG", &*off), ("ANSIBLE_PIPELINING", "true")], true),
+    ] {
+        let ping = leasehand(&cluster, &["ansible", "all", "-vvv", "-m", "ping"]).envs(variables.clone());
+        let output = finish(ping.spawn()).await;
+        assert_eq!(output.stdout.contains("AnsiballZ_ping.py"), !pipelined, "{variables:?}");
+    }
 }
 
 #[tokio::test]
