@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
-use super::{Conn, PkiError, Result};
+use super::{Conn, Lobby, Pass, PkiError, Result};
 
 /// Room for a fleet that reconnects at once. The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: u32 = 16_384;
@@ -34,6 +34,9 @@ pub struct Listener {
     tls: TlsHandle,
     /// Whether relays' lines may come before TLS.
     relayed: bool,
+    /// Whether the oldest handshake gives way when there are too many. On the cluster's own port it does not, because a
+    /// fleet that reconnects at once is slow to finish them, and would displace itself.
+    displaces: bool,
 }
 
 /// Changes the certificate of a running [`Listener`].
@@ -43,7 +46,7 @@ pub struct TlsHandle(watch::Sender<Arc<ServerConfig>>);
 impl Listener {
     /// Binds `address`, which is written as [`parse_address`] takes it. Call it inside the runtime.
     pub fn bind(address: &str, credentials: &Credentials) -> Result<Self> {
-        Ok(Self { relayed: true, ..Self::bind_with(address, server_config(credentials)?)? })
+        Ok(Self { relayed: true, displaces: false, ..Self::bind_with(address, server_config(credentials)?)? })
     }
 
     /// The same, for a port that does not serve the cluster's own callers.
@@ -51,7 +54,7 @@ impl Listener {
         let tls = TlsHandle(watch::Sender::new(config));
         let address = parse_address(address)?;
         match listen(&address) {
-            Ok((socket, address)) => Ok(Self { socket, address, tls, relayed: false }),
+            Ok((socket, address)) => Ok(Self { socket, address, tls, relayed: false, displaces: true }),
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Err(PkiError::PortBusy(address)),
             Err(cause) => Err(PkiError::Listen { address, cause }),
         }
@@ -72,14 +75,16 @@ impl Listener {
     ///
     /// The server must speak only HTTP/2: a client with a certificate waits for the server's settings before it sends.
     pub fn incoming(self) -> impl Stream<Item = io::Result<Conn>> + Send + 'static {
-        futures::stream::unfold((self, JoinSet::new()), |(listener, mut handshakes)| async move {
-            let connection = listener.next(&mut handshakes).await;
-            Some((Ok(connection), (listener, handshakes)))
+        let state = (self, JoinSet::new(), Lobby::new(MAX_HANDSHAKES));
+        futures::stream::unfold(state, |(listener, mut handshakes, mut lobby)| async move {
+            let connection = listener.next(&mut handshakes, &mut lobby).await;
+            Some((Ok(connection), (listener, handshakes, lobby)))
         })
     }
 
-    async fn next(&self, handshakes: &mut JoinSet<Option<Conn>>) -> Conn {
+    async fn next(&self, handshakes: &mut JoinSet<Option<Conn>>, lobby: &mut Lobby) -> Conn {
         loop {
+            let crowded = lobby.is_full();
             tokio::select! {
                 biased;
                 Some(done) = handshakes.join_next() => if let Ok(Some(connection)) = done {
@@ -88,12 +93,16 @@ impl Listener {
                 (tcp, address) = self.accept(), if handshakes.len() < MAX_HANDSHAKES => {
                     let acceptor = TlsAcceptor::from(self.tls.0.borrow().clone());
                     let relayed = self.relayed;
-                    handshakes.spawn(async move {
+                    let task = handshakes.spawn(async move {
                         let done = timeout(HANDSHAKE_TIMEOUT, handshake(acceptor, tcp, address, relayed)).await;
                         let done = done.unwrap_or_else(|late| Err(late.into()));
                         done.inspect_err(|error| tracing::debug!(%address, %error, "a TLS handshake failed")).ok()
                     });
+                    if self.displaces {
+                        lobby.enter(task, Pass::default());
+                    }
                 }
+                () = lobby.make_room(), if crowded => {}
             }
         }
     }

@@ -1,6 +1,8 @@
 //! The HTTPS endpoint that turns posts into events: its port, and the limits on its connections.
 
+mod body;
 mod post;
+mod secret;
 mod settings;
 
 use std::convert::Infallible;
@@ -19,10 +21,12 @@ use tokio::time::timeout;
 
 use self::post::PostHandler;
 use crate::node::Node;
-use crate::pki::{Conn, Listener, PkiError, TlsHandle};
+use crate::pki::{Conn, Listener, Lobby, Pass, PkiError, TlsHandle};
 
-/// Further connections wait their turn.
-const MAX_CONNECTIONS: usize = 256;
+/// The most connections whose senders have shown the secret. Further ones wait their turn.
+const MAX_SENDERS: usize = 256;
+/// The most that have not. Past this the oldest is closed, so that idle connections keep no sender waiting.
+const MAX_STRANGERS: usize = 1_024;
 const MAX_HEAD_BYTES: usize = 32 << 10;
 /// How long a connection may take over a request's head, or stay idle before one.
 const HEAD_WITHIN: Duration = Duration::from_secs(10);
@@ -51,19 +55,25 @@ impl Webhook {
     pub async fn serve(self, node: Arc<Node>) -> Result<()> {
         tracing::info!("taking events at https://{}", self.listener.local_addr());
         let (mut incoming, mut connections) = (pin!(self.listener.incoming()), JoinSet::new());
+        let mut strangers = Lobby::new(MAX_STRANGERS);
         loop {
+            let (crowded, senders) = (strangers.is_full(), connections.len() - strangers.count());
             tokio::select! {
+                biased;
                 Some(_) = connections.join_next() => {}
-                Some(accepted) = incoming.next(), if connections.len() < MAX_CONNECTIONS => {
-                    connections.spawn(serve_connection(node.clone(), self.handler.clone(), accepted?));
+                Some(accepted) = incoming.next(), if !crowded && senders < MAX_SENDERS => {
+                    let pass = Pass::default();
+                    let served = serve_connection(node.clone(), self.handler.clone(), accepted?, pass.clone());
+                    strangers.enter(connections.spawn(served), pass);
                 }
+                () = strangers.make_room(), if crowded => {}
             }
         }
     }
 }
 
-async fn serve_connection(node: Arc<Node>, handler: Arc<PostHandler>, connection: Conn) {
-    let service = service_fn(|request| handler.answer(&node, request).map(Ok::<_, Infallible>));
+async fn serve_connection(node: Arc<Node>, handler: Arc<PostHandler>, connection: Conn, pass: Pass) {
+    let service = service_fn(|request| handler.answer(&node, &pass, request).map(Ok::<_, Infallible>));
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).max_buf_size(MAX_HEAD_BYTES);
     let mut connection = pin!(builder.serve_connection(TokioIo::new(connection), service));

@@ -15,7 +15,6 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::pki::TlsHandle;
 
-const DEFAULT_TAG: &str = "webhook{% if path %}/{{ path }}{% endif %}";
 const TOKEN_BYTES: std::ops::RangeInclusive<usize> = 16..=1_024;
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -24,9 +23,9 @@ const MAX_FILE_BYTES: u64 = 1 << 20;
 pub struct WebhookSettings {
     /// The host and port to listen on.
     pub listen: String,
-    /// Holds the secret that each post must carry.
+    /// Holds the secret that each post must carry, or be signed with.
     pub token_file: PathBuf,
-    /// The template that makes a post's tag from its `body` and `path`; `webhook/PATH` by default.
+    /// The template that makes a post's tag from its `body`, `path` and `event_type`.
     pub tag: Option<String>,
     /// PEM files with a certificate chain and its key. The default is the controller's own certificate.
     pub certificate: Option<(PathBuf, PathBuf)>,
@@ -54,16 +53,16 @@ impl WebhookSettings {
         Ok(token)
     }
 
-    pub(super) fn template(&self) -> Result<String> {
-        let text = self.tag.as_deref().unwrap_or(DEFAULT_TAG).trim();
-        template::check(text, &["body", "path"]).context("--webhook-tag")?;
+    pub(super) fn template(&self) -> Result<Option<String>> {
+        let Some(text) = self.tag.as_deref().map(str::trim) else { return Ok(None) };
+        template::check(text, &["body", "path", "event_type"]).context("--webhook-tag")?;
         // Whatever a post adds, the tag begins with the text before the template's first expression.
         let tag = match text.split_once('{').filter(|_| template::is_template(text)) {
             Some((fixed, _)) => format!("{fixed}x"),
             None => text.to_owned(),
         };
         Emission { tag, ..Default::default() }.event().context("--webhook-tag")?;
-        Ok(text.to_owned())
+        Ok(Some(text.to_owned()))
     }
 
     pub(super) fn tls(&self, own: TlsHandle) -> Result<Arc<ServerConfig>> {
