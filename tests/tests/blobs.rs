@@ -129,6 +129,9 @@ async fn a_prefix_is_whole_segments(blobs: &Blobs) {
     for prefix in ["run/1", "run/1/"] {
         assert_eq!(names(blobs.list(prefix).await), ["run/1/a", "run/1/b/deep", "run/1/c"]);
     }
+    assert_eq!(blobs.folders("run").await.unwrap(), ["1", "10"]);
+    assert_eq!(blobs.folders("run/1/").await.unwrap(), ["b"]);
+    assert_eq!((blobs.folders("absent").await, blobs.folders("run/1/a").await), (Ok(vec![]), Ok(vec![])));
     assert_eq!(names(blobs.list_after("run/1", "run/1/a").await), ["run/1/b/deep", "run/1/c"]);
     assert_eq!(names(blobs.list_after("run/1", "run/1/bz").await), ["run/1/c"]);
     for _ in 0..2 {

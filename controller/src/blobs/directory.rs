@@ -9,10 +9,12 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt};
 use object_store::PutMode;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path as Name;
 use rustix::fs::Advice;
+use tokio::fs::ReadDir;
 
 /// A delete prunes empty directories, and can take one that a write has just made.
 const PRUNING_RACES: usize = 16;
@@ -76,6 +78,18 @@ impl Directory {
         .await
     }
 
+    /// A directory's subdirectories. They come as they are found, so that a long listing is not taken for a hang.
+    pub fn folders(&self, prefix: &Name) -> impl Stream<Item = object_store::Result<String>> + use<> {
+        let open = tokio::fs::read_dir(self.root.join(prefix.as_ref()));
+        let rest = |entries| futures::stream::try_unfold(entries, next_folder);
+        let opened = futures::stream::once(open).filter(|opened| {
+            let absent = |e: &io::Error| matches!(e.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory);
+            std::future::ready(!opened.as_ref().is_err_and(absent))
+        });
+        let names = opened.map_ok(rest).try_flatten();
+        names.map_err(|error| object_store::Error::Generic { store: "directory", source: error.into() })
+    }
+
     /// This also removes the drafts that a crash left, which no listing shows.
     pub async fn remove_tree(&self, prefix: &Name) -> object_store::Result<()> {
         self.blocking(prefix, |root, path| {
@@ -102,6 +116,22 @@ impl Directory {
             _ => object_store::Error::Generic { store: "directory", source: error.into() },
         })
     }
+}
+
+async fn next_folder(mut entries: ReadDir) -> io::Result<Option<(String, ReadDir)>> {
+    while let Some(entry) = entries.next_entry().await? {
+        // Either look fails for an entry that was pruned just now, which is then no folder.
+        let is_folder = match entry.file_type().await {
+            Ok(kind) if kind.is_symlink() => {
+                tokio::fs::metadata(entry.path()).await.is_ok_and(|target| target.is_dir())
+            }
+            kind => kind.is_ok_and(|kind| kind.is_dir()),
+        };
+        if is_folder && let Ok(name) = entry.file_name().into_string() {
+            return Ok(Some((name, entries)));
+        }
+    }
+    Ok(None)
 }
 
 fn write(root: &Path, path: &Path, bytes: &[u8], mode: &PutMode) -> io::Result<()> {

@@ -7,17 +7,19 @@ mod directory;
 mod s3;
 
 use std::ops::Range;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use directory::{Cache, Directory};
-use futures::{StreamExt, TryStreamExt};
+use futures::{Stream, StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, PutMode};
 pub use s3::S3Settings;
 
-/// The limit on any one call. S3 gives up sooner; this is for a network file system that hangs.
+/// How long a call may go without an answer. S3 gives up sooner; this is for a network file system that hangs. A
+/// listing grows with the cluster's history, so it gets this long for each entry, and has no limit as a whole.
 const DEADLINE: Duration = Duration::from_secs(120);
 const MAX_NAME_BYTES: usize = 768;
 const MAX_SEGMENT_BYTES: usize = 230;
@@ -36,6 +38,7 @@ pub struct Blobs {
     /// Set when `objects` is a directory, whose whole blobs are read and written directly.
     directory: Option<Directory>,
     location: Arc<str>,
+    deadline: Duration,
 }
 
 /// One blob in a listing.
@@ -77,14 +80,19 @@ impl Blobs {
             Some(_) => return Err(refuse("give a directory, file:///PATH or s3://BUCKET/PREFIX")),
         };
         let (directory, objects) = Directory::open(path.as_ref()).map_err(|e| refuse(&e.to_string()))?;
-        Ok(Self { objects: Arc::new(objects), directory: Some(directory), location: location.into() })
+        Ok(Self {
+            objects: Arc::new(objects),
+            directory: Some(directory),
+            location: location.into(),
+            deadline: DEADLINE,
+        })
     }
 
     /// Opens `s3://bucket/prefix` with these settings.
     pub fn open_s3(location: &str, settings: &S3Settings) -> Result<Self> {
         let objects =
             settings.open(location).map_err(|reason| BlobError::Location { location: location.into(), reason })?;
-        Ok(Self { objects, directory: None, location: location.into() })
+        Ok(Self { objects, directory: None, location: location.into(), deadline: DEADLINE })
     }
 
     /// Where it is, as it was given.
@@ -175,19 +183,27 @@ impl Blobs {
 
     /// Every blob under a prefix, at any depth, sorted by name.
     pub async fn list(&self, prefix: &str) -> Result<Vec<Entry>> {
-        self.run("list", prefix, self.objects.list(Some(&folder(prefix)?)).try_collect()).await.map(sorted)
+        self.drain("list", prefix, self.objects.list(Some(&folder(prefix)?))).await.map(sorted)
     }
 
     /// Those of [`list`](Self::list) that sort after the whole name `name`, which need not exist.
     pub async fn list_after(&self, prefix: &str, name: &str) -> Result<Vec<Entry>> {
         let listing = self.objects.list_with_offset(Some(&folder(prefix)?), &blob(name)?);
-        self.run("list", prefix, listing.try_collect()).await.map(sorted)
+        self.drain("list", prefix, listing).await.map(sorted)
     }
 
     /// The names of the subdirectories directly under a prefix. For the blobs `a/b/c` and `a/d`, the prefix `a` gives
     /// `b`.
     pub async fn folders(&self, prefix: &str) -> Result<Vec<String>> {
-        let listing = self.run("list", prefix, self.objects.list_with_delimiter(Some(&folder(prefix)?))).await?;
+        let path = folder(prefix)?;
+        if let Some(directory) = &self.directory {
+            let mut names: Vec<_> = self.drain("list", prefix, directory.folders(&path)).await?;
+            names.sort_unstable();
+            return Ok(names);
+        }
+        // This one call fetches every page, so only the time-out of each request to S3 applies.
+        let listing = self.objects.list_with_delimiter(Some(&path)).await;
+        let listing = listing.map_err(|error| self.failed("list", prefix, leasehand_transport::explain(&error)))?;
         Ok(listing.common_prefixes.iter().filter_map(Path::filename).map(str::to_owned).collect())
     }
 
@@ -204,14 +220,25 @@ impl Blobs {
     /// Deletes every blob under a prefix, which must not be empty.
     pub async fn delete_all(&self, prefix: &str) -> Result<()> {
         let path = blob(prefix.strip_suffix('/').unwrap_or(prefix))?;
-        self.run("delete", prefix, async {
-            if let Some(directory) = &self.directory {
-                return directory.remove_tree(&path).await;
-            }
-            let names = self.objects.list(Some(&path)).map_ok(|found| found.location).boxed();
-            self.objects.delete_stream(names).map_ok(drop).try_collect().await
-        })
-        .await
+        if let Some(directory) = &self.directory {
+            return self.run("delete", prefix, directory.remove_tree(&path)).await;
+        }
+        let names = self.objects.list(Some(&path)).map_ok(|found| found.location).boxed();
+        self.drain("delete", prefix, self.objects.delete_stream(names).map_ok(drop)).await.map(drop)
+    }
+
+    /// Collects a stream, with a deadline for each item.
+    async fn drain<T>(
+        &self,
+        action: &'static str,
+        name: &str,
+        stream: impl Stream<Item = object_store::Result<T>>,
+    ) -> Result<Vec<T>> {
+        let (mut stream, mut items) = (pin!(stream), Vec::new());
+        while let Some(item) = self.run(action, name, stream.try_next()).await? {
+            items.push(item);
+        }
+        Ok(items)
     }
 
     async fn run<T>(
@@ -220,12 +247,16 @@ impl Blobs {
         name: &str,
         call: impl Future<Output = object_store::Result<T>>,
     ) -> Result<T> {
-        let cause = match tokio::time::timeout(DEADLINE, call).await {
+        let cause = match tokio::time::timeout(self.deadline, call).await {
             Ok(Ok(done)) => return Ok(done),
             Ok(Err(error)) => leasehand_transport::explain(&error),
-            Err(_) => format!("no answer in {DEADLINE:?}"),
+            Err(_) => format!("no answer in {:?}", self.deadline),
         };
-        Err(BlobError::Failed { action, name: name.into(), location: self.location.to_string(), cause })
+        Err(self.failed(action, name, cause))
+    }
+
+    fn failed(&self, action: &'static str, name: &str, cause: String) -> BlobError {
+        BlobError::Failed { action, name: name.into(), location: self.location.to_string(), cause }
     }
 }
 
@@ -260,4 +291,43 @@ fn sorted(found: Vec<ObjectMeta>) -> Vec<Entry> {
     let mut entries: Vec<_> = found.into_iter().map(entry).collect();
     entries.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     entries
+}
+
+#[cfg(test)]
+mod tests {
+    use object_store::memory::InMemory;
+    use object_store::throttle::{ThrottleConfig, ThrottledStore};
+
+    use super::*;
+
+    const PACE: Duration = Duration::from_millis(20);
+
+    /// Twenty blobs, in a store that takes `pace` over each of them and has a deadline of ten [`PACE`]s.
+    async fn slow(pace: Duration) -> Blobs {
+        let config = ThrottleConfig {
+            wait_list_per_entry: pace,
+            wait_list_with_delimiter_per_call: 20 * pace,
+            wait_delete_per_call: pace,
+            ..Default::default()
+        };
+        let objects = Arc::new(ThrottledStore::new(InMemory::new(), config));
+        let blobs = Blobs { objects, directory: None, location: "memory".into(), deadline: 10 * PACE };
+        for number in 10..30 {
+            blobs.put(&format!("runs/{number}/a"), Bytes::new()).await.unwrap();
+        }
+        blobs
+    }
+
+    #[tokio::test]
+    async fn a_listing_may_outlast_the_deadline_as_long_as_it_moves() {
+        let blobs = slow(PACE).await;
+        assert_eq!(blobs.list("runs").await.unwrap().len(), 20);
+        assert_eq!(blobs.list_after("runs", "runs/10/a").await.unwrap().len(), 19);
+        assert_eq!(blobs.folders("runs").await.unwrap().len(), 20);
+        blobs.delete_all("runs").await.unwrap();
+        assert_eq!(blobs.list("runs").await, Ok(Vec::new()));
+
+        let stalled = slow(Duration::from_secs(3_600)).await.list("runs").await.unwrap_err();
+        assert!(stalled.to_string().contains("no answer in 200ms"), "{stalled}");
+    }
 }
