@@ -139,7 +139,13 @@ impl Controller {
 async fn join(store: &(dyn Store + 'static), blobs: &Blobs, authority: &Authority, etcd: bool) -> Result<u64> {
     let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
     loop {
-        match marker::join(store, blobs, authority.cluster_id(), etcd).await {
+        let joined = async {
+            if let Some(lacking) = store.check_rights().await? {
+                warn!("{lacking}");
+            }
+            marker::join(store, blobs, authority.cluster_id(), etcd).await
+        };
+        match joined.await {
             Ok(generation) => return Ok(generation),
             Err(MarkerError::Refused(why)) => bail!(why),
             Err(MarkerError::Unavailable(why)) => warn!("waiting to join: {why}"),

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,8 @@ use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
 
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Where `scripts/install-test-tools` puts etcd 3.5, under the home directory.
+const RELEASE_3_5: &str = ".cache/leasehand-tests/etcd-3.5/usr/bin/etcd";
 
 /// What to change from etcd's defaults.
 #[derive(Clone, Copy, Debug, Default)]
@@ -25,6 +28,7 @@ pub struct EtcdOptions {
 /// A cluster of `etcd` processes from `PATH`. Dropping it kills them and deletes their data.
 pub struct EtcdCluster {
     members: Vec<Member>,
+    program: PathBuf,
     options: EtcdOptions,
     dir: TempDir,
 }
@@ -35,6 +39,15 @@ struct Member {
     process: Option<Child>,
 }
 
+/// The program of etcd 3.5. If it is not installed, this skips the test and returns `None`.
+pub fn release_3_5() -> Option<PathBuf> {
+    let program = std::env::home_dir().map(|home| home.join(RELEASE_3_5)).filter(|program| program.is_file());
+    if program.is_none() {
+        crate::skip("etcd 3.5, which `scripts/test --install` unpacks on Debian");
+    }
+    program
+}
+
 impl EtcdCluster {
     /// Starts `size` members with default settings, and waits until each of them serves.
     pub async fn start(size: usize) -> Self {
@@ -43,6 +56,11 @@ impl EtcdCluster {
 
     /// Like [`start`](Self::start), with options.
     pub async fn start_with(size: usize, options: EtcdOptions) -> Self {
+        Self::start_program("etcd".as_ref(), size, options).await
+    }
+
+    /// Like [`start_with`](Self::start_with), for another etcd than the one on `PATH`.
+    pub async fn start_program(program: &Path, size: usize, options: EtcdOptions) -> Self {
         let dir = tempfile::Builder::new().prefix("leasehand-etcd-").tempdir().unwrap();
         // The cluster has a loopback address to itself, so nothing takes the ports of a member while it is down.
         let mut random = fastrand::Rng::with_seed(RandomState::new().hash_one(()));
@@ -56,7 +74,7 @@ impl EtcdCluster {
         }
         let members =
             addresses.chunks(2).map(|pair| Member { client: pair[0], peer: pair[1], process: None }).collect();
-        let mut cluster = Self { members, options, dir };
+        let mut cluster = Self { members, program: program.into(), options, dir };
         (0..size).for_each(|index| cluster.restart(index));
         for index in 0..size {
             cluster.wait_until_serving(index).await;
@@ -128,7 +146,7 @@ impl EtcdCluster {
         self.kill(index);
         let (client, peer) = (&self.endpoints()[index], &format!("http://{}", self.members[index].peer));
         let peers: Vec<_> = self.members.iter().enumerate().map(|(i, m)| format!("m{i}=http://{}", m.peer)).collect();
-        let mut etcd = Command::new("etcd");
+        let mut etcd = Command::new(&self.program);
         // The user's ETCD_* variables would clash with the flags, and a proxy setting would divert the peers' traffic.
         etcd.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path))).current_dir(self.dir.path());
         if cfg!(target_arch = "aarch64") {

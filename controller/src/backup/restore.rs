@@ -67,6 +67,8 @@ pub async fn restore(settings: &Settings, file: &Path, leave_etcd: bool) -> anyh
         settings.store_name()
     );
     let store = settings.open_store().await?;
+    // A restore compacts after it has deleted the old contents, which is too late to learn that it may not.
+    store.check_rights().await?;
     let archive = Archive::new(blobs.clone());
     let present = [marker::of_store(&*store, &cluster).await?, of_blobs];
     ensure!(

@@ -78,6 +78,14 @@ pub trait Store: Send + Sync {
     /// Describes the store and its members.
     async fn health(&self) -> Result<Health>;
 
+    /// Checks, changing nothing, that the store allows what controllers ask of it.
+    ///
+    /// It fails with [`StoreError::Broken`] if a cluster could not last on this store. It returns a warning if a
+    /// cluster could, but lacks a right that it needs to recover. Both say what to grant.
+    async fn check_rights(&self) -> Result<Option<String>> {
+        Ok(None)
+    }
+
     /// Gives the space that compaction freed back to etcd's quota, and lifts its NOSPACE alarm. Each member pauses in
     /// turn. The embedded store needs none of this.
     async fn reclaim(&self) -> Result<()>;

@@ -34,7 +34,11 @@ impl Fault {
         if std::iter::successors(status.source(), |&cause| cause.source()).any(|cause| cause.is::<ConnectError>()) {
             return Self::Unsent(why);
         }
-        match (status.code(), status.message().trim_start_matches("etcdserver: ")) {
+        match (status.code(), message(status)) {
+            _ if is_denial(status) => Self::Answer(StoreError::Broken(format!(
+                "etcd refused the request: {why}; the user that --etcd-cert names needs the root role, so run `etcdctl \
+                 user grant-role NAME root`"
+            ))),
             (_, "no leader" | "too many requests" | "raft proposal dropped" | "rpc not supported for learner") => {
                 Self::Unsent(why)
             }
@@ -56,4 +60,14 @@ impl Fault {
             _ => Self::Unknown(why),
         }
     }
+}
+
+/// Whether etcd refused a call because of who made it. Its maintenance calls give no code for that, only a text.
+pub(super) fn is_denial(status: &Status) -> bool {
+    matches!(message(status), "permission denied" | "user name is empty" | "user name not found" | "user not found")
+}
+
+/// The text of an error, without the name of the part of etcd that passed it on.
+pub(super) fn message(status: &Status) -> &str {
+    status.message().trim_start_matches("etcdserver: ").trim_start_matches("auth: ")
 }

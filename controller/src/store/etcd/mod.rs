@@ -3,11 +3,13 @@
 mod fault;
 mod maintenance;
 mod members;
+mod rights;
 mod settings;
 mod snapshot;
 mod watch;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -36,12 +38,17 @@ const MAX_PAGE_BYTES: usize = 16 << 20;
 /// it was certainly not sent, and otherwise fails as [`StoreError::InDoubt`].
 pub struct EtcdStore {
     members: Arc<Members>,
+    /// Our name to etcd's authentication.
+    user: Option<String>,
+    /// etcd has once allowed everything. Asking it takes a write to its log, so it is not asked again.
+    has_all_rights: AtomicBool,
 }
 
 impl EtcdStore {
     /// Checks the settings. No member needs to be up yet: each call connects as it needs to.
     pub async fn connect(settings: EtcdSettings) -> Result<Self> {
-        Ok(Self { members: Arc::new(Members::new(settings.members().await?)) })
+        let members = Arc::new(Members::new(settings.members().await?));
+        Ok(Self { members, user: settings.user(), has_all_rights: AtomicBool::new(false) })
     }
 
     /// A transaction that crosses the quota while it is being applied takes effect, and is still answered with "no
@@ -146,6 +153,15 @@ impl Store for EtcdStore {
 
     async fn health(&self) -> Result<Health> {
         maintenance::health(&self.members).await
+    }
+
+    async fn check_rights(&self) -> Result<Option<String>> {
+        if self.has_all_rights.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let lacking = rights::check(&self.members, self.user.as_deref()).await?;
+        self.has_all_rights.store(lacking.is_none(), Ordering::Relaxed);
+        Ok(lacking)
     }
 
     async fn reclaim(&self) -> Result<()> {

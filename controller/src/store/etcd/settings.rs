@@ -52,6 +52,14 @@ impl EtcdSettings {
         Ok(members)
     }
 
+    /// The common name of our certificate, which etcd's authentication takes for the user's name.
+    pub(super) fn user(&self) -> Option<String> {
+        let chain = parse_certificates(&files::require(self.cert.as_deref()?).ok()?).ok()?;
+        let (_, own) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
+        let name = own.subject().iter_common_name().last()?.as_str().ok()?;
+        Some(name.to_owned())
+    }
+
     fn tls(&self) -> Result<Option<TlsOptions>> {
         let tls = |ca| certificates(ca).map(|pem| TlsOptions::new().ca_certificate(Certificate::from_pem(pem)));
         match (self.ca.as_deref(), &self.cert, &self.key) {
