@@ -78,6 +78,14 @@ groups:
           summary: A member of etcd does not answer.
           description: "`leasehand status` names it."
 
+      - alert: LeasehandUpkeepFailing
+        expr: max by (job, task) (leasehand_upkeep_failing) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The leader's {{ $labels.task }} keeps failing, so the store or the blob store grows."
+          description: "`leasehand status` has the error."
+
       - alert: LeasehandStoreFilling
         expr: max by (job) (leasehand_store_used_bytes / leasehand_store_high_water_bytes) > 0.8
         for: 5m

@@ -8,6 +8,7 @@ pub mod openssh;
 pub mod otlp;
 pub mod proxy;
 pub mod s3;
+pub mod s3_front;
 pub mod sim;
 mod skip;
 

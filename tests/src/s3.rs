@@ -101,8 +101,13 @@ impl S3Server {
         self.process.id()
     }
 
+    /// The host and port at which it serves S3.
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.ports[0])
+    }
+
     fn endpoint(&self) -> String {
-        format!("http://127.0.0.1:{}", self.ports[0])
+        format!("http://{}", self.address())
     }
 
     /// An admin's first write also makes the bucket.

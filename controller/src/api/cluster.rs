@@ -14,6 +14,7 @@ use super::auth::Caller;
 use super::response_sink::Streamed;
 use super::{Answer, Api};
 use crate::store::Health;
+use crate::upkeep::{Failures, Task};
 
 /// `status` is for when things are broken, so it waits for nothing longer than this.
 const PROBE_WITHIN: Duration = Duration::from_secs(2);
@@ -24,16 +25,23 @@ impl Cluster for Api {
 
     async fn get_status(&self, _: Request<v1::GetStatusRequest>) -> Answer<v1::GetStatusResponse> {
         let node = &self.0;
-        let (blobs_full, store_full, health, blobs) = tokio::join!(
+        let (blobs_full, store_full, health, rights, failures, blobs) = tokio::join!(
             node.disks.blobs_problem(),
             node.disks.store_problem(),
             timeout(PROBE_WITHIN, node.store.health()),
+            timeout(PROBE_WITHIN, node.store.check_rights()),
+            timeout(PROBE_WITHIN, Failures::read(node)),
             timeout(PROBE_WITHIN, crate::marker::problem(&node.blobs, node.authority.cluster_id(), node.generation))
         );
-        let blobs_problem = match blobs {
-            Ok(problem) => problem.or(blobs_full).unwrap_or_default(),
-            Err(_) => "the blob store does not answer".to_owned(),
+        // A store that cannot answer these two is reported through its health.
+        let failures = failures.ok().and_then(Result::ok).unwrap_or_default();
+        let lacking_rights = rights.ok().and_then(Result::ok).flatten();
+        let unusable = match blobs {
+            Ok(problem) => problem.or(blobs_full),
+            Err(_) => Some("the blob store does not answer".to_owned()),
         };
+        let of_blobs = [unusable, failures.problem(Task::Archiving), failures.problem(Task::Retention)];
+        let blobs_problem = of_blobs.into_iter().flatten().collect::<Vec<_>>().join("; ");
         let members = node.members.borrow().clone();
         let health = health
             .map_err(|_| "the store does not answer".to_owned())
@@ -55,6 +63,8 @@ impl Cluster for Api {
                 .push(format!("the store is full: it is above its high-water mark of {mark}, and takes no new runs"));
         }
         problems.extend(members.safe_mode());
+        problems.extend([Task::Compaction, Task::Weighing].into_iter().filter_map(|task| failures.problem(task)));
+        problems.extend(lacking_rights);
         problems.extend(
             stores
                 .iter()

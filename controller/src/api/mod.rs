@@ -10,6 +10,7 @@ mod enrolment;
 mod events;
 mod fleet;
 mod forward;
+mod health;
 mod peers;
 mod rate_limit;
 mod read_authoriser;
@@ -72,7 +73,7 @@ struct Api(Arc<Node>);
 
 pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
     let api = Api(node.clone());
-    let (_, health) = tonic_health::server::health_reporter();
+    let (health, reporting) = health::service(node.clone()).await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(DESCRIPTORS)
@@ -118,7 +119,8 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .serve_with_incoming(ReceiverStream::new(certified).map(anyhow::Ok));
-    tokio::try_join!(sort(listener, to_certified, to_anonymous), certified.err_into(), anonymous.err_into())?;
+    let sorting = sort(listener, to_certified, to_anonymous);
+    tokio::try_join!(sorting, reporting, certified.err_into(), anonymous.err_into())?;
     Ok(())
 }
 

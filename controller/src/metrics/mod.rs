@@ -9,6 +9,7 @@ mod server;
 use prometheus_client::metrics::family::Family;
 
 pub use self::meters::Meters;
+pub use self::scrape::readiness;
 pub use self::server::Server;
 
 /// A metric with one label.

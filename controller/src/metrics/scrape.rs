@@ -15,6 +15,7 @@ use tokio::time::timeout;
 use super::{By, Meters};
 use crate::node::Node;
 use crate::store::Health;
+use crate::upkeep::{Failures, Task};
 
 /// Hosts, runs, jobs or rules in one call on the leader.
 const SLICE: usize = 1_000;
@@ -46,13 +47,16 @@ pub fn readiness(node: Option<&Node>) -> Result<(), &'static str> {
 
 /// The metrics, as OpenMetrics text.
 pub async fn page(meters: &Meters, node: Option<&Node>) -> String {
-    let (store, cluster) = match node {
+    let (store, cluster, failures) = match node {
         Some(node) => {
-            let (store, cluster) =
-                tokio::join!(timeout(STORE_WITHIN, node.store.health()), timeout(SCAN_WITHIN, scan(node)));
-            (store.ok().and_then(Result::ok), cluster.ok().flatten())
+            let (store, cluster, failures) = tokio::join!(
+                timeout(STORE_WITHIN, node.store.health()),
+                timeout(SCAN_WITHIN, scan(node)),
+                timeout(STORE_WITHIN, Failures::read(node))
+            );
+            (store.ok().and_then(Result::ok), cluster.ok().flatten(), failures.ok().and_then(Result::ok))
         }
-        None => (None, None),
+        None => (None, None, None),
     };
     let mut page = Page(Registry::with_prefix("leasehand"));
     meters.register(&mut page.0);
@@ -64,6 +68,10 @@ pub async fn page(meters: &Meters, node: Option<&Node>) -> String {
     if let Some(cluster) = cluster {
         page.add_hosts(&cluster);
         page.add_work(&cluster);
+        if let Some(failures) = failures {
+            let failing = Task::ALL.map(|task| (task.name(), f64::from(failures.problem(task).is_some())));
+            page.gauges("upkeep_failing", "Whether a task of upkeep keeps failing", "task", failing.into_iter());
+        }
     }
     let mut text = String::new();
     // Writing to a string cannot fail.

@@ -8,7 +8,7 @@ use leasehand_model::run::Backlog;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::copy::{self, BATCH_EVENTS, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS};
-use super::{PAUSE, Result, Upkeep, persist, wall_before};
+use super::{PAUSE, Result, Task, Upkeep, wall_before};
 
 pub(super) async fn run(upkeep: &Upkeep) {
     let mut commits = upkeep.leader.commits();
@@ -18,7 +18,7 @@ pub(super) async fn run(upkeep: &Upkeep) {
         // Age counts only once in a while, or a steady trickle would make a segment of each run and event.
         let by_age = Instant::now() >= next_round;
         let cutoff = by_age.then(|| wall_before(upkeep.period() / 2));
-        let Some(left) = persist("archiving", || pass(upkeep, held, cutoff)).await else { return };
+        let Some(left) = upkeep.persist(Task::Archiving, || pass(upkeep, held, cutoff)).await else { return };
         held = left;
         if by_age {
             next_round = Instant::now() + upkeep.period() / 2;

@@ -6,6 +6,7 @@
 mod archiver;
 mod copy;
 mod eviction;
+mod failures;
 mod rescue;
 mod retention;
 mod space;
@@ -16,10 +17,12 @@ use std::time::Duration;
 
 pub(crate) use copy::BATCH_EVENTS;
 pub use eviction::Eviction;
+pub use failures::{Failures, Task};
 use leasehand_model::Timestamp;
 use leasehand_transport::Backoff;
 pub use rescue::rescue;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 
 use crate::archive::{Archive, ArchiveError};
 use crate::blobs::{BlobError, Blobs};
@@ -31,6 +34,8 @@ use crate::{clock, layout};
 
 /// The least time between two looks at a busy store.
 const PAUSE: Duration = Duration::from_millis(100);
+/// How often the error of a task that keeps failing is brought up to date. Each time is a write to the store.
+const REPORT_EVERY: Duration = Duration::from_secs(60);
 
 /// A result whose error is an [`UpkeepError`].
 pub type Result<T> = std::result::Result<T, UpkeepError>;
@@ -65,6 +70,7 @@ struct Upkeep {
     pressure: Notify,
     /// Tells the compactor that the archiver has deleted something.
     freed: Notify,
+    failures: watch::Sender<Failures>,
 }
 
 /// Looks after the store and the blobs, and ends when `leader` is deposed.
@@ -81,11 +87,13 @@ pub async fn run(node: Arc<Node>, leader: LeaderHandle) {
         pressed: AtomicBool::default(),
         pressure: Notify::new(),
         freed: Notify::new(),
+        failures: watch::Sender::default(),
     };
     tokio::select! {
         () = archiver::run(&upkeep) => {}
         () = space::run(&upkeep) => {}
         () = retention::run(&upkeep) => {}
+        () = failures::publish(&node, upkeep.failures.subscribe()) => {}
     }
 }
 
@@ -99,26 +107,35 @@ impl Upkeep {
     fn period(&self) -> Duration {
         (self.retain / 10).clamp(Duration::from_millis(500), Duration::from_secs(3600))
     }
-}
 
-/// Repeats a piece of upkeep until it is done. `None` if this controller no longer leads.
-async fn persist<T, F: Future<Output = Result<T>>>(what: &str, mut attempt: impl FnMut() -> F) -> Option<T> {
-    let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
-    let mut failed = false;
-    loop {
-        match attempt().await {
-            Ok(done) => {
-                if failed {
-                    tracing::info!("{what} works again");
+    /// Repeats a piece of upkeep until it is done. `None` if this controller no longer leads.
+    ///
+    /// A single failure is common around a failover, so `status` shows a task from its second in a row.
+    async fn persist<T, F: Future<Output = Result<T>>>(&self, task: Task, mut attempt: impl FnMut() -> F) -> Option<T> {
+        let mut backoff = Backoff::new(Duration::from_millis(500), Duration::from_secs(15));
+        let (what, mut failed, mut next_report) = (task.name(), false, Instant::now());
+        loop {
+            match attempt().await {
+                Ok(done) => {
+                    if failed {
+                        tracing::info!("{what} works again");
+                        self.failures.send_if_modified(|failures| failures.remove(task));
+                    }
+                    return Some(done);
                 }
-                return Some(done);
+                Err(UpkeepError::Deposed) => return None,
+                Err(error) if failed => {
+                    tracing::debug!(%error, "{what} is still postponed");
+                    if Instant::now() >= next_report {
+                        self.failures.send_modify(|failures| failures.insert(task, &error.to_string()));
+                        next_report = Instant::now() + REPORT_EVERY;
+                    }
+                }
+                Err(error) => tracing::warn!(%error, "{what} is postponed"),
             }
-            Err(UpkeepError::Deposed) => return None,
-            Err(error) if failed => tracing::debug!(%error, "{what} is still postponed"),
-            Err(error) => tracing::warn!(%error, "{what} is postponed"),
+            failed = true;
+            tokio::time::sleep(PAUSE + backoff.next_delay()).await;
         }
-        failed = true;
-        tokio::time::sleep(PAUSE + backoff.next_delay()).await;
     }
 }
 

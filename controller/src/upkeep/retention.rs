@@ -7,7 +7,7 @@ use leasehand_model::records::Record;
 use leasehand_model::request::{ForgetLateResults, SaveRuleCursors};
 use leasehand_model::{AttemptId, RunId, Timestamp};
 
-use super::{Result, Upkeep, persist, wall_before};
+use super::{Result, Task, Upkeep, UpkeepError, wall_before};
 use crate::layout::{OUTPUT, UPLOADS};
 use crate::store::{Pages, Span};
 use crate::{layout, uploads};
@@ -20,7 +20,7 @@ const FIRST_SWEEP: Duration = Duration::from_secs(60);
 
 pub(super) async fn run(upkeep: &Upkeep) {
     tokio::time::sleep(FIRST_SWEEP.min(upkeep.period())).await;
-    while persist("retention", || sweep(upkeep)).await.is_some() {
+    while upkeep.persist(Task::Retention, || sweep(upkeep)).await.is_some() {
         tokio::time::sleep(upkeep.period()).await;
     }
 }
@@ -32,8 +32,8 @@ async fn sweep(upkeep: &Upkeep) -> Result<()> {
     let expired = upkeep.archive.expire_runs(cutoff).await?;
     sweep_output(upkeep, &expired).await?;
     sweep_late_results(upkeep, cutoff).await?;
-    sweep_uploads(upkeep).await?;
-    Ok(upkeep.archive.expire_loose_records(upkeep.retain.max(MIN_AGE)).await?)
+    upkeep.archive.expire_loose_records(upkeep.retain.max(MIN_AGE)).await?;
+    sweep_uploads(upkeep).await
 }
 
 /// One listing finds the runs that have any output, among them those that a restore forgot or a crash left behind.
@@ -112,12 +112,8 @@ async fn sweep_uploads(upkeep: &Upkeep) -> Result<()> {
             // No job can use it, as after a restore onto other blobs.
             Err(status) if status.code() == tonic::Code::NotFound => {}
             Err(status) => {
-                tracing::warn!(
-                    "keeping every upload, since manifest {} cannot be read: {}",
-                    tree.sha256,
-                    status.message()
-                );
-                return Ok(());
+                let why = format!("every upload is kept, since manifest {} cannot be read", tree.sha256);
+                return Err(UpkeepError::Fault(format!("{why}: {}", status.message())));
             }
         }
     }

@@ -7,7 +7,7 @@ use leasehand_model::request::SetFull;
 use leasehand_model::syntax::format_size;
 use tokio::time::{Instant, sleep};
 
-use super::{PAUSE, Result, Upkeep, persist};
+use super::{PAUSE, Result, Task, Upkeep};
 use crate::store::{Health, Revision};
 
 /// etcd's file never shrinks by itself, so it stays as large as its history has ever been. This bounds that history.
@@ -35,7 +35,7 @@ async fn compact(upkeep: &Upkeep) {
         compacted = *commits.borrow();
         // Watches get this long to pass that revision. One that has not, lists again.
         sleep(PAUSE).await;
-        persist("compaction", || async { Ok(upkeep.store.compact(compacted).await?) }).await;
+        upkeep.persist(Task::Compaction, || async { Ok(upkeep.store.compact(compacted).await?) }).await;
     }
 }
 
@@ -44,11 +44,12 @@ async fn watch_store_size(upkeep: &Upkeep) {
     loop {
         commits.mark_unchanged();
         let (began, revision) = (Instant::now(), *commits.borrow());
-        let Some(full) = persist("weighing the store", || check_store_size(upkeep, revision)).await else { return };
+        let weigh = || upkeep.persist(Task::Weighing, move || check_store_size(upkeep, revision));
+        let Some(full) = weigh().await else { return };
         sleep(CHECK_SIZE_EVERY.saturating_sub(began.elapsed())).await;
         // etcd counts a write only when it next syncs its file, so a burst is weighed once more after it has ended.
         if !full && !commits.has_changed().unwrap_or(true) {
-            let Some(full) = persist("weighing the store", || check_store_size(upkeep, revision)).await else { return };
+            let Some(full) = weigh().await else { return };
             if !full {
                 tokio::select! {
                     changed = commits.changed() => if changed.is_err() { return },
