@@ -3,6 +3,7 @@
 mod explain;
 mod list;
 mod parse;
+mod range;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +13,9 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 pub use list::{MAX_LIST_BYTES, expand_lists, names_from_list};
+pub use range::{MAX_RANGE_NAMES, split_at_colon};
 
+use self::range::NameRange;
 use super::error::{SyntaxError, quote};
 use super::glob;
 use super::names::{FACT_PREFIX, HostName};
@@ -37,8 +40,9 @@ pub struct Candidate<'a> {
 
 /// A choice of hosts, such as `web-*&env=prod&!web-3`. Cheap to clone; it displays as it was typed.
 ///
-/// A term is `all`, a name, a glob, `LABEL=VALUE` or `fact.NAME=VALUE`, and values may be globs. `!` binds tighter than
-/// `&`, then `|` or `,`; parentheses group. Only the values of labels depend on letter case.
+/// A term is `all`, a name, a glob, a range such as `web-[01:10]`, `LABEL=VALUE` or `fact.NAME=VALUE`, and values may
+/// be globs. `!` binds tighter than `&`, then `|` or `,`; parentheses group. Only the values of labels depend on
+/// letter case.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     text: Arc<str>,
@@ -58,6 +62,7 @@ enum Term {
     All,
     /// A union of plain names, kept as a set so that a long list costs one look-up for each host.
     Names(BTreeSet<HostName>),
+    Range(NameRange),
     Glob(String),
     Label {
         key: String,
@@ -72,8 +77,8 @@ enum Term {
 impl Target {
     /// The hosts that match, in the fleet's order.
     ///
-    /// It is an error if there are none, if a plain name is unknown, or if a negated term matches no host: a mistake
-    /// there would quietly run on the very hosts that it was meant to spare.
+    /// It is an error if there are none, if a name that is listed or in a range is unknown, or if a negated term matches
+    /// no host: a mistake there would quietly run on the very hosts that it was meant to spare.
     pub fn select<'a>(&self, fleet: impl Iterator<Item = Candidate<'a>> + Clone) -> Result<Vec<HostName>, SyntaxError> {
         let fleet: Vec<Candidate<'a>> = fleet.collect();
         let refuse = |problem| SyntaxError::new(format!("target {}: {problem}", quote(&self.text)));
@@ -116,6 +121,7 @@ impl Target {
     pub(crate) fn cost(&self) -> u64 {
         let of_term = |(term, _): &(&Term, bool)| match term {
             Term::All | Term::Names(_) => 2,
+            Term::Range(range) => range.cost(),
             Term::Glob(pattern) | Term::Label { value: pattern, .. } | Term::Fact { value: pattern, .. } => {
                 2 + pattern.len() as u64 / 16
             }
@@ -183,6 +189,7 @@ impl Term {
         match self {
             Self::All => true,
             Self::Names(names) => names.contains(host.name),
+            Self::Range(range) => range.matches(host.name.as_str()),
             Self::Glob(pattern) => glob::matches(pattern, host.name.as_str()),
             Self::Label { key, value } => host.labels.get(key).is_some_and(|found| glob::matches(value, found)),
             Self::Fact { key, value } => {
@@ -197,6 +204,7 @@ impl fmt::Display for Term {
         match self {
             Self::All => f.write_str("all"),
             Self::Names(names) => f.write_str(&names.iter().map(HostName::as_str).collect::<Vec<_>>().join(",")),
+            Self::Range(range) => f.write_str(range.text()),
             Self::Glob(pattern) => f.write_str(pattern),
             Self::Label { key, value } => write!(f, "{key}={value}"),
             Self::Fact { key, value } => write!(f, "{FACT_PREFIX}{key}={value}"),

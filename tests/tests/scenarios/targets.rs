@@ -16,9 +16,11 @@ async fn run_and_hosts_agree_on_what_a_target_matches() {
     let cluster = fleet().await;
     cluster.sandbox.write("names", "\u{feff}WEB-2 \r\n\r\ndb-1\r\n");
     let by_fact = format!("fact.arch={}&!web-*", cluster.client.hosts("db-1").await.unwrap()[0].facts["arch"]);
-    let cases: [(&str, &[&str]); 8] = [
+    let cases: [(&str, &[&str]); 10] = [
         ("all", &["db-1", "web-1", "web-2"]),
         ("WEB-1", &["web-1"]),
+        ("web-[1:2]", &["web-1", "web-2"]),
+        ("db-[1],web-[1-2,2]&env=test", &["db-1", "web-2"]),
         ("web-*", &["web-1", "web-2"]),
         ("env=prod&!db-1", &["web-1"]),
         ("web-2,db-1", &["db-1", "web-2"]),
@@ -45,6 +47,8 @@ async fn a_mistaken_target_shows_the_right_spelling_and_runs_nothing() {
         ("role=web,!web-2", "role=web&!web-2"),
         ("role=web,env=prod", "role=web&env=prod"),
         ("role=db&env=test", "no host matches"),
+        ("all&!web-[2-3]", "no host is named `web-3`"),
+        ("web-[2:1]", "runs backwards"),
         ("@empty", "empty"),
         ("@absent", "absent"),
         ("", "target"),

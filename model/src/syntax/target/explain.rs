@@ -11,19 +11,27 @@ const MAX_LISTED: usize = 5;
 
 const SEE_HOSTS: &str = "`leasehand hosts` lists the fleet";
 
-/// An unknown plain name, or a negated term that excludes nothing.
+/// An unknown name, plain or in a range, or a negated term that excludes nothing.
 pub(super) fn mistake(terms: &[(&Term, bool)], fleet: &[Candidate<'_>]) -> Option<String> {
-    let mut known: Option<HashSet<&HostName>> = None;
+    let mut known: Option<HashSet<&str>> = None;
     terms.iter().find_map(|&(term, negated)| match term {
         Term::Names(names) => {
-            let known = known.get_or_insert_with(|| fleet.iter().map(|host| host.name).collect());
-            let mut unknown = names.iter().filter(|name| !known.contains(name)).map(HostName::as_str);
+            let known = known.get_or_insert_with(|| fleet.iter().map(|host| host.name.as_str()).collect());
+            let mut unknown = names.iter().map(HostName::as_str).filter(|name| !known.contains(name));
             let first = unknown.next()?;
             let others = match unknown.collect::<Vec<_>>() {
                 others if others.is_empty() => String::new(),
                 others => format!(", nor {}", sample(others)),
             };
             Some(format!("no host is named {}{}{others}; {SEE_HOSTS}", quote(first), name_hint(first, fleet)))
+        }
+        Term::Range(range) => {
+            let known = known.get_or_insert_with(|| fleet.iter().map(|host| host.name.as_str()).collect());
+            // Only a range that repeats itself has so many known names. The bound keeps the work in step with the
+            // fleet's size, by which it is charged.
+            let first = range.names().take(2 * fleet.len() + 64).find(|name| !known.contains(name.as_str()))?;
+            let (hint, range) = (name_hint(&first, fleet), quote(range.text()));
+            Some(format!("no host is named {}{hint}, which is in {range}; {SEE_HOSTS}", quote(&first)))
         }
         _ if negated && is_idle(term, fleet) => {
             Some(format!("{}, so {} would exclude nothing", unmatched(term, fleet), quote(&format!("!{term}"))))
@@ -49,7 +57,7 @@ fn unmatched(term: &Term, fleet: &[Candidate<'_>]) -> String {
         Term::Glob(pattern) => glob_hint(pattern, fleet),
         Term::Label { key, value } => pair_hint(key, value, fleet),
         Term::Fact { key, value } => pair_hint(&format!("{FACT_PREFIX}{key}"), value, fleet),
-        Term::All | Term::Names(_) => String::new(),
+        Term::All | Term::Names(_) | Term::Range(_) => String::new(),
     };
     format!("no host matches {}{hint}", quote(&term.to_string()))
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::range::{NameRange, find_outside_ranges};
 use super::{Expr, MAX_TARGET_DEPTH, MAX_TARGET_TERMS, MAX_TARGET_TEXT, Term};
 use crate::syntax::error::quote;
 use crate::syntax::names::{FACT_PREFIX, MAX_HOST_NAME, flaw, key_flaw, value_flaw};
@@ -116,7 +117,7 @@ impl<'a> Parser<'a> {
 }
 
 pub(super) fn split_term(text: &str) -> (&str, &str) {
-    text.split_at(text.find(OPERATORS).unwrap_or(text.len()))
+    text.split_at(find_outside_ranges(text, &OPERATORS).unwrap_or(text.len()))
 }
 
 fn read_term(word: &str) -> Result<Term, String> {
@@ -125,6 +126,9 @@ fn read_term(word: &str) -> Result<Term, String> {
         return Err(format!("{} is a file, which only the command line can read; list its names instead", quote(word)));
     }
     let pair = word.split_once('=').map(|(key, value)| (key.trim().to_ascii_lowercase(), value.trim().to_owned()));
+    if pair.is_none() && word.contains('[') {
+        return NameRange::parse(word).map(Term::Range).map_err(|problem| format!("in {}, {problem}", quote(word)));
+    }
     let runs_on = match &pair {
         Some((key, value)) => key.contains(' ') || (value.contains(' ') && value.contains('=')),
         None => word.contains(char::is_whitespace),

@@ -112,6 +112,36 @@ fn malformed_text_is_refused_with_its_place() {
 }
 
 #[test]
+fn a_range_stands_for_each_of_its_names() {
+    for (text, expected) in [
+        ("WEB-[1:2]", "web-1 web-2"),
+        ("web-[1, 3],db-[1]", "web-1 web-3 db-1"),
+        ("all&!web-[2-3]", "web-1 db-1"),
+        ("(web-[1-2,2]|db-1)&env=prod", "web-1 db-1"),
+        ("we[b]-[1:3:2]", "web-1 web-3"),
+    ] {
+        assert_eq!(select(text).as_deref(), Ok(expected), "{text}");
+    }
+    assert_refused(select("all&!web-[2-4]"), "no host is named `web-4`");
+    assert_refused(select("web-[01:03]"), "`web-01` (did you mean `web-1`?), which is in `web-[01:03]`");
+    assert_refused(select("web-[1-3"), "`[` at character 5 has no `]`");
+    assert_refused(select("web-[1-3] db-1"), "a name is letters");
+}
+
+#[test]
+fn brackets_in_a_value_or_a_files_name_are_plain_text() {
+    let (name, none) = ("a".parse().unwrap(), Pairs::new());
+    for (text, value) in
+        [("rack=[1-3]", "[1-3]"), ("rack=[1,rack=2]", "2]"), ("rack=[1,b", "[1"), ("rack=r[1:2]", "r[1:2]")]
+    {
+        let labels = Pairs::from([("rack".into(), value.into())]);
+        assert!(text.parse::<Target>().unwrap().matches(&Candidate { name: &name, labels: &labels, facts: &none }));
+    }
+    let read = |path: &str| Ok(if path == "hosts[1]" { b"a".to_vec() } else { Vec::new() });
+    assert_eq!(expand_lists("web-[1,2],@hosts[1]", read).unwrap(), "web-[1,2],(a)");
+}
+
+#[test]
 fn length_depth_and_terms_are_limited() {
     let nested = |depth| format!("{}a{}", "(".repeat(depth), ")".repeat(depth)).parse::<Target>();
     assert!(nested(MAX_TARGET_DEPTH).is_ok());
