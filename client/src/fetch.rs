@@ -33,7 +33,8 @@ impl Client {
     /// Unpacks the output of a [`Fetch`](crate::Fetch) job into `dest/HOST/`, waiting for it if the attempt runs.
     ///
     /// Whatever the host sent, nothing is written outside that directory or through a link. Each file is verified and
-    /// replaced atomically. A stream that is cut, damaged or malformed is an [`Error::Protocol`].
+    /// replaced atomically. A stream that is cut, damaged or malformed is an [`Error::Protocol`]. On the way to `dest`,
+    /// a process of root's is refused an ordinary user's link to something of another's, and must name the real path.
     pub async fn unpack(&self, attempt: &Attempt, dest: impl AsRef<Path>) -> Result<Fetched> {
         self.unpack_with(attempt, dest, |_| {}).await
     }

@@ -8,6 +8,7 @@ use std::path::Path;
 use aws_lc_rs::digest::{SHA256, digest};
 use futures::{StreamExt, stream};
 use leasehand_proto::{Wire, v1};
+use leasehand_tree::Links;
 use leasehand_tree::sync::{Blob, scan};
 
 use crate::content::blocking;
@@ -51,6 +52,7 @@ impl Client {
     /// Reads a file or tree for a [`FileSync`](crate::FileSync), and uploads whatever of it the cluster lacks.
     ///
     /// `path` itself may be a link; links below it are copied as links. Devices, sockets and pipes are left out.
+    /// A process of root's is refused an ordinary user's link to something of another's, and must name the real path.
     pub async fn source(&self, path: impl AsRef<Path>, options: &SourceOptions) -> Result<Source> {
         self.source_with(path, options, |_| {}).await
     }
@@ -60,10 +62,23 @@ impl Client {
         &self,
         path: impl AsRef<Path>,
         options: &SourceOptions,
+        tell: impl FnMut(SourceProgress<'_>),
+    ) -> Result<Source> {
+        self.source_following(path, options, false, tell).await
+    }
+
+    /// Like [`source_with`](Client::source_with), with the choice of following any link on the way to `path`.
+    #[doc(hidden)]
+    pub async fn source_following(
+        &self,
+        path: impl AsRef<Path>,
+        options: &SourceOptions,
+        unsafe_links: bool,
         mut tell: impl FnMut(SourceProgress<'_>),
     ) -> Result<Source> {
         let (path, options) = (path.as_ref().to_owned(), options.clone());
-        let scan = on_files(move || scan(&path, &options.excludes, options.template)).await?;
+        let scan =
+            on_files(move || scan(&path, Links::on_client(unsafe_links), &options.excludes, options.template)).await?;
         scan.skipped.iter().for_each(|path| tell(SourceProgress::Skipped(path)));
         let tree = Upload::new(hex::encode(digest(&SHA256, &scan.manifest)), scan.manifest.len() as u64);
         let mut missing = self.missing(scan.blobs.iter().map(|blob| &blob.upload).chain([&tree]).collect()).await?;

@@ -9,7 +9,8 @@ use crate::windows::Windows;
 use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Upload, Workflow};
 
 impl Workflow {
-    /// Names the steps that have no id, puts the names of locks in lower case, and refuses whatever could not be carried out.
+    /// Names the steps that have no id, puts the names of locks in lower case, adds the features of each step's options
+    /// to its `requires`, and refuses whatever could not be carried out.
     #[doc(hidden)]
     pub fn admit(&mut self, now: Timestamp) -> Result<(), Refusal> {
         let count = self.all_steps().count();
@@ -22,6 +23,7 @@ impl Workflow {
                 step.id = if count == 1 { "run".to_owned() } else { format!("step-{}", index + 1) };
             }
             step.locks.iter_mut().for_each(|lock| lock.name.make_ascii_lowercase());
+            step.requires = step.required_features();
             check_name("step id", &step.id)?;
             ensure(ids.insert(step.id.clone()), || format!("two steps have the id {}", step.id))?;
             let place = if count == 1 { String::new() } else { format!("step {}: ", step.id) };
@@ -145,6 +147,7 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
             "a sync needs one source, or one for each loop item".into()
         })?;
         ensure(sync.mode <= Some(0o7777), || "the mode must be octal, such as \"0644\"".into())?;
+        ensure(sync.secret_digests.is_empty(), || "only a controller may set `secret_digests`".into())?;
     }
     check_durations([("timeout", *timeout), ("lost_after", *lost_after)], false)?;
     let delays = [("grace", *grace), ("retry_delay", *retry_delay), ("retry_max_delay", *retry_max_delay)];

@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 
 use crate::admission::{clipped, ensure};
-use crate::{Refusal, Workflow};
+use crate::{Action, Fetch, FileSync, Refusal, Step, Workflow};
 
 /// The store's format until a feature is first used.
 pub const BASE_FORMAT: u32 = 1;
@@ -23,8 +23,13 @@ pub struct Feature {
     pub format: u32,
 }
 
+const SYNC_DRY_RUN: Feature = Feature { name: "sync-dry-run", format: 2 };
+const SYNC_DIFF: Feature = Feature { name: "sync-diff", format: 2 };
+const SYNC_KEEP_MODES: Feature = Feature { name: "sync-keep-modes", format: 2 };
+const SYNC_IN_PLACE: Feature = Feature { name: "sync-in-place", format: 2 };
+
 /// What this build knows. The first release's own abilities have no names, because every build has them.
-pub const KNOWN: &[Feature] = &[];
+pub const KNOWN: &[Feature] = &[SYNC_DRY_RUN, SYNC_DIFF, SYNC_KEEP_MODES, SYNC_IN_PLACE];
 
 pub fn names(features: &[Feature]) -> Vec<String> {
     features.iter().map(|feature| feature.name.to_owned()).collect()
@@ -58,7 +63,56 @@ impl Workflow {
     /// What every controller must know: the workflow's own features, and those of its steps.
     #[doc(hidden)]
     pub fn required_features(&self) -> Vec<String> {
-        let all = self.requires.iter().chain(self.all_steps().flat_map(|step| &step.requires));
-        BTreeSet::from_iter(all).into_iter().cloned().collect()
+        let all = self.requires.iter().cloned().chain(self.all_steps().flat_map(Step::required_features));
+        BTreeSet::from_iter(all).into_iter().collect()
+    }
+}
+
+impl Step {
+    /// What its agent must know: the features that it names, and then those of the options that it uses.
+    #[doc(hidden)]
+    pub fn required_features(&self) -> Vec<String> {
+        let mut all = self.requires.clone();
+        all.extend(names(&self.action.features()).into_iter().filter(|name| !self.requires.contains(name)));
+        all
+    }
+}
+
+impl Action {
+    /// Every field of a transfer is named, so that a new one does not compile until it is decided whether an older
+    /// build may ignore it.
+    fn features(&self) -> Vec<Feature> {
+        match self {
+            Action::Sync(FileSync {
+                dry_run,
+                diff,
+                keep_modes,
+                in_place,
+                // The first release does both anyway.
+                follow_unsafe_links: _,
+                checksum: _,
+                // This comes only with `diff`.
+                secret_digests: _,
+                // The first release knows these.
+                sources: _,
+                dest: _,
+                owner: _,
+                group: _,
+                mode: _,
+                delete: _,
+                excludes: _,
+            }) => {
+                let options = [
+                    (dry_run, SYNC_DRY_RUN),
+                    (diff, SYNC_DIFF),
+                    (keep_modes, SYNC_KEEP_MODES),
+                    (in_place, SYNC_IN_PLACE),
+                ];
+                options.into_iter().filter(|(is_used, _)| **is_used).map(|(_, feature)| feature).collect()
+            }
+            // The first release follows every link anyway, and the zeros that it sends for a hole make the same file.
+            Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ }) => Vec::new(),
+            Action::Exec(_) | Action::Shell(_) | Action::Script(_) | Action::Reboot(_) | Action::Ssh(_) => Vec::new(),
+        }
     }
 }

@@ -31,6 +31,11 @@ impl Checksum {
         }
     }
 
+    /// A hole counts as its length, and not as its zeros, which could take hours to hash.
+    pub fn add_hole(&mut self, length: u64) {
+        self.update(&length.to_be_bytes());
+    }
+
     pub fn finish(mut self) -> Digest {
         self.blocks.push(self.open.finish());
         Checksum::of_blocks(&self.blocks)
@@ -49,7 +54,7 @@ impl Checksum {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Manifest;
+    use crate::{Links, Manifest};
 
     #[test]
     fn a_scan_and_a_stream_agree_on_either_side_of_a_block() {
@@ -57,7 +62,8 @@ mod tests {
         let (file, bytes) = (dir.path().join("file"), Vec::from_iter((0..=2 * BLOCK_BYTES).map(|at| (at % 251) as u8)));
         for length in [0, 1, 256 << 10, BLOCK_BYTES, BLOCK_BYTES + 1, 2 * BLOCK_BYTES, 2 * BLOCK_BYTES + 1] {
             std::fs::write(&file, &bytes[..length]).unwrap();
-            let manifest = Manifest::decode(crate::sync::scan(&file, &[], false).unwrap().manifest).unwrap();
+            let manifest =
+                Manifest::decode(crate::sync::scan(&file, Links::Safe, &[], false).unwrap().manifest).unwrap();
             let mut streamed = Checksum::new();
             bytes[..length].chunks(300_007).for_each(|piece| streamed.update(piece));
             let (streamed, entry) = (streamed.finish(), &manifest.entries[0]);

@@ -4,15 +4,16 @@ use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Uid};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat, Timespec, Timestamps};
 use rustix::io::Errno;
 
-use crate::{Error, Result};
+use crate::permissions::{initial_mode, set_owner};
+use crate::{Error, Owner, Result};
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::RDONLY).union(OFlags::CLOEXEC);
 
@@ -34,45 +35,40 @@ pub struct Metadata {
     pub mode: u32,
     pub size: u64,
     pub has_hard_links: bool,
-    uid: u32,
-    gid: u32,
+    /// It takes less space than its size, so it may have holes.
+    pub is_sparse: bool,
+    pub modified: Timespec,
+    pub uid: u32,
+    pub gid: u32,
+    pub device: u64,
+    inode: u64,
 }
 
-/// A user and a group, where they are given.
-#[derive(Clone, Copy, Default)]
-pub struct Owner {
-    pub uid: Option<u32>,
-    pub gid: Option<u32>,
+/// A regular file, held by an `O_PATH` descriptor, so that all that is read from it or done to it concerns one inode.
+pub struct HeldFile {
+    fd: OwnedFd,
+    pub found: Metadata,
 }
 
 impl Dir {
-    /// Opens a path that the user named, and so follows its links.
-    pub fn open(path: &Path) -> Result<Rc<Dir>> {
-        let named = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-        let fd = fs::open(named, DIRECTORY, Mode::empty()).map_err(|cause| Error::file("open", named, cause))?;
-        Ok(Rc::new(Dir { fd, path: path.into() }))
+    pub fn new(fd: OwnedFd, path: PathBuf) -> Rc<Dir> {
+        Rc::new(Dir { fd, path })
     }
 
-    /// Like [`open`](Self::open), but first makes whatever is missing.
-    pub fn open_or_create(path: &Path) -> Result<Rc<Dir>> {
-        use std::os::unix::fs::DirBuilderExt;
-        match Dir::open(path) {
-            Err(error) if error.is(io::ErrorKind::NotFound) => {
-                let created = std::fs::DirBuilder::new().recursive(true).mode(0o755).create(path);
-                created.map_err(|cause| Error::file("create", path, cause)).and_then(|()| Dir::open(path))
-            }
-            other => other,
-        }
+    /// Opens a fixed path of the system, and follows its links. A path that a user named must go through `Resolved`.
+    pub fn open(path: &Path) -> Result<Rc<Dir>> {
+        let fd = fs::open(path, DIRECTORY, Mode::empty()).map_err(|cause| Error::file("open", path, cause))?;
+        Ok(Dir::new(fd, path.into()))
     }
 
     pub fn enter(&self, name: &OsStr) -> Result<Rc<Dir>> {
         let fd = fs::openat(self, name, DIRECTORY | OFlags::NOFOLLOW, Mode::empty()).map_err(self.at("open", name))?;
-        Ok(Rc::new(Dir { fd, path: self.path.join(name) }))
+        Ok(Dir::new(fd, self.path.join(name)))
     }
 
-    /// Makes a private directory, unless someone else just made one.
-    pub fn create(&self, name: &OsStr) -> Result<Rc<Dir>> {
-        match fs::mkdirat(self, name, Mode::RWXU) {
+    /// Makes a directory, unless someone else just made one. `mode` is the one that the caller will give it.
+    pub fn create(&self, name: &OsStr, mode: u32) -> Result<Rc<Dir>> {
+        match fs::mkdirat(self, name, Mode::from_raw_mode(initial_mode(mode)) | Mode::RWXU) {
             Ok(()) | Err(Errno::EXIST) => self.enter(name),
             Err(cause) => Err(self.at("create", name)(cause)),
         }
@@ -82,7 +78,9 @@ impl Dir {
     pub fn listing(&self) -> Result<Vec<(OsString, FileType)>> {
         let named = |entry: fs::DirEntry| (OsString::from_vec(entry.file_name().to_bytes().into()), entry.file_type());
         let listing = fs::Dir::read_from(self).and_then(|listing| listing.map(|entry| entry.map(named)).collect());
-        let mut listing: Vec<_> = listing.map_err(|cause: Errno| Error::file("list", &self.path, cause))?;
+        // A directory that may not be read is held by an `O_PATH` descriptor, which cannot be listed.
+        let listing = listing.map_err(|cause: Errno| if cause == Errno::BADF { Errno::ACCESS } else { cause });
+        let mut listing: Vec<_> = listing.map_err(|cause| Error::file("list", &self.path, cause))?;
         listing.retain(|(name, _)| name != "." && name != "..");
         listing.sort_unstable_by(|(one, _), (other, _)| one.cmp(other));
         Ok(listing)
@@ -104,7 +102,17 @@ impl Dir {
         let flags = OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
         let file = File::from(fs::openat(self, name, flags, Mode::empty()).map_err(self.at("read", name))?);
         let found = Metadata::from(fs::fstat(&file).map_err(self.at("examine", name))?);
-        if found.kind == FileType::RegularFile { Ok((file, found)) } else { Err(self.swapped(name)) }
+        if found.kind == FileType::RegularFile { Ok((file, found)) } else { Err(Error::swapped(self.path.join(name))) }
+    }
+
+    /// Holds what has this name, if that is a regular file.
+    pub fn hold(&self, name: &OsStr) -> Result<Option<HeldFile>> {
+        let fd = match fs::openat(self, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
+            Err(Errno::NOENT) => return Ok(None),
+            other => other.map_err(self.at("examine", name))?,
+        };
+        let found = Metadata::from(fs::fstat(&fd).map_err(self.at("examine", name))?);
+        Ok(found.kind.is_file().then_some(HeldFile { fd, found }))
     }
 
     pub fn target(&self, name: &OsStr) -> Result<Vec<u8>> {
@@ -119,9 +127,9 @@ impl Dir {
             let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
             let link = fs::openat(self, &staged, flags, Mode::empty()).map_err(self.at("open", name))?;
             if Metadata::of(&link, &self.path)?.kind != FileType::Symlink {
-                return Err(self.swapped(name));
+                return Err(Error::swapped(self.path.join(name)));
             }
-            set_owner_and_mode(&link, &self.path.join(name), owner, None)?;
+            set_owner(&link, &self.path.join(name), owner)?;
             fs::renameat(self, &staged, self, name).map_err(self.at("replace", name))
         };
         publish().inspect_err(|_| _ = fs::unlinkat(self, &staged, AtFlags::empty()))
@@ -137,26 +145,14 @@ impl Dir {
 
     pub fn flush(&self) -> Result<()> {
         match fs::fsync(self) {
-            // Some file systems cannot.
-            Err(Errno::INVAL) => Ok(()),
+            // Some file systems cannot, and nor can a user who may not list the directory.
+            Err(Errno::INVAL | Errno::BADF) => Ok(()),
             other => other.map_err(|cause| Error::file("flush", &self.path, cause)),
         }
     }
 
-    pub fn is_same(&self, other: &Dir) -> Result<bool> {
-        let identity = |dir: &Dir| {
-            let stat = fs::fstat(dir).map_err(|cause| Error::file("examine", &dir.path, cause));
-            stat.map(|stat| (stat.st_dev, stat.st_ino))
-        };
-        Ok(identity(self)? == identity(other)?)
-    }
-
     pub fn at<E: Into<io::Error>>(&self, action: &'static str, name: &OsStr) -> impl FnOnce(E) -> Error {
         move |cause| Error::file(action, self.path.join(name), cause)
-    }
-
-    fn swapped(&self, name: &OsStr) -> Error {
-        Error::refused(self.path.join(name), "was replaced during the transfer; run it again")
     }
 }
 
@@ -166,9 +162,21 @@ impl AsFd for Dir {
     }
 }
 
+impl HeldFile {
+    /// A path by which this very inode can be opened or asked for its attributes.
+    pub fn proc_path(&self) -> PathBuf {
+        proc_path(&self.fd)
+    }
+}
+
 impl Metadata {
     pub fn of(fd: impl AsFd, path: &Path) -> Result<Metadata> {
         fs::fstat(fd).map(Metadata::from).map_err(|cause| Error::file("examine", path, cause))
+    }
+
+    /// Whether both describe one inode.
+    pub fn is_same(&self, other: Metadata) -> bool {
+        (self.device, self.inode) == (other.device, other.inode)
     }
 
     pub fn belongs_to(&self, owner: Owner) -> bool {
@@ -183,39 +191,28 @@ pub fn is_special(kind: FileType) -> bool {
 
 impl From<Stat> for Metadata {
     fn from(stat: Stat) -> Metadata {
-        let (kind, mode) = (FileType::from_raw_mode(stat.st_mode), stat.st_mode & 0o7777);
-        let has_hard_links = stat.st_nlink > 1;
-        Metadata { kind, mode, size: stat.st_size as u64, has_hard_links, uid: stat.st_uid, gid: stat.st_gid }
+        Metadata {
+            kind: FileType::from_raw_mode(stat.st_mode),
+            mode: stat.st_mode & 0o7777,
+            size: stat.st_size as u64,
+            has_hard_links: stat.st_nlink > 1,
+            is_sparse: (stat.st_blocks as u64) < (stat.st_size as u64).div_ceil(512),
+            modified: Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec as _ },
+            uid: stat.st_uid,
+            gid: stat.st_gid,
+            device: stat.st_dev,
+            inode: stat.st_ino,
+        }
     }
 }
 
-impl Owner {
-    /// Fills in what is not given from the file that is being replaced.
-    pub(crate) fn or_that_of(self, old: Option<Metadata>) -> Owner {
-        Owner { uid: self.uid.or(old.map(|old| old.uid)), gid: self.gid.or(old.map(|old| old.gid)) }
-    }
+/// Times that set when something was modified, and leave alone when it was read.
+pub fn only_modified(time: Timespec) -> Timestamps {
+    Timestamps { last_access: Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT }, last_modification: time }
 }
 
-/// Gives an open file this owner and mode. Returns whether it had others.
-pub fn set_owner_and_mode(fd: impl AsFd, path: &Path, owner: Owner, mode: Option<u32>) -> Result<bool> {
-    let found = Metadata::of(&fd, path)?;
-    let give = !found.belongs_to(owner);
-    if give {
-        let (uid, gid) = (owner.uid.map(Uid::from_raw), owner.gid.map(Gid::from_raw));
-        fs::chownat(&fd, "", uid, gid, AtFlags::EMPTY_PATH).map_err(|cause| match cause {
-            Errno::PERM => Error::refused(
-                path,
-                "must get, or keep, an owner or group that this user cannot give it; run as root, or name others",
-            ),
-            cause => Error::file("set the owner of", path, cause),
-        })?;
-    }
-    // A change of owner clears the set-id bits, so the mode comes second.
-    let mode = mode.filter(|mode| give || *mode != found.mode);
-    if let Some(mode) = mode {
-        fs::fchmod(&fd, Mode::from_raw_mode(mode)).map_err(|cause| Error::file("set the mode of", path, cause))?;
-    }
-    Ok(give || mode.is_some())
+pub fn proc_path(fd: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
 pub fn temporary_name() -> OsString {

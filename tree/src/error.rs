@@ -38,6 +38,10 @@ impl Error {
         Error::Refused { path: path.into(), problem: problem.into() }
     }
 
+    pub(crate) fn swapped(path: impl Into<PathBuf>) -> Error {
+        Error::refused(path, "was replaced during the transfer; run it again")
+    }
+
     pub(crate) fn is(&self, kind: io::ErrorKind) -> bool {
         matches!(self, Error::File { cause, .. } if cause.kind() == kind)
     }

@@ -1,8 +1,9 @@
 //! Reads, lists and safely writes trees of files: all of `sync` and `fetch` but the network.
 //!
 //! [`sync::scan`] makes a [`Manifest`] on the client, and [`sync::apply`] carries one out on a host. [`fetch::send`]
-//! writes a host's files as a stream, which [`fetch::receive`] unpacks. Below the path that the user named, every call
-//! takes one name and an open directory, and follows no link. All of it blocks.
+//! writes a host's files as a stream, which [`fetch::receive`] unpacks. The path that the user named is followed only
+//! through safe [`Links`]. Below it, every call takes one name and an open directory, and follows no link. All of it
+//! blocks.
 
 pub mod fetch;
 pub mod sync;
@@ -12,14 +13,17 @@ mod dir;
 mod error;
 mod excludes;
 mod manifest;
+mod permissions;
+mod resolve;
 mod staged;
 mod validate;
 mod walk;
 
-pub use dir::Owner;
 pub use error::{Error, Result, shown};
 pub use excludes::Excludes;
 pub use manifest::{MAX_MANIFEST_BYTES, Manifest, Span};
+pub use permissions::Owner;
+pub use resolve::{Links, create_directories, open_directory};
 
 /// How much of a file is handled at once.
 const PIECE_BYTES: usize = 256 << 10;

@@ -11,12 +11,13 @@ use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
 use crate::dir::{self, Dir, Metadata};
+use crate::resolve::Resolved;
 use crate::validate::{self, MAX_DEPTH, MAX_ENTRIES, MAX_PATH_BYTES};
-use crate::{Error, Excludes, Result};
+use crate::{Error, Excludes, Links, Result};
 
 pub trait Visitor {
     /// A regular file comes open.
-    fn visit(&mut self, entry: TreeEntry, path: &Path, file: Option<File>) -> Result<()>;
+    fn visit(&mut self, entry: TreeEntry, path: &Path, found: Metadata, file: Option<File>) -> Result<()>;
 
     /// Takes note of a device, socket or pipe.
     fn skip(&mut self, path: &Path);
@@ -24,7 +25,7 @@ pub trait Visitor {
     /// Takes a regular file below the top, not yet open.
     fn find(&mut self, dir: &Rc<Dir>, name: OsString, relative: Vec<u8>) -> Result<()> {
         let Some((file, found)) = self.open(dir, &name)? else { return Ok(()) };
-        self.visit(entry(relative, EntryKind::File, found.mode), &dir.path.join(name), Some(file))
+        self.visit(entry(relative, EntryKind::File, found.mode), &dir.path.join(name), found, Some(file))
     }
 
     /// Opens a file that was found, unless it has gone, or a device is mounted over it.
@@ -43,19 +44,23 @@ struct Walk<'a, V> {
     count: usize,
 }
 
-/// If `top` is itself a link, it is followed. No link below it is.
-pub fn walk(top: &Path, excludes: &Excludes, visitor: &mut impl Visitor) -> Result<()> {
-    let unreadable = |cause: io::Error| Error::file("read", top, cause);
-    let found = Metadata::from(rustix::fs::stat(top).map_err(|cause| unreadable(cause.into()))?);
+/// Links on the way to `top`, and `top` itself, are followed as far as `links` allows. No link below it is.
+pub fn walk(top: &Path, links: Links, excludes: &Excludes, visitor: &mut impl Visitor) -> Result<()> {
+    let resolved = Resolved::new(top, links, "read")?;
+    // Empty text would otherwise mean the working directory.
+    let found = resolved.found().filter(|_| !top.as_os_str().is_empty());
+    let found = found.ok_or_else(|| Error::file("read", top, rustix::io::Errno::NOENT))?;
     match (found.kind, top.file_name()) {
         (FileType::Directory, _) => {
-            visitor.visit(entry(Vec::new(), EntryKind::Directory, found.mode), top, None)?;
-            Walk { excludes, visitor, count: 1 }.directory(&Dir::open(top)?, &[], 1)
+            visitor.visit(entry(Vec::new(), EntryKind::Directory, found.mode), top, found, None)?;
+            Walk { excludes, visitor, count: 1 }.directory(&resolved.dir()?, &[], 1)
         }
-        (FileType::RegularFile, Some(name)) => {
-            let file = File::open(top).map_err(unreadable)?;
-            visitor.visit(entry(name.as_bytes().into(), EntryKind::File, found.mode), top, Some(file))
-        }
+        (FileType::RegularFile, Some(name)) => visitor.visit(
+            entry(name.as_bytes().into(), EntryKind::File, found.mode),
+            top,
+            found,
+            Some(resolved.file()?),
+        ),
         _ => Err(Error::refused(top, "is a device, socket or pipe; only files and directories can be transferred")),
     }
 }
@@ -64,10 +69,10 @@ impl<V: Visitor> Walk<'_, V> {
     fn directory(&mut self, dir: &Rc<Dir>, parent: &[u8], depth: usize) -> Result<()> {
         for (name, listed) in dir.listing()? {
             let (relative, path) = (validate::join(parent, &name), || dir.path.join(&name));
-            let (kind, mode) = match listed {
-                FileType::RegularFile => (listed, 0),
+            let (kind, found) = match listed {
+                FileType::RegularFile => (listed, None),
                 _ => match dir.stat(&name)? {
-                    Some(found) => (found.kind, found.mode),
+                    Some(found) => (found.kind, Some(found)),
                     // What was removed since the listing is simply not part of the tree.
                     None => continue,
                 },
@@ -84,16 +89,21 @@ impl<V: Visitor> Walk<'_, V> {
             } else if depth > MAX_DEPTH || relative.len() > MAX_PATH_BYTES {
                 return Err(Error::TooDeep(path()));
             }
-            match kind {
-                FileType::Directory => {
+            match (kind, found) {
+                (FileType::Directory, Some(found)) => {
                     let Some(inner) = unless_gone(dir.enter(&name))? else { continue };
-                    self.visitor.visit(entry(relative.clone(), EntryKind::Directory, mode), &path(), None)?;
+                    self.visitor.visit(
+                        entry(relative.clone(), EntryKind::Directory, found.mode),
+                        &path(),
+                        found,
+                        None,
+                    )?;
                     self.directory(&inner, &relative, depth + 1)?;
                 }
-                FileType::Symlink => {
+                (FileType::Symlink, Some(found)) => {
                     let Some(target) = unless_gone(dir.target(&name))? else { continue };
                     let link = TreeEntry { target: target.into(), ..entry(relative, EntryKind::Link, 0) };
-                    self.visitor.visit(link, &path(), None)?;
+                    self.visitor.visit(link, &path(), found, None)?;
                 }
                 _ => self.visitor.find(dir, name, relative)?,
             }

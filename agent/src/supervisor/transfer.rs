@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::{Buf, Bytes};
 use leasehand_model::{Fetch, FileSync};
+use leasehand_tree::fetch::Selection;
 use leasehand_tree::sync::{Change, Placement, Supply, apply};
-use leasehand_tree::{Manifest, Owner, shown};
+use leasehand_tree::{Links, Manifest, Owner, shown};
 use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use prost::Message;
@@ -41,17 +42,24 @@ struct AgentSupply {
     unread: Bytes,
     changes: BufWriter<Stdout>,
     changed: bool,
+    dry_run: bool,
 }
 
 pub fn sync(sync: &FileSync, home: &Path, output: &Path) -> Result<(), TransferError> {
     let stops = SigSet::from_iter([SIGTERM, SIGINT, SIGHUP]);
     stops.thread_block()?;
     let signals = SignalFd::with_flags(&stops, SfdFlags::SFD_NONBLOCK)?;
-    let mut supply =
-        AgentSupply { signals, unread: Bytes::new(), changes: BufWriter::new(io::stdout()), changed: false };
+    let mut supply = AgentSupply {
+        signals,
+        unread: Bytes::new(),
+        changes: BufWriter::new(io::stdout()),
+        changed: false,
+        dry_run: sync.dry_run,
+    };
     let synced = sync_from(&mut supply, sync, home);
     let _ = supply.changes.flush();
-    let said = std::fs::write(output, format!("changed={}\n", supply.changed));
+    let dry_run = if sync.dry_run { "dry_run=true\n" } else { "" };
+    let said = std::fs::write(output, format!("changed={}\n{dry_run}", supply.changed));
     synced.and(said.map_err(TransferError::Output))
 }
 
@@ -60,8 +68,13 @@ pub fn fetch(fetch: &Fetch, home: &Path, output: &Path, limit: u64) -> Result<()
     // Standard output itself would look for line ends in every piece.
     let out = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned().map_err(leasehand_tree::Error::Cut)?);
     let skipped = |path: &Path| _ = writeln!(io::stderr(), "skipped {}: it is a device, socket or pipe", shown(path));
-    let src = from_home(&fetch.src, home)?;
-    Ok(leasehand_tree::fetch::send(&src, &fetch.excludes, limit, BufWriter::with_capacity(64 << 10, out), skipped)?)
+    let selection = Selection {
+        src: &from_home(&fetch.src, home)?,
+        links: Links::on_host(fetch.follow_unsafe_links),
+        excludes: &fetch.excludes,
+        sparse: fetch.sparse,
+    };
+    Ok(leasehand_tree::fetch::send(&selection, limit, BufWriter::with_capacity(64 << 10, out), skipped)?)
 }
 
 fn sync_from(supply: &mut AgentSupply, sync: &FileSync, home: &Path) -> Result<(), TransferError> {
@@ -76,9 +89,15 @@ fn sync_from(supply: &mut AgentSupply, sync: &FileSync, home: &Path) -> Result<(
     }
     let placement = Placement {
         dest: &from_home(&sync.dest, home)?,
+        links: Links::on_host(sync.follow_unsafe_links),
         owner: Owner { uid, gid },
         mode: sync.mode,
+        keep_modes: sync.keep_modes,
+        in_place: sync.in_place,
         delete: sync.delete,
+        dry_run: sync.dry_run,
+        diff: sync.diff,
+        secret_digests: &sync.secret_digests,
         excludes: &sync.excludes,
         templates: &source.templates,
     };
@@ -169,7 +188,17 @@ impl Supply for AgentSupply {
             Change::Deleted => "deleted",
         };
         self.changed = true;
-        let _ = writeln!(self.changes, "{verb} {}", shown(path));
+        let mood = if self.dry_run { "would have " } else { "" };
+        let _ = writeln!(self.changes, "{mood}{verb} {}", shown(path));
+    }
+
+    fn show_diff(&mut self, lines: &str) {
+        let _ = self.changes.write_all(lines.as_bytes());
+    }
+
+    fn warn(&mut self, warning: &str) {
+        let _ = self.changes.flush();
+        let _ = io::stderr().write_all(format!("warning: {warning}\n").as_bytes());
     }
 }
 

@@ -168,7 +168,22 @@ fn script(script: Script) -> Node {
 }
 
 fn sync(sync: FileSync) -> Node {
-    let Twin::<FileSync> { sources, dest, owner, group, mode, delete, excludes } = sync.into_twin();
+    let Twin::<FileSync> {
+        sources,
+        dest,
+        owner,
+        group,
+        mode,
+        delete,
+        excludes,
+        dry_run,
+        diff,
+        keep_modes,
+        in_place,
+        follow_unsafe_links,
+        checksum,
+        secret_digests: _,
+    } = sync.into_twin();
     let (manifests, mut templates): (Vec<_>, Vec<_>) = sources.into_iter().map(source).unzip();
     // The two lists match by position, so a source without templates keeps its place unless none has any.
     if templates.iter().all(Node::is_blank) {
@@ -181,6 +196,12 @@ fn sync(sync: FileSync) -> Node {
             ("group", Node::Text(group)),
             ("mode", Node::optional(mode, |mode| Node::Text(format!("{mode:04o}")))),
             ("exclude", Node::list(excludes, Node::Text)),
+            ("dry_run", Node::unless_default(dry_run)),
+            ("diff", Node::unless_default(diff)),
+            ("keep_modes", Node::unless_default(keep_modes)),
+            ("in_place", Node::unless_default(in_place)),
+            ("follow_unsafe_links", Node::unless_default(follow_unsafe_links)),
+            ("checksum", Node::unless_default(checksum)),
             ("templates", Node::List(templates)),
         ],
     )
@@ -195,8 +216,15 @@ fn source(source: Source) -> (Node, Node) {
 }
 
 fn fetch(fetch: Fetch) -> Node {
-    let Twin::<Fetch> { src, excludes } = fetch.into_twin();
-    Node::fields_with([("src", Node::Text(src))], [("exclude", Node::list(excludes, Node::Text))])
+    let Twin::<Fetch> { src, excludes, follow_unsafe_links, sparse } = fetch.into_twin();
+    Node::fields_with(
+        [("src", Node::Text(src))],
+        [
+            ("exclude", Node::list(excludes, Node::Text)),
+            ("follow_unsafe_links", Node::unless_default(follow_unsafe_links)),
+            ("sparse", Node::unless_default(sparse)),
+        ],
+    )
 }
 
 fn login(login: Login) -> Node {

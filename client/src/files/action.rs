@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
 use leasehand_model::expansion::Scope;
 use leasehand_model::{Action, FileSync, Script, Step, template};
-use leasehand_tree::Excludes;
 use leasehand_tree::sync::scan;
+use leasehand_tree::{Excludes, Links};
 
 use super::draft::{Kind, Local, stand_in};
 use super::fields::Fields;
@@ -86,11 +86,32 @@ impl Reader {
         let late = |node: &Node| self.late(node, node.word()?, index);
         let src = fields.require("src", "files/app.conf")?;
         let mut sync = FileSync::default();
-        let FieldsMut::<FileSync> { sources, dest, owner, group, mode, delete, excludes } = sync.fields_mut();
+        let FieldsMut::<FileSync> {
+            sources,
+            dest,
+            owner,
+            group,
+            mode,
+            delete,
+            excludes,
+            dry_run,
+            diff,
+            keep_modes,
+            in_place,
+            follow_unsafe_links,
+            checksum,
+            secret_digests: _,
+        } = sync.fields_mut();
         *dest = late(fields.require("dest", "/etc/app.conf")?)?;
         fields.set("owner", owner, late)?;
         fields.set("group", group, late)?;
         fields.set("delete", delete, Node::flag)?;
+        fields.set("dry_run", dry_run, Node::flag)?;
+        fields.set("diff", diff, Node::flag)?;
+        fields.set("keep_modes", keep_modes, Node::flag)?;
+        fields.set("in_place", in_place, Node::flag)?;
+        fields.set("follow_unsafe_links", follow_unsafe_links, Node::flag)?;
+        fields.set("checksum", checksum, Node::flag)?;
         fields.set("exclude", excludes, |node| {
             let pattern = |node: &Node| {
                 let pattern = node.word()?.to_owned();
@@ -104,7 +125,9 @@ impl Reader {
         for path in &paths {
             src.blame(fs::metadata(path).map_err(|cause| unreadable(path, &cause)))?;
             if template {
-                for (name, text) in src.blame(scan(path, excludes, true))?.templates {
+                for (name, text) in
+                    src.blame(scan(path, Links::on_client(*follow_unsafe_links), excludes, true))?.templates
+                {
                     let file = if path.is_dir() { path.join(name) } else { path.clone() };
                     let checked = self.scope(Some(index)).check_text(&text);
                     checked.map_err(|fault| src.fault(format_args!("template {}: {fault}", file.display())))?;

@@ -80,8 +80,12 @@ field_keys!(Script {
 });
 
 field_keys!(FileSync {
-    const SYNC_ONLY = [sources = "src", dest, owner, group, mode, delete, excludes = "exclude"];
-    without_key = [];
+    const SYNC_ONLY = [
+        sources = "src", dest, owner, group, mode, delete, excludes = "exclude", dry_run, diff, keep_modes, in_place,
+        follow_unsafe_links, checksum,
+    ];
+    // A controller sets this.
+    without_key = [secret_digests];
 });
 
 field_keys!(Schedule {
@@ -114,6 +118,7 @@ pub const RULE: Shape = Shape { name: "a rule", keys: &[RULE_ONLY, &["descriptio
 pub const SYNONYMS: &[(&str, &str)] = &[
     ("become_user", "user"),
     ("chdir", "cwd"),
+    ("check_mode", "dry_run"),
     ("cmd", "run"),
     ("command", "run"),
     ("copy", "sync"),

@@ -4,8 +4,9 @@ use aws_lc_rs::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKe
 use aws_lc_rs::error::Unspecified;
 use aws_lc_rs::hkdf::{HKDF_SHA256, Salt};
 use bytes::Bytes;
-use leasehand_model::link::{Command, Order};
+use leasehand_model::link::{Command, Order, Task};
 use leasehand_model::secret::{Plaintext, Sealed};
+use leasehand_tree::sync::digest_secrets;
 
 /// The version of the scheme. Another one would give another key, and so another key id.
 const SALT: &[u8] = b"leasehand secrets 1";
@@ -72,6 +73,14 @@ impl Vault {
                 Err(why) => tracing::error!(attempt = %start.attempt, "cannot decrypt secret {}: {why}", secret.name),
             }
         }
+        // A sync's secrets are only for its diff to mask, so their values go no further than this.
+        if let Some(Task::Sync(sync)) = &mut start.task
+            && sync.diff
+        {
+            let values = start.secrets.iter().map(|secret| &secret.value.0[..]);
+            sync.secret_digests = digest_secrets(values, &fastrand::u128(..).to_be_bytes());
+            start.secrets.retain(|secret| secret.value.0.is_empty());
+        }
         order
     }
 
@@ -84,7 +93,35 @@ impl Vault {
 
 #[cfg(test)]
 mod tests {
+    use leasehand_model::FileSync;
+    use leasehand_model::link::Start;
+    use leasehand_model::secret::Delivery;
+    use leasehand_proto::{Wire, v1};
+    use prost::Message;
+
     use super::*;
+
+    #[test]
+    fn the_order_for_a_diff_has_digests_and_no_value() {
+        let (vault, mut sync) = (Vault::new(&[1; 32]).unwrap(), FileSync::default());
+        sync.diff = true;
+        let sealed = Some(vault.seal("db", &Plaintext("hunter2".into())).unwrap());
+        let secrets = ["db", "unreadable"].map(|name| Delivery {
+            name: name.into(),
+            sealed: sealed.clone(),
+            ..Default::default()
+        });
+        let start = Start { task: Some(Task::Sync(sync)), secrets: secrets.into(), ..Default::default() };
+        let order =
+            Order { epoch: Default::default(), term: Default::default(), command: Command::Start(start.into()) };
+        let Command::Start(start) = vault.open_order(order).command else { panic!("it is no longer a start") };
+        let Some(Task::Sync(sync)) = &start.task else { panic!("it is no longer a sync") };
+        assert_eq!(v1::SecretDigests::decode(&sync.secret_digests[..]).unwrap().lines.len(), 1);
+        // The agent fails a job for a secret with no value, so no diff is shown unmasked.
+        assert_eq!(Vec::from_iter(start.secrets.iter().map(|secret| secret.name.as_str())), ["unreadable"]);
+        let wire: v1::Start = (*start).to_wire();
+        assert!(!wire.encode_to_vec().windows(7).any(|part| part == b"hunter2"));
+    }
 
     #[test]
     fn a_value_opens_only_under_its_own_key_and_name_and_undamaged() {

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::registry::{Registry, Resource};
 use crate::admission::{clipped, ensure};
-use crate::context::LeaderContext;
+use crate::context::{LeaderContext, cost};
 use crate::fleet::Fleet;
 use crate::limits::{MAX_ALL_SECRETS_BYTES, MAX_JOB_SECRETS_BYTES, MAX_SECRETS};
 use crate::records::{Record, RunRecord, SecretRecord};
@@ -15,6 +15,9 @@ use crate::rights::Rights;
 use crate::secret::Delivery;
 use crate::syntax::{Candidate, Target, check_name, format_size};
 use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Secret, Step};
+
+/// The secrets that one diff can mask. They all ride in its start order.
+const MAX_MASKED_SECRETS: usize = 1_000;
 
 #[derive(Default)]
 pub(crate) struct Secrets {
@@ -130,6 +133,36 @@ impl Secrets {
         step.secrets.keys().zip(self.of_step(step, rights)?).map(deliver).collect()
     }
 
+    /// The secrets that a diff on this host must mask. The host gets only their digests.
+    ///
+    /// A user with limits could test guesses against the masks, so theirs cover only the secrets that they may use.
+    pub fn to_mask(
+        &self,
+        cx: &LeaderContext,
+        fleet: &Fleet,
+        rights: &Rights,
+        host: &HostName,
+    ) -> Result<Vec<Delivery>, Refusal> {
+        let (mut masked, mut bytes) = (Vec::new(), 0);
+        for entry in self.registry.iter() {
+            let SecretRecord { secret, sealed } = &entry.record;
+            cx.meter.charge(cost::HOST + entry.hosts.as_ref().map_or(0, Target::cost) + secret.users.len() as u64);
+            if (!rights.is_limited() || secret.users.contains(&rights.user)) && entry.may_go_to(fleet, host) {
+                bytes += sealed.ciphertext.len();
+                masked.push(Delivery { name: secret.name.clone(), sealed: Some(sealed.clone()), ..Default::default() });
+            }
+            ensure(masked.len() <= MAX_MASKED_SECRETS && bytes <= MAX_JOB_SECRETS_BYTES, || {
+                format!(
+                    "a diff can mask {MAX_MASKED_SECRETS} secrets of {} together, and more than that may go to {host}; \
+                     narrow their --hosts, or sync without a diff",
+                    format_size(MAX_JOB_SECRETS_BYTES as u64)
+                )
+            })?;
+        }
+        cx.meter.charge(cost::of_bytes(bytes));
+        Ok(masked)
+    }
+
     /// A step's secrets in the order of their variables, if this user may have them all.
     fn of_step(&self, step: &Step, rights: &Rights) -> Result<Vec<&SecretEntry>, Refusal> {
         let find = |name: &String| {
@@ -175,14 +208,18 @@ impl SecretEntry {
     }
 
     /// A host reports its own facts, and could claim any. So only its name and labels can earn it a secret.
-    fn check_host(&self, fleet: &Fleet, host: &HostName) -> Result<(), Refusal> {
-        let Secret { name, hosts, .. } = &self.record.secret;
+    fn may_go_to(&self, fleet: &Fleet, host: &HostName) -> bool {
         let matches = self.hosts.as_ref().zip(fleet.get(host)).is_some_and(|(target, known)| {
             target.matches(&Candidate { name: host, labels: &known.record().labels, facts: &BTreeMap::new() })
         });
-        if hosts.is_empty() || matches {
+        self.record.secret.hosts.is_empty() || matches
+    }
+
+    fn check_host(&self, fleet: &Fleet, host: &HostName) -> Result<(), Refusal> {
+        if self.may_go_to(fleet, host) {
             return Ok(());
         }
+        let Secret { name, hosts, .. } = &self.record.secret;
         let why = format!("secret {name} may go only to the hosts `{}`, and not to {host}", clipped(hosts, 200));
         Err(Refusal::new(RefusalKind::Denied, why))
     }
@@ -207,5 +244,27 @@ mod tests {
             |host: &str| secrets.deliveries(&fleet, &step, &Rights::of(&User::founder()), &host.parse().unwrap());
         assert_eq!(deliver("h0").unwrap()[0].variable, "PASSWORD");
         assert_eq!(deliver("h1").unwrap_err().kind, RefusalKind::Denied);
+    }
+
+    #[test]
+    fn a_diff_masks_what_may_go_to_its_host_and_tells_a_limited_user_nothing_of_the_rest() {
+        let (mut cx, mut secrets) = (LeaderContext::for_tests(), Secrets::default());
+        let fleet = Fleet::for_tests(&mut cx, 2, 1);
+        for (name, hosts, user, size) in
+            [("any", "all", None, 4), ("anns", "h0", Some("ann"), 4), ("big", "h1", None, 1 << 18)]
+        {
+            let spec = SecretSpec { hosts: Some(hosts.into()), users: user.map(|user| vec![user.into()]) };
+            let sealed = crate::secret::Sealed { ciphertext: vec![0; size].into(), ..Default::default() };
+            secrets.set(&mut cx, SetSecret { name: name.into(), spec, sealed, user: "admin".into() }).unwrap();
+        }
+        let masked = |user: &User, host: &str| {
+            let masked = secrets.to_mask(&cx, &fleet, &Rights::of(user), &host.parse().unwrap());
+            masked.map(|masked| Vec::from_iter(masked.into_iter().map(|delivery| delivery.name)))
+        };
+        let mut limited = User { name: "ann".into(), ..User::founder() };
+        limited.spec.run_as = vec!["app".into()];
+        assert_eq!(masked(&User::founder(), "h0").unwrap(), ["anns", "any"]);
+        assert_eq!(masked(&limited, "h0").unwrap(), ["anns"]);
+        assert!(masked(&User::founder(), "h1").unwrap_err().message.contains("narrow their --hosts"));
     }
 }

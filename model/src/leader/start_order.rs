@@ -28,7 +28,11 @@ pub(super) fn start_order(
     if fleet.is_within(&rights, host) == Some(false) {
         return Err(rights.beyond(&format!("host {host} is no longer one of them")));
     }
-    let secrets = catalog.secrets.deliveries(fleet, &step, &rights, host)?;
+    let secrets = match &step.action {
+        // A sync has no secrets of its own. The controller that serves the host turns these into digests.
+        Action::Sync(sync) if sync.diff => catalog.secrets.to_mask(cx, fleet, &rights, host)?,
+        _ => catalog.secrets.deliveries(fleet, &step, &rights, host)?,
+    };
     let max_output = step.output_limit();
 
     // Every field is named, so that a new one does not compile until it is decided whether the host needs it.

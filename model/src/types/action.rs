@@ -62,6 +62,21 @@ exhaustive! {
         pub delete: bool,
         /// Patterns of paths that are neither sent nor removed.
         pub excludes: Vec<String>,
+        /// Say what would change, and change nothing. The job's `changed` then tells whether anything would.
+        pub dry_run: bool,
+        /// Print a unified diff of each text file that changes, with secrets masked.
+        pub diff: bool,
+        /// Entries that exist keep their modes.
+        pub keep_modes: bool,
+        /// Write into files that exist, instead of replacing them. That is not atomic.
+        pub in_place: bool,
+        /// On the way to `dest`, follow even a link of one user's that leads to something of another's.
+        pub follow_unsafe_links: bool,
+        /// Read every file, and trust no remembered digest. This version remembers none.
+        pub checksum: bool,
+        /// What the host is to mask in diffs. Only a controller sets it, as the start order leaves.
+        #[doc(hidden)]
+        pub secret_digests: Bytes,
     }
 }
 
@@ -86,6 +101,10 @@ exhaustive! {
         pub src: String,
         /// Patterns of paths to leave out.
         pub excludes: Vec<String>,
+        /// On the way to `src`, follow even a link of one user's that leads to something of another's.
+        pub follow_unsafe_links: bool,
+        /// Keep holes, instead of sending them as zeros. An SDK of the first release cannot unpack such output.
+        pub sparse: bool,
     }
 }
 
@@ -176,6 +195,7 @@ impl Action {
         let verb = match self {
             Action::Exec(_) | Action::Shell(_) => None,
             Action::Script(_) => Some("script"),
+            Action::Sync(sync) if sync.dry_run => Some("sync --dry-run"),
             Action::Sync(_) => Some("sync"),
             Action::Fetch(_) => Some("fetch"),
             Action::Reboot(_) => Some("reboot"),
@@ -192,14 +212,29 @@ impl Action {
             Action::Script(Script { content, per_item, args: _ }) => {
                 Payload { contents: per_item.iter().chain([content]).collect(), trees: Vec::new() }
             }
-            Action::Sync(FileSync { sources, dest: _, owner: _, group: _, mode: _, delete: _, excludes: _ }) => {
+            Action::Sync(FileSync {
+                sources,
+                dest: _,
+                owner: _,
+                group: _,
+                mode: _,
+                delete: _,
+                excludes: _,
+                dry_run: _,
+                diff: _,
+                keep_modes: _,
+                in_place: _,
+                follow_unsafe_links: _,
+                checksum: _,
+                secret_digests: _,
+            }) => {
                 let trees = sources.iter().map(|Source { tree, templates: _ }| tree).collect();
                 Payload { contents: Vec::new(), trees }
             }
             Action::Exec(_)
             | Action::Shell(_)
             | Action::Reboot(_)
-            | Action::Fetch(Fetch { src: _, excludes: _ })
+            | Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ })
             | Action::Ssh(Login { command: _, terminal: _, controller: _, ticket: _ }) => Payload::default(),
         }
     }

@@ -256,14 +256,14 @@ impl Step {
     #[doc(hidden)]
     pub fn for_item(&self, item: usize) -> Step {
         let action = match &self.action {
-            Action::Sync(FileSync { sources, dest, owner, group, mode, delete, excludes }) => Action::Sync(FileSync {
-                sources: sources.get(item).or(sources.first()).cloned().into_iter().collect(),
-                dest: dest.clone(),
-                owner: owner.clone(),
-                group: group.clone(),
-                mode: *mode,
-                delete: *delete,
-                excludes: excludes.clone(),
+            Action::Sync(sync) => Action::Sync(FileSync {
+                sources: sync.sources.get(item).or(sync.sources.first()).cloned().into_iter().collect(),
+                dest: sync.dest.clone(),
+                owner: sync.owner.clone(),
+                group: sync.group.clone(),
+                excludes: sync.excludes.clone(),
+                secret_digests: Default::default(),
+                ..*sync
             }),
             Action::Script(Script { content, args, per_item }) => Action::Script(Script {
                 content: per_item.get(item).unwrap_or(content).clone(),

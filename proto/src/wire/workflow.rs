@@ -20,9 +20,12 @@ message!(sdk Step => v1::Step {
     locks, hosts, delegate, items, continue_on_error, items_from, when, secrets, requires,
 });
 message!(sdk Script => v1::Script { content, args, per_item });
-message!(sdk FileSync => v1::FileSync { sources, dest, owner, group, mode, delete, excludes });
+message!(sdk FileSync => v1::FileSync {
+    sources, dest, owner, group, mode, delete, excludes, dry_run, diff, keep_modes, in_place, follow_unsafe_links,
+    checksum, secret_digests,
+});
 message!(sdk Source => v1::Source { tree, templates });
-message!(sdk Fetch => v1::Fetch { src, excludes });
+message!(sdk Fetch => v1::Fetch { src, excludes, follow_unsafe_links, sparse });
 message!(Login => v1::Login { command, terminal, controller, ticket });
 message!(TerminalSize => v1::TerminalSize { columns, rows });
 message!(sdk Rule => v1::Rule {

@@ -8,7 +8,7 @@ use leasehand_model::{
     UserSpec, Workflow,
 };
 
-use super::versions::FEATURE;
+use super::versions::NEWEST;
 
 pub(super) type CallId = usize;
 
@@ -74,7 +74,7 @@ impl LeaderCall {
 
     fn try_on(self, leader: &mut Leader, now: Now) -> Result<Answer, Failure> {
         let LeaderCall { call, user, request, after } = self;
-        let (source, client_features) = (format!("user/{user}"), vec![FEATURE.to_owned()]);
+        let (source, client_features) = (format!("user/{user}"), leasehand_model::features::names(&NEWEST));
         let cancel = |runs, after_batch| request::Cancel { runs, user: user.to_owned(), after_batch, request };
         let keyed =
             |key: String, content: &str| (!key.is_empty()).then(|| IdempotencyKey { key, content: content.into() });

@@ -1,7 +1,7 @@
 //! The one program that simulated jobs run. Its command line says how it behaves.
 
-use leasehand_model::link::Start;
-use leasehand_model::{Outcome, Step};
+use leasehand_model::link::{Start, Task};
+use leasehand_model::{Action, FileSync, Outcome, Source, Step, Upload};
 
 use super::Ms;
 
@@ -37,9 +37,22 @@ impl Program {
         ]))
     }
 
+    /// Makes a program's step a sync with these options. A sync has no command line, so its excludes hold the words.
+    pub fn as_sync(step: &mut Step, mut sync: FileSync) {
+        if let Action::Exec(words) = &step.action {
+            let mut source = Source::default();
+            source.tree = Upload::new("0".repeat(64), 1);
+            sync.sources = vec![source];
+            sync.dest = "/srv".into();
+            sync.excludes = words.clone();
+            step.action = Action::Sync(sync);
+        }
+    }
+
     pub(super) fn of(start: &Start) -> Program {
-        let number = |index: usize| start.argv[index].parse::<u32>().expect("the command line is a program's");
-        let (fails_on, stubborn) = (start.argv[4].clone(), start.argv[5] == "true");
+        let words = if let Some(Task::Sync(sync)) = &start.task { &sync.excludes } else { &start.argv };
+        let number = |index: usize| words[index].parse::<u32>().expect("the command line is a program's");
+        let (fails_on, stubborn) = (words[4].clone(), words[5] == "true");
         Program { runtime: number(1).into(), requeues: number(2), failures: number(3), fails_on, stubborn }
     }
 

@@ -1,4 +1,6 @@
-//! Mixed versions: some controllers and agents are of an older build, which lacks the one simulated feature.
+//! Mixed versions: some controllers and agents are of an older build, which has no features.
+
+use std::sync::LazyLock;
 
 use leasehand_model::features::{self, Feature};
 use leasehand_model::link::{Command, Order, Task};
@@ -10,18 +12,20 @@ use crate::history::Handling;
 
 /// What a workflow or a step may require.
 pub const FEATURE: &str = "simulated";
-const NEWEST: &[Feature] = &[Feature { name: FEATURE, format: 2 }];
+/// The real features, and one more that any step can require.
+pub(super) static NEWEST: LazyLock<Vec<Feature>> =
+    LazyLock::new(|| [features::KNOWN, &[Feature { name: FEATURE, format: 2 }]].concat());
 
 impl SimContext {
     /// What the controller that made this registration knows.
     pub fn features_of(&self, id: ControllerId) -> &'static [Feature] {
-        if self.older_registrations.contains(&id) { &[] } else { NEWEST }
+        if self.older_registrations.contains(&id) { &[] } else { &NEWEST }
     }
 
     /// Notes what a host's agent knows, and returns it.
     pub fn agent_features(&mut self, host: &HostName) -> Vec<String> {
         let is_older = self.setup.older_hosts.iter().any(|index| format!("h{index}") == host.as_str());
-        let known = if is_older { Vec::new() } else { features::names(NEWEST) };
+        let known = if is_older { Vec::new() } else { features::names(&NEWEST) };
         self.history.agent_features.insert(host.clone(), known.clone());
         known
     }

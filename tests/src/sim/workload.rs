@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use leasehand_model::{
-    Action, Change, HostChange, Overlap, Rule, RunFilter, RunId, RunState, Schedule, Step, Workflow,
+    Action, Change, FileSync, HostChange, Overlap, Rule, RunFilter, RunId, RunState, Schedule, Step, Workflow,
 };
 use serde_json::json;
 
@@ -158,7 +158,24 @@ impl Generator {
         workflow.run_lock = if self.favours(11) { "release".into() } else { String::new() };
         workflow.not_during.extend(self.favours(12).then(|| "23:00-00:00".into()));
         workflow.only_during.extend(self.favours(13).then(|| "00:00-12:00 UTC".into()));
+        if self.favours(40) {
+            let index = self.rng.usize(..workflow.steps.len());
+            Program::as_sync(&mut workflow.steps[index], self.sync_options());
+        }
+        if workflow.hosts == "all" && self.favours(41) {
+            workflow.hosts = format!("h[0:{}]", self.hosts - 1);
+        }
         workflow
+    }
+
+    /// Most of them are features, which older builds lack. None is named in `requires`: that is the leader's job.
+    fn sync_options(&mut self) -> FileSync {
+        let mut sync = FileSync::default();
+        let FileSync { dry_run, diff, keep_modes, in_place, follow_unsafe_links, checksum, .. } = &mut sync;
+        for option in [dry_run, diff, keep_modes, in_place, follow_unsafe_links, checksum] {
+            *option = self.rng.u8(..3) == 0;
+        }
+        sync
     }
 
     fn add_conditions(&mut self, workflow: &mut Workflow, serial: usize) {

@@ -3,8 +3,9 @@
 use std::fs;
 
 use leasehand_client::{EventKind, HostState, JobState, RunFilter, RunState, Schedule, Step, Workflow};
-use leasehand_controller::layout::{self, FORMAT};
+use leasehand_controller::layout;
 use leasehand_controller::store::{Item, Op, Span, Store};
+use leasehand_model::features;
 use leasehand_proto::v1::Marker;
 use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, GATE, Launch, wait_until};
@@ -190,7 +191,7 @@ async fn a_store_of_a_newer_format_is_refused_untouched() {
     let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 1).hosts(0).start().await;
     let file = back_up(&cluster).await;
     cluster.controllers[0].stop().await.exits(0);
-    let value = Marker { format: FORMAT + 1, ..Default::default() }.encode_to_vec().into();
+    let value = Marker { format: features::format(features::KNOWN) + 1, ..Default::default() }.encode_to_vec().into();
     let _ = store.commit(vec![], vec![Op::Put { key: layout::MARKER.into(), value, lease: None }]).await.unwrap();
     let before = contents(&store).await;
     cluster.controllers[0].launch.run().await.exits(2).says("newer").says("upgrade");

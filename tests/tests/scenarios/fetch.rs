@@ -1,8 +1,9 @@
 //! What `fetch` writes, from honest hosts and from others.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{FileExt, MetadataExt, symlink};
 use std::path::Path;
+use std::time::{Duration, UNIX_EPOCH};
 
 use leasehand_client::{Action, Error, Fetch, Fetched, JobState, Step};
 use leasehand_proto::v1::fetch_frame::Body;
@@ -94,6 +95,10 @@ async fn a_fetch_has_only_the_rights_of_its_user() {
     let command = cluster.cli(["fetch", &format!("h1:{}", cluster.sandbox.work("secret")), "out", "--user", "nobody"]);
     command.run().await.exits(1).says("Permission denied");
     assert!(snapshot(cluster.sandbox.work("out")).is_empty());
+    chmod(put(&cluster, "unlisted/file", "").parent().unwrap(), 0o711);
+    let command =
+        cluster.cli(["fetch", &format!("h1:{}", cluster.sandbox.work("unlisted")), "out", "--user", "nobody"]);
+    command.run().await.exits(1).says("Permission denied");
 }
 
 #[tokio::test]
@@ -131,6 +136,7 @@ async fn a_hostile_stream_is_refused_and_writes_nothing_outside_its_directory() 
         (stream(&[dir(""), link(), dir("link"), file("link/victim")]), "repeated"),
         (stream(&[dir(""), entry(EntryKind::Unknown, "device", "")]), "unknown kind"),
         (stream(&[damaged]), "does not match its SHA-256"),
+        (stream(&[[entry(EntryKind::File, "kept", ""), vec![Body::Hole(u64::MAX)]].concat()]), "limit of 16TiB"),
         (stream(&deep), "limit of 128 levels"),
         (whole[..whole.len() - 1].to_vec(), "cut short"),
         (whole[..24].to_vec(), "cut short"),
@@ -162,4 +168,59 @@ async fn links_from_an_earlier_fetch_are_not_followed_and_set_id_bits_are_droppe
     symlink(work("outside"), work("out/h1")).unwrap();
     assert!(matches!(unpack(&cluster, &stream(&[file("victim")])).await, Err(Error::Io(_))));
     assert_eq!(snapshot(work("outside")), outside);
+}
+
+#[tokio::test]
+async fn holes_take_no_space_on_the_way_or_at_the_end() {
+    let cluster = Cluster::start(1).await;
+    let work = |name: &str| cluster.sandbox.work(name);
+    let (data, far) = (noise(600_000), 1 << 40);
+    let files =
+        [("both", 9 << 20, vec![1 << 20, 5 << 20]), ("empty", 3 << 20, vec![]), ("far", far + 600_000, vec![0, far])];
+    for (name, size, offsets) in &files {
+        let file = fs::File::options().write(true).open(put(&cluster, format!("src/{name}"), "")).unwrap();
+        file.set_len(*size).unwrap();
+        offsets.iter().for_each(|offset| file.write_all_at(&data, *offset).unwrap());
+    }
+    let run = cluster.cli(["fetch", &format!("h1:{}", work("src")), "out", "--json"]).run().await.exits(0).json();
+    assert_eq!(run["jobs"][0]["fetched"]["bytes"], files.iter().map(|(_, size, _)| size).sum::<u64>());
+    for (name, size, offsets) in &files {
+        let (file, mut found) = (fs::File::open(work(&format!("out/h1/{name}"))).unwrap(), vec![0; data.len()]);
+        assert_eq!(file.metadata().unwrap().len(), *size, "{name}");
+        assert!(file.metadata().unwrap().blocks() * 512 < 2 << 20, "{name}");
+        assert!(
+            offsets.iter().all(|offset| file.read_exact_at(&mut found, *offset).is_ok() && found == data),
+            "{name}"
+        );
+    }
+    assert!(fs::read(work("out/h1/both")).unwrap() == fs::read(work("src/both")).unwrap());
+    let stored = snapshot(cluster.sandbox.path("controller-0/blobs/output"));
+    assert!(stored.values().map(|(_, content)| content.len()).sum::<usize>() < 3 << 20);
+
+    // A caller that has not asked for holes may be unable to read them.
+    let (mut fetch, mut step) = (Fetch::default(), Step::default());
+    fetch.src = work("src/empty");
+    step.action = Action::Fetch(fetch);
+    assert!(cluster.execute("h1", step).await.bytes(leasehand_client::Stream::Stdout).len() > 3 << 20);
+}
+
+#[tokio::test]
+async fn files_directories_and_links_keep_their_times() {
+    let cluster = Cluster::start(1).await;
+    let work = |name: &str| cluster.sandbox.work(name);
+    for number in 0..100 {
+        put(&cluster, format!("src/{number}/inner/file"), "text");
+    }
+    symlink("nowhere", work("src/link")).unwrap();
+    cluster.sandbox.program("touch").args(["-h", "-d", "@1500000000", "src/link"]).run().await.exits(0);
+    let (paths, before_1970) = (Vec::from_iter(snapshot(work("src")).into_keys()), UNIX_EPOCH - Duration::new(500, 7));
+    for (path, number) in paths.iter().filter(|path| !path.ends_with("link")).zip(0..) {
+        let file = fs::File::open(Path::new(&work("src")).join(path)).unwrap();
+        file.set_modified(before_1970 + Duration::from_secs(number * 100)).unwrap();
+    }
+    cluster.cli(["fetch", &format!("h1:{}", work("src")), "out"]).run().await.exits(0);
+    for path in paths {
+        let time = |top| Path::new(&work(top)).join(&path).symlink_metadata().unwrap().modified().unwrap();
+        assert_eq!(time("out/h1"), time("src"), "{path:?}");
+    }
 }

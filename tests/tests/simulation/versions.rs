@@ -1,7 +1,7 @@
 //! Work that requires a feature, in a cluster of mixed versions.
 
-use leasehand_model::{JobState, RunState, Schedule, Step, Workflow};
-use leasehand_tests::sim::{Answer, Call, FEATURE, SECOND, Setup, World};
+use leasehand_model::{FileSync, JobState, RunState, Schedule, Step, Workflow};
+use leasehand_tests::sim::{Answer, Call, FEATURE, Program, SECOND, Setup, World};
 
 use crate::{seconds, states, work};
 
@@ -63,4 +63,50 @@ fn an_older_client_cannot_put_back_a_definition_that_it_has_read_only_in_part() 
     assert_eq!(world.call(Call::PutSchedule(Box::new(schedule))), Answer::Done);
     stripped.name = "other".into();
     assert_eq!(world.call(Call::PutScheduleFromOldClient(Box::new(stripped))), Answer::Done);
+}
+
+fn sync_with(option: fn(&mut FileSync) -> &mut bool) -> Step {
+    let (mut step, mut sync) = (work(1), FileSync::default());
+    *option(&mut sync) = true;
+    Program::as_sync(&mut step, sync);
+    step
+}
+
+#[test]
+fn a_syncs_option_is_kept_from_older_builds_though_the_caller_names_no_feature() {
+    let mut world = World::new(Setup { older_hosts: vec![0], ..Setup::default() });
+    for harmless in [sync_with(|sync| &mut sync.checksum), sync_with(|sync| &mut sync.follow_unsafe_links)] {
+        let run = world.run("h0", harmless);
+        assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    }
+    assert_eq!(world.machine().unwrap().store_format(), 1);
+    for (step, feature) in [
+        (sync_with(|sync| &mut sync.dry_run), "sync-dry-run"),
+        (sync_with(|sync| &mut sync.diff), "sync-diff"),
+        (sync_with(|sync| &mut sync.keep_modes), "sync-keep-modes"),
+        (sync_with(|sync| &mut sync.in_place), "sync-in-place"),
+    ] {
+        let run = world.run("h[0:1]", step);
+        world.until_ended(run);
+        assert_eq!(states(&world, run), [JobState::Failed, JobState::Succeeded]);
+        assert!(world.jobs(run)[0].reason.contains(feature));
+    }
+    assert_eq!(world.machine().unwrap().store_format(), 2);
+    world.assert_sound();
+}
+
+#[test]
+fn a_scheduled_dry_run_waits_for_the_last_controller_and_is_safe_from_older_clients() {
+    let mut world = World::new(Setup { older_controllers: vec![2], ..Setup::default() });
+    let mut schedule = Schedule::default();
+    schedule.name = "drift".into();
+    schedule.every = Some(seconds(60));
+    schedule.workflow = Workflow::new("h0", sync_with(|sync| &mut sync.dry_run));
+    let is_refused = |answer: Answer| matches!(answer, Answer::Refused(why) if why.message.contains("sync-dry-run"));
+    assert!(is_refused(world.call(Call::PutSchedule(Box::new(schedule.clone())))));
+    world.upgrade_controller(2, SECOND);
+    world.pass(10 * SECOND);
+    assert_eq!(world.call(Call::PutSchedule(Box::new(schedule.clone()))), Answer::Done);
+    schedule.workflow = Workflow::new("h0", sync_with(|sync| &mut sync.delete));
+    assert!(is_refused(world.call(Call::PutScheduleFromOldClient(Box::new(schedule)))));
 }

@@ -4,7 +4,9 @@ mod receive;
 mod send;
 
 pub use receive::{Received, receive};
-pub use send::send;
+pub use send::{Selection, send};
 
 const MAGIC: &[u8; 7] = b"LHFETCH";
 const VERSION: u8 = 1;
+/// The holes in one stream. They cost the sender nothing, but fill a file system that cannot keep them.
+const MAX_HOLE_BYTES: u64 = 16 << 40;

@@ -7,19 +7,25 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use leasehand_model::HostName;
+use leasehand_model::syntax::format_size;
 use leasehand_proto::v1::fetch_frame::Body;
 use leasehand_proto::v1::{EntryKind, FetchFrame, TreeEntry};
 use prost::Message;
+use rustix::fs::{self, AtFlags, Timespec};
 
-use super::{MAGIC, VERSION};
-use crate::dir::{self, Dir, Owner};
+use super::{MAGIC, MAX_HOLE_BYTES, VERSION};
+use crate::dir::{Dir, only_modified};
+use crate::permissions::try_set_mode;
+use crate::resolve::Resolved;
 use crate::staged::{Batch, StagedFile};
 use crate::validate::{TreeValidator, name};
-use crate::{Error, PIECE_BYTES, Result};
+use crate::{Error, Links, Owner, PIECE_BYTES, Result};
 
 const MAX_FRAME_BYTES: usize = PIECE_BYTES + 16;
 /// No set-id or sticky bit, and no writing by others.
 const KEPT_MODE: u32 = 0o755;
+/// The directories that may wait for their times. Each holds a descriptor.
+const MAX_FINISHED_DIRS: usize = 64;
 
 #[derive(Default)]
 pub struct Received {
@@ -27,11 +33,17 @@ pub struct Received {
     pub bytes: u64,
 }
 
+/// A directory, and the time that it had on the host.
+type TimedDir = (Rc<Dir>, Option<Timespec>);
+
 struct Receiver<R> {
     stream: R,
     /// The host's directory, and those below it down to the latest entry.
-    dirs: Vec<Rc<Dir>>,
-    batch: Batch,
+    dirs: Vec<TimedDir>,
+    /// Directories that get no more entries. Their times are set after the batch, which would change them again.
+    finished: Vec<TimedDir>,
+    batch: Batch<()>,
+    hole_bytes: u64,
     received: Received,
 }
 
@@ -44,8 +56,10 @@ pub fn receive(mut stream: impl Read, dest: &Path, host: &HostName) -> Result<Re
     } else if head[7] != VERSION {
         return Err(Error::Version(head[7].into()));
     }
-    let top = Dir::open_or_create(dest)?.create(OsStr::new(host.as_str()))?;
-    Receiver { stream, dirs: vec![top], batch: Batch::default(), received: Received::default() }.run()
+    let dest = Resolved::new(dest, Links::on_client(false), "open")?.create_dir(0o755)?;
+    let dirs = vec![(dest.create(OsStr::new(host.as_str()), 0o700)?, None)];
+    let (batch, received) = Default::default();
+    Receiver { stream, dirs, finished: Vec::new(), batch, hole_bytes: 0, received }.run()
 }
 
 impl<R: Read> Receiver<R> {
@@ -57,52 +71,82 @@ impl<R: Read> Receiver<R> {
                     0 => {}
                     depth => self.entry(&entry, depth)?,
                 },
-                Body::End(count) if count == validator.count as u64 => return self.commit().map(|()| self.received),
+                Body::End(count) if count == validator.count as u64 => {
+                    self.finished.append(&mut self.dirs);
+                    return self.commit().map(|()| self.received);
+                }
                 _ => return Err(out_of_place()),
             }
         }
     }
 
     fn entry(&mut self, entry: &TreeEntry, depth: usize) -> Result<()> {
-        self.dirs.truncate(depth);
-        let (dir, name) = (self.dirs[depth - 1].clone(), name(entry));
+        self.finished.extend(self.dirs.drain(depth..));
+        if self.finished.len() >= MAX_FINISHED_DIRS {
+            self.commit()?;
+        }
+        let (dir, name, modified) = (self.dirs[depth - 1].0.clone(), name(entry), modified(entry));
         match entry.kind() {
-            EntryKind::File => self.file(StagedFile::new(&dir, name)?, entry.mode),
+            EntryKind::File => self.file(&dir, name, entry.mode & KEPT_MODE | 0o400, modified),
             EntryKind::Link => {
-                remove_obstacle(&dir, name).and_then(|()| dir.link(name, &entry.target, Owner::default()))
+                remove_obstacle(&dir, name)?;
+                dir.link(name, &entry.target, Owner::default())?;
+                if let Some(time) = modified {
+                    _ = fs::utimensat(&dir, name, &only_modified(time), AtFlags::SYMLINK_NOFOLLOW);
+                }
+                Ok(())
             }
             EntryKind::Directory => {
                 if let Some(old) = dir.stat(name)?.filter(|old| !old.kind.is_dir()) {
                     dir.remove(name, old.kind)?;
                 }
-                let inner = dir.create(name)?;
-                dir::set_owner_and_mode(&*inner, &inner.path, Owner::default(), Some(entry.mode & KEPT_MODE | 0o700))?;
-                self.dirs.push(inner);
+                let mode = entry.mode & KEPT_MODE | 0o700;
+                let inner = dir.create(name, mode)?;
+                try_set_mode(&inner, &inner.path, mode)?;
+                self.dirs.push((inner, modified));
                 Ok(())
             }
             EntryKind::Template | EntryKind::Unknown => Err(out_of_place()),
         }
     }
 
-    fn file(&mut self, mut staged: StagedFile, mode: u32) -> Result<()> {
+    fn file(&mut self, dir: &Rc<Dir>, name: &OsStr, mode: u32, modified: Option<Timespec>) -> Result<()> {
+        let mut staged = StagedFile::new(dir, name, mode)?;
         let sha256 = loop {
             match self.frame()? {
                 Body::Data(data) => {
                     staged.write(&data)?;
                     self.received.bytes += data.len() as u64;
                 }
+                Body::Hole(length) if length > MAX_HOLE_BYTES - self.hole_bytes => {
+                    let limit = format_size(MAX_HOLE_BYTES);
+                    return Err(Error::refused(staged.path(), format!("takes the holes past their limit of {limit}")));
+                }
+                Body::Hole(length) => {
+                    staged.add_hole(length)?;
+                    self.hole_bytes += length;
+                    self.received.bytes += length;
+                }
                 Body::Sha256(sha256) => break sha256,
                 _ => return Err(out_of_place()),
             }
         };
         self.received.files += 1;
-        let staged = staged.seal(&sha256, Owner::default(), mode & KEPT_MODE | 0o400)?;
-        if self.batch.add(staged) { self.commit() } else { Ok(()) }
+        staged.verify(&sha256, &staged.path())?;
+        try_set_mode(&staged, &staged.path(), mode)?;
+        modified.into_iter().for_each(|time| staged.set_modified(time));
+        if self.batch.add(staged, ()) { self.commit() } else { Ok(()) }
     }
 
     fn commit(&mut self) -> Result<()> {
         std::mem::take(&mut self.batch)
-            .commit(|staged| remove_obstacle(&staged.dir, &staged.name).and_then(|()| staged.publish()))
+            .commit(|staged, ()| remove_obstacle(&staged.dir, &staged.name).and_then(|()| staged.publish()))?;
+        for (dir, modified) in self.finished.drain(..) {
+            if let Some(time) = modified {
+                _ = fs::futimens(&dir, &only_modified(time));
+            }
+        }
+        Ok(())
     }
 
     fn frame(&mut self) -> Result<Body> {
@@ -116,6 +160,11 @@ impl<R: Read> Receiver<R> {
         read(&mut self.stream, &mut frame)?;
         FetchFrame::decode(Bytes::from(frame)).ok().and_then(|frame| frame.body).ok_or_else(out_of_place)
     }
+}
+
+/// An agent of the first release sends no times.
+fn modified(entry: &TreeEntry) -> Option<Timespec> {
+    Some(Timespec { tv_sec: entry.modified_s?, tv_nsec: entry.modified_ns.min(999_999_999) as _ })
 }
 
 /// Only an empty directory gives way: a host must not be able to remove what was fetched before.

@@ -2,7 +2,7 @@
 //!
 //! One pass finds the files whose content differs. The next makes directories and writes those files. Links and
 //! removals come last, so that a link never points at files that are still on their way, and a failed transfer removes
-//! nothing.
+//! nothing. A dry run has the same first pass, and `preview` in place of the others.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -14,29 +14,19 @@ use std::rc::Rc;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use leasehand_proto::v1::{EntryKind, TreeEntry};
-use rustix::fs::FileType;
+use rustix::fs::{self, AtFlags, FileType};
 
+use super::Placement;
+use super::adjust::ModeSupport;
 use super::hash::HashQueue;
-use crate::dir::{self, Dir, Owner};
-use crate::staged::{Batch, StagedFile};
+use super::text_diff::TextDiffer;
+use super::write::Written;
+use crate::dir::{Dir, Metadata};
+use crate::permissions::{self, initial_mode};
+use crate::resolve::Resolved;
+use crate::staged::Batch;
 use crate::validate::name;
-use crate::{Error, Excludes, Manifest, PIECE_BYTES, Result};
-
-/// Where a source goes, and how.
-pub struct Placement<'a> {
-    pub dest: &'a Path,
-    pub owner: Owner,
-    pub mode: Option<u32>,
-    pub delete: bool,
-    pub excludes: &'a [String],
-    pub templates: &'a BTreeMap<String, String>,
-}
-
-impl Placement<'_> {
-    pub(super) fn mode_of(&self, file: &TreeEntry) -> u32 {
-        self.mode.unwrap_or(file.mode)
-    }
-}
+use crate::{Error, Excludes, Manifest, Result, shown};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Change {
@@ -56,61 +46,97 @@ pub trait Supply: Read {
     /// Fails once the job is to stop.
     fn check_cancelled(&mut self) -> io::Result<()>;
 
+    /// Takes a change that was made, or that would have been in a dry run.
     fn report(&mut self, change: Change, path: &Path);
+
+    /// Takes whole lines that show how the file that was last reported differs.
+    fn show_diff(&mut self, lines: &str);
+
+    /// Takes a sentence about something that the user may not have meant.
+    fn warn(&mut self, warning: &str);
 }
 
-/// The state of one [`apply`]. Its passes are in `diff`, in this module and in `prune`.
+/// The state of one [`apply`]. Its passes are in `diff`, in this module with `write` and `adjust`, and in `prune`.
 pub(super) struct Applier<'a> {
     pub manifest: &'a Manifest,
     pub placement: &'a Placement<'a>,
     pub excludes: &'a Excludes,
     pub supply: &'a mut dyn Supply,
     pub delete: bool,
-    /// The entries of the files that must be written, rising.
-    pub stale: Vec<u32>,
+    /// The entries of the files that must be written.
+    pub stale: BTreeMap<usize, Stale>,
     pub hash_queue: HashQueue,
     pub buffer: Vec<u8>,
-    batch: Batch,
+    pub batch: Batch<Written>,
+    pub differ: Option<TextDiffer>,
+    pub mode_support: ModeSupport,
+    /// The entries of the directories that were opened up to be filled, each with the mode to put back.
+    opened: BTreeMap<usize, u32>,
+}
+
+/// Why a file must be written.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stale {
+    /// It is missing, or holds something else.
+    Content,
+    /// Its content is right, but only a new inode may be given the owner or mode.
+    Inode,
 }
 
 /// What a file is to hold.
 pub(super) struct Content<'a> {
     pub size: u64,
     pub sha256: Cow<'a, [u8]>,
-    text: Option<&'a str>,
+    /// A template's text, which comes with the order and not from the supply.
+    pub text: Option<&'a str>,
 }
 
 pub fn apply(manifest: &Manifest, placement: &Placement<'_>, supply: &mut dyn Supply) -> Result<()> {
     apply_with_root(Path::new("/"), manifest, placement, supply)
 }
 
-fn apply_with_root(root: &Path, manifest: &Manifest, placement: &Placement<'_>, supply: &mut dyn Supply) -> Result<()> {
+pub(super) fn apply_with_root(
+    root: &Path,
+    manifest: &Manifest,
+    placement: &Placement<'_>,
+    supply: &mut dyn Supply,
+) -> Result<()> {
     let excludes = &Excludes::new(placement.excludes.iter().chain(&manifest.excludes))?;
     let is_tree = manifest.entries[0].kind() == EntryKind::Directory;
-    let (delete, batch) = (placement.delete && is_tree, Batch::default());
     let mut job = Applier {
         manifest,
         placement,
         excludes,
         supply,
-        delete,
-        stale: Vec::new(),
+        delete: placement.delete && is_tree,
+        stale: BTreeMap::new(),
         hash_queue: HashQueue::default(),
         buffer: Vec::new(),
-        batch,
+        batch: Batch::default(),
+        differ: placement.diff.then(|| TextDiffer::new(placement.secret_digests)).transpose()?,
+        mode_support: ModeSupport::default(),
+        opened: BTreeMap::new(),
     };
     if is_tree { job.tree(root) } else { job.lone_file() }
 }
 
 impl<'a> Applier<'a> {
     fn lone_file(&mut self) -> Result<()> {
-        let dest = self.placement.dest;
+        let Placement { dest, links, dry_run, .. } = *self.placement;
+        // This follows any link, but only chooses between two paths, and the one that is chosen is then checked.
         let into = dest.is_dir() || [&b"/"[..], b"/."].iter().any(|end| dest.as_os_str().as_bytes().ends_with(end));
         let (parent, name) = match (dest.parent(), dest.file_name()) {
             (Some(parent), Some(name)) if !into => (parent, name),
             _ => (dest, name(&self.manifest.entries[0])),
         };
-        let dir = Dir::open_or_create(parent)?;
+        let resolved = Resolved::new(parent, links, "open")?;
+        if dry_run {
+            let dir = resolved.found().map(|_| resolved.dir()).transpose()?;
+            self.diff_entry(dir.as_ref(), name, 0)?;
+            self.request()?;
+            return self.preview_file(dir.as_ref(), name, &parent.join(name), 0);
+        }
+        let dir = resolved.create_dir(0o755)?;
         self.diff_entry(Some(&dir), name, 0)?;
         self.request()?;
         self.write_if_stale(&dir, name, 0)?;
@@ -118,39 +144,63 @@ impl<'a> Applier<'a> {
     }
 
     fn tree(&mut self, root: &Path) -> Result<()> {
-        let Placement { dest, owner, .. } = *self.placement;
-        if dest.metadata().is_ok_and(|found| !found.is_dir()) {
-            return Err(Error::refused(dest, "is not a directory, and the source is one; remove it, or name another"));
-        }
-        let is_new = !dest.exists();
-        let top = Dir::open_or_create(dest)?;
-        if self.delete && top.is_same(&*Dir::open(root)?)? {
-            return Err(Error::refused(dest, "is the root directory, which `delete` would empty; name one below it"));
-        }
-        // A directory that exists keeps its mode, or syncing a private directory into /etc would lock everyone out.
-        let mode = is_new.then_some(self.manifest.entries[0].mode);
-        if dir::set_owner_and_mode(&*top, dest, owner, mode.map(|mode| mode | 0o700))? || is_new {
-            self.supply.report(if is_new { Change::Created } else { Change::Adjusted }, dest);
-        }
-        self.diff(&top)?;
+        let Placement { dest, links, dry_run, .. } = *self.placement;
+        let (resolved, mode) = (Resolved::new(dest, links, "open")?, self.manifest.entries[0].mode);
+        let top = match resolved.found() {
+            Some(found) if !found.kind.is_dir() => {
+                let problem = "is not a directory, and the source is one; remove it, or name another";
+                return Err(Error::refused(dest, problem));
+            }
+            Some(found) if self.delete && found.is_same(Metadata::of(&*Dir::open(root)?, root)?) => {
+                return Err(Error::refused(
+                    dest,
+                    "is the root directory, which `delete` would empty; name one below it",
+                ));
+            }
+            Some(_) => {
+                let top = resolved.dir()?;
+                // It keeps its mode, or syncing a private directory into /etc would lock everyone out.
+                self.adjust_directory(&top, None)?;
+                Some(top)
+            }
+            None if dry_run => {
+                self.supply.report(Change::Created, dest);
+                None
+            }
+            None => {
+                let top = resolved.create_dir(initial_mode(mode) | 0o700)?;
+                let mode = self.set_up_directory(&top, mode)?;
+                self.supply.report(Change::Created, dest);
+                self.open_up(&top, 0, mode);
+                Some(top)
+            }
+        };
+        self.diff(top.as_ref())?;
         self.request()?;
-        self.fill(&top, 0)?;
-        self.commit()?;
-        self.finish(&top, 0)?;
-        dir::set_owner_and_mode(&*top, dest, Owner::default(), mode).map(drop)
+        match top {
+            Some(top) if !dry_run => {
+                self.fill(&top, 0)?;
+                self.commit()?;
+                self.finish(&top, 0)
+            }
+            top => self.preview(top.as_ref(), dest, 0),
+        }
     }
 
     fn request(&mut self) -> Result<()> {
-        let size = |index: &u32| self.manifest.entries[*index as usize].size;
-        let wanted: Vec<_> = self.stale.iter().copied().filter(|index| size(index) > 0).collect();
-        let bytes = wanted.iter().map(size).fold(0, u64::saturating_add);
+        let size = |index: usize| self.manifest.entries[index].size;
+        let is_wanted = |index: &usize| size(*index) > 0 && (!self.placement.dry_run || self.shows_content(*index));
+        let wanted = Vec::from_iter(self.stale.keys().copied().filter(is_wanted));
+        let bytes = wanted.iter().copied().map(size).fold(0, u64::saturating_add);
+        let wanted = Vec::from_iter(wanted.into_iter().map(|index| index as u32));
         if wanted.is_empty() { Ok(()) } else { self.supply.request(&wanted, bytes).map_err(Error::Cut) }
     }
 
     fn fill(&mut self, dir: &Rc<Dir>, directory: usize) -> Result<()> {
         for (index, entry) in self.children(directory) {
             if entry.kind() == EntryKind::Directory {
-                let inner = self.directory(dir, entry)?;
+                let (inner, mode) = self.directory(dir, entry)?;
+                self.open_up(&inner, index, mode);
                 self.fill(&inner, index)?;
             } else {
                 self.write_if_stale(dir, name(entry), index)?;
@@ -159,80 +209,52 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    fn directory(&mut self, parent: &Dir, entry: &TreeEntry) -> Result<Rc<Dir>> {
+    /// Makes or adjusts a directory, and returns it with its mode.
+    fn directory(&mut self, parent: &Dir, entry: &TreeEntry) -> Result<(Rc<Dir>, u32)> {
         self.check_cancelled()?;
-        let (dir, change) = match parent.stat(name(entry))? {
-            Some(old) if old.kind.is_dir() => (parent.enter(name(entry))?, None),
-            Some(old) => {
-                parent.remove(name(entry), old.kind)?;
-                (parent.create(name(entry))?, Some(Change::Updated))
+        let (name, old) = (name(entry), parent.stat(name(entry))?);
+        if let Some(old) = old {
+            if old.kind.is_dir() {
+                let dir = parent.enter(name)?;
+                return self.adjust_directory(&dir, Some(entry)).map(|mode| (dir, mode));
             }
-            None => (parent.create(name(entry))?, Some(Change::Created)),
-        };
-        let adjusted = dir::set_owner_and_mode(&*dir, &dir.path, self.placement.owner, Some(entry.mode))?;
-        if let Some(change) = change.or(adjusted.then_some(Change::Adjusted)) {
-            self.supply.report(change, &dir.path);
+            self.warn_if_link_to_directory(parent, name);
+            parent.remove(name, old.kind)?;
         }
-        if change.is_some() {
-            parent.flush()?;
-        }
-        if is_closed(entry) {
-            // If it is someone else's, whatever must be written in it will say so.
-            _ = dir::set_owner_and_mode(&*dir, &dir.path, Owner::default(), Some(entry.mode | 0o700));
-        }
-        Ok(dir)
+        let dir = parent.create(name, entry.mode)?;
+        let mode = self.set_up_directory(&dir, entry.mode)?;
+        self.supply.report(if old.is_some() { Change::Updated } else { Change::Created }, &dir.path);
+        parent.flush()?;
+        Ok((dir, mode))
     }
 
-    fn write_if_stale(&mut self, dir: &Rc<Dir>, name: &OsStr, index: usize) -> Result<()> {
-        if self.stale.binary_search(&(index as u32)).is_err() {
-            return Ok(());
+    /// Lets this process fill a directory whose mode would keep it out. `finish` puts the mode back.
+    fn open_up(&mut self, dir: &Dir, index: usize, mode: u32) {
+        let is_closed = mode & 0o700 != 0o700 && !rustix::process::geteuid().is_root();
+        // If it is someone else's, whatever must be written in it will say so.
+        if is_closed && permissions::set_mode(dir, mode | 0o700).is_ok() {
+            self.opened.insert(index, mode);
         }
-        self.check_cancelled()?;
-        let entry = &self.manifest.entries[index];
-        let (content, mut staged) = (self.content(entry)?, StagedFile::new(dir, name)?);
-        staged.write(content.text.unwrap_or_default().as_bytes())?;
-        let mut left = entry.size;
-        while left > 0 {
-            self.buffer.resize(left.min(PIECE_BYTES as u64) as usize, 0);
-            self.supply.read_exact(&mut self.buffer).map_err(Error::Cut)?;
-            staged.write(&self.buffer)?;
-            left -= self.buffer.len() as u64;
-        }
-        let owner = self.placement.owner.or_that_of(dir.stat(name)?.filter(|old| old.kind == FileType::RegularFile));
-        let staged = staged.seal(&content.sha256, owner, self.placement.mode_of(entry))?;
-        if self.batch.add(staged) { self.commit() } else { Ok(()) }
-    }
-
-    fn commit(&mut self) -> Result<()> {
-        std::mem::take(&mut self.batch).commit(|staged| {
-            let (change, path) = (self.remove_obstacle(&staged.dir, &staged.name)?, staged.path());
-            staged.publish()?;
-            self.supply.report(change, &path);
-            Ok(())
-        })
     }
 
     fn finish(&mut self, dir: &Dir, directory: usize) -> Result<()> {
         let mut linked = false;
         for (index, entry) in self.children(directory) {
             match entry.kind() {
-                EntryKind::Directory => {
-                    let inner = dir.enter(name(entry))?;
-                    self.finish(&inner, index)?;
-                    if is_closed(entry) {
-                        dir::set_owner_and_mode(&*inner, &inner.path, Owner::default(), Some(entry.mode))?;
-                    }
-                }
+                EntryKind::Directory => self.finish(&*dir.enter(name(entry))?, index)?,
                 EntryKind::Link => linked |= self.link(dir, entry)?,
                 _ => {}
             }
         }
         let pruned = self.delete && self.prune(dir, directory)?;
+        if let Some(mode) = self.opened.remove(&directory) {
+            permissions::try_set_mode(dir, &dir.path, mode)?;
+        }
         if linked || pruned { dir.flush() } else { Ok(()) }
     }
 
-    /// Returns whether it changed anything.
-    fn link(&mut self, dir: &Dir, entry: &TreeEntry) -> Result<bool> {
+    /// Returns whether the link differed.
+    pub(super) fn link(&mut self, dir: &Dir, entry: &TreeEntry) -> Result<bool> {
         let (name, owner) = (name(entry), self.placement.owner);
         let old = dir.stat(name)?.filter(|old| old.kind == FileType::Symlink);
         let change = match old {
@@ -242,9 +264,24 @@ impl<'a> Applier<'a> {
             },
             _ => self.remove_obstacle(dir, name)?,
         };
-        dir.link(name, &entry.target, owner.or_that_of(old))?;
+        if !self.placement.dry_run {
+            dir.link(name, &entry.target, owner.or_that_of(old))?;
+        }
         self.supply.report(change, &dir.path.join(name));
         Ok(true)
+    }
+
+    /// A link such as `data -> /mnt/data` is often there on purpose, and replacing it hides what it leads to.
+    pub(super) fn warn_if_link_to_directory(&mut self, dir: &Dir, name: &OsStr) {
+        if let Ok(target) = dir.target(name)
+            && fs::statat(dir, name, AtFlags::empty()).is_ok_and(|found| Metadata::from(found).kind.is_dir())
+        {
+            let (path, target) = (shown(&dir.path.join(name)), shown(OsStr::from_bytes(&target).as_ref()));
+            let verb = if self.placement.dry_run { "would replace" } else { "replaces" };
+            self.supply.warn(&format!(
+                "this {verb} {path}, which is a link to the directory {target}; to keep such a link, exclude it"
+            ));
+        }
     }
 
     /// A directory's entries, without those that are excluded.
@@ -266,50 +303,5 @@ impl<'a> Applier<'a> {
 
     pub(super) fn check_cancelled(&mut self) -> Result<()> {
         self.supply.check_cancelled().map_err(Error::Cut)
-    }
-}
-
-/// Whether a directory's mode would keep this process from filling it.
-fn is_closed(directory: &TreeEntry) -> bool {
-    directory.mode & 0o700 != 0o700 && !rustix::process::geteuid().is_root()
-}
-
-#[cfg(test)]
-mod tests {
-    use std::fs;
-
-    use super::*;
-
-    impl Supply for io::Empty {
-        fn request(&mut self, _: &[u32], _: u64) -> io::Result<()> {
-            Ok(())
-        }
-
-        fn check_cancelled(&mut self) -> io::Result<()> {
-            Ok(())
-        }
-
-        fn report(&mut self, _: Change, _: &Path) {}
-    }
-
-    #[test]
-    fn delete_refuses_the_root_by_any_name() {
-        let (source, root) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let root = root.path();
-        fs::create_dir_all(root.join("below/extra")).unwrap();
-        std::os::unix::fs::symlink(root, root.join("link")).unwrap();
-        let manifest = Manifest::decode(crate::sync::scan(source.path(), &[], false).unwrap().manifest).unwrap();
-        let sync = |dest: &str| {
-            let (dest, templates) = (&root.join(dest), &BTreeMap::new());
-            let placement =
-                Placement { dest, owner: Owner::default(), mode: None, delete: true, excludes: &[], templates };
-            apply_with_root(root, &manifest, &placement, &mut io::empty())
-        };
-        for dest in ["", "below/..", "link", "missing/.."] {
-            assert!(sync(dest).unwrap_err().to_string().contains("is the root directory"), "{dest}");
-            assert!(root.join("below/extra").exists());
-        }
-        sync("below").unwrap();
-        assert!(!root.join("below/extra").exists());
     }
 }

@@ -7,7 +7,7 @@ use std::rc::Rc;
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
-use super::apply::{Applier, Change};
+use super::apply::{Applier, Stale};
 use super::hash::{self, HashedFile};
 use crate::checksum::Checksum;
 use crate::dir::{self, Dir, Metadata};
@@ -17,11 +17,9 @@ use crate::{Error, PIECE_BYTES, Result};
 
 impl<'a> Applier<'a> {
     /// Finds what is stale below the top.
-    pub(super) fn diff(&mut self, top: &Rc<Dir>) -> Result<()> {
-        self.diff_directory(Some(top), 0)?;
-        self.diff_queued()?;
-        self.stale.sort_unstable();
-        Ok(())
+    pub(super) fn diff(&mut self, top: Option<&Rc<Dir>>) -> Result<()> {
+        self.diff_directory(top, 0)?;
+        self.diff_queued()
     }
 
     /// `dir` is `None` where the destination has no such directory yet.
@@ -37,7 +35,7 @@ impl<'a> Applier<'a> {
             match dir.filter(|_| is_small && is_file(name(entry))) {
                 Some(dir) if self.hash_queue.add(dir, name(entry).into(), index) => self.diff_queued()?,
                 Some(_) => {}
-                None => self.diff_entry(dir.map(Rc::as_ref), name(entry), index)?,
+                None => self.diff_entry(dir, name(entry), index)?,
             }
         }
         Ok(())
@@ -50,7 +48,8 @@ impl<'a> Applier<'a> {
         let is_right = |index: usize, hashed: Option<HashedFile>| {
             let entry = &entries[index];
             hashed.is_some_and(|HashedFile { found, sha256, .. }| {
-                (found.size, sha256.as_ref(), found.mode) == (entry.size, &entry.sha256, placement.mode_of(entry))
+                (found.size, sha256.as_ref()) == (entry.size, &entry.sha256)
+                    && found.mode == placement.mode_of(entry, Some(found))
                     && found.belongs_to(placement.owner)
             })
         };
@@ -62,7 +61,7 @@ impl<'a> Applier<'a> {
         Ok(())
     }
 
-    pub(super) fn diff_entry(&mut self, dir: Option<&Dir>, name: &OsStr, index: usize) -> Result<()> {
+    pub(super) fn diff_entry(&mut self, dir: Option<&Rc<Dir>>, name: &OsStr, index: usize) -> Result<()> {
         let entry = &self.manifest.entries[index];
         let old = dir.map(|dir| dir.stat(name)).transpose()?.flatten();
         let place = dir.zip(old);
@@ -75,8 +74,14 @@ impl<'a> Applier<'a> {
                 self.diff_directory(Some(&dir.enter(name)?), index)?;
             }
             (EntryKind::Directory, _) => self.diff_directory(None, index)?,
-            (_, Some((dir, old))) if self.reuse(dir, name, old, entry)? => {}
-            _ => self.stale.push(index as u32),
+            (_, Some((dir, old))) => {
+                if let Some(stale) = self.reuse(dir, name, old, entry)? {
+                    // If it may not be written in place, that is said before anything is written.
+                    self.writes_in_place(dir, name, Some(old))?;
+                    self.stale.insert(index, stale);
+                }
+            }
+            (_, None) => _ = self.stale.insert(index, Stale::Content),
         }
         Ok(())
     }
@@ -96,25 +101,18 @@ impl<'a> Applier<'a> {
         Err(Error::refused(dir.path.join(name), problem))
     }
 
-    /// Returns whether the file has the right content. If so, it also has the right owner and mode afterwards.
-    fn reuse(&mut self, dir: &Dir, name: &OsStr, old: Metadata, entry: &'a TreeEntry) -> Result<bool> {
+    /// Returns why the file must be written. If it need not be, it has the right owner and mode afterwards.
+    fn reuse(&mut self, dir: &Rc<Dir>, name: &OsStr, old: Metadata, entry: &'a TreeEntry) -> Result<Option<Stale>> {
         let (content, path) = (self.content(entry)?, dir.path.join(name));
         if old.kind != FileType::RegularFile || old.size != content.size {
-            return Ok(false);
+            return Ok(Some(Stale::Content));
         }
         let (file, old) = match dir.read(name) {
             Err(error) if error.is(io::ErrorKind::PermissionDenied) || error.is(io::ErrorKind::NotFound) => {
-                return Ok(false);
+                return Ok(Some(Stale::Content));
             }
             other => other?,
         };
-        let (owner, mode) = (self.placement.owner, self.placement.mode_of(entry));
-        let is_right = old.belongs_to(owner) && old.mode == mode;
-        // A change of owner or mode would also apply to the file's other hard links, which may be outside the
-        // destination. So it is treated as stale, and replaced.
-        if !is_right && old.has_hard_links {
-            return Ok(false);
-        }
         let mut digest = Checksum::new();
         loop {
             self.check_cancelled()?;
@@ -124,10 +122,17 @@ impl<'a> Applier<'a> {
                 break;
             }
         }
-        let is_same = digest.finish().as_ref() == &*content.sha256;
-        if is_same && !is_right && dir::set_owner_and_mode(&file, &path, owner, Some(mode))? {
-            self.supply.report(Change::Adjusted, &path);
+        let (is_owned, mode) = (old.belongs_to(self.placement.owner), self.placement.mode_of(entry, Some(old)));
+        if digest.finish().as_ref() != &*content.sha256 {
+            return Ok(Some(Stale::Content));
+        } else if is_owned && old.mode == mode {
+            return Ok(None);
         }
-        Ok(is_same)
+        // A former owner may have the file open for writing, which no chown undoes. And a change of mode would also
+        // apply to the file's other hard links, which may be outside the destination.
+        if (!is_owned || old.has_hard_links) && !self.writes_in_place(dir, name, Some(old))? {
+            return Ok(Some(Stale::Inode));
+        }
+        self.adjust_file(dir, &file, &path, mode).map(|()| None)
     }
 }

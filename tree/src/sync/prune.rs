@@ -1,10 +1,11 @@
-//! Removes what the source lacks, and what stands in its way, but nothing that is excluded.
+//! Removes what the source lacks, and what stands in its way, but nothing that is excluded. A dry run only reports it.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
 use super::apply::{Applier, Change};
-use crate::dir::{self, Dir, Owner};
+use crate::dir::Dir;
+use crate::permissions;
 use crate::validate::{self, MAX_DEPTH};
 use crate::{Error, Result};
 
@@ -30,7 +31,7 @@ impl Applier<'_> {
             if !self.remove(dir, name, relative.as_os_str().as_bytes(), 0)? {
                 return Err(Error::refused(path, "is in the way, but is or holds an excluded path; move it"));
             }
-        } else if old.kind.is_dir() {
+        } else if old.kind.is_dir() && !self.placement.dry_run {
             dir.remove(name, old.kind)?;
         }
         Ok(Change::Updated)
@@ -48,17 +49,21 @@ impl Applier<'_> {
         if found.kind.is_dir() {
             let (inner, mut emptied) = (dir.enter(name)?, true);
             // Its owner must open a read-only directory to empty it. For anyone else, the removal says what is wrong.
-            let set_mode = |mode| _ = dir::set_owner_and_mode(&*inner, &inner.path, Owner::default(), Some(mode));
-            set_mode(found.mode | 0o700);
+            let is_closed = found.mode & 0o700 != 0o700 && !self.placement.dry_run;
+            let is_opened = is_closed && permissions::set_mode(&inner, found.mode | 0o700).is_ok();
             for name in inner.names()? {
                 emptied &= self.remove(&inner, &name, &validate::join(relative, &name), depth + 1)?;
             }
             if !emptied {
-                set_mode(found.mode);
+                if is_opened {
+                    _ = permissions::set_mode(&inner, found.mode);
+                }
                 return Ok(false);
             }
         }
-        dir.remove(name, found.kind)?;
+        if !self.placement.dry_run {
+            dir.remove(name, found.kind)?;
+        }
         self.supply.report(Change::Deleted, &dir.path.join(name));
         Ok(true)
     }

@@ -22,10 +22,10 @@ use prost::Message;
 use super::hash::{FileRef, HashQueue, HashedFile};
 use super::parallel::parallel_map;
 use crate::checksum::{BLOCK_BYTES, Checksum};
-use crate::dir::Dir;
+use crate::dir::{Dir, Metadata};
 use crate::manifest::{MAX_BLOBS, VERSION};
 use crate::walk::{Visitor, entry, read_piece, walk};
-use crate::{Error, Excludes, MAX_MANIFEST_BYTES, PIECE_BYTES, Result};
+use crate::{Error, Excludes, Links, MAX_MANIFEST_BYTES, PIECE_BYTES, Result};
 
 const BLOB_BYTES: usize = BLOCK_BYTES;
 /// A file of this size is not packed.
@@ -71,9 +71,9 @@ struct Scanner {
     buffer: Vec<u8>,
 }
 
-pub fn scan(path: &Path, excludes: &[String], as_templates: bool) -> Result<Scan> {
+pub fn scan(path: &Path, links: Links, excludes: &[String], as_templates: bool) -> Result<Scan> {
     let mut scanner = Scanner { as_templates, ..Scanner::default() };
-    walk(path, &Excludes::new(excludes)?, &mut scanner)?;
+    walk(path, links, &Excludes::new(excludes)?, &mut scanner)?;
     scanner.hash_queued()?;
     scanner.place_unplaced()?;
     scanner.close_pack();
@@ -90,7 +90,7 @@ pub fn scan(path: &Path, excludes: &[String], as_templates: bool) -> Result<Scan
 }
 
 impl Visitor for Scanner {
-    fn visit(&mut self, mut entry: TreeEntry, path: &Path, file: Option<File>) -> Result<()> {
+    fn visit(&mut self, mut entry: TreeEntry, path: &Path, _: Metadata, file: Option<File>) -> Result<()> {
         if let Some(file) = file {
             self.read(&mut entry, path, &file)?;
         }

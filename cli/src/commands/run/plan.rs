@@ -1,6 +1,6 @@
 //! Shows what a submission would do, and asks before a wide one.
 
-use leasehand_client::{Client, Plan, Step, Workflow};
+use leasehand_client::{Action, Client, Plan, Step, Workflow};
 
 use crate::console::{Console, Tone};
 use crate::context::Context;
@@ -10,14 +10,18 @@ use crate::{json, words};
 const HOSTS_IN_QUESTION: usize = 10;
 
 pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: Option<u32>) -> Result<(), Failure> {
-    let notes = notes(&workflow);
+    let (notes, deletes) = (notes(&workflow), Vec::from_iter(workflow.all_steps().map(deletes)));
     let (console, plan) = (&cx.console, client.plan(workflow).await?);
     let hosts = words::count(plan.hosts.len(), "host");
     if let Some(cap) = max_hosts.filter(|cap| plan.hosts.len() > *cap as usize) {
         return Err(Failure::new(Kind::Full, format_args!("the target matches {hosts}, more than --max-hosts {cap}")));
     }
     if cx.json {
-        json::print(console, &json::plan(&plan));
+        let mut document = json::plan(&plan);
+        for (step, deletes) in document["steps"].as_array_mut().into_iter().flatten().zip(deletes) {
+            step["delete"] = deletes.into();
+        }
+        json::print(console, &document);
         return Ok(());
     }
     for (step, notes) in plan.steps.iter().zip(notes) {
@@ -46,7 +50,7 @@ pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: 
     Ok(())
 }
 
-/// For each step, what decides whether and how often it runs.
+/// For each step, what decides whether and how often it runs, and whether it deletes.
 fn notes(workflow: &Workflow) -> Vec<Vec<String>> {
     let (main, failure) = (workflow.steps.len(), workflow.on_failure.len());
     let of_step = |(index, step): (usize, &Step)| {
@@ -55,10 +59,16 @@ fn notes(workflow: &Workflow) -> Vec<Vec<String>> {
             (index >= main).then(|| end.to_owned()),
             (!step.items.is_empty()).then(|| format!("for each of {}", words::count(step.items.len(), "item"))),
             (!step.when.is_empty()).then(|| format!("when {}", step.when)),
+            deletes(step)
+                .then(|| "deletes whatever is in the destination, not in the source, and not excluded".to_owned()),
         ];
         notes.into_iter().flatten().collect()
     };
     workflow.all_steps().enumerate().map(of_step).collect()
+}
+
+fn deletes(step: &Step) -> bool {
+    matches!(&step.action, Action::Sync(sync) if sync.delete && !sync.dry_run)
 }
 
 pub async fn confirm(console: &Console, plan: &Plan) -> Result<(), Failure> {
@@ -67,7 +77,12 @@ pub async fn confirm(console: &Console, plan: &Plan) -> Result<(), Failure> {
         Tone::Plain,
         format_args!("the target matches {}", words::some_of(&plan.hosts, HOSTS_IN_QUESTION, total)),
     );
-    console.prompt(&format!("run on {total} hosts? [y/N] "));
+    ask(console, &format!("run on {total} hosts?")).await
+}
+
+/// Fails unless the person at the terminal says yes.
+pub async fn ask(console: &Console, question: &str) -> Result<(), Failure> {
+    console.prompt(&format!("{question} [y/N] "));
     console.flush().await?;
     let line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await;
     match line {

@@ -7,6 +7,7 @@ use leasehand_client::{Client, Stream, Submission, Submitted, Workflow};
 
 use super::plan;
 use super::start::Start;
+use crate::console::Console;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 
@@ -25,7 +26,7 @@ pub struct SubmitOptions {
     /// Check the request and show its hosts, batches and steps; run nothing
     #[arg(long)]
     pub plan: bool,
-    /// Do not ask at a terminal before running on more than 50 hosts
+    /// Ask nothing at a terminal, such as before running on more than 50 hosts
     #[arg(long, short)]
     yes: bool,
     /// Refuse if the target matches more hosts than this
@@ -38,6 +39,16 @@ impl SubmitOptions {
         plan::show(cx, client, workflow, self.max_hosts).await.map(|()| Code::Success)
     }
 
+    /// Fails if there is a person to ask, and they do not say yes.
+    pub async fn confirm(&self, console: &Console, question: &str) -> Result<(), Failure> {
+        if self.may_ask(console) { plan::ask(console, question).await } else { Ok(()) }
+    }
+
+    /// Whether a person is at a terminal, and has not said `--yes`.
+    fn may_ask(&self, console: &Console) -> bool {
+        !self.yes && io::stdin().is_terminal() && console.is_terminal(Stream::Stderr)
+    }
+
     pub async fn submit(
         &self,
         cx: &Context,
@@ -47,8 +58,7 @@ impl SubmitOptions {
     ) -> Result<Submitted, Failure> {
         let key = self.key.as_deref().unwrap_or_default();
         let call = |cap| client.submit(Submission::new(workflow.clone()).key(key).max_hosts(cap));
-        let attended = io::stdin().is_terminal() && cx.console.is_terminal(Stream::Stderr);
-        if !attended || self.yes || self.max_hosts.is_some() || workflow.all_steps().all(|step| step.any) {
+        if !self.may_ask(&cx.console) || self.max_hosts.is_some() || workflow.all_steps().all(|step| step.any) {
             return start.submit(call(self.max_hosts.unwrap_or(0))).await;
         }
         // Trying with the cap first spares every small run a second call.

@@ -10,7 +10,7 @@ use leasehand_client::{
     Action, Attempt, Client, Event, EventKind, Fetch, Job, JobKey, JobState, RunId, Stream, Update,
 };
 use leasehand_model::syntax::format_size;
-use leasehand_tree::shown;
+use leasehand_tree::{Links, create_directories, shown};
 use serde_json::{Value, json};
 
 use super::{Jobs, bar, place};
@@ -32,7 +32,8 @@ Examples:
   leasehand fetch all:/etc/os-release out
   leasehand fetch role=web:/var/log/nginx logs --exclude '*.gz'
 
-A directory's contents go to DEST_DIR/HOST. Links are copied as links, and set-id bits are dropped.";
+A directory's contents go to DEST_DIR/HOST. Links are copied as links, holes and times are kept, and set-id bits
+are dropped.";
 
 /// Take a file or a tree from hosts, into DEST_DIR/HOST/
 #[derive(clap::Args)]
@@ -57,6 +58,8 @@ struct Fetching<'a> {
     cx: &'a Context,
     client: &'a Client,
     dest: &'a Path,
+    /// The same directory, by a path in which `unpack` meets no link that the user has chosen to trust.
+    real_dest: PathBuf,
     json_lines: bool,
     summary: RefCell<Summary>,
     /// What became of each ended job's output, as the fields to add to its JSON.
@@ -76,6 +79,8 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let mut fetch = Fetch::default();
     fetch.src = src.to_owned();
     fetch.excludes = args.jobs.exclude.clone();
+    fetch.follow_unsafe_links = args.jobs.follow_unsafe_links;
+    fetch.sparse = true;
     let workflow = args.jobs.workflow("fetch", target, Action::Fetch(fetch))?;
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
@@ -83,14 +88,20 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         return start.prepare(args.submission.show_plan(cx, &client, workflow)).await;
     }
     let dest = &args.dest_dir;
-    std::fs::create_dir_all(dest)
-        .map_err(|error| Failure::invalid(format!("cannot create {}: {error}", shown(dest))))?;
+    create_directories(dest, Links::on_client(args.jobs.follow_unsafe_links)).map_err(Failure::invalid)?;
+    let real_dest = match args.jobs.follow_unsafe_links {
+        true => {
+            dest.canonicalize().map_err(|error| Failure::invalid(format!("cannot open {}: {error}", shown(dest))))?
+        }
+        false => dest.clone(),
+    };
     let run = args.submission.submit(cx, &client, &mut start, workflow).await?.run;
     cx.console.note(Tone::Dim, format_args!("run {run}"));
     let fetching = Fetching {
         cx,
         client: &client,
         dest,
+        real_dest,
         json_lines: args.view.json_lines,
         summary: RefCell::default(),
         results: RefCell::default(),
@@ -163,9 +174,9 @@ impl Fetching<'_> {
         let size = output::extent(attempt, Stream::Stdout).map_or(0, |extent| extent.size);
         self.bytes.update(|(done, total)| (done, total.saturating_add(size)));
         let tell = |more| self.bytes.update(|(done, total)| (done + more, total));
-        match self.client.unpack_with(attempt, self.dest, tell).await {
+        match self.client.unpack_with(attempt, &self.real_dest, tell).await {
             Ok(fetched) => {
-                let (dir, files) = (shown(&fetched.dir), words::count(fetched.files, "file"));
+                let (dir, files) = (shown(&self.dest.join(attempt.host.as_str())), words::count(fetched.files, "file"));
                 if !self.cx.json {
                     console.say(format_args!("{}: {files} ({}) in {dir}", attempt.host, format_size(fetched.bytes)));
                 }

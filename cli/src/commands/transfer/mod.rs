@@ -7,6 +7,7 @@ pub mod sync;
 use std::time::Duration;
 
 use leasehand_client::{Action, Step, Workflow};
+use leasehand_model::syntax::target::split_at_colon;
 use leasehand_model::syntax::{Amount, Batches, parse_duration};
 use leasehand_tree::Excludes;
 
@@ -20,6 +21,9 @@ struct Jobs {
     /// Leave out paths that match, such as '*.log', cache/ or /etc/local.conf; repeat for more
     #[arg(long, value_name = "PATTERN", help_heading = None::<&str>)]
     exclude: Vec<String>,
+    /// Follow even a link of one user's that leads to something of another's
+    #[arg(long, help_heading = None::<&str>)]
+    follow_unsafe_links: bool,
     /// The user whose rights the transfer has on each host [default: the agent's]
     #[arg(long)]
     user: Option<String>,
@@ -59,7 +63,7 @@ impl Jobs {
 
 /// Splits `TARGET:PATH`. `form` is the whole command, for a message.
 fn place<'a>(text: &'a str, form: &str) -> Result<(&'a str, &'a str), Failure> {
-    let problem = match text.split_once(':') {
+    let problem = match split_at_colon(text) {
         None => "has no colon",
         Some(("", _)) => "has no target",
         Some((_, "")) => "has no path",

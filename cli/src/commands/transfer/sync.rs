@@ -1,11 +1,12 @@
 //! `leasehand sync`: uploads a file or tree, puts it on hosts, and says which of them changed.
 
 use std::cell::Cell;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use clap::ValueHint;
 use leasehand_client::{Action, Client, FileSync, JobState, RunId, Source, SourceOptions, SourceProgress, Upload};
-use leasehand_tree::shown;
+use leasehand_tree::{Links, shown};
 
 use super::{Jobs, bar, place};
 use crate::commands::run::start::Start;
@@ -22,6 +23,7 @@ const EXAMPLES: &str = "\
 Examples:
   leasehand sync motd all:/etc/motd
   leasehand sync site role=web:/srv/www --delete --exclude .git --owner www-data:www-data
+  leasehand sync site 'web-[01:10]:/srv/www' --delete --dry-run --diff
   leasehand sync app.conf.j2 'web-*:/etc/app.conf' --template --mode 0640 --batch 1,25%
 
 A directory's contents go to DEST. A file goes to DEST, or into it if that is a directory or ends in /.";
@@ -48,6 +50,21 @@ pub struct Args {
     /// Expand the files for each host, as in {{ host.name }}
     #[arg(long)]
     template: bool,
+    /// Ask each host what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print a unified diff of each text file that changes, with secrets masked
+    #[arg(long)]
+    diff: bool,
+    /// Let files and directories that exist keep their modes
+    #[arg(long)]
+    keep_modes: bool,
+    /// Write into files that exist instead of replacing them, as a bind mount needs; this is not atomic
+    #[arg(long)]
+    in_place: bool,
+    /// Read every file, and trust no remembered digest; this version always does
+    #[arg(long)]
+    checksum: bool,
     #[command(flatten)]
     jobs: Jobs,
     #[command(flatten)]
@@ -67,17 +84,32 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     sync.delete = args.delete;
     (sync.owner, sync.group) = args.owner.clone().unwrap_or_default();
     sync.excludes = args.jobs.exclude.clone();
+    sync.dry_run = args.dry_run;
+    sync.diff = args.diff;
+    sync.keep_modes = args.keep_modes;
+    sync.in_place = args.in_place;
+    sync.checksum = args.checksum;
+    sync.follow_unsafe_links = args.jobs.follow_unsafe_links;
     let mut workflow = args.jobs.workflow("sync", target, Action::default())?;
     workflow.templates = args.template;
 
     let mut start = Start::new(cx)?;
+    if args.delete
+        && let Some(warning) = rsync_warning(&args.src, dest)
+    {
+        cx.console.note(Tone::Warning, warning);
+        if !args.dry_run && !args.submission.plan {
+            let question = format!("delete everything else in {}?", shown(dest.as_ref()));
+            start.prepare(args.submission.confirm(&cx.console, &question)).await?;
+        }
+    }
     let client = start.prepare(cx.connect()).await?;
     let mut options = SourceOptions::default();
     options.excludes = sync.excludes.clone();
     options.template = args.template;
     sync.sources.push(match args.submission.plan {
-        true => start.prepare(examine(args.src.clone(), options)).await?,
-        false => start.prepare(upload(&cx.console, &client, &args.src, &options)).await?,
+        true => start.prepare(examine(args.src.clone(), options, sync.follow_unsafe_links)).await?,
+        false => start.prepare(upload(&cx.console, &client, &args.src, &options, sync.follow_unsafe_links)).await?,
     });
     workflow.steps[0].action = Action::Sync(sync);
     if args.submission.plan {
@@ -87,12 +119,30 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let code =
         start.follow_or_detach(&client, &submitted, (!args.submission.detach).then_some(&args.view), None).await?;
     if !args.submission.detach && !cx.json {
-        summarise(&cx.console, &client, submitted.run).await;
+        summarise(&cx.console, &client, submitted.run, args.dry_run).await;
     }
     Ok(code)
 }
 
-async fn upload(console: &Console, client: &Client, src: &Path, options: &SourceOptions) -> Result<Source, Failure> {
+/// With rsync, `site` and `/srv/` name `/srv/site`. Here they name `/srv` itself, which `--delete` would clear.
+fn rsync_warning(src: &Path, dest: &str) -> Option<String> {
+    let name = src.file_name().filter(|name| src.as_os_str().as_bytes().ends_with(name.as_bytes()))?;
+    (dest.ends_with('/') && src.is_dir()).then(|| {
+        let (src, dest, name) = (shown(src), shown(dest.as_ref()), shown(name.as_ref()));
+        format!(
+            "warning: unlike rsync, this puts the contents of {src} in {dest} itself, and deletes everything else \
+             there; for rsync's meaning write {dest}{name}, and to confirm this one write {src}/"
+        )
+    })
+}
+
+async fn upload(
+    console: &Console,
+    client: &Client,
+    src: &Path,
+    options: &SourceOptions,
+    unsafe_links: bool,
+) -> Result<Source, Failure> {
     let sent = Cell::new(None);
     let tell = |news: SourceProgress<'_>| match news {
         SourceProgress::Skipped(path) => {
@@ -106,13 +156,15 @@ async fn upload(console: &Console, client: &Client, src: &Path, options: &Source
         Some((_, 0)) => String::new(),
         Some((done, total)) => format!("uploading {}", bar::line(done, total)),
     };
-    Ok(bar::showing(console, text, client.source_with(src, options, tell)).await?)
+    Ok(bar::showing(console, text, client.source_following(src, options, unsafe_links, tell)).await?)
 }
 
 /// Reads the source as an upload would, for a plan, and sends nothing.
-async fn examine(src: PathBuf, options: SourceOptions) -> Result<Source, Failure> {
-    let scan =
-        tokio::task::spawn_blocking(move || leasehand_tree::sync::scan(&src, &options.excludes, options.template));
+async fn examine(src: PathBuf, options: SourceOptions, unsafe_links: bool) -> Result<Source, Failure> {
+    let links = Links::on_client(unsafe_links);
+    let scan = tokio::task::spawn_blocking(move || {
+        leasehand_tree::sync::scan(&src, links, &options.excludes, options.template)
+    });
     let scan = scan.await.map_err(Failure::internal)?.map_err(Failure::invalid)?;
     let mut source = Source::default();
     source.tree = Upload::new(leasehand_transport::fingerprint(&scan.manifest), scan.manifest.len() as u64);
@@ -121,7 +173,7 @@ async fn examine(src: PathBuf, options: SourceOptions) -> Result<Source, Failure
 }
 
 /// The run has ended and been reported, so a failure here changes no exit code.
-async fn summarise(console: &Console, client: &Client, run: RunId) {
+async fn summarise(console: &Console, client: &Client, run: RunId, dry_run: bool) {
     let jobs = match client.run_with_jobs(&run.to_string()).await {
         Ok((_, jobs)) => jobs,
         Err(error) => return console.note(Tone::Warning, format_args!("cannot tell which hosts changed: {error}")),
@@ -134,7 +186,8 @@ async fn summarise(console: &Console, client: &Client, run: RunId) {
         0 => String::new(),
         count => format!(" ({})", words::some_of(&names, SHOWN_HOSTS, count)),
     };
-    console.note(Tone::Plain, format_args!("{} changed{which}, {} unchanged", names.len(), unchanged.len()));
+    let (verb, end) = if dry_run { ("would change", "; this was a dry run") } else { ("changed", "") };
+    console.note(Tone::Plain, format_args!("{} {verb}{which}, {} unchanged{end}", names.len(), unchanged.len()));
 }
 
 /// Hosts refuse the root by any name. This spares a run for the plain ones.

@@ -1,6 +1,7 @@
 //! What `sync` leaves on hosts, and what it says.
 
 mod breaks;
+mod metadata;
 mod scale;
 mod storage;
 
@@ -64,12 +65,12 @@ pub fn odd_tree(cluster: &Cluster) {
     }
 }
 
-async fn sync(cluster: &Cluster, src: &str, dest: &str, options: &[&str]) -> Output {
+pub async fn sync(cluster: &Cluster, src: &str, dest: &str, options: &[&str]) -> Output {
     cluster.cli(["sync", src, &format!("h1:{}", cluster.sandbox.work(dest))]).args(options).run().await
 }
 
 /// The lines of a sync that succeeds, with paths counted from the working directory.
-async fn changes(cluster: &Cluster, src: &str, dest: &str, options: &[&str]) -> Vec<String> {
+pub async fn changes(cluster: &Cluster, src: &str, dest: &str, options: &[&str]) -> Vec<String> {
     let output = sync(cluster, src, dest, options).await.exits(0);
     let line = |line: &str| line.strip_prefix("h1: ").unwrap().replace(&cluster.sandbox.work(""), "");
     let lines: Vec<_> = output.sorted_lines().into_iter().map(line).collect();
@@ -77,11 +78,11 @@ async fn changes(cluster: &Cluster, src: &str, dest: &str, options: &[&str]) -> 
     lines
 }
 
-async fn source(cluster: &Cluster, src: &str) -> Source {
+pub async fn source(cluster: &Cluster, src: &str) -> Source {
     cluster.client.source(cluster.sandbox.work(src), &SourceOptions::default()).await.unwrap()
 }
 
-fn step(cluster: &Cluster, source: Source, dest: &str) -> Step {
+pub fn step(cluster: &Cluster, source: Source, dest: &str) -> Step {
     let (mut sync, mut step) = (FileSync::default(), Step::default());
     (sync.sources, sync.dest) = (vec![source], cluster.sandbox.work(dest));
     step.action = Action::Sync(sync);

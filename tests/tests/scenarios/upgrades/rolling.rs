@@ -70,6 +70,30 @@ async fn a_single_controller_is_upgraded_and_taken_back_under_a_running_workflow
     site.assert_nothing_was_lost_or_repeated().await;
 }
 
+#[tokio::test]
+async fn a_dry_run_never_reaches_the_release_and_a_plain_transfer_still_does() {
+    let Some(old) = old_binaries() else { return };
+    let mut cluster = Cluster::builder().binaries(&old).lease(LEASE).start().await;
+    let (src, dest) = (cluster.sandbox.write("src", "text"), cluster.sandbox.work("dest"));
+    let sync = cluster.cli(["sync", &src, &format!("h1:{dest}"), "--wait-online", "1m"]);
+    let dry_run = sync.clone().args(["--dry-run"]);
+    let refused = dry_run.run().await.says("the controller does not know this request; upgrade it");
+    assert!(!refused.status.success());
+
+    install_on_controller(&mut cluster, 0, &binaries()).await;
+    dry_run.run().await.exits(1).says("the agent of h1 does not know the feature");
+    assert!(!Path::new(&dest).exists());
+    sync.args(["--checksum", "--follow-unsafe-links"]).run().await.exits(0);
+    let fetch = cluster.cli(["fetch", &format!("h1:{dest}"), "--wait-online", "1m"]);
+    fetch.clone().args(["from-old"]).run().await.exits(0);
+
+    install(&mut cluster.agents[0], &binaries()).await;
+    fetch.args(["by-old"]).installed_in(&old).run().await.exits(0);
+    assert_eq!(["from-old/h1/dest", "by-old/h1/dest"].map(|name| cluster.sandbox.read(name)), ["text"; 2]);
+    cluster.controllers[0].stop().await.exits(0);
+    cluster.controllers[0].launch.clone().installed_in(&old).run().await.exits(2).says("has format 2");
+}
+
 /// A cluster that the old release set up, with a workflow that the old CLI submitted and still follows.
 struct Site {
     follower: Process,

@@ -1,0 +1,119 @@
+//! Shows how a file's content changes, as a unified diff.
+
+use std::fmt::Write;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use leasehand_model::syntax::format_size;
+use similar::udiff::UnifiedHunkHeader;
+use similar::{Algorithm, capture_diff_slices_deadline, group_diff_ops};
+
+use super::redact::Redactor;
+use crate::dir::HeldFile;
+use crate::{Result, shown};
+
+/// The largest file, old or new, that is compared line by line.
+pub const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Once a job's diffs have this size, it shows no more.
+const MAX_TOTAL_BYTES: usize = 16 << 20;
+/// After this long on one file, the diff is still right, but may be longer than it need be.
+const PATIENCE: Duration = Duration::from_secs(1);
+const CONTEXT_LINES: usize = 3;
+
+/// Renders the diffs of one job.
+pub struct TextDiffer {
+    redactor: Redactor,
+    rendered_bytes: usize,
+}
+
+impl TextDiffer {
+    pub fn new(secret_digests: &[u8]) -> Result<TextDiffer> {
+        Ok(TextDiffer { redactor: Redactor::decode(secret_digests)?, rendered_bytes: 0 })
+    }
+
+    /// Returns the diff, or a line that says why there is none. `new` is `None` if the file is too large.
+    pub fn render(&mut self, path: &Path, old: Option<&HeldFile>, new: Option<&[u8]>) -> String {
+        let text = self.try_render(&shown(path), old, new).unwrap_or_else(|why| format!("no diff: {why}\n"));
+        self.rendered_bytes += text.len();
+        text
+    }
+
+    fn try_render(&self, path: &str, held: Option<&HeldFile>, new: Option<&[u8]>) -> Result<String, String> {
+        if self.rendered_bytes >= MAX_TOTAL_BYTES {
+            return Err(format!("this job has shown its limit of {}", format_size(MAX_TOTAL_BYTES as u64)));
+        }
+        let too_large = || format!("the file is larger than the limit of {}", format_size(MAX_FILE_BYTES));
+        let (new, mut old) = (new.ok_or_else(too_large)?, Vec::new());
+        if let Some(held) = held {
+            let read =
+                File::open(held.proc_path()).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut old));
+            read.map_err(|cause| format!("cannot read the old file: {cause}"))?;
+        }
+        if old.len() as u64 > MAX_FILE_BYTES {
+            return Err(too_large());
+        } else if old.contains(&0) || new.contains(&0) {
+            return Err("the file is binary".into());
+        }
+        let (hunks, old_path) = (self.hunks(&old, new), if held.is_some() { path } else { "/dev/null" });
+        Ok(if hunks.is_empty() { hunks } else { format!("--- {old_path}\n+++ {path}\n{hunks}") })
+    }
+
+    /// Lines are masked after they are compared, so that a secret that changes still shows as a change.
+    fn hunks(&self, old: &[u8], new: &[u8]) -> String {
+        let [old, new] = [old, new].map(|text| Vec::from_iter(text.split_inclusive(|byte| *byte == b'\n')));
+        let operations = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
+        let mut text = String::new();
+        for hunk in group_diff_ops(operations, CONTEXT_LINES) {
+            _ = writeln!(text, "{}", UnifiedHunkHeader::new(&hunk));
+            for change in hunk.iter().flat_map(|operation| operation.iter_changes(&old, &new)) {
+                let (line, end) = match change.value().strip_suffix(b"\n") {
+                    Some(line) => (line, "\n"),
+                    None => (change.value(), "\n\\ No newline at end of file\n"),
+                };
+                _ = write!(text, "{}{}{end}", change.tag(), escaped(&self.redactor.mask(line)));
+            }
+        }
+        text
+    }
+}
+
+/// Anybody who can write a file could otherwise move the reader's cursor, and hide a part of the diff.
+fn escaped(line: &[u8]) -> String {
+    let mut text = String::new();
+    for chunk in line.utf8_chunks() {
+        for letter in chunk.valid().chars() {
+            if letter.is_control() && letter != '\t' { text.extend(letter.escape_default()) } else { text.push(letter) }
+        }
+        chunk.invalid().iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sync::digest_secrets;
+
+    #[test]
+    fn line_ends_and_control_characters_are_visible() {
+        let hunks = TextDiffer::new(&[]).unwrap().hunks(b"same\na\r\nend", b"same\na\n\x1b[8m\tcaf\xe9\n");
+        let expected = "@@ -1,3 +1,3 @@\n same\n-a\\r\n-end\n\\ No newline at end of file\n+a\n+\\u{1b}[8m\tcaf\\xe9\n";
+        assert_eq!(hunks, expected);
+    }
+
+    #[test]
+    fn a_secret_that_changes_shows_as_a_change() {
+        let differ = TextDiffer::new(&digest_secrets([&b"first"[..], b"second"], &[1])).unwrap();
+        assert_eq!(differ.hunks(b"key=first\n", b"key=second\n"), "@@ -1 +1 @@\n-key=***\n+key=***\n");
+    }
+
+    #[test]
+    fn a_job_shows_no_diff_past_its_limit() {
+        let (mut differ, line) = (TextDiffer::new(&[]).unwrap(), vec![b'x'; MAX_FILE_BYTES as usize]);
+        let texts = Vec::from_iter((0..17).map(|_| differ.render("f".as_ref(), None, Some(&line))));
+        assert!(texts[15].starts_with("--- /dev/null\n+++ f\n"));
+        assert_eq!(texts[16], "no diff: this job has shown its limit of 16MiB\n");
+    }
+}
