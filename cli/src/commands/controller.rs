@@ -52,10 +52,10 @@ pub struct Args {
     /// Take events as HTTPS posts on this HOST:PORT [default: off]
     #[arg(long, env = "LEASEHAND_WEBHOOK", value_name = "ADDR", requires = "webhook_token_file")]
     webhook: Option<String>,
-    /// A file with the secret that posts must carry, as a bearer token or a basic password
+    /// A file with the secret that posts must carry, or be signed with
     #[arg(long, env = "LEASEHAND_WEBHOOK_TOKEN_FILE", value_name = "FILE", requires = "webhook")]
     webhook_token_file: Option<PathBuf>,
-    /// Makes a post's tag from its `body` and `path` [default: webhook/PATH]
+    /// Makes a post's tag from its `body`, `path` and `event_type` [default: webhook/PATH, plus a forge's event type]
     #[arg(long, env = "LEASEHAND_WEBHOOK_TAG", value_name = "TEMPLATE", requires = "webhook")]
     webhook_tag: Option<String>,
     /// The webhook's certificate chain, in PEM [default: the controller's own]

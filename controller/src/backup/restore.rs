@@ -87,10 +87,12 @@ pub async fn restore(settings: &Settings, file: &Path, leave_etcd: bool) -> anyh
     let ended_runs = backup.records.iter().filter(|record| is_unfinished(record)).count();
     let contents = renew(settings, backup.head, backup.records, generation)?;
 
-    let marker = marker::fresh(&cluster, generation, etcd);
+    // The records may use features, so the store must go on refusing the controllers that lack them.
+    let marker = Marker { format: backup.marker.format, ..marker::fresh(&cluster, generation, etcd) };
     let target = Target::claim(&*store, &marker).await?;
     let replace = async {
-        blobs.put(marker::BLOB, marker.encode_to_vec().into()).await?;
+        let of_blobs = Marker { format: layout::FORMAT, ..marker.clone() };
+        blobs.put(marker::BLOB, of_blobs.encode_to_vec().into()).await?;
         archive_events(backup.events, &archive).await?;
         target.clear().await?;
         target.fill(contents).await?;
