@@ -20,7 +20,7 @@ use crate::exit::{Code, Failure, Kind};
 use crate::signals::{self, StopSignals};
 
 const SUMMARY: &str = "Run a command or a shell on one host, as ssh would";
-const USAGE: &str = "leasehand ssh [SSH OPTIONS] [USER@]HOST [COMMAND]...";
+const USAGE: &str = "leasehand ssh [SSH OPTIONS] [USER@]HOST [SSH OPTIONS] [COMMAND]...";
 const EXAMPLES: &str = "\
 Examples:
   leasehand ssh web-1
@@ -32,7 +32,7 @@ if the host is unreachable or lost. On a terminal, Enter ~ . ends the session.
 
 It honours -l, -t, -T, -n, -e, -q, -s sftp, and -o with User, HostName, RequestTTY, RemoteCommand, StdinNull, SetEnv,
 SendEnv, EscapeChar or ConnectTimeout. It refuses forwarding, and ignores what only concerns ssh's own connection.
---profile and --controller go before the host.";
+Options, --profile and --controller among them, go before or after the host, and end at the command or at --.";
 
 /// What ssh exits with when the fault is not the command's.
 const FAULT: Code = Code::Foreign(255);

@@ -60,13 +60,22 @@ pub fn parse(words: Vec<OsString>) -> Result<Request, String> {
     let mut words = words.into_iter().peekable();
     let mut options =
         Options { escape: Some(b'~'), send_env: vec!["LANG".into(), "LC_*".into()], ..Options::default() };
-    while let Some(word) = words.next_if(|word| word.len() > 1 && word.starts_with('-')) {
+    // As in OpenSSH, options may stand on both sides of the host. They end at the command's first word, or at `--`.
+    let (mut host, mut has_ended) = (None, false);
+    while let Some(word) = words.next_if(|word| host.is_none() || (!has_ended && is_option(word))) {
+        if has_ended || !is_option(&word) {
+            host = Some(options.take_destination(&word));
+            if has_ended {
+                words.next_if_eq("--");
+            }
+            continue;
+        }
         let mut value = |flag: &str, attached: &str| match attached {
             "" => words.next().ok_or_else(|| format!("{flag} needs a value")),
             _ => Ok(attached.to_owned()),
         };
         match word.split_once('=').unwrap_or((&word, "")) {
-            ("--", "") => break,
+            ("--", "") => has_ended = true,
             ("--help" | "-h", _) => return Ok(Request::Help),
             (flag @ "--profile", attached) => options.profile = Some(value(flag, attached)?),
             (flag @ "--proxy", attached) => options.proxy = Some(value(flag, attached)?),
@@ -89,9 +98,12 @@ pub fn parse(words: Vec<OsString>) -> Result<Request, String> {
             }
         }
     }
-    let destination = words.next().ok_or("name a host, as in `leasehand ssh web-1`; --help says more")?;
-    words.next_if_eq("--");
-    options.finish(&destination, words.collect::<Vec<_>>().join(" "))
+    let host = host.ok_or("name a host, as in `leasehand ssh web-1`; --help says more")?;
+    options.finish(&host, words.collect::<Vec<_>>().join(" "))
+}
+
+fn is_option(word: &str) -> bool {
+    word.len() > 1 && word.starts_with('-')
 }
 
 impl Options {
@@ -181,14 +193,20 @@ impl Options {
         Ok(())
     }
 
-    fn finish(mut self, destination: &str, command: String) -> Result<Request, String> {
+    /// Returns the host. A user in it counts as a setting at that place: after an earlier `-l`, and before a later one.
+    fn take_destination(&mut self, destination: &str) -> String {
         let url = destination.strip_prefix("ssh://").map(|rest| rest.split([':', '/']).next().unwrap_or(rest));
         let destination = url.unwrap_or(destination);
         let (user, host) = destination.rsplit_once('@').unwrap_or(("", destination));
-        self.host = if self.host.is_empty() { host.into() } else { self.host.replace("%h", host) };
-        if self.user.is_empty() {
+        if self.user.is_empty() && !user.is_empty() {
             self.user = user.into();
+            self.given.insert("user".into());
         }
+        host.into()
+    }
+
+    fn finish(mut self, host: &str, command: String) -> Result<Request, String> {
+        self.host = if self.host.is_empty() { host.into() } else { self.host.replace("%h", host) };
         match (self.subsystem, &*command) {
             (true, "sftp") => self.command = format!("exec /bin/sh -c '{SFTP}'"),
             (true, other) => return Err(format!("-s: the only subsystem is sftp, not {other:?}")),
@@ -246,8 +264,20 @@ mod tests {
     }
 
     #[test]
-    fn options_end_at_the_host() {
-        assert_eq!(session("a@b@h|-l|-t|--profile").command, "-l -t --profile");
+    fn options_may_follow_the_host_and_the_first_user_holds() {
+        let after = session("h|-l|app|-tt|-o|HostName=%h.lan|--profile|p|id|-un");
+        assert_eq!((&*after.user, &*after.host, &*after.command), ("app", "h.lan", "id -un"));
+        assert_eq!((after.tty, after.profile.as_deref()), (Tty::Force, Some("p")));
+        assert_eq!((&*session("a@h|-l|b").user, &*session("-l|b|a@h").user), ("a", "b"));
+        assert_eq!(session("h|-s|sftp").command, session("-s|h|sftp").command);
+        assert!(read("h|-L|80:db:80").unwrap_err().contains("port forwarding"));
+    }
+
+    #[test]
+    fn options_end_at_the_command_or_at_two_dashes() {
+        assert_eq!(session("h|ls|-l|-t|--profile").command, "ls -l -t --profile");
+        assert_eq!((&*session("--|h|-l|x").command, &*session("h|-t|--|-l|--").command), ("-l x", "-l --"));
+        assert_eq!((&*session("--|-h|--|ls").host, &*session("--|h|--|ls").command), ("-h", "ls"));
         assert_eq!(session("a@b@h|--|ls|--|x").command, "ls -- x");
         assert_eq!((&*session("a@b@h").user, &*session("ssh://git@h:22").host), ("a@b", "h"));
     }
