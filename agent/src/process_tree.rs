@@ -43,6 +43,11 @@ impl Process {
         Process::of(self.pid) == Some(self)
     }
 
+    /// A zombie still exists, and is not alive.
+    pub fn is_alive(self) -> bool {
+        ProcessInfo::read(self.pid).is_some_and(|row| row.process == self && !row.dead)
+    }
+
     /// A descriptor that becomes readable when the process ends.
     pub fn open(self) -> Result<OwnedFd, Errno> {
         let pidfd = pidfd_open(Pid::from_raw(self.pid).ok_or(Errno::SRCH)?, PidfdFlags::empty())?;
