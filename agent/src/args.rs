@@ -7,6 +7,8 @@ use leasehand_model::limits::MAX_SLOTS;
 use leasehand_model::syntax::parse_size;
 
 const MIN_SPOOL_LIMIT: u64 = 64 << 10;
+/// Linux starts no program with a variable of this size.
+const TOO_LONG_VARIABLE: usize = 128 << 10;
 
 /// Runs jobs on this host for a Leasehand cluster.
 #[derive(clap::Parser)]
@@ -70,6 +72,14 @@ pub struct Args {
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
     pub reboot_command: Option<String>,
 
+    /// A variable for every job and session that does not set it itself; repeat it for more
+    #[arg(long, env = "LEASEHAND_JOB_ENV", hide_env_values = true, value_name = "NAME=VALUE", value_parser = variable)]
+    pub job_env: Vec<(String, String)>,
+
+    /// A directory of files and programs that give this host's `fact.local.*`
+    #[arg(long, env = "LEASEHAND_FACTS_DIR", value_name = "DIR")]
+    pub facts_dir: Option<PathBuf>,
+
     /// Let this group's members use `emit` on this host, as well as root and the agent's own user
     #[arg(long, env = "LEASEHAND_EMIT_GROUP", value_name = "GROUP")]
     pub emit_group: Option<String>,
@@ -90,6 +100,20 @@ pub enum Command {
 
 fn address(text: &str) -> Result<String, leasehand_transport::AddressError> {
     leasehand_transport::parse_address(text)
+}
+
+fn variable(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("it has no `=`; write NAME=VALUE")?;
+    let name = name.trim();
+    if name.is_empty() || name.contains(char::is_whitespace) || text.contains('\0') {
+        Err("write NAME=VALUE, with no space in the name and no NUL".into())
+    } else if name.starts_with("LEASEHAND_") {
+        Err("variables that start with LEASEHAND_ are Leasehand's own".into())
+    } else if text.len() >= TOO_LONG_VARIABLE {
+        Err("a variable must be shorter than 128KiB".into())
+    } else {
+        Ok((name.into(), value.into()))
+    }
 }
 
 fn spool_limit(text: &str) -> Result<u64, String> {

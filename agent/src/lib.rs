@@ -22,6 +22,7 @@ mod address_book;
 mod args;
 mod attempt;
 mod bulk;
+mod children;
 mod clock;
 mod disk;
 mod drain;
@@ -45,11 +46,11 @@ mod users;
 use std::convert::Infallible;
 use std::path::Path;
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use leasehand_model::limits::MAX_SLOTS;
 use leasehand_transport::Proxy;
-use rustix::process::WaitOptions;
 use tokio::signal::unix::{SignalKind, signal};
 
 pub use args::{Args, Cli, Command};
@@ -64,6 +65,9 @@ use crate::state_dir::StateDir;
 
 /// How long a stop waits for a spawn or a write that is under way.
 const STOP_WAIT: Duration = Duration::from_secs(2);
+/// How long the first attach waits for facts programs. With jobs to look after, whose lease is running, it is brief.
+const FACTS_WAIT: Duration = Duration::from_secs(2);
+const FACTS_WAIT_WITH_JOBS: Duration = Duration::from_millis(100);
 
 /// Runs an agent in the foreground until TERM or INT. Jobs carry on after it returns.
 /// With a subcommand, it runs that instead.
@@ -113,11 +117,12 @@ fn claim_and_serve(args: &Args) -> Result<(), Fatal> {
     let stopped = runtime.block_on(async {
         let catch = |kind| signal(kind).map_err(|error| Fatal::System("catch signals", error));
         let (mut term, mut int) = (catch(SignalKind::terminate())?, catch(SignalKind::interrupt())?);
+        let exits = children::exits();
         tokio::select! {
             _ = term.recv() => {}
             _ = int.recv() => {}
-            () = reap(catch(SignalKind::child())?) => {}
-            Err(error) = serve(&state.path, args) => return Err(error),
+            () = children::reap(catch(SignalKind::child())?, &exits) => {}
+            Err(error) = serve(&state.path, args, exits.clone()) => return Err(error),
         }
         tracing::info!("stopping; running jobs carry on");
         Ok(())
@@ -127,10 +132,11 @@ fn claim_and_serve(args: &Args) -> Result<(), Fatal> {
     stopped
 }
 
-async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
+async fn serve(dir: &Path, args: &Args, exits: children::Exits) -> Result<Infallible, Fatal> {
     let proxy = Proxy::parse(args.proxy.as_deref().unwrap_or_default())?;
     let boot = facts::boot_id()?;
-    let facts = Facts::gather(&boot);
+    let facts = Arc::new(Facts::new(&boot, dir.into(), args.facts_dir.clone(), exits));
+    supervisor::warn_of_mistakes_in_login_files();
     let slots = args.slots.unwrap_or_else(|| (4 * facts::cpus()).clamp(16, MAX_SLOTS));
     let mut manager = AttemptManager::open(Journal::open(dir, boot)?, dir.into(), args).await?;
     let mut tasks = tokio::task::JoinSet::new();
@@ -141,15 +147,11 @@ async fn serve(dir: &Path, args: &Args) -> Result<Infallible, Fatal> {
     tasks.spawn(async move {
         tokio::join!(context.supervisors.release_when_idle(), context.journal.remove_spares_when_idle());
     });
+    let watched = facts.clone();
+    tasks.spawn(async move { watched.keep_current().await });
     let relay = args.relay.as_deref().map(|address| Relay::start(address, proxy.clone())).transpose()?;
     let link = manager.run_until(ControlLink::prepare(dir.into(), args, proxy, relay)).await??;
-    link.serve(&mut manager, slots, facts).await
-}
-
-/// Reaps supervisors and, when the agent is PID 1, every orphan.
-async fn reap(mut exits: tokio::signal::unix::Signal) {
-    loop {
-        while let Ok(Some(_)) = rustix::process::wait(WaitOptions::NOHANG) {}
-        exits.recv().await;
-    }
+    let patience = if manager.has_attempts() { FACTS_WAIT_WITH_JOBS } else { FACTS_WAIT };
+    manager.run_until(facts.wait_until_gathered(patience)).await?;
+    link.serve(&mut manager, slots, &facts).await
 }

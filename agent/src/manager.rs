@@ -56,6 +56,7 @@ impl AttemptManager {
             spool_limit,
             open_files,
             reboot_command,
+            job_env: args.job_env.iter().cloned().collect(),
         });
         let mut manager =
             AttemptManager { state, context, attempts: BTreeMap::new(), tasks: JoinSet::new(), results: received };
@@ -67,6 +68,10 @@ impl AttemptManager {
             manager.spawn_attempt(found.id, Origin::Recovered(Box::new(found)));
         }
         Ok(manager)
+    }
+
+    pub fn has_attempts(&self) -> bool {
+        !self.attempts.is_empty()
     }
 
     pub fn attempt(&self, id: AttemptId) -> Option<Arc<Attempt>> {

@@ -155,7 +155,9 @@ impl Agent {
                         AgentAction::Spawn(start) => self.end(start.attempt, Ending::Exited),
                         AgentAction::Kill(attempt, ending) => self.end(attempt, ending),
                         AgentAction::Abandon(_) => break 'linked,
-                        AgentAction::Send(FromAgent::Hello(_)) | AgentAction::Extend(_) | AgentAction::Forget(_) => {}
+                        AgentAction::Send(FromAgent::Hello(_) | FromAgent::Facts(_))
+                        | AgentAction::Extend(_)
+                        | AgentAction::Forget(_) => {}
                     }
                 }
             }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::time::Duration;
 
-use leasehand_client::{Attempt, Ending, Job, JobCounts, JobState, Outcome, Timestamp};
+use leasehand_client::{Attempt, Ending, Host, HostState, Job, JobCounts, JobState, Outcome, Timestamp};
+use leasehand_model::link::{CLOCK_SKEW_FACT, FAILED_FILES_FACT, FULL_DISKS_FACT};
 use leasehand_model::syntax::format_age;
 
 pub fn now() -> Timestamp {
@@ -47,6 +49,20 @@ pub fn quoted(text: &str) -> String {
 
 pub fn labels(labels: &BTreeMap<String, String>) -> String {
     labels.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+}
+
+/// What a host says is wrong with it. Of a host that is gone, that is no longer known.
+pub fn host_warnings(host: &Host) -> Vec<String> {
+    if matches!(host.state, HostState::Offline | HostState::Revoked) {
+        return Vec::new();
+    }
+    let clock = host.facts.get(CLOCK_SKEW_FACT).and_then(|seconds| seconds.parse::<i64>().ok()).map(|seconds| {
+        let direction = if seconds < 0 { "behind" } else { "ahead" };
+        format!("clock {} {direction}", format_age(Duration::from_secs(seconds.unsigned_abs())))
+    });
+    let disks = host.facts.get(FULL_DISKS_FACT).map(|paths| format!("disk full: {paths:.300}"));
+    let facts = host.facts.get(FAILED_FILES_FACT).map(|files| format!("no facts from {files:.300}"));
+    [clock, disks, facts].into_iter().flatten().collect()
 }
 
 /// `2 succeeded, 1 failed`.

@@ -34,6 +34,7 @@ interface BriefHost {
   running: number;
   since: Time;
   conflict: boolean;
+  warnings: string[];
 }
 
 interface Host extends Omit<BriefHost, "os" | "conflict"> {

@@ -6,12 +6,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use crate::limits::MARGIN;
-use crate::link::{Closing, FromAgent, Hello, HostEvent, HostMessage, LeaderMessage, SessionAction, ToAgent, Welcome};
+use crate::limits::{MARGIN, MAX_FACTS_BYTES};
+use crate::link::{
+    Closing, FromAgent, Hello, HostEvent, HostMessage, LeaderMessage, SessionAction, ToAgent, Welcome, facts_size,
+};
 use crate::{HostName, Moment, SessionId};
 
 /// Attaches put to the leader at once. The rest wait here, so that a reconnecting fleet cannot swamp it.
 const MAX_ATTACHES_IN_FLIGHT: usize = 256;
+/// Each change of a host's facts is a write to the store, so one host's are passed on no more often than this.
+const FACTS_INTERVAL: Duration = Duration::from_secs(1);
 
 /// What the gateway's driver must do, in order.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +61,16 @@ pub struct Gateway {
 struct Session {
     host: HostName,
     phase: Phase,
+    /// Absent while the facts of its `Hello` stand.
+    changed_facts: Option<Box<ChangedFacts>>,
+}
+
+#[derive(Default)]
+struct ChangedFacts {
+    facts: BTreeMap<String, String>,
+    /// Whether the leader has yet to be told.
+    owed: bool,
+    not_before: Moment,
 }
 
 enum Phase {
@@ -71,7 +85,8 @@ impl Gateway {
     /// A stream from the host that holds `key` has sent its `Hello`.
     pub fn handle_hello(&mut self, host: HostName, key: String, hello: Box<Hello>) -> SessionId {
         self.last_session.0 += 1;
-        self.sessions.insert(self.last_session, Session { host, phase: Phase::Attaching { key, hello } });
+        self.sessions
+            .insert(self.last_session, Session { host, phase: Phase::Attaching { key, hello }, changed_facts: None });
         self.queued.insert(self.last_session);
         self.admit();
         self.last_session
@@ -79,7 +94,7 @@ impl Gateway {
 
     /// A message has arrived from an agent. It is ignored unless the session holds an epoch and its stream is open.
     pub fn handle_message(&mut self, now: Moment, id: SessionId, message: FromAgent) {
-        let Some(Session { phase: Phase::Granted { lease, deadline, open: true, pending_ack }, .. }) =
+        let Some(Session { phase: Phase::Granted { lease, deadline, open: true, pending_ack }, changed_facts, .. }) =
             self.sessions.get_mut(&id)
         else {
             return;
@@ -98,8 +113,14 @@ impl Gateway {
             // Thousands of reports may queue for the leader, and a host can send any size, so each is truncated before
             // it is queued.
             FromAgent::Report(report) => self.notify(id, HostEvent::Report(Box::new(report.bounded()))),
-            FromAgent::Hello(_) => {}
+            FromAgent::Facts(facts) if facts_size(&facts) <= MAX_FACTS_BYTES => {
+                let changed = changed_facts.get_or_insert_default();
+                changed.facts = facts;
+                changed.owed = true;
+            }
+            FromAgent::Facts(_) | FromAgent::Hello(_) => {}
         }
+        self.pass_on_facts(now, id);
     }
 
     /// The stream has closed. Its epoch, if it has one, runs on until it is silent or replaced.
@@ -196,7 +217,7 @@ impl Gateway {
 
     fn welcome(&mut self, now: Moment, host: HostName, id: SessionId, welcome: Welcome) {
         let open = match self.sessions.get(&id).map(|session| &session.phase) {
-            Some(Phase::Granted { open: true, .. }) => return,
+            Some(Phase::Granted { open: true, .. }) => return self.repeat_facts(id),
             Some(Phase::Granted { open: false, .. }) => return self.notify(id, HostEvent::Detached),
             // The welcome starts the agent's lease just as an acknowledgement renews it, so it too is sent only while
             // the registration is confirmed.
@@ -216,9 +237,27 @@ impl Gateway {
         let deadline = now + (welcome.lease + MARGIN);
         self.deadlines.insert((deadline, id));
         let phase = Phase::Granted { lease: welcome.lease, deadline, open, pending_ack: None };
-        self.sessions.insert(id, Session { host, phase });
+        self.sessions.insert(id, Session { host, phase, changed_facts: None });
         if !open {
             self.notify(id, HostEvent::Detached);
+        }
+    }
+
+    /// Tells the leader of changed facts. Those that must wait go with a later heartbeat, which needs no timer.
+    fn pass_on_facts(&mut self, now: Moment, id: SessionId) {
+        let changed = self.sessions.get_mut(&id).and_then(|session| session.changed_facts.as_mut());
+        if let Some(changed) = changed.filter(|changed| changed.owed && now >= changed.not_before) {
+            changed.owed = false;
+            changed.not_before = now + FACTS_INTERVAL;
+            let event = HostEvent::Facts(changed.facts.clone());
+            self.notify(id, event);
+        }
+    }
+
+    /// A repeated welcome means a new link, and what was sent on the last one may have been lost.
+    fn repeat_facts(&mut self, id: SessionId) {
+        if let Some(changed) = self.sessions.get_mut(&id).and_then(|session| session.changed_facts.as_mut()) {
+            changed.owed = true;
         }
     }
 
@@ -254,5 +293,42 @@ impl Gateway {
         {
             self.actions.push(GatewayAction::Notify(HostMessage { host: session.host.clone(), session: id, event }));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The value of each change of facts that the gateway has passed on since the last call.
+    fn passed_on(gateway: &mut Gateway) -> Vec<String> {
+        let value = |action| match action {
+            GatewayAction::Notify(HostMessage { event: HostEvent::Facts(facts), .. }) => facts.into_values().next(),
+            _ => None,
+        };
+        gateway.take_actions().into_iter().filter_map(value).collect()
+    }
+
+    #[test]
+    fn changed_facts_are_bounded_in_size_and_rate_and_repeated_on_a_new_link() {
+        let (mut gateway, host) = (Gateway::default(), "h".parse::<HostName>().unwrap());
+        gateway.handle_confirmed(Moment(0), Moment(0), Duration::from_secs(60));
+        gateway.handle_link(true);
+        let session = gateway.handle_hello(host.clone(), String::new(), Box::default());
+        let welcome = LeaderMessage { host, session, action: SessionAction::Welcome(Welcome::default()) };
+        gateway.handle_leader_message(Moment(0), welcome.clone());
+        let facts = |value: &str| FromAgent::Facts([("key".into(), value.into())].into());
+
+        for value in ["first", "second", "third", &"x".repeat(MAX_FACTS_BYTES)] {
+            gateway.handle_message(Moment(10), session, facts(value));
+        }
+        assert_eq!(passed_on(&mut gateway), ["first"]);
+        for now in [2_000, 4_000] {
+            gateway.handle_message(Moment(now), session, FromAgent::Heartbeat(now));
+        }
+        assert_eq!(passed_on(&mut gateway), ["third"]);
+        gateway.handle_leader_message(Moment(5_000), welcome);
+        gateway.handle_message(Moment(6_000), session, FromAgent::Heartbeat(6_000));
+        assert_eq!(passed_on(&mut gateway), ["third"]);
     }
 }

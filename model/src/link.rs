@@ -12,6 +12,18 @@ use crate::limits::{MAX_DETAIL_BYTES, MAX_INLINE_ATTEMPT, MAX_INLINE_OUTPUT, MAX
 use crate::secret::Delivery;
 use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, SessionId, Term};
 
+/// The seconds by which a host's wall clock is ahead of its controller's, with a sign. Absent while it is about right.
+pub const CLOCK_SKEW_FACT: &str = "clock_skew";
+/// A path on each of a host's file systems that is full. Absent while none is.
+pub const FULL_DISKS_FACT: &str = "full_disks";
+/// The files in a host's `--facts-dir` that give no facts because of a fault. Absent while there is none.
+pub const FAILED_FILES_FACT: &str = "failed_facts";
+
+/// What a host's facts count for against [`MAX_FACTS_BYTES`](crate::limits::MAX_FACTS_BYTES).
+pub fn facts_size(facts: &BTreeMap<String, String>) -> usize {
+    facts.iter().map(|(key, value)| key.len() + value.len() + 8).sum()
+}
+
 /// One boot of one agent state directory. An attempt that was given to an instance can exist nowhere else, so the
 /// leader repeats a start order only to the same instance.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -132,6 +144,8 @@ pub enum FromAgent {
     /// Carries the agent's own clock, which the acknowledgement echoes.
     Heartbeat(u64),
     Report(Box<Report>),
+    /// All of the host's facts, of which some have changed since its `Hello`. It is sent only after the `Welcome`.
+    Facts(BTreeMap<String, String>),
 }
 
 /// From a gateway to an agent. The `Welcome` comes first, and acknowledges the `Hello`.
@@ -164,6 +178,8 @@ pub enum HostEvent {
     /// The session was silent for lease + margin, and will never be acknowledged again.
     Silent,
     Report(Box<Report>),
+    /// The host's facts are now these. The gateway repeats the latest to each new leader.
+    Facts(BTreeMap<String, String>),
 }
 
 /// From the leader to a gateway, about one host.

@@ -27,6 +27,9 @@ pub const RENEW_HEADER: &str = "leasehand-renew";
 /// The header that marks an UNAVAILABLE as one for a request that certainly had no effect.
 pub const NOT_APPLIED_HEADER: &str = "leasehand-not-applied";
 
+/// The response header that tells an agent the address of a session's client.
+pub const SSH_CLIENT_HEADER: &str = "leasehand-ssh-client";
+
 /// The largest piece of an ssh session's input or output that passes between a controller and an agent.
 pub const SSH_PIECE_BYTES: usize = 64 << 10;
 

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use leasehand_model::link::{Start, Task};
 use leasehand_model::{Content, Ending};
 use leasehand_proto::Wire;
 use prost::Message;
-use rustix::fs::MemfdFlags;
+use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::Attempt;
@@ -152,6 +152,7 @@ impl Attempt {
             }
             Some(Task::Ssh(login)) => {
                 let (ours, theirs) = Box::pin(self.open_ssh_session(login)).await?;
+                start.env.extend(ours.connection().map(|value| ("SSH_CONNECTION".into(), value)));
                 stdin = Some(theirs.into());
                 service = Service::Ssh(Box::new(ours));
                 start.stdin = None;
@@ -161,7 +162,7 @@ impl Attempt {
             Some(Task::Unknown) => return Err("this agent does not know that kind of step; upgrade it".into()),
         }
         if let Some(content) = &start.stdin {
-            let file = self.file(content).await;
+            let file = self.file(content).await.and_then(|file| read_only(&file).map_err(|error| error.to_string()));
             stdin = Some(file.map_err(|cause| format!("cannot provide the job's standard input: {cause}"))?);
         }
         if start.stdin.is_some() || matches!(start.task, Some(Task::Script(_) | Task::Ssh(_))) {
@@ -206,6 +207,9 @@ impl Attempt {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let (ours, theirs) = rustix::net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         start.stdin = None;
+        for (name, value) in &context.job_env {
+            start.env.entry(name.clone()).or_insert_with(|| value.clone());
+        }
         let user = start.user.clone();
         let assignment = Assignment {
             start: start.to_wire(),
@@ -234,11 +238,19 @@ fn reboot(command: Option<&str>) -> Vec<String> {
     command.map_or_else(|| vec!["reboot".into()], |text| vec!["/bin/sh".into(), "-c".into(), text.into()])
 }
 
+/// A file in memory that nobody can change, even by opening it again through /proc.
 fn memory_file(bytes: &[u8]) -> io::Result<File> {
-    let mut file = File::from(rustix::fs::memfd_create(c"leasehand", MemfdFlags::CLOEXEC)?);
+    let mut file = File::from(rustix::fs::memfd_create(c"leasehand", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     file.write_all(bytes)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
     file.rewind()?;
     Ok(file)
+}
+
+/// The descriptor that filled a job's input is open for writing. With that, the job could fill the agent's disk or
+/// memory in the agent's name, past any quota of its own. A file with no name can be opened again only through /proc.
+fn read_only(file: &File) -> io::Result<File> {
+    File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ mod sync_proxy;
 mod trace;
 mod upload;
 
+use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -41,6 +42,8 @@ pub struct AttemptContext {
     /// The limit on open files that jobs get.
     pub open_files: Option<u64>,
     pub reboot_command: Option<String>,
+    /// Variables for every job that does not set them itself.
+    pub job_env: BTreeMap<String, String>,
 }
 
 /// How an attempt came to this agent process: by a start order, or from the journal.

@@ -15,13 +15,15 @@ use super::Attempt;
 use super::supervisor_socket::SupervisorSocket;
 use crate::messages::{AttemptSpec, AttemptStatus, JobProcesses, Record, STREAMS, StreamProgress};
 use crate::process_tree::{self, Process, ProcessInfo};
-use crate::supervisor::outputs;
+use crate::supervisor::JobDir;
 use crate::{clock, disk, spool};
 
 /// How much of a process's environment is searched for the marker.
 const MAX_ENVIRONMENT_BYTES: u64 = 4 << 20;
-/// The search normally repeats when a process exits. This is the fallback for one that cannot be signalled or watched.
+/// The search normally repeats when a process exits. This is the fallback for one that cannot be signalled.
 const RESCAN_INTERVAL: Duration = Duration::from_secs(1);
+/// How often a process is looked for where it cannot be watched, as before Linux 5.3, which has no pidfds.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The search for one job's processes after its supervisor, which was their subreaper, has died.
 ///
@@ -60,7 +62,7 @@ impl Attempt {
             search.end_all(kill_at).await;
         }
         let marker = spec.marker.clone();
-        disk::run(move || outputs::discard(&marker)).await;
+        disk::run(move || JobDir::discard(&marker)).await;
         let detail = match processes {
             Some(_) => "the job's supervisor was killed",
             None => "the agent or the job's supervisor died before the job started",
@@ -175,6 +177,10 @@ async fn exit_of(process: Process) {
     match process.open().map(Receiver::from_owned_fd_unchecked) {
         Ok(Ok(pidfd)) => drop(pidfd.readable().await),
         Err(Errno::SRCH) => {}
-        _ => tokio::time::sleep(RESCAN_INTERVAL).await,
+        _ => {
+            while process.is_alive() {
+                tokio::time::sleep(POLL_INTERVAL).await;
+            }
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! Carries an ssh job's streams between its descriptors and its client. Nothing of them touches the disk.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
@@ -10,7 +11,7 @@ use futures::future::join_all;
 use leasehand_model::{Ending, Login};
 use leasehand_proto::v1::ssh_output::Body as Up;
 use leasehand_proto::v1::ssh_request::Body as Down;
-use leasehand_proto::{SSH_PIECE_BYTES, SSH_WINDOW, Wire, v1};
+use leasehand_proto::{SSH_CLIENT_HEADER, SSH_PIECE_BYTES, SSH_WINDOW, Wire, v1};
 use leasehand_transport::{Backoff, explain};
 use rustix::io::Errno;
 use tokio::io::Interest;
@@ -18,12 +19,12 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout};
 use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Code, Streaming};
+use tonic::{Code, Response, Streaming};
 
 use super::Attempt;
 use crate::drain::DrainBudget;
 use crate::messages::AttemptStatus;
-use crate::ssh_stdio;
+use crate::{facts, ssh_stdio};
 
 const TRIES: usize = 3;
 const BACKLOG: usize = 4;
@@ -35,15 +36,28 @@ pub struct SshSession {
     input: Option<AsyncFd<OwnedFd>>,
     outputs: Vec<AsyncFd<OwnedFd>>,
     _socket: UnixStream,
+    /// As the client's controller sees it. One of the first release does not say.
+    client: Option<SocketAddr>,
 }
 
 struct Outbound(mpsc::Sender<v1::SshOutput>);
+
+impl SshSession {
+    /// The value of `SSH_CONNECTION`: the client's address and port, then the host's. No port of the host takes part.
+    pub fn connection(&self) -> Option<String> {
+        let client = self.client?;
+        let host = facts::addresses().next().unwrap_or(Ipv4Addr::LOCALHOST.into());
+        Some(format!("{} {} {host} 0", client.ip().to_canonical(), client.port()))
+    }
+}
 
 impl Attempt {
     /// Connects to the session's client, and creates the job's pipes or terminal. Also returns the socket that passes
     /// those to the supervisor, as its standard input. If the client cannot be reached, the job is not started.
     pub(super) async fn open_ssh_session(&self, login: &Login) -> Result<(SshSession, OwnedFd), String> {
-        let (inbound, outbound) = self.rendezvous(login).await?;
+        let (response, outbound) = self.rendezvous(login).await?;
+        let client = response.metadata().get(SSH_CLIENT_HEADER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let inbound = response.into_inner();
         #[allow(unsafe_code)]
         // SAFETY: an `SshSession` only reads, writes and drops its descriptors.
         let register = |end| unsafe { registered(end) };
@@ -51,7 +65,14 @@ impl Attempt {
             let (near, far) = ssh_stdio::create(login.terminal)?;
             let outputs = near.outputs.into_iter().map(register).collect::<Result<_, _>>()?;
             Ok((
-                SshSession { inbound, outbound, input: Some(register(near.input)?), outputs, _socket: near.socket },
+                SshSession {
+                    inbound,
+                    outbound,
+                    input: Some(register(near.input)?),
+                    outputs,
+                    _socket: near.socket,
+                    client,
+                },
                 far,
             ))
         };
@@ -108,7 +129,7 @@ impl Attempt {
 
     /// Opens the stream on which a controller pairs this attempt with its waiting client. If the client has gone, this
     /// kills the attempt and never returns; `launch` sees the kill and drops the future.
-    async fn rendezvous(&self, login: &Login) -> Result<(Streaming<v1::SshRequest>, Outbound), String> {
+    async fn rendezvous(&self, login: &Login) -> Result<(Response<Streaming<v1::SshRequest>>, Outbound), String> {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(1));
         let mut cause = String::new();
         for _ in 0..TRIES {
@@ -119,7 +140,7 @@ impl Attempt {
                 .await;
             let route = self.context.bulk.route().await;
             match route.call(|mut client| async move { client.converse(ReceiverStream::new(messages)).await }).await {
-                Ok(response) => return Ok((response.into_inner(), outbound)),
+                Ok(response) => return Ok((response, outbound)),
                 Err(status) if status.code() == Code::NotFound => {
                     self.kill(Ending::Cancelled);
                     return std::future::pending().await;

@@ -76,7 +76,7 @@ impl ControlLink {
         Ok(ControlLink { dir, token, identity, backoff: address_book.backoff(), address_book, relay, refusal: None })
     }
 
-    pub async fn serve(mut self, manager: &mut AttemptManager, slots: u32, facts: Facts) -> Result<Infallible, Fatal> {
+    pub async fn serve(mut self, manager: &mut AttemptManager, slots: u32, facts: &Facts) -> Result<Infallible, Fatal> {
         let mut tasks = tokio::task::JoinSet::new();
         tasks.spawn(self.identity.keep_saved(self.dir.clone()));
         let mut refused = false;
@@ -84,15 +84,8 @@ impl ControlLink {
             let (address, channel) = manager.run_until(self.connect()).await??;
             let began = clock::now();
             let (bulk, name) = (manager.context.bulk.clone(), self.name()?);
-            let session = Session::open(
-                manager,
-                &self.identity,
-                self.address_book.given(),
-                &address,
-                channel,
-                slots,
-                facts.current(),
-            );
+            let session =
+                Session::open(manager, &self.identity, self.address_book.given(), &address, channel, slots, facts);
             let (disconnect, lease) = tokio::select! {
                 ended = session.run() => ended?,
                 never = self.update_relay(&address, name, refused.then_some(&bulk)) => match never {},

@@ -1,12 +1,12 @@
 //! One control stream: it feeds the agent's state machine, and sends what that decides.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, PollNext};
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::link::{FromAgent, ToAgent, Welcome};
+use leasehand_model::{Moment, Timestamp};
 use leasehand_proto::v1::agent_message::Body as Up;
 use leasehand_proto::v1::agents_client::AgentsClient;
 use leasehand_proto::v1::gateway_message::Body as Down;
@@ -21,6 +21,7 @@ use tonic::{Code, Status};
 use crate::bulk::BulkRoute;
 use crate::clock::{self, NEVER};
 use crate::error::Fatal;
+use crate::facts::{FactFeed, Facts};
 use crate::identity::Identity;
 use crate::manager::AttemptManager;
 
@@ -32,8 +33,8 @@ const MAX_READS: usize = 2 * leasehand_model::limits::MAX_SLOTS as usize;
 /// One control stream, from its attach to its end.
 ///
 /// [`Session::open`] queues the attach, and nothing is sent until [`Session::run`]. The session never waits to send: a
-/// message that does not fit its queue is dropped, and the protocol repeats it. Its tasks (renewal, and reads of live
-/// output) are aborted when it ends.
+/// message that does not fit its queue is dropped, and the protocol repeats it. Its tasks (renewal, changes of
+/// facts, and reads of live output) are aborted when it ends.
 pub struct Session<'a> {
     manager: &'a mut AttemptManager,
     identity: &'a Identity,
@@ -48,6 +49,9 @@ pub struct Session<'a> {
     /// The lease's length, once the attach has been answered.
     lease: Option<Duration>,
     tasks: JoinSet<()>,
+    facts: &'a Facts,
+    /// When the attach was made, and the facts that it carried, until it has been answered.
+    attaching: Option<(Moment, FactFeed)>,
 }
 
 /// Why a session ended.
@@ -65,10 +69,11 @@ impl<'a> Session<'a> {
         address: &'a str,
         channel: Channel,
         slots: u32,
-        facts: BTreeMap<String, String>,
+        facts: &'a Facts,
     ) -> Session<'a> {
         let ((urgent, first), (queue, second)) = (mpsc::channel(4), mpsc::channel(MAX_QUEUED));
-        let hello = manager.state.attach(clock::now(), clock::micros(), slots, facts);
+        let (now, mut feed) = (clock::now(), facts.feed());
+        let hello = manager.state.attach(now, clock::micros(), slots, feed.current());
         let attach = v1::Attach {
             protocol: Build::OURS.newest,
             oldest_protocol: Build::OURS.oldest,
@@ -83,7 +88,20 @@ impl<'a> Session<'a> {
         let call = async move { client.link(outbound).await.map(tonic::Response::into_inner) };
         let inbound = stream::once(call).try_flatten().boxed();
         let route = BulkRoute::new(address.into(), identity.clone());
-        Session { manager, identity, given, address, inbound, urgent, queue, route, lease: None, tasks: JoinSet::new() }
+        Session {
+            manager,
+            identity,
+            given,
+            address,
+            inbound,
+            urgent,
+            queue,
+            route,
+            lease: None,
+            tasks: JoinSet::new(),
+            facts,
+            attaching: Some((now, feed)),
+        }
     }
 
     /// Returns why it ended, and the length of the lease if one was granted.
@@ -107,8 +125,8 @@ impl<'a> Session<'a> {
             let send = |message| match message {
                 FromAgent::Heartbeat(beat) => post(&self.urgent, Up::Heartbeat(beat)),
                 FromAgent::Report(report) => post(&self.queue, Up::Report(report.to_wire())),
-                // `open` has sent the only one.
-                FromAgent::Hello(_) => {}
+                // `open` has sent the only hello, and facts do not come from the state machine.
+                FromAgent::Hello(_) | FromAgent::Facts(_) => {}
             };
             if let Some(why) = self.manager.apply_actions(send) {
                 break Disconnect::Broken(why.into());
@@ -120,6 +138,14 @@ impl<'a> Session<'a> {
     }
 
     fn handle(&mut self, message: v1::GatewayMessage) -> Result<(), WireError> {
+        let asked = match message.body {
+            Some(Down::Attached(_)) => self.attaching.as_ref().map(|(sent, _)| *sent),
+            Some(Down::Ack(echo)) => Some(Moment(echo)),
+            _ => None,
+        };
+        if let Some((asked, wall_ms)) = asked.zip(message.wall_ms) {
+            self.facts.compare_clock(asked, Timestamp(wall_ms));
+        }
         match message.body {
             Some(Down::Attached(attached)) if self.lease.is_none() => self.handle_attached(attached)?,
             Some(Down::Ack(echo)) => self.manager.state.handle_message(clock::now(), ToAgent::Ack(echo)),
@@ -150,6 +176,9 @@ impl<'a> Session<'a> {
         let renew_in = Duration::from_millis(attached.renew_in_ms);
         self.tasks.spawn(self.identity.clone().keep_renewed(self.address.into(), renew_in));
         self.tasks.spawn(self.route.clone().close_when_idle());
+        if let Some((_, feed)) = self.attaching.take() {
+            self.tasks.spawn(feed.send_changes(self.queue.clone()));
+        }
         Ok(())
     }
 

@@ -17,8 +17,8 @@ pub struct Account {
     pub shell: PathBuf,
     /// The agent runs as this user too.
     pub is_agents: bool,
-    uid: Uid,
-    gid: Gid,
+    pub uid: Uid,
+    pub gid: Gid,
 }
 
 impl Account {
@@ -41,6 +41,14 @@ impl Account {
         Ok(Account { name, home: or(home, "/"), shell: or(shell, "/bin/sh"), is_agents: uid == own, uid, gid })
     }
 
+    /// Gives this process the user's supplementary groups. It is the first step of becoming the user.
+    pub fn join_groups(&self) -> Result<(), Failure> {
+        if self.is_agents {
+            return Ok(());
+        }
+        users::join_groups_of(&self.name, self.gid).map_err(|error| Failure::CannotBecome(self.name.clone(), error))
+    }
+
     /// Gives `files` to the user, and then drops this process's rights for good. The uid changes last, because each of
     /// the steps before it needs root.
     pub fn assume(&self, files: &[BorrowedFd<'_>]) -> Result<(), Failure> {
@@ -49,7 +57,6 @@ impl Account {
         }
 
         let refused = |error| Failure::CannotBecome(self.name.clone(), error);
-        users::join_groups_of(&self.name, self.gid).map_err(refused)?;
         for file in files {
             std::os::unix::fs::fchown(file, Some(self.uid.as_raw()), None)?;
         }

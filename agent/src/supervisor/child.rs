@@ -16,10 +16,11 @@ use rustix::pipe::PipeFlags;
 use rustix::process::Pid;
 
 use super::account::Account;
+use super::environment::Variables;
 use super::outputs::OutputFile;
 use super::script::ScriptFile;
 use super::transfer::{self, TransferError};
-use super::{environment, sys};
+use super::{environment, limits_conf, sys};
 use crate::journal::Entry;
 use crate::messages::{JobProcesses, Record};
 use crate::process_tree::Process;
@@ -51,6 +52,8 @@ pub enum Failure {
     NoInterpreter(PathBuf),
     #[error("the program {0:?} is not executable: {1}")]
     NotExecutable(PathBuf, io::Error),
+    #[error("cannot run the program {0:?}: its user has as many processes as `nproc` in limits.conf allows")]
+    TooManyProcesses(String),
     #[error("cannot run the program {0:?}: {1}")]
     Exec(String, io::Error),
     #[error("cannot save the script on the host: {0}")]
@@ -86,7 +89,9 @@ impl Child {
                 }
                 let Err(failure) = prepare(start, entry, supervisor, stdio, output, script.as_ref())
                     // SAFETY: this is the child, which has one thread.
-                    .and_then(|account| unsafe { become_job(start, &account, output, script) });
+                    .and_then(|(account, variables)| unsafe {
+                        become_job(start, &account, &variables, output, script)
+                    });
                 let _ = File::from(error_writer).write_all(failure.to_string().as_bytes());
             }));
             std::process::exit(127);
@@ -103,6 +108,7 @@ impl Child {
 }
 
 /// What any kind of step needs: afterwards this process is the job's user, in its directory, on its descriptors.
+/// Returns that user, and the variables for the job's program.
 fn prepare(
     start: &Start,
     entry: &Entry,
@@ -110,7 +116,7 @@ fn prepare(
     stdio: [OwnedFd; 3],
     output: &OutputFile,
     script: Option<&ScriptFile>,
-) -> Result<Account, Failure> {
+) -> Result<(Account, Variables), Failure> {
     let login = if let Some(Task::Ssh(login)) = &start.task { Some(login) } else { None };
     // The job gets its own process group, or its `kill 0` would hit the supervisor. With a terminal it needs a whole
     // session, because only a session leader can acquire a controlling terminal.
@@ -126,8 +132,14 @@ fn prepare(
     sys::reset_signals()?;
     let [stdin, stdout, stderr] = &stdio;
     let account = Account::find(&start.user)?;
+    let variables = environment::of(start, &account, output.path());
+    account.join_groups()?;
+    // A transfer is the agent's own code, which a limit on threads, memory or file sizes would kill half way.
+    if !matches!(start.task, Some(Task::Sync(_) | Task::Fetch(_))) {
+        limits_conf::apply(&account);
+    }
     // Without owning its pipes, a job could not open /dev/stdout.
-    let files = [stdout.as_fd(), stderr.as_fd(), output.as_fd()].into_iter().chain(script.map(AsFd::as_fd));
+    let files = [stdout.as_fd(), stderr.as_fd()].into_iter().chain(output.descriptors()).chain(script.map(AsFd::as_fd));
     account.assume(&Vec::from_iter(files.chain(login.map(|_| stdin.as_fd()))))?;
     rustix::stdio::dup2_stdin(stdin)
         .and_then(|()| rustix::stdio::dup2_stdout(stdout))
@@ -140,7 +152,7 @@ fn prepare(
     if !start.cwd.is_empty() {
         std::env::set_current_dir(&start.cwd).map_err(|error| Failure::Directory(start.cwd.clone(), error))?;
     }
-    Ok(account)
+    Ok((account, variables))
 }
 
 /// # Safety
@@ -150,6 +162,7 @@ fn prepare(
 unsafe fn become_job(
     start: &Start,
     account: &Account,
+    variables: &Variables,
     output: &OutputFile,
     script: Option<ScriptFile>,
 ) -> Result<Infallible, Failure> {
@@ -163,18 +176,18 @@ unsafe fn become_job(
         (Some(Task::Script(Content::Inline(text))), Some(file)) => {
             [file.write(text).map_err(Failure::Script)?, start.argv.clone()].concat()
         }
-        (Some(Task::Ssh(login)), _) => return log_in(login, start, account, output),
+        (Some(Task::Ssh(login)), _) => return log_in(login, account, variables),
         (None | Some(Task::Reboot), _) => start.argv.clone(),
         (Some(Task::Script(_) | Task::Refuse(_) | Task::Unknown), _) => {
             return Err(io::Error::from(io::ErrorKind::Unsupported).into());
         }
     };
     let (program, arguments) = argv.split_first().ok_or(Failure::NoProgram(String::new()))?;
-    execute(Command::new(program).args(arguments), start, account, output)
+    execute(Command::new(program).args(arguments), variables)
 }
 
 /// Runs the user's own shell as sshd would. A dash before its name makes it a login shell.
-fn log_in(login: &Login, start: &Start, account: &Account, output: &OutputFile) -> Result<Infallible, Failure> {
+fn log_in(login: &Login, account: &Account, variables: &Variables) -> Result<Infallible, Failure> {
     let (mut shell, name) = (Command::new(&account.shell), account.shell.file_name().unwrap_or_default());
     match &*login.command {
         "" => shell.arg0(format!("-{}", name.display())),
@@ -183,7 +196,7 @@ fn log_in(login: &Login, start: &Start, account: &Account, output: &OutputFile) 
     if let Ok(terminal) = rustix::termios::ttyname(io::stdin(), []) {
         shell.env("SSH_TTY", &*terminal.to_string_lossy());
     }
-    execute(&mut shell, start, account, output)
+    execute(&mut shell, variables)
 }
 
 /// Runs a built-in job in this process, and exits. There is no exec, because the job's user may not be allowed to run
@@ -203,20 +216,14 @@ unsafe fn in_process(work: impl FnOnce() -> Result<(), TransferError>) -> ! {
     std::process::exit(i32::from(!matches!(done, Ok(Ok(())))))
 }
 
-fn execute(
-    command: &mut Command,
-    start: &Start,
-    account: &Account,
-    output: &OutputFile,
-) -> Result<Infallible, Failure> {
-    let variables = environment::of(start, account, output.path());
-    let error = command.envs(&variables).exec();
-    Err(diagnose(&command.get_program().to_string_lossy(), environment::path(&variables), error))
+fn execute(command: &mut Command, variables: &Variables) -> Result<Infallible, Failure> {
+    let error = command.envs(variables).exec();
+    Err(diagnose(&command.get_program().to_string_lossy(), environment::path(variables), error))
 }
 
 /// An exec's own errors mislead: "not found" can mean the interpreter, and "denied" any directory of the path.
 fn diagnose(program: &str, path: &OsStr, error: io::Error) -> Failure {
-    use io::ErrorKind::{NotFound, PermissionDenied};
+    use io::ErrorKind::{NotFound, PermissionDenied, WouldBlock};
     let searched = !program.contains('/');
     let found = match searched {
         true => std::env::split_paths(path).map(|dir| dir.join(program)).find(|file| file.is_file()),
@@ -229,6 +236,7 @@ fn diagnose(program: &str, path: &OsStr, error: io::Error) -> Failure {
             Failure::NotOnPath(program.into(), path.display().to_string())
         }
         (NotFound, None) => Failure::NoProgram(program.into()),
+        (WouldBlock, _) => Failure::TooManyProcesses(program.into()),
         _ => Failure::Exec(program.into(), error),
     }
 }

@@ -4,16 +4,17 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use leasehand_model::link::{Start, Task};
-use leasehand_model::{Ending, limits};
+use leasehand_model::{Content, Ending, limits};
 use leasehand_proto::Wire;
 use rustix::process::{Resource, Rlimit};
 
 use super::agent_socket::AgentSocket;
 use super::child::Child;
+use super::job_dir::JobDir;
 use super::mask::Mask;
 use super::outputs::OutputFile;
 use super::pump::Pumps;
-use super::script::{ScriptFile, ScriptPath};
+use super::script::ScriptFile;
 use super::watchdog::{JobEnd, Watchdog};
 use crate::journal::Entry;
 use crate::messages::{Assignment, AttemptStatus};
@@ -28,7 +29,6 @@ pub struct Job {
     drains: Drains,
     output: OutputFile,
     mask: Mask,
-    script: Option<ScriptPath>,
 }
 
 /// What reads the job's output.
@@ -77,10 +77,12 @@ impl Job {
         let mask = Mask::of(start.secrets.iter().map(|secret| &secret.value.0[..]));
         let watchdog = Watchdog::new(assignment.spec.clone(), assignment.lease.into())?;
         let mut pumps = Pumps::new(assignment.spec.spool_limit, start.max_output)?;
-        let output = OutputFile::create(&assignment.spec.marker, &entry.home)?;
-        let is_script = matches!(start.task, Some(Task::Script(_)));
-        let (file, script) =
-            is_script.then(|| ScriptFile::create(&assignment.spec.marker, &entry.home)).transpose()?.unzip();
+        let script_bytes =
+            if let Some(Task::Script(Content::Inline(text))) = &start.task { Some(text.len()) } else { None };
+        let marker = &assignment.spec.marker;
+        let dir = JobDir::create(marker, super::is_root(&start.user), script_bytes.unwrap_or(0), &entry.home)?;
+        let file = script_bytes.map(|_| ScriptFile::create(&dir)).transpose()?;
+        let output = OutputFile::create(dir, marker)?;
         let (stdio, leftovers) = if assignment.spec.ssh {
             let (stdio, leftovers) = ssh_stdio::receive(stdin)?;
             (stdio, Some(leftovers))
@@ -91,17 +93,17 @@ impl Job {
         };
         // SAFETY: the caller has no other thread, and the pumps start theirs only once the job is watched.
         let child = unsafe { Child::fork(&start, entry, socket.agent(), stdio, &output, file) }?;
-        Ok(Job { watchdog, child, drains: Drains { pumps, leftovers }, output, mask, script })
+        Ok(Job { watchdog, child, drains: Drains { pumps, leftovers }, output, mask })
     }
 
     /// Supervises the job to its end. Returns its final status, with secrets masked, and the readers of its pipes.
     pub fn wait(self, socket: &mut AgentSocket) -> io::Result<(AttemptStatus, Drains)> {
-        let Job { mut watchdog, child, mut drains, output, mask, script } = self;
+        let Job { mut watchdog, child, mut drains, output, mask } = self;
         let started = clock::now();
-        let JobEnd { mut ending, mut detail, exit, lease } = watchdog.watch(child.pid, socket, &mut drains.pumps)?;
+        let JobEnd { mut ending, mut detail, exit, lease } =
+            watchdog.watch(child.pid, socket, &mut drains.pumps, &output)?;
         let failure = child.failure();
         let runtime = clock::now().since(started);
-        drop(script);
         if let Err(error) = drains.pumps.drain()
             && ending == Ending::Exited
         {

@@ -10,10 +10,14 @@ mod account;
 mod agent_socket;
 mod child;
 mod environment;
+mod etc_environment;
+mod host_file;
 mod inbox;
 mod job;
+mod job_dir;
+mod limits_conf;
 mod mask;
-pub mod outputs;
+mod outputs;
 mod pool;
 mod pump;
 mod script;
@@ -33,7 +37,8 @@ use prost::Message;
 use self::agent_socket::AgentSocket;
 use self::inbox::Inbox;
 use self::job::Job;
-pub use self::pool::{Pool, Supervisor};
+pub use self::job_dir::JobDir;
+pub use self::pool::{Pool, Supervisor, inherited_variables};
 use crate::journal::Entry;
 use crate::messages::{Assignment, Record};
 
@@ -72,7 +77,17 @@ pub unsafe fn main() -> io::Result<()> {
 /// sudo on the strength of the password that the job before it gave. So only root, which has nothing to gain, may
 /// share.
 fn may_share(user: &str) -> bool {
+    is_root(user)
+}
+
+fn is_root(user: &str) -> bool {
     matches!(user, "" | "root") && rustix::process::geteuid().is_root()
+}
+
+/// Logs the lines of limits.conf and /etc/environment that jobs cannot use.
+pub fn warn_of_mistakes_in_login_files() {
+    limits_conf::warn_of_mistakes();
+    etc_environment::warn_of_mistakes();
 }
 
 /// Runs one job and records its end. If that succeeds, every thread that it started has been joined.

@@ -1,26 +1,52 @@
 //! The file named by `LEASEHAND_OUTPUT`, in which a job leaves `key=value` lines.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{File, OpenOptions};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use leasehand_model::limits::MAX_OUTPUTS_BYTES;
+
+use super::job_dir::JobDir;
 use super::mask::Mask;
+use super::sys;
 
-/// Directories that any user can reach, unlike the state directory. The first still has room when the disk is full.
-const SHARED_DIRS: [&str; 3] = ["/dev/shm", "/tmp", "/run"];
+/// The size at which the file is cut back while the job runs. It is usually in memory, which a job that sends its log
+/// there by mistake would otherwise fill.
+const MAX_FILE_BYTES: u64 = 1 << 20;
 
-/// An empty file that only its owner can use. It is removed when this is dropped.
+/// An empty file that only its owner can use. It is removed, with its directory, when this is dropped.
 pub struct OutputFile {
     path: PathBuf,
     file: File,
+    dir: JobDir,
 }
 
 impl OutputFile {
-    pub fn create(name: &str, last_resort: &Path) -> io::Result<OutputFile> {
-        create_private(name, last_resort).map(|(path, file)| OutputFile { path, file })
+    /// The agent knows a job's processes by the `marker` at the end of this file's path in their environment.
+    pub fn create(dir: JobDir, marker: &str) -> io::Result<OutputFile> {
+        dir.create_file(marker).map(|(path, file)| OutputFile { path, file, dir })
+    }
+
+    /// What the job's user must own.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.file.as_fd(), self.dir.as_fd()]
+    }
+
+    /// Cuts the file back if it is far past what will be read, and has this process sent [`sys::WRITE_SIGNAL`] at the
+    /// next write. Call it once the job has started, and again at each such signal. A job that leaves the file alone
+    /// thus costs nothing.
+    pub fn keep_bounded(&self) {
+        // Asking comes before looking, so that no write falls between the two.
+        sys::signal_next_write(self.dir.as_fd());
+        if self.path.symlink_metadata().is_ok_and(|named| named.is_file() && named.len() > MAX_FILE_BYTES)
+            && let Ok(file) = self.open(File::options().write(true))
+        {
+            // The byte past the limit is how `collect` knows that there was more.
+            let _ = file.set_len(MAX_OUTPUTS_BYTES as u64 + 1);
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -36,57 +62,31 @@ impl OutputFile {
         }
     }
 
-    /// Reads the file by its path, because tools such as `sed -i` replace it instead of writing to it.
-    ///
-    /// The job controls that path and this process may be root, so a link there could leak a file that the job cannot
-    /// read, and a FIFO could hang the supervisor. Only a regular file that belongs to the job's user is accepted.
     fn read(&self, max: usize) -> io::Result<Vec<u8>> {
-        let refused = || io::Error::other("it is no longer a plain file of the job's user");
         let named = self.path.symlink_metadata()?;
         if !named.is_file() {
-            return Err(refused());
+            return Err(not_plain());
         }
         let mut bytes = Vec::new();
         if named.len() > 0 {
-            let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-            let file = File::options().read(true).custom_flags(flags).open(&self.path)?;
-            let found = file.metadata()?;
-            if !found.is_file() || found.uid() != self.file.metadata()?.uid() {
-                return Err(refused());
-            }
-            file.take(max as u64 + 1).read_to_end(&mut bytes)?;
+            self.open(File::options().read(true))?.take(max as u64 + 1).read_to_end(&mut bytes)?;
         }
         Ok(bytes)
     }
-}
 
-impl AsFd for OutputFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+    /// Opens the file by its path, because tools such as `sed -i` replace it instead of writing to it.
+    ///
+    /// The job controls that path and this process may be root, so a link there could lead to a file that is closed to
+    /// the job, and a FIFO could hang the supervisor. Only a regular file that belongs to the job's user is accepted.
+    fn open(&self, options: &mut OpenOptions) -> io::Result<File> {
+        let file = options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY).open(&self.path)?;
+        let found = file.metadata()?;
+        if found.is_file() && found.uid() == self.file.metadata()?.uid() { Ok(file) } else { Err(not_plain()) }
     }
 }
 
-impl Drop for OutputFile {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
-    }
-}
-
-/// Makes an empty file that only its owner can use, where any user can reach it.
-pub(super) fn create_private(name: &str, last_resort: &Path) -> io::Result<(PathBuf, File)> {
-    let create = |dir: &Path| {
-        let path = dir.join(name);
-        File::options().write(true).create_new(true).mode(0o600).open(&path).map(|file| (path, file))
-    };
-    SHARED_DIRS.iter().find_map(|dir| create(dir.as_ref()).ok()).map_or_else(|| create(last_resort), Ok)
-}
-
-/// Removes the files of a supervisor that was killed.
-pub fn discard(name: &str) {
-    for dir in SHARED_DIRS {
-        let _ = fs::remove_file(Path::new(dir).join(name));
-        let _ = fs::remove_file(Path::new(dir).join(format!("{name}{}", super::script::SUFFIX)));
-    }
+fn not_plain() -> io::Error {
+    io::Error::other("it is no longer a plain file of the job's user")
 }
 
 fn parse(bytes: &[u8], max: usize, mask: &Mask) -> (BTreeMap<String, String>, String) {

@@ -127,7 +127,7 @@ impl Pool {
             .arg0(NAME)
             .arg(" ".repeat(TITLE_BYTES))
             .env_clear()
-            .envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))))
+            .envs(inherited_variables())
             .env(crate::emit::DIR_VARIABLE, &self.dir)
             .current_dir("/")
             .stdin(theirs)
@@ -140,4 +140,8 @@ impl Pool {
     fn lock_kept(&self) -> MutexGuard<'_, VecDeque<(Instant, Supervisor)>> {
         self.kept.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+pub fn inherited_variables() -> impl Iterator<Item = (&'static str, std::ffi::OsString)> {
+    INHERITED.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)))
 }

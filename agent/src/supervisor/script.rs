@@ -1,18 +1,12 @@
 //! The private file that holds a script, and the command that runs it.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::outputs;
-
-/// Added to the name of the job's output file.
-pub const SUFFIX: &str = ".script";
-
-/// Removes the file when it is dropped.
-pub struct ScriptPath(PathBuf);
+use super::job_dir::JobDir;
 
 /// The file, still empty. Only the child keeps it open, since a file that is open for writing cannot be executed.
 pub struct ScriptFile {
@@ -21,9 +15,8 @@ pub struct ScriptFile {
 }
 
 impl ScriptFile {
-    pub fn create(marker: &str, last_resort: &Path) -> io::Result<(ScriptFile, ScriptPath)> {
-        let (path, file) = outputs::create_private(&format!("{marker}{SUFFIX}"), last_resort)?;
-        Ok((ScriptFile { path: path.clone(), file }, ScriptPath(path)))
+    pub fn create(dir: &JobDir) -> io::Result<ScriptFile> {
+        dir.create_file("script").map(|(path, file)| ScriptFile { path, file })
     }
 
     /// Writes the script, and returns the words that run it.
@@ -47,11 +40,5 @@ impl ScriptFile {
 impl AsFd for ScriptFile {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
-    }
-}
-
-impl Drop for ScriptPath {
-    fn drop(&mut self) {
-        let _ = fs::remove_file(&self.0);
     }
 }

@@ -3,11 +3,15 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr;
 
 use nix::sys::signal::{SigHandler, SigSet, Signal};
 use nix::unistd::ForkResult;
 use rustix::process::{Pid, WaitOptions};
+
+/// What [`signal_next_write`] asks for. Its default action is none, so one that comes after the job's end is harmless.
+pub const WRITE_SIGNAL: Signal = Signal::SIGURG;
 
 /// Closes every descriptor from 3 up: those that the agent's own parent leaked, or those that an exec would close.
 ///
@@ -69,4 +73,22 @@ pub fn reset_for_reuse() -> bool {
     restored.is_ok()
         && rustix::process::wait(WaitOptions::NOHANG).err() == Some(rustix::io::Errno::CHILD)
         && SigSet::empty().thread_set_mask().is_ok()
+}
+
+/// Has the kernel signal this process once, when a file in `dir` is next written or moved there.
+///
+/// This is dnotify. inotify allows a user only 128 instances, where a host can have thousands of supervisors, and takes
+/// milliseconds to close one.
+pub fn signal_next_write(dir: BorrowedFd<'_>) {
+    // From <fcntl.h>, which the libc crate does not have in full.
+    const F_SETSIG: libc::c_int = 10;
+    const DN_MODIFY: libc::c_int = 0x2;
+    const DN_CREATE: libc::c_int = 0x4;
+    // SAFETY: both commands take an integer, and the descriptor is open.
+    unsafe {
+        // Without the first call the signal would be SIGIO, which kills.
+        if libc::fcntl(dir.as_raw_fd(), F_SETSIG, WRITE_SIGNAL as libc::c_int) == 0 {
+            libc::fcntl(dir.as_raw_fd(), libc::F_NOTIFY, DN_MODIFY | DN_CREATE);
+        }
+    }
 }

@@ -15,7 +15,9 @@ use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::agent_socket::AgentSocket;
+use super::outputs::OutputFile;
 use super::pump::Pumps;
+use super::sys;
 use crate::clock::{self, NEVER};
 use crate::messages::{AttemptSpec, AttemptStatus, Orders};
 use crate::process_tree;
@@ -59,7 +61,8 @@ impl Watchdog {
     /// From here on, every orphan among this process's descendants becomes its child.
     pub fn new(spec: AttemptSpec, lease: Lease) -> io::Result<Watchdog> {
         rustix::process::set_child_subreaper(Some(getpid()))?;
-        let caught = SigSet::from_iter([signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP]);
+        let caught =
+            SigSet::from_iter([signal::SIGCHLD, signal::SIGTERM, signal::SIGINT, signal::SIGHUP, sys::WRITE_SIGNAL]);
         caught.thread_block()?;
         let signals = SignalFd::with_flags(&caught, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Boottime, TimerfdFlags::CLOEXEC)?;
@@ -67,11 +70,18 @@ impl Watchdog {
     }
 
     /// Returns when `main` exits by itself or, after a stop has begun, when no descendant is left.
-    pub fn watch(&mut self, main: Pid, socket: &mut AgentSocket, pumps: &mut Pumps) -> io::Result<JobEnd> {
+    pub fn watch(
+        &mut self,
+        main: Pid,
+        socket: &mut AgentSocket,
+        pumps: &mut Pumps,
+        output: &OutputFile,
+    ) -> io::Result<JobEnd> {
+        output.keep_bounded();
         let (mut exit, mut status_owed, mut status_due) = (None, false, Moment(0));
         loop {
             // A job that has ended by itself is not stopped afterwards, so reaping comes before any reason to stop.
-            let told_to_stop = self.take_signals()?;
+            let told_to_stop = self.take_signals(output)?;
             let childless = reap(main, &mut exit)?;
             if let Some(exit) = exit.filter(|_| childless || self.stopping.is_none()) {
                 let (ending, detail) = match self.stopping.take() {
@@ -149,10 +159,15 @@ impl Watchdog {
     }
 
     /// Returns whether there was a TERM or INT among them.
-    fn take_signals(&self) -> io::Result<bool> {
-        let mut told_to_stop = false;
+    fn take_signals(&self, output: &OutputFile) -> io::Result<bool> {
+        let (mut told_to_stop, mut written) = (false, false);
         while let Some(caught) = self.signals.read_signal()? {
             told_to_stop |= matches!(caught.ssi_signo.cast_signed(), libc::SIGTERM | libc::SIGINT);
+            written |= caught.ssi_signo == sys::WRITE_SIGNAL as u32;
+        }
+        // This asks for the next such signal. Inside the loop, a job that writes without pause could keep it from ending.
+        if written {
+            output.keep_bounded();
         }
         Ok(told_to_stop)
     }

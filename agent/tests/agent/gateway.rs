@@ -105,7 +105,7 @@ impl Gateway {
 
     pub async fn send(&self, body: Down) {
         let link = self.until("a link", |state| state.link.clone()).await;
-        link.send(Ok(GatewayMessage { body: Some(body) })).await.unwrap();
+        link.send(Ok(GatewayMessage { body: Some(body), wall_ms: None })).await.unwrap();
     }
 
     pub async fn order(&self, command: order::Command) {
@@ -160,6 +160,7 @@ impl Gateway {
             }
             Up::Heartbeat(beat) => return Some(Down::Ack(beat)),
             Up::Report(report) => drop(state.reports.insert(report.attempt, report.outcome.unwrap())),
+            Up::Facts(_) => {}
             Up::Answer(answer) => drop(state.answers.insert(answer.id, answer)),
         }
         None
@@ -210,7 +211,7 @@ impl Agents for Service {
             while let Ok(Some(AgentMessage { body: Some(message) })) = inbound.message().await {
                 let attaching = matches!(message, Up::Attach(_));
                 if let Some(reply) = gateway.hear(message) {
-                    let _ = link.send(Ok(GatewayMessage { body: Some(reply) })).await;
+                    let _ = link.send(Ok(GatewayMessage { body: Some(reply), wall_ms: None })).await;
                 }
                 if attaching {
                     gateway.state().link = Some(link.clone());

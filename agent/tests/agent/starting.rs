@@ -40,8 +40,10 @@ async fn a_job_inherits_no_secret_descriptor_signal_setting_or_terminal() {
         .await;
     let environment = rig.run(rig.program(&["env"])).await;
     let names: Vec<_> = stdout(&environment).lines().filter_map(|line| Some(line.split_once('=')?.0)).collect();
-    let names: Vec<_> = names.into_iter().filter(|name| !["LANG", "TZ"].contains(name)).collect();
-    assert_eq!(names, ["HOME", "LEASEHAND_AGENT_DIR", "LEASEHAND_OUTPUT", "LOGNAME", "PATH", "SHELL", "USER"]);
+    let always = ["HOME", "LEASEHAND_AGENT_DIR", "LEASEHAND_OUTPUT", "LOGNAME", "PATH", "SHELL", "USER"];
+    let hosts_own = fs::read_to_string("/etc/environment").unwrap_or_default() + " LANG= TZ= XDG_RUNTIME_DIR=";
+    let is_hosts_own = |name: &&str| !always.contains(name) && hosts_own.contains(&format!("{name}="));
+    assert_eq!(Vec::from_iter(names.into_iter().filter(|name| !is_hosts_own(name))), always);
     let signals = rig.run(rig.program(&["grep", "-cE", "^Sig(Blk|Ign):.0+$", "/proc/self/status"])).await;
     assert_eq!(stdout(&signals), "2\n");
     assert_eq!(stdout(&rig.run(rig.program(&["ls", "/proc/self/fd"])).await), "0\n1\n2\n3\n");

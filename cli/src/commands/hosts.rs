@@ -11,7 +11,7 @@ Examples:
   leasehand hosts 'role=web&fact.os=debian' --names
   leasehand hosts db-1 --json
 
---json has every fact.";
+A column of warnings appears when a host has a skewed clock, a full disk or a broken facts file. --json has every fact.";
 
 /// List hosts
 #[derive(clap::Args)]
@@ -34,7 +34,9 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
         (false, false) => {
             let relayed = hosts.iter().any(|host| !host.via.is_empty());
             let headings = ["NAME", "STATE", "SINCE", "JOBS", "OS"].into_iter().chain(relayed.then_some("VIA"));
-            let mut table = Table::new(&headings.chain(["LABELS"]).collect::<Vec<_>>());
+            let warned = hosts.iter().any(|host| !words::host_warnings(host).is_empty());
+            let mut table =
+                Table::new(&headings.chain(["LABELS"]).chain(warned.then_some("WARNINGS")).collect::<Vec<_>>());
             for host in &hosts {
                 let via: Vec<_> = host.via.iter().map(|relay| relay.as_str()).collect();
                 let cells = [
@@ -45,7 +47,9 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
                     Cell::optional(host.facts.get("os")),
                 ];
                 let via = relayed.then(|| Cell::plain(via.join(",")));
-                table.row(cells.into_iter().chain(via).chain([Cell::plain(words::labels(&host.labels))]));
+                let labels = Cell::plain(words::labels(&host.labels));
+                let warnings = warned.then(|| Cell::toned(Tone::Warning, words::host_warnings(host).join("; ")));
+                table.row(cells.into_iter().chain(via).chain([labels]).chain(warnings));
             }
             table.print(console, "no hosts; `leasehand token create` makes a token for an agent to join with");
             for host in hosts.iter().filter(|host| !host.conflict.is_empty()) {

@@ -30,7 +30,11 @@ const COLUMNS = [
   {
     title: "Host",
     width: "minmax(11rem, 1.2fr)",
-    cell: ({ name, conflict }) => [h("b", {}, name), conflict && [" ", badge("failed", "conflict")]],
+    cell: ({ name, conflict, warnings }) => [
+      h("b", {}, name),
+      conflict && [" ", badge("failed", "conflict")],
+      warnings.length > 0 && [" ", badge("failed", "warning")],
+    ],
   },
   { title: "State", width: "7.5rem", cell: ({ state }) => badge(state) },
   { title: "Since", width: "6.5rem", cell: ({ since }) => dim(when(since)) },
@@ -138,7 +142,8 @@ function labels(host) {
 /** @param {BriefHost} host */
 function text(host) {
   const via = host.via.map((relay) => `via:${relay}`);
-  return [host.name, host.state, host.os, host.conflict ? "conflict" : "", ...via, ...labels(host)].join(" ");
+  const troubled = [host.conflict ? "conflict" : "", ...host.warnings.map((warning) => `warning ${warning}`)];
+  return [host.name, host.state, host.os, ...troubled, ...via, ...labels(host)].join(" ");
 }
 
 /** @param {Host} host */
@@ -148,6 +153,7 @@ function details(host) {
     Object.keys(values).length > 0 && [h("h3", {}, title), facts(Object.entries(values))];
   return [
     host.conflict && alarm("Conflict", host.conflict),
+    host.warnings.map((warning) => alarm("Warning", warning)),
     facts([
       ["State", badge(host.state)],
       ["Since", when(host.since)],

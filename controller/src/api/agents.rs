@@ -61,7 +61,8 @@ impl Agents for Api {
         let messages = ReceiverStream::new(outbound).map(move |message| {
             // The listener ends when the response does.
             let _ = &alive;
-            Ok(v1::GatewayMessage { body: Some(encode(&node, &host, renew_at, relayed, protocol, message)?) })
+            let body = Some(encode(&node, &host, renew_at, relayed, protocol, message)?);
+            Ok(v1::GatewayMessage { body, wall_ms: Some(crate::clock::timestamp(SystemTime::now()).0) })
         });
         Ok(Response::new(messages.boxed()))
     }
@@ -149,6 +150,9 @@ async fn listen(
                     Ok(report) => node.sessions.handle_message(session, FromAgent::Report(report)).await,
                     Err(error) => tracing::warn!(%host, "a report cannot be read: {error}"),
                 },
+                Some(agent_message::Body::Facts(changed)) => {
+                    node.sessions.handle_message(session, FromAgent::Facts(changed.facts)).await
+                }
                 Some(agent_message::Body::Answer(answer)) => node.sessions.handle_answer(&host, answer),
                 Some(agent_message::Body::Attach(_)) | None => {}
             }

@@ -38,7 +38,8 @@ impl Peers for Api {
         self.stream(|sink| async move {
             let up = async {
                 let mut next = Some(first);
-                while let Some(batch) = next {
+                while let Some(mut batch) = next {
+                    batch.notices.append(&mut batch.ignorable);
                     leader.notify(gateway, Wire::from_wire(batch.notices)?).await?;
                     next = inbound.message().await?;
                 }

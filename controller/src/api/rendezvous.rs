@@ -1,16 +1,18 @@
 //! The ssh rendezvous: brings a host's end of an ssh session to the controller at which the client waits.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use futures::{StreamExt, future, stream};
 use leasehand_model::{AttemptId, HostName};
-use leasehand_proto::Wire;
 use leasehand_proto::v1::peers_client::PeersClient;
 use leasehand_proto::v1::{self, ssh_output::Body};
+use leasehand_proto::{SSH_CLIENT_HEADER, Wire};
 use tokio::sync::{mpsc, oneshot};
 use tokio_stream::wrappers::ReceiverStream;
+use tonic::metadata::AsciiMetadataValue;
 use tonic::{Response, Status, Streaming};
 
 use super::Api;
@@ -24,7 +26,13 @@ const BACKLOG: usize = 4;
 pub struct SshRendezvous(Arc<Waiting>);
 
 #[derive(Default)]
-struct Waiting(Mutex<HashMap<u64, (HostName, oneshot::Sender<HostEnd>)>>);
+struct Waiting(Mutex<HashMap<u64, WaitingClient>>);
+
+struct WaitingClient {
+    host: HostName,
+    address: Option<SocketAddr>,
+    arrive: oneshot::Sender<HostEnd>,
+}
 
 /// One waiting client's entry in the rendezvous. Dropping it withdraws the entry.
 pub struct Reservation {
@@ -42,21 +50,23 @@ pub struct HostEnd {
 
 impl SshRendezvous {
     /// A client that repeats its request takes the place of its earlier self.
-    pub fn reserve(&self, ticket: u64, host: HostName) -> Reservation {
+    pub fn reserve(&self, ticket: u64, host: HostName, address: Option<SocketAddr>) -> Reservation {
         let (arrive, arrival) = oneshot::channel();
-        self.0.lock().insert(ticket, (host, arrive));
+        self.0.lock().insert(ticket, WaitingClient { host, address, arrive });
         Reservation { waiting: self.0.clone(), ticket, arrival }
     }
 
-    fn join(&self, ticket: u64, host: &str, end: HostEnd) -> Option<()> {
+    /// Returns the client's address.
+    fn join(&self, ticket: u64, host: &str, end: HostEnd) -> Result<Option<SocketAddr>, Status> {
         let mut waiting = self.0.lock();
-        waiting.get(&ticket).filter(|(expected, _)| expected.as_str() == host)?;
-        waiting.remove(&ticket)?.1.send(end).ok()
+        waiting.get(&ticket).filter(|client| client.host.as_str() == host).ok_or_else(gone)?;
+        let client = waiting.remove(&ticket).ok_or_else(gone)?;
+        client.arrive.send(end).map(|()| client.address).map_err(|_| gone())
     }
 }
 
 impl Waiting {
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, (HostName, oneshot::Sender<HostEnd>)>> {
+    fn lock(&self) -> MutexGuard<'_, HashMap<u64, WaitingClient>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -71,7 +81,7 @@ impl Drop for Reservation {
     fn drop(&mut self) {
         self.arrival.close();
         let mut waiting = self.waiting.lock();
-        if waiting.get(&self.ticket).is_some_and(|(_, arrive)| arrive.is_closed()) {
+        if waiting.get(&self.ticket).is_some_and(|client| client.arrive.is_closed()) {
             waiting.remove(&self.ticket);
         }
     }
@@ -96,8 +106,8 @@ impl Api {
         }
         let (input, inputs) = mpsc::channel(BACKLOG);
         let end = HostEnd { attempt: Wire::from_wire(arrival.attempt)?, input, output };
-        self.0.rendezvous.join(arrival.ticket, &arrival.host, end).ok_or_else(gone)?;
-        Ok(Response::new(ReceiverStream::new(inputs).boxed()))
+        let client = self.0.rendezvous.join(arrival.ticket, &arrival.host, end)?;
+        Ok(respond(ReceiverStream::new(inputs).boxed(), client.and_then(|address| address.to_string().parse().ok())))
     }
 
     async fn relay(
@@ -116,9 +126,19 @@ impl Api {
             .take_while(|message| future::ready(message.is_ok()))
             .filter_map(|message| future::ready(message.ok()));
         let relayed = stream::iter([v1::SshOutput { body: Some(Body::Arrival(arrival)) }]).chain(rest);
-        let input = PeersClient::new(channel).converse(relayed).await?.into_inner();
-        Ok(Response::new(input.take_until(self.0.stopping.clone().cancelled_owned()).boxed()))
+        let input = PeersClient::new(channel).converse(relayed).await?;
+        let client = input.metadata().get(SSH_CLIENT_HEADER).cloned();
+        Ok(respond(input.into_inner().take_until(self.0.stopping.clone().cancelled_owned()).boxed(), client))
     }
+}
+
+/// The client's address goes to the host in a header, and so stays out of the run's record, which other users can read.
+fn respond(input: Streamed<v1::SshRequest>, client: Option<AsciiMetadataValue>) -> Response<Streamed<v1::SshRequest>> {
+    let mut response = Response::new(input);
+    if let Some(address) = client {
+        response.metadata_mut().insert(SSH_CLIENT_HEADER, address);
+    }
+    response
 }
 
 fn gone() -> Status {

@@ -23,6 +23,7 @@ use super::response_sink::{ResponseSink, Streamed};
 use super::submission::request_hash;
 use super::{Answer, Api, refused};
 use crate::node::Node;
+use crate::pki::Peer;
 use crate::reading::RunEvents;
 
 const START_WITHIN: Duration = Duration::from_secs(10);
@@ -36,6 +37,7 @@ impl Ssh for Api {
 
     async fn open(&self, request: Request<Streaming<v1::SshRequest>>) -> Answer<Self::OpenStream> {
         let (user, node) = (Caller::of(&request)?.name, self.0.clone());
+        let address = request.extensions().get::<Peer>().map(|peer| peer.address);
         let mut client = request.into_inner();
         let first = timeout(START_WITHIN, client.message()).await.unwrap_or(Ok(None))?;
         let Some(Up::Start(start)) = first.and_then(|message| message.body) else {
@@ -46,7 +48,7 @@ impl Ssh for Api {
         let ticket = ticket.unwrap_or_else(|| fastrand::u64(1..));
         // The host may connect before the leader's answer gets here, so the client must be waiting for it before the
         // run is submitted.
-        let reservation = node.rendezvous.reserve(ticket, host.clone());
+        let reservation = node.rendezvous.reserve(ticket, host.clone(), address);
         let asked = v1::SubmitSshRequest { user, start: Some(start), controller: node.address.clone(), ticket };
         let submitted = match forward::find_leader(&node, false).await? {
             Route::Here => self.submit_ssh_here(asked).await?,

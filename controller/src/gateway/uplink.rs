@@ -111,5 +111,9 @@ fn open(
     host_messages: mpsc::Receiver<HostMessage>,
 ) -> BoxFuture<'_, tonic::Result<Response<Streaming<v1::Directives>>>> {
     let batches = in_batches::<v1::Notice, HostMessage>(host_messages, me.ttl / 4);
-    Box::pin(leader.link(batches.map(move |notices| v1::Notices { controller: me.id.0, notices })))
+    Box::pin(leader.link(batches.map(move |batch| {
+        let is_ignorable = |notice: &v1::Notice| matches!(notice.news, Some(v1::notice::News::Facts(_)));
+        let (ignorable, notices) = batch.into_iter().partition(is_ignorable);
+        v1::Notices { controller: me.id.0, notices, ignorable }
+    })))
 }

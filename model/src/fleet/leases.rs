@@ -2,6 +2,7 @@
 //!
 //! The numbered lease rules in `docs/architecture.md` give the race that each step here closes.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde_json::json;
@@ -9,7 +10,7 @@ use serde_json::json;
 use super::{Connection, Fleet, HostEntry};
 use crate::context::{Culprit, LeaderContext, Timer};
 use crate::limits::{MARGIN, MAX_FACTS_BYTES, MAX_SLOTS};
-use crate::link::{Closing, Command, Hello, Instance, LeaderMessage, Order, SessionAction, Welcome};
+use crate::link::{Closing, Command, Hello, Instance, LeaderMessage, Order, SessionAction, Welcome, facts_size};
 use crate::records::{Grant, HostRecord};
 use crate::syntax::format_duration;
 use crate::{ControllerId, Epoch, Event, EventKind, HostName, Moment, SessionId};
@@ -135,6 +136,17 @@ impl Fleet {
             let grant = &host.record.grant;
             host.has_epoch() && (grant.controller, grant.session) == (controller, session)
         })
+    }
+
+    /// The session of the host's live epoch has sent its facts again. Only a change is stored.
+    pub fn update_facts(&mut self, cx: &mut LeaderContext, name: &HostName, facts: BTreeMap<String, String>) {
+        if let Some(host) = self.hosts.get_mut(name)
+            && host.record.facts != facts
+            && facts_size(&facts) <= MAX_FACTS_BYTES
+        {
+            host.record.facts = facts;
+            self.save(cx, name);
+        }
     }
 
     /// The host's stream has closed. Its jobs may well be running, so this alone ends neither its epoch nor its lease.
@@ -283,7 +295,7 @@ impl Fleet {
 /// What a host says of itself goes into its record, so each part of it has a bound.
 fn check_limits(hello: &Hello) -> Result<(), Closing> {
     crate::features::check(&hello.features).map_err(|refusal| Closing::refuse(refusal.message))?;
-    let facts: usize = hello.facts.iter().map(|(key, value)| key.len() + value.len() + 8).sum();
+    let facts = facts_size(&hello.facts);
     if facts > MAX_FACTS_BYTES || hello.instance.boot.len().max(hello.instance.directory.len()) > 128 {
         return Err(Closing::refuse(format!("its facts take more than {MAX_FACTS_BYTES} bytes")));
     }

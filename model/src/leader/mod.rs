@@ -260,6 +260,7 @@ impl Leader {
                 hosts::close_stale(&mut self.cx, (from, session), host)
             }
             HostEvent::Detached => self.fleet.detach(&host),
+            HostEvent::Facts(facts) => self.fleet.update_facts(&mut self.cx, &host, facts),
             HostEvent::Silent => hosts::silence(&mut self.dispatcher(), &host),
             HostEvent::Report(report) => {
                 // A gateway of the first release passes a report on as it came.

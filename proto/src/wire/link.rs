@@ -75,6 +75,7 @@ impl Wire<v1::Notice> for HostMessage {
             HostEvent::Detached => notice::News::Detached(Nothing {}),
             HostEvent::Silent => notice::News::Silent(Nothing {}),
             HostEvent::Report(report) => notice::News::Report(report.to_wire()),
+            HostEvent::Facts(facts) => notice::News::Facts(v1::HostFacts { facts }),
         };
         v1::Notice { host: self.host.to_wire(), session: self.session.0, news: Some(news) }
     }
@@ -87,6 +88,7 @@ impl Wire<v1::Notice> for HostMessage {
             notice::News::Detached(_) => HostEvent::Detached,
             notice::News::Silent(_) => HostEvent::Silent,
             notice::News::Report(report) => HostEvent::Report(Wire::from_wire(report)?),
+            notice::News::Facts(changed) => HostEvent::Facts(changed.facts),
         };
         Ok(HostMessage { host: Wire::from_wire(wire.host)?, session: SessionId(wire.session), event: news })
     }

@@ -67,6 +67,21 @@ impl World {
         self.change_rules(Change::Remove);
         self.wait(|world| world.clients_are_done() && world.is_at_rest() && world.absentee().is_none());
         self.ctx.problems.extend(self.absentee().map(|host| format!("h{host} never attached again")));
+        if self.absentee().is_none() {
+            self.wait(|world| world.host_with_stale_facts().is_none());
+            self.ctx
+                .problems
+                .extend(self.host_with_stale_facts().map(|host| format!("h{host}'s stored facts are stale")));
+        }
+    }
+
+    fn host_with_stale_facts(&self) -> Option<usize> {
+        (0..self.ctx.setup.hosts).find(|host| {
+            let machine = &self.machines[*host];
+            let stored = self.store.records.get(&Key::Host(machine.name.clone()));
+            !self.removed_hosts.contains(&machine.name)
+                && matches!(stored, Some(Record::Host(record)) if record.facts != machine.facts())
+        })
     }
 
     fn absentee(&self) -> Option<usize> {

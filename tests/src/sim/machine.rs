@@ -16,6 +16,7 @@ use crate::history::{FaultKind, Renewal};
 const FIRST_BACKOFF: Ms = 50;
 /// The wait after an attach that was refused.
 const REFUSAL_PAUSE: Ms = SECOND;
+const SPAWNS_PER_FACT: u64 = 8;
 
 pub(super) struct Machine {
     pub name: HostName,
@@ -35,6 +36,8 @@ pub(super) struct Machine {
     instance: Instance,
     /// What the supervisors were last told.
     lease: Lease,
+    /// How many attempts it has started.
+    spawned: u64,
 }
 
 pub(super) struct Agent {
@@ -66,7 +69,13 @@ impl Machine {
             clock,
             instance,
             lease,
+            spawned: 0,
         }
+    }
+
+    /// They change with every few attempts, so that changes meet whatever faults the work does.
+    pub fn facts(&self) -> BTreeMap<String, String> {
+        [("local.wear".into(), (self.spawned / SPAWNS_PER_FACT).to_string())].into()
     }
 
     /// Boots a copy of its disk.
@@ -156,7 +165,7 @@ impl Machine {
         let now = self.clock.steady(ctx.now);
         match (packet, agent.stream) {
             (Packet::Accept, Some(end)) => {
-                let mut hello = agent.state.attach(now, now.0 * 1_000, ctx.setup.slots, BTreeMap::new());
+                let mut hello = agent.state.attach(now, now.0 * 1_000, ctx.setup.slots, self.facts());
                 hello.features = ctx.agent_features(&self.name);
                 ctx.send(end, Packet::FromAgent(FromAgent::Hello(Box::new(hello))));
                 agent.redial = None;
@@ -186,6 +195,10 @@ impl Machine {
                 AgentAction::Extend(lease) => self.extend(ctx, lease),
                 AgentAction::Spawn(start) => {
                     self.journal.insert(start.attempt, Supervisor::spawn(ctx, &self.name, start));
+                    self.spawned += 1;
+                    if let Some(end) = agent.stream.filter(|_| self.spawned.is_multiple_of(SPAWNS_PER_FACT)) {
+                        ctx.send(end, Packet::FromAgent(FromAgent::Facts(self.facts())));
+                    }
                 }
                 AgentAction::Kill(id, ending) => {
                     _ = self.journal.get_mut(&id).map(|one| one.terminate(ctx.now, ending))

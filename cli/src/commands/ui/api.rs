@@ -69,6 +69,7 @@ fn brief_host(host: &Host) -> Value {
     json!({
         "name": host.name, "state": host.state, "labels": host.labels, "os": host.facts.get("os"), "via": host.via,
         "slots": host.slots, "running": host.running, "since": host.since, "conflict": !host.conflict.is_empty(),
+        "warnings": crate::words::host_warnings(host),
     })
 }
 

@@ -1,1 +1,0 @@
-//! A job gets what a login would.
