@@ -150,7 +150,7 @@ fn prepare(
         let _ = std::env::set_current_dir(&account.home);
     }
     if !start.cwd.is_empty() {
-        std::env::set_current_dir(&start.cwd).map_err(|error| Failure::Directory(start.cwd.clone(), error))?;
+        transfer::change_directory(start).map_err(|error| Failure::Directory(start.cwd.clone(), error))?;
     }
     Ok((account, variables))
 }

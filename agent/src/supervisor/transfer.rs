@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::{Buf, Bytes};
+use leasehand_model::link::{Start, Task};
 use leasehand_model::{Fetch, FileSync};
 use leasehand_tree::fetch::Selection;
 use leasehand_tree::sync::{Change, Placement, Supply, apply};
@@ -218,4 +219,15 @@ mod tests {
         assert_eq!(path("./~root").unwrap(), Path::new("./~root"));
         assert!(matches!(path("~no-such-user/a"), Err(TransferError::Unknown("user", _))));
     }
+}
+
+/// Enters a job's working directory. A transfer's relative path counts from there, so the rule on links binds it too.
+pub fn change_directory(start: &Start) -> io::Result<()> {
+    let links = match &start.task {
+        Some(Task::Sync(sync)) => Links::on_host(sync.follow_unsafe_links),
+        Some(Task::Fetch(fetch)) => Links::on_host(fetch.follow_unsafe_links),
+        _ => return std::env::set_current_dir(&start.cwd),
+    };
+    let dir = leasehand_tree::open_directory(start.cwd.as_ref(), links).map_err(io::Error::other)?;
+    Ok(rustix::process::fchdir(dir)?)
 }

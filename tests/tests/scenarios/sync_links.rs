@@ -161,3 +161,17 @@ async fn a_hard_link_is_written_in_place_only_where_no_other_user_could_have_mad
     assert_eq!(changes(&cluster, "site/page", "protected/twin", &["--in-place"]).await, ["updated protected/twin"]);
     assert_eq!(cluster.sandbox.read("protected/conf"), "site/page");
 }
+
+#[tokio::test]
+async fn a_steps_working_directory_is_under_the_rule_too() {
+    let Some(cluster) = cluster().await else { return };
+    link(&cluster, "home/www", "../protected", USER);
+    let mut step = step(&cluster, source(&cluster, "site").await, "");
+    step.cwd = cluster.sandbox.work("home/www");
+    if let leasehand_client::Action::Sync(sync) = &mut step.action {
+        sync.dest = "new".into();
+    }
+    let ended = cluster.execute("h1", step).await;
+    assert!(ended.job().reason.contains(REFUSAL), "{:?}", ended.job());
+    assert!(!Path::new(&cluster.sandbox.work("protected/new")).exists());
+}
