@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use leasehand_model::syntax::cadence::dialect;
 use leasehand_model::syntax::{Cadence, TagPattern, check_name};
 use leasehand_model::{Rule, Schedule};
 
@@ -19,7 +20,8 @@ pub fn schedule(node: &Node) -> Result<Draft<Schedule>> {
     let mut schedule = Schedule::default();
     schedule.name = name(&fields, "schedule")?;
     fields.set("cron", &mut schedule.cron, |node| {
-        node.blame(Cadence::cron(node.word()?, None)).and(node.word().map(str::to_owned))
+        let line = node.blame(dialect::admit(node.word()?))?;
+        node.blame(Cadence::cron(node.word()?, None)).map(|_| line)
     })?;
     fields.set("timezone", &mut schedule.timezone, |node| {
         node.blame(Cadence::cron("* * * * *", Some(node.word()?))).and(node.word().map(str::to_owned))

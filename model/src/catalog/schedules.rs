@@ -14,6 +14,7 @@ use crate::records::{Record, ScheduleCursor, ScheduleRecord};
 use crate::request::{Origin, Submission};
 use crate::rights::Rights;
 use crate::syntax::Cadence;
+use crate::syntax::cadence::dialect;
 use crate::{
     AuditDetails, Change, Event, EventKind, Overlap, Refusal, RunId, RunState, Schedule, ScheduleStatus, Timestamp,
     Workflow, audit,
@@ -163,9 +164,10 @@ impl Schedules {
     pub(super) fn prepare(
         &self,
         cx: &LeaderContext,
-        schedule: Schedule,
+        mut schedule: Schedule,
         rights: &Rights,
     ) -> Result<ScheduleEntry, Refusal> {
+        schedule.cron = dialect::admit(&schedule.cron)?;
         let (name, cadence) = (schedule.name.clone(), Some(schedule.cadence()?));
         let earlier = self.registry.get(&name);
         if let Some(earlier) = earlier {
@@ -313,6 +315,23 @@ mod tests {
         assert_eq!((due.missed, due.is_on_time), (2, true));
         schedules.finish_ticks(&mut cx, "s", due, Some(Ok(RunId::new(1, 0))));
         assert!(schedules.take_due_ticks(&mut cx, "s").is_none());
+    }
+
+    #[test]
+    fn a_stored_line_keeps_its_ticks_until_its_schedule_is_added_again() {
+        let (mut cx, mut schedules) = (LeaderContext::for_tests(), Schedules::default());
+        let schedule = Schedule { name: "s".into(), cron: "0 3 */2 * Mon".into(), ..Default::default() };
+        let record = ScheduleRecord { schedule: schedule.clone(), ..Default::default() };
+        schedules.load(&mut cx, record, ScheduleCursor { name: "s".into(), ..Default::default() });
+        // 1 January 1970 was a Thursday.
+        let seen = |schedules: &Schedules| {
+            let status = schedules.status("s", &Activity::default()).unwrap();
+            (status.next.iter().all(|tick| tick.0 / 86_400_000 % 7 == 4), status.schedule.warnings().len())
+        };
+        assert_eq!(seen(&schedules), (false, 1));
+        let entry = schedules.prepare(&cx, schedule, &Rights::of(&User::founder())).unwrap();
+        schedules.put(&mut cx, entry);
+        assert_eq!(seen(&schedules), (true, 0));
     }
 
     #[test]

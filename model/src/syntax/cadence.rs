@@ -1,5 +1,7 @@
 //! When a schedule ticks: by a cron line in a time zone, or at a fixed period.
 
+pub mod dialect;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
