@@ -21,6 +21,11 @@ pub fn describe(console: &Console, lines: &[(&str, String)]) {
     }
 }
 
+/// Prints a definition's warnings on standard error.
+pub fn warn(console: &Console, warnings: &[String]) {
+    warnings.iter().for_each(|warning| console.note(Tone::Warning, format_args!("warning: {warning}")));
+}
+
 /// `inventory (active, by ann)`.
 pub fn headline(name: &str, paused: bool, author: &str) -> String {
     format!("{name} ({}, by {author})", state(paused))

@@ -10,5 +10,6 @@ steps:
   - id: conf
     sync: {src: app.conf.j2, dest: "{{ inputs.dest }}", template: true, mode: "0640"}
   - id: reload
-    run: [/bin/sh, -c, "{{ inputs.reload }}"]
+    # The input is a command line, and `safe` says so. A value that is data goes through `env`, or `| quote`.
+    run: [/bin/sh, -c, "{{ inputs.reload | safe }}"]
     when: steps.conf.changed

@@ -17,7 +17,8 @@ steps:
     reboot: {command: ["{{ inputs.reboot_command }}"], timeout: 15m}
     when: steps.patch.outputs.reboot
   - id: health
-    run: [/bin/sh, -c, "{{ inputs.health_check }}"]
+    # The input is a command line, and `safe` says so. A value that is data goes through `env`, or `| quote`.
+    run: [/bin/sh, -c, "{{ inputs.health_check | safe }}"]
     timeout: 10s
     retries: 10
     retry_max_delay: 15s

@@ -106,6 +106,16 @@ pub const MAX_CACHED_INPUT_BYTES: usize = 128 << 20;
 pub const MAX_TEMPLATE_VALUE_BYTES: usize = 4 << 20;
 /// The nesting of such a value. It is above what JSON text can bring.
 pub const MAX_TEMPLATE_VALUE_DEPTH: usize = 150;
+/// The items of a list that one of our own filters or methods makes.
+pub const MAX_TEMPLATE_ITEMS: usize = 200_000;
+/// The text of a regular expression.
+pub const MAX_REGEX_BYTES: usize = 8 << 10;
+/// Its compiled form, which grows with each counted repetition.
+pub const MAX_COMPILED_REGEX_BYTES: usize = 1 << 20;
+/// Its groups.
+pub const MAX_REGEX_GROUPS: usize = 99;
+/// The warnings that are given about one workflow.
+pub const MAX_WARNINGS: usize = 20;
 
 /// Content up to this size travels inside a request. Larger content is uploaded first.
 pub const MAX_INLINE_CONTENT: usize = 16 << 10;

@@ -207,6 +207,17 @@ fn agent_gone() -> io::Error {
     io::Error::other("the agent stopped or restarted; no file is half written, so run the sync again")
 }
 
+/// Enters a job's working directory. A transfer's relative path counts from there, so the rule on links binds it too.
+pub fn change_directory(start: &Start) -> io::Result<()> {
+    let links = match &start.task {
+        Some(Task::Sync(sync)) => Links::on_host(sync.follow_unsafe_links),
+        Some(Task::Fetch(fetch)) => Links::on_host(fetch.follow_unsafe_links),
+        _ => return std::env::set_current_dir(&start.cwd),
+    };
+    let dir = leasehand_tree::open_directory(start.cwd.as_ref(), links).map_err(io::Error::other)?;
+    Ok(rustix::process::fchdir(dir)?)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -219,15 +230,4 @@ mod tests {
         assert_eq!(path("./~root").unwrap(), Path::new("./~root"));
         assert!(matches!(path("~no-such-user/a"), Err(TransferError::Unknown("user", _))));
     }
-}
-
-/// Enters a job's working directory. A transfer's relative path counts from there, so the rule on links binds it too.
-pub fn change_directory(start: &Start) -> io::Result<()> {
-    let links = match &start.task {
-        Some(Task::Sync(sync)) => Links::on_host(sync.follow_unsafe_links),
-        Some(Task::Fetch(fetch)) => Links::on_host(fetch.follow_unsafe_links),
-        _ => return std::env::set_current_dir(&start.cwd),
-    };
-    let dir = leasehand_tree::open_directory(start.cwd.as_ref(), links).map_err(io::Error::other)?;
-    Ok(rustix::process::fchdir(dir)?)
 }

@@ -10,7 +10,7 @@ use super::run::submit::SubmitOptions;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
-use crate::target;
+use crate::{target, trigger};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,6 +53,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         overrides = overrides.hosts(target::expand(hosts)?);
     }
     let draft = load_workflow(&args.file, &overrides)?;
+    trigger::warn(&cx.console, &draft.preview().warnings());
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
     if args.submission.plan {

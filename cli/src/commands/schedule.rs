@@ -6,6 +6,7 @@ use clap::ValueHint;
 use jiff::tz::TimeZone;
 use leasehand_client::files::load_schedule;
 use leasehand_client::{Change, Schedule, ScheduleStatus, Timestamp};
+use leasehand_model::syntax::cadence::dialect::as_written;
 use leasehand_model::syntax::format_duration;
 use serde_json::json;
 
@@ -118,6 +119,7 @@ fn table(schedules: &[ScheduleStatus]) -> Table {
 
 fn show(cx: &Context, status: &ScheduleStatus) {
     let (console, schedule) = (&cx.console, &status.schedule);
+    trigger::warn(console, &schedule.warnings());
     if cx.json {
         return json::print(console, &json::schedule(status));
     }
@@ -142,8 +144,8 @@ fn show(cx: &Context, status: &ScheduleStatus) {
 fn when(schedule: &Schedule) -> String {
     match (schedule.every, schedule.timezone.as_str()) {
         (Some(period), _) => format!("every {}", format_duration(period)),
-        (None, "") => format!("{} UTC", schedule.cron),
-        (None, zone) => format!("{} {zone}", schedule.cron),
+        (None, "") => format!("{} UTC", as_written(&schedule.cron)),
+        (None, zone) => format!("{} {zone}", as_written(&schedule.cron)),
     }
 }
 

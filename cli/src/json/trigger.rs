@@ -2,6 +2,7 @@
 
 use leasehand_client::{Reaction, RuleStatus, ScheduleStatus};
 use leasehand_model::limits::DEFAULT_RULE_CONCURRENCY;
+use leasehand_model::syntax::cadence::dialect::as_written;
 use serde_json::{Value, json};
 
 use super::{given, millis, plan};
@@ -10,11 +11,12 @@ use crate::trigger::timeout;
 pub fn schedule(status: &ScheduleStatus) -> Value {
     let schedule = &status.schedule;
     json!({
-        "name": schedule.name, "cron": given(&schedule.cron), "every_ms": schedule.every.map(millis),
+        "name": schedule.name, "cron": given(&as_written(&schedule.cron)), "every_ms": schedule.every.map(millis),
         "timezone": given(&schedule.timezone).unwrap_or("UTC"), "overlap": schedule.overlap,
         "timeout_ms": timeout(schedule.timeout, &schedule.workflow).map(millis), "target": schedule.workflow.hosts,
         "author": status.author, "paused": status.paused, "next": status.next, "last_run": status.last_run,
         "live_runs": status.live_runs, "skipped": status.skipped, "missed": status.missed,
+        "warnings": schedule.warnings(),
     })
 }
 
@@ -27,7 +29,7 @@ pub fn rule(status: &RuleStatus) -> Value {
         "author": status.author, "paused": status.paused, "cursor": status.cursor, "backlog": status.backlog,
         "backlog_capped": status.backlog_capped, "waiting_for": given(&status.waiting_for),
         "live_runs": status.live_runs, "started": status.started, "failed": status.failed,
-        "last_error": given(&status.last_error), "last_run": status.last_run,
+        "last_error": given(&status.last_error), "last_run": status.last_run, "warnings": rule.warnings(),
     })
 }
 

@@ -155,7 +155,12 @@ impl Reader {
             let read = file.and_then(|file| file.take(MAX_LIST_BYTES as u64 + 1).read_to_end(&mut bytes));
             read.map(|_| bytes).map_err(|error| error.to_string())
         });
-        self.early(node, &node.blame(expanded)?, str::parse::<Target>)
+        let target = node.blame(expanded)?;
+        node.blame(self.scope(None).check_text(&target))?;
+        if self.known.meter().check(&target, &["inputs"]).is_ok() {
+            node.blame(node.blame(self.known.render_target(&target))?.parse::<Target>())?;
+        }
+        Ok(target)
     }
 
     /// Checks a text that is expanded at submission and, unless it needs an event, what it will expand to.
@@ -173,7 +178,7 @@ impl Reader {
     }
 
     pub fn scope(&self, step: Option<usize>) -> Scope<'_> {
-        Scope { workflow: &self.workflow, step, event: self.event, meter: self.known.meter() }
+        Scope { workflow: &self.workflow, step, event: self.event, is_new: true, meter: self.known.meter() }
     }
 }
 

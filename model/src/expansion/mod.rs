@@ -3,39 +3,58 @@
 //! Texts that shape the run (targets, locks, loops) are expanded at submission, from `inputs` and `event`. The rest are
 //! expanded for each job, and see its `item`, `host`, `run` and `steps` too.
 
+mod command;
 mod scope;
+mod survey;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod trust_tests;
 
 pub use scope::Scope;
 use serde_json::Value as Json;
+pub use survey::TEMPLATE_LIBRARY;
 
+use self::command::CommandLine;
 use crate::admission::ensure;
 use crate::limits::{MAX_ITEMS, MAX_RUN_BYTES};
 use crate::syntax::format_size;
-use crate::template::{self, Context, Meter, TemplateError};
+use crate::template::{self, Context, Guard, Meter, TemplateError};
 use crate::{Action, Content, Refusal, Step, Workflow};
 
 impl Workflow {
     /// Tries what is sure to be expanded and needs only `inputs` and `event`, so that a missing field fails before the
     /// first step, and not at the one that reads it.
     pub(crate) fn rehearse(&self, meter: &Meter) -> Result<(), Refusal> {
-        self.rehearse_in(&Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event))
+        self.rehearse_in(&self.early_context(meter), Slot::expand)
     }
 
-    fn rehearse_in(&self, context: &Context) -> Result<(), Refusal> {
+    /// The same, but it also fails where the event's text would fail a job by breaking out of its place.
+    pub(crate) fn rehearse_jobs(&self, meter: &Meter) -> Result<(), Refusal> {
+        self.rehearse_in(&self.early_context(meter), Slot::fill)
+    }
+
+    fn early_context(&self, meter: &Meter) -> Context {
+        Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event)
+    }
+
+    fn rehearse_in(
+        &self,
+        context: &Context,
+        fill: fn(Slot, &Context, &str) -> Result<String, Refusal>,
+    ) -> Result<(), Refusal> {
         const KNOWN: [&str; 2] = ["inputs", "event"];
         let meter = context.meter();
         let rehearse = |slot: Slot, text: &str| {
             if meter.check(text, &KNOWN).is_ok() {
-                return slot.fill(context, text);
+                return fill(slot, context, text);
             }
             // With no statement or comment around them, tags stand alone.
             if !text.contains("{%") && !text.contains("{#") {
                 let tags = text.split_inclusive("}}").take_while(|tag| meter.check(tag, &template::NAMES).is_ok());
                 let slot = if let Slot::Pruned = slot { slot } else { Slot::Text };
                 for tag in tags.filter(|tag| meter.check(tag, &KNOWN).is_ok()) {
-                    slot.fill(context, tag)?;
+                    slot.expand(context, tag)?;
                 }
             }
             Ok(String::new())
@@ -55,7 +74,7 @@ impl Workflow {
 
     /// Expands the texts that shape the run. A step whose loop turns out empty is left with a `when` of false.
     pub(crate) fn freeze(&mut self, meter: &Meter) -> Result<(), Refusal> {
-        let context = Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event);
+        let context = self.early_context(meter);
         let mut growth = Growth::default();
         let expand = |key: &str, text: &mut String, target: bool| {
             let expanded = if target { context.render_target(text) } else { context.render(text) };
@@ -92,7 +111,7 @@ impl Workflow {
                 }
             }
         }
-        self.rehearse_in(&context.renewed(meter))
+        self.rehearse_in(&context.renewed(meter), Slot::expand)
     }
 }
 
@@ -128,6 +147,8 @@ impl Growth {
 pub(crate) enum Slot {
     Text,
     File,
+    /// Shell code, a path or the like, in which text from events and hosts is confined.
+    Guarded(Guard),
     /// The `dest` of a sync with `delete`.
     Pruned,
     /// A setting for which empty text would mean the default, such as the agent's own user.
@@ -135,9 +156,29 @@ pub(crate) enum Slot {
 }
 
 impl Slot {
+    /// Expands a text for a job.
     pub(crate) fn fill(self, context: &Context, text: &str) -> Result<String, Refusal> {
+        let filled = self.expand(context, text)?;
+        self.guard().map_or(Ok(()), |guard| context.check_untrusted(text, guard)).map_err(invalid)?;
+        Ok(filled)
+    }
+
+    fn of(guard: Option<Guard>) -> Slot {
+        guard.map_or(Slot::Text, Slot::Guarded)
+    }
+
+    fn guard(self) -> Option<Guard> {
         match self {
-            Slot::Text => context.render(text).map_err(invalid),
+            Slot::Guarded(guard) => Some(guard),
+            Slot::Pruned | Slot::Setting("cwd") => Some(Guard::Path),
+            Slot::Setting("user") => Some(Guard::Account),
+            Slot::Text | Slot::File | Slot::Setting(_) => None,
+        }
+    }
+
+    fn expand(self, context: &Context, text: &str) -> Result<String, Refusal> {
+        match self {
+            Slot::Text | Slot::Guarded(_) => context.render(text).map_err(invalid),
             Slot::File => context.render_file(text).map_err(invalid),
             Slot::Pruned => context.render_pruned(text).map_err(invalid),
             Slot::Setting(key) => {
@@ -186,14 +227,26 @@ impl Step {
             requires: _,
         } = self;
         let plain = |text| (Slot::Text, text);
+        let mut command = CommandLine::default();
         let of_action: Vec<(Slot, &mut String)> = match action {
-            Action::Shell(_) | Action::Ssh(_) => Vec::new(),
-            Action::Exec(words) | Action::Reboot(words) => words.iter_mut().map(plain).collect(),
+            Action::Ssh(_) => Vec::new(),
+            // The text is no template, but it may start a shell that reads the job's standard input.
+            Action::Shell(text) => {
+                text.split_whitespace().filter(|_| stdin.is_some()).for_each(|word| command.push(word));
+                Vec::new()
+            }
+            Action::Exec(words) | Action::Reboot(words) => {
+                for word in words {
+                    *word = map(Slot::of(command.guard(word)), word)?;
+                    command.push(word);
+                }
+                Vec::new()
+            }
             Action::Script(script) => script.args.iter_mut().map(plain).collect(),
-            Action::Fetch(fetch) => vec![plain(&mut fetch.src)],
+            Action::Fetch(fetch) => vec![(Slot::Guarded(Guard::Path), &mut fetch.src)],
             Action::Sync(sync) => {
                 let files = sync.sources.iter_mut().flat_map(|source| source.templates.values_mut());
-                let dest = (if sync.delete { Slot::Pruned } else { Slot::Text }, &mut sync.dest);
+                let dest = (if sync.delete { Slot::Pruned } else { Slot::Guarded(Guard::Path) }, &mut sync.dest);
                 let owners = [(Slot::Setting("owner"), &mut sync.owner), (Slot::Setting("group"), &mut sync.group)];
                 files.map(|text| (Slot::File, text)).chain([dest]).chain(owners).collect()
             }
@@ -206,9 +259,25 @@ impl Step {
         if let Some(Content::Inline(bytes)) = stdin
             && let Ok(text) = str::from_utf8(bytes)
         {
-            *bytes = map(Slot::Text, text)?.into();
+            *bytes = map(Slot::of(command.stdin_guard()), text)?.into();
         }
         Ok(())
+    }
+
+    /// Whether its loop items may be parts of an event.
+    pub(crate) fn loops_over_event(&self) -> bool {
+        self.items_from
+            .split(|c: char| !c.is_alphanumeric() && !"._".contains(c))
+            .any(|path| path.split('.').next() == Some("event"))
+    }
+
+    /// Visits each text that is expanded for a job.
+    fn visit_texts(&self, mut visit: impl FnMut(Slot, &str)) {
+        // The mapping fails only if its function does.
+        _ = self.texts_only().map_texts(|slot, text| {
+            visit(slot, text);
+            Ok(text.to_owned())
+        });
     }
 
     /// A copy of what `map_texts` goes through.

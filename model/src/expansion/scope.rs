@@ -18,17 +18,21 @@ pub struct Scope<'a> {
     pub step: Option<usize>,
     /// Whether an event will start it.
     pub event: bool,
+    /// Whether it is being read from its file, and so is not a stored one that must stay accepted.
+    pub is_new: bool,
     pub meter: &'a Meter,
 }
 
 impl Scope<'_> {
     pub fn check_text(self, text: &str) -> Result<(), Refusal> {
         self.meter.charge_text(text.len());
-        self.check_paths(self.meter.check(text, &self.names()))
+        self.check_paths(self.meter.check(text, &self.names()))?;
+        self.check_methods(text, false)
     }
 
     pub fn check_condition(self, text: &str) -> Result<(), Refusal> {
-        self.check_paths(self.meter.check_condition(text, &self.names()))
+        self.check_paths(self.meter.check_condition(text, &self.names()))?;
+        self.check_methods(text, true)
     }
 
     /// `any` says whether the step runs on any one host.
@@ -47,6 +51,10 @@ impl Scope<'_> {
                  env: {{VALUE: \"{{{{ {name} }}}}\"}}, and write \"$VALUE\""
             )))
         })
+    }
+
+    fn check_methods(self, text: &str, is_expression: bool) -> Result<(), Refusal> {
+        if self.is_new { self.meter.check_methods(text, is_expression).map_err(invalid) } else { Ok(()) }
     }
 
     fn names(self) -> Vec<&'static str> {
@@ -101,9 +109,19 @@ impl Scope<'_> {
 }
 
 impl Workflow {
+    /// Refuses a method that does not exist. It is only for what a user is adding or submitting, since a stored
+    /// definition may have one in a branch that is never taken.
+    pub(crate) fn check_methods(&self, meter: &Meter) -> Result<(), Refusal> {
+        let mut fault = None;
+        self.visit_templates(|text, is_expression| {
+            fault = fault.take().or_else(|| meter.check_methods(text, is_expression).err())
+        });
+        fault.map(invalid).map_or(Ok(()), Err)
+    }
+
     pub(crate) fn check_templates(&self, event: bool, meter: &Meter) -> Result<(), Refusal> {
         meter.charge(self.all_steps().count() as u64);
-        let early = Scope { workflow: self, step: None, event, meter };
+        let early = Scope { workflow: self, step: None, event, is_new: false, meter };
         [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures]
             .into_iter()
             .try_for_each(|text| early.check_text(text))?;

@@ -76,8 +76,9 @@ impl View<'_> {
         if !self.audience().accepts(&trigger, event) {
             return Ok(no_run(format!("its `from` does not accept {}", event.source), false));
         }
-        let plan = workflow_for(rule, event, &self.cx.meter)
-            .and_then(|found| found.map(|workflow| self.plan(workflow, author)).transpose());
+        let try_out =
+            |workflow: Workflow| workflow.rehearse_jobs(&self.cx.meter).and_then(|()| self.plan(workflow, author));
+        let plan = workflow_for(rule, event, &self.cx.meter).and_then(|found| found.map(try_out).transpose());
         Ok(match plan {
             Ok(Some(plan)) => Reaction { plan: Some(plan), ..no_run(String::new(), false) },
             Ok(None) => no_run("its `when` is false".to_owned(), false),

@@ -43,7 +43,8 @@ impl Compiler<'_> {
             "an ssh session needs its client, so it cannot be submitted or retried; use `leasehand ssh`".into()
         })?;
         let is_retry = hosts.is_some();
-        let workflow = self.admit(workflow, &rights, is_retry)?;
+        let is_new = matches!(origin, Origin::User) && workflow.event.is_empty();
+        let workflow = self.admit(workflow, &rights, is_retry, is_new)?;
 
         let mut targets = Targets { compiler: self, rights: &rights, resolved: HashMap::new(), cost: 0 };
         let hosts = match hosts {
@@ -101,6 +102,7 @@ impl Compiler<'_> {
         rule.check()?;
         ensure(rule.workflow.after.is_empty(), || "a rule's workflow cannot have `after`".into())?;
         rule.workflow.check_templates(true, &self.cx.meter)?;
+        rule.workflow.check_methods(&self.cx.meter)?;
         let rights = self.catalog.users.operator(user, UserState::Active)?;
 
         let replace_template = |text: &mut String, instead: &str| {
@@ -131,13 +133,22 @@ impl Compiler<'_> {
     }
 
     /// Everything that can be checked without the hosts. A retry's workflow was frozen for its first run, and a second
-    /// expansion would treat the inserted values as templates.
-    fn admit(self, mut workflow: Workflow, rights: &Rights, is_frozen: bool) -> Result<Workflow, Refusal> {
+    /// expansion would treat the inserted values as templates. `is_new` is false for a stored schedule's or rule's.
+    fn admit(
+        self,
+        mut workflow: Workflow,
+        rights: &Rights,
+        is_frozen: bool,
+        is_new: bool,
+    ) -> Result<Workflow, Refusal> {
         self.cx.check_not_safe_mode()?;
         self.fleet.check_features(self.cx, &workflow.required_features())?;
         self.check_size(Record::Run(Box::new(RunRecord { workflow: workflow.clone(), ..Default::default() })))?;
         if workflow.templates && !is_frozen {
             workflow.check_templates(!workflow.event.is_empty(), &self.cx.meter)?;
+            if is_new {
+                workflow.check_methods(&self.cx.meter)?;
+            }
             workflow.freeze(&self.cx.meter)?;
         }
         workflow.admit(self.cx.now().wall)?;

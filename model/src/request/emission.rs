@@ -35,7 +35,7 @@ impl Emission {
             wrong("must be segments joined by `/`, with no `*`, as in deploy/web/done".into())
         })?;
         let family = tag.split('/').next().unwrap_or_default();
-        ensure(!is_reserved(tag), || {
+        ensure(!Emission::is_reserved(family), || {
             wrong(format!("is under {family}/, which is reserved for the system's own events"))
         })?;
         Ok(Event {
@@ -45,6 +45,11 @@ impl Emission {
             data: Emission::checked_data(&self.data)?.to_owned(),
             ..Default::default()
         })
+    }
+
+    /// Whether only the system's own events may have this first segment.
+    pub(crate) fn is_reserved(family: &str) -> bool {
+        RESERVED.iter().any(|reserved| reserved.eq_ignore_ascii_case(family))
     }
 
     /// The JSON text as it is stored.
@@ -59,10 +64,4 @@ impl Emission {
             .map_err(|error| Refusal::invalid(format!("the event's data is not JSON: {error}")))?;
         Ok(data)
     }
-}
-
-/// Whether only the system's own events may have this tag.
-pub(crate) fn is_reserved(tag: &str) -> bool {
-    let family = tag.split('/').next().unwrap_or_default();
-    RESERVED.iter().any(|reserved| reserved.eq_ignore_ascii_case(family))
 }

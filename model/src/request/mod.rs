@@ -8,7 +8,6 @@ mod emission;
 use std::sync::Arc;
 
 pub use self::emission::Emission;
-pub(crate) use self::emission::is_reserved;
 use crate::records::RunRecord;
 use crate::secret::Sealed;
 use crate::trace::TraceContext;

@@ -51,8 +51,8 @@ impl Execution {
     pub(crate) fn expand(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Result<Step, Refusal> {
         let mut step = self.definition(key.step).for_item(key.item as usize);
         if self.record.workflow.templates {
-            let (mut scope, mut bytes) =
-                (JobScope { execution: self, key, host, meter, context: Context::new(meter) }, 0);
+            let context = Context::new(meter).with_item_from_event(self.definition(key.step).loops_over_event());
+            let (mut scope, mut bytes) = (JobScope { execution: self, key, host, meter, context }, 0);
             step.map_texts(|slot, text| {
                 meter.charge_text(text.len());
                 if !template::is_template(text) && !text.contains("{#") {

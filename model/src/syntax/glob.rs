@@ -27,6 +27,13 @@ impl TagPattern {
     pub fn matches(&self, tag: &str) -> bool {
         fits(self.0.split('/'), tag.split('/'), "**", matches)
     }
+
+    /// Whether some tag with these segments fits. `None` stands for a segment that can be anything.
+    pub(crate) fn could_match(&self, segments: &[Option<&str>]) -> bool {
+        let pattern = Vec::from_iter(self.0.split('/').map(Some));
+        let same = |wanted: Option<&str>, found: Option<&str>| wanted.zip(found).is_none_or(|(a, b)| matches(a, b));
+        fits(pattern.iter().copied(), segments.iter().copied(), Some("**"), same)
+    }
 }
 
 impl FromStr for TagPattern {

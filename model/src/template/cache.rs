@@ -14,7 +14,7 @@ use crate::limits::{MAX_CACHED_INPUT_BYTES, MAX_CACHED_TEMPLATE_BYTES};
 const MIN_CACHED_JSON: usize = 256;
 
 pub(super) type Compiled = Result<Arc<Program>, TemplateError>;
-type Programs = [HashMap<String, Compiled>; 2];
+type Programs = [HashMap<String, Compiled>; SourceKind::COUNT];
 type Slot = Mutex<Option<Variable>>;
 
 #[derive(Default)]
@@ -103,7 +103,7 @@ impl InputCache {
 }
 
 /// About how much memory JSON takes once it is parsed. A map's first node has room for eleven entries.
-fn parsed_bytes(json: &str) -> usize {
+pub(super) fn parsed_bytes(json: &str) -> usize {
     let bytes = |byte| match byte {
         b'{' => 600,
         b'[' | b',' | b':' => 48,

@@ -110,7 +110,7 @@ fn charge_operand(state: &State, value: &Value) -> Result<(), Error> {
     charge_container(state, value, 0)
 }
 
-fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
+pub fn contains(state: &State, whole: &Value, part: &Value) -> Result<bool, Error> {
     match whole.kind() {
         ValueKind::Seq | ValueKind::Iterable => {
             for item in whole.try_iter()? {

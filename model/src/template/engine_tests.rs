@@ -33,7 +33,7 @@ const SAMPLES: &[(&str, &str, u64, u64)] = &[
         "{{ inputs.n and inputs.list or 0 }} {{ not inputs.n }} {{ 1 if inputs.n is odd else 2 }}",
         "[1,2,3] false 1",
         22,
-        474,
+        475,
     ),
     (
         "{{ inputs.list[1:] }} {{ inputs.text[::100] }} {{ inputs.text[-1] }} {{ inputs.list ~ '' }}",
@@ -219,5 +219,5 @@ fn every_built_in_is_priced_or_takes_constant_time() {
     assert_eq!(unpriced("tests", price::test_alias), expected);
 
     let globals = BTreeSet::from_iter(TEXT_ENV.globals().map(|(name, _)| name));
-    assert_eq!(globals, BTreeSet::from(["dict", "namespace", "range"]));
+    assert_eq!(globals, BTreeSet::from(["dict", "joiner", "namespace", "range"]));
 }

@@ -17,6 +17,7 @@ use super::marker::Marker;
 use super::namespace::ASSIGN;
 use super::price;
 use super::probe::{self, Probe};
+use super::truth::CONDITION;
 use super::weight::{BUILT, BYTES_PER_VALUE, STORED};
 
 /// Tells the engine to look a filter or test up by its name, and not in the cache of those that it has already used.
@@ -27,16 +28,8 @@ pub struct Instrumented<'a> {
     pub code: Instructions<'a>,
     /// The number of instructions in `code`.
     pub length: u32,
-    /// The filters and tests that the template's author named, in order.
-    pub callees: Vec<Callee<'a>>,
     /// Whether any instruction can make a list or a map.
     pub builds_containers: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Callee<'a> {
-    Filter(&'a str),
-    Test(&'a str),
 }
 
 struct Instrumenter<'o, 'a> {
@@ -53,7 +46,7 @@ struct Instrumenter<'o, 'a> {
 /// Fails only if the engine compiled the tree in a way that this pass does not know.
 pub fn instrument<'a>(original: &Instructions<'a>) -> Result<Instrumented<'a>, Error> {
     let code = Instructions::new(original.name(), original.source());
-    let output = Instrumented { code, length: 0, callees: Vec::new(), builds_containers: false };
+    let output = Instrumented { code, length: 0, builds_containers: false };
     let mut pass = Instrumenter { original, index: 0, chain_operator: None, jumps: Vec::new(), output };
 
     // Where the replacement of each original instruction begins. A last entry serves jumps to the end of the code.
@@ -97,16 +90,15 @@ impl<'a> Instrumenter<'_, 'a> {
 
             I::ApplyFilter(name, arguments, cache_slot) => match Marker::from_name(name) {
                 Some(Marker::NoFold) => {}
+                Some(Marker::Condition) => self.test(CONDITION, 1),
                 Some(Marker::ChainOperand(operator)) => self.chain_operator = Some(operator),
                 Some(Marker::Probe(probe)) => self.probe(probe),
                 None => {
-                    self.output.callees.push(Callee::Filter(name));
                     self.emit(I::ApplyFilter(price::filter_alias(name), arguments, cache_slot));
                     self.check_built();
                 }
             },
             I::PerformTest(name, arguments, cache_slot) => {
-                self.output.callees.push(Callee::Test(name));
                 self.emit(I::PerformTest(price::test_alias(name), arguments, cache_slot));
             }
 

@@ -2,6 +2,7 @@
 
 use super::compare::Operator;
 use super::probe::Probe;
+use super::truth::CONDITION;
 
 /// A filter that `rewrite` wraps around an operand, and that `instrument` removes or replaces.
 ///
@@ -11,6 +12,8 @@ use super::probe::Probe;
 pub enum Marker {
     /// Only hides the operand.
     NoFold,
+    /// The operand is a condition, and is replaced with its truth.
+    Condition,
     /// The operand is `b` in `a < b < c`, and this is the operator before it.
     ChainOperand(Operator),
     /// The operand is charged for before the engine goes through it.
@@ -22,12 +25,14 @@ impl Marker {
     pub fn from_name(name: &str) -> Option<Marker> {
         let probes = Probe::ALL.into_iter().map(Marker::Probe);
         let chain_operands = Operator::ALL.into_iter().map(Marker::ChainOperand);
-        [Marker::NoFold].into_iter().chain(probes).chain(chain_operands).find(|marker| marker.name() == name)
+        let plain = [Marker::NoFold, Marker::Condition];
+        plain.into_iter().chain(probes).chain(chain_operands).find(|marker| marker.name() == name)
     }
 
     pub fn name(self) -> &'static str {
         match self {
             Marker::NoFold => "<no-fold>",
+            Marker::Condition => CONDITION,
             Marker::Probe(probe) => probe.name(),
             Marker::ChainOperand(Operator::Eq) => "<chain-eq>",
             Marker::ChainOperand(Operator::Ne) => "<chain-ne>",

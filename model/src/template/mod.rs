@@ -6,6 +6,9 @@
 //! `probe` and `price` charge for the values that it traverses, and `usage` stops it at the limits. A panic in the
 //! engine, minijinja, fails only that template.
 //!
+//! On top of the engine, `compare` and `truth` read text that spells a number or a boolean as one, `library` has the
+//! filters, tests and methods that the engine lacks, and `trust` confines text from events and hosts.
+//!
 //! Three things are counted:
 //!
 //! - *Fuel* is the engine's count of instructions and of the data that they produce. Messages call it operations.
@@ -13,16 +16,22 @@
 //! - The [`Meter`] adds both to the cost of compiling and parsing, as an estimate of CPU time for the leader.
 
 mod cache;
+mod callees;
 mod compare;
 mod instrument;
+mod library;
 mod marker;
 mod meter;
 mod namespace;
 mod nesting;
+mod position;
 mod price;
 mod probe;
 mod program;
 mod rewrite;
+mod target;
+mod trust;
+mod truth;
 mod usage;
 mod variable;
 mod weight;
@@ -38,12 +47,14 @@ use serde_json::Value as Json;
 
 pub(crate) use self::cache::Parsed;
 pub use self::meter::Meter;
-use self::program::{CompileError, Evaluation, Program, SourceKind};
+use self::program::{CompileError, Evaluation, Program, SourceKind, Survey};
+use self::trust::Sources;
+pub(crate) use self::trust::{Guard, ShellText, is_shell};
 pub(crate) use self::variable::Variable;
 use self::weight::Purpose;
 use crate::admission::clipped;
 use crate::contain::{self, Panic};
-use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK, MAX_TEMPLATES_FUEL};
+use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK, MAX_TEMPLATES_FUEL, MAX_WARNINGS};
 
 /// Every name that a template may start from, somewhere.
 pub const NAMES: [&str; 6] = ["inputs", "item", "event", "host", "run", "steps"];
@@ -55,30 +66,20 @@ const RUN_STACK: usize = if cfg!(debug_assertions) { 4 << 20 } else { 1 << 20 };
 const RUN_COST: u64 = 20;
 const PANIC_COST: u64 = 1_000;
 
-static TEXT_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(|_| Ok(())));
-/// The environment for targets in a rule. The sender of an event could insert a pattern such as `*` and widen the
-/// target, so each inserted value must be a plain name.
-static TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    environment(|text| {
-        let plain = !text.is_empty() && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
-        let refusal = || format!("{:?} is not a plain name, and an event may not widen a target", clipped(text, 60));
-        if plain && !text.eq_ignore_ascii_case("all") {
-            Ok(())
-        } else {
-            Err(Error::new(ErrorKind::InvalidOperation, refusal()))
-        }
-    })
-});
+static TEXT_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(inserted_text));
+static TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(target::write_any));
+static RULE_TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(target::write_names));
 
 /// The environment for the `dest` of a sync with `delete`. An empty value or `..` would make the sync prune a directory
 /// above the intended one, so both are refused.
 static PRUNED_PATH_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| {
-    environment(|text| {
+    environment(|value| {
+        let text = inserted_text(value)?;
         let parts = || text.split('/').map(str::trim);
         if parts().any(|part| !["", "."].contains(&part)) && !parts().any(|part| part == "..") {
-            return Ok(());
+            return Ok(text);
         }
-        let refusal = format!("{:?} in `dest` could make `delete` prune a directory above", clipped(text, 60));
+        let refusal = format!("{:?} in `dest` could make `delete` prune a directory above", clipped(&text, 60));
         Err(Error::new(ErrorKind::InvalidOperation, refusal))
     })
 });
@@ -103,6 +104,8 @@ pub struct TemplateError {
 #[derive(Clone, Debug, Default)]
 pub struct Context {
     values: BTreeMap<&'static str, Value>,
+    /// `item` is a part of an event, and so is untrusted.
+    item_is_from_event: bool,
     usage: Arc<SharedUsage>,
     meter: Meter,
 }
@@ -116,7 +119,7 @@ struct SharedUsage {
 
 impl Context {
     pub fn new(meter: &Meter) -> Context {
-        Context { values: BTreeMap::new(), usage: Arc::default(), meter: meter.clone() }
+        Context { values: BTreeMap::new(), item_is_from_event: false, usage: Arc::default(), meter: meter.clone() }
     }
 
     pub fn with(mut self, name: &'static str, value: &Json) -> Context {
@@ -136,6 +139,10 @@ impl Context {
         self
     }
 
+    pub(crate) fn with_item_from_event(self, item_is_from_event: bool) -> Context {
+        Context { item_is_from_event, ..self }
+    }
+
     pub fn meter(&self) -> &Meter {
         &self.meter
     }
@@ -152,7 +159,7 @@ impl Context {
 
     /// Returns a context with the same values and an unspent budget, which charges `meter`.
     pub fn renewed(&self, meter: &Meter) -> Context {
-        Context { values: self.values.clone(), ..Context::new(meter) }
+        Context { usage: Arc::default(), meter: meter.clone(), ..self.clone() }
     }
 
     /// Expands a template. Text that is not one, by [`is_template`], is returned unchanged.
@@ -160,10 +167,50 @@ impl Context {
         self.render_in(&TEXT_ENV, source)
     }
 
-    /// Expands a target. If the context has an event, each inserted value must be a plain name, so that the event
-    /// cannot widen the target.
+    /// Expands a target, in which a list stands for the union of its entries. If the context has an event, each
+    /// inserted value must be a plain name or a list of them, so that the event cannot widen the target.
     pub fn render_target(&self, source: &str) -> Result<String, TemplateError> {
-        self.render_in(if self.values.contains_key("event") { &TARGET_ENV } else { &TEXT_ENV }, source)
+        if !self.has("event") || !is_template(source) {
+            return self.render_in(&TARGET_ENV, source);
+        }
+        let target = self.expand(&RULE_TARGET_ENV, source, SourceKind::Target)?;
+        // Two plain names, such as `a` and `ll`, can make the one word that is not.
+        let has_all = |text: &str| {
+            let mut words = text.split(|c: char| !c.is_alphanumeric() && !"-_.=".contains(c));
+            words.any(|word| word.eq_ignore_ascii_case("all"))
+        };
+        if has_all(&target) && !has_all(source) {
+            return Err(TemplateError::new("the target comes to `all`, and an event may not widen a target".into()));
+        }
+        Ok(target)
+    }
+
+    /// Fails if text from an event or a host would break out of its place in what this template gives.
+    pub(crate) fn check_untrusted(&self, source: &str, guard: Guard) -> Result<(), TemplateError> {
+        if guard == Guard::Account || self.guarded(source)?.is_none() {
+            return Ok(());
+        }
+        self.run(&TEXT_ENV, source, SourceKind::Guarded, |_, Evaluation { text, .. }| {
+            let untrusted = Sources::untrusted(self.item_is_from_event);
+            trust::check(guard, &text, source, untrusted, &self.meter).map_err(TemplateError::new)
+        })
+    }
+
+    /// Says where [`check_untrusted`](Self::check_untrusted) could fail for some values. It needs none of them.
+    pub(crate) fn untrusted_warnings(&self, source: &str, guard: Guard) -> Vec<String> {
+        let Ok(Some(program)) = self.guarded(source) else { return Vec::new() };
+        let untrusted = Sources::untrusted(self.item_is_from_event);
+        let warnings = program.survey.sites.iter().filter_map(|site| trust::warning(guard, site, source, untrusted));
+        warnings.take(MAX_WARNINGS).collect()
+    }
+
+    /// The guarded program, unless the text inserts nothing that may be untrusted.
+    fn guarded(&self, source: &str) -> Result<Option<Arc<Program>>, TemplateError> {
+        let is_read = |name: &&str| source.contains(name) && (*name != "item" || self.item_is_from_event);
+        if !is_template(source) || !["event", "host", "steps", "item"].iter().any(is_read) {
+            return Ok(None);
+        }
+        Ok(Some(compile(source, SourceKind::Guarded, &self.meter)?).filter(|program| !program.survey.sites.is_empty()))
     }
 
     /// Expands the path of a directory that will be pruned. Each inserted value must name something and hold no `..`.
@@ -174,12 +221,12 @@ impl Context {
     /// Expands the content of a file. Here a complete `{# #}` comment also makes the text a template, and is removed.
     pub(crate) fn render_file(&self, source: &str) -> Result<String, TemplateError> {
         let commented = source.split_once("{#").is_some_and(|(_, rest)| rest.contains("#}"));
-        if commented { self.expand(&TEXT_ENV, source) } else { self.render(source) }
+        if commented { self.expand(&TEXT_ENV, source, SourceKind::Text) } else { self.render(source) }
     }
 
     /// Returns the value of an expression, which may be written with or without `{{ }}`.
     pub fn evaluate(&self, source: &str) -> Result<Json, TemplateError> {
-        self.value_of(source, |value| {
+        self.value_of(source, SourceKind::Expression, |value| {
             self.meter.charge(4 * weight::size_of(value).work());
             serde_json::to_value(value).map_err(|error| TemplateError::new(error.to_string()))
         })
@@ -187,20 +234,17 @@ impl Context {
 
     /// Evaluates an expression as a condition.
     pub fn holds(&self, source: &str) -> Result<bool, TemplateError> {
-        // Inputs and outputs arrive as text, and the engine takes any text but the empty one for true. Nobody means
-        // `false` or `no` to be true, so those words are false.
-        let spells_false =
-            |text: &str| ["false", "no", "off", "0"].iter().any(|word| text.trim().eq_ignore_ascii_case(word));
-        self.value_of(source, |value| Ok(value.is_true() && !value.as_str().is_some_and(spells_false)))
+        self.value_of(source, SourceKind::Condition, |value| Ok(truth::is_true(value)))
     }
 
     fn value_of<T>(
         &self,
         source: &str,
+        kind: SourceKind,
         read: impl FnOnce(&Value) -> Result<T, TemplateError>,
     ) -> Result<T, TemplateError> {
         let source = strip_braces(source);
-        self.run(&TEXT_ENV, source, SourceKind::Expression, |program, evaluation| {
+        self.run(&TEXT_ENV, source, kind, |program, evaluation| {
             let value = evaluation.value.unwrap_or_default();
             // A list or map that the template built may hold an undefined value, so it is searched. A part of the
             // context cannot hold one, and may be too large to search for each job.
@@ -212,11 +256,11 @@ impl Context {
     }
 
     fn render_in(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
-        if is_template(source) { self.expand(environment, source) } else { Ok(source.to_owned()) }
+        if is_template(source) { self.expand(environment, source, SourceKind::Text) } else { Ok(source.to_owned()) }
     }
 
-    fn expand(&self, environment: &Environment<'_>, source: &str) -> Result<String, TemplateError> {
-        self.run(environment, source, SourceKind::Text, |_, Evaluation { text, .. }| {
+    fn expand(&self, environment: &Environment<'_>, source: &str, kind: SourceKind) -> Result<String, TemplateError> {
+        self.run(environment, source, kind, |_, Evaluation { text, .. }| {
             self.meter.charge_text(text.len());
             if text.len() > MAX_RUN_BYTES {
                 return Err(explain(&ErrorKind::WriteFailure.into(), source));
@@ -252,6 +296,8 @@ impl Context {
         };
         let result = contain::catch(|| stacker::maybe_grow(RUN_STACK, RUN_STACK, run));
         let usage = usage::take();
+        library::reset();
+        trust::reset();
         self.meter.charge(RUN_COST + uncounted + usage.engine_fuel + usage.work + usage.paid_work);
         let fuel = self.usage.fuel.fetch_add(usage.fuel(), Ordering::Relaxed) + usage.fuel();
         let work = self.usage.work.fetch_add(usage.work, Ordering::Relaxed) + usage.work;
@@ -297,7 +343,29 @@ impl Meter {
 
     /// The same as [`Meter::check`], but for an expression.
     pub fn check_condition(&self, source: &str, allowed: &[&str]) -> Result<Vec<String>, TemplateError> {
-        check_names(&*compile(strip_braces(source), SourceKind::Expression, self)?, allowed, self)
+        check_names(&*compile(strip_braces(source), SourceKind::Condition, self)?, allowed, self)
+    }
+
+    /// Refuses a method that does not exist, and such a filter or test whose name is passed as text. This is only for
+    /// what is being added. A stored template may have one in a branch that is never taken.
+    pub(crate) fn check_methods(&self, source: &str, is_expression: bool) -> Result<(), TemplateError> {
+        let program = self.program(source, is_expression)?;
+        match program.as_ref().and_then(|program| program.survey.callees.unknown_indirect.as_ref()) {
+            Some(unknown) => Err(TemplateError::new(clipped(unknown, 200))),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether a template uses a filter, test or method that the first release lacks.
+    pub(crate) fn uses_library(&self, source: &str, is_expression: bool) -> bool {
+        matches!(self.program(source, is_expression), Ok(Some(program)) if program.survey.callees.uses_library)
+    }
+
+    fn program(&self, source: &str, is_expression: bool) -> Result<Option<Arc<Program>>, TemplateError> {
+        if is_expression {
+            return compile(strip_braces(source), SourceKind::Condition, self).map(Some);
+        }
+        is_template(source).then(|| compile(source, SourceKind::Text, self)).transpose()
     }
 }
 
@@ -324,11 +392,12 @@ fn compile(source: &str, kind: SourceKind, meter: &Meter) -> Result<Arc<Program>
 }
 
 fn check_names(program: &Program, allowed: &[&str], meter: &Meter) -> Result<Vec<String>, TemplateError> {
-    meter.charge(2 * program.paths.len() as u64);
-    if let Some(unknown_callee) = &program.unknown_callee {
+    let Survey { paths, callees, sites: _ } = &program.survey;
+    meter.charge(2 * paths.len() as u64);
+    if let Some(unknown_callee) = &callees.unknown {
         return Err(TemplateError::new(clipped(unknown_callee, 200)));
     }
-    for root in program.paths.iter().filter_map(|path| path.split('.').next()) {
+    for root in paths.iter().filter_map(|path| path.split('.').next()) {
         if !allowed.contains(&root) && !TEXT_ENV.globals().any(|(global, _)| global == root) {
             let why = if NAMES.contains(&root) { "has no value here" } else { "is undefined" };
             let root = clipped(root, 60);
@@ -336,11 +405,11 @@ fn check_names(program: &Program, allowed: &[&str], meter: &Meter) -> Result<Vec
             return Err(TemplateError::new(format!("`{root}` {why}; this text can use {allowed}")));
         }
     }
-    Ok(program.paths.iter().cloned().collect())
+    Ok(paths.iter().cloned().collect())
 }
 
-/// Builds an engine with all our checks. `validate` sees each text that a `{{ }}` is about to insert.
-fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> {
+/// Builds an engine with all our checks. `write` makes the text that a `{{ }}` inserts for a value.
+fn environment(write: fn(&Value) -> Result<String, Error>) -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_undefined_behavior(UndefinedBehavior::Strict);
     // In debug mode the engine describes the variables at each error, which takes quadratic time. Errors still have
@@ -354,9 +423,12 @@ fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> 
     // `debug()` prints every variable at once and costs no fuel, so templates may not call it.
     environment.remove_global("debug");
     compare::install(&mut environment);
+    library::install(&mut environment);
     namespace::install(&mut environment);
     price::install(&mut environment);
     probe::install(&mut environment);
+    trust::install(&mut environment);
+    truth::install(&mut environment);
     weight::install(&mut environment);
     environment.add_filter("tojson", |state: &mut State, value: &Value, indent: Option<Value>, options: Kwargs| {
         let width = indent.clone().or(options.peek("indent")?).and_then(|width| width.as_usize());
@@ -389,17 +461,20 @@ fn environment(validate: fn(&str) -> Result<(), Error>) -> Environment<'static> 
         if value.as_object().is_some() {
             weight::charge_traversal(state, std::slice::from_ref(value), Purpose::Operand)?;
         }
-        check_defined(value)?;
-        let text = match value.kind() {
-            ValueKind::Bool => value.is_true().to_string(),
-            ValueKind::None => "null".to_owned(),
-            ValueKind::Seq | ValueKind::Map => serde_json::to_string(value).unwrap_or_default(),
-            _ => value.to_string(),
-        };
-        validate(&text)?;
-        Ok(out.write_str(&text)?)
+        Ok(out.write_str(&write(value)?)?)
     });
     environment
+}
+
+/// The text that a `{{ }}` gives for a value.
+fn inserted_text(value: &Value) -> Result<String, Error> {
+    check_defined(value)?;
+    Ok(match value.kind() {
+        ValueKind::Bool => value.is_true().to_string(),
+        ValueKind::None => "null".to_owned(),
+        ValueKind::Seq | ValueKind::Map => serde_json::to_string(value).unwrap_or_default(),
+        _ => value.to_string(),
+    })
 }
 
 /// Refuses a value with an undefined part. JSON would write that part as null, which would hide a missing field.
@@ -430,15 +505,7 @@ fn explain(error: &Error, source: &str) -> TemplateError {
         .filter(|_| source.trim_end().contains('\n'))
         .map(|line| format!(" on line {line}"))
         .unwrap_or_default();
-    // The whole tag around the fault says more than the one token at which it was noticed.
-    let start = error
-        .range()
-        .and_then(|range| source.get(..range.start))
-        .and_then(|before| before.rfind("{{").max(before.rfind("{%")));
-    let rest = &source[start.unwrap_or(0)..];
-    let close = ["}}", "%}"].iter().filter_map(|delimiter| rest.find(delimiter)).min();
-    let end = close.map_or(rest.len(), |close| close + 2);
-    let tag = clipped(&rest[..end], 120);
+    let tag = tag_at(source, error.range().map_or(0, |range| range.start));
     let cause = match error.kind() {
         ErrorKind::UndefinedError => "a value is undefined".to_owned(),
         ErrorKind::OutOfFuel => format!("the template takes more than the limit of {MAX_TEMPLATE_FUEL} operations"),
@@ -446,6 +513,14 @@ fn explain(error: &Error, source: &str) -> TemplateError {
         kind => error.detail().map_or_else(|| kind.to_string(), |detail| clipped(detail, 200)),
     };
     TemplateError::new(format!("{cause}{line}, in `{tag}`"))
+}
+
+/// The whole tag around a position in the source, which says more than the one token there.
+fn tag_at(source: &str, offset: usize) -> String {
+    let start = source.get(..offset).and_then(|before| before.rfind("{{").max(before.rfind("{%")));
+    let rest = &source[start.unwrap_or(0)..];
+    let close = ["}}", "%}"].iter().filter_map(|delimiter| rest.find(delimiter)).min();
+    clipped(&rest[..close.map_or(rest.len(), |close| close + 2)], 120)
 }
 
 fn explain_panic(panic: &Panic, source: &str, meter: &Meter) -> TemplateError {
@@ -461,3 +536,5 @@ fn explain_panic(panic: &Panic, source: &str, meter: &Meter) -> TemplateError {
 mod engine_tests;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod truth_tests;

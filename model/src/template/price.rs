@@ -10,14 +10,14 @@ use std::sync::LazyLock;
 use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, ErrorKind, State, Value};
 
-use super::usage;
 use super::weight::{self, BYTES_PER_VALUE, Purpose, Size, access_work};
+use super::{truth, usage};
 use crate::limits::{MAX_TEMPLATE_FUEL, MAX_TEMPLATE_OPERAND_BYTES};
 
 /// Filters that do not look inside the items of their value. The engine charges for each item that they pass.
 const SHALLOW_FILTERS: &str =
     "attr batch count first items last length list map reject rejectattr reverse select selectattr slice";
-/// All other filters, but for `abs`, `bool`, `d` and `default`, which take the same time for any value.
+/// All other filters of the engine, but for `abs`, `bool`, `d` and `default`, which take the same time for any value.
 const DEEP_FILTERS: &str = "capitalize chain dictsort e escape float format groupby indent int join lax_float lax_int \
     lax_join lax_sum lines lower max min pprint replace round safe sort split string sum title tojson trim unique upper zip";
 /// The tests whose time depends on the value, but for comparisons, which charge for themselves.
@@ -74,17 +74,17 @@ fn aliases(lists: &[&'static str]) -> Aliases {
     lists.iter().flat_map(|list| list.split(' ')).map(|name| (name, format!("<priced-{name}>"))).collect()
 }
 
-fn charge_shallow(state: &State, name: &str, arguments: &mut [Value]) -> Result<(), Error> {
+fn charge_shallow(state: &State, name: &str, arguments: &mut Vec<Value>) -> Result<(), Error> {
     let mut work = access_work(&arguments[0]) + path_work(name, arguments);
     match name {
         "map" => {
             weight::charge_traversal(state, keyword(arguments, "attribute").as_slice(), Purpose::Operand)?;
             redirect_to_alias(state, arguments.get_mut(1), filter_alias)?;
         }
-        "select" | "reject" => redirect_to_alias(state, arguments.get_mut(1), test_alias)?,
+        "select" | "reject" => redirect_test(state, arguments, 1)?,
         "selectattr" | "rejectattr" => {
             weight::charge_traversal(state, arguments.get(1..2).unwrap_or_default(), Purpose::Operand)?;
-            redirect_to_alias(state, arguments.get_mut(2), test_alias)?;
+            redirect_test(state, arguments, 2)?;
         }
         "attr" => {
             weight::charge_traversal(state, &arguments[1..], Purpose::Operand)?;
@@ -95,6 +95,18 @@ fn charge_shallow(state: &State, name: &str, arguments: &mut [Value]) -> Result<
     }
     // `map` and its like copy their arguments for each item.
     usage::charge_work(state, work + item_count(&arguments[0]) * (arguments.len() as u64 / 8))
+}
+
+/// Without a test, `select` and its like would go by the engine's rule of truth, so they are given ours.
+fn redirect_test(state: &State, arguments: &mut Vec<Value>, index: usize) -> Result<(), Error> {
+    if arguments.len() == index {
+        arguments.push(Value::from(()));
+    }
+    match arguments.get_mut(index) {
+        Some(test) if test.is_none() => *test = truth::SELECTED.into(),
+        test => redirect_to_alias(state, test, test_alias)?,
+    }
+    Ok(())
 }
 
 /// `map` and `select` call a filter or test whose name is an argument, which would bypass the charge. This replaces
@@ -236,6 +248,6 @@ fn item_count(value: &Value) -> u64 {
 }
 
 /// About how many bytes values take as text.
-fn printed_bytes(size: &Size) -> u64 {
+pub fn printed_bytes(size: &Size) -> u64 {
     (size.bytes + 4 * size.values) as u64
 }

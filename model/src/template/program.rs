@@ -5,9 +5,12 @@ use std::collections::BTreeSet;
 use minijinja::machinery::{self, CodeGenerator, Instructions};
 use minijinja::{AutoEscape, Environment, Error, Value};
 
-use super::instrument::{Callee, instrument};
+use super::callees::Findings;
+use super::instrument::instrument;
 use super::nesting::Nesting;
-use super::rewrite::Rewriter;
+use super::position::Position;
+use super::rewrite::{Options, Rewriter};
+use super::trust::{Site, Taints};
 use super::{Meter, TEXT_ENV, usage};
 
 /// The meter's units for compiling any template, and for each token of it.
@@ -29,7 +32,13 @@ self_cell::self_cell! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum SourceKind {
     Text,
+    /// Text whose untrusted values are set aside, for [`trust`](super::trust) to judge.
+    Guarded,
+    /// Text that is a target in a rule.
+    Target,
     Expression,
+    /// An expression of which only the truth matters.
+    Condition,
 }
 
 /// A compiled template or expression, with all our checks in its instructions.
@@ -41,13 +50,19 @@ pub enum SourceKind {
 pub struct Program {
     code: Code,
     length: usize,
-    /// The variables that it reads without having set them, such as `inputs.version`, sorted.
-    pub paths: BTreeSet<String>,
-    /// A message about the first filter or test that does not exist. The engine notices one only when it runs that
-    /// instruction, which is too late for the check of a file.
-    pub unknown_callee: Option<String>,
+    pub survey: Survey,
     /// Whether it can make a list or map. If not, its value is a part of its context.
     pub builds_containers: bool,
+}
+
+/// What `rewrite` has learned of a template.
+#[derive(Default)]
+pub struct Survey {
+    /// The variables that it reads without having set them, such as `inputs.version`, sorted.
+    pub paths: BTreeSet<String>,
+    pub callees: Findings,
+    /// Where it inserts values that may be untrusted, if it is guarded.
+    pub sites: Vec<Site>,
 }
 
 pub enum CompileError {
@@ -62,27 +77,34 @@ pub struct Evaluation {
     pub value: Option<Value>,
 }
 
+impl SourceKind {
+    pub const COUNT: usize = SourceKind::Condition as usize + 1;
+
+    fn is_expression(self) -> bool {
+        matches!(self, SourceKind::Expression | SourceKind::Condition)
+    }
+}
+
 impl Program {
     pub fn compile(source: &str, kind: SourceKind, meter: &Meter) -> Result<Program, CompileError> {
         meter.charge(COMPILE_COST + source.len() as u64 / 16);
-        let nesting = Nesting::of(source, kind == SourceKind::Expression, TEXT_ENV.syntax().clone())
-            .map_err(CompileError::Limit)?;
+        let nesting =
+            Nesting::of(source, kind.is_expression(), TEXT_ENV.syntax().clone()).map_err(CompileError::Limit)?;
         meter.charge(TOKEN_COST * nesting.tokens as u64);
-        let (mut paths, mut unknown_callee, mut length, mut builds_containers) = Default::default();
+        let (mut survey, mut length, mut builds_containers) = Default::default();
         // Dropping a syntax tree recurses as deeply as parsing it, so both the parsed and the rewritten tree are
         // dropped inside this call, on the larger stack.
         let code = stacker::maybe_grow(nesting.stack(), nesting.stack(), || {
             Code::try_new(source.to_owned(), |source| {
                 let original;
-                (original, paths) = generate(source, kind, meter)?;
+                (original, survey) = generate(source, kind, nesting.tokens, meter)?;
                 let instrumented = instrument(&original)?;
-                unknown_callee = find_unknown_callee(&instrumented.callees);
                 length = instrumented.length as usize;
                 builds_containers = instrumented.builds_containers;
                 Ok::<_, CompileError>(instrumented.code)
             })
         })?;
-        Ok(Program { code, length, paths, unknown_callee, builds_containers })
+        Ok(Program { code, length, survey, builds_containers })
     }
 
     /// Runs the program with the variables in `root`, and leaves its cost in `usage`.
@@ -110,10 +132,11 @@ impl Program {
 fn generate<'a>(
     source: &'a str,
     kind: SourceKind,
+    tokens: usize,
     meter: &Meter,
-) -> Result<(Instructions<'a>, BTreeSet<String>), CompileError> {
-    let mut rewriter = Rewriter::default();
+) -> Result<(Instructions<'a>, Survey), CompileError> {
     let mut generator = CodeGenerator::new("template", source);
+    let is_target = kind == SourceKind::Target;
     let check = |rewriter: &mut Rewriter<'_>| match rewriter.exceeded_limit.take() {
         Some(limit) => Err(CompileError::Limit(limit)),
         None => {
@@ -121,32 +144,29 @@ fn generate<'a>(
             Ok(())
         }
     };
-    match kind {
-        SourceKind::Text => {
-            let tree = rewriter.statement(&machinery::parse(source, "template", TEXT_ENV.syntax().clone())?);
+    let mut rewriter = Rewriter::new(Options { is_target, ..Default::default() });
+    if kind.is_expression() {
+        let position = if kind == SourceKind::Condition { Position::Condition } else { Position::Value };
+        let tree = rewriter.operand(&machinery::parse_expr(source)?, position);
+        check(&mut rewriter)?;
+        generator.compile_expr(&tree);
+    } else {
+        let parsed = machinery::parse(source, "template", TEXT_ENV.syntax().clone())?;
+        let mut tree = rewriter.statement(&parsed);
+        check(&mut rewriter)?;
+        // Few templates need a second pass, with what the first has found.
+        let flags = std::mem::take(&mut rewriter.flags).finish();
+        let taints = (kind == SourceKind::Guarded).then(|| Taints::of(&parsed));
+        if !flags.is_empty() || taints.is_some() {
+            meter.charge(TOKEN_COST / 2 * tokens as u64);
+            rewriter = Rewriter::new(Options { flags, taints, is_target });
+            tree = rewriter.statement(&parsed);
             check(&mut rewriter)?;
-            generator.compile_stmt(&tree);
         }
-        SourceKind::Expression => {
-            let tree = rewriter.expression(&machinery::parse_expr(source)?);
-            check(&mut rewriter)?;
-            generator.compile_expr(&tree);
-        }
+        generator.compile_stmt(&tree);
     }
-    Ok((generator.finish().0, rewriter.paths))
-}
-
-fn find_unknown_callee(callees: &[Callee<'_>]) -> Option<String> {
-    let mut state = TEXT_ENV.empty_state();
-    let mut known = BTreeSet::new();
-    callees.iter().find_map(|callee| {
-        let (what, name) = match *callee {
-            Callee::Filter(name) => ("filter", name),
-            Callee::Test(name) => ("test", name),
-        };
-        let is_unknown = known.insert(callee) && !state.perform_test(what, &[name.into()]).unwrap_or(false);
-        is_unknown.then(|| format!("there is no {what} `{name}`"))
-    })
+    let survey = Survey { paths: rewriter.paths, callees: rewriter.callees.finish(), sites: rewriter.sites };
+    Ok((generator.finish().0, survey))
 }
 
 impl From<Error> for CompileError {

@@ -54,6 +54,27 @@ fn an_event_cannot_widen_a_target() {
     assert_eq!(event(json!("db-1")).render_target("{{ event.data }}").unwrap(), "db-1");
     for wide in ["all", "ALL", "*", "a,b", "!a", "role=db", ""] {
         assert!(event(json!(wide)).render_target("{{ event.data }}").is_err(), "{wide}");
+        assert!(event(json!(["db-1", wide])).render_target("{{ event.data }}").is_err(), "{wide}");
+    }
+    assert!(event(json!(["a", "ll"])).render_target("{{ event.data[0] }}{{ event.data[1] }}").is_err());
+}
+
+#[test]
+fn a_list_in_a_target_is_one_term() {
+    assert_eq!(event(json!(["a", "b"])).render_target("role=db&{{ event.data }}").unwrap(), "role=db&(a,b)");
+    assert_eq!(event(json!(["a", "b"])).render_target("{{ event.data[1:] | join(', ') }}").unwrap(), "b");
+    assert!(event(json!([])).render_target("{{ event.data }}").unwrap_err().to_string().contains("empty"));
+    let own = Context::default().with("inputs", &json!(["web-*", "role=db"]));
+    assert_eq!(own.render_target("{{ inputs }}").unwrap(), "(web-*,role=db)");
+}
+
+#[test]
+fn the_line_break_after_a_block_is_removed_and_the_spaces_before_it_stay() {
+    for (source, text) in [
+        ("{% if 1 %}\r\na\n  {% endif %}\nb{# c #}\n{{ 1 }}\n", "a\n  b1\n"),
+        ("{% if 1 %}a{% endif +%}\nb \n{%- if 1 -%} \n c{% endif %}\n", "a\nbc"),
+    ] {
+        assert_eq!(Context::default().render_file(source).unwrap(), text);
     }
 }
 

@@ -172,7 +172,8 @@ impl Event {
     pub(crate) fn from_templates(text: &str) -> Event {
         let value: serde_json::Value = serde_json::from_str(text).unwrap_or_default();
         let [tag, source] = ["tag", "source"].map(|key| value[key].as_str().unwrap_or_default().to_owned());
-        let kind = if crate::request::is_reserved(&tag) { EventKind::Other } else { EventKind::Emitted };
+        let family = tag.split('/').next().unwrap_or_default();
+        let kind = if crate::request::Emission::is_reserved(family) { EventKind::Other } else { EventKind::Emitted };
         Event { kind, tag, source, data: value["data"].to_string(), ..Default::default() }
     }
 

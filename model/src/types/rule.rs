@@ -1,5 +1,7 @@
 //! Rules, as users write and see them.
 
+mod reach;
+
 use std::time::Duration;
 
 use crate::admission::ensure;
@@ -103,6 +105,12 @@ enum Origin {
 }
 
 impl Rule {
+    /// What its author should know: that no event can fit it, and the [warnings](Workflow::warnings) of its workflow.
+    pub fn warnings(&self) -> Vec<String> {
+        let unreachable = self.trigger().ok().and_then(|trigger| trigger.explain_if_unreachable());
+        unreachable.into_iter().chain(self.workflow.template_warnings()).collect()
+    }
+
     /// Checks everything but the workflow.
     #[doc(hidden)]
     pub fn check(&self) -> Result<(), Refusal> {
@@ -137,7 +145,12 @@ impl Rule {
     }
 
     fn check_when(&self) -> Result<(), TemplateError> {
-        if self.when.is_empty() { Ok(()) } else { Meter::default().check_condition(&self.when, &["event"]).map(drop) }
+        if self.when.is_empty() {
+            return Ok(());
+        }
+        let meter = Meter::default();
+        meter.check_condition(&self.when, &["event"])?;
+        meter.check_methods(&self.when, true)
     }
 
     /// Whether its `when` holds for an event, given as templates see it.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::syntax::cadence::dialect;
 use crate::syntax::{Cadence, check_name};
 use crate::{Refusal, RunId, Timestamp, Workflow};
 
@@ -38,7 +39,7 @@ exhaustive! {
     pub struct Schedule {
         /// Its name. Adding a schedule replaces one of the same name.
         pub name: String,
-        /// A cron line. Give this or `every`.
+        /// A cron line. Give this or `every`. A stored one has a `+` before its weekday if a day must fit both day fields.
         pub cron: String,
         /// A fixed period.
         pub every: Option<Duration>,
@@ -78,6 +79,12 @@ exhaustive! {
 }
 
 impl Schedule {
+    /// What its author should know about a stored schedule: that its cron line ticks on other days than it would in
+    /// crontab or Quartz, and the [warnings](Workflow::warnings) of its workflow.
+    pub fn warnings(&self) -> Vec<String> {
+        dialect::warning(&self.cron).into_iter().chain(self.workflow.warnings()).collect()
+    }
+
     /// Checks everything but the workflow, and says when it ticks.
     #[doc(hidden)]
     pub fn cadence(&self) -> Result<Cadence, Refusal> {

@@ -6,11 +6,17 @@ use serde_json::{Value as Json, json};
 
 const FILTERS: &str = "abs attr batch bool capitalize chain count default dictsort escape first float format groupby \
     indent int items join last length lines list lower map max min pprint reject rejectattr replace reverse round safe \
-    select selectattr slice sort split string sum title tojson trim unique upper zip";
-const TESTS: &str =
-    "defined divisibleby endingwith eq filter gt in iterable lower mapping ne odd sameas sequence startingwith upper";
+    select selectattr slice sort split string sum title tojson trim unique upper zip b64decode b64encode basename center \
+    combine comment dict2items difference extract filesizeformat flatten forceescape from_json from_yaml hash \
+    human_readable human_to_bytes items2dict normpath path_join product quote random regex_escape regex_findall \
+    regex_replace regex_search relpath shuffle splitext strftime striptags subelements ternary to_json to_nice_yaml \
+    truncate union urlencode urlize urlsplit wordwrap xmlattr zip_longest";
+const TESTS: &str = "defined divisibleby endingwith eq filter gt in iterable lower mapping ne odd sameas sequence \
+    startingwith upper all contains match search subset truthy version";
+const METHODS: &str = "center count expandtabs find format get index items join partition replace rsplit split \
+    splitlines startswith strip title values zfill";
 const OPERATORS: &str = "+ - * / // % ** ~ == != < >= in and or";
-const KEYWORDS: &str = "attribute default start indent width count reverse by precision case_sensitive";
+const KEYWORDS: &str = "attribute default start indent width count reverse by precision case_sensitive seed";
 const NUMBERS: &str = "0 1 2 -1 3 16 17 149 151 1024 10000 100000 900000 4200000 99999999 9223372036854775807 \
     -9223372036854775808 170141183460469231731687303715884105727 0.5 1e308 99999999.0 true none";
 const TEXTS: [&str; 10] =
@@ -101,8 +107,8 @@ impl Generator<'_> {
         if depth == 0 {
             return if (self.choose)(4) == 0 { "inputs.text".into() } else { self.one_of(&TEXTS) };
         }
-        let links =
-            "[1:] [::-1] *3 *1000 ~n.a |upper |title |trim('aw') |escape |indent(40) |tojson |replace('a','aaa')";
+        let links = "[1:] [::-1] *3 *1000 ~n.a |upper |title |trim('aw') |escape |indent(40) |tojson |replace('a','aaa') \
+            |quote |b64encode |comment |to_yaml |wordwrap(3) |regex_replace('a|','aaa') |center(9999)";
         match (self.choose)(6) {
             0 => format!("({} | {})", self.list(depth - 1), self.word("join join(inputs.text) string tojson pprint")),
             1 => format!("({}{})", self.text(depth - 1), self.word("|tojson |escape ~'a' *2").repeat(self.count())),
@@ -128,7 +134,8 @@ impl Generator<'_> {
 
     /// What can follow an expression, any number of times.
     fn link(&mut self) -> String {
-        match (self.choose)(10) {
+        match (self.choose)(11) {
+            10 => format!(".{}({})", self.word(METHODS), self.arguments()),
             0 | 1 => format!(" {} {}", self.word(OPERATORS), self.atom()),
             2 => format!("[{}]", self.atom()),
             3 => format!("[{}:{}:{}]", self.word(NUMBERS), self.word(NUMBERS), self.word(NUMBERS)),

@@ -1,10 +1,12 @@
 //! No template can panic, overflow the stack, hang or fill the memory, and the large ones that are harmless still run.
 
 mod generate;
+mod library;
 mod memory;
 
 use leasehand_model::limits::*;
 use leasehand_model::template::{Context, Meter, NAMES};
+use leasehand_model::{Step, Workflow};
 use serde_json::json;
 
 /// The most that one template may cost on the meter, and hold in memory.
@@ -68,6 +70,17 @@ fn chains(links: usize) -> Vec<(String, String)> {
 fn the_longest_chains_run_on_a_small_stack() {
     for (source, text) in chains(MAX_TEMPLATE_DEPTH - 10) {
         assert_eq!(outcome(&source), Ok(text), "{source:.80}");
+    }
+}
+
+#[test]
+fn the_longest_chains_are_searched_for_untrusted_text_on_a_small_stack() {
+    for (source, _) in chains(MAX_TEMPLATE_DEPTH - 10) {
+        let source = source.replace("x = 1", "x = event.data") + "{{ event.tag }}";
+        let mut workflow = Workflow::new("all", Step::exec(["sh", "-c", &source]));
+        workflow.templates = true;
+        let thread = std::thread::Builder::new().stack_size(512 << 10).spawn(move || workflow.warnings());
+        assert!(!thread.unwrap().join().unwrap().is_empty(), "{source:.80}");
     }
 }
 

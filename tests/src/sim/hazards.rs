@@ -15,10 +15,12 @@ const LABEL: (&str, &str) = ("team", "a");
 const SECRET: &str = "key";
 
 /// Each was the end of the first release's leader, or takes all the work that a template may.
-const HOSTILE_TEMPLATES: [&str; 3] = [
+const HOSTILE_TEMPLATES: [&str; 5] = [
     "{% for k in [1] %}{% with v = k %}{% if v %}{% break %}{% endif %}{% endwith %}{% endfor %}",
     "{% set n = namespace(v=[]) %}{% for i in range(999) %}{% set n.v = [n.v] %}{% endfor %}{{ n.v }}",
     "{{ 'x' * 999999999999 }}",
+    "{{ 'x' is search('(x{1000}){1000}') }}",
+    "{{ '{:999999999999}'.format(1) }}",
 ];
 
 pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {

@@ -113,6 +113,7 @@ fn table(rules: &[RuleStatus]) -> Table {
 
 fn show(cx: &Context, status: &RuleStatus) {
     let (console, rule) = (&cx.console, &status.rule);
+    trigger::warn(console, &rule.warnings());
     if cx.json {
         return json::print(console, &json::rule(status));
     }

@@ -9,7 +9,7 @@ use crate::commands::emit::read_data;
 use crate::console::{Console, Tone};
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
-use crate::{json, words};
+use crate::{json, trigger, words};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,6 +59,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         }
         None => (None, cx.connect().await?),
     };
+    rule.iter().for_each(|rule| trigger::warn(&cx.console, &rule.warnings()));
     let event = match args.event {
         Some(seq) => logged(&client, seq).await?,
         None => {

@@ -1,0 +1,41 @@
+//! What a `{{ }}` may insert into a target.
+
+use minijinja::value::ValueKind;
+use minijinja::{Error, ErrorKind, Value};
+
+use super::inserted_text;
+use crate::admission::clipped;
+
+/// Writes a value into a target that the user who wrote it submits. A list stands for the union of its entries.
+pub fn write_any(value: &Value) -> Result<String, Error> {
+    write_union(value, inserted_text)
+}
+
+/// Writes a value into a rule's target. The sender of an event could insert a pattern such as `*` and widen the target,
+/// so the value must be a plain name, or a list of them.
+pub fn write_names(value: &Value) -> Result<String, Error> {
+    write_union(value, |value| {
+        let text = inserted_text(value)?;
+        let is_plain = !text.is_empty() && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
+        if is_plain && !text.eq_ignore_ascii_case("all") {
+            return Ok(text);
+        }
+        let hint = if text.contains(',') { "; several names must come as a list" } else { "" };
+        let refusal =
+            format!("{:?} is not a plain name, and an event may not widen a target{hint}", clipped(&text, 60));
+        Err(Error::new(ErrorKind::InvalidOperation, refusal))
+    })
+}
+
+/// Several entries go in parentheses. Without them, `role=db&{{ list }}` would limit only the first.
+fn write_union(value: &Value, write: impl Fn(&Value) -> Result<String, Error>) -> Result<String, Error> {
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable) {
+        return write(value);
+    }
+    let entries = value.try_iter()?.map(|entry| write(&entry)).collect::<Result<Vec<_>, _>>()?;
+    match &entries[..] {
+        [] => Err(Error::new(ErrorKind::InvalidOperation, "the list of hosts is empty")),
+        [only] => Ok(only.clone()),
+        _ => Ok(format!("({})", entries.join(","))),
+    }
+}

@@ -1,0 +1,327 @@
+//! Tells whether a value that stands in shell text would be read as anything but data.
+//!
+//! That depends on the place: `a b` is harmless between quotes, and `'$(id)'` is not between double quotes. So this
+//! follows the quoting of a POSIX shell. Where it cannot be sure of the place, it accepts only a *plain* value, which
+//! has no character that means anything to a shell.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+const POSIX_SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "ksh", "ksh93", "mksh", "rbash", "zsh"];
+const OTHER_SHELLS: [&str; 3] = ["csh", "fish", "tcsh"];
+/// With one of these, or a shell, in the text, a quoted value may be read a second time, without its quotes.
+const EVALUATORS: [&str; 12] =
+    ["[[", "declare", "eval", "flock", "let", "runuser", "source", "ssh", "su", "trap", "typeset", "watch"];
+/// The word after one of these is a command too.
+const PREFIXES: [&str; 17] = [
+    "!", "{", "command", "do", "elif", "else", "env", "eval", "exec", "if", "nohup", "sudo", "then", "time", "until",
+    "while", "xargs",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ShellText {
+    Script,
+    /// It continues a command, as the later words of `ssh` do.
+    Arguments,
+    /// A script for a shell with other rules of quoting.
+    Foreign,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Data,
+    /// It is data only because of the quotes around it.
+    DataIfReadOnce,
+    Code,
+}
+
+/// A construct that has been opened and not yet closed.
+enum Frame {
+    Single,
+    Double,
+    /// `(` or `$(`, with the word and the position that it interrupts.
+    Group {
+        word: String,
+        at_command: bool,
+    },
+    Backticks,
+    /// `${`.
+    Parameter,
+    /// One of the brackets of `((`, or one inside those.
+    Arithmetic,
+    Comment,
+}
+
+struct HereDocument {
+    delimiter: String,
+    expands: bool,
+}
+
+/// The lines of a here-document.
+struct Body {
+    lines: Range<usize>,
+    /// The end of the line that closes it.
+    end: usize,
+    expands: bool,
+    has_substitution: bool,
+}
+
+#[derive(Default)]
+struct Lexer<'t> {
+    text: &'t str,
+    at: usize,
+    frames: Vec<Frame>,
+    /// The current word so far, without its quotes.
+    word: String,
+    /// The current word is a command's name, or an assignment before one.
+    at_command: bool,
+    /// Here-documents whose lines begin after the next line break.
+    announced: Vec<HereDocument>,
+    bodies: VecDeque<Body>,
+    has_evaluator: bool,
+    /// It has met something that shells read differently, or that it does not follow.
+    is_lost: bool,
+}
+
+/// What a program reads as its script, if it is a shell.
+pub(crate) fn is_shell(program: &str) -> Option<ShellText> {
+    match program.rsplit('/').next().unwrap_or_default() {
+        name if POSIX_SHELLS.contains(&name) => Some(ShellText::Script),
+        name if OTHER_SHELLS.contains(&name) => Some(ShellText::Foreign),
+        _ => None,
+    }
+}
+
+/// Returns the index of a value that would be code. Each comes with whether `quote` made it, and they are in order.
+pub fn find_code(text: &str, kind: ShellText, values: impl Iterator<Item = (Range<usize>, bool)>) -> Option<usize> {
+    let mut lexer = Lexer { text, at_command: kind != ShellText::Arguments, ..Default::default() };
+    // For `su`, the script may share a word with its option.
+    lexer.skip("--command=");
+    let mut relies_on_quotes = None;
+    for (index, (range, is_quoted)) in values.enumerate() {
+        lexer.advance_to(range.start);
+        // In these shells, single quotes do not protect every character.
+        let is_quoted = is_quoted && !(kind == ShellText::Foreign && text[range.clone()].contains(['\\', '\n', '!']));
+        match lexer.judge(range, is_quoted) {
+            Verdict::Data => {}
+            Verdict::DataIfReadOnce => relies_on_quotes = relies_on_quotes.or(Some(index)),
+            Verdict::Code => return Some(index),
+        }
+    }
+    lexer.advance_to(text.len());
+    lexer.end_word();
+    relies_on_quotes.filter(|_| lexer.has_evaluator || kind == ShellText::Foreign)
+}
+
+impl Lexer<'_> {
+    fn judge(&mut self, range: Range<usize>, is_quoted: bool) -> Verdict {
+        let (value, before) = (&self.text[range.clone()], &self.text[..range.start]);
+        let unless = |special: &[char]| match value {
+            _ if is_plain(value) => Verdict::Data,
+            _ if special.is_empty() || value.contains(special) => Verdict::Code,
+            _ => Verdict::DataIfReadOnce,
+        };
+        let only_plain = || unless(&[]);
+
+        while self.bodies.front().is_some_and(|body| body.end <= range.start) {
+            self.bodies.pop_front();
+        }
+        if let Some(body) = self.bodies.front().filter(|body| body.lines.start <= range.start) {
+            return match body {
+                _ if range.end > body.lines.end => Verdict::Code,
+                Body { expands: false, .. } => unless(&['\0']),
+                _ if before.ends_with('$') => Verdict::Code,
+                Body { has_substitution: true, .. } => only_plain(),
+                _ => unless(&['$', '`', '\\']),
+            };
+        }
+        let frame = self.frames.last();
+        if before.ends_with('$') && !matches!(frame, Some(Frame::Single | Frame::Comment)) {
+            return Verdict::Code;
+        }
+        // The value's first character belongs to something that began before it, such as a backslash.
+        if self.at > range.start {
+            return only_plain();
+        }
+        let is_bare = matches!(frame, None | Some(Frame::Group { .. }));
+        if is_quoted && (is_bare || self.is_lost) {
+            return Verdict::Data;
+        }
+        let is_in_word = is_bare || matches!(frame, Some(Frame::Single | Frame::Double));
+        let names_command = is_in_word && self.at_command && !is_assignment(&self.word);
+        if names_command && (self.word.is_empty() || value.contains("..")) {
+            return Verdict::Code;
+        }
+        match frame {
+            _ if self.is_lost => only_plain(),
+            Some(Frame::Single) => unless(&['\'']),
+            Some(Frame::Double) => unless(&['"', '$', '`', '\\']),
+            Some(Frame::Comment) => unless(&['\n']),
+            Some(Frame::Backticks) if is_quoted && !value.contains(['`', '\\']) => Verdict::Data,
+            None | Some(Frame::Group { .. } | Frame::Backticks | Frame::Parameter | Frame::Arithmetic) => only_plain(),
+        }
+    }
+
+    /// Reads at least up to `end`, and further if a token or a here-document goes on.
+    fn advance_to(&mut self, end: usize) {
+        while self.at < end {
+            let Some(next) = self.take() else { return };
+            match (self.frames.last(), next) {
+                (Some(Frame::Single), '\'')
+                | (Some(Frame::Double), '"')
+                | (Some(Frame::Backticks), '`')
+                | (Some(Frame::Parameter), '}')
+                | (Some(Frame::Arithmetic), ')') => _ = self.frames.pop(),
+                (Some(Frame::Single), _) => self.word.push(next),
+                (Some(Frame::Comment), '\n') => {
+                    self.frames.pop();
+                    self.end_line();
+                }
+                (Some(Frame::Comment), _) => {}
+                (_, '\\') => {
+                    let escaped = self.take().filter(|escaped| *escaped != '\n');
+                    self.word.extend(escaped);
+                }
+                (Some(Frame::Backticks), _) => {}
+                (_, '`') => self.open_within_word(Frame::Backticks),
+                (_, '$') => self.dollar(),
+                (Some(Frame::Double), _) => self.word.push(next),
+                (Some(Frame::Arithmetic), '(') => self.frames.push(Frame::Arithmetic),
+                (Some(Frame::Parameter | Frame::Arithmetic), _) => self.is_lost |= matches!(next, '\'' | '"'),
+                (None | Some(Frame::Group { .. }), _) => self.bare(next),
+            }
+        }
+    }
+
+    /// Reads a character that is within no quotes.
+    fn bare(&mut self, next: char) {
+        let previous = self.text[..self.at - next.len_utf8()].chars().next_back();
+        match next {
+            '\'' => self.frames.push(Frame::Single),
+            '"' => self.frames.push(Frame::Double),
+            '#' if self.word.is_empty() && !matches!(previous, Some('\'' | '"')) => self.frames.push(Frame::Comment),
+            '\n' => self.end_line(),
+            '&' | '|' if matches!(previous, Some('<' | '>')) => {}
+            ';' | '&' | '|' => self.end_command(),
+            '(' => {
+                self.end_word();
+                self.open_bracket();
+            }
+            ')' => {
+                self.end_command();
+                // Without a group to close, it ends a pattern of `case`.
+                if let Some(Frame::Group { word, at_command }) = self.frames.pop() {
+                    self.word = word;
+                    self.at_command = at_command || self.word.is_empty();
+                }
+            }
+            '<' if self.skip("<<") => self.end_word(),
+            '<' if self.skip("<") => self.announce_here_document(),
+            ' ' | '\t' | '<' | '>' => self.end_word(),
+            _ => self.word.push(next),
+        }
+    }
+
+    fn dollar(&mut self) {
+        self.word.push('$');
+        // `$$` is whole, so a bracket after it opens nothing.
+        if self.skip("$") {
+            return;
+        }
+        if self.skip("(") {
+            self.open_bracket();
+        } else if self.skip("{") {
+            self.frames.push(Frame::Parameter);
+        } else {
+            let is_in_quotes = matches!(self.frames.last(), Some(Frame::Double));
+            let rest = &self.text[self.at..];
+            self.is_lost |= rest.starts_with('[') || (rest.starts_with('\'') && !is_in_quotes);
+        }
+    }
+
+    fn open_bracket(&mut self) {
+        if self.skip("(") {
+            self.frames.extend([Frame::Arithmetic, Frame::Arithmetic]);
+        } else {
+            self.frames.push(Frame::Group { word: std::mem::take(&mut self.word), at_command: self.at_command });
+            self.at_command = true;
+        }
+    }
+
+    fn open_within_word(&mut self, frame: Frame) {
+        self.word.push('$');
+        self.frames.push(frame);
+    }
+
+    fn announce_here_document(&mut self) {
+        self.end_word();
+        self.skip("-");
+        let rest = self.text[self.at..].trim_start_matches([' ', '\t']);
+        let word = rest.split([' ', '\t', '\n', ';', '&', '|', '<', '>', '(', ')']).next().unwrap_or_default();
+        self.at = self.text.len() - rest.len() + word.len();
+        let delimiter = word.replace(['\'', '"', '\\'], "");
+        // A delimiter with a space between its quotes has been cut short.
+        self.is_lost |= word.matches(['\'', '"']).count() % 2 == 1;
+        self.announced.push(HereDocument { expands: delimiter == word, delimiter });
+    }
+
+    fn end_line(&mut self) {
+        self.end_command();
+        for HereDocument { delimiter, expands } in std::mem::take(&mut self.announced) {
+            let (start, mut closing) = (self.at, self.text.len());
+            for line in self.text[start..].split_inclusive('\n') {
+                self.at += line.len();
+                if line.trim_start_matches('\t').trim_end_matches('\n') == delimiter {
+                    // Only `<<-` allows the tabs, so the document may go on.
+                    self.is_lost |= line.starts_with('\t');
+                    closing = self.at - line.len();
+                    break;
+                }
+            }
+            let lines = &self.text[start..closing];
+            let has_substitution = self.is_lost || ["$(", "${", "`"].iter().any(|opening| lines.contains(opening));
+            self.bodies.push_back(Body { lines: start..closing, end: self.at, expands, has_substitution });
+        }
+    }
+
+    fn end_command(&mut self) {
+        self.end_word();
+        self.at_command = true;
+    }
+
+    fn end_word(&mut self) {
+        let word = std::mem::take(&mut self.word);
+        if word.is_empty() {
+            return;
+        }
+        let name = word.rsplit('/').next().unwrap_or_default();
+        self.has_evaluator |= EVALUATORS.contains(&name) || is_shell(name).is_some();
+        // Inside brackets, the `)` after a pattern of `case` would be taken for their end.
+        self.is_lost |= word == "case" && !self.frames.is_empty();
+        let leads_to_command = PREFIXES.contains(&name) || is_assignment(&word) || word.starts_with('-');
+        self.at_command = (self.at_command && leads_to_command) || (self.has_evaluator && word == "-c");
+    }
+
+    fn take(&mut self) -> Option<char> {
+        let next = self.text[self.at..].chars().next()?;
+        self.at += next.len_utf8();
+        Some(next)
+    }
+
+    fn skip(&mut self, token: &str) -> bool {
+        let is_next = self.text[self.at..].starts_with(token);
+        self.at += if is_next { token.len() } else { 0 };
+        is_next
+    }
+}
+
+/// Only the start of the word is searched, because this is asked for each value in a word of any length.
+fn is_assignment(word: &str) -> bool {
+    word.bytes().take(256).any(|byte| byte == b'=')
+}
+
+/// A `~` is expanded only at the start of a word or of a path, so a version such as `1.0~rc1` is plain.
+fn is_plain(value: &str) -> bool {
+    let is_ordinary = |c: char| c.is_ascii_alphanumeric() || "_-.,:/@+=%~".contains(c) || !c.is_ascii();
+    value.chars().all(is_ordinary) && !value.starts_with('~') && !value.contains("=~") && !value.contains(":~")
+}
