@@ -5,13 +5,20 @@ use leasehand_proto::v1;
 
 use crate::retry::Effect;
 use crate::stubs::rpc;
-use crate::{Client, Result, Workflow};
+use crate::{Client, Result, Rule, Workflow};
 
 impl Client {
+    pub(crate) async fn require_features(&self, workflow: &Workflow, effect: Effect) -> Result<()> {
+        self.require([workflow.required_features(), workflow.template_features()].concat(), effect).await
+    }
+
+    pub(crate) async fn require_rule_features(&self, rule: &Rule, effect: Effect) -> Result<()> {
+        self.require([rule.workflow.required_features(), rule.template_features()].concat(), effect).await
+    }
+
     /// A controller of the first release would drop the workflow's `requires` with the rest that it does not know. It
     /// cannot answer this call, and once the call has had its effect, it cannot join the cluster.
-    pub(crate) async fn require_features(&self, workflow: &Workflow, effect: Effect) -> Result<()> {
-        let features = workflow.required_features();
+    async fn require(&self, features: Vec<String>, effect: Effect) -> Result<()> {
         if !features.is_empty() {
             let request = v1::RequireFeaturesRequest { features, plan: effect == Effect::None };
             // The call can be repeated freely, and the work itself has certainly not been sent if it fails.

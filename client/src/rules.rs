@@ -13,7 +13,7 @@ use crate::{Change, Client, Error, Event, Reaction, Result, Rule, RuleStatus};
 impl Client {
     /// Adds a rule, which sees the events from now on; or replaces the one of that name, and takes over its backlog.
     pub async fn put_rule(&self, rule: Rule) -> Result<RuleStatus> {
-        self.require_features(&rule.workflow, Effect::Change).await?;
+        self.require_rule_features(&rule, Effect::Change).await?;
         let request = v1::PutRuleRequest { rule: rule.to_wire(), features: crate::features::known() };
         check_size("rule", request.encoded_len(), MAX_RUN_BYTES)?;
         decode(self.session.unary(Effect::Change, request, rpc!(rules.put_rule)).await?)
@@ -45,7 +45,7 @@ impl Client {
     /// The event needs only a tag. Without a source, it is the caller's.
     pub async fn test_rules(&self, rule: Option<Rule>, event: Event) -> Result<Vec<Reaction>> {
         if let Some(rule) = &rule {
-            self.require_features(&rule.workflow, Effect::None).await?;
+            self.require_rule_features(rule, Effect::None).await?;
         }
         let request = v1::TestRulesRequest { rule: rule.map(Wire::to_wire), event: event.to_wire() };
         decode(self.session.pages(request, rpc!(rules.test_rules)).await?)

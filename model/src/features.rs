@@ -27,9 +27,10 @@ const SYNC_DRY_RUN: Feature = Feature { name: "sync-dry-run", format: 2 };
 const SYNC_DIFF: Feature = Feature { name: "sync-diff", format: 2 };
 const SYNC_KEEP_MODES: Feature = Feature { name: "sync-keep-modes", format: 2 };
 const SYNC_IN_PLACE: Feature = Feature { name: "sync-in-place", format: 2 };
+const TEMPLATE_LIBRARY: Feature = Feature { name: crate::expansion::TEMPLATE_LIBRARY, format: 2 };
 
 /// What this build knows. The first release's own abilities have no names, because every build has them.
-pub const KNOWN: &[Feature] = &[SYNC_DRY_RUN, SYNC_DIFF, SYNC_KEEP_MODES, SYNC_IN_PLACE];
+pub const KNOWN: &[Feature] = &[SYNC_DRY_RUN, SYNC_DIFF, SYNC_KEEP_MODES, SYNC_IN_PLACE, TEMPLATE_LIBRARY];
 
 pub fn names(features: &[Feature]) -> Vec<String> {
     features.iter().map(|feature| feature.name.to_owned()).collect()

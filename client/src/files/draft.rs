@@ -62,7 +62,8 @@ impl Client {
                     let options = SourceOptions { excludes: sync.excludes.clone(), template };
                     sync.sources.clear();
                     for path in paths {
-                        sync.sources.push(self.source(path, &options).await?);
+                        sync.sources
+                            .push(self.source_following(path, &options, sync.follow_unsafe_links, |_| {}).await?);
                     }
                 }
                 _ => unreachable!("a step's local files are of its own kind"),

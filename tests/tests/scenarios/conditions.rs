@@ -39,6 +39,7 @@ async fn a_template_in_ansibles_style_is_expanded_with_its_blocks_trimmed() {
     let dest = format!("h1:{}", cluster.sandbox.work("app.conf"));
     cluster.cli(["sync", &source, &dest, "--template"]).run().await.exits(0);
     assert_eq!(cluster.sandbox.read("app.conf"), "#\n# Managed\n#\nDB=h:5432\nWEB=h:80\n  a:\n- '''b c'''\n");
+    assert!(cluster.events("cluster/features/enabled").await[0].data.contains("template-library"));
 }
 
 #[tokio::test]

@@ -105,7 +105,9 @@ fn senders_of(kind: EventKind) -> &'static [Sender] {
         | K::HostRemoved
         | K::ScheduleChanged
         | K::RuleChanged
+        | K::AuditDefinition
         | K::UserAdded
+        | K::UserRekeyed
         | K::UserRevoked => &[Sender::Users, Sender::System],
         K::AuditDenied => &[Sender::Users, Sender::Hosts],
         K::Other | K::Emitted => &[],
