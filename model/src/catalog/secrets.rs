@@ -255,7 +255,7 @@ mod tests {
         {
             let spec = SecretSpec { hosts: Some(hosts.into()), users: user.map(|user| vec![user.into()]) };
             let sealed = crate::secret::Sealed { ciphertext: vec![0; size].into(), ..Default::default() };
-            secrets.set(&mut cx, SetSecret { name: name.into(), spec, sealed, user: "admin".into() }).unwrap();
+            secrets.set(&mut cx, &fleet, SetSecret { name: name.into(), spec, sealed, user: "admin".into() }).unwrap();
         }
         let masked = |user: &User, host: &str| {
             let masked = secrets.to_mask(&cx, &fleet, &Rights::of(user), &host.parse().unwrap());
