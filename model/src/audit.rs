@@ -6,6 +6,7 @@ use sha2::{Digest, Sha256};
 
 use crate::context::LeaderContext;
 use crate::records::{Record, RunRecord, Write};
+use crate::rights::Rights;
 use crate::{Action, AuditDetails, Content, Event, EventKind, Rule, Schedule, Upload, Workflow};
 
 /// Details of up to this size fit in one transition with the record that they describe, whatever else that has.
@@ -18,15 +19,15 @@ impl AuditDetails {
         AuditDetails { workflow: Some(without_input(&run.workflow)), hosts, ..Default::default() }
     }
 
-    pub(crate) fn of_rule(rule: &Rule) -> AuditDetails {
+    pub(crate) fn of_rule(rule: &Rule, author: &Rights) -> AuditDetails {
         AuditDetails {
-            rule: Some(Rule { workflow: without_input(&rule.workflow), ..rule.clone() }),
+            rule: Some(Rule { workflow: as_run_by(&rule.workflow, author), ..rule.clone() }),
             ..Default::default()
         }
     }
 
-    pub(crate) fn of_schedule(schedule: &Schedule) -> AuditDetails {
-        let schedule = Schedule { workflow: without_input(&schedule.workflow), ..schedule.clone() };
+    pub(crate) fn of_schedule(schedule: &Schedule, author: &Rights) -> AuditDetails {
+        let schedule = Schedule { workflow: as_run_by(&schedule.workflow, author), ..schedule.clone() };
         AuditDetails { schedule: Some(schedule), ..Default::default() }
     }
 }
@@ -46,6 +47,15 @@ pub(crate) fn with_details(cx: &mut LeaderContext, event: Event, details: AuditD
         cx.seal();
     }
     event
+}
+
+/// A step that names no account gets its author's default only when a run is made, and would here seem to run as root.
+fn as_run_by(workflow: &Workflow, author: &Rights) -> Workflow {
+    let mut workflow = without_input(workflow);
+    for step in workflow.all_steps_mut().filter(|step| step.user.is_empty()) {
+        step.user = author.default_account().to_owned();
+    }
+    workflow
 }
 
 /// The workflow with a digest for each standard input, where people pass what must not be kept for a year.

@@ -45,6 +45,8 @@ pub const SHORT_ITEM_BYTES: usize = 256;
 pub const MAX_SELECTION_COST: u64 = 30_000_000;
 /// The reason that a job, a run or a rule gives. Some quote a user's text, which may be long.
 pub const MAX_REASON_BYTES: usize = 4 << 10;
+/// The denied jobs of one run that one leader puts in the audit trail. A run may have a million.
+pub const MAX_RECORDED_DENIALS: u32 = 10;
 /// The keys and values of one transition. The rest of a commit is for the head and the guards.
 pub const MAX_TRANSITION_BYTES: usize = 1_499_000;
 /// The writes of one transition.

@@ -331,6 +331,9 @@ pub struct RuleRecord {
 pub struct RuleCursor {
     pub name: String,
     pub paused: bool,
+    /// It was paused because its author was revoked, and passes over every event until it is resumed. A backlog would
+    /// otherwise run with the rights of whoever took the rule over, and keep the log from expiring meanwhile.
+    pub suspended: bool,
     /// Every event up to this one has been dealt with.
     pub through: u64,
     pub started: u64,

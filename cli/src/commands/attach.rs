@@ -28,5 +28,6 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let run = client.run(&args.run).await?.id;
     let interrupts = signals::interrupts()?;
     cx.console.note(Tone::Dim, format_args!("run {run}"));
-    RunPrinter { cx, client: &client, view: &args.view, run, hint: None }.follow_until_interrupted(interrupts).await
+    let printer = RunPrinter { cx, client: &client, view: &args.view, run, hint: None };
+    signals::until_terminated(cx, run, printer.follow_until_interrupted(interrupts)).await
 }

@@ -8,7 +8,7 @@ use leasehand_model::{AttemptId, Explanation, Job, JobKey, JobState, Run, RunFil
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
 use prost::Message;
-use tonic::{Request, Response, Status, Streaming};
+use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::auth::Caller;
 use super::response_sink::{ResponseSink, Streamed};
@@ -190,7 +190,11 @@ impl Runs for Api {
                 }
             }
             match closed {
-                Some(index) => chain.truncate(index + 1),
+                Some(index) => {
+                    chain.truncate(index + 1);
+                    // It would be to cancel that run, which they may not.
+                    chain[index].remedy.clear();
+                }
                 None => roots.extend(chain.last_mut().and_then(|wait| wait.blockers.first_mut())),
             }
         }
@@ -265,7 +269,16 @@ impl Api {
         if workflow.after.is_empty() {
             return Ok(None);
         }
-        Ok(Some(self.summary(self.open_submitted_run(&workflow.after, caller).await?).await?))
+        let run = match self.open_submitted_run(&workflow.after, caller).await {
+            // A limited user gets one answer for a run that is closed and for none.
+            Err(status)
+                if caller.rights.is_limited() && matches!(status.code(), Code::NotFound | Code::PermissionDenied) =>
+            {
+                return Err(refused(caller.rights.denied(format_args!("has no run {:.40} to follow", workflow.after))));
+            }
+            other => other?,
+        };
+        Ok(Some(self.summary(run).await?))
     }
 
     async fn summary(&self, id: RunId) -> Result<Run, Status> {

@@ -89,7 +89,7 @@ impl Catalog {
         }
         self.features.enable(cx, fleet, &entry.workflow().required_features(), &user)?;
         let status = entry.status(activity);
-        self.schedules.put(cx, entry);
+        self.schedules.put(cx, entry, &rights);
         Ok(status)
     }
 
@@ -101,9 +101,10 @@ impl Catalog {
     /// Adds or replaces a rule that has been checked.
     pub fn put_rule(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutRule) -> Result<(), Refusal> {
         let PutRule { rule, user, .. } = request;
-        self.rules.check_put(&rule.name, &*self.users.operator(&user, UserState::Active)?)?;
+        let rights = self.users.operator(&user, UserState::Active)?;
+        self.rules.check_put(&rule.name, &rights)?;
         self.features.enable(cx, fleet, &rule.workflow.required_features(), &user)?;
-        self.rules.put(cx, rule, user);
+        self.rules.put(cx, rule, &rights);
         Ok(())
     }
 

@@ -241,6 +241,7 @@ impl RuleEntry {
     fn wants(&self, audience: Audience, event: &Event) -> bool {
         // Past the limit on depth, even the report of having reached it starts nothing.
         event.depth <= MAX_DEPTH
+            && !self.cursor.suspended
             && self
                 .trigger
                 .as_ref()
@@ -288,7 +289,7 @@ impl Audience<'_> {
 
     /// The rule of a user who is gone hears everything. Its submissions are then refused, which everybody can see,
     /// where a rule that heard nothing would fail in silence.
-    fn may_hear(self, user: &str, event: &Event) -> bool {
+    pub fn may_hear(self, user: &str, event: &Event) -> bool {
         self.users.rights(user).is_none_or(|rights| rights.hears(event, |host| self.fleet.is_within(rights, host)))
     }
 }
@@ -320,7 +321,7 @@ mod tests {
         rules.put(
             &mut cx,
             Rule { name: "r".into(), tag: "t".into(), rate: "2/1m".into(), ..Default::default() },
-            "ann".into(),
+            &crate::rights::Rights::of(&crate::User::founder()),
         );
         let event = |seq| Arc::new(Event { seq, tag: "t".into(), source: "user/ann".into(), ..Default::default() });
         cx.head_mut().event = 1_000;

@@ -101,12 +101,13 @@ impl Rules {
         self.registry.check_room(name)
     }
 
-    pub(super) fn put(&mut self, cx: &mut LeaderContext, rule: Rule, author: String) {
+    pub(super) fn put(&mut self, cx: &mut LeaderContext, rule: Rule, rights: &Rights) {
+        let author = rights.user.clone();
         let name = rule.name.clone();
         cx.quarantined.remove(&Culprit::Rule(name.clone()));
         let earlier = self.registry.get(&name);
         let event = changed(&name, if earlier.is_some() { "replace" } else { "add" }, format!("user/{author}"));
-        let event = audit::with_details(cx, event, AuditDetails::of_rule(&rule));
+        let event = audit::with_details(cx, event, AuditDetails::of_rule(&rule, rights));
         cx.event(event);
         // A new rule begins at the end of the log. A new version goes on where the old one was, so it is offered
         // neither the events that the old one reacted to, nor those that it passed over.
@@ -131,6 +132,9 @@ impl Rules {
             cx.ready.close(&Flow::Rule(name.into()));
         } else if let Some(entry) = self.registry.get_mut(name) {
             entry.cursor.paused = change == Change::Pause;
+            if change == Change::Resume && std::mem::take(&mut entry.cursor.suspended) {
+                entry.drop_backlog(cx);
+            }
             entry.save_cursor(cx);
             if change == Change::Resume && cx.quarantined.remove(&Culprit::Rule(name.to_owned())) {
                 *entry = RuleEntry::activate(cx, entry.record.clone(), entry.cursor.clone());
@@ -141,13 +145,15 @@ impl Rules {
         Ok(())
     }
 
-    /// Pauses every rule of this author, each in a transition of its own, and returns their names.
+    /// Suspends every rule of this author, each in a transition of its own, and returns their names.
     pub(super) fn pause_all_of(&mut self, cx: &mut LeaderContext, author: &str, source: &str) -> Vec<String> {
         let theirs = self.registry.iter().filter(|entry| entry.record.author == author);
         let names = Vec::from_iter(theirs.map(|entry| entry.name().to_owned()));
         for name in &names {
-            let Some(entry) = self.registry.get_mut(name).filter(|entry| !entry.cursor.paused) else { continue };
+            let Some(entry) = self.registry.get_mut(name).filter(|entry| !entry.cursor.suspended) else { continue };
             entry.cursor.paused = true;
+            entry.cursor.suspended = true;
+            entry.drop_backlog(cx);
             entry.save_cursor(cx);
             cx.event(changed(name, Change::Pause.as_str(), source.to_owned()));
             cx.seal();
@@ -157,6 +163,12 @@ impl Rules {
 }
 
 impl RuleEntry {
+    fn drop_backlog(&mut self, cx: &LeaderContext) {
+        self.buffer.clear();
+        self.buffer_bytes = 0;
+        self.read = cx.head().event;
+    }
+
     fn activate(cx: &mut LeaderContext, record: RuleRecord, cursor: RuleCursor) -> RuleEntry {
         let name = &record.rule.name;
         let is_quarantined = cx.quarantined.contains(&Culprit::Rule(name.clone()));

@@ -183,12 +183,12 @@ impl Schedules {
         Ok(ScheduleEntry { record: ScheduleRecord { schedule, author: rights.user.clone(), anchor }, cursor, cadence })
     }
 
-    pub(super) fn put(&mut self, cx: &mut LeaderContext, entry: ScheduleEntry) {
+    pub(super) fn put(&mut self, cx: &mut LeaderContext, entry: ScheduleEntry, rights: &Rights) {
         let name = entry.name();
         cx.quarantined.remove(&Culprit::Schedule(name.to_owned()));
         let change = if self.registry.get(name).is_some() { "replace" } else { "add" };
         let event = changed(name, change, format!("user/{}", entry.record.author));
-        let event = audit::with_details(cx, event, AuditDetails::of_schedule(&entry.record.schedule));
+        let event = audit::with_details(cx, event, AuditDetails::of_schedule(&entry.record.schedule, rights));
         cx.event(event);
         entry.activate(cx);
         self.registry.put(cx, entry);
@@ -302,7 +302,7 @@ mod tests {
     fn put(cx: &mut LeaderContext, schedules: &mut Schedules, overlap: Overlap) {
         let schedule = Schedule { name: "s".into(), every: Some(MINUTE), overlap, ..Default::default() };
         let entry = schedules.prepare(cx, schedule, &Rights::of(&User::founder())).unwrap();
-        schedules.put(cx, entry);
+        schedules.put(cx, entry, &Rights::of(&User::founder()));
     }
 
     #[test]
@@ -330,7 +330,7 @@ mod tests {
         };
         assert_eq!(seen(&schedules), (false, 1));
         let entry = schedules.prepare(&cx, schedule, &Rights::of(&User::founder())).unwrap();
-        schedules.put(&mut cx, entry);
+        schedules.put(&mut cx, entry, &Rights::of(&User::founder()));
         assert_eq!(seen(&schedules), (true, 0));
     }
 

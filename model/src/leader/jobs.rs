@@ -7,6 +7,7 @@ use crate::catalog::Catalog;
 use crate::context::LeaderContext;
 use crate::fleet::Fleet;
 use crate::job::{JobChange, JobInfo, Jobs, QueuedJob};
+use crate::limits::MAX_RECORDED_DENIALS;
 use crate::link::Start;
 use crate::records::JobRecord;
 use crate::run::{Effect, Execution, RunInput, Runs};
@@ -43,7 +44,17 @@ impl JobOwner for RunJobs<'_> {
         self.catalog.users.check_not_revoked(self.execution(run).record())
     }
 
-    fn record_denial(&self, cx: &mut LeaderContext, run: RunId, key: JobKey, host: Option<&HostName>, reason: &str) {
+    fn record_denial(
+        &mut self,
+        cx: &mut LeaderContext,
+        run: RunId,
+        key: JobKey,
+        host: Option<&HostName>,
+        reason: &str,
+    ) {
+        if self.runs.count_denial(run) > MAX_RECORDED_DENIALS {
+            return;
+        }
         let execution = self.execution(run);
         let (record, step, host) =
             (execution.record(), &execution.definition(key.step).id, host.or(execution.host_of(key)));

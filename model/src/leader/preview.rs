@@ -5,9 +5,11 @@ use super::start_order::host_in_scope;
 use crate::catalog::workflow_for;
 use crate::fleet::Connection;
 use crate::limits::MAX_TEMPLATE_WORK;
-use crate::request::Submission;
+use crate::request::{Emission, Submission};
 use crate::run::Execution;
-use crate::{Event, HostName, JobKey, Plan, PlannedStep, Reaction, Refusal, Rule, Step, UserState, Workflow};
+use crate::{
+    Event, EventKind, HostName, JobKey, Plan, PlannedStep, Reaction, Refusal, Rule, Step, UserState, Workflow,
+};
 
 impl View<'_> {
     /// What `--plan` shows. It is refused for whatever the submission would be, except a lack of room.
@@ -73,7 +75,16 @@ impl View<'_> {
         if !trigger.tag.matches(&event.tag) {
             return Ok(no_run(format!("the tag does not match {}", rule.tag), false));
         }
-        if !self.audience().accepts(&trigger, event) {
+        // The answer must not depend on the labels of a host that is closed to the author, or they could probe those.
+        let sender =
+            event.source.strip_prefix("host/").and_then(|name| self.fleet.named(name)).map(|host| host.candidate());
+        let rights = self.catalog.users.rights(author);
+        let sender = sender.filter(|host| rights.is_none_or(|rights| rights.reaches(host.name, host.labels)));
+        let is_emitted = !Emission::is_reserved(event.tag.split('/').next().unwrap_or_default());
+        if is_emitted && !self.audience().may_hear(author, &Event { kind: EventKind::Emitted, ..event.clone() }) {
+            return Ok(no_run(format!("its author, {author}, may not read that event"), false));
+        }
+        if !trigger.accepts(event, sender) {
             return Ok(no_run(format!("its `from` does not accept {}", event.source), false));
         }
         let try_out =

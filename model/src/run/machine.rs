@@ -32,6 +32,8 @@ pub(crate) struct RunMachine {
     gate: Option<Gate>,
     /// The hosts among which the current step runs on any one, once a job of it has needed them.
     pool: Option<Arc<[HostName]>>,
+    /// How many of its jobs have been denied at their start under this leader.
+    pub(super) denials: u32,
 }
 
 #[derive(Debug)]
@@ -98,7 +100,7 @@ struct Turn<'a> {
 
 impl RunMachine {
     pub(super) fn new(execution: Execution) -> RunMachine {
-        RunMachine { execution, busy_lanes: None, gate: None, pool: None }
+        RunMachine { execution, busy_lanes: None, gate: None, pool: None, denials: 0 }
     }
 
     pub(super) fn handle(

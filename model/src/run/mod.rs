@@ -139,6 +139,13 @@ impl Runs {
         }
     }
 
+    /// Counts a job that was denied at its start, and returns how many of this run's have been.
+    pub fn count_denial(&mut self, id: RunId) -> u32 {
+        let Some(run) = self.live.get_mut(&id) else { return 0 };
+        run.denials += 1;
+        run.denials
+    }
+
     pub fn set_full(&mut self, reason: Option<String>) {
         self.full = reason;
     }

@@ -47,7 +47,7 @@ pub(crate) trait JobOwner: Jobs {
     fn check_run(&self, run: RunId) -> Result<(), Refusal>;
 
     /// Puts in the audit trail that a job was not allowed to start, on `host` if one had been chosen.
-    fn record_denial(&self, cx: &mut LeaderContext, run: RunId, key: JobKey, host: Option<&HostName>, reason: &str);
+    fn record_denial(&mut self, cx: &mut LeaderContext, run: RunId, key: JobKey, host: Option<&HostName>, reason: &str);
 
     /// Whether the job's condition holds.
     fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal>;

@@ -53,7 +53,7 @@ impl JobOwner for &mut Owner {
         Ok(())
     }
 
-    fn record_denial(&self, _: &mut LeaderContext, _: RunId, _: JobKey, _: Option<&HostName>, _: &str) {}
+    fn record_denial(&mut self, _: &mut LeaderContext, _: RunId, _: JobKey, _: Option<&HostName>, _: &str) {}
 
     fn is_wanted(&self, _: &LeaderContext, _: &Fleet, _: RunId, _: JobKey) -> Result<bool, Refusal> {
         Ok(true)

@@ -106,7 +106,14 @@ impl Target {
         };
         let mut terms = self.expr.terms();
         terms.retain(|(term, negated)| *negated && can_be_judged(term));
-        match explain::mistake(&terms, &fleet) {
+        let is_idle = |group: &Expr| {
+            group.terms().iter().all(|(term, _)| can_be_judged(term)) && !fleet.iter().any(|host| group.matches(host))
+        };
+        let idle_group = || {
+            let problem = "no host matches all of a negated group at once, so it would exclude nothing";
+            self.expr.has_negated(&is_idle).then(|| problem.to_owned())
+        };
+        match explain::mistake(&terms, &fleet).or_else(idle_group) {
             Some(problem) => Err(SyntaxError::new(format!("--hosts {}: {problem}", quote(&self.text)))),
             None => Ok(()),
         }
@@ -167,6 +174,15 @@ impl Expr {
             Self::Not(inner) => !inner.matches(host),
             Self::And(parts) => parts.iter().all(|part| part.matches(host)),
             Self::Or(parts) => parts.iter().any(|part| part.matches(host)),
+        }
+    }
+
+    /// Whether `test` holds for a part that an outermost `!` negates.
+    fn has_negated(&self, test: &dyn Fn(&Expr) -> bool) -> bool {
+        match self {
+            Self::Term(_) => false,
+            Self::Not(inner) => test(inner),
+            Self::And(parts) | Self::Or(parts) => parts.iter().any(|part| part.has_negated(test)),
         }
     }
 

@@ -45,7 +45,7 @@ message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = ancho
 message!(ScheduleCursor => v1::ScheduleCursor { name, paused, through = through_ms, last_run, skipped, missed });
 message!(RuleRecord => v1::RuleRecord { rule, author });
 message!(RuleCursor => v1::RuleCursor {
-    name, paused, through, started, failed, last_error, last_run, last_start = last_start_moment,
+    name, paused, through, started, failed, last_error, last_run, last_start = last_start_moment, suspended,
 });
 
 choice!(Quarantine => v1::Quarantine { None, Steps, Cleanup, WrittenOff });

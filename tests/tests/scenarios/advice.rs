@@ -79,4 +79,8 @@ async fn the_admins_profile_learns_the_port_that_its_controller_uses() {
     let profile = format!("{dir}/admin");
     assert_eq!(leasehand_transport::Credentials::load(profile.as_ref()).unwrap().controllers, [address]);
     sandbox.leasehand(["status", "--profile", &profile]).run().await.exits(0);
+
+    sandbox.leasehand(["init", "--dir", "other", "--controller", "ctl.test:7500"]).run().await.exits(0);
+    let other = leasehand_transport::Credentials::load(sandbox.work("other/admin").as_ref()).unwrap();
+    assert_eq!(other.controllers, ["ctl.test:7500"]);
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use etcd_client::{Certificate, Client, ConnectOptions, Identity, Permission, TlsOptions};
 use leasehand_client::Status;
 use leasehand_controller::blobs::Blobs;
-use leasehand_controller::store::{EtcdSettings, EtcdStore, Span, Store};
+use leasehand_controller::store::{EtcdSettings, EtcdStore, Store};
 use leasehand_tests::etcd::{self, EtcdCluster, EtcdOptions};
 use leasehand_tests::harness::{Cluster, Launch, Sandbox, in_time, unused_address, wait_for};
 use leasehand_tests::s3::S3Server;
@@ -53,25 +53,17 @@ async fn probe_rights(program: &Path) {
 
     // Whether this user may compact depends on etcd's release.
     let store = EtcdStore::connect(etcd.settings()).await.unwrap();
-    let running = match store.compact(1).await {
-        Ok(()) => {
-            let running = controller.spawn();
-            running.wait_to_print(GRANT).await;
-            let names_the_grant = |status: &Status| status.store.problems.iter().any(|text| text.contains(GRANT));
-            wait_for_status(&dir, &address, |status| status.store.healthy && names_the_grant(status)).await;
-            assert!(store.reclaim().await.unwrap_err().to_string().contains("needs the root role"));
-            Some(running)
-        }
-        Err(denied) => {
-            assert!(denied.to_string().contains("needs the root role"), "{denied}");
-            controller.run().await.exits(2).says("compact its history").says(GRANT);
-            assert!(store.range(&Span::prefix("/leasehand/"), 1, None).await.unwrap().items.is_empty());
-            None
-        }
-    };
+    let compaction = store.compact(1).await;
+    let running = controller.spawn();
+    running.wait_to_print(GRANT).await;
+    wait_for_status(&dir, &address, |status| status.store.problems.iter().any(|text| text.contains(GRANT))).await;
+    if let Err(denied) = compaction {
+        assert!(denied.to_string().contains("needs the root role"), "{denied}");
+        running.wait_to_print("compact its history").await;
+    }
+    assert!(store.reclaim().await.unwrap_err().to_string().contains("needs the root role"));
 
     root.user_grant_role(ETCD_USER, "root").await.unwrap();
-    let _running = running.unwrap_or_else(|| controller.spawn());
     wait_for_status(&dir, &address, |status| status.store.healthy && status.store.problems.is_empty()).await;
     store.compact(1).await.unwrap();
     store.reclaim().await.unwrap();

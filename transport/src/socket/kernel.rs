@@ -8,6 +8,8 @@
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+const TCP_CLOSE: u8 = 7;
+
 /// The bytes that were written and that the other end has not acknowledged, whether they have been sent or not.
 pub fn backlog(tcp: BorrowedFd<'_>) -> u64 {
     let mut bytes: libc::c_int = 0;
@@ -16,8 +18,9 @@ pub fn backlog(tcp: BorrowedFd<'_>) -> u64 {
     u64::try_from(bytes).unwrap_or(0)
 }
 
-/// The smoothed round-trip time, and the size of a segment.
-pub fn path(tcp: BorrowedFd<'_>) -> (Duration, u64) {
+/// The smoothed round-trip time, and the size of a segment. None once the connection has been reset, when its backlog
+/// stays as it was for ever.
+pub fn path(tcp: BorrowedFd<'_>) -> Option<(Duration, u64)> {
     // SAFETY: the struct holds only integers.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
     let mut length = size_of_val(&info) as libc::socklen_t;
@@ -25,5 +28,5 @@ pub fn path(tcp: BorrowedFd<'_>) -> (Duration, u64) {
     unsafe {
         libc::getsockopt(tcp.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &raw mut length)
     };
-    (Duration::from_micros(info.tcpi_rtt.into()), info.tcpi_snd_mss.into())
+    (info.tcpi_state != TCP_CLOSE).then(|| (Duration::from_micros(info.tcpi_rtt.into()), info.tcpi_snd_mss.into()))
 }

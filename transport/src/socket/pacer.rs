@@ -63,7 +63,8 @@ impl Pacer {
     pub fn poll_room(&mut self, cx: &mut Context<'_>, tcp: BorrowedFd<'_>, wanted: usize) -> Poll<usize> {
         loop {
             if self.window.needs_reading(wanted as u64, Instant::now) {
-                let (round_trip, segment) = kernel::path(tcp);
+                // The write is let through to report the error.
+                let Some((round_trip, segment)) = kernel::path(tcp) else { return Poll::Ready(wanted) };
                 self.window.update(Reading { at: Instant::now(), backlog: kernel::backlog(tcp), round_trip, segment });
             }
             if self.window.room() > 0 {
@@ -183,6 +184,18 @@ mod tests {
         let results = simulate(&[1_000_000, 64_000, 1_000_000], 20);
         assert!(results[1].1 < Duration::from_millis(400), "{results:?}");
         assert!(results[2].0 > 0.9, "{results:?}");
+    }
+
+    #[tokio::test]
+    async fn a_writer_that_waits_for_room_learns_of_a_reset() {
+        use tokio::io::AsyncWriteExt;
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let mut socket =
+            crate::Socket::from(tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await.unwrap());
+        let (unread, piece) = (listener.accept().await.unwrap(), vec![0; 1 << 20]);
+        while tokio::time::timeout(2 * TARGET_DELAY, socket.write_all(&piece)).await.is_ok() {}
+        drop(unread);
+        assert!(tokio::time::timeout(Duration::from_secs(60), socket.write_all(&piece)).await.unwrap().is_err());
     }
 
     #[test]

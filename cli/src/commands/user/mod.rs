@@ -109,8 +109,10 @@ async fn revoke(cx: &Context, name: &str) -> Result<(), Failure> {
     cx.answer(&answer, format_args!("revoked user {name}"));
     for (kind, names) in [("rule", rules), ("schedule", schedules)].iter().filter(|(_, names)| !names.is_empty()) {
         let (count, names) = (words::count(names.len(), kind), words::some_of(names, 10, names.len()));
-        cx.console
-            .note(Tone::Warning, format_args!("paused {count} of theirs: {names}; remove each, or add and resume it"));
+        cx.console.note(
+            Tone::Warning,
+            format_args!("paused {count} of theirs: {names}; remove each, or read it before you add it as your own"),
+        );
     }
     Ok(())
 }

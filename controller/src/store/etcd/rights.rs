@@ -37,9 +37,10 @@ pub(super) async fn check(members: &Members, user: Option<&str>) -> Result<Optio
         )));
     }
     if !is_allowed(members, try_compaction).await? {
-        return Err(StoreError::Broken(format!(
-            "etcd does not let the user {user:?} compact its history, so the store would fill up and stop the cluster; \
-             run {grant}"
+        // etcd may be set to compact by itself, and such a cluster must still start.
+        return Ok(Some(format!(
+            "etcd does not let the user {user:?} compact its history. Unless etcd compacts by itself, the store will fill \
+             up and stop the cluster; run {grant}"
         )));
     }
     Ok(Some(format!(

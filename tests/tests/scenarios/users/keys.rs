@@ -52,12 +52,34 @@ async fn a_new_key_revives_nothing_that_waited_when_its_user_was_revoked() {
 }
 
 #[tokio::test]
+async fn whoever_takes_over_a_revoked_users_rule_does_not_run_its_backlog() {
+    let cluster = fleet().await;
+    let eve = add(&cluster, "eve", "--role operator --hosts role=web --tags go").await;
+    let file = cluster
+        .sandbox
+        .write("r.yaml", "name: r\nmatch: go\nworkflow: {hosts: all, steps: [{run: [echo, '{{ event.data }}']}]}");
+    for line in [&format!("rule add {file}"), "rule pause r", "emit go --data 1"] {
+        by(&cluster, &eve, line).run().await.exits(0);
+    }
+    for line in
+        ["user revoke eve", "emit go --data 2", &format!("rule add {file}"), "rule resume r", "emit go --data 3"]
+    {
+        cluster.cli(line.split(' ')).run().await.exits(0);
+    }
+    let rule = wait_for("a run", async || {
+        cluster.client.rule("r").await.ok().filter(|rule| rule.started > 0 && rule.backlog == 0)
+    })
+    .await;
+    assert_eq!((rule.started, cluster.transcript(rule.last_run.unwrap()).await.stdout()), (1, "3\n3\n".into()));
+}
+
+#[tokio::test]
 async fn a_mistyped_negation_is_refused_unless_no_host_has_its_key_yet() {
     let cluster = fleet().await;
     let user = |name: &str, hosts: &str| {
         cluster.cli(["user", "add", name, "--role", "viewer", "--replace", "--hosts", hosts, "--out", name])
     };
-    for typo in ["!role=wbe", "all&!web-2", "!(wbe-*|h1)"] {
+    for typo in ["!role=wbe", "all&!web-2", "!(wbe-*|h1)", "!(role=web&h1)"] {
         user("ann", typo).run().await.exits(2);
         set_secret(&cluster, &["pw", "--hosts", typo]).await.exits(2);
     }

@@ -87,12 +87,23 @@ async fn errors_and_after_tell_nothing_of_closed_runs_and_hosts() {
         assert_eq!(answer(closed).await, answer(absent).await);
     }
 
+    let tom = add(&cluster, "tom", &format!("{WEB} --tags t")).await;
+    for profile in [&ann, &tom] {
+        let trial = async |from: &str| {
+            let rule = format!("name: r\nmatch: t\nfrom: [{from}]\nworkflow: {{hosts: all, steps: [{{run: id}}]}}");
+            let line = format!("rule test {} --tag t --source host/h1", cluster.sandbox.write("r.yaml", rule));
+            by(&cluster, profile, &line).run().await.stdout
+        };
+        assert_eq!(trial("zone=red").await, trial("zone=tan").await);
+    }
+
     let closed = cluster.execute("h1", Step::exec(["true"])).await.run().id.to_string();
     for plan in ["", "--plan "] {
         by(&cluster, &ann, &format!("run web-1 --after {closed} {plan}-- true")).run().await.exits(4);
     }
+    by(&cluster, &ann, "run web-1 --after 0123456789ab -- true").run().await.exits(4);
     for line in [format!("show {}", &closed[..3]), format!("run web-1 --after {} -- true", &closed[..8])] {
-        assert!(!by(&cluster, &ann, &line).run().await.exits(2).stderr.contains(&closed));
+        assert!(!by(&cluster, &ann, &line).run().await.stderr.contains(&closed));
     }
 
     let mut holder = Workflow::new("h1", Step::exec(["true"]));
@@ -105,5 +116,8 @@ async fn errors_and_after_tell_nothing_of_closed_runs_and_hosts() {
     })
     .await;
     let why = by(&cluster, &ann, "why last").run().await.exits(0).stdout;
-    assert!(why.contains("run lock") && !why.contains("h1,") && !why.contains("draining"), "{why}");
+    assert!(
+        why.contains("run lock") && !why.contains("h1,") && !why.contains("draining") && !why.contains("cancel"),
+        "{why}"
+    );
 }

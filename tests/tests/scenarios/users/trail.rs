@@ -39,6 +39,19 @@ async fn an_entry_has_the_commands_accounts_secrets_digests_and_hosts() {
 }
 
 #[tokio::test]
+async fn a_limited_users_rule_shows_their_account_and_a_run_has_only_so_many_denials() {
+    let cluster = Cluster::start(1).await;
+    let ann = add(&cluster, "ann", "--role operator --run-as nobody").await;
+    let rule = cluster.sandbox.write("r.yaml", "name: r\nmatch: go\nworkflow: {hosts: h1, steps: [{run: id}]}");
+    by(&cluster, &ann, &format!("rule add {rule}")).run().await.exits(0);
+    assert_eq!(entries(&cluster, "rule/changed").await[0]["accounts"], json!(["nobody"]));
+    let step = json!({"run": "id", "user": "{{ item }}", "loop": vec!["root"; 30], "continue_on_error": true});
+    let file = cluster.sandbox.write("w.yaml", json!({"hosts": "h1", "steps": [step]}).to_string());
+    by(&cluster, &ann, &format!("apply {file}")).run().await.says("30 failed");
+    assert_eq!(entries(&cluster, "denied").await.len(), 10);
+}
+
+#[tokio::test]
 async fn padding_hides_no_command() {
     let cluster = Cluster::start(1).await;
     let mut workflow = Workflow::new("h1", Step::exec(["true"]));
