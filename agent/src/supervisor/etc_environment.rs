@@ -35,7 +35,14 @@ fn parse(text: &[u8]) -> Vec<Result<Variable, Mistake>> {
         {
             whole.extend(next);
         }
-        parsed.push(assignment(&whole).ok_or_else(|| Mistake { line, problem: "it is not NAME=value".into() }));
+        let mistake = |problem: &str| Err(Mistake { line, problem: problem.into() });
+        parsed.push(match assignment(&whole) {
+            None => mistake("it is not NAME=value"),
+            Some((name, _)) if name.as_bytes().starts_with(b"LEASEHAND_") => {
+                mistake("variables that start with LEASEHAND_ are Leasehand's own")
+            }
+            Some(variable) => Ok(variable),
+        });
     }
     parsed
 }
@@ -76,6 +83,12 @@ mod tests {
         ] {
             assert_eq!(parse(text.as_bytes()), [Ok(("A".into(), value.into()))], "{text:?}");
         }
+    }
+
+    #[test]
+    fn no_variable_of_leasehands_own_can_be_set() {
+        let parsed = parse(b"LEASEHAND_ITEM=1\nexport LEASEHAND_DIR = /x\nMY_LEASEHAND_ITEM=1\n");
+        assert_eq!(Vec::from_iter(parsed.iter().map(Result::is_ok)), [false, false, true]);
     }
 
     #[test]

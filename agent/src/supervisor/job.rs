@@ -96,8 +96,9 @@ impl Job {
         Ok(Job { watchdog, child, drains: Drains { pumps, leftovers }, output, mask })
     }
 
-    /// Supervises the job to its end. Returns its final status, with secrets masked, and the readers of its pipes.
-    pub fn wait(self, socket: &mut AgentSocket) -> io::Result<(AttemptStatus, Drains)> {
+    /// Supervises the job to its end. Returns its final status, with secrets masked, the readers of its pipes, and its
+    /// emptied directory.
+    pub fn wait(self, socket: &mut AgentSocket) -> io::Result<(AttemptStatus, Drains, JobDir)> {
         let Job { mut watchdog, child, mut drains, output, mask } = self;
         let started = clock::now();
         let JobEnd { mut ending, mut detail, exit, lease } =
@@ -128,7 +129,7 @@ impl Job {
             outcome.runtime_ms = runtime.to_wire();
             outcome.outputs = outputs;
         }
-        Ok((status, drains))
+        Ok((status, drains, output.remove()))
     }
 }
 

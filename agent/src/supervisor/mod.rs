@@ -104,15 +104,17 @@ unsafe fn supervise(assignment: &Assignment, stdin: OwnedFd, mut socket: AgentSo
     };
 
     // SAFETY: the caller has no other thread.
-    let (status, drains) = match unsafe { Job::begin(assignment, &entry, &socket, stdin) } {
-        Ok(job) => job.wait(&mut socket).map(|(status, drains)| (status, Some(drains)))?,
+    let (status, remains) = match unsafe { Job::begin(assignment, &entry, &socket, stdin) } {
+        Ok(job) => job.wait(&mut socket).map(|(status, drains, dir)| (status, Some((drains, dir))))?,
         Err(status) => (*status, None),
     };
     // An agent that finds the socket closed looks for the result in the record, and takes its absence for a crash. So
     // the record is written before the socket is closed.
     let recorded = entry.append(&Record { end: Some(status.clone()), ..Record::default() });
     socket.close_with(&status);
-    if let Some(drains) = drains {
+    if let Some((drains, dir)) = remains {
+        // On a disk, removing a directory is slow enough to show in a tiny job's time, so the result goes first.
+        drop(dir);
         sys::reap_automatically();
         drains.discard_until_closed();
     }

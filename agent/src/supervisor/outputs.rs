@@ -1,19 +1,21 @@
 //! The file named by `LEASEHAND_OUTPUT`, in which a job leaves `key=value` lines.
 
 use std::collections::BTreeMap;
-use std::fs::{File, OpenOptions};
+use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use leasehand_model::limits::MAX_OUTPUTS_BYTES;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 
 use super::job_dir::JobDir;
 use super::mask::Mask;
 use super::sys;
 
-/// The size at which the file is cut back while the job runs. It is usually in memory, which a job that sends its log
+/// The size at which the file is cut back while the job runs. It is often in memory, which a job that sends its log
 /// there by mistake would otherwise fill.
 const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -41,8 +43,8 @@ impl OutputFile {
     pub fn keep_bounded(&self) {
         // Asking comes before looking, so that no write falls between the two.
         sys::signal_next_write(self.dir.as_fd());
-        if self.path.symlink_metadata().is_ok_and(|named| named.is_file() && named.len() > MAX_FILE_BYTES)
-            && let Ok(file) = self.open(File::options().write(true))
+        if self.size().is_ok_and(|size| size > MAX_FILE_BYTES)
+            && let Ok(file) = self.open(OFlags::WRONLY)
         {
             // The byte past the limit is how `collect` knows that there was more.
             let _ = file.set_len(MAX_OUTPUTS_BYTES as u64 + 1);
@@ -54,7 +56,7 @@ impl OutputFile {
     }
 
     /// Returns the pairs in the first `max` bytes, and a warning that is empty if all was well.
-    pub fn collect(self, max: usize, mask: &Mask) -> (BTreeMap<String, String>, String) {
+    pub fn collect(&self, max: usize, mask: &Mask) -> (BTreeMap<String, String>, String) {
         match self.read(max) {
             Ok(bytes) => parse(&bytes, max, mask),
             Err(error) if error.kind() == io::ErrorKind::NotFound => Default::default(),
@@ -62,24 +64,37 @@ impl OutputFile {
         }
     }
 
+    /// Removes the file and all beside it. The empty directory goes when what this returns is dropped.
+    pub fn remove(self) -> JobDir {
+        self.dir.empty();
+        self.dir
+    }
+
     fn read(&self, max: usize) -> io::Result<Vec<u8>> {
-        let named = self.path.symlink_metadata()?;
-        if !named.is_file() {
-            return Err(not_plain());
-        }
         let mut bytes = Vec::new();
-        if named.len() > 0 {
-            self.open(File::options().read(true))?.take(max as u64 + 1).read_to_end(&mut bytes)?;
+        if self.size()? > 0 {
+            self.open(OFlags::RDONLY)?.take(max as u64 + 1).read_to_end(&mut bytes)?;
         }
         Ok(bytes)
     }
 
-    /// Opens the file by its path, because tools such as `sed -i` replace it instead of writing to it.
+    fn size(&self) -> io::Result<u64> {
+        let named = rustix::fs::statat(&self.dir, self.name(), AtFlags::SYMLINK_NOFOLLOW)?;
+        if FileType::from_raw_mode(named.st_mode).is_file() { Ok(named.st_size as u64) } else { Err(not_plain()) }
+    }
+
+    fn name(&self) -> &OsStr {
+        self.path.file_name().unwrap_or_default()
+    }
+
+    /// Opens the file by its name, because tools such as `sed -i` replace it instead of writing to it.
     ///
-    /// The job controls that path and this process may be root, so a link there could lead to a file that is closed to
+    /// The job controls that name and this process may be root, so a link there could lead to a file that is closed to
     /// the job, and a FIFO could hang the supervisor. Only a regular file that belongs to the job's user is accepted.
-    fn open(&self, options: &mut OpenOptions) -> io::Result<File> {
-        let file = options.custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY).open(&self.path)?;
+    /// In /tmp the job can also put a link in the directory's place, so that is not looked up again.
+    fn open(&self, access: OFlags) -> io::Result<File> {
+        let flags = access | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+        let file = File::from(rustix::fs::openat(&self.dir, self.name(), flags, Mode::empty())?);
         let found = file.metadata()?;
         if found.is_file() && found.uid() == self.file.metadata()?.uid() { Ok(file) } else { Err(not_plain()) }
     }

@@ -1,5 +1,7 @@
 //! A job's outputs file, script and standard input are safe from the host, and the host from them.
 
+use std::path::Path;
+
 use leasehand_tests::harness::{GATE, wait_for};
 use serde_json::json;
 
@@ -10,7 +12,7 @@ use crate::noise;
 async fn a_logout_deletes_neither_the_outputs_nor_the_script_and_the_end_leaves_nothing() {
     let Some(cluster) = private_host("", &[]).await else { return };
     let script = format!(
-        r#"echo early=1 >>"$LEASEHAND_OUTPUT"; echo $$ >started; {GATE}
+        r#"echo early=1 >>"$LEASEHAND_OUTPUT"; dirname "$0" >dir; echo $$ >started; {GATE}
         sed -i.bak s/1/2/ "$LEASEHAND_OUTPUT"; [ -s "$0" ] && echo late=3 >>"$LEASEHAND_OUTPUT""#
     );
     cluster.sandbox.write("script.sh", script);
@@ -22,7 +24,34 @@ async fn a_logout_deletes_neither_the_outputs_nor_the_script_and_the_end_leaves_
     printed(&cluster, "root", "find /dev/shm -mindepth 1 -user app -delete").await;
     cluster.open_gate();
     assert_eq!(apply.wait().await.exits(0).json()["jobs"][0]["outputs"], json!({"early": "2", "late": "3"}));
-    assert_eq!(printed(&cluster, "root", "find /run /dev/shm -user app").await, "");
+    wait_to_go(cluster.sandbox.read("dir").trim_end()).await;
+}
+
+async fn wait_to_go(dir: &str) {
+    assert!(dir.starts_with("/tmp/.leasehand-output-"), "{dir}");
+    wait_for("the job's directory to go", async || (!Path::new(dir).exists()).then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_users_job_gets_no_room_in_run_and_the_tree_that_it_builds_is_removed() {
+    let Some(cluster) = private_host("", &[]).await else { return };
+    // The lock is what keeps systemd-tmpfiles away.
+    let text = r#"set -e; cd "$(dirname "$LEASEHAND_OUTPUT")"; pwd; find /run -writable 2>/dev/null || true
+        flock -n . echo unlocked || true; mkdir -p a/b; echo x >a/b/file; chmod 0 a/b a"#;
+    let dir = printed(&cluster, "app", text).await;
+    assert_eq!(dir.lines().count(), 1, "{dir}");
+    wait_to_go(&dir).await;
+}
+
+#[tokio::test]
+async fn the_removal_follows_no_link_and_enters_no_mount_and_no_directory_of_another_user() {
+    let Some(cluster) = private_host("", &[]).await else { return };
+    let text = r#"set -e; mkdir /run/kept; touch /run/kept/file; cd "$(dirname "$LEASEHAND_OUTPUT")"; pwd
+        mkdir own own/mount own/others; touch own/file own/others/file; chown app own/others
+        ln -s /run/kept own/link; mount --bind /run/kept own/mount"#;
+    let dir = printed(&cluster, "root", text).await;
+    let left = printed(&cluster, "root", &format!("cd {dir}; find own ! -type d | sort")).await;
+    assert_eq!(left, "own/mount/file\nown/others/file");
 }
 
 #[tokio::test]
@@ -30,7 +59,7 @@ async fn the_files_of_a_supervisor_that_was_killed_are_removed() {
     let Some(cluster) = private_host("", &[]).await else { return };
     cluster.cli(["run", "h1", "--shell", "kill -KILL $PPID; sleep 600"]).run().await.says("supervisor was killed");
     wait_for("only this job's directory", async || {
-        (printed(&cluster, "root", "ls /run | grep -c leasehand-output").await == "1").then_some(())
+        (printed(&cluster, "root", "ls -A /run | grep -c leasehand-output").await == "1").then_some(())
     })
     .await;
 }
@@ -44,15 +73,17 @@ async fn a_log_that_is_sent_to_the_outputs_file_is_cut_back_while_the_job_runs()
             yes k=v | head -c 8m >>"$LEASEHAND_OUTPUT"
             until [ "$(stat -c %s "$LEASEHAND_OUTPUT")" -le 1048576 ]; do sleep 0.01; done
         done"#;
-    let run = cluster.cli(["run", "h1", "--json", "--user", "app", "--shell", flood]).run().await.exits(0);
-    assert_eq!(run.json()["jobs"][0]["outputs"], json!({"first": "2", "k": "v"}));
-    assert!(run.stdout.contains("over its limit"), "{run:?}");
+    for user in ["root", "app"] {
+        let run = cluster.cli(["run", "h1", "--json", "--user", user, "--shell", flood]).run().await.exits(0);
+        assert_eq!(run.json()["jobs"][0]["outputs"], json!({"first": "2", "k": "v"}));
+        assert!(run.stdout.contains("over its limit"), "{run:?}");
+    }
 }
 
 #[tokio::test]
 async fn a_job_starts_and_gives_outputs_when_run_is_full() {
     let Some(cluster) = private_host("cat /dev/zero >/run/junk || true", &[]).await else { return };
-    let job = ["run", "h1", "--json", "--user", "app", "--shell", r#"echo a=1 >"$LEASEHAND_OUTPUT""#];
+    let job = ["run", "h1", "--json", "--shell", r#"echo a=1 >"$LEASEHAND_OUTPUT""#];
     assert_eq!(cluster.cli(job).run().await.exits(0).json()["jobs"][0]["outputs"], json!({"a": "1"}));
 }
 
