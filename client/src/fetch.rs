@@ -21,6 +21,8 @@ pub struct Fetched {
     pub files: u64,
     /// Their size together.
     pub bytes: u64,
+    /// Says so if the host's directory is another user's, and the files were therefore closed to all but root.
+    pub warning: Option<String>,
 }
 
 /// Hands output to the thread that writes files. It ends when the sender goes, so a dropped call stops that thread.
@@ -79,7 +81,7 @@ impl Client {
             }
         };
         let received = written.map_err(Error::Io)?.map_err(|error| classify(error, &lead, Error::Protocol))?;
-        Ok(Fetched { dir, files: received.files, bytes: received.bytes })
+        Ok(Fetched { dir, files: received.files, bytes: received.bytes, warning: received.warning })
     }
 }
 

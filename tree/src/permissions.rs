@@ -17,8 +17,10 @@ pub struct Owner {
 }
 
 impl Owner {
-    /// Fills in what is not given from the file that is being replaced.
+    /// Fills in what is not given from the file that is being replaced. One that is taken from an ordinary user passes
+    /// nothing on, since that user chose its group.
     pub(crate) fn or_that_of(self, old: Option<Metadata>) -> Owner {
+        let old = old.filter(|old| !self.takes_over(*old));
         Owner { uid: self.uid.or(old.map(|old| old.uid)), gid: self.gid.or(old.map(|old| old.gid)) }
     }
 
@@ -36,6 +38,11 @@ impl Owner {
 /// Whether a user could gain nothing by misleading this process: root, and its own user.
 pub fn is_trusted(uid: u32) -> bool {
     uid == 0 || uid == rustix::process::geteuid().as_raw()
+}
+
+/// The group that the kernel gives to what this process makes in a directory.
+pub fn group_of_new_entries(parent: Metadata) -> u32 {
+    if parent.mode & Mode::SGID.bits() != 0 { parent.gid } else { rustix::process::getegid().as_raw() }
 }
 
 /// A change of owner clears the set-id bits, so the mode must be set after it.

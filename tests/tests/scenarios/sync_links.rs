@@ -150,6 +150,100 @@ async fn a_file_that_a_user_put_there_first_is_not_adopted() {
 }
 
 #[tokio::test]
+async fn what_is_taken_from_a_user_grants_no_more_than_if_it_were_new() {
+    let Some(cluster) = cluster().await else { return };
+    let work = |name: &str| cluster.sandbox.work(name);
+    let modes = [("", 0o750), ("/drop", 0o1770), ("/drop/key", 0o660)];
+    put(&cluster, "src/drop/key", "secret");
+    symlink("drop/key", work("src/link")).unwrap();
+    modes.iter().for_each(|(name, mode)| chmod(work(&format!("src{name}")), *mode));
+    fs::create_dir(work("shared")).unwrap();
+    chmod(work("shared"), 0o1777);
+    let cases = [
+        (&["--owner", "root"][..], 0),
+        (&["--owner", "root", "--keep-modes", "--in-place"], 0),
+        (&["--owner", "root:77", "--keep-modes"], 77),
+        (&["--owner", "4102"], 0),
+    ];
+    for (number, (options, gid)) in cases.into_iter().enumerate() {
+        let dest = format!("shared/{number}");
+        put(&cluster, format!("{dest}/drop/key"), "");
+        link(&cluster, &format!("{dest}/link"), "drop/key", USER);
+        for name in modes.map(|(name, _)| format!("{dest}{name}")) {
+            give(&cluster, &name, USER);
+            chmod(work(&name), 0o2777);
+        }
+        let dry = sync(&cluster, "src", &dest, &[options, &["--dry-run"]].concat()).await.exits(0);
+        let real = sync(&cluster, "src", &dest, options).await.exits(0);
+        for (output, verb) in [(dry, "would narrow"), (real, "narrows")] {
+            assert_eq!(output.stderr.matches("to keep the group 4101").count(), usize::from(gid == 0), "{output:?}");
+            output.says(&format!("{verb} the mode of {} from 2777 to 0750", work(&dest)));
+        }
+        for (name, mode) in modes.into_iter().chain([("/link", 0o777)]) {
+            let found = metadata(&cluster, &format!("{dest}{name}"));
+            assert_eq!((found.mode() & 0o7777, found.gid()), (mode, gid), "{name:?} with {options:?}");
+        }
+        assert_eq!(changes(&cluster, "src", &dest, options).await, [""; 0]);
+    }
+}
+
+#[tokio::test]
+async fn a_taken_entry_gets_the_group_of_a_set_gid_parent_and_one_of_roots_keeps_its_group_and_mode() {
+    let Some(cluster) = cluster().await else { return };
+    let work = |name: &str| cluster.sandbox.work(name);
+    ["team/users/page", "team/file", "team/roots/page"].iter().for_each(|name| _ = put(&cluster, name, "old"));
+    ["team/users", "team/file"].iter().for_each(|name| give(&cluster, name, USER));
+    for (name, gid, mode) in [("team", 77, 0o2775), ("team/roots", 78, 0o775), ("team/roots/page", 78, 0o664)] {
+        lchown(work(name), None, Some(gid)).unwrap();
+        chmod(work(name), mode);
+    }
+    chmod(work("site"), 0o700);
+    for (src, dest) in [("site", "team/users"), ("site/page", "team/file"), ("site", "team/roots")] {
+        changes(&cluster, src, dest, &["--owner", "4102", "--keep-modes"]).await;
+    }
+    let found = ["team/users", "team/file", "team/roots", "team/roots/page"].map(|name| metadata(&cluster, name));
+    assert_eq!(found.each_ref().map(|found| found.gid()), [77, 77, 78, 78]);
+    assert_eq!([&found[2], &found[3]].map(|found| found.mode() & 0o7777), [0o775, 0o664]);
+}
+
+#[tokio::test]
+async fn a_fetch_is_closed_to_a_user_who_could_have_made_the_hosts_directory_first() {
+    let Some(cluster) = cluster().await else { return };
+    let work = |name: &str| cluster.sandbox.work(name);
+    for (name, mode) in [("conf", 0o644), ("below", 0o755), ("below/conf", 0o644)] {
+        chmod(work(&format!("protected/{name}")), mode);
+    }
+    // The owner and mode of DEST_DIR, whether the user owns DEST_DIR/h1, who ran sudo, and whether the files are closed.
+    let cases = [
+        (0, 0o1777, true, None, true),
+        (USER, 0o755, true, None, true),
+        (USER, 0o755, true, Some("4102"), true),
+        (USER, 0o755, true, Some("4101"), false),
+        (0, 0o755, true, None, false),
+        (USER, 0o755, false, None, false),
+    ];
+    for (number, (owner, mode, is_users, caller, is_closed)) in cases.into_iter().enumerate() {
+        let dest = format!("out{number}");
+        fs::create_dir(work(&dest)).unwrap();
+        give(&cluster, &dest, owner);
+        chmod(work(&dest), mode);
+        if is_users {
+            fs::create_dir_all(work(&format!("{dest}/h1/below"))).unwrap();
+            ["h1", "h1/below"].iter().for_each(|name| give(&cluster, &format!("{dest}/{name}"), USER));
+        }
+        let fetch = cluster.cli(["fetch", &format!("h1:{}", work("protected")), &dest]);
+        let output = fetch.envs(caller.map(|uid| ("SUDO_UID", uid))).run().await.exits(0);
+        assert_eq!(output.stderr.contains("belongs to user 4101"), is_closed, "case {number}");
+        for name in ["conf", "below/conf"] {
+            let found = metadata(&cluster, &format!("{dest}/h1/{name}"));
+            let expected = if is_closed { 0o600 } else { 0o644 };
+            assert_eq!((found.uid(), found.mode() & 0o777), (0, expected), "case {number}");
+        }
+        assert_eq!(metadata(&cluster, &format!("{dest}/h1")).uid(), if is_users { USER } else { 0 });
+    }
+}
+
+#[tokio::test]
 async fn a_hard_link_is_written_in_place_only_where_no_other_user_could_have_made_it() {
     let Some(cluster) = cluster().await else { return };
     for name in ["home/conf", "protected/twin"] {

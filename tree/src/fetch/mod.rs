@@ -1,5 +1,6 @@
 //! The two ends of a fetch: a host writes its files as a stream of frames, and the client unpacks it.
 
+mod host_dir;
 mod receive;
 mod send;
 

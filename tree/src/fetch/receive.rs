@@ -13,17 +13,20 @@ use leasehand_proto::v1::{EntryKind, FetchFrame, TreeEntry};
 use prost::Message;
 use rustix::fs::{self, AtFlags, Timespec};
 
+use super::host_dir::untrusted_owner;
 use super::{MAGIC, MAX_HOLE_BYTES, VERSION};
 use crate::dir::{Dir, only_modified};
 use crate::permissions::try_set_mode;
 use crate::resolve::Resolved;
 use crate::staged::{Batch, StagedFile};
 use crate::validate::{TreeValidator, name};
-use crate::{Error, Links, Owner, PIECE_BYTES, Result};
+use crate::{Error, Links, Owner, PIECE_BYTES, Result, shown};
 
 const MAX_FRAME_BYTES: usize = PIECE_BYTES + 16;
 /// No set-id or sticky bit, and no writing by others.
 const KEPT_MODE: u32 = 0o755;
+/// What is kept instead where the host's directory belongs to a user who is not to read the files.
+const PRIVATE_MODE: u32 = 0o700;
 /// The directories that may wait for their times. Each holds a descriptor.
 const MAX_FINISHED_DIRS: usize = 64;
 
@@ -31,6 +34,8 @@ const MAX_FINISHED_DIRS: usize = 64;
 pub struct Received {
     pub files: u64,
     pub bytes: u64,
+    /// A sentence about something that the user may not expect.
+    pub warning: Option<String>,
 }
 
 /// A directory, and the time that it had on the host.
@@ -43,6 +48,8 @@ struct Receiver<R> {
     /// Directories that get no more entries. Their times are set after the batch, which would change them again.
     finished: Vec<TimedDir>,
     batch: Batch<()>,
+    /// The bits of an entry's mode that it keeps.
+    kept_mode: u32,
     hole_bytes: u64,
     received: Received,
 }
@@ -57,9 +64,18 @@ pub fn receive(mut stream: impl Read, dest: &Path, host: &HostName) -> Result<Re
         return Err(Error::Version(head[7].into()));
     }
     let dest = Resolved::new(dest, Links::on_client(false), "open")?.create_dir(0o755)?;
-    let dirs = vec![(dest.create(OsStr::new(host.as_str()), 0o700)?, None)];
-    let (batch, received) = Default::default();
-    Receiver { stream, dirs, finished: Vec::new(), batch, hole_bytes: 0, received }.run()
+    let host_dir = dest.create(OsStr::new(host.as_str()), 0o700)?;
+    let (mut kept_mode, mut received) = (KEPT_MODE, Received::default());
+    if let Some(user) = untrusted_owner(&dest, &host_dir)? {
+        kept_mode = PRIVATE_MODE;
+        received.warning = Some(format!(
+            "{} belongs to user {user}, who could have made it first, so only root can read what was fetched; \
+             use chown to hand that over",
+            shown(&host_dir.path)
+        ));
+    }
+    let (dirs, batch) = (vec![(host_dir, None)], Batch::default());
+    Receiver { stream, dirs, finished: Vec::new(), batch, kept_mode, hole_bytes: 0, received }.run()
 }
 
 impl<R: Read> Receiver<R> {
@@ -87,7 +103,7 @@ impl<R: Read> Receiver<R> {
         }
         let (dir, name, modified) = (self.dirs[depth - 1].0.clone(), name(entry), modified(entry));
         match entry.kind() {
-            EntryKind::File => self.file(&dir, name, entry.mode & KEPT_MODE | 0o400, modified),
+            EntryKind::File => self.file(&dir, name, entry.mode & self.kept_mode | 0o400, modified),
             EntryKind::Link => {
                 remove_obstacle(&dir, name)?;
                 dir.link(name, &entry.target, Owner::default())?;
@@ -100,7 +116,7 @@ impl<R: Read> Receiver<R> {
                 if let Some(old) = dir.stat(name)?.filter(|old| !old.kind.is_dir()) {
                     dir.remove(name, old.kind)?;
                 }
-                let mode = entry.mode & KEPT_MODE | 0o700;
+                let mode = entry.mode & self.kept_mode | 0o700;
                 let inner = dir.create(name, mode)?;
                 try_set_mode(&inner, &inner.path, mode)?;
                 self.dirs.push((inner, modified));

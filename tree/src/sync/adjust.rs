@@ -10,12 +10,12 @@ use leasehand_proto::v1::TreeEntry;
 
 use super::apply::{Applier, Change};
 use super::attributes;
+use super::placement::STICKY;
 use crate::dir::{Dir, Metadata};
 use crate::permissions;
 use crate::staged::StagedFile;
 use crate::{Error, Result, shown};
 
-const STICKY: u32 = 0o1000;
 const READ_OR_WRITE_BY_OTHERS: u32 = 0o066;
 
 /// What a sync has found out about file systems that do not keep modes.
@@ -27,11 +27,32 @@ pub struct ModeSupport {
 }
 
 impl Applier<'_> {
-    /// Adjusts a directory that exists, and returns its mode. With no entry, it keeps the one that it has.
-    pub(super) fn adjust_directory(&mut self, dir: &Rc<Dir>, entry: Option<&TreeEntry>) -> Result<u32> {
+    /// Adjusts a destination that exists. It keeps its mode, or syncing a private directory into /etc would lock
+    /// everyone out.
+    pub(super) fn adjust_top(&mut self, top: &Rc<Dir>) -> Result<()> {
+        let old = Metadata::of(top, &top.path)?;
+        let mode = self.placement.kept_mode(old, self.manifest.entries[0].mode);
+        self.warn_if_group_is_lost(&top.path, old);
+        if self.adjust_directory_to(top, old, mode)? != old.mode {
+            let verb = if self.placement.dry_run { "would narrow" } else { "narrows" };
+            let (path, Metadata { uid, mode: old, .. }) = (shown(&top.path), old);
+            self.supply.warn(&format!(
+                "this {verb} the mode of {path} from {old:04o} to {mode:04o}, since it belonged to user {uid}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Adjusts a directory below the destination, and returns its mode.
+    pub(super) fn adjust_directory(&mut self, dir: &Rc<Dir>, entry: &TreeEntry) -> Result<u32> {
         let old = Metadata::of(dir, &dir.path)?;
-        let mut mode = entry.map_or(old.mode, |entry| self.placement.mode_of(entry, Some(old)));
-        if !self.placement.dry_run && (mode != old.mode || !old.belongs_to(self.placement.owner)) {
+        self.adjust_directory_to(dir, old, self.placement.mode_of(entry, Some(old)))
+    }
+
+    fn adjust_directory_to(&mut self, dir: &Rc<Dir>, old: Metadata, mut mode: u32) -> Result<u32> {
+        if self.placement.dry_run {
+            self.remove_acls_if_taken(dir, old)?;
+        } else if mode != old.mode || !old.belongs_to(self.placement.owner) {
             mode = self.set_up_directory(dir, mode)?;
             dir.flush()?;
         }
@@ -41,14 +62,42 @@ impl Applier<'_> {
 
     /// Gives a directory the sync's owner and this mode. Returns the mode that it has afterwards.
     pub(super) fn set_up_directory(&mut self, dir: &Rc<Dir>, mode: u32) -> Result<u32> {
-        let (old, owner) = (Metadata::of(dir, &dir.path)?, self.placement.owner);
-        permissions::set_owner(dir, &dir.path, owner)?;
-        // Through an ACL, its former owner would keep access to it, and get access to each new file in it.
-        if owner.takes_over(old) && attributes::remove_acls(dir, &dir.path)? {
-            let (path, user) = (shown(&dir.path), old.uid);
-            self.supply.warn(&format!("this removes the ACLs of {path}, which belonged to user {user}"));
+        let (old, mut owner) = (Metadata::of(dir, &dir.path)?, self.placement.owner);
+        // Its former owner chose its group.
+        if owner.takes_over(old) && owner.gid.is_none() {
+            owner.gid = dir.stat("..".as_ref())?.map(permissions::group_of_new_entries);
         }
+        permissions::set_owner(dir, &dir.path, owner)?;
+        self.remove_acls_if_taken(dir, old)?;
         self.change_mode(dir, dir, &dir.path, mode)
+    }
+
+    /// Through an ACL, a directory's former owner would keep access to it, and get access to each new file in it.
+    fn remove_acls_if_taken(&mut self, dir: &Dir, old: Metadata) -> Result<()> {
+        if self.placement.owner.takes_over(old) && attributes::has_acls(dir) {
+            if !self.placement.dry_run {
+                attributes::remove_acls(dir, &dir.path)?;
+            }
+            let verb = if self.placement.dry_run { "would remove" } else { "removes" };
+            let (path, user) = (shown(&dir.path), old.uid);
+            self.supply.warn(&format!("this {verb} the ACLs of {path}, which belonged to user {user}"));
+        }
+        Ok(())
+    }
+
+    /// Says, once for the job, that what is taken from an ordinary user does not keep its group.
+    pub(super) fn warn_if_group_is_lost(&mut self, path: &Path, old: Metadata) {
+        let owner = self.placement.owner;
+        let is_lost = owner.takes_over(old) && owner.gid.is_none() && old.gid != rustix::process::getegid().as_raw();
+        if is_lost && !std::mem::replace(&mut self.has_warned_of_group, true) {
+            self.supply.warn(&format!(
+                "{} belonged to user {}, so it gets the group of a new entry, as do further such entries; to keep \
+                 the group {}, name it in --owner",
+                shown(path),
+                old.uid,
+                old.gid
+            ));
+        }
     }
 
     /// Adjusts a file whose content is right.

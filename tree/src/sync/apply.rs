@@ -70,6 +70,7 @@ pub(super) struct Applier<'a> {
     pub batch: Batch<Written>,
     pub differ: Option<TextDiffer>,
     pub mode_support: ModeSupport,
+    pub has_warned_of_group: bool,
     /// The entries of the directories that were opened up to be filled, each with the mode to put back.
     opened: BTreeMap<usize, u32>,
 }
@@ -115,6 +116,7 @@ pub(super) fn apply_with_root(
         batch: Batch::default(),
         differ: placement.diff.then(|| TextDiffer::new(placement.secret_digests)).transpose()?,
         mode_support: ModeSupport::default(),
+        has_warned_of_group: false,
         opened: BTreeMap::new(),
     };
     if is_tree { job.tree(root) } else { job.lone_file() }
@@ -159,8 +161,7 @@ impl<'a> Applier<'a> {
             }
             Some(_) => {
                 let top = resolved.dir()?;
-                // It keeps its mode, or syncing a private directory into /etc would lock everyone out.
-                self.adjust_directory(&top, None)?;
+                self.adjust_top(&top)?;
                 Some(top)
             }
             None if dry_run => {
@@ -216,7 +217,7 @@ impl<'a> Applier<'a> {
         if let Some(old) = old {
             if old.kind.is_dir() {
                 let dir = parent.enter(name)?;
-                return self.adjust_directory(&dir, Some(entry)).map(|mode| (dir, mode));
+                return self.adjust_directory(&dir, entry).map(|mode| (dir, mode));
             }
             self.warn_if_link_to_directory(parent, name);
             parent.remove(name, old.kind)?;

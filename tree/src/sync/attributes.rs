@@ -55,15 +55,25 @@ pub fn copy(old: &HeldFile, new: impl AsFd, path: &Path) -> Result<Vec<String>> 
     Ok(warnings)
 }
 
-/// Removes a directory's own ACL, and the one that new entries inherit. Returns whether it had either.
-pub fn remove_acls(dir: impl AsFd, path: &Path) -> Result<bool> {
-    Ok(remove(&dir, ACCESS_ACL, path)? | remove(&dir, DEFAULT_ACL, path)?)
+/// Whether a directory has an ACL of its own, or one that new entries inherit.
+pub fn has_acls(dir: impl AsFd) -> bool {
+    has(&dir, ACCESS_ACL) || has(&dir, DEFAULT_ACL)
 }
 
-fn remove(fd: impl AsFd, acl: &[u8], path: &Path) -> Result<bool> {
-    // An empty buffer asks only for the size.
-    if fs::fgetxattr(&fd, acl, &mut [0u8; 0][..]).is_err() {
-        return Ok(false);
+/// Removes both of a directory's ACLs.
+pub fn remove_acls(dir: impl AsFd, path: &Path) -> Result<()> {
+    remove(&dir, ACCESS_ACL, path)?;
+    remove(&dir, DEFAULT_ACL, path)
+}
+
+fn remove(fd: impl AsFd, acl: &[u8], path: &Path) -> Result<()> {
+    if !has(&fd, acl) {
+        return Ok(());
     }
-    fs::fremovexattr(&fd, acl).map(|()| true).map_err(|cause| Error::file("remove the ACL of", path, cause))
+    fs::fremovexattr(&fd, acl).map_err(|cause| Error::file("remove the ACL of", path, cause))
+}
+
+fn has(fd: impl AsFd, name: &[u8]) -> bool {
+    // An empty buffer asks only for the size.
+    fs::fgetxattr(fd, name, &mut [0u8; 0][..]).is_ok()
 }

@@ -67,6 +67,7 @@ impl<'a> Applier<'a> {
         let place = dir.zip(old);
         if let Some((dir, old)) = place {
             self.check_replaceable(dir, name, old, entry)?;
+            self.warn_if_group_is_lost(&dir.path.join(name), old);
         }
         match (entry.kind(), place) {
             (EntryKind::Link, _) => {}

@@ -10,7 +10,7 @@ use crate::dir::Metadata;
 use crate::{Links, Owner};
 
 const SET_ID: u32 = 0o6000;
-const WRITABLE_BY_OTHERS: u32 = 0o022;
+pub(super) const STICKY: u32 = 0o1000;
 
 /// Where a source goes, and how.
 pub struct Placement<'a> {
@@ -37,15 +37,21 @@ impl Placement<'_> {
             EntryKind::Directory => (FileType::Directory, entry.mode),
             _ => (FileType::RegularFile, self.mode.unwrap_or(entry.mode)),
         };
-        let Some(old) = old.filter(|old| self.keep_modes && old.kind == kind) else { return own };
-        // A user could put a file there first, with a mode that serves them once the file is root's.
-        let mut not_kept = 0;
-        if kind.is_file() && !old.belongs_to(self.owner) {
-            not_kept |= SET_ID;
-        }
+        old.filter(|old| self.keep_modes && old.kind == kind).map_or(own, |old| self.kept_mode(old, own))
+    }
+
+    /// What an entry keeps of its mode, where a new one would get `own`.
+    ///
+    /// A user could put it there first, with a mode that serves them once it is root's. So one that is taken from an
+    /// ordinary user grants nothing that a new one would not.
+    pub(super) fn kept_mode(&self, old: Metadata, own: u32) -> u32 {
         if self.owner.takes_over(old) {
-            not_kept |= WRITABLE_BY_OTHERS;
+            // The sticky bit of a directory takes a right away.
+            old.mode & own | if old.kind.is_dir() { (old.mode | own) & STICKY } else { 0 }
+        } else if old.kind.is_file() && !old.belongs_to(self.owner) {
+            old.mode & (own | !SET_ID)
+        } else {
+            old.mode
         }
-        old.mode & (own | !not_kept)
     }
 }

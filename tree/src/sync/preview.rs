@@ -24,7 +24,7 @@ impl Applier<'_> {
             match (entry.kind(), dir) {
                 (EntryKind::Directory, Some(dir)) if dir.stat(name)?.is_some_and(|old| old.kind.is_dir()) => {
                     let inner = dir.enter(name)?;
-                    self.adjust_directory(&inner, Some(entry))?;
+                    self.adjust_directory(&inner, entry)?;
                     self.preview(Some(&inner), &path, index)?;
                 }
                 (EntryKind::Directory, _) => {
@@ -53,7 +53,7 @@ impl Applier<'_> {
         let Some(&stale) = self.stale.get(&index) else { return Ok(()) };
         let text = if self.shows_content(index) { self.receive(index, |_| Ok(()))? } else { None };
         let held = dir.map(|dir| dir.hold(name)).transpose()?.flatten();
-        let (old, diff) = (held.as_ref().map(|held| held.found), self.render_diff(stale, path, held.as_ref(), text));
+        let (old, diff) = (held.as_ref().map(|held| held.found), self.render_diff(stale, path, held.as_ref(), text)?);
         let mode = self.placement.mode_of(&self.manifest.entries[index], old);
         let change = self.preview_replacement(dir, name)?;
         self.announce(change, path, Written { stale, old, mode, diff });

@@ -5,6 +5,7 @@
 //! enough to recognise a value that it already has.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::io;
 
 use aws_lc_rs::digest::{Context, Digest, SHA256};
 use bytes::Bytes;
@@ -17,11 +18,20 @@ use crate::{Error, Result};
 const MARK: &[u8] = b"***";
 /// How much of a SHA-256 is kept.
 const DIGEST_BYTES: usize = 16;
+/// How much is scanned or hashed between two looks at whether the job is to stop.
+const CHECK_INTERVAL_BYTES: usize = 1 << 20;
+/// The least that SHA-256 works through, however short the text.
+const BLOCK_BYTES: usize = 64;
+
+/// Fails once the job is to stop.
+pub type CheckCancelled<'a> = &'a mut dyn FnMut() -> io::Result<()>;
 
 /// Finds the text that has one of some digests.
 pub struct Redactor {
     salt: Bytes,
     by_length: BTreeMap<usize, Candidates>,
+    /// The work since the last check for a cancel. It carries over from line to line.
+    unchecked_bytes: usize,
 }
 
 /// The secrets of one length.
@@ -60,21 +70,35 @@ impl Redactor {
             candidates.sums[usize::from(sum as u8)] = true;
             candidates.digests.insert(sha256);
         }
-        Ok(Redactor { salt, by_length })
+        Ok(Redactor { salt, by_length, unchecked_bytes: 0 })
     }
 
     /// Replaces each secret in a line. Those that overlap or touch become one mark.
-    pub fn mask(&self, line: &[u8]) -> Vec<u8> {
+    ///
+    /// A line can be made to need a digest at every position, which for a long secret takes minutes. So this can be
+    /// cancelled.
+    pub fn mask(&mut self, line: &[u8], check_cancelled: CheckCancelled<'_>) -> io::Result<Vec<u8>> {
+        let mut count_work = |bytes: usize| {
+            self.unchecked_bytes += bytes;
+            if self.unchecked_bytes < CHECK_INTERVAL_BYTES {
+                return Ok(());
+            }
+            self.unchecked_bytes = 0;
+            check_cancelled()
+        };
         let mut totals = vec![0u8];
         for byte in line {
             totals.push(totals[totals.len() - 1].wrapping_add(*byte));
         }
         let mut hidden = vec![false; line.len()];
         for (length, candidates) in self.by_length.range(..=line.len()) {
+            count_work(line.len())?;
             for (start, end) in (0..).zip(*length..=line.len()) {
-                if candidates.sums[usize::from(totals[end].wrapping_sub(totals[start]))]
-                    && candidates.digests.contains(&salted(&self.salt, &line[start..end]).as_ref()[..DIGEST_BYTES])
-                {
+                if !candidates.sums[usize::from(totals[end].wrapping_sub(totals[start]))] {
+                    continue;
+                }
+                count_work(length + BLOCK_BYTES)?;
+                if candidates.digests.contains(&salted(&self.salt, &line[start..end]).as_ref()[..DIGEST_BYTES]) {
                     hidden[start..end].fill(true);
                 }
             }
@@ -87,7 +111,7 @@ impl Redactor {
                 masked.extend_from_slice(MARK);
             }
         }
-        masked
+        Ok(masked)
     }
 }
 
@@ -105,7 +129,7 @@ mod tests {
     fn masked(values: &[&str], line: &str) -> String {
         let digests = digest_secrets(values.iter().map(|value| value.as_bytes()), b"salt");
         assert!(values.iter().all(|value| !digests.windows(value.len()).any(|part| part == value.as_bytes())));
-        String::from_utf8(Redactor::decode(&digests).unwrap().mask(line.as_bytes())).unwrap()
+        String::from_utf8(Redactor::decode(&digests).unwrap().mask(line.as_bytes(), &mut || Ok(())).unwrap()).unwrap()
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use leasehand_model::syntax::format_size;
 use similar::udiff::UnifiedHunkHeader;
 use similar::{Algorithm, capture_diff_slices_deadline, group_diff_ops};
 
-use super::redact::Redactor;
+use super::redact::{CheckCancelled, Redactor};
 use crate::dir::HeldFile;
 use crate::{Result, shown};
 
@@ -33,14 +33,29 @@ impl TextDiffer {
         Ok(TextDiffer { redactor: Redactor::decode(secret_digests)?, rendered_bytes: 0 })
     }
 
-    /// Returns the diff, or a line that says why there is none. `new` is `None` if the file is too large.
-    pub fn render(&mut self, path: &Path, old: Option<&HeldFile>, new: Option<&[u8]>) -> String {
-        let text = self.try_render(&shown(path), old, new).unwrap_or_else(|why| format!("no diff: {why}\n"));
+    /// Returns the diff, or a line that says why there is none. `new` is `None` if the file is too large. Only a cancel
+    /// makes it fail.
+    pub fn render(
+        &mut self,
+        path: &Path,
+        held: Option<&HeldFile>,
+        new: Option<&[u8]>,
+        check_cancelled: CheckCancelled<'_>,
+    ) -> io::Result<String> {
+        let text = match self.texts(held, new) {
+            Ok((old, new)) => {
+                let (hunks, path) = (self.hunks(&old, new, check_cancelled)?, shown(path));
+                let old_path = if held.is_some() { &path } else { "/dev/null" };
+                if hunks.is_empty() { hunks } else { format!("--- {old_path}\n+++ {path}\n{hunks}") }
+            }
+            Err(why) => format!("no diff: {why}\n"),
+        };
         self.rendered_bytes += text.len();
-        text
+        Ok(text)
     }
 
-    fn try_render(&self, path: &str, held: Option<&HeldFile>, new: Option<&[u8]>) -> Result<String, String> {
+    /// The old text and the new, or why they are not compared.
+    fn texts<'a>(&self, held: Option<&HeldFile>, new: Option<&'a [u8]>) -> Result<(Vec<u8>, &'a [u8]), String> {
         if self.rendered_bytes >= MAX_TOTAL_BYTES {
             return Err(format!("this job has shown its limit of {}", format_size(MAX_TOTAL_BYTES as u64)));
         }
@@ -56,12 +71,11 @@ impl TextDiffer {
         } else if old.contains(&0) || new.contains(&0) {
             return Err("the file is binary".into());
         }
-        let (hunks, old_path) = (self.hunks(&old, new), if held.is_some() { path } else { "/dev/null" });
-        Ok(if hunks.is_empty() { hunks } else { format!("--- {old_path}\n+++ {path}\n{hunks}") })
+        Ok((old, new))
     }
 
     /// Lines are masked after they are compared, so that a secret that changes still shows as a change.
-    fn hunks(&self, old: &[u8], new: &[u8]) -> String {
+    fn hunks(&mut self, old: &[u8], new: &[u8], check_cancelled: CheckCancelled<'_>) -> io::Result<String> {
         let [old, new] = [old, new].map(|text| Vec::from_iter(text.split_inclusive(|byte| *byte == b'\n')));
         let operations = capture_diff_slices_deadline(Algorithm::Myers, &old, &new, Some(Instant::now() + PATIENCE));
         let mut text = String::new();
@@ -72,10 +86,10 @@ impl TextDiffer {
                     Some(line) => (line, "\n"),
                     None => (change.value(), "\n\\ No newline at end of file\n"),
                 };
-                _ = write!(text, "{}{}{end}", change.tag(), escaped(&self.redactor.mask(line)));
+                _ = write!(text, "{}{}{end}", change.tag(), escaped(&self.redactor.mask(line, check_cancelled)?));
             }
         }
-        text
+        Ok(text)
     }
 }
 
@@ -98,21 +112,40 @@ mod tests {
 
     #[test]
     fn line_ends_and_control_characters_are_visible() {
-        let hunks = TextDiffer::new(&[]).unwrap().hunks(b"same\na\r\nend", b"same\na\n\x1b[8m\tcaf\xe9\n");
+        let hunks = TextDiffer::new(&[])
+            .unwrap()
+            .hunks(b"same\na\r\nend", b"same\na\n\x1b[8m\tcaf\xe9\n", &mut || Ok(()))
+            .unwrap();
         let expected = "@@ -1,3 +1,3 @@\n same\n-a\\r\n-end\n\\ No newline at end of file\n+a\n+\\u{1b}[8m\tcaf\\xe9\n";
         assert_eq!(hunks, expected);
     }
 
     #[test]
     fn a_secret_that_changes_shows_as_a_change() {
-        let differ = TextDiffer::new(&digest_secrets([&b"first"[..], b"second"], &[1])).unwrap();
-        assert_eq!(differ.hunks(b"key=first\n", b"key=second\n"), "@@ -1 +1 @@\n-key=***\n+key=***\n");
+        let mut differ = TextDiffer::new(&digest_secrets([&b"first"[..], b"second"], &[1])).unwrap();
+        let hunks = differ.hunks(b"key=first\n", b"key=second\n", &mut || Ok(())).unwrap();
+        assert_eq!(hunks, "@@ -1 +1 @@\n-key=***\n+key=***\n");
+    }
+
+    #[test]
+    fn a_cancel_ends_the_masking_of_one_long_line_and_of_many_short_ones() {
+        // Every stretch of these lines has the secret's length and sum, and so must be hashed.
+        for (secret_bytes, line_bytes) in [(64 << 10, MAX_FILE_BYTES as usize - 1), (8, 15)] {
+            let secret = [b"ac".to_vec(), vec![b'b'; secret_bytes - 2]].concat();
+            let text =
+                [vec![b'b'; line_bytes], vec![b'\n']].concat().repeat(MAX_FILE_BYTES as usize / (line_bytes + 1));
+            let mut differ = TextDiffer::new(&digest_secrets([&secret[..]], &[1])).unwrap();
+            let mut answers = [Ok(()), Ok(()), Err(io::Error::other("cancelled"))].into_iter();
+            let rendered = differ.render("f".as_ref(), None, Some(&text), &mut || answers.next().unwrap());
+            assert_eq!(rendered.unwrap_err().to_string(), "cancelled");
+        }
     }
 
     #[test]
     fn a_job_shows_no_diff_past_its_limit() {
         let (mut differ, line) = (TextDiffer::new(&[]).unwrap(), vec![b'x'; MAX_FILE_BYTES as usize]);
-        let texts = Vec::from_iter((0..17).map(|_| differ.render("f".as_ref(), None, Some(&line))));
+        let texts =
+            Vec::from_iter((0..17).map(|_| differ.render("f".as_ref(), None, Some(&line), &mut || Ok(())).unwrap()));
         assert!(texts[15].starts_with("--- /dev/null\n+++ f\n"));
         assert_eq!(texts[16], "no diff: this job has shown its limit of 16MiB\n");
     }

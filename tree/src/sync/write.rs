@@ -40,7 +40,7 @@ impl Applier<'_> {
         // A download can take long, so the old file is looked up again.
         let old = dir.hold(name)?;
         let found = old.as_ref().map(|old| old.found);
-        let (mode, diff) = (self.placement.mode_of(entry, found), self.render_diff(stale, &path, old.as_ref(), text));
+        let (mode, diff) = (self.placement.mode_of(entry, found), self.render_diff(stale, &path, old.as_ref(), text)?);
         let mut written = Written { stale, old: found, mode, diff };
         if in_place {
             let old = old.filter(|old| before.is_some_and(|before| before.is_same(old.found)));
@@ -107,10 +107,12 @@ impl Applier<'_> {
         path: &Path,
         old: Option<&HeldFile>,
         new: Option<Vec<u8>>,
-    ) -> String {
+    ) -> Result<String> {
         match &mut self.differ {
-            Some(differ) if stale == Stale::Content => differ.render(path, old, new.as_deref()),
-            _ => String::new(),
+            Some(differ) if stale == Stale::Content => {
+                differ.render(path, old, new.as_deref(), &mut || self.supply.check_cancelled()).map_err(Error::Cut)
+            }
+            _ => Ok(String::new()),
         }
     }
 

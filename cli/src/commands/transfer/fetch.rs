@@ -180,6 +180,9 @@ impl Fetching<'_> {
                 if !self.cx.json {
                     console.say(format_args!("{}: {files} ({}) in {dir}", attempt.host, format_size(fetched.bytes)));
                 }
+                if let Some(warning) = &fetched.warning {
+                    console.note(Tone::Warning, format_args!("{}: warning: {warning}", attempt.host));
+                }
                 result["fetched"] = json!({"dir": dir, "files": fetched.files, "bytes": fetched.bytes});
             }
             Err(error) => {

@@ -80,6 +80,9 @@ async fn a_directory_that_is_taken_from_a_user_loses_its_acls() {
         fs::create_dir(&dir).unwrap();
         chown(&dir, Some(uid), None).unwrap();
         [ACL, DEFAULT_ACL].iter().for_each(|kind| set(&dir, kind, &acl_for(4101)));
+        let dry = sync(&cluster, "src", name, &["--owner", "nobody", "--dry-run"]).await.exits(0);
+        assert_eq!(dry.stderr.contains("would remove the ACLs"), uid != 0);
+        assert!(get(&dir, ACL).is_some() && get(&dir, DEFAULT_ACL).is_some());
         let output = sync(&cluster, "src", name, &["--owner", "nobody"]).await.exits(0);
         assert_eq!(output.stderr.contains("removes the ACLs"), uid != 0);
         let acls = [get(&dir, ACL), get(&dir, DEFAULT_ACL), get(format!("{dir}/file"), ACL)];
