@@ -13,6 +13,8 @@ pub(super) const BATCH_JOBS: usize = 5_000;
 pub(crate) const BATCH_EVENTS: u64 = 5_000;
 /// The newest events stay in the store, so that a follower who is a little behind needs no blob.
 pub(super) const KEPT_EVENTS: u64 = 1_000;
+/// A store that is short of room keeps only the newest, by which a reader knows where the log ends.
+pub(super) const KEPT_EVENTS_WHEN_FULL: u64 = 1;
 /// Events carry small output, so their number alone does not bound a segment.
 const BATCH_EVENT_BYTES: usize = 8 << 20;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use leasehand_model::RunId;
 use leasehand_model::records::{Record, Write};
 
-use super::copy::{self, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS};
+use super::copy::{self, BATCH_JOBS, BATCH_RUNS, KEPT_EVENTS_WHEN_FULL};
 use super::{Result, compact_history};
 use crate::archive::Archive;
 use crate::layout;
@@ -41,7 +41,7 @@ async fn evacuate(store: &(dyn Store + 'static), archive: &Archive) -> Result<()
             }
         }
     }
-    let through = layout::head(&head)?.event.saturating_sub(KEPT_EVENTS);
+    let through = layout::head(&head)?.event.saturating_sub(KEPT_EVENTS_WHEN_FULL);
     while let Some(last) = copy::events(store, archive, through).await?
         && delete(&[layout::op(Write::DeleteEvents(last))]).await?
     {}

@@ -103,9 +103,10 @@ async fn every_rpc_serves_its_own_kind_of_caller_and_refuses_all_others() {
         let channel = dial(&cluster, trust).await;
         for (path, meant_for) in rpcs() {
             let code = probe(&channel, &path).await;
+            let issues_a_key = path.ends_with("/AddUser") || path.ends_with("/RekeyUser");
             let right = match meant_for {
                 None => is_refusal(code) || code == Code::InvalidArgument,
-                _ if meant_for == kind || path.ends_with("/AddUser") && kind == Some(Kind::Controller) => {
+                _ if meant_for == kind || issues_a_key && kind == Some(Kind::Controller) => {
                     !is_refusal(code) && code != Code::Unimplemented
                 }
                 _ => is_refusal(code),

@@ -68,7 +68,8 @@ async fn delay_expire_and_after_hold_a_run_back_and_say_so() {
     let second = detach(&cluster, "h1", "--after last", "echo second >> order; false").await;
     let third = detach(&cluster, "h1", &format!("--after {second}"), "echo third >> order").await;
     let why = cluster.cli(["why", &third.to_string()]).run().await.exits(0).stdout;
-    assert!(why.contains(&second.to_string()) && why.contains(&format!("leasehand cancel {first}")), "{why}");
+    assert!(why.contains(&second.to_string()) && why.contains(&first.to_string()), "{why}");
+    assert!(!why.contains("leasehand cancel"), "cancelling either would keep the third from ever starting: {why}");
 
     let expired = cluster
         .cli(["run", "h1", "--lock", "l", "--expire", "200ms", "--json", "--", "true"])

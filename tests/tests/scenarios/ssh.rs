@@ -40,7 +40,7 @@ async fn bytes_go_both_ways_exactly_between_controllers_and_the_status_is_the_co
     let shown = cluster.cli(["show", "last", "--json"]).run().await.exits(0).json();
     assert_eq!((&shown["user"], &shown["name"]), (&"admin".into(), &"ssh cat; echo oops >&2; exit 7".into()));
     assert_eq!((&shown["jobs"][0]["exit_code"], &shown["jobs"][0]["stdout"]), (&7.into(), &"".into()));
-    cluster.cli(["retry", "last"]).run().await.exits(2).says("use `leasehand ssh`");
+    cluster.cli(["retry", shown["id"].as_str().unwrap()]).run().await.exits(2).says("use `leasehand ssh`");
 }
 
 #[tokio::test]

@@ -139,7 +139,7 @@ def users_meet_their_limits(browser: Browser) -> None:
     with Dashboard(browser, "--profile", "lim") as ui:
         expect(ui.rows).to_have_text([re.compile("^web-2")])
         ui.go(f"runs/{run}")
-        ui.shows("uses other hosts or accounts")
+        ui.shows("uses other hosts, accounts or secrets")
         ui.go("runs?state=running")
         ui.shows("No run matches")
     cli("cancel", run)
