@@ -11,7 +11,7 @@ const WEEKDAYS: [&str; 7] = ["Sun", "Mon", "Tue", "Wed", "Thu", "Fri", "Sat"];
 
 /// The line to store for one that is being added.
 pub fn admit(line: &str) -> Result<String, SyntaxError> {
-    if let Some(problem) = explain_quartz(line) {
+    if let Some(problem) = explain_year(line).or_else(|| explain_quartz(line)) {
         return Err(SyntaxError::invalid("cron line", line.trim(), problem));
     }
     Ok(match day_fields(line) {
@@ -31,6 +31,9 @@ pub fn as_written(line: &str) -> String {
 /// A warning about a stored line that [`admit`] would have changed or refused.
 pub fn warning(line: &str) -> Option<String> {
     let (day, weekday) = day_fields(line)?;
+    if let Some(problem) = explain_year(line) {
+        return Some(format!("it may tick at the wrong times: {problem}"));
+    }
     if needs_both(day, weekday) {
         return Some(format!(
             "it ticks on each day that fits either {} or {}, where crontab takes only those that fit both; add the \
@@ -59,10 +62,19 @@ fn needs_both(day: &str, weekday: &str) -> bool {
         && !weekday.starts_with('+')
 }
 
-/// Quartz has six fields, wants a `?` for the day if there is a weekday, and counts weekdays from 1 for Sunday. Spring
-/// takes the same form and counts from 0, so the numbers alone cannot tell which days are meant.
+/// AWS has six fields, from the minute to the year, with a `?` for the day or the weekday. Read with the seconds first,
+/// those two are the hour and the month, where no scheduler puts a `?`.
+fn explain_year(line: &str) -> Option<String> {
+    let ([_, _, "?", _, _, _] | [_, _, _, _, "?", _]) = line.split_whitespace().collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some("six fields start with the second here, and do not end with the year as in AWS; leave the year out".to_owned())
+}
+
+/// Quartz and AWS want a `?` for the day if there is a weekday, and count weekdays from 1 for Sunday. Spring and
+/// Kubernetes take the same form and count from 0, so the numbers alone cannot tell which days are meant.
 fn explain_quartz(line: &str) -> Option<String> {
-    let [_, _, _, "?", _, weekday] = line.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+    let ("?", weekday) = day_fields(line)? else { return None };
     let (in_quartz, in_crontab) = (with_names(weekday, 1)?, with_names(weekday, 0)?);
     (in_quartz != in_crontab).then(|| {
         format!(
@@ -130,7 +142,7 @@ mod tests {
             "0 3 * * */2",
             "0 3 1 * +Mon",
             "0 0 9 * * 1-5",
-            "0 9 ? * 1-5",
+            "0 9 ? * Mon-Fri",
             "0 0 9 ? * Mon-Fri",
             "0 0 9 ? * Fri#3",
             "0 0 9 ? * 0",
@@ -153,6 +165,16 @@ mod tests {
             let right = format!("0 0 9 ? * {spelling}");
             assert_refused(admit(&format!("0 0 9 ? * {weekday}")), &format!("`{right}` for Quartz's"));
             assert_eq!(days(&admit(&right).unwrap()), expected);
+        }
+    }
+
+    #[test]
+    fn a_line_from_aws_is_refused_with_or_without_its_year() {
+        assert_refused(admit("0 9 ? * 2"), "`0 9 ? * Mon` for Quartz's");
+        assert!(warning("0 9 ? * 2").unwrap().contains("a day late"));
+        assert_eq!(days("0 9 ? * 2"), [2, 9, 16, 23, 30]);
+        for line in ["0 9 ? * 2 *", "0 9 1 * ? *"] {
+            assert_refused(admit(line), "leave the year out");
         }
     }
 
