@@ -3,7 +3,6 @@
 //! Texts that shape the run (targets, locks, loops) are expanded at submission, from `inputs` and `event`. The rest are
 //! expanded for each job, and see its `item`, `host`, `run` and `steps` too.
 
-mod command;
 mod scope;
 mod survey;
 #[cfg(test)]
@@ -15,23 +14,22 @@ pub use scope::Scope;
 use serde_json::Value as Json;
 pub use survey::TEMPLATE_LIBRARY;
 
-use self::command::CommandLine;
 use crate::admission::ensure;
 use crate::limits::{MAX_ITEMS, MAX_RUN_BYTES};
 use crate::syntax::format_size;
-use crate::template::{self, Context, Guard, Meter, TemplateError};
+use crate::template::{self, CommandLine, Context, Exposure, Guard, Meter, Role, TemplateError};
 use crate::{Action, Content, Refusal, Step, Workflow};
 
 impl Workflow {
     /// Tries what is sure to be expanded and needs only `inputs` and `event`, so that a missing field fails before the
     /// first step, and not at the one that reads it.
     pub(crate) fn rehearse(&self, meter: &Meter) -> Result<(), Refusal> {
-        self.rehearse_in(&self.early_context(meter), Slot::expand)
+        self.rehearse_in(&self.early_context(meter), |slot, context, text| slot.expand(context, text))
     }
 
     /// The same, but it also fails where the event's text would fail a job by breaking out of its place.
     pub(crate) fn rehearse_jobs(&self, meter: &Meter) -> Result<(), Refusal> {
-        self.rehearse_in(&self.early_context(meter), Slot::fill)
+        self.rehearse_in(&self.early_context(meter), |slot, context, text| slot.fill(context, text))
     }
 
     fn early_context(&self, meter: &Meter) -> Context {
@@ -111,7 +109,7 @@ impl Workflow {
                 }
             }
         }
-        self.rehearse_in(&context.renewed(meter), Slot::expand)
+        self.rehearse_in(&context.renewed(meter), |slot, context, text| slot.expand(context, text))
     }
 }
 
@@ -144,18 +142,18 @@ impl Growth {
 
 /// What a job's text is for, which decides what it may come to.
 #[derive(Clone, Copy)]
-pub(crate) enum Slot {
+pub(crate) enum Slot<'a> {
     Text,
     File,
     /// Shell code, a path or the like, in which text from events and hosts is confined.
-    Guarded(Guard),
+    Guarded(Guard<'a>),
     /// The `dest` of a sync with `delete`.
     Pruned,
     /// A setting for which empty text would mean the default, such as the agent's own user.
     Setting(&'static str),
 }
 
-impl Slot {
+impl<'a> Slot<'a> {
     /// Expands a text for a job.
     pub(crate) fn fill(self, context: &Context, text: &str) -> Result<String, Refusal> {
         let filled = self.expand(context, text)?;
@@ -163,15 +161,22 @@ impl Slot {
         Ok(filled)
     }
 
-    fn of(guard: Option<Guard>) -> Slot {
-        guard.map_or(Slot::Text, Slot::Guarded)
+    /// The slot of a command's next word, which stands between `before` and `after`.
+    fn of_word(role: Role, before: &'a [String], after: &'a [String]) -> Slot<'a> {
+        Slot::Guarded(match role {
+            Role::Argument => return Slot::Text,
+            Role::Program => Guard::Program,
+            Role::Script(text) => Guard::Shell(text),
+            Role::Destination => Guard::Destination,
+            Role::Remote(earlier) => Guard::Remote { before: &before[before.len() - earlier..], after },
+        })
     }
 
-    fn guard(self) -> Option<Guard> {
+    fn guard(self) -> Option<Guard<'a>> {
         match self {
             Slot::Guarded(guard) => Some(guard),
             Slot::Pruned | Slot::Setting("cwd") => Some(Guard::Path),
-            Slot::Setting("user") => Some(Guard::Account),
+            Slot::Setting(key @ ("user" | "owner" | "group")) => Some(Guard::Account(key)),
             Slot::Text | Slot::File | Slot::Setting(_) => None,
         }
     }
@@ -232,13 +237,16 @@ impl Step {
             Action::Ssh(_) => Vec::new(),
             // The text is no template, but it may start a shell that reads the job's standard input.
             Action::Shell(text) => {
-                text.split_whitespace().filter(|_| stdin.is_some()).for_each(|word| command.push(word));
+                if stdin.is_some() {
+                    command = CommandLine::of_script(text);
+                }
                 Vec::new()
             }
             Action::Exec(words) | Action::Reboot(words) => {
-                for word in words {
-                    *word = map(Slot::of(command.guard(word)), word)?;
-                    command.push(word);
+                for index in 0..words.len() {
+                    let slot = Slot::of_word(command.role(&words[index]), &words[..index], &words[index + 1..]);
+                    words[index] = map(slot, &words[index])?;
+                    command.push(&words[index]);
                 }
                 Vec::new()
             }
@@ -259,13 +267,17 @@ impl Step {
         if let Some(Content::Inline(bytes)) = stdin
             && let Ok(text) = str::from_utf8(bytes)
         {
-            *bytes = map(Slot::of(command.stdin_guard()), text)?.into();
+            *bytes = map(Slot::Guarded(Guard::Input(&command)), text)?.into();
         }
         Ok(())
     }
 
+    pub(crate) fn exposure(&self) -> Exposure {
+        Exposure { item_is_from_event: self.loops_over_event(), is_delegated: !self.delegate.is_empty() }
+    }
+
     /// Whether its loop items may be parts of an event.
-    pub(crate) fn loops_over_event(&self) -> bool {
+    fn loops_over_event(&self) -> bool {
         self.items_from
             .split(|c: char| !c.is_alphanumeric() && !"._".contains(c))
             .any(|path| path.split('.').next() == Some("event"))

@@ -18,7 +18,7 @@ impl Workflow {
     pub(crate) fn template_warnings(&self) -> Vec<String> {
         let (meter, mut warnings) = (Meter::default(), Vec::new());
         for (index, step) in self.all_steps().enumerate() {
-            let context = Context::new(&meter).with_item_from_event(step.loops_over_event());
+            let context = Context::new(&meter).with_exposure(step.exposure());
             step.visit_texts(|slot, text| {
                 let Some(guard) = slot.guard().filter(|_| warnings.len() < MAX_WARNINGS) else { return };
                 let found = context.untrusted_warnings(text, guard).into_iter();

@@ -61,19 +61,49 @@ fn the_word_that_a_shell_reads_as_code_is_found_behind_options_and_wrappers() {
 }
 
 #[test]
+fn the_words_of_ssh_are_read_together() {
+    let ssh = |words: &[&str]| {
+        let fill = |word: &&str| word.replace('X', DATA).replace('Q', "{{ event.data | quote }}");
+        Step::exec(["ssh", "db"].iter().chain(words).map(fill))
+    };
+    for (words, harmless, harmful) in [
+        (&["sh", "-c", "'echo X'"][..], "a", "a; id"),
+        (&["echo", "\"got", "Q\""], "a b", "$(id)"),
+        (&["echo", "'X'", "|", "sh"], "a", "a; id"),
+        (&["cd", "/;", "X"], "", "reboot"),
+        (&["logger", "'got", "X'"], "a; b", "'; id '"),
+    ] {
+        assert_eq!([harmless, harmful].map(|data| verdict(ssh(words), data).0), [false, true], "{words:?}");
+    }
+}
+
+#[test]
+fn an_event_cannot_name_the_program_behind_a_wrapper() {
+    for words in ["timeout 5 X", "sudo -u app env A=1 nice -n 5 X", "flock -w 5 /lock X", "runuser -u app -- X"] {
+        assert_eq!(verdict(command(words), "reboot"), (true, true), "{words}");
+    }
+    for words in ["timeout X true", "sudo --user X true", "env A=X true", "nice echo X", "su X", "kubectl set env X"] {
+        assert_eq!(verdict(command(words), "../a"), (false, false), "{words}");
+    }
+}
+
+#[test]
 fn standard_input_is_code_only_for_a_shell_that_reads_it() {
     let fed = |step| Step { stdin: Some(Content::Inline(format!("echo {DATA}").into())), ..step };
     for step in ["sh", "sudo bash -e", "bash -s one", "ssh db", "ssh db sudo sh -s"]
         .map(command)
         .into_iter()
-        .chain([Step::shell("bash")])
+        .chain(["su - ann", "runuser -u ann -- sh", "sudo -i", "any-wrapper sh", "sh /dev/stdin"].map(command))
+        .chain(["bash", "cd /tmp && sh", "exec sh", "sh >/dev/stdout 2>&1", ". /dev/stdin"].map(Step::shell))
+        .chain(["su ann -c 'cd; sh'", "if true; then (sh); fi", "ssh a ssh b ssh c ssh d ssh e sh"].map(Step::shell))
+        .chain([Step::exec(["sh", "-c", "cd /tmp; sh"])])
     {
         assert_eq!(verdict(fed(step.clone()), "1; id"), (true, true), "{:?}", step.action);
     }
     for step in ["cat", "sh -c cat", "sh deploy.sh", "grep bash", "ssh db cat"]
         .map(command)
         .into_iter()
-        .chain([Step::shell("cat >f")])
+        .chain(["cat >f", "exec >log; cat >sh", "su ann -c cat", "sudo tee f; sh f", ". ./env; cat"].map(Step::shell))
     {
         assert_eq!(verdict(fed(step.clone()), "1; id"), (false, false), "{:?}", step.action);
     }
@@ -93,6 +123,11 @@ fn every_path_of_a_step_is_confined() {
     }
     let pruned = acting(Action::Sync(FileSync { dest: DATA.into(), delete: true, ..Default::default() }));
     assert_eq!(verdict(pruned, "/etc"), (true, true));
+    for sync in
+        [FileSync { owner: DATA.into(), ..Default::default() }, FileSync { group: DATA.into(), ..Default::default() }]
+    {
+        assert_eq!(verdict(acting(Action::Sync(sync)), "root"), (false, true));
+    }
     assert_eq!(verdict(Step { user: DATA.into(), ..command("id") }, "root"), (false, true));
 }
 

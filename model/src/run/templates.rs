@@ -51,7 +51,7 @@ impl Execution {
     pub(crate) fn expand(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Result<Step, Refusal> {
         let mut step = self.definition(key.step).for_item(key.item as usize);
         if self.record.workflow.templates {
-            let context = Context::new(meter).with_item_from_event(self.definition(key.step).loops_over_event());
+            let context = Context::new(meter).with_exposure(self.definition(key.step).exposure());
             let (mut scope, mut bytes) = (JobScope { execution: self, key, host, meter, context }, 0);
             step.map_texts(|slot, text| {
                 meter.charge_text(text.len());

@@ -93,6 +93,10 @@ impl<'a> Instrumenter<'_, 'a> {
                 Some(Marker::Condition) => self.test(CONDITION, 1),
                 Some(Marker::ChainOperand(operator)) => self.chain_operator = Some(operator),
                 Some(Marker::Probe(probe)) => self.probe(probe),
+                // These are ours, and build no list or map that the template did not have.
+                None if name.starts_with('<') => {
+                    self.emit(I::ApplyFilter(name, arguments, cache_slot));
+                }
                 None => {
                     self.emit(I::ApplyFilter(price::filter_alias(name), arguments, cache_slot));
                     self.check_built();

@@ -48,8 +48,8 @@ use serde_json::Value as Json;
 pub(crate) use self::cache::Parsed;
 pub use self::meter::Meter;
 use self::program::{CompileError, Evaluation, Program, SourceKind, Survey};
-use self::trust::Sources;
-pub(crate) use self::trust::{Guard, ShellText, is_shell};
+use self::trust::trace;
+pub(crate) use self::trust::{CommandLine, Exposure, Guard, Role};
 pub(crate) use self::variable::Variable;
 use self::weight::Purpose;
 use crate::admission::clipped;
@@ -104,8 +104,7 @@ pub struct TemplateError {
 #[derive(Clone, Debug, Default)]
 pub struct Context {
     values: BTreeMap<&'static str, Value>,
-    /// `item` is a part of an event, and so is untrusted.
-    item_is_from_event: bool,
+    exposure: Exposure,
     usage: Arc<SharedUsage>,
     meter: Meter,
 }
@@ -119,7 +118,7 @@ struct SharedUsage {
 
 impl Context {
     pub fn new(meter: &Meter) -> Context {
-        Context { values: BTreeMap::new(), item_is_from_event: false, usage: Arc::default(), meter: meter.clone() }
+        Context { values: BTreeMap::new(), exposure: Exposure::default(), usage: Arc::default(), meter: meter.clone() }
     }
 
     pub fn with(mut self, name: &'static str, value: &Json) -> Context {
@@ -139,8 +138,8 @@ impl Context {
         self
     }
 
-    pub(crate) fn with_item_from_event(self, item_is_from_event: bool) -> Context {
-        Context { item_is_from_event, ..self }
+    pub(crate) fn with_exposure(self, exposure: Exposure) -> Context {
+        Context { exposure, ..self }
     }
 
     pub fn meter(&self) -> &Meter {
@@ -187,26 +186,27 @@ impl Context {
 
     /// Fails if text from an event or a host would break out of its place in what this template gives.
     pub(crate) fn check_untrusted(&self, source: &str, guard: Guard) -> Result<(), TemplateError> {
-        if guard == Guard::Account || self.guarded(source)?.is_none() {
+        if matches!(guard, Guard::Account(_)) || self.guarded(source)?.is_none() {
             return Ok(());
         }
+        let Some(guard) = guard.resolve(&self.meter) else { return Ok(()) };
         self.run(&TEXT_ENV, source, SourceKind::Guarded, |_, Evaluation { text, .. }| {
-            let untrusted = Sources::untrusted(self.item_is_from_event);
-            trust::check(guard, &text, source, untrusted, &self.meter).map_err(TemplateError::new)
+            trust::check(guard, &text, source, self.exposure, &self.meter).map_err(TemplateError::new)
         })
     }
 
     /// Says where [`check_untrusted`](Self::check_untrusted) could fail for some values. It needs none of them.
     pub(crate) fn untrusted_warnings(&self, source: &str, guard: Guard) -> Vec<String> {
         let Ok(Some(program)) = self.guarded(source) else { return Vec::new() };
-        let untrusted = Sources::untrusted(self.item_is_from_event);
-        let warnings = program.survey.sites.iter().filter_map(|site| trust::warning(guard, site, source, untrusted));
+        let Some(guard) = guard.resolve(&self.meter) else { return Vec::new() };
+        let warnings =
+            program.survey.sites.iter().filter_map(|site| trust::warning(guard, site, source, self.exposure));
         warnings.take(MAX_WARNINGS).collect()
     }
 
     /// The guarded program, unless the text inserts nothing that may be untrusted.
     fn guarded(&self, source: &str) -> Result<Option<Arc<Program>>, TemplateError> {
-        let is_read = |name: &&str| source.contains(name) && (*name != "item" || self.item_is_from_event);
+        let is_read = |name: &&str| source.contains(name) && (*name != "item" || self.exposure.item_is_from_event);
         if !is_template(source) || !["event", "host", "steps", "item"].iter().any(is_read) {
             return Ok(None);
         }
@@ -294,10 +294,13 @@ impl Context {
                 Err(explain(&error, source))
             }
         };
+        if kind == SourceKind::Guarded {
+            trace::begin();
+        }
         let result = contain::catch(|| stacker::maybe_grow(RUN_STACK, RUN_STACK, run));
         let usage = usage::take();
         library::reset();
-        trust::reset();
+        trace::reset();
         self.meter.charge(RUN_COST + uncounted + usage.engine_fuel + usage.work + usage.paid_work);
         let fuel = self.usage.fuel.fetch_add(usage.fuel(), Ordering::Relaxed) + usage.fuel();
         let work = self.usage.work.fetch_add(usage.work, Ordering::Relaxed) + usage.work;
@@ -427,7 +430,7 @@ fn environment(write: fn(&Value) -> Result<String, Error>) -> Environment<'stati
     namespace::install(&mut environment);
     price::install(&mut environment);
     probe::install(&mut environment);
-    trust::install(&mut environment);
+    trace::install(&mut environment);
     truth::install(&mut environment);
     weight::install(&mut environment);
     environment.add_filter("tojson", |state: &mut State, value: &Value, indent: Option<Value>, options: Kwargs| {

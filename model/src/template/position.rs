@@ -14,17 +14,15 @@ pub enum Position<'a> {
     Assigned(&'a str),
     /// One of its attributes is taken.
     Holder,
-    /// It goes into the output of a guarded template: by itself, or as an operand of `~`.
-    Inserted,
-    Concatenated,
 }
 
-/// Finds the variables that serve only as conditions, so that `{% set go = a and b %}{% if go %}` means the same as
-/// `{% if a and b %}`. Variables are told apart by name alone, so one that shares its name with a value counts as one.
+/// Finds the variables that serve as conditions, so that `{% set go = a and b %}{% if go %}` means the same as
+/// `{% if a and b %}`. Variables and attributes are told apart by name alone.
 #[derive(Default)]
 pub struct Flags<'a> {
     /// The names that are given the result of `and` or `or`.
     candidates: BTreeSet<&'a str>,
+    read_as_conditions: Vec<&'a str>,
     read_as_values: Vec<&'a str>,
     holders: Vec<&'a str>,
     /// For each namespace, the attributes that are set in it.
@@ -33,19 +31,21 @@ pub struct Flags<'a> {
     sources: BTreeMap<&'a str, Vec<&'a str>>,
 }
 
-impl Position<'_> {
-    pub fn is_output(self) -> bool {
-        matches!(self, Position::Inserted | Position::Concatenated)
-    }
+#[derive(Default)]
+pub struct FlagNames<'a> {
+    /// The variables and attributes that serve only as conditions.
+    pub conditions: BTreeSet<&'a str>,
+    /// The variables that serve as values too. Each is given a pair, with what it comes to in either use.
+    pub paired: BTreeSet<&'a str>,
 }
 
 impl<'a> Flags<'a> {
     pub fn note_read(&mut self, name: &'a str, position: Position<'a>) {
         match position {
-            Position::Condition => {}
+            Position::Condition => self.read_as_conditions.push(name),
             Position::Holder => self.holders.push(name),
             Position::Assigned(target) => self.sources.entry(target).or_default().push(name),
-            Position::Value | Position::Inserted | Position::Concatenated => self.read_as_values.push(name),
+            Position::Value => self.read_as_values.push(name),
         }
     }
 
@@ -60,7 +60,16 @@ impl<'a> Flags<'a> {
         }
     }
 
-    pub fn finish(mut self) -> BTreeSet<&'a str> {
+    pub fn finish(mut self) -> FlagNames<'a> {
+        let mut tested = BTreeSet::new();
+        while let Some(name) = self.read_as_conditions.pop() {
+            if tested.insert(name) {
+                self.read_as_conditions.extend(self.sources.get(name).into_iter().flatten());
+            }
+        }
+        let mut paired = BTreeSet::from_iter(tested.intersection(&self.candidates).copied());
+        let copies = Vec::from_iter(tested.into_iter().filter(|name| self.sources.contains_key(name)));
+
         // A value that is used whole uses all its attributes. Taking one attribute does not use the others.
         let mut used = Vec::from_iter(self.read_as_values.into_iter().map(|name| (name, true)));
         used.extend(self.holders.into_iter().map(|name| (name, false)));
@@ -69,6 +78,10 @@ impl<'a> Flags<'a> {
             let attributes = if is_whole { self.attributes.remove(name) } else { None };
             used.extend(self.sources.remove(name).into_iter().chain(attributes).flatten().map(|name| (name, true)));
         }
-        self.candidates
+        paired.retain(|name| !self.candidates.contains(name));
+        if !paired.is_empty() {
+            paired.extend(copies.into_iter().filter(|name| !self.candidates.contains(name)));
+        }
+        FlagNames { conditions: self.candidates, paired }
     }
 }

@@ -19,6 +19,8 @@ const TOKEN_COST: u64 = 12;
 /// The engine reserves about this much for any program, and an instruction takes about this much with its place.
 const BASE_BYTES: usize = 13 << 10;
 const INSTRUCTION_BYTES: usize = 128;
+/// How many times as deep the tree of a guarded template can be, with the filters that trace each operand.
+const GUARDED_DEPTH: usize = 3;
 
 self_cell::self_cell! {
     /// Instructions, with the source that they point into.
@@ -94,7 +96,8 @@ impl Program {
         let (mut survey, mut length, mut builds_containers) = Default::default();
         // Dropping a syntax tree recurses as deeply as parsing it, so both the parsed and the rewritten tree are
         // dropped inside this call, on the larger stack.
-        let code = stacker::maybe_grow(nesting.stack(), nesting.stack(), || {
+        let stack = nesting.stack() * if kind == SourceKind::Guarded { GUARDED_DEPTH } else { 1 };
+        let code = stacker::maybe_grow(stack, stack, || {
             Code::try_new(source.to_owned(), |source| {
                 let original;
                 (original, survey) = generate(source, kind, nesting.tokens, meter)?;
@@ -144,7 +147,7 @@ fn generate<'a>(
             Ok(())
         }
     };
-    let mut rewriter = Rewriter::new(Options { is_target, ..Default::default() });
+    let mut rewriter = Rewriter::new(Options { is_target, source, ..Default::default() });
     if kind.is_expression() {
         let position = if kind == SourceKind::Condition { Position::Condition } else { Position::Value };
         let tree = rewriter.operand(&machinery::parse_expr(source)?, position);
@@ -157,9 +160,10 @@ fn generate<'a>(
         // Few templates need a second pass, with what the first has found.
         let flags = std::mem::take(&mut rewriter.flags).finish();
         let taints = (kind == SourceKind::Guarded).then(|| Taints::of(&parsed));
-        if !flags.is_empty() || taints.is_some() {
-            meter.charge(TOKEN_COST / 2 * tokens as u64);
-            rewriter = Rewriter::new(Options { flags, taints, is_target });
+        if !flags.conditions.is_empty() || !flags.paired.is_empty() || taints.is_some() {
+            let passes = 1 + u64::from(!flags.paired.is_empty()) + 2 * u64::from(taints.is_some());
+            meter.charge(passes * TOKEN_COST / 2 * tokens as u64);
+            rewriter = Rewriter::new(Options { flags, taints, is_target, source });
             tree = rewriter.statement(&parsed);
             check(&mut rewriter)?;
         }

@@ -5,7 +5,7 @@ use serde_json::json;
 use super::*;
 
 /// Conditions that hold exactly if `X` does.
-const CONDITIONS: [&str; 21] = [
+const CONDITIONS: [&str; 28] = [
     "X",
     "X | bool",
     "not not X",
@@ -27,10 +27,17 @@ const CONDITIONS: [&str; 21] = [
     "[X] | map('bool') | first",
     "[X] is any",
     "[X, 1] is all",
+    "(X and true) is true",
+    "(X and true) is not false",
+    "(X and true) == true",
+    "false != (X and true)",
+    "(X and true) | default(false, true)",
+    "(X and true) | lower | trim | bool",
+    "[X and true, true] is all",
 ];
 
 /// Templates that write `y` exactly if `X` holds.
-const BRANCHES: [&str; 8] = [
+const BRANCHES: [&str; 17] = [
     "{% if X %}y{% endif %}",
     "{% if false %}{% elif X and X %}y{% endif %}",
     "{% for i in [1] if X and i %}y{% endfor %}",
@@ -39,6 +46,15 @@ const BRANCHES: [&str; 8] = [
     "{% set a = X and true %}{% set b = a or false %}{{ 'y' if b else '' }}",
     "{% with go = X and true %}{% if go %}y{% endif %}{% endwith %}",
     "{% set n = namespace(text='y') %}{% set n.go = X and true %}{% if n.go %}{{ n.text }}{% endif %}",
+    "{% set go = X and 'y' %}{% if go %}{{ go }}{% endif %}",
+    "{% set a = X and 'y' %}{% set b = a %}{% if b %}{{ b }}{% endif %}",
+    "{% set go = X and true %}{% if go == true %}y{% endif %}",
+    "{% macro m(go) %}{% if go %}y{% endif %}{% endmacro %}{{ m(X and true) }}",
+    "{% macro m(a, go) %}{% if go %}{{ go }}{% endif %}{% endmacro %}{{ m(1, go=X and 'y') }}",
+    "{% macro m(go=X and true) %}{% if go %}y{% endif %}{% endmacro %}{{ m() }}",
+    "{% set o = {'go': X and true} %}{% if o.go %}y{% endif %}",
+    "{% set o = dict(go=X and true) %}{% if o.go %}y{% endif %}",
+    "{% set n = namespace(go=X and true) %}{% if n.go %}y{% endif %}",
 ];
 
 #[test]
@@ -80,7 +96,9 @@ fn where_its_value_is_used_or_passes_over_only_empty_text() {
     for (source, text) in [
         ("{{ inputs.no or 'yes' }} {{ 'no' or 'yes' }} {{ inputs.empty or inputs.zero or 80 }}", "no no 0"),
         ("{{ inputs.no and 'x' }} {{ inputs.zero | default(80, true) }}", "x 0"),
-        ("{% set port = inputs.zero or 80 %}{% if port %}-{% endif %}{{ port }}", "0"),
+        ("{% set port = inputs.zero or 80 %}{% if port %}-{% endif %}{{ port }}", "-0"),
+        ("{% macro m(a) %}{{ a }}{% endmacro %}{{ m(inputs.zero or 80) }}", "0"),
+        ("{% set o = {'a': inputs.zero or 80} %}{{ o }}{{ (inputs.no or 'yes') | upper }}", r#"{"a":"0"}NO"#),
         ("{% set a = inputs.zero or 80 %}{% set b = a %}{{ b }}", "0"),
         ("{% set n = namespace() %}{% set n.a = inputs.zero or 80 %}{{ n }}", r#"{"a":"0"}"#),
         ("{% if (inputs.no or 'yes') == 'no' %}same{% endif %}", "same"),
@@ -89,6 +107,13 @@ fn where_its_value_is_used_or_passes_over_only_empty_text() {
     }
     assert_eq!(context.evaluate("[inputs.zero or 1]").unwrap(), json!(["0"]));
     assert_eq!(context.evaluate("inputs.zero or 1").unwrap(), json!("0"));
+}
+
+#[test]
+fn nested_arguments_that_serve_both_ways_compile_in_linear_time() {
+    let calls = format!("{}'0'{}", "m(".repeat(40), " or 'x')".repeat(40));
+    let source = format!("{{% macro m(a) %}}{{{{ a if a else a }}}}{{% endmacro %}}{{{{ {calls} }}}}");
+    assert_eq!(Context::default().render(&source).unwrap(), "0");
 }
 
 #[test]

@@ -78,6 +78,8 @@ fn text_that_is_hard_for_other_matchers_is_read_once() {
     for (expression, text) in [
         ("('a' * 5000) is match('(a+)+b')", "false"),
         ("big.strip('b' * 900000 ~ 'a') | length", "0"),
+        ("([{'a': {}}] * 20000) | combine(recursive='y'.rjust(900000)) | length", "1"),
+        ("([{}] * 20000) | subelements('x', skip_missing='y'.rjust(900000)) | length", "0"),
         ("big.find('a' * 400000 ~ 'b')", "-1"),
         ("('<' * 900000) | striptags | length", "900000"),
         ("('&' * 900000) | striptags | length", "900000"),

@@ -155,6 +155,7 @@ impl Call<'_, '_, '_> {
         self.get(name).map_or(Ok(default.into()), text_of)
     }
 
+    /// Like each conversion here, it may go through the whole argument, which is paid for once. So call it before a loop.
     pub fn flag_or(&self, name: &str, default: bool) -> bool {
         self.get(name).map_or(default, truth::is_true)
     }

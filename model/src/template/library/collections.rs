@@ -75,24 +75,30 @@ fn combine(call: &Call) -> Outcome {
         return Err(invalid(format!("`list_merge` is one of {}", LIST_MERGES.join(", "))));
     }
     call.charge_sorting()?;
-    let mut combined = BTreeMap::new();
+    let (mut combined, is_recursive) = (BTreeMap::new(), call.flag_or("recursive", false));
     for term in [call.value].into_iter().chain(call.rest) {
         for map in if is_list(term) { items_of(term)? } else { vec![term.clone()] } {
-            merge(call, &mut combined, &map, &list_merge)?;
+            merge(call, &mut combined, &map, is_recursive, &list_merge)?;
         }
     }
     Ok(Value::from_pairs(combined))
 }
 
-fn merge(call: &Call, into: &mut BTreeMap<Value, Value>, from: &Value, list_merge: &str) -> Result<(), Error> {
+fn merge(
+    call: &Call,
+    into: &mut BTreeMap<Value, Value>,
+    from: &Value,
+    is_recursive: bool,
+    list_merge: &str,
+) -> Result<(), Error> {
     let is_map = |value: &Value| value.kind() == ValueKind::Map;
     for (key, new) in entries_of(from)? {
         // Each of many maps may make a copy of all that the earlier ones put under a key, so each copy is charged.
         let merged = match into.get(&key) {
-            Some(old) if is_map(old) && is_map(&new) && call.flag_or("recursive", false) => {
+            Some(old) if is_map(old) && is_map(&new) && is_recursive => {
                 call.charge(WORK_PER_MAP + 4 * call.traverse(old)?.work())?;
                 let mut inner = BTreeMap::from_iter(entries_of(old)?);
-                merge(call, &mut inner, &new, list_merge)?;
+                merge(call, &mut inner, &new, is_recursive, list_merge)?;
                 Value::from_pairs(inner)
             }
             Some(old) if is_list(old) && is_list(&new) && list_merge == "keep" => continue,
@@ -206,7 +212,7 @@ fn subelements(call: &Call) -> Outcome {
         ValueKind::Map => entries_of(call.value)?.into_iter().map(|(_, item)| item).collect(),
         _ => items_of(call.value)?,
     };
-    let mut pairs = Vec::new();
+    let (mut pairs, skips_missing) = (Vec::new(), call.flag_or("skip_missing", false));
     for item in items {
         let mut inner = item.clone();
         for key in &keys {
@@ -215,7 +221,7 @@ fn subelements(call: &Call) -> Outcome {
                 break;
             }
         }
-        if !(inner.is_undefined() && call.flag_or("skip_missing", false)) {
+        if !(inner.is_undefined() && skips_missing) {
             let entries = items_of(&inner)?;
             check_count(pairs.len() + entries.len())?;
             pairs.extend(entries.into_iter().map(|entry| Tuple::from([item.clone(), entry])));

@@ -87,9 +87,11 @@ fn call_method(state: &mut State, value: &Value, name: &str, arguments: &[Value]
 }
 
 /// Makes a function that gives nothing when it is first called, and the separator from then on.
-fn joiner(separator: Option<&str>) -> Value {
-    let (separator, is_used) = (Value::from(separator.unwrap_or(", ")), AtomicBool::new(false));
-    Value::from_function(move || if is_used.swap(true, Ordering::Relaxed) { separator.clone() } else { "".into() })
+fn joiner(separator: Option<Value>) -> Result<Value, Error> {
+    // The text is shared, because a copy would be neither charged for nor seen by the limit on a value's size.
+    let (separator, is_used) = (separator.unwrap_or(", ".into()), AtomicBool::new(false));
+    separator.as_str().ok_or_else(|| call::mismatch("text", &separator))?;
+    Ok(Value::from_function(move || if is_used.swap(true, Ordering::Relaxed) { separator.clone() } else { "".into() }))
 }
 
 #[cfg(test)]

@@ -5,11 +5,12 @@ use minijinja::{Error, Value};
 use super::call::{Buffer, Call, Function, Outcome, function, invalid};
 use super::methods::{self, Alignment};
 use crate::template::inserted_text;
+use crate::template::trust::trace::note_quoted;
 
 pub const FILTERS: &[Function] = &[
     function("center", "width", |call| methods::pad(call, Alignment::Centre, call.count_or("width", 80)?)),
     function("comment", "style * newline beginning prefix prefix_count decoration postfix postfix_count end", comment),
-    function("quote", "", quote),
+    function("quote", "", |call| quote(call).map(note_quoted)),
     function("truncate", "length killwords end leeway", truncate),
     function("wordcount", "", |call| {
         let text = call.input()?;

@@ -2,7 +2,7 @@
 
 use minijinja::machinery::ast::*;
 
-use super::output::{hands_output_down, is_default};
+use super::output::{Parent, percent_arguments};
 use super::{Rewriter, constant, marked, probed, split_attributes, with_span_of};
 use crate::template::marker::Marker;
 use crate::template::position::Position;
@@ -10,16 +10,19 @@ use crate::template::probe::Probe;
 use crate::template::weight::is_small;
 use crate::template::{library, truth};
 
+/// Filters whose result holds as a condition exactly if their value does.
+const TRUTH_KEEPERS: [&str; 6] = ["capitalize", "lower", "string", "title", "trim", "upper"];
+
 impl<'a> Rewriter<'a> {
     pub fn operand(&mut self, old: &Expr<'a>, position: Position<'a>) -> Expr<'a> {
         if !self.descend() {
             return Expr::Const(Spanned::new(Const { value: ().into() }, old.span()));
         }
+        let parent = self.enter(old);
         let new = match old {
             Expr::Var(var) => {
                 self.record_read(old);
-                self.flags.note_read(var.id, position);
-                Expr::Var(with_span_of(var, Var { id: var.id }))
+                self.variable_read(var, position)
             }
             Expr::Const(old) => Expr::Const(with_span_of(old, Const { value: old.value.clone() })),
             Expr::GetAttr(_) => self.attributes(old, position),
@@ -31,13 +34,13 @@ impl<'a> Rewriter<'a> {
             Expr::Test(old) => self.test(old),
             Expr::GetItem(old) => self.subscript(old),
             Expr::Slice(old) => self.slice(old),
-            Expr::Call(old) => Expr::Call(self.call(old)),
-            Expr::List(old) => Expr::List(with_span_of(old, List { items: self.elements(&old.items) })),
-            Expr::Tuple(old) => Expr::Tuple(with_span_of(old, Tuple { items: self.elements(&old.items) })),
-            Expr::Map(old) => self.map(old),
+            Expr::Call(old) => Expr::Call(self.call(old, position)),
+            Expr::List(old) => Expr::List(with_span_of(old, List { items: self.elements(&old.items, position) })),
+            Expr::Tuple(old) => Expr::Tuple(with_span_of(old, Tuple { items: self.elements(&old.items, position) })),
+            Expr::Map(old) => self.map(old, position),
         };
         self.depth -= 1;
-        if position.is_output() && !hands_output_down(old) { self.guard(old, new, position) } else { new }
+        self.trace(old, new, position, parent)
     }
 
     pub(super) fn expression(&mut self, old: &Expr<'a>) -> Expr<'a> {
@@ -89,27 +92,22 @@ impl<'a> Rewriter<'a> {
 
         let (mut left, mut right, mut marker) = (Position::Value, Position::Value, Marker::NoFold);
         match old.op {
-            Op::Eq | Op::Ne | Op::Lt | Op::Lte | Op::Gt | Op::Gte | Op::In => {}
-            Op::Concat => {
-                // `~` prints a list or map before it charges for the text.
-                marker = Marker::Probe(Probe::Print);
-                if position.is_output() {
-                    (left, right) = (Position::Concatenated, Position::Concatenated);
-                }
+            Op::Eq | Op::Ne if is_boolean_literal(&old.left) || is_boolean_literal(&old.right) => {
+                (left, right) = (Position::Condition, Position::Condition);
             }
-            // The left side of `and` is written only if it is empty.
-            Op::ScAnd if position.is_output() => right = position,
+            Op::Eq | Op::Ne | Op::Lt | Op::Lte | Op::Gt | Op::Gte | Op::In => {}
+            // `~` prints a list or map before it charges for the text.
+            Op::Concat => marker = Marker::Probe(Probe::Print),
             Op::ScAnd | Op::ScOr => {
                 self.flags.note_logic(position);
                 (left, right) = (position, position);
             }
-            Op::Rem if matches!(&old.left, Expr::Const(format) if format.value.as_str().is_some()) => {
-                return self.percent_format(old);
-            }
+            Op::Rem if percent_arguments(old).is_some() => return self.percent_format(old),
             Op::Add | Op::Sub | Op::Mul | Op::Div | Op::FloorDiv | Op::Rem | Op::Pow => {}
         }
         let first = self.operand(&old.left, left);
-        let first = if left == Position::Condition { as_condition(&old.left, first) } else { (first, marker) };
+        let branches = left == Position::Condition && matches!(old.op, Op::ScAnd | Op::ScOr);
+        let first = if branches { as_condition(&old.left, first) } else { (first, marker) };
         let operands = vec![first, (self.operand(&old.right, right), marker)];
         fold_or_mark(operands, is_comparison(old.op), |mut operands| {
             Expr::BinOp(with_span_of(old, BinOp { op: old.op, left: operands.remove(0), right: operands.remove(0) }))
@@ -120,7 +118,7 @@ impl<'a> Rewriter<'a> {
     #[inline(never)]
     fn percent_format(&mut self, old: &Spanned<BinOp<'a>>) -> Expr<'a> {
         self.callees.note_newer_syntax();
-        let values = if let Expr::Tuple(tuple) = &old.right { &tuple.items } else { std::slice::from_ref(&old.right) };
+        let values = percent_arguments(old).unwrap_or_default();
         let args = values.iter().map(|value| CallArg::Pos(self.expression(value))).collect();
         Expr::Filter(Spanned::new(Filter { name: "format", expr: Some(self.expression(&old.left)), args }, old.span()))
     }
@@ -154,19 +152,25 @@ impl<'a> Rewriter<'a> {
     fn filter(&mut self, old: &Spanned<Filter<'a>>, position: Position<'a>) -> Expr<'a> {
         let name = self.callee_name(old.name);
         self.callees.note_filter(name, &old.args);
-        // With a second argument, `default` looks at its value as `or` does where the value is used.
-        if is_default(old) && (old.args.len() < 2 || position.is_output()) {
-            let expr = old.expr.as_ref().map(|old| self.operand(old, position));
+        let is_default = matches!(name, "d" | "default") && matches!(old.args.first(), None | Some(CallArg::Pos(_)));
+        let value_position = match name {
+            "bool" | "ternary" => Position::Condition,
+            _ if is_default || (TRUTH_KEEPERS.contains(&name) && old.args.is_empty()) => position,
+            _ => Position::Value,
+        };
+        let expr = match &old.expr {
+            Some(value) => Some(self.operand(value, value_position)),
+            None => self.assembled(old.span()),
+        };
+        if is_default {
             let mut args = Vec::new();
             if let Some(CallArg::Pos(fallback)) = old.args.first() {
                 args.push(CallArg::Pos(self.operand(fallback, position)));
             }
-            args.extend(self.arguments(old.args.get(1..).unwrap_or_default(), None));
+            args.extend(self.arguments(old.args.get(1..).unwrap_or_default()));
             return Expr::Filter(with_span_of(old, Filter { name, expr, args }));
         }
-        let position = if matches!(name, "bool" | "ternary") { Position::Condition } else { Position::Value };
-        let expr = old.expr.as_ref().map(|old| self.operand(old, position));
-        let args = self.arguments(&old.args, None);
+        let args = self.arguments(&old.args);
         Expr::Filter(with_span_of(old, Filter { name, expr, args }))
     }
 
@@ -174,9 +178,13 @@ impl<'a> Rewriter<'a> {
     fn test(&mut self, old: &Spanned<Test<'a>>) -> Expr<'a> {
         let name = self.callee_name(old.name);
         self.callees.note_test(name);
-        let position = if matches!(name, "truthy" | "falsy") { Position::Condition } else { Position::Value };
+        let position = match name {
+            "truthy" | "falsy" | "true" | "false" => Position::Condition,
+            "any" | "all" if matches!(old.expr, Expr::List(_) | Expr::Tuple(_)) => Position::Condition,
+            _ => Position::Value,
+        };
         let expr = self.operand(&old.expr, position);
-        let args = self.arguments(&old.args, None);
+        let args = self.arguments(&old.args);
         Expr::Test(with_span_of(old, Test { name, expr, args }))
     }
 
@@ -206,7 +214,7 @@ impl<'a> Rewriter<'a> {
     }
 
     #[inline(never)]
-    pub(super) fn call(&mut self, old: &Spanned<Call<'a>>) -> Spanned<Call<'a>> {
+    pub(super) fn call(&mut self, old: &Spanned<Call<'a>>, position: Position<'a>) -> Spanned<Call<'a>> {
         let probe = match old.identify_call() {
             CallType::Method(_, "changed") => Some(Probe::Retain),
             // A function of one argument may be a recursive loop, which starts to iterate over that argument.
@@ -222,55 +230,91 @@ impl<'a> Rewriter<'a> {
             if matches!(old.identify_call(), CallType::Function(library::JOINER)) {
                 self.callees.note_newer_syntax();
             }
-            self.expression(&old.expr)
+            self.with_parent(Parent::default(), |this| this.expression(&old.expr))
         };
-        with_span_of(old, Call { expr, args: self.arguments(&old.args, probe) })
+        let callee = if let Expr::Var(callee) = &old.expr { callee.id } else { "" };
+        let is_splat = |argument: &CallArg<'a>| matches!(argument, CallArg::PosSplat(_));
+        let is_in_order = !old.args.iter().any(is_splat);
+        let args = self.arguments_with(&old.args, probe, |this, index, argument, value| {
+            if let Some(parameter) = this.parameter(callee, index, argument).filter(|_| is_in_order) {
+                this.variable_value(parameter, value)
+            } else if let (CallArg::Kwarg(field, _), "dict" | "namespace") = (argument, callee) {
+                let position = this.field_position(position, field);
+                this.operand(value, position)
+            } else {
+                this.expression(value)
+            }
+        });
+        with_span_of(old, Call { expr, args })
     }
 
     #[inline(never)]
-    fn map(&mut self, old: &Spanned<Map<'a>>) -> Expr<'a> {
-        for key in &old.keys {
+    fn map(&mut self, old: &Spanned<Map<'a>>, position: Position<'a>) -> Expr<'a> {
+        let mut values = Vec::new();
+        for (key, value) in old.keys.iter().zip(&old.values) {
+            let mut value_position = Position::Value;
             if let Expr::Const(key) = key {
-                self.callees.note_field(key.value.as_str().unwrap_or_default());
+                let name = key.value.as_str().unwrap_or_default();
+                self.callees.note_field(name);
+                // A name must outlive the tree, so it is taken from between the quotes in the source.
+                let written = self.options.source.get(key.span().start_offset as usize + 1..);
+                if let Some(written) = written.and_then(|rest| rest.get(..name.len())).filter(|text| *text == name) {
+                    value_position = self.field_position(position, written);
+                }
             }
+            values.push(self.element(value, value_position));
         }
         let computed = |key| if let Expr::Const(_) = key { key } else { marked(Marker::Probe(Probe::Traverse), key) };
-        let keys = self.elements(&old.keys).into_iter().map(computed).collect();
-        Expr::Map(with_span_of(old, Map { keys, values: self.elements(&old.values) }))
+        let keys = self.elements(&old.keys, Position::Value).into_iter().map(computed).collect();
+        Expr::Map(with_span_of(old, Map { keys, values }))
     }
 
-    fn arguments(&mut self, old: &[CallArg<'a>], probe: Option<Probe>) -> Vec<CallArg<'a>> {
-        for argument in old {
+    fn arguments(&mut self, old: &[CallArg<'a>]) -> Vec<CallArg<'a>> {
+        self.arguments_with(old, None, |this, _, _, value| this.expression(value))
+    }
+
+    /// `copy` is given the index of an argument, the argument, and its value.
+    fn arguments_with(
+        &mut self,
+        old: &[CallArg<'a>],
+        probe: Option<Probe>,
+        copy: impl Fn(&mut Self, usize, &CallArg<'a>, &Expr<'a>) -> Expr<'a>,
+    ) -> Vec<CallArg<'a>> {
+        let mut new = Vec::new();
+        for (index, argument) in old.iter().enumerate() {
             if let CallArg::Kwarg(name, _) = argument {
                 self.callees.note_field(name);
             }
+            let mut value = |old: &Expr<'a>, probe: Option<Probe>| match (copy(self, index, argument, old), probe) {
+                (new, Some(probe)) => probed(probe, new),
+                (new, None) => new,
+            };
+            new.push(match argument {
+                CallArg::Pos(old) => CallArg::Pos(value(old, probe)),
+                CallArg::Kwarg(name, old) => CallArg::Kwarg(name, value(old, probe)),
+                CallArg::PosSplat(old) => CallArg::PosSplat(value(old, probe)),
+                CallArg::KwargSplat(old) => {
+                    // Merging the map goes through its keys. `Retain` charges for that too, and checks more.
+                    let probe = if probe == Some(Probe::Retain) { Probe::Retain } else { Probe::Traverse };
+                    CallArg::KwargSplat(value(old, Some(probe)))
+                }
+            });
         }
-        let mut argument = |old: &Expr<'a>, probe: Option<Probe>| match probe {
-            Some(probe) => probed(probe, self.expression(old)),
-            None => self.expression(old),
-        };
-        let copy = |old: &CallArg<'a>| match old {
-            CallArg::Pos(old) => CallArg::Pos(argument(old, probe)),
-            CallArg::Kwarg(name, old) => CallArg::Kwarg(name, argument(old, probe)),
-            CallArg::PosSplat(old) => CallArg::PosSplat(argument(old, probe)),
-            CallArg::KwargSplat(old) => {
-                // Merging the map goes through its keys. `Retain` charges for that too, and checks more.
-                let probe = if probe == Some(Probe::Retain) { Probe::Retain } else { Probe::Traverse };
-                CallArg::KwargSplat(argument(old, Some(probe)))
-            }
-        };
-        old.iter().map(copy).collect()
+        new
     }
 
-    /// Copies the items of a list, tuple or map. The engine folds such a literal only if every item is a constant. An
+    /// Copies the items of a list that stands at `position`. In a condition, no more than their truth can matter.
+    fn elements(&mut self, old: &[Expr<'a>], position: Position<'a>) -> Vec<Expr<'a>> {
+        let position = if position == Position::Condition { position } else { Position::Value };
+        old.iter().map(|old| self.element(old, position)).collect()
+    }
+
+    /// Copies an item of a list, tuple or map. The engine folds such a literal only if every item is a constant. An
     /// item that this pass folded could make it fold one of any size, so that item is hidden again.
-    fn elements(&mut self, old: &[Expr<'a>]) -> Vec<Expr<'a>> {
-        let element = |old: &Expr<'a>| {
-            let new = self.expression(old);
-            let was_folded = matches!(new, Expr::Const(_)) && !matches!(old, Expr::Const(_));
-            if was_folded { marked(Marker::NoFold, new) } else { new }
-        };
-        old.iter().map(element).collect()
+    fn element(&mut self, old: &Expr<'a>, position: Position<'a>) -> Expr<'a> {
+        let new = self.operand(old, position);
+        let was_folded = matches!(new, Expr::Const(_)) && !matches!(old, Expr::Const(_));
+        if was_folded { marked(Marker::NoFold, new) } else { new }
     }
 
     pub(super) fn optional(&mut self, old: &Option<Expr<'a>>) -> Option<Expr<'a>> {
@@ -305,8 +349,8 @@ fn fold_or_mark<'a>(
 
 /// Returns the copy of a condition, with the marker that makes a boolean of it by our rule of truth.
 fn as_condition<'a>(old: &Expr<'a>, new: Expr<'a>) -> (Expr<'a>, Marker) {
-    if let Expr::Const(known) = &new {
-        return (constant(truth::is_true(&known.value).into(), new.span()), Marker::NoFold);
+    if let Some(known) = new.as_const() {
+        return (constant(truth::is_true(&known).into(), new.span()), Marker::NoFold);
     }
     let is_boolean = matches!(old, Expr::Compare(_) | Expr::Test(_))
         || matches!(old, Expr::BinOp(binary) if is_comparison(binary.op))
@@ -318,4 +362,8 @@ fn is_comparison(operator: BinOpKind) -> bool {
     use BinOpKind as Op;
 
     matches!(operator, Op::Eq | Op::Ne | Op::Lt | Op::Lte | Op::Gt | Op::Gte | Op::In)
+}
+
+fn is_boolean_literal(expr: &Expr<'_>) -> bool {
+    matches!(expr, Expr::Const(constant) if constant.value.kind() == minijinja::value::ValueKind::Bool)
 }

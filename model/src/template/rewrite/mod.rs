@@ -9,6 +9,7 @@
 
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
+mod assignments;
 mod expressions;
 mod output;
 
@@ -18,9 +19,10 @@ use minijinja::Value;
 use minijinja::machinery::Span;
 use minijinja::machinery::ast::*;
 
+use self::output::Parent;
 use super::callees::Callees;
 use super::marker::Marker;
-use super::position::{Flags, Position};
+use super::position::{FlagNames, Flags, Position};
 use super::probe::Probe;
 use super::trust::{Site, Taints};
 use super::weight::is_small;
@@ -54,6 +56,12 @@ pub struct Rewriter<'a> {
     macros: u64,
     /// How many blocks whose text becomes a value enclose the current node.
     captures: usize,
+    /// Nothing that is written here may be set aside, because it would not be put back.
+    is_untraced: bool,
+    parent: Parent,
+    is_in_pair: bool,
+    /// The names of each macro's parameters.
+    parameters: HashMap<&'a str, Vec<&'a str>>,
     /// Whether reads are left out of `paths` here. The engine's own search for variables misses these places, so stored
     /// templates may use any name in them, and must stay accepted.
     unchecked: bool,
@@ -62,12 +70,12 @@ pub struct Rewriter<'a> {
 /// What a pass is told beforehand. The first two need the whole template, so they come from an earlier pass.
 #[derive(Default)]
 pub struct Options<'a> {
-    /// The variables that serve only as conditions.
-    pub flags: BTreeSet<&'a str>,
+    pub flags: FlagNames<'a>,
     /// If given, the template is guarded.
     pub taints: Option<Taints<'a>>,
     /// The template is a target in a rule.
     pub is_target: bool,
+    pub source: &'a str,
 }
 
 impl<'a> Rewriter<'a> {
@@ -106,24 +114,6 @@ impl<'a> Rewriter<'a> {
         new
     }
 
-    /// Copies both sides of an assignment.
-    fn assignment(&mut self, target: &Expr<'a>, value: &Expr<'a>) -> (Expr<'a>, Expr<'a>) {
-        let name = match split_attributes(target) {
-            (Expr::Var(root), links) => Some(links.first().map_or(root.id, |field| {
-                self.callees.note_field(field.name);
-                self.flags.note_attribute(root.id, field.name);
-                field.name
-            })),
-            _ => None,
-        };
-        let position = match name {
-            Some(name) if self.options.flags.contains(name) => Position::Condition,
-            Some(name) => Position::Assigned(name),
-            None => Position::Value,
-        };
-        (self.target(target), self.operand(value, position))
-    }
-
     /// Copies any statement but `if`. Each `elif` adds a level of recursion, so these large arms are kept out of
     /// `statement`, whose frame must stay small.
     #[inline(never)]
@@ -141,10 +131,8 @@ impl<'a> Rewriter<'a> {
                 self.declare("loop");
                 let iter = probed(Probe::Access, self.expression(&old.iter));
                 let target = self.target(&old.target);
-                self.options.taints.iter_mut().for_each(|taints| taints.enter_loop(&old.target));
                 let filter_expr = old.filter_expr.as_ref().map(|old| self.condition(old));
                 let body = self.block(&old.body);
-                self.options.taints.iter_mut().for_each(|taints| taints.leave_loop(&old.target));
                 self.end_scope(scope);
                 let recursive = old.recursive;
                 let else_body = self.block(&old.else_body);
@@ -163,7 +151,8 @@ impl<'a> Rewriter<'a> {
             Stmt::SetBlock(old) => {
                 let target = self.target(&old.target);
                 let filter = old.filter.as_ref().map(|filter| self.without_check(filter));
-                let body = self.capturing(|this| this.block(&old.body));
+                let filter = filter.or_else(|| self.assembled(old.span()));
+                let body = self.capturing(true, |this| this.block(&old.body));
                 Stmt::SetBlock(with_span_of(old, SetBlock { target, filter, body }))
             }
             Stmt::AutoEscape(old) => {
@@ -171,16 +160,17 @@ impl<'a> Rewriter<'a> {
                 Stmt::AutoEscape(with_span_of(old, AutoEscape { enabled, body: self.block(&old.body) }))
             }
             Stmt::FilterBlock(old) => {
-                let filter = self.without_check(&old.filter);
+                let filter = self.block_filter(&old.filter);
                 let body = self.block(&old.body);
                 Stmt::FilterBlock(with_span_of(old, FilterBlock { filter, filter_span: old.filter_span, body }))
             }
             Stmt::Macro(old) => {
                 self.declare(old.name);
+                self.note_macro(old);
                 Stmt::Macro(self.macro_definition(old))
             }
             Stmt::CallBlock(old) => {
-                let call = self.call(&old.call);
+                let call = self.call(&old.call, Position::Value);
                 let macro_decl = self.macro_definition(&old.macro_decl);
                 Stmt::CallBlock(with_span_of(old, CallBlock { call, call_expr_span: old.call_expr_span, macro_decl }))
             }
@@ -193,7 +183,7 @@ impl<'a> Rewriter<'a> {
                 self.work += self.blocks / 32;
                 Stmt::Break(with_span_of(old, Break))
             }
-            Stmt::Do(old) => Stmt::Do(with_span_of(old, Do { call: self.call(&old.call) })),
+            Stmt::Do(old) => Stmt::Do(with_span_of(old, Do { call: self.call(&old.call, Position::Value) })),
         }
     }
 
@@ -214,8 +204,8 @@ impl<'a> Rewriter<'a> {
         self.declare("caller");
         self.macros += 1;
         let args = old.args.iter().map(|argument| self.target(argument)).collect();
-        let defaults = old.defaults.iter().map(|default| self.expression(default)).collect();
-        let body = self.capturing(|this| this.block(&old.body));
+        let defaults = self.defaults(old);
+        let body = self.macro_body(&old.body, old.span());
         self.macros -= 1;
         self.end_scope(scope);
         with_span_of(old, Macro { name: old.name, args, defaults, body })

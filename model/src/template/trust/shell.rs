@@ -7,22 +7,18 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-const POSIX_SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "ksh", "ksh93", "mksh", "rbash", "zsh"];
-const OTHER_SHELLS: [&str; 3] = ["csh", "fish", "tcsh"];
-/// With one of these, or a shell, in the text, a quoted value may be read a second time, without its quotes.
-const EVALUATORS: [&str; 12] =
-    ["[[", "declare", "eval", "flock", "let", "runuser", "source", "ssh", "su", "trap", "typeset", "watch"];
-/// The word after one of these is a command too.
-const PREFIXES: [&str; 17] = [
-    "!", "{", "command", "do", "elif", "else", "env", "eval", "exec", "if", "nohup", "sudo", "then", "time", "until",
-    "while", "xargs",
-];
+use super::command::{CommandLine, Role, base_name, is_assignment, is_shell};
+
+/// With one of these, or a shell, in the text, a quoted value may be read a second time, without its quotes. Only an
+/// argument of a program that is known to run none does not count.
+const EVALUATORS: [&str; 11] =
+    ["declare", "eval", "flock", "let", "runuser", "source", "ssh", "su", "trap", "typeset", "watch"];
+/// Within `[[ ]]`, these evaluate their operands.
+const EVALUATING_TESTS: [&str; 7] = ["-eq", "-ge", "-gt", "-le", "-lt", "-ne", "-v"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ShellText {
     Script,
-    /// It continues a command, as the later words of `ssh` do.
-    Arguments,
     /// A script for a shell with other rules of quoting.
     Foreign,
 }
@@ -39,11 +35,8 @@ enum Verdict {
 enum Frame {
     Single,
     Double,
-    /// `(` or `$(`, with the word and the position that it interrupts.
-    Group {
-        word: String,
-        at_command: bool,
-    },
+    /// `(` or `$(`, with the command that it interrupts.
+    Group(Box<Command>),
     Backticks,
     /// `${`.
     Parameter,
@@ -66,39 +59,52 @@ struct Body {
     has_substitution: bool,
 }
 
+/// The simple command that is being read.
+#[derive(Default)]
+struct Command {
+    line: CommandLine,
+    /// The current word so far, without its quotes.
+    word: String,
+    /// The current word has quotes, and so is a word even if it is empty.
+    has_quotes: bool,
+    /// The current word follows `<` or `>`, and so is none of the command's own.
+    is_redirected: bool,
+}
+
 #[derive(Default)]
 struct Lexer<'t> {
     text: &'t str,
     at: usize,
     frames: Vec<Frame>,
-    /// The current word so far, without its quotes.
-    word: String,
-    /// The current word is a command's name, or an assignment before one.
-    at_command: bool,
+    command: Command,
     /// Here-documents whose lines begin after the next line break.
     announced: Vec<HereDocument>,
     bodies: VecDeque<Body>,
     has_evaluator: bool,
+    /// It is between `[[` and `]]`, where `&&` starts no command.
+    is_in_test: bool,
+    /// If given, each command is asked, to this depth, whether it reads the standard input as code.
+    stdin_depth: Option<usize>,
+    stdin_reader: Option<ShellText>,
     /// It has met something that shells read differently, or that it does not follow.
     is_lost: bool,
 }
 
-/// What a program reads as its script, if it is a shell.
-pub(crate) fn is_shell(program: &str) -> Option<ShellText> {
-    match program.rsplit('/').next().unwrap_or_default() {
-        name if POSIX_SHELLS.contains(&name) => Some(ShellText::Script),
-        name if OTHER_SHELLS.contains(&name) => Some(ShellText::Foreign),
-        _ => None,
-    }
+/// The kind of shell that a script starts with no script of its own, if any.
+pub fn stdin_reader(text: &str, depth: usize) -> Option<ShellText> {
+    let mut lexer = Lexer { text, stdin_depth: Some(depth), ..Default::default() };
+    lexer.advance_to(text.len());
+    lexer.end_command();
+    lexer.stdin_reader
 }
 
 /// Returns the index of a value that would be code. Each comes with whether `quote` made it, and they are in order.
 pub fn find_code(text: &str, kind: ShellText, values: impl Iterator<Item = (Range<usize>, bool)>) -> Option<usize> {
-    let mut lexer = Lexer { text, at_command: kind != ShellText::Arguments, ..Default::default() };
+    let mut lexer = Lexer { text, ..Default::default() };
     // For `su`, the script may share a word with its option.
     lexer.skip("--command=");
     let mut relies_on_quotes = None;
-    for (index, (range, is_quoted)) in values.enumerate() {
+    for (index, (range, is_quoted)) in values.enumerate().filter(|(_, (range, _))| !range.is_empty()) {
         lexer.advance_to(range.start);
         // In these shells, single quotes do not protect every character.
         let is_quoted = is_quoted && !(kind == ShellText::Foreign && text[range.clone()].contains(['\\', '\n', '!']));
@@ -143,13 +149,21 @@ impl Lexer<'_> {
         if self.at > range.start {
             return only_plain();
         }
-        let is_bare = matches!(frame, None | Some(Frame::Group { .. }));
+        let is_bare = matches!(frame, None | Some(Frame::Group(_)));
         if is_quoted && (is_bare || self.is_lost) {
             return Verdict::Data;
         }
         let is_in_word = is_bare || matches!(frame, Some(Frame::Single | Frame::Double));
-        let names_command = is_in_word && self.at_command && !is_assignment(&self.word);
-        if names_command && (self.word.is_empty() || value.contains("..")) {
+        let Command { line, word, is_redirected, .. } = &self.command;
+        let takes_over = match line.role(word) {
+            _ if !is_in_word || *is_redirected => false,
+            _ if self.is_in_test && matches!(self.frames[..], [] | [Frame::Single | Frame::Double]) => false,
+            Role::Program => !is_assignment(word) && (word.is_empty() || value.contains("..")),
+            Role::Script(_) | Role::Remote(0) => word.is_empty(),
+            Role::Destination => word.is_empty() && value.starts_with('-'),
+            Role::Remote(_) | Role::Argument => false,
+        };
+        if takes_over {
             return Verdict::Code;
         }
         match frame {
@@ -158,7 +172,7 @@ impl Lexer<'_> {
             Some(Frame::Double) => unless(&['"', '$', '`', '\\']),
             Some(Frame::Comment) => unless(&['\n']),
             Some(Frame::Backticks) if is_quoted && !value.contains(['`', '\\']) => Verdict::Data,
-            None | Some(Frame::Group { .. } | Frame::Backticks | Frame::Parameter | Frame::Arithmetic) => only_plain(),
+            None | Some(Frame::Group(_) | Frame::Backticks | Frame::Parameter | Frame::Arithmetic) => only_plain(),
         }
     }
 
@@ -172,7 +186,7 @@ impl Lexer<'_> {
                 | (Some(Frame::Backticks), '`')
                 | (Some(Frame::Parameter), '}')
                 | (Some(Frame::Arithmetic), ')') => _ = self.frames.pop(),
-                (Some(Frame::Single), _) => self.word.push(next),
+                (Some(Frame::Single), _) => self.command.word.push(next),
                 (Some(Frame::Comment), '\n') => {
                     self.frames.pop();
                     self.end_line();
@@ -180,15 +194,15 @@ impl Lexer<'_> {
                 (Some(Frame::Comment), _) => {}
                 (_, '\\') => {
                     let escaped = self.take().filter(|escaped| *escaped != '\n');
-                    self.word.extend(escaped);
+                    self.command.word.extend(escaped);
                 }
                 (Some(Frame::Backticks), _) => {}
                 (_, '`') => self.open_within_word(Frame::Backticks),
                 (_, '$') => self.dollar(),
-                (Some(Frame::Double), _) => self.word.push(next),
+                (Some(Frame::Double), _) => self.command.word.push(next),
                 (Some(Frame::Arithmetic), '(') => self.frames.push(Frame::Arithmetic),
                 (Some(Frame::Parameter | Frame::Arithmetic), _) => self.is_lost |= matches!(next, '\'' | '"'),
-                (None | Some(Frame::Group { .. }), _) => self.bare(next),
+                (None | Some(Frame::Group(_)), _) => self.bare(next),
             }
         }
     }
@@ -197,12 +211,19 @@ impl Lexer<'_> {
     fn bare(&mut self, next: char) {
         let previous = self.text[..self.at - next.len_utf8()].chars().next_back();
         match next {
-            '\'' => self.frames.push(Frame::Single),
-            '"' => self.frames.push(Frame::Double),
-            '#' if self.word.is_empty() && !matches!(previous, Some('\'' | '"')) => self.frames.push(Frame::Comment),
+            '\'' | '"' => {
+                self.command.has_quotes = true;
+                self.frames.push(if next == '"' { Frame::Double } else { Frame::Single });
+            }
+            '#' if self.command.word.is_empty() && !self.command.has_quotes => self.frames.push(Frame::Comment),
             '\n' => self.end_line(),
             '&' | '|' if matches!(previous, Some('<' | '>')) => {}
             ';' | '&' | '|' => self.end_command(),
+            // The items of an array are read as the arguments of a command that does nothing.
+            '(' if is_assignment(&self.command.word) && self.command.word.ends_with('=') => {
+                self.open_bracket();
+                self.command.line.push(":");
+            }
             '(' => {
                 self.end_word();
                 self.open_bracket();
@@ -210,20 +231,35 @@ impl Lexer<'_> {
             ')' => {
                 self.end_command();
                 // Without a group to close, it ends a pattern of `case`.
-                if let Some(Frame::Group { word, at_command }) = self.frames.pop() {
-                    self.word = word;
-                    self.at_command = at_command || self.word.is_empty();
+                if let Some(Frame::Group(outer)) = self.frames.pop()
+                    && !outer.word.is_empty()
+                {
+                    self.command = *outer;
                 }
             }
-            '<' if self.skip("<<") => self.end_word(),
-            '<' if self.skip("<") => self.announce_here_document(),
-            ' ' | '\t' | '<' | '>' => self.end_word(),
-            _ => self.word.push(next),
+            '<' | '>' if self.skip("(") => {
+                self.command.word.push('$');
+                self.open_bracket();
+            }
+            '<' | '>' => {
+                // Digits right before it are a file descriptor.
+                if self.command.word.bytes().all(|byte| byte.is_ascii_digit()) {
+                    self.command.word.clear();
+                }
+                self.end_word();
+                if next == '<' && !self.skip("<<") && self.skip("<") {
+                    self.announce_here_document();
+                } else {
+                    self.command.is_redirected = true;
+                }
+            }
+            ' ' | '\t' => self.end_word(),
+            _ => self.command.word.push(next),
         }
     }
 
     fn dollar(&mut self) {
-        self.word.push('$');
+        self.command.word.push('$');
         // `$$` is whole, so a bracket after it opens nothing.
         if self.skip("$") {
             return;
@@ -243,18 +279,16 @@ impl Lexer<'_> {
         if self.skip("(") {
             self.frames.extend([Frame::Arithmetic, Frame::Arithmetic]);
         } else {
-            self.frames.push(Frame::Group { word: std::mem::take(&mut self.word), at_command: self.at_command });
-            self.at_command = true;
+            self.frames.push(Frame::Group(Box::new(std::mem::take(&mut self.command))));
         }
     }
 
     fn open_within_word(&mut self, frame: Frame) {
-        self.word.push('$');
+        self.command.word.push('$');
         self.frames.push(frame);
     }
 
     fn announce_here_document(&mut self) {
-        self.end_word();
         self.skip("-");
         let rest = self.text[self.at..].trim_start_matches([' ', '\t']);
         let word = rest.split([' ', '\t', '\n', ';', '&', '|', '<', '>', '(', ')']).next().unwrap_or_default();
@@ -286,20 +320,26 @@ impl Lexer<'_> {
 
     fn end_command(&mut self) {
         self.end_word();
-        self.at_command = true;
+        let line = std::mem::take(&mut self.command).line;
+        if self.stdin_reader != Some(ShellText::Foreign) {
+            self.stdin_reader = self.stdin_depth.and_then(|depth| line.stdin_reader(depth)).or(self.stdin_reader);
+        }
     }
 
     fn end_word(&mut self) {
-        let word = std::mem::take(&mut self.word);
-        if word.is_empty() {
+        let word = std::mem::take(&mut self.command.word);
+        let is_word = std::mem::take(&mut self.command.has_quotes) || !word.is_empty();
+        if !is_word || std::mem::take(&mut self.command.is_redirected) {
             return;
         }
-        let name = word.rsplit('/').next().unwrap_or_default();
-        self.has_evaluator |= EVALUATORS.contains(&name) || is_shell(name).is_some();
+        let may_run = !self.command.line.is_inert();
+        self.has_evaluator |= may_run && (EVALUATORS.contains(&base_name(&word)) || is_shell(&word).is_some());
+        let opens_test = word == "[[" && self.command.line.role(&word) == Role::Program;
+        self.is_in_test = opens_test || (self.is_in_test && word != "]]");
+        self.has_evaluator |= self.is_in_test && EVALUATING_TESTS.contains(&&*word);
         // Inside brackets, the `)` after a pattern of `case` would be taken for their end.
         self.is_lost |= word == "case" && !self.frames.is_empty();
-        let leads_to_command = PREFIXES.contains(&name) || is_assignment(&word) || word.starts_with('-');
-        self.at_command = (self.at_command && leads_to_command) || (self.has_evaluator && word == "-c");
+        self.command.line.push(&word);
     }
 
     fn take(&mut self) -> Option<char> {
@@ -313,11 +353,6 @@ impl Lexer<'_> {
         self.at += if is_next { token.len() } else { 0 };
         is_next
     }
-}
-
-/// Only the start of the word is searched, because this is asked for each value in a word of any length.
-fn is_assignment(word: &str) -> bool {
-    word.bytes().take(256).any(|byte| byte == b'=')
 }
 
 /// A `~` is expanded only at the start of a word or of a path, so a version such as `1.0~rc1` is plain.

@@ -5,7 +5,7 @@
 
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{BitOr, BitOrAssign};
 
 use minijinja::machinery::ast::{BinOpKind, Call, CallArg, CallType, Expr, Filter, ForLoop, Macro, Stmt};
@@ -36,7 +36,7 @@ pub struct Sources(u8);
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Taint {
     raw: Sources,
-    /// Text that has been through `quote`.
+    /// Text that has been through `quote`, of which the author is not warned.
     quoted: Sources,
 }
 
@@ -52,6 +52,8 @@ pub struct Taints<'a> {
     shadowed: BTreeMap<&'a str, usize>,
     /// The text of the block to which a chain of filters is being applied.
     captured: Taint,
+    /// The taint of each statement and expression, by its address in the tree.
+    nodes: HashMap<usize, Taint>,
 }
 
 impl Sources {
@@ -75,6 +77,7 @@ impl Sources {
 
 impl Taint {
     const NONE: Taint = Taint::raw(Sources(0));
+    const ANY: Taint = Taint::raw(Sources(Sources::EVENT.0 | Sources::HOST.0 | Sources::ITEM.0));
 
     const fn raw(raw: Sources) -> Taint {
         Taint { raw, quoted: Sources(0) }
@@ -114,11 +117,29 @@ impl<'a> Taints<'a> {
                 return taints;
             }
         }
-        Taints { floor: Taint::raw(Sources::untrusted(true)), ..taints }
+        taints.floor = Taint::ANY;
+        taints.statement(template);
+        taints
     }
 
-    /// Returns the taint of what a statement writes.
-    pub fn statement(&mut self, statement: &Stmt<'a>) -> Taint {
+    /// The taint of an expression of the analysed tree, or of what one of its statements writes.
+    pub fn of_node<T>(&self, node: &T) -> Taint {
+        self.nodes.get(&key(node)).copied().unwrap_or(Taint::ANY)
+    }
+
+    fn statement(&mut self, statement: &Stmt<'a>) -> Taint {
+        let taint = self.written(statement);
+        self.nodes.insert(key(statement), taint);
+        taint
+    }
+
+    fn expression(&mut self, expr: &Expr<'a>) -> Taint {
+        let taint = self.value(expr);
+        self.nodes.insert(key(expr), taint);
+        taint
+    }
+
+    fn written(&mut self, statement: &Stmt<'a>) -> Taint {
         match statement {
             Stmt::Template(template) => return self.block(&template.children),
             Stmt::EmitExpr(emit) => return self.expression(&emit.expr),
@@ -159,7 +180,7 @@ impl<'a> Taints<'a> {
     }
 
     /// Every operand is visited, even one whose taint does not matter, because it may pass an argument to a macro.
-    pub fn expression(&mut self, expr: &Expr<'a>) -> Taint {
+    fn value(&mut self, expr: &Expr<'a>) -> Taint {
         match expr {
             Expr::Const(_) => Taint::NONE,
             Expr::Var(_) | Expr::GetAttr(_) | Expr::GetItem(_) => self.path(expr),
@@ -193,13 +214,13 @@ impl<'a> Taints<'a> {
     }
 
     /// Must surround the visit of a loop's body. `target` is what the loop calls its items.
-    pub fn enter_loop(&mut self, target: &Expr<'a>) {
+    fn enter_loop(&mut self, target: &Expr<'a>) {
         if let Expr::Var(name) = target {
             *self.shadowed.entry(name.id).or_default() += 1;
         }
     }
 
-    pub fn leave_loop(&mut self, target: &Expr<'a>) {
+    fn leave_loop(&mut self, target: &Expr<'a>) {
         if let Expr::Var(name) = target {
             *self.shadowed.entry(name.id).or_default() -= 1;
         }
@@ -354,6 +375,11 @@ impl<'a> Taints<'a> {
         self.has_grown |= *known | taint != *known;
         *known |= taint;
     }
+}
+
+/// A statement and an expression are never at one address, since each keeps its parts in a box.
+fn key<T>(node: &T) -> usize {
+    std::ptr::from_ref(node).addr()
 }
 
 fn argument<'e, 'a>(argument: &'e CallArg<'a>) -> &'e Expr<'a> {

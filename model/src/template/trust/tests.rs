@@ -2,7 +2,7 @@
 
 use serde_json::{Value as Json, json};
 
-use super::{Guard, ShellText};
+use super::{Exposure, Guard, ShellText};
 use crate::template::Context;
 
 const SHELL: Guard = Guard::Shell(ShellText::Script);
@@ -65,6 +65,17 @@ fn a_value_passes_only_where_the_shell_would_read_it_as_data() {
         ("ssh db \"echo X\"", &["a"], &["a; id"]),
         ("[[ 'X' -eq 1 ]]", &["1"], &["a[$(id)]"]),
         ("echo \"$(case a in a) echo X;; esac)\"", &["a"], &["a; id"]),
+        ("env -u X sudo -u X xargs -n X timeout X true", &["app"], &["a b"]),
+        ("(echo a) > X; exec >X 2>>X; diff <(true) X; command -v X", &["out.log"], &["a; id"]),
+        ("a=(X b); [[ -d / && \"X\" == a ]]", &["a"], &["a b"]),
+        ("[[ -n $(X) ]]", &[], &["reboot"]),
+        ("echo [[; X", &[], &["reboot"]),
+        ("2>log X", &[], &["reboot"]),
+        ("sudo -p '' -u app timeout -k 1 5 X", &[], &["reboot"]),
+        ("ssh X true", &["db"], &["-oProxyCommand=id"]),
+        ("if [[ -d /tmp ]]; then echo \"X\"; fi; [ 1 -eq 1 ]", &["disk full"], &["$(id)"]),
+        ("sudo systemctl restart ssh; echo restarted ssh \"X\"", &["disk full"], &["$(id)"]),
+        ("any-wrapper ssh db \"echo X\"", &["a"], &["a; id"]),
         ("logger \"ssh is down: X\"", &["ssh login failed"], &[]),
     ] {
         for (values, expected) in [(harmless, true), (harmful, false)] {
@@ -117,7 +128,7 @@ fn text_stays_untrusted_through_variables_macros_and_filters() {
         assert!(passes(SHELL, &source, "a") && !passes(SHELL, &source, "a; b"), "{source}");
         assert!(!Context::default().untrusted_warnings(&source, SHELL).is_empty(), "{source}");
     }
-    let from_event = context(&json!("a; b")).with_item_from_event(true);
+    let from_event = context(&json!("a; b")).with_exposure(Exposure { item_is_from_event: true, ..Default::default() });
     assert!(from_event.check_untrusted("echo {{ item }}", SHELL).is_err());
     assert!(context(&json!(["a"])).check_untrusted(&source("echo X"), SHELL).is_err());
 }
@@ -149,6 +160,74 @@ fn the_authors_own_text_and_what_they_vouch_for_gets_no_warning() {
     }
 }
 
+/// Ways to put the value `V` between the author's texts `L` and `R`.
+const JOINS: [&str; 16] = [
+    "{{ L ~ V ~ R }}",
+    "{{ L + V + R }}",
+    "{{ '%s%s%s' | format(L, V, R) }}",
+    "{{ '%s%s%s' % (L, V, R) }}",
+    "{{ '{}{}{}'.format(L, V, R) }}",
+    "{{ [L, V, R] | join }}",
+    "{{ ''.join([L] + [V, R]) }}",
+    "{{ (L ~ '@' ~ R) | replace('@', V) | trim }}",
+    "{% set a = L ~ V %}{% set b = a ~ R %}{{ b }}",
+    "{% set n = namespace(a='') %}{% for b in [L, V, R] %}{% set n.a = n.a ~ b %}{% endfor %}{{ n.a }}",
+    "{% set a = L %}{% set a = a ~ V %}{{ {'k': a ~ R}.k | default('') }}",
+    "{% set a %}{{ L }}{{ V }}{% endset %}{{ a }}{{ R }}",
+    "{% filter default %}{{ L }}{{ V }}{{ R }}{% endfilter %}",
+    "{% macro m(a, b) %}{{ a }}{{ b }}{{ R }}{% endmacro %}{{ m(L, V) | trim }}",
+    "{% macro m() %}{{ L }}{{ caller() }}{{ R }}{% endmacro %}{% call m() %}{{ V }}{% endcall %}",
+    "{% set a = L ~ V ~ R %}{% if a.startswith(L) and a | length > 1 %}{{ a if true }}{% endif %}",
+];
+
+#[test]
+fn a_value_is_judged_in_its_place_however_the_text_is_put_together() {
+    let (raw, quoted) = ("event.data", "(event.data | quote)");
+    for (guard, [left, inserted, right], harmless, harmful) in [
+        (SHELL, ["'cd /; echo '", raw, "' done'"], &["1.2"][..], &["a; id"][..]),
+        (SHELL, ["'cd /; '", raw, "' now'"], &[], &["reboot"]),
+        (SHELL, ["'echo \"got '", raw, "'\"'"], &["a b"], &["$(id)"]),
+        (SHELL, ["'echo '", quoted, "' done'"], &["a", "$(id)", "'; id '"], &[]),
+        (SHELL, ["'echo \"got '", quoted, "'\"'"], &["a"], &["$(id)"]),
+        (SHELL, ["'echo # '", quoted, "''"], &["a"], &["a\nid"]),
+        (Guard::Path, ["'/srv/'", raw, "'.conf'"], &["app1", "", "/a"], &["../a"]),
+        (Guard::Path, ["''", raw, "'/conf'"], &["a"], &["", "/etc", "~ann"]),
+        (Guard::Program, ["'/opt/'", raw, "''"], &["hook"], &["../sbin/reboot"]),
+    ] {
+        for join in JOINS {
+            let source = join.replace('L', left).replace('R', right).replace('V', inserted);
+            for (values, expected) in [(harmless, true), (harmful, false)] {
+                for value in values {
+                    assert_eq!(passes(guard, &source, value), expected, "{source} with {value:?}");
+                }
+            }
+        }
+    }
+    // An event's text does not become the author's by being equal to it.
+    assert!(!passes(SHELL, "{% set a = 'x; y' %}{% set a = event.data %}echo {{ a }}", "x; y"));
+}
+
+#[test]
+fn a_long_chain_is_traced_within_the_stack_and_the_limits() {
+    for link in [" ~ 'a'", " + 'a'", " | lower"] {
+        let chain = |links: usize| format!("echo {{{{ event.data{} }}}}", link.repeat(links));
+        assert!(passes(SHELL, &chain(200), "a") && !passes(SHELL, &chain(200), "a; id"), "{link}");
+        assert!(context(&json!("a; id")).check_untrusted(&chain(16_000), SHELL).is_err(), "{link}");
+    }
+}
+
+#[test]
+fn only_on_its_own_host_may_a_hosts_text_start_a_path() {
+    for guard in [Guard::Path, Guard::Program] {
+        for is_delegated in [false, true] {
+            let context = context(&json!("/tmp/a")).with_exposure(Exposure { is_delegated, ..Default::default() });
+            let source = "{{ steps.a.outputs.v }}";
+            assert_eq!(context.check_untrusted(source, guard).is_err(), is_delegated);
+            assert_eq!(context.untrusted_warnings(source, guard)[0].contains("can name any file"), !is_delegated);
+        }
+    }
+}
+
 #[test]
 fn a_value_cannot_leave_the_directory_of_a_path() {
     for (text, harmless, harmful) in [
@@ -157,7 +236,13 @@ fn a_value_cannot_leave_the_directory_of_a_path() {
         ("/srv/.X", &["a"], &["./etc"]),
         ("/srv/XX/a", &["a"], &["."]),
         ("/srv/../opt/X", &["a"], &[".."]),
-        ("X", &["a/b"], &["/etc/passwd", "../a"]),
+        ("X", &["a/b"], &["/etc/passwd", "../a", "~", "~ann/a"]),
+        ("X/X", &["a"], &["", "~ann"]),
+        ("{{ event.data | regex_replace('[^a-z]', '') }}/etc", &["a"], &["."]),
+        ("{{ event.data ~ '/etc' }}", &["a"], &[""]),
+        ("~/X", &["a", "~ann"], &[".."]),
+        ("{{ ['/srv', event.data] | path_join }}", &["a"], &["/etc", ".."]),
+        ("{% set a = event.data or '/srv' %}{{ a }}", &["a", ""], &["/srv"]),
         ("{{ steps.a.outputs.v }}/conf", &["/tmp/tmp.1"], &["/tmp/../etc"]),
         ("/srv/{{ event.data | basename }}", &["../a"], &["a/.."]),
         ("{{ event.data | safe }}", &["/etc/passwd", "../a"], &[]),

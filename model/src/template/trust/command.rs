@@ -1,0 +1,281 @@
+//! Follows the words of one command, to find those that name a program or that a shell will read as code.
+
+use super::shell::{self, ShellText};
+
+const POSIX_SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "ksh", "ksh93", "mksh", "rbash", "zsh"];
+const OTHER_SHELLS: [&str; 3] = ["csh", "fish", "tcsh"];
+const STDIN_PATHS: [&str; 3] = ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"];
+
+/// The programs, and the words of a shell, whose arguments are followed as far as the command that they run.
+const WRAPPERS: &[Wrapper] = &[
+    wrapper("! { builtin busybox do elif else eval if nohup setsid then until while", ""),
+    wrapper("command", "vV"),
+    wrapper("env", "Cu"),
+    wrapper("exec", "a"),
+    wrapper("ionice", "cnpPu"),
+    wrapper("nice", "n"),
+    wrapper("setpriv", ""),
+    wrapper("sshpass", "dfpP"),
+    wrapper("stdbuf", "eio"),
+    wrapper("time", "fo"),
+    wrapper("watch", "nq"),
+    wrapper("xargs", "adEILnPs"),
+    Wrapper { operands: 1, ..wrapper("chrt taskset timeout", "ks") },
+    Wrapper { operands: 1, takes_script: true, ..wrapper("flock", "Ew") },
+    Wrapper { starts_shell: true, ..wrapper("doas sudo", "CDgpRrTtUu") },
+    Wrapper { starts_shell: true, ..wrapper("nsenter unshare", "GSt") },
+    Wrapper { starts_shell: true, ..wrapper("systemd-run", "EHMpu") },
+    Wrapper { operands: 1, starts_shell: true, ..wrapper("chroot", "") },
+    Wrapper { operands: usize::MAX, takes_script: true, starts_shell: true, ..wrapper("runuser su", "gGsuw") },
+];
+/// The long options of wrappers whose value may be the next word.
+const LONG_VALUE_OPTIONS: &str = "adjustment arg-file chdir class classdata delimiter description gid group groups \
+    interval kill-after machine max-args max-procs on-active on-calendar prompt property regid reuid setenv shell \
+    signal slice target timeout uid unit unset user userspec wait working-directory";
+/// Programs that run a command which may start at any of their arguments.
+const CONTAINER_TOOLS: &str = "docker incus kubectl lxc podman";
+/// Programs that run none of their arguments, even one that is the name of a shell.
+const INERT_PROGRAMS: &str = "[ apt apt-get cat chsh dnf dpkg echo grep journalctl logger ls pgrep pkill printf rpm \
+    service systemctl test type ufw useradd usermod which yum";
+/// The options of ssh that take a value.
+const SSH_VALUE_OPTIONS: &str = "BbcDEeFIiJLlmOoPpQRSWw";
+
+/// Ask for the [`role`](Self::role) of each word, expand it, and then [`push`](Self::push) what it came to, since a
+/// template can give the shell's name or its `-c`.
+#[derive(Debug, Default)]
+pub(crate) struct CommandLine {
+    state: State,
+    /// The next word is the value of an option.
+    expects_value: bool,
+    /// The shell code among its words so far.
+    script: String,
+}
+
+/// What a word of a command is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Argument,
+    Program,
+    Script(ShellText),
+    /// The host that `ssh` connects to.
+    Destination,
+    /// A word of the command that ssh joins and gives to the remote shell, after this many others.
+    Remote(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Wrapper {
+    names: &'static str,
+    /// The letters of its options that take a value.
+    value_options: &'static str,
+    /// How many more words, other than options, come before the command.
+    operands: usize,
+    /// It gives the word after `-c` to a shell.
+    takes_script: bool,
+    /// With no command, it may start a shell.
+    starts_shell: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+enum State {
+    #[default]
+    Start,
+    Wrapped(Wrapper),
+    /// Among the arguments of another program, any of which may start a shell. Behind a wrapper or a container tool,
+    /// they may also start `ssh` or `su`.
+    Arguments {
+        is_wrapped: bool,
+    },
+    /// Among a shell's options. `reads_stdin` is set if the words that follow name no script.
+    Shell {
+        text: ShellText,
+        has_script: bool,
+        reads_stdin: bool,
+    },
+    Ssh {
+        has_destination: bool,
+    },
+    Remote {
+        words: usize,
+    },
+    /// After a script, whose arguments these are.
+    ScriptArguments,
+    Inert,
+}
+
+impl CommandLine {
+    /// A shell that has been given this script.
+    pub fn of_script(script: &str) -> CommandLine {
+        CommandLine { state: State::ScriptArguments, expects_value: false, script: script.to_owned() }
+    }
+
+    /// What the next word is for. `start` is as much of that word as is known.
+    pub fn role(&self, start: &str) -> Role {
+        match self.state {
+            _ if self.expects_value => Role::Argument,
+            State::Start => Role::Program,
+            State::Wrapped(Wrapper { takes_script: true, .. }) if start.starts_with("--command=") => {
+                Role::Script(ShellText::Script)
+            }
+            State::Wrapped(Wrapper { operands: 0, .. }) if !start.starts_with('-') && !is_assignment(start) => {
+                Role::Program
+            }
+            State::Shell { text, has_script: true, .. } => Role::Script(text),
+            State::Ssh { .. } if start.starts_with('-') => Role::Argument,
+            State::Ssh { has_destination: false } => Role::Destination,
+            State::Ssh { has_destination: true } => Role::Remote(0),
+            State::Remote { words } => Role::Remote(words),
+            _ => Role::Argument,
+        }
+    }
+
+    /// Whether its program is known to run none of its arguments.
+    pub fn is_inert(&self) -> bool {
+        self.state == State::Inert
+    }
+
+    pub fn script_len(&self) -> usize {
+        self.script.len()
+    }
+
+    /// The kind of shell that may read the command's standard input as its script, once every word has been pushed.
+    /// Scripts within scripts are followed to this `depth`, and any deeper one is taken to start such a shell.
+    pub fn stdin_reader(&self, depth: usize) -> Option<ShellText> {
+        match self.state {
+            State::Shell { text, has_script: false, .. } => Some(text),
+            State::Wrapped(Wrapper { starts_shell: true, .. }) | State::Ssh { has_destination: true } => {
+                Some(ShellText::Script)
+            }
+            State::ScriptArguments | State::Remote { .. } => match depth.checked_sub(1) {
+                Some(depth) => shell::stdin_reader(&self.script, depth),
+                None => Some(ShellText::Script),
+            },
+            _ => None,
+        }
+    }
+
+    pub fn push(&mut self, word: &str) {
+        if std::mem::take(&mut self.expects_value) {
+            return;
+        }
+        let is_option = word.starts_with('-');
+        self.state = match self.state {
+            State::Start if is_assignment(word) => State::Start,
+            State::Start => program(word, false),
+            State::Wrapped(wrapper) if is_option => self.wrapper_option(wrapper, word),
+            State::Wrapped(Wrapper { operands: 0, .. }) if is_assignment(word) => self.state,
+            State::Wrapped(Wrapper { operands: 0, .. }) => program(word, true),
+            State::Wrapped(wrapper) => State::Wrapped(Wrapper { operands: wrapper.operands - 1, ..wrapper }),
+            State::Arguments { is_wrapped } => argument(word, is_wrapped),
+            State::Shell { text, has_script, reads_stdin } if is_option || word.starts_with('+') => {
+                let is_long = word.starts_with("--");
+                self.expects_value =
+                    (!is_long && word.ends_with(['o', 'O'])) || ["--rcfile", "--init-file"].contains(&word);
+                let has_script = has_script || letters(word).contains('c') || word == "--command";
+                State::Shell { text, has_script, reads_stdin: reads_stdin || letters(word).contains('s') }
+            }
+            State::Shell { has_script: true, .. } => {
+                self.script.push_str(word);
+                State::ScriptArguments
+            }
+            State::Shell { text, reads_stdin, .. } if reads_stdin || STDIN_PATHS.contains(&word) => {
+                State::Shell { text, has_script: false, reads_stdin: true }
+            }
+            // It is a script's path, or the word before it was no shell, as a container of that name is not.
+            State::Shell { .. } => argument(word, false),
+            State::Ssh { .. } if is_option => {
+                self.expects_value = ends_with_value_option(word, SSH_VALUE_OPTIONS);
+                self.state
+            }
+            State::Ssh { has_destination: false } => State::Ssh { has_destination: true },
+            State::Ssh { has_destination: true } => self.remote_word(word, 0),
+            State::Remote { words } => self.remote_word(word, words),
+            State::ScriptArguments | State::Inert => self.state,
+        };
+    }
+
+    fn wrapper_option(&mut self, wrapper: Wrapper, word: &str) -> State {
+        if wrapper.takes_script {
+            if let Some(script) = word.strip_prefix("--command=") {
+                self.script.push_str(script);
+                return State::ScriptArguments;
+            }
+            if letters(word).ends_with('c') || word == "--command" {
+                return State::Shell { text: ShellText::Script, has_script: true, reads_stdin: false };
+            }
+        }
+        self.expects_value = match word.strip_prefix("--") {
+            // For `systemd-run`, these two take no value.
+            Some("user" | "wait") if wrapper.names == "systemd-run" => false,
+            Some(name) => is_among(name, LONG_VALUE_OPTIONS),
+            None => ends_with_value_option(word, wrapper.value_options),
+        };
+        // Once an option has named the user, `runuser` takes a command.
+        let names_user = wrapper.takes_script && (word.starts_with("-u") || word.starts_with("--user"));
+        State::Wrapped(if names_user { Wrapper { operands: 0, ..wrapper } } else { wrapper })
+    }
+
+    fn remote_word(&mut self, word: &str, earlier: usize) -> State {
+        self.script.extend([word, " "]);
+        State::Remote { words: earlier + 1 }
+    }
+}
+
+/// What a program reads as its script, if it is a shell.
+pub fn is_shell(program: &str) -> Option<ShellText> {
+    match base_name(program) {
+        name if POSIX_SHELLS.contains(&name) => Some(ShellText::Script),
+        name if OTHER_SHELLS.contains(&name) => Some(ShellText::Foreign),
+        _ => None,
+    }
+}
+
+/// Only the start of the word is searched, because this is asked for each value in a word of any length.
+pub fn is_assignment(word: &str) -> bool {
+    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_+[]".contains(byte);
+    word.bytes().take(256).find(|byte| !is_in_name(byte)) == Some(b'=')
+}
+
+pub fn base_name(program: &str) -> &str {
+    program.rsplit('/').next().unwrap_or_default()
+}
+
+const fn wrapper(names: &'static str, value_options: &'static str) -> Wrapper {
+    Wrapper { names, value_options, operands: 0, takes_script: false, starts_shell: false }
+}
+
+/// The state after a word that stands where a program does.
+fn program(word: &str, is_wrapped: bool) -> State {
+    let name = base_name(word);
+    match WRAPPERS.iter().find(|wrapper| is_among(name, wrapper.names)) {
+        Some(wrapper) => State::Wrapped(*wrapper),
+        None if is_among(name, INERT_PROGRAMS) => State::Inert,
+        None if name == "ssh" => State::Ssh { has_destination: false },
+        None if is_among(word, ". source") => argument("sh", false),
+        None => argument(word, is_wrapped || is_among(name, CONTAINER_TOOLS)),
+    }
+}
+
+/// The state after a word that may name a program, or may be data.
+fn argument(word: &str, is_wrapped: bool) -> State {
+    match is_shell(word) {
+        Some(text) => State::Shell { text, has_script: false, reads_stdin: false },
+        None if is_wrapped && is_among(base_name(word), "flock runuser ssh su") => program(word, true),
+        None => State::Arguments { is_wrapped },
+    }
+}
+
+/// The letters of a word such as `-euc`.
+fn letters(word: &str) -> &str {
+    word.strip_prefix('-').filter(|letters| !letters.starts_with('-')).unwrap_or_default()
+}
+
+/// Whether the next word is the value of this one's last letter. An earlier such letter would take the rest of the word.
+fn ends_with_value_option(word: &str, value_options: &str) -> bool {
+    let letters = letters(word);
+    letters.find(|letter| value_options.contains(letter)).is_some_and(|at| at + 1 == letters.len())
+}
+
+fn is_among(name: &str, names: &str) -> bool {
+    names.split(' ').any(|known| known == name)
+}
