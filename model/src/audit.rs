@@ -63,7 +63,7 @@ fn without_input(workflow: &Workflow) -> Workflow {
     let mut workflow = workflow.clone();
     for step in workflow.all_steps_mut() {
         if let Some(Content::Inline(bytes)) = &step.stdin {
-            let sha256 = Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+            let sha256 = hex::encode(Sha256::digest(bytes));
             step.stdin = Some(Content::Uploaded(Upload::new(sha256, bytes.len() as u64)));
         }
         if let Action::Ssh(login) = &mut step.action {

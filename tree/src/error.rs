@@ -49,10 +49,15 @@ impl Error {
 
 /// A path as one line of text, whatever bytes it holds.
 pub fn shown(path: &Path) -> String {
+    escape(path.as_os_str().as_bytes(), |letter| letter.is_control() || letter == '\\')
+}
+
+/// Bytes as text, with an escape for each byte that is not UTF-8 and for each character that `is_special` picks.
+pub(crate) fn escape(bytes: &[u8], is_special: impl Fn(char) -> bool) -> String {
     let mut text = String::new();
-    for chunk in path.as_os_str().as_bytes().utf8_chunks() {
+    for chunk in bytes.utf8_chunks() {
         for letter in chunk.valid().chars() {
-            if letter.is_control() || letter == '\\' { text.extend(letter.escape_default()) } else { text.push(letter) }
+            if is_special(letter) { text.extend(letter.escape_default()) } else { text.push(letter) }
         }
         chunk.invalid().iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
     }

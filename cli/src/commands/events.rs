@@ -1,6 +1,5 @@
 //! `leasehand events`: the log, a line of JSON for each event.
 
-use futures::FutureExt;
 use leasehand_model::syntax::TagPattern;
 
 use crate::console::Tone;
@@ -33,13 +32,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     let mut events = cx.connect().await?.events(args.after, &tag, args.follow);
     let mut marked = 0;
     loop {
-        let next = match events.next().now_or_never() {
-            Some(next) => next,
-            None => {
-                console.flush().await?;
-                events.next().await
-            }
-        };
+        let next = console.flush_while_waiting(async || events.next().await).await?;
         let expired = events.expired() - std::mem::replace(&mut marked, events.expired());
         if expired > 0 {
             console.note(Tone::Warning, format_args!("[{} past retention, and gone]", words::count(expired, "event")));

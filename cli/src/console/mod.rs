@@ -11,6 +11,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use leasehand_client::{AttemptId, Stream};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, fstat};
@@ -172,6 +173,15 @@ impl Console {
             return Ok(());
         }
         tokio::task::spawn_blocking(move || write_queue(&queue, &write_permit)).await?
+    }
+
+    /// What `next` gives. If that must be waited for, what is queued is written first, and `next` is called anew.
+    pub async fn flush_while_waiting<T>(&self, mut next: impl AsyncFnMut() -> T) -> io::Result<T> {
+        if let Some(ready) = next().now_or_never() {
+            return Ok(ready);
+        }
+        self.flush().await?;
+        Ok(next().await)
     }
 
     /// Writes what is left, without the progress line. It must be called outside the runtime.

@@ -50,14 +50,8 @@ impl Api {
     pub(super) async fn resolve(&self, text: &str, caller: &Caller) -> Result<RunId, Status> {
         let text = text.trim().to_ascii_lowercase();
         if text == "last" {
-            return self
-                .0
-                .last_runs(&caller.name)
-                .await?
-                .into_iter()
-                .max()
-                .flatten()
-                .ok_or_else(|| no_last_run(caller));
+            let [run, session] = self.0.last_runs(&caller.name).await?;
+            return run.max(session).ok_or_else(|| no_last_run(caller));
         }
         if let Ok(id) = text.parse() {
             return Ok(id);

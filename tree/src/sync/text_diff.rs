@@ -95,14 +95,7 @@ impl TextDiffer {
 
 /// Anybody who can write a file could otherwise move the reader's cursor, and hide a part of the diff.
 fn escaped(line: &[u8]) -> String {
-    let mut text = String::new();
-    for chunk in line.utf8_chunks() {
-        for letter in chunk.valid().chars() {
-            if letter.is_control() && letter != '\t' { text.extend(letter.escape_default()) } else { text.push(letter) }
-        }
-        chunk.invalid().iter().for_each(|byte| _ = write!(text, "\\x{byte:02x}"));
-    }
-    text
+    crate::error::escape(line, |letter| letter.is_control() && letter != '\t')
 }
 
 #[cfg(test)]

@@ -5,7 +5,6 @@ mod entry;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use futures::FutureExt;
 use leasehand_client::{Client, Event, EventReader, Timestamp};
 use leasehand_model::syntax::parse_duration;
 
@@ -95,13 +94,7 @@ async fn latest(client: &Client, args: &Args) -> Result<(VecDeque<Entry>, bool),
 async fn follow(cx: &Context, client: &Client, args: &Args) -> Result<(), Failure> {
     let (console, mut events) = (&cx.console, args.read(client, args.since));
     loop {
-        let next = match events.next().now_or_never() {
-            Some(next) => next,
-            None => {
-                console.flush().await?;
-                events.next().await
-            }
-        };
+        let next = console.flush_while_waiting(async || events.next().await).await?;
         let Some(event) = next.transpose()? else { return Ok(()) };
         match args.entry(event) {
             Some(entry) if cx.json => json::print(console, &entry),
