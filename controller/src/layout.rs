@@ -71,10 +71,14 @@ folders! {
         "cursors" { Key::Cursor(name) => name }
         "rules" { Key::Rule(name) => name }
         "rule-cursors" { Key::RuleCursor(name) => name }
+        "budgets" { Key::Budget(name) => name }
+        "budget-hosts" { Key::FailedHost(budget, host) => format_args!("{budget}/{host}") }
         "runs" {
             Key::Run(run) => format_args!("{}/_", run_folder(*run)),
             Key::Progress(run) => format_args!("{}/progress", run_folder(*run)),
             Key::Job(run, job) => format_args!("{}/job/{job}", run_folder(*run)),
+            // Readers rely on the progress coming last.
+            Key::RunPart(run, part) => format_args!("{}/part/{part}", run_folder(*run)),
         }
     }
     read_on_demand {

@@ -7,6 +7,7 @@
 use std::collections::BTreeSet;
 
 use crate::admission::{clipped, ensure};
+use crate::records::RunRecord;
 use crate::{Action, Fetch, FileSync, Refusal, Step, Workflow};
 
 /// The store's format until a feature is first used.
@@ -28,9 +29,15 @@ const SYNC_DIFF: Feature = Feature { name: "sync-diff", format: 2 };
 const SYNC_KEEP_MODES: Feature = Feature { name: "sync-keep-modes", format: 2 };
 const SYNC_IN_PLACE: Feature = Feature { name: "sync-in-place", format: 2 };
 const TEMPLATE_LIBRARY: Feature = Feature { name: crate::expansion::TEMPLATE_LIBRARY, format: 2 };
+/// Stages and all that steers them: rescue, rollback, waits, pauses, resuming, parents, and the newer filters of runs.
+pub const STAGES: Feature = Feature { name: "stages", format: 2 };
+pub const BUDGETS: Feature = Feature { name: "budgets", format: 2 };
+/// Of agents, only one that saves an artifact must know this. One that receives it sees an ordinary sync.
+pub const ARTIFACTS: Feature = Feature { name: "artifacts", format: 2 };
 
 /// What this build knows. The first release's own abilities have no names, because every build has them.
-pub const KNOWN: &[Feature] = &[SYNC_DRY_RUN, SYNC_DIFF, SYNC_KEEP_MODES, SYNC_IN_PLACE, TEMPLATE_LIBRARY];
+pub const KNOWN: &[Feature] =
+    &[SYNC_DRY_RUN, SYNC_DIFF, SYNC_KEEP_MODES, SYNC_IN_PLACE, TEMPLATE_LIBRARY, STAGES, BUDGETS, ARTIFACTS];
 
 pub fn names(features: &[Feature]) -> Vec<String> {
     features.iter().map(|feature| feature.name.to_owned()).collect()
@@ -65,7 +72,29 @@ impl Workflow {
     #[doc(hidden)]
     pub fn required_features(&self) -> Vec<String> {
         let all = self.requires.iter().cloned().chain(self.all_steps().flat_map(Step::required_features));
-        BTreeSet::from_iter(all).into_iter().collect()
+        BTreeSet::from_iter(all.chain(names(&self.leader_features()))).into_iter().collect()
+    }
+
+    /// The features that concern the leader alone, and no agent.
+    fn leader_features(&self) -> Vec<Feature> {
+        let has_stages = !self.stages.is_empty()
+            || !self.rescue.is_empty()
+            || !self.rollback.is_empty()
+            || self.skip_offline
+            || !self.limit.is_empty()
+            || self.all_steps().any(|step| step.is_wait() || step.ignore_errors || step.until.is_some());
+        let has_budget = !self.budget.is_empty() || self.stages.iter().any(|stage| !stage.budget.is_empty());
+        [has_stages.then_some(STAGES), has_budget.then_some(BUDGETS)].into_iter().flatten().collect()
+    }
+}
+
+impl RunRecord {
+    /// Its workflow's features, and those of the way in which it was submitted. An older leader that left a session
+    /// running after its parent's cancel would do no harm, so any may carry one on.
+    pub(crate) fn required_features(&self) -> Vec<String> {
+        let is_bound = self.with_parent && !self.workflow.all_steps().any(Step::is_ssh);
+        let own = (self.kept.is_some() || is_bound).then(|| STAGES.name.to_owned());
+        self.workflow.required_features().into_iter().chain(own).collect()
     }
 }
 
@@ -92,6 +121,8 @@ impl Action {
                 // The first release does both anyway.
                 follow_unsafe_links: _,
                 checksum: _,
+                // This comes only with a `save`, and never reaches an agent.
+                artifact: _,
                 // This comes only with `diff`.
                 secret_digests: _,
                 // The first release knows these.
@@ -113,7 +144,9 @@ impl Action {
             }
             // The first release follows every link anyway, and the zeros that it sends for a hole make the same file.
             Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ }) => Vec::new(),
-            Action::Exec(_) | Action::Shell(_) | Action::Script(_) | Action::Reboot(_) | Action::Ssh(_) => Vec::new(),
+            Action::Save(_) => vec![ARTIFACTS],
+            Action::Exec(_) | Action::Shell(_) | Action::Script(_) | Action::Reboot(_) => Vec::new(),
+            Action::Ssh(_) | Action::Wait(_) => Vec::new(),
         }
     }
 }

@@ -4,11 +4,14 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::limits::{DEFAULT_RETRY_DELAY, DEFAULT_RETRY_MAX_DELAY};
+use crate::limits::{
+    DEFAULT_RETRY_DELAY, DEFAULT_RETRY_MAX_DELAY, DEFAULT_ROLLBACK_WAIT, DEFAULT_UNTIL_MAX_DELAY, MAX_RETRIES,
+};
 use crate::records::{JobRecord, Stop};
 use crate::windows::Windows;
 use crate::{
-    Action, Attempt, Claimant, Event, EventKind, HostName, Job, JobKey, Lock, Moment, RunId, Step, WaitKind, Workflow,
+    Action, Attempt, AttemptId, Claimant, Event, EventKind, HostName, Job, JobKey, Lock, Moment, Phase, RunId, Step,
+    WaitKind, Workflow,
 };
 
 /// What the scheduler must know of a step to place, watch and retry its jobs, with every default filled in.
@@ -29,7 +32,9 @@ pub(crate) struct JobOptions {
     pub retry: RetryPolicy,
     /// How long it may wait for its first attempt.
     pub expire: Option<Duration>,
-    /// How long it waits for an offline host.
+    /// It fails unless a controller has recorded an artifact for its attempt.
+    pub saves_artifact: bool,
+    /// How long it waits for an offline host, or for the end of a lost attempt that it undoes.
     pub wait_online: Duration,
     /// The features that its agent must know.
     pub requires: Vec<String>,
@@ -52,6 +57,8 @@ pub(crate) struct RetryPolicy {
     pub after_failure: u32,
     /// Further attempts after a loss.
     pub after_loss: u32,
+    /// No failure is retried later than this after the first attempt started.
+    pub until: Option<Duration>,
     pub first_delay: Duration,
     pub max_delay: Duration,
 }
@@ -98,6 +105,8 @@ pub(crate) struct JobInfo<'a> {
     pub windows: &'a Windows,
     /// Whether `windows` must be open for its next attempt to start.
     pub heeds_windows: bool,
+    /// Its latest attempt for which an artifact has been recorded.
+    pub saved_by: Option<AttemptId>,
 }
 
 /// What the scheduler has done to a job's record.
@@ -125,12 +134,12 @@ pub(crate) trait Jobs {
 }
 
 impl JobOptions {
-    pub fn new(step: &Step, workflow: &Workflow) -> JobOptions {
+    pub fn new(step: &Step, phase: Phase, workflow: &Workflow) -> JobOptions {
         // Every field is named, so that a new one does not compile until it is decided whether the scheduler needs it.
         let Step {
             id,
             action,
-            timeout,
+            until,
             any,
             retries,
             retry_delay,
@@ -139,7 +148,8 @@ impl JobOptions {
             lost_after,
             locks,
             requires,
-            // `Step::grace` fills in the default.
+            // `Step` has methods that fill in their defaults.
+            timeout: _,
             grace: _,
             // These matter only to the host, and go into the start order.
             env: _,
@@ -155,30 +165,42 @@ impl JobOptions {
             items_from: _,
             when: _,
             continue_on_error: _,
+            ignore_errors: _,
         } = step;
-        let first_delay = retry_delay.unwrap_or(DEFAULT_RETRY_DELAY);
+        // The pauses of a long `until` are stretched, so that its tries last to the end.
+        let least_delay = until.unwrap_or_default() / (MAX_RETRIES - 1);
+        let first_delay = retry_delay.unwrap_or(DEFAULT_RETRY_DELAY).max(least_delay);
+        let usual_max_delay = if until.is_some() { DEFAULT_UNTIL_MAX_DELAY } else { DEFAULT_RETRY_MAX_DELAY };
+        let is_rollback = phase == Phase::Rollback;
         JobOptions {
             step: id.clone(),
             kind: match action {
                 Action::Exec(_) | Action::Shell(_) | Action::Script(_) => JobKind::Process,
-                Action::Sync(_) | Action::Fetch(_) => JobKind::Process,
+                Action::Sync(_) | Action::Fetch(_) | Action::Save(_) => JobKind::Process,
+                // Its run sees to a wait, which never comes to the scheduler.
+                Action::Wait(_) => JobKind::Process,
                 Action::Reboot(_) => JobKind::Reboot,
                 Action::Ssh(_) => JobKind::Session,
             },
             any_host: *any,
             locks: locks.clone(),
             is_guarded: step.is_guarded(),
-            timeout: *timeout,
+            timeout: step.attempt_timeout(),
             grace: step.grace(),
             lost_after: lost_after.unwrap_or_default(),
             retry: RetryPolicy {
-                after_failure: *retries,
+                after_failure: if until.is_some() { MAX_RETRIES } else { *retries },
+                until: *until,
                 after_loss: if *retry_lost { (*retries).max(1) } else { 0 },
                 first_delay,
-                max_delay: retry_max_delay.unwrap_or(DEFAULT_RETRY_MAX_DELAY.max(first_delay)),
+                max_delay: retry_max_delay.unwrap_or(usual_max_delay.max(first_delay)).max(least_delay),
             },
-            expire: workflow.expire,
-            wait_online: workflow.wait_online,
+            expire: workflow.expire.filter(|_| !is_rollback),
+            saves_artifact: matches!(action, Action::Save(_)),
+            wait_online: match workflow.wait_online {
+                Duration::ZERO if is_rollback => DEFAULT_ROLLBACK_WAIT,
+                given => given,
+            },
             requires: requires.clone(),
         }
     }

@@ -45,7 +45,8 @@ mod windows;
 
 pub use secret::{Secret, SecretSpec};
 pub use syntax::HostName;
-pub use types::action::{Action, Content, Fetch, FileSync, Login, Script, Source, TerminalSize, Upload};
+pub use types::action::{Action, Content, Fetch, FileSync, Login, Save, Script, Source, TerminalSize, Upload, WaitFor};
+pub use types::budget::{Budget, BudgetStatus, OutCause, OutHost};
 pub use types::event::{AuditDetails, Event, EventKind};
 pub use types::fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
 pub use types::ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
@@ -56,6 +57,7 @@ pub use types::run::{
     Stream,
 };
 pub use types::schedule::{Change, Overlap, Schedule, ScheduleStatus};
+pub use types::stage::{Artifact, Phase, PlannedStage, Rollback, RunStage, Stage, StageState};
 pub use types::time::{Moment, Now, Timestamp};
 pub use types::user::{Role, User, UserSpec, UserState};
 pub use types::wait::{Claimant, Explanation, LockStatus, Wait, WaitKind};

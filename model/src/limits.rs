@@ -10,6 +10,10 @@ pub const DEFAULT_GRACE: Duration = Duration::from_secs(5);
 pub const DEFAULT_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// The longest wait between retries, unless the step says otherwise.
 pub const DEFAULT_RETRY_MAX_DELAY: Duration = Duration::from_secs(300);
+/// The longest wait between the tries of a step with `until`, unless the step says otherwise.
+pub const DEFAULT_UNTIL_MAX_DELAY: Duration = Duration::from_secs(5);
+/// How long a rollback waits for an offline host or a lost attempt, unless the workflow has `wait_online`.
+pub const DEFAULT_ROLLBACK_WAIT: Duration = Duration::from_secs(600);
 /// How long a reboot step waits for its host, unless it has a time-out.
 pub const DEFAULT_REBOOT_TIMEOUT: Duration = Duration::from_secs(600);
 /// Live runs of one rule, unless it says otherwise.
@@ -29,6 +33,16 @@ pub const MAX_HOSTS: usize = 50_000;
 pub const MAX_JOBS: usize = 1_000_000;
 /// Steps in one workflow.
 pub const MAX_STEPS: usize = 2_000;
+/// Stages in one workflow.
+pub const MAX_STAGES: usize = 200;
+/// The entries of all their `needs`, which every listing of the run repeats.
+pub const MAX_NEEDS: usize = 1_000;
+/// Artifacts that one workflow saves.
+pub const MAX_ARTIFACTS: usize = 100;
+/// The `wait` steps of one user that wait for events at once. Each is tried on every event.
+pub const MAX_EVENT_WAITS: usize = 10_000;
+/// Disruption budgets in the cluster.
+pub const MAX_BUDGETS: usize = 1_000;
 /// Items in one loop.
 pub const MAX_ITEMS: usize = 10_000;
 /// A workflow and its hosts' names together, as they are encoded. They must fit one store record.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::admission::clipped;
 use crate::limits::{MAX_DETAIL_BYTES, MAX_INLINE_ATTEMPT, MAX_INLINE_OUTPUT, MAX_OUTPUTS_BYTES};
 use crate::secret::Delivery;
-use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, SessionId, Term};
+use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, Save, SessionId, Term};
 
 /// The seconds by which a host's wall clock is ahead of its controller's, with a sign. Absent while it is about right.
 pub const CLOCK_SKEW_FACT: &str = "clock_skew";
@@ -101,6 +101,8 @@ pub enum Task {
     /// It has one source, whose templates are already expanded.
     Sync(FileSync),
     Fetch(Fetch),
+    /// Sends files to a controller, which keeps them as an artifact of the attempt's run.
+    Save(Save),
     /// Runs `argv`, or the agent's own reboot command if that is empty.
     Reboot,
     /// Runs the user's shell, on streams that go to a client.

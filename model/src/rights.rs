@@ -130,7 +130,7 @@ impl Rights {
         is_open: impl Fn(&str) -> bool,
     ) -> bool {
         let own = run.user == self.user;
-        let mut hosts = run.hosts.iter().chain(run.step_hosts.values().flatten());
+        let mut hosts = run.hosts.iter().chain(&run.left_out).chain(run.step_hosts.values().flatten());
         let account = |user: &str| self.check_account(user).is_ok() || own && crate::template::is_template(user);
         (!self.limits_hosts() || hosts.all(|host| reaches(host).unwrap_or(own)))
             && run.workflow.all_steps().all(|step| account(&step.user))

@@ -3,7 +3,7 @@
 use crate::context::LeaderContext;
 use crate::syntax::format_age;
 use crate::windows::Windows;
-use crate::{Moment, RunId, Timestamp, Wait, WaitKind};
+use crate::{Attempt, Claimant, Moment, RunId, Timestamp, Wait, WaitKind};
 
 pub(crate) fn new(kind: WaitKind, name: impl ToString, text: String, remedy: String) -> Wait {
     Wait { kind, name: name.to_string(), text, remedy, ..Default::default() }
@@ -36,6 +36,12 @@ pub(crate) fn for_window(cx: &LeaderContext, windows: &Windows, opens: Option<Ti
     let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(cx.now().wall))));
     let text = format!("its window ({}){}", windows.description(), when.unwrap_or_default());
     Wait { until: opens, ..new(WaitKind::Window, windows.description(), text, String::new()) }
+}
+
+/// A running attempt, as it shows to those who wait for it.
+pub(crate) fn claimant(attempt: &Attempt) -> Claimant {
+    let (host, since) = (Some(attempt.host.clone()), attempt.started_at);
+    Claimant { run: attempt.id.run, attempt: Some(attempt.id), host, since, ..Default::default() }
 }
 
 /// The time since `since`, such as `3m`.

@@ -138,7 +138,7 @@ impl Attempt {
         match &mut start.task {
             None => {}
             Some(Task::Reboot) if start.argv.is_empty() => start.argv = reboot(self.context.reboot_command.as_deref()),
-            Some(Task::Reboot) => {}
+            Some(Task::Reboot | Task::Save(_)) => {}
             Some(Task::Script(script)) => {
                 let text = self.script(script).await.map_err(|cause| format!("cannot provide the script: {cause}"))?;
                 *script = Content::Inline(text);

@@ -178,7 +178,7 @@ unsafe fn become_job(
         }
         (Some(Task::Ssh(login)), _) => return log_in(login, account, variables),
         (None | Some(Task::Reboot), _) => start.argv.clone(),
-        (Some(Task::Script(_) | Task::Refuse(_) | Task::Unknown), _) => {
+        (Some(Task::Script(_) | Task::Save(_) | Task::Refuse(_) | Task::Unknown), _) => {
             return Err(io::Error::from(io::ErrorKind::Unsupported).into());
         }
     };

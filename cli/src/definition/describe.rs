@@ -45,6 +45,12 @@ pub fn schedule(schedule: Schedule) -> Node {
 
 pub fn workflow(workflow: Workflow) -> Node {
     let Twin::<Workflow> {
+        stages: _,
+        rescue: _,
+        rollback: _,
+        budget: _,
+        skip_offline: _,
+        limit: _,
         name,
         hosts,
         steps,
@@ -92,6 +98,8 @@ pub fn workflow(workflow: Workflow) -> Node {
 
 fn step(step: Step) -> Node {
     let Twin::<Step> {
+        ignore_errors: _,
+        until: _,
         id,
         action,
         env,
@@ -156,6 +164,8 @@ fn keyed_action(action: Action) -> (&'static str, Node) {
         Twin::<Action>::Reboot(words) if words.is_empty() => ("reboot", Node::Json(true.into())),
         Twin::<Action>::Reboot(words) => ("reboot", Node::list(words, Node::Text)),
         Twin::<Action>::Ssh(details) => ("ssh", login(details)),
+        Twin::<Action>::Save(save) => ("save", Node::Text(save.name)),
+        Twin::<Action>::Wait(wait) => ("wait", Node::Duration(wait.duration)),
     }
 }
 
@@ -169,6 +179,7 @@ fn script(script: Script) -> Node {
 
 fn sync(sync: FileSync) -> Node {
     let Twin::<FileSync> {
+        artifact: _,
         sources,
         dest,
         owner,

@@ -101,6 +101,7 @@ impl Reader {
             follow_unsafe_links,
             checksum,
             secret_digests: _,
+            artifact: _,
         } = sync.fields_mut();
         *dest = late(fields.require("dest", "/etc/app.conf")?)?;
         fields.set("owner", owner, late)?;

@@ -49,7 +49,7 @@ field_keys!(Workflow {
         priority, expire, wait_online, not_during, only_during,
     ];
     // The submitter, a rule or the reader itself sets these.
-    without_key = [delay, after, templates, event, requires];
+    without_key = [delay, after, templates, event, requires, stages, rescue, rollback, budget, skip_offline, limit];
 });
 
 field_keys!(Step {
@@ -60,7 +60,7 @@ field_keys!(Step {
     ];
     const STEP_ONLY = [id, hosts, delegate, items = "loop", when];
     // The action has a key for each kind, and `loop` gives `items_from` too.
-    without_key = [action, items_from, requires];
+    without_key = [action, items_from, requires, ignore_errors, until];
 });
 
 action_keys! {
@@ -70,7 +70,7 @@ action_keys! {
     Sync = "sync",
     Reboot = "reboot";
     // These need a client that waits for their output.
-    without_key = [Fetch, Ssh];
+    without_key = [Fetch, Ssh, Save, Wait];
 }
 
 field_keys!(Script {
@@ -85,7 +85,7 @@ field_keys!(FileSync {
         follow_unsafe_links, checksum,
     ];
     // A controller sets this.
-    without_key = [secret_digests];
+    without_key = [secret_digests, artifact];
 });
 
 field_keys!(Schedule {

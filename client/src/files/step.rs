@@ -141,6 +141,8 @@ impl Reader {
             action: _,
             // No file sets this.
             requires: _,
+            ignore_errors: _,
+            until: _,
         } = step.fields_mut();
         let duration = |node: &Node| node.duration().map(Some);
         fields.set("timeout", timeout, Node::limit)?;

@@ -77,6 +77,12 @@ impl Reader {
             after: _,
             event: _,
             requires: _,
+            stages: _,
+            rescue: _,
+            rollback: _,
+            budget: _,
+            skip_offline: _,
+            limit: _,
         } = self.workflow.fields_mut();
         *name = given_name.unwrap_or_default();
         *batch = given_batch.unwrap_or_default();
@@ -178,7 +184,14 @@ impl Reader {
     }
 
     pub fn scope(&self, step: Option<usize>) -> Scope<'_> {
-        Scope { workflow: &self.workflow, step, event: self.event, is_new: true, meter: self.known.meter() }
+        Scope {
+            workflow: &self.workflow,
+            step,
+            stage: None,
+            event: self.event,
+            is_new: true,
+            meter: self.known.meter(),
+        }
     }
 }
 

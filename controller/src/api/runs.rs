@@ -69,10 +69,10 @@ impl Runs for Api {
                 caller.rights.denied("may not read the event that started this run, and so not retry it"),
             ));
         }
-        let (workflow, hosts) = execution.retry().map_err(refused)?;
+        let submission = execution.retry(false, &Default::default()).map_err(refused)?.submission;
         // The same files go to the same places, so the caller need not have them.
-        self.check_uploads(&workflow, None).await?;
-        self.accept(Submission { workflow, user, request, hosts: Some(hosts), ..Default::default() }).await
+        self.check_uploads(&submission.workflow, None).await?;
+        self.accept(Submission { user, request, ..submission }).await
     }
 
     async fn get_run(&self, request: Request<v1::GetRunRequest>) -> Answer<Self::GetRunStream> {

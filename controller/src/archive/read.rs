@@ -61,7 +61,7 @@ impl Archive {
                 break;
             }
             for IndexedRun { run, .. } in self.runs_of(&segment).await?.iter() {
-                if run.id < before && filter.matches(run.state, &run.schedule, &run.rule, &run.user) {
+                if run.id < before && filter.matches(run) {
                     found.entry(run.id).or_insert_with(|| run.clone());
                 }
             }

@@ -133,7 +133,7 @@ async fn drop_archived_runs(records: &mut Vec<Record>, archive: &Archive) -> any
 
 fn run_of(record: &Record) -> Option<RunId> {
     match record.key() {
-        Key::Run(run) | Key::Progress(run) | Key::Job(run, _) => Some(run),
+        Key::Run(run) | Key::Progress(run) | Key::Job(run, _) | Key::RunPart(run, _) => Some(run),
         _ => None,
     }
 }

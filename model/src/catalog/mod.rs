@@ -1,9 +1,10 @@
-//! The stored things that have names: users, join tokens, secrets, schedules and rules, and the features in use.
+//! The stored things that have names: users, join tokens, secrets, schedules, rules and budgets, and the features in use.
 //!
 //! Each kind is a [`Resource`](registry::Resource) in a [`Registry`](registry::Registry), inside a type of its own that
 //! has that kind's rules. The catalog starts no runs. A schedule or a rule hands the leader a
 //! [`Submission`](crate::request::Submission), and is then told what came of it.
 
+mod budgets;
 mod features;
 mod reactions;
 mod registry;
@@ -13,8 +14,9 @@ mod secrets;
 mod tokens;
 mod users;
 
+pub(crate) use self::budgets::{Budgets, Claim, HostOutcome};
 pub(crate) use self::features::Features;
-pub(crate) use self::reactions::{Audience, workflow_for};
+pub(crate) use self::reactions::{Audience, as_heard_by, workflow_for};
 pub(crate) use self::rules::Rules;
 pub(crate) use self::schedules::Schedules;
 pub(crate) use self::secrets::Secrets;
@@ -22,9 +24,10 @@ pub(crate) use self::tokens::Tokens;
 pub use self::users::FOUNDER;
 pub(crate) use self::users::Users;
 use crate::context::LeaderContext;
+use crate::features::BUDGETS;
 use crate::fleet::Fleet;
-use crate::request::{AddUser, ChangeRule, ChangeSchedule, PutRule, PutSchedule, RevokeUser, Revoked};
-use crate::{Refusal, RunId, ScheduleStatus, User, UserState, Workflow};
+use crate::request::{AddUser, ChangeRule, ChangeSchedule, PutRule, PutSchedule, RevokeUser, Revoked, SetBudget};
+use crate::{BudgetStatus, Refusal, RunId, ScheduleStatus, User, UserState, Workflow};
 
 #[derive(Default)]
 pub(crate) struct Catalog {
@@ -33,6 +36,7 @@ pub(crate) struct Catalog {
     pub secrets: Secrets,
     pub schedules: Schedules,
     pub rules: Rules,
+    pub budgets: Budgets,
     pub features: Features,
 }
 
@@ -51,7 +55,7 @@ impl Catalog {
     /// Every stored workflow. Retention keeps the uploads that these name.
     pub fn workflows(&self) -> impl Iterator<Item = &Workflow> {
         // Every field is named, so that a new kind does not compile until it is decided whether it holds workflows.
-        let Catalog { schedules, rules, users: _, tokens: _, secrets: _, features: _ } = self;
+        let Catalog { schedules, rules, users: _, tokens: _, secrets: _, budgets: _, features: _ } = self;
         schedules.workflows().chain(rules.workflows())
     }
 
@@ -106,6 +110,17 @@ impl Catalog {
         self.features.enable(cx, fleet, &rule.workflow.required_features(), &user)?;
         self.rules.put(cx, rule, &rights);
         Ok(())
+    }
+
+    pub fn set_budget(
+        &mut self,
+        cx: &mut LeaderContext,
+        fleet: &Fleet,
+        request: SetBudget,
+    ) -> Result<BudgetStatus, Refusal> {
+        let entry = self.budgets.prepare(cx, fleet, request.budget)?;
+        self.features.enable(cx, fleet, &[BUDGETS.name.to_owned()], &request.user)?;
+        Ok(self.budgets.put(cx, fleet, entry, &request.user))
     }
 
     pub fn change_rule(&mut self, cx: &mut LeaderContext, request: ChangeRule) -> Result<(), Refusal> {

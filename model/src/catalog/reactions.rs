@@ -107,15 +107,7 @@ impl Rules {
     ) -> Result<Option<Submission>, Refusal> {
         let record = &self.registry.find(name)?.record;
         cx.meter.charge_json(event.data.len());
-        // A limited user's rule hears of every job on their hosts. A job's reason can quote another user's command,
-        // so it is left out.
-        let mut event = event.clone();
-        if event.job.is_some()
-            && users.rights(&record.author).is_none_or(|rights| rights.is_limited())
-            && let Some(job) = &mut Arc::make_mut(&mut event).job
-        {
-            job.reason.clear();
-        }
+        let event = as_heard_by(users, &record.author, event);
         let Some(workflow) = workflow_for(&record.rule, &event, &cx.meter)? else { return Ok(None) };
         let (user, origin) = (record.author.clone(), Origin::Rule(name.to_owned()));
         Ok(Some(Submission { workflow, user, origin, depth: event.depth + 1, ..Default::default() }))
@@ -292,6 +284,18 @@ impl Audience<'_> {
     pub fn may_hear(self, user: &str, event: &Event) -> bool {
         self.users.rights(user).is_none_or(|rights| rights.hears(event, |host| self.fleet.is_within(rights, host)))
     }
+}
+
+/// A limited user hears of every job on their hosts. A job's reason can quote another user's command, so it is left out.
+pub(crate) fn as_heard_by(users: &Users, user: &str, event: &Arc<Event>) -> Arc<Event> {
+    let mut event = event.clone();
+    if event.job.is_some()
+        && users.rights(user).is_none_or(|rights| rights.is_limited())
+        && let Some(job) = &mut Arc::make_mut(&mut event).job
+    {
+        job.reason.clear();
+    }
+    event
 }
 
 /// The workflow with the event frozen into it, unless the rule's `when` is false.

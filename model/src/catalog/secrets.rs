@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::json;
 
 use super::registry::{Registry, Resource};
-use crate::admission::{clipped, ensure};
+use crate::admission::{Location, clipped, ensure};
 use crate::context::{LeaderContext, cost};
 use crate::fleet::Fleet;
 use crate::limits::{MAX_ALL_SECRETS_BYTES, MAX_JOB_SECRETS_BYTES, MAX_SECRETS};
@@ -103,13 +103,14 @@ impl Secrets {
     pub fn check_run(&self, fleet: &Fleet, run: &RunRecord, rights: &Rights) -> Result<(), Refusal> {
         // Many steps and secrets may share one limit and one long list of hosts, so each such pair is checked once.
         let mut checked = BTreeSet::new();
-        for (index, step) in (0..).zip(run.workflow.all_steps()) {
+        for (index, Location { step, stage, .. }) in (0..).zip(run.workflow.locations()) {
             let own = run.step_hosts.get(&index);
             for entry in self.of_step(step, rights)? {
                 let limit = &entry.record.secret.hosts;
-                if !limit.is_empty() && checked.insert((limit, own.map(|_| index))) {
+                if !limit.is_empty() && !step.is_wait() && checked.insert((limit, stage, own.map(|_| index))) {
+                    let hosts = own.map_or_else(|| run.hosts_of(stage), |own| own.iter().collect());
                     // A retry may name a host that is gone, where nothing will start.
-                    let mut hosts = own.unwrap_or(&run.hosts).iter().filter(|name| fleet.get(name).is_some());
+                    let mut hosts = hosts.into_iter().filter(|name| fleet.get(name).is_some());
                     hosts.try_for_each(|host| entry.check_host(fleet, host))?;
                 }
             }

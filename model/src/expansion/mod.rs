@@ -1,7 +1,8 @@
 //! Which of a workflow's texts are templates, when each is expanded, and what it then sees.
 //!
 //! Texts that shape the run (targets, locks, loops) are expanded at submission, from `inputs` and `event`. The rest are
-//! expanded for each job, and see its `item`, `host`, `run` and `steps` too.
+//! expanded for each job, and see its `item`, `host`, `run`, `batch` and `steps` too. A stage's `when`, and its `hosts`
+//! if that reads `steps`, are expanded when the stage starts.
 
 mod scope;
 mod survey;
@@ -14,7 +15,7 @@ pub use scope::Scope;
 use serde_json::Value as Json;
 pub use survey::TEMPLATE_LIBRARY;
 
-use crate::admission::ensure;
+use crate::admission::{Location, ensure};
 use crate::limits::{MAX_ITEMS, MAX_RUN_BYTES};
 use crate::syntax::format_size;
 use crate::template::{self, CommandLine, Context, Exposure, Guard, Meter, Role, TemplateError};
@@ -63,7 +64,10 @@ impl Workflow {
             when if meter.check_condition(when, &KNOWN).is_err() => Ok(false),
             when => context.holds(when).map_err(|error| Refusal::invalid(format!("when: {error}"))),
         };
-        self.all_steps().enumerate().try_for_each(|(index, step)| {
+        self.locations().enumerate().try_for_each(|(index, Location { step, stage, .. })| {
+            if stage.is_some_and(|stage| !self.stages[stage].when.is_empty()) {
+                return Ok(());
+            }
             let rehearsed = is_certain(step)
                 .and_then(|certain| if certain { step.texts_only().map_texts(rehearse) } else { Ok(()) });
             rehearsed.map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))
@@ -88,9 +92,29 @@ impl Workflow {
             ("run_lock", &mut self.run_lock),
             ("batch", &mut self.batch),
             ("max_failures", &mut self.max_failures),
+            ("budget", &mut self.budget),
         ] {
             expand(key, text, false)?;
         }
+        let defaults = [&self.hosts, &self.batch, &self.max_failures, &self.budget];
+        let mut shaping = Vec::from_iter(defaults.into_iter().filter(|_| !self.stages.is_empty()));
+        for stage in &mut self.stages {
+            let hosts = (!stage.is_chosen_late()).then_some(("hosts", &mut stage.hosts, true));
+            let others = [
+                ("within", &mut stage.within, true),
+                ("batch", &mut stage.batch, false),
+                ("max_failures", &mut stage.max_failures, false),
+                ("budget", &mut stage.budget, false),
+            ];
+            for (key, text, is_target) in hosts.into_iter().chain(others) {
+                growth.add(expand(key, text, is_target)?)?;
+                shaping.push(text);
+            }
+        }
+        // A stage's text that still looked like a template would be taken for one, and an input would be expanded.
+        ensure(!shaping.iter().any(|text| template::is_template(text)), || {
+            "a value with `{{` or `{%` cannot be a stage's hosts, batch, max_failures or budget".into()
+        })?;
         self.name = crate::admission::clipped(&self.name, 200);
         for step in self.all_steps_mut() {
             growth.add(expand("hosts", &mut step.hosts, true)?)?;
@@ -149,6 +173,8 @@ pub(crate) enum Slot<'a> {
     Guarded(Guard<'a>),
     /// The `dest` of a sync with `delete`.
     Pruned,
+    /// The pattern of tags that a `wait` is for.
+    Tag,
     /// A setting for which empty text would mean the default, such as the agent's own user.
     Setting(&'static str),
 }
@@ -177,7 +203,7 @@ impl<'a> Slot<'a> {
             Slot::Guarded(guard) => Some(guard),
             Slot::Pruned | Slot::Setting("cwd") => Some(Guard::Path),
             Slot::Setting(key @ ("user" | "owner" | "group")) => Some(Guard::Account(key)),
-            Slot::Text | Slot::File | Slot::Setting(_) => None,
+            Slot::Text | Slot::File | Slot::Tag | Slot::Setting(_) => None,
         }
     }
 
@@ -186,6 +212,7 @@ impl<'a> Slot<'a> {
             Slot::Text | Slot::Guarded(_) => context.render(text).map_err(invalid),
             Slot::File => context.render_file(text).map_err(invalid),
             Slot::Pruned => context.render_pruned(text).map_err(invalid),
+            Slot::Tag => context.render_tag(text).map_err(invalid),
             Slot::Setting(key) => {
                 let filled = context.render(text).map_err(invalid)?;
                 ensure(text.is_empty() || !filled.trim().is_empty(), || format!("{key}: the template gives no text"))?;
@@ -229,6 +256,8 @@ impl Step {
             lost_after: _,
             items: _,
             continue_on_error: _,
+            ignore_errors: _,
+            until: _,
             requires: _,
         } = self;
         let plain = |text| (Slot::Text, text);
@@ -252,6 +281,8 @@ impl Step {
             }
             Action::Script(script) => script.args.iter_mut().map(plain).collect(),
             Action::Fetch(fetch) => vec![(Slot::Guarded(Guard::Path), &mut fetch.src)],
+            Action::Save(save) => vec![(Slot::Guarded(Guard::Path), &mut save.src)],
+            Action::Wait(wait) => vec![(Slot::Tag, &mut wait.event)],
             Action::Sync(sync) => {
                 let files = sync.sources.iter_mut().flat_map(|source| source.templates.values_mut());
                 let dest = (if sync.delete { Slot::Pruned } else { Slot::Guarded(Guard::Path) }, &mut sync.dest);
@@ -290,6 +321,17 @@ impl Step {
             visit(slot, text);
             Ok(text.to_owned())
         });
+    }
+
+    /// Its texts and conditions that may read the results of other steps.
+    pub(crate) fn texts_that_read_steps(&self) -> Vec<String> {
+        let mut texts = vec![self.when.clone()];
+        if let Action::Wait(wait) = &self.action {
+            texts.push(wait.when.clone());
+        }
+        self.visit_texts(|_, text| texts.extend(template::is_template(text).then(|| text.to_owned())));
+        texts.retain(|text| text.contains("steps"));
+        texts
     }
 
     /// A copy of what `map_texts` goes through.

@@ -1,21 +1,25 @@
 //! Checks what a workflow's templates refer to, without expanding any.
 
 use super::invalid;
-use crate::admission::{clipped, ensure};
-use crate::limits::MAX_STEPS;
+use crate::admission::{Location, clipped, ensure};
+use crate::limits::{MAX_STAGES, MAX_STEPS};
 use crate::template::{self, Meter, TemplateError};
-use crate::{Action, Refusal, Workflow};
+use crate::{Action, Phase, Refusal, Workflow};
 
 const HOST_FIELDS: [&str; 3] = ["name", "labels", "facts"];
 const RUN_FIELDS: [&str; 2] = ["id", "failed_hosts"];
-const STEP_FIELDS: [&str; 4] = ["state", "exit_code", "changed", "outputs"];
+const STEP_FIELDS: [&str; 5] = ["state", "exit_code", "changed", "outputs", "hosts"];
+const BATCH_FIELDS: [&str; 2] = ["number", "count"];
 
 /// Says what a text of one step may refer to. The SDK's file reader uses it to point at the line.
 #[derive(Clone, Copy)]
 pub struct Scope<'a> {
     pub workflow: &'a Workflow,
-    /// The index of the step among all steps, or None for a text that is expanded at submission.
+    /// The index of the step among all steps, or None for a text that is no step's.
     pub step: Option<usize>,
+    /// With no step, the index of the stage at whose start the text is expanded. None for one that is expanded at
+    /// submission.
+    pub stage: Option<usize>,
     /// Whether an event will start it.
     pub event: bool,
     /// Whether it is being read from its file, and so is not a stored one that must stay accepted.
@@ -44,6 +48,11 @@ impl Scope<'_> {
         })
     }
 
+    /// Checks the condition that a `wait` step puts to each event.
+    pub fn check_wait_when(self, text: &str) -> Result<(), Refusal> {
+        Scope { event: true, ..self }.check_condition(text)
+    }
+
     pub fn check_shell(text: &str) -> Result<(), Refusal> {
         template::stray_name(text).map_or(Ok(()), |name| {
             Err(Refusal::invalid(format!(
@@ -57,16 +66,59 @@ impl Scope<'_> {
         if self.is_new { self.meter.check_methods(text, is_expression).map_err(invalid) } else { Ok(()) }
     }
 
+    fn location(&self) -> Option<Location<'_>> {
+        self.workflow.locations().nth(self.step?)
+    }
+
     fn names(self) -> Vec<&'static str> {
-        let step = self.step.and_then(|index| self.workflow.all_steps().nth(index));
-        let looped = step.is_some_and(|step| !step.items.is_empty() || !step.items_from.is_empty());
+        let location = self.location();
+        let step = location.map(|location| location.step);
         let has = |name: &&str| match *name {
             "inputs" => true,
             "event" => self.event,
-            "item" => looped,
-            _ => step.is_some(),
+            "item" => step.is_some_and(|step| !step.items.is_empty() || !step.items_from.is_empty()),
+            "host" => step.is_some_and(|step| !step.is_wait()),
+            "batch" => location.is_some_and(|location| !matches!(location.phase, Phase::OnFailure | Phase::Always)),
+            _ => step.is_some() || self.stage.is_some(),
         };
         template::NAMES.into_iter().filter(has).collect()
+    }
+
+    /// The ids of the earlier steps. With each goes its stage, if the text may not read that one.
+    fn earlier_steps(&self) -> Vec<(&str, Option<usize>)> {
+        let stage = self.location().map_or(self.stage, |location| location.stage);
+        let visible = stage.map(|stage| self.workflow.visible_stages(stage));
+        let is_earlier = |(index, location): &(usize, Location)| match self.step {
+            Some(step) => *index < step,
+            None => location.stage < stage,
+        };
+        let is_hidden = |other: &usize| visible.as_ref().is_some_and(|visible| !visible[*other]);
+        let earlier = self.workflow.locations().enumerate().take_while(is_earlier);
+        let earlier = Vec::from_iter(earlier.map(|(_, other)| (other.step.id.as_str(), other.stage.filter(is_hidden))));
+        self.meter.charge(earlier.len() as u64 / 8 + 4 * stage.unwrap_or(0) as u64);
+        earlier.into_iter().filter(|(id, _)| !id.is_empty()).collect()
+    }
+
+    fn check_step_id(self, id: &str) -> Result<(), Refusal> {
+        let earlier = self.earlier_steps();
+        match earlier.iter().find(|(known, _)| *known == id) {
+            Some((_, None)) => return Ok(()),
+            Some((_, Some(stage))) => {
+                let stage = self.workflow.stages[*stage].label(*stage);
+                return Err(Refusal::invalid(format!(
+                    "step `{id}` is in stage `{stage}`, which this stage does not need; add it to `needs`"
+                )));
+            }
+            None => {}
+        }
+        // A step that has no id is `step-N`.
+        let is_longer = |(known, _): &(&str, _)| known.strip_prefix(id).is_some_and(|rest| rest.starts_with('-'));
+        ensure(id != "step" && !earlier.iter().any(is_longer), || {
+            format!(
+                "`{id}` is undefined in steps; `-` subtracts here, so write steps['{id}-…'], or give the step an `id` with `_`"
+            )
+        })?;
+        one_of("steps", id, &Vec::from_iter(earlier.iter().filter(|(_, hidden)| hidden.is_none()).map(|(id, _)| *id)))
     }
 
     fn check_paths(self, paths: Result<Vec<String>, TemplateError>) -> Result<(), Refusal> {
@@ -74,16 +126,6 @@ impl Scope<'_> {
         let mut found = String::new();
         for path in paths.map_err(invalid)? {
             self.meter.check_allowance().map_err(invalid)?;
-            let earlier = || {
-                self.meter.charge(self.step.unwrap_or(0) as u64 / 8);
-                let ids = self.workflow.all_steps().take(self.step.unwrap_or(0)).map(|step| step.id.as_str());
-                ids.filter(|id| !id.is_empty()).collect::<Vec<_>>()
-            };
-            // A step that has no id is `step-N`.
-            let is_cut = |id: &str| {
-                let longer = |known: &&str| known.strip_prefix(id).is_some_and(|rest| rest.starts_with('-'));
-                !earlier().contains(&id) && (id == "step" || earlier().iter().any(longer))
-            };
             match path.split('.').collect::<Vec<_>>()[..] {
                 ["inputs", name, ..] if !self.workflow.inputs.contains_key(name) => {
                     one_of("inputs", name, &Vec::from_iter(self.workflow.inputs.keys().map(String::as_str)))?
@@ -91,14 +133,10 @@ impl Scope<'_> {
                 ["host", field, ..] => one_of("host", field, &HOST_FIELDS)?,
                 ["run", field, ..] => one_of("run", field, &RUN_FIELDS)?,
                 ["steps", id, field, ..] if id == found => one_of("a step", field, &STEP_FIELDS)?,
-                ["steps", id, ..] if is_cut(id) => {
-                    return Err(Refusal::invalid(format!(
-                        "`{id}` is undefined in steps; `-` subtracts here, so write steps['{id}-…'], or give the step an `id` with `_`"
-                    )));
-                }
-                ["steps", id] => one_of("steps", id, &earlier())?,
+                ["batch", field, ..] => one_of("batch", field, &BATCH_FIELDS)?,
+                ["steps", id] => self.check_step_id(id)?,
                 ["steps", id, field, ..] => {
-                    one_of("steps", id, &earlier()).and_then(|()| one_of("a step", field, &STEP_FIELDS))?;
+                    self.check_step_id(id).and_then(|()| one_of("a step", field, &STEP_FIELDS))?;
                     found = id.to_owned();
                 }
                 _ => {}
@@ -121,11 +159,28 @@ impl Workflow {
 
     pub(crate) fn check_templates(&self, event: bool, meter: &Meter) -> Result<(), Refusal> {
         meter.charge(self.all_steps().count() as u64);
-        let early = Scope { workflow: self, step: None, event, is_new: false, meter };
-        [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures]
+        let early = Scope { workflow: self, step: None, stage: None, event, is_new: false, meter };
+        [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures, &self.budget]
             .into_iter()
             .try_for_each(|text| early.check_text(text))?;
-        self.all_steps().enumerate().try_for_each(|(index, step)| {
+        ensure(self.stages.len() <= MAX_STAGES, || format!("a workflow may have {MAX_STAGES} stages"))?;
+        for (index, stage) in self.stages.iter().enumerate() {
+            let at_start = Scope { stage: Some(index), ..early };
+            let check = || {
+                self.check_stage(index)?;
+                if stage.is_chosen_late() { at_start } else { early }.check_text(&stage.hosts)?;
+                let texts = [&stage.within, &stage.batch, &stage.max_failures, &stage.budget];
+                texts.into_iter().try_for_each(|text| early.check_text(text))?;
+                if stage.when.is_empty() { Ok(()) } else { at_start.check_condition(&stage.when) }
+            };
+            let label = clipped(&stage.label(index), 128);
+            check().map_err(|refusal| Refusal::invalid(format!("stage {label}: {refusal}")))?;
+        }
+        self.locations().enumerate().try_for_each(|(index, Location { step, stage, .. })| {
+            // The first job of a stage with `any` chooses its host.
+            let chooses_host = stage.map(|stage| &self.stages[stage]).filter(|stage| stage.any).is_some_and(|stage| {
+                stage.steps.iter().find(|step| step.uses_stage_hosts()).is_some_and(|first| std::ptr::eq(first, step))
+            });
             let late = Scope { step: Some(index), ..early };
             let check = || {
                 let locks = step.locks.iter().map(|lock| &lock.name);
@@ -134,7 +189,12 @@ impl Workflow {
                     early.check_condition(&step.items_from)?;
                 }
                 if !step.when.is_empty() {
-                    late.check_when(&step.when, step.any)?;
+                    late.check_when(&step.when, step.any || chooses_host)?;
+                }
+                if let Action::Wait(wait) = &step.action {
+                    late.check_text(&wait.event)?;
+                    // A wait starts no process, so any settings for one are never expanded.
+                    return if wait.when.is_empty() { Ok(()) } else { late.check_wait_when(&wait.when) };
                 }
                 if let Action::Shell(text) = &step.action {
                     Scope::check_shell(text)?;

@@ -2,7 +2,7 @@
 
 use crate::limits::MAX_WARNINGS;
 use crate::template::{Context, Meter};
-use crate::{Rule, Workflow};
+use crate::{Action, Rule, Workflow};
 
 /// The [feature](crate::features) of the filters, tests and methods that the first release lacks. A leader of that
 /// release would accept some of them, and then fail each job that reached one.
@@ -44,14 +44,24 @@ impl Workflow {
 
     /// Visits each text that is a template if it has tags, and each expression, which is told by `true`.
     pub(super) fn visit_templates(&self, mut visit: impl FnMut(&str, bool)) {
-        for text in [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures] {
+        for text in [&self.name, &self.hosts, &self.run_lock, &self.batch, &self.max_failures, &self.budget] {
             visit(text, false);
+        }
+        for stage in &self.stages {
+            for text in [&stage.hosts, &stage.within, &stage.batch, &stage.max_failures, &stage.budget] {
+                visit(text, false);
+            }
+            if !stage.when.is_empty() {
+                visit(&stage.when, true);
+            }
         }
         for step in self.all_steps() {
             let locks = step.locks.iter().map(|lock| &lock.name);
             locks.chain([&step.hosts, &step.delegate]).for_each(|text| visit(text, false));
+            let of_wait = if let Action::Wait(wait) = &step.action { Some(&wait.when) } else { None };
             [&step.items_from, &step.when]
                 .into_iter()
+                .chain(of_wait)
                 .filter(|text| !text.is_empty())
                 .for_each(|text| visit(text, true));
             step.visit_texts(|_, text| visit(text, false));

@@ -28,6 +28,7 @@ impl Fleet {
             ..Default::default()
         };
         self.hosts.insert(name.clone(), HostEntry::new(record));
+        self.changed.push(name.clone());
         self.save(cx, name);
         cx.event(Event::new(EventKind::HostEnrolled, name, format!("host/{name}")).data(data));
         self.arm_removal(cx, name);
@@ -52,6 +53,7 @@ impl Fleet {
         let Some(host) = self.hosts.get_mut(&name).filter(|host| host.record != record) else { return false };
         let data = json!({"labels": record.labels, "draining": record.draining, "revoked": record.revoked});
         host.record = record;
+        self.changed.push(name.clone());
         self.save(cx, &name);
         cx.event(Event::new(EventKind::HostChanged, &name, source).data(data));
         true
@@ -62,6 +64,7 @@ impl Fleet {
         if self.hosts.remove(name).is_none() {
             return false;
         }
+        self.changed.push(name.clone());
         cx.timers.clear(Timer::EphemeralHost(name.clone()));
         cx.delete(Key::Host(name.clone()));
         cx.event(Event::new(EventKind::HostRemoved, name, source).data(json!({"host": name})));

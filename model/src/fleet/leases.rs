@@ -125,6 +125,7 @@ impl Fleet {
         self.arm_removal(cx, name);
         self.save(cx, name);
         if has_returned {
+            self.changed.push(name.clone());
             cx.event(Event::new(EventKind::HostOnline, name, "system").data(json!({"host": name})));
         }
         self.welcome(cx, name);
@@ -194,6 +195,7 @@ impl Fleet {
         host.record.since = cx.now().wall;
         host.record.rival = None;
         host.record.lingering.clear();
+        self.changed.push(name.clone());
         cx.timers.clear(Timer::HostOffline(name.clone()));
         self.save(cx, name);
         cx.event(Event::new(EventKind::HostOffline, name, "system").data(json!({"host": name, "reason": reason})));

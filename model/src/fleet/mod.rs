@@ -29,11 +29,19 @@ pub(crate) struct Fleet {
     /// When this leader last took over or recovered from a stall. Hosts could not attach before then, so each gets a
     /// full lease from here before it is declared offline.
     available_since: Moment,
+    /// What [`Fleet::next_changed`] has yet to return.
+    changed: Vec<HostName>,
 }
 
 impl Fleet {
     pub fn new(available_since: Moment) -> Fleet {
-        Fleet { hosts: BTreeMap::new(), controllers: BTreeMap::new(), relinks: BTreeMap::new(), available_since }
+        let (hosts, controllers, relinks, changed) = Default::default();
+        Fleet { hosts, controllers, relinks, available_since, changed }
+    }
+
+    /// A host that has come, gone or been relabelled since it was last returned.
+    pub fn next_changed(&mut self) -> Option<HostName> {
+        self.changed.pop()
     }
 
     pub fn available_since(&self) -> Moment {

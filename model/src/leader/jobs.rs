@@ -4,19 +4,19 @@ use serde_json::json;
 
 use super::start_order::{host_in_scope, start_order};
 use crate::catalog::Catalog;
-use crate::context::LeaderContext;
+use crate::context::{Blame, Culprit, LeaderContext};
 use crate::fleet::Fleet;
 use crate::job::{JobChange, JobInfo, Jobs, QueuedJob};
 use crate::limits::MAX_RECORDED_DENIALS;
 use crate::link::Start;
-use crate::records::JobRecord;
+use crate::records::{JobRecord, LateResult, RunPart};
 use crate::run::{Effect, Execution, RunInput, Runs};
 use crate::scheduler::JobOwner;
-use crate::{Attempt, Claimant, Event, EventKind, HostName, JobKey, Refusal, RunId};
+use crate::{Attempt, AttemptId, Claimant, Event, EventKind, HostName, JobKey, Refusal, RunId};
 
 pub(super) struct RunJobs<'a> {
     pub runs: &'a mut Runs,
-    pub catalog: &'a Catalog,
+    pub catalog: &'a mut Catalog,
 }
 
 impl RunJobs<'_> {
@@ -64,6 +64,19 @@ impl JobOwner for RunJobs<'_> {
         cx.event(Event { depth: record.depth, ..event });
     }
 
+    fn attempts_to_undo(&self, cx: &LeaderContext, run: RunId, key: JobKey) -> Vec<AttemptId> {
+        self.execution(run).attempts_to_undo(key, &cx.meter)
+    }
+
+    /// Any number of runs may have kept the attempt, so each stores the result in a transition of its own.
+    fn late_result(&mut self, cx: &mut LeaderContext, fleet: &Fleet, late: &LateResult) {
+        for run in self.runs.awaiting_result(late.attempt) {
+            let input = RunInput::Learned(Box::new(RunPart::Late(late.clone())));
+            cx.on_behalf_of(Culprit::Run(run), |cx| self.runs.handle(cx, fleet, self.catalog, run, input));
+            cx.seal();
+        }
+    }
+
     fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal> {
         let execution = self.execution(run);
         execution.is_wanted(key, host_in_scope(fleet, execution, key, None), &cx.meter)
@@ -80,7 +93,8 @@ impl JobOwner for RunJobs<'_> {
         record: JobRecord,
         change: JobChange,
     ) -> Option<QueuedJob> {
-        let mut effects = self.runs.handle(cx, fleet, record.job.run, RunInput::JobChanged(Box::new(record), change));
+        let mut effects =
+            self.runs.handle(cx, fleet, self.catalog, record.job.run, RunInput::JobChanged(Box::new(record), change));
         match (effects.pop(), effects.is_empty()) {
             (None, _) => None,
             (Some(Effect::Enqueue(next)), true) => Some(next),

@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::View;
-use crate::run::Gate;
 use crate::scheduler::HostWaits;
 use crate::{HostName, HostState, JobKey, RunId, WaitKind};
 
@@ -92,13 +91,7 @@ impl View<'_> {
                 return ScanCursor::RunsFrom(execution.record().id);
             }
             *budget -= 1;
-            let kind = match run.gate() {
-                None => continue,
-                Some(Gate::After(_)) => WaitKind::Run,
-                Some(Gate::Delay(_)) => WaitKind::Delay,
-                Some(Gate::Window(_)) => WaitKind::Window,
-                Some(Gate::RunLock) => WaitKind::RunLock,
-            };
+            let Some(kind) = run.gate().map(|(_, gate)| gate.kind()) else { continue };
             let since = execution.progress().cleared.unwrap_or(execution.record().submitted);
             scan.runs.entry(kind).or_default().add(1, self.cx.now().steady.since(since));
         }

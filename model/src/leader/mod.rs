@@ -21,27 +21,27 @@ use self::jobs::RunJobs;
 pub use self::metrics::{MetricsScan, Tally};
 pub use self::view::View;
 pub use crate::catalog::FOUNDER;
-use crate::catalog::{Audience, Catalog};
+use crate::catalog::{Audience, Catalog, Claim, HostOutcome};
 use crate::contain::catch;
 use crate::context::{Blame, Flow, LeaderContext, Task, Timer};
 pub use crate::context::{Config, Culprit, Fault, FinishedSpan, Sample, Tracer, Transition, cost};
+use crate::features::STAGES;
 use crate::fleet::Fleet;
 pub use crate::fleet::Member;
 use crate::idempotency::IdempotencyIndex;
 use crate::job::{JobKind, JobOptions, Jobs};
 use crate::limits::{DEFAULT_GRACE, MARGIN, MAX_TASK_COST};
 use crate::link::{HostEvent, HostMessage, Report};
-use crate::records::{
-    GENERATION_SHIFT, Head, JobRecord, Key, Progress, Quarantine, Record, RunRecord, Stop, StopKind, Write,
-};
+use crate::records::{GENERATION_SHIFT, Head, Key, Quarantine, Record, RunPart, Stop, StopKind, Write};
 use crate::request::{
-    Call, Cancel, Emission, Emitted, Origin, PutRule, PutSchedule, Reply, Request, RevokeUser, Revoked, Screened,
-    StoredRule, Submission, Submitted,
+    Call, Cancel, Emission, Emitted, Origin, Pause, PutRule, PutSchedule, Reply, Request, RevokeUser, Revoked,
+    Screened, StoredRule, Submission, Submitted,
 };
-use crate::run::{Effect, RunInput, Runs, write_off_job, write_off_run};
+use crate::run::{Effect, RunInput, Runs, StoredRun, hosts_left_half_done, write_off_job, write_off_run};
 use crate::scheduler::{Dispatcher, Scheduler};
 use crate::{
-    ControllerId, Ending, Epoch, Event, EventKind, HostName, Moment, Now, Refusal, RunId, ScheduleStatus, Term,
+    Action, Artifact, ControllerId, Ending, Epoch, Event, EventKind, HostName, Moment, Now, Refusal, RunId,
+    ScheduleStatus, Step, Term,
 };
 
 /// The live state of the cluster. It does no I/O and reads no clock, so the same calls always give the same results.
@@ -290,6 +290,11 @@ impl Leader {
             Request::Submission(submission) => self.submit(*submission).map(Reply::Submission),
             Request::SubmitUnlessArchived(request) => self.screen(request.0).map(Reply::SubmitUnlessArchived),
             Request::Cancel(cancel) => Ok(Reply::Cancel(self.cancel(*cancel))),
+            Request::Pause(pause) => self.pause(*pause).map(Reply::Pause),
+            Request::RecordArtifact(request) => self.record_artifact(request.0).map(Reply::RecordArtifact),
+            Request::SetBudget(request) => catalog.set_budget(cx, fleet, *request).map(Reply::SetBudget),
+            Request::RemoveBudget(request) => catalog.budgets.remove(cx, *request).map(Reply::RemoveBudget),
+            Request::ReleaseHost(request) => catalog.budgets.release(cx, fleet, *request).map(Reply::ReleaseHost),
             Request::Emission(emission) => self.emit(&emission).map(Reply::Emission),
             Request::ChangeHosts(request) => hosts::change(&mut self.dispatcher(), &request).map(Reply::ChangeHosts),
             Request::CreateToken(request) => catalog.tokens.create(cx, *request).map(Reply::CreateToken),
@@ -320,7 +325,9 @@ impl Leader {
                 Ok(Reply::Audit(()))
             }
             Request::DeliverEvents(request) => {
-                catalog.rules.deliver(cx, Audience { fleet, users: &catalog.users }, request.after, &request.events);
+                let audience = Audience { fleet, users: &catalog.users };
+                catalog.rules.deliver(cx, audience, request.after, &request.events);
+                runs.listeners.deliver(cx, audience, request.after, &request.events);
                 Ok(Reply::DeliverEvents(()))
             }
             Request::SaveRuleCursors(_) => Ok(Reply::SaveRuleCursors(catalog.rules.save_cursors(cx))),
@@ -356,7 +363,7 @@ impl Leader {
         let (after, trace) = (submission.after, submission.trace.clone());
         let (record, plan) = self.view().compiler().compile(submission)?;
         self.runs.check_room()?;
-        self.catalog.features.enable(&mut self.cx, &self.fleet, &record.workflow.required_features(), &record.user)?;
+        self.catalog.features.enable(&mut self.cx, &self.fleet, &record.required_features(), &record.user)?;
         let run = self.runs.create(&mut self.cx, (record, plan), after, trace);
         self.idempotency.remember_request(request, run);
         if let Some(key) = key {
@@ -389,6 +396,29 @@ impl Leader {
             }
         }
         live
+    }
+
+    fn pause(&mut self, Pause { run, paused, user }: Pause) -> Result<(), Refusal> {
+        if self.runs.get(run).is_none() {
+            return Err(Refusal::conflict(format!("run {run} has ended")));
+        }
+        if paused {
+            self.catalog.features.enable(&mut self.cx, &self.fleet, &[STAGES.name.to_owned()], &user)?;
+        }
+        self.on_behalf_of(Culprit::Run(run), |leader| leader.tell_run(run, RunInput::Pause { user, paused }));
+        Ok(())
+    }
+
+    fn record_artifact(&mut self, artifact: Artifact) -> Result<(), Refusal> {
+        let id = artifact.attempt;
+        let is_running = self.fleet.get(&artifact.host).is_some_and(|host| host.running().contains(&id));
+        let step = self.runs.get(id.run).filter(|_| is_running).map(|run| run.execution().definition(id.job.step));
+        let Some(Step { action: Action::Save(save), .. }) = step else {
+            return Err(Refusal::conflict(format!("attempt {id} is not saving an artifact on host {}", artifact.host)));
+        };
+        let part = Box::new(RunPart::Artifact(Artifact { name: save.name.clone(), ..artifact }));
+        self.on_behalf_of(Culprit::Run(id.run), |leader| leader.tell_run(id.run, RunInput::Learned(part)));
+        Ok(())
     }
 
     fn emit(&mut self, emission: &Emission) -> Result<Emitted, Refusal> {
@@ -434,7 +464,7 @@ impl Leader {
 
     /// Gives a run an input, and carries out its effects.
     fn tell_run(&mut self, id: RunId, input: RunInput) {
-        for effect in self.runs.handle(&mut self.cx, &self.fleet, id, input) {
+        for effect in self.runs.handle(&mut self.cx, &self.fleet, &mut self.catalog, id, input) {
             match effect {
                 Effect::Enqueue(job) => self.scheduler.enqueue(job),
                 Effect::Adopt(attempt) => self.dispatcher().adopt(&attempt),
@@ -483,7 +513,7 @@ impl Leader {
     }
 
     fn dispatcher(&mut self) -> Dispatcher<'_, RunJobs<'_>> {
-        let jobs = RunJobs { runs: &mut self.runs, catalog: &self.catalog };
+        let jobs = RunJobs { runs: &mut self.runs, catalog: &mut self.catalog };
         self.scheduler.dispatcher(&mut self.cx, &mut self.fleet, jobs)
     }
 
@@ -500,6 +530,10 @@ impl Leader {
             self.queue_woken_jobs();
             if let Some(timer) = self.cx.timers.pop_due(now) {
                 self.fire(timer);
+                spent += self.end_task();
+            } else if let Some(host) = self.fleet.next_changed() {
+                // This comes before every run's turn, so that no batch goes by an outdated count of offline hosts.
+                self.catalog.budgets.host_changed(&mut self.cx, &self.fleet, &host);
                 spent += self.end_task();
             } else if self.fleet.is_relinking() {
                 hosts::relink_next(&mut self.dispatcher());
@@ -569,7 +603,13 @@ impl Leader {
     }
 
     fn do_task_of_run(&mut self, id: RunId, task: Task) {
-        if self.view().is_frozen(id) {
+        // In safe mode, a run that has been stopped may end its jobs, but not start those of a rollback.
+        let job = match task {
+            Task::Place(key) | Task::End(key) => self.runs.job(id, key.job),
+            Task::Resend(attempt) => self.runs.job(id, attempt.job),
+            Task::Advance | Task::Tick | Task::React => None,
+        };
+        if self.view().is_frozen(id) || (self.cx.config.safe_mode && job.is_some_and(|job| job.abort.is_none())) {
             return;
         }
         match task {
@@ -644,7 +684,7 @@ impl Leader {
 
     fn load_records(&mut self, records: Vec<Record>) {
         let Leader { cx, fleet, catalog, scheduler, idempotency, .. } = self;
-        let mut runs: Vec<(RunRecord, Progress, Vec<JobRecord>)> = Vec::new();
+        let (mut runs, mut failed_hosts) = (Vec::new(), Vec::new());
         let (mut schedules, mut schedule_cursors) = (Vec::new(), BTreeMap::new());
         let (mut rules, mut rule_cursors) = (Vec::new(), BTreeMap::new());
         for record in records {
@@ -662,21 +702,16 @@ impl Leader {
                 Record::Cursor(cursor) => _ = schedule_cursors.insert(cursor.name.clone(), cursor),
                 Record::Rule(rule) => rules.push(*rule),
                 Record::RuleCursor(cursor) => _ = rule_cursors.insert(cursor.name.clone(), cursor),
-                Record::Run(run) => runs.push((*run, Progress::default(), Vec::new())),
-                Record::Progress(id, stored) => {
-                    if let Some((_, progress, _)) = runs.last_mut().filter(|(run, ..)| run.id == id) {
-                        *progress = *stored;
-                    }
-                }
-                Record::Job(job) => {
-                    if let Some((.., jobs)) = runs.last_mut().filter(|(run, ..)| run.id == job.job.run) {
-                        jobs.push(*job);
-                    }
+                Record::Budget(budget) => catalog.budgets.load(budget),
+                Record::FailedHost(failed) => failed_hosts.push(failed),
+                Record::Run(_) | Record::Progress(..) | Record::RunPart(..) | Record::Job(_) => {
+                    StoredRun::collect(&mut runs, record);
                 }
                 // Controllers read these from the store when they are asked for.
                 Record::Event(_) | Record::Late(_) | Record::LastRun(_) => {}
             }
         }
+        failed_hosts.into_iter().for_each(|failed| catalog.budgets.load_failed(failed));
         for record in schedules {
             let name = record.schedule.name.clone();
             let cursor = schedule_cursors.remove(&name).unwrap_or_default();
@@ -688,34 +723,38 @@ impl Leader {
             cx.on_behalf_of(Culprit::Rule(name), |cx| catalog.rules.load(cx, record, cursor));
         }
         // Runs come last, since their attempts take slots on hosts.
-        for (record, progress, jobs) in runs {
-            self.on_behalf_of(Culprit::Run(record.id), |leader| leader.load_run(record, progress, jobs));
+        for run in runs {
+            self.on_behalf_of(Culprit::Run(run.record.id), |leader| leader.load_run(run));
         }
     }
 
-    fn load_run(&mut self, record: RunRecord, mut progress: Progress, mut jobs: Vec<JobRecord>) {
-        let Leader { cx, fleet, scheduler, .. } = self;
-        if progress.quarantine == Quarantine::WrittenOff && progress.finished.is_none() {
-            for job in jobs.iter_mut().filter(|job| !job.job.state.is_final()) {
-                if let Some(attempt) = write_off_job(cx, job, &progress) {
-                    let step = record.workflow.all_steps().nth(job.job.key.step as usize).cloned().unwrap_or_default();
-                    scheduler.adopt_written_off(
-                        cx,
-                        fleet,
-                        &attempt,
-                        &job.instance,
-                        &JobOptions::new(&step, &record.workflow),
-                    );
-                }
-                cx.seal();
+    fn load_run(&mut self, mut run: StoredRun) {
+        if run.progress.quarantine == Quarantine::WrittenOff && run.progress.finished.is_none() {
+            self.write_off(&mut run);
+        }
+        let id = run.record.id;
+        self.idempotency.remember_request(run.record.request, id);
+        self.runs.load(run);
+        self.tell_run(id, RunInput::Resume);
+    }
+
+    fn write_off(&mut self, StoredRun { record, progress, jobs, parts: _ }: &mut StoredRun) {
+        let Leader { cx, fleet, scheduler, catalog, .. } = self;
+        for job in jobs.iter_mut().filter(|job| !job.job.state.is_final()) {
+            if let Some(attempt) = write_off_job(cx, job, progress) {
+                let step = record.workflow.all_steps().nth(job.job.key.step as usize).cloned().unwrap_or_default();
+                let options = JobOptions::new(&step, job.job.phase, &record.workflow);
+                scheduler.adopt_written_off(cx, fleet, &attempt, &job.instance, &options);
             }
-            write_off_run(cx, &record, &mut progress, &jobs);
             cx.seal();
         }
-        let id = record.id;
-        self.idempotency.remember_request(record.request, id);
-        self.runs.load(record, progress, jobs);
-        self.tell_run(id, RunInput::Resume);
+        for (budget, host) in hosts_left_half_done(record, progress, jobs) {
+            let claim = Claim { budget, run: record.id, stage: 0 };
+            catalog.budgets.settle(cx, fleet, claim, std::iter::once((host, HostOutcome::Failed)));
+            catalog.budgets.forget_if_idle(budget);
+        }
+        write_off_run(cx, record, progress, jobs);
+        cx.seal();
     }
 
     /// What a restore does. Whatever happened after the backup is unknown, and may have been the rest of any run.

@@ -1,14 +1,18 @@
 //! Says what a workflow or a rule would do, without doing it.
 
+use std::collections::BTreeSet;
+
 use super::View;
 use super::start_order::host_in_scope;
+use crate::admission::clipped;
 use crate::catalog::workflow_for;
 use crate::fleet::Connection;
 use crate::limits::MAX_TEMPLATE_WORK;
 use crate::request::{Emission, Submission};
 use crate::run::Execution;
 use crate::{
-    Event, EventKind, HostName, JobKey, Plan, PlannedStep, Reaction, Refusal, Rule, Step, UserState, Workflow,
+    Event, EventKind, HostName, HostState, JobKey, Plan, PlannedStage, PlannedStep, Reaction, Refusal, Rule, Stage,
+    Step, UserState, Workflow,
 };
 
 impl View<'_> {
@@ -20,20 +24,51 @@ impl View<'_> {
         let record = execution.record();
         // Each of 2,000 steps may cost as much as a job, so past a limit the rest are shown as they are written.
         let limit = self.cx.meter.total() + MAX_TEMPLATE_WORK;
-        let planned = |(index, step): (u32, &Step)| PlannedStep {
+        let (plan, workflow) = (execution.plan(), &record.workflow);
+        let planned = |((index, step), jobs): ((u32, &Step), usize)| PlannedStep {
             id: step.id.clone(),
             command: self.expand_if_uniform(&execution, index, limit).as_ref().unwrap_or(step).action.summary(),
             guarded: step.is_guarded(),
             any: step.any,
             hosts: record.step_hosts.get(&index).cloned().unwrap_or_default(),
+            stage: plan.step(index).stage.map_or("", |stage| execution.stage_id(stage)).to_owned(),
+            phase: plan.step(index).phase,
+            jobs: jobs as u32,
+            per_batch: plan.step(index).stage.is_some() && !plan.step(index).placement.is_per_host(),
+        };
+        let sizes = |stage: u32| match plan.stage(stage) {
+            stage if stage.is_hostless => Vec::new(),
+            stage => stage.planned_batches().iter().map(|batch| batch.len() as u32).collect(),
+        };
+        let planned_stage = |(index, stage): (u32, &Stage)| PlannedStage {
+            id: stage.id.clone(),
+            needs: plan.needs(index).into_iter().map(|needed| execution.stage_id(needed).to_owned()).collect(),
+            hosts: record.hosts_of(Some(index as usize)).into_iter().cloned().collect(),
+            any: plan.stage(index).any,
+            chosen_by: if plan.stage(index).is_chosen_late { clipped(&stage.hosts, 200) } else { String::new() },
+            batches: sizes(index),
+            when: clipped(&stage.when, 200),
+            budget: stage.budget.clone(),
+        };
+        let all = BTreeSet::from_iter(record.hosts.iter().chain(record.step_hosts.values().flatten()));
+        let in_state = |state| {
+            let is_in_state = |name: &&&HostName| self.fleet.get(name).is_some_and(|host| host.state() == state);
+            all.iter().filter(is_in_state).map(|name| (*name).clone()).collect()
         };
         let is_offline =
             |name: &&HostName| self.fleet.get(name).is_some_and(|host| host.connection() == Connection::Offline);
         Ok(Plan {
             offline: record.hosts.iter().filter(is_offline).cloned().collect(),
+            draining: in_state(HostState::Draining),
+            left_out: record.left_out.clone(),
             hosts: record.hosts.clone(),
-            batches: execution.plan().batches().iter().map(|batch| batch.len() as u32).collect(),
-            steps: (0..).zip(record.workflow.all_steps()).map(planned).collect(),
+            batches: if workflow.stages.is_empty() { sizes(0) } else { Vec::new() },
+            steps: (0..)
+                .zip(workflow.all_steps())
+                .zip(plan.job_counts(record.hosts.len(), false))
+                .map(planned)
+                .collect(),
+            stages: (0..).zip(&workflow.stages).map(planned_stage).collect(),
         })
     }
 

@@ -20,7 +20,8 @@ pub(super) fn start_order(
     let (key, host) = (attempt.id.job, &attempt.host);
     let options = &execution.plan().step(key.step).options;
     fleet.check_host_features(host, &options.requires)?;
-    let step = execution.expand(key, host_in_scope(fleet, execution, key, Some(host)), &cx.meter)?;
+    let mut step = execution.expand(key, host_in_scope(fleet, execution, key, Some(host)), &cx.meter)?;
+    execution.attach_artifact(&mut step)?;
     // A run goes on when its user's TTL runs out, but not when they are revoked.
     catalog.users.check_not_revoked(execution.record())?;
     let rights = catalog.users.operator(&execution.record().user, UserState::Expired)?;
@@ -42,11 +43,11 @@ pub(super) fn start_order(
         cwd,
         user,
         stdin,
-        timeout,
         requires,
         // These go to the host from above or from `options`, with their values or defaults filled in.
         secrets: _,
         max_output: _,
+        timeout: _,
         grace: _,
         lost_after: _,
         // These are the leader's concern alone.
@@ -63,6 +64,8 @@ pub(super) fn start_order(
         items_from: _,
         when: _,
         continue_on_error: _,
+        ignore_errors: _,
+        until: _,
     } = step;
     let (argv, task) = match action {
         Action::Exec(argv) => (argv, None),
@@ -70,6 +73,8 @@ pub(super) fn start_order(
         Action::Script(script) => (script.args, Some(Task::Script(script.content))),
         Action::Sync(sync) => (Vec::new(), Some(Task::Sync(sync))),
         Action::Fetch(fetch) => (Vec::new(), Some(Task::Fetch(fetch))),
+        Action::Save(save) => (Vec::new(), Some(Task::Save(save))),
+        Action::Wait(_) => return Err(Refusal::invalid("a `wait` runs on no host")),
         Action::Reboot(argv) => (argv, Some(Task::Reboot)),
         Action::Ssh(login) => (Vec::new(), Some(Task::Ssh(login))),
     };
@@ -90,7 +95,7 @@ pub(super) fn start_order(
         cwd,
         user,
         stdin,
-        timeout,
+        timeout: options.timeout,
         grace: options.grace,
         max_output,
         // A reboot outlasts any lease, so its host must not end it for that. Its locks are safe all the same, because

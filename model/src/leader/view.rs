@@ -1,6 +1,6 @@
 //! Answers questions about what the leader holds.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::catalog::{Activity, Audience, Catalog};
@@ -14,8 +14,8 @@ use crate::rights::Rights;
 use crate::run::{Backlog, RunMachine, Runs};
 use crate::scheduler::{Explainer, Scheduler};
 use crate::{
-    Event, Host, HostName, Job, JobKey, JobState, LockStatus, Refusal, RuleStatus, Run, RunFilter, RunId,
-    ScheduleStatus, Token, Upload, User, Workflow,
+    Artifact, BudgetStatus, Event, Host, HostName, Job, JobKey, JobState, LockStatus, Refusal, RuleStatus, Run,
+    RunFilter, RunId, ScheduleStatus, Token, Upload, User, Workflow,
 };
 
 /// The leader's state, to read. Nothing that is reached through it can write, send or set a timer.
@@ -48,9 +48,11 @@ impl<'a> View<'a> {
     /// A [page](crate::run::Execution::page) of a live run's jobs, from `from` on. None if the run is not live.
     pub fn jobs(self, id: RunId, from: JobKey, limit: usize) -> Option<Vec<Job>> {
         let run = self.runs.get(id)?;
-        let (mut jobs, later) = (run.execution().page(from, limit), self.wait_of_later_jobs(run));
+        let (mut jobs, later) = (run.execution().page(from, limit), &mut BTreeMap::new());
         for job in jobs.iter_mut().filter(|job| job.state == JobState::Pending) {
-            job.waiting_for = Some(self.explainer().wait_of_job(id, job.key).unwrap_or_else(|| later.clone()));
+            let track = run.execution().plan().step(job.key.step).stage;
+            let of_stage = || later.entry(track).or_insert_with(|| self.wait_of_later_jobs(run, track)).clone();
+            job.waiting_for = Some(self.explainer().wait_of_job(id, job.key).unwrap_or_else(of_stage));
         }
         Some(jobs)
     }
@@ -58,10 +60,7 @@ impl<'a> View<'a> {
     /// The runs in the store that match, with lower ids than `before`, newest first.
     pub fn runs(self, filter: &RunFilter, before: RunId, limit: usize) -> Vec<Run> {
         let live = self.runs.live(..before).rev().map(RunMachine::execution).filter(|run| run.matches(filter));
-        let ended = self
-            .runs
-            .finished_before(before)
-            .filter(|run| filter.matches(run.state, &run.schedule, &run.rule, &run.user));
+        let ended = self.runs.finished_before(before).filter(|run| filter.matches(run));
         let mut ids: Vec<_> =
             live.map(|run| run.record().id).take(limit).chain(ended.map(|run| run.id).take(limit)).collect();
         ids.sort_unstable_by(|one, other| other.cmp(one));
@@ -81,6 +80,11 @@ impl<'a> View<'a> {
         record.is_some_and(|run| {
             run.user == rights.user || rights.covers(run, |host| self.fleet.is_within(rights, host), is_open)
         })
+    }
+
+    /// The live runs, at any depth, that a cancel of this one must cancel too.
+    pub fn dependants(self, run: RunId) -> Vec<RunId> {
+        self.runs.dependants(run)
     }
 
     /// The run that a recent request made.
@@ -126,6 +130,11 @@ impl<'a> View<'a> {
         self.catalog.secrets.page(after, limit)
     }
 
+    /// A page of the budgets whose names come after `after`. Only an empty page is the end.
+    pub fn budgets(self, after: &str, limit: usize) -> Vec<BudgetStatus> {
+        self.catalog.budgets.page(self.cx, self.fleet, after, limit)
+    }
+
     pub fn schedule(self, name: &str) -> Result<ScheduleStatus, Refusal> {
         self.catalog.schedules.status(name, &self.activity(&Origin::Schedule(name.to_owned())))
     }
@@ -148,10 +157,10 @@ impl<'a> View<'a> {
         self.catalog.rules.count_matching(self.audience(), rule, events)
     }
 
-    /// The positions in the log after which some rule wants to read. The driver answers each with
+    /// The positions in the log after which some rule or `wait` job wants to read. The driver answers each with
     /// [`DeliverEvents`](crate::request::DeliverEvents).
     pub fn log_demand(self) -> BTreeSet<u64> {
-        self.catalog.rules.demand(self.cx)
+        self.catalog.rules.demand(self.cx).into_iter().chain(self.runs.listeners.demand(self.cx)).collect()
     }
 
     // Features.
@@ -189,12 +198,20 @@ impl<'a> View<'a> {
 
     /// The uploads that live runs and stored workflows may still read.
     pub fn uploads_in_use(self) -> BTreeSet<Upload> {
-        self.workflows().flat_map(Workflow::uploads).cloned().collect()
+        self.workflows()
+            .flat_map(Workflow::uploads)
+            .chain(self.artifacts().map(|artifact| &artifact.tree))
+            .cloned()
+            .collect()
     }
 
     /// Those of them that are manifests, and so name further uploads.
     pub fn trees_in_use(self) -> BTreeSet<Upload> {
-        self.workflows().flat_map(Workflow::trees).cloned().collect()
+        self.workflows()
+            .flat_map(Workflow::trees)
+            .chain(self.artifacts().map(|artifact| &artifact.tree))
+            .cloned()
+            .collect()
     }
 
     /// How many of each passing thing the leader holds. All fall to zero once every run is archived and time has
@@ -206,6 +223,7 @@ impl<'a> View<'a> {
             ("indexes of runs", self.runs.index_len()),
             ("taken slots", self.fleet.starting_at(None).map(HostEntry::load).sum()),
             ("remembered requests", self.idempotency.len()),
+            ("budgets in use", self.catalog.budgets.in_use()),
             ("timers", self.cx.timers.len()),
             ("due tasks", self.cx.ready.task_count()),
             ("flows in the ready queue", self.cx.ready.len()),
@@ -237,6 +255,10 @@ impl<'a> View<'a> {
     /// Whether safe mode keeps this run where it is. A run that was stopped may still end.
     pub(super) fn is_frozen(self, id: RunId) -> bool {
         self.cx.config.safe_mode && !self.runs.get(id).is_some_and(|run| run.execution().is_aborted())
+    }
+
+    fn artifacts(self) -> impl Iterator<Item = &'a Artifact> {
+        self.runs.live(..).flat_map(|run| run.execution().stored_artifacts())
     }
 
     fn workflows(self) -> impl Iterator<Item = &'a Workflow> {

@@ -1,19 +1,18 @@
 //! Checks a submission against the limits and its user's rights, and freezes its templates and hosts.
 
-use std::collections::{BTreeMap, HashMap};
-
 use super::ExecutionPlan;
+use super::targets::Targets;
 use crate::admission::ensure;
 use crate::catalog::Catalog;
 use crate::context::{LeaderContext, cost};
 use crate::fleet::Fleet;
 use crate::limits::{MAX_HOSTS, MAX_JOBS, MAX_RUN_BYTES};
 use crate::records::{Record, RuleRecord, RunRecord, ScheduleRecord, Write};
-use crate::request::{Origin, Submission};
+use crate::request::{Origin, Sequel, Submission};
 use crate::rights::Rights;
 use crate::syntax::format_size;
 use crate::template::is_template;
-use crate::{HostName, Refusal, RefusalKind, Rule, Schedule, Step, UserState, Workflow};
+use crate::{Action, Refusal, RefusalKind, Rule, Schedule, Step, UserState, Workflow};
 
 /// A record's key, id and author, which are not counted as the request's.
 const RECORD_OVERHEAD: usize = 512;
@@ -26,37 +25,34 @@ pub(crate) struct Compiler<'a> {
     pub catalog: &'a Catalog,
 }
 
-/// Resolves the targets of one submission. Many steps may have the same one, which is then matched only once.
-struct Targets<'a> {
-    compiler: Compiler<'a>,
-    rights: &'a Rights,
-    resolved: HashMap<String, Vec<HostName>>,
-    cost: u64,
-}
-
 impl Compiler<'_> {
     /// Returns what is to be stored, and its plan. The run has no id yet.
     pub fn compile(self, submission: Submission) -> Result<(RunRecord, ExecutionPlan), Refusal> {
-        let Submission { workflow, user, request, max_hosts, after, hosts, origin, depth, attended, .. } = submission;
+        let Submission { workflow, user, request, max_hosts, after, hosts, sequel, origin, depth, attended, .. } =
+            submission;
+        let (parent, with_parent) = (submission.parent, submission.with_parent || attended);
         let rights = self.catalog.users.operator(&user, UserState::Active)?;
         ensure(attended || !workflow.all_steps().any(Step::is_ssh), || {
             "an ssh session needs its client, so it cannot be submitted or retried; use `leasehand ssh`".into()
         })?;
-        let is_retry = hosts.is_some();
+        let is_retry = hosts.is_some() || sequel.is_some();
         let is_new = matches!(origin, Origin::User) && workflow.event.is_empty();
         let workflow = self.admit(workflow, &rights, is_retry, is_new)?;
 
-        let mut targets = Targets { compiler: self, rights: &rights, resolved: HashMap::new(), cost: 0 };
-        let hosts = match hosts {
-            Some(hosts) => hosts,
-            None => targets.resolve(&workflow.hosts)?,
+        let frozen = match sequel.map(|sequel| *sequel) {
+            Some(Sequel { hosts, stage_hosts, step_hosts, left_out, kept }) => {
+                let kept = Some(Box::new(kept));
+                RunRecord { workflow, hosts, stage_hosts, step_hosts, left_out, kept, ..Default::default() }
+            }
+            None => Targets::new(self, &rights).freeze(workflow, hosts)?,
         };
-        let step_hosts = targets.resolve_steps(&workflow)?;
-        ensure(hosts.len() <= MAX_HOSTS, || {
-            format!("the target matches {} hosts, and the limit is {MAX_HOSTS}", hosts.len())
+        ensure(frozen.hosts.len() <= MAX_HOSTS, || {
+            format!("the target matches {} hosts, and the limit is {MAX_HOSTS}", frozen.hosts.len())
         })?;
-        let frozen = RunRecord { workflow, hosts, step_hosts, ..Default::default() };
-        self.check_size(Record::Run(Box::new(frozen.clone())))?;
+        self.check_size(Record::Run(Box::new(frozen.clone()))).map_err(|refusal| match &frozen.kept {
+            Some(kept) => too_much_kept(kept.from),
+            None => refusal,
+        })?;
         check_max_hosts(&frozen, max_hosts)?;
 
         let (schedule, rule) = match origin {
@@ -73,11 +69,17 @@ impl Compiler<'_> {
             submitted_at: self.cx.now().wall,
             submitted: self.cx.now().steady,
             request,
+            parent,
+            with_parent: with_parent && parent.is_some(),
             ..frozen
         };
         let plan = ExecutionPlan::new(&record);
-        let jobs = plan.job_count(0..plan.step_count());
-        ensure(jobs <= MAX_JOBS, || format!("the run has {jobs} jobs, and the limit is {MAX_JOBS}"))?;
+        check_job_counts(&record, &plan)?;
+        // A run that goes on from another must not be stuck because an admin has lifted its budget since.
+        if !is_retry {
+            let mut budgets = plan.stages.iter().filter_map(|stage| stage.budget.as_deref());
+            budgets.try_for_each(|name| self.catalog.budgets.check_exists(name))?;
+        }
         self.catalog.secrets.check_run(self.fleet, &record, &rights)?;
         Ok((record, plan))
     }
@@ -110,15 +112,31 @@ impl Compiler<'_> {
                 *text = instead.to_owned();
             }
         };
-        let mut workflow = Workflow { templates: false, ..rule.workflow.clone() };
-        let hosts_are_unknown = is_template(&workflow.hosts);
-        replace_template(&mut workflow.hosts, "all");
-        for text in [&mut workflow.run_lock, &mut workflow.batch, &mut workflow.max_failures] {
+        let original = &rule.workflow;
+        let mut workflow = Workflow { templates: false, ..original.clone() };
+        let has_unknown_hosts = |stage: Option<usize>| match stage.map(|stage| &original.stages[stage].hosts) {
+            Some(own) if !own.is_empty() => is_template(own),
+            Some(_) => is_template(&original.hosts),
+            None => is_template(&original.hosts) || original.stages.iter().any(|stage| is_template(&stage.hosts)),
+        };
+        let has_templated_steps = original.all_steps().any(|step| is_template(&step.hosts));
+        if is_template(&workflow.hosts) || (workflow.hosts.is_empty() && has_templated_steps) {
+            workflow.hosts = "all".to_owned();
+        }
+        for text in [&mut workflow.run_lock, &mut workflow.batch, &mut workflow.max_failures, &mut workflow.budget] {
             replace_template(text, "");
         }
-        for step in workflow.all_steps_mut() {
+        for stage in &mut workflow.stages {
+            for text in [&mut stage.within, &mut stage.batch, &mut stage.max_failures, &mut stage.budget] {
+                replace_template(text, "");
+            }
+            let within = std::mem::take(&mut stage.within);
+            replace_template(&mut stage.hosts, if within.is_empty() { "all" } else { &within });
+            stage.when.clear();
+        }
+        for (step, location) in workflow.all_steps_mut().zip(original.locations()) {
             // Whether a secret may go to a host can be told only once the event has named the host.
-            if hosts_are_unknown || is_template(&step.hosts) || is_template(&step.delegate) {
+            if has_unknown_hosts(location.stage) || is_template(&step.hosts) || is_template(&step.delegate) {
                 self.catalog.secrets.check_step(step, &rights)?;
                 step.secrets.clear();
             }
@@ -128,6 +146,17 @@ impl Compiler<'_> {
             step.locks.retain(|lock| !is_template(&lock.name));
             step.when.clear();
             step.items_from.clear();
+            if let Action::Wait(wait) = &mut step.action {
+                replace_template(&mut wait.event, "*");
+                wait.when.clear();
+            }
+        }
+        // Nor can it be told yet on how many hosts a `save` would run, so artifacts are left out of the trial.
+        for (index, _) in original.all_steps().enumerate() {
+            original.check_step_at(index)?;
+        }
+        for step in workflow.all_steps_mut().filter(|step| step.uses_artifact()) {
+            step.action = Action::Exec(vec!["true".to_owned()]);
         }
         Ok(workflow)
     }
@@ -173,37 +202,36 @@ impl Compiler<'_> {
     }
 }
 
-impl Targets<'_> {
-    fn resolve(&mut self, target: &str) -> Result<Vec<HostName>, Refusal> {
-        if !self.resolved.contains_key(target) {
-            let Compiler { cx, fleet, .. } = self.compiler;
-            self.cost += fleet.selection_cost(&target.parse()?, self.cost)?;
-            self.resolved.insert(target.to_owned(), fleet.select_runnable(cx, target, self.rights)?);
-        }
-        Ok(self.resolved[target].clone())
-    }
-
-    /// The own hosts or the delegate of each step that has either, by step index.
-    fn resolve_steps(&mut self, workflow: &Workflow) -> Result<BTreeMap<u32, Vec<HostName>>, Refusal> {
-        let (mut step_hosts, mut name_bytes) = (BTreeMap::new(), 0);
-        for (index, step) in (0..).zip(workflow.all_steps()) {
-            let Some(target) = [&step.hosts, &step.delegate].into_iter().find(|target| !target.is_empty()) else {
-                continue;
-            };
-            let hosts =
-                self.resolve(target).map_err(|error| Refusal::new(error.kind, format!("step {}: {error}", step.id)))?;
-            // Two thousand long lists would fill the memory before the finished record could be measured, so their
-            // size is checked as they grow.
-            name_bytes += hosts.iter().map(|name| name.as_str().len()).sum::<usize>();
-            check_bytes(name_bytes)?;
-            step_hosts.insert(index, hosts);
-        }
-        Ok(step_hosts)
-    }
+fn check_job_counts(record: &RunRecord, plan: &ExecutionPlan) -> Result<(), Refusal> {
+    let counts = plan.job_counts(record.hosts.len(), true);
+    let jobs: usize = counts.iter().sum();
+    ensure(jobs <= MAX_JOBS, || format!("the run has {jobs} jobs, and the limit is {MAX_JOBS}"))?;
+    record.workflow.all_steps().zip(counts).try_for_each(|(step, jobs)| {
+        ensure(jobs == 1 || !matches!(step.action, Action::Save(_)), || {
+            format!(
+                "step {}: `save` takes an artifact from one host, and this step can run {jobs} times; give its stage \
+                 `any: true`, or a single host",
+                step.id
+            )
+        })
+    })
 }
 
-fn check_max_hosts(RunRecord { workflow, hosts, .. }: &RunRecord, max_hosts: u32) -> Result<(), Refusal> {
-    let touched = if workflow.all_steps().all(|step| step.any) { 1 } else { hosts.len() };
+fn too_much_kept(from: crate::RunId) -> Refusal {
+    let limit = format_size(MAX_RUN_BYTES as u64);
+    Refusal::invalid(format!(
+        "the workflow, its hosts and the results that its templates read from run {from} take more than the limit of \
+         {limit}; apply the workflow again, on fewer hosts"
+    ))
+}
+
+fn check_max_hosts(RunRecord { workflow, hosts, stage_hosts, .. }: &RunRecord, max_hosts: u32) -> Result<(), Refusal> {
+    let of_stages = workflow.stages.iter().zip(stage_hosts).map(|(stage, own)| if stage.any { 1 } else { own.0.len() });
+    let touched = match &workflow.stages[..] {
+        [] if workflow.all_steps().all(|step| step.any) => 1,
+        [] => hosts.len(),
+        _ => hosts.len().min(of_stages.sum()),
+    };
     if max_hosts != 0 && touched > max_hosts as usize {
         let message = format!("the target matches {touched} hosts, which is more than --max-hosts {max_hosts}");
         return Err(Refusal::new(RefusalKind::Full, message));
@@ -211,7 +239,7 @@ fn check_max_hosts(RunRecord { workflow, hosts, .. }: &RunRecord, max_hosts: u32
     Ok(())
 }
 
-fn check_bytes(bytes: usize) -> Result<(), Refusal> {
+pub(super) fn check_bytes(bytes: usize) -> Result<(), Refusal> {
     ensure(bytes <= MAX_RUN_BYTES, || {
         let (size, limit) = (format_size(bytes as u64), format_size(MAX_RUN_BYTES as u64));
         format!(

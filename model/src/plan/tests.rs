@@ -38,32 +38,33 @@ fn each_way_to_place_a_step_has_its_lanes_and_its_count_of_jobs() {
 
     let hosts = |names: &[&str]| names.iter().map(|name| name.parse::<HostName>().unwrap()).collect();
     let expected = [
-        (Placement::EachHost, 2..4, 15),
-        (Placement::Delegate(hosts(&["h4"])), 2..4, 5),
-        (Placement::AnyOfBatch, 0..1, 3),
-        (Placement::OwnHosts(hosts(&["h0", "h1"])), 0..2, 6),
-        (Placement::AnyOf(hosts(&["h0", "h1"])), 0..1, 3),
-        (Placement::OwnHosts(hosts(&["h0", "h1"])), 0..2, 2),
+        (Placement::EachHost, None, 15),
+        (Placement::Delegate(hosts(&["h4"])), None, 5),
+        (Placement::AnyOfBatch, Some(0..1), 3),
+        (Placement::OwnHosts(hosts(&["h0", "h1"])), Some(0..2), 6),
+        (Placement::AnyOf(hosts(&["h0", "h1"])), Some(0..1), 3),
+        (Placement::OwnHosts(hosts(&["h0", "h1"])), Some(0..2), 2),
     ];
     for (index, expected) in (0..).zip(expected) {
         assert_eq!(
-            (plan.step(index).placement.clone(), plan.lanes(1, index), plan.job_count(index..index + 1)),
+            (
+                plan.step(index).placement.clone(),
+                plan.step(index).placement.batch_lanes(),
+                plan.job_counts(5, false)[index as usize]
+            ),
             expected
         );
     }
-    assert_eq!([4, 5].map(|step| plan.stage_of(step)), [Stage::Main, Stage::Always]);
+    assert_eq!([4, 5].map(|step| plan.step(step).phase), [Phase::Steps, Phase::Always]);
 }
 
 #[test]
 fn failures_are_counted_after_each_batch_if_there_are_batches() {
-    for (batch, max_failures, expected) in [
-        ("", "", FailureLimit::None),
-        ("", "40%", FailureLimit::AfterEachStep(2)),
-        ("2", "", FailureLimit::AfterEachBatch(0)),
-    ] {
+    for (batch, max_failures, expected) in [("", "", (false, 0)), ("", "40%", (true, 2)), ("2", "", (false, 0))] {
         let workflow =
             Workflow { batch: batch.into(), max_failures: max_failures.into(), ..Workflow::new("all", step()) };
-        assert_eq!(compile(workflow).0.unwrap().failure_limit, expected);
+        let stage = compile(workflow).0.unwrap().stages.remove(0);
+        assert_eq!((stage.counts_after_each_step, stage.max_failures.of(5)), expected);
     }
 }
 

@@ -5,15 +5,16 @@
 
 mod emission;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::emission::Emission;
-use crate::records::RunRecord;
+use crate::records::{Kept, Lanes, RunRecord};
 use crate::secret::Sealed;
 use crate::trace::TraceContext;
 use crate::{
-    AttemptId, Change, Event, EventKind, HostChange, HostName, Rule, RuleStatus, RunId, RunState, Schedule,
-    ScheduleStatus, Secret, SecretSpec, Token, TokenSpec, User, UserSpec, Workflow,
+    Artifact, AttemptId, Budget, BudgetStatus, Change, Event, EventKind, HostChange, HostName, Rule, RuleStatus, RunId,
+    RunState, Schedule, ScheduleStatus, Secret, SecretSpec, Token, TokenSpec, User, UserSpec, Workflow,
 };
 
 /// Ties a request to the type of its reply, so that callers need not match on [`Reply`].
@@ -62,6 +63,11 @@ requests! {
     Submission -> Submitted,
     SubmitUnlessArchived -> Screened,
     Cancel -> Vec<RunId>,
+    Pause -> (),
+    RecordArtifact -> (),
+    SetBudget -> BudgetStatus,
+    RemoveBudget -> (),
+    ReleaseHost -> (),
     Emission -> Emitted,
     ChangeHosts -> Vec<HostName>,
     CreateToken -> Token,
@@ -100,6 +106,12 @@ pub struct Submission {
     pub after: Option<(RunId, RunState)>,
     /// For a retry, whose workflow is already frozen: these hosts, sorted, instead of what the target matches now.
     pub hosts: Option<Vec<HostName>>,
+    /// For a run that resumes or rolls back another. Its workflow is frozen too, and it has that run's hosts.
+    pub sequel: Option<Box<Sequel>>,
+    /// The run whose job submits it. The caller must have checked that the user may read that run.
+    pub parent: Option<RunId>,
+    /// Cancelling the parent cancels it too. That is always so for a session.
+    pub with_parent: bool,
     pub origin: Origin,
     /// How many rules led to it, each triggered by the run of the one before.
     pub depth: u32,
@@ -107,6 +119,16 @@ pub struct Submission {
     pub attended: bool,
     /// The submitter's span.
     pub trace: Option<TraceContext>,
+}
+
+/// What a run takes over from the one that it resumes or rolls back.
+#[derive(Clone, Debug, Default)]
+pub struct Sequel {
+    pub(crate) hosts: Vec<HostName>,
+    pub(crate) stage_hosts: Vec<Lanes>,
+    pub(crate) step_hosts: BTreeMap<u32, Vec<HostName>>,
+    pub(crate) left_out: Vec<HostName>,
+    pub(crate) kept: Kept,
 }
 
 /// What starts a run.
@@ -154,6 +176,40 @@ pub struct Cancel {
     pub after_batch: bool,
     /// Recognises the same request when a client repeats it; zero if there is none.
     pub request: u64,
+}
+
+/// Pauses a live run, or resumes it. Repeating it changes nothing.
+#[derive(Clone, Debug)]
+pub struct Pause {
+    pub run: RunId,
+    pub paused: bool,
+    pub user: String,
+}
+
+/// A controller has checked and stored all of this artifact. It is refused unless its `attempt` is running a `save`
+/// step on its `host`. The leader fills in its name.
+#[derive(Clone, Debug)]
+pub struct RecordArtifact(pub Artifact);
+
+/// Adds or replaces a disruption budget.
+#[derive(Clone, Debug)]
+pub struct SetBudget {
+    pub budget: Budget,
+    pub user: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct RemoveBudget {
+    pub name: String,
+    pub user: String,
+}
+
+/// Stops counting a host against a budget for having failed.
+#[derive(Clone, Debug)]
+pub struct ReleaseHost {
+    pub budget: String,
+    pub host: HostName,
+    pub user: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

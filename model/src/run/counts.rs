@@ -3,103 +3,122 @@
 use std::collections::BTreeMap;
 
 use super::Execution;
-use crate::plan::Stage;
-use crate::records::StopKind;
-use crate::{JobCounts, JobKey, JobState};
+use crate::records::{StageProgress, StopKind};
+use crate::{Job, JobCounts, JobKey, JobState, Phase};
 
-/// What [`Execution::keep`] keeps up to date.
+/// What [`Execution::keep`] keeps up to date, for one stage or for the clean-up steps.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Tally {
     /// The jobs that have records, by state.
     stored: BTreeMap<JobState, u32>,
-    /// How many of those belong to the main stage.
+    /// Whether any of those has failed, in a way that counts.
+    pub has_failure: bool,
+    /// How many are of the stage's `steps`.
     stored_main: usize,
-    /// The latest batch and main step that has a job with a record.
+    /// The latest batch and step among those.
     latest: (u32, u32),
     /// The records there, apart from those of hosts that have dropped out.
     stored_in_latest: usize,
 }
 
+impl Tally {
+    fn counts(&self) -> impl Iterator<Item = (JobState, u32)> {
+        self.stored.iter().map(|(state, count)| (*state, *count))
+    }
+}
+
 impl Execution {
     pub(crate) fn counts(&self) -> JobCounts {
-        let stop = self.progress.stop.as_ref();
+        let of_stages = self.plan.stage_indexes().flat_map(|stage| Vec::from_iter(self.stage_counts(stage).iter()));
+        of_stages.chain(self.cleanup_tally.counts()).collect()
+    }
+
+    pub(crate) fn stage_counts(&self, stage: u32) -> JobCounts {
+        let tally = &self.stage(stage).tally;
         // After a restore the jobs that were not reached are lost, and not skipped. Such a run ends at once, and its
         // counts are then stored, so this is the one case in which the jobs are visited.
-        if stop.is_some_and(|stop| stop.kind == StopKind::Restore) {
-            return self.keys(JobKey::default()).map(|key| (self.state_of(key), 1)).collect();
+        if self.progress.stop.as_ref().is_some_and(|stop| stop.kind == StopKind::Restore) {
+            let unstored = self.main_keys(stage, JobKey::default()).filter(|key| self.stored(*key).is_none());
+            return unstored.map(|key| (self.state_of(key), 1)).chain(tally.counts()).collect();
         }
-        let pending = self.unreached();
-        let mut passed_over = self.main_job_count() - self.tally.stored_main - pending;
-        let mut stopped = None;
-        if let Some(stop) = stop
-            && self.jobs.is_empty()
-            && (self.progress.batch, self.progress.step) > (0, 0)
-        {
-            let first_step = self.plan.lanes(0, 0).len() * self.plan.step(0).jobs_per_lane as usize;
+        let pending = self.unreached(stage);
+        let mut passed_over = self.main_job_count(stage) - tally.stored_main - pending;
+        let stopped = self.stop_before_first_job().filter(|_| stage == 0 && passed_over > 0).map(|stop| {
+            let first_step = self.plan.step(0).job_count(self.stage(0).batching.lanes(0).len(), 1);
             passed_over -= first_step;
-            stopped = Some((stop.job_state(), first_step as u32));
-        }
+            (stop.job_state(), first_step as u32)
+        });
         let derived = [(JobState::Pending, pending as u32), (JobState::Skipped, passed_over as u32)];
-        self.tally.stored.iter().map(|(state, count)| (*state, *count)).chain(derived).chain(stopped).collect()
+        tally.counts().chain(derived).chain(stopped).collect()
     }
 
-    /// Whether every job of the main stage has a record, and no record shows a failure.
-    pub(super) fn all_went_well(&self) -> bool {
-        let has_failure = self.tally.stored.iter().any(|(state, count)| state.is_failure() && *count > 0);
-        !has_failure && self.tally.stored_main == self.main_job_count()
+    /// Whether every job of a stage's `steps` has a record, and no record of the stage shows a failure.
+    pub(super) fn went_well(&self, stage: u32) -> bool {
+        let tally = &self.stage(stage).tally;
+        !tally.has_failure && tally.stored_main == self.main_job_count(stage)
     }
 
-    /// A job's record is about to be kept. `drops_out` is the host that newly drops out with it, if one does.
-    pub(super) fn count_record(&mut self, key: JobKey, state: JobState, drops_out: Option<u32>) {
-        let earlier = self.jobs.get(&key).map(|record| record.job.state);
-        if let Some(count) = earlier.and_then(|state| self.tally.stored.get_mut(&state)) {
+    /// A job's record is about to be kept. `dropped` is the lane that newly drops out with it, if one does.
+    pub(super) fn count_record(&mut self, job: &Job, dropped: Option<u32>) {
+        let (key, step) = (job.key, self.plan.step(job.key.step));
+        let earlier = self.stored(key).map(|record| record.job.state);
+        let mut tally = std::mem::take(match step.stage {
+            Some(stage) => &mut self.stages[stage as usize].tally,
+            None => &mut self.cleanup_tally,
+        });
+        if let Some(count) = earlier.and_then(|state| tally.stored.get_mut(&state)) {
             *count -= 1;
         }
-        *self.tally.stored.entry(state).or_default() += 1;
-        if !self.plan.is_main(key.step) {
-            return;
+        *tally.stored.entry(job.state).or_default() += 1;
+        tally.has_failure |= job.has_failed();
+        let Some(stage) = step.stage else { return self.cleanup_tally = tally };
+        if step.phase == Phase::Steps {
+            self.count_main_record(stage, &mut tally, key, earlier.is_none(), dropped);
         }
-        self.tally.stored_main += usize::from(earlier.is_none());
+        self.stages[stage as usize].tally = tally;
+    }
+
+    fn count_main_record(&self, stage: u32, tally: &mut Tally, key: JobKey, is_new: bool, dropped: Option<u32>) {
+        tally.stored_main += usize::from(is_new);
         let position = (key.batch, key.step);
-        if position > self.tally.latest {
-            self.tally.latest = position;
-            self.tally.stored_in_latest = 0;
+        if position > tally.latest {
+            tally.latest = position;
+            tally.stored_in_latest = 0;
         }
-        let (batch, step) = self.tally.latest;
-        let is_new_in_latest = earlier.is_none() && position == (batch, step);
-        let had_dropped_out = self.is_per_host(key.step) && self.failed.contains(&key.lane);
+        let (batch, step) = tally.latest;
+        let is_new_in_latest = is_new && position == (batch, step);
+        let had_dropped_out = self.is_per_host(key.step)
+            && dropped != Some(key.lane)
+            && self.stage(stage).steps.dropped.contains(&key.lane);
         if is_new_in_latest && !had_dropped_out {
-            self.tally.stored_in_latest += 1;
+            tally.stored_in_latest += 1;
         }
-        if let Some(lane) = drops_out.filter(|_| self.is_per_host(step)) {
-            let first = |lane| JobKey { batch, step, lane, item: 0 };
-            let of_host = self.jobs.range(first(lane)..first(lane + 1)).count() + usize::from(is_new_in_latest);
-            self.tally.stored_in_latest -= of_host;
+        if let Some(lane) = dropped.filter(|_| self.is_per_host(step)) {
+            let of_host = self.records_of(batch, step, lane..lane + 1).count() + usize::from(is_new_in_latest);
+            tally.stored_in_latest -= of_host;
         }
     }
 
-    /// The jobs with no record that the run may yet come to.
-    fn unreached(&self) -> usize {
-        let (batch, step) = (self.progress.batch, self.progress.step);
-        let Some(hosts) = self.plan.batches().get(batch as usize) else { return 0 };
-        let dropped_out = self.failed.range(hosts.clone()).count();
-        let later_batches = self.plan.batches().len() - batch as usize - 1;
-        let later_hosts = self.record.hosts.len() - hosts.end as usize;
+    /// The jobs with no record that the stage may yet come to.
+    fn unreached(&self, stage: u32) -> usize {
+        let (state, &StageProgress { batch, step, .. }) = (self.stage(stage), self.stage_progress(stage));
+        if self.stage_progress(stage).state.is_final() || self.plan.is_rollback || batch >= state.batching.count() {
+            return 0;
+        }
+        let dropped = state.steps.dropped.iter().filter(|lane| state.batch_of.get(lane) == Some(&batch)).count();
+        let in_batch = state.batching.lanes(batch).len() - dropped;
+        let later = (state.batching.lanes_from(batch + 1).len(), (state.batching.count() - batch - 1) as usize);
         let of_step = |index: u32| {
-            let (in_this_batch, in_later_batches) = if self.is_per_host(index) {
-                (hosts.len() - dropped_out, later_hosts)
-            } else {
-                let lanes = self.plan.lanes(batch, index).len();
-                (lanes, lanes * later_batches)
-            };
-            let lanes = if index >= step { in_this_batch + in_later_batches } else { in_later_batches };
-            lanes * self.plan.step(index).jobs_per_lane as usize
+            let (lanes, batches) = if index >= step { (later.0 + in_batch, later.1 + 1) } else { later };
+            self.plan.step(index).job_count(lanes, batches)
         };
-        let ahead: usize = self.plan.steps_of(Stage::Main).map(of_step).sum();
-        ahead - if self.tally.latest == (batch, step) { self.tally.stored_in_latest } else { 0 }
+        let ahead: usize = self.plan.stage(stage).steps.clone().map(of_step).sum();
+        ahead - if state.tally.latest == (batch, step) { state.tally.stored_in_latest } else { 0 }
     }
 
-    fn main_job_count(&self) -> usize {
-        self.plan.job_count(self.plan.steps_of(Stage::Main))
+    fn main_job_count(&self, stage: u32) -> usize {
+        let batching = &self.stage(stage).batching;
+        let (lanes, batches) = (batching.lanes_from(0).len(), batching.count() as usize);
+        self.main_steps(stage).map(|step| self.plan.step(step).job_count(lanes, batches)).sum()
     }
 }

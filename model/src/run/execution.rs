@@ -3,14 +3,16 @@
 //! Only jobs that have started or ended are stored. The leader and the readers of history derive the rest here.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::counts::Tally;
+use super::kept::KeptIndex;
+use super::stage::StageExecution;
 use super::templates::Memo;
-use crate::admission::clipped;
 use crate::limits::{MAX_STORED_ITEM_BYTES, SHORT_ITEM_BYTES};
-use crate::plan::{ExecutionPlan, Placement, Stage};
-use crate::records::{JobRecord, Progress, Record, RunRecord, StopKind};
-use crate::{Attempt, HostName, Job, JobKey, JobState, Run, RunFilter, RunState, Step};
+use crate::plan::{ExecutionPlan, Placement};
+use crate::records::{JobRecord, Progress, Record, RunPart, RunRecord, Stop, StopKind};
+use crate::{Artifact, Attempt, AttemptId, HostName, Job, JobKey, JobState, Outcome, Phase, Step};
 
 const PAGE_BYTES: usize = 8 << 20;
 
@@ -22,23 +24,67 @@ const PAGE_BYTES: usize = 8 << 20;
 pub struct Execution {
     pub(super) record: RunRecord,
     pub(super) plan: ExecutionPlan,
+    /// It always has an entry for each stage, unlike the [stored form](Execution::stored_progress).
     pub(super) progress: Progress,
-    pub(super) jobs: BTreeMap<JobKey, JobRecord>,
-    /// The hosts that have failed a step and dropped out, by index.
-    pub(super) failed: BTreeSet<u32>,
-    /// The hosts on whose behalf a job has started, by index.
-    pub(super) started: BTreeSet<u32>,
-    /// The batch in which a step that runs once for all its hosts has failed, so that none can go on.
-    pub(super) halted: Option<u32>,
-    /// The hosts on which it failed.
-    halted_by: BTreeSet<HostName>,
-    /// The latest batch of which a job has had an attempt.
-    pub(super) begun: Option<u32>,
+    /// Each under the first step of its list, so that they come list by list.
+    jobs: BTreeMap<(u32, JobKey), JobRecord>,
+    pub(super) stages: Vec<StageExecution>,
+    pub(super) cleanup_tally: Tally,
     /// The jobs that have a running attempt.
     running: BTreeSet<JobKey>,
-    pub(super) tally: Tally,
+    /// What hosts have since reported of the lost attempts that it may have to roll back.
+    pub(super) late: BTreeMap<AttemptId, Outcome>,
+    /// The latest that each `save` step has stored, whether or not its attempt went on to succeed.
+    saved: BTreeMap<String, Artifact>,
+    pub(super) kept_index: KeptIndex,
     /// What its templates have needed so far.
     pub(super) memo: Memo,
+}
+
+/// All the records of one run.
+#[derive(Default)]
+pub(crate) struct StoredRun {
+    pub record: RunRecord,
+    pub progress: Progress,
+    pub parts: Vec<RunPart>,
+    pub jobs: Vec<JobRecord>,
+}
+
+impl StoredRun {
+    /// Adds a record to its run, which is the last so far unless the record begins a new one. Others are passed over.
+    pub fn collect(runs: &mut Vec<StoredRun>, record: Record) {
+        match (record, runs.last_mut()) {
+            (Record::Run(run), _) => runs.push(StoredRun { record: *run, ..Default::default() }),
+            (Record::Progress(run, progress), Some(last)) if run == last.record.id => last.progress = *progress,
+            (Record::RunPart(run, part), Some(last)) if run == last.record.id => last.parts.push(*part),
+            (Record::Job(job), Some(last)) if job.job.run == last.record.id => last.jobs.push(*job),
+            _ => {}
+        }
+    }
+}
+
+impl From<StoredRun> for Execution {
+    fn from(StoredRun { record, progress, parts, jobs }: StoredRun) -> Execution {
+        let mut execution = Execution::new(record);
+        // A stage's batches are cut from its roster, and cutting them again after each one would take too long.
+        let mut batches = Vec::new();
+        for part in parts {
+            match part {
+                RunPart::Batch(batch) => batches.push(batch),
+                other => execution.keep_part(other),
+            }
+        }
+        batches.sort_by_key(|batch| (batch.stage, batch.batch));
+        for of_stage in batches.chunk_by(|one, next| one.stage == next.stage) {
+            let stage = of_stage[0].stage;
+            execution.stages[stage as usize].fix_batches(execution.plan.stage(stage), of_stage);
+        }
+        execution.set_progress(progress);
+        for job in jobs {
+            execution.keep(job);
+        }
+        execution
+    }
 }
 
 impl Execution {
@@ -49,16 +95,9 @@ impl Execution {
 
     /// Gathers runs from their records, where each run's own record comes before its others.
     pub fn gather(records: impl IntoIterator<Item = Record>) -> Vec<Execution> {
-        let mut runs: Vec<Execution> = Vec::new();
-        for record in records {
-            match (record, runs.last_mut()) {
-                (Record::Run(run), _) => runs.push(Execution::new(*run)),
-                (Record::Progress(run, progress), Some(last)) if run == last.record.id => last.progress = *progress,
-                (Record::Job(job), Some(last)) if job.job.run == last.record.id => last.keep(*job),
-                _ => {}
-            }
-        }
-        runs
+        let mut runs = Vec::new();
+        records.into_iter().for_each(|record| StoredRun::collect(&mut runs, record));
+        runs.into_iter().map(Execution::from).collect()
     }
 
     pub fn record(&self) -> &RunRecord {
@@ -69,35 +108,8 @@ impl Execution {
         &self.progress
     }
 
-    pub fn summary(&self) -> Run {
-        if let Some(run) = &self.progress.finished {
-            return run.clone();
-        }
-        let RunRecord { workflow, step_hosts, .. } = &self.record;
-        let own = step_hosts.keys().map(|index| self.definition(*index)).flat_map(|step| [&step.hosts, &step.delegate]);
-        let own = BTreeSet::from_iter(own.filter(|target| !target.is_empty()));
-        Run {
-            step_targets: own.into_iter().take(8).map(|target| clipped(target, 100)).collect(),
-            id: self.record.id,
-            name: if workflow.name.is_empty() { self.definition(0).action.summary() } else { workflow.name.clone() },
-            target: clipped(&workflow.hosts, 200),
-            user: self.record.user.clone(),
-            schedule: self.record.schedule.clone(),
-            rule: self.record.rule.clone(),
-            depth: self.record.depth,
-            state: self.state(),
-            reason: self.progress.stop.as_ref().map(|stop| stop.reason.clone()).unwrap_or_default(),
-            submitted_at: self.record.submitted_at,
-            started_at: self.progress.started_at,
-            finished_at: None,
-            hosts: self.record.hosts.len() as u32,
-            batches: self.plan.batches().len() as u32,
-            counts: self.counts(),
-            waiting_for: None,
-        }
-    }
-
-    /// Its jobs in order, from `from` on. Clean-up jobs appear once they have started or ended.
+    /// Its jobs from `from` on, one list of steps after another. Those of rescue, rollback and clean-up steps appear once
+    /// they have started or ended.
     pub fn jobs(&self, from: JobKey) -> impl Iterator<Item = Job> {
         self.keys(from).map(|key| self.job(key))
     }
@@ -121,17 +133,16 @@ impl Execution {
     }
 
     pub fn attempts(&self, key: JobKey) -> &[Attempt] {
-        self.jobs.get(&key).map_or(&[], |record| &record.job.attempts)
+        self.stored(key).map_or(&[], |record| &record.job.attempts)
     }
 
     pub fn job(&self, key: JobKey) -> Job {
-        let step = self.definition(key.step);
+        let (step, plan) = (self.definition(key.step), self.plan.step(key.step));
         let item = || step.items.get(key.item as usize).cloned().unwrap_or_default();
-        match self.jobs.get(&key).map(|record| &record.job) {
-            // A large item is left out of the job's record.
-            Some(job) if job.item.is_empty() => return Job { item: item(), ..job.clone() },
-            Some(job) => return job.clone(),
-            None => {}
+        if let Some(JobRecord { job, .. }) = self.stored(key) {
+            // A large item is left out of the job's record, and the first release stored no phase.
+            let item = if job.item.is_empty() { item() } else { job.item.clone() };
+            return Job { item, phase: plan.phase, ..job.clone() };
         }
         let (state, reason) = self.derived_state(key);
         Job {
@@ -142,27 +153,55 @@ impl Execution {
             item: item(),
             state,
             reason: reason.to_owned(),
-            timeout: step.timeout,
+            timeout: plan.options.timeout.filter(|_| !step.is_wait()),
             attempts: Vec::new(),
             waiting_for: None,
+            stage: plan.stage.map_or("", |stage| self.stage_id(stage)).to_owned(),
+            phase: plan.phase,
+            ignored: false,
+            quiet: step.until.is_some(),
         }
     }
 
+    /// Those that its `save` steps have made, and those that it has kept of an earlier run.
+    pub fn artifacts(&self) -> impl Iterator<Item = &Artifact> {
+        let names = BTreeSet::from_iter(self.stored_artifacts().map(|artifact| artifact.name.as_str()));
+        names.into_iter().filter_map(|name| self.artifact(name))
+    }
+
+    pub fn artifact(&self, name: &str) -> Option<&Artifact> {
+        let has_succeeded = |Artifact { attempt: id, .. }: &&Artifact| {
+            self.attempts(id.job).last().is_some_and(|last| last.id == *id && last.state == JobState::Succeeded)
+        };
+        let kept = || self.record.kept.as_ref()?.artifacts.iter().find(|artifact| artifact.name == name);
+        self.saved.get(name).filter(has_succeeded).or_else(kept)
+    }
+
+    /// The same with those whose attempts have not succeeded yet.
+    pub(crate) fn stored_artifacts(&self) -> impl Iterator<Item = &Artifact> {
+        self.saved.values().chain(self.record.kept.iter().flat_map(|kept| &kept.artifacts))
+    }
+
     pub(crate) fn with_plan(record: RunRecord, plan: ExecutionPlan) -> Execution {
-        Execution {
+        let of_stage = |(index, stage)| {
+            let kept = record.kept.as_ref().and_then(|kept| kept.stages.get::<usize>(index));
+            StageExecution::new(stage, kept, plan.is_rollback)
+        };
+        let mut execution = Execution {
+            stages: plan.stages.iter().enumerate().map(of_stage).collect(),
+            kept_index: KeptIndex::new(record.kept.as_deref()),
             record,
             plan,
             progress: Progress::default(),
             jobs: BTreeMap::new(),
-            failed: BTreeSet::new(),
-            started: BTreeSet::new(),
-            halted: None,
-            halted_by: BTreeSet::new(),
-            begun: None,
+            cleanup_tally: Tally::default(),
             running: BTreeSet::new(),
-            tally: Tally::default(),
+            late: BTreeMap::new(),
+            saved: BTreeMap::new(),
             memo: Memo::default(),
-        }
+        };
+        execution.set_progress(Progress::default());
+        execution
     }
 
     pub(crate) fn plan(&self) -> &ExecutionPlan {
@@ -171,32 +210,27 @@ impl Execution {
 
     /// A step as it was submitted, with the texts that are expanded for each job.
     pub(crate) fn definition(&self, step: u32) -> &Step {
-        self.record.workflow.all_steps().nth(step as usize).expect("job keys come from the workflow's steps")
+        let plan = self.plan.step(step);
+        &self.record.workflow.step_list(plan.stage.unwrap_or(0) as usize, plan.phase)[(step - plan.first) as usize]
     }
 
-    /// The state of a run that has not ended.
-    pub(crate) fn state(&self) -> RunState {
-        if self.progress.started_at.is_some() { RunState::Running } else { RunState::Pending }
-    }
-
-    pub(crate) fn matches(&self, filter: &RunFilter) -> bool {
-        filter.matches(self.state(), &self.record.schedule, &self.record.rule, &self.record.user)
-    }
-
+    /// The key may be any that a host has sent.
     pub(crate) fn stored(&self, key: JobKey) -> Option<&JobRecord> {
-        self.jobs.get(&key)
+        self.jobs.get(&(self.plan.find_step(key.step)?.first, key))
     }
 
     pub(crate) fn stored_count(&self) -> usize {
         self.jobs.len()
     }
 
-    /// The host that a job is for, unless it is for any. A delegate may execute it on that one's behalf.
+    /// The host that a job is for, unless it is for any or for none. A delegate may execute it on that one's behalf.
     pub(crate) fn host_of(&self, key: JobKey) -> Option<&HostName> {
-        match &self.plan.step(key.step).placement {
-            Placement::EachHost | Placement::Delegate(_) => self.record.hosts.get(key.lane as usize),
-            Placement::OwnHosts(hosts) => hosts.get(key.lane as usize),
-            Placement::AnyOfBatch | Placement::AnyOf(_) => None,
+        let step = self.plan.step(key.step);
+        match (&step.placement, step.stage) {
+            (Placement::EachHost | Placement::Delegate(_), Some(stage)) => self.host_of_lane(stage, key.lane),
+            (Placement::EachHost | Placement::Delegate(_), None) => self.record.hosts.get(key.lane as usize),
+            (Placement::OwnHosts(hosts), _) => hosts.get(key.lane as usize),
+            (Placement::AnyOfBatch | Placement::AnyOf(_) | Placement::Nowhere, _) => None,
         }
     }
 
@@ -207,7 +241,7 @@ impl Execution {
 
     /// The record of a job as it stands, or as it would be if the job had one.
     pub(crate) fn record_of(&self, key: JobKey) -> JobRecord {
-        let stored = self.jobs.get(&key).cloned();
+        let stored = self.stored(key).cloned();
         let mut record = stored.unwrap_or_else(|| JobRecord { job: self.job(key), ..Default::default() });
         let max_item_bytes = if self.plan.has_bulky_items { SHORT_ITEM_BYTES } else { MAX_STORED_ITEM_BYTES };
         if record.job.item.len() > max_item_bytes {
@@ -217,84 +251,76 @@ impl Execution {
     }
 
     pub(crate) fn keys(&self, from: JobKey) -> impl Iterator<Item = JobKey> {
-        let cleanup = JobKey { batch: self.plan.cleanup_batch(), ..Default::default() }.max(from);
-        self.main_keys(from).chain(self.jobs.range(cleanup..).map(|(key, _)| *key))
+        let from = (self.plan.find_step(from.step).map_or(u32::MAX, |step| step.first), from);
+        let stored = move |steps: Range<u32>| {
+            let (start, end) = ((steps.start, JobKey::default()), (steps.end, JobKey::default()));
+            self.jobs.range(from.clamp(start, end)..end).map(|((_, key), _)| *key)
+        };
+        let of_stage = move |stage| {
+            let plan = self.plan.stage(stage);
+            let start = if from.0 == plan.steps.start { from.1 } else { JobKey::default() };
+            let main = (from.0 <= plan.steps.start).then(|| self.main_keys(stage, start));
+            main.into_iter().flatten().chain(stored(plan.rescue.start..plan.rollback.end))
+        };
+        self.plan.stage_indexes().flat_map(of_stage).chain(stored(self.plan.on_failure.start..self.plan.always.end))
     }
 
     pub(crate) fn state_of(&self, key: JobKey) -> JobState {
-        self.jobs.get(&key).map_or_else(|| self.derived_state(key).0, |record| record.job.state)
+        self.stored(key).map_or_else(|| self.derived_state(key).0, |record| record.job.state)
     }
 
-    /// Takes in a job's record, in place of any earlier one.
-    pub(crate) fn keep(&mut self, record: JobRecord) {
-        let Job { key, state, attempts, .. } = &record.job;
-        let is_main = self.plan.is_main(key.step);
-        self.memo.job_changed(key.step, is_main && (state.is_failure() || self.halted.is_some()));
-        let drops_out = if is_main { self.note_main_job(&record.job) } else { None };
-        self.count_record(*key, *state, drops_out);
-        self.failed.extend(drops_out);
+    /// Takes in a job's record, in place of any earlier one. Returns the lane that newly drops out of its stage with it.
+    pub(crate) fn keep(&mut self, record: JobRecord) -> Option<u32> {
+        let Job { key, attempts, .. } = &record.job;
+        let (step, mut dropped) = (self.plan.step(key.step), None);
+        let slot = (step.first, *key);
+        if let Some(stage) = step.stage {
+            let before = self.stage(stage).steps.dropped.len();
+            self.note_job(stage, &record.job);
+            if self.stage(stage).steps.dropped.len() > before {
+                let on_any = || Some(self.record.hosts.binary_search(record.job.host.as_ref()?).ok()? as u32);
+                dropped = if self.is_per_host(key.step) { Some(key.lane) } else { on_any() };
+            }
+            let may_have_stranded = !self.stage(stage).steps.halted.is_empty();
+            self.memo.forget_failed_hosts_if(record.job.has_failed() || may_have_stranded);
+        }
+        self.memo.forget_results(key.step);
+        self.count_record(&record.job, dropped);
         if attempts.last().is_some_and(|attempt| attempt.state == JobState::Running) {
             self.running.insert(*key);
         } else {
             self.running.remove(key);
         }
-        self.jobs.insert(*key, record);
+        self.jobs.insert(slot, record);
+        dropped
     }
 
-    /// Notes what a job of the main stage means for the run's hosts. Returns the host that newly drops out with it.
-    fn note_main_job(&mut self, Job { key, state, host, attempts, .. }: &Job) -> Option<u32> {
-        let step = self.plan.step(key.step);
-        let index_of = |host: &HostName| {
-            let index = self.record.hosts.binary_search(host).ok()?;
-            (!step.placement.has_own_hosts()).then_some(index as u32)
-        };
-        let own_index = host.as_ref().and_then(index_of);
-        // A new leader sees only a job's last record, so this goes by all its attempts, and not by what has changed.
-        for attempt in attempts {
-            self.started.extend(if step.options.any_host { index_of(&attempt.host) } else { own_index });
-            self.begun = self.begun.max(Some(key.batch));
+    /// Takes in a part. A stage's batches must come in their order, and after its roster.
+    pub(super) fn keep_part(&mut self, part: RunPart) {
+        match part {
+            RunPart::Roster(roster) => {
+                self.stages[roster.stage as usize].set_roster(self.plan.stage(roster.stage), roster);
+            }
+            RunPart::Batch(batch) => {
+                self.stages[batch.stage as usize].fix_batches(self.plan.stage(batch.stage), &[batch]);
+            }
+            RunPart::Late(late) => {
+                self.memo.forget_results(late.attempt.job.step);
+                self.late.insert(late.attempt, late.outcome);
+            }
+            RunPart::Artifact(artifact) => _ = self.saved.insert(artifact.name.clone(), artifact),
         }
-        if !state.is_failure() || step.continues_on_error {
-            return None;
-        }
-        if !step.placement.is_per_host() {
-            self.halted = Some(key.batch);
-            self.halted_by.extend(host.as_ref().or(attempts.last().map(|attempt| &attempt.host)).cloned());
-        }
-        own_index.filter(|index| !self.failed.contains(index))
     }
 
-    /// What templates see as `run.failed_hosts`.
-    pub(super) fn failed_hosts(&self) -> Vec<&HostName> {
-        let dropped = self.dropped_out().into_iter().map(|index| &self.record.hosts[index as usize]);
-        Vec::from_iter(dropped.chain(&self.halted_by).collect::<BTreeSet<_>>())
+    /// The records of some lanes of a step in one batch.
+    pub(super) fn records_of(&self, batch: u32, step: u32, lanes: Range<u32>) -> impl Iterator<Item = &Job> {
+        let slot = |lane| (self.plan.step(step).first, JobKey { batch, step, lane, item: 0 });
+        self.jobs.range(slot(lanes.start)..slot(lanes.end)).map(|(_, record)| &record.job)
     }
 
-    /// The hosts that failed, and those that were left half done when a step for their whole batch failed.
-    pub(super) fn dropped_out(&self) -> BTreeSet<u32> {
-        let stranded =
-            self.halted.iter().flat_map(|batch| self.started.range(self.plan.batches()[*batch as usize].clone()));
-        self.failed.iter().chain(stranded).copied().collect()
-    }
-
-    /// The jobs of an earlier step whose results the job `viewer` sees: those of its own host if both steps have a lane
-    /// for each host, or else those of its batch, or else all.
-    pub(super) fn jobs_seen_by(&self, step: u32, viewer: JobKey) -> impl Iterator<Item = &Job> {
-        let has_host = self.is_per_host(viewer.step);
-        let batches = if !self.plan.is_main(step) || self.plan.is_main(viewer.step) {
-            viewer.batch..viewer.batch + 1
-        } else if has_host {
-            // A clean-up job looks back at the batch that its host was in.
-            let batch = self.plan.batches().partition_point(|batch| batch.end <= viewer.lane) as u32;
-            batch..batch + 1
-        } else {
-            0..self.plan.cleanup_batch()
-        };
-        let lanes = if has_host && self.is_per_host(step) { viewer.lane..viewer.lane + 1 } else { 0..u32::MAX };
-        let key = move |batch, lane| JobKey { batch, step, lane, item: 0 };
-        batches
-            .flat_map(move |batch| self.jobs.range(key(batch, lanes.start)..key(batch, lanes.end)))
-            .map(|(_, record)| &record.job)
+    /// The attempt for which a `save` step's artifact was last recorded.
+    pub(super) fn saved_by(&self, key: JobKey) -> Option<AttemptId> {
+        self.saved.values().map(|artifact| artifact.attempt).find(|attempt| attempt.job == key)
     }
 
     /// The loop item for an event about this job, unless repeating it there could fill the store.
@@ -308,34 +334,54 @@ impl Execution {
         self.plan.step(step).placement.is_per_host()
     }
 
-    /// The keys of the main stage's jobs, from `from` on. It skips whole steps and lanes, so a late page is cheap.
-    pub(super) fn main_keys(&self, from: JobKey) -> impl Iterator<Item = JobKey> {
-        let steps_of = move |batch| self.plan.steps_of(Stage::Main).map(move |step| (batch, step));
-        let positions = (from.batch..self.plan.cleanup_batch()).flat_map(steps_of);
+    /// The `steps` of a stage that this run has jobs for.
+    pub(super) fn main_steps(&self, stage: u32) -> Range<u32> {
+        if self.plan.is_rollback { 0..0 } else { self.plan.stage(stage).steps.clone() }
+    }
+
+    /// The keys of the jobs of a stage's `steps`, from `from` on. It skips whole steps and lanes, so a late page is cheap.
+    pub(crate) fn main_keys(&self, stage: u32, from: JobKey) -> impl Iterator<Item = JobKey> {
+        let batching = &self.stage(stage).batching;
+        let steps_of = move |batch| self.main_steps(stage).map(move |step| (batch, step));
+        let positions = (from.batch..batching.count()).flat_map(steps_of);
         positions.filter(move |position| *position >= (from.batch, from.step)).flat_map(move |(batch, step)| {
-            let items = self.plan.step(step).jobs_per_lane;
-            self.plan
-                .lanes(batch, step)
+            let (own, items) = (self.plan.step(step).placement.batch_lanes(), self.plan.step(step).jobs_per_lane);
+            let of_hosts = if own.is_none() { batching.lanes(batch) } else { &[] };
+            (of_hosts.iter().copied().chain(own.into_iter().flatten()))
                 .filter(move |lane| (batch, step, *lane) >= (from.batch, from.step, from.lane))
                 .flat_map(move |lane| (0..items).map(move |item| JobKey { batch, step, lane, item }))
                 .filter(move |key| *key >= from)
         })
     }
 
+    /// A run that was stopped before anything happened shows that in the jobs of its first step.
+    pub(super) fn stop_before_first_job(&self) -> Option<&Stop> {
+        let first = self.stage_progress(0);
+        let was_stopped = first.state.is_final() && (self.plan.is_plain || !first.is_satisfied());
+        self.progress.stop.as_ref().filter(|_| self.jobs.is_empty() && was_stopped)
+    }
+
     /// The state and reason of a job that has no record.
     fn derived_state(&self, key: JobKey) -> (JobState, &str) {
-        let Progress { batch, step, stop, .. } = &self.progress;
-        if self.plan.is_main(key.step) && self.is_per_host(key.step) && self.failed.contains(&key.lane) {
+        let step = self.plan.step(key.step);
+        // Any other job is asked about only while it waits.
+        let Some(stage) = step.stage.filter(|_| step.phase == Phase::Steps) else { return (JobState::Pending, "") };
+        if self.is_per_host(key.step) && self.stage(stage).steps.dropped.contains(&key.lane) {
             return (JobState::Skipped, "not reached: an earlier job of this host did not succeed");
         }
-        if (key.batch, key.step) >= (*batch, *step) {
+        let progress = self.stage_progress(stage);
+        if !progress.state.is_final() && (key.batch, key.step) >= (progress.batch, progress.step) {
             return (JobState::Pending, "");
         }
-        match stop {
+        match &self.progress.stop {
+            _ if progress.state == crate::StageState::Skipped && progress.is_satisfied() => {
+                (JobState::Skipped, "its stage's `when` is false")
+            }
             // The job may have started after the backup was made, so nobody knows what became of it.
             Some(stop) if stop.kind == StopKind::Restore => (stop.job_state(), &stop.reason),
-            // A run that was stopped before anything happened shows that in the jobs of its first step.
-            Some(stop) if self.jobs.is_empty() && (key.batch, key.step) == (0, 0) => (stop.job_state(), &stop.reason),
+            Some(stop) if (key.batch, key.step) == (0, 0) && self.stop_before_first_job().is_some() => {
+                (stop.job_state(), &stop.reason)
+            }
             Some(stop) => (JobState::Skipped, &stop.reason),
             None => (JobState::Skipped, "not reached: an earlier job did not succeed"),
         }
@@ -345,25 +391,4 @@ impl Execution {
 /// The bytes of what can make a job large.
 fn bulk(job: &Job) -> usize {
     job.item.len() + job.attempts.len() * size_of::<Attempt>()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Workflow;
-
-    #[test]
-    fn the_failed_hosts_are_those_left_half_done_and_the_one_that_stopped_them() {
-        let mut workflow = Workflow::new("all", Step::default());
-        workflow.steps.push(Step { hosts: "db".into(), ..Default::default() });
-        let [web, db] = ["web", "db"].map(|name| name.parse::<HostName>().unwrap());
-        let (hosts, step_hosts) = (vec![web.clone()], [(1, vec![db.clone()])].into());
-        let mut run = Execution::new(RunRecord { workflow, hosts, step_hosts, ..Default::default() });
-        for (step, state) in [(0, JobState::Succeeded), (1, JobState::Failed)] {
-            let job =
-                Job { state, attempts: vec![Default::default()], ..run.job(JobKey { step, ..Default::default() }) };
-            run.keep(JobRecord { job, ..Default::default() });
-        }
-        assert_eq!(run.failed_hosts(), [&db, &web]);
-    }
 }

@@ -3,12 +3,19 @@
 //! An [`Execution`] is a run's records and all that follows from them, and is also how history is read. A `RunMachine`
 //! moves one live execution on. `Runs` holds every run that is in the store.
 
+mod batches;
 mod counts;
 mod execution;
 mod finished;
+mod kept;
+mod listeners;
 mod machine;
 mod progress;
+mod results;
 mod retry;
+mod sequel;
+mod stage;
+mod summary;
 mod templates;
 #[cfg(test)]
 mod tests;
@@ -18,20 +25,29 @@ mod write_off;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::execution::Execution;
+pub(crate) use self::execution::StoredRun;
 pub use self::finished::Backlog;
 use self::finished::Finished;
+use self::listeners::Listeners;
 use self::machine::Surroundings;
 pub(crate) use self::machine::{Effect, Gate, RunInput, RunMachine};
-pub(crate) use self::write_off::{write_off_job, write_off_run};
+pub(crate) use self::progress::Track;
+pub use self::retry::Retry;
+pub use self::sequel::Aftermath;
+pub(crate) use self::write_off::{hosts_left_half_done, write_off_job, write_off_run};
+use crate::catalog::Catalog;
 use crate::context::LeaderContext;
 use crate::fleet::Fleet;
 use crate::job::{JobInfo, Jobs};
 use crate::limits::MAX_LIVE_RUNS;
 use crate::plan::ExecutionPlan;
-use crate::records::{JobRecord, LastRun, Progress, Record, RunRecord, Stop};
+use crate::records::{LastRun, Progress, Record, RunRecord, Stop, StopKind};
 use crate::request::Origin;
 use crate::trace::TraceContext;
-use crate::{AuditDetails, Claimant, EventKind, JobKey, Refusal, RefusalKind, Run, RunId, RunState, Step, audit};
+use crate::{
+    AttemptId, AuditDetails, Claimant, EventKind, JobKey, Phase, Refusal, RefusalKind, Run, RunId, RunState, Step,
+    audit,
+};
 
 /// The runs that are in the store: the live ones, and those that have ended and are not archived yet.
 #[derive(Default)]
@@ -42,6 +58,11 @@ pub(crate) struct Runs {
     finished: Finished,
     /// Pairs of a run and a live run that waits for it. The first stays in the store until the second has seen it end.
     awaited: BTreeSet<(RunId, RunId)>,
+    /// Pairs of a run and a live child that is cancelled with it.
+    bound: BTreeSet<(RunId, RunId)>,
+    /// Pairs of a lost attempt and a live run that has kept it from an earlier run, and may have to roll it back.
+    heirs: BTreeSet<(AttemptId, RunId)>,
+    pub listeners: Listeners,
     /// Why nothing more can be stored.
     full: Option<String>,
 }
@@ -61,6 +82,13 @@ impl Runs {
         if let Some((awaited, state)) = after.filter(|(awaited, _)| self.state_of(*awaited).is_none()) {
             record.after = None;
             stop = (state != RunState::Succeeded).then(|| Stop::after(awaited, state));
+        }
+        // A job that is being killed may submit one more child, which its parent's cancel has missed. A session ends with
+        // its client anyway.
+        if let Some(parent) = record.parent.filter(|parent| record.with_parent && self.is_cancelled(*parent))
+            && !record.workflow.all_steps().any(Step::is_ssh)
+        {
+            stop = Some(Stop { reason: format!("its parent, run {parent}, was cancelled"), ..Default::default() });
         }
         tracing::begin(cx, &mut record, trace);
         let id = cx.next_run_id();
@@ -86,25 +114,26 @@ impl Runs {
     }
 
     /// Takes in a stored run. If it is live, the caller must then give it [`RunInput::Resume`].
-    pub fn load(&mut self, record: RunRecord, progress: Progress, jobs: Vec<JobRecord>) {
-        if let Some(summary) = progress.finished {
-            return self.finished.insert(summary, record.request, jobs.len());
+    pub fn load(&mut self, mut stored: StoredRun) {
+        match stored.progress.finished.take() {
+            Some(summary) => self.finished.insert(summary, stored.record.request, stored.jobs.len()),
+            None => _ = self.insert(stored.into()),
         }
-        let mut execution = Execution::new(record);
-        execution.progress = progress;
-        for job in jobs {
-            execution.keep(job);
-        }
-        self.insert(execution);
     }
 
     /// Gives a live run an input, and returns what must follow. Any other run ignores it.
-    pub fn handle(&mut self, cx: &mut LeaderContext, fleet: &Fleet, id: RunId, input: RunInput) -> Vec<Effect> {
+    pub fn handle(
+        &mut self,
+        cx: &mut LeaderContext,
+        fleet: &Fleet,
+        catalog: &mut Catalog,
+        id: RunId,
+        input: RunInput,
+    ) -> Vec<Effect> {
         let after = self.live.get(&id).and_then(|run| run.execution().record.after);
         let awaited = after.and_then(|awaited| self.state_of(awaited));
         let Some(run) = self.live.get_mut(&id) else { return Vec::new() };
-        let supports = &|host: &_, features: &_| fleet.supports(host, features);
-        let effects = run.handle(cx, Surroundings { awaited, supports }, input);
+        let effects = run.handle(cx, Surroundings { awaited, fleet, catalog, listeners: &mut self.listeners }, input);
         let Progress { cleared, finished, .. } = &run.execution().progress;
         if let Some(after) = after.filter(|_| cleared.is_some() || finished.is_some()) {
             self.awaited.remove(&(after, id));
@@ -118,6 +147,12 @@ impl Runs {
         let execution = run.execution();
         for follower in self.followers(id) {
             cx.ready.advance(follower);
+        }
+        if let Some(parent) = execution.record.parent {
+            self.bound.remove(&(parent, id));
+        }
+        for attempt in execution.kept_lost_attempts() {
+            self.heirs.remove(&(attempt, id));
         }
         let origin = &execution.plan.origin;
         if let Some(runs) = self.by_origin.get_mut(origin) {
@@ -133,10 +168,27 @@ impl Runs {
     /// The wall clock has stepped, so the runs that wait for a window must look at it again.
     pub fn recheck_windows(&self, cx: &mut LeaderContext) {
         for (id, run) in &self.live {
-            if matches!(run.gate(), Some(Gate::Window(_))) {
+            if run.gates().any(|(_, gate)| matches!(gate, Gate::Window(_))) {
                 cx.ready.advance(*id);
             }
         }
+    }
+
+    /// The live runs that a cancel of this one cancels too, each before its own children.
+    pub fn dependants(&self, id: RunId) -> Vec<RunId> {
+        let (mut all, mut next) = (vec![id], 0);
+        while let Some(parent) = all.get(next).copied() {
+            // A child is always the later run, unless a restore has given out a number again.
+            all.extend(paired_with(&self.bound, parent).filter(|child| *child > parent));
+            next += 1;
+        }
+        all.split_off(1)
+    }
+
+    /// The live runs that need to know how a lost attempt has ended.
+    pub fn awaiting_result(&self, attempt: AttemptId) -> Vec<RunId> {
+        let runs = std::iter::once(attempt.run).chain(paired_with(&self.heirs, attempt));
+        runs.filter(|run| self.get(*run).is_some_and(|run| run.execution().may_undo(attempt))).collect()
     }
 
     /// Counts a job that was denied at its start, and returns how many of this run's have been.
@@ -200,7 +252,7 @@ impl Runs {
 
     /// The size of its indexes that are not counts of runs.
     pub fn index_len(&self) -> usize {
-        self.awaited.len() + self.by_origin.len()
+        self.awaited.len() + self.by_origin.len() + self.bound.len() + self.heirs.len() + self.listeners.len()
     }
 
     fn insert(&mut self, execution: Execution) -> &RunMachine {
@@ -208,6 +260,10 @@ impl Runs {
         if let Some(awaited) = execution.record.after.filter(|_| execution.progress.cleared.is_none()) {
             self.awaited.insert((awaited, id));
         }
+        if let Some(parent) = execution.record.parent.filter(|_| execution.record.with_parent) {
+            self.bound.insert((parent, id));
+        }
+        self.heirs.extend(execution.kept_lost_attempts().map(|attempt| (attempt, id)));
         if execution.plan.origin != Origin::User {
             self.by_origin.entry(execution.plan.origin.clone()).or_default().insert(id);
         }
@@ -216,8 +272,22 @@ impl Runs {
 
     /// The live runs that wait for this one.
     fn followers(&self, id: RunId) -> impl Iterator<Item = RunId> {
-        self.awaited.range((id, RunId::default())..).take_while(move |(awaited, _)| *awaited == id).map(|(_, run)| *run)
+        paired_with(&self.awaited, id)
     }
+
+    /// Whether a run has been cancelled, and has no job that would run in spite of that.
+    fn is_cancelled(&self, id: RunId) -> bool {
+        let Some(run) = self.get(id).map(RunMachine::execution) else {
+            return self.finished(id).is_some_and(|run| run.state == RunState::Cancelled);
+        };
+        run.abort().is_some_and(|stop| stop.kind == StopKind::Cancel)
+            && run.live_parts().all(|(phase, _)| phase == Phase::Steps)
+    }
+}
+
+/// The runs that a set pairs with `first`.
+fn paired_with<T: Copy + Ord>(pairs: &BTreeSet<(T, RunId)>, first: T) -> impl Iterator<Item = RunId> {
+    pairs.range((first, RunId::default())..).take_while(move |(other, _)| *other == first).map(|(_, run)| *run)
 }
 
 impl Jobs for Runs {
@@ -228,13 +298,7 @@ impl Jobs for Runs {
     fn claimant(&self, run: RunId) -> Option<Claimant> {
         let execution = self.get(run)?.execution();
         Some(match execution.running().next() {
-            Some(attempt) => Claimant {
-                run,
-                attempt: Some(attempt.id),
-                host: Some(attempt.host.clone()),
-                since: attempt.started_at,
-                ..Default::default()
-            },
+            Some(attempt) => crate::waits::claimant(attempt),
             None => Claimant { run, since: execution.record.submitted_at, ..Default::default() },
         })
     }

@@ -1,21 +1,40 @@
-//! What a retry of a run submits.
+//! What a retry or a rollback of a finished run submits.
 
 use std::collections::BTreeSet;
 
 use super::Execution;
-use crate::admission::ensure;
-use crate::records::RunRecord;
-use crate::{HostName, JobKey, Refusal, Workflow};
+use super::sequel::{Aftermath, Legacy, Purpose};
+use crate::admission::{clipped, ensure};
+use crate::limits::MAX_WARNINGS;
+use crate::records::{Kept, RunRecord};
+use crate::request::{Sequel, Submission};
+use crate::template::mentions_field;
+use crate::{HostName, Refusal, Workflow};
+
+/// A submission that lacks only its user and request id.
+#[derive(Debug)]
+pub struct Retry {
+    pub submission: Submission,
+    /// What its user should know.
+    pub warnings: Vec<String>,
+}
 
 impl Execution {
-    /// The same steps, at once, on the hosts that failed or were not reached.
-    pub fn retry(&self) -> Result<(Workflow, Vec<HostName>), Refusal> {
-        let (id, hosts) = (self.record.id, self.unfinished_hosts());
-        ensure(self.progress.finished.is_some(), || {
-            format!("run {id} has not ended; wait for it, or cancel it first")
-        })?;
-        ensure(!hosts.is_empty(), || format!("run {id} has no host that failed or was not reached"))?;
-        let RunRecord { after, workflow, schedule, .. } = &self.record;
+    /// The same steps, at once, on the hosts that failed or were not reached. With `resume` each goes on from its first
+    /// job that did not go well, and otherwise from the first step of its stage.
+    pub fn retry(&self, resume: bool, aftermath: &Aftermath) -> Result<Retry, Refusal> {
+        if self.plan.is_rollback {
+            return Ok(Retry { submission: self.rollback(&[], aftermath)?, warnings: Vec::new() });
+        }
+        self.check_ended(aftermath)?;
+        let RunRecord { id, after, workflow, schedule, .. } = &self.record;
+        let nothing_left = || format!("run {id} has no host that failed or was not reached");
+        let kept = Legacy::new(self, aftermath, if resume { Purpose::Resume } else { Purpose::Retry }).kept();
+        // A stage that its condition skipped is tried again only along with others.
+        let is_skipped = |stage| {
+            self.stage_progress(stage).state == crate::StageState::Skipped && self.stage_progress(stage).is_satisfied()
+        };
+        ensure((0..).zip(&kept.stages).any(|(stage, kept)| !kept.is_done && !is_skipped(stage)), nothing_left)?;
         let gated = (after.is_some() || !workflow.after.is_empty()) && schedule.is_empty();
         ensure(!gated || self.progress.cleared.is_some(), || {
             let awaited = after.map_or_else(|| workflow.after.clone(), |run| run.to_string());
@@ -23,24 +42,97 @@ impl Execution {
                 "run {id} ended before it was cleared to follow run {awaited}, and a retry would not wait; submit it again"
             )
         })?;
-        let mut workflow = Workflow { after: String::new(), delay: Default::default(), ..self.record.workflow.clone() };
+        let warnings = if resume { Vec::new() } else { self.retry_warnings() };
+        if resume || self.has_stages() {
+            return Ok(Retry { submission: self.sequel(kept), warnings });
+        }
+        // This needs nothing of the earlier run, so a controller of the first release could carry it on.
+        let done = &kept.stages[0].done.0;
+        let left = (0..).zip(&self.record.hosts).filter(|(index, _)| done.binary_search(index).is_err());
+        let hosts = Vec::from_iter(left.map(|(_, host)| host.clone()));
+        let mut workflow = self.workflow_to_repeat();
         if hosts.len() < self.record.hosts.len() {
             workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
         }
-        Ok((workflow, hosts))
+        Ok(Retry { submission: Submission { workflow, hosts: Some(hosts), ..Default::default() }, warnings })
     }
 
-    fn unfinished_hosts(&self) -> Vec<HostName> {
-        let mut lanes = BTreeSet::new();
-        let went_well = |key: &JobKey| self.stored(*key).is_some_and(|record| !record.job.state.is_failure());
-        for key in self.main_keys(JobKey::default()).filter(|key| !went_well(key)) {
-            if self.is_per_host(key.step) {
-                lanes.insert(key.lane);
-            } else {
-                lanes.extend(self.plan.batches()[key.batch as usize].clone());
+    /// A run of the `rollback` steps of these stages, or of all, wherever they have not been through yet.
+    pub fn rollback(&self, stages: &[String], aftermath: &Aftermath) -> Result<Submission, Refusal> {
+        self.check_ended(aftermath)?;
+        let id = self.rollback_origin();
+        ensure(self.can_roll_back(), || format!("the workflow of run {id} has no `rollback` steps"))?;
+        let mut kept = Legacy::new(self, aftermath, Purpose::Rollback).kept();
+        for name in stages {
+            let stage = self.plan.stage_indexes().find(|stage| self.stage_id(*stage) == name);
+            ensure(stage.is_some_and(|stage| !self.plan.stage(stage).rollback.is_empty()), || {
+                format!("run {id} has no stage {:?} with `rollback` steps", clipped(name, 128))
+            })?;
+        }
+        for (stage, kept) in (0..).zip(&mut kept.stages) {
+            let was_passed_over =
+                self.plan.is_rollback && self.kept_stage(stage).is_some_and(|earlier| earlier.is_done);
+            let is_named = stages.iter().any(|name| name == self.stage_id(stage));
+            kept.is_done |= if stages.is_empty() { was_passed_over } else { !is_named };
+        }
+        ensure(kept.stages.iter().any(|stage| !stage.is_done), || {
+            format!("run {id} has nothing to roll back: it started nothing there, or has been rolled back already")
+        })?;
+        let mut submission = self.sequel(kept);
+        // A rollback that is held up must not be dropped for it.
+        submission.workflow.expire = None;
+        Ok(submission)
+    }
+
+    fn check_ended(&self, aftermath: &Aftermath) -> Result<(), Refusal> {
+        let mut runs = std::iter::once(self).chain(aftermath.rollbacks.iter().map(|run| &**run));
+        let Some(live) = runs.find(|run| run.progress.finished.is_none()) else { return Ok(()) };
+        let what = if live.record.id == self.record.id { "" } else { ", which rolls it back," };
+        Err(Refusal::invalid(format!("run {}{what} has not ended; wait for it, or cancel it first", live.record.id)))
+    }
+
+    fn workflow_to_repeat(&self) -> Workflow {
+        Workflow { after: String::new(), delay: Default::default(), ..self.record.workflow.clone() }
+    }
+
+    fn sequel(&self, kept: Kept) -> Submission {
+        let RunRecord { hosts, stage_hosts, step_hosts, left_out, .. } = &self.record;
+        let (hosts, stage_hosts, step_hosts, left_out) =
+            (hosts.clone(), stage_hosts.clone(), step_hosts.clone(), left_out.clone());
+        let sequel = Some(Box::new(Sequel { hosts, stage_hosts, step_hosts, left_out, kept }));
+        Submission { workflow: self.workflow_to_repeat(), sequel, ..Default::default() }
+    }
+
+    /// A step that is still to be done may depend on whether an earlier one changed something. That one will change
+    /// nothing the second time, so the step would be skipped, and the retry would succeed without it.
+    fn retry_warnings(&self) -> Vec<String> {
+        let mut risks = BTreeSet::new();
+        for stage in self.plan.stage_indexes() {
+            let (batching, steps) = (&self.stage(stage).batching, self.main_steps(stage));
+            let of_batch = |batch| {
+                let of_batch = self.first_unfinished_of_batch(stage, batch);
+                batching
+                    .lanes(batch)
+                    .iter()
+                    .filter_map(move |lane| self.first_unfinished(stage, batch, *lane, of_batch))
+            };
+            let failed_at = BTreeSet::from_iter((0..batching.count()).flat_map(of_batch).map(|(step, _)| step));
+            for step in steps.clone().filter(|step| self.definition(*step).when.contains("steps")) {
+                // The furthest that a host has come without getting past this step.
+                let Some(reached) = failed_at.range(..=step).next_back() else { continue };
+                let is_read =
+                    |earlier: &u32| mentions_field(&self.definition(step).when, &self.definition(*earlier).id);
+                risks.extend((steps.start..*reached).find(is_read).map(|earlier| (step, earlier)));
             }
         }
-        lanes.into_iter().map(|lane| self.record.hosts[lane as usize].clone()).collect()
+        let warn = |(step, earlier)| {
+            let (step, earlier, id) = (&self.definition(step).id, &self.definition(earlier).id, self.record.id);
+            format!(
+                "step `{step}` has not succeeded everywhere, and this retry may skip it: its `when` reads step \
+                 `{earlier}`, which runs again and may change nothing; `leasehand retry {id} --resume` keeps that result"
+            )
+        };
+        risks.into_iter().take(MAX_WARNINGS).map(warn).collect()
     }
 }
 
@@ -55,8 +147,9 @@ mod tests {
         let mut execution =
             Execution::new(RunRecord { workflow, hosts: vec!["a".parse().unwrap()], ..Default::default() });
         execution.progress.finished = Some(Run::default());
-        assert!(execution.retry().unwrap_err().message.contains("to follow run first"));
+        let retry = |execution: &Execution| execution.retry(false, &Aftermath::default());
+        assert!(retry(&execution).unwrap_err().message.contains("to follow run first"));
         execution.progress.cleared = Some(Default::default());
-        assert_eq!(execution.retry().unwrap().0.after, "");
+        assert_eq!(retry(&execution).unwrap().submission.workflow.after, "");
     }
 }

@@ -25,7 +25,9 @@ impl Bench {
 
     fn handle(&mut self, input: RunInput) -> Vec<Effect> {
         self.cx.seal();
-        self.run.handle(&mut self.cx, Surroundings { awaited: None, supports: &|_, _| true }, input)
+        let (fleet, catalog) = (&Fleet::new(self.cx.now().steady), &mut Catalog::default());
+        let surroundings = Surroundings { awaited: None, fleet, catalog, listeners: &mut Listeners::default() };
+        self.run.handle(&mut self.cx, surroundings, input)
     }
 
     /// Advances the run, and returns the jobs that it queues.
@@ -112,7 +114,7 @@ fn a_run_asks_for_its_lock_only_after_its_delay() {
 
     bench.cx.pass(delay);
     assert_eq!(bench.handle(RunInput::Advance), [Effect::RequestRunLock(lock)]);
-    assert_eq!(bench.run.gate(), Some(Gate::RunLock));
+    assert_eq!(bench.run.gate(), Some((None, Gate::RunLock)));
     assert_eq!(queued(bench.handle(RunInput::RunLockGranted)), [key(0, 0, 0)]);
     assert_eq!(bench.run.gate(), None);
 }

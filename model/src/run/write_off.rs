@@ -1,10 +1,13 @@
 //! Ends a quarantined run from its bare records, because even settling it by the usual rules ends in a fault.
 
+use std::collections::BTreeSet;
+
+use super::summary::event_of;
 use crate::admission::clipped;
 use crate::context::LeaderContext;
 use crate::job::job_event;
-use crate::records::{JobRecord, Progress, Record, RunRecord};
-use crate::{Attempt, Event, EventKind, Job, JobState, Run, RunState};
+use crate::records::{JobRecord, Progress, Record, RunRecord, StageProgress};
+use crate::{Attempt, EventKind, HostName, Job, JobState, Run, RunStage, RunState, Stage, StageState};
 
 /// Ends a job that had not ended. Returns its attempt if one was running, which is now lost. The caller must hand that
 /// to the scheduler in the same transition.
@@ -32,28 +35,54 @@ pub(crate) fn write_off_job(cx: &mut LeaderContext, record: &mut JobRecord, prog
 
 /// Ends the run, once all its stored jobs have ended.
 pub(crate) fn write_off_run(cx: &mut LeaderContext, run: &RunRecord, progress: &mut Progress, jobs: &[JobRecord]) {
+    let (now, reason) = (cx.now().wall, reason_of(progress));
+    for stage in progress.stages.iter_mut().filter(|stage| !stage.is_over()) {
+        stage.state = match stage.state {
+            StageState::Pending => StageState::Skipped,
+            StageState::Running => StageState::Failed,
+            ended => ended,
+        };
+        // Nobody knows how far it has come, so it claims no host.
+        stage.rollback = None;
+    }
+    let of_stage = |(stage, progress): (&Stage, &StageProgress)| RunStage {
+        id: clipped(&stage.id, 128),
+        state: progress.state,
+        ..Default::default()
+    };
     let summary = Run {
-        id: run.id,
         name: clipped(&run.workflow.name, 200),
         target: clipped(&run.workflow.hosts, 200),
-        user: run.user.clone(),
-        schedule: run.schedule.clone(),
-        rule: run.rule.clone(),
-        depth: run.depth,
         state: RunState::Failed,
-        reason: reason_of(progress),
-        submitted_at: run.submitted_at,
+        reason,
         started_at: progress.started_at,
-        finished_at: Some(cx.now().wall),
-        hosts: run.hosts.len() as u32,
+        finished_at: Some(now),
         counts: jobs.iter().map(|record| (record.job.state, 1)).collect(),
-        ..Default::default()
+        stages: run.workflow.stages.iter().zip(&progress.stages).map(of_stage).collect(),
+        ..run.identity()
     };
     // With the position past every batch, the jobs that have no record show as not reached.
     progress.batch = u32::MAX;
     progress.finished = Some(summary.clone());
     cx.put(Record::Progress(run.id, Box::new(progress.clone())));
-    cx.event(Event { depth: run.depth, run: Some(summary), ..Event::new(EventKind::RunFinished, run.id, "system") });
+    cx.event(event_of(summary, EventKind::RunFinished, "system"));
+}
+
+/// The hosts that it leaves half done in the batches that it has open, each with the budget that it took them from.
+pub(crate) fn hosts_left_half_done<'a>(
+    run: &'a RunRecord,
+    progress: &Progress,
+    jobs: &'a [JobRecord],
+) -> Vec<(&'a str, &'a HostName)> {
+    let workflow = &run.workflow;
+    let stages = Vec::from_iter(workflow.locations().map(|location| location.stage.unwrap_or(0)));
+    let of_job = |JobRecord { job, .. }: &'a JobRecord| {
+        let stage = *stages.get(job.key.step as usize)?;
+        let budget = workflow.stages.get(stage).map_or(&workflow.budget, |stage| &stage.budget);
+        let is_open = progress.stages.get(stage).is_some_and(|stage| !stage.is_over() && stage.batch == job.key.batch);
+        (is_open && !budget.is_empty() && !job.attempts.is_empty()).then_some((budget.as_str(), job.host.as_ref()?))
+    };
+    Vec::from_iter(BTreeSet::from_iter(jobs.iter().filter_map(of_job)))
 }
 
 fn reason_of(progress: &Progress) -> String {

@@ -132,6 +132,9 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         if live_job(&self.jobs, run, key).options.any_host {
             record.job.host = Some(name.clone());
         }
+        if record.job.attempts.is_empty() && live_job(&self.jobs, run, key).options.retry.until.is_some() {
+            record.first_try = self.cx.now().steady;
+        }
         record.job.state = JobState::Running;
         record.job.reason.clear();
         record.job.attempts.push(attempt.clone());
@@ -170,7 +173,7 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         let mut change = JobChange::Finished;
         if info.abort.is_none()
             && info.quarantine.is_none()
-            && let Some(pause) = next_try(&mut record, &info.options.retry, &mut self.cx.rng)
+            && let Some(pause) = next_try(&mut record, &info.options.retry, self.cx.now().steady, &mut self.cx.rng)
         {
             record.job.state = JobState::Pending;
             record.not_before = self.cx.now().steady + pause;
@@ -200,13 +203,16 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         if self.is_reboot(id) && self.note_reboot_begun(id, &outcome) {
             return;
         }
-        let (state, reason) = judge(live_job(&self.jobs, id.run, id.job), &outcome);
+        let (state, reason) = judge(live_job(&self.jobs, id.run, id.job), id, &outcome);
         self.end_attempt(id, state, reason, Some(outcome));
     }
 }
 
 /// The state and reason of an attempt whose host has reported.
-fn judge(job: JobInfo, outcome: &Outcome) -> (JobState, String) {
+fn judge(job: JobInfo, id: AttemptId, outcome: &Outcome) -> (JobState, String) {
+    if job.options.saves_artifact && outcome.state() == JobState::Succeeded && job.saved_by != Some(id) {
+        return (JobState::Failed, "the host reported success, but no controller has its artifact".to_owned());
+    }
     let reason = match (outcome.ending, job.abort) {
         (Ending::Cancelled, Some(stop)) if outcome.ran => return (stop.job_state(), stop.reason.clone()),
         (Ending::Cancelled, Some(stop)) => return (stop.job_state(), format!("{} before it started", stop.reason)),

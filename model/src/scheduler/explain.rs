@@ -123,6 +123,13 @@ impl<'a> Explainer<'a> {
                 let what = format!("its lost attempt {tries} to be certainly dead");
                 waits::until(self.cx, WaitKind::LostAttempt, &what, until.unwrap_or_default())
             }
+            Blocked::Undoing(attempt) => {
+                let Some(lost) = self.state.lost.get(attempt) else { return waits::for_leader(self.cx) };
+                let (step, host, give_up) = (&lost.step, &lost.host, since + info.options.wait_online);
+                let what = format!("the end of step `{step}`, which was lost on {host}, or else its time-out");
+                let wait = waits::until(self.cx, WaitKind::LostAttempt, &what, give_up);
+                Wait { name: host.to_string(), blockers: vec![self.claimant_of_attempt(attempt, host)], ..wait }
+            }
             Blocked::Lock => match self.state.locks.obstacle(&info.options.locks, waiter.key) {
                 Some(lock) => {
                     self.wait_for_lock(WaitKind::Lock, &lock.name, &self.state.locks.all[&lock.name], waiter.key)

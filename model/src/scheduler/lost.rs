@@ -30,6 +30,14 @@ impl LostAttempts {
         self.get(id).is_some_and(|lost| !lost.hold.is_zero())
     }
 
+    /// The attempt, unless its host has reported on it, has come back without it, or has rebooted since.
+    pub fn maybe_alive(&self, fleet: &Fleet, id: AttemptId) -> Option<&LostAttempt> {
+        self.get(id).filter(|lost| {
+            let attached = fleet.get(&lost.host).map(|host| host.record()).filter(|record| record.online);
+            attached.is_none_or(|record| record.grant.instance.boot == lost.instance.boot)
+        })
+    }
+
     pub fn must_die(&self, id: AttemptId) -> bool {
         self.get(id).is_some_and(|lost| lost.kill)
     }
@@ -91,6 +99,7 @@ impl Scheduler {
         let woken = self.locks.release(&std::mem::take(&mut lost.locks), id);
         self.queue.wake_all(woken);
         self.queue.wake_job(id.run, id.job);
+        self.queue.wake_undoing(id);
         if cx.now().steady < lost.forget {
             self.save_lost(cx, lost);
         } else {
@@ -161,6 +170,9 @@ impl<J: JobOwner> Dispatcher<'_, J> {
 
     /// Stops expecting results for a host's lost attempts, except for those that it knows.
     pub fn dismiss_lost(&mut self, name: &HostName, known: &BTreeSet<AttemptId>) {
+        for lost in self.state.lost.on_host(name) {
+            self.state.queue.wake_undoing(lost.attempt);
+        }
         // Another instance cannot speak for the one that has the attempt, which may yet come back and have to kill it.
         let reporter = self.fleet.get(name).map(|host| &host.record().grant.instance);
         let is_gone = |lost: &&LostAttempt| {
@@ -224,7 +236,9 @@ impl<J: JobOwner> Dispatcher<'_, J> {
             let (host, step) = (Some(name.clone()), lost.step.clone());
             let job =
                 Job { run: id.run, key: id.job, host, step, state, attempts: vec![attempt], ..Default::default() };
-            self.cx.put(Record::Late(Box::new(LateResult { attempt: id, outcome, reported_at: now.wall })));
+            let late = LateResult { attempt: id, outcome, reported_at: now.wall };
+            self.jobs.late_result(self.cx, self.fleet, &late);
+            self.cx.put(Record::Late(Box::new(late)));
             self.cx.event(job_event(EventKind::JobLateResult, job));
         }
         if is_conclusive {

@@ -22,7 +22,7 @@ use crate::context::{Blame, LeaderContext};
 use crate::fleet::Fleet;
 use crate::job::{JobChange, JobInfo, Jobs, QueuedJob, RunLock, SortKey};
 use crate::link::Start;
-use crate::records::JobRecord;
+use crate::records::{JobRecord, LateResult};
 use crate::{Attempt, AttemptId, HostName, JobKey, Refusal, RunId, Timestamp};
 
 /// The waiting jobs, the locks, and the lost attempts that may still be alive.
@@ -48,6 +48,12 @@ pub(crate) trait JobOwner: Jobs {
 
     /// Puts in the audit trail that a job was not allowed to start, on `host` if one had been chosen.
     fn record_denial(&mut self, cx: &mut LeaderContext, run: RunId, key: JobKey, host: Option<&HostName>, reason: &str);
+
+    /// The attempts that the job is to roll back, and that ended without their hosts' word.
+    fn attempts_to_undo(&self, cx: &LeaderContext, run: RunId, key: JobKey) -> Vec<AttemptId>;
+
+    /// A host has said how a lost attempt ended, which a rollback may need to know.
+    fn late_result(&mut self, cx: &mut LeaderContext, fleet: &Fleet, late: &LateResult);
 
     /// Whether the job's condition holds.
     fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal>;

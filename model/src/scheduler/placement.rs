@@ -80,6 +80,9 @@ impl<J: JobOwner> Dispatcher<'_, J> {
     }
 
     fn decide(&self, waiter: &WaitingJob, offers: &[HostName]) -> Decision {
+        if let Some(decision) = self.await_undone(waiter) {
+            return decision;
+        }
         if let Some((state, reason)) = self.reason_to_end(waiter) {
             return Decision::End(state, reason);
         }
@@ -117,6 +120,26 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         }
     }
 
+    /// A rollback must never run beside the attempt that it undoes. Its condition may read that attempt's late result,
+    /// so this comes before the condition too.
+    fn await_undone(&self, waiter: &WaitingJob) -> Option<Decision> {
+        let SortKey { run, job, since, .. } = waiter.key;
+        let info = live_job(&self.jobs, run, job);
+        if info.abort.is_some() || info.quarantine.is_some() || !waiter.is_unexamined() || !info.attempts().is_empty() {
+            return None;
+        }
+        let attempts = self.jobs.attempts_to_undo(self.cx, run, job);
+        let lost = attempts.into_iter().find_map(|id| self.state.lost.maybe_alive(self.fleet, id))?;
+        let give_up = since + info.options.wait_online;
+        if self.cx.now().steady < give_up {
+            return Some(Decision::Wait(Blocked::Undoing(lost.attempt), Some(give_up)));
+        }
+        let (step, host, waited) = (&lost.step, &lost.host, format_duration(info.options.wait_online));
+        let reason =
+            format!("step `{step}` may still be running on {host}, which has not reported its end in {waited}");
+        Some(Decision::End(JobState::Unreachable, reason))
+    }
+
     /// Why the job ends without another attempt, whatever hosts and locks are free.
     fn reason_to_end(&self, waiter: &WaitingJob) -> Option<(JobState, String)> {
         let SortKey { run, job, .. } = waiter.key;
@@ -130,7 +153,7 @@ impl<J: JobOwner> Dispatcher<'_, J> {
             return Some((JobState::Failed, stop.reason.clone()));
         }
         // A job's condition is evaluated only the first time that it is looked at.
-        if is_untried && waiter.blocked == Blocked::No {
+        if is_untried && waiter.is_unexamined() {
             match self.jobs.is_wanted(self.cx, self.fleet, run, job) {
                 Ok(true) => {}
                 Ok(false) => return Some((JobState::Skipped, "its `when` is false".to_owned())),
@@ -177,17 +200,18 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         if (waiter.blocked, blocked) == (Blocked::Lock, Blocked::Slot) {
             waiter.missed_turns += 1;
         }
-        waiter.blocked = blocked;
         waiter.offline_since =
             (blocked == Blocked::Offline).then(|| waiter.offline_since.unwrap_or(self.cx.now().steady));
         let (for_host, for_locks) = match blocked {
-            Blocked::No | Blocked::Until(_) | Blocked::Window(_) | Blocked::LostAttempt => (false, false),
+            Blocked::No | Blocked::Until(_) | Blocked::Window(_) => (false, false),
+            Blocked::LostAttempt | Blocked::Undoing(_) => (false, false),
             Blocked::Offline | Blocked::Draining => (true, false),
             Blocked::Slot => (true, waiter.missed_turns >= MAX_MISSED_TURNS),
             // This lasts a lease at most, and a failover should not reorder the queues.
             Blocked::Reconnecting => (true, true),
             Blocked::Lock => (false, true),
         };
+        self.state.queue.set_blocked(run, job, blocked);
         if for_host {
             self.state.queue.join_queue(run, job);
         } else {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::job::{QueuedJob, SortKey};
-use crate::{HostName, JobKey, Moment, RunId, Timestamp, WaitKind};
+use crate::{AttemptId, HostName, JobKey, Moment, RunId, Timestamp, WaitKind};
 
 pub(super) struct WaitingJob {
     pub key: SortKey,
@@ -32,6 +32,8 @@ pub(crate) enum Blocked {
     Window(Option<Timestamp>),
     /// Its previous attempt is lost, and may still be alive.
     LostAttempt,
+    /// It is to roll back this attempt, which is lost and may still be alive.
+    Undoing(AttemptId),
     Offline,
     Reconnecting,
     Draining,
@@ -58,6 +60,8 @@ pub(super) struct WaitingJobs {
     queue_ids: BTreeMap<Arc<[HostName]>, WaitQueueId>,
     queues_of: BTreeMap<HostName, BTreeSet<WaitQueueId>>,
     last_queue: WaitQueueId,
+    /// The jobs that are blocked by [`Blocked::Undoing`], by its attempt.
+    undoing: BTreeSet<(AttemptId, RunId, JobKey)>,
 }
 
 impl WaitingJobs {
@@ -70,7 +74,25 @@ impl WaitingJobs {
 
     pub fn remove(&mut self, run: RunId, job: JobKey) -> Option<SortKey> {
         self.leave_queue(run, job);
+        self.set_blocked(run, job, Blocked::No);
         self.waiters.remove(&(run, job)).map(|waiter| waiter.key)
+    }
+
+    pub fn set_blocked(&mut self, run: RunId, job: JobKey, blocked: Blocked) {
+        let Some(waiter) = self.waiters.get_mut(&(run, job)) else { return };
+        if let Blocked::Undoing(attempt) = std::mem::replace(&mut waiter.blocked, blocked) {
+            self.undoing.remove(&(attempt, run, job));
+        }
+        if let Blocked::Undoing(attempt) = blocked {
+            self.undoing.insert((attempt, run, job));
+        }
+    }
+
+    /// Wakes the jobs that wait to roll this attempt back.
+    pub fn wake_undoing(&mut self, attempt: AttemptId) {
+        let from = self.undoing.range((attempt, RunId::default(), JobKey::default())..);
+        let jobs = from.take_while(|(awaited, ..)| *awaited == attempt);
+        self.woken.extend(jobs.map(|(_, run, job)| self.waiters[&(*run, *job)].key));
     }
 
     pub fn get(&self, run: RunId, job: JobKey) -> Option<&WaitingJob> {
@@ -98,7 +120,9 @@ impl WaitingJobs {
 
     /// The size of the largest index of queues.
     pub fn queue_count(&self) -> usize {
-        self.queues.len().max(self.queue_ids.len()).max(self.queues_of.len()).max(self.offers.len())
+        let sizes =
+            [self.queues.len(), self.queue_ids.len(), self.queues_of.len(), self.offers.len(), self.undoing.len()];
+        sizes.into_iter().max().unwrap_or(0)
     }
 
     pub fn take_woken(&mut self) -> Vec<SortKey> {
@@ -189,13 +213,20 @@ impl WaitingJobs {
     }
 }
 
+impl WaitingJob {
+    /// Whether its condition has yet to be evaluated.
+    pub fn is_unexamined(&self) -> bool {
+        matches!(self.blocked, Blocked::No | Blocked::Undoing(_))
+    }
+}
+
 impl Blocked {
     /// The kind of wait that users see. `since` is from the job's sort key, where it is the end of a retry's pause.
     pub(super) fn kind(self, since: Moment) -> WaitKind {
         match self {
             Blocked::No => WaitKind::Dispatch,
             Blocked::Until(until) if until == since => WaitKind::Retry,
-            Blocked::Until(_) | Blocked::LostAttempt => WaitKind::LostAttempt,
+            Blocked::Until(_) | Blocked::LostAttempt | Blocked::Undoing(_) => WaitKind::LostAttempt,
             Blocked::Offline | Blocked::Reconnecting => WaitKind::Host,
             Blocked::Draining => WaitKind::Drain,
             Blocked::Slot => WaitKind::Slot,

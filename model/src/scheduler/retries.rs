@@ -7,7 +7,7 @@ use crate::job::RetryPolicy;
 use crate::limits::{MAX_DETAIL_BYTES, MAX_REQUEUES};
 use crate::records::JobRecord;
 use crate::syntax::{format_duration, parse_duration};
-use crate::{Ending, JobState};
+use crate::{Ending, JobState, Moment};
 
 /// The exit code with which a job asks to go back in the queue: EX_TEMPFAIL.
 const TRY_LATER: i32 = 75;
@@ -16,7 +16,12 @@ const TRY_LATER: i32 = 75;
 ///
 /// A job may ask for that itself, with a special exit code and the output `retry_after`. That uses up none of its
 /// retries, and the record's reason then says what came of the request.
-pub(super) fn next_try(record: &mut JobRecord, policy: &RetryPolicy, rng: &mut fastrand::Rng) -> Option<Duration> {
+pub(super) fn next_try(
+    record: &mut JobRecord,
+    policy: &RetryPolicy,
+    now: Moment,
+    rng: &mut fastrand::Rng,
+) -> Option<Duration> {
     let attempt = record.job.attempts.last()?;
     let asking =
         attempt.result.as_ref().filter(|result| (result.ending, result.exit_code) == (Ending::Exited, Some(TRY_LATER)));
@@ -39,7 +44,21 @@ pub(super) fn next_try(record: &mut JobRecord, policy: &RetryPolicy, rng: &mut f
     };
     let used = attempt.id.number - 1 - record.requeues;
     let pause = backoff(policy, used, rng);
-    (used < allowed).then_some(pause)
+    let Some(until) = policy.until else { return (used < allowed).then_some(pause) };
+    // The many failures of a step with `until` are expected, and use up none of its retries after a loss.
+    if attempt.state == JobState::Lost {
+        let losses = record.job.attempts.iter().filter(|attempt| attempt.state == JobState::Lost).count();
+        return (losses as u32 <= allowed && used < policy.after_failure).then_some(pause);
+    }
+    let left = (record.first_try + until).since(now);
+    if used < allowed && !left.is_zero() {
+        return Some(pause.min(left));
+    }
+    if allowed > 0 {
+        let last = if record.job.reason.is_empty() { String::new() } else { format!(": {}", record.job.reason) };
+        record.job.reason = format!("still failing after {}{last}", format_duration(until));
+    }
+    None
 }
 
 /// Exponential backoff with jitter, after `used` earlier retries.
@@ -59,7 +78,7 @@ mod tests {
     #[test]
     fn pauses_double_up_to_the_cap_and_still_differ_there() {
         let (first_delay, max_delay) = (Duration::from_secs(1), Duration::from_secs(60));
-        let policy = RetryPolicy { after_failure: 0, after_loss: 0, first_delay, max_delay };
+        let policy = RetryPolicy { after_failure: 0, after_loss: 0, until: None, first_delay, max_delay };
         let mut rng = fastrand::Rng::with_seed(1);
         let mut seconds = |used| backoff(&policy, used, &mut rng).as_secs_f64();
         assert!((1.0..=1.25).contains(&seconds(0)) && (8.0..=10.0).contains(&seconds(3)));

@@ -36,6 +36,7 @@ impl Jobs for &mut Owner {
             quarantine: None,
             windows: &self.windows,
             heeds_windows: true,
+            saved_by: None,
         })
     }
 
@@ -54,6 +55,12 @@ impl JobOwner for &mut Owner {
     }
 
     fn record_denial(&mut self, _: &mut LeaderContext, _: RunId, _: JobKey, _: Option<&HostName>, _: &str) {}
+
+    fn attempts_to_undo(&self, _: &LeaderContext, _: RunId, _: JobKey) -> Vec<AttemptId> {
+        Vec::new()
+    }
+
+    fn late_result(&mut self, _: &mut LeaderContext, _: &Fleet, _: &LateResult) {}
 
     fn is_wanted(&self, _: &LeaderContext, _: &Fleet, _: RunId, _: JobKey) -> Result<bool, Refusal> {
         Ok(true)
@@ -80,7 +87,11 @@ impl Bench {
     /// Queues a job for any of these hosts, and places it.
     fn add(&mut self, hosts: &[HostName], locks: &[Lock], priority: i32) -> RunId {
         let run = RunId::new(self.owner.jobs.len() as u64 + 1, 0);
-        let options = JobOptions::new(&Step { locks: locks.to_vec(), ..Default::default() }, &Workflow::default());
+        let options = JobOptions::new(
+            &Step { locks: locks.to_vec(), ..Default::default() },
+            crate::Phase::Steps,
+            &Workflow::default(),
+        );
         let job = Job { run, state: JobState::Pending, ..Default::default() };
         self.owner.jobs.insert(run, (options, JobRecord { job, ..Default::default() }));
         let now = self.cx.now().steady;

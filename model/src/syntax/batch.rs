@@ -28,6 +28,11 @@ impl Amount {
         self.scaled(total, |product, whole| product / whole)
     }
 
+    /// The same, but a share is at least one host.
+    pub(crate) fn of_at_least_one(&self, total: usize) -> usize {
+        self.of(total).max(self.is_share.into())
+    }
+
     fn scaled(&self, total: usize, divide: fn(u128, u128) -> u128) -> usize {
         if self.is_share {
             divide(total as u128 * u128::from(self.number), WHOLE.into()) as usize
@@ -77,12 +82,16 @@ impl Batches {
     pub fn bounds(&self, total: usize) -> Vec<Range<usize>> {
         let (mut bounds, mut start) = (Vec::new(), 0);
         while start < total {
-            let size = self.0[bounds.len().min(self.0.len() - 1)].scaled(total, u128::div_ceil);
-            let end = start + size.min(total - start);
+            let end = start + self.size(bounds.len(), total).min(total - start);
             bounds.push(start..end);
             start = end;
         }
         bounds
+    }
+
+    /// The size of one batch, counted from 0, among `total` hosts.
+    pub(crate) fn size(&self, batch: usize, total: usize) -> usize {
+        self.0[batch.min(self.0.len() - 1)].scaled(total, u128::div_ceil)
     }
 }
 

@@ -57,7 +57,7 @@ use crate::contain::{self, Panic};
 use crate::limits::{MAX_RUN_BYTES, MAX_TEMPLATE_FUEL, MAX_TEMPLATE_WORK, MAX_TEMPLATES_FUEL, MAX_WARNINGS};
 
 /// Every name that a template may start from, somewhere.
-pub const NAMES: [&str; 6] = ["inputs", "item", "event", "host", "run", "steps"];
+pub const NAMES: [&str; 7] = ["inputs", "item", "event", "host", "run", "steps", "batch"];
 
 const MAX_INDENT: usize = 16;
 /// The stack that any template needs to run. A fixed size is enough, because macros and values nest to fixed limits.
@@ -69,6 +69,7 @@ const PANIC_COST: u64 = 1_000;
 static TEXT_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(inserted_text));
 static TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(target::write_any));
 static RULE_TARGET_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(target::write_names));
+static TAG_ENV: LazyLock<Environment<'static>> = LazyLock::new(|| environment(target::write_literal));
 
 /// The environment for the `dest` of a sync with `delete`. An empty value or `..` would make the sync prune a directory
 /// above the intended one, so both are refused.
@@ -182,6 +183,16 @@ impl Context {
             return Err(TemplateError::new("the target comes to `all`, and an event may not widen a target".into()));
         }
         Ok(target)
+    }
+
+    /// Expands a template that is to give names of hosts, in which a list stands for its entries.
+    pub(crate) fn render_names(&self, source: &str) -> Result<String, TemplateError> {
+        self.render_in(&TARGET_ENV, source)
+    }
+
+    /// Expands a pattern of tags. What it inserts must be no pattern, or a host could widen it through an output.
+    pub(crate) fn render_tag(&self, source: &str) -> Result<String, TemplateError> {
+        self.render_in(&TAG_ENV, source)
     }
 
     /// Fails if text from an event or a host would break out of its place in what this template gives.
@@ -377,7 +388,27 @@ impl Meter {
 pub fn stray_name(text: &str) -> Option<&'static str> {
     text.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)).find_map(|inside| {
         let mut words = inside.split(|c: char| !c.is_alphanumeric() && !"._$\"'".contains(c));
-        words.find_map(|word| NAMES.into_iter().find(|name| word.split('.').next() == Some(name)))
+        // The first release accepted `{{ batch }}` in such text, so that stays accepted.
+        let names = || NAMES.into_iter().filter(|name| *name != "batch");
+        words.find_map(|word| names().find(|name| word.split('.').next() == Some(name)))
+    })
+}
+
+/// Whether a template has `name` as a whole word, and not as the field of something else.
+pub(crate) fn mentions(source: &str, name: &str) -> bool {
+    has_word(source, name, |before| before != '.')
+}
+
+/// Whether a template has `word` as a whole word, as a field or in quotes.
+pub(crate) fn mentions_field(source: &str, word: &str) -> bool {
+    has_word(source, word, |_| true)
+}
+
+fn has_word(source: &str, word: &str, may_follow: fn(char) -> bool) -> bool {
+    let is_in_word = |c: char| c.is_alphanumeric() || c == '_';
+    source.match_indices(word).any(|(at, _)| {
+        source[..at].chars().next_back().is_none_or(|before| !is_in_word(before) && may_follow(before))
+            && !source[at + word.len()..].starts_with(is_in_word)
     })
 }
 

@@ -1,4 +1,4 @@
-//! What a `{{ }}` may insert into a target.
+//! What a `{{ }}` may insert into a target, or a pattern of tags.
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, Value};
@@ -25,6 +25,17 @@ pub fn write_names(value: &Value) -> Result<String, Error> {
             format!("{:?} is not a plain name, and an event may not widen a target{hint}", clipped(&text, 60));
         Err(Error::new(ErrorKind::InvalidOperation, refusal))
     })
+}
+
+/// Writes a value into a pattern of tags, where it must stand for itself.
+pub fn write_literal(value: &Value) -> Result<String, Error> {
+    let text = inserted_text(value)?;
+    if text.contains(['*', '?']) {
+        let refusal =
+            format!("{:?} is a pattern, and may not widen the events that are waited for", clipped(&text, 60));
+        return Err(Error::new(ErrorKind::InvalidOperation, refusal));
+    }
+    Ok(text)
 }
 
 /// Several entries go in parentheses. Without them, `role=db&{{ list }}` would limit only the first.

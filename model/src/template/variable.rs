@@ -34,6 +34,13 @@ impl Variable {
         Variable::of(&Json::Object(inputs.collect()), meter)
     }
 
+    /// A map with one more entry.
+    pub fn with(&self, name: &str, entry: Variable) -> Variable {
+        let own =
+            self.0.try_iter().into_iter().flatten().map(|key| (key.clone(), self.0.get_item(&key).unwrap_or_default()));
+        Variable(Value::from_object(BTreeMap::from_iter(own.chain([(Value::from(name), entry.0)]))))
+    }
+
     pub fn map<'a>(entries: impl IntoIterator<Item = (&'a str, Variable)>) -> Variable {
         let entries = entries.into_iter().map(|(name, variable)| (Value::from(name), variable.0));
         Variable(Value::from_object(BTreeMap::from_iter(entries)))

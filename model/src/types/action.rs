@@ -1,6 +1,7 @@
 //! What a step does, and the bytes that it needs.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -26,6 +27,10 @@ exhaustive! {
         /// Only the SDK's `ssh` makes such a step.
         #[doc(hidden)]
         Ssh(Login),
+        /// Puts files of the host in the blob store, as an artifact that later steps can sync to other hosts.
+        Save(Save),
+        /// Holds the batch up for a time, or until an event. It needs no host and no slot.
+        Wait(WaitFor),
     }
 }
 
@@ -50,6 +55,8 @@ exhaustive! {
     pub struct FileSync {
         /// One source for all of the step's loop items, or one for each.
         pub sources: Vec<Source>,
+        /// The name of an artifact that an earlier step has saved, in place of `sources`.
+        pub artifact: String,
         /// The path on the host.
         pub dest: String,
         /// The owner to give the files, or empty.
@@ -105,6 +112,38 @@ exhaustive! {
         pub follow_unsafe_links: bool,
         /// Keep holes, instead of sending them as zeros. An SDK of the first release cannot unpack such output.
         pub sparse: bool,
+    }
+}
+
+exhaustive! {
+    /// Files to keep from a host, for as long as the run is kept.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct Save {
+        /// The artifact's name, which is unique in the workflow.
+        pub name: String,
+        /// The file or tree on the host.
+        pub src: String,
+        /// Patterns of paths to leave out.
+        pub excludes: Vec<String>,
+        /// On the way to `src`, follow even a link of one user's that leads to something of another's.
+        pub follow_unsafe_links: bool,
+    }
+}
+
+exhaustive! {
+    /// What a `wait` step waits for.
+    #[derive(Clone, Debug, Default, PartialEq)]
+    #[non_exhaustive]
+    pub struct WaitFor {
+        /// How long it waits. With an `event` that is its time-out.
+        pub duration: Duration,
+        /// The tags of the events that end it, or empty. It sees those since its stage began.
+        pub event: String,
+        /// A condition on `event`, or empty.
+        pub when: String,
+        /// The sources that it accepts, as in [`Rule::from`](crate::Rule::from).
+        pub from: Vec<String>,
     }
 }
 
@@ -185,6 +224,8 @@ impl Action {
             Action::Shell(word)
             | Action::Ssh(Login { command: word, .. })
             | Action::Sync(FileSync { dest: word, .. })
+            | Action::Save(Save { src: word, .. })
+            | Action::Wait(WaitFor { event: word, .. })
             | Action::Fetch(Fetch { src: word, .. }) => std::slice::from_ref(word),
         }
     }
@@ -194,6 +235,11 @@ impl Action {
     pub fn summary(&self) -> String {
         let verb = match self {
             Action::Exec(_) | Action::Shell(_) => None,
+            Action::Wait(wait) if wait.event.is_empty() => {
+                return format!("wait {}", crate::syntax::format_duration(wait.duration));
+            }
+            Action::Wait(_) => Some("wait for"),
+            Action::Save(_) => Some("save"),
             Action::Script(_) => Some("script"),
             Action::Sync(sync) if sync.dry_run => Some("sync --dry-run"),
             Action::Sync(_) => Some("sync"),
@@ -214,6 +260,7 @@ impl Action {
             }
             Action::Sync(FileSync {
                 sources,
+                artifact: _,
                 dest: _,
                 owner: _,
                 group: _,
@@ -235,6 +282,8 @@ impl Action {
             | Action::Shell(_)
             | Action::Reboot(_)
             | Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ })
+            | Action::Save(Save { name: _, src: _, excludes: _, follow_unsafe_links: _ })
+            | Action::Wait(WaitFor { duration: _, event: _, when: _, from: _ })
             | Action::Ssh(Login { command: _, terminal: _, controller: _, ticket: _ }) => Payload::default(),
         }
     }

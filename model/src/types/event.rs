@@ -74,6 +74,18 @@ words! {
         UserRekeyed = "user/rekeyed",
         /// The [`AuditDetails`] of the next entry of the audit trail, which are too large to go in it.
         AuditDefinition = "audit/definition",
+        /// A stage of a run began.
+        StageStarted = "run/stage_started",
+        /// A stage's steps ended, or it was skipped.
+        StageFinished = "run/stage_finished",
+        /// The rollback of a stage, or of a workflow that has no stages, ended.
+        RollbackFinished = "run/rollback_finished",
+        /// A run was paused.
+        RunPaused = "run/paused",
+        /// A paused run was resumed.
+        RunResumed = "run/resumed",
+        /// A disruption budget was set or removed, or a host was released from it.
+        BudgetChanged = "cluster/budget_changed",
     }
 }
 
@@ -129,6 +141,11 @@ impl Event {
         self.run.as_ref().map(|run| run.id).or(self.job.as_ref().map(|job| job.run))
     }
 
+    /// Whether its `run` has only the stage that it is about.
+    pub fn is_of_stage(&self) -> bool {
+        matches!(self.kind, EventKind::StageStarted | EventKind::StageFinished | EventKind::RollbackFinished)
+    }
+
     /// Whether it records that somebody did something, or tried to.
     #[doc(hidden)]
     pub fn is_audited(&self) -> bool {
@@ -143,19 +160,26 @@ impl Event {
     pub fn with_data(mut self) -> Event {
         self.audit = None;
         if let Some(run) = &self.run {
-            self.data = json!({
+            let mut data = json!({
                 "run": run.id, "name": run.name, "target": run.target, "user": run.user, "state": run.state,
                 "reason": given(&run.reason), "schedule": given(&run.schedule), "rule": given(&run.rule),
-                "hosts": run.hosts, "jobs": run.counts,
-            })
-            .to_string();
+                "hosts": run.hosts, "jobs": run.counts, "parent": run.parent,
+            });
+            if let Some(stage) = run.stages.first().filter(|_| self.is_of_stage()) {
+                data["stage"] = json!({"id": stage.id, "state": stage.state, "reason": given(&stage.reason)});
+            }
+            if let Some(rollback) = &run.rollback {
+                data["rollback"] =
+                    json!({"rolled_back": rollback.rolled_back, "not_rolled_back": rollback.not_rolled_back});
+            }
+            self.data = data.to_string();
         } else if let Some(job) = &self.job {
             let attempt = job.attempts.last();
             let outcome = attempt.and_then(|attempt| attempt.result.as_ref().or(attempt.late_result.as_ref()));
             self.data = json!({
                 "run": job.run, "host": job.host, "step": job.step, "state": job.state, "reason": given(&job.reason),
                 "attempt": attempt.map(|attempt| attempt.id.number), "fence": attempt.map(|attempt| attempt.fence),
-                "exit_code": outcome.and_then(|outcome| outcome.exit_code),
+                "exit_code": outcome.and_then(|outcome| outcome.exit_code), "stage": given(&job.stage),
             })
             .to_string();
         }

@@ -22,14 +22,15 @@ const UNMIX: u64 = inverse(MIX);
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RunId(u64);
 
-/// A job's place in its run. Keys sort in the order in which jobs open.
+/// A job's place in its run. Within one list of steps, keys sort in the order of batches and steps.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct JobKey {
-    /// The batch, from 0. Clean-up steps count as one batch past the last.
+    /// The batch of its stage, from 0. Clean-up steps count as one batch past the last, or as 0 in a run that has
+    /// stages, a rescue, a rollback or a budget, or that resumes another.
     pub batch: u32,
-    /// The step, from 0, counting through `steps`, `on_failure` and `always`.
+    /// The step, from 0, counting through `steps`, `rescue` and `rollback` of each stage, then `on_failure` and `always`.
     pub step: u32,
-    /// The index of the job's host among the run's hosts, or among the step's own.
+    /// The index of the job's host among the run's hosts, or among the step's own. It is 0 if any host will do.
     pub lane: u32,
     /// The loop item, from 0.
     pub item: u32,

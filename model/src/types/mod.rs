@@ -1,6 +1,7 @@
 //! What users write and see. The SDK re-exports these types, so their public items are a stable interface.
 
 pub mod action;
+pub mod budget;
 pub mod event;
 pub mod fleet;
 pub mod ids;
@@ -8,6 +9,7 @@ pub mod refusal;
 pub mod rule;
 pub mod run;
 pub mod schedule;
+pub mod stage;
 pub mod time;
 pub mod user;
 pub mod wait;

@@ -85,7 +85,7 @@ exhaustive! {
     }
 }
 
-/// A rule's conditions, parsed.
+/// The events that a rule, or a `wait` step, wants.
 #[derive(Clone, Debug)]
 pub(crate) struct Trigger {
     pub tag: TagPattern,
@@ -122,26 +122,11 @@ impl Rule {
     pub(crate) fn trigger(&self) -> Result<Trigger, Refusal> {
         check_name("rule name", &self.name)?;
         ensure(self.concurrency != Some(0), || "concurrency must be at least 1".into())?;
-        ensure(self.from.len() <= 64, || "`from` may have 64 entries".into())?;
         ensure(self.timeout.max(self.wait_online) <= Some(MAX_DURATION), || {
             "a duration is longer than ten years".into()
         })?;
-        let from = self
-            .from
-            .iter()
-            .map(String::as_str)
-            .chain(["users", "system", "webhooks"].into_iter().filter(|_| self.from.is_empty()));
-        let from = from.map(origin).collect::<Result<Vec<_>, _>>()?.concat();
-        Ok(Trigger {
-            tag: self.tag.parse()?,
-            origins_cost: from
-                .iter()
-                .map(|origin| if let Origin::Hosts(target) = origin { target.cost() } else { 1 })
-                .sum(),
-            pattern_bytes: self.tag.len() as u64,
-            from,
-            rate: (!self.rate.is_empty()).then(|| rate(&self.rate)).transpose()?,
-        })
+        let trigger = Trigger::new(&self.tag, &self.from)?;
+        Ok(Trigger { rate: (!self.rate.is_empty()).then(|| rate(&self.rate)).transpose()?, ..trigger })
     }
 
     fn check_when(&self) -> Result<(), TemplateError> {
@@ -166,6 +151,16 @@ impl Rule {
 }
 
 impl Trigger {
+    /// One for these tags and sources, with no rate.
+    pub fn new(tag: &str, from: &[String]) -> Result<Trigger, Refusal> {
+        ensure(from.len() <= 64, || "`from` may have 64 entries".into())?;
+        let defaults = ["users", "system", "webhooks"].into_iter().filter(|_| from.is_empty());
+        let from = from.iter().map(String::as_str).chain(defaults).map(origin).collect::<Result<Vec<_>, _>>()?.concat();
+        let cost = |origin: &Origin| if let Origin::Hosts(target) = origin { target.cost() } else { 1 };
+        let origins_cost = from.iter().map(cost).sum();
+        Ok(Trigger { tag: tag.parse()?, origins_cost, pattern_bytes: tag.len() as u64, from, rate: None })
+    }
+
     /// The starts in one period of its rate; zero if it has none.
     pub fn allowance(&self) -> usize {
         self.rate.map_or(0, |(count, _)| count)

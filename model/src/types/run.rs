@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::{AttemptId, HostName, JobKey, RunId, Timestamp, Wait};
+use crate::{AttemptId, HostName, JobKey, Phase, PlannedStage, Rollback, RunId, RunStage, Timestamp, Wait};
 
 words! {
     /// Where a run stands.
@@ -117,6 +117,22 @@ exhaustive! {
         pub counts: JobCounts,
         /// What a pending run waits for.
         pub waiting_for: Option<Wait>,
+        /// Its stages, if its workflow has any. In the event of a stage, only the one that the event is about.
+        pub stages: Vec<RunStage>,
+        /// The rollbacks of all its stages together, if any has begun.
+        pub rollback: Option<Rollback>,
+        /// No batch or stage starts until it is resumed.
+        pub paused: bool,
+        /// How many hosts were left out, because they were offline at submission.
+        pub left_out: u32,
+        /// The first 100 of those.
+        pub left_out_hosts: Vec<HostName>,
+        /// The run whose job submitted it, as its submitter claims.
+        pub parent: Option<RunId>,
+        /// The run from which it has kept finished stages, outputs and artifacts.
+        pub resumes: Option<RunId>,
+        /// The run that it rolls back.
+        pub rolls_back: Option<RunId>,
     }
 }
 
@@ -149,6 +165,14 @@ exhaustive! {
         pub attempts: Vec<Attempt>,
         /// What a pending job waits for.
         pub waiting_for: Option<Wait>,
+        /// Its stage's id, or empty.
+        pub stage: String,
+        /// The list of steps that it is from.
+        pub phase: Phase,
+        /// It failed, and its step has `ignore_errors`.
+        pub ignored: bool,
+        /// Its step has `until`, so attempts that fail are expected, and only the last is worth showing.
+        pub quiet: bool,
     }
 }
 
@@ -256,6 +280,16 @@ exhaustive! {
         pub rule: String,
         /// Submitted by this user.
         pub user: String,
+        /// With this host among those that its targets matched.
+        pub host: Option<HostName>,
+        /// Submitted at this time or later.
+        pub since: Option<Timestamp>,
+        /// With a name that fits this pattern, in which `*` is any text and `?` any character.
+        pub name: String,
+        /// Submitted by a job of this run.
+        pub parent: Option<RunId>,
+        /// Rolling back this run.
+        pub rolls_back: Option<RunId>,
     }
 }
 
@@ -272,6 +306,12 @@ exhaustive! {
         pub batches: Vec<u32>,
         /// The steps.
         pub steps: Vec<PlannedStep>,
+        /// The stages, if the workflow has any. `hosts` is then all of theirs, and `batches` is empty.
+        pub stages: Vec<PlannedStage>,
+        /// Those of its hosts, or of its steps' own, that are draining now.
+        pub draining: Vec<HostName>,
+        /// The hosts that would be left out, because they are offline.
+        pub left_out: Vec<HostName>,
     }
 }
 
@@ -290,6 +330,14 @@ exhaustive! {
         pub any: bool,
         /// Its own hosts or its delegate, if it has either.
         pub hosts: Vec<HostName>,
+        /// Its stage's id, or empty.
+        pub stage: String,
+        /// The list of steps that it is in.
+        pub phase: Phase,
+        /// How many jobs it has at most, as its batches are planned.
+        pub jobs: u32,
+        /// Whether it runs again for each batch, instead of for each of its stage's hosts.
+        pub per_batch: bool,
     }
 }
 
@@ -337,14 +385,17 @@ impl FromIterator<(JobState, u32)> for JobCounts {
 impl Job {
     /// Whether it changed anything. A job says so with the output `changed`; one that ran and does not say, did.
     pub fn changed(&self) -> bool {
-        self.result().is_some_and(|result| {
-            result.outputs.get("changed").map_or(result.ran, |said| said.trim().eq_ignore_ascii_case("true"))
-        })
+        self.result().is_some_and(Outcome::changed)
     }
 
     /// The exit code of its latest attempt, if the host reported one in time.
     pub fn exit_code(&self) -> Option<i32> {
         self.result()?.exit_code
+    }
+
+    /// Whether it has ended badly, in a way that counts against its host and its run.
+    pub fn has_failed(&self) -> bool {
+        self.state.is_failure() && !self.ignored
     }
 
     /// The result of its last attempt.
@@ -363,6 +414,10 @@ impl Outcome {
             Ending::Cancelled => JobState::Cancelled,
             Ending::LeaseExpired | Ending::Unknown => JobState::Lost,
         }
+    }
+
+    pub(crate) fn changed(&self) -> bool {
+        self.outputs.get("changed").map_or(self.ran, |said| said.trim().eq_ignore_ascii_case("true"))
     }
 
     /// The extent of one stream.
@@ -387,11 +442,17 @@ impl Chunk {
 }
 
 impl RunFilter {
+    /// Whether a run fits every part but `host`, since a summary does not list its hosts.
     #[doc(hidden)]
-    pub fn matches(&self, state: RunState, schedule: &str, rule: &str, user: &str) -> bool {
-        (self.states.is_empty() || self.states.contains(&state))
-            && (self.schedule.is_empty() || self.schedule == schedule)
-            && (self.rule.is_empty() || self.rule == rule)
-            && (self.user.is_empty() || self.user == user)
+    pub fn matches(&self, run: &Run) -> bool {
+        let RunFilter { states, schedule, rule, user, since, name, parent, rolls_back, host: _ } = self;
+        (states.is_empty() || states.contains(&run.state))
+            && (schedule.is_empty() || *schedule == run.schedule)
+            && (rule.is_empty() || *rule == run.rule)
+            && (user.is_empty() || *user == run.user)
+            && since.is_none_or(|since| run.submitted_at >= since)
+            && (name.is_empty() || crate::syntax::glob::matches(name, &run.name))
+            && (parent.is_none() || *parent == run.parent)
+            && (rolls_back.is_none() || *rolls_back == run.rolls_back)
     }
 }

@@ -18,11 +18,11 @@ words! {
         Lock = "lock",
         /// A run lock.
         RunLock = "run_lock",
-        /// The end of the run's delay.
+        /// The end of the run's delay, or of a `wait` step.
         Delay = "delay",
         /// The end of the pause before a retry.
         Retry = "retry",
-        /// The time by which a lost attempt is certainly dead.
+        /// The time by which a lost attempt is certainly dead, or the end of one that is to be rolled back.
         LostAttempt = "lost_attempt",
         /// Another run.
         Run = "run",
@@ -30,6 +30,14 @@ words! {
         Window = "window",
         /// An earlier step, loop item or batch of its own run.
         Step = "step",
+        /// A stage that its own needs.
+        Stage = "stage",
+        /// Somebody to resume the run.
+        Pause = "pause",
+        /// Room in a disruption budget.
+        Budget = "budget",
+        /// An event.
+        Event = "event",
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::action::Payload;
 use crate::limits::{DEFAULT_GRACE, DEFAULT_MAX_FETCH, DEFAULT_MAX_OUTPUT, DEFAULT_TRIGGERED_TIMEOUT, MAX_LOCK_LIMIT};
 use crate::syntax::check_lock_name;
-use crate::{Action, Content, FileSync, Refusal, Script, Upload};
+use crate::{Action, Content, FileSync, Phase, Refusal, Script, Stage, Upload};
 
 exhaustive! {
     /// Steps to run on hosts. Empty text means that a setting is not given.
@@ -20,6 +20,12 @@ exhaustive! {
         pub hosts: String,
         /// The steps, in order.
         pub steps: Vec<Step>,
+        /// Stages with hosts and steps of their own, in place of `steps`, `rescue` and `rollback`.
+        pub stages: Vec<Stage>,
+        /// Steps that run at once for a host that fails.
+        pub rescue: Vec<Step>,
+        /// Steps that undo `steps`, on each host where those started a job.
+        pub rollback: Vec<Step>,
         /// Steps that run at the end if anything failed or the run was cancelled.
         pub on_failure: Vec<Step>,
         /// Steps that run at the end in any case.
@@ -28,6 +34,12 @@ exhaustive! {
         pub batch: String,
         /// How many hosts may fail before the run stops, such as `2` or `10%`.
         pub max_failures: String,
+        /// The disruption budget that its batches keep to.
+        pub budget: String,
+        /// Leave out the hosts that are offline at submission.
+        pub skip_offline: bool,
+        /// A target that narrows every other target in it, those of stages and steps too. It may leave none empty.
+        pub limit: String,
         /// Runs with the same run lock go one at a time.
         pub run_lock: String,
         /// Higher goes first.
@@ -109,6 +121,10 @@ exhaustive! {
         pub when: String,
         /// A host that fails this step stays in the run.
         pub continue_on_error: bool,
+        /// A job that runs and fails, or times out, fails neither its host nor the run.
+        pub ignore_errors: bool,
+        /// Repeat a job that fails for up to this long, in place of `retries`.
+        pub until: Option<Duration>,
         /// Features that the agent that runs it must know too.
         #[doc(hidden)]
         pub requires: Vec<String>,
@@ -135,11 +151,57 @@ impl Workflow {
 
     /// Every step, in the order that [`JobKey::step`](crate::JobKey::step) counts.
     pub fn all_steps(&self) -> impl Iterator<Item = &Step> + Clone {
-        self.steps.iter().chain(&self.on_failure).chain(&self.always)
+        self.step_lists().flat_map(|(_, _, steps)| steps)
     }
 
-    pub(crate) fn all_steps_mut(&mut self) -> impl Iterator<Item = &mut Step> {
-        self.steps.iter_mut().chain(&mut self.on_failure).chain(&mut self.always)
+    /// The same steps as the lists that they are in, each with the index of its stage if it has one.
+    #[doc(hidden)]
+    pub fn step_lists(&self) -> impl Iterator<Item = (Option<usize>, Phase, &[Step])> + Clone {
+        fn of<'a>(stage: Option<usize>, lists: [&'a [Step]; 3]) -> [(Option<usize>, Phase, &'a [Step]); 3] {
+            [(stage, Phase::Steps, lists[0]), (stage, Phase::Rescue, lists[1]), (stage, Phase::Rollback, lists[2])]
+        }
+        let staged = self.stages.iter().enumerate();
+        of(None, [&self.steps, &self.rescue, &self.rollback])
+            .into_iter()
+            .chain(staged.flat_map(|(index, stage)| of(Some(index), [&stage.steps, &stage.rescue, &stage.rollback])))
+            .chain([(None, Phase::OnFailure, &self.on_failure[..]), (None, Phase::Always, &self.always[..])])
+    }
+
+    /// One of those lists. `stage` is passed over if the workflow has no stages, and for the clean-up steps.
+    pub(crate) fn step_list(&self, stage: usize, phase: Phase) -> &[Step] {
+        let stage = self.stages.get(stage);
+        match phase {
+            Phase::Steps => stage.map_or(&self.steps, |stage| &stage.steps),
+            Phase::Rescue => stage.map_or(&self.rescue, |stage| &stage.rescue),
+            Phase::Rollback => stage.map_or(&self.rollback, |stage| &stage.rollback),
+            Phase::OnFailure => &self.on_failure,
+            Phase::Always => &self.always,
+        }
+    }
+
+    #[doc(hidden)]
+    pub fn all_steps_mut(&mut self) -> impl Iterator<Item = &mut Step> {
+        let staged =
+            self.stages.iter_mut().flat_map(|stage| [&mut stage.steps, &mut stage.rescue, &mut stage.rollback]);
+        [&mut self.steps, &mut self.rescue, &mut self.rollback]
+            .into_iter()
+            .chain(staged)
+            .chain([&mut self.on_failure, &mut self.always])
+            .flatten()
+    }
+
+    /// Its target, or the different ones of its stages, for listings.
+    #[doc(hidden)]
+    pub fn target_summary(&self) -> String {
+        let mut targets = Vec::new();
+        for stage in &self.stages {
+            let target = [&stage.within, &stage.hosts, &self.hosts].into_iter().find(|target| !target.is_empty());
+            targets.extend(target.map(String::as_str).filter(|target| !targets.contains(target)));
+        }
+        match (if targets.is_empty() { self.hosts.clone() } else { targets.join(",") }, self.limit.as_str()) {
+            (target, "") => target,
+            (target, limit) => format!("({target})&({limit})"),
+        }
     }
 
     /// The workflow as a schedule or rule with this time-out submits it.
@@ -163,9 +225,17 @@ impl Workflow {
     /// The bytes that its steps send to hosts. Every field is named, so that a new one cannot be passed over.
     fn payloads(&self) -> impl Iterator<Item = Payload<'_>> {
         let Workflow {
-            steps,
-            on_failure,
-            always,
+            // `all_steps` goes through these.
+            steps: _,
+            stages: _,
+            rescue: _,
+            rollback: _,
+            on_failure: _,
+            always: _,
+            // These hold no bytes for hosts.
+            budget: _,
+            skip_offline: _,
+            limit: _,
             name: _,
             hosts: _,
             batch: _,
@@ -184,7 +254,7 @@ impl Workflow {
             event: _,
             requires: _,
         } = self;
-        steps.iter().chain(on_failure).chain(always).map(Step::payload)
+        self.all_steps().map(Step::payload)
     }
 }
 
@@ -246,6 +316,8 @@ impl Step {
             items_from: _,
             when: _,
             continue_on_error: _,
+            ignore_errors: _,
+            until: _,
             requires: _,
         } = self;
         let Payload { contents, trees } = action.payload();
@@ -258,6 +330,7 @@ impl Step {
         let action = match &self.action {
             Action::Sync(sync) => Action::Sync(FileSync {
                 sources: sync.sources.get(item).or(sync.sources.first()).cloned().into_iter().collect(),
+                artifact: sync.artifact.clone(),
                 dest: sync.dest.clone(),
                 owner: sync.owner.clone(),
                 group: sync.group.clone(),
@@ -270,9 +343,13 @@ impl Step {
                 args: args.clone(),
                 per_item: Vec::new(),
             }),
-            Action::Exec(_) | Action::Shell(_) | Action::Fetch(_) | Action::Reboot(_) | Action::Ssh(_) => {
-                self.action.clone()
-            }
+            Action::Exec(_)
+            | Action::Shell(_)
+            | Action::Fetch(_)
+            | Action::Reboot(_)
+            | Action::Ssh(_)
+            | Action::Save(_)
+            | Action::Wait(_) => self.action.clone(),
         };
         Step {
             action,
@@ -295,6 +372,26 @@ impl Step {
 
     pub(crate) fn is_ssh(&self) -> bool {
         matches!(self.action, Action::Ssh(_))
+    }
+
+    pub(crate) fn is_wait(&self) -> bool {
+        matches!(self.action, Action::Wait(_))
+    }
+
+    /// Whether it saves an artifact or syncs one.
+    pub(crate) fn uses_artifact(&self) -> bool {
+        matches!(&self.action, Action::Save(_))
+            || matches!(&self.action, Action::Sync(sync) if !sync.artifact.is_empty())
+    }
+
+    /// Whether it is done on, or on behalf of, the hosts of its stage.
+    pub(crate) fn uses_stage_hosts(&self) -> bool {
+        self.hosts.is_empty() && !self.is_wait()
+    }
+
+    /// The time-out of each attempt. A try that hangs must not outlast `until`.
+    pub(crate) fn attempt_timeout(&self) -> Option<Duration> {
+        self.timeout.or(self.until)
     }
 
     pub(crate) fn grace(&self) -> Duration {

@@ -29,6 +29,7 @@ impl Wire<v1::Task> for Task {
             Task::Fetch(fetch) => Some(task::Kind::Fetch(fetch.to_wire())),
             Task::Reboot => Some(task::Kind::Reboot(true)),
             Task::Ssh(login) => Some(task::Kind::Ssh(login.to_wire())),
+            Task::Save(save) => Some(task::Kind::Save(save.to_wire())),
             Task::Refuse(reason) => Some(task::Kind::Refuse(reason)),
             Task::Unknown => None,
         };
@@ -42,6 +43,7 @@ impl Wire<v1::Task> for Task {
             Some(task::Kind::Fetch(fetch)) => Task::Fetch(Wire::from_wire(fetch)?),
             Some(task::Kind::Reboot(_)) => Task::Reboot,
             Some(task::Kind::Ssh(login)) => Task::Ssh(Wire::from_wire(login)?),
+            Some(task::Kind::Save(save)) => Task::Save(Wire::from_wire(save)?),
             Some(task::Kind::Refuse(reason)) => Task::Refuse(reason),
             None => Task::Unknown,
         })

@@ -52,20 +52,22 @@ impl From<WireError> for tonic::Status {
 ///
 /// `sdk` goes before a struct that is `#[non_exhaustive]`. Each direction builds its result with a struct literal, so a
 /// field of either side that is not listed is reported as missing. Each pair also gets a round-trip test, which has the
-/// struct's name.
+/// struct's name. `and field = (one, other)` after the list pairs one field of the struct with two of the message.
 macro_rules! message {
-    (sdk $model:ident => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
-        message!(@paired $model => $wire { $(($field $($renamed)? $field))* }
+    (sdk $model:ident => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }
+        $(and $split:ident = ($one:ident, $other:ident))?
+    ) => {
+        message!(@paired $model => $wire { $(($field $($renamed)? $field))* } [$($split $one $other)?]
             through leasehand_model::exhaustive::Twin<$model>,
             leasehand_model::exhaustive::Exhaustive::into_twin,
             leasehand_model::exhaustive::Exhaustive::from_twin);
     };
     ($model:ident => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
-        message!(@paired $model => $wire { $(($field $($renamed)? $field))* }
+        message!(@paired $model => $wire { $(($field $($renamed)? $field))* } []
             through $model, std::convert::identity, std::convert::identity);
     };
     (@paired $model:ident => $wire:ty { $(($field:ident $name:ident $($unused:ident)?))* }
-        through $fields:ty, $into_fields:path, $from_fields:path
+        [$($split:ident $one:ident $other:ident)?] through $fields:ty, $into_fields:path, $from_fields:path
     ) => {
         #[test]
         #[allow(non_snake_case)]
@@ -77,13 +79,15 @@ macro_rules! message {
             fn to_wire(self) -> $wire {
                 type Message = $wire;
                 let fields: $fields = $into_fields(self);
-                Message { $($name: fields.$field.to_wire()),* }
+                $(let ($one, $other) = fields.$split.to_wire();)?
+                Message { $($name: fields.$field.to_wire(),)* $($one, $other)? }
             }
 
             fn from_wire(wire: $wire) -> Result<Self, WireError> {
                 type Fields = $fields;
                 Ok($from_fields(Fields {
                     $($field: Wire::from_wire(wire.$name).map_err(|error| error.within(stringify!($name)))?,)*
+                    $($split: Wire::from_wire((wire.$one, wire.$other)).map_err(|error| error.within(stringify!($one)))?,)?
                 }))
             }
         }
@@ -141,12 +145,14 @@ macro_rules! choice {
 }
 
 mod admin;
+mod budget;
 mod link;
 mod records;
 #[cfg(test)]
 mod round_trip;
 mod run;
 mod secret;
+mod stage_records;
 mod workflow;
 
 macro_rules! scalar {

@@ -2,14 +2,14 @@
 
 use leasehand_model::HostName;
 use leasehand_model::records::{
-    EnabledFeatures, Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, LostAttempt, Progress,
-    Quarantine, RecentRequests, Record, RequestFingerprints, RuleCursor, RuleRecord, RunRecord, ScheduleCursor,
-    ScheduleRecord, Stop, StopKind, TokenRecord, UserRecord,
+    EnabledFeatures, FailedHost, Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, LostAttempt,
+    Progress, Quarantine, RecentRequests, Record, RequestFingerprints, RuleCursor, RuleRecord, RunRecord,
+    ScheduleCursor, ScheduleRecord, Stop, StopKind, TokenRecord, UserRecord,
 };
 
 use super::{Wire, WireError};
 use crate::v1::record::Kind;
-use crate::v1::{self, ProgressRecord};
+use crate::v1::{self, ProgressRecord, RunPartRecord};
 
 message!(Head => v1::Head {
     term, event, run, first_run, early_runs, fence, epoch, guarded_from = guarded_from_moment, steady = moment,
@@ -22,14 +22,16 @@ message!(HostRecord => v1::HostRecord {
 message!(Grant => v1::Grant { epoch, controller, session, instance, attach_number, lease = lease_ms, ttl = ttl_ms });
 message!(RunRecord => v1::RunRecord {
     id, workflow, hosts, step_hosts, user, schedule, after, submitted_at = submitted_at_ms,
-    submitted = submitted_moment, first_event, request, rule, depth, trace, trace_parent,
+    submitted = submitted_moment, first_event, request, rule, depth, trace, trace_parent, stage_hosts, left_out, parent,
+    with_parent, kept,
 });
 message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,
-    finished, quarantine,
+    finished, quarantine, stages, paused_by,
 });
 message!(Stop => v1::Stop { kind, reason, cleanup, request });
-message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues });
+message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues, first_try = first_try_moment });
+message!(FailedHost => v1::FailedHost { budget, host, run });
 message!(LostAttempt => v1::Stray {
     attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, reboot, forget = forget_moment,
 });
@@ -74,6 +76,7 @@ macro_rules! records {
                     Record::Progress(run, progress) => {
                         Kind::Progress(ProgressRecord { run: run.to_wire(), progress: progress.to_wire() })
                     }
+                    Record::RunPart(run, part) => Kind::RunPart(RunPartRecord { run: run.to_wire(), part: part.to_wire() }),
                 };
                 v1::Record { kind: Some(kind) }
             }
@@ -84,6 +87,7 @@ macro_rules! records {
                     Kind::Progress(record) => {
                         Record::Progress(Wire::from_wire(record.run)?, Wire::from_wire(record.progress)?)
                     }
+                    Kind::RunPart(record) => Record::RunPart(Wire::from_wire(record.run)?, Wire::from_wire(record.part)?),
                 })
             }
         }
@@ -108,5 +112,7 @@ records!(
     Rule,
     RuleCursor,
     Secret,
+    Budget,
+    FailedHost,
     Features
 );

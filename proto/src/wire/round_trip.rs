@@ -125,6 +125,15 @@ impl Sampler {
             };
             message.set_field(&field, value);
         }
+        // A step has one action in two fields. If it is of a later kind, the other field is an empty command.
+        if let Some(later) = descriptor.oneofs().find(|oneof| oneof.name() == "later_action") {
+            if self.random.bool() {
+                later.fields().for_each(|field| message.clear_field(&field));
+            } else {
+                let empty = DynamicMessage::new(POOL.get_message_by_name("leasehand.v1.Exec").unwrap());
+                message.set_field_by_name("exec", Value::Message(empty));
+            }
+        }
         message
     }
 

@@ -2,27 +2,32 @@
 
 use leasehand_model::exhaustive::{Exhaustive, Twin};
 use leasehand_model::{
-    Action, Content, Fetch, FileSync, Lock, Login, Overlap, Rule, Schedule, Script, Source, Step, TerminalSize, Upload,
-    Workflow,
+    Action, Content, Fetch, FileSync, Lock, Login, Overlap, Rule, Save, Schedule, Script, Source, Stage, Step,
+    TerminalSize, Upload, WaitFor, Workflow,
 };
 
 use super::{Wire, WireError};
-use crate::v1;
+use crate::v1::{self, step::LaterAction};
 
 message!(sdk Workflow => v1::Workflow {
     name, hosts, steps, on_failure, always, batch, max_failures, run_lock, priority, delay = delay_ms,
     expire = expire_ms, timeout = timeout_ms, after, wait_online = wait_online_ms, not_during, only_during,
-    templates, inputs, event, requires,
+    templates, inputs, event, requires, stages, rescue, rollback, skip_offline, limit, budget,
+});
+message!(sdk Stage => v1::Stage {
+    id, needs, hosts, within, any, when, batch, max_failures, skip_offline, budget, steps, rescue, rollback,
 });
 message!(sdk Step => v1::Step {
-    id, action, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, any, retries,
+    id, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, any, retries,
     retry_delay = retry_delay_ms, retry_max_delay = retry_max_delay_ms, retry_lost, lost_after = lost_after_ms,
-    locks, hosts, delegate, items, continue_on_error, items_from, when, secrets, requires,
-});
+    locks, hosts, delegate, items, continue_on_error, items_from, when, secrets, requires, ignore_errors, until = until_ms,
+} and action = (action, later_action));
+message!(sdk Save => v1::Save { name, src, excludes, follow_unsafe_links });
+message!(sdk WaitFor => v1::WaitFor { duration = duration_ms, event, when, from });
 message!(sdk Script => v1::Script { content, args, per_item });
 message!(sdk FileSync => v1::FileSync {
     sources, dest, owner, group, mode, delete, excludes, dry_run, diff, keep_modes, in_place, follow_unsafe_links,
-    checksum, secret_digests,
+    checksum, secret_digests, artifact,
 });
 message!(sdk Source => v1::Source { tree, templates });
 message!(sdk Fetch => v1::Fetch { src, excludes, follow_unsafe_links, sparse });
@@ -38,9 +43,13 @@ message!(sdk Schedule => v1::Schedule {
 });
 choice!(Overlap => v1::Overlap { Skip, Queue, Allow });
 
-impl Wire<Option<v1::step::Action>> for Action {
-    fn to_wire(self) -> Option<v1::step::Action> {
-        Some(match self.into_twin() {
+/// The two fields of a step that say what it does.
+type Actions = (Option<v1::step::Action>, Option<LaterAction>);
+
+impl Wire<Actions> for Action {
+    fn to_wire(self) -> Actions {
+        let later = |action| (Some(v1::step::Action::Exec(v1::Exec::default())), Some(action));
+        let action = match self.into_twin() {
             Twin::<Action>::Exec(argv) => v1::step::Action::Exec(v1::Exec { argv }),
             Twin::<Action>::Shell(text) => v1::step::Action::Shell(text),
             Twin::<Action>::Script(script) => v1::step::Action::Script(script.to_wire()),
@@ -48,11 +57,23 @@ impl Wire<Option<v1::step::Action>> for Action {
             Twin::<Action>::Fetch(fetch) => v1::step::Action::Fetch(fetch.to_wire()),
             Twin::<Action>::Reboot(argv) => v1::step::Action::Reboot(v1::Exec { argv }),
             Twin::<Action>::Ssh(login) => v1::step::Action::Ssh(login.to_wire()),
-        })
+            Twin::<Action>::Save(save) => return later(LaterAction::Save(save.to_wire())),
+            Twin::<Action>::Wait(wait) => return later(LaterAction::Wait(wait.to_wire())),
+        };
+        (Some(action), None)
     }
 
-    fn from_wire(wire: Option<v1::step::Action>) -> Result<Self, WireError> {
-        Ok(match wire.ok_or_else(WireError::unset)? {
+    fn from_wire((action, later): Actions) -> Result<Self, WireError> {
+        if let Some(later) = later {
+            if action.is_some_and(|action| action != v1::step::Action::Exec(v1::Exec::default())) {
+                return Err(WireError::new("a step has one action, and this one has two"));
+            }
+            return Ok(match later {
+                LaterAction::Save(save) => Action::Save(Wire::from_wire(save)?),
+                LaterAction::Wait(wait) => Action::Wait(Wire::from_wire(wait)?),
+            });
+        }
+        Ok(match action.ok_or_else(WireError::unset)? {
             v1::step::Action::Exec(exec) => Action::Exec(exec.argv),
             v1::step::Action::Shell(text) => Action::Shell(text),
             v1::step::Action::Script(script) => Action::Script(Wire::from_wire(script)?),
@@ -61,6 +82,16 @@ impl Wire<Option<v1::step::Action>> for Action {
             v1::step::Action::Reboot(exec) => Action::Reboot(exec.argv),
             v1::step::Action::Ssh(login) => Action::Ssh(Wire::from_wire(login)?),
         })
+    }
+}
+
+impl Wire<v1::Needs> for Vec<String> {
+    fn to_wire(self) -> v1::Needs {
+        v1::Needs { stages: self }
+    }
+
+    fn from_wire(wire: v1::Needs) -> Result<Self, WireError> {
+        Ok(wire.stages)
     }
 }
 

@@ -177,6 +177,9 @@ impl Store {
         let own = [Key::Run(run), Key::Progress(run)].map(|key| self.records.get(&key));
         let jobs =
             self.records.range(Key::Job(run, JobKey::default())..).take_while(|(key, _)| run_of(key) == Some(run));
+        let parts =
+            self.records.range(Key::RunPart(run, String::new())..).take_while(|(key, _)| run_of(key) == Some(run));
+        let jobs = jobs.filter(|(key, _)| matches!(key, Key::Job(..))).chain(parts);
         let records = own.into_iter().flatten().chain(jobs.map(|(_, record)| record));
         Execution::gather(records.cloned()).pop().or_else(|| self.archived_runs.get(&run).cloned())
     }
@@ -249,7 +252,7 @@ impl Store {
 
 fn run_of(key: &Key) -> Option<RunId> {
     match key {
-        Key::Run(run) | Key::Progress(run) | Key::Job(run, _) => Some(*run),
+        Key::Run(run) | Key::Progress(run) | Key::Job(run, _) | Key::RunPart(run, _) => Some(*run),
         _ => None,
     }
 }

@@ -82,6 +82,9 @@ fn senders_of(kind: EventKind) -> &'static [Sender] {
         K::HostEnrolled => &[Sender::Hosts],
         K::RunStarted
         | K::RunFinished
+        | K::StageStarted
+        | K::StageFinished
+        | K::RollbackFinished
         | K::JobStarted
         | K::JobRetrying
         | K::JobFinished
@@ -94,6 +97,9 @@ fn senders_of(kind: EventKind) -> &'static [Sender] {
         | K::RuleFailed
         | K::UserExpired => &[Sender::System],
         K::HostChanged
+        | K::RunPaused
+        | K::RunResumed
+        | K::BudgetChanged
         | K::TokenCreated
         | K::TokenRevoked
         | K::SecretSet

@@ -1,15 +1,20 @@
 //! What the leader commits, and what a new leader starts from.
 
+mod kept;
+mod stages;
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
 
+pub use self::kept::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, ResumePoint};
+pub use self::stages::{FixedBatch, Lanes, Roster, RunPart, StageProgress};
 use crate::link::{Instance, Known};
 use crate::trace::TraceContext;
 use crate::{
-    AttemptId, ControllerId, Epoch, Event, HostName, Job, JobKey, JobState, Lock, Moment, Outcome, Rule, Run, RunId,
-    Schedule, SessionId, Term, Timestamp, Token, Workflow,
+    AttemptId, Budget, ControllerId, Epoch, Event, HostName, Job, JobKey, JobState, Lock, Moment, Outcome, Rule, Run,
+    RunId, Schedule, SessionId, Term, Timestamp, Token, Workflow,
 };
 
 /// Where a cluster's first run number is drawn from. The first release counted from 1, and never got this far.
@@ -101,7 +106,12 @@ pub struct Grant {
 pub struct RunRecord {
     pub id: RunId,
     pub workflow: Workflow,
+    /// What its target matched, or those of all its stages, in the order of their names.
     pub hosts: Vec<HostName>,
+    /// The hosts of each stage, if the workflow has stages.
+    pub stage_hosts: Vec<Lanes>,
+    /// The hosts that were left out because they were offline, in the order of their names.
+    pub left_out: Vec<HostName>,
     /// The own hosts or the delegate of each step that has either, by step index.
     pub step_hosts: BTreeMap<u32, Vec<HostName>>,
     pub user: String,
@@ -119,11 +129,36 @@ pub struct RunRecord {
     pub trace_parent: Option<u64>,
     /// Recognises the same request when a client repeats it; zero if there is none.
     pub request: u64,
+    /// The run whose job submitted it.
+    pub parent: Option<RunId>,
+    /// Cancelling that run cancels this one too.
+    pub with_parent: bool,
+    pub kept: Option<Box<Kept>>,
+}
+
+impl RunRecord {
+    /// Whether one of its targets matched this host.
+    pub fn has_host(&self, host: &HostName) -> bool {
+        self.step_hosts.values().chain([&self.hosts]).any(|hosts| hosts.binary_search(host).is_ok())
+    }
+
+    /// The hosts of a stage, or all of the run's for a step that is in none.
+    pub(crate) fn hosts_of(&self, stage: Option<usize>) -> Vec<&HostName> {
+        match stage.and_then(|stage| self.stage_hosts.get(stage)) {
+            Some(hosts) => hosts.0.iter().map(|index| &self.hosts[*index as usize]).collect(),
+            None => self.hosts.iter().collect(),
+        }
+    }
 }
 
 /// How far a run has come.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Progress {
+    /// The position of each stage. A plain run stores none, and has its position in `batch`, `step` and `opened`
+    /// throughout. In any other run those are only for the clean-up steps.
+    pub stages: Vec<StageProgress>,
+    /// Who has paused it.
+    pub paused_by: Option<String>,
     pub batch: u32,
     pub step: u32,
     /// When the run stopped waiting for its delay and for another run. Its time-out counts from here.
@@ -200,6 +235,8 @@ pub struct JobRecord {
     pub not_before: Moment,
     /// How many attempts ended by putting the job back in the queue.
     pub requeues: u32,
+    /// When its first attempt started, if its step has `until`.
+    pub first_try: Moment,
 }
 
 /// A lost attempt whose host has not yet said what became of it. It outlives its run.
@@ -343,6 +380,14 @@ pub struct RuleCursor {
     pub last_start: Option<Moment>,
 }
 
+/// A host that counts against a budget, because a run started on it and did not succeed there.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FailedHost {
+    pub budget: String,
+    pub host: HostName,
+    pub run: RunId,
+}
+
 /// The [features](crate::features) that the cluster has used. No build that lacks one may lead it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct EnabledFeatures {
@@ -358,6 +403,7 @@ pub enum Record {
     Run(Box<RunRecord>),
     Progress(RunId, Box<Progress>),
     Job(Box<JobRecord>),
+    RunPart(RunId, Box<RunPart>),
     LostAttempt(Box<LostAttempt>),
     Late(Box<LateResult>),
     Event(Box<Event>),
@@ -372,6 +418,8 @@ pub enum Record {
     Cursor(ScheduleCursor),
     Rule(Box<RuleRecord>),
     RuleCursor(RuleCursor),
+    Budget(Budget),
+    FailedHost(FailedHost),
     Features(EnabledFeatures),
 }
 
@@ -382,6 +430,7 @@ pub enum Key {
     Run(RunId),
     Progress(RunId),
     Job(RunId, JobKey),
+    RunPart(RunId, String),
     LostAttempt(AttemptId),
     Late(AttemptId),
     Event(u64),
@@ -395,6 +444,8 @@ pub enum Key {
     Cursor(String),
     Rule(String),
     RuleCursor(String),
+    Budget(String),
+    FailedHost(String, HostName),
     Features,
 }
 
@@ -403,7 +454,7 @@ pub enum Key {
 pub enum Write {
     Put(Record),
     Delete(Key),
-    /// Deletes the run, progress and job records of every run from the first to the second.
+    /// Deletes all the records of every run from the first to the second.
     DeleteRuns(RunId, RunId),
     /// Deletes every event up to this one.
     DeleteEvents(u64),
@@ -418,6 +469,9 @@ impl Record {
             Record::Run(run) => Key::Run(run.id),
             Record::Progress(run, _) => Key::Progress(*run),
             Record::Job(record) => Key::Job(record.job.run, record.job.key),
+            Record::RunPart(run, part) => Key::RunPart(*run, part.key()),
+            Record::Budget(budget) => Key::Budget(budget.name.clone()),
+            Record::FailedHost(failed) => Key::FailedHost(failed.budget.clone(), failed.host.clone()),
             Record::LostAttempt(lost) => Key::LostAttempt(lost.attempt),
             Record::Late(late) => Key::Late(late.attempt),
             Record::Event(event) => Key::Event(event.seq),

@@ -1,22 +1,30 @@
 //! Checks a workflow before anything of it is accepted.
 
+mod stages;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+pub(crate) use self::stages::{Location, visible_from};
 use crate::limits::*;
 use crate::syntax::{Amount, Batches, Target, check_lock_name, check_name, format_size};
 use crate::windows::Windows;
-use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Upload, Workflow};
+use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Upload, WaitFor, Workflow};
 
 impl Workflow {
-    /// Names the steps that have no id, puts the names of locks in lower case, adds the features of each step's options
+    /// Names the steps and stages that have no id, fills in the defaults of stages, puts the names of locks in lower case, adds the features of each step's options
     /// to its `requires`, and refuses whatever could not be carried out.
     #[doc(hidden)]
     pub fn admit(&mut self, now: Timestamp) -> Result<(), Refusal> {
         let count = self.all_steps().count();
-        ensure(!self.steps.is_empty(), || "the workflow has no steps".into())?;
+        ensure(!self.steps.is_empty() || !self.stages.is_empty(), || "the workflow has no steps".into())?;
         ensure(count <= MAX_STEPS, || format!("the workflow has {count} steps, and the limit is {MAX_STEPS}"))?;
         ensure(self.name.len() <= 200, || "the name is longer than 200 bytes".into())?;
+        ensure(self.stages.len() <= MAX_STAGES, || {
+            format!("the workflow has {} stages, and the limit is {MAX_STAGES}", self.stages.len())
+        })?;
+        self.fill_in_stages();
+        self.check_stages()?;
         let (mut ids, templates) = (BTreeSet::new(), self.templates);
         for (index, step) in self.all_steps_mut().enumerate() {
             if step.id.is_empty() {
@@ -26,8 +34,11 @@ impl Workflow {
             step.requires = step.required_features();
             check_name("step id", &step.id)?;
             ensure(ids.insert(step.id.clone()), || format!("two steps have the id {}", step.id))?;
-            let place = if count == 1 { String::new() } else { format!("step {}: ", step.id) };
-            check_step(step, templates).map_err(|refusal| Refusal::invalid(format!("{place}{refusal}")))?;
+        }
+        for (index, location) in self.locations().enumerate() {
+            let place = if count == 1 { String::new() } else { format!("step {}: ", location.step.id) };
+            let checked = check_step(location.step, templates).and_then(|()| self.check_location(index, location));
+            checked.map_err(|refusal| Refusal::invalid(format!("{place}{refusal}")))?;
         }
         let json = |text: &String| serde_json::from_str::<serde_json::Value>(text).is_ok();
         ensure(self.inputs.values().all(json) && (self.event.is_empty() || json(&self.event)), || {
@@ -40,12 +51,20 @@ impl Workflow {
     }
 
     fn check_rollout(&self) -> Result<(), Refusal> {
-        self.hosts.parse::<Target>()?;
+        if self.stages.is_empty() || !self.hosts.is_empty() {
+            self.hosts.parse::<Target>()?;
+        }
+        if !self.limit.is_empty() {
+            self.limit.parse::<Target>()?;
+        }
         if !self.batch.is_empty() {
             self.batch.parse::<Batches>()?;
-            ensure(!self.steps.iter().all(|step| step.any), || {
-                "`any` runs on one host, so there is nothing to batch; give one of `any` and `batch`".into()
-            })?;
+        }
+        if !self.budget.is_empty() {
+            check_name("budget", &self.budget)?;
+        }
+        if self.stages.is_empty() {
+            stages::check_batching(&self.steps, false, &self.batch, &self.budget)?;
         }
         if !self.max_failures.is_empty() {
             self.max_failures.parse::<Amount>()?;
@@ -72,8 +91,9 @@ impl Workflow {
 
 /// Checks what reaches a process. A job whose texts are templates is checked again once they are expanded.
 pub(crate) fn check_launch(step: &Step) -> Result<(), Refusal> {
-    let optional = matches!(step.action, Action::Script(_) | Action::Reboot(_) | Action::Ssh(_));
-    let what = if matches!(step.action, Action::Sync(_) | Action::Fetch(_)) { "path" } else { "command" };
+    let optional = matches!(step.action, Action::Script(_) | Action::Reboot(_) | Action::Ssh(_) | Action::Wait(_));
+    let what =
+        if matches!(step.action, Action::Sync(_) | Action::Fetch(_) | Action::Save(_)) { "path" } else { "command" };
     ensure(optional || step.action.words().first().is_some_and(|word| !word.trim().is_empty()), || {
         format!("the {what} is empty")
     })?;
@@ -107,6 +127,7 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
         items,
         items_from,
         when,
+        until,
         // The calls just below check these.
         env: _,
         cwd: _,
@@ -120,6 +141,7 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
         max_output: _,
         retry_lost: _,
         continue_on_error: _,
+        ignore_errors: _,
     } = step;
     check_launch(step)?;
     step.check_secrets()?;
@@ -143,13 +165,26 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
     }
     if let Action::Sync(sync) = action {
         // A loop with no items has no sources, and is left with a `when` of false.
-        ensure([1, items.len().max(1)].contains(&sync.sources.len()) || when == "false", || {
-            "a sync needs one source, or one for each loop item".into()
+        let has_sources = [1, items.len().max(1)].contains(&sync.sources.len()) || when == "false";
+        ensure(if sync.artifact.is_empty() { has_sources } else { sync.sources.is_empty() }, || {
+            "a sync needs one source, or one for each loop item, or else an artifact".into()
         })?;
         ensure(sync.mode <= Some(0o7777), || "the mode must be octal, such as \"0644\"".into())?;
         ensure(sync.secret_digests.is_empty(), || "only a controller may set `secret_digests`".into())?;
     }
-    check_durations([("timeout", *timeout), ("lost_after", *lost_after)], false)?;
+    let is_looped = !items.is_empty() || !items_from.is_empty();
+    if let Action::Save(save) = action {
+        check_name("artifact", &save.name)?;
+        ensure(!is_looped, || "`save` makes one artifact, so it cannot have a loop".into())?;
+    }
+    if let Action::Wait(wait) = action {
+        ensure(!is_looped && hosts.is_empty() && delegate.is_empty() && until.is_none(), || {
+            "`wait` runs once for each batch, on no host, so it cannot have `loop`, `hosts`, `delegate` or `until`"
+                .into()
+        })?;
+        check_wait(wait, templates)?;
+    }
+    check_durations([("timeout", *timeout), ("lost_after", *lost_after), ("until", *until)], false)?;
     let delays = [("grace", *grace), ("retry_delay", *retry_delay), ("retry_max_delay", *retry_max_delay)];
     check_durations(delays, true)?;
     ensure(*retries <= MAX_RETRIES, || format!("a job may have {MAX_RETRIES} retries"))?;
@@ -171,6 +206,19 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
         ensure(hosts.is_empty() && !any, || "`delegate` goes with neither `hosts` nor `any`".into())?;
     }
     Ok(())
+}
+
+fn check_wait(wait: &WaitFor, templates: bool) -> Result<(), Refusal> {
+    let WaitFor { duration, event, when, from } = wait;
+    check_durations([("the wait", Some(*duration))], true)?;
+    if event.is_empty() {
+        return ensure(when.is_empty() && from.is_empty(), || "a wait's `when` and `from` need an `event`".into());
+    }
+    ensure(!duration.is_zero(), || "a wait for an event needs a `timeout`, such as 1h".into())?;
+    ensure(templates || when.is_empty(), || "a wait's `when` needs `templates`".into())?;
+    // A pattern that is a template is checked once it has been expanded.
+    let pattern = if templates && crate::template::is_template(event) { "*" } else { event };
+    crate::types::rule::Trigger::new(pattern, from).map(drop)
 }
 
 fn check_text(what: &str, text: &str, extra: usize) -> Result<(), Refusal> {
