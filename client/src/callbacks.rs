@@ -12,7 +12,7 @@ type OutputCallback<'a> = Option<Box<dyn FnMut(&Job, &Chunk) + Send + 'a>>;
 /// Functions for [`Client::watch`] to call. Each replaces an earlier one of its kind.
 ///
 /// For each attempt the order is started, then output and progress, then retrying or finished. A job that never ran
-/// (it was unreachable, or its `when` was false) gets only finished, and one that the run did not reach gets nothing.
+/// (it was unreachable, its `when` was false, or it is a `wait`) gets only finished, and one that the run did not reach gets nothing.
 /// They are called on the task that awaits `watch`, so they must not block for long.
 ///
 /// ```no_run

@@ -16,6 +16,11 @@ impl Client {
         self.require([rule.workflow.required_features(), rule.template_features()].concat(), effect).await
     }
 
+    /// For a request with a field that came with stages.
+    pub(crate) async fn require_stages(&self, effect: Effect) -> Result<()> {
+        self.require(features::names(&[features::STAGES]), effect).await
+    }
+
     /// A controller of the first release would drop the workflow's `requires` with the rest that it does not know. It
     /// cannot answer this call, and once the call has had its effect, it cannot join the cluster.
     async fn require(&self, features: Vec<String>, effect: Effect) -> Result<()> {

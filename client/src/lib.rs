@@ -42,6 +42,12 @@
 //!
 //! Wherever a method takes a run as text, it accepts an id, a unique prefix of one, or `last`.
 //!
+//! # Parents
+//!
+//! In a job, `LEASEHAND_RUN` names its run. Every run and session that the job's program starts records that one as its
+//! [parent](Run::parent). Cancelling the parent ends the sessions, and only the runs that
+//! [ask for it](Submission::with_parent).
+//!
 //! # What is promised
 //!
 //! The items in this documentation keep working in later releases. Hidden ones serve the command line, and may change
@@ -58,6 +64,7 @@ pub mod files;
 
 mod admin;
 mod budget;
+mod budgets;
 mod builder;
 mod callbacks;
 mod content;
@@ -66,7 +73,9 @@ mod emit;
 mod error;
 mod features;
 mod fetch;
+mod parent;
 mod profile;
+mod rerun;
 mod retry;
 mod rules;
 mod runs;
@@ -83,11 +92,12 @@ use std::sync::Arc;
 
 pub use bytes::Bytes;
 pub use leasehand_model::{
-    Action, Attempt, AttemptId, AuditDetails, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind,
-    Explanation, Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job, JobCounts, JobKey, JobState,
-    Lock, LockStatus, Outcome, Overlap, Plan, PlannedStep, Reaction, Role, Rule, RuleStatus, Run, RunFilter, RunId,
-    RunState, Schedule, ScheduleStatus, Script, Secret, SecretSpec, Source, Status, Step, StoreStatus, Stream,
-    TerminalSize, Timestamp, Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitKind, Workflow,
+    Action, Attempt, AttemptId, AuditDetails, Budget, BudgetStatus, Change, Chunk, Claimant, Content, Controller,
+    Ending, Event, EventKind, Explanation, Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job,
+    JobCounts, JobKey, JobState, Lock, LockStatus, OutCause, OutHost, Outcome, Overlap, Phase, Plan, PlannedStage,
+    PlannedStep, Reaction, Role, Rollback, Rule, RuleStatus, Run, RunFilter, RunId, RunStage, RunState, Save, Schedule,
+    ScheduleStatus, Script, Secret, SecretSpec, Source, Stage, StageState, Status, Step, StoreStatus, Stream,
+    TerminalSize, Timestamp, Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitFor, WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;
@@ -96,7 +106,8 @@ pub use crate::emit::{Emission, Emitted};
 pub use crate::error::{Error, Result};
 pub use crate::fetch::Fetched;
 pub use crate::profile::{default_profile, dev_profile};
-pub use crate::runs::{Cancelled, DeletedOutput, Submission, Submitted};
+pub use crate::rerun::Rerun;
+pub use crate::runs::{Cancelled, DeletedOutput, FoundRuns, Submission, Submitted};
 pub use crate::source::{SourceOptions, SourceProgress};
 pub use crate::ssh::{Ssh, SshInput, SshOutput, SshUpdate};
 pub use crate::stream::{EventReader, Follower, OutputReader, Progress, Update};

@@ -8,7 +8,7 @@ use prost::Message;
 use crate::error::decode;
 use crate::retry::{Effect, check_size};
 use crate::stubs::rpc;
-use crate::{Client, Error, Explanation, Job, LockStatus, Plan, Result, Run, RunFilter, RunId, Workflow};
+use crate::{Client, Error, Explanation, Job, LockStatus, Plan, Result, Run, RunFilter, RunId, Timestamp, Workflow};
 
 /// A workflow with the conditions under which to accept it. A bare [`Workflow`] converts into one.
 ///
@@ -24,6 +24,7 @@ pub struct Submission {
     workflow: Workflow,
     key: String,
     max_hosts: u32,
+    with_parent: bool,
 }
 
 /// A run that the cluster has accepted, and will not forget.
@@ -54,12 +55,24 @@ pub struct Cancelled {
     pub run: Option<RunId>,
     /// How many live runs were told to stop.
     pub count: u64,
+    /// How many more were, because they are sessions of those or were submitted [with](Submission::with_parent) them.
+    pub dependants: u64,
+}
+
+/// What [`Client::find_runs`] found.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct FoundRuns {
+    /// The runs, newest first.
+    pub runs: Vec<Run>,
+    /// The search reached its limit of work here. Runs that were submitted earlier may match too.
+    pub cut_short_at: Option<Timestamp>,
 }
 
 impl Submission {
     /// A submission with no key and no cap.
     pub fn new(workflow: Workflow) -> Submission {
-        Submission { workflow, key: String::new(), max_hosts: 0 }
+        Submission { workflow, key: String::new(), max_hosts: 0, with_parent: false }
     }
 
     /// Submissions with one key make one run. The same key with other content is an [`Error::Conflict`].
@@ -70,6 +83,11 @@ impl Submission {
     /// Refuses the run if its target matches more hosts than this. Zero sets no cap.
     pub fn max_hosts(self, max_hosts: u32) -> Submission {
         Submission { max_hosts, ..self }
+    }
+
+    /// Whether cancelling its [parent](crate#parents) cancels it too. Outside a job this has no effect.
+    pub fn with_parent(self, with_parent: bool) -> Submission {
+        Submission { with_parent, ..self }
     }
 }
 
@@ -82,10 +100,11 @@ impl From<Workflow> for Submission {
 impl Client {
     /// Starts a run. With a [key](Submission::key), it is safe to call again even after [`Error::InDoubt`].
     pub async fn submit(&self, submission: impl Into<Submission>) -> Result<Submitted> {
-        let Submission { workflow, key, max_hosts } = submission.into();
+        let Submission { workflow, key, max_hosts, with_parent } = submission.into();
         self.require_features(&workflow, Effect::Change).await?;
-        let request = v1::SubmitRequest { workflow: checked(workflow)?, key, request_id: request_id(), max_hosts };
-        submitted(self.session.unary(Effect::Change, request, rpc!(runs.submit)).await?)
+        let (workflow, parent) = (checked(workflow)?, self.parent_claim(with_parent).await?);
+        let request = v1::SubmitRequest { workflow, key, request_id: request_id(), max_hosts, parent };
+        submitted(&self.session.unary(Effect::Change, request, rpc!(runs.submit)).await?)
     }
 
     /// Checks a workflow and says what it would do. Nothing runs.
@@ -93,12 +112,6 @@ impl Client {
         self.require_features(&workflow, Effect::None).await?;
         let request = v1::PlanRequest { workflow: checked(workflow)? };
         decode(self.session.unary(Effect::None, request, rpc!(runs.plan)).await?)
-    }
-
-    /// Starts a new run over the hosts on which an ended run failed, or that it did not reach.
-    pub async fn retry(&self, run: &str) -> Result<Submitted> {
-        let request = v1::RetryRequest { run: run.into(), request_id: request_id() };
-        submitted(self.session.unary(Effect::Change, request, rpc!(runs.retry)).await?)
     }
 
     /// A run as it stands.
@@ -122,9 +135,32 @@ impl Client {
 
     /// The newest runs that match, newest first: at most `limit`, or 50 if that is zero.
     pub async fn runs(&self, filter: RunFilter, limit: u32) -> Result<Vec<Run>> {
+        Ok(self.find_runs(filter, limit).await?.runs)
+    }
+
+    /// The same, and says if the search was cut short. That takes a search by host or name, or a user with limits, to
+    /// pass over 20,000 runs.
+    pub async fn find_runs(&self, filter: RunFilter, limit: u32) -> Result<FoundRuns> {
+        let needs_stages = needs_stages(&filter);
         let request = v1::ListRunsRequest { filter: filter.to_wire(), limit };
         let pages = self.session.pages(request, rpc!(runs.list_runs)).await?;
-        pages.into_iter().flat_map(|page| page.runs).map(decode).collect()
+        // A viewer may not ask for a feature, so the answer itself shows whether the whole filter was understood.
+        let end = pages.last().and_then(|page| page.end);
+        if needs_stages && end.is_none() {
+            return Err(Error::Protocol("the controller does not know this filter; upgrade it".into()));
+        }
+        let runs = pages.into_iter().flat_map(|page| page.runs).map(decode).collect::<Result<_>>()?;
+        Ok(FoundRuns { runs, cut_short_at: end.and_then(|end| end.cut_short_at_ms).map(Timestamp) })
+    }
+
+    /// Lets a live run start no further batch or stage until it is [resumed](Client::resume), and gives its id.
+    pub async fn pause(&self, run: &str) -> Result<RunId> {
+        self.set_paused(run, true).await
+    }
+
+    /// Lets a paused run go on, and gives its id. For a run that has ended, see [`Rerun::resume`](crate::Rerun::resume).
+    pub async fn resume(&self, run: &str) -> Result<RunId> {
+        self.set_paused(run, false).await
     }
 
     /// Stops a run and kills its jobs. Its clean-up steps still run, unless it is cancelled a second time.
@@ -139,7 +175,13 @@ impl Client {
 
     /// Stops every live run that matches. An empty filter is refused.
     pub async fn cancel_matching(&self, filter: RunFilter, after_batch: bool) -> Result<Cancelled> {
-        self.send_cancel(Which::Filter(filter.to_wire()), after_batch).await
+        if !needs_stages(&filter) {
+            return self.send_cancel(Which::Filter(filter.to_wire()), after_batch).await;
+        }
+        // An older controller would drop a part of the filter, and cancel more than was meant. It refuses a search
+        // too, but without saying why.
+        self.require_stages(Effect::None).await?;
+        self.send_cancel(Which::Search(filter.to_wire()), after_batch).await
     }
 
     /// Deletes what the blob store holds of a run's output, which readers then find marked as dropped. For admins.
@@ -170,12 +212,25 @@ impl Client {
         Ok((run, pages.into_iter().flat_map(|page| page.jobs).map(decode).collect::<Result<_>>()?))
     }
 
+    async fn set_paused(&self, run: &str, paused: bool) -> Result<RunId> {
+        let request = v1::SetPausedRequest { run: run.into(), paused };
+        decode(self.session.unary(Effect::Change, request, rpc!(runs.set_paused)).await?.run)
+    }
+
     async fn send_cancel(&self, which: Which, after_batch: bool) -> Result<Cancelled> {
-        let effect = if matches!(which, Which::Filter(_)) { Effect::LengthyChange } else { Effect::Change };
+        let effect = if matches!(which, Which::Run(_)) { Effect::Change } else { Effect::LengthyChange };
         let request = v1::CancelRequest { which: Some(which), after_batch, request_id: request_id() };
         let answer = self.session.unary(effect, request, rpc!(runs.cancel)).await?;
-        Ok(Cancelled { run: decode(Some(answer.run).filter(|run| !run.is_empty()))?, count: answer.cancelled })
+        let run = decode(Some(answer.run).filter(|run| !run.is_empty()))?;
+        Ok(Cancelled { run, count: answer.cancelled, dependants: answer.dependants })
     }
+}
+
+/// Whether a filter has a part that the first release would ignore.
+fn needs_stages(filter: &RunFilter) -> bool {
+    let v1::RunFilter { host, since_ms, name, parent, rolls_back, states: _, schedule: _, rule: _, user: _ } =
+        filter.clone().to_wire();
+    host.is_some() || since_ms.is_some() || !name.is_empty() || parent.is_some() || rolls_back.is_some()
 }
 
 fn checked(workflow: Workflow) -> Result<Option<v1::Workflow>> {
@@ -184,8 +239,8 @@ fn checked(workflow: Workflow) -> Result<Option<v1::Workflow>> {
     Ok(Some(wire))
 }
 
-fn submitted(answer: v1::SubmitResponse) -> Result<Submitted> {
-    Ok(Submitted { run: decode(answer.run)?, existing: answer.existing })
+pub(crate) fn submitted(answer: &v1::SubmitResponse) -> Result<Submitted> {
+    Ok(Submitted { run: decode(answer.run.clone())?, existing: answer.existing })
 }
 
 fn required(run: Option<v1::Run>) -> Result<Run> {

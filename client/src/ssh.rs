@@ -110,8 +110,9 @@ impl Ssh {
     }
 
     pub(crate) async fn open(self, shared: &Session) -> Result<(SshInput, SshOutput)> {
-        let (session, start) =
-            (shared.with_own_connection(KEEPALIVE), v1::SshStart { request_id: request_id(), ..self.0 });
+        let session = shared.with_own_connection(KEEPALIVE);
+        let parent = crate::parent::enclosing_run().map(|run| run.to_string()).unwrap_or_default();
+        let start = v1::SshStart { request_id: request_id(), parent, ..self.0 };
         session.first_contact().await?;
         let send = |channel| {
             let (input, mut waiting) = mpsc::channel(BACKLOG);

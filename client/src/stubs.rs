@@ -18,6 +18,7 @@ macro_rules! stubs {
 }
 
 stubs! {
+    budgets: budgets_client::BudgetsClient,
     cluster: cluster_client::ClusterClient,
     enrolment: enrolment_client::EnrolmentClient,
     events: events_client::EventsClient,

@@ -121,9 +121,9 @@ groups:
           summary: Attempts were lost, and their outcome is unknown.
           description: "`leasehand runs --state failed` lists their runs, unless a retry succeeded."
 
-      # Delays, windows, retries and waits for another run are as long as somebody asked.
+      # Delays, windows, retries, pauses and waits for an event or another run are as long as somebody asked.
       - alert: LeasehandLongWait
-        expr: max by (job, reason) (leasehand_queue_oldest_wait_seconds{reason!~"delay|window|retry|run"}) > 1800
+        expr: max by (job, reason) (leasehand_queue_oldest_wait_seconds{reason!~"delay|window|retry|run|pause|event"}) > 1800
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -3,6 +3,8 @@
 mod agents;
 mod audit;
 mod auth;
+mod budgets;
+mod cancel;
 mod cluster;
 mod deletion;
 mod emit;
@@ -11,10 +13,12 @@ mod events;
 mod fleet;
 mod forward;
 mod health;
+mod listing;
 mod peers;
 mod rate_limit;
 mod read_authoriser;
 mod rendezvous;
+mod rerun;
 mod response_sink;
 mod rules;
 mod runs;
@@ -109,6 +113,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(tokens_server::TokensServer::new(api.clone()))
         .add_service(users_server::UsersServer::new(api.clone()))
         .add_service(secrets_server::SecretsServer::new(api.clone()))
+        .add_service(budgets_server::BudgetsServer::new(api.clone()))
         .add_service(schedules_server::SchedulesServer::new(api.clone()))
         .add_service(rules_server::RulesServer::new(api.clone()))
         .add_service(cluster_server::ClusterServer::new(api.clone()))

@@ -2,25 +2,21 @@
 
 use futures::future::join_all;
 use futures::{StreamExt, TryStreamExt};
-use leasehand_model::request::{Cancel, Submission};
+use leasehand_model::request::{Pause, Submission};
 use leasehand_model::run::Execution;
-use leasehand_model::{AttemptId, Explanation, Job, JobKey, JobState, Run, RunFilter, RunId, Upload, Workflow};
+use leasehand_model::{AttemptId, Explanation, Job, JobKey, JobState, Run, RunId, Upload, Workflow};
 use leasehand_proto::Wire;
-use leasehand_proto::v1::{self, cancel_request::Which, runs_server::Runs};
+use leasehand_proto::v1::{self, runs_server::Runs};
 use prost::Message;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::auth::Caller;
+use super::rerun::Rerun;
 use super::response_sink::{ResponseSink, Streamed};
 use super::submission::{key_hashes, request_hash};
 use super::{Answer, Api, SLICE, refused, scope};
-use crate::leadership::CallError;
 use crate::{reading, uploads};
 
-const DEFAULT_LIMIT: u32 = 50;
-const MAX_LIMIT: u32 = 1_000_000;
-/// A limited user's listing looks past this many runs of others, and no further.
-const MAX_PASSED_OVER: usize = 20_000;
 const MAX_ASKED_UPLOADS: usize = 1_000;
 
 #[tonic::async_trait]
@@ -34,12 +30,13 @@ impl Runs for Api {
     async fn submit(&self, request: Request<v1::SubmitRequest>) -> Answer<v1::SubmitResponse> {
         let caller = Caller::of(&request)?;
         let user = caller.name.clone();
-        let v1::SubmitRequest { workflow, key, request_id, max_hosts } = request.into_inner();
+        let v1::SubmitRequest { workflow, key, request_id, max_hosts, parent } = request.into_inner();
         let key = key_hashes(&user, &key, || workflow.as_ref().map(Message::encode_to_vec).unwrap_or_default())?;
         let (workflow, request) = (Workflow::from_wire(workflow)?, request_hash(&user, &request_id));
         let after = self.awaited(&workflow, &caller).await?.map(|run| (run.id, run.state));
         self.check_uploads(&workflow, Some(&caller.rights)).await?;
-        self.accept(Submission { workflow, user, key, request, max_hosts, after, ..Default::default() }).await
+        let submission = Submission { workflow, user, key, request, max_hosts, after, ..Default::default() };
+        self.accept(self.with_parent(submission, parent, &caller).await?).await
     }
 
     async fn plan(&self, request: Request<v1::PlanRequest>) -> Answer<v1::PlanResponse> {
@@ -52,27 +49,21 @@ impl Runs for Api {
 
     async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<v1::SubmitResponse> {
         let caller = Caller::of(&request)?;
-        let (user, v1::RetryRequest { run, request_id }) = (caller.name.clone(), request.into_inner());
-        let request = request_hash(&user, &request_id);
-        // A client repeats this call if its answer is lost. By then `last` means the run that the first call made, and
-        // resolving it would retry the retry. So the request id is looked up first.
-        let leader = self.leader()?;
-        let (made, batches) =
-            leader.read(move |view| (view.made_by(request), view.batches_that_may_have(request))).await?;
-        if let Some(run) = made.or(self.0.archive.made_by(request, &batches).await?) {
-            return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false }));
-        }
-        let execution = self.0.execution(self.open_submitted_run(&run, &caller).await?).await?;
-        // The new run would be the caller's own, and they could read the event there.
-        if !self.authoriser(&caller).may_read_trigger(execution.record()) {
-            return Err(refused(
-                caller.rights.denied("may not read the event that started this run, and so not retry it"),
-            ));
-        }
-        let submission = execution.retry(false, &Default::default()).map_err(refused)?.submission;
-        // The same files go to the same places, so the caller need not have them.
-        self.check_uploads(&submission.workflow, None).await?;
-        self.accept(Submission { user, request, ..submission }).await
+        let v1::RetryRequest { run, request_id, resume, parent } = request.into_inner();
+        self.rerun(&caller, &run, Rerun::Retry { resume }, &request_id, parent).await
+    }
+
+    async fn roll_back(&self, request: Request<v1::RollBackRequest>) -> Answer<v1::SubmitResponse> {
+        let caller = Caller::of(&request)?;
+        let v1::RollBackRequest { run, request_id, stages, parent } = request.into_inner();
+        self.rerun(&caller, &run, Rerun::Rollback { stages }, &request_id, parent).await
+    }
+
+    async fn set_paused(&self, request: Request<v1::SetPausedRequest>) -> Answer<v1::SetPausedResponse> {
+        let (caller, v1::SetPausedRequest { run, paused }) = (Caller::of(&request)?, request.into_inner());
+        let id = self.run_to_stop(&run, &caller).await?.id;
+        self.serve(Pause { run: id, paused, user: caller.name }).await?;
+        Ok(Response::new(v1::SetPausedResponse { run: id.to_wire() }))
     }
 
     async fn get_run(&self, request: Request<v1::GetRunRequest>) -> Answer<Self::GetRunStream> {
@@ -96,82 +87,11 @@ impl Runs for Api {
     }
 
     async fn list_runs(&self, request: Request<v1::ListRunsRequest>) -> Answer<Self::ListRunsStream> {
-        let caller = Caller::of(&request)?;
-        let (mut authoriser, limited) = (self.authoriser(&caller), caller.rights.is_limited());
-        let v1::ListRunsRequest { filter, limit } = request.into_inner();
-        if limit > MAX_LIMIT {
-            return Err(Status::invalid_argument(format!("a listing may have {MAX_LIMIT} runs")));
-        }
-        let (filter, mut left) =
-            (RunFilter::from_wire(filter)?, if limit == 0 { DEFAULT_LIMIT } else { limit } as usize);
-        let api = self.clone();
-        self.stream(|sink| async move {
-            let (mut before, mut passed_over) = (RunId::new(u64::MAX, u32::MAX), 0);
-            while left > 0 && passed_over < MAX_PASSED_OVER {
-                let wanted = if limited { SLICE } else { left.min(SLICE) };
-                let (page, mut runs) = (api.page_of_runs(&filter, before, wanted).await?, Vec::new());
-                let ended = page.len() < wanted;
-                for run in page {
-                    before = run.id;
-                    if runs.len() == left {
-                        break;
-                    } else if authoriser.may_read_run(run.id).await? {
-                        runs.push(run);
-                    } else {
-                        passed_over += 1;
-                    }
-                }
-                left = if ended { 0 } else { left - runs.len() };
-                sink.send_pages(runs.to_wire(), |runs| v1::ListRunsResponse { runs }).await?;
-            }
-            Ok(())
-        })
+        self.list_runs_for(&Caller::of(&request)?, request.into_inner())
     }
 
     async fn cancel(&self, request: Request<v1::CancelRequest>) -> Answer<v1::CancelResponse> {
-        let caller = Caller::of(&request)?;
-        let (user, rights) = (caller.name.clone(), caller.rights.clone());
-        let v1::CancelRequest { which, after_batch, request_id } = request.into_inner();
-        let leader = self.leader()?;
-        let (ids, named) = match which {
-            Some(Which::Run(run)) => {
-                let Run { id, user: owner, .. } = self.summary(self.resolve(&run, &caller).await?).await?;
-                // An owner can stop a run even if one of its hosts has left their fleet.
-                if owner != user {
-                    self.authoriser(&caller).check(id).await?;
-                }
-                (vec![id], id.to_wire())
-            }
-            Some(Which::Filter(filter)) if filter != v1::RunFilter::default() => {
-                let filter = RunFilter::from_wire(filter)?;
-                let matching = leader.read(move |view| {
-                    let mut ids = view.live_matching(&filter);
-                    ids.retain(|id| !rights.is_limited() || view.may_cancel(&rights, *id));
-                    ids
-                });
-                (matching.await?, String::new())
-            }
-            _ => {
-                return Err(Status::invalid_argument("name a run to cancel, or give a filter such as --state pending"));
-            }
-        };
-        let request = request_hash(&user, &request_id);
-        // In a task of its own, so that a client that goes does not leave a wide cancel half done.
-        let cancelling = tokio::spawn(async move {
-            let mut cancelled = 0;
-            for slice in ids.chunks(SLICE / 4) {
-                let cancel = Cancel { runs: slice.to_vec(), user: user.clone(), after_batch, request };
-                cancelled += leader.serve(cancel).await?.len();
-            }
-            Ok::<_, CallError>(cancelled as u64)
-        });
-        let cancelled = match cancelling.await {
-            Ok(Ok(cancelled)) => cancelled,
-            Ok(Err(fault @ CallError::Fault(_))) => return Err(fault.into()),
-            // Earlier slices may have been cancelled, so the client must not be told that the call had no effect.
-            _ => return Err(Status::unavailable("the leader has stepped down")),
-        };
-        Ok(Response::new(v1::CancelResponse { cancelled, run: named }))
+        self.cancel_for(&Caller::of(&request)?, request.into_inner()).await.map(Response::new)
     }
 
     async fn explain(&self, request: Request<v1::ExplainRequest>) -> Answer<v1::ExplainResponse> {
@@ -281,7 +201,7 @@ impl Api {
         Ok(Some(self.summary(run).await?))
     }
 
-    async fn summary(&self, id: RunId) -> Result<Run, Status> {
+    pub(super) async fn summary(&self, id: RunId) -> Result<Run, Status> {
         match self.leader()?.read(move |view| view.run(id)).await? {
             Some(run) => Ok(run),
             None => self.0.archived_summary(id).await,
@@ -328,21 +248,5 @@ impl Api {
             sink.send(v1::GetRunResponse { run: run.to_wire(), jobs: Vec::new() }).await?;
         }
         sink.send_pages(jobs.to_wire(), |jobs| v1::GetRunResponse { run: None, jobs }).await
-    }
-
-    async fn page_of_runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Result<Vec<Run>, Status> {
-        let asked = filter.clone();
-        let mut runs = self.leader()?.read(move |view| view.runs(&asked, before, limit)).await?;
-        // The archive can add nothing between runs whose numbers are consecutive.
-        let unbroken = runs.len() == limit
-            && runs.windows(2).all(|pair| pair[0].id.number() == pair[1].id.number() + 1)
-            && runs[0].id.number() >= before.number().saturating_sub(1).min(self.0.head().await?.run);
-        if !unbroken {
-            runs.extend(self.0.archive.runs(filter, before, limit).await?);
-            runs.sort_by_key(|run| std::cmp::Reverse(run.id));
-            runs.dedup_by_key(|run| run.id);
-            runs.truncate(limit);
-        }
-        Ok(runs)
     }
 }

@@ -36,14 +36,18 @@ impl Ssh for Api {
     type OpenStream = Streamed<v1::SshResponse>;
 
     async fn open(&self, request: Request<Streaming<v1::SshRequest>>) -> Answer<Self::OpenStream> {
-        let (user, node) = (Caller::of(&request)?.name, self.0.clone());
+        let caller = Caller::of(&request)?;
+        let (user, node) = (caller.name.clone(), self.0.clone());
         let address = request.extensions().get::<Peer>().map(|peer| peer.address);
         let mut client = request.into_inner();
         let first = timeout(START_WITHIN, client.message()).await.unwrap_or(Ok(None))?;
-        let Some(Up::Start(start)) = first.and_then(|message| message.body) else {
+        let Some(Up::Start(mut start)) = first.and_then(|message| message.body) else {
             return Err(Status::invalid_argument("a session must begin with a start"));
         };
         let host = host_of(&start)?;
+        // The leader does not know this caller's rights, so it is sent only a claim that holds.
+        let parent = self.claimed_parent(&start.parent, &caller).await.unwrap_or_default();
+        start.parent = parent.map(|run| run.to_string()).unwrap_or_default();
         let ticket = Some(request_hash(&user, &start.request_id)).filter(|hash| *hash != 0);
         let ticket = ticket.unwrap_or_else(|| fastrand::u64(1..));
         // The host may connect before the leader's answer gets here, so the client must be waiting for it before the
@@ -92,8 +96,9 @@ impl Api {
         step.env = start.env;
         let mut workflow = Workflow::new(host.as_str(), step);
         workflow.expire = Some(start.wait_ms.map_or(DEFAULT_WAIT, Duration::from_millis));
-        self.accept(Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() })
-            .await
+        let submission =
+            Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() };
+        self.accept(Submission { parent: start.parent.parse().ok(), ..submission }).await
     }
 }
 

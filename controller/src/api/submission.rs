@@ -1,13 +1,14 @@
 //! Takes a new run to the leader, and makes the hashes by which the leader knows a request that is repeated.
 
-use leasehand_model::Workflow;
 use leasehand_model::limits::MAX_KEY_BYTES;
 use leasehand_model::request::{IdempotencyKey, Screened, Submission, SubmitUnlessArchived, Submitted};
 use leasehand_model::rights::Rights;
+use leasehand_model::{RunId, Workflow};
 use leasehand_proto::{Wire, v1};
 use leasehand_transport::fingerprint;
 use tonic::{Response, Status};
 
+use super::auth::Caller;
 use super::{Answer, Api};
 use crate::uploads;
 
@@ -25,7 +26,32 @@ impl Api {
                 }
             }
         };
-        Ok(Response::new(v1::SubmitResponse { run: submitted.run.to_wire(), existing: submitted.existing }))
+        let Submitted { run, existing } = submitted;
+        Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing, warnings: Vec::new() }))
+    }
+
+    /// Gives a submission the parent that its caller claims, if that claim [holds](Api::claimed_parent).
+    pub(super) async fn with_parent(
+        &self,
+        submission: Submission,
+        claim: Option<v1::Parent>,
+        caller: &Caller,
+    ) -> Result<Submission, Status> {
+        let v1::Parent { run, cancels_child } = claim.unwrap_or_default();
+        let parent = match self.claimed_parent(&run, caller).await {
+            // The caller relies on the link, so a store that cannot be read just now must not drop it.
+            Err(status) if cancels_child => return Err(status),
+            found => found.unwrap_or_default(),
+        };
+        Ok(Submission { parent, with_parent: cancels_child && parent.is_some(), ..submission })
+    }
+
+    /// The run with this whole id, if it exists and the caller may read it. Any other claim is ignored and not refused,
+    /// because a job may submit to another cluster, or with a profile that has fewer rights than its own run had.
+    pub(super) async fn claimed_parent(&self, claim: &str, caller: &Caller) -> Result<Option<RunId>, Status> {
+        let Ok(id) = claim.parse::<RunId>() else { return Ok(None) };
+        let exists = self.0.run_numbered(id.number()).await? == Some(id);
+        Ok((exists && self.authoriser(caller).may_read_run(id).await?).then_some(id))
     }
 
     /// Refuses a workflow that names an upload which is not stored. It also touches each one, down to the files that

@@ -73,6 +73,8 @@ struct SegmentSet<T> {
 struct IndexedRun {
     run: Run,
     request: u64,
+    /// Empty if it has too many, or if the first release archived it.
+    hosts: Vec<String>,
     bytes: std::ops::Range<u64>,
     part_bytes: u64,
 }

@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use leasehand_model::records::Record;
 use leasehand_model::run::Execution;
-use leasehand_model::{Event, Run, RunFilter, RunId};
+use leasehand_model::{Event, HostName, Run, RunFilter, RunId};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
 
@@ -15,6 +16,9 @@ use super::{
     Archive, ArchiveError, Extent, IndexedRun, MAX_CACHED_EXECUTION_BYTES, Result, Segment, damaged, part_name,
 };
 use crate::layout::FORMAT;
+
+/// Few records are larger, and the rest of one takes further reads.
+const BYTES_READ_FOR_A_RECORD: u64 = 128 << 10;
 
 /// A run's segment, that segment's runs, and which of them it is.
 type Found = (Segment, Arc<Vec<IndexedRun>>, usize);
@@ -32,7 +36,7 @@ impl Archive {
             ..=MAX_CACHED_EXECUTION_BYTES => self.executions.keep(number, execution),
             _ => Arc::new(execution),
         };
-        match self.records(&segment, indexed).await? {
+        match self.records(&segment, indexed, usize::MAX).await? {
             Some(records) => Ok(Execution::gather(records).pop().map(share)),
             // The records are missing. Retention deletes a segment before its records, so if the segment has gone too,
             // the run has just expired and nothing is damaged.
@@ -47,21 +51,40 @@ impl Archive {
         Ok(numbers.iter().filter_map(|number| found.get(number)).map(|(_, runs, at)| runs[*at].run.clone()).collect())
     }
 
-    /// The runs that match, with lower ids than `before`, newest first.
-    pub async fn runs(&self, filter: &RunFilter, before: RunId, limit: usize) -> Result<Vec<Run>> {
+    /// Whether the targets of the run with this serial number matched a host. None if it is not archived.
+    pub async fn has_host(&self, number: u64, host: &HostName) -> Result<Option<bool>> {
+        let Some((segment, runs, index)) = self.find(&[number]).await?.remove(&number) else { return Ok(None) };
+        if let Some(listed) = runs[index].lists_host(host) {
+            return Ok(Some(listed));
+        }
+        Ok(match self.records(&segment, &runs[index], 1).await?.as_deref() {
+            Some([Record::Run(run)]) => Some(run.has_host(host)),
+            _ => None,
+        })
+    }
+
+    /// The runs with ids in `among` that match, newest first. A run whose hosts its segment does not list is taken to
+    /// have the filter's host, and [`has_host`](Self::has_host) must confirm that.
+    pub async fn runs(&self, filter: &RunFilter, among: Range<RunId>, limit: usize) -> Result<Vec<Run>> {
         if limit == 0 || !filter.states.is_empty() && !filter.states.iter().any(|state| state.is_final()) {
             return Ok(Vec::new());
         }
+        // A run comes after its parent, and after the run that it rolls back.
+        let lowest = [filter.parent, filter.rolls_back].into_iter().flatten().fold(among.start, RunId::max);
         let mut segments = self.runs.catalog.current().await?.to_vec();
-        segments.retain(|segment| segment.first <= before.number());
+        segments.retain(|segment| segment.first <= among.end.number() && segment.last >= lowest.number());
+        segments.retain(|segment| filter.since.is_none_or(|since| segment.newest >= since));
         segments.sort_unstable_by_key(|segment| Reverse(segment.last));
         let mut found = BTreeMap::<RunId, Run>::new();
         for segment in segments {
             if found.len() == limit && found.keys().next().is_some_and(|lowest| lowest.number() > segment.last) {
                 break;
             }
-            for IndexedRun { run, .. } in self.runs_of(&segment).await?.iter() {
-                if run.id < before && filter.matches(run) {
+            // Segments that are cached would otherwise be searched without a break.
+            tokio::task::yield_now().await;
+            for indexed @ IndexedRun { run, .. } in self.runs_of(&segment).await?.iter() {
+                let may_have_host = filter.host.as_ref().and_then(|host| indexed.lists_host(host)) != Some(false);
+                if among.contains(&run.id) && may_have_host && filter.matches(run) {
                     found.entry(run.id).or_insert_with(|| run.clone());
                 }
             }
@@ -148,19 +171,22 @@ impl Archive {
         }
         let name = self.runs.catalog.name(segment);
         let Some(v1::RunSegment { part_bytes, runs, .. }) = self.read(&name).await? else { return Ok(Arc::default()) };
-        let indexed = |v1::ArchivedRun { run, offset, length, request }| {
+        let indexed = |v1::ArchivedRun { run, offset, length, request, hosts }| {
             let run = Run::from_wire(run).map_err(|error| damaged(&name, error))?;
-            Ok(IndexedRun { run, request, bytes: offset..offset.saturating_add(length), part_bytes: part_bytes.max(1) })
+            let bytes = offset..offset.saturating_add(length);
+            Ok(IndexedRun { run, request, hosts, bytes, part_bytes: part_bytes.max(1) })
         };
         Ok(self.runs.cache.keep(segment.id, runs.into_iter().map(indexed).collect::<Result<_>>()?))
     }
 
-    /// Decodes a part at a time, so that a wide run is never in memory both encoded and decoded.
-    async fn records(&self, segment: &Segment, indexed: &IndexedRun) -> Result<Option<Vec<Record>>> {
+    /// A run's first records, up to `limit`. It decodes a part at a time, so that a wide run is never in memory both
+    /// encoded and decoded.
+    async fn records(&self, segment: &Segment, indexed: &IndexedRun, limit: usize) -> Result<Option<Vec<Record>>> {
         let (mut records, mut pending, mut at) = (Vec::new(), Vec::new(), indexed.bytes.start);
         while at < indexed.bytes.end {
             let (name, start) = (part_name(segment.id, at / indexed.part_bytes), at % indexed.part_bytes);
             let length = (indexed.part_bytes - start).min(indexed.bytes.end - at);
+            let length = length.min((limit as u64).saturating_mul(BYTES_READ_FOR_A_RECORD));
             let Some(bytes) = self.blobs.get_range(&name, start..start + length).await? else { return Ok(None) };
             at += length;
             pending.extend_from_slice(&bytes);
@@ -168,6 +194,9 @@ impl Archive {
             while let Some(encoded) = delimited(&mut rest) {
                 let record = v1::Record::decode(encoded).map_err(|error| damaged(&name, error))?;
                 records.push(Record::from_wire(record).map_err(|error| damaged(&name, error))?);
+                if records.len() == limit {
+                    return Ok(Some(records));
+                }
             }
             if bytes.len() as u64 != length || at == indexed.bytes.end && !rest.is_empty() {
                 return Err(damaged(&name, "it ends too soon"));
@@ -200,6 +229,13 @@ impl Archive {
             _ => M::decode(&*bytes).map_err(|error| damaged(name, error)),
         };
         self.blobs.get(name).await?.map(decode).transpose()
+    }
+}
+
+impl IndexedRun {
+    /// Whether it has a host, if its segment says.
+    fn lists_host(&self, host: &HostName) -> Option<bool> {
+        (!self.hosts.is_empty()).then(|| self.hosts.iter().any(|name| name == host.as_str()))
     }
 }
 

@@ -86,11 +86,30 @@ async fn segments_that_overlap_or_interleave_list_each_run_once_and_in_order() {
     assert_eq!(reader.run(2).await.unwrap().unwrap().record().id, id(2), "a miss lists again");
     assert_eq!(numbers(reader.summaries(&[9, 8, 1, 4]).await), [9, 1, 4]);
     let mut filter = RunFilter::default();
-    assert_eq!(numbers(reader.runs(&filter, id(99), 99).await), [9, 7, 6, 5, 4, 3, 2, 1]);
-    assert_eq!(numbers(reader.runs(&filter, id(99), 2).await), [9, 7]);
-    assert_eq!(numbers(reader.runs(&filter, id(5), 3).await), [4, 3, 2]);
+    assert_eq!(numbers(reader.runs(&filter, id(0)..id(99), 99).await), [9, 7, 6, 5, 4, 3, 2, 1]);
+    assert_eq!(numbers(reader.runs(&filter, id(0)..id(99), 2).await), [9, 7]);
+    assert_eq!(numbers(reader.runs(&filter, id(0)..id(5), 3).await), [4, 3, 2]);
     filter.states = vec![RunState::Succeeded];
-    assert_eq!(numbers(reader.runs(&filter, id(99), 99).await), [6, 4, 2]);
+    assert_eq!(numbers(reader.runs(&filter, id(0)..id(99), 99).await), [6, 4, 2]);
+}
+
+#[tokio::test]
+async fn a_search_by_host_passes_over_narrow_runs_and_a_wide_run_answers_from_its_record() {
+    let (_dir, archive) = open();
+    for (number, hosts) in [(1, 2), (2, 5), (3, 20_000)] {
+        write(&archive, [number], hosts, 0).await;
+    }
+    let [few, none] = ["h000004", "other"].map(|name| name.parse().unwrap());
+    let mut filter = RunFilter::default();
+    filter.host = Some(Clone::clone(&few));
+    assert_eq!(numbers(archive.runs(&filter, id(0)..id(99), 99).await), [3, 2]);
+    for (number, host, expected) in
+        [(1, &few, Some(false)), (3, &few, Some(true)), (3, &none, Some(false)), (4, &few, None)]
+    {
+        assert_eq!(archive.has_host(number, host).await.unwrap(), expected, "{number} {host}");
+    }
+    filter.since = Some(Timestamp(4));
+    assert!(numbers(archive.runs(&filter, id(0)..id(99), 99).await).is_empty());
 }
 
 #[tokio::test]

@@ -1,5 +1,7 @@
 //! Adds segments to the archive.
 
+use std::collections::BTreeSet;
+
 use leasehand_model::records::Record;
 use leasehand_model::{Event, Run, RunId, Timestamp};
 use leasehand_proto::{Wire, v1};
@@ -9,6 +11,8 @@ use super::{Archive, Result, Segment, part_name};
 use crate::layout::FORMAT;
 
 const PART_BYTES: usize = 8 << 20;
+/// A segment lists the hosts of a run that has no more than this, so that a search by host need not read its record.
+const MAX_LISTED_HOSTS: usize = 100;
 
 /// Builds one segment of runs.
 ///
@@ -21,9 +25,10 @@ pub struct RunWriter<'a> {
     /// The parts that are written, and the bytes that follow them.
     parts: u64,
     pending: Vec<u8>,
-    /// Where the current run's records begin, and the request that made it.
+    /// Where the current run's records begin, the request that made it, and its hosts if they are few.
     offset: u64,
     request: u64,
+    hosts: Vec<String>,
     ids: Vec<RunId>,
     newest: Timestamp,
     runs: Vec<v1::ArchivedRun>,
@@ -38,6 +43,7 @@ impl Archive {
             pending: Vec::new(),
             offset: 0,
             request: 0,
+            hosts: Vec::new(),
             ids: Vec::new(),
             newest: Timestamp::default(),
             runs: Vec::new(),
@@ -65,6 +71,9 @@ impl RunWriter<'_> {
     pub async fn add(&mut self, record: Record) -> Result<()> {
         if let Record::Run(run) = &record {
             self.request = run.request;
+            let hosts = BTreeSet::from_iter(run.hosts.iter().chain(run.step_hosts.values().flatten()));
+            let listed = hosts.iter().filter(|_| hosts.len() <= MAX_LISTED_HOSTS);
+            self.hosts = listed.map(ToString::to_string).collect();
         }
         self.pending.extend(Wire::<v1::Record>::to_wire(record).encode_length_delimited_to_vec());
         while self.pending.len() >= PART_BYTES {
@@ -80,7 +89,8 @@ impl RunWriter<'_> {
         if let Some(run) = summary {
             self.ids.push(run.id);
             self.newest = self.newest.max(run.finished_at.unwrap_or_default());
-            self.runs.push(v1::ArchivedRun { run: run.to_wire(), offset, length: end - offset, request: self.request });
+            let (request, hosts) = (self.request, std::mem::take(&mut self.hosts));
+            self.runs.push(v1::ArchivedRun { run: run.to_wire(), offset, length: end - offset, request, hosts });
         }
     }
 

@@ -27,7 +27,10 @@ const JOB_WAITS: [WaitKind; 8] = {
     use WaitKind::*;
     [Dispatch, Host, Drain, Slot, Lock, Retry, LostAttempt, Window]
 };
-const RUN_WAITS: [WaitKind; 4] = [WaitKind::RunLock, WaitKind::Delay, WaitKind::Run, WaitKind::Window];
+const RUN_WAITS: [WaitKind; 7] = {
+    use WaitKind::*;
+    [RunLock, Delay, Run, Window, Pause, Budget, Event]
+};
 
 /// Why this controller cannot serve calls just now, if it cannot. `node` is None until it has joined its cluster.
 pub fn readiness(node: Option<&Node>) -> Result<(), &'static str> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use leasehand_model::records::{Head, Key, LastRun, Record, RunRecord};
 use leasehand_model::run::Execution;
-use leasehand_model::{Attempt, AttemptId, JobState, Outcome, Run, RunId};
+use leasehand_model::{Attempt, AttemptId, HostName, JobState, Outcome, Run, RunId};
 use tonic::Status;
 
 use crate::layout;
@@ -58,6 +58,14 @@ impl Node {
         match tokio::try_join!(self.record(Key::Run(id)), self.record(Key::Progress(id)))? {
             (Some(Record::Run(run)), Some(Record::Progress(_, progress))) => Ok((*run, progress.finished.is_some())),
             _ => Ok((self.archived(id).await?.record().clone(), true)),
+        }
+    }
+
+    /// Whether a run's targets matched a host. It is false for a run that is past retention.
+    pub async fn has_host(&self, id: RunId, host: &HostName) -> Result<bool, Status> {
+        match self.record(Key::Run(id)).await? {
+            Some(Record::Run(run)) => Ok(run.has_host(host)),
+            _ => Ok(self.archive.has_host(id.number(), host).await?.unwrap_or(false)),
         }
     }
 

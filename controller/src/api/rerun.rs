@@ -1,0 +1,110 @@
+//! Makes a new run from one that has ended: its retry, or its rollback.
+
+use leasehand_model::request::Submission;
+use leasehand_model::run::{Aftermath, Execution, Retry};
+use leasehand_model::{RunFilter, RunId};
+use leasehand_proto::{Wire, v1};
+use tonic::{Response, Status};
+
+use super::auth::Caller;
+use super::listing::after_all_runs;
+use super::submission::request_hash;
+use super::{Answer, Api, refused};
+use crate::uploads;
+
+/// Each earlier rollback of a run is read whole, to learn which hosts it reached.
+const MAX_EARLIER_ROLLBACKS: usize = 100;
+
+/// What the new run is to do.
+pub(super) enum Rerun {
+    Retry { resume: bool },
+    Rollback { stages: Vec<String> },
+}
+
+impl Api {
+    pub(super) async fn rerun(
+        &self,
+        caller: &Caller,
+        run: &str,
+        rerun: Rerun,
+        request_id: &str,
+        parent: Option<v1::Parent>,
+    ) -> Answer<v1::SubmitResponse> {
+        let request = request_hash(&caller.name, request_id);
+        // A client repeats this call if its answer is lost. By then `last` means the run that the first call made, and
+        // resolving it would retry the retry. So the request id is looked up first.
+        if let Some(run) = self.made_by(request).await? {
+            return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false, warnings: Vec::new() }));
+        }
+        let execution = self.0.execution(self.open_submitted_run(run, caller).await?).await?;
+        // The new run would be the caller's own, and they could read the event there.
+        if !self.authoriser(caller).may_read_trigger(execution.record()) {
+            let why = "may not read the event that started this run, and so not retry it or roll it back";
+            return Err(refused(caller.rights.denied(why)));
+        }
+        let aftermath = self.aftermath(&execution).await?;
+        let (submission, warnings) = match rerun {
+            Rerun::Retry { resume } => {
+                let Retry { submission, warnings } = execution.retry(resume, &aftermath).map_err(refused)?;
+                (submission, warnings)
+            }
+            Rerun::Rollback { stages } => (execution.rollback(&stages, &aftermath).map_err(refused)?, Vec::new()),
+        };
+        // The same files go to the same places, so the caller need not have them.
+        self.check_uploads(&submission.workflow, None).await?;
+        self.check_artifacts(&execution).await?;
+        let submission = Submission { user: caller.name.clone(), request, ..submission };
+        let answer = self.accept(self.with_parent(submission, parent, caller).await?).await?;
+        Ok(answer.map(|answer| v1::SubmitResponse { warnings, ..answer }))
+    }
+
+    async fn made_by(&self, request: u64) -> Result<Option<RunId>, Status> {
+        let leader = self.leader()?;
+        let (made, batches) =
+            leader.read(move |view| (view.made_by(request), view.batches_that_may_have(request))).await?;
+        Ok(made.or(self.0.archive.made_by(request, &batches).await?))
+    }
+
+    /// What has become of a run's hosts since its own records were closed.
+    async fn aftermath(&self, execution: &Execution) -> Result<Aftermath, Status> {
+        let mut aftermath = Aftermath::default();
+        for run in execution.runs_with_lost_attempts() {
+            aftermath.late.extend(self.0.late_results(run).await?);
+        }
+        if !execution.can_roll_back() {
+            return Ok(aftermath);
+        }
+        let (mut filter, origin) = (RunFilter::default(), execution.rollback_origin());
+        filter.rolls_back = Some(origin);
+        let rollbacks = self.page_of_runs(&filter, after_all_runs(), MAX_EARLIER_ROLLBACKS + 1).await?;
+        if rollbacks.len() > MAX_EARLIER_ROLLBACKS {
+            return Err(Status::resource_exhausted(format!(
+                "run {origin} has been rolled back more than {MAX_EARLIER_ROLLBACKS} times; submit a new run"
+            )));
+        }
+        for rollback in rollbacks.iter().rev() {
+            aftermath.rollbacks.push(self.0.execution(rollback.id).await?);
+        }
+        Ok(aftermath)
+    }
+
+    /// Touches the artifacts that the new run takes over, so that retention does not delete them with the old one.
+    async fn check_artifacts(&self, execution: &Execution) -> Result<(), Status> {
+        let (blobs, artifacts) = (&self.0.blobs, Vec::from_iter(execution.artifacts()));
+        for artifact in artifacts {
+            let tree = || [artifact.tree.clone()].into_iter().collect();
+            let mut missing = uploads::touch_all(blobs, tree()).await?;
+            if missing.is_empty() {
+                missing = uploads::touch_all(blobs, self.0.manifests.contents(blobs, tree()).await?).await?;
+            }
+            if !missing.is_empty() {
+                return Err(Status::not_found(format!(
+                    "the artifact {} of run {} is no longer stored; submit the workflow again",
+                    artifact.name,
+                    execution.record().id
+                )));
+            }
+        }
+        Ok(())
+    }
+}
