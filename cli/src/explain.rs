@@ -12,12 +12,14 @@ pub fn lines(explanation: &Explanation) -> Vec<String> {
     let Explanation { jobs, hosts, chain, .. } = explanation;
     // A host may have several of the jobs, so how many hosts there are beyond the sample is not known.
     let who = match hosts.len() {
+        // What holds up a rollback, the clean-up, or a stage whose hosts are not known yet, has no job to count.
+        0 if *jobs == 0 => "the run".to_owned(),
         0 => words::count(jobs, "job"),
         shown if shown == *jobs as usize => words::list(hosts),
         shown if shown < SAMPLE_HOSTS => format!("{} on {}", words::count(jobs, "job"), words::list(hosts)),
         _ => format!("{} on hosts such as {}", words::count(jobs, "job"), words::list(hosts)),
     };
-    let mut lead = format!("{who} {}", if *jobs == 1 { "waits" } else { "wait" });
+    let mut lead = format!("{who} {}", if *jobs <= 1 { "waits" } else { "wait" });
     let mut lines = Vec::new();
     for wait in chain {
         lines.push(format!("{lead} for {}", wait.text));

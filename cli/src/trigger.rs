@@ -33,7 +33,7 @@ pub fn headline(name: &str, paused: bool, author: &str) -> String {
 
 /// `3 steps on role=db`.
 pub fn work(workflow: &Workflow) -> String {
-    format!("{} on {}", words::count(workflow.all_steps().count(), "step"), workflow.hosts)
+    format!("{} on {}", words::count(workflow.all_steps().count(), "step"), workflow.target_summary())
 }
 
 pub fn state_cell(paused: bool) -> Cell {

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
-use leasehand_client::{Attempt, Ending, Host, HostState, Job, JobCounts, JobState, Outcome, Timestamp};
+use leasehand_client::{Attempt, Ending, Host, HostState, Job, JobCounts, JobState, Outcome, Run, RunId, Timestamp};
 use leasehand_model::link::{CLOCK_SKEW_FACT, FAILED_FILES_FACT, FULL_DISKS_FACT};
 use leasehand_model::syntax::format_age;
+
+use crate::console::Tone;
 
 pub fn now() -> Timestamp {
     Timestamp(jiff::Timestamp::now().as_millisecond())
@@ -74,9 +76,26 @@ pub fn host_of(job: &Job) -> &str {
     job.host.as_ref().or(job.attempts.last().map(|attempt| &attempt.host)).map_or("any", |host| host.as_str())
 }
 
+/// Whether it is a workflow's job that no host has had, such as a `wait`.
+pub fn is_hostless(job: &Job) -> bool {
+    job.host.is_none() && job.attempts.is_empty() && !is_lone(job)
+}
+
 /// What stands before a job's lines: its host, and its step unless the run is one command.
 pub fn label(job: &Job) -> String {
-    if is_lone(job) { host_of(job).to_owned() } else { format!("{} {}", host_of(job), step_of(job)) }
+    if is_lone(job) {
+        host_of(job).to_owned()
+    } else if is_hostless(job) {
+        format!("step {}", step_of(job))
+    } else {
+        format!("{} {}", host_of(job), step_of(job))
+    }
+}
+
+/// The other runs that led to this one, each with the words that go before it.
+pub fn origins(run: &Run) -> impl Iterator<Item = (&'static str, RunId)> {
+    let origins = [("child of", run.parent), ("resumes", run.resumes), ("rolls back", run.rolls_back)];
+    origins.into_iter().filter_map(|(relation, other)| Some((relation, other?)))
 }
 
 /// Whether its step has the id that a command, and not a person, gives.
@@ -101,6 +120,11 @@ pub fn verdict(state: JobState, detail: &str) -> String {
         _ if detail.is_empty() => state.to_string(),
         _ => format!("{state}: {detail}"),
     }
+}
+
+/// The colour of a job's state. A failure that is ignored is no alarm.
+pub fn tone(job: &Job) -> Tone {
+    if job.ignored { Tone::Dim } else { job.state.into() }
 }
 
 /// Why a job stands where it does.

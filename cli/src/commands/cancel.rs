@@ -13,7 +13,8 @@ Examples:
   leasehand cancel 7k2m --after-batch
   leasehand cancel --schedule inventory --state pending
 
-The cancel is durable when this returns. `leasehand attach RUN` waits for the jobs to end.";
+The cancel is durable when this returns. `leasehand attach RUN` waits for the jobs to end.
+Of the runs that its jobs submitted, it ends only ssh sessions and those given --with-parent.";
 
 /// Stop a run and kill its jobs
 #[derive(clap::Args)]
@@ -34,7 +35,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     let cancelled = match &args.run {
         Some(run) if args.after_batch => client.cancel_after_batch(run).await?,
         Some(run) => client.cancel(run).await?,
-        None => client.cancel_matching(args.filter.into(), args.after_batch).await?,
+        None => client.cancel_matching(args.filter.resolve(&client).await?, args.after_batch).await?,
     };
     let when = if args.after_batch { " after the current batch" } else { "" };
     let text = match (cancelled.run, cancelled.count) {
@@ -43,6 +44,10 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
         (None, 0) => "no live run matches".to_owned(),
         (None, count) => format!("cancelling {}{when}", words::count(count, "run")),
     };
-    cx.answer(&json!({"id": cancelled.run, "cancelled": cancelled.count}), text);
+    let text = match cancelled.dependants {
+        0 => text,
+        count => format!("{text}; cancelling {} too", words::count(count, "child run")),
+    };
+    cx.answer(&json!({"id": cancelled.run, "cancelled": cancelled.count, "children": cancelled.dependants}), text);
     Ok(())
 }

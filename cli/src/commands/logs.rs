@@ -1,10 +1,11 @@
 //! `leasehand logs`: the output of a run's jobs, byte for byte.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::TryStreamExt;
-use leasehand_client::{Attempt, AttemptId, Chunk, Client, EventKind, HostName, Job, JobKey, RunId, Stream};
+use leasehand_client::{Attempt, AttemptId, Chunk, Client, EventKind, HostName, Job, JobKey, JobState, RunId, Stream};
 
+use super::show::is_on;
 use crate::console::lines::{self, Lines};
 use crate::console::{Console, Tone};
 use crate::context::Context;
@@ -73,9 +74,7 @@ impl Args {
         };
         let mut jobs: Vec<_> = all.iter().collect();
         if let Some(host) = &self.host {
-            jobs.retain(|job| {
-                job.host.as_ref() == Some(host) || job.attempts.iter().any(|attempt| attempt.host == *host)
-            });
+            jobs.retain(|job| is_on(job, host));
             if jobs.is_empty() {
                 return none(format!("on host {host}"), words::host_of);
             }
@@ -136,7 +135,15 @@ async fn follow(
     let numbers = |job| args.attempt.map_or(latest(job)..=u32::MAX, |number| number..=number);
     let mut open: BTreeMap<JobKey, _> = jobs.iter().map(|job| (job.key, (Job::clone(job), numbers(job)))).collect();
     let mut feed = Feed::new(printer.console, client.follow(run));
-    while !open.is_empty() {
+    // Rescue, rollback and clean-up jobs are not listed before they start. They are taken in only if every job was asked
+    // for and lines have prefixes, since they would otherwise be mixed into one job's exact bytes.
+    let takes_all = printer.prefixed && args.host.is_none() && args.step.is_none() && args.attempt.is_none();
+    let listed = BTreeSet::from_iter(open.keys().copied());
+    // A budget may put a pending job in a later batch than the one that it was listed in.
+    let unbatched = |job: &Job| JobKey { batch: 0, ..job.key };
+    let mut unstarted: BTreeMap<_, _> =
+        jobs.iter().filter(|job| job.state == JobState::Pending).map(|job| (unbatched(job), job.key)).collect();
+    while takes_all || !open.is_empty() {
         match feed.next(matches!(&printer.form, Form::Lines(lines) if lines.is_holding())).await? {
             Item::Output(chunk) => {
                 if let Some((job, numbers)) = open.get(&chunk.attempt.job)
@@ -149,6 +156,12 @@ async fn follow(
             Item::Event(event) if event.kind == EventKind::RunFinished => break,
             Item::Event(event) => {
                 let Some(job) = event.job else { continue };
+                if event.kind == EventKind::JobStarted && !listed.contains(&job.key) && !open.contains_key(&job.key) {
+                    let moved = unstarted.remove(&unbatched(&job)).and_then(|former| open.remove(&former));
+                    if let Some(entry) = moved.or_else(|| takes_all.then(|| (job.clone(), 1..=u32::MAX))) {
+                        open.insert(job.key, entry);
+                    }
+                }
                 let Some((known, numbers)) = open.get_mut(&job.key) else { continue };
                 let ended =
                     job.attempts.last().filter(|_| event.kind != EventKind::JobStarted).map(|attempt| attempt.id);

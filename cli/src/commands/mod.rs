@@ -6,6 +6,7 @@ mod apply;
 mod attach;
 mod audit;
 mod backup;
+mod budget;
 pub mod ca;
 mod cancel;
 pub mod completions;
@@ -20,8 +21,10 @@ mod locks;
 mod logs;
 pub mod manuals;
 mod output;
+mod pause;
 pub mod restore;
 mod retry;
+mod rollback;
 mod rule;
 mod run;
 mod runs;
@@ -59,7 +62,12 @@ pub enum ClientCommand {
     Output(output::Args),
     Why(why::Args),
     Cancel(cancel::Args),
+    /// Let a run start no further batch or stage
+    Pause(pause::Args),
+    /// Let a paused run go on
+    Resume(pause::Args),
     Retry(retry::Args),
+    Rollback(rollback::Args),
     Runs(runs::Args),
     Hosts(hosts::Args),
     Locks(locks::Args),
@@ -71,6 +79,7 @@ pub enum ClientCommand {
     Token(token::Args),
     User(user::Args),
     Secret(secret::Args),
+    Budget(budget::Args),
     Audit(audit::Args),
     Rule(rule::Args),
     Schedule(schedule::Args),
@@ -86,6 +95,7 @@ impl ClientCommand {
             ClientCommand::Fetch(args) => return transfer::fetch::run(cx, *args).await,
             ClientCommand::Attach(args) => return attach::run(cx, args).await,
             ClientCommand::Retry(args) => return retry::run(cx, args).await,
+            ClientCommand::Rollback(args) => return rollback::run(cx, args).await,
             ClientCommand::Ssh(args) => return Ok(ssh::run(cx, args).await),
             ClientCommand::Ansible(args) => return ansible::run(cx, "ansible", args).await,
             ClientCommand::AnsiblePlaybook(args) => return ansible::run(cx, "ansible-playbook", args).await,
@@ -95,6 +105,8 @@ impl ClientCommand {
             ClientCommand::Output(args) => output::run(cx, args).await,
             ClientCommand::Why(args) => why::run(cx, args).await,
             ClientCommand::Cancel(args) => cancel::run(cx, args).await,
+            ClientCommand::Pause(args) => pause::pause(cx, args).await,
+            ClientCommand::Resume(args) => pause::resume(cx, args).await,
             ClientCommand::Runs(args) => runs::run(cx, args).await,
             ClientCommand::Hosts(args) => hosts::run(cx, args).await,
             ClientCommand::Inventory(args) => ansible::inventory::run(cx, args).await,
@@ -107,6 +119,7 @@ impl ClientCommand {
             ClientCommand::Token(args) => token::run(cx, args).await,
             ClientCommand::User(args) => user::run(cx, args).await,
             ClientCommand::Secret(args) => secret::run(cx, args).await,
+            ClientCommand::Budget(args) => budget::run(cx, args).await,
             ClientCommand::Audit(args) => audit::run(cx, args).await,
             ClientCommand::Schedule(args) => schedule::run(cx, args).await,
             ClientCommand::Backup(args) => backup::run(cx, args).await,
@@ -147,7 +160,8 @@ impl ClientCommand {
             ClientCommand::Sync(args) => Some(&args.view),
             ClientCommand::Fetch(args) => Some(&args.view),
             ClientCommand::Attach(args) => Some(&args.view),
-            ClientCommand::Retry(args) => Some(&args.view),
+            ClientCommand::Retry(args) => Some(&args.options.view),
+            ClientCommand::Rollback(args) => Some(&args.options.view),
             _ => None,
         }
     }

@@ -25,6 +25,9 @@ pub use table::{Cell, Table};
 /// Producers flush once this much is queued.
 const QUEUE_BYTES: usize = 256 << 10;
 const ERASE_LINE: &[u8] = b"\r\x1b[K";
+const ERASE_LINE_ABOVE: &[u8] = b"\x1b[A\x1b[K";
+/// The most lines of progress, on a terminal of twice that height or more.
+const MAX_PROGRESS_LINES: usize = 14;
 
 /// One stream of one attempt, which may leave a line unfinished.
 pub type Source = (AttemptId, Stream);
@@ -149,12 +152,23 @@ impl Console {
 
     /// Sets the line that stays below the output on a terminal. Empty text removes it.
     pub fn set_progress(&self, text: &str) {
+        self.set_progress_lines(Some((Tone::Dim, text)).filter(|_| !text.is_empty()).as_slice());
+    }
+
+    /// The same for several lines, of which [`Console::progress_height`] fit.
+    pub fn set_progress_lines(&self, lines: &[(Tone, impl AsRef<str>)]) {
         if self.animated {
-            // A line that wrapped could not be erased.
-            let room = width(Stream::Stderr).saturating_sub(1);
-            let tone = if text.is_empty() { Tone::Plain } else { Tone::Dim };
-            self.state.borrow_mut().progress = self.paint(Stream::Stderr, tone, table::cut(text, room));
+            // A line that wrapped, or that scrolled off the screen, could not be erased.
+            let room = size(Stream::Stderr).0.saturating_sub(1);
+            let lines = lines.iter().take(self.progress_height());
+            let lines = lines
+                .map(|(tone, text)| self.paint(Stream::Stderr, *tone, table::cut(&scrub::line(text.as_ref()), room)));
+            self.state.borrow_mut().progress = Vec::from_iter(lines).join("\n");
         }
+    }
+
+    pub fn progress_height(&self) -> usize {
+        (size(Stream::Stderr).1 / 2).clamp(1, MAX_PROGRESS_LINES)
     }
 
     /// Flushes if much is queued, so that a slow reader slows the producer instead of filling memory.
@@ -225,8 +239,11 @@ impl State {
     }
 
     fn erase_progress(&mut self) {
-        if !std::mem::take(&mut self.drawn).is_empty() {
-            self.buffer(Stream::Stderr).extend_from_slice(ERASE_LINE);
+        let drawn = std::mem::take(&mut self.drawn);
+        if !drawn.is_empty() {
+            let buffer = self.buffer(Stream::Stderr);
+            buffer.extend_from_slice(ERASE_LINE);
+            buffer.extend(ERASE_LINE_ABOVE.repeat(drawn.matches('\n').count()));
         }
     }
 }
@@ -238,9 +255,11 @@ fn descriptor(stream: Stream) -> BorrowedFd<'static> {
     }
 }
 
-fn width(stream: Stream) -> usize {
-    let columns = rustix::termios::tcgetwinsize(descriptor(stream)).map_or(0, |size| size.ws_col);
-    if columns == 0 { 80 } else { columns.into() }
+/// The terminal's columns and rows.
+fn size(stream: Stream) -> (usize, usize) {
+    let size = rustix::termios::tcgetwinsize(descriptor(stream)).ok();
+    let or = |given: Option<u16>, default| given.filter(|given| *given > 0).map_or(default, usize::from);
+    (or(size.map(|size| size.ws_col), 80), or(size.map(|size| size.ws_row), 24))
 }
 
 fn write_queue(queue: &[(Stream, Vec<u8>)], _: &WritePermit) -> io::Result<()> {
@@ -290,6 +309,15 @@ mod tests {
         assert_eq!(console.text(), "\r\x1b[Khello\n1/3");
         console.set_progress("");
         assert_eq!(console.text(), "\r\x1b[K");
+    }
+
+    #[test]
+    fn every_line_of_progress_is_erased_before_output() {
+        let console = Console::fake_terminal();
+        console.set_progress_lines(&[(Tone::Plain, "one"), (Tone::Plain, "t\nwo")]);
+        assert_eq!(console.text(), "one\nt\\nwo");
+        console.say("hello");
+        assert_eq!(console.text(), "\r\x1b[K\x1b[A\x1b[Khello\none\nt\\nwo");
     }
 
     #[test]

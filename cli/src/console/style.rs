@@ -1,6 +1,6 @@
 //! Colours, by what they mean.
 
-use leasehand_client::{HostState, JobState, RunState};
+use leasehand_client::{HostState, JobState, RunState, StageState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
@@ -46,6 +46,18 @@ impl From<RunState> for Tone {
             RunState::Succeeded => Tone::Good,
             RunState::Running => Tone::Name,
             RunState::Pending | RunState::Cancelled => Tone::Warning,
+            _ => Tone::Bad,
+        }
+    }
+}
+
+impl From<StageState> for Tone {
+    fn from(state: StageState) -> Tone {
+        match state {
+            StageState::Succeeded => Tone::Good,
+            StageState::Running => Tone::Name,
+            StageState::Cancelled => Tone::Warning,
+            StageState::Pending | StageState::Skipped => Tone::Dim,
             _ => Tone::Bad,
         }
     }

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use aws_lc_rs::digest::{Context, SHA256};
 use futures::{StreamExt, TryStreamExt, stream};
 use leasehand_client::{Client, Error};
-use leasehand_client::{Job, Stream};
+use leasehand_client::{Job, JobState, Stream};
 
 use crate::console::Console;
 use crate::console::lines::Lines;
@@ -53,6 +53,10 @@ async fn digest(client: &Client, job: &Job) -> Result<Vec<u8>, Error> {
 fn groups(jobs: &[Job], digests: Vec<Vec<u8>>) -> Vec<Vec<&Job>> {
     let mut groups = HashMap::<_, Vec<_>>::new();
     for (job, digest) in jobs.iter().zip(digests) {
+        // A `wait` that has ended well has neither a host nor output.
+        if words::is_hostless(job) && job.state == JobState::Succeeded {
+            continue;
+        }
         groups.entry((job.key.step, job.state, job.exit_code(), digest)).or_default().push(job);
     }
     let mut groups: Vec<_> = groups.into_values().collect();
@@ -65,15 +69,17 @@ fn heading(console: &Console, group: &[&Job]) -> String {
     let limit = if console.is_terminal(Stream::Stdout) { SHOWN_HOSTS } else { usize::MAX };
     let (hosts, first) = (words::some_of(&labels, limit, labels.len()), group[0]);
     let code = first.exit_code().filter(|code| *code != 0).map(|code| format!(", exit code {code}"));
-    let text =
-        format!("== {hosts} ({} {}{}) ==", words::count(group.len(), "host"), first.state, code.unwrap_or_default());
-    console.paint(Stream::Stdout, first.state.into(), text)
+    let (code, ignored) = (code.unwrap_or_default(), if first.ignored { ", ignored" } else { "" });
+    let count = words::count(group.len(), if words::is_hostless(first) { "job" } else { "host" });
+    console.paint(
+        Stream::Stdout,
+        words::tone(first),
+        format_args!("== {hosts} ({count} {}{code}{ignored}) ==", first.state),
+    )
 }
 
 #[cfg(test)]
 mod tests {
-    use leasehand_client::JobState;
-
     use super::*;
 
     #[test]

@@ -1,31 +1,32 @@
-//! Follows a run to its end, for `run`, `apply`, `retry` and `attach`.
+//! Follows a run to its end, for `run`, `apply`, `retry`, `rollback` and `attach`.
 
+mod display;
 pub mod feed;
+mod graph;
 pub mod group;
 mod progress;
+mod quiet;
+pub mod rollback;
+pub mod stages;
 pub mod summary;
 mod waits;
 
-use std::collections::HashMap;
 use std::pin::pin;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::{maybe_done, try_join};
-use leasehand_client::Client;
-use leasehand_client::{AttemptId, Ending, Event, EventKind, Job, Run, RunId};
-use leasehand_model::syntax::{format_age, parse_duration};
+use leasehand_client::{Client, RunId};
+use leasehand_model::syntax::parse_duration;
 use tokio::signal::unix::Signal;
 
+use self::display::RunDisplay;
 use self::feed::{Feed, Item};
-use self::progress::JobTally;
-use self::summary::Summary;
 use self::waits::Waits;
-use crate::console::lines::Lines;
-use crate::console::{Console, Tone};
+use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
-use crate::{json, words};
+use crate::json;
 
 /// How a followed run is printed.
 #[derive(clap::Args)]
@@ -120,22 +121,24 @@ impl RunPrinter<'_> {
         let mut waits = Waits::new(self.client, self.run);
         let mut display = RunDisplay::new(console, self.view.json_lines);
         let run = loop {
-            let pending = display.progress.pending() > 0;
+            let pending = display.may_be_waiting();
             if !pending {
                 waits.reset();
             }
             tokio::select! {
-                item = feed.next(console.is_animated() || display.lines.is_holding()) => {
-                    if let Some(run) = display.take(item?) {
+                item = feed.next(console.is_animated() || display.is_holding()) => {
+                    let item = item?;
+                    if let Item::Event(event) = &item {
+                        waits.observe(event);
+                    }
+                    if let Some(run) = display.take(item) {
                         break run;
                     }
                 }
                 () = waits.report(console), if pending => {}
             }
         };
-        let RunDisplay { summary, not_started, lines, .. } = display;
-        drop(lines);
-        console.set_progress("");
+        let (summary, not_started) = display.finish();
 
         if at_end {
             console.flush().await?;
@@ -150,107 +153,9 @@ impl RunPrinter<'_> {
         if let Some(hint) = self.hint.as_ref().filter(|_| not_started) {
             console.note(Tone::Plain, format_args!("hint: {hint}"));
         }
+        for line in rollback::next_commands(self.client, &run).await {
+            console.note(Tone::Plain, line);
+        }
         Ok(Code::of(&run))
-    }
-}
-
-/// What is known of the run so far.
-struct RunDisplay<'a> {
-    console: &'a Console,
-    lines: Lines<'a>,
-    pieces: Option<json::Pieces<'a>>,
-    running: HashMap<AttemptId, Job>,
-    progress: JobTally,
-    /// The first tick has passed. An instant run never shows progress.
-    lasting: bool,
-    summary: Summary,
-    not_started: bool,
-}
-
-impl<'a> RunDisplay<'a> {
-    fn new(console: &'a Console, json_lines: bool) -> RunDisplay<'a> {
-        RunDisplay {
-            console,
-            lines: Lines::new(console),
-            pieces: json_lines.then(|| json::Pieces::lines(console)),
-            running: HashMap::new(),
-            progress: JobTally::default(),
-            lasting: false,
-            summary: Summary::default(),
-            not_started: false,
-        }
-    }
-
-    /// Returns the run once it has ended.
-    fn take(&mut self, item: Item) -> Option<Run> {
-        match item {
-            Item::Output(chunk) => {
-                let unannounced = Job::default();
-                let job = self.running.get(&chunk.attempt).unwrap_or(&unannounced);
-                match &mut self.pieces {
-                    Some(pieces) => pieces.push(job, chunk),
-                    None => self.lines.push(&words::label(job), &chunk),
-                }
-                return None;
-            }
-            Item::Event(event) => {
-                self.event(&event);
-                if event.kind == EventKind::RunFinished {
-                    return event.run;
-                }
-            }
-            Item::Progress(progress) if self.pieces.is_some() => json::print_progress(self.console, &progress),
-            Item::Progress(progress) => {
-                let left = progress.left.map(|left| format!(", {} left", format_age(left))).unwrap_or_default();
-                let (label, spent) = (words::label(&progress.job), format_age(progress.spent));
-                self.console.note(Tone::Dim, format_args!("{label} running for {spent}{left}"));
-            }
-            Item::Tick => {
-                self.lines.tick();
-                self.lasting = self.console.is_animated();
-            }
-        }
-        if self.lasting {
-            self.console.set_progress(&self.progress.line());
-        }
-        None
-    }
-
-    fn event(&mut self, event: &Event) {
-        self.progress.observe(event);
-        if let Some(job) = &event.job {
-            self.job_event(event.kind, job);
-        }
-        if self.pieces.is_some() {
-            json::print(self.console, &json::event(event));
-        }
-    }
-
-    fn job_event(&mut self, kind: EventKind, job: &Job) {
-        if kind == EventKind::JobFinished {
-            self.summary.add(job);
-        }
-        let Some(attempt) = job.attempts.last() else { return };
-        if kind == EventKind::JobStarted {
-            self.running.insert(attempt.id, job.clone());
-            return;
-        }
-        self.running.remove(&attempt.id);
-        self.lines.end(attempt.id);
-        if let Some(pieces) = &mut self.pieces {
-            pieces.end(job, attempt.id);
-        }
-        self.not_started |= attempt.result.as_ref().is_some_and(|result| result.ending == Ending::NotStarted);
-        let sequel = match kind {
-            EventKind::JobRetrying => match job.waiting_for.as_ref().and_then(|wait| wait.until) {
-                Some(time) if time > words::now() => format!("; retrying {}", words::relative(time)),
-                _ => "; retrying".to_owned(),
-            },
-            EventKind::JobLateResult => String::new(),
-            _ => return,
-        };
-        let verdict = words::verdict(attempt.state, &words::attempt_detail(attempt));
-        let (label, number) = (words::label(job), attempt.id.number);
-        self.console.note(Tone::Warning, format_args!("{label} attempt {number} {verdict}{sequel}"));
     }
 }

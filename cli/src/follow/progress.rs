@@ -1,8 +1,8 @@
-//! Counts a run's jobs by state as its events arrive.
+//! Counts the jobs of a run, or of one of its stages, by state as their events arrive.
 
 use std::collections::{BTreeMap, HashSet};
 
-use leasehand_client::{Event, EventKind, JobCounts, JobKey, JobState, Timestamp};
+use leasehand_client::{Event, EventKind, Job, JobCounts, JobKey, JobState, Phase, Timestamp};
 
 use crate::words;
 
@@ -11,9 +11,11 @@ pub struct JobTally {
     total: u32,
     batches: u32,
     batch: u32,
+    /// That of the job that started last.
+    phase: Phase,
     /// The step that last started a job, unless the run is one command.
     step: Option<String>,
-    submitted_at: Option<Timestamp>,
+    since: Option<Timestamp>,
     running: HashSet<JobKey>,
     ended: BTreeMap<JobState, u32>,
 }
@@ -21,15 +23,33 @@ pub struct JobTally {
 impl JobTally {
     pub fn observe(&mut self, event: &Event) {
         if let Some(run) = &event.run {
-            let jobs: u32 = run.counts.iter().map(|(_, count)| count).sum();
-            self.total = if jobs > 0 { jobs } else { run.hosts };
-            self.batches = run.batches;
-            self.submitted_at = Some(run.submitted_at);
+            self.expect(&run.counts, run.hosts, run.batches, Some(run.submitted_at));
+            // Jobs that a run has kept from another, or that a stage passes over, end with no event of their own.
+            if event.kind == EventKind::RunSubmitted || event.is_of_stage() {
+                self.take_ended(&run.counts);
+            }
         }
-        let Some(job) = &event.job else { return };
-        match event.kind {
+        if let Some(job) = &event.job {
+            self.observe_job(event.kind, job);
+        }
+    }
+
+    pub fn expect(&mut self, counts: &JobCounts, hosts: u32, batches: u32, since: Option<Timestamp>) {
+        let jobs: u32 = counts.iter().map(|(_, count)| count).sum();
+        self.total = if jobs > 0 { jobs } else { hosts };
+        self.batches = batches;
+        self.since = since;
+    }
+
+    pub fn take_ended(&mut self, counts: &JobCounts) {
+        self.ended = counts.iter().filter(|(state, _)| state.is_final()).collect();
+    }
+
+    pub fn observe_job(&mut self, kind: EventKind, job: &Job) {
+        match kind {
             EventKind::JobStarted => {
                 self.running.insert(job.key);
+                self.phase = job.phase;
                 self.batch = self.batch.max(job.key.batch);
                 self.step = (!words::is_lone(job)).then(|| job.step.clone());
             }
@@ -42,7 +62,12 @@ impl JobTally {
         }
     }
 
-    pub fn pending(&self) -> u32 {
+    /// Whether a job may be waiting. After a failure there may be rescue and rollback jobs, which no count has yet.
+    pub fn may_be_waiting(&self) -> bool {
+        self.pending() > 0 || self.ended.keys().any(|state| !matches!(state, JobState::Succeeded | JobState::Skipped))
+    }
+
+    fn pending(&self) -> u32 {
         self.total.saturating_sub(self.done() + self.running.len() as u32)
     }
 
@@ -52,25 +77,31 @@ impl JobTally {
 
     /// `[2/5] batch 1/3, step conf: 1 pending, 2 running, 2 succeeded (4.2s)`.
     pub fn line(&self) -> String {
-        let live = [(JobState::Pending, self.pending()), (JobState::Running, self.running.len() as u32)];
-        let counts: JobCounts = self.ended.iter().map(|(state, count)| (*state, *count)).chain(live).collect();
-        let batch = match self.batches {
-            batches @ 1.. if self.batch >= batches => Some("clean-up".to_owned()),
-            0 | 1 => None,
-            batches => Some(format!("batch {}/{batches}", self.batch + 1)),
+        let batch = match (self.phase, self.batches) {
+            (Phase::Rescue | Phase::Rollback, _) => Some(self.phase.to_string()),
+            (Phase::OnFailure | Phase::Always, _) => Some("clean-up".to_owned()),
+            (_, 0 | 1) if self.batch == 0 => None,
+            // A budget makes further batches as it goes.
+            (_, batches) => Some(format!("batch {}/{}", self.batch + 1, batches.max(self.batch + 1))),
         };
         let place: Vec<_> = batch.into_iter().chain(self.step.iter().map(|step| format!("step {step}"))).collect();
-        let place = if place.is_empty() { String::new() } else { place.join(", ") + ": " };
+        self.line_at(&if place.is_empty() { String::new() } else { place.join(", ") + ": " })
+    }
+
+    /// The same with other words in place of the batch and step.
+    pub fn line_at(&self, place: &str) -> String {
+        let live = [(JobState::Pending, self.pending()), (JobState::Running, self.running.len() as u32)];
+        let counts: JobCounts = self.ended.iter().map(|(state, count)| (*state, *count)).chain(live).collect();
         // Clean-up jobs are not known beforehand.
         let total = self.total.max(self.done() + self.running.len() as u32);
-        let age = self.submitted_at.map(|time| format!(" ({})", words::age(time))).unwrap_or_default();
+        let age = self.since.map(|time| format!(" ({})", words::age(time))).unwrap_or_default();
         format!("[{}/{total}] {place}{}{age}", self.done(), words::tally(&counts))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use leasehand_client::{Job, Run};
+    use leasehand_client::Run;
 
     use super::*;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use leasehand_client::Client;
-use leasehand_client::{Explanation, RunId, WaitKind};
+use leasehand_client::{Event, EventKind, Explanation, RunId, WaitKind};
 
 use crate::console::{Console, Tone};
 use crate::explain;
@@ -25,11 +25,23 @@ pub struct Waits<'a> {
     pause: Duration,
     question: Option<LocalBoxFuture<'a, Option<Vec<Explanation>>>>,
     said: BTreeSet<Reason>,
+    /// The steps with `until`, whose pauses between tries are no news.
+    quiet_steps: BTreeSet<String>,
 }
 
 impl<'a> Waits<'a> {
     pub fn new(client: &'a Client, run: RunId) -> Waits<'a> {
-        Waits { client, run, pause: FIRST_PAUSE, question: None, said: BTreeSet::new() }
+        Waits { client, run, pause: FIRST_PAUSE, question: None, said: BTreeSet::new(), quiet_steps: BTreeSet::new() }
+    }
+
+    pub fn observe(&mut self, event: &Event) {
+        if let Some(job) = event.job.as_ref().filter(|job| job.quiet && !self.quiet_steps.contains(&job.step)) {
+            self.quiet_steps.insert(job.step.clone());
+        }
+        // A stage that begins, or a run that goes on, may well wait for something new.
+        if self.pause > FIRST_PAUSE && (event.is_of_stage() || event.kind == EventKind::RunResumed) {
+            self.reset();
+        }
     }
 
     /// Drops any question that is under way, because nothing is pending.
@@ -47,7 +59,11 @@ impl<'a> Waits<'a> {
             client.why(&run.to_string()).await.ok().map(|(_, explanations)| explanations)
         };
         let answer = self.question.get_or_insert_with(|| ask.boxed_local()).await;
-        let news = answer.is_some_and(|explanations| say_news(console, run, &mut self.said, explanations));
+        let news = answer.is_some_and(|mut explanations| {
+            let is_pause = |one: &Explanation| one.chain.first().is_some_and(|wait| wait.kind == WaitKind::Retry);
+            explanations.retain(|one| !(is_pause(one) && self.quiet_steps.contains(&one.step)));
+            say_news(console, run, &mut self.said, explanations)
+        });
         self.question = None;
         self.pause = if news { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
     }
@@ -62,8 +78,11 @@ fn say_news(console: &Console, run: RunId, said: &mut BTreeSet<Reason>, mut expl
     }
     let before = std::mem::replace(said, explanations.iter().map(reason).collect());
     let worth_saying = |explanation: &&Explanation| {
-        // Waiting for an earlier step is how a run goes. If that step is held up, its own jobs say so.
-        explanation.chain.first().is_some_and(|wait| !matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step))
+        // Waiting for an earlier step or stage is how a run goes. If that is held up, its own jobs say so.
+        explanation
+            .chain
+            .first()
+            .is_some_and(|wait| !matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step | WaitKind::Stage))
             && !before.contains(&reason(explanation))
     };
     let news: Vec<_> = explanations.iter().filter(worth_saying).collect();

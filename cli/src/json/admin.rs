@@ -1,6 +1,6 @@
-//! Hosts, the cluster's status, tokens, users and secrets as JSON.
+//! Hosts, the cluster's status, tokens, users, secrets and budgets as JSON.
 
-use leasehand_client::{Host, Secret, Status, Token, User};
+use leasehand_client::{BudgetStatus, Host, Secret, Status, Token, User};
 use serde_json::{Value, json};
 
 use super::{given, millis};
@@ -53,5 +53,18 @@ pub fn secret(secret: &Secret) -> Value {
     json!({
         "name": secret.name, "hosts": given(&secret.hosts), "users": secret.users,
         "set_by": secret.set_by, "set_at": secret.set_at, "unreadable": secret.unreadable,
+    })
+}
+
+pub fn budget(status: &BudgetStatus) -> Value {
+    let budget = &status.budget;
+    let out = status
+        .out
+        .iter()
+        .map(|out| json!({"host": out.host, "group": given(&out.group), "cause": out.cause, "run": out.run}));
+    json!({
+        "name": budget.name, "hosts": budget.hosts, "max_out": budget.max_out, "per": given(&budget.per),
+        "host_count": status.hosts, "out": out.collect::<Value>(), "out_count": status.out_count,
+        "waiting": status.waiting,
     })
 }

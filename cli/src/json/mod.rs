@@ -12,7 +12,7 @@ use leasehand_client::{Event, Progress, Timestamp};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub use admin::{host, secret, status, token, user};
+pub use admin::{budget, host, secret, status, token, user};
 pub use output::{Pieces, print_run};
 pub use run::{explanation, job, lock, plan, run};
 pub use trigger::{reaction, rule, schedule};

@@ -1,6 +1,6 @@
 //! Runs, jobs, attempts, plans, waits and locks as JSON, without their output.
 
-use leasehand_client::{Attempt, Claimant, Explanation, Job, LockStatus, Outcome, Plan, Run, Wait};
+use leasehand_client::{Attempt, Claimant, Explanation, Job, LockStatus, Outcome, Plan, Rollback, Run, RunStage, Wait};
 use serde_json::{Value, json};
 
 use super::{embedded, given, millis};
@@ -11,7 +11,24 @@ pub fn run(run: &Run) -> Value {
         "user": run.user, "schedule": given(&run.schedule), "rule": given(&run.rule), "depth": run.depth,
         "submitted_at": run.submitted_at, "started_at": run.started_at, "finished_at": run.finished_at,
         "hosts": run.hosts, "batches": run.batches, "counts": run.counts,
-        "waiting_for": run.waiting_for.as_ref().map(wait),
+        "waiting_for": run.waiting_for.as_ref().map(wait), "stages": run.stages.iter().map(stage).collect::<Value>(),
+        "rollback": run.rollback.as_ref().map(rollback), "paused": run.paused, "left_out": run.left_out_hosts,
+        "left_out_count": run.left_out, "parent": run.parent, "resumes": run.resumes, "rolls_back": run.rolls_back,
+    })
+}
+
+fn stage(stage: &RunStage) -> Value {
+    json!({
+        "id": stage.id, "state": stage.state, "needs": stage.needs, "reason": given(&stage.reason),
+        "hosts": stage.hosts, "batches": stage.batches, "jobs": stage.counts, "started_at": stage.started_at,
+        "finished_at": stage.finished_at, "rollback": stage.rollback.as_ref().map(rollback),
+    })
+}
+
+fn rollback(rollback: &Rollback) -> Value {
+    json!({
+        "running": rollback.running, "rolled_back": rollback.rolled_back, "not_rolled_back": rollback.not_rolled_back,
+        "not_rolled_back_hosts": rollback.not_rolled_back_hosts,
     })
 }
 
@@ -22,6 +39,7 @@ pub fn job(job: &Job) -> Value {
         "state": job.state, "reason": given(&job.reason), "exit_code": job.exit_code(),
         "signal": result.and_then(|result| result.signal), "outputs": result.map(|result| &result.outputs),
         "changed": job.changed(), "waiting_for": job.waiting_for.as_ref().map(wait),
+        "stage": given(&job.stage), "phase": job.phase, "ignored": job.ignored,
         "attempts": job.attempts.iter().map(attempt).collect::<Value>(),
     })
 }
@@ -47,9 +65,21 @@ fn late_result(outcome: &Outcome) -> Value {
 
 pub fn plan(plan: &Plan) -> Value {
     let steps = plan.steps.iter().map(|step| {
-        json!({"id": step.id, "command": step.command, "guarded": step.guarded, "any": step.any, "hosts": step.hosts})
+        json!({
+            "id": step.id, "command": step.command, "guarded": step.guarded, "any": step.any, "hosts": step.hosts,
+            "stage": given(&step.stage), "phase": step.phase, "jobs": step.jobs, "per_batch": step.per_batch,
+        })
     });
-    json!({"hosts": plan.hosts, "offline": plan.offline, "batches": plan.batches, "steps": steps.collect::<Value>()})
+    let stages = plan.stages.iter().map(|stage| {
+        json!({
+            "id": stage.id, "needs": stage.needs, "hosts": stage.hosts, "any": stage.any, "batches": stage.batches,
+            "chosen_by": given(&stage.chosen_by), "when": given(&stage.when), "budget": given(&stage.budget),
+        })
+    });
+    json!({
+        "hosts": plan.hosts, "offline": plan.offline, "draining": plan.draining, "left_out": plan.left_out,
+        "batches": plan.batches, "stages": stages.collect::<Value>(), "steps": steps.collect::<Value>(),
+    })
 }
 
 pub fn explanation(explanation: &Explanation) -> Value {

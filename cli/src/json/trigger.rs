@@ -13,7 +13,7 @@ pub fn schedule(status: &ScheduleStatus) -> Value {
     json!({
         "name": schedule.name, "cron": given(&as_written(&schedule.cron)), "every_ms": schedule.every.map(millis),
         "timezone": given(&schedule.timezone).unwrap_or("UTC"), "overlap": schedule.overlap,
-        "timeout_ms": timeout(schedule.timeout, &schedule.workflow).map(millis), "target": schedule.workflow.hosts,
+        "timeout_ms": timeout(schedule.timeout, &schedule.workflow).map(millis), "target": schedule.workflow.target_summary(),
         "author": status.author, "paused": status.paused, "next": status.next, "last_run": status.last_run,
         "live_runs": status.live_runs, "skipped": status.skipped, "missed": status.missed,
         "warnings": schedule.warnings(),
@@ -25,7 +25,7 @@ pub fn rule(status: &RuleStatus) -> Value {
     json!({
         "name": rule.name, "match": rule.tag, "when": given(&rule.when), "from": rule.from,
         "concurrency": rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY), "rate": given(&rule.rate),
-        "timeout_ms": timeout(rule.timeout, &rule.workflow).map(millis), "target": rule.workflow.hosts,
+        "timeout_ms": timeout(rule.timeout, &rule.workflow).map(millis), "target": rule.workflow.target_summary(),
         "author": status.author, "paused": status.paused, "cursor": status.cursor, "backlog": status.backlog,
         "backlog_capped": status.backlog_capped, "waiting_for": given(&status.waiting_for),
         "live_runs": status.live_runs, "started": status.started, "failed": status.failed,

@@ -97,7 +97,8 @@ fn describe(event: &Event, data: &Value, workflow: Option<&Workflow>) -> (String
             let named =
                 if commands.is_empty() || commands == run.name { String::new() } else { format!(" [{commands}]") };
             let targets = [std::slice::from_ref(&run.target), &run.step_targets].concat().join("; ");
-            (targets, format!("run {}: {}{named}", run.id, run.name))
+            let origins = words::origins(run).map(|(relation, other)| format!(" ({relation} run {other})"));
+            (targets, format!("run {}: {}{named}{}", run.id, run.name, String::from_iter(origins)))
         }
         (_, EventKind::AuditDenied) if data["run"].is_string() => {
             (text("host"), format!("a job of run {}: {}", text("run"), text("reason")))
@@ -106,6 +107,7 @@ fn describe(event: &Event, data: &Value, workflow: Option<&Workflow>) -> (String
             (format!("from {}", text("from")), format!("{}: {}", text("call"), text("reason")))
         }
         (_, EventKind::AuditDefinition) => (text("of"), commands),
+        (_, EventKind::BudgetChanged) => (format!("budget {}", text("budget")), event.data.clone()),
         (_, EventKind::Emitted) => (event.tag.clone(), String::new()),
         (_, EventKind::AuditBackup) => Default::default(),
         (_, EventKind::AuditOutputDeleted) => {

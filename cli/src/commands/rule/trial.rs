@@ -99,6 +99,7 @@ fn show(console: &Console, Reaction { rule, plan, reason, failed, .. }: &Reactio
     };
     console.say(format_args!("{rule} would start a run on {}", words::list(&plan.hosts)));
     for step in &plan.steps {
-        console.say(format_args!("  step {}: {}", step.id, step.command));
+        let stage = if step.stage.is_empty() { String::new() } else { format!(" of stage {}", step.stage) };
+        console.say(format_args!("  step {}{stage}: {}", step.id, step.command));
     }
 }

@@ -1,5 +1,6 @@
 //! `leasehand run`: submits one command, after any plan or question, and follows it.
 
+pub mod availability;
 mod plan;
 pub mod spec;
 pub mod start;

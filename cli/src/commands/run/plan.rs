@@ -1,6 +1,7 @@
 //! Shows what a submission would do, and asks before a wide one.
 
-use leasehand_client::{Action, Client, Plan, Step, Workflow};
+use leasehand_client::{Action, Client, HostName, Phase, Plan, PlannedStage, PlannedStep, Step, Workflow};
+use leasehand_model::syntax::format_duration;
 
 use crate::console::{Console, Tone};
 use crate::context::Context;
@@ -10,7 +11,8 @@ use crate::{json, words};
 const HOSTS_IN_QUESTION: usize = 10;
 
 pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: Option<u32>) -> Result<(), Failure> {
-    let (notes, deletes) = (notes(&workflow), Vec::from_iter(workflow.all_steps().map(deletes)));
+    let notes = Vec::from_iter(workflow.all_steps().map(notes));
+    let (deletes, budget) = (Vec::from_iter(workflow.all_steps().map(deletes)), workflow.budget.clone());
     let (console, plan) = (&cx.console, client.plan(workflow).await?);
     let hosts = words::count(plan.hosts.len(), "host");
     if let Some(cap) = max_hosts.filter(|cap| plan.hosts.len() > *cap as usize) {
@@ -24,47 +26,98 @@ pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: 
         json::print(console, &document);
         return Ok(());
     }
-    for (step, notes) in plan.steps.iter().zip(notes) {
-        console.say(format_args!("step {}: {}", step.id, step.command));
-        notes.iter().for_each(|note| console.say(format_args!("  {note}")));
-        if !step.hosts.is_empty() {
-            console.say(format_args!("  executed on {}", words::list(&step.hosts)));
+    let print_steps = |stage: &str, indent: &str| {
+        for (step, notes) in plan.steps.iter().zip(&notes).filter(|(step, _)| step.stage == stage) {
+            console.say(format_args!("{indent}step {}: {}", step.id, step.command));
+            let lines = notes.iter().cloned().chain(placement(step, &plan));
+            lines.for_each(|line| console.say(format_args!("{indent}  {line}")));
         }
-        if step.any {
-            console.say("  on one of the hosts only");
-        }
-        if step.guarded {
-            console.say("  guarded: a host ends the job when its lease runs out");
-        }
+    };
+    for stage in &plan.stages {
+        print_stage(console, stage);
+        print_steps(&stage.id, "  ");
     }
-    let mut rest = plan.hosts.iter();
-    for (size, number) in plan.batches.iter().zip(1..) {
-        let names: Vec<_> = rest.by_ref().take(*size as usize).collect();
-        let (size, names) = (words::count(size, "host"), words::list(&names));
-        console.say(format_args!("batch {number} of {} ({size}): {names}", plan.batches.len()));
+    print_steps("", "");
+    if plan.stages.is_empty() {
+        print_batches(console, "", &plan.hosts, &plan.batches, &budget);
     }
-    if !plan.offline.is_empty() {
-        console.say(format_args!("offline now: {}", words::list(&plan.offline)));
+    let absent =
+        [("offline now", &plan.offline), ("draining now", &plan.draining), ("left out, being offline", &plan.left_out)];
+    for (what, names) in absent.into_iter().filter(|(_, names)| !names.is_empty()) {
+        console.say(format_args!("{what}: {}", words::list(names)));
     }
     console.note(Tone::Dim, format_args!("a plan for {hosts}; nothing ran"));
     Ok(())
 }
 
-/// For each step, what decides whether and how often it runs, and whether it deletes.
-fn notes(workflow: &Workflow) -> Vec<Vec<String>> {
-    let (main, failure) = (workflow.steps.len(), workflow.on_failure.len());
-    let of_step = |(index, step): (usize, &Step)| {
-        let end = if index < main + failure { "at the end, if anything failed" } else { "at the end, in any case" };
-        let notes = [
-            (index >= main).then(|| end.to_owned()),
-            (!step.items.is_empty()).then(|| format!("for each of {}", words::count(step.items.len(), "item"))),
-            (!step.when.is_empty()).then(|| format!("when {}", step.when)),
-            deletes(step)
-                .then(|| "deletes whatever is in the destination, not in the source, and not excluded".to_owned()),
-        ];
-        notes.into_iter().flatten().collect()
+fn print_stage(console: &Console, stage: &PlannedStage) {
+    let needs =
+        if stage.needs.is_empty() { "starts at once".into() } else { format!("needs {}", words::list(&stage.needs)) };
+    console.say(format_args!("stage {} ({needs})", stage.id));
+    if !stage.when.is_empty() {
+        console.say(format_args!("  when {}", stage.when));
+    }
+    let hosts = words::list(&stage.hosts);
+    if !stage.chosen_by.is_empty() {
+        console.say(format_args!("  on what {} chooses among {hosts}", stage.chosen_by));
+    } else if stage.any {
+        console.say(format_args!("  on one of {hosts}"));
+    }
+    let are_known = stage.chosen_by.is_empty() && !stage.any && !stage.hosts.is_empty();
+    print_batches(console, "  ", &stage.hosts, if are_known { &stage.batches } else { &[] }, &stage.budget);
+}
+
+fn print_batches(console: &Console, indent: &str, hosts: &[HostName], batches: &[u32], budget: &str) {
+    let mut rest = hosts.iter();
+    for (size, number) in batches.iter().zip(1..) {
+        let names: Vec<_> = rest.by_ref().take(*size as usize).collect();
+        let (size, names) = (words::count(size, "host"), words::list(&names));
+        console.say(format_args!("{indent}batch {number} of {} ({size}): {names}", batches.len()));
+    }
+    if !budget.is_empty() {
+        console.say(format_args!("{indent}budget {budget} may make the batches smaller, and so more"));
+    }
+}
+
+/// What the step's own settings say of whether it runs, and of what it does.
+fn notes(step: &Step) -> Vec<String> {
+    let notes = [
+        (!step.items.is_empty()).then(|| format!("for each of {}", words::count(step.items.len(), "item"))),
+        (!step.when.is_empty()).then(|| format!("when {}", step.when)),
+        step.until.map(|limit| format!("repeated until it succeeds, for up to {}", format_duration(limit))),
+        step.ignore_errors.then(|| "its failure is ignored".to_owned()),
+        deletes(step).then(|| "deletes whatever is in the destination, not in the source, and not excluded".to_owned()),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+/// When, where and how often a step runs.
+fn placement(step: &PlannedStep, plan: &Plan) -> impl Iterator<Item = String> {
+    let occasion = match step.phase {
+        Phase::Rescue => Some("rescue: at once, on a host that fails"),
+        Phase::Rollback => Some("rollback: after a failure or a cancel, on each host that was started"),
+        Phase::OnFailure => Some("at the end, if anything failed"),
+        Phase::Always => Some("at the end, in any case"),
+        _ => None,
     };
-    workflow.all_steps().enumerate().map(of_step).collect()
+    let stage = plan.stages.iter().find(|stage| stage.id == step.stage);
+    let batches = stage.map_or(&plan.batches, |stage| &stage.batches).len();
+    let is_certain = step.phase == Phase::Steps && stage.is_none_or(|stage| stage.chosen_by.is_empty());
+    let times = match (step.jobs, is_certain) {
+        (1, true) => "runs once".to_owned(),
+        (1, false) => "runs at most once".to_owned(),
+        (jobs, true) => format!("runs {jobs} times"),
+        (jobs, false) => format!("runs at most {jobs} times"),
+    };
+    let repeats = step.per_batch && step.phase == Phase::Steps && batches > 1;
+    let lines = [
+        occasion.map(str::to_owned),
+        Some(if repeats { format!("{times}: AGAIN FOR EACH of the {batches} batches") } else { times }),
+        (!step.hosts.is_empty()).then(|| format!("executed on {}", words::list(&step.hosts))),
+        step.any.then(|| "on one of the hosts only".to_owned()),
+        step.guarded.then(|| "guarded: a host ends the job when its lease runs out".to_owned()),
+    ];
+    lines.into_iter().flatten()
 }
 
 fn deletes(step: &Step) -> bool {

@@ -8,6 +8,7 @@ use clap::ValueHint;
 use leasehand_client::{Lock, Step, Workflow};
 use leasehand_model::syntax::{Amount, Batches, SyntaxError, Window, parse_duration, parse_size};
 
+use super::availability::Availability;
 use crate::exit::{Failure, Kind};
 use crate::{target, words};
 
@@ -71,6 +72,8 @@ pub struct Spec {
     /// Wait this long for an offline host [default: it is unreachable at once]
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = HOSTS)]
     wait_online: Option<Duration>,
+    #[command(flatten, next_help_heading = HOSTS)]
+    availability: Availability,
     /// Tolerate a silence this long before a job is lost [default: the host's lease]
     #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = HOSTS)]
     lost_after: Option<Duration>,
@@ -144,6 +147,7 @@ impl Spec {
         workflow.expire = self.expire;
         workflow.delay = self.delay.unwrap_or_default();
         workflow.wait_online = self.wait_online.unwrap_or_default();
+        self.availability.apply(&mut workflow)?;
         workflow.not_during = self.not_during.clone();
         workflow.only_during = self.only_during.clone();
         Ok(workflow)

@@ -7,18 +7,24 @@ use tokio::signal::unix::Signal;
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
-use crate::follow::{RunPrinter, View};
+use crate::follow::{RunPrinter, View, summary};
 use crate::signals;
 
 pub struct Start<'a> {
     cx: &'a Context,
     interrupts: Signal,
     interrupted: bool,
+    may_leave_out: bool,
 }
 
 impl<'a> Start<'a> {
     pub fn new(cx: &'a Context) -> Result<Start<'a>, Failure> {
-        Ok(Start { cx, interrupts: signals::interrupts()?, interrupted: false })
+        Ok(Start { cx, interrupts: signals::interrupts()?, interrupted: false, may_leave_out: false })
+    }
+
+    /// The run skips offline hosts, which must be named even if it is not followed.
+    pub fn expect_left_out_hosts(&mut self) {
+        self.may_leave_out = true;
     }
 
     /// Does work that comes before the run exists, and that Ctrl-C can simply end.
@@ -33,7 +39,7 @@ impl<'a> Start<'a> {
     }
 
     /// Ctrl-C does not drop the call: the run may exist already, and only the answer says what to cancel.
-    pub async fn submit(&mut self, call: impl Future<Output = Result<Submitted, Error>>) -> Result<Submitted, Failure> {
+    pub async fn submit<T>(&mut self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Failure> {
         let mut call = std::pin::pin!(call);
         loop {
             tokio::select! {
@@ -59,7 +65,21 @@ impl<'a> Start<'a> {
     ) -> Result<Code, Failure> {
         let (cx, run) = (self.cx, submitted.run);
         let Some(view) = view else {
-            cx.answer(&json!({"id": run, "existing": submitted.existing}), run);
+            let mut answer = json!({"id": run, "existing": submitted.existing});
+            if self.may_leave_out && !self.interrupted {
+                // The run exists, so its id is printed whatever becomes of this question.
+                match client.run(&run.to_string()).await {
+                    Ok(run) => {
+                        summary::note_left_out(&cx.console, &run);
+                        answer["left_out"] = json!(run.left_out_hosts);
+                        answer["left_out_count"] = run.left_out.into();
+                    }
+                    Err(error) => {
+                        cx.console.note(Tone::Warning, format_args!("cannot tell which hosts are left out: {error}"));
+                    }
+                }
+            }
+            cx.answer(&answer, run);
             if !self.interrupted {
                 return Ok(Code::Success);
             }

@@ -32,6 +32,9 @@ pub struct SubmitOptions {
     /// Refuse if the target matches more hosts than this
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_hosts: Option<u32>,
+    /// In a job: cancel this run too if that job's run is cancelled
+    #[arg(long)]
+    with_parent: bool,
 }
 
 impl SubmitOptions {
@@ -57,7 +60,11 @@ impl SubmitOptions {
         workflow: Workflow,
     ) -> Result<Submitted, Failure> {
         let key = self.key.as_deref().unwrap_or_default();
-        let call = |cap| client.submit(Submission::new(workflow.clone()).key(key).max_hosts(cap));
+        let submission = |cap| Submission::new(workflow.clone()).key(key).max_hosts(cap).with_parent(self.with_parent);
+        let call = |cap| client.submit(submission(cap));
+        if workflow.skip_offline || workflow.stages.iter().any(|stage| stage.skip_offline == Some(true)) {
+            start.expect_left_out_hosts();
+        }
         if !self.may_ask(&cx.console) || self.max_hosts.is_some() || workflow.all_steps().all(|step| step.any) {
             return start.submit(call(self.max_hosts.unwrap_or(0))).await;
         }

@@ -20,7 +20,7 @@ use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::follow::View;
-use crate::follow::summary::Summary;
+use crate::follow::summary::{self, Summary};
 use crate::{json, output, words};
 
 const HOSTS_AT_ONCE: usize = 4;
@@ -155,6 +155,9 @@ impl Fetching<'_> {
             json::print(console, &json::event(event));
         }
         event.run.iter().for_each(|run| self.hosts.set(run.hosts));
+        if let Some(run) = event.run.as_ref().filter(|_| event.kind == EventKind::RunSubmitted) {
+            summary::note_left_out(console, run);
+        }
         let Some(job) = event.job.as_ref().filter(|_| event.kind == EventKind::JobFinished) else { return };
         self.summary.borrow_mut().add(job);
         let mut result = json!({"stderr": "", "fetched": null, "error": null});

@@ -11,6 +11,7 @@ use leasehand_model::syntax::target::split_at_colon;
 use leasehand_model::syntax::{Amount, Batches, parse_duration};
 use leasehand_tree::Excludes;
 
+use super::run::availability::Availability;
 use super::run::spec::{checked, given};
 use crate::exit::{Failure, Kind};
 use crate::target;
@@ -42,6 +43,8 @@ struct Jobs {
     /// Wait this long for an offline host [default: it is unreachable at once]
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     wait_online: Option<Duration>,
+    #[command(flatten)]
+    availability: Availability,
 }
 
 impl Jobs {
@@ -57,6 +60,7 @@ impl Jobs {
         workflow.batch = self.batch.clone().unwrap_or_default();
         workflow.max_failures = self.max_failures.clone().unwrap_or_default();
         workflow.wait_online = self.wait_online.unwrap_or_default();
+        self.availability.apply(&mut workflow)?;
         Ok(workflow)
     }
 }
