@@ -1,9 +1,14 @@
 //! `leasehand apply`: submits a workflow file, and follows it.
 
+use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::ValueHint;
-use leasehand_client::files::{Overrides, load_workflow};
+use clap::builder::NonEmptyStringValueParser;
+use leasehand_client::Workflow;
+use leasehand_client::files::{Overrides, load_workflow, read_workflow};
+use leasehand_model::syntax::parse_duration;
 
 use super::run::start::Start;
 use super::run::submit::SubmitOptions;
@@ -16,6 +21,8 @@ const EXAMPLES: &str = "\
 Examples:
   leasehand apply release.yaml --input version=1.10 --plan
   leasehand apply release.yaml --input version=1.10 --hosts env=staging --poll 30s
+  leasehand apply release.yaml --inputs prod.yaml --offline skip --after last
+  render-workflow | leasehand apply -
 
 A workflow file:
   hosts: role=web
@@ -32,36 +39,76 @@ Ctrl-C cancels the run; a client that dies cancels nothing.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The workflow, in YAML or JSON
+    /// The workflow, in YAML or JSON; `-` reads it from standard input
     #[arg(value_hint = ValueHint::FilePath)]
     file: PathBuf,
     /// Give a value to one of its inputs; repeat for more
     #[arg(long, short, value_name = "K=V", value_parser = input)]
     input: Vec<(String, String)>,
-    /// Only those of its hosts that also match this; its target, if it names none
+    /// Take inputs from a YAML or JSON map; --input wins over it
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    inputs: Option<PathBuf>,
+    /// Only those of its hosts that also match this, in every stage; its target, if it names none
     #[arg(long, value_name = "TARGET")]
     hosts: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
     #[command(flatten)]
     submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
 
+/// Options that replace a key at the top of the file, or that no file has. A stage's own key still holds.
+#[derive(clap::Args)]
+struct Settings {
+    /// Leave out the hosts that are offline now, or let their jobs fail [default: as in the file]
+    #[arg(long, value_name = "WHAT", value_parser = ["skip", "fail"])]
+    offline: Option<String>,
+    /// Keep to this disruption budget, unless a stage names its own
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
+    budget: Option<String>,
+    /// Start no sooner than this
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    delay: Option<Duration>,
+    /// Wait for that run to succeed
+    #[arg(long, value_name = "RUN", value_parser = NonEmptyStringValueParser::new())]
+    after: Option<String>,
+}
+
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let mut overrides = args.input.iter().fold(Overrides::default(), |all, (name, value)| all.input(name, value));
+    if let Some(path) = &args.inputs {
+        overrides = overrides.inputs_file(path);
+    }
     if let Some(hosts) = &args.hosts {
         overrides = overrides.hosts(target::expand(hosts)?);
     }
-    let draft = load_workflow(&args.file, &overrides)?;
-    trigger::warn(&cx.console, &draft.preview().warnings());
+    let draft = match args.file.as_os_str() == "-" {
+        true => read_workflow(io::stdin(), &overrides)?,
+        false => load_workflow(&args.file, &overrides)?,
+    };
+    let preview = args.settings.apply(draft.preview());
+    trigger::warn(&cx.console, &preview.warnings());
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
     if args.submission.plan {
-        return start.prepare(args.submission.show_plan(cx, &client, draft.preview())).await;
+        return start.prepare(args.submission.show_plan(cx, &client, preview)).await;
     }
-    let workflow = start.prepare(async { Ok(client.freeze(draft).await?) }).await?;
+    let workflow = start.prepare(async { Ok(args.settings.apply(client.freeze(draft).await?)) }).await?;
     let submitted = args.submission.submit(cx, &client, &mut start, workflow).await?;
     start.follow_or_detach(&client, &submitted, (!args.submission.detach).then_some(&args.view), None).await
+}
+
+impl Settings {
+    fn apply(&self, mut workflow: Workflow) -> Workflow {
+        let Settings { offline, budget, delay, after } = self;
+        workflow.skip_offline = offline.as_ref().map_or(workflow.skip_offline, |offline| offline == "skip");
+        workflow.budget = budget.clone().unwrap_or(workflow.budget);
+        workflow.delay = delay.unwrap_or_default();
+        workflow.after = after.clone().unwrap_or_default();
+        workflow
+    }
 }
 
 fn input(text: &str) -> Result<(String, String), &'static str> {

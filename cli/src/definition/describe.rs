@@ -8,8 +8,8 @@ use std::time::Duration;
 use leasehand_client::{
     Action, Content, Fetch, FileSync, Lock, Rule, Schedule, Script, Source, Step, TerminalSize, Upload, Workflow,
 };
-use leasehand_model::Login;
 use leasehand_model::exhaustive::{Exhaustive, Twin};
+use leasehand_model::{Login, Save, Stage, WaitFor};
 
 use super::node::Node;
 use crate::json;
@@ -45,15 +45,15 @@ pub fn schedule(schedule: Schedule) -> Node {
 
 pub fn workflow(workflow: Workflow) -> Node {
     let Twin::<Workflow> {
-        stages: _,
-        rescue: _,
-        rollback: _,
-        budget: _,
-        skip_offline: _,
-        limit: _,
         name,
         hosts,
+        limit,
         steps,
+        stages,
+        rescue,
+        rollback,
+        budget,
+        skip_offline,
         on_failure,
         always,
         batch,
@@ -75,8 +75,11 @@ pub fn workflow(workflow: Workflow) -> Node {
     Node::fields([
         ("name", Node::Text(name)),
         ("hosts", Node::Text(hosts)),
+        ("limit", Node::Text(limit)),
         ("batch", Node::Text(batch)),
         ("max_failures", Node::Text(max_failures)),
+        ("offline", Node::optional(skip_offline.then_some(true), offline)),
+        ("budget", Node::Text(budget)),
         ("run_lock", Node::Text(run_lock)),
         ("run_timeout", Node::optional(timeout, Node::Duration)),
         ("priority", Node::unless_default(priority)),
@@ -91,15 +94,53 @@ pub fn workflow(workflow: Workflow) -> Node {
         ("inputs", Node::map(inputs, embedded)),
         ("event", embedded(event)),
         ("steps", Node::list(steps, step)),
+        ("rescue", Node::list(rescue, step)),
+        ("rollback", Node::list(rollback, step)),
+        ("stages", Node::list(stages, stage)),
         ("on_failure", Node::list(on_failure, step)),
         ("always", Node::list(always, step)),
     ])
 }
 
+fn stage(stage: Stage) -> Node {
+    let Twin::<Stage> {
+        id,
+        needs,
+        hosts,
+        within,
+        any,
+        when,
+        batch,
+        max_failures,
+        skip_offline,
+        budget,
+        steps,
+        rescue,
+        rollback,
+    } = stage.into_twin();
+    Node::fields([
+        ("id", Node::Text(id)),
+        ("needs", Node::optional(needs, Node::Names)),
+        ("hosts", Node::Text(hosts)),
+        ("within", Node::Text(within)),
+        ("any", Node::unless_default(any)),
+        ("when", Node::Text(when)),
+        ("batch", Node::Text(batch)),
+        ("max_failures", Node::Text(max_failures)),
+        ("offline", Node::optional(skip_offline, offline)),
+        ("budget", Node::Text(budget)),
+        ("steps", Node::list(steps, step)),
+        ("rescue", Node::list(rescue, step)),
+        ("rollback", Node::list(rollback, step)),
+    ])
+}
+
+fn offline(is_skipped: bool) -> Node {
+    Node::Text(if is_skipped { "skip" } else { "fail" }.to_owned())
+}
+
 fn step(step: Step) -> Node {
     let Twin::<Step> {
-        ignore_errors: _,
-        until: _,
         id,
         action,
         env,
@@ -123,6 +164,8 @@ fn step(step: Step) -> Node {
         items_from,
         when,
         continue_on_error,
+        ignore_errors,
+        until,
         requires,
     } = step.into_twin();
     Node::fields([
@@ -145,11 +188,13 @@ fn step(step: Step) -> Node {
         ("grace", Node::optional(grace, Node::Duration)),
         ("max_output", Node::optional(max_output, Node::Size)),
         ("retries", Node::unless_default(retries)),
+        ("until", Node::optional(until, Node::Duration)),
         ("retry_delay", Node::optional(retry_delay, Node::Duration)),
         ("retry_max_delay", Node::optional(retry_max_delay, Node::Duration)),
         ("retry_lost", Node::unless_default(retry_lost)),
         ("lost_after", Node::optional(lost_after, Node::Duration)),
         ("continue_on_error", Node::unless_default(continue_on_error)),
+        ("ignore_errors", Node::unless_default(ignore_errors)),
         ("requires", Node::list(requires, Node::Text)),
     ])
 }
@@ -163,9 +208,9 @@ fn keyed_action(action: Action) -> (&'static str, Node) {
         Twin::<Action>::Fetch(details) => ("fetch", fetch(details)),
         Twin::<Action>::Reboot(words) if words.is_empty() => ("reboot", Node::Json(true.into())),
         Twin::<Action>::Reboot(words) => ("reboot", Node::list(words, Node::Text)),
+        Twin::<Action>::Save(details) => ("save", save(details)),
+        Twin::<Action>::Wait(details) => ("wait", wait(details)),
         Twin::<Action>::Ssh(details) => ("ssh", login(details)),
-        Twin::<Action>::Save(save) => ("save", Node::Text(save.name)),
-        Twin::<Action>::Wait(wait) => ("wait", Node::Duration(wait.duration)),
     }
 }
 
@@ -179,8 +224,8 @@ fn script(script: Script) -> Node {
 
 fn sync(sync: FileSync) -> Node {
     let Twin::<FileSync> {
-        artifact: _,
         sources,
+        artifact,
         dest,
         owner,
         group,
@@ -203,6 +248,7 @@ fn sync(sync: FileSync) -> Node {
     Node::fields_with(
         [("dest", Node::Text(dest)), ("delete", Node::Json(delete.into())), ("manifests", Node::List(manifests))],
         [
+            ("artifact", Node::Text(artifact)),
             ("owner", Node::Text(owner)),
             ("group", Node::Text(group)),
             ("mode", Node::optional(mode, |mode| Node::Text(format!("{mode:04o}")))),
@@ -236,6 +282,29 @@ fn fetch(fetch: Fetch) -> Node {
             ("sparse", Node::unless_default(sparse)),
         ],
     )
+}
+
+fn save(save: Save) -> Node {
+    let Twin::<Save> { name, src, excludes, follow_unsafe_links } = save.into_twin();
+    Node::fields([
+        ("name", Node::Text(name)),
+        ("src", Node::Text(src)),
+        ("exclude", Node::list(excludes, Node::Text)),
+        ("follow_unsafe_links", Node::unless_default(follow_unsafe_links)),
+    ])
+}
+
+fn wait(wait: WaitFor) -> Node {
+    let Twin::<WaitFor> { duration, event, when, from } = wait.into_twin();
+    if event.is_empty() {
+        return Node::Duration(duration);
+    }
+    Node::fields([
+        ("event", Node::Text(event)),
+        ("when", Node::Text(when)),
+        ("from", Node::list(from, Node::Text)),
+        ("timeout", Node::Duration(duration)),
+    ])
 }
 
 fn login(login: Login) -> Node {

@@ -17,6 +17,8 @@ pub enum Node {
     /// A number of bytes.
     Size(u64),
     List(Vec<Node>),
+    /// A list of names that says something even when it is empty, as `needs: []` does.
+    Names(Vec<String>),
     /// Entries under names that a user chose. An entry counts even if its value is blank.
     Map(Vec<(String, Node)>),
     /// Settings under keys of ours.
@@ -61,7 +63,7 @@ impl Node {
             Node::Text(text) | Node::Json(Value::String(text)) => text.is_empty(),
             Node::Json(Value::Array(items)) => items.is_empty(),
             Node::Json(Value::Object(entries)) => entries.is_empty(),
-            Node::Json(Value::Bool(_) | Value::Number(_)) | Node::Duration(_) | Node::Size(_) => false,
+            Node::Json(Value::Bool(_) | Value::Number(_)) | Node::Duration(_) | Node::Size(_) | Node::Names(_) => false,
             Node::List(items) => items.is_empty(),
             Node::Map(entries) => entries.is_empty(),
             Node::Fields(fields) => fields.is_empty(),
@@ -76,6 +78,7 @@ impl Node {
             Node::Duration(duration) => millis(duration).into(),
             Node::Size(bytes) => bytes.into(),
             Node::List(items) => items.into_iter().map(Node::into_json).collect(),
+            Node::Names(names) => names.into(),
             Node::Map(entries) => entries.into_iter().map(|(name, node)| (name, node.into_json())).collect(),
             Node::Fields(fields) => {
                 let entry = |(key, node): (&str, Node)| {

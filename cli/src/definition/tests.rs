@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use leasehand_client::files::{Overrides, read_workflow};
 use leasehand_client::{Action, Content, Fetch, FileSync, Lock, Script, Source, Step, Upload, Workflow};
 use leasehand_model::Login;
 use serde_json::{Value, json};
@@ -111,6 +112,41 @@ fn the_json_has_every_setting_that_is_given() {
         "inputs": {"port": 80}, "steps": [{"sync": sync}, looped], "always": [{"run": ["logger", "all done"]}],
     });
     assert_eq!(as_json(release()), expected);
+}
+
+#[test]
+fn stages_are_shown_as_their_file_has_them() {
+    let stages = r#"stages:
+  - id: build
+    hosts: pool=build
+    any: true
+    steps:
+      - save:
+          name: app
+          src: dist
+  - id: web
+    needs: []
+    hosts: role=web
+    batch: 1,25%
+    offline: skip
+    budget: web
+    steps:
+      - run: [check]
+        until: 2m
+        ignore_errors: true
+      - wait: 5m
+      - wait:
+          event: lb/ready
+          from: [users]
+          timeout: 1h
+    rescue:
+      - run: [logs]
+    rollback:
+      - run: [undo]"#;
+    let workflow = read_workflow(stages.as_bytes(), &Overrides::default().hosts("env=test")).unwrap().preview();
+    assert_eq!(as_text(workflow.clone()).join("\n"), format!("limit: env=test\ntemplates: true\n{stages}"));
+    let web = &as_json(workflow)["stages"][1];
+    assert_eq!((&web["needs"], &web["steps"][1]), (&json!([]), &json!({"wait_ms": 300_000})));
 }
 
 #[test]

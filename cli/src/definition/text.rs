@@ -40,6 +40,7 @@ fn layout(node: &Node) -> Layout {
             Some(line) => Layout::Inline(line),
             None => Layout::Nested(items.iter().flat_map(item).collect()),
         },
+        Node::Names(names) => layout(&Node::list(names.clone(), Node::Text)),
         Node::Map(entries) => mapping(entries.iter().map(|(name, node)| (scalar(name, &[':', ' ']), node))),
         Node::Fields(fields) => {
             let given = fields.iter().filter(|(_, node)| !node.is_blank());

@@ -3,10 +3,12 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
 use leasehand_model::expansion::Scope;
-use leasehand_model::{Action, FileSync, Script, Step, template};
+use leasehand_model::syntax::{TagPattern, check_name};
+use leasehand_model::{Action, FileSync, Save, Script, Step, WaitFor, template};
 use leasehand_tree::sync::scan;
 use leasehand_tree::{Excludes, Links};
 
@@ -14,16 +16,17 @@ use super::draft::{Kind, Local, stand_in};
 use super::fields::Fields;
 use super::keys::{self, ACTION_KINDS, ACTIONS, ActionKind};
 use super::place::quote;
-use super::workflow::Reader;
+use super::site::Site;
+use super::trigger::sources;
 use super::yaml::{Node, Value};
 use crate::Result;
 
-impl Reader {
-    pub fn read_action(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<Option<Local>> {
+impl Site<'_> {
+    pub fn read_action(&self, fields: &Fields<'_>, step: &mut Step) -> Result<Option<Local>> {
         let mut actions = ACTION_KINDS.iter().filter_map(|&(key, kind)| Some((key, kind, fields.get(key)?)));
         let none = || {
-            let (last, others) = ACTIONS.split_last().expect("there are actions");
-            fields.node.fault(format_args!("a step needs one of {} or {last}, as in run: [uptime]", others.join(", ")))
+            let actions = ACTIONS.join(", ");
+            fields.node.fault(format_args!("a step needs one of {actions} or use, as in run: [uptime]"))
         };
         let (key, kind, node) = actions.next().ok_or_else(none)?;
         if let Some((other, _, node)) = actions.next() {
@@ -33,20 +36,22 @@ impl Reader {
             return Err(args.fault("`args` goes only with `script`; `run` takes a list, as in run: [ls, -l]"));
         }
         match kind {
-            ActionKind::Exec => step.action = Action::Exec(self.command(node, index)?),
+            ActionKind::Exec => step.action = Action::Exec(self.command(node)?),
             ActionKind::Shell => {
                 node.word()?;
                 node.blame(Scope::check_shell(node.text()?))?;
                 step.action = Action::Shell(node.text()?.to_owned());
             }
-            ActionKind::Script => return self.read_script(node, fields.get("args"), index, step).map(Some),
-            ActionKind::Sync => return self.read_sync(&Fields::new(node, keys::SYNC)?, index, step).map(Some),
-            ActionKind::Reboot => self.read_reboot(node, index, step)?,
+            ActionKind::Script => return self.read_script(node, fields.get("args"), step).map(Some),
+            ActionKind::Sync => return self.read_sync(&Fields::new(node, keys::SYNC)?, step),
+            ActionKind::Save => step.action = Action::Save(self.save(&Fields::new(node, keys::SAVE)?)?),
+            ActionKind::Wait => step.action = Action::Wait(self.wait(node, fields)?),
+            ActionKind::Reboot => self.read_reboot(node, step)?,
         }
         Ok(None)
     }
 
-    fn command(&self, node: &Node, index: usize) -> Result<Vec<String>> {
+    fn command(&self, node: &Node) -> Result<Vec<String>> {
         if let Value::Scalar { text, .. } = &node.value {
             // Spaces inside `{{ }}` do not part words.
             let mut outside = text.trim().split("{{").map(|part| part.rsplit("}}").next().unwrap_or(part));
@@ -56,38 +61,38 @@ impl Reader {
                      for a command line, use `shell`",
                 ));
             }
-            return Ok(vec![self.late(node, node.word()?, index)?]);
+            return Ok(vec![self.late(node, node.word()?)?]);
         }
         if node.list()?.is_empty() {
             return Err(node.fault("the command is empty; write it as in [systemctl, restart, app]"));
         }
-        self.words(node.list()?, index)
+        self.words(node.list()?)
     }
 
-    fn words(&self, nodes: &[Node], index: usize) -> Result<Vec<String>> {
-        nodes.iter().map(|node| self.late(node, node.text()?, index)).collect()
+    fn words(&self, nodes: &[Node]) -> Result<Vec<String>> {
+        nodes.iter().map(|node| self.late(node, node.text()?)).collect()
     }
 
-    fn read_script(&self, node: &Node, args: Option<&Node>, index: usize, step: &mut Step) -> Result<Local> {
+    fn read_script(&self, node: &Node, args: Option<&Node>, step: &mut Step) -> Result<Local> {
         let empty = || node.fault("`script` needs a path, as in script: [deploy.sh, --fast]");
         let (path, own) = node.one_or_many().split_first().ok_or_else(empty)?;
         if let Some(args) = args.filter(|_| !own.is_empty()) {
             return Err(args.fault("the script has arguments in its list too; give them in one place"));
         }
         let mut script = Script::default();
-        script.args = self.words(args.map_or(Ok(own), Node::list)?, index)?;
-        let paths = self.local_paths(path, index, step)?;
+        script.args = self.words(args.map_or(Ok(own), Node::list)?)?;
+        let paths = self.local_paths(path, step)?;
         paths.iter().try_for_each(|file| path.blame(check_script(file)))?;
         step.action = Action::Script(script);
-        Ok(Local { step: index, paths, kind: Kind::Script })
+        Ok(self.local(paths, Kind::Script))
     }
 
-    fn read_sync(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<Local> {
-        let late = |node: &Node| self.late(node, node.word()?, index);
-        let src = fields.require("src", "files/app.conf")?;
+    fn read_sync(&self, fields: &Fields<'_>, step: &mut Step) -> Result<Option<Local>> {
+        let late = |node: &Node| self.late(node, node.word()?);
         let mut sync = FileSync::default();
         let FieldsMut::<FileSync> {
             sources,
+            artifact,
             dest,
             owner,
             group,
@@ -101,7 +106,6 @@ impl Reader {
             follow_unsafe_links,
             checksum,
             secret_digests: _,
-            artifact: _,
         } = sync.fields_mut();
         *dest = late(fields.require("dest", "/etc/app.conf")?)?;
         fields.set("owner", owner, late)?;
@@ -113,16 +117,22 @@ impl Reader {
         fields.set("in_place", in_place, Node::flag)?;
         fields.set("follow_unsafe_links", follow_unsafe_links, Node::flag)?;
         fields.set("checksum", checksum, Node::flag)?;
-        fields.set("exclude", excludes, |node| {
-            let pattern = |node: &Node| {
-                let pattern = node.word()?.to_owned();
-                node.blame(Excludes::new([&pattern])).map(|_| pattern)
-            };
-            node.one_or_many().iter().map(pattern).collect()
-        })?;
+        fields.set("exclude", excludes, exclude_patterns)?;
         *mode = fields.read("mode", octal_mode)?;
         let template = fields.read("template", Node::flag)?.unwrap_or(false);
-        let paths = self.local_paths(src, index, step)?;
+        if let Some(name) = fields.get("artifact") {
+            if let Some(src) = fields.get("src") {
+                return Err(src.fault("a sync sends either a local `src` or an `artifact`; give one of the two"));
+            }
+            if let Some(node) = fields.get("template").filter(|_| template) {
+                return Err(node.fault("an artifact comes from a host, so it is never a template"));
+            }
+            *artifact = self.artifact_name(name)?;
+            step.action = Action::Sync(sync);
+            return Ok(None);
+        }
+        let src = fields.require("src", "files/app.conf")?;
+        let paths = self.local_paths(src, step)?;
         for path in &paths {
             src.blame(fs::metadata(path).map_err(|cause| unreadable(path, &cause)))?;
             if template {
@@ -130,21 +140,73 @@ impl Reader {
                     src.blame(scan(path, Links::on_client(*follow_unsafe_links), excludes, true))?.templates
                 {
                     let file = if path.is_dir() { path.join(name) } else { path.clone() };
-                    let checked = self.scope(Some(index)).check_text(&text);
-                    checked.map_err(|fault| src.fault(format_args!("template {}: {fault}", file.display())))?;
+                    let fault = |fault: String| src.fault(format_args!("template {}: {fault}", file.display()));
+                    let text = self.translate(&text, false).map_err(fault)?;
+                    self.scope().check_text(&text).map_err(|refusal| fault(refusal.to_string()))?;
                 }
             }
         }
         *sources = vec![stand_in()];
         step.action = Action::Sync(sync);
-        Ok(Local { step: index, paths, kind: Kind::Sync { template } })
+        let names = self.file.names.as_ref().filter(|_| template).cloned();
+        Ok(Some(self.local(paths, Kind::Sync { template, names })))
     }
 
-    fn read_reboot(&self, node: &Node, index: usize, step: &mut Step) -> Result<()> {
+    fn save(&self, fields: &Fields<'_>) -> Result<Save> {
+        let mut save = Save::default();
+        let FieldsMut::<Save> { name, src, excludes, follow_unsafe_links } = save.fields_mut();
+        *name = self.artifact_name(fields.require("name", "app")?)?;
+        let node = fields.require("src", "/srv/build/dist")?;
+        *src = self.late(node, node.word()?)?;
+        fields.set("exclude", excludes, exclude_patterns)?;
+        fields.set("follow_unsafe_links", follow_unsafe_links, Node::flag)?;
+        Ok(save)
+    }
+
+    fn artifact_name(&self, node: &Node) -> Result<String> {
+        let name = self.name(node)?;
+        node.blame(check_name("artifact", &name)).map(|()| name)
+    }
+
+    fn wait(&self, node: &Node, step: &Fields<'_>) -> Result<WaitFor> {
+        step.only(keys::BESIDE_WAIT, |key| match key {
+            "timeout" => "a wait's `timeout` goes under it, as in wait: {event: deploy/done, timeout: 1h}".to_owned(),
+            _ => format!("a wait comes once for each batch and runs on no host, so it takes no `{key}`"),
+        })?;
+        let span = |node: &Node| match node.duration()? {
+            Duration::ZERO => Err(node.fault("this must be more than zero, such as `30s`")),
+            span => Ok(span),
+        };
+        let mut wait = WaitFor::default();
+        let FieldsMut::<WaitFor> { duration, event, when, from } = wait.fields_mut();
+        if !matches!(node.value, Value::Map(_)) {
+            *duration = span(node)?;
+            return Ok(wait);
+        }
+        let fields = Fields::new(node, keys::WAIT)?;
+        let tag = fields.require("event", "deploy/done; for a time alone, write wait: 5m")?;
+        *event = self.late(tag, tag.word()?)?;
+        if self.is_known(event) {
+            tag.blame(tag.blame(self.file.known.render(event))?.parse::<TagPattern>())?;
+        }
+        *duration = span(fields.require("timeout", "1h")?)?;
+        fields.set("when", when, |node| {
+            let when = self.wait_condition(node)?;
+            node.blame(self.scope().check_wait_when(&when)).map(|()| when)
+        })?;
+        fields.set("from", from, sources)?;
+        Ok(wait)
+    }
+
+    fn local(&self, paths: Vec<PathBuf>, kind: Kind) -> Local {
+        Local { step: self.step.unwrap_or_default(), paths, kind }
+    }
+
+    fn read_reboot(&self, node: &Node, step: &mut Step) -> Result<()> {
         let mut command = Vec::new();
         if let Value::Map(_) = node.value {
             let fields = Fields::new(node, keys::REBOOT)?;
-            fields.set("command", &mut command, |node| self.command(node, index))?;
+            fields.set("command", &mut command, |node| self.command(node))?;
             fields.set("timeout", &mut step.timeout, |node| {
                 node.limit()?.map(Some).ok_or_else(|| node.fault("a reboot needs a limit, such as `30m`"))
             })?;
@@ -158,15 +220,15 @@ impl Reader {
     }
 
     /// One path, or one for each loop item if it depends on that.
-    fn local_paths(&self, node: &Node, index: usize, step: &Step) -> Result<Vec<PathBuf>> {
-        let text = self.late(node, node.word()?, index)?;
+    fn local_paths(&self, node: &Node, step: &Step) -> Result<Vec<PathBuf>> {
+        let text = self.late(node, node.word()?)?;
         let frozen =
             "a local path is frozen at submission, so it can use only `inputs`, and `item` of a loop without `event`";
-        let used = self.known.meter().check(&text, &["inputs", "item"]).map_err(|_| node.fault(frozen))?;
+        let used = self.file.known.meter().check(&text, &["inputs", "item"]).map_err(|_| node.fault(frozen))?;
         let contexts = match used.iter().any(|path| path.split('.').next() == Some("item")) {
-            false => vec![self.known.clone()],
+            false => vec![self.file.known.clone()],
             true if !["", "[]"].contains(&step.items_from.as_str()) => return Err(node.fault(frozen)),
-            true => step.items.iter().map(|item| self.known.clone().with_json("item", item)).collect(),
+            true => step.items.iter().map(|item| self.file.known.clone().with_json("item", item)).collect(),
         };
         let path = |context: &template::Context| match node.blame(context.render(&text))? {
             // It would mean the whole directory of the workflow.
@@ -175,6 +237,14 @@ impl Reader {
         };
         contexts.iter().map(path).collect()
     }
+}
+
+fn exclude_patterns(node: &Node) -> Result<Vec<String>> {
+    let pattern = |node: &Node| {
+        let pattern = node.word()?.to_owned();
+        node.blame(Excludes::new([&pattern])).map(|_| pattern)
+    };
+    node.one_or_many().iter().map(pattern).collect()
 }
 
 fn octal_mode(node: &Node) -> Result<u32> {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use leasehand_model::{Action, Source, Upload, Workflow};
 
-use crate::{Client, Result, SourceOptions};
+use super::names::Names;
+use crate::{Client, Error, Result, SourceOptions};
 
 /// A checked workflow, schedule or rule whose scripts and sync sources are still local files.
 #[derive(Clone, Debug)]
@@ -22,10 +23,14 @@ pub struct Local {
     pub kind: Kind,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub enum Kind {
     Script,
-    Sync { template: bool },
+    /// With `names`, its templates must be translated.
+    Sync {
+        template: bool,
+        names: Option<Names>,
+    },
 }
 
 impl<T> Draft<T> {
@@ -46,8 +51,7 @@ impl Client {
     /// Reads and uploads a draft's local files. Later changes to them do not reach the value that this gives.
     pub async fn freeze<T>(&self, draft: Draft<T>) -> Result<T> {
         let Draft { mut value, locals, workflow } = draft;
-        let Workflow { steps, on_failure, always, .. } = workflow(&mut value);
-        let mut steps: Vec<_> = steps.iter_mut().chain(on_failure).chain(always).collect();
+        let mut steps: Vec<_> = workflow(&mut value).all_steps_mut().collect();
         for Local { step, paths, kind } in locals {
             match (&mut steps[step].action, kind) {
                 (Action::Script(script), Kind::Script) => {
@@ -58,12 +62,19 @@ impl Client {
                         script.content = script.per_item.remove(0);
                     }
                 }
-                (Action::Sync(sync), Kind::Sync { template }) => {
+                (Action::Sync(sync), Kind::Sync { template, names }) => {
                     let options = SourceOptions { excludes: sync.excludes.clone(), template };
                     sync.sources.clear();
                     for path in paths {
-                        sync.sources
-                            .push(self.source_following(path, &options, sync.follow_unsafe_links, |_| {}).await?);
+                        let mut source =
+                            self.source_following(&path, &options, sync.follow_unsafe_links, |_| {}).await?;
+                        if let Some(names) = &names {
+                            for text in source.templates.values_mut() {
+                                let fault = |fault| Error::Invalid(format!("template {}: {fault}", path.display()));
+                                *text = names.translate(text, false).map_err(fault)?;
+                            }
+                        }
+                        sync.sources.push(source);
                     }
                 }
                 _ => unreachable!("a step's local files are of its own kind"),

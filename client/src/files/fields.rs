@@ -20,6 +20,9 @@ impl<'a> Fields<'a> {
         for entry in node.entries()?.iter().filter(|entry| !entry.key.starts_with("x-") && &*entry.key != "$schema") {
             let typed = entry.key.trim().to_ascii_lowercase().replace(['-', ' '], "_");
             let Some(key) = shape.keys().find(|key| *key == typed) else {
+                if typed == "approve" {
+                    return Err(entry.place.fault("this version of Leasehand has no approvals; remove `approve`"));
+                }
                 let (key, name, hint) = (quote(&entry.key), shape.name, hint(&typed, shape));
                 return Err(entry.place.fault(format_args!("unknown key {key} in {name}; {hint}")));
             };
@@ -34,6 +37,22 @@ impl<'a> Fields<'a> {
     pub fn get(&self, key: &str) -> Option<&'a Node> {
         debug_assert!(self.shape.keys().any(|known| known == key), "{key} is not a key of {}", self.shape.name);
         self.found.get(key).map(|entry| &entry.node)
+    }
+
+    /// What the map is, with its article.
+    pub fn name(&self) -> &'static str {
+        self.shape.name
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &'a Node> {
+        self.found.values().map(|entry| &entry.node)
+    }
+
+    /// Refuses a key that is in none of the `allowed` lists, with the `problem` that it is.
+    pub fn only(&self, allowed: &[&[&str]], problem: impl FnOnce(&str) -> String) -> Result<()> {
+        let others = self.found.iter().filter(|(key, _)| !allowed.iter().any(|list| list.contains(key)));
+        let first = others.min_by_key(|(_, entry)| (entry.place.line, entry.place.column));
+        first.map_or(Ok(()), |(key, entry)| Err(entry.place.fault(problem(key))))
     }
 
     /// The value of a key, if it is there.
@@ -60,13 +79,16 @@ fn hint(typed: &str, shape: Shape) -> String {
     let owners = [
         (keys::WORKFLOW, "at the top of a workflow"),
         (keys::STEP, "in a step"),
+        (keys::STAGE, "in a stage"),
         (keys::SYNC, "under `sync`"),
         (keys::SCHEDULE, "in a schedule, which `leasehand schedule add` reads"),
         (keys::RULE, "in a rule, which `leasehand rule add` reads"),
     ];
     let owner = owners.iter().find(|(other, _)| other.keys().any(|key| key == typed));
+    let is_shared = [keys::WORKFLOW, keys::STAGE].iter().all(|other| other.keys().any(|key| key == typed));
     match (synonym.map(|(_, ours)| *ours), owner, nearest(typed, shape.keys())) {
         (Some(key), ..) | (None, None, Some(key)) => format!("did you mean `{key}`?"),
+        (None, Some(_), _) if is_shared => "it belongs at the top of a workflow, or in a stage".to_owned(),
         (None, Some((_, place)), _) => format!("it belongs {place}"),
         (None, None, None) => format!("its keys are {}", shape.keys().collect::<Vec<_>>().join(", ")),
     }

@@ -5,7 +5,7 @@
 //! `schema/`.
 
 use leasehand_model::exhaustive::Twin;
-use leasehand_model::{Action, FileSync, Rule, Schedule, Script, Step, Workflow};
+use leasehand_model::{Action, FileSync, Rule, Save, Schedule, Script, Stage, Step, WaitFor, Workflow};
 
 /// Sorts every field of a struct into lists of keys. A key has its field's name, unless `field = "key"` gives another.
 macro_rules! field_keys {
@@ -46,21 +46,30 @@ macro_rules! action_keys {
 field_keys!(Workflow {
     const WORKFLOW_ONLY = [
         name, hosts, inputs, steps, on_failure, always, batch, max_failures, run_lock, timeout = "run_timeout",
-        priority, expire, wait_online, not_during, only_during,
+        priority, expire, wait_online, not_during, only_during, stages, rescue, rollback, budget,
+        skip_offline = "offline",
     ];
     // The submitter, a rule or the reader itself sets these.
-    without_key = [delay, after, templates, event, requires, stages, rescue, rollback, budget, skip_offline, limit];
+    without_key = [delay, after, limit, templates, event, requires];
+});
+
+field_keys!(Stage {
+    const STAGE_ONLY = [
+        id, needs, hosts, within, when, batch, max_failures, skip_offline = "offline", budget, steps, rescue, rollback,
+    ];
+    // Its key is among the job settings.
+    without_key = [any];
 });
 
 field_keys!(Step {
     /// What a step may set for its jobs, and a workflow for all of its steps.
     const JOB = [
         timeout, grace, env, secrets, cwd, user, stdin, max_output, any, retries, retry_delay, retry_max_delay,
-        retry_lost, lost_after, locks = "lock", continue_on_error,
+        retry_lost, lost_after, locks = "lock", continue_on_error, ignore_errors, until,
     ];
     const STEP_ONLY = [id, hosts, delegate, items = "loop", when];
     // The action has a key for each kind, and `loop` gives `items_from` too.
-    without_key = [action, items_from, requires, ignore_errors, until];
+    without_key = [action, items_from, requires];
 });
 
 action_keys! {
@@ -68,9 +77,11 @@ action_keys! {
     Shell = "shell",
     Script = "script",
     Sync = "sync",
-    Reboot = "reboot";
+    Reboot = "reboot",
+    Save = "save",
+    Wait = "wait";
     // These need a client that waits for their output.
-    without_key = [Fetch, Ssh, Save, Wait];
+    without_key = [Fetch, Ssh];
 }
 
 field_keys!(Script {
@@ -82,10 +93,20 @@ field_keys!(Script {
 field_keys!(FileSync {
     const SYNC_ONLY = [
         sources = "src", dest, owner, group, mode, delete, excludes = "exclude", dry_run, diff, keep_modes, in_place,
-        follow_unsafe_links, checksum,
+        follow_unsafe_links, checksum, artifact,
     ];
     // A controller sets this.
-    without_key = [secret_digests, artifact];
+    without_key = [secret_digests];
+});
+
+field_keys!(Save {
+    const SAVE_ONLY = [name, src, excludes = "exclude", follow_unsafe_links];
+    without_key = [];
+});
+
+field_keys!(WaitFor {
+    const WAIT_ONLY = [event, when, from, duration = "timeout"];
+    without_key = [];
 });
 
 field_keys!(Schedule {
@@ -107,12 +128,23 @@ pub struct Shape {
 }
 
 pub const WORKFLOW: Shape = Shape { name: "a workflow", keys: &[WORKFLOW_ONLY, &["description"], JOB] };
-pub const STEP: Shape = Shape { name: "a step", keys: &[ACTIONS, BESIDE_SCRIPT, STEP_ONLY, &["description"], JOB] };
+pub const STAGE: Shape = Shape { name: "a stage", keys: &[STAGE_ONLY, &["description"], JOB] };
+pub const STEP: Shape =
+    Shape { name: "a step", keys: &[ACTIONS, &["use", "inputs"], BESIDE_SCRIPT, STEP_ONLY, &["description"], JOB] };
+pub const SAVE: Shape = Shape { name: "`save`", keys: &[SAVE_ONLY] };
+pub const WAIT: Shape = Shape { name: "`wait`", keys: &[WAIT_ONLY] };
 pub const SYNC: Shape = Shape { name: "`sync`", keys: &[SYNC_ONLY, &["template"]] };
 pub const REBOOT: Shape = Shape { name: "`reboot`", keys: &[&["command", "timeout"]] };
-pub const INPUT: Shape = Shape { name: "an input", keys: &[&["required", "default", "type", "description"]] };
+pub const INPUT: Shape =
+    Shape { name: "an input", keys: &[&["required", "default", "type", "pattern", "description"]] };
 pub const SCHEDULE: Shape = Shape { name: "a schedule", keys: &[SCHEDULE_ONLY, &["description", "inputs"]] };
 pub const RULE: Shape = Shape { name: "a rule", keys: &[RULE_ONLY, &["description", "inputs"]] };
+
+/// Those keys of a step that go with `use`, and with `wait`.
+pub const BESIDE_USE: &[&[&str]] = &[&["use", "inputs", "id", "when", "hosts", "delegate", "description"], JOB];
+pub const BESIDE_WAIT: &[&[&str]] = &[&["wait", "id", "when", "description", "ignore_errors", "continue_on_error"]];
+/// Those keys of a workflow that a used file may have. Its `name` and `hosts` are for when it is applied by itself.
+pub const OF_USED_FILE: &[&[&str]] = &[&["steps", "inputs", "name", "hosts", "description"], JOB];
 
 /// What other tools call our keys.
 pub const SYNONYMS: &[(&str, &str)] = &[
@@ -123,24 +155,30 @@ pub const SYNONYMS: &[(&str, &str)] = &[
     ("command", "run"),
     ("copy", "sync"),
     ("delegate_to", "delegate"),
+    ("depends_on", "needs"),
     ("destination", "dest"),
     ("environment", "env"),
     ("finally", "always"),
     ("if", "when"),
-    ("ignore_errors", "continue_on_error"),
+    ("import_tasks", "use"),
+    ("include", "use"),
+    ("include_tasks", "use"),
     ("interval", "every"),
     ("name", "id"),
+    ("pause", "wait"),
+    ("regex", "pattern"),
     ("register", "id"),
-    ("rescue", "on_failure"),
     ("retry", "retries"),
     ("schedule", "cron"),
     ("serial", "batch"),
+    ("sleep", "wait"),
     ("source", "src"),
     ("tag", "match"),
     ("target", "hosts"),
     ("tasks", "steps"),
     ("tz", "timezone"),
     ("vars", "inputs"),
+    ("with", "inputs"),
     ("with_items", "loop"),
 ];
 

@@ -21,21 +21,30 @@
 mod action;
 mod draft;
 mod fields;
+mod include;
 mod inputs;
 mod keys;
+mod list;
+mod names;
+mod pattern;
 mod place;
+mod site;
+mod stage;
 mod step;
 mod trigger;
 mod value;
 mod workflow;
 mod yaml;
 
-use std::path::Path;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use leasehand_model::{Rule, Schedule, Workflow};
 
 pub use self::draft::Draft;
 use self::inputs::Given;
+use self::place::Text;
+use self::yaml::Node;
 use crate::Result;
 
 /// What the caller adds to a workflow file.
@@ -43,6 +52,7 @@ use crate::Result;
 #[must_use]
 pub struct Overrides {
     inputs: Vec<(String, String)>,
+    inputs_file: Option<PathBuf>,
     hosts: Option<String>,
 }
 
@@ -53,7 +63,13 @@ impl Overrides {
         self
     }
 
+    /// Takes the values of inputs from a YAML or JSON map in a file. Those given with [`input`](Self::input) win.
+    pub fn inputs_file(self, path: impl Into<PathBuf>) -> Overrides {
+        Overrides { inputs_file: Some(path.into()), ..self }
+    }
+
     /// Keeps only those of the file's hosts that also match this target. If the file names none, this is its target.
+    /// In a file with stages it narrows every target, those of steps too.
     pub fn hosts(self, target: impl Into<String>) -> Overrides {
         Overrides { hosts: Some(target.into()), ..self }
     }
@@ -61,14 +77,15 @@ impl Overrides {
 
 /// Reads and checks a workflow file. A workflow with no name gets that of its file.
 pub fn load_workflow(path: impl AsRef<Path>, overrides: &Overrides) -> Result<Draft<Workflow>> {
-    let given = Given::Texts(&overrides.inputs);
-    let mut read = workflow::read(&yaml::load(path.as_ref())?, given, overrides.hosts.as_deref(), false)?;
-    if read.workflow.name.is_empty() {
-        let stem = path.as_ref().file_stem().unwrap_or_default().to_string_lossy();
-        // A name is a template, and a file's name must not become one.
-        read.workflow.name = stem.replace('{', "");
-    }
-    Ok(Draft::new(read.workflow, read.locals, |workflow| workflow))
+    let stem = path.as_ref().file_stem().unwrap_or_default().to_string_lossy();
+    // A name is a template, and a file's name must not become one.
+    draft(&yaml::load(path.as_ref())?, overrides, stem.replace('{', ""))
+}
+
+/// Reads and checks a workflow from a stream. Its local paths are relative to the current directory, and its faults are
+/// in the file `<stdin>`.
+pub fn read_workflow(input: impl Read, overrides: &Overrides) -> Result<Draft<Workflow>> {
+    draft(&yaml::parse(Text::read_from(Ok(input), Path::new("<stdin>"))?)?, overrides, String::new())
 }
 
 /// Reads and checks a schedule file, and the workflow file that it may name.
@@ -79,4 +96,14 @@ pub fn load_schedule(path: impl AsRef<Path>) -> Result<Draft<Schedule>> {
 /// Reads and checks a rule file, and the workflow file that it may name.
 pub fn load_rule(path: impl AsRef<Path>) -> Result<Draft<Rule>> {
     trigger::rule(&yaml::load(path.as_ref())?)
+}
+
+fn draft(root: &Node, overrides: &Overrides, default_name: String) -> Result<Draft<Workflow>> {
+    let file = overrides.inputs_file.as_deref().map(yaml::load).transpose()?;
+    let given = Given::Texts(&overrides.inputs, file.as_ref().map(Node::entries).transpose()?.unwrap_or_default());
+    let mut read = workflow::read(root, given, overrides.hosts.as_deref(), false)?;
+    if read.workflow.name.is_empty() {
+        read.workflow.name = default_name;
+    }
+    Ok(Draft::new(read.workflow, read.locals, |workflow| workflow))
 }

@@ -1,8 +1,8 @@
 //! A file's text, decoded, and places in it that errors point to.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -32,8 +32,13 @@ pub struct Place {
 impl Text {
     /// Reads UTF-8 or UTF-16, with or without a byte order mark.
     pub fn read(path: &Path) -> Result<Rc<Text>> {
+        Text::read_from(File::open(path), path)
+    }
+
+    /// The same for a stream, which messages call `path`.
+    pub fn read_from(input: io::Result<impl Read>, path: &Path) -> Result<Rc<Text>> {
         let mut bytes = Vec::new();
-        let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+        let read = input.and_then(|input| input.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
         read.map_err(|cause| Error::Invalid(format!("cannot read {}: {cause}", path.display())))?;
         if bytes.len() as u64 > MAX_FILE_BYTES {
             let (path, limit) = (path.display(), format_size(MAX_FILE_BYTES));
@@ -60,8 +65,8 @@ impl Text {
 impl Place {
     /// The problem behind its place, and then the line with a mark under that place.
     pub fn fault(&self, problem: impl Display) -> Error {
-        let Place { text, line, column } = self;
-        let mut message = format!("{}:{line}:{column}: {problem}", text.path.display());
+        let column = self.column;
+        let mut message = format!("{self}: {problem}");
         let skipped = column.saturating_sub(MAX_SHOWN * 2 / 3);
         let shown = self.whole_line().chars().skip(skipped).take(MAX_SHOWN);
         let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
@@ -78,6 +83,12 @@ impl Place {
     /// Where a path that is written here leads.
     pub fn resolve(&self, path: &str) -> PathBuf {
         self.text.path.parent().unwrap_or(Path::new("")).join(path)
+    }
+}
+
+impl Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{}", self.text.path.display(), self.line, self.column)
     }
 }
 

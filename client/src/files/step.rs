@@ -1,4 +1,4 @@
-//! Reads a step: its id and loop, where and whether it runs, and the settings of its jobs.
+//! Reads a step: its loop, where it runs, and the settings of its jobs.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
@@ -7,93 +7,101 @@ use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
 use leasehand_model::expansion::Growth;
 use leasehand_model::limits::{MAX_ITEMS, MAX_RETRIES};
 use leasehand_model::secret;
-use leasehand_model::syntax::{check_name, parse_size};
+use leasehand_model::syntax::parse_size;
 use leasehand_model::template::is_template;
-use leasehand_model::{Action, Content, HostName, Lock, Step, Timestamp, Workflow};
+use leasehand_model::{Action, Content, HostName, Lock, Phase, Step, Timestamp, Workflow};
 use serde_json::Value as Json;
 
-use super::draft::Local;
+use super::draft::{Local, stand_in};
 use super::fields::Fields;
+use super::list::{Defaults, Enclosing};
 use super::place::quote;
+use super::site::Site;
 use super::value::boolean;
-use super::workflow::Reader;
 use super::yaml::{Node, Value};
 use crate::Result;
 
-impl Reader {
-    /// The parts of a step that decide what its texts, and later ones, may refer to.
-    pub fn step_head(&self, fields: &Fields<'_>) -> Result<Step> {
-        let mut step = Step::default();
-        if let Some(node) = fields.get("id") {
-            step.id = node.word()?.to_owned();
-            node.blame(check_name("step", &step.id))?;
-            let taken = |(index, other): (usize, &Step)| {
-                other.id == step.id || (other.id.is_empty() && step.id == format!("step-{}", index + 1))
-            };
-            if let Some(index) = self.workflow.all_steps().enumerate().position(taken) {
-                return Err(node.fault(format_args!("step {} already has the id `{}`", index + 1, step.id)));
-            }
+const DELEGATE_ALONE: &str = "`delegate` goes with neither `hosts` nor `any`";
+
+impl Site<'_> {
+    /// Reads where a step runs and the settings of its jobs, from the outermost defaults to its own keys.
+    pub fn read_settings(
+        &self,
+        fields: &Fields<'_>,
+        inherited: &[(Site<'_>, &Defaults<'_>)],
+        phase: Phase,
+        step: &mut Step,
+    ) -> Result<()> {
+        if fields.get("wait").is_some() {
+            return read_wait_settings(fields, inherited, step);
         }
-        fields.read("loop", |node| self.read_loop(node, &mut step))?;
-        Ok(step)
+        for (site, Defaults { fields, kind, file: _ }) in inherited {
+            if let Enclosing::Use(_) = kind {
+                site.read_placement(fields, step)?;
+            }
+            site.read_job_settings(fields, step)?;
+            // A rescue runs where its host failed, whichever host that was.
+            step.any &= !matches!(kind, Enclosing::Stages) && phase != Phase::Rescue;
+        }
+        self.read_placement(fields, step)?;
+        step.any &= step.delegate.is_empty();
+        self.read_job_settings(fields, step)?;
+        match fields.get("delegate").filter(|_| step.any) {
+            Some(node) => Err(node.fault(DELEGATE_ALONE)),
+            None => Ok(()),
+        }
     }
 
-    pub fn step(
-        &self,
-        mut step: Step,
-        index: usize,
-        fields: &Fields<'_>,
-        top: &Fields<'_>,
-    ) -> Result<(Step, Option<Local>)> {
-        self.read_settings(top, index, &mut step)?;
-        fields.set("hosts", &mut step.hosts, |node| self.target(node))?;
-        fields.set("delegate", &mut step.delegate, |node| self.early(node, node.word()?, str::parse::<HostName>))?;
-        step.any &= step.delegate.is_empty();
-        self.read_settings(fields, index, &mut step)?;
-        if let Some(node) = fields.get("delegate").filter(|_| step.any || !step.hosts.is_empty()) {
-            return Err(node.fault("`delegate` goes with neither `hosts` nor `any`"));
-        }
-        fields.set("when", &mut step.when, |node| {
-            let when = condition(node)?;
-            node.blame(self.scope(Some(index)).check_when(&when, step.any)).map(|()| when)
-        })?;
-        let local = self.read_action(fields, index, &mut step)?;
-        if let Action::Sync(_) = step.action {
+    /// Reads the action, and checks the step as a whole.
+    pub fn read_job(&self, fields: &Fields<'_>, step: &mut Step) -> Result<Option<Local>> {
+        let local = self.read_action(fields, step)?;
+        if let Action::Sync(_) | Action::Save(_) = step.action {
             step.stdin = None;
             // The workflow's own are for the steps that run a program.
             step.secrets.clear();
             if let Some(node) = fields.get("secrets") {
-                return Err(node.fault("a sync takes no secrets; let a `shell` step write the file from a variable"));
+                return Err(node.fault(match step.action {
+                    Action::Sync(_) => "a sync takes no secrets; let a `shell` step write the file from a variable",
+                    _ => "a save takes no secrets",
+                }));
             }
         }
-        fields.node.blame(probe(&step).admit(Timestamp::default()))?;
-        Ok((step, local))
+        fields.node.blame(probe(step).admit(Timestamp::default())).map(|()| local)
     }
 
-    /// Checks a text that is expanded for each job.
-    pub fn late(&self, node: &Node, text: &str, index: usize) -> Result<String> {
-        node.blame(self.scope(Some(index)).check_text(text)).map(|()| text.to_owned())
+    /// Either key replaces what a `use` step has said with the other.
+    fn read_placement(&self, fields: &Fields<'_>, step: &mut Step) -> Result<()> {
+        let hosts = fields.read("hosts", |node| self.target(node))?;
+        let delegate = fields.read("delegate", |node| match hosts {
+            Some(_) => Err(node.fault(DELEGATE_ALONE)),
+            None => self.early(node, node.word()?, str::parse::<HostName>),
+        })?;
+        if hosts.is_some() || delegate.is_some() {
+            (step.hosts, step.delegate) = (hosts.unwrap_or_default(), delegate.unwrap_or_default());
+        }
+        Ok(())
     }
 
-    fn read_loop(&self, node: &Node, step: &mut Step) -> Result<()> {
+    pub fn read_loop(&self, node: &Node, step: &mut Step) -> Result<()> {
+        let known = &self.file.known;
         let items = if let Value::Scalar { .. } = node.value {
-            step.items_from = node.word()?.to_owned();
-            node.blame(self.scope(None).check_condition(&step.items_from))?;
-            if self.known.meter().check_condition(&step.items_from, &["inputs"]).is_err() {
+            step.items_from = node.blame(self.translate(node.word()?, true))?;
+            node.blame(self.scope().check_condition(&step.items_from))?;
+            if known.meter().check_condition(&step.items_from, &["inputs"]).is_err() {
                 return Ok(());
             }
-            node.blame(self.known.evaluate(&step.items_from))?
+            node.blame(known.evaluate(&step.items_from))?
         } else {
             node.list()?;
             let rendered = RefCell::new(Growth::default());
             node.json(&|node, text| {
-                if self.known.meter().check(text, &["inputs"]).is_err() && self.scope(None).check_text(text).is_ok() {
+                let text = self.late(node, text)?;
+                if !self.is_known(&text) {
                     return Err(
                         node.fault("a list cannot use `event`; write an expression, as in loop: event.data.disks")
                     );
                 }
-                node.blame(self.scope(None).check_text(text))?;
-                let item = node.blame(self.known.render(text))?;
+                let item = node.blame(known.render(&text))?;
                 node.blame(rendered.borrow_mut().add(item.len())).map(|()| item)
             })?
         };
@@ -112,8 +120,8 @@ impl Reader {
         Ok(())
     }
 
-    /// Reads the keys that a step and the top of a workflow share, over what `step` has.
-    fn read_settings(&self, fields: &Fields<'_>, index: usize, step: &mut Step) -> Result<()> {
+    /// Reads the keys that a step shares with what encloses it, over what `step` has.
+    fn read_job_settings(&self, fields: &Fields<'_>, step: &mut Step) -> Result<()> {
         let FieldsMut::<Step> {
             timeout,
             lost_after,
@@ -124,6 +132,8 @@ impl Reader {
             retry_lost,
             any,
             continue_on_error,
+            ignore_errors,
+            until,
             max_output,
             locks,
             cwd,
@@ -131,7 +141,7 @@ impl Reader {
             stdin,
             env,
             secrets,
-            // Only a step has these, and `step_head` and `step` read them.
+            // Only a step has these, and they are read elsewhere.
             id: _,
             items: _,
             items_from: _,
@@ -141,8 +151,6 @@ impl Reader {
             action: _,
             // No file sets this.
             requires: _,
-            ignore_errors: _,
-            until: _,
         } = step.fields_mut();
         let duration = |node: &Node| node.duration().map(Some);
         fields.set("timeout", timeout, Node::limit)?;
@@ -154,15 +162,24 @@ impl Reader {
             retries @ ..=MAX_RETRIES => Ok(retries),
             _ => Err(node.fault(format_args!("a job may have {MAX_RETRIES} retries"))),
         })?;
+        fields.set("until", until, Node::limit)?;
+        // These are two ways to repeat a job, so either replaces a default for the other.
+        match (fields.get("until").filter(|_| until.is_some()), fields.get("retries").filter(|_| *retries > 0)) {
+            (Some(node), Some(_)) => return Err(node.fault("`until` repeats a job in place of `retries`; give one")),
+            (Some(_), None) => *retries = 0,
+            (None, Some(_)) => *until = None,
+            (None, None) => {}
+        }
+        fields.set("ignore_errors", ignore_errors, Node::flag)?;
         fields.set("retry_lost", retry_lost, Node::flag)?;
         fields.set("any", any, Node::flag)?;
         fields.set("continue_on_error", continue_on_error, Node::flag)?;
         fields.set("max_output", max_output, |node| node.blame(parse_size(node.word()?)).map(Some))?;
         fields.set("lock", locks, |node| node.one_or_many().iter().map(|node| self.lock(node)).collect())?;
         // `cwd: ~` is null to YAML, and is refused as such, because no shell would expand it.
-        fields.set("cwd", cwd, |node| self.late(node, node.word()?, index))?;
-        fields.set("user", user, |node| self.late(node, node.word()?, index))?;
-        fields.set("stdin", stdin, |node| Ok(Some(Content::Inline(self.late(node, node.text()?, index)?.into()))))?;
+        fields.set("cwd", cwd, |node| self.late(node, node.word()?))?;
+        fields.set("user", user, |node| self.late(node, node.word()?))?;
+        fields.set("stdin", stdin, |node| Ok(Some(Content::Inline(self.late(node, node.text()?)?.into()))))?;
         for entry in fields.read("env", Node::entries)?.unwrap_or_default() {
             if entry.key.is_empty() || entry.key.contains(['=', '\0']) {
                 let name = quote(&entry.key);
@@ -171,7 +188,7 @@ impl Reader {
                     .fault(format_args!("{name} cannot name a variable; write env: {{NAME: value}}")));
             }
             let text = if let Value::Empty = entry.node.value { "" } else { entry.node.text()? };
-            env.insert(entry.key.to_string(), self.late(&entry.node, text, index)?);
+            env.insert(entry.key.to_string(), self.late(&entry.node, text)?);
             secrets.remove(&*entry.key);
         }
         read_secrets(fields, env, secrets)
@@ -185,6 +202,15 @@ impl Reader {
         let limit = limit.trim().parse().map_err(|_| node.fault("a lock's limit is a plain number, as in `repo:3`"))?;
         Ok(Lock::new(name, limit))
     }
+}
+
+/// A wait runs nothing, so of all the settings only those about its failure apply.
+fn read_wait_settings(fields: &Fields<'_>, inherited: &[(Site<'_>, &Defaults<'_>)], step: &mut Step) -> Result<()> {
+    for fields in inherited.iter().map(|(_, defaults)| defaults.fields).chain([fields]) {
+        fields.set("ignore_errors", &mut step.ignore_errors, Node::flag)?;
+        fields.set("continue_on_error", &mut step.continue_on_error, Node::flag)?;
+    }
+    Ok(())
 }
 
 /// A step's own entry for a variable replaces the workflow's, whether that is a value or a secret.
@@ -213,11 +239,16 @@ pub fn condition(node: &Node) -> Result<String> {
     Ok(boolean(word).map_or_else(|| word.to_owned(), |flag| flag.to_string()))
 }
 
-/// The step alone, without the texts that cannot be judged before they are expanded.
+/// The step alone, without what needs other steps, or cannot be judged before it is expanded.
 fn probe(step: &Step) -> Workflow {
     let mut step = step.clone();
     (step.hosts, step.delegate) = Default::default();
     step.locks.retain(|lock| !is_template(&lock.name));
+    match &mut step.action {
+        Action::Sync(sync) => (sync.artifact, sync.sources) = (String::new(), vec![stand_in()]),
+        Action::Wait(wait) if is_template(&wait.event) => wait.event = "any".to_owned(),
+        _ => {}
+    }
     let mut workflow = Workflow::new("all", step);
     workflow.templates = true;
     workflow

@@ -47,13 +47,7 @@ pub fn rule(node: &Node) -> Result<Draft<Rule>> {
         rule.when = condition(node)?;
         node.blame(rule.check())?;
     }
-    if let Some(node) = fields.get("from").filter(|node| node.one_or_many().is_empty()) {
-        return Err(node.fault("`from` is empty; name a source, as in from: [users, role=switch], or leave it out"));
-    }
-    for node in fields.get("from").map(Node::one_or_many).unwrap_or_default() {
-        rule.from.push(node.word()?.to_owned());
-        node.blame(rule.check())?;
-    }
+    fields.set("from", &mut rule.from, sources)?;
     if let Some(node) = fields.get("concurrency") {
         rule.concurrency = Some(node.whole()?);
         node.blame(rule.check())?;
@@ -68,6 +62,20 @@ pub fn rule(node: &Node) -> Result<Draft<Rule>> {
     rule.wait_online = fields.read("wait_online", Node::duration)?.or(own_wait);
     rule.workflow = read.workflow;
     Ok(Draft::new(rule, read.locals, |rule| &mut rule.workflow))
+}
+
+/// The `from` of a rule or a wait.
+pub fn sources(node: &Node) -> Result<Vec<String>> {
+    if node.one_or_many().is_empty() {
+        return Err(node.fault("`from` is empty; name a source, as in from: [users, role=switch], or leave it out"));
+    }
+    let mut probe = Rule::default();
+    (probe.name, probe.tag) = ("probe".to_owned(), "probe".to_owned());
+    for node in node.one_or_many() {
+        probe.from.push(node.word()?.to_owned());
+        node.blame(probe.check())?;
+    }
+    Ok(probe.from)
 }
 
 fn name(fields: &Fields<'_>, what: &str) -> Result<String> {

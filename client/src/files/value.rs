@@ -81,6 +81,12 @@ impl Node {
         if let Value::List(nodes) = &self.value { nodes } else { std::slice::from_ref(self) }
     }
 
+    /// Text, or a list as text with commas.
+    pub fn joined(&self) -> Result<String> {
+        let words = self.one_or_many().iter().map(Node::word).collect::<Result<Vec<_>>>()?;
+        if words.is_empty() { Err(self.fault("this list is empty")) } else { Ok(words.join(",")) }
+    }
+
     pub fn entries(&self) -> Result<&[Entry]> {
         match &self.value {
             Value::Map(entries) => Ok(entries),
@@ -102,6 +108,16 @@ impl Node {
                 Json::Object(pairs.collect::<Result<_>>()?)
             }
         })
+    }
+
+    /// About its size as text, with every alias written out.
+    pub fn expanded_bytes(&self) -> usize {
+        2 + match &self.value {
+            Value::Empty => 0,
+            Value::Scalar { text, .. } => text.len(),
+            Value::List(nodes) => nodes.iter().map(Node::expanded_bytes).sum(),
+            Value::Map(entries) => entries.iter().map(|entry| entry.key.len() + entry.node.expanded_bytes()).sum(),
+        }
     }
 
     fn mismatch(&self, wanted: &str) -> Error {

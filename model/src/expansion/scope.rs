@@ -99,7 +99,8 @@ impl Scope<'_> {
         earlier.into_iter().filter(|(id, _)| !id.is_empty()).collect()
     }
 
-    fn check_step_id(self, id: &str) -> Result<(), Refusal> {
+    /// Checks that the text may read the step with this id.
+    pub fn check_step_id(self, id: &str) -> Result<(), Refusal> {
         let earlier = self.earlier_steps();
         match earlier.iter().find(|(known, _)| *known == id) {
             Some((_, None)) => return Ok(()),

@@ -29,6 +29,8 @@ mod price;
 mod probe;
 mod program;
 mod rewrite;
+#[doc(hidden)]
+pub mod substitute;
 mod target;
 mod trust;
 mod truth;

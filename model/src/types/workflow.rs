@@ -385,7 +385,8 @@ impl Step {
     }
 
     /// Whether it is done on, or on behalf of, the hosts of its stage.
-    pub(crate) fn uses_stage_hosts(&self) -> bool {
+    #[doc(hidden)]
+    pub fn uses_stage_hosts(&self) -> bool {
         self.hosts.is_empty() && !self.is_wait()
     }
 

@@ -25,7 +25,7 @@ fn workflow(text: impl AsRef<[u8]>) -> Workflow {
 }
 
 #[track_caller]
-fn assert_fault<T: std::fmt::Debug>(result: Result<T>, place: &str, words: &str) {
+pub fn assert_fault<T: std::fmt::Debug>(result: Result<T>, place: &str, words: &str) {
     let message = result.unwrap_err().to_string();
     let first = message.lines().next().unwrap();
     assert!(first.contains(&format!(".yaml:{place}: ")) && first.contains(words), "{place} {words:?}: {message}");
@@ -198,6 +198,9 @@ fn the_schemas_have_exactly_the_keys_that_the_reader_takes() {
         ("workflow", "", "?: 1"),
         ("workflow", "/definitions/step", "steps: [{?: 1}]"),
         ("workflow", "/definitions/sync", "steps: [sync: {?: 1}]"),
+        ("workflow", "/definitions/stage", "stages: [{?: 1}]"),
+        ("workflow", "/definitions/save", "steps: [save: {?: 1}]"),
+        ("workflow", "/definitions/wait", "steps: [wait: {?: 1}]"),
         ("workflow", "/definitions/reboot", "steps: [reboot: {?: 1}]"),
         ("workflow", "/definitions/input", "inputs: {a: {?: 1}}"),
         ("schedule", "", "?: 1"),
