@@ -80,14 +80,51 @@ interface Run {
   batches: number;
   counts: Record<string, number>;
   waiting_for: Wait | null;
+  stages: Stage[];
+  rollback: Rollback | null;
+  paused: boolean;
+  left_out: string[];
+  left_out_count: number;
+  parent: string | null;
+  resumes: string | null;
+  rolls_back: string | null;
+}
+
+interface Stage {
+  id: string;
+  state: string;
+  needs: string[];
+  reason: string | null;
+  hosts: number;
+  batches: number;
+  jobs: Record<string, number>;
+  started_at: Time | null;
+  finished_at: Time | null;
+  rollback: Rollback | null;
+}
+
+interface Rollback {
+  running: boolean;
+  rolled_back: number;
+  not_rolled_back: number;
+  not_rolled_back_hosts: string[];
+}
+
+/** A stage's cell in the graph. */
+interface Spot {
+  column: number;
+  row: number;
 }
 
 type Span = [started: number, finished: number | null, state: string];
-type BriefJob = [key: string, host: string, state: string, attempts: Span[]];
+/** The host is empty if none has had the job. */
+type BriefJob = [key: string, host: string, state: string, attempts: Span[], remark?: "ignored" | "waiting"];
 
 interface Step {
   index: number;
   id: string;
+  stage: string;
+  phase: string;
 }
 
 interface Grid {
@@ -118,6 +155,9 @@ interface Attempt {
 interface Job {
   host: string;
   step: string;
+  stage: string | null;
+  phase: string;
+  ignored: boolean;
   item: unknown;
   state: string;
   detail: string;

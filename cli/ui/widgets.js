@@ -18,6 +18,8 @@ export const JOB_STATES = [
   "skipped",
 ];
 
+const SHOWN_HOSTS = 8;
+
 /** The failures that every part of a page meets at once. */
 const SHARED = ["denied", "unavailable", "disconnected", "gone"];
 /** @type {Record<string, string>} */
@@ -39,7 +41,7 @@ const HEADLINES = {
  * @param {string} text
  */
 export function badge(state, text = words.state(state)) {
-  return h("span", { class: "badge", "data-state": state }, text);
+  return h("span", { class: "badge", "data-state": state, title: text ? null : words.state(state) }, text);
 }
 
 /**
@@ -59,6 +61,16 @@ export function runLink(id) {
 /** @param {string} name */
 export function hostLink(name) {
   return link("fleet", { open: name }, name);
+}
+
+/**
+ * The first few of `total` hosts.
+ * @param {string[]} names
+ * @param {number} total
+ */
+export function hostLinks(names, total) {
+  const shown = names.slice(0, SHOWN_HOSTS).map((name, index) => [index > 0 && ", ", hostLink(name)]);
+  return [shown, total > shown.length && ` and ${words.number(total - shown.length)} more`];
 }
 
 /** @param {Time} time */

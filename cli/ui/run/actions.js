@@ -29,7 +29,7 @@ function askToCancel(run, changed) {
   const effect = `It covers ${count(run.hosts, "host")}. Cancelling kills its running jobs, and starts no more.`;
   const body = [
     subject(run),
-    h("p", {}, effect, " Its clean-up steps still run, unless it is cancelled a second time."),
+    h("p", {}, effect, " Its rollback and clean-up steps still run, unless it is cancelled a second time."),
   ];
   const gently = {
     label: "Stop after this batch",
@@ -37,13 +37,13 @@ function askToCancel(run, changed) {
     act: () => change("cancel-after-batch", run.id).then(changed),
   };
   const now = { label: "Cancel run", style: "danger", act: () => change("cancel", run.id).then(changed) };
-  openDialog("Cancel this run?", body, "Keep it", run.batches > 1 ? [gently, now] : [now]);
+  openDialog("Cancel this run?", body, "Keep it", run.batches > 1 || run.stages.length > 1 ? [gently, now] : [now]);
 }
 
 /** @param {Run} run */
 function askToRetry(run) {
-  const effect =
-    "This starts a new run, as you, on the hosts that failed or were not reached. They begin again at the first step.";
+  const from = run.stages.length > 0 ? "their stage's first step, and finished stages are kept" : "the first step";
+  const effect = `This starts a new run, as you, on the hosts that failed or were not reached. They begin again at ${from}.`;
   const doubt = Boolean(run.counts.lost) && h("p", {}, "A lost job may have done its work, or may still be running.");
   const act = async () => location.assign(href(`runs/${(await change("retry", run.id)).run}`));
   openDialog("Retry this run?", [subject(run), h("p", {}, effect), doubt], "Not now", [

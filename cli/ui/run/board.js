@@ -12,7 +12,11 @@ import { foremost, lanesOf, stepOf } from "./rows.js";
 import { timelineColumn } from "./timeline.js";
 
 /** @type {Column<Lane>} */
-const HOST = { title: "Host", width: "minmax(8rem, 11rem)", cell: ({ host }) => h("b", { title: host }, host) };
+const HOST = {
+  title: "Host",
+  width: "minmax(8rem, 11rem)",
+  cell: ({ host }) => (host ? h("b", { title: host }, host) : dim("no host")),
+};
 /** @type {Record<string, number>} */
 const SIDEWAYS = { ArrowLeft: -1, h: -1, ArrowRight: 1, l: 1 };
 
@@ -21,7 +25,9 @@ export function board(visit) {
   const given = (/** @type {string} */ name) => visit.params.get(name) ?? "";
   const shown = { view: given("view"), state: given("state"), q: given("q") };
   let chosen = given("job");
-  /** @type {{run: Run, steps: Step[], lanes: Lane[]} | null} */
+  /** The one stage whose jobs are shown, or empty for all. */
+  let stage = given("stage");
+  /** @type {{run: Run, grid: Grid, steps: Step[], jobs: BriefJob[], lanes: Lane[]} | null} */
   let known = null;
   /** Whether the click that is under way fell on a job, and not just on its row. */
   let clicked = false;
@@ -47,9 +53,13 @@ export function board(visit) {
     event.preventDefault();
     const steps = [...jobs.keys()].sort((a, b) => a - b);
     chooseAmong(jobs.get(steps[steps.indexOf(stepOf(chosen)) + move] ?? -1) ?? []);
-    table.element.querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+    revealCell();
   });
   table.element.addEventListener("keydown", ({ key }) => key === "Enter" && panel.screen.focus());
+
+  function revealCell() {
+    table.element.querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  }
 
   function chosenLane() {
     return known?.lanes.find(({ jobs }) => jobs.some(([key]) => key === chosen));
@@ -136,7 +146,7 @@ export function board(visit) {
     if (!known) return;
     // The chosen state keeps its button when its last job moves on.
     const kept = shown.state ? { [shown.state]: 0 } : {};
-    const counts = tally({ ...kept, ...known.run.counts }).map(
+    const counts = tally({ ...kept, ...(stage ? countsOf(known.jobs) : known.run.counts) }).map(
       ([state, count]) => /** @type {[string, Child, number]} */ ([state, badge(state), count]),
     );
     fill(
@@ -152,8 +162,20 @@ export function board(visit) {
       lanes,
       known.lanes.length > 0
         ? empty("No host matches", "Change the search or the filter.")
-        : empty("This run has no jobs"),
+        : empty(`This ${stage ? "stage" : "run"} has no jobs`),
     );
+  }
+
+  /**
+   * @param {Run} run
+   * @param {Grid} grid
+   */
+  function take(run, grid) {
+    const steps = stage ? grid.steps.filter((step) => step.stage === stage) : grid.steps;
+    const indexes = new Set(steps.map(({ index }) => index));
+    const jobs = stage ? grid.jobs.filter(([key]) => indexes.has(stepOf(key))) : grid.jobs;
+    known = { run, grid, steps, jobs, lanes: lanesOf(jobs) };
+    return jobs;
   }
 
   draw();
@@ -166,14 +188,33 @@ export function board(visit) {
      * @param {Run} run
      * @param {Grid} grid
      */
-    show(run, { steps, jobs }) {
-      const first = !known;
-      known = { run, steps, lanes: lanesOf(jobs) };
+    show(run, grid) {
+      const [first, before] = [!known, chosen];
+      const jobs = take(run, grid);
       if (!chosen) chosen = foremost(jobs)?.[0] ?? "";
       draw();
-      if (!first) return;
-      table.reveal(chosenLane()?.host ?? "");
-      if (chosen) panel.watch(run.id, chosen);
+      if (first) {
+        table.reveal(chosenLane()?.host ?? "");
+        revealCell();
+      }
+      if (chosen && (first || !before)) panel.watch(run.id, chosen);
+    },
+    /** @param {string} id A stage, or empty for all. */
+    narrow(id) {
+      stage = id;
+      if (!known) return;
+      const jobs = take(known.run, known.grid);
+      if (!chosenLane()) chooseAmong(jobs);
+      table.rewind();
+      draw();
     },
   };
+}
+
+/** @param {BriefJob[]} jobs */
+function countsOf(jobs) {
+  /** @type {Record<string, number>} */
+  const counts = {};
+  for (const [, , state] of jobs) counts[state] = (counts[state] ?? 0) + 1;
+  return counts;
 }

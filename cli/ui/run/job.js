@@ -7,6 +7,7 @@ import { remember } from "../route.js";
 import { badge, choiceGroup, choices, dim, facts, hostLink, mono, prose, when } from "../widgets.js";
 import * as words from "../words.js";
 import { followOutput } from "./output.js";
+import { groupOf } from "./rows.js";
 
 export class JobPanel {
   screen = h("div", { class: "screen", tabindex: 0, role: "region", "aria-label": "Output" });
@@ -93,12 +94,14 @@ export class JobPanel {
     if (!job) return;
     const attempt = job.attempts.find(({ number }) => String(number) === this.number) ?? job.attempts.at(-1);
     const { state, detail } = attempt && attempt !== job.attempts.at(-1) ? attempt : job;
+    const host = job.host === "any" ? "any host" : job.host && hostLink(job.host);
     fill(
       this.#title,
-      h("h2", {}, job.host === "any" ? "any host" : hostLink(job.host), " ", dim(job.step)),
-      badge(state),
+      h("h2", {}, host ? [host, " ", dim(job.step)] : job.step),
+      job.ignored ? badge("ignored", `${words.state(state)}, ignored`) : badge(state),
     );
     const pairs = facts([
+      ["In", groupOf(job)],
       ["Started", attempt && when(attempt.started_at)],
       [
         attempt?.finished_at ? "Took" : "Running for",
@@ -149,7 +152,8 @@ export class JobPanel {
     if (!attempt) {
       this.screen.replaceChildren();
       fill(this.#outputNotice);
-      fill(this.#footer, job.state === "pending" ? "It has not started yet" : "It never started");
+      const unstarted = job.state === "pending" ? "It has not started yet" : "It never started";
+      fill(this.#footer, job.host ? unstarted : "No host has had it, so it has no output");
       return;
     }
     const step = job.step && ` --step ${job.step.split("[")[0]}`;

@@ -1,15 +1,18 @@
 // One run: where it stands, why its jobs wait, and its board.
 
-import { read } from "../api.js";
+import { Refusal, read } from "../api.js";
 import { fill, h, visible } from "../dom.js";
 import { poll } from "../live.js";
 import { href } from "../route.js";
 import { origin } from "../views/runs.js";
-import { badge, facts, link, meter, mono, tally, when } from "../widgets.js";
+import { badge, dim, facts, hostLinks, link, meter, mono, runLink, tally, when } from "../widgets.js";
 import { count, elapsed, number } from "../words.js";
 import { actions } from "./actions.js";
 import { board } from "./board.js";
+import { rollbackOf, stageGraph } from "./stages.js";
 import { why } from "./why.js";
+
+const SHOWN_CHILDREN = 5;
 
 /**
  * @param {Visit} visit
@@ -17,24 +20,29 @@ import { why } from "./why.js";
  */
 export function runPage(visit, named) {
   const [summary, waits, jobs] = [h("div", { class: "summary" }), h("div"), board(visit)];
-  const [notice, whyNotice, gridNotice] = [h("div"), h("div"), h("div")];
+  const [notice, whyNotice, gridNotice, childNotice] = [h("div"), h("div"), h("div"), h("div")];
+  const stages = stageGraph(visit, jobs.narrow);
   // Waits come and go, so they stand below the board, where they move nothing that is about to be clicked.
-  const body = h("div", { class: "stack", hidden: true }, jobs.elements, waits);
-  visit.root.append(h("div", { class: "stack" }, summary, notice, whyNotice, gridNotice, body));
+  const body = h("div", { class: "stack", hidden: true }, stages.element, jobs.elements, waits);
+  visit.root.append(h("div", { class: "stack" }, summary, notice, whyNotice, gridNotice, childNotice, body));
   /** @type {Run | null} */
   let run = null;
+  /** @type {Run[]} */
+  let children = [];
 
   const refresh = poll(visit.signal, notice, 1000, async (signal) => {
     const before = run;
     run = await read("run", { run: run?.id ?? named }, signal);
-    fill(
-      summary,
-      describe(run, () => refresh()),
-    );
+    drawSummary();
     if (!before) begin(run);
+    stages.show(run.stages);
     if (before && !before.finished_at && run.finished_at) redraw();
     return run.finished_at && "done";
   });
+
+  function drawSummary() {
+    if (run) fill(summary, describe(run, children, refresh));
+  }
 
   let redraw = () => {};
   /** @param {Run} first */
@@ -54,25 +62,56 @@ export function runPage(visit, named) {
       fill(waits, why(id, waiting ? await read("why", { run: id }, signal) : []));
       return !waiting && run?.finished_at && "done";
     });
+    poll(visit.signal, childNotice, 3000, async (signal) => {
+      const ended = run?.finished_at;
+      children = await childrenOf(first, signal);
+      drawSummary();
+      return ended && children.every(({ finished_at }) => finished_at) && "done";
+    });
+  }
+}
+
+/**
+ * The newest runs that a run's jobs have submitted, with one more than are shown.
+ * @param {Run} run
+ * @param {AbortSignal} signal
+ */
+async function childrenOf({ id, submitted_at }, signal) {
+  try {
+    return await read("runs", { parent: id, since: Date.parse(submitted_at), limit: SHOWN_CHILDREN + 1 }, signal);
+  } catch (error) {
+    // A cluster with older controllers knows of no parents, and refuses the question.
+    if (error instanceof Refusal && ["invalid", "conflict"].includes(error.kind)) return [];
+    throw error;
   }
 }
 
 /**
  * @param {Run} run
+ * @param {Run[]} children
  * @param {() => void} changed
  */
-function describe(run, changed) {
-  const title = [h("h1", { title: run.name }, run.name), badge(run.state), h("span", { class: "gap" })];
+function describe(run, children, changed) {
+  const paused = run.paused && !run.finished_at && badge("paused");
+  const title = [h("h1", { title: run.name }, run.name), badge(run.state), paused, h("span", { class: "gap" })];
+  const shown = children.slice(0, SHOWN_CHILDREN).map(({ id, state }) => [badge(state, ""), runLink(id), " "]);
+  const rest = children.length > SHOWN_CHILDREN && link("runs", { parent: run.id }, "and more");
   return [
     h("div", { class: "toolbar" }, title, link("events", { tag: `*/${run.id}/**` }, "Events"), actions(run, changed)),
     facts([
       ["Run", mono(run.id)],
       ["Target", [mono(run.target), ` (${count(run.hosts, "host")})`]],
-      ["Batches", run.batches > 1 && number(run.batches)],
+      ["Left out", run.left_out_count > 0 && [hostLinks(run.left_out, run.left_out_count), dim(" (offline)")]],
+      ["Batches", run.stages.length === 0 && run.batches > 1 && number(run.batches)],
       ["By", origin(run)],
+      ["Parent", runLink(run.parent)],
+      ["Children", shown.length > 0 && [shown, rest]],
+      ["Resumes", runLink(run.resumes)],
+      ["Rolls back", runLink(run.rolls_back)],
       ["Submitted", when(run.submitted_at)],
       [run.finished_at ? "Took" : "Running for", elapsed(run.started_at, run.finished_at)],
       [run.finished_at ? "Stopped" : "Stopping", run.reason],
+      ["Rollback", rollbackOf(run.rollback)],
     ]),
     meter(tally(run.counts)),
   ];

@@ -1,6 +1,7 @@
 // Sorts a run's jobs into a row for each host, with a cell for each step.
 
 import { JOB_STATES } from "../widgets.js";
+import { state } from "../words.js";
 
 /**
  * A job's key is BATCH.STEP.LANE.ITEM.
@@ -11,7 +12,7 @@ export function stepOf(key) {
 }
 
 /**
- * The rows stand in the order in which batches take their hosts.
+ * The rows stand in the order in which batches take their hosts, below that of the jobs with no host.
  * @param {BriefJob[]} jobs
  */
 export function lanesOf(jobs) {
@@ -27,7 +28,15 @@ export function lanesOf(jobs) {
     lane.jobs.push(job);
     cell.push(job);
   }
-  return [...lanes.values()];
+  return [...lanes.values()].sort((a, b) => Number(a.host !== "") - Number(b.host !== ""));
+}
+
+/**
+ * What a step belongs to, such as `web`, `web · rollback` or `always`. It is empty for a plain workflow's own steps.
+ * @param {{stage: string | null, phase: string}} step
+ */
+export function groupOf({ stage, phase }) {
+  return [stage, phase !== "steps" && state(phase)].filter(Boolean).join(" · ");
 }
 
 /**
@@ -35,6 +44,7 @@ export function lanesOf(jobs) {
  * @param {BriefJob[]} jobs
  */
 export function foremost(jobs) {
-  const rank = (/** @type {BriefJob} */ job) => JOB_STATES.indexOf(job[2]);
+  const rank = (/** @type {BriefJob} */ [, , state, , remark]) =>
+    JOB_STATES.indexOf(remark ? { ignored: "succeeded", waiting: "running" }[remark] : state);
   return jobs.reduce((best, job) => (best && rank(best) <= rank(job) ? best : job), jobs[0]);
 }

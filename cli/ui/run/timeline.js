@@ -34,7 +34,7 @@ export function timelineColumn(run, steps, chosen, choose) {
   /** @param {Lane} lane */
   function cell({ host, jobs }) {
     const [bars, taken] = [/** @type {Child[]} */ ([]), new Set()];
-    for (const [key, , , attempts] of jobs) {
+    for (const [key, , , attempts, remark] of jobs) {
       for (const [from, to, state] of attempts) {
         const slice = `${Math.floor(((from - start) / span) * SLICES)} ${state}`;
         if (taken.has(slice) && key !== chosen) continue;
@@ -42,7 +42,8 @@ export function timelineColumn(run, steps, chosen, choose) {
         const [name, took] = [names.get(stepOf(key)) ?? "", (to ?? end) - from];
         const label = `${host} ${name}: ${words.state(state)}, ${words.duration(took)}`;
         const style = `left: ${percent(from - start)}; width: ${percent(took)}`;
-        const marks = { "data-state": state, "aria-current": key === chosen, role: "img", "aria-label": label };
+        const tone = remark ?? state;
+        const marks = { "data-state": tone, "aria-current": key === chosen, role: "img", "aria-label": label };
         bars.push(
           h(
             "span",

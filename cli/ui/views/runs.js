@@ -29,11 +29,15 @@ const MAX_RUNS = 5000;
 /** @type {Column<Run>[]} */
 const COLUMNS = [
   { title: "Run", width: "8.5rem", cell: ({ id }) => runLink(id) },
-  { title: "State", width: "8rem", cell: ({ state }) => badge(state) },
+  { title: "State", width: "8rem", cell: (run) => badge(run.paused && !run.finished_at ? "paused" : run.state) },
   {
     title: "Name",
     width: "minmax(12rem, 3fr)",
-    cell: ({ name, waiting_for }) => [h("b", {}, name), waiting_for && dim([" waits for ", prose(waiting_for.text)])],
+    cell: ({ name, parent, waiting_for }) => [
+      h("b", {}, name),
+      parent && dim([" child of ", runLink(parent)]),
+      waiting_for && dim([" waits for ", prose(waiting_for.text)]),
+    ],
   },
   { title: "Target", width: "minmax(7rem, 1fr)", cell: ({ target }) => mono(target) },
   { title: "Hosts", width: "5rem", cell: ({ hosts }) => number(hosts) },
@@ -57,7 +61,7 @@ export function runsPage({ root, params, signal }) {
   /** @type {Run[]} */
   let runs = [];
   let [query, state, limit] = [params.get("q") ?? "", params.get("state") ?? "", FIRST_RUNS];
-  const scope = [...params].filter(([name]) => ["schedule", "rule", "user"].includes(name));
+  const scope = [...params].filter(([name]) => ["schedule", "rule", "user", "parent"].includes(name));
   const [states, total, notice] = [choiceGroup("State"), h("span", { class: "dim" }), h("div")];
   /** @type {Table<Run>} */
   const table = new Table({

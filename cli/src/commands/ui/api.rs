@@ -2,7 +2,7 @@
 //!
 //! It is private to the page, which comes in the same binary.
 
-use leasehand_client::{Client, Host, HostName, RunFilter, RunId};
+use leasehand_client::{Client, Host, HostName, RunFilter, RunId, Timestamp};
 use serde_json::{Value, json};
 
 use super::query::Query;
@@ -79,5 +79,7 @@ fn filter(query: &Query) -> Result<RunFilter, Failure> {
     filter.user = query.text("user").into();
     filter.schedule = query.text("schedule").into();
     filter.rule = query.text("rule").into();
+    filter.parent = query.optional("parent")?;
+    filter.since = query.optional("since")?.map(Timestamp);
     Ok(filter)
 }

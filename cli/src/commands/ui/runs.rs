@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use leasehand_client::{Client, Job, JobKey, Run};
+use leasehand_client::{Client, Job, JobKey, JobState, Run, WaitKind};
 use serde_json::{Value, json};
 
 use super::query::Query;
@@ -28,14 +28,17 @@ struct Snapshot {
 
 impl Jobs {
     /// Each job is `[key, host, state, [[started, finished, state] for each attempt]]`, which keeps a wide run small.
+    /// A few have a [`remark`] after that.
     pub async fn grid(&self, client: &Client, query: &Query) -> Result<Value, Failure> {
         let snapshot = self.read(client, query).await?;
-        let steps: BTreeMap<_, _> = snapshot.jobs.iter().map(|job| (job.key.step, &job.step)).collect();
+        let steps: BTreeMap<_, _> = snapshot.jobs.iter().map(|job| (job.key.step, job)).collect();
         let brief = |job: &Job| {
             let spans = job.attempts.iter().map(|it| json!([it.started_at.0, it.finished_at.map(|at| at.0), it.state]));
-            json!([job.key.to_string(), words::host_of(job), job.state, spans.collect::<Value>()])
+            let parts = [json!(job.key.to_string()), json!(host_of(job)), json!(job.state), spans.collect()];
+            parts.into_iter().chain(remark(job).map(Value::from)).collect::<Value>()
         };
-        let steps: Value = steps.into_iter().map(|(index, id)| json!({"index": index, "id": id})).collect();
+        let step = |job: &Job| json!({"index": job.key.step, "id": job.step, "stage": job.stage, "phase": job.phase});
+        let steps: Value = steps.into_values().map(step).collect();
         let mut grid = json!({"steps": steps, "settled": snapshot.run.state.is_final()});
         grid["jobs"] = snapshot.jobs.iter().map(brief).collect();
         Ok(grid)
@@ -46,7 +49,7 @@ impl Jobs {
         let missing = || Failure::new(Kind::NotFound, format_args!("run {} has no job {key}", snapshot.run.id));
         let job = snapshot.jobs.iter().find(|job| job.key == key).ok_or_else(missing)?;
         let mut view = json::job(job);
-        view["host"] = words::host_of(job).into();
+        view["host"] = host_of(job).into();
         view["step"] = words::step_of(job).into();
         view["detail"] = words::detail(job).into();
         for (index, attempt) in job.attempts.iter().enumerate() {
@@ -83,4 +86,16 @@ impl Jobs {
     fn kept(&self) -> MutexGuard<'_, Option<Arc<Snapshot>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// Empty for a workflow's job that no host has had, such as a `wait`.
+fn host_of(job: &Job) -> &str {
+    if words::is_hostless(job) { "" } else { words::host_of(job) }
+}
+
+/// What the job's state does not say: that its failure is ignored, or that it is a `wait` that has begun.
+fn remark(job: &Job) -> Option<&'static str> {
+    let waits = job.waiting_for.as_ref().is_some_and(|wait| matches!(wait.kind, WaitKind::Delay | WaitKind::Event));
+    let is_waiting = waits && job.state == JobState::Pending && words::is_hostless(job);
+    if job.ignored { Some("ignored") } else { is_waiting.then_some("waiting") }
 }

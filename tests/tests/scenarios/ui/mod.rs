@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, stream};
-use leasehand_client::TokenSpec;
+use leasehand_client::{HostState, TokenSpec};
 use leasehand_proto::v1::{self, enrolment_client::EnrolmentClient};
 use leasehand_tests::harness::{Cluster, skip, unused_address};
 use leasehand_transport::{JoinToken, PrivateKey, Trust};
@@ -61,6 +61,16 @@ async fn a_browser_shows_every_page_by_keyboard_and_holds_users_to_their_rights(
 async fn a_browser_follows_cancels_and_retries_runs_and_their_output_stays_text() {
     let Some(python) = python() else { return };
     browse(python, "runs.py", &small_fleet().await).await;
+}
+
+#[tokio::test]
+async fn a_browser_shows_stages_as_a_graph_with_their_waits_and_rollback() {
+    let Some(python) = python() else { return };
+    let mut cluster = small_fleet().await;
+    cluster.add_host("gone", &[]).await;
+    cluster.agents.last_mut().unwrap().stop().await;
+    cluster.wait_for_host("gone", HostState::Offline).await;
+    browse(python, "stages.py", &cluster).await;
 }
 
 #[tokio::test]
