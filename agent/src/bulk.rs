@@ -1,4 +1,4 @@
-//! The second connection, which carries output and downloads so that they never queue ahead of a heartbeat.
+//! The second connection, which carries output, artifacts and downloads so that they never queue ahead of a heartbeat.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};

@@ -36,6 +36,7 @@ mod manager;
 mod messages;
 mod process_tree;
 mod relay;
+mod save_protocol;
 mod spool;
 mod ssh_stdio;
 mod state_dir;

@@ -2,12 +2,14 @@
 
 mod chart;
 mod containment;
+mod files;
 mod fleet;
 mod measure;
 mod peers;
 mod race;
 mod scale;
 mod soak;
+mod stages;
 
 use clap::Parser;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -23,6 +25,8 @@ enum Benchmark {
     Soak(soak::Args),
     /// Deadlines and commands beside the heaviest work that the limits admit, and how costs grow
     Containment(containment::Args),
+    /// Stages against plain steps, and an artifact against a sync
+    Stages(stages::Args),
 }
 
 /// Children die with the thread that started them, so everything is started from the main one.
@@ -42,5 +46,6 @@ async fn main() {
         Benchmark::Scale(args) => scale::run(args).await,
         Benchmark::Soak(args) => soak::run(args).await,
         Benchmark::Containment(args) => containment::run(args).await,
+        Benchmark::Stages(args) => stages::run(args).await,
     }
 }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use futures::{StreamExt, stream};
@@ -12,6 +12,7 @@ use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, Launch, Sandbox, procfs};
 use leasehand_tests::openssh::OpenSsh;
 
+use crate::files::{take, write_new_content};
 use crate::measure::Target::{AtLeast, AtMost};
 use crate::measure::{Medians, Side, Target, judge, mebibytes, take_turns, time};
 use crate::peers::{Nomad, Salt, ansible};
@@ -241,11 +242,7 @@ impl Field {
         let (source, copy) = (&self.sandbox.work("file"), &self.sandbox.work("copy"));
         let side = |name, launch: Launch| {
             Side::new(name, move || {
-                // New content each time, or the blob store would have it already.
-                let mut content = vec![0; LARGE];
-                fastrand::Rng::with_seed(UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64).fill(&mut content);
-                fs::write(source, &content).unwrap();
-                rustix::fs::syncfs(File::open(source).unwrap()).unwrap();
+                let content = write_new_content(source, LARGE);
                 let spent = time(launch.command()).0;
                 assert!(take(copy) == content);
                 async move { spent }
@@ -316,11 +313,4 @@ impl Field {
         let launch = self.ansible.then(|| ansible(&self.sandbox, &self.ssh.config, hosts, steps))?;
         Some(Side::printing("ansible", launch, "changed: [", hosts * steps).at_most(rounds))
     }
-}
-
-/// Reads a file and removes it.
-fn take(path: &str) -> Vec<u8> {
-    let content = fs::read(path).unwrap();
-    fs::remove_file(path).unwrap();
-    content
 }

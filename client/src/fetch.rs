@@ -1,34 +1,32 @@
 //! Unpacks what a fetch job wrote.
 
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use bytes::Buf;
-use futures::FutureExt;
+use leasehand_tree::fetch::{Received, receive};
 use tokio::sync::mpsc;
 
-use crate::content::blocking;
+use crate::pipe::pipe;
 use crate::source::classify;
-use crate::{Attempt, Bytes, Client, Error, Result, Stream};
+use crate::{Attempt, Client, Error, Result, Stream};
 
-/// What [`Client::unpack`] wrote.
+/// What [`Client::unpack`] or [`Client::download_artifact`] wrote.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Fetched {
-    /// The host's directory.
+    /// The directory that holds the files: for a fetch, the host's.
     pub dir: PathBuf,
     /// How many regular files.
     pub files: u64,
     /// Their size together.
     pub bytes: u64,
-    /// Says so if the host's directory is another user's, and the files were therefore closed to all but root.
+    /// Says so if that directory is another user's, and the files were therefore closed to all but root.
     pub warning: Option<String>,
 }
 
-/// Hands output to the thread that writes files. It ends when the sender goes, so a dropped call stops that thread.
-struct Pieces {
-    current: Bytes,
-    coming: mpsc::Receiver<Bytes>,
+impl Fetched {
+    pub(crate) fn new(dir: PathBuf, Received { files, bytes, warning }: Received) -> Fetched {
+        Fetched { dir, files, bytes, warning }
+    }
 }
 
 impl Client {
@@ -49,11 +47,9 @@ impl Client {
         mut tell: impl FnMut(u64),
     ) -> Result<Fetched> {
         let (dest, host) = (dest.as_ref().to_owned(), attempt.host.clone());
-        let (dir, (sender, coming)) = (dest.join(host.as_str()), mpsc::channel(1));
-        let pieces = Pieces { current: Bytes::new(), coming };
-        let write = blocking(move || Ok(leasehand_tree::fetch::receive(pieces, &dest, &host)));
-        let lead = format!("cannot unpack the files of {}: ", attempt.host);
-        let feed = async {
+        let dir = dest.join(host.as_str());
+        let lead = &format!("cannot unpack the files of {}: ", attempt.host);
+        let feed = |sender: mpsc::Sender<_>| async move {
             let mut output = self.output(attempt.id, Stream::Stdout, 0, true);
             while let Some(chunk) = output.next().await.transpose()? {
                 if chunk.dropped > 0 {
@@ -70,29 +66,7 @@ impl Client {
             }
             Ok(())
         };
-        let mut write = std::pin::pin!(write.fuse());
-        let written = tokio::select! {
-            written = &mut write => written,
-            fed = feed => {
-                drop(sender);
-                let written = write.await;
-                fed?;
-                written
-            }
-        };
-        let received = written.map_err(Error::Io)?.map_err(|error| classify(error, &lead, Error::Protocol))?;
-        Ok(Fetched { dir, files: received.files, bytes: received.bytes, warning: received.warning })
-    }
-}
-
-impl Read for Pieces {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.current.is_empty() {
-            let Some(next) = self.coming.blocking_recv() else { return Ok(0) };
-            self.current = next;
-        }
-        let length = buffer.len().min(self.current.len());
-        self.current.copy_to_slice(&mut buffer[..length]);
-        Ok(length)
+        let written = pipe(feed, move |pieces| receive(pieces, &dest, &host)).await?;
+        Ok(Fetched::new(dir, written.map_err(|error| classify(error, lead, Error::Protocol))?))
     }
 }

@@ -63,6 +63,7 @@
 pub mod files;
 
 mod admin;
+mod artifacts;
 mod budget;
 mod budgets;
 mod builder;
@@ -74,6 +75,7 @@ mod error;
 mod features;
 mod fetch;
 mod parent;
+mod pipe;
 mod profile;
 mod rerun;
 mod retry;
@@ -92,9 +94,9 @@ use std::sync::Arc;
 
 pub use bytes::Bytes;
 pub use leasehand_model::{
-    Action, Attempt, AttemptId, AuditDetails, Budget, BudgetStatus, Change, Chunk, Claimant, Content, Controller,
-    Ending, Event, EventKind, Explanation, Extent, Fetch, FileSync, Host, HostChange, HostName, HostState, Job,
-    JobCounts, JobKey, JobState, Lock, LockStatus, OutCause, OutHost, Outcome, Overlap, Phase, Plan, PlannedStage,
+    Action, Artifact, Attempt, AttemptId, AuditDetails, Budget, BudgetStatus, Change, Chunk, Claimant, Content,
+    Controller, Ending, Event, EventKind, Explanation, Extent, Fetch, FileSync, Host, HostChange, HostName, HostState,
+    Job, JobCounts, JobKey, JobState, Lock, LockStatus, OutCause, OutHost, Outcome, Overlap, Phase, Plan, PlannedStage,
     PlannedStep, Reaction, Role, Rollback, Rule, RuleStatus, Run, RunFilter, RunId, RunStage, RunState, Save, Schedule,
     ScheduleStatus, Script, Secret, SecretSpec, Source, Stage, StageState, Status, Step, StoreStatus, Stream,
     TerminalSize, Timestamp, Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitFor, WaitKind, Workflow,

@@ -18,6 +18,7 @@ macro_rules! stubs {
 }
 
 stubs! {
+    artifacts: artifacts_client::ArtifactsClient,
     budgets: budgets_client::BudgetsClient,
     cluster: cluster_client::ClusterClient,
     enrolment: enrolment_client::EnrolmentClient,

@@ -83,6 +83,7 @@ impl Controller {
             stall_limits: Default::default(),
             sessions: Default::default(),
             manifests: Default::default(),
+            saves: Default::default(),
             log: Default::default(),
             emit_limiter: Default::default(),
             denial_limiter: Default::default(),

@@ -6,7 +6,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::Settings;
-use crate::api::{DenialRateLimiter, EmitRateLimiter, SshRendezvous, StallLimits};
+use crate::api::{DenialRateLimiter, EmitRateLimiter, Saves, SshRendezvous, StallLimits};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
 use crate::cluster::{Directory, Members, Peers, Reachability, RegistrationStatus};
@@ -30,6 +30,7 @@ pub struct Node {
     pub disks: Disks,
     pub archive: Archive,
     pub manifests: Manifests,
+    pub saves: Saves,
     pub members: watch::Sender<Members>,
     pub registration: watch::Sender<RegistrationStatus>,
     /// Set while this controller leads.

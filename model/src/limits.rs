@@ -22,7 +22,7 @@ pub const DEFAULT_RULE_CONCURRENCY: u32 = 100;
 pub const DEFAULT_TRIGGERED_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Bytes kept of each output stream of an attempt, unless the step says otherwise.
 pub const DEFAULT_MAX_OUTPUT: u64 = 4 << 30;
-/// The same for a fetch, whose output is its files.
+/// The same for a fetch, whose output is its files, and for the files of a save.
 pub const DEFAULT_MAX_FETCH: u64 = 64 << 30;
 /// The longest duration anywhere in a request: ten years.
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);

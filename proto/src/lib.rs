@@ -35,3 +35,6 @@ pub const SSH_PIECE_BYTES: usize = 64 << 10;
 
 /// How many pieces of input an agent holds for a job that does not read them.
 pub const SSH_WINDOW: usize = 32;
+
+/// The size of each piece of data in `Agents.SaveArtifact`, but for the last of a blob or manifest.
+pub const SAVE_PIECE_BYTES: u64 = 256 << 10;

@@ -90,6 +90,11 @@ impl Dir {
         Ok(self.listing()?.into_iter().map(|(name, _)| name).collect())
     }
 
+    /// Describes the directory that this one is in.
+    pub fn parent(&self) -> Result<Metadata> {
+        fs::statat(self, "..", AtFlags::empty()).map(Metadata::from).map_err(self.at("open", "..".as_ref()))
+    }
+
     pub fn stat(&self, name: &OsStr) -> Result<Option<Metadata>> {
         match fs::statat(self, name, AtFlags::SYMLINK_NOFOLLOW) {
             Err(Errno::NOENT) => Ok(None),

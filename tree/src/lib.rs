@@ -1,13 +1,17 @@
-//! Reads, lists and safely writes trees of files: all of `sync` and `fetch` but the network.
+//! Reads, lists and safely writes trees of files: all of `sync`, `fetch` and `save` but the network.
 //!
 //! [`sync::scan`] makes a [`Manifest`] on the client, and [`sync::apply`] carries one out on a host. [`fetch::send`]
-//! writes a host's files as a stream, which [`fetch::receive`] unpacks. The path that the user named is followed only
-//! through safe [`Links`]. Below it, every call takes one name and an open directory, and follows no link. All of it
-//! blocks.
+//! writes a host's files as a stream, which [`fetch::receive`] unpacks. [`artifact::pack`] makes a manifest on a host,
+//! which an [`artifact::Ledger`] checks.
+//!
+//! The path that the user named is followed only through safe [`Links`]. Below it, every call takes one name and an
+//! open directory, and follows no link. All of it blocks.
 
+pub mod artifact;
 pub mod fetch;
 pub mod sync;
 
+mod blobs;
 mod checksum;
 mod dir;
 mod error;

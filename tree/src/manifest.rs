@@ -5,16 +5,19 @@ use std::ops::Range;
 use bytes::Bytes;
 use leasehand_model::Upload;
 use leasehand_model::limits::MAX_UPLOAD_BYTES;
+use leasehand_model::syntax::format_size;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
-use prost::Message;
+use prost::{Message, encoding};
 
-use crate::validate::TreeValidator;
+use crate::validate::{MAX_ENTRIES, TreeValidator};
 use crate::{Error, Result};
 
 pub const VERSION: u32 = 1;
 pub const MAX_MANIFEST_BYTES: u64 = 64 << 20;
 pub const MAX_BLOBS: usize = 50_000;
+/// Room for the most entries, and for the blobs and excludes beside them.
+const MAX_FIELDS: usize = 2 * MAX_ENTRIES;
 
 pub struct Manifest {
     pub(crate) entries: Vec<TreeEntry>,
@@ -33,6 +36,7 @@ pub struct Span {
 
 impl Manifest {
     pub fn decode(bytes: Bytes) -> Result<Manifest> {
+        check_field_count(&bytes)?;
         let wire = v1::Manifest::decode(bytes).map_err(malformed)?;
         if wire.version != VERSION {
             return Err(Error::Version(wire.version));
@@ -67,6 +71,11 @@ impl Manifest {
 
     pub fn blobs(&self) -> &[Upload] {
         &self.blobs
+    }
+
+    /// The index of each entry.
+    pub fn all_entries(&self) -> Vec<u32> {
+        (0..self.entries.len() as u32).collect()
     }
 
     /// Where to find the contents of these entries, one after another, without the first `skip` bytes.
@@ -107,7 +116,24 @@ impl Manifest {
     }
 }
 
-fn malformed(problem: impl ToString) -> Error {
+/// What is wrong with a tree whose manifest is too large, to follow its name.
+pub fn past_limits() -> String {
+    format!("is past the limit of {} of names or {MAX_BLOBS} blobs", format_size(MAX_MANIFEST_BYTES))
+}
+
+/// An empty entry takes two bytes, and seventy times as much once it is decoded. So they are counted first.
+fn check_field_count(mut bytes: &[u8]) -> Result<()> {
+    for _ in 0..=MAX_FIELDS {
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let (tag, wire_type) = encoding::decode_key(&mut bytes).map_err(malformed)?;
+        encoding::skip_field(wire_type, tag, &mut bytes, Default::default()).map_err(malformed)?;
+    }
+    Err(Error::TooMany)
+}
+
+pub fn malformed(problem: impl ToString) -> Error {
     Error::Malformed(problem.to_string())
 }
 

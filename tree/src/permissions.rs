@@ -9,6 +9,8 @@ use rustix::io::Errno;
 use crate::dir::Metadata;
 use crate::{Error, Result};
 
+pub const SET_ID: u32 = 0o6000;
+
 /// A user and a group, where they are given.
 #[derive(Clone, Copy, Default)]
 pub struct Owner {

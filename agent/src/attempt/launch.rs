@@ -15,6 +15,7 @@ use leasehand_proto::Wire;
 use prost::Message;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use tokio::net::UnixStream;
 
 use super::Attempt;
 use super::ssh::SshSession;
@@ -29,6 +30,7 @@ use crate::{clock, disk, spool};
 enum Service {
     None,
     Sync(SyncProxy),
+    Save(UnixStream),
     Ssh(Box<SshSession>),
 }
 
@@ -62,18 +64,8 @@ impl Attempt {
                 match service {
                     Service::None => job.await,
                     Service::Ssh(session) => Box::pin(self.run_ssh_session(*session, job)).await,
-                    Service::Sync(proxy) => {
-                        let serving = async {
-                            // If serving fails, the socket closes and the job fails with its own message. So the result
-                            // always comes from the job, and this branch never completes.
-                            let _ = Box::pin(self.serve_sync(proxy)).await;
-                            std::future::pending().await
-                        };
-                        tokio::select! {
-                            status = job => status,
-                            status = serving => status,
-                        }
-                    }
+                    Service::Sync(proxy) => while_serving(job, Box::pin(self.serve_sync(proxy))).await,
+                    Service::Save(socket) => while_serving(job, Box::pin(self.serve_save(socket))).await,
                 }
             }
             Err(error) => {
@@ -138,16 +130,22 @@ impl Attempt {
         match &mut start.task {
             None => {}
             Some(Task::Reboot) if start.argv.is_empty() => start.argv = reboot(self.context.reboot_command.as_deref()),
-            Some(Task::Reboot | Task::Save(_)) => {}
+            Some(Task::Reboot) => {}
             Some(Task::Script(script)) => {
                 let text = self.script(script).await.map_err(|cause| format!("cannot provide the script: {cause}"))?;
                 *script = Content::Inline(text);
             }
             Some(Task::Sync(sync)) => {
                 let tree = sync.sources.first().ok_or("the sync has no source")?.tree.clone();
-                let (ours, theirs) = SyncProxy::new(tree).map_err(|error| format!("cannot make a socket: {error}"))?;
-                stdin = Some(OwnedFd::from(theirs).into());
-                service = Service::Sync(ours);
+                let (ours, theirs) = job_socket()?;
+                stdin = Some(theirs);
+                service = Service::Sync(SyncProxy::new(ours, tree));
+                start.stdin = None;
+            }
+            Some(Task::Save(_)) => {
+                let (ours, theirs) = job_socket()?;
+                stdin = Some(theirs);
+                service = Service::Save(ours);
                 start.stdin = None;
             }
             Some(Task::Ssh(login)) => {
@@ -232,6 +230,27 @@ impl Attempt {
         *self.lock_listener() = Some(listener);
         Ok((assignment.spec, ours, supervisor))
     }
+}
+
+/// If serving fails, the socket closes and the job fails with its own message. So the result always comes from the job.
+async fn while_serving(job: impl Future<Output = AttemptStatus>, serving: impl Future) -> AttemptStatus {
+    let serving = async {
+        serving.await;
+        std::future::pending().await
+    };
+    tokio::select! {
+        status = job => status,
+        status = serving => status,
+    }
+}
+
+/// The agent's end of a socket, and the other end as a job's standard input.
+fn job_socket() -> Result<(UnixStream, File), String> {
+    let pair = std::os::unix::net::UnixStream::pair().and_then(|(ours, theirs)| {
+        ours.set_nonblocking(true)?;
+        Ok((UnixStream::from_std(ours)?, OwnedFd::from(theirs).into()))
+    });
+    pair.map_err(|error| format!("cannot make a socket: {error}"))
 }
 
 fn reboot(command: Option<&str>) -> Vec<String> {

@@ -6,6 +6,7 @@ mod orphans;
 mod output_state;
 mod read;
 mod recover;
+mod save_proxy;
 mod ssh;
 mod supervisor_socket;
 mod sync_proxy;

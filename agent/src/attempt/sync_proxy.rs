@@ -1,7 +1,6 @@
 //! Downloads what a sync job asks for, and passes it on without touching the disk.
 
 use std::io;
-use std::os::unix::net;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -10,13 +9,13 @@ use leasehand_model::Upload;
 use leasehand_proto::{Wire, v1};
 use leasehand_transport::{Backoff, explain};
 use prost::Message;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 use tonic::Status;
 
 use super::Attempt;
 use super::download::is_refusal;
-use crate::sync_protocol::{MAX_REQUEST_BYTES, Reply, Request, framed};
+use crate::sync_protocol::{MAX_REQUEST_BYTES, Reply, Request, framed, read_frame};
 
 /// How long a job may leave downloaded data unread. An unread stream fills the flow-control window of a connection that
 /// other jobs share, so after this it is dropped, and opened again once the job reads.
@@ -29,11 +28,8 @@ pub struct SyncProxy {
 }
 
 impl SyncProxy {
-    /// Also returns the job's end.
-    pub fn new(tree: Upload) -> io::Result<(SyncProxy, net::UnixStream)> {
-        let (ours, theirs) = net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        Ok((SyncProxy { socket: UnixStream::from_std(ours)?, tree }, theirs))
+    pub fn new(socket: UnixStream, tree: Upload) -> SyncProxy {
+        SyncProxy { socket, tree }
     }
 }
 
@@ -41,12 +37,7 @@ impl Attempt {
     /// Returns when the job closes its end. The job's own time-out, cancel and lease bound every wait.
     pub(super) async fn serve_sync(&self, mut proxy: SyncProxy) -> io::Result<()> {
         loop {
-            let length = proxy.socket.read_u32().await? as usize;
-            if length > MAX_REQUEST_BYTES {
-                return Err(io::ErrorKind::InvalidData.into());
-            }
-            let mut request = vec![0; length];
-            proxy.socket.read_exact(&mut request).await?;
+            let request = read_frame(&mut proxy.socket, MAX_REQUEST_BYTES).await?;
             self.serve_sync_request(&mut proxy, Request::decode(request.as_slice())?).await?;
         }
     }

@@ -18,6 +18,7 @@ use rustix::process::Pid;
 use super::account::Account;
 use super::environment::Variables;
 use super::outputs::OutputFile;
+use super::save::save;
 use super::script::ScriptFile;
 use super::transfer::{self, TransferError};
 use super::{environment, limits_conf, sys};
@@ -135,7 +136,7 @@ fn prepare(
     let variables = environment::of(start, &account, output.path());
     account.join_groups()?;
     // A transfer is the agent's own code, which a limit on threads, memory or file sizes would kill half way.
-    if !matches!(start.task, Some(Task::Sync(_) | Task::Fetch(_))) {
+    if !matches!(start.task, Some(Task::Sync(_) | Task::Fetch(_) | Task::Save(_))) {
         limits_conf::apply(&account);
     }
     // Without owning its pipes, a job could not open /dev/stdout.
@@ -173,12 +174,16 @@ unsafe fn become_job(
         (Some(Task::Fetch(fetch)), _) => unsafe {
             in_process(|| transfer::fetch(fetch, &account.home, output.path(), start.max_output))
         },
+        // SAFETY: and for a save.
+        (Some(Task::Save(files)), _) => unsafe {
+            in_process(|| save(files, &account.home, output.path(), start.max_output))
+        },
         (Some(Task::Script(Content::Inline(text))), Some(file)) => {
             [file.write(text).map_err(Failure::Script)?, start.argv.clone()].concat()
         }
         (Some(Task::Ssh(login)), _) => return log_in(login, account, variables),
         (None | Some(Task::Reboot), _) => start.argv.clone(),
-        (Some(Task::Script(_) | Task::Save(_) | Task::Refuse(_) | Task::Unknown), _) => {
+        (Some(Task::Script(_) | Task::Refuse(_) | Task::Unknown), _) => {
             return Err(io::Error::from(io::ErrorKind::Unsupported).into());
         }
     };

@@ -20,6 +20,7 @@ mod mask;
 mod outputs;
 mod pool;
 mod pump;
+mod save;
 mod script;
 mod sys;
 mod transfer;

@@ -31,6 +31,10 @@ pub enum TransferError {
     Output(io::Error),
     #[error("the host cannot catch signals: {0}")]
     Signals(#[from] nix::Error),
+    #[error("the controller refused the artifact: {0}")]
+    Refused(String),
+    #[error("the agent stopped or restarted before the artifact was saved; run the step again")]
+    AgentGone,
     #[error(transparent)]
     Tree(#[from] leasehand_tree::Error),
 }
@@ -115,7 +119,7 @@ fn id(what: &'static str, name: &str, find: impl Fn(&str) -> Option<u32>) -> Res
 }
 
 /// Reads `~` and `~USER` as a shell does.
-fn from_home(path: &str, home: &Path) -> Result<PathBuf, TransferError> {
+pub fn from_home(path: &str, home: &Path) -> Result<PathBuf, TransferError> {
     let Some(rest) = path.strip_prefix('~') else { return Ok(path.into()) };
     let (name, rest) = rest.split_once('/').unwrap_or((rest, ""));
     let home = match name {
@@ -212,6 +216,7 @@ pub fn change_directory(start: &Start) -> io::Result<()> {
     let links = match &start.task {
         Some(Task::Sync(sync)) => Links::on_host(sync.follow_unsafe_links),
         Some(Task::Fetch(fetch)) => Links::on_host(fetch.follow_unsafe_links),
+        Some(Task::Save(save)) => Links::on_host(save.follow_unsafe_links),
         _ => return std::env::set_current_dir(&start.cwd),
     };
     let dir = leasehand_tree::open_directory(start.cwd.as_ref(), links).map_err(io::Error::other)?;

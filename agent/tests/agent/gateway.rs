@@ -193,6 +193,14 @@ impl Agents for Service {
     type LinkStream = ReceiverStream<Result<GatewayMessage, Status>>;
     type ConverseStream = BoxStream<'static, Result<leasehand_proto::v1::SshRequest, Status>>;
     type DownloadStream = BoxStream<'static, Result<DownloadResponse, Status>>;
+    type SaveArtifactStream = BoxStream<'static, Result<leasehand_proto::v1::SaveArtifactResponse, Status>>;
+
+    async fn save_artifact(
+        &self,
+        _: Request<Streaming<leasehand_proto::v1::SaveArtifactRequest>>,
+    ) -> Reply<Self::SaveArtifactStream> {
+        Err(Status::unimplemented("this gateway keeps no artifacts"))
+    }
 
     async fn converse(&self, _: Request<Streaming<leasehand_proto::v1::SshOutput>>) -> Reply<Self::ConverseStream> {
         Err(Status::not_found("this gateway has no clients"))

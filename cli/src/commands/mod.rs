@@ -50,6 +50,7 @@ pub enum ClientCommand {
     Apply(apply::Args),
     Sync(Box<transfer::sync::Args>),
     Fetch(Box<transfer::fetch::Args>),
+    Artifacts(transfer::artifacts::Args),
     Ssh(ssh::Args),
     /// Run `ansible` over the mesh
     Ansible(ansible::Args),
@@ -102,6 +103,7 @@ impl ClientCommand {
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
             ClientCommand::Show(args) => show::run(cx, args).await,
             ClientCommand::Logs(args) => logs::run(cx, args).await,
+            ClientCommand::Artifacts(args) => transfer::artifacts::run(cx, args).await,
             ClientCommand::Output(args) => output::run(cx, args).await,
             ClientCommand::Why(args) => why::run(cx, args).await,
             ClientCommand::Cancel(args) => cancel::run(cx, args).await,

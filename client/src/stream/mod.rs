@@ -1,5 +1,6 @@
 //! Streams that outlive their connections: each knows how far it has come, and asks for the rest.
 
+mod artifact;
 mod events;
 mod follow;
 mod output;
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
+pub(crate) use self::artifact::ArtifactReader;
 pub use self::events::EventReader;
 pub use self::follow::{Follower, Update};
 pub use self::output::OutputReader;

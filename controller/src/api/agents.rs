@@ -24,14 +24,13 @@ use crate::{reading, uploads};
 const ATTACH_WITHIN: Duration = Duration::from_secs(10);
 /// How long an agent waits for a controller that has only just started.
 const REGISTERED_WITHIN: Duration = Duration::from_millis(500);
-/// Bounds what each download holds in an agent's memory.
-const DOWNLOAD_PIECE_BYTES: usize = 256 << 10;
 
 #[tonic::async_trait]
 impl Agents for Api {
     type LinkStream = Streamed<v1::GatewayMessage>;
     type ConverseStream = Streamed<v1::SshRequest>;
     type DownloadStream = Streamed<v1::DownloadResponse>;
+    type SaveArtifactStream = Streamed<v1::SaveArtifactResponse>;
 
     async fn link(&self, request: Request<Streaming<v1::AgentMessage>>) -> Answer<Self::LinkStream> {
         let (caller, node) = (Caller::of(&request)?, self.0.clone());
@@ -100,10 +99,18 @@ impl Agents for Api {
         let (record, _) = self.0.outline(attempt.run).await?;
         let step = record.workflow.all_steps().nth(attempt.job.step as usize);
         let step = step.map(|step| step.for_item(attempt.job.item as usize));
-        let is_tree = |step: &Step| matches!(&step.action, Action::Sync(sync) if sync.sources[0].tree == upload);
-        let uses =
-            |step: Step| step.uploads().any(|needed| *needed == upload) && (entries.is_empty() || is_tree(&step));
-        if !step.is_some_and(uses) {
+        let is_used = match step {
+            Some(Step { action: Action::Sync(sync), .. }) if !sync.artifact.is_empty() => {
+                self.is_artifact(&record, &sync.artifact, &upload).await?
+            }
+            Some(step) => {
+                let is_tree =
+                    matches!(&step.action, Action::Sync(sync) if sync.sources.iter().any(|it| it.tree == upload));
+                step.uploads().any(|needed| *needed == upload) && (entries.is_empty() || is_tree)
+            }
+            None => false,
+        };
+        if !is_used {
             return Err(Status::permission_denied(format!("attempt {attempt} does not use that upload")));
         }
         let blobs = self.0.blobs.clone();
@@ -113,17 +120,19 @@ impl Agents for Api {
             let manifest = self.0.manifests.get(&blobs, &upload).await?;
             uploads::read_entries(blobs, &manifest, &entries, offset)?.boxed()
         };
-        let pieces = parts.map_ok(|part| {
-            let starts = (0..part.len()).step_by(DOWNLOAD_PIECE_BYTES);
-            let piece = move |start| part.slice(start..part.len().min(start + DOWNLOAD_PIECE_BYTES));
-            futures::stream::iter(starts.map(piece).map(|data| Ok(v1::DownloadResponse { data })))
-        });
-        Ok(Response::new(pieces.try_flatten().boxed()))
+        Ok(Response::new(uploads::in_pieces(parts).map_ok(|data| v1::DownloadResponse { data }).boxed()))
+    }
+
+    async fn save_artifact(
+        &self,
+        request: Request<Streaming<v1::SaveArtifactRequest>>,
+    ) -> Answer<Self::SaveArtifactStream> {
+        self.take_artifact(Caller::of(&request)?.host()?, request.into_inner()).await
     }
 }
 
 impl Api {
-    async fn check_owner(&self, host: &HostName, attempt: AttemptId) -> Result<Attempt, Status> {
+    pub(super) async fn check_owner(&self, host: &HostName, attempt: AttemptId) -> Result<Attempt, Status> {
         let found = self.0.attempt(attempt).await?;
         if found.host != *host {
             return Err(Status::permission_denied(format!("attempt {attempt} was not given to host {host}")));

@@ -1,6 +1,7 @@
 //! The gRPC services. Every call passes [`auth`] first, and handlers trust what it found.
 
 mod agents;
+mod artifacts;
 mod audit;
 mod auth;
 mod budgets;
@@ -22,6 +23,7 @@ mod rerun;
 mod response_sink;
 mod rules;
 mod runs;
+mod saving;
 mod schedules;
 mod scope;
 mod secrets;
@@ -49,6 +51,7 @@ use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
 use leasehand_transport::Keepalive;
 pub use rendezvous::SshRendezvous;
 pub use response_sink::ResponseSink;
+pub use saving::Saves;
 pub use stalls::StallLimits;
 pub use status::refused;
 use tokio::sync::mpsc;
@@ -108,6 +111,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .layer(auth_layer)
         .add_service(runs_server::RunsServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(events_server::EventsServer::new(api.clone()))
+        .add_service(artifacts_server::ArtifactsServer::new(api.clone()))
         .add_service(ssh_server::SshServer::new(api.clone()))
         .add_service(fleet_server::FleetServer::new(api.clone()))
         .add_service(tokens_server::TokensServer::new(api.clone()))

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use leasehand_model::link::LeaderMessage;
+use leasehand_model::request::RecordArtifact;
 use leasehand_model::{ControllerId, HostName};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, peers_server::Peers};
@@ -65,6 +66,11 @@ impl Peers for Api {
 
     async fn audit(&self, request: Request<v1::AuditRequest>) -> Answer<v1::Nothing> {
         self.audit_here(request.into_inner()).await.map(|()| Response::new(v1::Nothing {}))
+    }
+
+    async fn record_artifact(&self, request: Request<v1::Artifact>) -> Answer<v1::Nothing> {
+        self.serve(RecordArtifact(Wire::from_wire(request.into_inner())?)).await?;
+        Ok(Response::new(v1::Nothing {}))
     }
 
     async fn submit_ssh(&self, request: Request<v1::SubmitSshRequest>) -> Answer<v1::SubmitResponse> {

@@ -10,7 +10,6 @@ use super::auth::Caller;
 use super::listing::after_all_runs;
 use super::submission::request_hash;
 use super::{Answer, Api, refused};
-use crate::uploads;
 
 /// Each earlier rollback of a run is read whole, to learn which hosts it reached.
 const MAX_EARLIER_ROLLBACKS: usize = 100;
@@ -52,7 +51,7 @@ impl Api {
         };
         // The same files go to the same places, so the caller need not have them.
         self.check_uploads(&submission.workflow, None).await?;
-        self.check_artifacts(&execution).await?;
+        self.check_artifacts(&submission).await?;
         let submission = Submission { user: caller.name.clone(), request, ..submission };
         let answer = self.accept(self.with_parent(submission, parent, caller).await?).await?;
         Ok(answer.map(|answer| v1::SubmitResponse { warnings, ..answer }))
@@ -86,25 +85,5 @@ impl Api {
             aftermath.rollbacks.push(self.0.execution(rollback.id).await?);
         }
         Ok(aftermath)
-    }
-
-    /// Touches the artifacts that the new run takes over, so that retention does not delete them with the old one.
-    async fn check_artifacts(&self, execution: &Execution) -> Result<(), Status> {
-        let (blobs, artifacts) = (&self.0.blobs, Vec::from_iter(execution.artifacts()));
-        for artifact in artifacts {
-            let tree = || [artifact.tree.clone()].into_iter().collect();
-            let mut missing = uploads::touch_all(blobs, tree()).await?;
-            if missing.is_empty() {
-                missing = uploads::touch_all(blobs, self.0.manifests.contents(blobs, tree()).await?).await?;
-            }
-            if !missing.is_empty() {
-                return Err(Status::not_found(format!(
-                    "the artifact {} of run {} is no longer stored; submit the workflow again",
-                    artifact.name,
-                    execution.record().id
-                )));
-            }
-        }
-        Ok(())
     }
 }

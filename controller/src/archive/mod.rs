@@ -3,6 +3,7 @@
 //! They are kept in segments, which never change and whose names say which numbers they hold. A segment is written
 //! before its contents leave the store, so segments may overlap each other and the store, and readers drop repeats.
 
+mod artifacts;
 mod audit;
 mod cache;
 mod catalog;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use leasehand_model::records::Record;
-use leasehand_model::{Event, Run, RunId, Timestamp};
+use leasehand_model::{Event, Run, RunId, Timestamp, Upload};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
 
@@ -32,6 +32,7 @@ pub struct RunWriter<'a> {
     ids: Vec<RunId>,
     newest: Timestamp,
     runs: Vec<v1::ArchivedRun>,
+    artifact_trees: BTreeSet<Upload>,
 }
 
 impl Archive {
@@ -47,6 +48,7 @@ impl Archive {
             ids: Vec::new(),
             newest: Timestamp::default(),
             runs: Vec::new(),
+            artifact_trees: BTreeSet::new(),
         }
     }
 
@@ -75,6 +77,7 @@ impl RunWriter<'_> {
             let listed = hosts.iter().filter(|_| hosts.len() <= MAX_LISTED_HOSTS);
             self.hosts = listed.map(ToString::to_string).collect();
         }
+        self.artifact_trees.extend(record.artifacts().iter().map(|artifact| artifact.tree.clone()));
         self.pending.extend(Wire::<v1::Record>::to_wire(record).encode_length_delimited_to_vec());
         while self.pending.len() >= PART_BYTES {
             self.write_part().await?;
@@ -100,6 +103,7 @@ impl RunWriter<'_> {
         if !self.pending.is_empty() {
             self.write_part().await?;
         }
+        self.archive.write_artifact_trees(self.id, self.artifact_trees).await?;
         let contents = v1::RunSegment { format: FORMAT, part_bytes: PART_BYTES as u64, runs: self.runs };
         Ok(self.archive.blobs.put(&self.archive.runs.catalog.name(&segment), contents.encode_to_vec().into()).await?)
     }

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use leasehand_model::records::Record;
 use leasehand_model::request::{ForgetLateResults, SaveRuleCursors};
-use leasehand_model::{AttemptId, RunId, Timestamp};
+use leasehand_model::{AttemptId, RunId, Timestamp, Upload};
 
-use super::{Result, Task, Upkeep, UpkeepError, wall_before};
+use super::{Result, Task, Upkeep, UpkeepError, copy, wall_before};
 use crate::layout::{OUTPUT, UPLOADS};
 use crate::store::{Pages, Span};
 use crate::{layout, uploads};
@@ -91,7 +91,8 @@ async fn unknown_runs(upkeep: &Upkeep, mut runs: Vec<RunId>) -> Result<BTreeSet<
     Ok(runs)
 }
 
-/// An upload is as old as its newest blob, which is `done` unless it was abandoned.
+/// An upload is as old as its newest blob, which is `done` unless it was abandoned. An artifact's uploads
+/// stay for as long as a run has that artifact, however old they are.
 async fn sweep_uploads(upkeep: &Upkeep) -> Result<()> {
     let age = upkeep.retain.max(MIN_AGE);
     let blobs = upkeep.blobs.list(UPLOADS).await?;
@@ -102,8 +103,11 @@ async fn sweep_uploads(upkeep: &Upkeep) -> Result<()> {
     if stale.is_empty() {
         return Ok(());
     }
-    let (in_use, trees) = upkeep.leader.read(|view| (view.uploads_in_use(), view.trees_in_use())).await?;
-    for upload in in_use {
+    let named = upkeep.leader.read(|view| (view.uploads_in_use(), view.trees_in_use(), view.finished_runs()));
+    let (in_use, trees, finished) = named.await?;
+    let mut trees = BTreeSet::from_iter(trees);
+    trees.extend(artifact_trees(upkeep, &finished).await?);
+    for upload in in_use.iter().chain(&trees) {
         stale.remove(&upload.sha256);
     }
     for tree in trees {
@@ -125,4 +129,20 @@ async fn sweep_uploads(upkeep: &Upkeep) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// The manifests of the artifacts of these finished runs, and of all that are archived. A run moves from the store to
+/// the archive, so they are read in that order.
+async fn artifact_trees(upkeep: &Upkeep, finished: &[RunId]) -> Result<BTreeSet<Upload>> {
+    let mut trees = BTreeSet::new();
+    for span in copy::spans(finished) {
+        let mut pages = Pages::new(&*upkeep.store, span);
+        while let Some(items) = pages.next().await? {
+            for item in &items {
+                trees.extend(layout::record(item)?.artifacts().iter().map(|artifact| artifact.tree.clone()));
+            }
+        }
+    }
+    trees.extend(upkeep.archive.artifact_trees().await?);
+    Ok(trees)
 }

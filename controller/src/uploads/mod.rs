@@ -1,8 +1,9 @@
-//! Stores and reads the bytes that users upload, named by their content.
+//! Stores and reads the bytes that users upload and that hosts save, named by their content.
 //!
 //! The parts of an upload go under `uploads/SHA256/TRY/`. Only once they are verified does `uploads/SHA256/done` name
 //! that try, so wrong bytes can never stand in for right ones.
 
+mod artifact;
 mod proof;
 mod trees;
 
@@ -18,6 +19,7 @@ use leasehand_model::limits::MAX_UPLOAD_BYTES;
 use leasehand_model::syntax::format_size;
 use tonic::Status;
 
+pub use self::artifact::ArtifactUpload;
 pub use self::proof::{store_for, touch_all_for};
 pub use self::trees::{Manifests, manifest, read_entries};
 use crate::blobs::Blobs;
@@ -26,6 +28,8 @@ use crate::layout::UPLOADS;
 
 /// Every part but the last is exactly this long.
 const PART_BYTES: usize = 2 << 20;
+/// Bounds what each download holds in its receiver's memory.
+const PIECE_BYTES: usize = 256 << 10;
 /// Uploads that one request looks up at once.
 const AT_ONCE: usize = 16;
 /// An upload this new is not written to again when it is used. Retention keeps any for an hour at least.
@@ -104,6 +108,15 @@ pub async fn read(
             piece.filter(|piece| piece.len() as u64 == within.end - within.start).ok_or_else(missing)
         }
     }))
+}
+
+/// Cuts what was read into pieces that are each fit for a message.
+pub fn in_pieces(parts: impl Stream<Item = Result<Bytes, Status>>) -> impl Stream<Item = Result<Bytes, Status>> {
+    let pieces = parts.map_ok(|part| {
+        let starts = (0..part.len()).step_by(PIECE_BYTES);
+        stream::iter(starts.map(move |start| Ok(part.slice(start..part.len().min(start + PIECE_BYTES)))))
+    });
+    pieces.try_flatten()
 }
 
 async fn store_parts(

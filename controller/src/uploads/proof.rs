@@ -30,12 +30,18 @@ pub async fn store_for(
     if !rights.is_limited() {
         return store(blobs, disks, upload, bytes).await;
     }
-    if touch(blobs, upload).await? {
-        verify(upload, bytes).await?;
-    } else {
-        store_new(blobs, disks, upload, bytes).await?;
-    }
+    store_whole(blobs, disks, upload, bytes).await?;
     Ok(blobs.put(&proof(upload, rights), upload.size.to_string().into()).await?)
+}
+
+/// Stores an upload. If it is there already, the bytes are verified all the same, as proof that the sender has them.
+pub(super) async fn store_whole(
+    blobs: &Blobs,
+    disks: &Disks,
+    upload: &Upload,
+    bytes: impl Stream<Item = Result<Bytes, Status>>,
+) -> Result<(), Status> {
+    if touch(blobs, upload).await? { verify(upload, bytes).await } else { store_new(blobs, disks, upload, bytes).await }
 }
 
 /// Like [`touch_all`], but to a limited user the uploads of others are missing too.

@@ -92,6 +92,6 @@ async fn read_group(
     }))
 }
 
-fn invalid(error: leasehand_tree::Error) -> Status {
+pub(super) fn invalid(error: leasehand_tree::Error) -> Status {
     Status::invalid_argument(error.to_string())
 }

@@ -196,6 +196,13 @@ impl<'a> View<'a> {
         self.scheduler.expects_more_of(run)
     }
 
+    /// The runs that have ended and are still in the store, in order.
+    pub fn finished_runs(self) -> Vec<RunId> {
+        let mut ids: Vec<_> = self.runs.finished_before(RunId::new(u64::MAX, u32::MAX)).map(|run| run.id).collect();
+        ids.reverse();
+        ids
+    }
+
     /// The uploads that live runs and stored workflows may still read.
     pub fn uploads_in_use(self) -> BTreeSet<Upload> {
         self.workflows()

@@ -1,5 +1,6 @@
 //! What the leader commits, and what a new leader starts from.
 
+mod artifacts;
 mod kept;
 mod stages;
 

@@ -3,6 +3,7 @@
 //! Each request is a plain value with a reply of its own type. Questions are not here: those go to a
 //! [`View`](crate::leader::View), which cannot write.
 
+mod artifacts;
 mod emission;
 
 use std::collections::BTreeMap;

@@ -261,7 +261,8 @@ impl Workflow {
 impl Step {
     #[doc(hidden)]
     pub fn output_limit(&self) -> u64 {
-        let default = if matches!(self.action, Action::Fetch(_)) { DEFAULT_MAX_FETCH } else { DEFAULT_MAX_OUTPUT };
+        let takes_files = matches!(self.action, Action::Fetch(_) | Action::Save(_));
+        let default = if takes_files { DEFAULT_MAX_FETCH } else { DEFAULT_MAX_OUTPUT };
         self.max_output.unwrap_or(default)
     }
 

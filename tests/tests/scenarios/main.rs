@@ -7,6 +7,7 @@ mod ansible;
 mod api;
 mod applying;
 mod archive;
+mod artifacts;
 mod backup;
 mod benchmarks;
 mod certificates;

@@ -11,8 +11,8 @@ use crate::permissions::is_trusted;
 use crate::staged::StagedFile;
 
 /// The ordinary user who owns `host_dir`, if this process is root's and nothing shows that the user is meant to read it.
-pub fn untrusted_owner(dest: &Dir, host_dir: &Rc<Dir>) -> Result<Option<u32>> {
-    let (parent, owner) = (Metadata::of(dest, &dest.path)?, Metadata::of(host_dir, &host_dir.path)?.uid);
+pub fn untrusted_owner(parent: Metadata, host_dir: &Rc<Dir>) -> Result<Option<u32>> {
+    let owner = Metadata::of(host_dir, &host_dir.path)?.uid;
     if !rustix::process::geteuid().is_root() || is_trusted(owner) {
         return Ok(None);
     }

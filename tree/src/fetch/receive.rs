@@ -14,8 +14,8 @@ use prost::Message;
 use rustix::fs::{self, AtFlags, Timespec};
 
 use super::host_dir::untrusted_owner;
-use super::{MAGIC, MAX_HOLE_BYTES, VERSION};
-use crate::dir::{Dir, only_modified};
+use super::{KEPT_MODE, MAGIC, MAX_HOLE_BYTES, VERSION};
+use crate::dir::{Dir, Metadata, only_modified};
 use crate::permissions::try_set_mode;
 use crate::resolve::Resolved;
 use crate::staged::{Batch, StagedFile};
@@ -23,9 +23,7 @@ use crate::validate::{TreeValidator, name};
 use crate::{Error, Links, Owner, PIECE_BYTES, Result, shown};
 
 const MAX_FRAME_BYTES: usize = PIECE_BYTES + 16;
-/// No set-id or sticky bit, and no writing by others.
-const KEPT_MODE: u32 = 0o755;
-/// What is kept instead where the host's directory belongs to a user who is not to read the files.
+/// What is kept of a mode where the host's directory belongs to a user who is not to read the files.
 const PRIVATE_MODE: u32 = 0o700;
 /// The directories that may wait for their times. Each holds a descriptor.
 const MAX_FINISHED_DIRS: usize = 64;
@@ -41,8 +39,9 @@ pub struct Received {
 /// A directory, and the time that it had on the host.
 type TimedDir = (Rc<Dir>, Option<Timespec>);
 
-struct Receiver<R> {
-    stream: R,
+struct Receiver<F> {
+    /// Gives the next frame.
+    frames: F,
     /// The host's directory, and those below it down to the latest entry.
     dirs: Vec<TimedDir>,
     /// Directories that get no more entries. Their times are set after the batch, which would change them again.
@@ -65,8 +64,13 @@ pub fn receive(mut stream: impl Read, dest: &Path, host: &HostName) -> Result<Re
     }
     let dest = Resolved::new(dest, Links::on_client(false), "open")?.create_dir(0o755)?;
     let host_dir = dest.create(OsStr::new(host.as_str()), 0o700)?;
+    write_frames(|| read_frame(&mut stream), Metadata::of(&dest, &dest.path)?, host_dir)
+}
+
+/// Writes what the frames describe into `host_dir`, which is in the directory that `parent` describes.
+pub fn write_frames(frames: impl FnMut() -> Result<Body>, parent: Metadata, host_dir: Rc<Dir>) -> Result<Received> {
     let (mut kept_mode, mut received) = (KEPT_MODE, Received::default());
-    if let Some(user) = untrusted_owner(&dest, &host_dir)? {
+    if let Some(user) = untrusted_owner(parent, &host_dir)? {
         kept_mode = PRIVATE_MODE;
         received.warning = Some(format!(
             "{} belongs to user {user}, who could have made it first, so only root can read what was fetched; \
@@ -75,14 +79,14 @@ pub fn receive(mut stream: impl Read, dest: &Path, host: &HostName) -> Result<Re
         ));
     }
     let (dirs, batch) = (vec![(host_dir, None)], Batch::default());
-    Receiver { stream, dirs, finished: Vec::new(), batch, kept_mode, hole_bytes: 0, received }.run()
+    Receiver { frames, dirs, finished: Vec::new(), batch, kept_mode, hole_bytes: 0, received }.run()
 }
 
-impl<R: Read> Receiver<R> {
+impl<F: FnMut() -> Result<Body>> Receiver<F> {
     fn run(mut self) -> Result<Received> {
         let mut validator = TreeValidator::default();
         loop {
-            match self.frame()? {
+            match (self.frames)()? {
                 Body::Entry(entry) => match validator.check(&entry)? {
                     0 => {}
                     depth => self.entry(&entry, depth)?,
@@ -129,7 +133,7 @@ impl<R: Read> Receiver<R> {
     fn file(&mut self, dir: &Rc<Dir>, name: &OsStr, mode: u32, modified: Option<Timespec>) -> Result<()> {
         let mut staged = StagedFile::new(dir, name, mode)?;
         let sha256 = loop {
-            match self.frame()? {
+            match (self.frames)()? {
                 Body::Data(data) => {
                     staged.write(&data)?;
                     self.received.bytes += data.len() as u64;
@@ -164,18 +168,18 @@ impl<R: Read> Receiver<R> {
         }
         Ok(())
     }
+}
 
-    fn frame(&mut self) -> Result<Body> {
-        let mut length = [0; 4];
-        read(&mut self.stream, &mut length)?;
-        let length = u32::from_be_bytes(length) as usize;
-        if length > MAX_FRAME_BYTES {
-            return Err(Error::Malformed(format!("a frame has {length} bytes, and the limit is {MAX_FRAME_BYTES}")));
-        }
-        let mut frame = vec![0; length];
-        read(&mut self.stream, &mut frame)?;
-        FetchFrame::decode(Bytes::from(frame)).ok().and_then(|frame| frame.body).ok_or_else(out_of_place)
+fn read_frame(stream: &mut impl Read) -> Result<Body> {
+    let mut length = [0; 4];
+    read(stream, &mut length)?;
+    let length = u32::from_be_bytes(length) as usize;
+    if length > MAX_FRAME_BYTES {
+        return Err(Error::Malformed(format!("a frame has {length} bytes, and the limit is {MAX_FRAME_BYTES}")));
     }
+    let mut frame = vec![0; length];
+    read(stream, &mut frame)?;
+    FetchFrame::decode(Bytes::from(frame)).ok().and_then(|frame| frame.body).ok_or_else(out_of_place)
 }
 
 /// An agent of the first release sends no times.

@@ -16,11 +16,11 @@ use aws_lc_rs::digest::{SHA256, digest};
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::{self, AtFlags, FileType};
 
-use super::Placement;
 use super::adjust::ModeSupport;
 use super::hash::HashQueue;
 use super::text_diff::TextDiffer;
 use super::write::Written;
+use super::{Placement, place_of_lone_file};
 use crate::dir::{Dir, Metadata};
 use crate::permissions::{self, initial_mode};
 use crate::resolve::Resolved;
@@ -125,12 +125,8 @@ pub(super) fn apply_with_root(
 impl<'a> Applier<'a> {
     fn lone_file(&mut self) -> Result<()> {
         let Placement { dest, links, dry_run, .. } = *self.placement;
-        // This follows any link, but only chooses between two paths, and the one that is chosen is then checked.
-        let into = dest.is_dir() || [&b"/"[..], b"/."].iter().any(|end| dest.as_os_str().as_bytes().ends_with(end));
-        let (parent, name) = match (dest.parent(), dest.file_name()) {
-            (Some(parent), Some(name)) if !into => (parent, name),
-            _ => (dest, name(&self.manifest.entries[0])),
-        };
+        let manifest = self.manifest;
+        let (parent, name) = place_of_lone_file(dest, name(&manifest.entries[0]));
         let resolved = Resolved::new(parent, links, "open")?;
         if dry_run {
             let dir = resolved.found().map(|_| resolved.dir()).transpose()?;

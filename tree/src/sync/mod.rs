@@ -18,5 +18,6 @@ mod write;
 
 pub use apply::{Change, Supply, apply};
 pub use placement::Placement;
+pub(crate) use placement::place_of_lone_file;
 pub use redact::digest_secrets;
 pub use scan::{Blob, Scan, scan};

@@ -1,15 +1,17 @@
 //! Where a source goes, and which mode each of its entries is to have there.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
 use crate::dir::Metadata;
+use crate::permissions::SET_ID;
 use crate::{Links, Owner};
 
-const SET_ID: u32 = 0o6000;
 pub(super) const STICKY: u32 = 0o1000;
 
 /// Where a source goes, and how.
@@ -53,5 +55,15 @@ impl Placement<'_> {
         } else {
             old.mode
         }
+    }
+}
+
+/// The directory and name for a lone file called `own_name`. It becomes `dest`, or goes into it if that is a directory.
+pub fn place_of_lone_file<'a>(dest: &'a Path, own_name: &'a OsStr) -> (&'a Path, &'a OsStr) {
+    // This follows any link, but only chooses between two paths, and the one that is chosen is then checked.
+    let into = dest.is_dir() || [&b"/"[..], b"/."].iter().any(|end| dest.as_os_str().as_bytes().ends_with(end));
+    match (dest.parent(), dest.file_name()) {
+        (Some(parent), Some(name)) if !into => (parent, name),
+        _ => (dest, own_name),
     }
 }

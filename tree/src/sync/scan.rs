@@ -1,7 +1,4 @@
 //! Reads a source once, to make its manifest and to cut its content into blobs.
-//!
-//! A large file becomes blobs of its own, so that an upload resumes at the one that broke. Small files are packed, and
-//! a pack ends where a file's digest says, so that changing, adding or removing one file leaves the other packs alone.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
@@ -21,18 +18,13 @@ use prost::Message;
 
 use super::hash::{FileRef, HashQueue, HashedFile};
 use super::parallel::parallel_map;
-use crate::checksum::{BLOCK_BYTES, Checksum};
+use crate::blobs::{BLOB_BYTES, SMALL_BYTES, ends_pack};
+use crate::checksum::Checksum;
 use crate::dir::{Dir, Metadata};
-use crate::manifest::{MAX_BLOBS, VERSION};
+use crate::manifest::{MAX_BLOBS, VERSION, past_limits};
 use crate::walk::{Visitor, entry, read_piece, walk};
 use crate::{Error, Excludes, Links, MAX_MANIFEST_BYTES, PIECE_BYTES, Result};
 
-const BLOB_BYTES: usize = BLOCK_BYTES;
-/// A file of this size is not packed.
-const SMALL_BYTES: usize = 256 << 10;
-/// A pack's usual weight: its bytes, and `FILE_WEIGHT` for each file.
-const PACK_WEIGHT: u32 = 1 << 20;
-const FILE_WEIGHT: u32 = 1 << 10;
 /// The text rides in the run's record, and in each job's order.
 const MAX_TEMPLATE_BYTES: usize = 512 << 10;
 
@@ -83,8 +75,7 @@ pub fn scan(path: &Path, links: Links, excludes: &[String], as_templates: bool) 
     let manifest = v1::Manifest { version: VERSION, entries, blobs, excludes: excludes.into() };
     scan.manifest = manifest.encode_to_vec().into();
     if scan.manifest.len() as u64 > MAX_MANIFEST_BYTES || scan.blobs.len() > MAX_BLOBS {
-        let limits = format!("{} of names or {MAX_BLOBS} blobs", format_size(MAX_MANIFEST_BYTES));
-        return Err(Error::refused(path, format!("is past the limit of {limits}; sync it in parts")));
+        return Err(Error::refused(path, format!("{}; sync it in parts", past_limits())));
     }
     Ok(scan)
 }
@@ -224,8 +215,7 @@ impl Scanner {
         digest.update(bytes);
         pack.parts.push((path, 0, length));
         pack.upload.size += length as u64;
-        let lot = u32::from_be_bytes([0, sha256[0], sha256[1], sha256[2]]) % PACK_WEIGHT;
-        if lot < length as u32 + FILE_WEIGHT || pack.upload.size as usize + SMALL_BYTES > BLOB_BYTES {
+        if ends_pack(pack.upload.size as usize, length, sha256) {
             self.close_pack();
         }
         place

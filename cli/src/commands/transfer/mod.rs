@@ -1,5 +1,6 @@
-//! `sync` and `fetch`, and the options that they share.
+//! `sync`, `fetch` and `artifacts`, and the options that the first two share.
 
+pub mod artifacts;
 mod bar;
 pub mod fetch;
 pub mod sync;

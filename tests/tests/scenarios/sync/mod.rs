@@ -1,9 +1,9 @@
 //! What `sync` leaves on hosts, and what it says.
 
-mod breaks;
+pub mod breaks;
 mod metadata;
 mod scale;
-mod storage;
+pub mod storage;
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
