@@ -1,12 +1,14 @@
 //! Lists the runs that a filter picks, from the leader and the archive together.
 
-use leasehand_model::{Run, RunFilter, RunId};
+use std::time::Duration;
+
+use leasehand_model::{Run, RunFilter, RunId, Timestamp};
 use leasehand_proto::{Wire, v1};
 use tonic::Status;
 
 use super::auth::Caller;
 use super::read_authoriser::ReadAuthoriser;
-use super::response_sink::Streamed;
+use super::response_sink::{ResponseSink, Streamed};
 use super::{Answer, Api, SLICE};
 
 const DEFAULT_LIMIT: u32 = 50;
@@ -15,6 +17,8 @@ const MAX_LIMIT: u32 = 1_000_000;
 const MAX_PASSED_OVER: usize = 20_000;
 /// Matching takes up to the product of the pattern's length and the name's.
 const MAX_NAME_PATTERN_BYTES: usize = 256;
+/// This is below the shortest time for which the SDK waits for a page.
+const HEARTBEAT: Duration = Duration::from_secs(1);
 
 /// An id above that of every run.
 pub(super) fn after_all_runs() -> RunId {
@@ -30,32 +34,50 @@ impl Api {
         if limit > MAX_LIMIT {
             return Err(Status::invalid_argument(format!("a listing may have {MAX_LIMIT} runs")));
         }
-        let (filter, mut left) = (checked_filter(filter)?, if limit == 0 { DEFAULT_LIMIT } else { limit } as usize);
-        let passes_over = caller.rights.is_limited() || filter.host.is_some() || !filter.name.is_empty();
-        let (api, mut authoriser) = (self.clone(), self.authoriser(caller));
+        let (filter, limit) = (checked_filter(filter)?, if limit == 0 { DEFAULT_LIMIT } else { limit } as usize);
+        let (api, caller) = (self.clone(), caller.clone());
         self.stream(|sink| async move {
-            let (mut before, mut passed_over, mut cut_short_at) = (after_all_runs(), 0, None);
-            while left > 0 && cut_short_at.is_none() {
-                let wanted = if passes_over { SLICE } else { left.min(SLICE) };
-                let (page, mut runs) = (api.page_of_runs(&filter, before, wanted).await?, Vec::new());
-                let (ended, reached) = (page.len() < wanted, page.last().map(|run| run.submitted_at));
-                for run in page {
-                    before = run.id;
-                    if runs.len() == left {
-                        break;
-                    } else if api.is_listed(&run, &filter, &mut authoriser).await? {
-                        runs.push(run);
-                    } else {
-                        passed_over += 1;
-                    }
-                }
-                left = if ended { 0 } else { left - runs.len() };
-                cut_short_at = reached.filter(|_| left > 0 && passed_over >= MAX_PASSED_OVER);
-                sink.send_pages(runs.to_wire(), |runs| v1::ListRunsResponse { runs, end: None }).await?;
-            }
+            let cut_short_at = tokio::select! {
+                sent = api.send_runs(&filter, limit, &caller, &sink) => sent?,
+                gone = send_heartbeats(&sink) => return Err(gone),
+            };
             let end = Some(v1::ListingEnd { cut_short_at_ms: cut_short_at.to_wire() });
             sink.send(v1::ListRunsResponse { runs: Vec::new(), end }).await
         })
+    }
+
+    /// Sends up to `left` runs. If the search is cut short, it returns how far back it came.
+    async fn send_runs(
+        &self,
+        filter: &RunFilter,
+        mut left: usize,
+        caller: &Caller,
+        sink: &ResponseSink<v1::ListRunsResponse>,
+    ) -> Result<Option<Timestamp>, Status> {
+        let passes_over = caller.rights.is_limited() || filter.host.is_some() || !filter.name.is_empty();
+        let (mut authoriser, mut before, mut passed_over) = (self.authoriser(caller), after_all_runs(), 0);
+        loop {
+            let wanted = if passes_over { SLICE } else { left.min(SLICE) };
+            let (page, mut runs) = (self.page_of_runs(filter, before, wanted).await?, Vec::new());
+            let (ended, reached) = (page.len() < wanted, page.last().map(|run| run.submitted_at));
+            for run in page {
+                before = run.id;
+                if runs.len() == left {
+                    break;
+                } else if self.is_listed(&run, filter, &mut authoriser).await? {
+                    runs.push(run);
+                } else {
+                    passed_over += 1;
+                }
+            }
+            left -= runs.len();
+            sink.send_pages(runs.to_wire(), |runs| v1::ListRunsResponse { runs, end: None }).await?;
+            if ended || left == 0 {
+                return Ok(None);
+            } else if passed_over >= MAX_PASSED_OVER {
+                return Ok(reached);
+            }
+        }
     }
 
     /// The newest runs below `before` that may match. Their names and hosts are left for the caller to check.
@@ -93,6 +115,17 @@ impl Api {
             return Ok(false);
         }
         authoriser.may_read_run(run.id).await
+    }
+}
+
+/// A search may find nothing for a long time, and a client that hears nothing gives it up and starts it again. So it is
+/// sent empty pages, until it has gone.
+async fn send_heartbeats(sink: &ResponseSink<v1::ListRunsResponse>) -> Status {
+    loop {
+        tokio::time::sleep(HEARTBEAT).await;
+        if let Err(gone) = sink.send(v1::ListRunsResponse::default()).await {
+            return gone;
+        }
     }
 }
 
