@@ -53,7 +53,12 @@ impl Stages {
                 self.stages[*index].update(stage, event.kind);
             }
         }
-        news(event.kind, run.stages.first()?)
+        // A run that rolls back another passes over most stages, and the rollback's own lines say the rest.
+        let stage = run.stages.first()?;
+        let is_news = run.rolls_back.is_none()
+            || event.kind == EventKind::RollbackFinished
+            || matches!(stage.state, StageState::Failed | StageState::Cancelled);
+        news(event.kind, stage).filter(|_| is_news)
     }
 
     /// At most `height` lines. If the stages do not fit, those that matter most now are kept, and the last line counts

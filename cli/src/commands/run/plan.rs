@@ -11,7 +11,7 @@ use crate::{json, words};
 const HOSTS_IN_QUESTION: usize = 10;
 
 pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: Option<u32>) -> Result<(), Failure> {
-    let notes = Vec::from_iter(workflow.all_steps().map(notes));
+    let notes = Vec::from_iter(workflow.all_steps().map(|step| (notes(step), !step.when.is_empty())));
     let (deletes, budget) = (Vec::from_iter(workflow.all_steps().map(deletes)), workflow.budget.clone());
     let (console, plan) = (&cx.console, client.plan(workflow).await?);
     let hosts = words::count(plan.hosts.len(), "host");
@@ -27,9 +27,9 @@ pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: 
         return Ok(());
     }
     let print_steps = |stage: &str, indent: &str| {
-        for (step, notes) in plan.steps.iter().zip(&notes).filter(|(step, _)| step.stage == stage) {
+        for (step, (notes, has_condition)) in plan.steps.iter().zip(&notes).filter(|(step, _)| step.stage == stage) {
             console.say(format_args!("{indent}step {}: {}", step.id, step.command));
-            let lines = notes.iter().cloned().chain(placement(step, &plan));
+            let lines = notes.iter().cloned().chain(placement(step, *has_condition, &plan, &budget));
             lines.for_each(|line| console.say(format_args!("{indent}  {line}")));
         }
     };
@@ -91,8 +91,8 @@ fn notes(step: &Step) -> Vec<String> {
     notes.into_iter().flatten().collect()
 }
 
-/// When, where and how often a step runs.
-fn placement(step: &PlannedStep, plan: &Plan) -> impl Iterator<Item = String> {
+/// When, where and how often a step runs. `budget` is that of a workflow with no stages.
+fn placement(step: &PlannedStep, has_condition: bool, plan: &Plan, budget: &str) -> impl Iterator<Item = String> {
     let occasion = match step.phase {
         Phase::Rescue => Some("rescue: at once, on a host that fails"),
         Phase::Rollback => Some("rollback: after a failure or a cancel, on each host that was started"),
@@ -102,17 +102,25 @@ fn placement(step: &PlannedStep, plan: &Plan) -> impl Iterator<Item = String> {
     };
     let stage = plan.stages.iter().find(|stage| stage.id == step.stage);
     let batches = stage.map_or(&plan.batches, |stage| &stage.batches).len();
-    let is_certain = step.phase == Phase::Steps && stage.is_none_or(|stage| stage.chosen_by.is_empty());
+    let has_budget = !stage.map_or(budget, |stage| &stage.budget).is_empty();
+    let is_certain = step.phase == Phase::Steps
+        && !has_condition
+        && stage.is_none_or(|stage| stage.chosen_by.is_empty() && stage.when.is_empty());
     let times = match (step.jobs, is_certain) {
         (1, true) => "runs once".to_owned(),
         (1, false) => "runs at most once".to_owned(),
         (jobs, true) => format!("runs {jobs} times"),
         (jobs, false) => format!("runs at most {jobs} times"),
     };
-    let repeats = step.per_batch && step.phase == Phase::Steps && batches > 1;
+    let repeats = step.per_batch && step.phase == Phase::Steps && stage.is_none_or(|stage| !stage.any);
+    let times = match (repeats && batches > 1, repeats && batches > 0 && has_budget) {
+        (false, false) => times,
+        (true, false) => format!("{times}: AGAIN FOR EACH of the {batches} batches"),
+        (_, true) => format!("{times} as planned: AGAIN FOR EACH batch, and the budget may make more"),
+    };
     let lines = [
         occasion.map(str::to_owned),
-        Some(if repeats { format!("{times}: AGAIN FOR EACH of the {batches} batches") } else { times }),
+        Some(times),
         (!step.hosts.is_empty()).then(|| format!("executed on {}", words::list(&step.hosts))),
         step.any.then(|| "on one of the hosts only".to_owned()),
         step.guarded.then(|| "guarded: a host ends the job when its lease runs out".to_owned()),

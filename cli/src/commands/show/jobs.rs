@@ -38,7 +38,7 @@ pub fn table(jobs: &[Job], folds: bool, on_terminal: bool) -> Table {
     table
 }
 
-/// The jobs of each row, in the order of their first ones.
+/// The jobs of each row, step by step.
 fn fold(jobs: &[Job]) -> Vec<Vec<&Job>> {
     let (mut rows, mut places, mut repeats) = (Vec::<Vec<&Job>>::new(), HashMap::new(), HashMap::new());
     for job in jobs {
@@ -54,6 +54,7 @@ fn fold(jobs: &[Job]) -> Vec<Vec<&Job>> {
             None => rows.push(vec![job]),
         }
     }
+    rows.sort_by_key(|row| (row[0].key.step, row[0].key.item));
     rows
 }
 
@@ -111,6 +112,6 @@ mod tests {
         let jobs =
             [(0, "a", Succeeded), (1, "lb", Succeeded), (0, "b", Failed), (0, "c", Succeeded), (1, "lb", Succeeded)];
         let rows = Vec::from_iter(fold(&jobs.map(job)).iter().map(|row| hosts(row, false)));
-        assert_eq!(rows, ["a,c", "lb", "b", "lb"]);
+        assert_eq!(rows, ["a,c", "b", "lb", "lb"]);
     }
 }
