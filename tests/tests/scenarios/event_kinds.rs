@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use leasehand_client::{HostChange, HostState, JobState, Schedule, Step, TokenSpec, Workflow};
+use leasehand_client::{Budget, HostChange, HostState, JobState, Schedule, Stage, Step, TokenSpec, Workflow};
 use leasehand_proto::{DESCRIPTORS, Wire};
 use leasehand_tests::harness::{Cluster, Daemon, GATE, PATIENCE, wait_for};
 use prost::Message;
@@ -15,6 +15,7 @@ use crate::rules::{add, settled};
 async fn every_kind_of_event_in_the_protocol_is_emitted() {
     let mut cluster = Cluster::builder().lease(Duration::from_secs(3)).start().await;
     use_runs_rules_and_tokens(&cluster).await;
+    pause_and_fail_a_release(&cluster).await;
     add_and_end_users(&cluster).await;
     disturb_a_schedule(&cluster).await;
     mistreat_a_host(&mut cluster).await;
@@ -24,7 +25,7 @@ async fn every_kind_of_event_in_the_protocol_is_emitted() {
     let declared = enums.into_iter().find(|choice| choice.name() == "EventKind").unwrap().value;
     let unseen: Vec<_> =
         declared.iter().filter(|kind| !seen.contains(&kind.number())).map(|kind| kind.name()).collect();
-    assert_eq!(unseen, ["EVENT_KIND_UNSPECIFIED"], "each kind needs a step in this test that brings it about");
+    assert!(unseen.is_empty(), "each kind needs a step in this test that brings it about: {unseen:?}");
 }
 
 async fn use_runs_rules_and_tokens(cluster: &Cluster) {
@@ -42,6 +43,20 @@ async fn use_runs_rules_and_tokens(cluster: &Cluster) {
     settled(cluster, "needy", 0).await;
     let (token, _) = cluster.client.create_token(TokenSpec::default()).await.unwrap();
     cluster.client.revoke_token(&token.id).await.unwrap();
+}
+
+async fn pause_and_fail_a_release(cluster: &Cluster) {
+    cluster.client.set_budget(Budget::new("fleet", "all", "1")).await.unwrap();
+    let (mut release, mut stage) = (Workflow::default(), Stage::default());
+    stage.hosts = "h1".into();
+    stage.steps = vec![cluster.shell("until [ -e resumed ]; do sleep 0.05; done; false")];
+    stage.rollback = vec![Step::exec(["true"])];
+    release.stages = vec![stage];
+    let run = cluster.client.submit(release).await.unwrap().run;
+    cluster.client.pause("last").await.unwrap();
+    cluster.client.resume("last").await.unwrap();
+    cluster.sandbox.write("resumed", "");
+    cluster.transcript(run).await;
 }
 
 async fn add_and_end_users(cluster: &Cluster) {

@@ -28,6 +28,7 @@ mod logging;
 mod login;
 mod metrics;
 mod networks;
+mod operating;
 mod output;
 mod outside;
 mod processes;

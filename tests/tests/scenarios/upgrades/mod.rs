@@ -6,6 +6,7 @@ mod fixtures;
 mod frozen;
 mod protos;
 pub mod release;
+mod requests;
 mod rolling;
 mod specimen;
 mod wedged;

@@ -12,13 +12,13 @@ use leasehand_tests::harness::{Cluster, GATE, Launch, Output, in_time, is_root, 
 use serde_json::{Value, json};
 
 /// Adds a user with these flags, and returns their profile.
-async fn add(cluster: &Cluster, name: &str, flags: &str) -> String {
+pub async fn add(cluster: &Cluster, name: &str, flags: &str) -> String {
     let profile = cluster.sandbox.path(&format!("user-{name}"));
     cluster.cli(["user", "add", name, "--out", &profile]).args(flags.split(' ')).run().await.exits(0);
     profile
 }
 
-fn by(cluster: &Cluster, profile: &str, line: &str) -> Launch {
+pub fn by(cluster: &Cluster, profile: &str, line: &str) -> Launch {
     cluster.sandbox.leasehand(line.split(' ')).env("LEASEHAND_PROFILE", profile)
 }
 
