@@ -160,6 +160,41 @@ async fn the_rolling_patch_example_reboots_only_where_that_is_needed() {
 }
 
 #[tokio::test]
+async fn the_release_example_builds_and_migrates_once_rolls_back_a_bad_batch_and_resumes() {
+    let mut cluster = fleet("web", 4).await;
+    cluster.add_host("builder", &[("pool", "build")]).await;
+    for (host, role) in [("db-1", "db"), ("db-2", "db"), ("worker", "worker")] {
+        cluster.add_host(host, &[("role", role)]).await;
+        fs::create_dir(cluster.sandbox.work(host)).unwrap();
+        cluster.sandbox.write(&format!("{host}/primary"), "db-2");
+    }
+    cluster.cli(["budget", "set", "web", "--hosts", "role=web", "--max-out", "2"]).run().await.exits(0);
+    let root = format!("root={}", cluster.sandbox.path("work"));
+    let release =
+        |version| cluster.cli(["apply", &example("release/release.yaml"), "--json", "-i", &root, "-i", version]);
+    let versions = || {
+        let hosts = ["worker", "web-0", "web-1", "web-2", "web-3"];
+        hosts.map(|host| cluster.sandbox.read(&format!("{host}/current/version")).trim().to_owned())
+    };
+
+    release("version=1.0; id").run().await.exits(2).says("does not match the pattern");
+    let run = release("version=1.0").run().await.exits(0).json();
+    assert_eq!([states(&run, "make"), states(&run, "schema")], ["builder:succeeded", "db-2:succeeded"]);
+    assert_eq!(versions(), ["1.0"; 5]);
+
+    let broken = cluster.sandbox.write("web-2/broken", "");
+    let run = release("version=1.1").run().await.exits(1).json();
+    assert_eq!((states(&run, "evidence").as_str(), &run["rollback"]["rolled_back"]), ("web-2:succeeded", &json!(3)));
+    assert_eq!(versions(), ["1.1", "1.0", "1.0", "1.0", "1.0"]);
+
+    fs::remove_file(broken).unwrap();
+    let resumed = cluster.cli(["retry", "last", "--resume"]).run().await.exits(0);
+    assert!(!resumed.stdout.contains("built"), "{}", resumed.stdout);
+    assert_eq!(versions(), ["1.1"; 5]);
+    assert_eq!(cluster.sandbox.read("db-2/migrations"), "1.0\n1.1\n");
+}
+
+#[tokio::test]
 async fn the_config_push_example_reloads_only_after_a_change() {
     let cluster = fleet("web", 1).await;
     let dest = format!("dest={}", cluster.sandbox.work("app.conf"));

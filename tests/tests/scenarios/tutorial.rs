@@ -11,8 +11,9 @@ const PAGE: &str = include_str!("../../../docs/tutorial.md");
 #[tokio::test]
 async fn each_command_of_the_tutorial_prints_what_the_page_shows() {
     let sandbox = Sandbox::create();
-    let [workflow] = Vec::from_iter(blocks("yaml"))[..] else { panic!("the page has one file") };
-    sandbox.write("release.yaml", workflow);
+    let [plain, staged] = Vec::from_iter(blocks("yaml"))[..] else { panic!("the page has two files") };
+    sandbox.write("release.yaml", plain);
+    sandbox.write("staged.yaml", staged);
     let sessions = blocks("console").map(|block| format!("\n{block}")).collect::<String>();
     let mut commands = sessions.split("\n$ ").skip(1).map(|text| text.split_once('\n').expect("each command prints"));
 
@@ -40,8 +41,8 @@ fn shell(sandbox: &Sandbox, command: &str) -> Launch {
     sandbox.program("/bin/sh").env("PATH", path).args(["-c", &format!("exec 2>&1; {command}")])
 }
 
-/// Output without what differs from one time to the next: ids, times, ports, column widths, and the order in which
-/// hosts and streams come in.
+/// Output without what differs from one time to the next: ids, times, ports, temporary paths, column widths, and
+/// the order in which hosts and streams come in.
 fn comparable(output: &str) -> Vec<String> {
     let word = |word: &str| {
         let bare = word.trim_matches(['(', ')', ':', ';']);
@@ -49,7 +50,8 @@ fn comparable(output: &str) -> Vec<String> {
         let varies = is_time
             || bare.parse::<RunId>().is_ok()
             || bare.starts_with("127.0.0.1:")
-            || bare.contains("/leasehand-dev-");
+            || bare.contains("/leasehand-dev-")
+            || bare.contains("/tmp.");
         if varies { word.replace(bare, "…") } else { word.to_owned() }
     };
     let lines = output.lines().map(|line| Vec::from_iter(line.split_whitespace().map(word)).join(" "));
