@@ -750,7 +750,7 @@ impl Leader {
         }
         for (budget, host) in hosts_left_half_done(record, progress, jobs) {
             let claim = Claim { budget, run: record.id, stage: 0 };
-            catalog.budgets.settle(cx, fleet, claim, std::iter::once((host, HostOutcome::Failed)));
+            catalog.budgets.settle(cx, fleet, claim, std::iter::once((host, HostOutcome::Failed, 0)));
             catalog.budgets.forget_if_idle(budget);
         }
         write_off_run(cx, record, progress, jobs);

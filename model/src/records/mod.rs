@@ -387,6 +387,8 @@ pub struct FailedHost {
     pub budget: String,
     pub host: HostName,
     pub run: RunId,
+    /// The last fencing token when this was recorded.
+    pub fence: u64,
 }
 
 /// The [features](crate::features) that the cluster has used. No build that lacks one may lead it.

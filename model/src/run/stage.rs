@@ -22,6 +22,8 @@ pub(super) struct StageExecution {
     pub rollback: Outcomes,
     /// The batch of each lane that has a record.
     pub batch_of: BTreeMap<u32, u32>,
+    /// If the stage has a budget, the fencing token of each lane's last attempt at its `steps`.
+    pub last_fence: BTreeMap<u32, u64>,
     /// The hosts on which a step for a whole batch has failed.
     pub halted_by: BTreeSet<HostName>,
     /// The last attempts that ended without their hosts' word, by batch, and by lane if their step has one for each.
@@ -204,6 +206,13 @@ impl Execution {
                 state.lost.remove(&entry(earlier));
             }
             state.lost.extend(attempts.last().filter(|last| last.state.is_final() && last.result.is_none()).map(entry));
+        }
+
+        if let Some((lane, last)) =
+            lane.zip(attempts.last()).filter(|_| plan.budget.is_some() && step.phase == Phase::Steps)
+        {
+            let fence = state.last_fence.entry(lane).or_default();
+            *fence = last.fence.max(*fence);
         }
 
         let has_host = !plan.any || state.host.is_some();

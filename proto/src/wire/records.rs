@@ -31,7 +31,7 @@ message!(Progress => v1::Progress {
 });
 message!(Stop => v1::Stop { kind, reason, cleanup, request });
 message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues, first_try = first_try_moment });
-message!(FailedHost => v1::FailedHost { budget, host, run });
+message!(FailedHost => v1::FailedHost { budget, host, run, fence });
 message!(LostAttempt => v1::Stray {
     attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, reboot, forget = forget_moment,
 });

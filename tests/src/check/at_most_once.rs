@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use leasehand_model::limits::MAX_REQUEUES;
+use leasehand_model::limits::{MAX_REQUEUES, MAX_RETRIES};
 use leasehand_model::{Attempt, AttemptId, EventKind, JobState};
 
 use super::ledger::AttemptFacts;
@@ -46,10 +46,11 @@ fn is_allowed(ledger: &Ledger, AttemptFacts { id, step, started, .. }: &AttemptF
     let Some(earlier) = earlier.map(|end| Some(end?.1)).collect::<Option<Vec<_>>>() else { return false };
     let asked = earlier.iter().filter(|attempt| asked_for_retry(attempt)).count() as u32;
     let (last, retries) = (earlier[earlier.len() - 1], id.number - 1 - asked.min(MAX_REQUEUES));
+    let allowed = if step.until.is_some() { MAX_RETRIES } else { step.retries };
     match last.state {
         _ if asked_for_retry(last) && asked <= MAX_REQUEUES => true,
-        JobState::Failed | JobState::TimedOut => retries <= step.retries,
-        JobState::Lost => step.retry_lost && retries <= step.retries.max(1),
+        JobState::Failed | JobState::TimedOut => retries <= allowed,
+        JobState::Lost => step.retry_lost && retries <= allowed.max(1),
         _ => false,
     }
 }

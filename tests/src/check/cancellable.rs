@@ -1,11 +1,11 @@
 //! Cancellable: a cancel ends the job, at once or when its host is back, and tells the truth about whether it ran.
 //!
-//! Clean-up steps may run after a cancel, and are not checked. A case is an attempt of any other step that was running,
+//! Rollback and clean-up steps may run after a cancel, and are not checked. A case is an attempt of any other step that was running,
 //! or had a live process, when its run was cancelled.
 
 use std::time::Duration;
 
-use leasehand_model::AttemptId;
+use leasehand_model::{AttemptId, Phase};
 
 use super::ledger::AttemptFacts;
 use super::trouble::{disruptions, fault_overlaps};
@@ -19,7 +19,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let history = ledger.history;
     for Cancellation { run, at } in history.cancels.iter().filter(|cancel| !ledger.undone(cancel.run)) {
         let attempts = ledger.attempts.range(AttemptId::all_of(*run)).map(|(_, attempt)| attempt);
-        for attempt in attempts.filter(|one| (one.id.job.step as usize) < ledger.runs[run].workflow.steps.len()) {
+        for attempt in attempts.filter(|one| matches!(one.phase, Phase::Steps | Phase::Rescue)) {
             let AttemptFacts { id, host, started, processes, .. } = attempt;
             finding.require(started.at <= *at + history.bounds.slack, || {
                 format!("{id} was given out at {:?}, after the cancel at {at:?}", started.at)

@@ -1,7 +1,7 @@
 //! A small history that keeps every guarantee, for the checkers' tests to spoil.
 //!
 //! Run 1 holds the lock `db` on host `a`, which goes silent. It is retried on `b`. Run 2 waits for the lock, starts,
-//! and is cancelled.
+//! and is cancelled. Run 3 has a budget of one host, and starts once both are online.
 
 use leasehand_model::*;
 
@@ -11,6 +11,9 @@ use crate::history::*;
 /// The places in the log of the loss, and of the end of the cancelled job.
 pub const LOSS: usize = 5;
 pub const CANCELLED: usize = 11;
+/// Those of host `a` coming online, and of the start of the job that has a budget.
+pub const RETURN: usize = 17;
+pub const BUDGETED: usize = 20;
 
 /// Spoils the good history, and requires a violation that contains `expected`.
 #[track_caller]
@@ -39,6 +42,16 @@ pub fn good() -> History {
         (25.0, run_event(RunStopping, 2, RunState::Running)),
         (26.0, job_event(JobFinished, Cancelled, tried(2, 1, Cancelled))),
         (26.0, run_event(RunFinished, 2, RunState::Cancelled)),
+        (51.0, tagged(HostEnrolled, "host/a/enrolled", "{}")),
+        (51.0, tagged(HostEnrolled, "host/b/enrolled", "{}")),
+        (51.0, tagged(BudgetChanged, "cluster/one/budget_changed", r#"{"hosts": "all", "max_out": "1"}"#)),
+        (51.0, tagged(HostOnline, "host/b/online", "{}")),
+        (51.0, tagged(HostOnline, "host/a/online", "{}")),
+        (52.0, run_event(RunSubmitted, 3, RunState::Pending)),
+        (52.0, run_event(RunStarted, 3, RunState::Running)),
+        (52.0, job_event(JobStarted, Running, tried(3, 1, Running))),
+        (53.0, job_event(JobFinished, Succeeded, tried(3, 1, Succeeded))),
+        (53.0, run_event(RunFinished, 3, RunState::Succeeded)),
     ];
     let log = Vec::from_iter((1..).zip(log).map(|(seq, (time, mut event))| {
         event.seq = seq;
@@ -46,20 +59,26 @@ pub fn good() -> History {
     }));
     let retried = job(1, Succeeded, vec![tried(1, 1, Lost), tried(1, 2, Succeeded)]);
     let cancelled = job(2, Cancelled, vec![tried(2, 1, Cancelled)]);
+    let budgeted = job(3, Succeeded, vec![tried(3, 1, Succeeded)]);
     History {
         bounds: Bounds { lease: at(10.0), ttl: at(3.0), reconnect: at(2.0), slack: at(0.0) },
-        submissions: [1, 2]
+        submissions: [1, 2, 3]
             .map(|n| Submission { workflow: workflow(n), key: format!("k{n}"), run: Some(run(n)) })
             .into(),
         cancels: vec![Cancellation { run: run(2), at: at(25.0) }],
         event_readers: vec![EventReader { after: 0, events: log.iter().map(|logged| logged.event.clone()).collect() }],
         log,
         samples: vec![view(2.0, RunState::Pending, waiter())],
-        finals: vec![view(60.0, RunState::Succeeded, retried), view(60.0, RunState::Cancelled, cancelled)],
+        finals: vec![
+            view(60.0, RunState::Succeeded, retried),
+            view(60.0, RunState::Cancelled, cancelled),
+            view(60.0, RunState::Succeeded, budgeted),
+        ],
         processes: vec![
             process(1, 1, 0.1, 19.0, None),
             process(1, 2, 21.1, 21.9, Some(0)),
             process(2, 1, 23.1, 25.5, None),
+            process(3, 1, 52.1, 52.9, Some(0)),
         ],
         readings: vec![reading()],
         inspections: vec![Inspection { place: "host a".into(), leftovers: Vec::new() }],
@@ -103,6 +122,7 @@ fn workflow(number: u64) -> Workflow {
     step.requires = vec!["new".into()];
     let mut workflow = Workflow::new("all", step);
     workflow.name = format!("request {number}");
+    workflow.budget = if number == 3 { "one".into() } else { String::new() };
     workflow
 }
 
@@ -128,6 +148,7 @@ fn tried(of: u64, number: u32, state: JobState) -> Attempt {
 
 fn job(of: u64, state: JobState, attempts: Vec<Attempt>) -> Job {
     let mut job = Job::default();
+    job.host = attempts.last().map(|attempt| attempt.host.clone());
     (job.run, job.state, job.attempts) = (run(of), state, attempts);
     job
 }
@@ -145,6 +166,12 @@ fn waiter() -> Job {
 fn run_event(kind: EventKind, number: u64, state: RunState) -> Event {
     let mut event = Event::default();
     (event.kind, event.run) = (kind, Some(summary(run(number), state)));
+    event
+}
+
+fn tagged(kind: EventKind, tag: &str, data: &str) -> Event {
+    let mut event = Event::default();
+    (event.kind, event.tag, event.data) = (kind, tag.into(), data.into());
     event
 }
 

@@ -42,18 +42,20 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
 }
 
 fn flaw(ledger: &Ledger, run: RunId, wait: &Wait, at: Time) -> Option<String> {
-    let held =
-        matches!(wait.kind, WaitKind::Lock | WaitKind::RunLock | WaitKind::Slot | WaitKind::Run | WaitKind::Step);
+    use WaitKind::{Budget, Dispatch, Host, Lock, Run, RunLock, Slot, Stage, Step, Window};
+
+    let held = matches!(wait.kind, Lock | RunLock | Slot | Run | Step | Stage);
     // The jobs of its own run, or of the one that it follows, are running, or are pending and so are checked too.
-    let passes = matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step | WaitKind::Run)
+    let passes = matches!(wait.kind, Dispatch | Step | Stage | Run)
         || wait.blockers.first().is_some_and(|blocker| blocker.run == run);
-    // No command brings a host back or opens a window.
-    let passes = passes || matches!(wait.kind, WaitKind::Host | WaitKind::Window);
+    // No command brings a host back or opens a window. A budget must name the hosts that use it up.
+    let passes =
+        passes || matches!(wait.kind, Host | Window) || (wait.kind == Budget && wait.text.contains("used up by"));
     if wait.text.is_empty() {
         Some("that says nothing".into())
     } else if held && wait.blockers.is_empty() {
         Some("nobody is named as being in the way".into())
-    } else if wait.remedy.contains(&run.to_string()) {
+    } else if wait.remedy.contains(&format!("cancel {run}")) {
         Some("the remedy is to cancel the run itself".into())
     } else if !passes && wait.remedy.is_empty() && wait.until.is_none() {
         Some("there is neither a remedy nor an end".into())

@@ -24,7 +24,11 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
             let given = names.iter().map(|name| (name.as_str(), step.env.get(*name).map(meant)));
             for (name, wanted) in given.chain(own.map(|(name, value)| (name, Some(value)))) {
                 let seen = process.env.get(name).cloned();
-                finding.require(seen == wanted, || format!("{id} saw {name} as {seen:?}, and was given {wanted:?}"));
+                // A scripted story checks for itself what its templates come to.
+                let is_scripted = step.env.get(name).is_some_and(|text| is_scripted(text));
+                finding.require(seen == wanted || (is_scripted && seen.is_some()), || {
+                    format!("{id} saw {name} as {seen:?}, and was given {wanted:?}")
+                });
             }
             let faithful = match &step.action {
                 Action::Exec(argv) | Action::Reboot(argv) => {
@@ -40,11 +44,22 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     }
 }
 
+fn is_scripted(text: &str) -> bool {
+    ["{{ host.", "{{ steps.", "{{ batch."].iter().any(|start| text.contains(start))
+}
+
 /// What a text stands for, if it is one of the templates that histories use. The real engine has no say in this.
 fn expanded(ledger: &Ledger, id: RunId, text: &str) -> Option<String> {
     let run = ledger.runs.get(&id).filter(|run| run.workflow.templates)?;
     let value: Value = match text {
-        "{{ run.id }}" => return Some(id.to_string()),
+        // A run that goes on from another has the id of the first, which steps may have put in paths.
+        "{{ run.id }}" => {
+            let earlier = |id: &RunId| {
+                let run = ledger.runs.get(id)?.submitted.event.run.as_ref()?;
+                run.resumes.or(run.rolls_back)
+            };
+            return std::iter::successors(Some(id), earlier).last().map(|first| first.to_string());
+        }
         "{{ inputs.text }}" => serde_json::from_str(run.workflow.inputs.get("text")?).ok()?,
         "{{ event.data.text }}" => {
             let seq: u64 = run.submitted.event.run.as_ref()?.name.parse().ok()?;

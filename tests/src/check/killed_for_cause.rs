@@ -1,7 +1,7 @@
 //! KilledForCause: only a cancel, a time-out, its lease or the end of its session kills an attempt, and its record
 //! says which. A case is an attempt whose process was killed, on a host that nobody wrecked meanwhile.
 
-use leasehand_model::{EventKind, JobState};
+use leasehand_model::{EventKind, JobState, Phase};
 
 use super::ledger::AttemptFacts;
 use super::trouble::{disruptions, fault_overlaps};
@@ -17,7 +17,7 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
             continue;
         }
         finding.examined += 1;
-        let stopped = was_stopped(ledger, attempt, death + slack);
+        let stopped = was_stopped(ledger, attempt, death + slack) || has_outlasted_run(ledger, attempt, death + slack);
         let timed_out = step.timeout.is_some_and(|timeout| attempt.end() + slack >= started.at + timeout);
         let has_cause = match end.state {
             JobState::Cancelled => stopped,
@@ -33,6 +33,13 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
         finding.require(has_cause, || format!("{id} was killed with no cause, and is {} ({})", end.state, end.reason));
         finding.require(!end.reason.is_empty(), || format!("{id} was killed, and its record does not say why"));
     }
+}
+
+/// The run's time-out bounds each step that follows a failure too, and the log has no event for that.
+fn has_outlasted_run(ledger: &Ledger, attempt: &AttemptFacts, by: Time) -> bool {
+    let run = &ledger.runs[&attempt.id.run];
+    let follows_failure = run.step(attempt.id.job.step).is_some_and(|(_, phase, _)| phase != Phase::Steps);
+    follows_failure && run.workflow.timeout.is_some_and(|timeout| by.max(attempt.end()) >= run.submitted.at + timeout)
 }
 
 /// A cancel of a run that has ended leaves no event, and still ends its lost attempts.

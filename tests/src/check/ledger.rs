@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use leasehand_model::limits::DEFAULT_GRACE;
-use leasehand_model::{Action, Attempt, AttemptId, EventKind, HostName, RunId, Step, Workflow};
+use leasehand_model::{Action, Attempt, AttemptId, EventKind, HostName, Phase, RunId, Step, Workflow};
 
 use crate::history::{Bounds, History, Logged, Process, Time};
 
@@ -33,6 +33,7 @@ pub struct AttemptFacts<'a> {
     pub host: &'a HostName,
     pub fence: u64,
     pub step: &'a Step,
+    pub phase: Phase,
     pub started: &'a Logged,
     /// The first event that gave it a final state, and the attempt as that shows it.
     pub ended: Option<(&'a Logged, &'a Attempt)>,
@@ -96,12 +97,13 @@ impl<'a> Ledger<'a> {
             EventKind::RunFinished => _ = run.finished.get_or_insert(logged),
             EventKind::JobStarted => {
                 let Attempt { id, host, fence, .. } = attempt?;
-                let step = run.workflow.all_steps().nth(id.job.step as usize)?;
+                let (_, phase, step) = run.step(id.job.step)?;
                 let facts = AttemptFacts {
                     id: *id,
                     host,
                     fence: *fence,
                     step,
+                    phase,
                     started: logged,
                     ended: None,
                     processes: vec![],
@@ -115,6 +117,14 @@ impl<'a> Ledger<'a> {
             _ => {}
         }
         Some(())
+    }
+}
+
+impl<'a> RunFacts<'a> {
+    /// A step by its index, with the index of its stage and its list.
+    pub fn step(&self, index: u32) -> Option<(Option<usize>, Phase, &'a Step)> {
+        let lists = self.workflow.step_lists();
+        lists.flat_map(|(stage, phase, steps)| steps.iter().map(move |step| (stage, phase, step))).nth(index as usize)
     }
 }
 

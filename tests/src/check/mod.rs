@@ -18,6 +18,7 @@ mod no_leaks;
 mod no_orphans;
 mod nothing_ignored;
 mod trouble;
+mod within_budget;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -44,6 +45,7 @@ pub enum Guarantee {
     Contained,
     KilledForCause,
     NothingIgnored,
+    WithinBudget,
 }
 
 /// What one checker found. A checker counts each case in `examined` and records each violation, so that a pass on a
@@ -96,7 +98,7 @@ impl Report {
 }
 
 impl Guarantee {
-    pub const ALL: [Guarantee; 14] = {
+    pub const ALL: [Guarantee; 15] = {
         use Guarantee::*;
         [
             Durable,
@@ -113,6 +115,7 @@ impl Guarantee {
             Contained,
             KilledForCause,
             NothingIgnored,
+            WithinBudget,
         ]
     };
 
@@ -132,6 +135,7 @@ impl Guarantee {
             Guarantee::Contained => contained::check,
             Guarantee::KilledForCause => killed_for_cause::check,
             Guarantee::NothingIgnored => nothing_ignored::check,
+            Guarantee::WithinBudget => within_budget::check,
         };
         let mut finding = Finding::default();
         checker(ledger, &mut finding);

@@ -36,7 +36,7 @@ impl SimResult {
 }
 
 impl World {
-    /// Waits out the faults, removes the schedules and rules, resumes the hosts, lets every run end, and judges the history.
+    /// Waits out the faults, removes the schedules, rules and budgets, resumes the hosts and runs, lets every run end, and judges the history.
     pub fn finish(mut self) -> SimResult {
         self.settle();
         self.follow_events(usize::MAX);
@@ -45,6 +45,7 @@ impl World {
         self.audit_reactions();
         self.show_runs();
         self.audit_conditions();
+        self.audit_rollbacks();
         self.inspect_hosts();
         self.inspect_leader();
         let history = self.ctx.history;
@@ -61,6 +62,12 @@ impl World {
         }
         for host in 0..self.ctx.setup.hosts {
             self.send(Call::ChangeHost(self.machines[host].name.clone(), HostChange::Resume));
+        }
+        let paused = self.events(EventKind::RunPaused).filter_map(|event| Some(Call::Pause(event.run_id()?, false)));
+        let budgets = self.events(EventKind::BudgetChanged).filter_map(|event| event.tag.split('/').nth(1));
+        let removals = BTreeSet::from_iter(budgets).into_iter().map(|name| Call::RemoveBudget(name.to_owned()));
+        for call in Vec::from_iter(paused.chain(removals)) {
+            self.send(call);
         }
         self.change_rules(Change::Resume);
         self.wait(|world| world.clients_are_done() && world.rules_have_caught_up());

@@ -4,8 +4,8 @@ use leasehand_model::leader::{Failure, Fault, Leader};
 use leasehand_model::request::{self, IdempotencyKey};
 use leasehand_model::secret::Sealed;
 use leasehand_model::{
-    Change, HostChange, HostName, Now, Refusal, Rule, RunFilter, RunId, RunState, Schedule, SecretSpec, TokenSpec,
-    UserSpec, Workflow,
+    Artifact, AttemptId, Budget, Change, HostChange, HostName, Now, Refusal, Rule, RunFilter, RunId, RunState,
+    Schedule, SecretSpec, TokenSpec, Upload, UserSpec, Workflow,
 };
 
 use super::versions::NEWEST;
@@ -17,6 +17,16 @@ pub enum Call {
     Enrol(HostName),
     /// A workflow, with an idempotency key or an empty one. Its `after` is empty or a whole run id.
     Submit(Box<Workflow>, String),
+    /// A retry, a rollback or a child, whole but for its user and request id.
+    SubmitPrepared(Box<request::Submission>),
+    /// Whether the run is to be paused, or resumed.
+    Pause(RunId, bool),
+    /// A controller has received all of an attempt's artifact from its host.
+    SaveArtifact(AttemptId, HostName),
+    SetBudget(Budget),
+    RemoveBudget(String),
+    ReleaseHost(String, HostName),
+    /// It cancels the runs that are bound to this one too.
     Cancel(RunId),
     CancelAfterBatch(RunId),
     CancelMatching(RunFilter),
@@ -63,6 +73,15 @@ pub(super) struct LeaderCall {
     pub after: Option<(RunId, RunState)>,
 }
 
+impl Call {
+    /// Submits a run that is cancelled with its parent.
+    pub fn child_of(parent: RunId, workflow: Workflow) -> Call {
+        let submission =
+            request::Submission { workflow, parent: Some(parent), with_parent: true, ..Default::default() };
+        Call::SubmitPrepared(Box::new(submission))
+    }
+}
+
 impl LeaderCall {
     pub fn apply_to(self, leader: &mut Leader, now: Now) -> Answer {
         match self.try_on(leader, now) {
@@ -94,8 +113,25 @@ impl LeaderCall {
             }
             Call::Cancel(run) => {
                 leader.serve(now, cancel(vec![run], false))?;
-                return Ok(Answer::Cancelled(vec![run]));
+                let children = leader.read(now, |view| view.dependants(run)).map_err(Failure::Fault)?;
+                let children = leader.serve(now, cancel(children, false))?;
+                return Ok(Answer::Cancelled([vec![run], children].concat()));
             }
+            Call::SubmitPrepared(submission) => {
+                return Ok(Answer::Submitted(
+                    leader.serve(now, request::Submission { user, request, ..*submission })?.run,
+                ));
+            }
+            Call::Pause(run, paused) => leader.serve(now, request::Pause { run, paused, user })?,
+            Call::SaveArtifact(attempt, host) => {
+                let mut artifact = Artifact::default();
+                (artifact.attempt, artifact.host) = (attempt, host);
+                artifact.tree = Upload::new(format!("{:064x}", attempt.run.number()), 1);
+                leader.serve(now, request::RecordArtifact(artifact))?;
+            }
+            Call::SetBudget(budget) => _ = leader.serve(now, request::SetBudget { budget, user })?,
+            Call::RemoveBudget(name) => leader.serve(now, request::RemoveBudget { name, user })?,
+            Call::ReleaseHost(budget, host) => leader.serve(now, request::ReleaseHost { budget, host, user })?,
             Call::CancelAfterBatch(run) => _ = leader.serve(now, cancel(vec![run], true))?,
             Call::CancelMatching(filter) => {
                 let runs = leader.read(now, |view| view.live_matching(&filter)).map_err(Failure::Fault)?;

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use leasehand_model::leader::{FOUNDER, Leader};
 use leasehand_model::records::Record;
-use leasehand_model::{ControllerId, HostChange, JobKey, JobState, Moment, Now, RunFilter, RunId, RunState, WaitKind};
+use leasehand_model::{
+    ControllerId, HostChange, JobKey, JobState, Moment, Now, Phase, RunFilter, RunId, RunState, WaitKind,
+};
 
 use super::calls::{Answer, Call, CallId, LeaderCall};
 use super::context::SimEvent;
@@ -41,6 +43,9 @@ impl World {
         match &call {
             Call::Submit(workflow, key) => {
                 history.submissions.push(Submission { workflow: (**workflow).clone(), key: key.clone(), run: None });
+            }
+            Call::SubmitPrepared(prepared) => {
+                history.submissions.push(Submission { workflow: prepared.workflow.clone(), ..Default::default() });
             }
             Call::PutSchedule(schedule) => history.schedules.push((**schedule).clone()),
             Call::PutRule(rule) if !history.rules.contains(rule) => history.rules.push((**rule).clone()),
@@ -138,10 +143,15 @@ impl World {
                 Some("has counts that differ from its jobs")
             } else {
                 let explained: u32 = driver.leader.view().explain(id).iter().map(|explanation| explanation.jobs).sum();
-                // Clean-up jobs wait in the queue before they are listed.
-                let is_cleaning_up =
-                    self.store.execution(id).is_some_and(|execution| execution.progress().batch == run.batches);
-                let is_right = explained as usize == pending || (is_cleaning_up && explained as usize > pending);
+                // Jobs of rescue, rollback and clean-up steps wait in the queue before they are listed.
+                let has_unlisted = self.store.execution(id).is_some_and(|execution| {
+                    let mut lists = execution.record().workflow.step_lists();
+                    let is_in_stages = |(_, phase, steps): (_, _, &[_])| {
+                        matches!(phase, Phase::Rescue | Phase::Rollback) && !steps.is_empty()
+                    };
+                    execution.progress().step > 0 || lists.any(is_in_stages)
+                });
+                let is_right = explained as usize == pending || (has_unlisted && explained as usize > pending);
                 (!is_right).then_some("has pending jobs that `why` counts wrongly")
             };
             self.ctx

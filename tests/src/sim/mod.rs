@@ -23,6 +23,7 @@ mod program;
 mod reactions;
 mod sabotage;
 mod script;
+mod sequels;
 mod store;
 mod supervisor;
 mod versions;
@@ -35,6 +36,7 @@ pub use context::Setup;
 pub use network::Node;
 pub use program::Program;
 pub use sabotage::Sabotage;
+pub use sequels::Sequel;
 pub use versions::FEATURE;
 pub use world::World;
 

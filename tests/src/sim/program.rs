@@ -1,7 +1,7 @@
 //! The one program that simulated jobs run. Its command line says how it behaves.
 
 use leasehand_model::link::{Start, Task};
-use leasehand_model::{Action, FileSync, Outcome, Source, Step, Upload};
+use leasehand_model::{Action, FileSync, Outcome, Save, Source, Step, Upload};
 
 use super::Ms;
 
@@ -42,15 +42,27 @@ impl Program {
         if let Action::Exec(words) = &step.action {
             let mut source = Source::default();
             source.tree = Upload::new("0".repeat(64), 1);
-            sync.sources = vec![source];
+            sync.sources.extend(sync.artifact.is_empty().then_some(source));
             sync.dest = "/srv".into();
             sync.excludes = words.clone();
             step.action = Action::Sync(sync);
         }
     }
 
+    /// The same for a step that saves an artifact.
+    pub fn as_save(step: &mut Step, mut save: Save) {
+        if let Action::Exec(words) = &step.action {
+            save.excludes = words.clone();
+            step.action = Action::Save(save);
+        }
+    }
+
     pub(super) fn of(start: &Start) -> Program {
-        let words = if let Some(Task::Sync(sync)) = &start.task { &sync.excludes } else { &start.argv };
+        let words = match &start.task {
+            Some(Task::Sync(sync)) => &sync.excludes,
+            Some(Task::Save(save)) => &save.excludes,
+            _ => &start.argv,
+        };
         let number = |index: usize| words[index].parse::<u32>().expect("the command line is a program's");
         let (fails_on, stubborn) = (words[4].clone(), words[5] == "true");
         Program { runtime: number(1).into(), requeues: number(2), failures: number(3), fails_on, stubborn }
@@ -59,6 +71,12 @@ impl Program {
     /// How it ends if it is left alone.
     pub(super) fn outcome(&self, start: &Start) -> Outcome {
         let (number, mut outcome) = (start.attempt.number, Outcome::default());
+        // A step says what it is to output in variables, since its command line is full.
+        let outputs = start
+            .env
+            .iter()
+            .filter_map(|(name, value)| Some((name.strip_prefix("OUTPUT_")?.to_lowercase(), value.clone())));
+        outcome.outputs.extend(outputs);
         outcome.exit_code = Some(if number <= self.requeues {
             outcome.outputs.insert("retry_after".into(), "200ms".into());
             75

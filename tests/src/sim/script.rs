@@ -43,9 +43,15 @@ impl World {
 
     /// Kills the leader for a moment, and waits for the next and for every host to be attached.
     pub fn fail_over(&mut self) {
+        self.fail_over_without(usize::MAX);
+    }
+
+    /// The same while one host is away.
+    pub fn fail_over_without(&mut self, away: usize) {
         self.kill_controller(self.leader().expect("a controller leads"), 5 * SECOND, false);
         self.until("a leader", |world| world.leader().is_some());
-        self.until("every host", |world| (0..world.ctx.setup.hosts).all(|host| world.controller_of(host).is_some()));
+        let is_attached = |world: &World, host| host == away || world.controller_of(host).is_some();
+        self.until("every host", |world| (0..world.ctx.setup.hosts).all(|host| is_attached(world, host)));
         self.pass(5 * MOMENT);
     }
 

@@ -6,7 +6,7 @@ use leasehand_model::{Ending, HostName, Outcome};
 
 use super::clock::Clock;
 use super::context::{SimContext, SimEvent, millis};
-use super::{Ms, Program, Sabotage};
+use super::{Call, Ms, Program, Sabotage};
 use crate::history::Process;
 
 /// How long a process takes to die of TERM.
@@ -50,6 +50,10 @@ impl Supervisor {
         let (args, env) = (start.argv.clone(), start.env.clone());
         let process = Process { host: host.clone(), fence, started: ctx.time(), args, env, ..Default::default() };
         ctx.history.processes.push(process);
+        if matches!(start.task, Some(Task::Save(_))) {
+            let call = Call::SaveArtifact(start.attempt, host.clone());
+            ctx.after(0, SimEvent::Act(Box::new(move |world| _ = world.send(call))));
+        }
         Supervisor {
             program: Program::of(&start),
             process: ctx.history.processes.len() - 1,

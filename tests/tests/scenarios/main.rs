@@ -35,6 +35,7 @@ mod processes;
 mod progress;
 mod queue;
 mod relays;
+mod releases;
 mod restarts;
 mod rollouts;
 mod rsync;

@@ -4,7 +4,7 @@ use leasehand_model::JobState::{Cancelled, Failed, Skipped, Succeeded, TimedOut}
 use leasehand_model::{RunId, RunState, Step, Workflow};
 use leasehand_tests::sim::{Call, Program, SECOND, World};
 
-use crate::{cluster, seconds, states, work};
+use crate::{cluster, failing_on, seconds, states, work};
 
 #[test]
 fn each_batch_passes_through_every_step_before_the_next_begins_even_across_a_failover() {
@@ -159,10 +159,6 @@ fn rolling(batch: &str, max_failures: &str, step: Step) -> Workflow {
     let mut workflow = Workflow::new("all", step);
     (workflow.batch, workflow.max_failures) = (batch.into(), max_failures.into());
     workflow
-}
-
-fn failing_on(hosts: &str) -> Step {
-    Program { fails_on: hosts.into(), ..Program::lasting(SECOND) }.step()
 }
 
 /// The hosts of each group of the run's processes that were alive together.

@@ -40,8 +40,8 @@ pub(crate) struct BudgetEntry {
     /// None if only a newer version can read it. It then covers every host.
     hosts: Option<Target>,
     max_out: Amount,
-    /// The hosts on which a run has failed, each with that run.
-    failed: BTreeMap<HostName, RunId>,
+    /// The hosts on which a run has failed.
+    failed: BTreeMap<HostName, FailedHost>,
 }
 
 impl Resource for BudgetEntry {
@@ -64,9 +64,9 @@ impl Budgets {
     }
 
     /// Its budget must have been loaded.
-    pub fn load_failed(&mut self, FailedHost { budget, host, run }: FailedHost) {
-        if let Some(entry) = self.registry.get_mut(&budget) {
-            entry.failed.insert(host, run);
+    pub fn load_failed(&mut self, failed: FailedHost) {
+        if let Some(entry) = self.registry.get_mut(&failed.budget) {
+            entry.failed.insert(failed.host.clone(), failed);
         }
     }
 
@@ -237,7 +237,7 @@ fn out_hosts<'a>(
     cx.meter.charge(cost::HOST * (holds.len() + entry.failed.len() + census.offline.len()) as u64);
     let working = holds.iter().map(|(host, runs)| (host, (OutCause::Working, runs.first().map(|(run, _)| *run))));
     let failed = entry.failed.iter().filter(|(host, _)| !holds.contains_key(*host));
-    let failed = failed.map(|(host, run)| (host, (OutCause::Failed, Some(*run))));
+    let failed = failed.map(|(host, failed)| (host, (OutCause::Failed, Some(failed.run))));
     let offline = census.offline.iter().map(|host| (host, (OutCause::Offline, None)));
     working.chain(failed).chain(offline).filter(|(host, _)| census.groups.contains_key(*host)).collect()
 }

@@ -104,16 +104,19 @@ impl Budgets {
     }
 
     /// Ends a batch. This seals a transition for each host whose record changes, and may be repeated after a failover.
+    ///
+    /// With each outcome goes the fencing token of the host's last attempt. Two runs may have a host at once, and the
+    /// success of one mends only a failure that had been recorded before that attempt.
     pub fn settle<'h>(
         &mut self,
         cx: &mut LeaderContext,
         fleet: &Fleet,
         claim: Claim,
-        outcomes: impl Iterator<Item = (&'h HostName, HostOutcome)>,
+        outcomes: impl Iterator<Item = (&'h HostName, HostOutcome, u64)>,
     ) {
         let Claim { budget, run, stage } = claim;
         let (mut entry, usage) = (self.registry.get_mut(budget), self.usage.entry(budget.to_owned()).or_default());
-        for (host, outcome) in outcomes {
+        for (host, outcome, fence) in outcomes {
             cx.meter.charge(cost::HOST);
             if let Some(holders) = usage.holds.get_mut(host) {
                 holders.remove(&(run, stage));
@@ -123,12 +126,15 @@ impl Budgets {
             }
             let Some(entry) = entry.as_deref_mut() else { continue };
             match outcome {
-                HostOutcome::Succeeded if entry.failed.remove(host).is_some() => {
+                HostOutcome::Succeeded if entry.failed.get(host).is_some_and(|failed| failed.fence < fence) => {
+                    entry.failed.remove(host);
                     cx.delete(Key::FailedHost(budget.to_owned(), host.clone()));
                 }
                 HostOutcome::Failed if fleet.get(host).is_some_and(|host| entry.group_of(host).is_some()) => {
-                    entry.failed.insert(host.clone(), run);
-                    cx.put(Record::FailedHost(FailedHost { budget: budget.to_owned(), host: host.clone(), run }));
+                    let failed =
+                        FailedHost { budget: budget.to_owned(), host: host.clone(), run, fence: cx.head().fence };
+                    entry.failed.insert(host.clone(), failed.clone());
+                    cx.put(Record::FailedHost(failed));
                 }
                 HostOutcome::Succeeded | HostOutcome::Failed | HostOutcome::Untouched => continue,
             }

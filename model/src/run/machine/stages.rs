@@ -111,7 +111,11 @@ impl Turn<'_> {
         let execution = &self.run.execution;
         let Some(claim) = execution.claim(stage) else { return };
         let hosts = execution.held_hosts(stage, phase, batch);
-        let outcomes = hosts.map(|(lane, host)| (host, execution.outcome_of(stage, phase, batch, lane)));
+        let fence = |lane| match phase {
+            Phase::Rollback => u64::MAX,
+            _ => execution.stage(stage).last_fence.get(&lane).copied().unwrap_or(0),
+        };
+        let outcomes = hosts.map(|(lane, host)| (host, execution.outcome_of(stage, phase, batch, lane), fence(lane)));
         self.surroundings.catalog.budgets.settle(self.cx, self.surroundings.fleet, claim, outcomes);
     }
 

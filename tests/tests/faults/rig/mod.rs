@@ -101,6 +101,7 @@ impl Rig {
             self.readers.spawn(async move { record.follow_log(&reader, index).await });
             clients.push(self.client(index).await);
         }
+        clients[0].set_budget(leasehand_client::Budget::new(traffic::BUDGET, "all", "2")).await.unwrap();
         self.traffic = Some(Traffic::start(self.record.clone(), clients));
         self.settle().await;
     }

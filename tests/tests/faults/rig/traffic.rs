@@ -13,6 +13,8 @@ use tokio::time::{MissedTickBehavior, interval, sleep};
 use super::job::{Task, Temper};
 use super::record::Record;
 
+/// The disruption budget that some of the work keeps to.
+pub const BUDGET: &str = "two";
 const PACE: Duration = Duration::from_millis(200);
 /// Runs that are under way at once.
 const MAX_RUNS: usize = 16;
@@ -28,11 +30,12 @@ enum Kind {
     TimedOut,
     Keyed,
     Hostile,
+    Budgeted,
 }
 
-const MIX: [Kind; 11] = {
+const MIX: [Kind; 12] = {
     use Kind::*;
-    [Plain, Hostile, Locked, Chatty, Cancelled, Retried, Limited, Keyed, Locked, Cancelled, TimedOut]
+    [Plain, Hostile, Locked, Chatty, Cancelled, Retried, Limited, Keyed, Locked, Cancelled, TimedOut, Budgeted]
 };
 
 pub struct Traffic {
@@ -131,14 +134,14 @@ async fn hostile_runs(record: &Record, client: &Client) {
 
 fn workflow(record: &Record, kind: Kind) -> Workflow {
     let (beats, lines, temper) = match kind {
-        Kind::Plain | Kind::Keyed | Kind::Retried | Kind::Hostile => (2, 1, Temper::Meek),
+        Kind::Plain | Kind::Keyed | Kind::Retried | Kind::Hostile | Kind::Budgeted => (2, 1, Temper::Meek),
         Kind::Locked | Kind::Limited => (5, 1, Temper::Stubborn),
         Kind::Cancelled | Kind::TimedOut => (600, 0, Temper::Forking),
         Kind::Chatty => (30, 40, Temper::Meek),
     };
     let failures = u32::from(kind == Kind::Retried);
     let mut step = record.step(Task { beats, lines, temper, failures, ..Task::default() });
-    step.any = !matches!(kind, Kind::Plain | Kind::Limited);
+    step.any = !matches!(kind, Kind::Plain | Kind::Limited | Kind::Budgeted);
     step.retry_delay = Some(Duration::from_millis(200));
     match kind {
         Kind::Locked => (step.locks, step.retry_lost) = (vec!["one".parse().unwrap()], true),
@@ -149,5 +152,10 @@ fn workflow(record: &Record, kind: Kind) -> Workflow {
         Kind::Cancelled => step.timeout = Some(Duration::from_secs(25)),
         _ => {}
     }
-    record.workflow("all", step)
+    let mut workflow = record.workflow("all", step);
+    if kind == Kind::Budgeted {
+        // A fault may leave the budget spent for good.
+        (workflow.budget, workflow.timeout) = (BUDGET.into(), Some(Duration::from_secs(5)));
+    }
+    workflow
 }

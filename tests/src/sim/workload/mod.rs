@@ -1,5 +1,7 @@
 //! Chooses the work of a random history: a mix of everything that the leader does.
 
+mod releases;
+
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -33,6 +35,12 @@ pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {
         world.later(rng.u64(..if serial < 2 { within / 5 } else { within }), move |world| {
             generator.react(world, serial)
         });
+    }
+    // Half of them have releases. The first act sets the budget, and comes early.
+    for serial in 0..rng.usize(6..20) * rng.usize(..2) {
+        let mut generator = Generator { rng: rng.fork(), biases, hosts, lease };
+        let latest = if serial == 0 { within / 20 } else { within };
+        world.later(rng.u64(..latest), move |world| generator.release(world, 100 + serial, serial == 0));
     }
 }
 
@@ -258,7 +266,7 @@ impl Generator {
 /// Has the hostile text of each step come through a template, since a workflow with templates cannot hold it as it is.
 fn make_templates(workflow: &mut Workflow, source: &str) {
     workflow.templates = true;
-    for step in workflow.steps.iter_mut().chain(&mut workflow.on_failure).chain(&mut workflow.always) {
+    for step in workflow.all_steps_mut() {
         let words =
             if let Action::Exec(argv) | Action::Reboot(argv) = &mut step.action { argv.last_mut() } else { None };
         words.into_iter().chain(step.env.values_mut()).for_each(|text| *text = source.into());
