@@ -1,14 +1,16 @@
 //! The leader's state machine: the one place where anything is decided.
 //!
 //! The rules are in its parts, each of which owns its state: `catalog`, `fleet`, `run` and `scheduler`. This file routes
-//! each input, request, timer and task to them, and carries out what one part asks of another.
+//! each input, timer and task to them, as `requests` does each request, and carries out what one part asks of another.
 
 mod explain;
 mod hosts;
 mod jobs;
+mod loading;
 mod metrics;
 mod preview;
 mod quarantine;
+mod requests;
 mod start_order;
 #[cfg(test)]
 mod tests;
@@ -20,29 +22,23 @@ use std::net::IpAddr;
 use self::jobs::RunJobs;
 pub use self::metrics::{MetricsScan, Tally};
 pub use self::view::View;
+use crate::catalog::Catalog;
 pub use crate::catalog::FOUNDER;
-use crate::catalog::{Audience, Catalog, Claim, HostOutcome};
 use crate::contain::catch;
 use crate::context::{Blame, Flow, LeaderContext, Task, Timer};
 pub use crate::context::{Config, Culprit, Fault, FinishedSpan, Sample, Tracer, Transition, cost};
-use crate::features::STAGES;
 use crate::fleet::Fleet;
 pub use crate::fleet::Member;
 use crate::idempotency::IdempotencyIndex;
-use crate::job::{JobKind, JobOptions, Jobs};
-use crate::limits::{DEFAULT_GRACE, MARGIN, MAX_TASK_COST};
+use crate::job::JobKind;
+use crate::job::Jobs;
+use crate::limits::MAX_TASK_COST;
 use crate::link::{HostEvent, HostMessage, Report};
-use crate::records::{GENERATION_SHIFT, Head, Key, Quarantine, Record, RunPart, Stop, StopKind, Write};
-use crate::request::{
-    Call, Cancel, Emission, Emitted, Origin, Pause, PutRule, PutSchedule, Reply, Request, RevokeUser, Revoked,
-    Screened, StoredRule, Submission, Submitted,
-};
-use crate::run::{Effect, RunInput, Runs, StoredRun, hosts_left_half_done, write_off_job, write_off_run};
+use crate::records::{GENERATION_SHIFT, Head, Record, Stop, StopKind};
+use crate::request::{Call, Origin, Reply, Request};
+use crate::run::{Effect, RunInput, Runs};
 use crate::scheduler::{Dispatcher, Scheduler};
-use crate::{
-    Action, Artifact, ControllerId, Ending, Epoch, Event, EventKind, HostName, Moment, Now, Refusal, RunId,
-    ScheduleStatus, Step, Term,
-};
+use crate::{ControllerId, Ending, Epoch, EventKind, HostName, Moment, Now, Refusal, RunId, Term};
 
 /// The live state of the cluster. It does no I/O and reads no clock, so the same calls always give the same results.
 ///
@@ -249,7 +245,7 @@ impl Leader {
         self.fault.as_ref()
     }
 
-    // Inputs and requests.
+    // Inputs.
 
     fn hear_host(&mut self, from: ControllerId, HostMessage { host, session, event }: HostMessage) {
         match event {
@@ -282,182 +278,6 @@ impl Leader {
             let stop = Stop { kind: StopKind::Cancel, reason: "its client went away".into(), ..Default::default() };
             self.on_behalf_of(Culprit::Run(attempt.run), |leader| leader.tell_run(attempt.run, RunInput::Stop(stop)));
         }
-    }
-
-    fn route(&mut self, request: Request) -> Result<Reply, Refusal> {
-        let Leader { cx, fleet, catalog, runs, .. } = self;
-        match request {
-            Request::Submission(submission) => self.submit(*submission).map(Reply::Submission),
-            Request::SubmitUnlessArchived(request) => self.screen(request.0).map(Reply::SubmitUnlessArchived),
-            Request::Cancel(cancel) => Ok(Reply::Cancel(self.cancel(*cancel))),
-            Request::Pause(pause) => self.pause(*pause).map(Reply::Pause),
-            Request::RecordArtifact(request) => self.record_artifact(request.0).map(Reply::RecordArtifact),
-            Request::SetBudget(request) => catalog.set_budget(cx, fleet, *request).map(Reply::SetBudget),
-            Request::RemoveBudget(request) => catalog.budgets.remove(cx, *request).map(Reply::RemoveBudget),
-            Request::ReleaseHost(request) => catalog.budgets.release(cx, fleet, *request).map(Reply::ReleaseHost),
-            Request::Emission(emission) => self.emit(&emission).map(Reply::Emission),
-            Request::ChangeHosts(request) => hosts::change(&mut self.dispatcher(), &request).map(Reply::ChangeHosts),
-            Request::CreateToken(request) => catalog.tokens.create(cx, *request).map(Reply::CreateToken),
-            Request::RevokeToken(request) => catalog.tokens.revoke(cx, *request).map(Reply::RevokeToken),
-            Request::Enrolment(enrolment) => {
-                let holder = fleet.get(&enrolment.name).map(|host| host.record());
-                if let Some(token) = catalog.tokens.check_enrolment(cx, &enrolment, holder)? {
-                    hosts::enrol(&mut self.dispatcher(), &enrolment, token);
-                    self.catalog.tokens.count_use(&mut self.cx, &enrolment.token_id);
-                }
-                Ok(Reply::Enrolment(()))
-            }
-            Request::AddUser(request) => catalog.add_user(cx, fleet, *request).map(Reply::AddUser),
-            Request::RekeyUser(request) => catalog.users.rekey(cx, *request).map(Reply::RekeyUser),
-            Request::RevokeUser(request) => self.revoke_user(*request).map(Reply::RevokeUser),
-            Request::SetSecret(request) => catalog.secrets.set(cx, fleet, *request).map(Reply::SetSecret),
-            Request::RemoveSecret(request) => catalog.secrets.remove(cx, *request).map(Reply::RemoveSecret),
-            Request::PutSchedule(request) => self.put_schedule(*request).map(Box::new).map(Reply::PutSchedule),
-            Request::ChangeSchedule(request) => catalog.change_schedule(cx, *request).map(Reply::ChangeSchedule),
-            Request::PutRule(request) => self.put_rule(*request).map(Box::new).map(Reply::PutRule),
-            Request::ChangeRule(request) => catalog.change_rule(cx, *request).map(Reply::ChangeRule),
-            Request::EnableFeatures(request) => {
-                catalog.features.enable(cx, fleet, &request.features, &request.user).map(Reply::EnableFeatures)
-            }
-            Request::Audit(audit) => {
-                let who = audit.source.rsplit('/').next().unwrap_or_default();
-                cx.event(Event { data: audit.data, ..Event::new(audit.kind, who, &audit.source) });
-                Ok(Reply::Audit(()))
-            }
-            Request::DeliverEvents(request) => {
-                let audience = Audience { fleet, users: &catalog.users };
-                catalog.rules.deliver(cx, audience, request.after, &request.events);
-                runs.listeners.deliver(cx, audience, request.after, &request.events);
-                Ok(Reply::DeliverEvents(()))
-            }
-            Request::SaveRuleCursors(_) => Ok(Reply::SaveRuleCursors(catalog.rules.save_cursors(cx))),
-            Request::ForgetRuns(request) => {
-                let archived = runs.take_archived(&request.0);
-                self.idempotency.retire(cx, &archived);
-                runs.delete_records(cx, &archived);
-                Ok(Reply::ForgetRuns(()))
-            }
-            Request::ForgetEvents(request) => {
-                cx.write(Write::DeleteEvents(request.0));
-                Ok(Reply::ForgetEvents(()))
-            }
-            Request::ForgetLateResults(request) => {
-                for attempt in request.0 {
-                    cx.delete(Key::Late(attempt));
-                    cx.seal();
-                }
-                Ok(Reply::ForgetLateResults(()))
-            }
-            Request::SetFull(request) => {
-                runs.set_full(request.0);
-                Ok(Reply::SetFull(()))
-            }
-        }
-    }
-
-    fn submit(&mut self, submission: Submission) -> Result<Submitted, Refusal> {
-        if let Some(earlier) = self.idempotency.earlier_run(&submission)? {
-            return Ok(earlier);
-        }
-        let (key, request) = (submission.key.clone(), submission.request);
-        let (after, trace) = (submission.after, submission.trace.clone());
-        let (record, plan) = self.view().compiler().compile(submission)?;
-        self.runs.check_room()?;
-        self.catalog.features.enable(&mut self.cx, &self.fleet, &record.required_features(), &record.user)?;
-        let run = self.runs.create(&mut self.cx, (record, plan), after, trace);
-        self.idempotency.remember_request(request, run);
-        if let Some(key) = key {
-            self.idempotency.remember_key(&mut self.cx, key, run);
-        }
-        self.tell_run(run, RunInput::Resume);
-        Ok(Submitted { run, existing: false })
-    }
-
-    fn screen(&mut self, submission: Submission) -> Result<Screened, Refusal> {
-        let batches = self.idempotency.batches_that_may_have(submission.request);
-        if batches.is_empty() {
-            return self.submit(submission).map(Screened::Submitted);
-        }
-        Ok(Screened::MaybeArchived(Box::new(submission), batches))
-    }
-
-    /// A run that has ended may still have lost attempts, and those are ended too.
-    fn cancel(&mut self, Cancel { runs, user, after_batch, request }: Cancel) -> Vec<RunId> {
-        let mut live = Vec::new();
-        for id in runs {
-            if !after_batch {
-                self.scheduler.kill_lost(&mut self.cx, &self.fleet, id);
-            }
-            if self.runs.get(id).is_some() {
-                let cancel = RunInput::Cancel { user: user.clone(), after_batch, request };
-                self.on_behalf_of(Culprit::Run(id), |leader| leader.tell_run(id, cancel));
-                self.cx.seal();
-                live.push(id);
-            }
-        }
-        live
-    }
-
-    fn pause(&mut self, Pause { run, paused, user }: Pause) -> Result<(), Refusal> {
-        if self.runs.get(run).is_none() {
-            return Err(Refusal::conflict(format!("run {run} has ended")));
-        }
-        if paused {
-            self.catalog.features.enable(&mut self.cx, &self.fleet, &[STAGES.name.to_owned()], &user)?;
-        }
-        self.on_behalf_of(Culprit::Run(run), |leader| leader.tell_run(run, RunInput::Pause { user, paused }));
-        Ok(())
-    }
-
-    fn record_artifact(&mut self, artifact: Artifact) -> Result<(), Refusal> {
-        let id = artifact.attempt;
-        let is_running = self.fleet.get(&artifact.host).is_some_and(|host| host.running().contains(&id));
-        let step = self.runs.get(id.run).filter(|_| is_running).map(|run| run.execution().definition(id.job.step));
-        let Some(Step { action: Action::Save(save), .. }) = step else {
-            return Err(Refusal::conflict(format!("attempt {id} is not saving an artifact on host {}", artifact.host)));
-        };
-        let part = Box::new(RunPart::Artifact(Artifact { name: save.name.clone(), ..artifact }));
-        self.on_behalf_of(Culprit::Run(id.run), |leader| leader.tell_run(id.run, RunInput::Learned(part)));
-        Ok(())
-    }
-
-    fn emit(&mut self, emission: &Emission) -> Result<Emitted, Refusal> {
-        let event = emission.event()?;
-        if let Some(earlier) = self.idempotency.earlier_event(emission)? {
-            return Ok(earlier);
-        }
-        self.runs.check_room()?;
-        let depth = emission.cause.and_then(|run| self.runs.depth_of(run)).unwrap_or(0);
-        self.cx.event(Event { depth, ..event });
-        let seq = self.cx.head().event;
-        self.idempotency.remember_event(&mut self.cx, emission, seq);
-        Ok(Emitted { seq, existing: false })
-    }
-
-    /// A user may have very many runs, so each ends its own waiting work, in its turn.
-    fn revoke_user(&mut self, request: RevokeUser) -> Result<Revoked, Refusal> {
-        let (name, revoked) = self.catalog.revoke_user(&mut self.cx, request)?;
-        self.cx.meter.charge(self.runs.live_count() as u64);
-        for record in self.runs.live(..).map(|run| run.execution().record()).filter(|record| record.user == name) {
-            self.cx.ready.advance(record.id);
-        }
-        Ok(revoked)
-    }
-
-    fn put_schedule(&mut self, request: PutSchedule) -> Result<ScheduleStatus, Refusal> {
-        let (view, name) = (self.view(), &request.schedule.name);
-        self.catalog.schedules.check_client(name, &request.client_features)?;
-        view.plan(view.compiler().check_schedule(&request.schedule)?, &request.user)?;
-        let activity = view.activity(&Origin::Schedule(name.clone()));
-        self.catalog.put_schedule(&mut self.cx, &self.fleet, request, &activity)
-    }
-
-    fn put_rule(&mut self, request: PutRule) -> Result<StoredRule, Refusal> {
-        let name = request.rule.name.clone();
-        self.catalog.rules.check_client(&name, &request.client_features)?;
-        self.view().check_rule(&request.rule, &request.user)?;
-        self.catalog.put_rule(&mut self.cx, &self.fleet, request)?;
-        Ok(StoredRule { status: self.view().rule(&name)?, last_event: self.cx.head().event })
     }
 
     // Runs.
@@ -655,121 +475,6 @@ impl Leader {
     fn end_task(&mut self) -> u64 {
         self.cx.seal();
         cost::TASK + self.cx.take_cost()
-    }
-
-    // Loading.
-
-    fn empty(config: Config, now: Now, head: Head) -> Leader {
-        let cx = LeaderContext::new(config, now, head);
-        Leader {
-            fleet: Fleet::new(cx.now().steady),
-            catalog: Catalog::default(),
-            runs: Runs::default(),
-            scheduler: Scheduler::default(),
-            idempotency: IdempotencyIndex::default(),
-            opening_head: *cx.head(),
-            has_deferred: false,
-            fault: None,
-            cx,
-        }
-    }
-
-    fn take_over(&mut self, records: Vec<Record>, controllers: &BTreeMap<ControllerId, Member>) {
-        _ = self.catch_fault(|leader| {
-            leader.fleet.set_controllers(&mut leader.cx, controllers);
-            leader.load_records(records);
-            leader.idempotency.retire_orphaned_keys(&mut leader.cx, |run| leader.runs.state_of(run).is_some());
-        });
-    }
-
-    fn load_records(&mut self, records: Vec<Record>) {
-        let Leader { cx, fleet, catalog, scheduler, idempotency, .. } = self;
-        let (mut runs, mut failed_hosts) = (Vec::new(), Vec::new());
-        let (mut schedules, mut schedule_cursors) = (Vec::new(), BTreeMap::new());
-        let (mut rules, mut rule_cursors) = (Vec::new(), BTreeMap::new());
-        for record in records {
-            match record {
-                Record::Host(host) => fleet.load(cx, *host),
-                Record::LostAttempt(lost) => scheduler.load_lost(cx, *lost),
-                Record::Token(token) => catalog.tokens.load(cx, *token),
-                Record::User(user) => catalog.users.load(cx, *user),
-                Record::Secret(secret) => catalog.secrets.load(*secret),
-                Record::Features(enabled) => catalog.features.load(enabled),
-                Record::Key(key) => idempotency.load_key(cx, key),
-                Record::Requests(requests) => idempotency.load_requests(cx, requests),
-                Record::Fingerprints(batch) => idempotency.load_fingerprints(cx, batch),
-                Record::Schedule(schedule) => schedules.push(*schedule),
-                Record::Cursor(cursor) => _ = schedule_cursors.insert(cursor.name.clone(), cursor),
-                Record::Rule(rule) => rules.push(*rule),
-                Record::RuleCursor(cursor) => _ = rule_cursors.insert(cursor.name.clone(), cursor),
-                Record::Budget(budget) => catalog.budgets.load(budget),
-                Record::FailedHost(failed) => failed_hosts.push(failed),
-                Record::Run(_) | Record::Progress(..) | Record::RunPart(..) | Record::Job(_) => {
-                    StoredRun::collect(&mut runs, record);
-                }
-                // Controllers read these from the store when they are asked for.
-                Record::Event(_) | Record::Late(_) | Record::LastRun(_) => {}
-            }
-        }
-        failed_hosts.into_iter().for_each(|failed| catalog.budgets.load_failed(failed));
-        for record in schedules {
-            let name = record.schedule.name.clone();
-            let cursor = schedule_cursors.remove(&name).unwrap_or_default();
-            cx.on_behalf_of(Culprit::Schedule(name), |cx| catalog.schedules.load(cx, record, cursor));
-        }
-        for record in rules {
-            let name = record.rule.name.clone();
-            let cursor = rule_cursors.remove(&name).unwrap_or_default();
-            cx.on_behalf_of(Culprit::Rule(name), |cx| catalog.rules.load(cx, record, cursor));
-        }
-        // Runs come last, since their attempts take slots on hosts.
-        for run in runs {
-            self.on_behalf_of(Culprit::Run(run.record.id), |leader| leader.load_run(run));
-        }
-    }
-
-    fn load_run(&mut self, mut run: StoredRun) {
-        if run.progress.quarantine == Quarantine::WrittenOff && run.progress.finished.is_none() {
-            self.write_off(&mut run);
-        }
-        let id = run.record.id;
-        self.idempotency.remember_request(run.record.request, id);
-        self.runs.load(run);
-        self.tell_run(id, RunInput::Resume);
-    }
-
-    fn write_off(&mut self, StoredRun { record, progress, jobs, parts: _ }: &mut StoredRun) {
-        let Leader { cx, fleet, scheduler, catalog, .. } = self;
-        for job in jobs.iter_mut().filter(|job| !job.job.state.is_final()) {
-            if let Some(attempt) = write_off_job(cx, job, progress) {
-                let step = record.workflow.all_steps().nth(job.job.key.step as usize).cloned().unwrap_or_default();
-                let options = JobOptions::new(&step, job.job.phase, &record.workflow);
-                scheduler.adopt_written_off(cx, fleet, &attempt, &job.instance, &options);
-            }
-            cx.seal();
-        }
-        for (budget, host) in hosts_left_half_done(record, progress, jobs) {
-            let claim = Claim { budget, run: record.id, stage: 0 };
-            catalog.budgets.settle(cx, fleet, claim, std::iter::once((host, HostOutcome::Failed, 0)));
-            catalog.budgets.forget_if_idle(budget);
-        }
-        write_off_run(cx, record, progress, jobs);
-        cx.seal();
-    }
-
-    /// What a restore does. Whatever happened after the backup is unknown, and may have been the rest of any run.
-    fn end_unfinished_work(&mut self, stop: &Stop) {
-        self.cx.head_mut().guarded_from = self.cx.now().steady + (2 * self.cx.config.lease + DEFAULT_GRACE + MARGIN);
-        for id in Vec::from_iter(self.runs.live(..).map(|run| run.execution().record().id)) {
-            self.on_behalf_of(Culprit::Run(id), |leader| leader.tell_run(id, RunInput::Stop(stop.clone())));
-            self.cx.seal();
-        }
-        for host in self.fleet.names() {
-            hosts::end_epoch(&mut self.dispatcher(), &host, &stop.reason);
-        }
-        self.catalog.schedules.skip_to_now(&mut self.cx);
-        self.catalog.rules.skip_to_end(&mut self.cx);
-        while self.do_due_work(u64::MAX) {}
     }
 
     // Faults.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::*;
 use crate::records::{Grant, HostRecord};
+use crate::request::Submission;
 use crate::{HostState, Step, Timestamp, WaitKind, Workflow};
 
 const HOUR: Duration = Duration::from_secs(3_600);

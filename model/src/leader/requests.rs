@@ -1,0 +1,191 @@
+//! Routes each request to the part that decides it.
+
+use super::{Leader, hosts};
+use crate::catalog::Audience;
+use crate::context::{Blame, Culprit};
+use crate::features::STAGES;
+use crate::records::{Key, RunPart, Write};
+use crate::request::{
+    Cancel, Emission, Emitted, Origin, Pause, PutRule, PutSchedule, Reply, Request, RevokeUser, Revoked, Screened,
+    StoredRule, Submission, Submitted,
+};
+use crate::run::RunInput;
+use crate::{Action, Artifact, Event, Refusal, RunId, ScheduleStatus, Step};
+
+impl Leader {
+    pub(super) fn route(&mut self, request: Request) -> Result<Reply, Refusal> {
+        let Leader { cx, fleet, catalog, runs, .. } = self;
+        match request {
+            Request::Submission(submission) => self.submit(*submission).map(Reply::Submission),
+            Request::SubmitUnlessArchived(request) => self.screen(request.0).map(Reply::SubmitUnlessArchived),
+            Request::Cancel(cancel) => Ok(Reply::Cancel(self.cancel(*cancel))),
+            Request::Pause(pause) => self.pause(*pause).map(Reply::Pause),
+            Request::RecordArtifact(request) => self.record_artifact(request.0).map(Reply::RecordArtifact),
+            Request::SetBudget(request) => catalog.set_budget(cx, fleet, *request).map(Reply::SetBudget),
+            Request::RemoveBudget(request) => catalog.budgets.remove(cx, *request).map(Reply::RemoveBudget),
+            Request::ReleaseHost(request) => catalog.budgets.release(cx, fleet, *request).map(Reply::ReleaseHost),
+            Request::Emission(emission) => self.emit(&emission).map(Reply::Emission),
+            Request::ChangeHosts(request) => hosts::change(&mut self.dispatcher(), &request).map(Reply::ChangeHosts),
+            Request::CreateToken(request) => catalog.tokens.create(cx, *request).map(Reply::CreateToken),
+            Request::RevokeToken(request) => catalog.tokens.revoke(cx, *request).map(Reply::RevokeToken),
+            Request::Enrolment(enrolment) => {
+                let holder = fleet.get(&enrolment.name).map(|host| host.record());
+                if let Some(token) = catalog.tokens.check_enrolment(cx, &enrolment, holder)? {
+                    hosts::enrol(&mut self.dispatcher(), &enrolment, token);
+                    self.catalog.tokens.count_use(&mut self.cx, &enrolment.token_id);
+                }
+                Ok(Reply::Enrolment(()))
+            }
+            Request::AddUser(request) => catalog.add_user(cx, fleet, *request).map(Reply::AddUser),
+            Request::RekeyUser(request) => catalog.users.rekey(cx, *request).map(Reply::RekeyUser),
+            Request::RevokeUser(request) => self.revoke_user(*request).map(Reply::RevokeUser),
+            Request::SetSecret(request) => catalog.secrets.set(cx, fleet, *request).map(Reply::SetSecret),
+            Request::RemoveSecret(request) => catalog.secrets.remove(cx, *request).map(Reply::RemoveSecret),
+            Request::PutSchedule(request) => self.put_schedule(*request).map(Box::new).map(Reply::PutSchedule),
+            Request::ChangeSchedule(request) => catalog.change_schedule(cx, *request).map(Reply::ChangeSchedule),
+            Request::PutRule(request) => self.put_rule(*request).map(Box::new).map(Reply::PutRule),
+            Request::ChangeRule(request) => catalog.change_rule(cx, *request).map(Reply::ChangeRule),
+            Request::EnableFeatures(request) => {
+                catalog.features.enable(cx, fleet, &request.features, &request.user).map(Reply::EnableFeatures)
+            }
+            Request::Audit(audit) => {
+                let who = audit.source.rsplit('/').next().unwrap_or_default();
+                cx.event(Event { data: audit.data, ..Event::new(audit.kind, who, &audit.source) });
+                Ok(Reply::Audit(()))
+            }
+            Request::DeliverEvents(request) => {
+                let audience = Audience { fleet, users: &catalog.users };
+                catalog.rules.deliver(cx, audience, request.after, &request.events);
+                runs.listeners.deliver(cx, audience, request.after, &request.events);
+                Ok(Reply::DeliverEvents(()))
+            }
+            Request::SaveRuleCursors(_) => Ok(Reply::SaveRuleCursors(catalog.rules.save_cursors(cx))),
+            Request::ForgetRuns(request) => {
+                let archived = runs.take_archived(&request.0);
+                self.idempotency.retire(cx, &archived);
+                runs.delete_records(cx, &archived);
+                Ok(Reply::ForgetRuns(()))
+            }
+            Request::ForgetEvents(request) => {
+                cx.write(Write::DeleteEvents(request.0));
+                Ok(Reply::ForgetEvents(()))
+            }
+            Request::ForgetLateResults(request) => {
+                for attempt in request.0 {
+                    cx.delete(Key::Late(attempt));
+                    cx.seal();
+                }
+                Ok(Reply::ForgetLateResults(()))
+            }
+            Request::SetFull(request) => {
+                runs.set_full(request.0);
+                Ok(Reply::SetFull(()))
+            }
+        }
+    }
+
+    pub(super) fn submit(&mut self, submission: Submission) -> Result<Submitted, Refusal> {
+        if let Some(earlier) = self.idempotency.earlier_run(&submission)? {
+            return Ok(earlier);
+        }
+        let (key, request) = (submission.key.clone(), submission.request);
+        let (after, trace) = (submission.after, submission.trace.clone());
+        let (record, plan) = self.view().compiler().compile(submission)?;
+        self.runs.check_room()?;
+        self.catalog.features.enable(&mut self.cx, &self.fleet, &record.required_features(), &record.user)?;
+        let run = self.runs.create(&mut self.cx, (record, plan), after, trace);
+        self.idempotency.remember_request(request, run);
+        if let Some(key) = key {
+            self.idempotency.remember_key(&mut self.cx, key, run);
+        }
+        self.tell_run(run, RunInput::Resume);
+        Ok(Submitted { run, existing: false })
+    }
+
+    fn screen(&mut self, submission: Submission) -> Result<Screened, Refusal> {
+        let batches = self.idempotency.batches_that_may_have(submission.request);
+        if batches.is_empty() {
+            return self.submit(submission).map(Screened::Submitted);
+        }
+        Ok(Screened::MaybeArchived(Box::new(submission), batches))
+    }
+
+    /// A run that has ended may still have lost attempts, and those are ended too.
+    fn cancel(&mut self, Cancel { runs, user, after_batch, request }: Cancel) -> Vec<RunId> {
+        let mut live = Vec::new();
+        for id in runs {
+            if !after_batch {
+                self.scheduler.kill_lost(&mut self.cx, &self.fleet, id);
+            }
+            if self.runs.get(id).is_some() {
+                let cancel = RunInput::Cancel { user: user.clone(), after_batch, request };
+                self.on_behalf_of(Culprit::Run(id), |leader| leader.tell_run(id, cancel));
+                self.cx.seal();
+                live.push(id);
+            }
+        }
+        live
+    }
+
+    fn pause(&mut self, Pause { run, paused, user }: Pause) -> Result<(), Refusal> {
+        if self.runs.get(run).is_none() {
+            return Err(Refusal::conflict(format!("run {run} has ended")));
+        }
+        if paused {
+            self.catalog.features.enable(&mut self.cx, &self.fleet, &[STAGES.name.to_owned()], &user)?;
+        }
+        self.on_behalf_of(Culprit::Run(run), |leader| leader.tell_run(run, RunInput::Pause { user, paused }));
+        Ok(())
+    }
+
+    fn record_artifact(&mut self, artifact: Artifact) -> Result<(), Refusal> {
+        let id = artifact.attempt;
+        let is_running = self.fleet.get(&artifact.host).is_some_and(|host| host.running().contains(&id));
+        let step = self.runs.get(id.run).filter(|_| is_running).map(|run| run.execution().definition(id.job.step));
+        let Some(Step { action: Action::Save(save), .. }) = step else {
+            return Err(Refusal::conflict(format!("attempt {id} is not saving an artifact on host {}", artifact.host)));
+        };
+        let part = Box::new(RunPart::Artifact(Artifact { name: save.name.clone(), ..artifact }));
+        self.on_behalf_of(Culprit::Run(id.run), |leader| leader.tell_run(id.run, RunInput::Learned(part)));
+        Ok(())
+    }
+
+    fn emit(&mut self, emission: &Emission) -> Result<Emitted, Refusal> {
+        let event = emission.event()?;
+        if let Some(earlier) = self.idempotency.earlier_event(emission)? {
+            return Ok(earlier);
+        }
+        self.runs.check_room()?;
+        let depth = emission.cause.and_then(|run| self.runs.depth_of(run)).unwrap_or(0);
+        self.cx.event(Event { depth, ..event });
+        let seq = self.cx.head().event;
+        self.idempotency.remember_event(&mut self.cx, emission, seq);
+        Ok(Emitted { seq, existing: false })
+    }
+
+    /// A user may have very many runs, so each ends its own waiting work, in its turn.
+    fn revoke_user(&mut self, request: RevokeUser) -> Result<Revoked, Refusal> {
+        let (name, revoked) = self.catalog.revoke_user(&mut self.cx, request)?;
+        self.cx.meter.charge(self.runs.live_count() as u64);
+        for record in self.runs.live(..).map(|run| run.execution().record()).filter(|record| record.user == name) {
+            self.cx.ready.advance(record.id);
+        }
+        Ok(revoked)
+    }
+
+    fn put_schedule(&mut self, request: PutSchedule) -> Result<ScheduleStatus, Refusal> {
+        let (view, name) = (self.view(), &request.schedule.name);
+        self.catalog.schedules.check_client(name, &request.client_features)?;
+        view.plan(view.compiler().check_schedule(&request.schedule)?, &request.user)?;
+        let activity = view.activity(&Origin::Schedule(name.clone()));
+        self.catalog.put_schedule(&mut self.cx, &self.fleet, request, &activity)
+    }
+
+    fn put_rule(&mut self, request: PutRule) -> Result<StoredRule, Refusal> {
+        let name = request.rule.name.clone();
+        self.catalog.rules.check_client(&name, &request.client_features)?;
+        self.view().check_rule(&request.rule, &request.user)?;
+        self.catalog.put_rule(&mut self.cx, &self.fleet, request)?;
+        Ok(StoredRule { status: self.view().rule(&name)?, last_event: self.cx.head().event })
+    }
+}
