@@ -228,9 +228,9 @@ impl Client {
 
 /// Whether a filter has a part that the first release would ignore.
 fn needs_stages(filter: &RunFilter) -> bool {
-    let v1::RunFilter { host, since_ms, name, parent, rolls_back, states: _, schedule: _, rule: _, user: _ } =
+    let v1::RunFilter { host, since_ms, name, parent, derived_from, states: _, schedule: _, rule: _, user: _ } =
         filter.clone().to_wire();
-    host.is_some() || since_ms.is_some() || !name.is_empty() || parent.is_some() || rolls_back.is_some()
+    host.is_some() || since_ms.is_some() || !name.is_empty() || parent.is_some() || derived_from.is_some()
 }
 
 fn checked(workflow: Workflow) -> Result<Option<v1::Workflow>> {

@@ -72,6 +72,9 @@ pub fn brief(stage: &RunStage) -> Option<String> {
 }
 
 fn left_behind(rollback: &Rollback) -> String {
+    if rollback.not_rolled_back_hosts.is_empty() {
+        return "a step that had no host yet".into();
+    }
     words::some_of(&rollback.not_rolled_back_hosts, SHOWN_HOSTS, rollback.not_rolled_back as usize)
 }
 

@@ -11,8 +11,9 @@ use super::listing::after_all_runs;
 use super::submission::request_hash;
 use super::{Answer, Api, refused};
 
-/// Each earlier rollback of a run is read whole, to learn which hosts it reached.
-const MAX_EARLIER_ROLLBACKS: usize = 100;
+/// The runs that have come of one by resuming and rolling back. Its own rollbacks are read whole, to learn which hosts they
+/// reached.
+const MAX_DERIVED_RUNS: usize = 100;
 
 /// What the new run is to do.
 pub(super) enum Rerun {
@@ -73,16 +74,26 @@ impl Api {
         if !execution.can_roll_back() {
             return Ok(aftermath);
         }
-        let (mut filter, origin) = (RunFilter::default(), execution.rollback_origin());
-        filter.rolls_back = Some(origin);
-        let rollbacks = self.page_of_runs(&filter, after_all_runs(), MAX_EARLIER_ROLLBACKS + 1).await?;
-        if rollbacks.len() > MAX_EARLIER_ROLLBACKS {
-            return Err(Status::resource_exhausted(format!(
-                "run {origin} has been rolled back more than {MAX_EARLIER_ROLLBACKS} times; submit a new run"
-            )));
-        }
-        for rollback in rollbacks.iter().rev() {
-            aftermath.rollbacks.push(self.0.execution(rollback.id).await?);
+        let origin = execution.rollback_origin();
+        let (mut unvisited, mut count) = (vec![origin], 0);
+        while let Some(id) = unvisited.pop() {
+            let mut filter = RunFilter::default();
+            filter.derived_from = Some(id);
+            let derived = self.page_of_runs(&filter, after_all_runs(), MAX_DERIVED_RUNS + 1).await?;
+            count += derived.len();
+            if count > MAX_DERIVED_RUNS {
+                return Err(Status::resource_exhausted(format!(
+                    "run {origin} has been resumed and rolled back more than {MAX_DERIVED_RUNS} times; submit a new run"
+                )));
+            }
+            for run in derived.into_iter().rev() {
+                if run.rolls_back == Some(origin) {
+                    aftermath.rollbacks.push(self.0.execution(run.id).await?);
+                } else {
+                    unvisited.extend(run.resumes.map(|_| run.id));
+                    aftermath.successors.push(run);
+                }
+            }
         }
         Ok(aftermath)
     }

@@ -69,8 +69,8 @@ impl Archive {
         if limit == 0 || !filter.states.is_empty() && !filter.states.iter().any(|state| state.is_final()) {
             return Ok(Vec::new());
         }
-        // A run comes after its parent, and after the run that it rolls back.
-        let lowest = [filter.parent, filter.rolls_back].into_iter().flatten().fold(among.start, RunId::max);
+        // A run comes after its parent, and after the run that it resumes or rolls back.
+        let lowest = [filter.parent, filter.derived_from].into_iter().flatten().fold(among.start, RunId::max);
         let mut segments = self.runs.catalog.current().await?.to_vec();
         segments.retain(|segment| segment.first <= among.end.number() && segment.last >= lowest.number());
         segments.retain(|segment| filter.since.is_none_or(|since| segment.newest >= since));

@@ -98,6 +98,10 @@ impl Workflow {
         ensure(!is_chosen_late || !within.is_empty(), || {
             "`hosts` reads an earlier step's result, so `within` must say which hosts it may name".into()
         })?;
+        let ends = [hosts.split('{').next(), hosts.rsplit('}').next()];
+        ensure(!is_chosen_late || !ends.iter().flatten().any(|text| text.contains(['=', '&', '!', '*', '('])), || {
+            "`hosts` reads an earlier step's result, so it must give plain names; put the rest of the target in `within`".into()
+        })?;
         ensure(self.templates || when.is_empty(), || "`when` needs `templates`".into())?;
         ensure(!any || batch.is_empty(), || NOTHING_TO_BATCH.into())?;
         // A template is checked once it has been expanded.
@@ -132,9 +136,14 @@ impl Workflow {
         if let Some(stage) = stage.map(|stage| &self.stages[stage]).filter(|stage| stage.any)
             && !step.delegate.is_empty()
         {
-            let first = stage.steps.iter().find(|step| step.uses_stage_hosts());
-            ensure(first.is_some_and(|first| first.delegate.is_empty()), || {
-                "a stage with `any` has no host until a step has run there, so `delegate` cannot come first".into()
+            // Other lists run only for a host that the stage has.
+            let earlier = stage.steps.iter().take_while(|other| !std::ptr::eq(*other, step));
+            let has_host = earlier
+                .filter(|other| other.uses_stage_hosts() && other.delegate.is_empty())
+                .any(|other| phase != Phase::Steps || other.when.is_empty() && other.items_from.is_empty());
+            ensure(has_host, || {
+                "a stage with `any` has no host until a step has run there, so `delegate` must come after one that has no `when`"
+                    .into()
             })?;
         }
         let saved = || {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Execution;
 use crate::records::{Kept, KeptResult, KeptStage};
-use crate::{JobKey, Phase};
+use crate::{AttemptId, JobKey, Phase};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct KeptIndex {
@@ -14,6 +14,8 @@ pub(super) struct KeptIndex {
     batches: BTreeMap<(u32, u32), usize>,
     /// By stage and lane, the step and item with which the lane goes on.
     resume_points: BTreeMap<(u32, u32), (u32, u32)>,
+    /// The lost attempts, by stage and by lane if their step has one for each host.
+    lost: BTreeMap<(u32, Option<u32>), Vec<AttemptId>>,
 }
 
 impl KeptIndex {
@@ -25,6 +27,9 @@ impl KeptIndex {
             }
             for (place, batch) in stage.batches.iter().enumerate() {
                 index.batches.extend(batch.lanes.0.iter().map(|lane| ((number, *lane), place)));
+                for lost in &batch.lost {
+                    index.lost.entry((number, lost.lane)).or_default().push(lost.attempt);
+                }
             }
             for point in &stage.resume_points {
                 index
@@ -37,6 +42,10 @@ impl KeptIndex {
 
     pub fn batch_of(&self, stage: u32, lane: u32) -> Option<usize> {
         self.batches.get(&(stage, lane)).copied()
+    }
+
+    pub fn lost(&self, stage: u32, lane: Option<u32>) -> &[AttemptId] {
+        self.lost.get(&(stage, lane)).map_or(&[], Vec::as_slice)
     }
 
     pub fn resume_point(&self, stage: u32, lane: u32) -> Option<(u32, u32)> {

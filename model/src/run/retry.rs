@@ -9,7 +9,7 @@ use crate::limits::MAX_WARNINGS;
 use crate::records::{Kept, RunRecord};
 use crate::request::{Sequel, Submission};
 use crate::template::mentions_field;
-use crate::{HostName, Refusal, Workflow};
+use crate::{HostName, Refusal, Run, Step, Workflow};
 
 /// A submission that lacks only its user and request id.
 #[derive(Debug)]
@@ -27,6 +27,7 @@ impl Execution {
             return Ok(Retry { submission: self.rollback(&[], aftermath)?, warnings: Vec::new() });
         }
         self.check_ended(aftermath)?;
+        self.check_not_overtaken(aftermath, |run| run.rollback.is_some())?;
         let RunRecord { id, after, workflow, schedule, .. } = &self.record;
         let nothing_left = || format!("run {id} has no host that failed or was not reached");
         let kept = Legacy::new(self, aftermath, if resume { Purpose::Resume } else { Purpose::Retry }).kept();
@@ -42,7 +43,7 @@ impl Execution {
                 "run {id} ended before it was cleared to follow run {awaited}, and a retry would not wait; submit it again"
             )
         })?;
-        let warnings = if resume { Vec::new() } else { self.retry_warnings() };
+        let warnings = if resume { Vec::new() } else { self.retry_warnings(&kept) };
         if resume || self.has_stages() {
             return Ok(Retry { submission: self.sequel(kept), warnings });
         }
@@ -60,6 +61,7 @@ impl Execution {
     /// A run of the `rollback` steps of these stages, or of all, wherever they have not been through yet.
     pub fn rollback(&self, stages: &[String], aftermath: &Aftermath) -> Result<Submission, Refusal> {
         self.check_ended(aftermath)?;
+        self.check_not_overtaken(aftermath, |_| true)?;
         let id = self.rollback_origin();
         ensure(self.can_roll_back(), || format!("the workflow of run {id} has no `rollback` steps"))?;
         let mut kept = Legacy::new(self, aftermath, Purpose::Rollback).kept();
@@ -91,6 +93,16 @@ impl Execution {
         Err(Refusal::invalid(format!("run {}{what} has not ended; wait for it, or cancel it first", live.record.id)))
     }
 
+    /// This run's records no longer say how its hosts stand if a run that resumes it has not ended, or has done what
+    /// `matters`.
+    fn check_not_overtaken(&self, aftermath: &Aftermath, matters: impl Fn(&Run) -> bool) -> Result<(), Refusal> {
+        let resumed = aftermath.successors.iter().filter(|run| run.resumes.is_some()).map(|run| run.id).max();
+        let is_outdated = aftermath.successors.iter().any(|run| !run.state.is_final() || matters(run));
+        let Some(latest) = resumed.filter(|_| is_outdated) else { return Ok(()) };
+        let id = self.rollback_origin();
+        Err(Refusal::invalid(format!("run {latest} has gone on from run {id}; name that one, which covers both")))
+    }
+
     fn workflow_to_repeat(&self) -> Workflow {
         Workflow { after: String::new(), delay: Default::default(), ..self.record.workflow.clone() }
     }
@@ -105,41 +117,52 @@ impl Execution {
 
     /// A step that is still to be done may depend on whether an earlier one changed something. That one will change
     /// nothing the second time, so the step would be skipped, and the retry would succeed without it.
-    fn retry_warnings(&self) -> Vec<String> {
-        let mut risks = BTreeSet::new();
-        for stage in self.plan.stage_indexes() {
-            let (batching, steps) = (&self.stage(stage).batching, self.main_steps(stage));
-            let of_batch = |batch| {
-                let of_batch = self.first_unfinished_of_batch(stage, batch);
-                batching
-                    .lanes(batch)
-                    .iter()
-                    .filter_map(move |lane| self.first_unfinished(stage, batch, *lane, of_batch))
-            };
-            let failed_at = BTreeSet::from_iter((0..batching.count()).flat_map(of_batch).map(|(step, _)| step));
-            for step in steps.clone().filter(|step| self.definition(*step).when.contains("steps")) {
-                // The furthest that a host has come without getting past this step.
-                let Some(reached) = failed_at.range(..=step).next_back() else { continue };
-                let is_read =
-                    |earlier: &u32| mentions_field(&self.definition(step).when, &self.definition(*earlier).id);
-                risks.extend((steps.start..*reached).find(is_read).map(|earlier| (step, earlier)));
+    fn retry_warnings(&self, kept: &Kept) -> Vec<String> {
+        // The steps that have succeeded somewhere and will run there again, as far as the stages have been gone through.
+        let (mut repeated, mut warnings) = (Vec::new(), Vec::new());
+        let mut check = |reader: String, when: &str, repeated: &mut dyn Iterator<Item = u32>| {
+            if warnings.len() == MAX_WARNINGS || !when.contains("steps") {
+                return;
             }
-        }
-        let warn = |(step, earlier)| {
-            let (step, earlier, id) = (&self.definition(step).id, &self.definition(earlier).id, self.record.id);
-            format!(
-                "step `{step}` has not succeeded everywhere, and this retry may skip it: its `when` reads step \
-                 `{earlier}`, which runs again and may change nothing; `leasehand retry {id} --resume` keeps that result"
-            )
+            let read = repeated.map(|step| &self.definition(step).id).find(|id| mentions_field(when, id));
+            warnings.extend(read.map(|earlier| {
+                format!(
+                    "{reader} has not succeeded everywhere, and this retry may skip it: its `when` reads step \
+                     `{earlier}`, which runs again and may change nothing; `leasehand retry {} --resume` keeps that result",
+                    self.record.id
+                )
+            }));
         };
-        risks.into_iter().take(MAX_WARNINGS).map(warn).collect()
+        for stage in self.plan.stage_indexes().filter(|stage| !kept.stages[*stage as usize].is_done) {
+            if let Some(written) = self.record.workflow.stages.get(stage as usize) {
+                check(format!("stage `{}`", written.id), &written.when, &mut repeated.iter().copied());
+            }
+            let (steps, stopped_at) = (self.main_steps(stage), self.steps_stopped_at(stage));
+            for step in steps.clone() {
+                // The furthest that a host has come without getting past this step.
+                let reached = stopped_at.range(..=step).next_back().copied().unwrap_or(steps.start);
+                let Step { id, when, .. } = self.definition(step);
+                check(format!("step `{id}`"), when, &mut repeated.iter().copied().chain(steps.start..reached));
+            }
+            repeated.extend(steps.start..stopped_at.last().copied().unwrap_or(steps.start));
+        }
+        warnings
+    }
+
+    /// The steps that some host of a stage has not got past.
+    fn steps_stopped_at(&self, stage: u32) -> BTreeSet<u32> {
+        let batching = &self.stage(stage).batching;
+        let of_batch = |batch| {
+            let of_batch = self.first_unfinished_of_batch(stage, batch);
+            batching.lanes(batch).iter().filter_map(move |lane| self.first_unfinished(stage, batch, *lane, of_batch))
+        };
+        (0..batching.count()).flat_map(of_batch).map(|(step, _)| step).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Run, Step};
 
     #[test]
     fn a_retry_does_not_bypass_the_run_that_was_to_come_first() {

@@ -8,7 +8,7 @@ use super::results::{JobResult, Sight};
 use crate::catalog::HostOutcome;
 use crate::records::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, Lanes, ResumePoint};
 use crate::template::mentions_field;
-use crate::{AttemptId, JobKey, Outcome, Phase, RunId};
+use crate::{AttemptId, JobKey, Outcome, Phase, Run, RunId};
 
 /// What has happened since a run ended, and is not among its own records.
 #[derive(Default)]
@@ -17,6 +17,8 @@ pub struct Aftermath {
     pub late: BTreeMap<AttemptId, Outcome>,
     /// The runs that roll back the one that [`Execution::rollback_origin`] names.
     pub rollbacks: Vec<Arc<Execution>>,
+    /// The runs that resume that one, and all that resume or roll back those in turn.
+    pub successors: Vec<Run>,
 }
 
 /// What the new run is to do.

@@ -44,6 +44,8 @@ pub(super) struct Outcomes {
     pub begun: BTreeSet<u32>,
     /// The batches in which a step for all their hosts has failed, so that none of those can go on.
     pub halted: BTreeSet<u32>,
+    /// Those, and the batches in which such a step has failed and let them go on.
+    pub spoiled: BTreeSet<u32>,
 }
 
 impl StageExecution {
@@ -147,8 +149,10 @@ impl Execution {
         let step = self.plan.stage(stage).list(phase).end - 1;
         let (plan, item) = (self.plan.step(step), self.plan.step(step).jobs_per_lane - 1);
         let last = JobKey { batch, step, lane: if plan.placement.is_per_host() { lane } else { 0 }, item };
+        // A host that stays in the run after such a failure is in service, but it has not been rolled back.
+        let failed_batches = if phase == Phase::Rollback { &outcomes.spoiled } else { &outcomes.halted };
         let is_complete =
-            !outcomes.failed.contains(&lane) && !outcomes.halted.contains(&batch) && self.stored(last).is_some();
+            !outcomes.failed.contains(&lane) && !failed_batches.contains(&batch) && self.stored(last).is_some();
         match (is_complete, outcomes.started.contains(&lane)) {
             (true, true) => HostOutcome::Succeeded,
             // A rollback whose conditions found nothing to undo has succeeded all the same.
@@ -229,6 +233,7 @@ impl Execution {
             return;
         }
         outcomes.failed.extend(lane);
+        outcomes.spoiled.extend((!step.placement.is_per_host()).then_some(key.batch));
         if step.continues_on_error {
             return;
         }

@@ -49,7 +49,7 @@ pub(crate) trait JobOwner: Jobs {
     /// Puts in the audit trail that a job was not allowed to start, on `host` if one had been chosen.
     fn record_denial(&mut self, cx: &mut LeaderContext, run: RunId, key: JobKey, host: Option<&HostName>, reason: &str);
 
-    /// The attempts that the job is to roll back, and that ended without their hosts' word.
+    /// The attempts that the job is to roll back or to do again, and that ended without their hosts' word.
     fn attempts_to_undo(&self, cx: &LeaderContext, run: RunId, key: JobKey) -> Vec<AttemptId>;
 
     /// A host has said how a lost attempt ended, which a rollback may need to know.

@@ -134,9 +134,12 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         if self.cx.now().steady < give_up {
             return Some(Decision::Wait(Blocked::Undoing(lost.attempt), Some(give_up)));
         }
-        let (step, host, waited) = (&lost.step, &lost.host, format_duration(info.options.wait_online));
-        let reason =
-            format!("step `{step}` may still be running on {host}, which has not reported its end in {waited}");
+        let (step, host, waited) = (&lost.step, &lost.host, info.options.wait_online);
+        let rest = match waited.is_zero() {
+            true => format!("; try again once it has ended, or end it with `leasehand cancel {}`", lost.attempt.run),
+            false => format!(", which has not reported its end in {}", format_duration(waited)),
+        };
+        let reason = format!("step `{step}` may still be running on {host}{rest}");
         Some(Decision::End(JobState::Unreachable, reason))
     }
 

@@ -32,7 +32,7 @@ pub(crate) enum Blocked {
     Window(Option<Timestamp>),
     /// Its previous attempt is lost, and may still be alive.
     LostAttempt,
-    /// It is to roll back this attempt, which is lost and may still be alive.
+    /// It is to roll back or do again this attempt, which is lost and may still be alive.
     Undoing(AttemptId),
     Offline,
     Reconnecting,

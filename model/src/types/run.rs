@@ -288,8 +288,8 @@ exhaustive! {
         pub name: String,
         /// Submitted by a job of this run.
         pub parent: Option<RunId>,
-        /// Rolling back this run.
-        pub rolls_back: Option<RunId>,
+        /// Resuming or rolling back this run.
+        pub derived_from: Option<RunId>,
     }
 }
 
@@ -445,7 +445,7 @@ impl RunFilter {
     /// Whether a run fits every part but `host`, since a summary does not list its hosts.
     #[doc(hidden)]
     pub fn matches(&self, run: &Run) -> bool {
-        let RunFilter { states, schedule, rule, user, since, name, parent, rolls_back, host: _ } = self;
+        let RunFilter { states, schedule, rule, user, since, name, parent, derived_from, host: _ } = self;
         (states.is_empty() || states.contains(&run.state))
             && (schedule.is_empty() || *schedule == run.schedule)
             && (rule.is_empty() || *rule == run.rule)
@@ -453,6 +453,6 @@ impl RunFilter {
             && since.is_none_or(|since| run.submitted_at >= since)
             && (name.is_empty() || crate::syntax::glob::matches(name, &run.name))
             && (parent.is_none() || *parent == run.parent)
-            && (rolls_back.is_none() || *rolls_back == run.rolls_back)
+            && (derived_from.is_none() || *derived_from == run.resumes.or(run.rolls_back))
     }
 }

@@ -38,7 +38,7 @@ message!(sdk Explanation => v1::Explanation { jobs, hosts, step, chain });
 message!(sdk LockStatus => v1::LockStatus { name, run_lock, limit, holders, waiters, holder_count, waiter_count });
 message!(sdk Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job, depth, audit });
 message!(sdk AuditDetails => v1::AuditDetails { address, workflow, hosts, rule, schedule });
-message!(sdk RunFilter => v1::RunFilter { states, schedule, rule, user, host, since = since_ms, name, parent, rolls_back });
+message!(sdk RunFilter => v1::RunFilter { states, schedule, rule, user, host, since = since_ms, name, parent, derived_from });
 message!(sdk Plan => v1::PlanResponse { hosts, offline, batches, steps, stages, draining, left_out });
 message!(sdk PlannedStage => v1::PlannedStage { id, needs, hosts, any, chosen_by, batches, when, budget });
 message!(sdk PlannedStep => v1::PlannedStep { id, command, guarded, any, hosts, stage, phase, jobs, per_batch });

@@ -75,6 +75,11 @@ impl World {
         self.shown_jobs(run).unwrap_or_else(stored)
     }
 
+    #[track_caller]
+    pub fn execution(&self, run: RunId) -> leasehand_model::run::Execution {
+        self.store.execution(run).expect("the run exists")
+    }
+
     pub fn why(&self, run: RunId) -> Vec<Explanation> {
         self.machine().expect("a controller leads").explain(run)
     }

@@ -27,7 +27,15 @@ impl World {
         let submitted = self.events(EventKind::RunSubmitted).filter_map(|event| event.run.as_ref());
         let rollbacks = submitted.filter(|other| other.rolls_back == Some(execution.rollback_origin()));
         let rollbacks = rollbacks.filter_map(|other| self.store.execution(other.id)).map(Arc::new).collect();
-        let aftermath = Aftermath { late: late.collect(), rollbacks };
+        let (mut family, mut successors) = (vec![execution.rollback_origin()], Vec::new());
+        for other in self.events(EventKind::RunSubmitted).filter_map(|event| event.run.as_ref()) {
+            let source = other.resumes.or(other.rolls_back.filter(|id| *id != family[0]));
+            if source.is_some_and(|source| family.contains(&source)) {
+                family.push(other.id);
+                successors.extend(self.store.execution(other.id).map(|other| other.summary()));
+            }
+        }
+        let aftermath = Aftermath { late: late.collect(), rollbacks, successors };
         let mut submission = match sequel {
             Sequel::Retry => execution.retry(false, &aftermath)?.submission,
             Sequel::Resume => execution.retry(true, &aftermath)?.submission,

@@ -149,3 +149,23 @@ fn a_run_that_times_out_is_rolled_back_and_a_rollback_that_hangs_times_out_too()
         world.assert_sound();
     }
 }
+
+#[test]
+fn a_failed_rollback_step_with_its_own_hosts_is_reported() {
+    let on_h1 = |mut step: leasehand_model::Step| {
+        step.hosts = "h1".into();
+        step
+    };
+    let cases = [("", "h1", (0, vec!["h1"])), ("", "", (1, vec![])), ("h0", "h1", (0, vec!["h0"]))];
+    for (hosts, bad, expected) in cases {
+        let mut world = cluster(2, 1);
+        let step = if hosts.is_empty() { on_h1(failing_on("h1")) } else { failing_on("h0") };
+        let mut only = stage("a", hosts, [step]);
+        only.rollback = vec![on_h1(failing_on(bad)), on_h1(work(1))];
+        only.rollback[0].continue_on_error = true;
+        let run = world.submit(staged([only]));
+        assert_eq!(tally(&world.until_ended(run)), expected);
+        assert_eq!(world.prepare(run, leasehand_tests::sim::Sequel::Rollback).is_ok(), !bad.is_empty());
+        world.assert_sound();
+    }
+}

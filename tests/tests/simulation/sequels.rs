@@ -1,9 +1,10 @@
 //! Runs that retry, resume or roll back a finished one.
 
 use leasehand_model::{RunState, StageState, Step};
-use leasehand_tests::sim::{Call, Program, SECOND, Sequel};
+use leasehand_tests::sim::{Call, Program, SECOND, Sequel, World};
 
 use crate::rollbacks::web;
+use crate::stages::wait_for_event;
 use crate::{cluster, failing_on, named, seen, stage, stage_states, staged, starts, with_env, work};
 
 /// A step that leaves time to interrupt it.
@@ -113,5 +114,80 @@ fn a_rollback_does_not_go_on_to_an_earlier_stage_past_one_that_is_still_in_place
     let rollback = world.follow_up(run, Sequel::Rollback);
     assert_eq!(world.until_ended(rollback).state, RunState::Failed);
     assert_eq!(starts(&world, rollback), ["undo@h0"]);
+    world.assert_sound();
+}
+
+#[test]
+fn a_wait_that_a_failure_cut_short_is_not_taken_for_done() {
+    for sequel in [Sequel::Retry, Sequel::Resume] {
+        let mut world = cluster(1, 1);
+        let gate = stage("gate", "", [wait_for_event("change/approved", "", 300)]);
+        let (mut prepare, mut deploy) = (stage("prepare", "h0", [slow("prepare")]), stage("deploy", "h0", [work(1)]));
+        (prepare.needs, deploy.needs) = (Some(Vec::new()), Some(vec!["gate".into(), "prepare".into()]));
+        let first = world.submit(staged([gate, prepare, deploy]));
+        world.kill_supervisor(0);
+        let ended = world.until_ended(first);
+        assert_eq!(stage_states(&ended), [StageState::Cancelled, StageState::Failed, StageState::Skipped]);
+        let second = world.follow_up(first, sequel);
+        assert_eq!(world.until_ended(second).state, RunState::Failed);
+        assert_eq!(starts(&world, second), ["prepare@h0"]);
+        world.assert_sound();
+    }
+}
+
+#[test]
+fn a_retry_warns_of_each_step_and_stage_that_it_might_skip() {
+    let mut world = cluster(1, 1);
+    let changed = |id| {
+        let mut step = named(id, work(1));
+        step.when = "steps.conf.changed".into();
+        step
+    };
+    let conf = stage("conf", "h0", [named("conf", work(1)), changed("done"), failing_on("h0"), changed("reload")]);
+    let mut restart = stage("restart", "h0", [changed("later")]);
+    restart.when = "steps.conf.changed".into();
+    let run = world.submit(staged([conf, restart]));
+    world.until_ended(run);
+    let warnings = world.execution(run).retry(false, &Default::default()).unwrap().warnings;
+    let named = Vec::from_iter(warnings.iter().filter_map(|text| text.split(" has not").next()));
+    assert_eq!(named, ["step `reload`", "stage `restart`", "step `later`"]);
+}
+
+#[test]
+fn a_run_that_has_been_resumed_is_not_rolled_back_from_under_the_later_one_nor_built_on_after_its_rollback() {
+    let mut world = cluster(1, 1);
+    let mut migrate = stage("migrate", "h0", [work(1)]);
+    migrate.rollback = vec![work(1)];
+    let first = world.submit(staged([migrate, stage("deploy", "h0", [failing_on("h0")])]));
+    world.until_ended(first);
+    let second = world.follow_up(first, Sequel::Resume);
+    let is_refused = |world: &World, sequel| {
+        world.prepare(first, sequel).is_err_and(|refusal| refusal.message.contains(&second.to_string()))
+    };
+    assert!(is_refused(&world, Sequel::Rollback) && is_refused(&world, Sequel::Resume));
+    world.until_ended(second);
+    assert!(is_refused(&world, Sequel::Rollback) && !is_refused(&world, Sequel::Resume));
+    let rollback = world.follow_up(second, Sequel::Rollback);
+    world.until_ended(rollback);
+    assert!(is_refused(&world, Sequel::Rollback) && is_refused(&world, Sequel::Resume));
+    world.assert_sound();
+}
+
+#[test]
+fn a_resumed_run_starts_nothing_beside_a_lost_attempt_of_the_first() {
+    let mut world = cluster(1, 2);
+    let mut workflow = staged([web("", "h0", 200)]);
+    workflow.wait_online = crate::seconds(10);
+    let first = world.submit(workflow);
+    world.freeze_agent(0, 60 * SECOND);
+    world.until_ended(first);
+    world.pass(60 * SECOND);
+    let second = world.follow_up(first, Sequel::Resume);
+    assert_eq!(world.until_ended(second).state, RunState::Failed);
+    assert!(world.processes(second).is_empty());
+    world.until("the step's end", |world| world.processes(first)[0].ended.is_some());
+    let third = world.follow_up(second, Sequel::Resume);
+    world.until_ended(third);
+    assert_eq!(starts(&world, third), ["switch@h0", "check@h0", "undo@h0"]);
     world.assert_sound();
 }

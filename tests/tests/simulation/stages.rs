@@ -13,7 +13,7 @@ fn wait(count: u64) -> Step {
     step
 }
 
-fn wait_for_event(tags: &str, when: &str, timeout: u64) -> Step {
+pub fn wait_for_event(tags: &str, when: &str, timeout: u64) -> Step {
     let mut step = wait(timeout);
     if let Action::Wait(wait) = &mut step.action {
         (wait.event, wait.when) = (tags.into(), when.into());

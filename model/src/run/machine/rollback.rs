@@ -1,5 +1,7 @@
 //! Takes a stage's batches through its `rollback` steps, from the last batch that began to the first.
 
+use std::collections::BTreeSet;
+
 use super::Turn;
 use super::stages::MAX_STAGE_REASON_BYTES;
 use crate::admission::clipped;
@@ -12,7 +14,7 @@ use crate::run::results::Sight;
 use crate::run::summary::MAX_NOT_ROLLED_BACK;
 use crate::syntax::format_duration;
 use crate::template::Meter;
-use crate::{AttemptId, EventKind, JobKey, Moment, Phase, Rollback, StageState};
+use crate::{AttemptId, EventKind, HostName, JobKey, Moment, Phase, Rollback, StageState};
 
 /// The names of the hosts that one stage did not roll back, as far as its progress lists them.
 const MAX_LISTED_BYTES: usize = 640;
@@ -78,9 +80,9 @@ impl Turn<'_> {
     fn count_batch(&mut self, stage: u32, batch: u32) {
         let execution = &self.run.execution;
         let mut rollback = execution.stage_progress(stage).rollback.clone().unwrap_or_default();
-        for lane in execution.touched_lanes(stage, batch) {
+        for (host, is_undone) in execution.rollback_outcomes(stage, batch) {
             self.cx.meter.charge(cost::HOST);
-            if execution.outcome_of(stage, Phase::Rollback, batch, lane) == HostOutcome::Succeeded {
+            if is_undone {
                 rollback.rolled_back += 1;
                 continue;
             }
@@ -89,7 +91,7 @@ impl Turn<'_> {
             if listed.len() < MAX_NOT_ROLLED_BACK
                 && listed.iter().map(|host| host.as_str().len()).sum::<usize>() < MAX_LISTED_BYTES
             {
-                listed.extend(execution.host_of_lane(stage, lane).cloned());
+                listed.extend(host.cloned());
             }
         }
         self.run.execution.progress.stages[stage as usize].rollback = Some(rollback);
@@ -122,30 +124,56 @@ impl Turn<'_> {
 impl Execution {
     /// Whether a stage's rollback has ended, and has been through all its steps in every batch without a failure.
     pub(crate) fn is_rolled_back(&self, stage: u32) -> bool {
-        let (state, steps) = (self.stage(stage), self.plan.stage(stage).rollback.clone());
-        let has_ended = self
-            .stage_progress(stage)
-            .rollback
-            .as_ref()
-            .is_some_and(|rollback| !rollback.running && rollback.not_rolled_back == 0);
-        // The first batch is rolled back last, and may have had no host.
-        let has_reached_the_end = || {
-            let last = steps.clone().rfind(|step| self.plan.step(*step).placement.is_elsewhere());
-            let first = state.steps.begun.first().copied().unwrap_or(0);
-            last.is_none_or(|step| self.records_of(first, step, 0..u32::MAX).next().is_some())
-        };
-        has_ended && state.rollback.halted.is_empty() && has_reached_the_end()
+        let rollback = self.stage_progress(stage).rollback.as_ref();
+        rollback.is_some_and(|rollback| !rollback.running && rollback.not_rolled_back == 0)
+    }
+
+    /// Whether a batch's rollback has succeeded for each host. If the batch started no job for a host of the stage, the
+    /// hosts are those of the rollback's own steps, and a failure counts even if it had none.
+    fn rollback_outcomes(&self, stage: u32, batch: u32) -> Vec<(Option<&HostName>, bool)> {
+        let is_undone = |lane| self.outcome_of(stage, Phase::Rollback, batch, lane) == HostOutcome::Succeeded;
+        let lanes = self.touched_lanes(stage, batch).map(|lane| (self.host_of_lane(stage, lane), is_undone(lane)));
+        let mut outcomes = Vec::from_iter(lanes);
+        if outcomes.is_empty() {
+            let jobs =
+                self.plan.stage(stage).rollback.clone().flat_map(|step| self.records_of(batch, step, 0..u32::MAX));
+            let hosts = BTreeSet::from_iter(
+                jobs.filter_map(|job| job.host.as_ref().or(job.attempts.last().map(|last| &last.host))),
+            );
+            let is_undone =
+                !self.stage(stage).rollback.spoiled.contains(&batch) && self.has_reached_the_end(stage, batch);
+            outcomes.extend(hosts.into_iter().map(|host| (Some(host), is_undone)));
+            outcomes.extend((outcomes.is_empty() && !is_undone).then_some((None, false)));
+        }
+        outcomes
+    }
+
+    /// Whether a batch has come to the last of the rollback steps that need none of its hosts.
+    fn has_reached_the_end(&self, stage: u32, batch: u32) -> bool {
+        let last = self.plan.stage(stage).rollback.clone().rfind(|step| self.plan.step(*step).placement.is_elsewhere());
+        last.is_none_or(|step| self.records_of(batch, step, 0..u32::MAX).next().is_some())
     }
 
     /// The lost attempts whose ends a rollback job must wait for. One for a host waits for that host's, and for those
     /// whose results it reads. One for a whole batch waits for all of the batch's, but not a second time for a host that
     /// has been given up.
+    ///
+    /// In a run that resumes another, a host's `steps` wait for its lost attempts in that run too. So its rollback, which
+    /// follows those steps, need not.
     pub(crate) fn attempts_to_undo(&self, key: JobKey, meter: &Meter) -> Vec<AttemptId> {
         let step = self.plan.step(key.step);
-        let Some(stage) = step.stage.filter(|_| step.phase == Phase::Rollback) else { return Vec::new() };
+        let stage = match (step.stage, step.phase) {
+            (Some(stage), Phase::Steps) if step.placement.is_per_host() => {
+                return self.kept_index.lost(stage, Some(key.lane)).to_vec();
+            }
+            (Some(stage), Phase::Rollback) => stage,
+            _ => return Vec::new(),
+        };
+        let is_for_resumed_batch = !step.placement.is_per_host() && !self.plan.is_rollback;
+        let kept = if is_for_resumed_batch { self.kept_index.lost(stage, None) } else { &[] };
         let state = self.stage(stage);
         if state.lost.is_empty() {
-            return Vec::new();
+            return kept.to_vec();
         }
         let start = |batch, lane| (batch, lane, AttemptId::default());
         let range = match step.placement.is_per_host() {
@@ -156,7 +184,7 @@ impl Execution {
             .lost
             .range(range)
             .filter(|(_, lane, _)| lane.is_none_or(|lane| !state.rollback.dropped.contains(&lane)));
-        let mut attempts = Vec::from_iter(lost.map(|(.., attempt)| *attempt));
+        let mut attempts = Vec::from_iter(lost.map(|(.., attempt)| attempt).chain(kept).copied());
         for read in self.steps_read_by(key.step, meter) {
             let sight = self.sight(read, key);
             if !matches!(sight, Sight::Lane { .. }) {

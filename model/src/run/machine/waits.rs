@@ -29,24 +29,33 @@ impl Turn<'_> {
         };
         let (key, wait) = (JobKey { batch, step, lane: 0, item: 0 }, wait.clone());
         let due = opened + wait.duration;
-        let ending = self.reason_to_end(track, key).or_else(|| {
+        let ending = self.reason_to_end(key);
+        // The job gets no record, like any that was not reached, so that a retry does not take it for done.
+        if ending.is_none() && self.is_needless(track, key) {
+            return self.stop_waiting(track);
+        }
+        let ending = ending.or_else(|| {
             self.look(track, key, &wait, due).unwrap_or_else(|refusal| Some((JobState::Failed, refusal.message)))
         });
         let Some((state, reason)) = ending else {
             let gate = if wait.event.is_empty() { Gate::Sleep(due) } else { Gate::Event(due) };
             return self.run.track_mut(track).gate = Some(gate);
         };
-        self.surroundings.listeners.remove((self.run.id(), track));
-        let track = self.run.track_mut(track);
-        (track.waiting, track.gate, track.busy_lanes) = (None, None, Some(0));
+        self.stop_waiting(track);
         let mut record = self.run.execution.record_of(key);
         (record.job.state, record.job.reason) = (state, reason);
         self.store_job(record, JobChange::Dropped);
         self.seal();
     }
 
+    fn stop_waiting(&mut self, track: Track) {
+        self.surroundings.listeners.remove((self.run.id(), track));
+        let track = self.run.track_mut(track);
+        (track.waiting, track.gate, track.busy_lanes) = (None, None, Some(0));
+    }
+
     /// Why the job ends, whatever it waits for.
-    fn reason_to_end(&mut self, track: Track, key: JobKey) -> Option<(JobState, String)> {
+    fn reason_to_end(&self, key: JobKey) -> Option<(JobState, String)> {
         let execution = &self.run.execution;
         if let Some(stop) = execution.abort_of(key.step) {
             return Some((stop.job_state(), stop.reason.clone()));
@@ -54,16 +63,19 @@ impl Turn<'_> {
         if let Some(stop) = execution.quarantine_of(key.step) {
             return Some((JobState::Failed, stop.reason.clone()));
         }
-        if let Err(refusal) = self.surroundings.catalog.users.check_not_revoked(&execution.record) {
-            return Some((JobState::Failed, refusal.message));
-        }
-        // After a failure a batch is finished only so that no host is left half done. A wait that no job follows would
-        // just put the rollback off.
-        let stop = execution.progress.stop.as_ref().filter(|stop| stop.kind == StopKind::Failures)?;
-        let stage = track.filter(|_| execution.plan.step(key.step).phase == Phase::Steps)?;
+        let refusal = self.surroundings.catalog.users.check_not_revoked(&execution.record).err()?;
+        Some((JobState::Failed, refusal.message))
+    }
+
+    /// After a failure a batch is finished only so that no host is left half done. A wait that no job follows would just
+    /// put the rollback off.
+    fn is_needless(&self, track: Track, key: JobKey) -> bool {
+        let execution = &self.run.execution;
         let is_last =
-            (key.step..execution.plan.stage(stage).steps.end).all(|step| execution.definition(step).is_wait());
-        is_last.then(|| (JobState::Skipped, stop.reason.clone()))
+            |stage| (key.step..execution.plan.stage(stage).steps.end).all(|step| execution.definition(step).is_wait());
+        execution.progress.stop.as_ref().is_some_and(|stop| stop.kind == StopKind::Failures)
+            && execution.plan.step(key.step).phase == Phase::Steps
+            && track.is_some_and(is_last)
     }
 
     /// None if the job goes on waiting.
