@@ -36,6 +36,8 @@ pub(crate) struct JobOptions {
     pub saves_artifact: bool,
     /// How long it waits for an offline host, or for the end of a lost attempt that it undoes.
     pub wait_online: Duration,
+    /// It waits no longer than that for a draining host either, because the rollback of other hosts waits for it.
+    pub gives_up_on_drain: bool,
     /// The features that its agent must know.
     pub requires: Vec<String>,
 }
@@ -201,6 +203,7 @@ impl JobOptions {
                 Duration::ZERO if is_rollback => DEFAULT_ROLLBACK_WAIT,
                 given => given,
             },
+            gives_up_on_drain: is_rollback,
             requires: requires.clone(),
         }
     }

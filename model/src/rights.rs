@@ -131,6 +131,10 @@ impl Rights {
     ) -> bool {
         let own = run.user == self.user;
         let mut hosts = run.hosts.iter().chain(&run.left_out).chain(run.step_hosts.values().flatten());
+        // A run that only waits has no host by which it could be theirs.
+        if self.limits_hosts() && !own && hosts.clone().next().is_none() {
+            return false;
+        }
         let account = |user: &str| self.check_account(user).is_ok() || own && crate::template::is_template(user);
         (!self.limits_hosts() || hosts.all(|host| reaches(host).unwrap_or(own)))
             && run.workflow.all_steps().all(|step| account(&step.user))

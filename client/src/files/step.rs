@@ -40,8 +40,8 @@ impl Site<'_> {
                 site.read_placement(fields, step)?;
             }
             site.read_job_settings(fields, step)?;
-            // A rescue runs where its host failed, whichever host that was.
-            step.any &= !matches!(kind, Enclosing::Stages) && phase != Phase::Rescue;
+            // A rescue runs where its host failed, and a rollback on each host that was touched, whichever those were.
+            step.any &= !matches!(kind, Enclosing::Stages) && !matches!(phase, Phase::Rescue | Phase::Rollback);
         }
         self.read_placement(fields, step)?;
         step.any &= step.delegate.is_empty();

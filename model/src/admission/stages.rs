@@ -234,7 +234,7 @@ pub(super) fn check_batching(steps: &[Step], is_on_one_host: bool, batch: &str, 
     }
     ensure(batch.is_empty(), || NOTHING_TO_BATCH.into())?;
     ensure(budget.is_empty(), || {
-        "a budget makes batches, and a step with `any` would run again for each; put `any` on a stage instead".into()
+        "a budget makes batches, and a step with `any` would run again for each; leave one out, or use a stage with `any`".into()
     })
 }
 

@@ -66,6 +66,8 @@ pub struct KeptResult {
     pub host: Option<HostName>,
     /// Its attempt, if nobody knows how that ended.
     pub unknown: Option<AttemptId>,
+    /// Its host has started the stage again without being rolled back, so only `rollback` steps see it.
+    pub is_for_rollback: bool,
     pub lanes: Lanes,
 }
 

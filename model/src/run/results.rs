@@ -35,9 +35,11 @@ pub(super) struct JobResult<'a> {
     pub outputs: &'a BTreeMap<String, String>,
     /// Its attempt, if nobody knows how that ended.
     pub unknown: Option<AttemptId>,
+    /// See [`KeptResult::is_for_rollback`].
+    pub is_for_rollback: bool,
 }
 
-/// Where the late results of lost attempts are looked up, for those who may see them.
+/// Where the late results of lost attempts are looked up. Only what serves a rollback has it.
 pub(super) type Late<'a> = Option<&'a BTreeMap<AttemptId, Outcome>>;
 
 impl Execution {
@@ -86,7 +88,8 @@ impl Execution {
         late: Late<'a>,
     ) -> impl Iterator<Item = JobResult<'a>> {
         let own = self.own_jobs(step, sight).map(move |job| JobResult::of(job, late));
-        self.kept_results_seen(step, sight, late).into_iter().chain(own)
+        let kept = self.kept_results_seen(step, sight, late).into_iter();
+        kept.filter(move |result| late.is_some() || !result.is_for_rollback).chain(own)
     }
 
     /// The late results that a job's templates see. Only a rollback's do, since a late result decides nothing else.
@@ -148,13 +151,14 @@ impl<'a> JobResult<'a> {
             changed: job.changed(),
             outputs: outcome.map_or(&NO_OUTPUTS, |outcome| &outcome.outputs),
             unknown: last.filter(|_| !is_known).map(|last| last.id),
+            is_for_rollback: false,
         }
         .with_late(late)
     }
 
     fn kept(result: &'a KeptResult, host: Option<&'a HostName>, is_redone: bool, late: Late<'a>) -> JobResult<'a> {
-        let &KeptResult { state, exit_code, changed, ref outputs, unknown, .. } = result;
-        let result = JobResult { host, state, exit_code, changed, outputs, unknown }.with_late(late);
+        let &KeptResult { state, exit_code, changed, ref outputs, unknown, is_for_rollback, .. } = result;
+        let result = JobResult { host, state, exit_code, changed, outputs, unknown, is_for_rollback }.with_late(late);
         if is_redone { JobResult { state: JobState::Skipped, unknown: None, ..result } } else { result }
     }
 

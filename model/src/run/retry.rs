@@ -44,7 +44,7 @@ impl Execution {
             )
         })?;
         let warnings = if resume { Vec::new() } else { self.retry_warnings(&kept) };
-        if resume || self.has_stages() {
+        if resume || self.has_stages() || self.can_roll_back() {
             return Ok(Retry { submission: self.sequel(kept), warnings });
         }
         // This needs nothing of the earlier run, so a controller of the first release could carry it on.

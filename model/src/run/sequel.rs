@@ -38,6 +38,7 @@ pub(super) struct Legacy<'a> {
     late: BTreeMap<AttemptId, Outcome>,
     /// The steps whose results some template reads. No other result is kept.
     read_steps: Vec<u32>,
+    can_roll_back: bool,
     purpose: Purpose,
 }
 
@@ -121,7 +122,8 @@ impl<'a> Legacy<'a> {
         late.extend(aftermath.late.clone());
         let others = aftermath.rollbacks.iter().map(|other| &**other).filter(|other| other.record.id != run.record.id);
         let rollbacks = std::iter::once(run).chain(others).collect();
-        Legacy { run, rollbacks, late, read_steps: (0..run.plan.step_count()).filter(is_read).collect(), purpose }
+        let read_steps = (0..run.plan.step_count()).filter(is_read).collect();
+        Legacy { run, rollbacks, late, read_steps, can_roll_back: run.can_roll_back(), purpose }
     }
 
     pub fn kept(&self) -> Kept {
@@ -139,17 +141,19 @@ impl<'a> Legacy<'a> {
         let (run, undone) = (self.run, self.undone(stage));
         let mut kept =
             if self.purpose == Purpose::Rollback { KeptStage::default() } else { self.work_left(stage, &undone) };
-        // What a host that starts over did before must not show through in what it does then.
+        // What a host that starts over did before must not show through in what it does then, but for its rollback.
         let goes_on = BTreeSet::from_iter(
             kept.resume_points.iter().flat_map(|point| &point.lanes.0).chain(&kept.done.0).copied(),
         );
         let has_results = |lane: &u32| self.purpose == Purpose::Rollback || goes_on.contains(lane);
-        // A stage that starts over on any host is not tied to the one that it had.
-        let keeps_host = !run.plan.stage(stage).any || has_results(&0);
-        kept.host = run.stage(stage).host.filter(|_| keeps_host);
-        kept.batches = if keeps_host { self.batches(stage, &undone, &has_results) } else { Vec::new() };
-        let lanes = kept.batches.iter().flat_map(|batch| &batch.lanes.0).copied().filter(has_results);
-        kept.results = self.results_of_lanes(stage, &lanes.collect());
+        let batches = self.batches(stage, &undone, &has_results);
+        let lanes = BTreeSet::from_iter(batches.iter().flat_map(|batch| &batch.lanes.0).copied());
+        // A stage that starts over on any host is not tied to the one that it had, unless it has that to roll back.
+        let plan = run.plan.stage(stage);
+        if !plan.any || has_results(&0) || !(plan.rollback.is_empty() || lanes.is_empty()) {
+            (kept.host, kept.batches) = (run.stage(stage).host, batches);
+            kept.results = self.results_of_lanes(stage, &lanes, &has_results);
+        }
         if self.purpose == Purpose::Rollback {
             kept.is_done = kept.batches.is_empty() || run.plan.stage(stage).rollback.is_empty();
         }
@@ -261,12 +265,13 @@ impl<'a> Legacy<'a> {
             } else {
                 lanes.iter().any(has_results)
             };
-            let steps = self.read_steps_of(stage).filter(|step| is_of_use && !run.is_per_host(*step));
+            let steps =
+                self.read_steps_of(stage).filter(|step| (is_of_use || self.can_roll_back) && !run.is_per_host(*step));
             let of_step = |step| {
                 let results = (0..).zip(run.results(step, sight, Some(&self.late)));
                 results.map(move |(order, result)| KeptResult {
                     host: result.host.cloned(),
-                    ..kept_result(step, order, result)
+                    ..kept_result(step, order, result, is_of_use)
                 })
             };
             Some(KeptBatch { results: steps.flat_map(of_step).collect(), lanes: Lanes(lanes), lost })
@@ -275,13 +280,18 @@ impl<'a> Legacy<'a> {
     }
 
     /// Most hosts have the same result, which is then kept once.
-    fn results_of_lanes(&self, stage: u32, lanes: &BTreeSet<u32>) -> Vec<KeptResult> {
+    fn results_of_lanes(
+        &self,
+        stage: u32,
+        lanes: &BTreeSet<u32>,
+        has_results: &impl Fn(&u32) -> bool,
+    ) -> Vec<KeptResult> {
         let mut alike = BTreeMap::<KeptResult, Vec<u32>>::new();
         for step in self.read_steps_of(stage).filter(|step| self.run.is_per_host(*step)) {
-            for lane in lanes {
+            for lane in lanes.iter().filter(|lane| self.can_roll_back || has_results(lane)) {
                 let sight = Sight::Lane { batch: self.run.stage(stage).batch_of.get(lane).copied(), lane: *lane };
                 for (order, result) in (0..).zip(self.run.results(step, sight, Some(&self.late))) {
-                    alike.entry(kept_result(step, order, result)).or_default().push(*lane);
+                    alike.entry(kept_result(step, order, result, has_results(lane))).or_default().push(*lane);
                 }
             }
         }
@@ -293,7 +303,8 @@ impl<'a> Legacy<'a> {
     }
 }
 
-fn kept_result(step: u32, order: u32, result: JobResult) -> KeptResult {
-    let JobResult { state, exit_code, changed, outputs, unknown, host: _ } = result;
-    KeptResult { step, order, state, exit_code, changed, outputs: outputs.clone(), unknown, ..Default::default() }
+fn kept_result(step: u32, order: u32, result: JobResult, goes_on: bool) -> KeptResult {
+    let JobResult { state, exit_code, changed, outputs, unknown, is_for_rollback, host: _ } = result;
+    let (outputs, is_for_rollback) = (outputs.clone(), is_for_rollback || !goes_on);
+    KeptResult { step, order, state, exit_code, changed, outputs, unknown, is_for_rollback, ..Default::default() }
 }

@@ -204,7 +204,8 @@ impl Execution {
         let lane = lane_on(host.as_ref());
         state.batch_of.extend(lane.map(|lane| (lane, key.batch)));
         if step.phase != Phase::Rollback {
-            let entry = |attempt: &crate::Attempt| (key.batch, lane_on(Some(&attempt.host)), attempt.id);
+            let entry =
+                |attempt: &crate::Attempt| (key.batch, step.placement.is_per_host().then_some(key.lane), attempt.id);
             // Only a guarded job is tried again after a loss, and only once the lost attempt is dead.
             if let [.., earlier, _] = &attempts[..] {
                 state.lost.remove(&entry(earlier));

@@ -257,9 +257,12 @@ impl JobScope<'_> {
         let JobScope { execution, key, meter, .. } = *self;
         let late: Late = execution.late_for(key.step);
         let results = || execution.results(step, sight.unwrap_or(Sight::All), late);
-        let make =
-            || Variable::of(&if sight.is_some() { fold(results(), meter) } else { by_host(results(), meter) }, meter);
-        let digest = Digest { sight, sees_late: late.is_some() };
+        let is_undoing = late.is_some();
+        let make = || match sight {
+            Some(_) => Variable::of(&fold(results(), is_undoing, meter), meter),
+            None => Variable::of(&by_host(results(), is_undoing, meter), meter),
+        };
+        let digest = Digest { sight, sees_late: is_undoing };
         if let Some(known) = execution.memo.result(step, digest) {
             return known;
         }
@@ -272,9 +275,11 @@ impl JobScope<'_> {
     }
 }
 
-fn fold<'a>(results: impl Iterator<Item = JobResult<'a>>, meter: &Meter) -> Json {
+/// Later outputs replace earlier ones. But where a job has been done again, a rollback needs what the first one found,
+/// such as the version that it replaced.
+fn fold<'a>(results: impl Iterator<Item = JobResult<'a>>, is_undoing: bool, meter: &Meter) -> Json {
     let (mut state, mut exit_code, mut changed, mut outputs) = (JobState::Skipped, None, false, BTreeMap::new());
-    let (mut merged, mut is_whole) = (0, true);
+    let (mut merged, mut is_whole, mut first) = (0, true, BTreeMap::new());
     for result in results {
         meter.charge(1);
         if !state.is_failure() && result.state != JobState::Skipped {
@@ -286,19 +291,23 @@ fn fold<'a>(results: impl Iterator<Item = JobResult<'a>>, meter: &Meter) -> Json
             meter.charge(result.outputs.len() as u64);
             merged += result.outputs.len();
             outputs.extend(result.outputs);
+            for (name, value) in result.outputs.iter().filter(|_| is_undoing && result.state == JobState::Skipped) {
+                first.entry(name).or_insert(value);
+            }
             is_whole = merged <= MAX_MERGED_OUTPUTS.0 && outputs.len() <= MAX_MERGED_OUTPUTS.1;
         }
     }
     let mut result = json!({"state": state, "exit_code": exit_code, "changed": changed});
     // Past the limit they are undefined, which fails only a template that reads them.
     if is_whole {
+        outputs.extend(first);
         result["outputs"] = json!(outputs);
     }
     result
 }
 
 /// Each host's own result. Past the limit none has its outputs, which fails only a template that reads them.
-fn by_host<'a>(results: impl Iterator<Item = JobResult<'a>>, meter: &Meter) -> Json {
+fn by_host<'a>(results: impl Iterator<Item = JobResult<'a>>, is_undoing: bool, meter: &Meter) -> Json {
     let (mut hosts, mut outputs, mut bytes) = (BTreeMap::<&HostName, Vec<JobResult>>::new(), 0, 0);
     for result in results {
         meter.charge(1);
@@ -314,7 +323,7 @@ fn by_host<'a>(results: impl Iterator<Item = JobResult<'a>>, meter: &Meter) -> J
     let none = BTreeMap::new();
     let of_host = |(host, results): (&HostName, Vec<JobResult>)| {
         let results = results.into_iter().map(|one| if is_whole { one } else { JobResult { outputs: &none, ..one } });
-        let mut result = fold(results, meter);
+        let mut result = fold(results, is_undoing, meter);
         if let Some(fields) = result.as_object_mut().filter(|_| !is_whole) {
             fields.remove("outputs");
         }

@@ -116,6 +116,13 @@ impl<J: JobOwner> Dispatcher<'_, J> {
                     None => wait(Blocked::Offline, Some(give_up)),
                 }
             }
+            Err(Blocked::Draining) if info.options.gives_up_on_drain => {
+                let give_up = waiter.key.since + info.options.wait_online;
+                match now.steady >= give_up {
+                    true => Decision::End(JobState::Unreachable, "its host is draining".to_owned()),
+                    false => wait(Blocked::Draining, Some(give_up)),
+                }
+            }
             Err(blocked) => wait(blocked, None),
         }
     }

@@ -28,9 +28,9 @@ impl Amount {
         self.scaled(total, |product, whole| product / whole)
     }
 
-    /// The same, but a share is at least one host.
+    /// The same, but a share of more than nothing is at least one host.
     pub(crate) fn of_at_least_one(&self, total: usize) -> usize {
-        self.of(total).max(self.is_share.into())
+        self.of(total).max((self.is_share && self.number > 0).into())
     }
 
     fn scaled(&self, total: usize, divide: fn(u128, u128) -> u128) -> usize {

@@ -157,7 +157,7 @@ impl Workflow {
     /// The same steps as the lists that they are in, each with the index of its stage if it has one.
     #[doc(hidden)]
     pub fn step_lists(&self) -> impl Iterator<Item = (Option<usize>, Phase, &[Step])> + Clone {
-        fn of<'a>(stage: Option<usize>, lists: [&'a [Step]; 3]) -> [(Option<usize>, Phase, &'a [Step]); 3] {
+        fn of(stage: Option<usize>, lists: [&[Step]; 3]) -> [(Option<usize>, Phase, &[Step]); 3] {
             [(stage, Phase::Steps, lists[0]), (stage, Phase::Rescue, lists[1]), (stage, Phase::Rollback, lists[2])]
         }
         let staged = self.stages.iter().enumerate();

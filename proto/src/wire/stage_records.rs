@@ -17,7 +17,7 @@ message!(Kept => v1::Kept { from, first, rolls_back, stages, artifacts });
 message!(KeptStage => v1::KeptStage { is_done, host, done, resume_points, batches, results });
 message!(ResumePoint => v1::ResumePoint { step, item, lanes });
 message!(KeptBatch => v1::KeptBatch { lanes, results, lost });
-message!(KeptResult => v1::KeptResult { step, order, state, exit_code, changed, outputs, host, unknown = attempt, lanes });
+message!(KeptResult => v1::KeptResult { step, order, state, exit_code, changed, outputs, host, unknown = attempt, lanes, is_for_rollback });
 message!(KeptAttempt => v1::KeptAttempt { attempt, lane });
 
 impl Wire<v1::Lanes> for Lanes {

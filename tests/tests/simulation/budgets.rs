@@ -103,7 +103,7 @@ fn a_rollback_does_not_wait_for_the_budget_and_gives_its_hosts_back() {
     let run = world.submit(staged([web]));
     world.until("the first check", |world| world.processes(run).len() == 4);
     // Now the budget would let nothing out.
-    set(&mut world, "0", "");
+    set(&mut world, "0%", "");
     assert_eq!(world.until_ended(run).rollback.unwrap().rolled_back, 2);
     assert_eq!(world.machine().unwrap().budgets("", 1)[0].out_count, 0);
     world.assert_sound();

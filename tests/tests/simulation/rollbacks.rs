@@ -18,7 +18,7 @@ pub fn web(batch: &str, bad: &str, switch_seconds: u64) -> Stage {
 }
 
 /// How many hosts were rolled back, and which were not.
-fn tally(run: &Run) -> (u32, Vec<&str>) {
+pub fn tally(run: &Run) -> (u32, Vec<&str>) {
     let rollback = run.rollback.as_ref().expect("a rollback has begun");
     assert!(!rollback.running);
     (rollback.rolled_back, rollback.not_rolled_back_hosts.iter().map(|host| host.as_str()).collect())
@@ -168,4 +168,32 @@ fn a_failed_rollback_step_with_its_own_hosts_is_reported() {
         assert_eq!(world.prepare(run, leasehand_tests::sim::Sequel::Rollback).is_ok(), !bad.is_empty());
         world.assert_sound();
     }
+}
+
+#[test]
+fn a_hosts_rollback_waits_for_a_lost_step_that_ran_elsewhere_for_its_whole_batch() {
+    let mut world = cluster(2, 2);
+    let (mut switch, mut undo) = (work(100), named("undo", work(1)));
+    (switch.hosts, undo.delegate) = ("h1".into(), "h1".into());
+    let mut only = stage("a", "h0", [work(1), switch]);
+    only.rollback = vec![undo];
+    let run = world.submit(staged([only]));
+    world.pass(3 * SECOND);
+    world.freeze_agent(1, 40 * SECOND);
+    assert_eq!(tally(&world.until_ended(run)), (1, vec![]));
+    let processes = world.processes(run);
+    assert!(processes[1].ended.unwrap() <= processes[2].started);
+    world.assert_sound();
+}
+
+#[test]
+fn a_draining_host_does_not_hold_up_the_rollback_of_the_others_for_ever() {
+    let mut world = cluster(2, 1);
+    let mut workflow = staged([web("1", "h1", 1)]);
+    workflow.wait_online = seconds(20);
+    let run = world.submit(workflow);
+    world.until("the second check", |world| world.processes(run).len() == 4);
+    world.call(Call::ChangeHost("h1".parse().unwrap(), leasehand_model::HostChange::Drain));
+    assert_eq!(tally(&world.until_ended(run)), (1, vec!["h1"]));
+    world.assert_sound();
 }

@@ -3,7 +3,7 @@
 use leasehand_model::{RunState, StageState, Step};
 use leasehand_tests::sim::{Call, Program, SECOND, Sequel, World};
 
-use crate::rollbacks::web;
+use crate::rollbacks::{tally, web};
 use crate::stages::wait_for_event;
 use crate::{cluster, failing_on, named, seen, stage, stage_states, staged, starts, with_env, work};
 
@@ -190,4 +190,27 @@ fn a_resumed_run_starts_nothing_beside_a_lost_attempt_of_the_first() {
     world.until_ended(third);
     assert_eq!(starts(&world, third), ["switch@h0", "check@h0", "undo@h0"]);
     world.assert_sound();
+}
+
+#[test]
+fn the_rollback_of_a_host_that_started_over_sees_what_its_first_try_found() {
+    for processes in [1, 3] {
+        let mut world = cluster(2, 1);
+        let mut web = web("1", "h1", 1);
+        web.steps.insert(0, slow("fetch"));
+        web.steps[1].env.insert("OUTPUT_PREVIOUS".into(), "{{ batch.number }}".into());
+        web.max_failures = "1".into();
+        let first = world.submit(staged([web]));
+        world.until_ended(first);
+        // The retry is stopped before its own switch, or after.
+        let second = world.follow_up(first, Sequel::Retry);
+        world.until("a step", |world| world.processes(second).len() == processes);
+        world.call(Call::Cancel(second));
+        assert_eq!(tally(&world.until_ended(second)), (1, vec!["h0"]));
+        assert_eq!(seen(&world, second, "BACK_TO"), ["h1=2"]);
+        let rollback = world.follow_up(second, Sequel::Rollback);
+        world.until_ended(rollback);
+        assert_eq!(seen(&world, rollback, "BACK_TO"), ["h0=1"]);
+        world.assert_sound();
+    }
 }

@@ -7,6 +7,7 @@ use super::stages::MAX_STAGE_REASON_BYTES;
 use crate::admission::clipped;
 use crate::catalog::HostOutcome;
 use crate::context::cost;
+use crate::plan::Placement;
 use crate::records::{Stop, StopKind};
 use crate::run::Execution;
 use crate::run::progress::Cursor;
@@ -80,7 +81,15 @@ impl Turn<'_> {
     fn count_batch(&mut self, stage: u32, batch: u32) {
         let execution = &self.run.execution;
         let mut rollback = execution.stage_progress(stage).rollback.clone().unwrap_or_default();
-        for (host, is_undone) in execution.rollback_outcomes(stage, batch) {
+        let mut outcomes = execution.rollback_outcomes(stage, batch);
+        // The hosts that only the resumed run worked on are left to `leasehand rollback`, which must not go unsaid.
+        let steps = &execution.stage(stage).steps;
+        if steps.begun.first() == Some(&batch) {
+            let earlier = execution.kept_stage(stage).into_iter().flat_map(|kept| &kept.batches);
+            let left = earlier.flat_map(|batch| &batch.lanes.0).filter(|lane| !steps.started.contains(lane));
+            outcomes.extend(left.map(|lane| (execution.host_of_lane(stage, *lane), false)));
+        }
+        for (host, is_undone) in outcomes {
             self.cx.meter.charge(cost::HOST);
             if is_undone {
                 rollback.rolled_back += 1;
@@ -154,9 +163,9 @@ impl Execution {
         last.is_none_or(|step| self.records_of(batch, step, 0..u32::MAX).next().is_some())
     }
 
-    /// The lost attempts whose ends a rollback job must wait for. One for a host waits for that host's, and for those
-    /// whose results it reads. One for a whole batch waits for all of the batch's, but not a second time for a host that
-    /// has been given up.
+    /// The lost attempts whose ends a rollback job must wait for. One for a host waits for that host's, for those of the
+    /// steps for its whole batch, and for those whose results it reads. One for a whole batch waits for all of the batch's,
+    /// but not a second time for a host that has been given up.
     ///
     /// In a run that resumes another, a host's `steps` wait for its lost attempts in that run too. So its rollback, which
     /// follows those steps, need not.
@@ -166,24 +175,26 @@ impl Execution {
             (Some(stage), Phase::Steps) if step.placement.is_per_host() => {
                 return self.kept_index.lost(stage, Some(key.lane)).to_vec();
             }
+            (Some(stage), Phase::Steps) if matches!(step.placement, Placement::OwnHosts(_)) => {
+                let lost = self.kept_index.lost(stage, None).iter().copied();
+                return lost.filter(|attempt| attempt.job.step == key.step).collect();
+            }
             (Some(stage), Phase::Rollback) => stage,
             _ => return Vec::new(),
         };
-        let is_for_resumed_batch = !step.placement.is_per_host() && !self.plan.is_rollback;
-        let kept = if is_for_resumed_batch { self.kept_index.lost(stage, None) } else { &[] };
+        let kept = if self.plan.is_rollback { &[] } else { self.kept_index.lost(stage, None) };
         let state = self.stage(stage);
         if state.lost.is_empty() {
             return kept.to_vec();
         }
         let start = |batch, lane| (batch, lane, AttemptId::default());
-        let range = match step.placement.is_per_host() {
+        let of_lanes = match step.placement.is_per_host() {
             true => start(key.batch, Some(key.lane))..start(key.batch, Some(key.lane + 1)),
-            false => start(key.batch, None)..start(key.batch + 1, None),
+            false => start(key.batch, Some(0))..start(key.batch + 1, None),
         };
-        let lost = state
-            .lost
-            .range(range)
-            .filter(|(_, lane, _)| lane.is_none_or(|lane| !state.rollback.dropped.contains(&lane)));
+        let lost =
+            state.lost.range(start(key.batch, None)..start(key.batch, Some(0))).chain(state.lost.range(of_lanes));
+        let lost = lost.filter(|(_, lane, _)| lane.is_none_or(|lane| !state.rollback.dropped.contains(&lane)));
         let mut attempts = Vec::from_iter(lost.map(|(.., attempt)| attempt).chain(kept).copied());
         for read in self.steps_read_by(key.step, meter) {
             let sight = self.sight(read, key);

@@ -13,7 +13,7 @@ use crate::{Action, JobKey, JobState, Moment, Phase, Refusal, WaitFor};
 pub(super) struct Waiting {
     /// The tags of the events that it waits for, or empty.
     pub tags: String,
-    /// Why its condition could not be put to the latest event for which it could not.
+    /// Names the latest event for which its condition could not be evaluated.
     last_error: Option<String>,
 }
 
@@ -106,9 +106,11 @@ impl Turn<'_> {
                 Ok(true) => return Ok(Some((JobState::Succeeded, format!("event {} came", event.seq)))),
                 Ok(false) => {}
                 // Anybody may send an event that lacks a field, and that must not fail somebody else's run.
-                Err(refusal) => {
+                // The error might quote the event, which the run's readers may have no right to.
+                Err(_) => {
                     if let Some(waiting) = &mut self.run.track_mut(track).waiting {
-                        waiting.last_error = Some(format!("; for event {}, {refusal}", event.seq));
+                        waiting.last_error =
+                            Some(format!("; its `when` could not be evaluated for event {}", event.seq));
                     }
                 }
             }
