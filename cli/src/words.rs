@@ -142,6 +142,9 @@ pub fn attempt_detail(attempt: &Attempt) -> String {
         _ => attempt.reason.clone(),
     };
     match &attempt.late_result {
+        Some(late) if detail.is_empty() => {
+            format!("its host reported later: {}", verdict(late.state(), &outcome_detail(late)))
+        }
         Some(late) => format!("{detail}; its host reported later: {}", verdict(late.state(), &outcome_detail(late))),
         None => detail,
     }

@@ -199,14 +199,18 @@ impl JobOptions {
             },
             expire: workflow.expire.filter(|_| !is_rollback),
             saves_artifact: matches!(action, Action::Save(_)),
-            wait_online: match workflow.wait_online {
-                Duration::ZERO if is_rollback => DEFAULT_ROLLBACK_WAIT,
-                given => given,
-            },
+            wait_online: if is_rollback { rollback_wait(workflow) } else { workflow.wait_online },
             gives_up_on_drain: is_rollback,
             requires: requires.clone(),
         }
     }
+}
+
+/// A step that runs out of time ends the whole rollback. So a dead host is given up before that, and the others are
+/// still rolled back.
+fn rollback_wait(workflow: &Workflow) -> Duration {
+    let wait = if workflow.wait_online.is_zero() { DEFAULT_ROLLBACK_WAIT } else { workflow.wait_online };
+    workflow.timeout.map_or(wait, |timeout| wait.min(timeout / 2))
 }
 
 impl<'a> JobInfo<'a> {

@@ -97,7 +97,8 @@ pub fn headline_ignoring(console: &Console, stream: Stream, run: &Run, ignored: 
         (run.left_out > 0).then(|| format!("{} left out", words::count(run.left_out, "host"))),
     ];
     let tally = Vec::from_iter(tally.into_iter().flatten()).join(", ");
-    let rest = format!("{paused}{}{reason}: {tally}", took.unwrap_or_default());
+    let tally = if tally.is_empty() { tally } else { format!(": {tally}") };
+    let rest = format!("{paused}{}{reason}{tally}", took.unwrap_or_default());
     let state = console.paint(stream, run.state.into(), run.state);
     format!("run {} {state}{}", run.id, console.paint(stream, Tone::Plain, rest))
 }

@@ -197,3 +197,15 @@ fn a_draining_host_does_not_hold_up_the_rollback_of_the_others_for_ever() {
     assert_eq!(tally(&world.until_ended(run)), (1, vec!["h1"]));
     world.assert_sound();
 }
+
+#[test]
+fn a_dead_host_is_given_up_before_the_runs_time_out_would_end_the_rollback_of_the_others() {
+    let mut world = cluster(3, 1);
+    let mut workflow = staged([web("1", "", 3)]);
+    workflow.timeout = Some(seconds(40));
+    let run = world.submit(workflow);
+    world.until("the third host", |world| world.processes(run).len() == 5);
+    (1..3).for_each(|host| world.pause_host(host, 500 * SECOND));
+    assert_eq!(tally(&world.until_ended(run)), (1, vec!["h2", "h1"]));
+    world.assert_sound();
+}

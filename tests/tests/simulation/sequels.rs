@@ -1,7 +1,7 @@
 //! Runs that retry, resume or roll back a finished one.
 
 use leasehand_model::{RunState, StageState, Step};
-use leasehand_tests::sim::{Call, Program, SECOND, Sequel, World};
+use leasehand_tests::sim::{Answer, Call, Program, SECOND, Sequel, World};
 
 use crate::rollbacks::{tally, web};
 use crate::stages::wait_for_event;
@@ -213,4 +213,14 @@ fn the_rollback_of_a_host_that_started_over_sees_what_its_first_try_found() {
         assert_eq!(seen(&world, rollback, "BACK_TO"), ["h0=1"]);
         world.assert_sound();
     }
+}
+
+#[test]
+fn of_two_rollbacks_that_were_worked_out_at_once_only_one_is_accepted() {
+    let mut world = cluster(1, 2);
+    let run = world.submit(staged([web("", "", 1)]));
+    world.until_ended(run);
+    let [one, other] = [(); 2].map(|()| world.prepare(run, Sequel::Rollback).unwrap());
+    assert!(matches!(world.call(one), Answer::Submitted(_)));
+    assert!(matches!(world.call(other), Answer::Refused(refusal) if refusal.message.contains("already")));
 }

@@ -252,14 +252,15 @@ impl RunMachine {
             .map(|after| (record.submitted + after, stop(format!("expired after {}", format_duration(after)), false)));
         // A rollback has a time limit of its own.
         let is_timed = || execution.live_parts().any(|(phase, is_aborted)| phase != Phase::Rollback && !is_aborted);
-        let timeout = plan.timeout.zip(progress.cleared).filter(|_| is_timed()).map(|(after, cleared)| {
-            // Clean-up must be able to run after a time-out, and must not hang the run either. So each of its steps
-            // gets as long again.
-            let is_cleaning_up = execution.is_cleaning_up();
-            let began = if is_cleaning_up { progress.opened.unwrap_or(cleared + after) } else { cleared };
-            let reason = format!("the run timed out after {}{}", format_duration(after), execution.during());
-            (began + after, stop(reason, is_cleaning_up))
-        });
+        let timeout =
+            plan.timeout.zip(progress.cleared).filter(|_| !plan.is_rollback && is_timed()).map(|(after, cleared)| {
+                // Clean-up must be able to run after a time-out, and must not hang the run either. So each of its steps
+                // gets as long again.
+                let is_cleaning_up = execution.is_cleaning_up();
+                let began = if is_cleaning_up { progress.opened.unwrap_or(cleared + after) } else { cleared };
+                let reason = format!("the run timed out after {}{}", format_duration(after), execution.during());
+                (began + after, stop(reason, is_cleaning_up))
+            });
         expiry.into_iter().chain(timeout).min_by_key(|(due, _)| *due)
     }
 }

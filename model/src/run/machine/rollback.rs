@@ -68,7 +68,7 @@ impl Turn<'_> {
     pub(super) fn rollback_deadline(&self, stage: u32) -> Option<Moment> {
         let Execution { plan, .. } = &self.run.execution;
         let progress = self.run.execution.stage_progress(stage);
-        let is_timed = progress.is_rolling_back() && progress.rollback_stop.is_none() && !plan.is_rollback;
+        let is_timed = progress.is_rolling_back() && progress.rollback_stop.is_none();
         Some(progress.opened.filter(|_| is_timed)? + plan.timeout?)
     }
 
