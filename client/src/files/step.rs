@@ -42,6 +42,8 @@ impl Site<'_> {
             site.read_job_settings(fields, step)?;
             // A rescue runs where its host failed, and a rollback on each host that was touched, whichever those were.
             step.any &= !matches!(kind, Enclosing::Stages) && !matches!(phase, Phase::Rescue | Phase::Rollback);
+            // A rollback that failed must not pass for done unless its own step says so.
+            step.ignore_errors &= phase != Phase::Rollback;
         }
         self.read_placement(fields, step)?;
         step.any &= step.delegate.is_empty();

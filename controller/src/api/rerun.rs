@@ -48,7 +48,9 @@ impl Api {
                 let Retry { submission, warnings } = execution.retry(resume, &aftermath).map_err(refused)?;
                 (submission, warnings)
             }
-            Rerun::Rollback { stages } => (execution.rollback(&stages, &aftermath).map_err(refused)?, Vec::new()),
+            Rerun::Rollback { stages } => {
+                (execution.rollback(&stages, &aftermath).map_err(refused)?, execution.rollback_warnings())
+            }
         };
         // The same files go to the same places, so the caller need not have them.
         self.check_uploads(&submission.workflow, None).await?;

@@ -95,7 +95,7 @@ impl Scope<'_> {
         let is_hidden = |other: &usize| visible.as_ref().is_some_and(|visible| !visible[*other]);
         let earlier = self.workflow.locations().enumerate().take_while(is_earlier);
         let earlier = Vec::from_iter(earlier.map(|(_, other)| (other.step.id.as_str(), other.stage.filter(is_hidden))));
-        self.meter.charge(earlier.len() as u64 / 8 + 4 * stage.unwrap_or(0) as u64);
+        self.meter.charge(earlier.len() as u64 / 4 + 4 * stage.unwrap_or(0) as u64);
         earlier.into_iter().filter(|(id, _)| !id.is_empty()).collect()
     }
 

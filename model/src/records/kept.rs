@@ -30,7 +30,8 @@ pub struct KeptStage {
     pub resume_points: Vec<ResumePoint>,
     /// What has been started and not rolled back, oldest first.
     pub batches: Vec<KeptBatch>,
-    /// The results of its steps that have a job for each host, if a template reads them.
+    /// The results of its steps that have a job for each host, if a template reads them. Those of its other steps are
+    /// here, with no lanes, once all its batches have been rolled back.
     pub results: Vec<KeptResult>,
 }
 

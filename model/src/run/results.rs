@@ -120,7 +120,9 @@ impl Execution {
                 Sight::All | Sight::Lane { .. } => Some(&kept.batches[..]),
             };
             let is_redone = self.own_jobs(step, sight).next().is_some();
-            let results = batches.into_iter().flatten().flat_map(|batch| &batch.results).filter(|one| one.step == step);
+            let results = batches.into_iter().flatten().flat_map(|batch| &batch.results);
+            let undone = if sight == Sight::All && kept.batches.is_empty() { &kept.results[..] } else { &[] };
+            let results = results.chain(undone).filter(|one| one.step == step);
             return results.map(|result| JobResult::kept(result, result.host.as_ref(), is_redone, late)).collect();
         }
         let results: Vec<_> = match sight {

@@ -6,7 +6,7 @@ use super::Execution;
 use super::sequel::{Aftermath, Legacy, Purpose};
 use crate::admission::{clipped, ensure};
 use crate::limits::MAX_WARNINGS;
-use crate::records::{Kept, RunRecord};
+use crate::records::{Kept, RunRecord, StopKind};
 use crate::request::{Sequel, Submission};
 use crate::template::mentions_field;
 use crate::{HostName, Refusal, Run, Step, Workflow};
@@ -84,6 +84,18 @@ impl Execution {
         // A rollback that is held up must not be dropped for it.
         submission.workflow.expire = None;
         Ok(submission)
+    }
+
+    /// What the user of a [rollback](Self::rollback) should know.
+    pub fn rollback_warnings(&self) -> Vec<String> {
+        let restore = self.progress.stop.as_ref().filter(|stop| stop.kind == StopKind::Restore);
+        Vec::from_iter(restore.map(|_| {
+            format!(
+                "run {} was ended by a restore, and may have reached more hosts after the backup; those whose jobs are \
+                 `lost` with no attempt are not rolled back",
+                self.record.id
+            )
+        }))
     }
 
     fn check_ended(&self, aftermath: &Aftermath) -> Result<(), Refusal> {

@@ -147,7 +147,12 @@ impl<'a> Legacy<'a> {
         );
         let has_results = |lane: &u32| self.purpose == Purpose::Rollback || goes_on.contains(lane);
         let batches = self.batches(stage, &undone, &has_results);
-        let lanes = BTreeSet::from_iter(batches.iter().flat_map(|batch| &batch.lanes.0).copied());
+        let mut lanes = BTreeSet::from_iter(batches.iter().flat_map(|batch| &batch.lanes.0).copied());
+        // Another stage's rollback may read this one's results, even where this one has been rolled back.
+        if self.purpose == Purpose::Rollback {
+            let earlier = run.kept_stage(stage).into_iter().flat_map(|kept| &kept.results);
+            lanes.extend(earlier.flat_map(|result| &result.lanes.0).chain(&run.stage(stage).steps.started));
+        }
         // A stage that starts over on any host is not tied to the one that it had, unless it has that to roll back.
         let plan = run.plan.stage(stage);
         if !plan.any || has_results(&0) || !(plan.rollback.is_empty() || lanes.is_empty()) {
@@ -155,7 +160,10 @@ impl<'a> Legacy<'a> {
             kept.results = self.results_of_lanes(stage, &lanes, &has_results);
         }
         if self.purpose == Purpose::Rollback {
-            kept.is_done = kept.batches.is_empty() || run.plan.stage(stage).rollback.is_empty();
+            kept.is_done = kept.batches.is_empty() || plan.rollback.is_empty();
+            let steps = self.read_steps_of(stage).filter(|step| kept.batches.is_empty() && !run.is_per_host(*step));
+            let results = Vec::from_iter(steps.flat_map(|step| self.results_of_batch(step, Sight::All, true)));
+            kept.results.extend(results);
         }
         kept
     }
@@ -267,16 +275,19 @@ impl<'a> Legacy<'a> {
             };
             let steps =
                 self.read_steps_of(stage).filter(|step| (is_of_use || self.can_roll_back) && !run.is_per_host(*step));
-            let of_step = |step| {
-                let results = (0..).zip(run.results(step, sight, Some(&self.late)));
-                results.map(move |(order, result)| KeptResult {
-                    host: result.host.cloned(),
-                    ..kept_result(step, order, result, is_of_use)
-                })
-            };
-            Some(KeptBatch { results: steps.flat_map(of_step).collect(), lanes: Lanes(lanes), lost })
+            let results = steps.flat_map(|step| self.results_of_batch(step, sight, is_of_use)).collect();
+            Some(KeptBatch { results, lanes: Lanes(lanes), lost })
         };
         earlier.chain(own).filter_map(keep).collect()
+    }
+
+    /// The results of a step that runs once for a whole batch.
+    fn results_of_batch(&self, step: u32, sight: Sight, goes_on: bool) -> impl Iterator<Item = KeptResult> {
+        let results = (0..).zip(self.run.results(step, sight, Some(&self.late)));
+        results.map(move |(order, result)| KeptResult {
+            host: result.host.cloned(),
+            ..kept_result(step, order, result, goes_on)
+        })
     }
 
     /// Most hosts have the same result, which is then kept once.

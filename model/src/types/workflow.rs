@@ -393,7 +393,7 @@ impl Step {
 
     /// The time-out of each attempt. A try that hangs must not outlast `until`.
     pub(crate) fn attempt_timeout(&self) -> Option<Duration> {
-        self.timeout.or(self.until)
+        self.timeout.into_iter().chain(self.until).min()
     }
 
     pub(crate) fn grace(&self) -> Duration {

@@ -14,6 +14,8 @@ pub enum Sequel {
     Retry,
     Resume,
     Rollback,
+    /// Of one stage.
+    RollbackOf(&'static str),
 }
 
 impl World {
@@ -40,6 +42,7 @@ impl World {
             Sequel::Retry => execution.retry(false, &aftermath)?.submission,
             Sequel::Resume => execution.retry(true, &aftermath)?.submission,
             Sequel::Rollback => execution.rollback(&[], &aftermath)?,
+            Sequel::RollbackOf(stage) => execution.rollback(&[stage.into()], &aftermath)?,
         };
         submission.workflow.name = format!("request-1-{}", self.client_calls.len());
         Ok(Call::SubmitPrepared(Box::new(submission)))

@@ -224,3 +224,23 @@ fn of_two_rollbacks_that_were_worked_out_at_once_only_one_is_accepted() {
     assert!(matches!(world.call(one), Answer::Submitted(_)));
     assert!(matches!(world.call(other), Answer::Refused(refusal) if refusal.message.contains("already")));
 }
+
+#[test]
+fn a_stages_rollback_still_reads_the_results_of_one_that_was_rolled_back_before_it() {
+    for own_hosts in ["", "h0"] {
+        let mut world = cluster(2, 1);
+        let mut db = stage("db", "h0", [named("up", with_env(work(1), "OUTPUT_FROM", "7"))]);
+        let mut web = stage("web", "h1", [work(1)]);
+        (db.steps[0].hosts, db.rollback) = (own_hosts.into(), vec![work(1)]);
+        db.rollback[0].hosts = own_hosts.into();
+        web.rollback = vec![with_env(work(1), "BACK_TO", "{{ steps.up.outputs.from }}")];
+        let run = world.submit(staged([db, web]));
+        world.until_ended(run);
+        let only_db = world.follow_up(run, Sequel::RollbackOf("db"));
+        assert_eq!(world.until_ended(only_db).state, RunState::Succeeded);
+        let rest = world.follow_up(run, Sequel::Rollback);
+        world.until_ended(rest);
+        assert_eq!((world.processes(rest).len(), seen(&world, rest, "BACK_TO")), (1, vec!["h1=7".to_owned()]));
+        world.assert_sound();
+    }
+}

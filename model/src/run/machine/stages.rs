@@ -148,7 +148,7 @@ impl Turn<'_> {
         self.passes += 1;
         if let Some(kept) = execution.record.kept.as_ref().filter(|kept| kept.stages[stage as usize].is_done) {
             let (state, reason) = match kept.rolls_back {
-                true => (StageState::Skipped, "it has nothing to roll back".to_owned()),
+                true => (StageState::Skipped, "this run rolls nothing of it back".to_owned()),
                 false => (StageState::Succeeded, format!("done in run {}", kept.from)),
             };
             self.end_stage(stage, state, &reason);
