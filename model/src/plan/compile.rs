@@ -210,7 +210,7 @@ fn check_job_counts(record: &RunRecord, plan: &ExecutionPlan) -> Result<(), Refu
         ensure(jobs == 1 || !matches!(step.action, Action::Save(_)), || {
             format!(
                 "step {}: `save` takes an artifact from one host, and this step can run {jobs} times; give its stage \
-                 `any: true`, or a single host",
+                 `any: true` or a single host, and no batches",
                 step.id
             )
         })

@@ -120,10 +120,9 @@ impl Execution {
         let (plan, abort) = (self.plan.step(step), self.abort());
         match plan.phase {
             Phase::Steps | Phase::Rescue => abort,
-            Phase::Rollback if self.plan.is_rollback => abort,
             Phase::Rollback => {
                 let own = plan.stage.and_then(|stage| self.stage_progress(stage).rollback_stop.as_ref());
-                abort.filter(|stop| stop.kind == StopKind::Restore).or(own)
+                abort.filter(|stop| self.plan.is_rollback || stop.kind == StopKind::Restore).or(own)
             }
             Phase::OnFailure | Phase::Always => abort.filter(|stop| stop.cleanup),
         }
@@ -137,7 +136,7 @@ impl Execution {
     /// The lists of steps that are under way or about to be, each with whether its jobs must end.
     pub(super) fn live_parts(&self) -> impl Iterator<Item = (Phase, bool)> {
         let of_stage = |(stage, plan): (&StageProgress, &crate::plan::StagePlan)| match stage.state.is_final() {
-            false => Some((Phase::Steps, self.abort().is_some())),
+            false => Some((Phase::Steps, self.abort().is_some() || stage.rollback_stop.is_some())),
             true => stage.is_rolling_back().then(|| (Phase::Rollback, self.abort_of(plan.rollback.start).is_some())),
         };
         let cleanup = self.is_cleaning_up().then(|| {

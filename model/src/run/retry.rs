@@ -9,7 +9,7 @@ use crate::limits::MAX_WARNINGS;
 use crate::records::{Kept, RunRecord, StopKind};
 use crate::request::{Sequel, Submission};
 use crate::template::mentions_field;
-use crate::{HostName, Refusal, Run, Step, Workflow};
+use crate::{HostName, Refusal, Run, RunState, Step, Workflow};
 
 /// A submission that lacks only its user and request id.
 #[derive(Debug)]
@@ -27,7 +27,7 @@ impl Execution {
             return Ok(Retry { submission: self.rollback(&[], aftermath)?, warnings: Vec::new() });
         }
         self.check_ended(aftermath)?;
-        self.check_not_overtaken(aftermath, |run| run.rollback.is_some())?;
+        self.check_not_overtaken(aftermath, |run| run.rollback.is_some() || run.state != RunState::Succeeded)?;
         let RunRecord { id, after, workflow, schedule, .. } = &self.record;
         let nothing_left = || format!("run {id} has no host that failed or was not reached");
         let kept = Legacy::new(self, aftermath, if resume { Purpose::Resume } else { Purpose::Retry }).kept();

@@ -8,7 +8,7 @@ use super::results::{JobResult, Sight};
 use crate::catalog::HostOutcome;
 use crate::records::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, Lanes, ResumePoint};
 use crate::template::mentions_field;
-use crate::{AttemptId, JobKey, Outcome, Phase, Run, RunId};
+use crate::{Artifact, AttemptId, JobKey, Outcome, Phase, Run, RunId};
 
 /// What has happened since a run ended, and is not among its own records.
 #[derive(Default)]
@@ -128,12 +128,22 @@ impl<'a> Legacy<'a> {
 
     pub fn kept(&self) -> Kept {
         let run = self.run;
+        let stages = Vec::from_iter(run.plan.stage_indexes().map(|stage| self.kept_stage(stage)));
+        // A `save` that runs again may fail or be skipped, and later steps must not then get the earlier artifact.
+        let is_kept = |artifact: &&Artifact| {
+            let step = artifact.attempt.job.step;
+            let kept = run.plan.find_step(step).and_then(|step| stages.get(step.stage? as usize));
+            let is_past = |kept: &KeptStage| {
+                kept.is_done || !kept.done.0.is_empty() || kept.resume_points.iter().any(|point| point.step > step)
+            };
+            self.purpose == Purpose::Rollback || kept.is_some_and(is_past)
+        };
         Kept {
             from: run.rollback_origin(),
             first: run.record.kept.as_ref().map_or(run.record.id, |kept| kept.first),
             rolls_back: self.purpose == Purpose::Rollback,
-            stages: run.plan.stage_indexes().map(|stage| self.kept_stage(stage)).collect(),
-            artifacts: run.artifacts().cloned().collect(),
+            artifacts: run.artifacts().filter(is_kept).cloned().collect(),
+            stages,
         }
     }
 

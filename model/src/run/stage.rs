@@ -146,7 +146,10 @@ impl Execution {
     pub(super) fn outcome_of(&self, stage: u32, phase: Phase, batch: u32, lane: u32) -> HostOutcome {
         let state = self.stage(stage);
         let outcomes = if phase == Phase::Rollback { &state.rollback } else { &state.steps };
-        let step = self.plan.stage(stage).list(phase).end - 1;
+        // A host that lacks only a last wait, which another's failure has cut short, is in service.
+        let steps = self.plan.stage(stage).list(phase);
+        let is_needed = |step: &u32| phase == Phase::Rollback || !self.definition(*step).is_wait();
+        let step = steps.clone().rfind(is_needed).unwrap_or(steps.end - 1);
         let (plan, item) = (self.plan.step(step), self.plan.step(step).jobs_per_lane - 1);
         let last = JobKey { batch, step, lane: if plan.placement.is_per_host() { lane } else { 0 }, item };
         // A host that stays in the run after such a failure is in service, but it has not been rolled back.

@@ -115,3 +115,16 @@ fn a_run_that_names_no_budget_that_exists_is_refused() {
     let answer = world.call(Call::Submit(Box::new(within_budget("h0", work(1))), String::new()));
     assert!(matches!(&answer, Answer::Refused(refusal) if refusal.message.contains("db")), "{answer:?}");
 }
+
+#[test]
+fn a_healthy_host_is_not_left_out_for_a_wait_that_its_neighbours_failure_cut_short() {
+    let mut world = cluster(2, 1);
+    set(&mut world, "2", "");
+    let mut web = stage("web", "all", [failing_on("h1"), crate::stages::wait(60)]);
+    web.budget = "db".into();
+    let run = world.submit(staged([web]));
+    world.until_ended(run);
+    let out = world.machine().unwrap().budgets("", 1).remove(0).out;
+    assert_eq!(Vec::from_iter(out.iter().map(|out| out.host.as_str())), ["h1"]);
+    world.assert_sound();
+}

@@ -166,7 +166,7 @@ fn a_run_that_has_been_resumed_is_not_rolled_back_from_under_the_later_one_nor_b
     };
     assert!(is_refused(&world, Sequel::Rollback) && is_refused(&world, Sequel::Resume));
     world.until_ended(second);
-    assert!(is_refused(&world, Sequel::Rollback) && !is_refused(&world, Sequel::Resume));
+    assert!(is_refused(&world, Sequel::Rollback) && is_refused(&world, Sequel::Resume));
     let rollback = world.follow_up(second, Sequel::Rollback);
     world.until_ended(rollback);
     assert!(is_refused(&world, Sequel::Rollback) && is_refused(&world, Sequel::Resume));
@@ -242,5 +242,37 @@ fn a_stages_rollback_still_reads_the_results_of_one_that_was_rolled_back_before_
         world.until_ended(rest);
         assert_eq!((world.processes(rest).len(), seen(&world, rest, "BACK_TO")), (1, vec!["h1=7".to_owned()]));
         world.assert_sound();
+    }
+}
+
+#[test]
+fn each_step_of_a_later_rollback_has_the_runs_time_out() {
+    let mut world = cluster(2, 1);
+    let mut web = web("1", "", 1);
+    web.rollback = vec![work(15), work(15), work(500)];
+    let mut workflow = staged([web]);
+    workflow.timeout = Some(crate::seconds(20));
+    let run = world.submit(workflow);
+    world.until_ended(run);
+    let rollback = world.follow_up(run, Sequel::Rollback);
+    assert_eq!(tally(&world.until_ended(rollback)), (0, vec!["h1", "h0"]));
+    let exits = Vec::from_iter(world.processes(rollback).iter().map(|process| process.exit_code));
+    assert_eq!(exits, [Some(0), Some(0), None]);
+    world.assert_sound();
+}
+
+#[test]
+fn an_artifact_is_kept_only_if_its_step_does_not_run_again() {
+    for (sequel, count) in [(Sequel::Resume, 1), (Sequel::Retry, 0)] {
+        let mut world = cluster(1, 1);
+        let (mut save, mut saved) = (slow("save"), leasehand_model::Save::default());
+        (saved.name, saved.src) = ("app".into(), "dist".into());
+        Program::as_save(&mut save, saved);
+        let mut workflow = leasehand_model::Workflow::default();
+        workflow.stages = vec![stage("build", "h0", [save, failing_on("h0")])];
+        let first = world.submit(workflow);
+        world.until_ended(first);
+        let second = world.follow_up(first, sequel);
+        assert_eq!(world.execution(second).artifacts().count(), count);
     }
 }

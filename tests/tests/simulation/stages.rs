@@ -6,7 +6,7 @@ use leasehand_tests::sim::{Answer, Call, Program, SECOND, World};
 
 use crate::{cluster, failing_on, named, seconds, seen, stage, stage_states, staged, starts, states, with_env, work};
 
-fn wait(count: u64) -> Step {
+pub fn wait(count: u64) -> Step {
     let (mut wait, mut step) = (WaitFor::default(), Step::default());
     wait.duration = seconds(count);
     step.action = Action::Wait(wait);

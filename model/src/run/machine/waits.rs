@@ -29,14 +29,13 @@ impl Turn<'_> {
         };
         let (key, wait) = (JobKey { batch, step, lane: 0, item: 0 }, wait.clone());
         let due = opened + wait.duration;
-        let ending = self.reason_to_end(key);
+        let ending = self.reason_to_end(key).or_else(|| {
+            self.look(track, key, &wait, due).unwrap_or_else(|refusal| Some((JobState::Failed, refusal.message)))
+        });
         // The job gets no record, like any that was not reached, so that a retry does not take it for done.
         if ending.is_none() && self.is_needless(track, key) {
             return self.stop_waiting(track);
         }
-        let ending = ending.or_else(|| {
-            self.look(track, key, &wait, due).unwrap_or_else(|refusal| Some((JobState::Failed, refusal.message)))
-        });
         let Some((state, reason)) = ending else {
             let gate = if wait.event.is_empty() { Gate::Sleep(due) } else { Gate::Event(due) };
             return self.run.track_mut(track).gate = Some(gate);
