@@ -43,6 +43,7 @@ impl Summary {
         affected.jobs += 1;
         affected.first.push(words::label(job));
         affected.first.sort();
+        affected.first.dedup();
         affected.first.truncate(SHOWN_HOSTS);
     }
 

@@ -81,7 +81,13 @@ fn print_batches(console: &Console, indent: &str, hosts: &[HostName], batches: &
 
 /// What the step's own settings say of whether it runs, and of what it does.
 fn notes(step: &Step) -> Vec<String> {
+    let artifact = match &step.action {
+        Action::Save(save) => Some(format!("as the artifact {}", save.name)),
+        Action::Sync(sync) if !sync.artifact.is_empty() => Some(format!("from the artifact {}", sync.artifact)),
+        _ => None,
+    };
     let notes = [
+        artifact,
         (!step.items.is_empty()).then(|| format!("for each of {}", words::count(step.items.len(), "item"))),
         (!step.when.is_empty()).then(|| format!("when {}", step.when)),
         step.until.map(|limit| format!("repeated until it succeeds, for up to {}", format_duration(limit))),
