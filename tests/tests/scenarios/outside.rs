@@ -188,9 +188,11 @@ async fn a_bucket_can_be_addressed_by_its_host_and_a_bad_setting_stops_the_start
 #[tokio::test]
 async fn grpc_health_follows_the_store() {
     let etcd = EtcdCluster::start(1).await;
-    let cluster = Cluster::builder().etcd(etcd.endpoints(), 1).hosts(0).start().await;
-    let admin = Credentials::load(cluster.profile().as_ref()).unwrap();
-    let mut health = HealthClient::new(dial(&cluster, Trust::Mutual(&admin)).await);
+    let cluster = Cluster::builder().etcd(etcd.endpoints(), 1).hosts(1).start().await;
+    // A caller who is not yet in the controller's cache is looked up in the store. The status counts the cached hosts.
+    wait_for("the host to be cached", async || (cluster.client.status().await.ok()?.hosts == 1).then_some(())).await;
+    let host = Credentials::load(cluster.agent_dir("h1").as_ref()).unwrap();
+    let mut health = HealthClient::new(dial(&cluster, Trust::Mutual(&host)).await);
     let mut reports = health.watch(HealthCheckRequest::default()).await.unwrap().into_inner();
     let mut wait_until_it_is = async |status: ServingStatus| {
         while in_time("a report", reports.message()).await.unwrap().unwrap().status() != status {}
