@@ -10,7 +10,7 @@ use crate::request::{
     StoredRule, Submission, Submitted,
 };
 use crate::run::RunInput;
-use crate::{Action, Artifact, Event, Phase, Refusal, RunId, ScheduleStatus, Step};
+use crate::{Action, Artifact, Event, Refusal, RunId, ScheduleStatus, Step};
 
 impl Leader {
     pub(super) fn route(&mut self, request: Request) -> Result<Reply, Refusal> {
@@ -92,7 +92,9 @@ impl Leader {
         let (after, trace) = (submission.after, submission.trace.clone());
         let (record, plan) = self.view().compiler().compile(submission)?;
         self.runs.check_room()?;
-        self.check_only_sequel(&record)?;
+        if let Some(kept) = record.kept.as_ref().filter(|_| plan.can_roll_back()) {
+            self.check_only_sequel(kept.from)?;
+        }
         self.catalog.features.enable(&mut self.cx, &self.fleet, &record.required_features(), &record.user)?;
         let run = self.runs.create(&mut self.cx, (record, plan), after, trace);
         self.idempotency.remember_request(request, run);
@@ -105,9 +107,7 @@ impl Leader {
 
     /// A controller works out what is left of a run before it asks the leader, so two requests at once could each undo
     /// the same hosts, or one could build on what the other undoes.
-    fn check_only_sequel(&self, record: &RunRecord) -> Result<(), Refusal> {
-        let can_roll_back = || record.workflow.locations().any(|step| step.phase == Phase::Rollback);
-        let Some(from) = record.kept.as_ref().map(|kept| kept.from).filter(|_| can_roll_back()) else { return Ok(()) };
+    fn check_only_sequel(&self, from: RunId) -> Result<(), Refusal> {
         let mut later = self.runs.live(from..).map(|run| run.execution().record()).inspect(|_| self.cx.meter.charge(1));
         match later.find(|other| other.kept.as_ref().is_some_and(|kept| kept.from == from)) {
             Some(RunRecord { id, .. }) => {

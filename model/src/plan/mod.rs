@@ -249,6 +249,11 @@ impl ExecutionPlan {
         };
         record.workflow.all_steps().zip(&self.steps).zip(self.job_counts(record.hosts.len(), true)).map(of_step).sum()
     }
+
+    /// Whether any stage has `rollback` steps.
+    pub fn can_roll_back(&self) -> bool {
+        self.stages.iter().any(|stage| !stage.rollback.is_empty())
+    }
 }
 
 impl StepPlan {

@@ -58,7 +58,7 @@ struct Undone {
 impl Execution {
     /// Whether any stage has `rollback` steps.
     pub fn can_roll_back(&self) -> bool {
-        self.plan.stages.iter().any(|stage| !stage.rollback.is_empty())
+        self.plan.can_roll_back()
     }
 
     /// The run that a rollback of this one would undo: itself, or the one that it is a rollback of.
@@ -86,9 +86,8 @@ impl Execution {
         lane: u32,
         of_batch: Option<(u32, u32)>,
     ) -> Option<(u32, u32)> {
-        let steps = self.main_steps(stage).filter(|step| self.is_per_host(*step));
-        let own =
-            steps.into_iter().find_map(|step| self.first_unfinished_item(batch, step, lane).map(|item| (step, item)));
+        let mut steps = self.main_steps(stage).filter(|step| self.is_per_host(*step));
+        let own = steps.find_map(|step| self.first_unfinished_item(batch, step, lane).map(|item| (step, item)));
         own.into_iter().chain(of_batch).min()
     }
 

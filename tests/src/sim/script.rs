@@ -38,7 +38,7 @@ impl World {
         let ended = |world: &World| world.events(EventKind::RunFinished).any(|event| event.run_id() == Some(run));
         self.until("a run's end", ended);
         self.pass(MOMENT);
-        self.store.execution(run).expect("the run exists").summary()
+        self.execution(run).summary()
     }
 
     /// Kills the leader for a moment, and waits for the next and for every host to be attached.
@@ -71,7 +71,7 @@ impl World {
 
     /// A run's jobs, with what the pending ones wait for.
     pub fn jobs(&self, run: RunId) -> Vec<Job> {
-        let stored = || self.store.execution(run).expect("the run exists").jobs(JobKey::default()).collect();
+        let stored = || self.execution(run).jobs(JobKey::default()).collect();
         self.shown_jobs(run).unwrap_or_else(stored)
     }
 
