@@ -102,7 +102,7 @@ impl Rig {
             clients.push(self.client(index).await);
         }
         clients[0].set_budget(leasehand_client::Budget::new(traffic::BUDGET, "all", "2")).await.unwrap();
-        self.traffic = Some(Traffic::start(self.record.clone(), clients));
+        self.traffic = Some(Traffic::start(self.record.clone(), clients).await);
         self.settle().await;
     }
 

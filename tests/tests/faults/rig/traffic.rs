@@ -46,7 +46,11 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    pub fn start(record: Arc<Record>, clients: Vec<Client>) -> Traffic {
+    /// A run with the budget goes first, and to its end. A fault may leave the budget spent, and a restore hides the rest
+    /// of the log from WithinBudget, so that checker would otherwise have its cases only if such a run was quick enough.
+    pub async fn start(record: Arc<Record>, clients: Vec<Client>) -> Traffic {
+        let pair = [clients[0].clone(), clients[0].clone()];
+        in_time("a run with the budget", one_run(record.clone(), pair, Kind::Budgeted)).await;
         let ((count, ended), (stop, stopped), mut task) = (watch::channel(0), oneshot::channel(), JoinSet::new());
         task.spawn(drive(record, clients, count, stopped));
         Traffic { ended, stop, task }
