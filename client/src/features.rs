@@ -13,7 +13,7 @@ impl Client {
     }
 
     pub(crate) async fn require_rule_features(&self, rule: &Rule, effect: Effect) -> Result<()> {
-        self.require([rule.workflow.required_features(), rule.template_features()].concat(), effect).await
+        self.require([rule.required_features(), rule.template_features()].concat(), effect).await
     }
 
     /// For a request with a field that came with stages.
@@ -23,7 +23,7 @@ impl Client {
 
     /// A controller of the first release would drop the workflow's `requires` with the rest that it does not know. It
     /// cannot answer this call, and once the call has had its effect, it cannot join the cluster.
-    async fn require(&self, features: Vec<String>, effect: Effect) -> Result<()> {
+    pub(crate) async fn require(&self, features: Vec<String>, effect: Effect) -> Result<()> {
         if !features.is_empty() {
             let request = v1::RequireFeaturesRequest { features, plan: effect == Effect::None };
             // The call can be repeated freely, and the work itself has certainly not been sent if it fails.

@@ -63,23 +63,28 @@
 pub mod files;
 
 mod admin;
+mod approvals;
 mod artifacts;
 mod budget;
 mod budgets;
 mod builder;
 mod callbacks;
+mod config;
 mod content;
 mod dial;
 mod emit;
 mod error;
 mod features;
 mod fetch;
+mod notifiers;
 mod parent;
 mod pipe;
+mod policies;
 mod profile;
 mod rerun;
 mod retry;
 mod rules;
+mod runbooks;
 mod runs;
 mod secrets;
 mod session;
@@ -94,12 +99,14 @@ use std::sync::Arc;
 
 pub use bytes::Bytes;
 pub use leasehand_model::{
-    Action, Artifact, Attempt, AttemptId, AuditDetails, Budget, BudgetStatus, Change, Chunk, Claimant, Content,
-    Controller, Ending, Event, EventKind, Explanation, Extent, Fetch, FileSync, Host, HostChange, HostName, HostState,
-    Job, JobCounts, JobKey, JobState, Lock, LockStatus, OutCause, OutHost, Outcome, Overlap, Phase, Plan, PlannedStage,
-    PlannedStep, Reaction, Role, Rollback, Rule, RuleStatus, Run, RunFilter, RunId, RunStage, RunState, Save, Schedule,
-    ScheduleStatus, Script, Secret, SecretSpec, Source, Stage, StageState, Status, Step, StoreStatus, Stream,
-    TerminalSize, Timestamp, Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitFor, WaitKind, Workflow,
+    Action, Approval, ApprovalKind, ApprovalState, ApprovedRun, Approvers, Artifact, Attempt, AttemptId, AuditDetails,
+    Budget, BudgetStatus, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation, Extent,
+    Fetch, FileSync, Host, HostChange, HostName, HostState, Input, InputKind, Invocation, Job, JobCounts, JobKey,
+    JobState, Lock, LockStatus, OutCause, OutHost, Outcome, Overlap, Phase, Plan, PlannedStage, PlannedStep, Policy,
+    Reaction, Review, Role, Rollback, Rule, RuleStatus, Run, RunFilter, RunId, RunStage, RunState, Runbook,
+    RunbookStatus, RunbookVersion, Save, Schedule, ScheduleStatus, Script, Secret, SecretSpec, Source, Stage,
+    StageState, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp, Token, TokenSpec, Upload, User, UserSpec,
+    UserState, Wait, WaitFor, WaitKind, Workflow,
 };
 
 pub use crate::builder::ClientBuilder;
@@ -107,6 +114,7 @@ pub use crate::callbacks::Callbacks;
 pub use crate::emit::{Emission, Emitted};
 pub use crate::error::{Error, Result};
 pub use crate::fetch::Fetched;
+pub use crate::notifiers::*;
 pub use crate::profile::{default_profile, dev_profile};
 pub use crate::rerun::Rerun;
 pub use crate::runs::{Cancelled, DeletedOutput, FoundRuns, Submission, Submitted};

@@ -70,11 +70,11 @@ impl Client {
                 if resume {
                     self.require_stages(Effect::Change).await?;
                 }
-                let request = v1::RetryRequest { run, request_id, resume, parent };
+                let request = v1::RetryRequest { override_reason: String::new(), run, request_id, resume, parent };
                 self.session.unary(Effect::Change, request, rpc!(runs.retry)).await?
             }
             Kind::Rollback { stages } => {
-                let request = v1::RollBackRequest { run, request_id, stages, parent };
+                let request = v1::RollBackRequest { override_reason: String::new(), run, request_id, stages, parent };
                 self.session.unary(Effect::Change, request, rpc!(runs.roll_back)).await?
             }
         };

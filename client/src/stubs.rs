@@ -18,13 +18,17 @@ macro_rules! stubs {
 }
 
 stubs! {
+    approvals: approvals_client::ApprovalsClient,
     artifacts: artifacts_client::ArtifactsClient,
     budgets: budgets_client::BudgetsClient,
     cluster: cluster_client::ClusterClient,
+    config: config_client::ConfigClient,
     enrolment: enrolment_client::EnrolmentClient,
     events: events_client::EventsClient,
     fleet: fleet_client::FleetClient,
+    policies: policies_client::PoliciesClient,
     rules: rules_client::RulesClient,
+    runbooks: runbooks_client::RunbooksClient,
     runs: runs_client::RunsClient,
     schedules: schedules_client::SchedulesClient,
     secrets: secrets_client::SecretsClient,

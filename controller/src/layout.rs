@@ -71,6 +71,9 @@ folders! {
         "cursors" { Key::Cursor(name) => name }
         "rules" { Key::Rule(name) => name }
         "rule-cursors" { Key::RuleCursor(name) => name }
+        "runbooks" { Key::Runbook(name, version) => format_args!("{name}/{version:010}") }
+        "runbook-cursors" { Key::RunbookCursor(name) => name }
+        "policies" { Key::Policy(name) => name }
         "budgets" { Key::Budget(name) => name }
         "budget-hosts" { Key::FailedHost(budget, host) => format_args!("{budget}/{host}") }
         "runs" {

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use crate::context::LeaderContext;
 use crate::records::{Record, RunRecord, Write};
 use crate::rights::Rights;
-use crate::{Action, AuditDetails, Content, Event, EventKind, Rule, Schedule, Upload, Workflow};
+use crate::{Action, AuditDetails, Content, Event, EventKind, Rule, Runbook, Schedule, Upload, Workflow};
 
 /// Details of up to this size fit in one transition with the record that they describe, whatever else that has.
 const MAX_SHARED_BYTES: usize = 512 << 10;
@@ -24,6 +24,11 @@ impl AuditDetails {
             rule: Some(Rule { workflow: as_run_by(&rule.workflow, author), ..rule.clone() }),
             ..Default::default()
         }
+    }
+
+    pub(crate) fn of_runbook(runbook: &Runbook, owner: &Rights) -> AuditDetails {
+        let runbook = Runbook { workflow: as_run_by(&runbook.workflow, owner), ..runbook.clone() };
+        AuditDetails { runbook: Some(runbook), ..Default::default() }
     }
 
     pub(crate) fn of_schedule(schedule: &Schedule, author: &Rights) -> AuditDetails {

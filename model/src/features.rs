@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use crate::admission::{clipped, ensure};
 use crate::records::RunRecord;
-use crate::{Action, Fetch, FileSync, Refusal, Step, Workflow};
+use crate::{Action, Fetch, FileSync, Refusal, Rule, Runbook, Schedule, Step, UserSpec, Workflow};
 
 /// The store's format until a feature is first used.
 pub const BASE_FORMAT: u32 = 1;
@@ -34,10 +34,24 @@ pub const STAGES: Feature = Feature { name: "stages", format: 2 };
 pub const BUDGETS: Feature = Feature { name: "budgets", format: 2 };
 /// Of agents, only one that saves an artifact must know this. One that receives it sees an ordinary sync.
 pub const ARTIFACTS: Feature = Feature { name: "artifacts", format: 2 };
+/// Runbooks, owners, groups, and inputs that a controller checks.
+pub const RUNBOOKS: Feature = Feature { name: "runbooks", format: 2 };
+/// `approve` steps and policies.
+pub const APPROVALS: Feature = Feature { name: "approvals", format: 2 };
 
 /// What this build knows. The first release's own abilities have no names, because every build has them.
-pub const KNOWN: &[Feature] =
-    &[SYNC_DRY_RUN, SYNC_DIFF, SYNC_KEEP_MODES, SYNC_IN_PLACE, TEMPLATE_LIBRARY, STAGES, BUDGETS, ARTIFACTS];
+pub const KNOWN: &[Feature] = &[
+    SYNC_DRY_RUN,
+    SYNC_DIFF,
+    SYNC_KEEP_MODES,
+    SYNC_IN_PLACE,
+    TEMPLATE_LIBRARY,
+    STAGES,
+    BUDGETS,
+    ARTIFACTS,
+    RUNBOOKS,
+    APPROVALS,
+];
 
 pub fn names(features: &[Feature]) -> Vec<String> {
     features.iter().map(|feature| feature.name.to_owned()).collect()
@@ -84,13 +98,52 @@ impl Workflow {
             || !self.limit.is_empty()
             || self.all_steps().any(|step| step.is_wait() || step.ignore_errors || step.until.is_some());
         let has_budget = !self.budget.is_empty() || self.stages.iter().any(|stage| !stage.budget.is_empty());
-        [has_stages.then_some(STAGES), has_budget.then_some(BUDGETS)].into_iter().flatten().collect()
+        let used = [
+            (has_stages, STAGES),
+            (has_budget, BUDGETS),
+            (!self.declared_inputs.is_empty(), RUNBOOKS),
+            (self.all_steps().any(|step| step.approvers().is_some()), APPROVALS),
+        ];
+        used.into_iter().filter_map(|(is_used, feature)| is_used.then_some(feature)).collect()
     }
+}
+
+impl Runbook {
+    #[doc(hidden)]
+    pub fn required_features(&self) -> Vec<String> {
+        [self.workflow.required_features(), names(&[RUNBOOKS, APPROVALS])].concat()
+    }
+}
+
+impl Schedule {
+    #[doc(hidden)]
+    pub fn required_features(&self) -> Vec<String> {
+        [self.workflow.required_features(), runbooks_if(!self.runbook.is_empty() || !self.owner.is_empty())].concat()
+    }
+}
+
+impl Rule {
+    #[doc(hidden)]
+    pub fn required_features(&self) -> Vec<String> {
+        [self.workflow.required_features(), runbooks_if(!self.runbook.is_empty() || !self.owner.is_empty())].concat()
+    }
+}
+
+impl UserSpec {
+    #[doc(hidden)]
+    pub fn required_features(&self) -> Vec<String> {
+        runbooks_if(!self.groups.is_empty() || self.own_runs)
+    }
+}
+
+fn runbooks_if(is_used: bool) -> Vec<String> {
+    Vec::from_iter(is_used.then(|| RUNBOOKS.name.to_owned()))
 }
 
 impl RunRecord {
     /// Its workflow's features, and those of the way in which it was submitted. An older leader that left a session
-    /// running after its parent's cancel would do no harm, so any may carry one on.
+    /// running after its parent's cancel would do no harm, so any may carry one on. A run has an owner only through a
+    /// stored definition, which has enabled that feature.
     pub(crate) fn required_features(&self) -> Vec<String> {
         let is_bound = self.with_parent && !self.workflow.all_steps().any(Step::is_ssh);
         let own = (self.kept.is_some() || is_bound).then(|| STAGES.name.to_owned());
@@ -146,7 +199,7 @@ impl Action {
             Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ }) => Vec::new(),
             Action::Save(_) => vec![ARTIFACTS],
             Action::Exec(_) | Action::Shell(_) | Action::Script(_) | Action::Reboot(_) => Vec::new(),
-            Action::Ssh(_) | Action::Wait(_) => Vec::new(),
+            Action::Ssh(_) | Action::Wait(_) | Action::Approve(_) => Vec::new(),
         }
     }
 }

@@ -10,8 +10,8 @@ use crate::limits::{
 use crate::records::{JobRecord, Stop};
 use crate::windows::Windows;
 use crate::{
-    Action, Attempt, AttemptId, Claimant, Event, EventKind, HostName, Job, JobKey, Lock, Moment, Phase, RunId, Step,
-    WaitKind, Workflow,
+    Action, Approval, Attempt, AttemptId, Claimant, Event, EventKind, HostName, Job, JobKey, Lock, Moment, Phase,
+    RunId, Step, WaitKind, Workflow,
 };
 
 /// What the scheduler must know of a step to place, watch and retry its jobs, with every default filled in.
@@ -126,6 +126,16 @@ pub(crate) enum JobChange {
     Dropped,
 }
 
+/// Whether a job may start on a host, as far as approvals go.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Clearance {
+    Granted,
+    /// It waits for the request with this index among its run's.
+    Pending(u32),
+    /// It never may, for this reason.
+    Refused(String),
+}
+
 /// Where the scheduler looks jobs up.
 pub(crate) trait Jobs {
     /// None if the run is not live.
@@ -133,6 +143,9 @@ pub(crate) trait Jobs {
 
     /// A live run as it shows to those who wait for it: by its first running attempt, if it has one.
     fn claimant(&self, run: RunId) -> Option<Claimant>;
+
+    /// One of a live run's requests for approval.
+    fn approval(&self, run: RunId, index: u32) -> Option<&Approval>;
 }
 
 impl JobOptions {
@@ -180,7 +193,7 @@ impl JobOptions {
                 Action::Exec(_) | Action::Shell(_) | Action::Script(_) => JobKind::Process,
                 Action::Sync(_) | Action::Fetch(_) | Action::Save(_) => JobKind::Process,
                 // Its run sees to a wait, which never comes to the scheduler.
-                Action::Wait(_) => JobKind::Process,
+                Action::Wait(_) | Action::Approve(_) => JobKind::Process,
                 Action::Reboot(_) => JobKind::Reboot,
                 Action::Ssh(_) => JobKind::Session,
             },

@@ -36,6 +36,7 @@ mod catalog;
 mod context;
 mod fleet;
 mod idempotency;
+mod inputs;
 mod job;
 mod plan;
 mod scheduler;
@@ -46,16 +47,23 @@ mod windows;
 pub use secret::{Secret, SecretSpec};
 pub use syntax::HostName;
 pub use types::action::{Action, Content, Fetch, FileSync, Login, Save, Script, Source, TerminalSize, Upload, WaitFor};
+pub use types::approval::{Approval, ApprovalKind, ApprovalState, ApprovedRun, Approvers, Policy, Review};
 pub use types::budget::{Budget, BudgetStatus, OutCause, OutHost};
+#[doc(hidden)]
+pub use types::definition::{Assumed, Definition};
 pub use types::event::{AuditDetails, Event, EventKind};
 pub use types::fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
 pub use types::ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
+pub use types::input::{Input, InputKind};
 pub use types::refusal::{Refusal, RefusalKind};
 pub use types::rule::{Reaction, Rule, RuleStatus};
 pub use types::run::{
     Attempt, Chunk, Ending, Extent, Job, JobCounts, JobState, Outcome, Plan, PlannedStep, Run, RunFilter, RunState,
     Stream,
 };
+#[doc(hidden)]
+pub use types::runbook::admit_owner;
+pub use types::runbook::{Invocation, Runbook, RunbookStatus, RunbookVersion};
 pub use types::schedule::{Change, Overlap, Schedule, ScheduleStatus};
 pub use types::stage::{Artifact, Phase, PlannedStage, Rollback, RunStage, Stage, StageState};
 pub use types::time::{Moment, Now, Timestamp};

@@ -20,6 +20,8 @@ pub const DEFAULT_REBOOT_TIMEOUT: Duration = Duration::from_secs(600);
 pub const DEFAULT_RULE_CONCURRENCY: u32 = 100;
 /// The time-out of a run that a schedule or rule starts, unless that says otherwise.
 pub const DEFAULT_TRIGGERED_TIMEOUT: Duration = Duration::from_secs(3600);
+/// How long approvers have, unless `approve` says otherwise.
+pub const DEFAULT_APPROVAL_TIMEOUT: Duration = Duration::from_secs(86_400);
 /// Bytes kept of each output stream of an attempt, unless the step says otherwise.
 pub const DEFAULT_MAX_OUTPUT: u64 = 4 << 30;
 /// The same for a fetch, whose output is its files, and for the files of a save.
@@ -43,6 +45,28 @@ pub const MAX_ARTIFACTS: usize = 100;
 pub const MAX_EVENT_WAITS: usize = 10_000;
 /// Disruption budgets in the cluster.
 pub const MAX_BUDGETS: usize = 1_000;
+/// Runbooks in the cluster.
+pub const MAX_RUNBOOKS: usize = 5_000;
+/// The versions that are kept of one. Removing it deletes them all in one transition.
+pub const MAX_RUNBOOK_VERSIONS: usize = 50;
+/// The kept versions of all runbooks together, which the leader has in memory.
+pub const MAX_ALL_RUNBOOKS_BYTES: usize = 256 << 20;
+/// The users and groups that may start one runbook.
+pub const MAX_CALLERS: usize = 1_000;
+/// The description of a runbook or a policy.
+pub const MAX_DESCRIPTION_BYTES: usize = 4 << 10;
+/// Policies in the cluster. Each job is matched against every one as it starts.
+pub const MAX_POLICIES: usize = 100;
+/// Matching one host against the targets of all policies, in a [`Meter`](crate::template::Meter)'s units.
+pub const MAX_POLICIES_COST: u64 = MAX_SELECTION_COST / MAX_HOSTS as u64;
+/// The entries of a policy's `except`.
+pub const MAX_EXCEPTIONS: usize = 1_000;
+/// The users and groups in one `approve`, and its `count`.
+pub const MAX_APPROVERS: usize = 32;
+/// The requests for approval of one run.
+pub const MAX_APPROVALS: usize = 1_000;
+/// The reason for a rejection or an override.
+pub const MAX_REMARK_BYTES: usize = 1 << 10;
 /// Items in one loop.
 pub const MAX_ITEMS: usize = 10_000;
 /// A workflow and its hosts' names together, as they are encoded. They must fit one store record.
@@ -177,5 +201,5 @@ pub const SPARE_SSH_SLOTS: usize = 64;
 pub const MAX_USERS: usize = 100_000;
 /// The text of one user's limits.
 pub const MAX_LIMIT_BYTES: usize = 64 << 10;
-/// The accounts, and the tag patterns, in one user's limits.
+/// The accounts, the tag patterns, and the groups of one user.
 pub const MAX_LIMIT_ENTRIES: usize = 100;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_DURATION, MAX_LIMIT_BYTES, MAX_LIMIT_ENTRIES};
 use crate::records::RunRecord;
-use crate::syntax::{Candidate, TagPattern, Target};
+use crate::syntax::{Candidate, TagPattern, Target, check_name};
 use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Role, Secret, User, UserSpec, Workflow};
 
 pub type Labels = BTreeMap<String, String>;
@@ -18,6 +18,8 @@ pub struct Rights {
     hosts: Reach,
     run_as: Vec<String>,
     tags: Tags,
+    groups: Vec<String>,
+    own_runs: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -39,14 +41,46 @@ enum Tags {
 impl Rights {
     /// A limit that only a newer version can read allows nothing.
     pub fn of(User { name, spec, .. }: &User) -> Rights {
-        let hosts =
-            if spec.hosts.is_empty() { Reach::All } else { spec.hosts.parse().map_or(Reach::Nothing, Reach::Only) };
+        let hosts = match spec.hosts.as_str() {
+            "" if spec.own_runs => Reach::Nothing,
+            "" => Reach::All,
+            hosts => hosts.parse().map_or(Reach::Nothing, Reach::Only),
+        };
         let tags = match &spec.tags[..] {
-            [] if spec.hosts.is_empty() && spec.run_as.is_empty() => Tags::Any,
+            [] if spec.hosts.is_empty() && spec.run_as.is_empty() && !spec.own_runs => Tags::Any,
             [] => Tags::None,
             tags => Tags::Only(tags.iter().filter_map(|tag| tag.parse().ok()).collect()),
         };
-        Rights { user: name.clone(), role: spec.role, hosts, run_as: spec.run_as.clone(), tags }
+        let (run_as, groups) = (spec.run_as.clone(), spec.groups.clone());
+        Rights { user: name.clone(), role: spec.role, hosts, run_as, tags, groups, own_runs: spec.own_runs }
+    }
+
+    /// Whether a list of `user/NAME` and `group/NAME` has this user, or one of their groups.
+    pub fn is_among(&self, principals: &[String]) -> bool {
+        principals.iter().any(|principal| match principal.split_once('/') {
+            Some(("user", name)) => name == self.user,
+            Some(("group", name)) => self.groups.iter().any(|group| group == name),
+            _ => false,
+        })
+    }
+
+    /// Whether they see only the runs that they started, or were asked to approve.
+    pub fn sees_only_own_runs(&self) -> bool {
+        self.own_runs
+    }
+
+    /// Refuses a user with limits, for what concerns the whole fleet.
+    pub fn check_unlimited(&self, what: &str) -> Result<(), Refusal> {
+        if self.is_limited() { Err(self.denied(format_args!("has limits, and may not {what}"))) } else { Ok(()) }
+    }
+
+    /// Refuses a viewer, for a call that viewers may make only about their own runs of runbooks.
+    pub fn check_operator(&self, what: &str) -> Result<(), Refusal> {
+        if self.role < Role::Operator {
+            Err(self.denied(format_args!("is a viewer, and may not {what}")))
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether some runs are beyond this user.
@@ -106,9 +140,9 @@ impl Rights {
         secret.users.contains(&self.user) || (secret.users.is_empty() && !self.is_limited())
     }
 
-    /// A limited user deals only with the rules and schedules that they added.
-    pub fn manages(&self, author: &str) -> bool {
-        !self.is_limited() || author == self.user
+    /// A limited user deals only with the runbooks, rules and schedules that have their rights.
+    pub fn manages(&self, owner: &str) -> bool {
+        !self.is_limited() || owner == self.user
     }
 
     pub fn check_author(&self, what: &str, name: &str, author: &str) -> Result<(), Refusal> {
@@ -129,7 +163,13 @@ impl Rights {
         reaches: impl Fn(&HostName) -> Option<bool>,
         is_open: impl Fn(&str) -> bool,
     ) -> bool {
-        let own = run.user == self.user;
+        // A runbook's caller could not have submitted its workflow, and may follow the run all the same.
+        if run.user == self.user && (self.own_runs || run.mandate.runbook.is_some()) {
+            return true;
+        } else if self.own_runs {
+            return false;
+        }
+        let own = run.owner() == self.user;
         let mut hosts = run.hosts.iter().chain(&run.left_out).chain(run.step_hosts.values().flatten());
         // A run that only waits has no host by which it could be theirs.
         if self.limits_hosts() && !own && hosts.clone().next().is_none() {
@@ -200,6 +240,15 @@ impl UserSpec {
         for tag in &mut self.tags {
             *tag = tag.trim().parse::<TagPattern>()?.to_string();
         }
+        ensure(self.groups.len() <= MAX_LIMIT_ENTRIES, || format!("a user may be in {MAX_LIMIT_ENTRIES} groups"))?;
+        for group in &mut self.groups {
+            let name = group.trim().to_ascii_lowercase();
+            *group = name.strip_prefix("group/").unwrap_or(&name).to_owned();
+            check_name("group", group)?;
+        }
+        self.groups.sort();
+        self.groups.dedup();
+        ensure(!self.own_runs || self.role == Role::Viewer, || "--own-runs is for a viewer; use --role viewer".into())?;
         ensure(self.role != Role::Admin || bytes == 0, || {
             "an admin could lift its own limits, so it takes no --hosts, --run-as or --tags; use --role operator".into()
         })?;
@@ -226,8 +275,13 @@ mod tests {
 
     fn rights(hosts: &str, run_as: &[&str], tags: &[&str]) -> Rights {
         let words = |words: &[&str]| words.iter().map(|word| word.to_string()).collect();
-        let spec =
-            UserSpec { role: Role::Operator, hosts: hosts.into(), run_as: words(run_as), tags: words(tags), ttl: None };
+        let spec = UserSpec {
+            role: Role::Operator,
+            hosts: hosts.into(),
+            run_as: words(run_as),
+            tags: words(tags),
+            ..Default::default()
+        };
         Rights::of(&User { name: "ann".into(), spec, ..Default::default() })
     }
 

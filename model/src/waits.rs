@@ -3,7 +3,7 @@
 use crate::context::LeaderContext;
 use crate::syntax::format_age;
 use crate::windows::Windows;
-use crate::{Attempt, Claimant, Moment, RunId, Timestamp, Wait, WaitKind};
+use crate::{Approval, Attempt, Claimant, Moment, RunId, Timestamp, Wait, WaitKind};
 
 pub(crate) fn new(kind: WaitKind, name: impl ToString, text: String, remedy: String) -> Wait {
     Wait { kind, name: name.to_string(), text, remedy, ..Default::default() }
@@ -36,6 +36,21 @@ pub(crate) fn for_window(cx: &LeaderContext, windows: &Windows, opens: Option<Ti
     let when = opens.map(|opens| format!(", which opens in {}", format_age(opens.since(cx.now().wall))));
     let text = format!("its window ({}){}", windows.description(), when.unwrap_or_default());
     Wait { until: opens, ..new(WaitKind::Window, windows.description(), text, String::new()) }
+}
+
+pub(crate) fn for_approval(cx: &LeaderContext, run: RunId, approval: &Approval) -> Wait {
+    let (by, given) = (approval.approvers.by.join(" or "), &approval.approved_by);
+    let count = match approval.approvers.required() {
+        1 => String::new(),
+        count if given.is_empty() => format!(", {count} of them"),
+        count => format!(", {count} of them (so far {})", given.join(" and ")),
+    };
+    let left = format_age(approval.expires_at.since(cx.now().wall));
+    let text = format!("approval of {} by {by}{count}, within {left}", approval.subject());
+    Wait {
+        until: Some(approval.expires_at),
+        ..new(WaitKind::Approval, &approval.name, text, format!("leasehand approve {run}"))
+    }
 }
 
 /// A running attempt, as it shows to those who wait for it.

@@ -10,6 +10,7 @@ mod budget;
 pub mod ca;
 mod cancel;
 pub mod completions;
+pub mod config;
 pub mod controller;
 pub mod dev;
 mod emit;
@@ -20,6 +21,7 @@ pub mod init;
 mod locks;
 mod logs;
 pub mod manuals;
+mod notifier;
 mod output;
 mod pause;
 pub mod restore;
@@ -84,6 +86,8 @@ pub enum ClientCommand {
     Audit(audit::Args),
     Rule(rule::Args),
     Schedule(schedule::Args),
+    Notifier(notifier::Args),
+    Config(config::Args),
     Backup(backup::Args),
 }
 
@@ -101,6 +105,8 @@ impl ClientCommand {
             ClientCommand::Ansible(args) => return ansible::run(cx, "ansible", args).await,
             ClientCommand::AnsiblePlaybook(args) => return ansible::run(cx, "ansible-playbook", args).await,
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
+            ClientCommand::Notifier(args) => return notifier::run(cx, args).await,
+            ClientCommand::Config(args) => return config::run(cx, args).await,
             ClientCommand::Show(args) => show::run(cx, args).await,
             ClientCommand::Logs(args) => logs::run(cx, args).await,
             ClientCommand::Artifacts(args) => transfer::artifacts::run(cx, args).await,

@@ -15,8 +15,21 @@ use super::node::Node;
 use crate::json;
 
 pub fn rule(rule: Rule) -> Node {
-    let Twin::<Rule> { name, tag, when, from, concurrency, rate, timeout, wait_online, workflow: body } =
-        rule.into_twin();
+    let Twin::<Rule> {
+        name,
+        tag,
+        when,
+        from,
+        concurrency,
+        rate,
+        timeout,
+        wait_online,
+        workflow: body,
+        runbook: _,
+        inputs: _,
+        owner: _,
+        from_config: _,
+    } = rule.into_twin();
     Node::fields([
         ("name", Node::Text(name)),
         ("match", Node::Text(tag)),
@@ -31,7 +44,19 @@ pub fn rule(rule: Rule) -> Node {
 }
 
 pub fn schedule(schedule: Schedule) -> Node {
-    let Twin::<Schedule> { name, cron, every, timezone, overlap, timeout, workflow: body } = schedule.into_twin();
+    let Twin::<Schedule> {
+        name,
+        cron,
+        every,
+        timezone,
+        overlap,
+        timeout,
+        workflow: body,
+        runbook: _,
+        inputs: _,
+        owner: _,
+        from_config: _,
+    } = schedule.into_twin();
     Node::fields([
         ("name", Node::Text(name)),
         ("cron", Node::Text(cron)),
@@ -69,6 +94,8 @@ pub fn workflow(workflow: Workflow) -> Node {
         only_during,
         templates,
         inputs,
+        declared_inputs: _,
+        override_reason: _,
         event,
         requires,
     } = workflow.into_twin();
@@ -209,6 +236,7 @@ fn keyed_action(action: Action) -> (&'static str, Node) {
         Twin::<Action>::Reboot(words) if words.is_empty() => ("reboot", Node::Json(true.into())),
         Twin::<Action>::Reboot(words) => ("reboot", Node::list(words, Node::Text)),
         Twin::<Action>::Save(details) => ("save", save(details)),
+        Twin::<Action>::Approve(approvers) => ("approve", Node::list(approvers.by, Node::Text)),
         Twin::<Action>::Wait(details) => ("wait", wait(details)),
         Twin::<Action>::Ssh(details) => ("ssh", login(details)),
     }

@@ -50,7 +50,7 @@ field_keys!(Workflow {
         skip_offline = "offline",
     ];
     // The submitter, a rule or the reader itself sets these.
-    without_key = [delay, after, limit, templates, event, requires];
+    without_key = [delay, after, limit, templates, event, requires, declared_inputs, override_reason];
 });
 
 field_keys!(Stage {
@@ -81,7 +81,7 @@ action_keys! {
     Save = "save",
     Wait = "wait";
     // These need a client that waits for their output.
-    without_key = [Fetch, Ssh];
+    without_key = [Fetch, Ssh, Approve];
 }
 
 field_keys!(Script {
@@ -111,12 +111,12 @@ field_keys!(WaitFor {
 
 field_keys!(Schedule {
     const SCHEDULE_ONLY = [name, cron, every, timezone, overlap, timeout, workflow];
-    without_key = [];
+    without_key = [runbook, inputs, owner, from_config];
 });
 
 field_keys!(Rule {
     const RULE_ONLY = [name, tag = "match", when, from, concurrency, rate, timeout, wait_online, workflow];
-    without_key = [];
+    without_key = [runbook, inputs, owner, from_config];
 });
 
 /// A kind of map.

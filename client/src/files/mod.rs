@@ -26,6 +26,7 @@ mod inputs;
 mod keys;
 mod list;
 mod names;
+mod notifier;
 mod pattern;
 mod place;
 mod site;
@@ -43,6 +44,7 @@ use leasehand_model::{Rule, Schedule, Workflow};
 
 pub use self::draft::Draft;
 use self::inputs::Given;
+pub use self::notifier::*;
 use self::place::Text;
 use self::yaml::Node;
 use crate::Result;

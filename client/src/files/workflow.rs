@@ -76,6 +76,8 @@ impl Reader {
         let given_run_lock = top.read("run_lock", |node| site.early(node, node.word()?, check_lock_name))?;
         let given_budget = top.read("budget", |node| site.budget(node))?;
         let FieldsMut::<Workflow> {
+            declared_inputs: _,
+            override_reason: _,
             name,
             batch,
             max_failures,

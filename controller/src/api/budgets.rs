@@ -8,7 +8,7 @@ use tonic::{Request, Response};
 
 use super::auth::Caller;
 use super::response_sink::Streamed;
-use super::{Answer, Api, SLICE};
+use super::{Answer, Api, SLICE, refused};
 
 #[tonic::async_trait]
 impl Budgets for Api {
@@ -19,7 +19,8 @@ impl Budgets for Api {
         Ok(Response::new(self.serve(SetBudget { budget, user }).await?.to_wire()))
     }
 
-    async fn list_budgets(&self, _: Request<v1::ListBudgetsRequest>) -> Answer<Self::ListBudgetsStream> {
+    async fn list_budgets(&self, request: Request<v1::ListBudgetsRequest>) -> Answer<Self::ListBudgetsStream> {
+        Caller::of(&request)?.rights.check_unlimited("list budgets").map_err(refused)?;
         let leader = self.leader()?;
         self.stream(|sink| async move {
             let mut after = String::new();

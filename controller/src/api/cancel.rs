@@ -11,7 +11,7 @@ use tonic::Status;
 use super::auth::Caller;
 use super::listing::{checked_filter, without_name};
 use super::submission::request_hash;
-use super::{Api, SLICE};
+use super::{Api, SLICE, refused};
 use crate::leadership::{CallError, LeaderHandle};
 
 impl Api {
@@ -26,6 +26,10 @@ impl Api {
                 (vec![id], id.to_wire())
             }
             Some(Which::Filter(filter) | Which::Search(filter)) if filter != v1::RunFilter::default() => {
+                caller
+                    .rights
+                    .check_operator("cancel by a filter, but only a run that they started")
+                    .map_err(refused)?;
                 (self.live_matching(checked_filter(Some(filter))?, caller).await?, String::new())
             }
             _ => {
@@ -46,9 +50,10 @@ impl Api {
     /// The run that the caller means, if they may cancel or pause it.
     pub(super) async fn run_to_stop(&self, text: &str, caller: &Caller) -> Result<Run, Status> {
         let run = self.summary(self.resolve(text, caller).await?).await?;
-        // An owner can stop a run even if one of its hosts has left their fleet.
+        // Its user can stop a run even if they are a viewer, or one of its hosts has left their fleet.
         if run.user != caller.name {
-            self.authoriser(caller).check(run.id).await?;
+            caller.rights.check_operator("cancel another user's run").map_err(refused)?;
+            self.authoriser(caller).check_control(run.id).await?;
         }
         Ok(run)
     }

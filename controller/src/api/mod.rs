@@ -1,12 +1,14 @@
 //! The gRPC services. Every call passes [`auth`] first, and handlers trust what it found.
 
 mod agents;
+mod approvals;
 mod artifacts;
 mod audit;
 mod auth;
 mod budgets;
 mod cancel;
 mod cluster;
+mod config;
 mod deletion;
 mod emit;
 mod enrolment;
@@ -16,12 +18,14 @@ mod forward;
 mod health;
 mod listing;
 mod peers;
+mod policies;
 mod rate_limit;
 mod read_authoriser;
 mod rendezvous;
 mod rerun;
 mod response_sink;
 mod rules;
+mod runbooks;
 mod runs;
 mod saving;
 mod schedules;
@@ -118,6 +122,10 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(users_server::UsersServer::new(api.clone()))
         .add_service(secrets_server::SecretsServer::new(api.clone()))
         .add_service(budgets_server::BudgetsServer::new(api.clone()))
+        .add_service(runbooks_server::RunbooksServer::new(api.clone()))
+        .add_service(approvals_server::ApprovalsServer::new(api.clone()))
+        .add_service(policies_server::PoliciesServer::new(api.clone()))
+        .add_service(config_server::ConfigServer::new(api.clone()))
         .add_service(schedules_server::SchedulesServer::new(api.clone()))
         .add_service(rules_server::RulesServer::new(api.clone()))
         .add_service(cluster_server::ClusterServer::new(api.clone()))

@@ -78,7 +78,20 @@ fn no_last_run(caller: &Caller) -> Status {
 }
 
 impl ReadAuthoriser {
+    /// Refuses a run that the user may not read. Whoever has been asked to approve it may.
     pub async fn check(&self, id: RunId) -> Result<(), Status> {
+        match self.check_control(id).await {
+            Err(status)
+                if status.code() == Code::PermissionDenied && self.rights.is_among(&self.node.approvers(id).await?) =>
+            {
+                Ok(())
+            }
+            checked => checked,
+        }
+    }
+
+    /// Refuses a run that is beyond the user's limits, and not their own run of a runbook.
+    pub async fn check_control(&self, id: RunId) -> Result<(), Status> {
         let (rights, node) = (&self.rights, &self.node);
         if !rights.is_limited() {
             return Ok(());
@@ -88,15 +101,15 @@ impl ReadAuthoriser {
         if rights.covers(&run, |host| node.directory.reaches(rights, host), |name| open.contains(name)) {
             return Ok(());
         }
-        Err(refused(
-            rights.denied(format_args!("may not deal with run {id}, which uses other hosts, accounts or secrets")),
-        ))
+        let why =
+            if rights.sees_only_own_runs() { "is another user's" } else { "uses other hosts, accounts or secrets" };
+        Err(refused(rights.denied(format_args!("may not deal with run {id}, which {why}"))))
     }
 
     /// Whether the user may read the event for which a rule started this run. Their own rule has been given it already.
     pub fn may_read_trigger(&self, run: &RunRecord) -> bool {
         let reaches = |host: &_| self.node.directory.reaches(&self.rights, host);
-        run.user == self.rights.user || self.rights.hears_trigger(&run.workflow, reaches)
+        run.owner() == self.rights.user || self.rights.hears_trigger(&run.workflow, reaches)
     }
 
     /// Those of the workflow's secrets that the user may use, up to the first that they may not.

@@ -29,6 +29,7 @@ impl Api {
         rerun: Rerun,
         request_id: &str,
         parent: Option<v1::Parent>,
+        override_reason: String,
     ) -> Answer<v1::SubmitResponse> {
         let request = request_hash(&caller.name, request_id);
         // A client repeats this call if its answer is lost. By then `last` means the run that the first call made, and
@@ -37,13 +38,18 @@ impl Api {
             return Ok(Response::new(v1::SubmitResponse { run: run.to_wire(), existing: false, warnings: Vec::new() }));
         }
         let execution = self.0.execution(self.open_submitted_run(run, caller).await?).await?;
+        // The leader holds the repetition of a runbook's run to that runbook's grant.
+        if execution.record().mandate.runbook.is_none() {
+            caller.rights.check_operator("retry or roll back any run but a runbook's").map_err(refused)?;
+            self.authoriser(caller).check_control(execution.record().id).await?;
+        }
         // The new run would be the caller's own, and they could read the event there.
         if !self.authoriser(caller).may_read_trigger(execution.record()) {
             let why = "may not read the event that started this run, and so not retry it or roll it back";
             return Err(refused(caller.rights.denied(why)));
         }
         let aftermath = self.aftermath(&execution).await?;
-        let (submission, warnings) = match rerun {
+        let (mut submission, warnings) = match rerun {
             Rerun::Retry { resume } => {
                 let Retry { submission, warnings } = execution.retry(resume, &aftermath).map_err(refused)?;
                 (submission, warnings)
@@ -52,6 +58,7 @@ impl Api {
                 (execution.rollback(&stages, &aftermath).map_err(refused)?, execution.rollback_warnings())
             }
         };
+        submission.workflow.override_reason = override_reason;
         // The same files go to the same places, so the caller need not have them.
         self.check_uploads(&submission.workflow, None).await?;
         self.check_artifacts(&submission).await?;
@@ -60,7 +67,7 @@ impl Api {
         Ok(answer.map(|answer| v1::SubmitResponse { warnings, ..answer }))
     }
 
-    async fn made_by(&self, request: u64) -> Result<Option<RunId>, Status> {
+    pub(super) async fn made_by(&self, request: u64) -> Result<Option<RunId>, Status> {
         let leader = self.leader()?;
         let (made, batches) =
             leader.read(move |view| (view.made_by(request), view.batches_that_may_have(request))).await?;

@@ -45,7 +45,7 @@ impl Rules for Api {
             // The audit trail sees only a call's headers, and a denial inside the stream comes after those. So the
             // check is made before the stream begins.
             let (status, last) = self.ask(move |view| Ok((view.rule(&name)?, view.head().event))).await?;
-            rights.check_author("rule", &status.rule.name, &status.author).map_err(refused)?;
+            rights.check_author("rule", &status.rule.name, status.owner()).map_err(refused)?;
             return self.stream(|sink| async move {
                 sink.send(api.with_backlog(&leader, status, last).await?.to_wire()).await
             });
@@ -54,7 +54,7 @@ impl Rules for Api {
         self.stream(|sink| async move {
             for name in names {
                 if let (Ok(status), last) = leader.read(move |view| (view.rule(&name), view.head().event)).await?
-                    && rights.manages(&status.author)
+                    && rights.manages(status.owner())
                 {
                     sink.send(api.with_backlog(&leader, status, last).await?.to_wire()).await?;
                 }

@@ -33,7 +33,7 @@ impl Runs for Api {
         let v1::SubmitRequest { workflow, key, request_id, max_hosts, parent } = request.into_inner();
         let key = key_hashes(&user, &key, || workflow.as_ref().map(Message::encode_to_vec).unwrap_or_default())?;
         let (workflow, request) = (Workflow::from_wire(workflow)?, request_hash(&user, &request_id));
-        let after = self.awaited(&workflow, &caller).await?.map(|run| (run.id, run.state));
+        let after = self.awaited(&workflow.after, &caller).await?.map(|run| (run.id, run.state));
         self.check_uploads(&workflow, Some(&caller.rights)).await?;
         let submission = Submission { workflow, user, key, request, max_hosts, after, ..Default::default() };
         self.accept(self.with_parent(submission, parent, &caller).await?).await
@@ -42,21 +42,21 @@ impl Runs for Api {
     async fn plan(&self, request: Request<v1::PlanRequest>) -> Answer<v1::PlanResponse> {
         let caller = Caller::of(&request)?;
         let workflow = Workflow::from_wire(request.into_inner().workflow)?;
-        self.awaited(&workflow, &caller).await?;
+        self.awaited(&workflow.after, &caller).await?;
         let plan = self.ask(move |view| view.plan(workflow, &caller.name)).await?;
         Ok(Response::new(plan.to_wire()))
     }
 
     async fn retry(&self, request: Request<v1::RetryRequest>) -> Answer<v1::SubmitResponse> {
         let caller = Caller::of(&request)?;
-        let v1::RetryRequest { run, request_id, resume, parent } = request.into_inner();
-        self.rerun(&caller, &run, Rerun::Retry { resume }, &request_id, parent).await
+        let v1::RetryRequest { run, request_id, resume, parent, override_reason } = request.into_inner();
+        self.rerun(&caller, &run, Rerun::Retry { resume }, &request_id, parent, override_reason).await
     }
 
     async fn roll_back(&self, request: Request<v1::RollBackRequest>) -> Answer<v1::SubmitResponse> {
         let caller = Caller::of(&request)?;
-        let v1::RollBackRequest { run, request_id, stages, parent } = request.into_inner();
-        self.rerun(&caller, &run, Rerun::Rollback { stages }, &request_id, parent).await
+        let v1::RollBackRequest { run, request_id, stages, parent, override_reason } = request.into_inner();
+        self.rerun(&caller, &run, Rerun::Rollback { stages }, &request_id, parent, override_reason).await
     }
 
     async fn set_paused(&self, request: Request<v1::SetPausedRequest>) -> Answer<v1::SetPausedResponse> {
@@ -125,7 +125,11 @@ impl Runs for Api {
         }))
     }
 
-    async fn list_locks(&self, _: Request<v1::ListLocksRequest>) -> Answer<Self::ListLocksStream> {
+    async fn list_locks(&self, request: Request<v1::ListLocksRequest>) -> Answer<Self::ListLocksStream> {
+        let rights = Caller::of(&request)?.rights;
+        if rights.sees_only_own_runs() {
+            return Err(refused(rights.denied("sees only their own runs, and may not list locks")));
+        }
         let leader = self.leader()?;
         self.stream(|sink| async move {
             for run_locks in [false, true] {
@@ -185,16 +189,17 @@ impl Runs for Api {
 }
 
 impl Api {
-    async fn awaited(&self, workflow: &Workflow, caller: &Caller) -> Result<Option<Run>, Status> {
-        if workflow.after.is_empty() {
+    /// The run that a new one is to follow, if `after` names one.
+    pub(super) async fn awaited(&self, after: &str, caller: &Caller) -> Result<Option<Run>, Status> {
+        if after.is_empty() {
             return Ok(None);
         }
-        let run = match self.open_submitted_run(&workflow.after, caller).await {
+        let run = match self.open_submitted_run(after, caller).await {
             // A limited user gets one answer for a run that is closed and for none.
             Err(status)
                 if caller.rights.is_limited() && matches!(status.code(), Code::NotFound | Code::PermissionDenied) =>
             {
-                return Err(refused(caller.rights.denied(format_args!("has no run {:.40} to follow", workflow.after))));
+                return Err(refused(caller.rights.denied(format_args!("has no run {after:.40} to follow"))));
             }
             other => other?,
         };

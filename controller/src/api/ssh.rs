@@ -95,6 +95,7 @@ impl Api {
         step.user = start.user;
         step.env = start.env;
         let mut workflow = Workflow::new(host.as_str(), step);
+        workflow.override_reason = start.override_reason;
         workflow.expire = Some(start.wait_ms.map_or(DEFAULT_WAIT, Duration::from_millis));
         let submission =
             Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() };

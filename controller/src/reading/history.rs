@@ -61,6 +61,14 @@ impl Node {
         }
     }
 
+    /// The users and groups that have been asked to approve a run.
+    pub async fn approvers(&self, id: RunId) -> Result<Vec<String>, Status> {
+        match self.record(Key::Progress(id)).await? {
+            Some(Record::Progress(_, progress)) => Ok(progress.approvers),
+            _ => Ok(self.archived(id).await?.progress().approvers.clone()),
+        }
+    }
+
     /// Whether a run's targets matched a host. It is false for a run that is past retention.
     pub async fn has_host(&self, id: RunId, host: &HostName) -> Result<bool, Status> {
         match self.record(Key::Run(id)).await? {

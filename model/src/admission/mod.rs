@@ -31,6 +31,11 @@ impl Workflow {
                 step.id = if count == 1 { "run".to_owned() } else { format!("step-{}", index + 1) };
             }
             step.locks.iter_mut().for_each(|lock| lock.name.make_ascii_lowercase());
+            if let Action::Approve(approvers) = &mut step.action {
+                approvers
+                    .admit()
+                    .map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", clipped(&step.id, 128))))?;
+            }
             step.requires = step.required_features();
             check_name("step id", &step.id)?;
             ensure(ids.insert(step.id.clone()), || format!("two steps have the id {}", step.id))?;
@@ -45,6 +50,10 @@ impl Workflow {
             "each input, and the event, must be JSON text".into()
         })?;
         crate::features::check(&self.required_features())?;
+        let reason = &self.override_reason;
+        ensure(reason.is_empty() || (!reason.trim().is_empty() && reason.len() <= MAX_REMARK_BYTES), || {
+            format!("--override needs a reason, of up to {MAX_REMARK_BYTES} bytes")
+        })?;
         self.run_lock.make_ascii_lowercase();
         self.check_rollout()?;
         self.check_timing(now)
@@ -177,11 +186,16 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
         check_name("artifact", &save.name)?;
         ensure(!is_looped, || "`save` makes one artifact, so it cannot have a loop".into())?;
     }
+    ensure(!step.is_wait() || (!is_looped && hosts.is_empty() && delegate.is_empty() && until.is_none()), || {
+        let key = if step.approvers().is_some() { "approve" } else { "wait" };
+        format!(
+            "`{key}` runs once for each batch, on no host, so it cannot have `loop`, `hosts`, `delegate` or `until`"
+        )
+    })?;
+    ensure(step.approvers().is_none() || !(step.continue_on_error || step.ignore_errors), || {
+        "nothing goes on without its approval, so `approve` cannot have `continue_on_error` or `ignore_errors`".into()
+    })?;
     if let Action::Wait(wait) = action {
-        ensure(!is_looped && hosts.is_empty() && delegate.is_empty() && until.is_none(), || {
-            "`wait` runs once for each batch, on no host, so it cannot have `loop`, `hosts`, `delegate` or `until`"
-                .into()
-        })?;
         check_wait(wait, templates)?;
     }
     check_durations([("timeout", *timeout), ("lost_after", *lost_after), ("until", *until)], false)?;

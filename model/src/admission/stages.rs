@@ -129,6 +129,9 @@ impl Workflow {
 
     pub(super) fn check_location(&self, index: usize, location: Location) -> Result<(), Refusal> {
         let Location { step, stage, phase } = location;
+        ensure(phase == Phase::Steps || step.approvers().is_none(), || {
+            format!("`approve` cannot be in `{phase}`; an approval of the run covers its rescue, rollback and clean-up")
+        })?;
         let is_for_batch = step.any || !step.hosts.is_empty() || step.is_wait();
         ensure(phase != Phase::Rescue || !is_for_batch, || {
             "a `rescue` step is for the one host that failed, so it cannot have `hosts`, `any` or `wait`".into()

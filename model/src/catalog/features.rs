@@ -7,7 +7,7 @@ use crate::context::LeaderContext;
 use crate::features::{self, first_missing};
 use crate::fleet::Fleet;
 use crate::records::{EnabledFeatures, Record};
-use crate::{Event, Refusal, Workflow};
+use crate::{Event, Refusal};
 
 /// The features that the cluster has used.
 #[derive(Default)]
@@ -60,9 +60,8 @@ impl Features {
 
 /// A client drops what it does not know from a definition that it lists, and would put the rest back as if it were
 /// whole. So it may not replace a stored definition that uses a feature that it lacks.
-pub(super) fn check_client(noun: &str, stored: &Workflow, known: &[String]) -> Result<(), Refusal> {
-    let required = stored.required_features();
-    let missing = first_missing(&required, known);
+pub(super) fn check_client(noun: &str, required: &[String], known: &[String]) -> Result<(), Refusal> {
+    let missing = first_missing(required, known);
     ensure(missing.is_none(), || {
         format!(
             "the stored {noun} uses the feature {:?}, which this client does not know and would drop; upgrade the \

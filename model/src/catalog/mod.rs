@@ -1,4 +1,5 @@
-//! The stored things that have names: users, join tokens, secrets, schedules, rules and budgets, and the features in use.
+//! The stored things that have names: users, join tokens, secrets, runbooks, schedules, rules, policies and
+//! budgets, and the features in use.
 //!
 //! Each kind is a [`Resource`](registry::Resource) in a [`Registry`](registry::Registry), inside a type of its own that
 //! has that kind's rules. The catalog starts no runs. A schedule or a rule hands the leader a
@@ -6,9 +7,11 @@
 
 mod budgets;
 mod features;
+mod policies;
 mod reactions;
 mod registry;
 mod rules;
+mod runbooks;
 mod schedules;
 mod secrets;
 mod tokens;
@@ -16,18 +19,23 @@ mod users;
 
 pub(crate) use self::budgets::{Budgets, Claim, HostOutcome};
 pub(crate) use self::features::Features;
-pub(crate) use self::reactions::{Audience, as_heard_by, workflow_for};
+pub(crate) use self::policies::{Policies, PolicyEntry};
+pub(crate) use self::reactions::{Audience, as_heard_by, reaction_to};
 pub(crate) use self::rules::Rules;
+pub(crate) use self::runbooks::Runbooks;
 pub(crate) use self::schedules::Schedules;
 pub(crate) use self::secrets::Secrets;
 pub(crate) use self::tokens::Tokens;
 pub use self::users::FOUNDER;
 pub(crate) use self::users::Users;
 use crate::context::LeaderContext;
-use crate::features::BUDGETS;
+use crate::features::{APPROVALS, BUDGETS};
 use crate::fleet::Fleet;
-use crate::request::{AddUser, ChangeRule, ChangeSchedule, PutRule, PutSchedule, RevokeUser, Revoked, SetBudget};
-use crate::{BudgetStatus, Refusal, RunId, ScheduleStatus, User, UserState, Workflow};
+use crate::request::{
+    AddUser, ChangeRule, ChangeSchedule, PutPolicy, PutRule, PutRunbook, PutSchedule, RemoveRunbook, RevokeUser,
+    Revoked, SetBudget,
+};
+use crate::{BudgetStatus, Policy, Refusal, RunId, ScheduleStatus, User, UserState, Workflow};
 
 #[derive(Default)]
 pub(crate) struct Catalog {
@@ -36,6 +44,8 @@ pub(crate) struct Catalog {
     pub secrets: Secrets,
     pub schedules: Schedules,
     pub rules: Rules,
+    pub runbooks: Runbooks,
+    pub policies: Policies,
     pub budgets: Budgets,
     pub features: Features,
 }
@@ -55,17 +65,32 @@ impl Catalog {
     /// Every stored workflow. Retention keeps the uploads that these name.
     pub fn workflows(&self) -> impl Iterator<Item = &Workflow> {
         // Every field is named, so that a new kind does not compile until it is decided whether it holds workflows.
-        let Catalog { schedules, rules, users: _, tokens: _, secrets: _, budgets: _, features: _ } = self;
-        schedules.workflows().chain(rules.workflows())
+        let Catalog {
+            schedules,
+            rules,
+            runbooks,
+            policies: _,
+            users: _,
+            tokens: _,
+            secrets: _,
+            budgets: _,
+            features: _,
+        } = self;
+        schedules.workflows().chain(rules.workflows()).chain(runbooks.workflows())
     }
 
     /// A revocation can be cut short by a failover, and the first release paused nothing. So the rules and schedules of a
     /// revoked name are paused again before it gets a new key.
     pub fn add_user(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: AddUser) -> Result<User, Refusal> {
-        let (Catalog { users, rules, schedules, .. }, source) = (self, request.source.clone());
-        users.add(cx, fleet, request, |cx, name| {
-            rules.pause_all_of(cx, name, &source);
-            schedules.pause_all_of(cx, name, &source);
+        let Catalog { users, rules, schedules, features, .. } = self;
+        let (source, required) = (request.source.clone(), request.spec.required_features());
+        users.add(cx, fleet, request, |cx, revived| {
+            features.enable(cx, fleet, &required, source.strip_prefix("user/").unwrap_or(&source))?;
+            if let Some(name) = revived {
+                rules.pause_all_of(cx, name, &source);
+                schedules.pause_all_of(cx, name, &source);
+            }
+            Ok(())
         })
     }
 
@@ -87,13 +112,14 @@ impl Catalog {
         activity: &Activity,
     ) -> Result<ScheduleStatus, Refusal> {
         let rights = self.users.operator(&user, UserState::Active)?;
+        let (owner, required) = (self.users.owner_for(&rights, &schedule.owner)?, schedule.required_features());
         let entry = self.schedules.prepare(cx, schedule, &rights)?;
         if plan {
-            return Ok(entry.status(&Activity::default()));
+            return Ok(entry.status(&self.users, &Activity::default()));
         }
-        self.features.enable(cx, fleet, &entry.workflow().required_features(), &user)?;
-        let status = entry.status(activity);
-        self.schedules.put(cx, entry, &rights);
+        self.features.enable(cx, fleet, &required, &user)?;
+        let status = entry.status(&self.users, activity);
+        self.schedules.put(cx, entry, &owner);
         Ok(status)
     }
 
@@ -107,9 +133,32 @@ impl Catalog {
         let PutRule { rule, user, .. } = request;
         let rights = self.users.operator(&user, UserState::Active)?;
         self.rules.check_put(&rule.name, &rights)?;
-        self.features.enable(cx, fleet, &rule.workflow.required_features(), &user)?;
-        self.rules.put(cx, rule, &rights);
+        let owner = self.users.owner_for(&rights, &rule.owner)?;
+        self.features.enable(cx, fleet, &rule.required_features(), &user)?;
+        self.rules.put(cx, rule, &rights, &owner);
         Ok(())
+    }
+
+    /// Adds a version of a runbook that has been checked.
+    pub fn put_runbook(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutRunbook) -> Result<(), Refusal> {
+        let author = self.users.operator(&request.user, UserState::Active)?;
+        let owner = self.users.owner_for(&author, &request.runbook.owner)?;
+        if let Some(record) = self.runbooks.prepare(cx, request.runbook, &author)? {
+            self.features.enable(cx, fleet, &record.runbook.required_features(), &request.user)?;
+            self.runbooks.put(cx, record, &owner);
+        }
+        Ok(())
+    }
+
+    pub fn remove_runbook(&mut self, cx: &mut LeaderContext, request: RemoveRunbook) -> Result<(), Refusal> {
+        let rights = self.users.operator(&request.user, UserState::Active)?;
+        self.runbooks.remove(cx, &request.name, &rights)
+    }
+
+    pub fn put_policy(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutPolicy) -> Result<Policy, Refusal> {
+        let entry = self.policies.prepare(cx, fleet, request.policy)?;
+        self.features.enable(cx, fleet, &[APPROVALS.name.to_owned()], &request.user)?;
+        Ok(self.policies.put(cx, entry, &request.user))
     }
 
     pub fn set_budget(
@@ -124,7 +173,7 @@ impl Catalog {
     }
 
     pub fn change_rule(&mut self, cx: &mut LeaderContext, request: ChangeRule) -> Result<(), Refusal> {
-        self.rules.author(&request.name)?;
+        self.rules.owner(&request.name)?;
         let rights = self.users.operator(&request.user, UserState::Active)?;
         self.rules.change(cx, &request.name, request.change, &rights)
     }

@@ -15,10 +15,10 @@ use super::{Activity, Rules, Users};
 use crate::admission::{clipped, ensure};
 use crate::context::{Blame, Culprit, Flow, LeaderContext, Task, Timer, cost};
 use crate::fleet::Fleet;
-use crate::limits::{DEFAULT_RULE_CONCURRENCY, DEFAULT_TRIGGERED_TIMEOUT, MAX_DEPTH, MAX_REASON_BYTES};
+use crate::limits::{DEFAULT_RULE_CONCURRENCY, MAX_DEPTH, MAX_REASON_BYTES};
 use crate::records::Record;
-use crate::request::{Origin, Submission};
-use crate::template::Meter;
+use crate::request::Submission;
+use crate::template::{Context, Meter};
 use crate::types::rule::Trigger;
 use crate::{Event, EventKind, Moment, Refusal, Rule, RunId, Timestamp, Workflow};
 
@@ -107,10 +107,16 @@ impl Rules {
     ) -> Result<Option<Submission>, Refusal> {
         let record = &self.registry.find(name)?.record;
         cx.meter.charge_json(event.data.len());
-        let event = as_heard_by(users, &record.author, event);
-        let Some(workflow) = workflow_for(&record.rule, &event, &cx.meter)? else { return Ok(None) };
-        let (user, origin) = (record.author.clone(), Origin::Rule(name.to_owned()));
-        Ok(Some(Submission { workflow, user, origin, depth: event.depth + 1, ..Default::default() }))
+        let event = as_heard_by(users, record.owner(), event);
+        let Some(mut submission) = reaction_to(&record.rule, &record.author, &event, &cx.meter)? else {
+            return Ok(None);
+        };
+        if users.is_by_admin(record.by_admin, &record.author) {
+            submission.mandate.exemptions.push(format!("rule/{name}"));
+        }
+        // Whoever sent the event has started the run as much as anybody, and so may not approve it.
+        submission.mandate.barred.extend(event.source.strip_prefix("user/").map(str::to_owned));
+        Ok(Some(Submission { depth: event.depth + 1, ..submission }))
     }
 
     /// Moves the rule past its next event, for which it started a run, or none, or failed.
@@ -238,7 +244,7 @@ impl RuleEntry {
                 .trigger
                 .as_ref()
                 .is_some_and(|trigger| trigger.tag.matches(&event.tag) && audience.accepts(trigger, event))
-            && audience.may_hear(&self.record.author, event)
+            && audience.may_hear(self.record.owner(), event)
     }
 
     fn wants_more(&self, cx: &LeaderContext) -> bool {
@@ -263,7 +269,7 @@ impl RuleEntry {
     }
 
     fn count_failure(&mut self, cx: &mut LeaderContext, event: &Event, reason: &str) {
-        let (name, author, reason) = (self.name(), &self.record.author, clipped(reason, MAX_REASON_BYTES));
+        let (name, author, reason) = (self.name(), self.record.owner(), clipped(reason, MAX_REASON_BYTES));
         let data = json!({"rule": name, "author": author, "event": event.seq, "tag": event.tag, "reason": reason});
         cx.event(Event { depth: event.depth + 1, ..Event::new(EventKind::RuleFailed, name, "system").data(data) });
         self.cursor.failed += 1;
@@ -298,8 +304,13 @@ pub(crate) fn as_heard_by(users: &Users, user: &str, event: &Arc<Event>) -> Arc<
     event
 }
 
-/// The workflow with the event frozen into it, unless the rule's `when` is false.
-pub(crate) fn workflow_for(rule: &Rule, event: &Event, meter: &Meter) -> Result<Option<Workflow>, Refusal> {
+/// What a rule submits, with the event frozen into it, unless its `when` is false.
+pub(crate) fn reaction_to(
+    rule: &Rule,
+    author: &str,
+    event: &Event,
+    meter: &Meter,
+) -> Result<Option<Submission>, Refusal> {
     let (depth, event) = (event.depth, event.for_templates());
     if !rule.wants(&event, meter)? {
         return Ok(None);
@@ -307,11 +318,21 @@ pub(crate) fn workflow_for(rule: &Rule, event: &Event, meter: &Meter) -> Result<
     ensure(depth < MAX_DEPTH, || {
         format!("rules have triggered each other to the depth limit of {MAX_DEPTH}; does this one trigger itself?")
     })?;
-    let own_wait = Some(rule.workflow.wait_online).filter(|wait| !wait.is_zero());
-    let wait_online = rule.wait_online.or(own_wait).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT);
-    let workflow = Workflow { event, wait_online, templates: true, ..rule.workflow.triggered(rule.timeout) };
-    workflow.rehearse(meter)?;
-    Ok(Some(workflow))
+    let mut submission = rule.submission(author);
+    match &mut submission.start {
+        Some(start) => {
+            let context = Context::new(meter).with_json("event", &event);
+            for (name, text) in &mut start.invocation.inputs {
+                let failed = |error| Refusal::invalid(format!("input {}: {error}", clipped(name, 64)));
+                *text = context.render(text).map_err(failed)?;
+            }
+        }
+        None => {
+            submission.workflow = Workflow { event, templates: true, ..submission.workflow };
+            submission.workflow.rehearse(meter)?;
+        }
+    }
+    Ok(Some(submission))
 }
 
 #[cfg(test)]
@@ -325,6 +346,7 @@ mod tests {
         rules.put(
             &mut cx,
             Rule { name: "r".into(), tag: "t".into(), rate: "2/1m".into(), ..Default::default() },
+            &crate::rights::Rights::of(&crate::User::founder()),
             &crate::rights::Rights::of(&crate::User::founder()),
         );
         let event = |seq| Arc::new(Event { seq, tag: "t".into(), source: "user/ann".into(), ..Default::default() });

@@ -17,8 +17,17 @@ pub(super) trait Resource {
 
     fn name(&self) -> &str;
 
+    fn plural() -> String {
+        format!("{}s", Self::NOUN)
+    }
+
     /// Everything of it that is stored. Removing it deletes the keys of these.
     fn records(&self) -> Vec<Record>;
+
+    /// The keys of those.
+    fn keys(&self) -> Vec<Key> {
+        self.records().iter().map(Record::key).collect()
+    }
 
     /// The refusal of a name that none has.
     fn missing(name: &str) -> Refusal {
@@ -71,7 +80,7 @@ impl<R: Resource> Registry<R> {
         if self.entries.len() < R::LIMIT || self.entries.contains_key(name) {
             return Ok(());
         }
-        Err(Refusal::new(RefusalKind::Full, format!("there are {} {}s, which is the limit", R::LIMIT, R::NOUN)))
+        Err(Refusal::new(RefusalKind::Full, format!("there are {} {}, which is the limit", R::LIMIT, R::plural())))
     }
 
     /// Stores a resource, in place of any of its name. A request must pass [`Registry::check_room`] before it has
@@ -90,8 +99,7 @@ impl<R: Resource> Registry<R> {
 
     pub fn remove(&mut self, cx: &mut LeaderContext, name: &str) -> Result<R, Refusal> {
         let resource = self.entries.remove(name).ok_or_else(|| R::missing(name))?;
-        let keys: Vec<Key> = resource.records().iter().map(Record::key).collect();
-        for key in keys {
+        for key in resource.keys() {
             cx.delete(key);
         }
         Ok(resource)

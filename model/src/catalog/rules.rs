@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::Activity;
 use super::features::check_client;
 use super::registry::{Registry, Resource};
+use super::{Activity, Users};
 use crate::context::{Culprit, Flow, LeaderContext};
 use crate::limits::MAX_RULES;
 use crate::records::{Record, RuleCursor, RuleRecord};
 use crate::rights::Rights;
 use crate::types::rule::Trigger;
-use crate::{AuditDetails, Change, Event, EventKind, Moment, Refusal, Rule, RuleStatus, Workflow, audit};
+use crate::{AuditDetails, Change, Event, EventKind, Moment, Refusal, Role, Rule, RuleStatus, Workflow, audit};
 
 #[derive(Default)]
 pub(crate) struct Rules {
@@ -61,7 +61,13 @@ impl Rules {
     }
 
     /// Its backlog is left at zero, because counting that means reading the log.
-    pub fn status(&self, cx: &LeaderContext, name: &str, activity: &Activity) -> Result<RuleStatus, Refusal> {
+    pub fn status(
+        &self,
+        cx: &LeaderContext,
+        users: &Users,
+        name: &str,
+        activity: &Activity,
+    ) -> Result<RuleStatus, Refusal> {
         let entry = self.registry.find(name)?;
         let RuleCursor { paused, started, failed, last_error, last_run, .. } = entry.cursor.clone();
         Ok(RuleStatus {
@@ -77,16 +83,17 @@ impl Rules {
             failed,
             last_error,
             last_run,
+            expires_at: users.expires_at(entry.record.owner()),
         })
     }
 
     /// Refuses a client that would replace a rule whose definition it cannot have read whole.
     pub fn check_client(&self, name: &str, known: &[String]) -> Result<(), Refusal> {
-        self.get(name).map_or(Ok(()), |stored| check_client("rule", &stored.rule.workflow, known))
+        self.get(name).map_or(Ok(()), |stored| check_client("rule", &stored.rule.required_features(), known))
     }
 
-    pub(super) fn author(&self, name: &str) -> Result<&str, Refusal> {
-        Ok(&self.registry.find(name)?.record.author)
+    pub(super) fn owner(&self, name: &str) -> Result<&str, Refusal> {
+        Ok(self.registry.find(name)?.record.owner())
     }
 
     pub(super) fn workflows(&self) -> impl Iterator<Item = &Workflow> {
@@ -94,20 +101,20 @@ impl Rules {
     }
 
     /// Whether this user may add or replace a rule of this name.
-    pub(super) fn check_put(&self, name: &str, rights: &Rights) -> Result<(), Refusal> {
+    pub fn check_put(&self, name: &str, rights: &Rights) -> Result<(), Refusal> {
         if let Some(earlier) = self.get(name) {
-            rights.check_author("rule", name, &earlier.author)?;
+            rights.check_author("rule", name, earlier.owner())?;
         }
         self.registry.check_room(name)
     }
 
-    pub(super) fn put(&mut self, cx: &mut LeaderContext, rule: Rule, rights: &Rights) {
+    pub(super) fn put(&mut self, cx: &mut LeaderContext, rule: Rule, rights: &Rights, owner: &Rights) {
         let author = rights.user.clone();
         let name = rule.name.clone();
         cx.quarantined.remove(&Culprit::Rule(name.clone()));
         let earlier = self.registry.get(&name);
         let event = changed(&name, if earlier.is_some() { "replace" } else { "add" }, format!("user/{author}"));
-        let event = audit::with_details(cx, event, AuditDetails::of_rule(&rule, rights));
+        let event = audit::with_details(cx, event, AuditDetails::of_rule(&rule, owner));
         cx.event(event);
         // A new rule begins at the end of the log. A new version goes on where the old one was, so it is offered
         // neither the events that the old one reacted to, nor those that it passed over.
@@ -115,7 +122,8 @@ impl Rules {
             Some(earlier) => RuleCursor { through: earlier.dealt_with(), ..earlier.cursor.clone() },
             None => RuleCursor { through: cx.head().event, ..Default::default() },
         };
-        let entry = RuleEntry::activate(cx, RuleRecord { rule, author }, RuleCursor { name, ..cursor });
+        let record = RuleRecord { rule, author, by_admin: Some(rights.role == Role::Admin) };
+        let entry = RuleEntry::activate(cx, record, RuleCursor { name, ..cursor });
         self.registry.put(cx, entry);
     }
 
@@ -126,7 +134,7 @@ impl Rules {
         change: Change,
         rights: &Rights,
     ) -> Result<(), Refusal> {
-        rights.check_author("rule", name, self.author(name)?)?;
+        rights.check_author("rule", name, self.owner(name)?)?;
         if change == Change::Remove {
             self.registry.remove(cx, name)?;
             cx.ready.close(&Flow::Rule(name.into()));
@@ -145,9 +153,9 @@ impl Rules {
         Ok(())
     }
 
-    /// Suspends every rule of this author, each in a transition of its own, and returns their names.
-    pub(super) fn pause_all_of(&mut self, cx: &mut LeaderContext, author: &str, source: &str) -> Vec<String> {
-        let theirs = self.registry.iter().filter(|entry| entry.record.author == author);
+    /// Suspends every rule that has this user's rights, each in a transition of its own, and returns their names.
+    pub(super) fn pause_all_of(&mut self, cx: &mut LeaderContext, owner: &str, source: &str) -> Vec<String> {
+        let theirs = self.registry.iter().filter(|entry| entry.record.owner() == owner);
         let names = Vec::from_iter(theirs.map(|entry| entry.name().to_owned()));
         for name in &names {
             let Some(entry) = self.registry.get_mut(name).filter(|entry| !entry.cursor.suspended) else { continue };
@@ -173,7 +181,7 @@ impl RuleEntry {
         let name = &record.rule.name;
         let is_quarantined = cx.quarantined.contains(&Culprit::Rule(name.clone()));
         let trigger = if is_quarantined { None } else { record.rule.trigger().ok() };
-        cx.ready.open(Flow::Rule(name.as_str().into()), &record.author);
+        cx.ready.open(Flow::Rule(name.as_str().into()), record.owner());
         // Only the latest start is stored. So that a failover cannot break the rate limit, the whole allowance is taken
         // to have been used then.
         let allowance = trigger.as_ref().map_or(0, Trigger::allowance);

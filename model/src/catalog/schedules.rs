@@ -4,20 +4,20 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::Activity;
 use super::features::check_client;
 use super::registry::{Registry, Resource};
+use super::{Activity, Users};
 use crate::admission::clipped;
 use crate::context::{Blame, Culprit, Flow, LeaderContext, Timer, cost};
 use crate::limits::{MAX_REASON_BYTES, MAX_SCHEDULES};
 use crate::records::{Record, ScheduleCursor, ScheduleRecord};
-use crate::request::{Origin, Submission};
+use crate::request::Submission;
 use crate::rights::Rights;
 use crate::syntax::Cadence;
 use crate::syntax::cadence::dialect;
 use crate::{
-    AuditDetails, Change, Event, EventKind, Overlap, Refusal, RunId, RunState, Schedule, ScheduleStatus, Timestamp,
-    Workflow, audit,
+    AuditDetails, Change, Event, EventKind, Overlap, Refusal, Role, Run, RunId, RunState, Schedule, ScheduleStatus,
+    Timestamp, Workflow, audit,
 };
 
 /// A tick this late still runs, which covers a failover. A later one fell in an outage.
@@ -30,7 +30,7 @@ pub(crate) struct Schedules {
     registry: Registry<ScheduleEntry>,
 }
 
-pub(super) struct ScheduleEntry {
+pub(crate) struct ScheduleEntry {
     record: ScheduleRecord,
     cursor: ScheduleCursor,
     /// None in quarantine or safe mode, or if this version cannot read it. It then has no ticks.
@@ -71,13 +71,45 @@ impl Schedules {
         self.registry.names()
     }
 
-    pub fn status(&self, name: &str, activity: &Activity) -> Result<ScheduleStatus, Refusal> {
-        Ok(self.registry.find(name)?.status(activity))
+    pub fn status(&self, users: &Users, name: &str, activity: &Activity) -> Result<ScheduleStatus, Refusal> {
+        Ok(self.registry.find(name)?.status(users, activity))
+    }
+
+    pub fn find(&self, name: &str) -> Result<&ScheduleRecord, Refusal> {
+        Ok(&self.registry.find(name)?.record)
+    }
+
+    /// One of its runs has ended.
+    pub fn note_result(&mut self, cx: &mut LeaderContext, run: &Run) {
+        // A schedule that has had no run is a new one under an old name.
+        let Some(entry) = self.registry.get_mut(&run.schedule).filter(|entry| entry.cursor.last_run.is_some()) else {
+            return;
+        };
+        entry.cursor.last_state = Some(run.state);
+        if run.state == RunState::Succeeded {
+            entry.cursor.last_success_at = run.finished_at;
+        }
+        cx.put(Record::Cursor(entry.cursor.clone()));
+    }
+
+    /// A user has made a tick by hand.
+    pub fn note_manual_run(&mut self, cx: &mut LeaderContext, name: &str, run: RunId, user: &str) {
+        let Some(entry) = self.registry.get_mut(name) else { return };
+        entry.cursor.last_run = Some(run);
+        cx.put(Record::Cursor(entry.cursor.clone()));
+        let data = json!({"schedule": name, "change": "run", "run": run, "author": entry.record.owner()});
+        cx.event(changed(name, "run", format!("user/{user}")).data(data));
+    }
+
+    pub fn has_ticked_since(&self, name: &str, time: Timestamp) -> bool {
+        self.registry.get(name).is_some_and(|entry| entry.cursor.through > time)
     }
 
     /// Refuses a client that would replace a schedule whose definition it cannot have read whole.
     pub fn check_client(&self, name: &str, known: &[String]) -> Result<(), Refusal> {
-        self.registry.get(name).map_or(Ok(()), |entry| check_client("schedule", entry.workflow(), known))
+        self.registry
+            .get(name)
+            .map_or(Ok(()), |entry| check_client("schedule", &entry.record.schedule.required_features(), known))
     }
 
     /// Finds the schedule's due ticks, and reports those that were missed. None if there are none.
@@ -94,7 +126,7 @@ impl Schedules {
             missed.pop();
         }
         if let (Some(first), Some(last)) = (missed.first(), missed.last()) {
-            let author = &entry.record.author;
+            let author = entry.record.owner();
             let data = json!({"schedule": name, "author": author, "count": missed.len(), "first": first, "last": last});
             cx.event(Event::new(EventKind::ScheduleMissed, name, "system").data(data));
         }
@@ -102,16 +134,19 @@ impl Schedules {
     }
 
     /// What a tick submits, or why its `overlap` skips it.
-    pub fn submission(&self, name: &str, activity: &Activity) -> Result<Submission, Refusal> {
-        let ScheduleRecord { schedule, author, .. } = &self.registry.find(name)?.record;
+    pub fn submission(&self, users: &Users, name: &str, activity: &Activity) -> Result<Submission, Refusal> {
+        let ScheduleRecord { schedule, author, by_admin, .. } = &self.registry.find(name)?.record;
         let after = match (schedule.overlap, activity.newest) {
             (Overlap::Allow, _) | (_, None) => None,
             (Overlap::Queue, Some(run)) if activity.live == 1 => Some((run, RunState::Running)),
             (Overlap::Queue, Some(run)) => return Err(Refusal::conflict(format!("run {run} already waits its turn"))),
             (Overlap::Skip, Some(run)) => return Err(Refusal::conflict(format!("run {run} has not ended"))),
         };
-        let (workflow, origin) = (schedule.workflow.triggered(schedule.timeout), Origin::Schedule(name.to_owned()));
-        Ok(Submission { workflow, user: author.clone(), origin, after, ..Default::default() })
+        let mut submission = Submission { after, ..schedule.submission(author) };
+        if users.is_by_admin(*by_admin, author) {
+            submission.mandate.exemptions.push(format!("schedule/{name}"));
+        }
+        Ok(submission)
     }
 
     /// Moves the cursor past the ticks. `started` is what came of the latest, if that was on time.
@@ -131,7 +166,7 @@ impl Schedules {
                 entry.cursor.skipped += 1;
                 let reason = clipped(&refusal.message, MAX_REASON_BYTES);
                 let data =
-                    json!({"schedule": name, "author": entry.record.author, "tick": due.latest, "reason": reason});
+                    json!({"schedule": name, "author": entry.record.owner(), "tick": due.latest, "reason": reason});
                 cx.event(Event::new(EventKind::ScheduleSkipped, name, "system").data(data));
             }
             None => {}
@@ -161,7 +196,7 @@ impl Schedules {
     }
 
     /// The entry that this user would add, if they may.
-    pub(super) fn prepare(
+    pub fn prepare(
         &self,
         cx: &LeaderContext,
         mut schedule: Schedule,
@@ -171,7 +206,7 @@ impl Schedules {
         let (name, cadence) = (schedule.name.clone(), Some(schedule.cadence()?));
         let earlier = self.registry.get(&name);
         if let Some(earlier) = earlier {
-            rights.check_author("schedule", &name, &earlier.record.author)?;
+            rights.check_author("schedule", &name, earlier.record.owner())?;
         }
         self.registry.check_room(&name)?;
         // Configuration management adds the same file again and again, and that must not move or drop a tick.
@@ -180,15 +215,16 @@ impl Schedules {
             None => (cx.now().wall, cx.now().wall),
         };
         let cursor = ScheduleCursor { name, through, ..earlier.map(|entry| entry.cursor.clone()).unwrap_or_default() };
-        Ok(ScheduleEntry { record: ScheduleRecord { schedule, author: rights.user.clone(), anchor }, cursor, cadence })
+        let (author, by_admin) = (rights.user.clone(), Some(rights.role == Role::Admin));
+        Ok(ScheduleEntry { record: ScheduleRecord { schedule, author, anchor, by_admin }, cursor, cadence })
     }
 
-    pub(super) fn put(&mut self, cx: &mut LeaderContext, entry: ScheduleEntry, rights: &Rights) {
+    pub(super) fn put(&mut self, cx: &mut LeaderContext, entry: ScheduleEntry, owner: &Rights) {
         let name = entry.name();
         cx.quarantined.remove(&Culprit::Schedule(name.to_owned()));
         let change = if self.registry.get(name).is_some() { "replace" } else { "add" };
         let event = changed(name, change, format!("user/{}", entry.record.author));
-        let event = audit::with_details(cx, event, AuditDetails::of_schedule(&entry.record.schedule, rights));
+        let event = audit::with_details(cx, event, AuditDetails::of_schedule(&entry.record.schedule, owner));
         cx.event(event);
         entry.activate(cx);
         self.registry.put(cx, entry);
@@ -202,7 +238,7 @@ impl Schedules {
         rights: &Rights,
     ) -> Result<(), Refusal> {
         let entry = self.registry.find(name)?;
-        rights.check_author("schedule", name, &entry.record.author)?;
+        rights.check_author("schedule", name, entry.record.owner())?;
         match change {
             Change::Pause => self.set_paused(cx, name, true),
             Change::Resume if !entry.cursor.paused => return Ok(()),
@@ -222,9 +258,9 @@ impl Schedules {
         Ok(())
     }
 
-    /// Pauses every schedule of this author, each in a transition of its own, and returns their names.
-    pub(super) fn pause_all_of(&mut self, cx: &mut LeaderContext, author: &str, source: &str) -> Vec<String> {
-        let theirs = self.registry.iter().filter(|entry| entry.record.author == author);
+    /// Pauses every schedule that has this user's rights, each in a transition of its own, and returns their names.
+    pub(super) fn pause_all_of(&mut self, cx: &mut LeaderContext, owner: &str, source: &str) -> Vec<String> {
+        let theirs = self.registry.iter().filter(|entry| entry.record.owner() == owner);
         let names = Vec::from_iter(theirs.map(|entry| entry.name().to_owned()));
         for name in &names {
             if self.registry.get(name).is_some_and(|entry| !entry.cursor.paused) {
@@ -252,8 +288,9 @@ impl ScheduleEntry {
         &self.record.schedule.workflow
     }
 
-    pub fn status(&self, activity: &Activity) -> ScheduleStatus {
-        let ScheduleCursor { paused, last_run, skipped, missed, .. } = self.cursor;
+    /// Its `problem` is left out, because only the compiler can tell.
+    pub fn status(&self, users: &Users, activity: &Activity) -> ScheduleStatus {
+        let ScheduleCursor { paused, last_run, skipped, missed, last_state, last_success_at, .. } = self.cursor;
         ScheduleStatus {
             schedule: self.record.schedule.clone(),
             author: self.record.author.clone(),
@@ -263,6 +300,10 @@ impl ScheduleEntry {
             live_runs: activity.live as u32,
             skipped,
             missed,
+            last_state,
+            last_success_at,
+            problem: None,
+            expires_at: users.expires_at(self.record.owner()),
         }
     }
 
@@ -273,7 +314,7 @@ impl ScheduleEntry {
     }
 
     fn activate(&self, cx: &mut LeaderContext) {
-        cx.ready.open(Flow::Schedule(self.name().into()), &self.record.author);
+        cx.ready.open(Flow::Schedule(self.name().into()), self.record.owner());
         self.arm(cx);
     }
 
@@ -325,7 +366,7 @@ mod tests {
         schedules.load(&mut cx, record, ScheduleCursor { name: "s".into(), ..Default::default() });
         // 1 January 1970 was a Thursday.
         let seen = |schedules: &Schedules| {
-            let status = schedules.status("s", &Activity::default()).unwrap();
+            let status = schedules.status(&Users::default(), "s", &Activity::default()).unwrap();
             (status.next.iter().all(|tick| tick.0 / 86_400_000 % 7 == 4), status.schedule.warnings().len())
         };
         assert_eq!(seen(&schedules), (false, 1));
@@ -338,7 +379,8 @@ mod tests {
     fn a_queueing_schedule_keeps_at_most_one_run_waiting() {
         let (mut cx, mut schedules, run) = (LeaderContext::for_tests(), Schedules::default(), RunId::new(1, 0));
         put(&mut cx, &mut schedules, Overlap::Queue);
-        let submission = |live| schedules.submission("s", &Activity { live, newest: Some(run), full: None });
+        let submission =
+            |live| schedules.submission(&Users::default(), "s", &Activity { live, newest: Some(run), full: None });
         assert_eq!(submission(1).unwrap().after, Some((run, RunState::Running)));
         assert!(submission(2).unwrap_err().message.contains("already waits"));
     }

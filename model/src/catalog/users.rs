@@ -1,5 +1,6 @@
 //! Users: adding and ending them, and their rights as they now stand.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use crate::records::{Record, RunRecord, UserRecord};
 use crate::request::{AddUser, RekeyUser, RevokeUser};
 use crate::rights::Rights;
 use crate::syntax::check_name;
-use crate::{Event, EventKind, Refusal, RefusalKind, Role, User, UserSpec, UserState};
+use crate::{Event, EventKind, Refusal, RefusalKind, Role, Timestamp, User, UserSpec, UserState};
 
 /// The user whose profile `init` writes. That key works while there is no record of this name, so the record stays.
 pub const FOUNDER: &str = "admin";
@@ -23,6 +24,8 @@ const EXPIRED_MEMORY: Duration = Duration::from_secs(86_400);
 #[derive(Default)]
 pub(crate) struct Users {
     registry: Registry<UserEntry>,
+    /// Pairs of a group and an active user in it.
+    members: BTreeSet<(String, String)>,
 }
 
 struct UserEntry {
@@ -46,6 +49,7 @@ impl Resource for UserEntry {
 impl Users {
     pub fn load(&mut self, cx: &mut LeaderContext, record: UserRecord) {
         arm_expiry(cx, &record.user);
+        self.index_groups(&record.user);
         self.registry.load(UserEntry::new(record));
     }
 
@@ -57,13 +61,14 @@ impl Users {
         }
     }
 
-    /// `before_revival` is called with the name, before one that was revoked gets a new key.
+    /// `before_change` is called once the request has been checked. It is given the name if that was revoked, and is
+    /// about to get a new key.
     pub fn add(
         &mut self,
         cx: &mut LeaderContext,
         fleet: &Fleet,
         request: AddUser,
-        before_revival: impl FnOnce(&mut LeaderContext, &str),
+        before_change: impl FnOnce(&mut LeaderContext, Option<&str>) -> Result<(), Refusal>,
     ) -> Result<User, Refusal> {
         let AddUser { name, spec, key, replace, source } = request;
         let (name, spec) = (name.trim().to_ascii_lowercase(), spec.checked()?);
@@ -92,19 +97,19 @@ impl Users {
         if earlier.is_none_or(|earlier| earlier.user.spec.hosts != spec.hosts) {
             fleet.check_limit(cx, &spec.hosts)?;
         }
+        let is_revived = earlier.is_some_and(|earlier| earlier.user.state == UserState::Revoked);
+        before_change(cx, is_revived.then_some(&name))?;
         let revoked_through = match earlier {
-            Some(earlier) if earlier.user.state == UserState::Revoked => {
-                before_revival(cx, &name);
-                cx.head().run
-            }
+            Some(_) if is_revived => cx.head().run,
             Some(earlier) => earlier.revoked_through,
             None => 0,
         };
         let created_by = source.strip_prefix("user/").unwrap_or(&source).to_owned();
         let user = User { name, spec, state: UserState::Active, created_by, created_at: cx.now().wall };
-        let UserSpec { role, hosts, run_as, tags, .. } = &user.spec;
+        let UserSpec { role, hosts, run_as, tags, groups, own_runs, .. } = &user.spec;
         let data = json!({
             "user": user.name, "role": role, "hosts": hosts, "run_as": run_as, "tags": tags, "expires_at": user.expires_at(),
+            "groups": groups, "own_runs": own_runs,
         });
         cx.event(Event::new(EventKind::UserAdded, &user.name, source).data(data));
         self.save(cx, UserRecord { user: user.clone(), key, revoked_through });
@@ -172,24 +177,63 @@ impl Users {
 
     /// The rights of a user whose state is `least` or better, and who may start work.
     pub fn operator(&self, name: &str, least: UserState) -> Result<Arc<Rights>, Refusal> {
+        let rights = self.at_least(name, least)?;
+        if rights.role < Role::Operator { Err(rights.denied("is a viewer, and may start nothing")) } else { Ok(rights) }
+    }
+
+    /// The rights of an active user, of any role.
+    pub fn active(&self, name: &str) -> Result<Arc<Rights>, Refusal> {
+        self.at_least(name, UserState::Active)
+    }
+
+    /// The rights that a definition by `author` has, if it names this owner or none.
+    pub fn owner_for(&self, author: &Arc<Rights>, owner: &str) -> Result<Arc<Rights>, Refusal> {
+        if owner.is_empty() || owner == author.user {
+            return Ok(author.clone());
+        } else if author.role < Role::Admin {
+            return Err(author.denied("is no admin, and may not name another user as `owner`"));
+        }
+        let rights = self.registry.find(owner).and_then(|_| self.operator(owner, UserState::Active));
+        rights.map_err(|refusal| Refusal::invalid(format!("owner: {refusal}")))
+    }
+
+    /// Whether a definition counts as an admin's. One from the first release goes by its author's present role.
+    pub fn is_by_admin(&self, recorded: Option<bool>, author: &str) -> bool {
+        recorded.unwrap_or_else(|| self.rights(author).is_some_and(|rights| rights.role == Role::Admin))
+    }
+
+    pub fn expires_at(&self, name: &str) -> Option<Timestamp> {
+        self.registry.get(name)?.record.user.expires_at()
+    }
+
+    /// The active users that `user/NAME` or `group/NAME` stands for.
+    pub fn named_by<'a>(&'a self, principal: &'a str) -> impl Iterator<Item = &'a str> {
+        let user = principal.strip_prefix("user/").filter(|name| self.active(name).is_ok());
+        let of_group = move |group: &'a str| {
+            let from = self.members.range((group.to_owned(), String::new())..);
+            from.take_while(move |(other, _)| other == group).map(|(_, user)| user.as_str())
+        };
+        user.into_iter().chain(principal.strip_prefix("group/").into_iter().flat_map(of_group))
+    }
+
+    /// Refuses a run whose user or owner has been revoked since its submission, even if the name has a new key by now.
+    pub fn check_not_revoked(&self, run: &RunRecord) -> Result<(), Refusal> {
+        for UserEntry { record, rights } in run.sponsors().filter_map(|name| self.registry.get(name)) {
+            if record.user.state == UserState::Revoked {
+                return Err(rights.denied("is revoked"));
+            } else if run.id.number() <= record.revoked_through {
+                return Err(rights.denied("was revoked after submitting this run"));
+            }
+        }
+        Ok(())
+    }
+
+    fn at_least(&self, name: &str, least: UserState) -> Result<Arc<Rights>, Refusal> {
         let unknown = || Refusal::new(RefusalKind::Denied, format!("user {name} is no longer on record"));
         let UserEntry { record, rights } = self.registry.get(name).ok_or_else(unknown)?;
         match record.user.state {
             state if state < least => Err(rights.denied(format_args!("is {state}"))),
-            _ if rights.role < Role::Operator => Err(rights.denied("is a viewer, and may start nothing")),
             _ => Ok(rights.clone()),
-        }
-    }
-
-    /// Refuses a run whose user has been revoked since they submitted it, even if the name has a new key by now.
-    pub fn check_not_revoked(&self, run: &RunRecord) -> Result<(), Refusal> {
-        let Some(UserEntry { record, rights }) = self.registry.get(&run.user) else { return Ok(()) };
-        if record.user.state == UserState::Revoked {
-            Err(rights.denied("is revoked"))
-        } else if run.id.number() <= record.revoked_through {
-            Err(rights.denied("was revoked after submitting this run"))
-        } else {
-            Ok(())
         }
     }
 
@@ -214,7 +258,17 @@ impl Users {
 
     fn save(&mut self, cx: &mut LeaderContext, record: UserRecord) {
         arm_expiry(cx, &record.user);
+        self.index_groups(&record.user);
         self.registry.put(cx, UserEntry::new(record));
+    }
+
+    /// Call it while the registry still has the user's earlier record.
+    fn index_groups(&mut self, user: &User) {
+        for group in self.registry.get(&user.name).iter().flat_map(|earlier| &earlier.record.user.spec.groups) {
+            self.members.remove(&(group.clone(), user.name.clone()));
+        }
+        let groups = user.spec.groups.iter().filter(|_| user.state == UserState::Active);
+        self.members.extend(groups.map(|group| (group.clone(), user.name.clone())));
     }
 }
 
@@ -256,9 +310,9 @@ mod tests {
             let spec = UserSpec { role: Role::Admin, ttl, ..Default::default() };
             AddUser { name: name.into(), spec, key: name.into(), ..Default::default() }
         };
-        users.add(&mut cx, &fleet, admin("temporary", Some(Duration::from_secs(60))), |_, _| {}).unwrap();
+        users.add(&mut cx, &fleet, admin("temporary", Some(Duration::from_secs(60))), |_, _| Ok(())).unwrap();
         assert!(users.revoke(&mut cx, revoke()).unwrap_err().message.contains("the last admin"));
-        users.add(&mut cx, &fleet, admin("permanent", None), |_, _| {}).unwrap();
+        users.add(&mut cx, &fleet, admin("permanent", None), |_, _| Ok(())).unwrap();
         users.revoke(&mut cx, revoke()).unwrap();
         assert!(users.operator(FOUNDER, UserState::Expired).unwrap_err().message.contains("is revoked"));
     }

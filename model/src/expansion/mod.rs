@@ -263,7 +263,7 @@ impl Step {
         let plain = |text| (Slot::Text, text);
         let mut command = CommandLine::default();
         let of_action: Vec<(Slot, &mut String)> = match action {
-            Action::Ssh(_) => Vec::new(),
+            Action::Ssh(_) | Action::Approve(_) => Vec::new(),
             // The text is no template, but it may start a shell that reads the job's standard input.
             Action::Shell(text) => {
                 if stdin.is_some() {

@@ -192,6 +192,9 @@ impl Workflow {
                 if !step.when.is_empty() {
                     late.check_when(&step.when, step.any || chooses_host)?;
                 }
+                if step.approvers().is_some() {
+                    return Ok(());
+                }
                 if let Action::Wait(wait) = &step.action {
                     late.check_text(&wait.event)?;
                     // A wait starts no process, so any settings for one are never expanded.

@@ -60,6 +60,7 @@ impl View<'_> {
                 groups.push(Explanation { step, chain: self.chain(id, &wait), ..Default::default() });
             }
         }
+        groups.iter_mut().for_each(|group| self.name_approvers(execution, &mut group.chain[0]));
         groups
     }
 
@@ -136,6 +137,7 @@ impl View<'_> {
                     format!("the run to be resumed, since {} has paused it", execution.progress().paused_by.as_ref()?);
                 waits::new(WaitKind::Pause, id, text, format!("leasehand resume {id}"))
             }
+            Gate::Approval(index) => waits::for_approval(self.cx, id, &execution.approvals()[index as usize].approval),
             Gate::Budget => self.wait_for_budget(run, track?)?,
             Gate::Sleep(until) => {
                 let what = format!("the end of wait `{}`", step());

@@ -6,13 +6,13 @@ use super::start_order::{host_in_scope, start_order};
 use crate::catalog::Catalog;
 use crate::context::{Blame, Culprit, LeaderContext};
 use crate::fleet::Fleet;
-use crate::job::{JobChange, JobInfo, Jobs, QueuedJob};
+use crate::job::{Clearance, JobChange, JobInfo, Jobs, QueuedJob};
 use crate::limits::MAX_RECORDED_DENIALS;
 use crate::link::Start;
 use crate::records::{JobRecord, LateResult, RunPart};
-use crate::run::{Effect, Execution, RunInput, Runs};
+use crate::run::{Authority, Effect, Execution, RunInput, Runs};
 use crate::scheduler::JobOwner;
-use crate::{Attempt, AttemptId, Claimant, Event, EventKind, HostName, JobKey, Refusal, RunId};
+use crate::{Approval, Attempt, AttemptId, Claimant, Event, EventKind, HostName, JobKey, Refusal, RunId};
 
 pub(super) struct RunJobs<'a> {
     pub runs: &'a mut Runs,
@@ -32,6 +32,10 @@ impl Jobs for RunJobs<'_> {
 
     fn claimant(&self, run: RunId) -> Option<Claimant> {
         self.runs.claimant(run)
+    }
+
+    fn approval(&self, run: RunId, index: u32) -> Option<&Approval> {
+        self.runs.approval(run, index)
     }
 }
 
@@ -80,6 +84,22 @@ impl JobOwner for RunJobs<'_> {
     fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal> {
         let execution = self.execution(run);
         execution.is_wanted(key, host_in_scope(fleet, execution, key, None), &cx.meter)
+    }
+
+    fn clear_for(
+        &mut self,
+        cx: &mut LeaderContext,
+        fleet: &Fleet,
+        run: RunId,
+        key: JobKey,
+        host: &HostName,
+    ) -> Clearance {
+        let authority = Authority { cx, fleet, policies: &self.catalog.policies };
+        self.execution(run).clearance(authority, key, host).unwrap_or_else(|requests| {
+            let first = requests[0].index;
+            self.runs.handle(cx, fleet, self.catalog, run, RunInput::Ask(requests));
+            Clearance::Pending(first)
+        })
     }
 
     fn start_order(&self, cx: &LeaderContext, fleet: &Fleet, attempt: &Attempt) -> Result<Box<Start>, Refusal> {

@@ -43,6 +43,7 @@ impl Leader {
         let Leader { cx, fleet, catalog, scheduler, idempotency, .. } = self;
         let (mut runs, mut failed_hosts) = (Vec::new(), Vec::new());
         let (mut schedules, mut schedule_cursors) = (Vec::new(), BTreeMap::new());
+        let mut runbook_cursors = Vec::new();
         let (mut rules, mut rule_cursors) = (Vec::new(), BTreeMap::new());
         for record in records {
             match record {
@@ -59,6 +60,9 @@ impl Leader {
                 Record::Cursor(cursor) => _ = schedule_cursors.insert(cursor.name.clone(), cursor),
                 Record::Rule(rule) => rules.push(*rule),
                 Record::RuleCursor(cursor) => _ = rule_cursors.insert(cursor.name.clone(), cursor),
+                Record::Runbook(runbook) => catalog.runbooks.load(cx, *runbook),
+                Record::RunbookCursor(cursor) => runbook_cursors.push(cursor),
+                Record::Policy(policy) => catalog.policies.load(*policy),
                 Record::Budget(budget) => catalog.budgets.load(budget),
                 Record::FailedHost(failed) => failed_hosts.push(failed),
                 Record::Run(_) | Record::Progress(..) | Record::RunPart(..) | Record::Job(_) => {
@@ -69,6 +73,7 @@ impl Leader {
             }
         }
         failed_hosts.into_iter().for_each(|failed| catalog.budgets.load_failed(failed));
+        runbook_cursors.into_iter().for_each(|cursor| catalog.runbooks.load_cursor(cursor));
         for record in schedules {
             let name = record.schedule.name.clone();
             let cursor = schedule_cursors.remove(&name).unwrap_or_default();

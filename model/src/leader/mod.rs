@@ -3,6 +3,8 @@
 //! The rules are in its parts, each of which owns its state: `catalog`, `fleet`, `run` and `scheduler`. This file routes
 //! each input, timer and task to them, as `requests` does each request, and carries out what one part asks of another.
 
+mod approvals;
+mod definitions;
 mod explain;
 mod hosts;
 mod jobs;
@@ -289,6 +291,7 @@ impl Leader {
                 Effect::Enqueue(job) => self.scheduler.enqueue(job),
                 Effect::Adopt(attempt) => self.dispatcher().adopt(&attempt),
                 Effect::Abort(running) => self.dispatcher().abort(id, running),
+                Effect::WakeJobs => self.scheduler.wake_run(id),
                 Effect::RequestRunLock(lock) => {
                     if self.scheduler.request_run_lock(&mut self.cx, &lock) {
                         self.tell_run(id, RunInput::RunLockGranted);
@@ -390,7 +393,9 @@ impl Leader {
             Timer::Token(id) => catalog.tokens.forget(cx, &id),
             Timer::User(name) => {
                 cx.meter.charge(runs.live_count() as u64);
-                catalog.users.age(cx, &name, || runs.live(..).any(|run| run.execution().record().user == name));
+                catalog.users.age(cx, &name, || {
+                    runs.live(..).any(|run| run.execution().record().sponsors().any(|user| user == name))
+                });
             }
             Timer::IdempotencyKey(key) => idempotency.forget_key(cx, key),
             Timer::Requests(first) => idempotency.forget_requests(cx, first),
@@ -458,7 +463,7 @@ impl Leader {
         let Some(due) = self.catalog.schedules.take_due_ticks(&mut self.cx, name) else { return };
         let started = due.is_on_time.then(|| {
             let activity = self.view().activity(&Origin::Schedule(name.to_owned()));
-            Ok(self.submit(self.catalog.schedules.submission(name, &activity)?)?.run)
+            Ok(self.submit(self.catalog.schedules.submission(&self.catalog.users, name, &activity)?)?.run)
         });
         self.catalog.schedules.finish_ticks(&mut self.cx, name, due, started);
     }

@@ -5,29 +5,41 @@ use std::collections::BTreeSet;
 use super::View;
 use super::start_order::host_in_scope;
 use crate::admission::clipped;
-use crate::catalog::workflow_for;
+use crate::catalog::reaction_to;
 use crate::fleet::Connection;
 use crate::limits::MAX_TEMPLATE_WORK;
 use crate::request::{Emission, Submission};
-use crate::run::Execution;
+use crate::run::{Authority, Execution};
+use crate::types::runbook::owner_or;
 use crate::{
-    Event, EventKind, HostName, HostState, JobKey, Plan, PlannedStage, PlannedStep, Reaction, Refusal, Rule, Stage,
-    Step, UserState, Workflow,
+    Approval, Event, EventKind, HostName, HostState, JobKey, Plan, PlannedStage, PlannedStep, Reaction, Refusal, Rule,
+    Stage, Step, UserState, Workflow,
 };
 
 impl View<'_> {
     /// What `--plan` shows. It is refused for whatever the submission would be, except a lack of room.
     pub fn plan(self, workflow: Workflow, user: &str) -> Result<Plan, Refusal> {
-        let (record, plan) =
-            self.compiler().compile(Submission { workflow, user: user.to_owned(), ..Default::default() })?;
+        self.plan_submission(Submission { workflow, user: user.to_owned(), ..Default::default() })
+    }
+
+    /// The same for any submission, such as the start of a runbook.
+    pub fn plan_submission(self, submission: Submission) -> Result<Plan, Refusal> {
+        let (record, plan) = self.compiler().compile(submission)?;
         let execution = Execution::with_plan(record, plan);
+        let authority = Authority { cx: self.cx, fleet: self.fleet, policies: &self.catalog.policies };
+        let requests = execution.missing_at_start(authority).into_iter();
+        let approvals = requests.map(|request| Approval { digest: String::new(), ..request.approval }).collect();
+        Ok(Plan { approvals, ..self.plan_of(&execution) })
+    }
+
+    pub(super) fn plan_of(self, execution: &Execution) -> Plan {
         let record = execution.record();
         // Each of 2,000 steps may cost as much as a job, so past a limit the rest are shown as they are written.
         let limit = self.cx.meter.total() + MAX_TEMPLATE_WORK;
         let (plan, workflow) = (execution.plan(), &record.workflow);
         let planned = |((index, step), jobs): ((u32, &Step), usize)| PlannedStep {
             id: step.id.clone(),
-            command: self.expand_if_uniform(&execution, index, limit).as_ref().unwrap_or(step).action.summary(),
+            command: self.expand_if_uniform(execution, index, limit).as_ref().unwrap_or(step).action.summary(),
             guarded: step.is_guarded(),
             any: step.any,
             hosts: record.step_hosts.get(&index).cloned().unwrap_or_default(),
@@ -57,7 +69,8 @@ impl View<'_> {
         };
         let is_offline =
             |name: &&HostName| self.fleet.get(name).is_some_and(|host| host.connection() == Connection::Offline);
-        Ok(Plan {
+        Plan {
+            approvals: Vec::new(),
             offline: record.hosts.iter().filter(is_offline).cloned().collect(),
             draining: in_state(HostState::Draining),
             left_out: record.left_out.clone(),
@@ -69,27 +82,23 @@ impl View<'_> {
                 .map(planned)
                 .collect(),
             stages: (0..).zip(&workflow.stages).map(planned_stage).collect(),
-        })
+        }
     }
 
     /// What a rule would do with an event if this user added it.
     pub fn test_rule(self, rule: &Rule, event: &Event, user: &str) -> Result<Reaction, Refusal> {
         self.catalog.users.operator(user, UserState::Active)?;
-        self.check_rule(rule, user)?;
-        self.reaction(rule, user, event)
+        let mut rule = rule.clone();
+        self.compiler().check_rule(&mut rule, user)?;
+        self.reaction(&rule, user, event)
     }
 
     /// What a stored rule would do with an event. None if there is no such rule among those that the user manages.
     pub fn test_stored_rule(self, name: &str, event: &Event, user: &str) -> Result<Option<Reaction>, Refusal> {
         self.cx.check_not_safe_mode()?;
         let rights = self.catalog.users.operator(user, UserState::Active)?;
-        let stored = self.catalog.rules.get(name).filter(|stored| rights.manages(&stored.author));
+        let stored = self.catalog.rules.get(name).filter(|stored| rights.manages(stored.owner()));
         stored.map(|stored| self.reaction(&stored.rule, &stored.author, event)).transpose()
-    }
-
-    /// Refuses a rule that would fail on every event.
-    pub(super) fn check_rule(self, rule: &Rule, user: &str) -> Result<(), Refusal> {
-        self.plan(self.compiler().check_rule(rule, user)?, user).map(drop)
     }
 
     /// The step as it would run, if its command is the same for every job, and the meter is still below `limit`.
@@ -105,7 +114,7 @@ impl View<'_> {
     }
 
     fn reaction(self, rule: &Rule, author: &str, event: &Event) -> Result<Reaction, Refusal> {
-        let trigger = rule.trigger()?;
+        let (trigger, owner) = (rule.trigger()?, owner_or(&rule.owner, author));
         let no_run = |reason, failed| Reaction { rule: rule.name.clone(), plan: None, reason, failed };
         if !trigger.tag.matches(&event.tag) {
             return Ok(no_run(format!("the tag does not match {}", rule.tag), false));
@@ -113,18 +122,22 @@ impl View<'_> {
         // The answer must not depend on the labels of a host that is closed to the author, or they could probe those.
         let sender =
             event.source.strip_prefix("host/").and_then(|name| self.fleet.named(name)).map(|host| host.candidate());
-        let rights = self.catalog.users.rights(author);
+        let rights = self.catalog.users.rights(owner);
         let sender = sender.filter(|host| rights.is_none_or(|rights| rights.reaches(host.name, host.labels)));
         let is_emitted = !Emission::is_reserved(event.tag.split('/').next().unwrap_or_default());
-        if is_emitted && !self.audience().may_hear(author, &Event { kind: EventKind::Emitted, ..event.clone() }) {
-            return Ok(no_run(format!("its author, {author}, may not read that event"), false));
+        if is_emitted && !self.audience().may_hear(owner, &Event { kind: EventKind::Emitted, ..event.clone() }) {
+            return Ok(no_run(
+                format!("its {}, {owner}, may not read that event", if owner == author { "author" } else { "owner" }),
+                false,
+            ));
         }
         if !trigger.accepts(event, sender) {
             return Ok(no_run(format!("its `from` does not accept {}", event.source), false));
         }
-        let try_out =
-            |workflow: Workflow| workflow.rehearse_jobs(&self.cx.meter).and_then(|()| self.plan(workflow, author));
-        let plan = workflow_for(rule, event, &self.cx.meter).and_then(|found| found.map(try_out).transpose());
+        let try_out = |submission: Submission| {
+            submission.workflow.rehearse_jobs(&self.cx.meter).and_then(|()| self.plan_submission(submission))
+        };
+        let plan = reaction_to(rule, author, event, &self.cx.meter).and_then(|found| found.map(try_out).transpose());
         Ok(match plan {
             Ok(Some(plan)) => Reaction { plan: Some(plan), ..no_run(String::new(), false) },
             Ok(None) => no_run("its `when` is false".to_owned(), false),

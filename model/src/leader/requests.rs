@@ -1,16 +1,16 @@
 //! Routes each request to the part that decides it.
 
 use super::{Leader, hosts};
-use crate::catalog::Audience;
+use crate::catalog::{Audience, Catalog};
 use crate::context::{Blame, Culprit};
 use crate::features::STAGES;
 use crate::records::{Key, RunPart, RunRecord, Write};
 use crate::request::{
-    Cancel, Emission, Emitted, Origin, Pause, PutRule, PutSchedule, Reply, Request, RevokeUser, Revoked, Screened,
-    StoredRule, Submission, Submitted,
+    Cancel, Decide, Emission, Emitted, Origin, Pause, PutRule, PutRunbook, PutSchedule, Reply, Request, RevokeUser,
+    Revoked, RunSchedule, Screened, StoredRule, Submission, Submitted,
 };
 use crate::run::RunInput;
-use crate::{Action, Artifact, Event, Refusal, RunId, ScheduleStatus, Step};
+use crate::{Action, Artifact, Event, Refusal, Role, RunId, RunbookStatus, ScheduleStatus, Step, UserState};
 
 impl Leader {
     pub(super) fn route(&mut self, request: Request) -> Result<Reply, Refusal> {
@@ -25,7 +25,11 @@ impl Leader {
             Request::RemoveBudget(request) => catalog.budgets.remove(cx, *request).map(Reply::RemoveBudget),
             Request::ReleaseHost(request) => catalog.budgets.release(cx, fleet, *request).map(Reply::ReleaseHost),
             Request::Emission(emission) => self.emit(&emission).map(Reply::Emission),
-            Request::ChangeHosts(request) => hosts::change(&mut self.dispatcher(), &request).map(Reply::ChangeHosts),
+            Request::ChangeHosts(request) => {
+                let changed = hosts::change(&mut self.dispatcher(), &request)?;
+                self.runs.recheck_policies(&mut self.cx);
+                Ok(Reply::ChangeHosts(changed))
+            }
             Request::CreateToken(request) => catalog.tokens.create(cx, *request).map(Reply::CreateToken),
             Request::RevokeToken(request) => catalog.tokens.revoke(cx, *request).map(Reply::RevokeToken),
             Request::Enrolment(enrolment) => {
@@ -43,6 +47,17 @@ impl Leader {
             Request::RemoveSecret(request) => catalog.secrets.remove(cx, *request).map(Reply::RemoveSecret),
             Request::PutSchedule(request) => self.put_schedule(*request).map(Box::new).map(Reply::PutSchedule),
             Request::ChangeSchedule(request) => catalog.change_schedule(cx, *request).map(Reply::ChangeSchedule),
+            Request::RunSchedule(request) => self.run_schedule(*request).map(Reply::RunSchedule),
+            Request::PutRunbook(request) => self.put_runbook(*request).map(Box::new).map(Reply::PutRunbook),
+            Request::RemoveRunbook(request) => catalog.remove_runbook(cx, *request).map(Reply::RemoveRunbook),
+            Request::PutPolicy(request) => {
+                catalog.put_policy(cx, fleet, *request).inspect(|_| runs.recheck_policies(cx)).map(Reply::PutPolicy)
+            }
+            Request::RemovePolicy(request) => {
+                let removed = catalog.policies.remove(cx, &request.name, &request.user);
+                removed.inspect(|()| runs.recheck_policies(cx)).map(Reply::RemovePolicy)
+            }
+            Request::Decide(decide) => self.decide(*decide).map(Reply::Decide),
             Request::PutRule(request) => self.put_rule(*request).map(Box::new).map(Reply::PutRule),
             Request::ChangeRule(request) => catalog.change_rule(cx, *request).map(Reply::ChangeRule),
             Request::EnableFeatures(request) => {
@@ -182,24 +197,59 @@ impl Leader {
     fn revoke_user(&mut self, request: RevokeUser) -> Result<Revoked, Refusal> {
         let (name, revoked) = self.catalog.revoke_user(&mut self.cx, request)?;
         self.cx.meter.charge(self.runs.live_count() as u64);
-        for record in self.runs.live(..).map(|run| run.execution().record()).filter(|record| record.user == name) {
+        let records = self.runs.live(..).map(|run| run.execution().record());
+        for record in records.filter(|record| record.sponsors().any(|user| user == name)) {
             self.cx.ready.advance(record.id);
         }
         Ok(revoked)
     }
 
-    fn put_schedule(&mut self, request: PutSchedule) -> Result<ScheduleStatus, Refusal> {
-        let (view, name) = (self.view(), &request.schedule.name);
-        self.catalog.schedules.check_client(name, &request.client_features)?;
-        view.plan(view.compiler().check_schedule(&request.schedule)?, &request.user)?;
-        let activity = view.activity(&Origin::Schedule(name.clone()));
+    fn put_schedule(&mut self, mut request: PutSchedule) -> Result<ScheduleStatus, Refusal> {
+        let (view, name) = (self.view(), request.schedule.name.clone());
+        self.catalog.schedules.check_client(&name, &request.client_features)?;
+        view.compiler().check_schedule(&mut request.schedule, &request.user)?;
+        let activity = view.activity(&Origin::Schedule(name));
         self.catalog.put_schedule(&mut self.cx, &self.fleet, request, &activity)
     }
 
-    fn put_rule(&mut self, request: PutRule) -> Result<StoredRule, Refusal> {
+    fn run_schedule(&mut self, RunSchedule { name, user, request }: RunSchedule) -> Result<RunId, Refusal> {
+        if let Some(run) = self.idempotency.made_by(request) {
+            return Ok(run);
+        }
+        let (Catalog { users, schedules, .. }, origin) = (&self.catalog, Origin::Schedule(name.clone()));
+        let rights = users.operator(&user, UserState::Active)?;
+        rights.check_author("schedule", &name, schedules.find(&name)?.owner())?;
+        let mut submission =
+            Submission { request, ..schedules.submission(users, &name, &self.view().activity(&origin))? };
+        submission.mandate.barred.push(user.clone());
+        // A policy excepts the work at the times that an admin has chosen.
+        if rights.role < Role::Admin {
+            submission.mandate.exemptions.clear();
+        }
+        let run = self.submit(submission)?.run;
+        self.catalog.schedules.note_manual_run(&mut self.cx, &name, run, &user);
+        Ok(run)
+    }
+
+    fn put_runbook(&mut self, mut request: PutRunbook) -> Result<RunbookStatus, Refusal> {
+        let (name, user) = (request.runbook.name.clone(), request.user.clone());
+        self.catalog.runbooks.check_client(&name, &request.client_features)?;
+        self.view().compiler().check_runbook(&mut request.runbook, &user)?;
+        self.catalog.put_runbook(&mut self.cx, &self.fleet, request)?;
+        self.view().runbook(&*self.catalog.users.active(&user)?, &name, None)
+    }
+
+    fn decide(&mut self, decide: Decide) -> Result<(), Refusal> {
+        let (id, rights) = (decide.run, self.catalog.users.active(&decide.user)?);
+        let indexes = self.view().asking_run(id)?.requests_to_decide(&decide, &rights)?;
+        self.on_behalf_of(Culprit::Run(id), |leader| leader.tell_run(id, RunInput::Decide(decide, indexes)));
+        Ok(())
+    }
+
+    fn put_rule(&mut self, mut request: PutRule) -> Result<StoredRule, Refusal> {
         let name = request.rule.name.clone();
         self.catalog.rules.check_client(&name, &request.client_features)?;
-        self.view().check_rule(&request.rule, &request.user)?;
+        self.view().compiler().check_rule(&mut request.rule, &request.user)?;
         self.catalog.put_rule(&mut self.cx, &self.fleet, request)?;
         Ok(StoredRule { status: self.view().rule(&name)?, last_event: self.cx.head().event })
     }

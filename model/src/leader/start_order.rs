@@ -24,7 +24,7 @@ pub(super) fn start_order(
     execution.attach_artifact(&mut step)?;
     // A run goes on when its user's TTL runs out, but not when they are revoked.
     catalog.users.check_not_revoked(execution.record())?;
-    let rights = catalog.users.operator(&execution.record().user, UserState::Expired)?;
+    let rights = catalog.users.operator(execution.record().owner(), UserState::Expired)?;
     rights.check_account(&step.user)?;
     if fleet.is_within(&rights, host) == Some(false) {
         return Err(rights.beyond(&format!("host {host} is no longer one of them")));
@@ -74,7 +74,7 @@ pub(super) fn start_order(
         Action::Sync(sync) => (Vec::new(), Some(Task::Sync(sync))),
         Action::Fetch(fetch) => (Vec::new(), Some(Task::Fetch(fetch))),
         Action::Save(save) => (Vec::new(), Some(Task::Save(save))),
-        Action::Wait(_) => return Err(Refusal::invalid("a `wait` runs on no host")),
+        Action::Wait(_) | Action::Approve(_) => return Err(Refusal::invalid("a wait runs on no host")),
         Action::Reboot(argv) => (argv, Some(Task::Reboot)),
         Action::Ssh(login) => (Vec::new(), Some(Task::Ssh(login))),
     };

@@ -14,8 +14,8 @@ use crate::rights::Rights;
 use crate::run::{Backlog, RunMachine, Runs};
 use crate::scheduler::{Explainer, Scheduler};
 use crate::{
-    Artifact, BudgetStatus, Event, Host, HostName, Job, JobKey, JobState, LockStatus, Refusal, RuleStatus, Run,
-    RunFilter, RunId, ScheduleStatus, Token, Upload, User, Workflow,
+    Artifact, Assumed, BudgetStatus, Event, Host, HostName, Job, JobKey, JobState, LockStatus, Refusal, RuleStatus,
+    Run, RunFilter, RunId, Token, Upload, User, Workflow,
 };
 
 /// The leader's state, to read. Nothing that is reached through it can write, send or set a timer.
@@ -135,17 +135,13 @@ impl<'a> View<'a> {
         self.catalog.budgets.page(self.cx, self.fleet, after, limit)
     }
 
-    pub fn schedule(self, name: &str) -> Result<ScheduleStatus, Refusal> {
-        self.catalog.schedules.status(name, &self.activity(&Origin::Schedule(name.to_owned())))
-    }
-
     pub fn schedule_names(self) -> Vec<String> {
         self.catalog.schedules.names()
     }
 
     /// Its backlog is left for the caller to count, by reading the log through [`View::count_matching`].
     pub fn rule(self, name: &str) -> Result<RuleStatus, Refusal> {
-        self.catalog.rules.status(self.cx, name, &self.activity(&Origin::Rule(name.to_owned())))
+        self.catalog.rules.status(self.cx, &self.catalog.users, name, &self.activity(&Origin::Rule(name.to_owned())))
     }
 
     pub fn rule_names(self) -> Vec<String> {
@@ -239,7 +235,7 @@ impl<'a> View<'a> {
     }
 
     pub(super) fn compiler(self) -> Compiler<'a> {
-        Compiler { cx: self.cx, fleet: self.fleet, catalog: self.catalog }
+        Compiler { cx: self.cx, fleet: self.fleet, catalog: self.catalog, assumed: Assumed::NOTHING }
     }
 
     pub(super) fn explainer(self) -> Explainer<'a> {

@@ -5,10 +5,12 @@
 //! from that, and made again by each leader that loads the run, so moving the run on needs no parsing.
 
 mod compile;
+mod mandate;
 mod stage;
 mod targets;
 #[cfg(test)]
 mod tests;
+mod trial;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -118,6 +120,8 @@ impl ExecutionPlan {
             // These are for templates, listings and admission.
             templates: _,
             inputs: _,
+            declared_inputs: _,
+            override_reason: _,
             event: _,
             name: _,
             requires: _,

@@ -15,7 +15,8 @@ fn compile(workflow: Workflow) -> (Result<ExecutionPlan, Refusal>, u64) {
     catalog.users.seed_founder(&mut cx, "key".into());
     cx.meter.allow(Some(MAX_TASK_COST));
     let submission = Submission { workflow, user: FOUNDER.into(), ..Default::default() };
-    let compiled = Compiler { cx: &cx, fleet: &fleet, catalog: &catalog }.compile(submission);
+    let compiled =
+        Compiler { cx: &cx, fleet: &fleet, catalog: &catalog, assumed: crate::Assumed::NOTHING }.compile(submission);
     (compiled.map(|(_, plan)| plan), cx.meter.total())
 }
 

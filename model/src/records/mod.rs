@@ -1,5 +1,6 @@
 //! What the leader commits, and what a new leader starts from.
 
+mod approvals;
 mod artifacts;
 mod kept;
 mod stages;
@@ -9,13 +10,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+pub use self::approvals::{ApprovalRecord, Mandate, RunbookCursor, RunbookRecord, RunbookRef, StartGate};
 pub use self::kept::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, ResumePoint};
 pub use self::stages::{FixedBatch, Lanes, Roster, RunPart, StageProgress};
 use crate::link::{Instance, Known};
 use crate::trace::TraceContext;
+use crate::types::runbook::owner_or;
 use crate::{
-    AttemptId, Budget, ControllerId, Epoch, Event, HostName, Job, JobKey, JobState, Lock, Moment, Outcome, Rule, Run,
-    RunId, Schedule, SessionId, Term, Timestamp, Token, Workflow,
+    AttemptId, Budget, ControllerId, Epoch, Event, HostName, Job, JobKey, JobState, Lock, Moment, Outcome, Policy,
+    Rule, Run, RunId, RunState, Schedule, SessionId, Term, Timestamp, Token, Workflow,
 };
 
 /// Where a cluster's first run number is drawn from. The first release counted from 1, and never got this far.
@@ -135,9 +138,21 @@ pub struct RunRecord {
     /// Cancelling that run cancels this one too.
     pub with_parent: bool,
     pub kept: Option<Box<Kept>>,
+    pub mandate: Mandate,
 }
 
 impl RunRecord {
+    /// Whose rights its jobs have.
+    pub fn owner(&self) -> &str {
+        self.mandate.owner.as_deref().unwrap_or(&self.user)
+    }
+
+    /// The users whose revocation ends it. A schedule or rule that has an owner outlives its author.
+    pub(crate) fn sponsors(&self) -> impl Iterator<Item = &str> {
+        let caller = self.mandate.runbook.as_ref().map(|_| self.user.as_str());
+        caller.into_iter().chain([self.owner()])
+    }
+
     /// Whether one of its targets matched this host.
     pub fn has_host(&self, host: &HostName) -> bool {
         self.step_hosts.values().chain([&self.hosts]).any(|hosts| hosts.binary_search(host).is_ok())
@@ -172,6 +187,12 @@ pub struct Progress {
     /// The run as it ended.
     pub finished: Option<Run>,
     pub quarantine: Quarantine,
+    /// Since when some request for approval has been pending.
+    pub asking_since: Option<Moment>,
+    /// How long it has waited for approvals before that, which its time-out does not count.
+    pub excused: Duration,
+    /// Every user and group that has been asked to approve it, and so may read it.
+    pub approvers: Vec<String>,
 }
 
 words! {
@@ -344,6 +365,15 @@ pub struct ScheduleRecord {
     pub author: String,
     /// When it was added. Fixed periods count from here.
     pub anchor: Timestamp,
+    /// Whether its author was an admin then, which a policy's `except` asks. The first release did not record that.
+    pub by_admin: Option<bool>,
+}
+
+impl ScheduleRecord {
+    /// Whose rights it has.
+    pub fn owner(&self) -> &str {
+        owner_or(&self.schedule.owner, &self.author)
+    }
 }
 
 /// The part of a schedule that each tick rewrites, with the run that it starts.
@@ -356,12 +386,23 @@ pub struct ScheduleCursor {
     pub last_run: Option<RunId>,
     pub skipped: u64,
     pub missed: u64,
+    pub last_state: Option<RunState>,
+    pub last_success_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct RuleRecord {
     pub rule: Rule,
     pub author: String,
+    /// Whether its author was an admin then, which a policy's `except` asks. The first release did not record that.
+    pub by_admin: Option<bool>,
+}
+
+impl RuleRecord {
+    /// Whose rights it has.
+    pub fn owner(&self) -> &str {
+        owner_or(&self.rule.owner, &self.author)
+    }
 }
 
 /// The part of a rule that each reaction rewrites, with the run that it starts.
@@ -421,6 +462,9 @@ pub enum Record {
     Cursor(ScheduleCursor),
     Rule(Box<RuleRecord>),
     RuleCursor(RuleCursor),
+    Runbook(Box<RunbookRecord>),
+    RunbookCursor(RunbookCursor),
+    Policy(Box<Policy>),
     Budget(Budget),
     FailedHost(FailedHost),
     Features(EnabledFeatures),
@@ -447,6 +491,9 @@ pub enum Key {
     Cursor(String),
     Rule(String),
     RuleCursor(String),
+    Runbook(String, u32),
+    RunbookCursor(String),
+    Policy(String),
     Budget(String),
     FailedHost(String, HostName),
     Features,
@@ -473,6 +520,9 @@ impl Record {
             Record::Progress(run, _) => Key::Progress(*run),
             Record::Job(record) => Key::Job(record.job.run, record.job.key),
             Record::RunPart(run, part) => Key::RunPart(*run, part.key()),
+            Record::Runbook(record) => Key::Runbook(record.runbook.name.clone(), record.version.number),
+            Record::RunbookCursor(cursor) => Key::RunbookCursor(cursor.name.clone()),
+            Record::Policy(policy) => Key::Policy(policy.name.clone()),
             Record::Budget(budget) => Key::Budget(budget.name.clone()),
             Record::FailedHost(failed) => Key::FailedHost(failed.budget.clone(), failed.host.clone()),
             Record::LostAttempt(lost) => Key::LostAttempt(lost.attempt),

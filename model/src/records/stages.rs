@@ -1,6 +1,6 @@
 //! What is stored of a run's stages, beside the run's own record and its jobs.
 
-use super::{LateResult, Stop};
+use super::{ApprovalRecord, LateResult, Stop};
 use crate::{Artifact, Moment, Rollback, StageState, Timestamp};
 
 /// Indexes into a run's hosts, in ascending order. They are stored as differences, which take about a byte each.
@@ -37,6 +37,7 @@ pub enum RunPart {
     /// The late result of an attempt that the run may have to roll back.
     Late(LateResult),
     Artifact(Artifact),
+    Approval(ApprovalRecord),
 }
 
 /// The hosts that take part in a stage, where those are not the ones that it had at submission.
@@ -64,6 +65,7 @@ impl RunPart {
             RunPart::Batch(FixedBatch { stage, batch, .. }) => format!("batch/{stage}.{batch:06}"),
             RunPart::Late(late) => format!("late/{}", late.attempt),
             RunPart::Artifact(artifact) => RunPart::artifact_key(&artifact.name),
+            RunPart::Approval(record) => format!("approval/{:06}", record.index),
         }
     }
 

@@ -5,17 +5,20 @@
 
 mod artifacts;
 mod emission;
+mod runbooks;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::emission::Emission;
-use crate::records::{Kept, Lanes, RunRecord};
+pub use self::runbooks::{Decide, PutPolicy, PutRunbook, RemovePolicy, RemoveRunbook, RunSchedule, RunbookStart};
+use crate::records::{Kept, Lanes, Mandate, RunRecord};
 use crate::secret::Sealed;
 use crate::trace::TraceContext;
 use crate::{
-    Artifact, AttemptId, Budget, BudgetStatus, Change, Event, EventKind, HostChange, HostName, Rule, RuleStatus, RunId,
-    RunState, Schedule, ScheduleStatus, Secret, SecretSpec, Token, TokenSpec, User, UserSpec, Workflow,
+    Artifact, AttemptId, Budget, BudgetStatus, Change, Event, EventKind, HostChange, HostName, Policy, Rule,
+    RuleStatus, RunId, RunState, RunbookStatus, Schedule, ScheduleStatus, Secret, SecretSpec, Token, TokenSpec, User,
+    UserSpec, Workflow,
 };
 
 /// Ties a request to the type of its reply, so that callers need not match on [`Reply`].
@@ -81,6 +84,12 @@ requests! {
     RemoveSecret -> (),
     PutSchedule -> Box<ScheduleStatus>,
     ChangeSchedule -> (),
+    RunSchedule -> RunId,
+    PutRunbook -> Box<RunbookStatus>,
+    RemoveRunbook -> (),
+    PutPolicy -> Policy,
+    RemovePolicy -> (),
+    Decide -> (),
     PutRule -> Box<StoredRule>,
     ChangeRule -> (),
     EnableFeatures -> (),
@@ -120,6 +129,10 @@ pub struct Submission {
     pub attended: bool,
     /// The submitter's span.
     pub trace: Option<TraceContext>,
+    /// The runbook to start, in place of `workflow`.
+    pub start: Option<Box<RunbookStart>>,
+    /// What a schedule, a rule or the run that it repeats has to say. No client can set any of it.
+    pub mandate: Mandate,
 }
 
 /// What a run takes over from the one that it resumes or rolls back.

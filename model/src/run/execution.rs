@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use super::approvals::Approvals;
 use super::counts::Tally;
 use super::kept::KeptIndex;
 use super::stage::StageExecution;
@@ -36,6 +37,7 @@ pub struct Execution {
     pub(super) late: BTreeMap<AttemptId, Outcome>,
     /// The latest that each `save` step has stored, whether or not its attempt went on to succeed.
     saved: BTreeMap<String, Artifact>,
+    pub(super) approvals: Approvals,
     pub(super) kept_index: KeptIndex,
     /// What its templates have needed so far.
     pub(super) memo: Memo,
@@ -198,6 +200,7 @@ impl Execution {
             running: BTreeSet::new(),
             late: BTreeMap::new(),
             saved: BTreeMap::new(),
+            approvals: Approvals::default(),
             memo: Memo::default(),
         };
         execution.set_progress(Progress::default());
@@ -308,6 +311,7 @@ impl Execution {
                 self.memo.forget_results(late.attempt.job.step);
                 self.late.insert(late.attempt, late.outcome);
             }
+            RunPart::Approval(record) => self.approvals.keep(record),
             RunPart::Artifact(artifact) => _ = self.saved.insert(artifact.name.clone(), artifact),
         }
     }

@@ -3,6 +3,7 @@
 //! An [`Execution`] is a run's records and all that follows from them, and is also how history is read. A `RunMachine`
 //! moves one live execution on. `Runs` holds every run that is in the store.
 
+mod approvals;
 mod batches;
 mod counts;
 mod execution;
@@ -24,6 +25,7 @@ mod write_off;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub(crate) use self::approvals::Authority;
 pub use self::execution::Execution;
 pub(crate) use self::execution::StoredRun;
 pub use self::finished::Backlog;
@@ -45,8 +47,8 @@ use crate::records::{LastRun, Progress, Record, RunRecord, Stop, StopKind};
 use crate::request::Origin;
 use crate::trace::TraceContext;
 use crate::{
-    AttemptId, AuditDetails, Claimant, EventKind, JobKey, Phase, Refusal, RefusalKind, Run, RunId, RunState, Step,
-    audit,
+    Approval, AttemptId, AuditDetails, Claimant, Event, EventKind, JobKey, Phase, Refusal, RefusalKind, Run, RunId,
+    RunState, Step, audit,
 };
 
 /// The runs that are in the store: the live ones, and those that have ended and are not archived yet.
@@ -62,6 +64,8 @@ pub(crate) struct Runs {
     bound: BTreeSet<(RunId, RunId)>,
     /// Pairs of a lost attempt and a live run that has kept it from an earlier run, and may have to roll it back.
     heirs: BTreeSet<(AttemptId, RunId)>,
+    /// The live runs that have a pending request for approval.
+    asking: BTreeSet<RunId>,
     pub listeners: Listeners,
     /// Why nothing more can be stored.
     full: Option<String>,
@@ -110,6 +114,10 @@ impl Runs {
         cx.put(Record::Run(Box::new(record.clone())));
         run.save_progress(cx);
         cx.event(submitted);
+        if !record.workflow.override_reason.is_empty() {
+            let data = serde_json::json!({"run": id, "reason": record.workflow.override_reason});
+            cx.event(Event::new(EventKind::PolicyOverridden, id, source).data(data));
+        }
         id
     }
 
@@ -134,7 +142,12 @@ impl Runs {
         let awaited = after.and_then(|awaited| self.state_of(awaited));
         let Some(run) = self.live.get_mut(&id) else { return Vec::new() };
         let effects = run.handle(cx, Surroundings { awaited, fleet, catalog, listeners: &mut self.listeners }, input);
-        let Progress { cleared, finished, .. } = &run.execution().progress;
+        let Progress { cleared, finished, asking_since, .. } = &run.execution().progress;
+        if asking_since.is_some() {
+            self.asking.insert(id);
+        } else if !run.execution().approvals().is_empty() {
+            self.asking.remove(&id);
+        }
         if let Some(after) = after.filter(|_| cleared.is_some() || finished.is_some()) {
             self.awaited.remove(&(after, id));
         }
@@ -170,6 +183,21 @@ impl Runs {
         for (id, run) in &self.live {
             if run.gates().any(|(_, gate)| matches!(gate, Gate::Window(_))) {
                 cx.ready.advance(*id);
+            }
+        }
+    }
+
+    /// The live runs after this one that have a pending request for approval, oldest first.
+    pub fn asking_after(&self, id: RunId) -> impl Iterator<Item = &RunMachine> {
+        self.asking.range((std::ops::Bound::Excluded(id), std::ops::Bound::Unbounded)).filter_map(|id| self.get(*id))
+    }
+
+    /// A policy or a host has changed, so the runs that wait for a policy's approval must look at it again.
+    pub fn recheck_policies(&self, cx: &mut LeaderContext) {
+        cx.meter.charge(self.asking.len() as u64);
+        for execution in self.asking_after(RunId::default()).map(RunMachine::execution) {
+            if execution.pending_approvals().any(|record| record.approval.kind == crate::ApprovalKind::Policy) {
+                cx.ready.advance(execution.record.id);
             }
         }
     }
@@ -252,7 +280,12 @@ impl Runs {
 
     /// The size of its indexes that are not counts of runs.
     pub fn index_len(&self) -> usize {
-        self.awaited.len() + self.by_origin.len() + self.bound.len() + self.heirs.len() + self.listeners.len()
+        self.awaited.len()
+            + self.by_origin.len()
+            + self.bound.len()
+            + self.heirs.len()
+            + self.listeners.len()
+            + self.asking.len()
     }
 
     fn insert(&mut self, execution: Execution) -> &RunMachine {
@@ -293,6 +326,10 @@ fn paired_with<T: Copy + Ord>(pairs: &BTreeSet<(T, RunId)>, first: T) -> impl It
 impl Jobs for Runs {
     fn job(&self, run: RunId, key: JobKey) -> Option<JobInfo<'_>> {
         Some(self.get(run)?.execution().job_info(key))
+    }
+
+    fn approval(&self, run: RunId, index: u32) -> Option<&Approval> {
+        Some(&self.get(run)?.execution().approvals().get(index as usize)?.approval)
     }
 
     fn claimant(&self, run: RunId) -> Option<Claimant> {

@@ -6,7 +6,7 @@ use super::Execution;
 use super::sequel::{Aftermath, Legacy, Purpose};
 use crate::admission::{clipped, ensure};
 use crate::limits::MAX_WARNINGS;
-use crate::records::{Kept, RunRecord, StopKind};
+use crate::records::{Kept, Mandate, RunRecord, StopKind};
 use crate::request::{Sequel, Submission};
 use crate::template::mentions_field;
 use crate::{HostName, Refusal, Run, RunState, Step, Workflow};
@@ -45,7 +45,10 @@ impl Execution {
         })?;
         let warnings = if resume { Vec::new() } else { self.retry_warnings(&kept) };
         if resume || self.has_stages() || self.can_roll_back() {
-            return Ok(Retry { submission: self.sequel(kept), warnings });
+            let gates = self.gates_for_retry(|stage| resume || kept.stages[stage as usize].is_done);
+            let mut submission = self.sequel(kept);
+            submission.mandate.gates = gates;
+            return Ok(Retry { submission, warnings });
         }
         // This needs nothing of the earlier run, so a controller of the first release could carry it on.
         let done = &kept.stages[0].done.0;
@@ -55,7 +58,7 @@ impl Execution {
         if hosts.len() < self.record.hosts.len() {
             workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
         }
-        Ok(Retry { submission: Submission { workflow, hosts: Some(hosts), ..Default::default() }, warnings })
+        Ok(Retry { submission: Submission { workflow, hosts: Some(hosts), ..self.repetition() }, warnings })
     }
 
     /// A run of the `rollback` steps of these stages, or of all, wherever they have not been through yet.
@@ -116,7 +119,14 @@ impl Execution {
     }
 
     fn workflow_to_repeat(&self) -> Workflow {
-        Workflow { after: String::new(), delay: Default::default(), ..self.record.workflow.clone() }
+        let (after, delay, override_reason) = Default::default();
+        Workflow { after, delay, override_reason, ..self.record.workflow.clone() }
+    }
+
+    /// Of its mandate, a repetition keeps only which runbook it is of. The rest is decided anew, for whoever asks.
+    fn repetition(&self) -> Submission {
+        let mandate = Mandate { runbook: self.record.mandate.runbook.clone(), ..Default::default() };
+        Submission { mandate, ..Default::default() }
     }
 
     fn sequel(&self, kept: Kept) -> Submission {
@@ -124,7 +134,7 @@ impl Execution {
         let (hosts, stage_hosts, step_hosts, left_out) =
             (hosts.clone(), stage_hosts.clone(), step_hosts.clone(), left_out.clone());
         let sequel = Some(Box::new(Sequel { hosts, stage_hosts, step_hosts, left_out, kept }));
-        Submission { workflow: self.workflow_to_repeat(), sequel, ..Default::default() }
+        Submission { workflow: self.workflow_to_repeat(), sequel, ..self.repetition() }
     }
 
     /// A step that is still to be done may depend on whether an earlier one changed something. That one will change

@@ -66,6 +66,7 @@ impl Execution {
             counts: self.counts(),
             stages: stages.filter(|_| self.has_stages()).map(|stage| self.stage_summary(stage)).collect(),
             rollback: self.progress.stages.iter().filter_map(|stage| stage.rollback.clone()).reduce(add),
+            approvals: self.shown_approvals(),
             paused: self.progress.paused_by.is_some(),
             left_out: left_out.len() as u32,
             left_out_hosts: left_out.iter().take(MAX_LEFT_OUT).cloned().collect(),
@@ -90,8 +91,9 @@ impl Execution {
     }
 
     fn name(&self) -> String {
-        let name = &self.record.workflow.name;
-        if name.is_empty() { self.definition(0).action.summary() } else { name.clone() }
+        let RunRecord { workflow, schedule, rule, mandate, .. } = &self.record;
+        let mut names = [&workflow.name, schedule, rule].into_iter().chain(mandate.runbook.as_ref().map(|of| &of.name));
+        names.find(|name| !name.is_empty()).cloned().unwrap_or_else(|| self.definition(0).action.summary())
     }
 }
 
@@ -108,6 +110,9 @@ impl RunRecord {
             depth: self.depth,
             submitted_at: self.submitted_at,
             hosts: self.hosts.len() as u32,
+            owner: self.mandate.owner.clone(),
+            runbook: self.mandate.runbook.as_ref().map(|of| of.name.clone()),
+            runbook_version: self.mandate.runbook.as_ref().map(|of| of.version),
             parent: self.parent,
             resumes: kept_from(false),
             rolls_back: kept_from(true),

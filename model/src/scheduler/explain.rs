@@ -118,6 +118,10 @@ impl<'a> Explainer<'a> {
                 waits::until(self.cx, WaitKind::LostAttempt, what, until)
             }
             Blocked::Window(opens) => waits::for_window(self.cx, info.windows, opens),
+            Blocked::Approval(index) => match self.jobs.approval(run, index) {
+                Some(approval) => waits::for_approval(self.cx, run, approval),
+                None => waits::for_leader(self.cx),
+            },
             Blocked::LostAttempt => {
                 let until = self.cx.timers.get(&Timer::LostAttempt(AttemptId { run, job, number: tries }));
                 let what = format!("its lost attempt {tries} to be certainly dead");

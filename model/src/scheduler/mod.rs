@@ -20,7 +20,7 @@ use self::lost::LostAttempts;
 use self::queue::WaitingJobs;
 use crate::context::{Blame, LeaderContext};
 use crate::fleet::Fleet;
-use crate::job::{JobChange, JobInfo, Jobs, QueuedJob, RunLock, SortKey};
+use crate::job::{Clearance, JobChange, JobInfo, Jobs, QueuedJob, RunLock, SortKey};
 use crate::link::Start;
 use crate::records::{JobRecord, LateResult};
 use crate::{Attempt, AttemptId, HostName, JobKey, Refusal, RunId, Timestamp};
@@ -57,6 +57,16 @@ pub(crate) trait JobOwner: Jobs {
 
     /// Whether the job's condition holds.
     fn is_wanted(&self, cx: &LeaderContext, fleet: &Fleet, run: RunId, key: JobKey) -> Result<bool, Refusal>;
+
+    /// Whether the job has the approvals that it needs on this host. Those that it lacks are asked for.
+    fn clear_for(
+        &mut self,
+        cx: &mut LeaderContext,
+        fleet: &Fleet,
+        run: RunId,
+        key: JobKey,
+        host: &HostName,
+    ) -> Clearance;
 
     /// The order that starts an attempt, if that can and may be made now.
     fn start_order(&self, cx: &LeaderContext, fleet: &Fleet, attempt: &Attempt) -> Result<Box<Start>, Refusal>;
@@ -96,6 +106,11 @@ impl Scheduler {
     /// The job's timer has fired.
     pub fn wake_job(&mut self, run: RunId, job: JobKey) {
         self.queue.wake_job(run, job);
+    }
+
+    /// Something has changed that any of the run's jobs may wait for.
+    pub fn wake_run(&mut self, run: RunId) {
+        self.queue.wake_run(run);
     }
 
     /// The wall clock has stepped, so the jobs that wait for a window must look at it again.

@@ -4,7 +4,7 @@ use super::queue::{Blocked, WaitingJob};
 use super::{Dispatcher, JobOwner, live_job};
 use crate::context::{LeaderContext, Timer, cost};
 use crate::fleet::{Connection, Fleet, HostEntry};
-use crate::job::{JobKind, SortKey};
+use crate::job::{Clearance, JobKind, SortKey};
 use crate::syntax::format_duration;
 use crate::{AttemptId, HostName, JobKey, JobState, Moment, RunId};
 
@@ -17,7 +17,7 @@ const SAMPLE: usize = 64;
 
 /// What is to become of a waiting job.
 enum Decision {
-    /// It starts on this host, if it can have its locks.
+    /// It starts on this host, if it has its approvals and can have its locks.
     Start(HostName),
     /// It is looked at again when what blocks it changes, or else at this time.
     Wait(Blocked, Option<Moment>),
@@ -33,7 +33,11 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         if let Some(waiter) = self.state.queue.get(key.run, key.job).filter(|waiter| waiter.key == key) {
             let expires = waiter.expires;
             match self.decide(waiter, &offers) {
-                Decision::Start(host) => self.start_with_locks(key, host, expires),
+                Decision::Start(host) => match self.jobs.clear_for(self.cx, self.fleet, key.run, key.job, &host) {
+                    Clearance::Granted => self.start_with_locks(key, host, expires),
+                    Clearance::Pending(index) => self.park(key, Blocked::Approval(index), expires),
+                    Clearance::Refused(reason) => self.end_waiting(key.run, key.job, JobState::Cancelled, reason),
+                },
                 Decision::Wait(blocked, until) => self.park(key, blocked, until),
                 Decision::End(state, reason) => self.end_waiting(key.run, key.job, state, reason),
                 Decision::Deny(reason) => {
@@ -214,7 +218,7 @@ impl<J: JobOwner> Dispatcher<'_, J> {
             (blocked == Blocked::Offline).then(|| waiter.offline_since.unwrap_or(self.cx.now().steady));
         let (for_host, for_locks) = match blocked {
             Blocked::No | Blocked::Until(_) | Blocked::Window(_) => (false, false),
-            Blocked::LostAttempt | Blocked::Undoing(_) => (false, false),
+            Blocked::LostAttempt | Blocked::Undoing(_) | Blocked::Approval(_) => (false, false),
             Blocked::Offline | Blocked::Draining => (true, false),
             Blocked::Slot => (true, waiter.missed_turns >= MAX_MISSED_TURNS),
             // This lasts a lease at most, and a failover should not reorder the queues.

@@ -34,6 +34,8 @@ pub(crate) enum Blocked {
     LostAttempt,
     /// It is to roll back or do again this attempt, which is lost and may still be alive.
     Undoing(AttemptId),
+    /// It needs the approval with this index among its run's.
+    Approval(u32),
     Offline,
     Reconnecting,
     Draining,
@@ -228,6 +230,7 @@ impl Blocked {
             Blocked::Until(until) if until == since => WaitKind::Retry,
             Blocked::Until(_) | Blocked::LostAttempt | Blocked::Undoing(_) => WaitKind::LostAttempt,
             Blocked::Offline | Blocked::Reconnecting => WaitKind::Host,
+            Blocked::Approval(_) => WaitKind::Approval,
             Blocked::Draining => WaitKind::Drain,
             Blocked::Slot => WaitKind::Slot,
             Blocked::Window(_) => WaitKind::Window,

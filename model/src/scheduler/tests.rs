@@ -27,6 +27,10 @@ struct Bench {
 }
 
 impl Jobs for &mut Owner {
+    fn approval(&self, _: RunId, _: u32) -> Option<&crate::Approval> {
+        None
+    }
+
     fn job(&self, run: RunId, _: JobKey) -> Option<JobInfo<'_>> {
         let (options, record) = self.jobs.get(&run)?;
         Some(JobInfo {
@@ -46,6 +50,10 @@ impl Jobs for &mut Owner {
 }
 
 impl JobOwner for &mut Owner {
+    fn clear_for(&mut self, _: &mut LeaderContext, _: &Fleet, _: RunId, _: JobKey, _: &HostName) -> Clearance {
+        Clearance::Granted
+    }
+
     fn record_of(&self, run: RunId, _: JobKey) -> JobRecord {
         self.jobs[&run].1.clone()
     }

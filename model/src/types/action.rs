@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::Refusal;
+use crate::{Approvers, Refusal};
 
 exhaustive! {
     /// What a step does.
@@ -31,6 +31,8 @@ exhaustive! {
         Save(Save),
         /// Holds the batch up for a time, or until an event. It needs no host and no slot.
         Wait(WaitFor),
+        /// Holds the batch up until it is approved. It needs no host and no slot.
+        Approve(Approvers),
     }
 }
 
@@ -227,6 +229,7 @@ impl Action {
             | Action::Save(Save { src: word, .. })
             | Action::Wait(WaitFor { event: word, .. })
             | Action::Fetch(Fetch { src: word, .. }) => std::slice::from_ref(word),
+            Action::Approve(approvers) => &approvers.by,
         }
     }
 
@@ -239,6 +242,7 @@ impl Action {
                 return format!("wait {}", crate::syntax::format_duration(wait.duration));
             }
             Action::Wait(_) => Some("wait for"),
+            Action::Approve(_) => Some("approval by"),
             Action::Save(_) => Some("save"),
             Action::Script(_) => Some("script"),
             Action::Sync(sync) if sync.dry_run => Some("sync --dry-run"),
@@ -283,6 +287,7 @@ impl Action {
             | Action::Reboot(_)
             | Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ })
             | Action::Save(Save { name: _, src: _, excludes: _, follow_unsafe_links: _ })
+            | Action::Approve(_)
             | Action::Wait(WaitFor { duration: _, event: _, when: _, from: _ })
             | Action::Ssh(Login { command: _, terminal: _, controller: _, ticket: _ }) => Payload::default(),
         }

@@ -15,6 +15,8 @@ exhaustive! {
         pub max_out: String,
         /// A label. If it is given, the limit applies to the hosts of each value separately.
         pub per: String,
+        /// `config apply` made it, and so may prune it.
+        pub from_config: bool,
     }
 }
 
@@ -68,6 +70,12 @@ words! {
 impl Budget {
     /// A budget for all the hosts that `hosts` matches together.
     pub fn new(name: impl Into<String>, hosts: impl Into<String>, max_out: impl Into<String>) -> Budget {
-        Budget { name: name.into(), hosts: hosts.into(), max_out: max_out.into(), per: String::new() }
+        Budget {
+            name: name.into(),
+            hosts: hosts.into(),
+            max_out: max_out.into(),
+            per: String::new(),
+            from_config: false,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::{HostName, Job, Rule, Run, RunId, Schedule, Timestamp, Workflow};
+use crate::{HostName, Job, Rule, Run, RunId, Runbook, Schedule, Timestamp, Workflow};
 
 words! {
     /// What an event reports. The word is its tag's first and last segment.
@@ -86,6 +86,20 @@ words! {
         RunResumed = "run/resumed",
         /// A disruption budget was set or removed, or a host was released from it.
         BudgetChanged = "cluster/budget_changed",
+        /// A runbook got a new version, or was removed.
+        RunbookChanged = "cluster/runbook_changed",
+        /// A policy was added, replaced or removed.
+        PolicyChanged = "cluster/policy_changed",
+        /// A run began to wait for an approval.
+        ApprovalRequested = "run/approval_requested",
+        /// Somebody approved a run. More may have to.
+        RunApproved = "run/approved",
+        /// Somebody rejected a run.
+        RunRejected = "run/rejected",
+        /// A run was not approved in time.
+        ApprovalExpired = "run/approval_expired",
+        /// An admin submitted a run that policies do not bind.
+        PolicyOverridden = "run/policy_overridden",
     }
 }
 
@@ -132,6 +146,8 @@ exhaustive! {
         pub rule: Option<Rule>,
         /// A schedule that was.
         pub schedule: Option<Schedule>,
+        /// A version of a runbook that was added.
+        pub runbook: Option<Runbook>,
     }
 }
 
@@ -144,6 +160,13 @@ impl Event {
     /// Whether its `run` has only the stage that it is about.
     pub fn is_of_stage(&self) -> bool {
         matches!(self.kind, EventKind::StageStarted | EventKind::StageFinished | EventKind::RollbackFinished)
+    }
+
+    /// The request for approval that it is about.
+    pub fn approval(&self) -> Option<&crate::Approval> {
+        use EventKind::{ApprovalExpired, ApprovalRequested, RunApproved, RunRejected};
+        let is_of_approval = matches!(self.kind, ApprovalRequested | RunApproved | RunRejected | ApprovalExpired);
+        self.run.as_ref().filter(|_| is_of_approval)?.approvals.first()
     }
 
     /// Whether it records that somebody did something, or tried to.
@@ -163,8 +186,17 @@ impl Event {
             let mut data = json!({
                 "run": run.id, "name": run.name, "target": run.target, "user": run.user, "state": run.state,
                 "reason": given(&run.reason), "schedule": given(&run.schedule), "rule": given(&run.rule),
-                "hosts": run.hosts, "jobs": run.counts, "parent": run.parent,
+                "hosts": run.hosts, "jobs": run.counts, "parent": run.parent, "owner": run.owner,
+                "runbook": run.runbook, "runbook_version": run.runbook_version,
             });
+            if let Some(approval) = self.approval() {
+                data["approval"] = json!({
+                    "kind": approval.kind, "name": approval.name, "state": approval.state, "by": approval.approvers.by,
+                    "count": approval.approvers.required(), "hosts": approval.hosts, "digest": approval.digest,
+                    "expires_at": approval.expires_at, "approved_by": approval.approved_by,
+                    "rejected_by": approval.rejected_by, "reason": given(&approval.reason),
+                });
+            }
             if let Some(stage) = run.stages.first().filter(|_| self.is_of_stage()) {
                 data["stage"] = json!({"id": stage.id, "state": stage.state, "reason": given(&stage.reason)});
             }

@@ -1,13 +1,17 @@
 //! What users write and see. The SDK re-exports these types, so their public items are a stable interface.
 
 pub mod action;
+pub mod approval;
 pub mod budget;
+pub mod definition;
 pub mod event;
 pub mod fleet;
 pub mod ids;
+pub mod input;
 pub mod refusal;
 pub mod rule;
 pub mod run;
+pub mod runbook;
 pub mod schedule;
 pub mod stage;
 pub mod time;

@@ -2,13 +2,15 @@
 
 mod reach;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::runbook::owner_or;
 use crate::admission::ensure;
 use crate::limits::{MAX_DURATION, MAX_RATE};
 use crate::syntax::{Candidate, TagPattern, Target, check_name, parse_duration};
 use crate::template::{Context, Meter, TemplateError};
-use crate::{Event, Plan, Refusal, RunId, Workflow};
+use crate::{Event, Plan, Refusal, RunId, Timestamp, Workflow};
 
 exhaustive! {
     /// A workflow that runs once for each event that matches.
@@ -34,6 +36,14 @@ exhaustive! {
         pub wait_online: Option<Duration>,
         /// What it runs.
         pub workflow: Workflow,
+        /// The runbook that it starts, in place of `workflow`.
+        pub runbook: String,
+        /// The texts for that runbook's inputs, each a template on `event`.
+        pub inputs: BTreeMap<String, String>,
+        /// Whose rights its runs have; its author's by default. Only an admin may name another user.
+        pub owner: String,
+        /// `config apply` made it, and so may prune it.
+        pub from_config: bool,
     }
 }
 
@@ -44,7 +54,7 @@ exhaustive! {
     pub struct RuleStatus {
         /// The rule.
         pub rule: Rule,
-        /// Who added it. Its runs are theirs.
+        /// Who added it. Its runs have their rights, unless it has an owner.
         pub author: String,
         /// Whether it is paused. Events wait for it meanwhile.
         pub paused: bool,
@@ -66,6 +76,8 @@ exhaustive! {
         pub last_error: String,
         /// Its latest run.
         pub last_run: Option<RunId>,
+        /// When the identity whose rights it has expires, and it stops working.
+        pub expires_at: Option<Timestamp>,
     }
 }
 
@@ -102,6 +114,13 @@ enum Origin {
     Family(&'static str),
     Exactly(String),
     Hosts(Target),
+}
+
+impl RuleStatus {
+    /// Whose rights its runs have.
+    pub fn owner(&self) -> &str {
+        owner_or(&self.rule.owner, &self.author)
+    }
 }
 
 impl Rule {

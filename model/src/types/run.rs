@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::{AttemptId, HostName, JobKey, Phase, PlannedStage, Rollback, RunId, RunStage, Timestamp, Wait};
+use crate::{Approval, AttemptId, HostName, JobKey, Phase, PlannedStage, Rollback, RunId, RunStage, Timestamp, Wait};
 
 words! {
     /// Where a run stands.
@@ -133,6 +133,15 @@ exhaustive! {
         pub resumes: Option<RunId>,
         /// The run that it rolls back.
         pub rolls_back: Option<RunId>,
+        /// Whose rights it has, if it is a runbook's, or a schedule's or rule's that has an owner.
+        pub owner: Option<String>,
+        /// The runbook that it is a run of.
+        pub runbook: Option<String>,
+        /// That runbook's version.
+        pub runbook_version: Option<u32>,
+        /// Ten of its requests for approval: the pending ones, and then the latest. In the event of an approval, only
+        /// the one that the event is about.
+        pub approvals: Vec<Approval>,
     }
 }
 
@@ -312,6 +321,8 @@ exhaustive! {
         pub draining: Vec<HostName>,
         /// The hosts that would be left out, because they are offline.
         pub left_out: Vec<HostName>,
+        /// The approvals that it would wait for before it starts.
+        pub approvals: Vec<Approval>,
     }
 }
 

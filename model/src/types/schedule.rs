@@ -1,10 +1,12 @@
 //! Schedules, as users write and see them.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::runbook::owner_or;
 use crate::syntax::cadence::dialect;
 use crate::syntax::{Cadence, check_name};
-use crate::{Refusal, RunId, Timestamp, Workflow};
+use crate::{Refusal, RunId, RunState, Timestamp, Workflow};
 
 words! {
     /// What a tick does while the schedule's last run is still live.
@@ -51,6 +53,14 @@ exhaustive! {
         pub timeout: Option<Duration>,
         /// What it runs.
         pub workflow: Workflow,
+        /// The runbook that it starts, in place of `workflow`.
+        pub runbook: String,
+        /// The texts for that runbook's inputs.
+        pub inputs: BTreeMap<String, String>,
+        /// Whose rights its runs have; its author's by default. Only an admin may name another user.
+        pub owner: String,
+        /// `config apply` made it, and so may prune it.
+        pub from_config: bool,
     }
 }
 
@@ -61,7 +71,7 @@ exhaustive! {
     pub struct ScheduleStatus {
         /// The schedule.
         pub schedule: Schedule,
-        /// Who added it. Its runs are theirs.
+        /// Who added it. Its runs have their rights, unless it has an owner.
         pub author: String,
         /// Whether it is paused.
         pub paused: bool,
@@ -75,6 +85,21 @@ exhaustive! {
         pub skipped: u64,
         /// Ticks that fell in an outage.
         pub missed: u64,
+        /// How the last of its runs to end has ended.
+        pub last_state: Option<RunState>,
+        /// When one of its runs last succeeded.
+        pub last_success_at: Option<Timestamp>,
+        /// Why its next tick cannot start a run, if that is known.
+        pub problem: Option<String>,
+        /// When the identity whose rights it has expires, and it stops working.
+        pub expires_at: Option<Timestamp>,
+    }
+}
+
+impl ScheduleStatus {
+    /// Whose rights its runs have.
+    pub fn owner(&self) -> &str {
+        owner_or(&self.schedule.owner, &self.author)
     }
 }
 

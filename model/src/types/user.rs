@@ -45,6 +45,10 @@ exhaustive! {
         pub tags: Vec<String>,
         /// How long the identity lasts. With none it renews itself.
         pub ttl: Option<Duration>,
+        /// The groups that they are in, by which runbooks and approvals name them.
+        pub groups: Vec<String>,
+        /// They are a viewer who sees only the runs that they started, or were asked to approve.
+        pub own_runs: bool,
     }
 }
 

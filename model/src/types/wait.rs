@@ -38,6 +38,8 @@ words! {
         Budget = "budget",
         /// An event.
         Event = "event",
+        /// Somebody's approval.
+        Approval = "approval",
     }
 }
 

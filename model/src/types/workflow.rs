@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::action::Payload;
 use crate::limits::{DEFAULT_GRACE, DEFAULT_MAX_FETCH, DEFAULT_MAX_OUTPUT, DEFAULT_TRIGGERED_TIMEOUT, MAX_LOCK_LIMIT};
 use crate::syntax::check_lock_name;
-use crate::{Action, Content, FileSync, Phase, Refusal, Script, Stage, Upload};
+use crate::{Action, Content, FileSync, Input, Phase, Refusal, Script, Stage, Upload};
 
 exhaustive! {
     /// Steps to run on hosts. Empty text means that a setting is not given.
@@ -62,6 +62,10 @@ exhaustive! {
         pub templates: bool,
         /// What templates see as `inputs`, each as JSON text.
         pub inputs: BTreeMap<String, String>,
+        /// What a controller holds `inputs` to. A runbook has all that its callers give here, and no values for those.
+        pub declared_inputs: Vec<Input>,
+        /// An admin's reason for running it without the approvals that policies ask for. It goes into the audit trail.
+        pub override_reason: String,
         /// What templates see as `event`, as JSON text. A rule fills it in.
         pub event: String,
         /// Features that every controller must know.
@@ -251,6 +255,8 @@ impl Workflow {
             only_during: _,
             templates: _,
             inputs: _,
+            declared_inputs: _,
+            override_reason: _,
             event: _,
             requires: _,
         } = self;
@@ -350,6 +356,7 @@ impl Step {
             | Action::Reboot(_)
             | Action::Ssh(_)
             | Action::Save(_)
+            | Action::Approve(_)
             | Action::Wait(_) => self.action.clone(),
         };
         Step {
@@ -375,8 +382,13 @@ impl Step {
         matches!(self.action, Action::Ssh(_))
     }
 
+    /// Whether it only waits, on no host: for a time, an event or an approval.
     pub(crate) fn is_wait(&self) -> bool {
-        matches!(self.action, Action::Wait(_))
+        matches!(self.action, Action::Wait(_) | Action::Approve(_))
+    }
+
+    pub(crate) fn approvers(&self) -> Option<&crate::Approvers> {
+        if let Action::Approve(approvers) = &self.action { Some(approvers) } else { None }
     }
 
     /// Whether it saves an artifact or syncs one.

@@ -145,6 +145,7 @@ macro_rules! choice {
 }
 
 mod admin;
+mod approval;
 mod budget;
 mod link;
 mod records;

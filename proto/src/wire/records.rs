@@ -23,11 +23,11 @@ message!(Grant => v1::Grant { epoch, controller, session, instance, attach_numbe
 message!(RunRecord => v1::RunRecord {
     id, workflow, hosts, step_hosts, user, schedule, after, submitted_at = submitted_at_ms,
     submitted = submitted_moment, first_event, request, rule, depth, trace, trace_parent, stage_hosts, left_out, parent,
-    with_parent, kept,
+    with_parent, kept, mandate,
 });
 message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,
-    finished, quarantine, stages, paused_by,
+    finished, quarantine, stages, paused_by, asking_since = asking_since_moment, excused = excused_ms, approvers,
 });
 message!(Stop => v1::Stop { kind, reason, cleanup, request });
 message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_moment, requeues, first_try = first_try_moment });
@@ -43,9 +43,11 @@ message!(LastRun => v1::LastRun { user, run });
 message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });
 message!(RequestFingerprints => v1::RequestPrints { first, last, prints, forget = forget_moment });
-message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms });
-message!(ScheduleCursor => v1::ScheduleCursor { name, paused, through = through_ms, last_run, skipped, missed });
-message!(RuleRecord => v1::RuleRecord { rule, author });
+message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms, by_admin });
+message!(ScheduleCursor => v1::ScheduleCursor {
+    name, paused, through = through_ms, last_run, skipped, missed, last_state, last_success_at = last_success_at_ms,
+});
+message!(RuleRecord => v1::RuleRecord { rule, author, by_admin });
 message!(RuleCursor => v1::RuleCursor {
     name, paused, through, started, failed, last_error, last_run, last_start = last_start_moment, suspended,
 });
@@ -112,6 +114,9 @@ records!(
     Rule,
     RuleCursor,
     Secret,
+    Runbook,
+    RunbookCursor,
+    Policy,
     Budget,
     FailedHost,
     Features

@@ -12,7 +12,7 @@ use crate::v1;
 message!(sdk Run => v1::Run {
     id, name, target, user, schedule, state, reason, submitted_at = submitted_at_ms, started_at = started_at_ms,
     finished_at = finished_at_ms, hosts, batches, counts, waiting_for, rule, depth, step_targets, stages, rollback,
-    paused, left_out, left_out_hosts, parent, resumes, rolls_back,
+    paused, left_out, left_out_hosts, parent, resumes, rolls_back, owner, runbook, runbook_version, approvals,
 });
 message!(sdk RunStage => v1::RunStage {
     id, needs, state, reason, hosts, batches, counts, started_at = started_at_ms, finished_at = finished_at_ms, rollback,
@@ -37,9 +37,9 @@ message!(sdk Claimant => v1::Claimant {
 message!(sdk Explanation => v1::Explanation { jobs, hosts, step, chain });
 message!(sdk LockStatus => v1::LockStatus { name, run_lock, limit, holders, waiters, holder_count, waiter_count });
 message!(sdk Event => v1::Event { seq, time = time_ms, kind, tag, source, data, run, job, depth, audit });
-message!(sdk AuditDetails => v1::AuditDetails { address, workflow, hosts, rule, schedule });
+message!(sdk AuditDetails => v1::AuditDetails { address, workflow, hosts, rule, schedule, runbook });
 message!(sdk RunFilter => v1::RunFilter { states, schedule, rule, user, host, since = since_ms, name, parent, derived_from });
-message!(sdk Plan => v1::PlanResponse { hosts, offline, batches, steps, stages, draining, left_out });
+message!(sdk Plan => v1::PlanResponse { hosts, offline, batches, steps, stages, draining, left_out, approvals });
 message!(sdk PlannedStage => v1::PlannedStage { id, needs, hosts, any, chosen_by, batches, when, budget });
 message!(sdk PlannedStep => v1::PlannedStep { id, command, guarded, any, hosts, stage, phase, jobs, per_batch });
 
@@ -57,6 +57,7 @@ choice!(Phase => v1::Phase { Steps, Rescue, Rollback, OnFailure, Always } else S
 choice!(Stream => v1::Stream { Stdout, Stderr });
 choice!(WaitKind => v1::WaitKind {
     Dispatch, Host, Drain, Slot, Lock, RunLock, Delay, Retry, LostAttempt, Run, Window, Step, Stage, Pause, Budget, Event,
+    Approval,
 } unset Unspecified else Dispatch);
 choice!(EventKind => v1::EventKind {
     RunSubmitted, RunStarted, RunStopping, RunFinished, JobStarted, JobRetrying, JobFinished, JobLateResult,
@@ -64,6 +65,7 @@ choice!(EventKind => v1::EventKind {
     ScheduleChanged, ScheduleSkipped, ScheduleMissed, RuleChanged, RuleFailed, Emitted,
     UserAdded, UserRevoked, UserExpired, AuditDenied, AuditBackup, SecretSet, SecretRemoved, AuditOutputDeleted,
     UserRekeyed, AuditDefinition, StageStarted, StageFinished, RollbackFinished, RunPaused, RunResumed, BudgetChanged,
+    RunbookChanged, PolicyChanged, ApprovalRequested, RunApproved, RunRejected, ApprovalExpired, PolicyOverridden,
     Other = Unspecified,
 } else Other);
 

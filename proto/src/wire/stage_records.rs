@@ -52,6 +52,7 @@ impl Wire<Option<v1::RunPart>> for RunPart {
             RunPart::Batch(batch) => Kind::Batch(batch.to_wire()),
             RunPart::Late(late) => Kind::Late(late.to_wire()),
             RunPart::Artifact(artifact) => Kind::Artifact(artifact.to_wire()),
+            RunPart::Approval(record) => Kind::Approval(record.to_wire()),
         };
         Some(v1::RunPart { kind: Some(kind) })
     }
@@ -60,6 +61,7 @@ impl Wire<Option<v1::RunPart>> for RunPart {
         Ok(match wire.and_then(|part| part.kind).ok_or_else(WireError::unset)? {
             Kind::Roster(roster) => RunPart::Roster(Wire::from_wire(roster)?),
             Kind::Batch(batch) => RunPart::Batch(Wire::from_wire(batch)?),
+            Kind::Approval(record) => RunPart::Approval(Wire::from_wire(record)?),
             Kind::Late(late) => RunPart::Late(Wire::from_wire(late)?),
             Kind::Artifact(artifact) => RunPart::Artifact(Wire::from_wire(artifact)?),
         })

@@ -12,7 +12,8 @@ use crate::v1::{self, step::LaterAction};
 message!(sdk Workflow => v1::Workflow {
     name, hosts, steps, on_failure, always, batch, max_failures, run_lock, priority, delay = delay_ms,
     expire = expire_ms, timeout = timeout_ms, after, wait_online = wait_online_ms, not_during, only_during,
-    templates, inputs, event, requires, stages, rescue, rollback, skip_offline, limit, budget,
+    templates, inputs, event, requires, stages, rescue, rollback, skip_offline, limit, budget, declared_inputs,
+    override_reason,
 });
 message!(sdk Stage => v1::Stage {
     id, needs, hosts, within, any, when, batch, max_failures, skip_offline, budget, steps, rescue, rollback,
@@ -34,12 +35,13 @@ message!(sdk Fetch => v1::Fetch { src, excludes, follow_unsafe_links, sparse });
 message!(Login => v1::Login { command, terminal, controller, ticket });
 message!(TerminalSize => v1::TerminalSize { columns, rows });
 message!(sdk Rule => v1::Rule {
-    name, tag, when, from, concurrency, rate, timeout = timeout_ms, wait_online = wait_online_ms, workflow,
+    name, tag, when, from, concurrency, rate, timeout = timeout_ms, wait_online = wait_online_ms, workflow, runbook,
+    inputs, owner, from_config,
 });
 message!(sdk Upload => v1::Upload { sha256, size });
 message!(sdk Lock => v1::Lock { name, limit });
 message!(sdk Schedule => v1::Schedule {
-    name, cron, every = every_ms, timezone, overlap, timeout = timeout_ms, workflow,
+    name, cron, every = every_ms, timezone, overlap, timeout = timeout_ms, workflow, runbook, inputs, owner, from_config,
 });
 choice!(Overlap => v1::Overlap { Skip, Queue, Allow });
 
@@ -59,6 +61,7 @@ impl Wire<Actions> for Action {
             Twin::<Action>::Ssh(login) => v1::step::Action::Ssh(login.to_wire()),
             Twin::<Action>::Save(save) => return later(LaterAction::Save(save.to_wire())),
             Twin::<Action>::Wait(wait) => return later(LaterAction::Wait(wait.to_wire())),
+            Twin::<Action>::Approve(approvers) => return later(LaterAction::Approve(approvers.to_wire())),
         };
         (Some(action), None)
     }
@@ -70,6 +73,7 @@ impl Wire<Actions> for Action {
             }
             return Ok(match later {
                 LaterAction::Save(save) => Action::Save(Wire::from_wire(save)?),
+                LaterAction::Approve(approvers) => Action::Approve(Wire::from_wire(approvers)?),
                 LaterAction::Wait(wait) => Action::Wait(Wire::from_wire(wait)?),
             });
         }

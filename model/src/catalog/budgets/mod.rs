@@ -75,8 +75,12 @@ impl Budgets {
     }
 
     /// Checks a budget, and changes nothing.
+    pub fn check(&self, cx: &LeaderContext, fleet: &Fleet, budget: Budget) -> Result<(), Refusal> {
+        self.prepare(cx, fleet, budget).map(drop)
+    }
+
     pub(super) fn prepare(&self, cx: &LeaderContext, fleet: &Fleet, budget: Budget) -> Result<BudgetEntry, Refusal> {
-        let Budget { name, hosts, max_out, per } = budget;
+        let Budget { name, hosts, max_out, per, from_config } = budget;
         check_name("budget", &name)?;
         ensure(hosts.len() <= MAX_LIMIT_BYTES, || format!("a budget's --hosts may have {MAX_LIMIT_BYTES} bytes"))?;
         let (hosts, max_out) = (parse_host_limit(&hosts)?.to_string(), max_out.parse::<Amount>()?.to_string());
@@ -88,7 +92,7 @@ impl Budgets {
             format!("none of the budget's hosts has the label `{per}`")
         })?;
         self.registry.check_room(&name)?;
-        Ok(BudgetEntry::new(Budget { name, hosts, max_out, per }))
+        Ok(BudgetEntry::new(Budget { name, hosts, max_out, per, from_config }))
     }
 
     /// The hosts that had failed under a budget of the same name stay out.
@@ -99,7 +103,7 @@ impl Budgets {
         mut entry: BudgetEntry,
         user: &str,
     ) -> BudgetStatus {
-        let Budget { name, hosts, max_out, per } = entry.budget.clone();
+        let Budget { name, hosts, max_out, per, from_config: _ } = entry.budget.clone();
         if let Some(earlier) = self.registry.get_mut(&name) {
             entry.failed = std::mem::take(&mut earlier.failed);
         }

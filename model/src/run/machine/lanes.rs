@@ -140,8 +140,8 @@ impl Turn<'_> {
         let queued = if job.item > 0 { since.max(self.cx.now().steady) } else { since };
         let is_untried = job.item == 0 && execution.attempts(job).is_empty();
         let waits_since = if (job.batch, job.step) == (0, 0) { execution.record.submitted } else { since };
-        let expires =
-            execution.plan.step(job.step).options.expire.filter(|_| is_untried).map(|after| waits_since + after);
+        let expire = execution.plan.step(job.step).options.expire.filter(|_| is_untried);
+        let expires = expire.and_then(|after| execution.expires_at(waits_since, after));
         self.effects.push(Effect::Enqueue(QueuedJob { key: self.run.sort_key(since, job), hosts, queued, expires }));
     }
 

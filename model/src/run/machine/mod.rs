@@ -1,8 +1,10 @@
 //! Takes one run through its gates, stages and clean-up.
 //!
 //! This file has what concerns the run as a whole. `stages` takes a stage through its batches, `rollback` takes it back,
-//! `lanes` keeps the jobs of an open step going, and `waits` is for the steps that need no host.
+//! `lanes` keeps the jobs of an open step going, `waits` is for the steps that need no host, and
+//! `approvals` for what people must allow.
 
+mod approvals;
 mod lanes;
 mod rollback;
 mod stages;
@@ -18,10 +20,10 @@ use crate::admission::clipped;
 use crate::catalog::Catalog;
 use crate::context::{Flow, LeaderContext, Timer, cost};
 use crate::fleet::Fleet;
-use crate::job::{JobChange, QueuedJob, RunLock, SortKey};
+use crate::job::{JobChange, JobKind, QueuedJob, RunLock, SortKey};
 use crate::limits::MAX_REASON_BYTES;
-use crate::records::{JobRecord, Record, RunPart, Stop, StopKind};
-use crate::request::Origin;
+use crate::records::{ApprovalRecord, JobRecord, Record, RunPart, Stop, StopKind};
+use crate::request::{Decide, Origin};
 use crate::syntax::format_duration;
 use crate::{
     Attempt, AttemptId, EventKind, HostName, JobKey, Moment, Phase, Run, RunId, RunState, Timestamp, WaitKind,
@@ -83,6 +85,10 @@ pub(crate) enum RunInput {
         user: String,
         paused: bool,
     },
+    /// A job cannot start without these requests for approval.
+    Ask(Vec<ApprovalRecord>),
+    /// A decision on the requests with these indexes.
+    Decide(Decide, Vec<u32>),
     /// Anything else that stops it, such as its time-out or a restore.
     Stop(Stop),
 }
@@ -94,6 +100,8 @@ pub(crate) enum Effect {
     Adopt(Box<Attempt>),
     /// These attempts must be killed, and the run's waiting jobs ended.
     Abort(Vec<(HostName, AttemptId)>),
+    /// A request for approval has been settled, so its waiting jobs must be looked at again.
+    WakeJobs,
     /// The run wants its lock. If it cannot have it yet, it must be advanced when it may.
     RequestRunLock(RunLock),
     /// The run waits for something else first, so it must not hold up those behind it.
@@ -118,6 +126,8 @@ pub(crate) enum Gate {
     Sleep(Moment),
     /// A `wait` step that ends with an event, or else at this time.
     Event(Moment),
+    /// The request for approval with this index.
+    Approval(u32),
 }
 
 impl Gate {
@@ -130,6 +140,7 @@ impl Gate {
             Gate::Paused => WaitKind::Pause,
             Gate::Budget => WaitKind::Budget,
             Gate::Event(_) => WaitKind::Event,
+            Gate::Approval(_) => WaitKind::Approval,
         }
     }
 }
@@ -176,6 +187,11 @@ impl RunMachine {
             RunInput::Learned(part) => turn.store_part(*part),
             RunInput::Cancel { user, after_batch, request } => turn.cancel(&user, after_batch, request),
             RunInput::Pause { user, paused } => turn.pause(user, paused),
+            RunInput::Ask(requests) => {
+                turn.ask(requests);
+                turn.arm_timer();
+            }
+            RunInput::Decide(decide, indexes) => turn.decide(decide, indexes),
             RunInput::Stop(stop) => turn.stop(stop, "system"),
         }
         turn.save();
@@ -248,20 +264,34 @@ impl RunMachine {
         let Execution { record, plan, progress, .. } = execution;
         let stop = |reason, cleanup| Stop { kind: StopKind::Timeout, reason, cleanup, request: 0 };
         // Once the first step is open, each of its jobs expires by itself.
-        let expiry = (plan.expire.filter(|_| progress.stop.is_none() && execution.is_unopened()))
-            .map(|after| (record.submitted + after, stop(format!("expired after {}", format_duration(after)), false)));
+        let expiry = (plan.expire.filter(|_| progress.stop.is_none() && execution.is_unopened())).and_then(|after| {
+            Some((
+                execution.expires_at(record.submitted, after)?,
+                stop(format!("expired after {}", format_duration(after)), false),
+            ))
+        });
         // A rollback has a time limit of its own.
         let is_timed = || execution.live_parts().any(|(phase, is_aborted)| phase != Phase::Rollback && !is_aborted);
-        let timeout =
-            plan.timeout.zip(progress.cleared).filter(|_| !plan.is_rollback && is_timed()).map(|(after, cleared)| {
+        let timeout = plan.timeout.zip(progress.cleared).filter(|_| !plan.is_rollback && is_timed()).and_then(
+            |(after, cleared)| {
                 // Clean-up must be able to run after a time-out, and must not hang the run either. So each of its steps
                 // gets as long again.
                 let is_cleaning_up = execution.is_cleaning_up();
                 let began = if is_cleaning_up { progress.opened.unwrap_or(cleared + after) } else { cleared };
                 let reason = format!("the run timed out after {}{}", format_duration(after), execution.during());
-                (began + after, stop(reason, is_cleaning_up))
-            });
+                Some((execution.time_out_at(began, after)?, stop(reason, is_cleaning_up)))
+            },
+        );
         expiry.into_iter().chain(timeout).min_by_key(|(due, _)| *due)
+    }
+}
+
+impl Execution {
+    /// When work that has waited since `since` expires. A session's `expire` is its client's patience with a host, which
+    /// is far too short for an approval, so it stands still meanwhile.
+    fn expires_at(&self, since: Moment, after: std::time::Duration) -> Option<Moment> {
+        let is_session = self.plan.step(0).options.kind == JobKind::Session;
+        if is_session { self.time_out_at(since, after) } else { Some(since + after) }
     }
 }
 
@@ -287,6 +317,7 @@ impl Turn<'_> {
 
     /// Moves the run on as far as it can go.
     fn advance(&mut self) {
+        self.review_approvals();
         if !self.run.execution.is_cleaning_up() {
             self.advance_stages();
             if self.run.execution.progress.stages.iter().all(|stage| stage.is_over()) {
@@ -369,6 +400,7 @@ impl Turn<'_> {
     /// What keeps the run from beginning. This may also stop it.
     fn check_start(&mut self) -> Option<Gate> {
         let cleared = self.check_clearance();
+        let cleared = self.check_start_approvals().or(cleared);
         let Some(lock) = self.run.run_lock().filter(|_| !self.run.execution.progress.holds_run_lock) else {
             return cleared;
         };
@@ -424,10 +456,12 @@ impl Turn<'_> {
             // A wait whose time is up may still be reading the log, which then wakes it.
             Gate::Delay(until) | Gate::Sleep(until) | Gate::Event(until) => (until > now.steady).then_some(until),
             Gate::Window(opens) => opens.map(|opens| now.steady + opens.since(now.wall)),
-            Gate::After(_) | Gate::RunLock | Gate::Paused | Gate::Budget => None,
+            Gate::After(_) | Gate::RunLock | Gate::Paused | Gate::Budget | Gate::Approval(_) => None,
         });
         let rollbacks = self.run.execution.plan.stage_indexes().filter_map(|stage| self.rollback_deadline(stage));
-        let due = gates.chain(rollbacks).chain(self.run.time_limit().map(|(due, _)| due)).min();
+        let approvals =
+            self.run.execution.pending_approvals().map(|record| record.deadline).filter(|due| *due > now.steady);
+        let due = gates.chain(rollbacks).chain(approvals).chain(self.run.time_limit().map(|(due, _)| due)).min();
         self.cx.timers.set(Timer::Run(self.run.id()), due);
     }
 
@@ -473,6 +507,9 @@ impl Turn<'_> {
         self.run.announce(self.cx, EventKind::RunStopping, source);
         self.cx.ready.advance_now(self.run.id());
         self.end_aborted_jobs();
+        if self.run.execution.abort().is_some() || self.run.execution.is_unopened() {
+            self.withdraw_all();
+        }
     }
 
     fn end_aborted_jobs(&mut self) {
@@ -484,6 +521,7 @@ impl Turn<'_> {
     }
 
     fn finish(&mut self) {
+        self.withdraw_all();
         let execution = &mut self.run.execution;
         execution.progress.paused_by = None;
         let mut run =
@@ -492,6 +530,7 @@ impl Turn<'_> {
             run.reason.clear();
         }
         tracing::sample_run(self.cx, &execution.record, &run);
+        self.surroundings.catalog.schedules.note_result(self.cx, &run);
         execution.progress.finished = Some(run);
         self.is_dirty = true;
         self.run.announce(self.cx, EventKind::RunFinished, "system");

@@ -69,7 +69,7 @@ impl Turn<'_> {
         let Execution { plan, .. } = &self.run.execution;
         let progress = self.run.execution.stage_progress(stage);
         let is_timed = progress.is_rolling_back() && progress.rollback_stop.is_none();
-        Some(progress.opened.filter(|_| is_timed)? + plan.timeout?)
+        self.run.execution.time_out_at(progress.opened.filter(|_| is_timed)?, plan.timeout?)
     }
 
     fn enter_batch(&mut self, stage: u32, batch: u32) {

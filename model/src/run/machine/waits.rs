@@ -1,4 +1,4 @@
-//! Ends the jobs of `wait` steps, which need no host and never come to the scheduler.
+//! Ends the jobs of `wait` and `approve` steps, which need no host and never come to the scheduler.
 
 use super::{Gate, Turn};
 use crate::context::cost;
@@ -22,29 +22,34 @@ impl Turn<'_> {
     pub(super) fn poll_wait(&mut self, track: Track) {
         let execution = &self.run.execution;
         let Cursor { batch, step, opened } = execution.cursor(track);
-        let (Action::Wait(wait), Some(opened), Some(1)) =
-            (&execution.definition(step).action, opened, self.run.track(track).busy_lanes)
-        else {
-            return;
-        };
-        let (key, wait) = (JobKey { batch, step, lane: 0, item: 0 }, wait.clone());
-        let due = opened + wait.duration;
+        let is_open = execution.definition(step).is_wait() && self.run.track(track).busy_lanes == Some(1);
+        let Some(opened) = opened.filter(|_| is_open) else { return };
+        let (key, action) = (JobKey { batch, step, lane: 0, item: 0 }, execution.definition(step).action.clone());
         let ending = self.reason_to_end(key).or_else(|| {
-            self.look(track, key, &wait, due).unwrap_or_else(|refusal| Some((JobState::Failed, refusal.message)))
+            let found = match &action {
+                Action::Approve(approvers) => self.poll_approval(track, key, approvers),
+                Action::Wait(wait) => {
+                    let due = opened + wait.duration;
+                    self.run.track_mut(track).gate =
+                        Some(if wait.event.is_empty() { Gate::Sleep(due) } else { Gate::Event(due) });
+                    self.look(track, key, wait, due)
+                }
+                _ => unreachable!("only those two kinds of step wait"),
+            };
+            found.unwrap_or_else(|refusal| Some((JobState::Failed, refusal.message)))
         });
         // The job gets no record, like any that was not reached, so that a retry does not take it for done.
         if ending.is_none() && self.is_needless(track, key) {
-            return self.stop_waiting(track);
+            self.stop_waiting(track);
+            return self.withdraw_request_of(key);
         }
-        let Some((state, reason)) = ending else {
-            let gate = if wait.event.is_empty() { Gate::Sleep(due) } else { Gate::Event(due) };
-            return self.run.track_mut(track).gate = Some(gate);
-        };
+        let Some((state, reason)) = ending else { return };
         self.stop_waiting(track);
         let mut record = self.run.execution.record_of(key);
         (record.job.state, record.job.reason) = (state, reason);
         self.store_job(record, JobChange::Dropped);
         self.seal();
+        self.withdraw_request_of(key);
     }
 
     fn stop_waiting(&mut self, track: Track) {
@@ -134,7 +139,7 @@ impl Turn<'_> {
         // A workflow with no stages, and the clean-up steps, see the events since the run was submitted.
         let stage = track.filter(|_| execution.has_stages());
         let read = stage.map_or(execution.record.first_event, |stage| execution.stage_progress(stage).last_event);
-        self.surroundings.listeners.add((execution.record.id, track), &execution.record.user, trigger, read)?;
+        self.surroundings.listeners.add((execution.record.id, track), execution.record.owner(), trigger, read)?;
         Ok(tags)
     }
 }

@@ -95,11 +95,18 @@ fn senders_of(kind: EventKind) -> &'static [Sender] {
         | K::ScheduleSkipped
         | K::ScheduleMissed
         | K::RuleFailed
+        | K::ApprovalRequested
+        | K::ApprovalExpired
         | K::UserExpired => &[Sender::System],
         K::HostChanged
         | K::RunPaused
         | K::RunResumed
         | K::BudgetChanged
+        | K::RunbookChanged
+        | K::PolicyChanged
+        | K::RunApproved
+        | K::RunRejected
+        | K::PolicyOverridden
         | K::TokenCreated
         | K::TokenRevoked
         | K::SecretSet

@@ -1,0 +1,1 @@
+//! Reviews, approves and rejects runs.

@@ -1,0 +1,1 @@
+//! Checks stored definitions before any of them is stored.

@@ -1,0 +1,1 @@
+//! Manages policies on hosts.

@@ -1,0 +1,1 @@
+//! Manages and starts runbooks.

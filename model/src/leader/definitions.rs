@@ -1,0 +1,82 @@
+//! Answers questions about stored definitions: runbooks, policies, the health of schedules, and whether one could be stored.
+
+use super::View;
+use crate::admission::clipped;
+use crate::catalog::{Activity, Catalog};
+use crate::limits::MAX_REASON_BYTES;
+use crate::plan::Compiler;
+use crate::request::Origin;
+use crate::rights::Rights;
+use crate::{Assumed, Definition, Policy, Refusal, Role, RunbookStatus, ScheduleStatus, UserState};
+
+impl View<'_> {
+    /// The names of the runbooks that a user may read.
+    pub fn runbook_names(self, rights: &Rights) -> Vec<String> {
+        self.catalog.runbooks.names(self.cx, rights)
+    }
+
+    pub fn runbook(self, rights: &Rights, name: &str, version: Option<u32>) -> Result<RunbookStatus, Refusal> {
+        self.catalog.runbooks.status(&self.catalog.users, rights, name, version)
+    }
+
+    /// Every policy, or only the one with this name.
+    pub fn policies(self, name: Option<&str>) -> Result<Vec<Policy>, Refusal> {
+        name.map_or_else(|| Ok(self.catalog.policies.list()), |name| Ok(vec![self.catalog.policies.find(name)?]))
+    }
+
+    /// This costs as much as one of its ticks, because it tries one.
+    pub fn schedule(self, name: &str) -> Result<ScheduleStatus, Refusal> {
+        let activity = self.activity(&Origin::Schedule(name.to_owned()));
+        let status = self.catalog.schedules.status(&self.catalog.users, name, &activity)?;
+        let problem = self.try_tick(&status, activity).err().map(|refusal| clipped(&refusal.message, MAX_REASON_BYTES));
+        Ok(ScheduleStatus { problem, ..status })
+    }
+
+    /// Fails as storing the definition would.
+    pub fn check_definition(self, definition: Definition, assumed: &Assumed) -> Result<(), Refusal> {
+        let Catalog { users, runbooks, schedules, rules, policies, budgets, .. } = self.catalog;
+        let (compiler, user) = (Compiler { assumed, ..self.compiler() }, assumed.author.as_str());
+        let author = users.operator(user, UserState::Active)?;
+        match definition {
+            Definition::Policy(_) | Definition::Budget(_) if author.role < Role::Admin => {
+                Err(author.denied("is no admin, and may not change policies or budgets"))
+            }
+            Definition::Policy(policy) => policies.prepare(self.cx, self.fleet, policy).map(drop),
+            Definition::Budget(budget) => budgets.check(self.cx, self.fleet, budget),
+            Definition::Runbook(mut runbook) => {
+                compiler.check_runbook(&mut runbook, user)?;
+                runbooks.prepare(self.cx, runbook, &author).map(drop)
+            }
+            Definition::Schedule(mut schedule) => {
+                compiler.check_schedule(&mut schedule, user)?;
+                schedules.prepare(self.cx, schedule, &author).map(drop)
+            }
+            Definition::Rule(mut rule) => {
+                compiler.check_rule(&mut rule, user)?;
+                rules.check_put(&rule.name, &author)
+            }
+        }
+    }
+
+    /// Fails as the schedule's next tick would, as far as that can be told now.
+    fn try_tick(self, status: &ScheduleStatus, activity: Activity) -> Result<(), Refusal> {
+        let (Catalog { users, schedules, .. }, name) = (self.catalog, &status.schedule.name);
+        // A run is often live for a while after its tick. It is in the way only once it has outlasted another.
+        let newest = activity.newest.and_then(|id| self.runs.get(id));
+        let is_overdue =
+            newest.is_some_and(|run| schedules.has_ticked_since(name, run.execution().record().submitted_at));
+        let activity = if is_overdue { activity } else { Activity::default() };
+        self.compiler().compile(schedules.submission(users, name, &activity)?)?;
+        self.runs.check_room()?;
+        match (status.next.first(), status.expires_at) {
+            (None, _) if !status.paused => {
+                Err(status.schedule.cadence().err().unwrap_or_else(|| Refusal::invalid("it has no further tick")))
+            }
+            (Some(next), Some(end)) if end <= *next => Err(Refusal::invalid(format!(
+                "user {} expires at {end}, before its next tick",
+                schedules.find(name)?.owner()
+            ))),
+            _ => Ok(()),
+        }
+    }
+}

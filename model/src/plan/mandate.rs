@@ -1,0 +1,131 @@
+//! Decides on whose authority a submission goes ahead, and gives the start of a runbook its workflow.
+
+use std::borrow::Cow;
+
+use super::Compiler;
+use crate::admission::ensure;
+use crate::records::{RunbookRecord, RunbookRef, StartGate};
+use crate::request::{Origin, RunbookStart, Submission};
+use crate::rights::Rights;
+use crate::syntax::Target;
+use crate::{ApprovalKind, Invocation, Refusal, Role, UserState, Workflow};
+
+/// The version of a runbook that is to run, and its newest.
+type Versions<'a> = (Cow<'a, RunbookRecord>, Cow<'a, RunbookRecord>);
+
+impl<'a> Compiler<'a> {
+    /// Completes a submission's mandate, and returns the rights that its jobs are to have.
+    pub(super) fn authorise(self, submission: &mut Submission) -> Result<std::sync::Arc<Rights>, Refusal> {
+        let users = &self.catalog.users;
+        match (submission.start.take(), submission.mandate.runbook.take()) {
+            (Some(start), _) => self.start_runbook(submission, *start)?,
+            (None, Some(earlier)) => self.repeat_runbook(submission, earlier)?,
+            (None, None) => {}
+        }
+        if !submission.workflow.override_reason.is_empty() {
+            let rights = users.active(&submission.user)?;
+            if rights.role < Role::Admin {
+                return Err(rights.denied("is no admin, and may not override a policy"));
+            }
+        }
+        let Some(owner) = &submission.mandate.owner else { return users.operator(&submission.user, UserState::Active) };
+        let rights = users.operator(owner, UserState::Active);
+        rights.map_err(|refusal| Refusal::new(refusal.kind, format!("it runs with its owner's rights, and {refusal}")))
+    }
+
+    /// The versions of a runbook, if this user may start that one.
+    pub(super) fn granted(self, caller: &Rights, name: &str, version: Option<u32>) -> Result<Versions<'a>, Refusal> {
+        let (wanted, newest) = match self.assumed.runbook.as_ref().filter(|runbook| runbook.name == name) {
+            Some(runbook) => {
+                let mut record = RunbookRecord { runbook: runbook.clone(), ..Default::default() };
+                record.runbook.admit()?;
+                self.assumed.author.clone_into(&mut record.version.author);
+                (Ok(Cow::Owned(record.clone())), Cow::Owned(record))
+            }
+            None => {
+                let (newest, wanted) = self.catalog.runbooks.find(name, version)?;
+                (wanted.map(Cow::Borrowed), Cow::Borrowed(newest))
+            }
+        };
+        if caller.role < Role::Admin && caller.user != newest.owner() {
+            if !caller.is_among(&newest.runbook.callers) {
+                return Err(caller.denied(format_args!("is not among the callers of runbook {name}")));
+            } else if version.is_some_and(|number| number != newest.version.number) {
+                return Err(only_the_newest(caller, &newest));
+            }
+        }
+        Ok((wanted?, newest))
+    }
+
+    fn start_runbook(self, submission: &mut Submission, start: RunbookStart) -> Result<(), Refusal> {
+        // The owner of a schedule or rule is the runbook's caller.
+        if let Some(owner) = submission.mandate.owner.take() {
+            submission.mandate.barred.push(std::mem::replace(&mut submission.user, owner));
+        }
+        let RunbookStart { invocation, timeout, wait_online } = start;
+        let caller = self.catalog.users.active(&submission.user)?;
+        let (wanted, newest) = self.granted(&caller, &invocation.runbook, invocation.version)?;
+        let stored = &wanted.runbook.workflow;
+        submission.workflow = match submission.origin {
+            Origin::User => stored.clone(),
+            Origin::Schedule(_) => stored.triggered(timeout),
+            Origin::Rule(_) => stored.reacting(timeout, wait_online),
+        };
+        submission.workflow.bind_inputs(&invocation.inputs, &self.cx.meter)?;
+        narrow(&mut submission.workflow, invocation)?;
+        let of = RunbookRef { name: wanted.runbook.name.clone(), version: wanted.version.number, stamp: wanted.stamp };
+        delegate(submission, of, &newest);
+        Ok(())
+    }
+
+    /// A retry or a rollback has the workflow of the earlier run, and is held to the runbook as it is now.
+    fn repeat_runbook(self, submission: &mut Submission, earlier: RunbookRef) -> Result<(), Refusal> {
+        let caller = self.catalog.users.active(&submission.user)?;
+        let (_, newest) = self.granted(&caller, &earlier.name, None)?;
+        if earlier.stamp != newest.stamp && caller.role < Role::Admin && caller.user != newest.owner() {
+            return Err(only_the_newest(&caller, &newest));
+        }
+        delegate(submission, earlier, &newest);
+        Ok(())
+    }
+}
+
+/// Gives a run its runbook's owner and gate.
+fn delegate(Submission { mandate, .. }: &mut Submission, of: RunbookRef, newest: &RunbookRecord) {
+    // An exception for a schedule or rule is for the work that an admin has seen, so the runbook must be an admin's too.
+    if newest.by_admin && of.stamp == newest.stamp {
+        mandate.exemptions.push(format!("runbook/{}", of.name));
+    } else {
+        mandate.exemptions.clear();
+    }
+    if let Some(approvers) = newest.runbook.approve.clone() {
+        mandate.gates.push(StartGate { kind: ApprovalKind::Runbook, name: of.name.clone(), approvers });
+    }
+    mandate.owner = Some(newest.owner().to_owned());
+    mandate.runbook = Some(of);
+}
+
+/// Applies a caller's options, as `apply` does to a file.
+fn narrow(workflow: &mut Workflow, invocation: Invocation) -> Result<(), Refusal> {
+    let Invocation { limit, skip_offline, delay, after, override_reason, runbook: _, version: _, inputs: _ } =
+        invocation;
+    if !limit.is_empty() {
+        // It is parsed alone first, so that it cannot close the bracket that it is put in.
+        let limit = limit.parse::<Target>()?.to_string();
+        ensure(!limit.contains(['{', '}']), || "--hosts cannot have a brace".into())?;
+        let target = if workflow.stages.is_empty() { &mut workflow.hosts } else { &mut workflow.limit };
+        *target = if target.is_empty() { limit } else { format!("({target})&({limit})") };
+    }
+    workflow.skip_offline |= skip_offline;
+    workflow.delay = workflow.delay.max(delay);
+    workflow.after = after;
+    workflow.override_reason = override_reason;
+    Ok(())
+}
+
+fn only_the_newest(caller: &Rights, newest: &RunbookRecord) -> Refusal {
+    let (name, number) = (&newest.runbook.name, newest.version.number);
+    caller.denied(format_args!(
+        "may run only the newest version of runbook {name}, which is {number}; an older one is for its owner or an admin"
+    ))
+}

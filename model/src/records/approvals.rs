@@ -1,0 +1,77 @@
+//! What is stored of runbooks, of the authority on which a run goes ahead, and of its approvals.
+
+use super::Lanes;
+use crate::types::runbook::owner_or;
+use crate::{Approval, ApprovalKind, Approvers, JobKey, Moment, RunId, Runbook, RunbookVersion};
+
+/// One version of a runbook. It is never rewritten.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunbookRecord {
+    pub runbook: Runbook,
+    pub version: RunbookVersion,
+    /// The number of the event that added it. A runbook that is removed and added again counts its versions from 1
+    /// again, and this tells the two apart.
+    pub stamp: u64,
+    /// Its author was an admin then, so a policy's `except` covers it.
+    pub by_admin: bool,
+}
+
+/// The part of a runbook that an approval rewrites.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunbookCursor {
+    pub name: String,
+    /// Its last two approved runs, the later first. A run that asks a second time is compared with the other.
+    pub approved: Vec<RunId>,
+}
+
+/// The version of a runbook that a run is of.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct RunbookRef {
+    pub name: String,
+    pub version: u32,
+    /// As [`RunbookRecord::stamp`].
+    pub stamp: u64,
+}
+
+/// Whose rights a run has, and what it may do without further approval. The default is that of a user's own run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Mandate {
+    /// Whose rights it has, where a runbook, schedule or rule has said so.
+    pub owner: Option<String>,
+    pub runbook: Option<RunbookRef>,
+    /// What must be approved before it starts, besides what policies ask.
+    pub gates: Vec<StartGate>,
+    /// Who had a hand in starting it besides its user, and so may not approve it either.
+    pub barred: Vec<String>,
+    /// What a policy's `except` may know it by, such as `runbook/restart`.
+    pub exemptions: Vec<String>,
+}
+
+/// A runbook's `approve`, or an `approve` step that an earlier run had passed and that its retry would skip.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct StartGate {
+    pub kind: ApprovalKind,
+    pub name: String,
+    pub approvers: Approvers,
+}
+
+/// One request for approval.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ApprovalRecord {
+    /// Its position among the requests of its run.
+    pub index: u32,
+    pub approval: Approval,
+    /// The hosts that it is about, by their indexes among all of the run's, with those of its steps.
+    pub hosts: Lanes,
+    /// The stage that chose those hosts as it started, if one did.
+    pub stage: Option<u32>,
+    /// The job of the `approve` step that waits for it.
+    pub job: Option<JobKey>,
+    pub deadline: Moment,
+}
+
+impl RunbookRecord {
+    pub fn owner(&self) -> &str {
+        owner_or(&self.runbook.owner, &self.version.author)
+    }
+}
