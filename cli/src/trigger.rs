@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use leasehand_client::Workflow;
+use leasehand_client::{Timestamp, Workflow};
 use leasehand_model::limits::DEFAULT_TRIGGERED_TIMEOUT;
 
 use crate::console::{Cell, Console, Tone};
+use crate::context::Context;
 use crate::words;
 
 /// The limit of each run, if there is one. `own` is the rule's or the schedule's, in which zero means none.
@@ -24,6 +25,17 @@ pub fn describe(console: &Console, lines: &[(&str, String)]) {
 /// Prints a definition's warnings on standard error.
 pub fn warn(console: &Console, warnings: &[String]) {
     warnings.iter().for_each(|warning| console.note(Tone::Warning, format_args!("warning: {warning}")));
+}
+
+/// Warns that a definition which has just been added stops working when the identity whose rights it has expires.
+pub fn warn_of_expiry(cx: &Context, owner: &str, expires_at: Option<Timestamp>) {
+    let Some(time) = expires_at else { return };
+    let warning = format!(
+        "it has the rights of {owner}, who expires {} ({time}), and stops working then; an admin can give it an \
+         `owner` that does not expire",
+        words::relative(time)
+    );
+    warn(&cx.console, &[warning]);
 }
 
 /// `inventory (active, by ann)`.

@@ -83,6 +83,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
                 client.put_schedule(client.freeze(draft).await?).await?
             };
             show(cx, &status);
+            trigger::warn_of_expiry(cx, status.owner(), status.expires_at);
             cx.console.note(Tone::Dim, if plan { "a plan; nothing was added" } else { "the schedule is saved" });
         }
         Verb::List => cx.list(&cx.connect().await?.schedules().await?, json::schedule, table, "no schedules"),

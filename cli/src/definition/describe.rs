@@ -5,68 +5,16 @@
 
 use std::time::Duration;
 
+use aws_lc_rs::digest::{SHA256, digest};
 use leasehand_client::{
-    Action, Content, Fetch, FileSync, Lock, Rule, Schedule, Script, Source, Step, TerminalSize, Upload, Workflow,
+    Action, Approvers, Content, Fetch, FileSync, Input, InputKind, Lock, Script, Source, Step, TerminalSize, Upload,
+    Workflow,
 };
 use leasehand_model::exhaustive::{Exhaustive, Twin};
 use leasehand_model::{Login, Save, Stage, WaitFor};
 
 use super::node::Node;
 use crate::json;
-
-pub fn rule(rule: Rule) -> Node {
-    let Twin::<Rule> {
-        name,
-        tag,
-        when,
-        from,
-        concurrency,
-        rate,
-        timeout,
-        wait_online,
-        workflow: body,
-        runbook: _,
-        inputs: _,
-        owner: _,
-        from_config: _,
-    } = rule.into_twin();
-    Node::fields([
-        ("name", Node::Text(name)),
-        ("match", Node::Text(tag)),
-        ("when", Node::Text(when)),
-        ("from", Node::list(from, Node::Text)),
-        ("concurrency", Node::optional(concurrency, |count| Node::Json(count.into()))),
-        ("rate", Node::Text(rate)),
-        ("wait_online", Node::optional(wait_online, Node::Duration)),
-        ("timeout", Node::optional(timeout, Node::Duration)),
-        ("workflow", workflow(body)),
-    ])
-}
-
-pub fn schedule(schedule: Schedule) -> Node {
-    let Twin::<Schedule> {
-        name,
-        cron,
-        every,
-        timezone,
-        overlap,
-        timeout,
-        workflow: body,
-        runbook: _,
-        inputs: _,
-        owner: _,
-        from_config: _,
-    } = schedule.into_twin();
-    Node::fields([
-        ("name", Node::Text(name)),
-        ("cron", Node::Text(cron)),
-        ("every", Node::optional(every, Node::Duration)),
-        ("timezone", Node::Text(timezone)),
-        ("overlap", Node::Text(overlap.to_string())),
-        ("timeout", Node::optional(timeout, Node::Duration)),
-        ("workflow", workflow(body)),
-    ])
-}
 
 pub fn workflow(workflow: Workflow) -> Node {
     let Twin::<Workflow> {
@@ -94,8 +42,8 @@ pub fn workflow(workflow: Workflow) -> Node {
         only_during,
         templates,
         inputs,
-        declared_inputs: _,
-        override_reason: _,
+        declared_inputs,
+        override_reason,
         event,
         requires,
     } = workflow.into_twin();
@@ -118,6 +66,8 @@ pub fn workflow(workflow: Workflow) -> Node {
         ("only_during", Node::list(only_during, Node::Text)),
         ("requires", Node::list(requires, Node::Text)),
         ("templates", Node::unless_default(templates)),
+        ("override", Node::Text(override_reason)),
+        ("declared_inputs", Node::Map(declared_inputs.into_iter().map(input).collect())),
         ("inputs", Node::map(inputs, embedded)),
         ("event", embedded(event)),
         ("steps", Node::list(steps, step)),
@@ -126,6 +76,33 @@ pub fn workflow(workflow: Workflow) -> Node {
         ("stages", Node::list(stages, stage)),
         ("on_failure", Node::list(on_failure, step)),
         ("always", Node::list(always, step)),
+    ])
+}
+
+fn input(input: Input) -> (String, Node) {
+    let Twin::<Input> { name, kind, description, required, default, choices, pattern, min, max, within, is_untrusted } =
+        input.into_twin();
+    let fields = Node::fields([
+        ("type", if kind == InputKind::Any { Node::Unset } else { Node::Text(kind.to_string()) }),
+        ("description", Node::Text(description)),
+        ("required", Node::unless_default(required)),
+        ("default", Node::optional(default, |text| Node::given(embedded(text)))),
+        ("choices", Node::list(choices, embedded)),
+        ("pattern", Node::Text(pattern)),
+        ("min", Node::optional(min, embedded)),
+        ("max", Node::optional(max, embedded)),
+        ("within", Node::Text(within)),
+        ("from_caller", Node::unless_default(is_untrusted)),
+    ]);
+    (name, fields)
+}
+
+pub fn approvers(approvers: Approvers) -> Node {
+    let Twin::<Approvers> { by, count, timeout } = approvers.into_twin();
+    Node::fields([
+        ("by", Node::list(by, Node::Text)),
+        ("count", Node::optional(count, |count| Node::Json(count.into()))),
+        ("timeout", Node::optional(timeout, Node::Duration)),
     ])
 }
 
@@ -209,7 +186,7 @@ fn step(step: Step) -> Node {
         ("env", Node::map(env, Node::Text)),
         // These are the secrets' names. A workflow never holds their values.
         ("secrets", Node::map(secrets, Node::Text)),
-        ("stdin", Node::optional(stdin, content)),
+        ("stdin", Node::optional(stdin, |stdin| Node::given(content(stdin)))),
         ("lock", Node::list(locks, lock)),
         ("timeout", Node::optional(timeout, Node::Duration)),
         ("grace", Node::optional(grace, Node::Duration)),
@@ -236,7 +213,7 @@ fn keyed_action(action: Action) -> (&'static str, Node) {
         Twin::<Action>::Reboot(words) if words.is_empty() => ("reboot", Node::Json(true.into())),
         Twin::<Action>::Reboot(words) => ("reboot", Node::list(words, Node::Text)),
         Twin::<Action>::Save(details) => ("save", save(details)),
-        Twin::<Action>::Approve(approvers) => ("approve", Node::list(approvers.by, Node::Text)),
+        Twin::<Action>::Approve(details) => ("approve", approvers(details)),
         Twin::<Action>::Wait(details) => ("wait", wait(details)),
         Twin::<Action>::Ssh(details) => ("ssh", login(details)),
     }
@@ -344,15 +321,20 @@ fn login(login: Login) -> Node {
     Node::fields_with([("command", Node::Text(command))], [("terminal", Node::optional(terminal, size))])
 }
 
-/// The text itself, or for a large one its digest.
+/// The text itself, or the digest of what is large or is no text.
 fn content(content: Content) -> Node {
-    match content.into_twin() {
-        Twin::<Content>::Inline(bytes) => Node::Text(String::from_utf8_lossy(&bytes).into_owned()),
-        Twin::<Content>::Uploaded(upload) => {
-            let Twin::<Upload> { sha256, size } = upload.into_twin();
-            Node::fields([("sha256", Node::Text(sha256)), ("size", Node::Size(size))])
-        }
-    }
+    let upload = match content.into_twin() {
+        Twin::<Content>::Inline(bytes) => match str::from_utf8(&bytes) {
+            Ok(text) => return Node::Text(text.to_owned()),
+            Err(_) => {
+                let hex = digest(&SHA256, &bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+                Upload::new(hex, bytes.len() as u64)
+            }
+        },
+        Twin::<Content>::Uploaded(upload) => upload,
+    };
+    let Twin::<Upload> { sha256, size } = upload.into_twin();
+    Node::fields([("sha256", Node::Text(sha256)), ("size", Node::Size(size))])
 }
 
 fn lock(lock: Lock) -> Node {

@@ -19,6 +19,8 @@ pub enum Node {
     List(Vec<Node>),
     /// A list of names that says something even when it is empty, as `needs: []` does.
     Names(Vec<String>),
+    /// A setting that says something even when it is blank, as `default: ""` does.
+    Given(Box<Node>),
     /// Entries under names that a user chose. An entry counts even if its value is blank.
     Map(Vec<(String, Node)>),
     /// Settings under keys of ours.
@@ -38,6 +40,10 @@ impl Node {
     ) -> Node {
         let given = others.into_iter().filter(|(_, node)| !node.is_blank());
         Node::Fields(promised.into_iter().chain(given).collect())
+    }
+
+    pub fn given(node: Node) -> Node {
+        Node::Given(Box::new(node))
     }
 
     pub fn list<T>(items: Vec<T>, describe: impl Fn(T) -> Node) -> Node {
@@ -63,7 +69,8 @@ impl Node {
             Node::Text(text) | Node::Json(Value::String(text)) => text.is_empty(),
             Node::Json(Value::Array(items)) => items.is_empty(),
             Node::Json(Value::Object(entries)) => entries.is_empty(),
-            Node::Json(Value::Bool(_) | Value::Number(_)) | Node::Duration(_) | Node::Size(_) | Node::Names(_) => false,
+            Node::Json(Value::Bool(_) | Value::Number(_)) | Node::Duration(_) | Node::Size(_) => false,
+            Node::Names(_) | Node::Given(_) => false,
             Node::List(items) => items.is_empty(),
             Node::Map(entries) => entries.is_empty(),
             Node::Fields(fields) => fields.is_empty(),
@@ -79,6 +86,7 @@ impl Node {
             Node::Size(bytes) => bytes.into(),
             Node::List(items) => items.into_iter().map(Node::into_json).collect(),
             Node::Names(names) => names.into(),
+            Node::Given(node) => node.into_json(),
             Node::Map(entries) => entries.into_iter().map(|(name, node)| (name, node.into_json())).collect(),
             Node::Fields(fields) => {
                 let entry = |(key, node): (&str, Node)| {

@@ -193,7 +193,7 @@ fn no_text_passes_for_a_key_or_for_an_escape() {
     step.cwd = "\x1b\\x1b".into();
     step.env.insert("A: b\nC".into(), "|".into());
     let expected = [
-        "  - shell: |",
+        "  - shell: |-",
         "      id",
         "      user: nobody",
         r#"    cwd: "\x1b\\x1b""#,

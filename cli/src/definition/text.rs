@@ -15,8 +15,8 @@ const MAX_INLINE_LIST: usize = 80;
 enum Layout {
     /// On the same line.
     Inline(String),
-    /// The lines of a text, below a `|`.
-    Literal(Vec<String>),
+    /// The lines of a text, below a `|`, or below a `|-` if the last has no line end.
+    Literal(&'static str, Vec<String>),
     /// Lines that have keys or dashes of their own.
     Nested(Vec<String>),
 }
@@ -24,14 +24,16 @@ enum Layout {
 pub fn lines(tree: &Node) -> Vec<String> {
     match layout(tree) {
         Layout::Inline(line) => vec![line],
-        Layout::Literal(lines) | Layout::Nested(lines) => lines,
+        Layout::Literal(_, lines) | Layout::Nested(lines) => lines,
     }
 }
 
 fn layout(node: &Node) -> Layout {
     match node {
         Node::Unset => Layout::Inline("null".to_owned()),
-        Node::Text(text) if is_literal(text) => Layout::Literal(text.lines().map(scrub::line).collect()),
+        Node::Text(text) if is_literal(text) => {
+            Layout::Literal(if text.ends_with('\n') { "|" } else { "|-" }, text.lines().map(scrub::line).collect())
+        }
         Node::Text(text) => Layout::Inline(scalar(text, &[])),
         Node::Json(value) => Layout::Inline(scrub::line(&value.to_string())),
         Node::Duration(duration) => Layout::Inline(format_duration(*duration)),
@@ -41,6 +43,7 @@ fn layout(node: &Node) -> Layout {
             None => Layout::Nested(items.iter().flat_map(item).collect()),
         },
         Node::Names(names) => layout(&Node::list(names.clone(), Node::Text)),
+        Node::Given(node) => layout(node),
         Node::Map(entries) => mapping(entries.iter().map(|(name, node)| (scalar(name, &[':', ' ']), node))),
         Node::Fields(fields) => {
             let given = fields.iter().filter(|(_, node)| !node.is_blank());
@@ -57,7 +60,7 @@ fn mapping<'a>(entries: impl Iterator<Item = (String, &'a Node)>) -> Layout {
 fn entry(key: &str, node: &Node) -> Vec<String> {
     match layout(node) {
         Layout::Inline(value) => vec![format!("{key}: {value}")],
-        Layout::Literal(lines) => indented(format!("{key}: |"), lines),
+        Layout::Literal(mark, lines) => indented(format!("{key}: {mark}"), lines),
         Layout::Nested(lines) => indented(format!("{key}:"), lines),
     }
 }
@@ -65,7 +68,7 @@ fn entry(key: &str, node: &Node) -> Vec<String> {
 fn item(node: &Node) -> Vec<String> {
     match layout(node) {
         Layout::Inline(value) => vec![format!("- {value}")],
-        Layout::Literal(lines) => indented("- |".to_owned(), lines),
+        Layout::Literal(mark, lines) => indented(format!("- {mark}"), lines),
         Layout::Nested(lines) => {
             let mut lines = lines.into_iter();
             indented(format!("- {}", lines.next().unwrap_or_default()), lines)
