@@ -18,7 +18,8 @@
 //! # }
 //! ```
 //!
-//! [`Client::watch`] does the same through [`Callbacks`], and [`files`] reads workflows from YAML.
+//! [`Client::watch`] does the same through [`Callbacks`], and [`files`] reads workflows from YAML. [`Client::start`] runs
+//! a stored [`Runbook`], and [`Client::review`] shows a run that waits for your approval.
 //!
 //! # Failover
 //!
@@ -109,6 +110,7 @@ pub use leasehand_model::{
     UserState, Wait, WaitFor, WaitKind, Workflow,
 };
 
+pub use crate::approvals::{ReviewedFile, ReviewedKind};
 pub use crate::builder::ClientBuilder;
 pub use crate::callbacks::Callbacks;
 pub use crate::emit::{Emission, Emitted};

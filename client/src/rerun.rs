@@ -24,6 +24,7 @@ pub struct Rerun {
     run: String,
     kind: Kind,
     with_parent: bool,
+    override_reason: String,
 }
 
 #[derive(Clone, Debug)]
@@ -35,7 +36,12 @@ enum Kind {
 impl Rerun {
     /// Each host that failed or was not reached starts its stage again. Stages that succeeded are kept.
     pub fn retry(run: impl Into<String>) -> Rerun {
-        Rerun { run: run.into(), kind: Kind::Retry { resume: false }, with_parent: false }
+        Rerun {
+            run: run.into(),
+            kind: Kind::Retry { resume: false },
+            with_parent: false,
+            override_reason: String::new(),
+        }
     }
 
     /// Each such host goes on from its failed step, with the outputs and artifacts of the steps before. One that was
@@ -53,6 +59,11 @@ impl Rerun {
     pub fn with_parent(self, with_parent: bool) -> Rerun {
         Rerun { with_parent, ..self }
     }
+
+    /// As [`Workflow::override_reason`](crate::Workflow::override_reason). That of the earlier run is never kept.
+    pub fn override_reason(self, reason: impl Into<String>) -> Rerun {
+        Rerun { override_reason: reason.into(), ..self }
+    }
 }
 
 impl Client {
@@ -62,7 +73,8 @@ impl Client {
     }
 
     /// Starts a retry or a rollback. It also gives warnings, such as of a failed step that a retry may now skip.
-    pub async fn rerun(&self, Rerun { run, kind, with_parent }: Rerun) -> Result<(Submitted, Vec<String>)> {
+    pub async fn rerun(&self, rerun: Rerun) -> Result<(Submitted, Vec<String>)> {
+        let Rerun { run, kind, with_parent, override_reason } = rerun;
         let (request_id, parent) = (request_id(), self.parent_claim(with_parent).await?);
         let answer = match kind {
             Kind::Retry { resume } => {
@@ -70,11 +82,11 @@ impl Client {
                 if resume {
                     self.require_stages(Effect::Change).await?;
                 }
-                let request = v1::RetryRequest { override_reason: String::new(), run, request_id, resume, parent };
+                let request = v1::RetryRequest { override_reason, run, request_id, resume, parent };
                 self.session.unary(Effect::Change, request, rpc!(runs.retry)).await?
             }
             Kind::Rollback { stages } => {
-                let request = v1::RollBackRequest { override_reason: String::new(), run, request_id, stages, parent };
+                let request = v1::RollBackRequest { override_reason, run, request_id, stages, parent };
                 self.session.unary(Effect::Change, request, rpc!(runs.roll_back)).await?
             }
         };

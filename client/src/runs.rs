@@ -8,9 +8,12 @@ use prost::Message;
 use crate::error::decode;
 use crate::retry::{Effect, check_size};
 use crate::stubs::rpc;
-use crate::{Client, Error, Explanation, Job, LockStatus, Plan, Result, Run, RunFilter, RunId, Timestamp, Workflow};
+use crate::{
+    Client, Error, Explanation, Invocation, Job, LockStatus, Plan, Result, Run, RunFilter, RunId, Timestamp, Workflow,
+};
 
-/// A workflow with the conditions under which to accept it. A bare [`Workflow`] converts into one.
+/// A workflow, or the start of a runbook, with the conditions under which to accept it. A bare [`Workflow`] or
+/// [`Invocation`] converts into one.
 ///
 /// ```
 /// use leasehand_client::{Step, Submission, Workflow};
@@ -20,11 +23,11 @@ use crate::{Client, Error, Explanation, Job, LockStatus, Plan, Result, Run, RunF
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Submission {
-    workflow: Workflow,
-    key: String,
-    max_hosts: u32,
-    with_parent: bool,
+pub struct Submission<Work = Workflow> {
+    pub(crate) work: Work,
+    pub(crate) key: String,
+    pub(crate) max_hosts: u32,
+    pub(crate) with_parent: bool,
 }
 
 /// A run that the cluster has accepted, and will not forget.
@@ -72,21 +75,34 @@ pub struct FoundRuns {
 impl Submission {
     /// A submission with no key and no cap.
     pub fn new(workflow: Workflow) -> Submission {
-        Submission { workflow, key: String::new(), max_hosts: 0, with_parent: false }
+        Submission::of(workflow)
+    }
+}
+
+impl Submission<Invocation> {
+    /// The start of a runbook, with no key and no cap.
+    pub fn of_runbook(invocation: Invocation) -> Self {
+        Submission::of(invocation)
+    }
+}
+
+impl<Work> Submission<Work> {
+    fn of(work: Work) -> Self {
+        Submission { work, key: String::new(), max_hosts: 0, with_parent: false }
     }
 
     /// Submissions with one key make one run. The same key with other content is an [`Error::Conflict`].
-    pub fn key(self, key: impl Into<String>) -> Submission {
+    pub fn key(self, key: impl Into<String>) -> Self {
         Submission { key: key.into(), ..self }
     }
 
     /// Refuses the run if its target matches more hosts than this. Zero sets no cap.
-    pub fn max_hosts(self, max_hosts: u32) -> Submission {
+    pub fn max_hosts(self, max_hosts: u32) -> Self {
         Submission { max_hosts, ..self }
     }
 
     /// Whether cancelling its [parent](crate#parents) cancels it too. Outside a job this has no effect.
-    pub fn with_parent(self, with_parent: bool) -> Submission {
+    pub fn with_parent(self, with_parent: bool) -> Self {
         Submission { with_parent, ..self }
     }
 }
@@ -97,10 +113,16 @@ impl From<Workflow> for Submission {
     }
 }
 
+impl From<Invocation> for Submission<Invocation> {
+    fn from(invocation: Invocation) -> Self {
+        Submission::of_runbook(invocation)
+    }
+}
+
 impl Client {
     /// Starts a run. With a [key](Submission::key), it is safe to call again even after [`Error::InDoubt`].
     pub async fn submit(&self, submission: impl Into<Submission>) -> Result<Submitted> {
-        let Submission { workflow, key, max_hosts, with_parent } = submission.into();
+        let Submission { work: workflow, key, max_hosts, with_parent } = submission.into();
         self.require_features(&workflow, Effect::Change).await?;
         let (workflow, parent) = (checked(workflow)?, self.parent_claim(with_parent).await?);
         let request = v1::SubmitRequest { workflow, key, request_id: request_id(), max_hosts, parent };

@@ -109,6 +109,11 @@ impl Ssh {
         Ssh(v1::SshStart { wait_ms: Some(wait.to_wire()), ..self.0 })
     }
 
+    /// As [`Workflow::override_reason`](crate::Workflow::override_reason).
+    pub fn override_reason(self, reason: impl Into<String>) -> Ssh {
+        Ssh(v1::SshStart { override_reason: reason.into(), ..self.0 })
+    }
+
     pub(crate) async fn open(self, shared: &Session) -> Result<(SshInput, SshOutput)> {
         let session = shared.with_own_connection(KEEPALIVE);
         let parent = crate::parent::enclosing_run().map(|run| run.to_string()).unwrap_or_default();

@@ -35,6 +35,12 @@ impl Client {
         self.put_user(name, spec, dir.as_ref(), true).await
     }
 
+    /// Adds a user whose key is thrown away, to be the owner of runbooks, schedules and rules. With `replace`, a user of
+    /// that name loses their key and rights. [`rekey_user`](Self::rekey_user) gives the account a profile.
+    pub async fn add_service_account(&self, name: &str, spec: UserSpec, replace: bool) -> Result<User> {
+        decode(self.issue(name, spec, generate_key()?.1, replace).await?.user)
+    }
+
     /// Gives an active user a new key, and writes their profile to `dir`, which may hold their old one. Their rights and their
     /// expiry stay, and the old key stops working.
     pub async fn rekey_user(&self, name: &str, dir: impl AsRef<Path>) -> Result<User> {
@@ -66,9 +72,14 @@ impl Client {
 
     async fn put_user(&self, name: &str, spec: UserSpec, dir: &Path, replace: bool) -> Result<User> {
         let (key, signing_request) = new_key(name, dir, replace)?;
-        let request = v1::AddUserRequest { name: name.into(), spec: spec.to_wire(), signing_request, replace };
-        let issued = self.session.unary(Effect::Change, request, rpc!(users.add_user)).await?;
-        self.save_profile(key, issued, dir)
+        self.save_profile(key, self.issue(name, spec, signing_request, replace).await?, dir)
+    }
+
+    async fn issue(&self, name: &str, spec: UserSpec, key: Bytes, replace: bool) -> Result<v1::AddUserResponse> {
+        // An older controller would drop `own_runs`, and make a viewer who sees everything.
+        self.require(spec.required_features(), Effect::Change).await?;
+        let request = v1::AddUserRequest { name: name.into(), spec: spec.to_wire(), signing_request: key, replace };
+        Ok(self.session.unary(Effect::Change, request, rpc!(users.add_user)).await?)
     }
 
     fn save_profile(&self, key: PrivateKey, issued: v1::AddUserResponse, dir: &Path) -> Result<User> {
@@ -80,7 +91,6 @@ impl Client {
 
 /// A key and its signing request, if `dir` can take the profile. With `replace`, it may hold an earlier one of that name.
 fn new_key(name: &str, dir: &Path, replace: bool) -> Result<(PrivateKey, Bytes)> {
-    let local = |error: CredentialsError| Error::Invalid(error.to_string());
     match Credentials::load(dir) {
         Err(CredentialsError::Missing(_)) => {}
         Ok(earlier) if replace && earlier.identity().name.eq_ignore_ascii_case(name.trim()) => {}
@@ -94,8 +104,15 @@ fn new_key(name: &str, dir: &Path, replace: bool) -> Result<(PrivateKey, Bytes)>
     let probe = dir.join(".writable");
     files::create_dir(dir).and_then(|()| files::replace(&probe, "")).map_err(local)?;
     _ = std::fs::remove_file(probe);
+    generate_key()
+}
 
+fn generate_key() -> Result<(PrivateKey, Bytes)> {
     let key = PrivateKey::generate().map_err(local)?;
     let signing_request = key.signing_request().map_err(local)?.into();
     Ok((key, signing_request))
+}
+
+fn local(error: CredentialsError) -> Error {
+    Error::Invalid(error.to_string())
 }
