@@ -47,13 +47,7 @@ impl Client {
     ///
     /// A pipe, such as `/dev/stdin`, is first read to its end into a temporary file.
     pub async fn content_from_file(&self, path: impl AsRef<Path>) -> Result<Content> {
-        let path = path.as_ref().to_owned();
-        let name = path.display().to_string();
-        match blocking(move || examine(&path)).await {
-            Ok(Examined::Small(bytes)) => Ok(Content::Inline(bytes)),
-            Ok(Examined::Large(upload, source)) => self.upload(upload, source, &name).await,
-            Err(cause) => Err(Error::io(format_args!("read {name}"), cause)),
-        }
+        of_file(Some(self), path).await
     }
 
     pub(crate) async fn upload_bytes(&self, upload: Upload, bytes: Bytes) -> Result<()> {
@@ -76,6 +70,18 @@ impl Client {
             }
             (Err(failed), None) => Err(failed.error),
         }
+    }
+}
+
+/// The content of a file. With no client nothing is uploaded, and it is only good for comparing.
+pub(crate) async fn of_file(client: Option<&Client>, path: impl AsRef<Path>) -> Result<Content> {
+    let path = path.as_ref().to_owned();
+    let name = path.display().to_string();
+    match (blocking(move || examine(&path)).await, client) {
+        (Ok(Examined::Small(bytes)), _) => Ok(Content::Inline(bytes)),
+        (Ok(Examined::Large(upload, source)), Some(client)) => client.upload(upload, source, &name).await,
+        (Ok(Examined::Large(upload, _)), None) => Ok(Content::Uploaded(upload)),
+        (Err(cause), _) => Err(Error::io(format_args!("read {name}"), cause)),
     }
 }
 

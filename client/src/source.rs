@@ -9,7 +9,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use futures::{StreamExt, stream};
 use leasehand_proto::{Wire, v1};
 use leasehand_tree::Links;
-use leasehand_tree::sync::{Blob, scan};
+use leasehand_tree::sync::{Blob, Scan, scan};
 
 use crate::content::blocking;
 use crate::error::decode;
@@ -76,13 +76,11 @@ impl Client {
         unsafe_links: bool,
         mut tell: impl FnMut(SourceProgress<'_>),
     ) -> Result<Source> {
-        let (path, options) = (path.as_ref().to_owned(), options.clone());
-        let scan =
-            on_files(move || scan(&path, Links::on_client(unsafe_links), &options.excludes, options.template)).await?;
+        let (source, scan) = examine(path.as_ref(), options, unsafe_links).await?;
         scan.skipped.iter().for_each(|path| tell(SourceProgress::Skipped(path)));
-        let tree = Upload::new(hex::encode(digest(&SHA256, &scan.manifest)), scan.manifest.len() as u64);
-        let mut missing = self.missing(scan.blobs.iter().map(|blob| &blob.upload).chain([&tree]).collect()).await?;
-        let lacks_tree = missing.contains(&tree);
+        let tree = &source.tree;
+        let mut missing = self.missing(scan.blobs.iter().map(|blob| &blob.upload).chain([tree]).collect()).await?;
+        let lacks_tree = missing.contains(tree);
         let blobs: Vec<_> = scan.blobs.into_iter().filter(|blob| missing.remove(&blob.upload)).collect();
         let (mut done, total) = (0, blobs.iter().map(|blob| blob.upload.size).sum());
         tell(SourceProgress::Uploaded { done, total });
@@ -94,9 +92,6 @@ impl Client {
         if lacks_tree {
             self.upload_bytes(tree.clone(), scan.manifest).await?;
         }
-        let mut source = Source::default();
-        source.tree = tree;
-        source.templates = scan.templates;
         Ok(source)
     }
 
@@ -118,6 +113,31 @@ impl Client {
             uploaded => uploaded.map(|()| upload.size),
         }
     }
+}
+
+/// The source that a path makes. With no client nothing is uploaded, and it is only good for comparing.
+#[allow(dead_code)]
+pub(crate) async fn of_path(
+    client: Option<&Client>,
+    path: &Path,
+    options: &SourceOptions,
+    unsafe_links: bool,
+) -> Result<Source> {
+    match client {
+        Some(client) => client.source_following(path, options, unsafe_links, |_| {}).await,
+        None => Ok(examine(path, options, unsafe_links).await?.0),
+    }
+}
+
+/// Reads a file or tree once, to name it by the digest of its manifest.
+async fn examine(path: &Path, options: &SourceOptions, unsafe_links: bool) -> Result<(Source, Scan)> {
+    let (path, options) = (path.to_owned(), options.clone());
+    let mut scan =
+        on_files(move || scan(&path, Links::on_client(unsafe_links), &options.excludes, options.template)).await?;
+    let mut source = Source::default();
+    source.tree = Upload::new(hex::encode(digest(&SHA256, &scan.manifest)), scan.manifest.len() as u64);
+    source.templates = std::mem::take(&mut scan.templates);
+    Ok((source, scan))
 }
 
 async fn on_files<T: Send + 'static>(work: impl FnOnce() -> leasehand_tree::Result<T> + Send + 'static) -> Result<T> {

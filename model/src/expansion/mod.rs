@@ -4,6 +4,7 @@
 //! expanded for each job, and see its `item`, `host`, `run`, `batch` and `steps` too. A stage's `when`, and its `hosts`
 //! if that reads `steps`, are expanded when the stage starts.
 
+mod escape;
 mod scope;
 mod survey;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 #[cfg(test)]
 mod trust_tests;
 
+pub use escape::escape;
 pub use scope::Scope;
 use serde_json::Value as Json;
 pub use survey::TEMPLATE_LIBRARY;

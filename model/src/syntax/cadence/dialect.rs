@@ -28,6 +28,29 @@ pub fn as_written(line: &str) -> String {
     }
 }
 
+/// A line that ticks as a stored one does, and that [`admit`] leaves as it is. For most lines it is the line itself.
+pub fn equivalent(line: &str) -> String {
+    let mut fields: Vec<String> = line.split_whitespace().map(str::to_owned).collect();
+    let Some((day, weekday)) = day_fields(line) else { return fields.join(" ") };
+    let last = fields.len() - 1;
+    if explain_year(line).is_some() {
+        for index in [2, 4] {
+            fields[index] = fields[index].replace('?', "*");
+        }
+    }
+    if needs_both(day, weekday) {
+        // It ticks on the days that fit either field, as crontab does once neither starts with `*`.
+        for (index, whole_range) in [(last - 2, "1-31"), (last, "0-6")] {
+            if let Some(rest) = fields[index].strip_prefix('*') {
+                fields[index] = format!("{whole_range}{rest}");
+            }
+        }
+    } else if let Some(named) = explain_quartz(line).and_then(|_| with_names(weekday, 0)) {
+        fields[last] = named;
+    }
+    fields.join(" ")
+}
+
 /// A warning about a stored line that [`admit`] would have changed or refused.
 pub fn warning(line: &str) -> Option<String> {
     let (day, weekday) = day_fields(line)?;
@@ -175,6 +198,24 @@ mod tests {
         assert_eq!(days("0 9 ? * 2"), [2, 9, 16, 23, 30]);
         for line in ["0 9 ? * 2 *", "0 9 1 * ? *"] {
             assert_refused(admit(line), "leave the year out");
+        }
+    }
+
+    #[test]
+    fn every_stored_line_has_an_equivalent_that_can_be_added() {
+        let ticks = |line: &str| {
+            let cadence = Cadence::cron(line, None).unwrap();
+            Vec::from_iter(std::iter::successors(Some(0), |tick| cadence.next_after(0, *tick)).take(200))
+        };
+        let old =
+            ["0 3 */10 * Mon", "0 3 1-7 * */7", "0 3 */2 * */3", "0 0 3 */7 * 1,2", "0 9 ? * 2-6", "0 0 9 ? * 6#3"];
+        for line in old.into_iter().chain(["0 9 ? * 5-7", "0 9 ? * 1/2", "0 9 ? * 2 *", "0 9 1 * ? *", "0 9 ? ? 2 3"]) {
+            let same = equivalent(line);
+            assert_ne!(same, line);
+            assert_eq!((admit(&same).unwrap(), ticks(&same)), (same.clone(), ticks(line)), "{line}");
+        }
+        for line in ["@daily", "0 3 */2 * +Mon", "0 3 1,15 * Mon", "0 9 ? * Mon-Fri"] {
+            assert_eq!(equivalent(line), line);
         }
     }
 
