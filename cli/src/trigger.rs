@@ -7,6 +7,7 @@ use leasehand_model::limits::DEFAULT_TRIGGERED_TIMEOUT;
 
 use crate::console::{Cell, Console, Tone};
 use crate::context::Context;
+use crate::definition::{self, Node};
 use crate::words;
 
 /// The limit of each run, if there is one. `own` is the rule's or the schedule's, in which zero means none.
@@ -39,19 +40,65 @@ pub fn warn_of_expiry(cx: &Context, owner: &str, expires_at: Option<Timestamp>) 
 }
 
 /// `inventory (active, by ann)`.
-pub fn headline(name: &str, paused: bool, author: &str) -> String {
-    format!("{name} ({}, by {author})", state(paused))
+pub fn headline(name: &str, state: State, author: &str) -> String {
+    format!("{name} ({}, by {author})", state.word())
 }
 
-/// `3 steps on role=db`.
-pub fn work(workflow: &Workflow) -> String {
+/// Whose rights it has, and for how long.
+pub fn owner(name: &str, expires_at: Option<Timestamp>) -> String {
+    match expires_at {
+        Some(time) if time > words::now() => format!("{name} (expires {})", words::relative(time)),
+        Some(time) => format!("{name} (expired {})", words::relative(time)),
+        None => name.to_owned(),
+    }
+}
+
+/// Prints a whole definition below the lines that sum it up.
+pub fn show_definition(console: &Console, tree: Node) {
+    console.say("");
+    definition::say(console, &Node::fields([("definition", tree)]));
+}
+
+/// `3 steps on role=db`, or `runbook restart`.
+pub fn work(runbook: &str, workflow: &Workflow) -> String {
+    if !runbook.is_empty() {
+        return format!("runbook {runbook}");
+    }
     format!("{} on {}", words::count(workflow.all_steps().count(), "step"), workflow.target_summary())
 }
 
-pub fn state_cell(paused: bool) -> Cell {
-    Cell::toned(if paused { Tone::Warning } else { Tone::Good }, state(paused))
+/// Whether a schedule or rule starts runs.
+#[derive(Clone, Copy)]
+pub enum State {
+    Active,
+    Paused,
+    /// It is not paused, and still cannot start its next run.
+    Problem,
 }
 
-fn state(paused: bool) -> &'static str {
-    if paused { "paused" } else { "active" }
+impl State {
+    pub fn of(is_paused: bool, has_problem: bool) -> State {
+        match (is_paused, has_problem) {
+            (true, _) => State::Paused,
+            (false, true) => State::Problem,
+            (false, false) => State::Active,
+        }
+    }
+
+    pub fn cell(self) -> Cell {
+        let tone = match self {
+            State::Active => Tone::Good,
+            State::Paused => Tone::Warning,
+            State::Problem => Tone::Bad,
+        };
+        Cell::toned(tone, self.word())
+    }
+
+    fn word(self) -> &'static str {
+        match self {
+            State::Active => "active",
+            State::Paused => "paused",
+            State::Problem => "problem",
+        }
+    }
 }

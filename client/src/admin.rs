@@ -8,9 +8,11 @@ use tokio::io::{AsyncWrite, AsyncWriteExt};
 use crate::budget::RetryBudget;
 use crate::error::{decode, is_transient};
 use crate::retry::{Effect, Failed, check_size, describe, in_doubt};
+use crate::runs::request_id;
 use crate::stubs::{self, rpc};
 use crate::{
-    Change, Client, Error, Host, HostChange, HostName, Result, Schedule, ScheduleStatus, Status, Token, TokenSpec,
+    Change, Client, Error, Host, HostChange, HostName, Result, Schedule, ScheduleStatus, Status, Submitted, Token,
+    TokenSpec,
 };
 
 impl Client {
@@ -82,6 +84,15 @@ impl Client {
         settle(answer, change == Change::Remove).map(drop)
     }
 
+    /// Starts a run of a schedule now, even if it is paused, and leaves its ticks as they are.
+    ///
+    /// It is an [`Error::Conflict`] if the schedule's [`overlap`](Schedule::overlap) would skip a tick.
+    pub async fn run_schedule(&self, name: &str) -> Result<Submitted> {
+        let request = v1::RunScheduleRequest { name: name.into(), request_id: request_id() };
+        let answer = self.session.unary(Effect::Change, request, rpc!(schedules.run_schedule)).await?;
+        Ok(Submitted { run: decode(answer.run)?, existing: false })
+    }
+
     /// The controllers, the leader and the store's health. This works without a leader.
     pub async fn status(&self) -> Result<Status> {
         decode(self.session.unary(Effect::None, v1::GetStatusRequest {}, rpc!(cluster.get_status)).await?)
@@ -116,7 +127,7 @@ impl Client {
     }
 
     async fn send_schedule(&self, schedule: Schedule, effect: Effect) -> Result<ScheduleStatus> {
-        self.require_features(&schedule.workflow, effect).await?;
+        self.require([schedule.required_features(), schedule.workflow.template_features()].concat(), effect).await?;
         let (plan, features) = (effect == Effect::None, crate::features::known());
         let request = v1::PutScheduleRequest { schedule: schedule.to_wire(), plan, features };
         check_size("schedule", request.encoded_len(), MAX_RUN_BYTES)?;

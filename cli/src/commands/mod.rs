@@ -104,6 +104,7 @@ impl ClientCommand {
             ClientCommand::Ssh(args) => return Ok(ssh::run(cx, args).await),
             ClientCommand::Ansible(args) => return ansible::run(cx, "ansible", args).await,
             ClientCommand::AnsiblePlaybook(args) => return ansible::run(cx, "ansible-playbook", args).await,
+            ClientCommand::Schedule(args) => return schedule::run(cx, args).await,
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
             ClientCommand::Notifier(args) => return notifier::run(cx, args).await,
             ClientCommand::Config(args) => return config::run(cx, args).await,
@@ -129,7 +130,6 @@ impl ClientCommand {
             ClientCommand::Secret(args) => secret::run(cx, args).await,
             ClientCommand::Budget(args) => budget::run(cx, args).await,
             ClientCommand::Audit(args) => audit::run(cx, args).await,
-            ClientCommand::Schedule(args) => schedule::run(cx, args).await,
             ClientCommand::Backup(args) => backup::run(cx, args).await,
         };
         done.map(|()| Code::Success)
@@ -170,6 +170,7 @@ impl ClientCommand {
             ClientCommand::Attach(args) => Some(&args.view),
             ClientCommand::Retry(args) => Some(&args.options.view),
             ClientCommand::Rollback(args) => Some(&args.options.view),
+            ClientCommand::Schedule(args) => args.view(),
             _ => None,
         }
     }

@@ -1,4 +1,4 @@
-//! `leasehand schedule`: adds, shows and changes workflows that run by the clock.
+//! `leasehand schedule`: adds, shows, runs and changes workflows that run by the clock.
 
 use std::path::PathBuf;
 
@@ -10,15 +10,19 @@ use leasehand_model::syntax::cadence::dialect::as_written;
 use leasehand_model::syntax::format_duration;
 use serde_json::json;
 
+use super::run::start::Start;
 use crate::console::{Cell, Table, Tone};
 use crate::context::Context;
-use crate::exit::Failure;
-use crate::{json, trigger, words};
+use crate::exit::{Code, Failure};
+use crate::follow::View;
+use crate::trigger::State;
+use crate::{definition, json, trigger, words};
 
 const EXAMPLES: &str = "\
 Examples:
   leasehand schedule add inventory.yaml --plan
   leasehand schedule add inventory.yaml
+  leasehand schedule run inventory
 
 A schedule file:
   name: inventory
@@ -30,7 +34,7 @@ A schedule file:
     steps:
       - run: [/usr/local/bin/inventory]";
 
-/// Add, list, show, pause, resume or remove schedules
+/// Add, list, show, run, pause, resume or remove schedules
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -50,12 +54,25 @@ enum Verb {
         #[arg(long)]
         plan: bool,
     },
-    /// List schedules
+    /// List schedules, with their last results and any problems
     #[command(after_help = "Examples:\n  leasehand schedule list")]
     List,
-    /// Show a schedule and its next ticks
+    /// Show a schedule whole, with its last result and its next ticks
     #[command(after_help = "Examples:\n  leasehand schedule show inventory")]
     Show(Named),
+    /// Start a schedule's run now, and follow it
+    #[command(
+        after_help = "Examples:\n  leasehand schedule run inventory\n  leasehand schedule run inventory --detach"
+    )]
+    Run {
+        /// The schedule's name
+        name: String,
+        /// Print only the run's id, and return
+        #[arg(long, conflicts_with_all = ["group", "json_lines", "poll"])]
+        detach: bool,
+        #[command(flatten)]
+        view: View,
+    },
     /// Stop a schedule's ticks
     #[command(after_help = "Examples:\n  leasehand schedule pause inventory")]
     Pause(Named),
@@ -73,7 +90,14 @@ struct Named {
     name: String,
 }
 
-pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
+impl Args {
+    /// How it prints a run, if it follows one.
+    pub fn view(&self) -> Option<&View> {
+        if let Verb::Run { view, .. } = &self.verb { Some(view) } else { None }
+    }
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     match args.verb {
         Verb::Add { file, plan } => {
             let (draft, client) = (load_schedule(&file)?, cx.connect().await?);
@@ -87,12 +111,24 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
             cx.console.note(Tone::Dim, if plan { "a plan; nothing was added" } else { "the schedule is saved" });
         }
         Verb::List => cx.list(&cx.connect().await?.schedules().await?, json::schedule, table, "no schedules"),
-        Verb::Show(Named { name }) => show(cx, &cx.connect().await?.schedule(&name).await?),
+        Verb::Show(Named { name }) => {
+            let status = cx.connect().await?.schedule(&name).await?;
+            show(cx, &status);
+            if !cx.json {
+                trigger::show_definition(&cx.console, definition::schedule(status.schedule));
+            }
+        }
+        Verb::Run { name, detach, view } => {
+            let mut start = Start::new(cx)?;
+            let client = start.prepare(cx.connect()).await?;
+            let submitted = start.submit(client.run_schedule(&name)).await?;
+            return start.follow_or_detach(&client, &submitted, (!detach).then_some(&view), None).await;
+        }
         Verb::Pause(Named { name }) => change(cx, &name, Change::Pause, "paused").await?,
         Verb::Resume(Named { name }) => change(cx, &name, Change::Resume, "resumed").await?,
         Verb::Remove(Named { name }) => change(cx, &name, Change::Remove, "removed").await?,
     }
-    Ok(())
+    Ok(Code::Success)
 }
 
 async fn change(cx: &Context, name: &str, change: Change, done: &str) -> Result<(), Failure> {
@@ -102,17 +138,23 @@ async fn change(cx: &Context, name: &str, change: Change, done: &str) -> Result<
 }
 
 fn table(schedules: &[ScheduleStatus]) -> Table {
-    let mut table = Table::new(&["NAME", "STATE", "WHEN", "NEXT", "LIVE", "SKIPPED", "MISSED", "LAST"]);
+    let mut table = Table::new(&[
+        "NAME", "STATE", "WHEN", "NEXT", "LIVE", "SKIPPED", "MISSED", "LAST", "RESULT", "SUCCESS", "OWNER", "PROBLEM",
+    ]);
     for status in schedules {
         table.row([
             Cell::plain(&status.schedule.name),
-            trigger::state_cell(status.paused),
+            state(status).cell(),
             Cell::plain(when(&status.schedule)),
             Cell::optional(status.next.first().filter(|_| !status.paused).map(|tick| words::relative(*tick))),
             Cell::plain(status.live_runs),
             Cell::plain(status.skipped),
             Cell::plain(status.missed),
             Cell::optional(status.last_run),
+            status.last_state.map_or(Cell::plain(""), Cell::state),
+            Cell::plain(last_success(status)),
+            Cell::plain(status.owner()),
+            Cell::toned(Tone::Bad, status.problem.as_deref().unwrap_or_default()),
         ]);
     }
     table
@@ -122,17 +164,28 @@ fn show(cx: &Context, status: &ScheduleStatus) {
     let (console, schedule) = (&cx.console, &status.schedule);
     trigger::warn(console, &schedule.warnings());
     if cx.json {
-        return json::print(console, &json::schedule(status));
+        let mut view = json::schedule(status);
+        view["definition"] = definition::schedule_json(schedule.clone());
+        return json::print(console, &view);
     }
-    let timeout = trigger::timeout(schedule.timeout, &schedule.workflow);
+    let timeout = match trigger::timeout(schedule.timeout, &schedule.workflow) {
+        Some(limit) if schedule.timeout.is_none() && !schedule.runbook.is_empty() => {
+            format!("the runbook's, or else {}", format_duration(limit))
+        }
+        limit => limit.map_or_else(|| "none".into(), format_duration),
+    };
     let ticks = format!("{} skipped, {} missed", status.skipped, status.missed);
     let mut lines = vec![
-        ("schedule:", trigger::headline(&schedule.name, status.paused, &status.author)),
+        ("schedule:", trigger::headline(&schedule.name, state(status), &status.author)),
+        ("problem:", status.problem.clone().unwrap_or_default()),
+        ("owner:", trigger::owner(status.owner(), status.expires_at)),
         ("when:", when(schedule)),
-        ("runs:", trigger::work(&schedule.workflow)),
+        ("runs:", trigger::work(&schedule.runbook, &schedule.workflow)),
         ("overlap:", schedule.overlap.to_string()),
-        ("timeout:", timeout.map_or_else(|| "none".into(), format_duration)),
+        ("timeout:", timeout),
         ("last run:", status.last_run.map(|run| format!("{run} ({} live)", status.live_runs)).unwrap_or_default()),
+        ("result:", status.last_state.map(|state| state.to_string()).unwrap_or_default()),
+        ("success:", last_success(status)),
         ("ticks:", if status.skipped + status.missed > 0 { ticks } else { String::new() }),
     ];
     for (index, tick) in status.next.iter().enumerate() {
@@ -140,6 +193,16 @@ fn show(cx: &Context, status: &ScheduleStatus) {
         lines.push((if index == 0 { "next:" } else { "" }, text));
     }
     trigger::describe(console, &lines);
+}
+
+fn state(status: &ScheduleStatus) -> State {
+    State::of(status.paused, status.problem.is_some())
+}
+
+fn last_success(status: &ScheduleStatus) -> String {
+    // The first release kept no results, so nothing is known of a schedule whose last run it made.
+    let has_no_success = status.last_state.is_some() || status.last_run.is_none();
+    status.last_success_at.map_or_else(|| if has_no_success { "never" } else { "" }.to_owned(), words::relative)
 }
 
 fn when(schedule: &Schedule) -> String {

@@ -16,7 +16,9 @@ pub fn schedule(status: &ScheduleStatus) -> Value {
         "timeout_ms": timeout(schedule.timeout, &schedule.workflow).map(millis), "target": schedule.workflow.target_summary(),
         "author": status.author, "paused": status.paused, "next": status.next, "last_run": status.last_run,
         "live_runs": status.live_runs, "skipped": status.skipped, "missed": status.missed,
-        "warnings": schedule.warnings(),
+        "warnings": schedule.warnings(), "last_state": status.last_state, "last_success_at": status.last_success_at,
+        "problem": status.problem, "owner": status.owner(), "expires_at": status.expires_at,
+        "runbook": given(&schedule.runbook),
     })
 }
 
@@ -30,6 +32,7 @@ pub fn rule(status: &RuleStatus) -> Value {
         "backlog_capped": status.backlog_capped, "waiting_for": given(&status.waiting_for),
         "live_runs": status.live_runs, "started": status.started, "failed": status.failed,
         "last_error": given(&status.last_error), "last_run": status.last_run, "warnings": rule.warnings(),
+        "owner": status.owner(), "expires_at": status.expires_at, "runbook": given(&rule.runbook),
     })
 }
 

@@ -13,7 +13,8 @@ use serde_json::json;
 use crate::console::{Cell, Table, Tone};
 use crate::context::Context;
 use crate::exit::{Code, Failure};
-use crate::{json, trigger, words};
+use crate::trigger::State;
+use crate::{definition, json, trigger, words};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -50,7 +51,7 @@ enum Verb {
     /// List rules, with their backlogs
     #[command(after_help = "Examples:\n  leasehand rule list")]
     List,
-    /// Show a rule, its backlog and its latest failure
+    /// Show a rule whole, with its backlog and its latest failure
     #[command(after_help = "Examples:\n  leasehand rule show record-syslog")]
     Show(Named),
     /// Start no runs; events wait for the rule
@@ -75,11 +76,19 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     match args.verb {
         Verb::Add { file } => {
             let (draft, client) = (load_rule(&file)?, cx.connect().await?);
-            show(cx, &client.put_rule(client.freeze(draft).await?).await?);
+            let status = client.put_rule(client.freeze(draft).await?).await?;
+            show(cx, &status);
+            trigger::warn_of_expiry(cx, status.owner(), status.expires_at);
             cx.console.note(Tone::Dim, "the rule is saved");
         }
         Verb::List => cx.list(&cx.connect().await?.rules().await?, json::rule, table, "no rules"),
-        Verb::Show(Named { name }) => show(cx, &cx.connect().await?.rule(&name).await?),
+        Verb::Show(Named { name }) => {
+            let status = cx.connect().await?.rule(&name).await?;
+            show(cx, &status);
+            if !cx.json {
+                trigger::show_definition(&cx.console, definition::rule(status.rule));
+            }
+        }
         Verb::Pause(Named { name }) => change(cx, &name, Change::Pause, "paused").await?,
         Verb::Resume(Named { name }) => change(cx, &name, Change::Resume, "resumed").await?,
         Verb::Remove(Named { name }) => change(cx, &name, Change::Remove, "removed").await?,
@@ -95,37 +104,45 @@ async fn change(cx: &Context, name: &str, change: Change, done: &str) -> Result<
 }
 
 fn table(rules: &[RuleStatus]) -> Table {
-    let mut table = Table::new(&["NAME", "STATE", "MATCH", "BACKLOG", "LIVE", "STARTED", "FAILED", "LAST"]);
+    let mut table = Table::new(&["NAME", "STATE", "MATCH", "BACKLOG", "LIVE", "STARTED", "FAILED", "LAST", "OWNER"]);
     for status in rules {
         table.row([
             Cell::plain(&status.rule.name),
-            trigger::state_cell(status.paused),
+            state(status).cell(),
             Cell::plain(&status.rule.tag),
             Cell::plain(format!("{}{}", status.backlog, if status.backlog_capped { "+" } else { "" })),
             Cell::plain(status.live_runs),
             Cell::plain(status.started),
             Cell::toned(if status.failed > 0 { Tone::Bad } else { Tone::Plain }, status.failed),
             Cell::optional(status.last_run),
+            Cell::plain(status.owner()),
         ]);
     }
     table
+}
+
+fn state(status: &RuleStatus) -> State {
+    State::of(status.paused, status.expires_at.is_some_and(|time| time <= words::now()))
 }
 
 fn show(cx: &Context, status: &RuleStatus) {
     let (console, rule) = (&cx.console, &status.rule);
     trigger::warn(console, &rule.warnings());
     if cx.json {
-        return json::print(console, &json::rule(status));
+        let mut view = json::rule(status);
+        view["definition"] = definition::rule_json(rule.clone());
+        return json::print(console, &view);
     }
     let from = if rule.from.is_empty() { "users, system, webhooks".to_owned() } else { rule.from.join(", ") };
     let at_least = if status.backlog_capped { "at least " } else { "" };
     let failures = format!("{}; the last was {}", words::count(status.failed, "reaction"), status.last_error);
     let lines = [
-        ("rule:", trigger::headline(&rule.name, status.paused, &status.author)),
+        ("rule:", trigger::headline(&rule.name, state(status), &status.author)),
+        ("owner:", trigger::owner(status.owner(), status.expires_at)),
         ("match:", rule.tag.clone()),
         ("from:", from),
         ("when:", rule.when.clone()),
-        ("runs:", trigger::work(&rule.workflow)),
+        ("runs:", trigger::work(&rule.runbook, &rule.workflow)),
         ("concurrency:", rule.concurrency.unwrap_or(DEFAULT_RULE_CONCURRENCY).to_string()),
         ("rate:", rule.rate.clone()),
         ("backlog:", format!("{at_least}{} after event {}", words::count(status.backlog, "event"), status.cursor)),
