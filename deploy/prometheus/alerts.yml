@@ -121,9 +121,10 @@ groups:
           summary: Attempts were lost, and their outcome is unknown.
           description: "`leasehand runs --state failed` lists their runs, unless a retry succeeded."
 
-      # Delays, windows, retries, pauses and waits for an event or another run are as long as somebody asked.
+      # Delays, windows, retries, pauses and waits for an event or another run are as long as somebody asked, and an
+      # approval has a time-out of its own.
       - alert: LeasehandLongWait
-        expr: max by (job, reason) (leasehand_queue_oldest_wait_seconds{reason!~"delay|window|retry|run|pause|event"}) > 1800
+        expr: max by (job, reason) (leasehand_queue_oldest_wait_seconds{reason!~"delay|window|retry|run|pause|event|approval"}) > 1800
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -139,3 +140,26 @@ groups:
         annotations:
           summary: A rule is not keeping up with its events.
           description: "`leasehand rule list` shows what each waits for."
+
+  - name: leasehand-schedules
+    rules:
+      # The time counts from the first tick that no success has followed, so one threshold fits every cadence, and a
+      # schedule that has never succeeded too. It must be longer than a run takes.
+      - alert: LeasehandScheduleNoSuccess
+        expr: >
+          time() - max by (job, schedule) (leasehand_schedule_due_timestamp_seconds) > 2 * 3600
+          unless max by (job, schedule) (leasehand_schedule_paused) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Schedule {{ $labels.schedule }} was due {{ $value | humanizeDuration }} ago, and has not succeeded since."
+          description: "`leasehand schedule show {{ $labels.schedule }}` has its last run, and any problem."
+
+      # This includes paused schedules, because revoking a user pauses theirs.
+      - alert: LeasehandScheduleProblem
+        expr: max by (job, schedule) (leasehand_schedule_problem) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The next tick of schedule {{ $labels.schedule }} cannot start a run."
+          description: "`leasehand schedule show {{ $labels.schedule }}` says why."

@@ -1,8 +1,10 @@
 //! Metrics, health and readiness. `meters` counts as things happen, `scrape` looks when asked, and `server` answers.
 //!
-//! Every label's values are a fixed list, so the number of series does not depend on the fleet or on its users.
+//! But for the names of schedules, every label's values are a fixed list, so the number of series does not depend on the
+//! fleet or on its users.
 
 mod meters;
+mod schedules;
 mod scrape;
 mod server;
 

@@ -12,6 +12,7 @@ use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 use tokio::time::timeout;
 
+use super::schedules::Schedules;
 use super::{By, Meters};
 use crate::node::Node;
 use crate::store::Health;
@@ -22,14 +23,15 @@ const SLICE: usize = 1_000;
 /// The page then goes out without that part, well within Prometheus's own 10 s.
 const STORE_WITHIN: Duration = Duration::from_secs(2);
 const SCAN_WITHIN: Duration = Duration::from_secs(5);
+const SCHEDULES_WITHIN: Duration = Duration::from_secs(2);
 
-const JOB_WAITS: [WaitKind; 8] = {
+const JOB_WAITS: [WaitKind; 9] = {
     use WaitKind::*;
-    [Dispatch, Host, Drain, Slot, Lock, Retry, LostAttempt, Window]
+    [Dispatch, Host, Drain, Slot, Lock, Retry, LostAttempt, Window, Approval]
 };
-const RUN_WAITS: [WaitKind; 7] = {
+const RUN_WAITS: [WaitKind; 8] = {
     use WaitKind::*;
-    [RunLock, Delay, Run, Window, Pause, Budget, Event]
+    [RunLock, Delay, Run, Window, Pause, Budget, Event, Approval]
 };
 
 /// Why this controller cannot serve calls just now, if it cannot. `node` is None until it has joined its cluster.
@@ -49,13 +51,14 @@ pub fn readiness(node: Option<&Node>) -> Result<(), &'static str> {
 }
 
 /// The metrics, as OpenMetrics text.
-pub async fn page(meters: &Meters, node: Option<&Node>) -> String {
+pub async fn page(meters: &Meters, schedules: &mut Schedules, node: Option<&Node>) -> String {
     let (store, cluster, failures) = match node {
         Some(node) => {
-            let (store, cluster, failures) = tokio::join!(
+            let (store, cluster, failures, _) = tokio::join!(
                 timeout(STORE_WITHIN, node.store.health()),
                 timeout(SCAN_WITHIN, scan(node)),
-                timeout(STORE_WITHIN, Failures::read(node))
+                timeout(STORE_WITHIN, Failures::read(node)),
+                timeout(SCHEDULES_WITHIN, schedules.refresh(node))
             );
             (store.ok().and_then(Result::ok), cluster.ok().flatten(), failures.ok().and_then(Result::ok))
         }
@@ -71,6 +74,7 @@ pub async fn page(meters: &Meters, node: Option<&Node>) -> String {
     if let Some(cluster) = cluster {
         page.add_hosts(&cluster);
         page.add_work(&cluster);
+        schedules.register(&mut page.0);
         if let Some(failures) = failures {
             let failing = Task::ALL.map(|task| (task.name(), f64::from(failures.problem(task).is_some())));
             page.gauges("upkeep_failing", "Whether a task of upkeep keeps failing", "task", failing.into_iter());
@@ -126,6 +130,7 @@ impl Page {
     fn add_work(&mut self, cluster: &MetricsScan) {
         self.gauge("runs_live", "Runs that have not ended", cluster.live_runs);
         self.gauge("runs_unarchived", "Runs that have ended and are still in the store", cluster.unarchived_runs);
+        self.gauge("runs_awaiting_approval", "Runs with a pending request for approval", cluster.unapproved_runs);
         let by_reason = |kinds: &[WaitKind], tallies: &BTreeMap<WaitKind, Tally>| -> Vec<(&'static str, Tally)> {
             kinds.iter().map(|kind| (kind.as_str(), tallies.get(kind).copied().unwrap_or_default())).collect()
         };

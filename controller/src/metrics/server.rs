@@ -20,6 +20,7 @@ use tokio::sync::Mutex;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::schedules::Schedules;
 use super::{Meters, scrape};
 use crate::node::Node;
 
@@ -43,6 +44,7 @@ struct Pages {
     /// Set once the controller has joined its cluster.
     node: Arc<OnceLock<Arc<Node>>>,
     latest: Mutex<Option<(Instant, Bytes)>>,
+    schedules: Mutex<Schedules>,
 }
 
 impl Server {
@@ -57,7 +59,10 @@ impl Server {
             _ => anyhow!("--metrics: cannot listen on {address}: {error}"),
         })?;
         tracing::info!("serving metrics at http://{bound}/metrics");
-        Ok(Server { socket, pages: Arc::new(Pages { meters, node, latest: Mutex::default() }) })
+        Ok(Server {
+            socket,
+            pages: Arc::new(Pages { meters, node, latest: Mutex::default(), schedules: Mutex::default() }),
+        })
     }
 
     pub async fn serve(self) -> Result<()> {
@@ -113,7 +118,7 @@ impl Pages {
         if let Some((_, page)) = latest.as_ref().filter(|(made, _)| made.elapsed() < FRESH_FOR) {
             return page.clone();
         }
-        let page = Bytes::from(scrape::page(&self.meters, self.node()).await);
+        let page = Bytes::from(scrape::page(&self.meters, &mut *self.schedules.lock().await, self.node()).await);
         *latest = Some((Instant::now(), page.clone()));
         page
     }

@@ -1,4 +1,4 @@
-//! Counts hosts, waiting work and rules' backlogs for the metrics, a slice at a time.
+//! Counts hosts, waiting work and rules' backlogs for the metrics, and looks at schedules, a slice at a time.
 //!
 //! Other inputs come between the slices, so the sums are of a short while and not of one instant.
 
@@ -6,8 +6,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::View;
+use crate::context::cost;
 use crate::scheduler::HostWaits;
-use crate::{HostName, HostState, JobKey, RunId, WaitKind};
+use crate::{HostName, HostState, JobKey, RunId, RunState, ScheduleStatus, Timestamp, WaitKind};
+
+/// What looking at a schedule costs besides the trial of its tick: reading its cron line, and finding six times.
+const SCHEDULE_COST: u64 = 7 * cost::CALENDAR;
 
 /// The sums so far, and where to go on.
 #[derive(Default)]
@@ -19,6 +23,8 @@ pub struct MetricsScan {
     pub running: u64,
     pub live_runs: u64,
     pub unarchived_runs: u64,
+    /// Runs with a pending request for approval, whatever else they wait for.
+    pub unapproved_runs: u64,
     pub jobs: BTreeMap<WaitKind, Tally>,
     /// Runs whose next batch may not start. Their jobs are not in the queue.
     pub runs: BTreeMap<WaitKind, Tally>,
@@ -33,6 +39,17 @@ pub struct MetricsScan {
 pub struct Tally {
     pub count: u64,
     pub oldest: Duration,
+}
+
+/// What the metrics say of one schedule.
+#[derive(Clone, Copy, Debug)]
+pub struct ScheduleHealth {
+    pub is_paused: bool,
+    pub has_problem: bool,
+    pub last_state: Option<RunState>,
+    pub last_success_at: Option<Timestamp>,
+    /// Its first tick after its last success, or after it was added if that is later.
+    pub due_at: Option<Timestamp>,
 }
 
 #[derive(Default)]
@@ -70,6 +87,24 @@ impl View<'_> {
         !matches!(scan.next, ScanCursor::End)
     }
 
+    /// The health of the first of these schedules, as many as cost one round of work, and what they have cost.
+    /// It is `None` for one that is gone.
+    pub fn schedule_health(self, names: &[String]) -> (Vec<Option<ScheduleHealth>>, u64) {
+        let start = self.cx.meter.total();
+        let spent = || self.cx.meter.total() - start;
+        let affordable = names.iter().take_while(|_| spent() < cost::ROUND);
+        (affordable.map(|name| self.health_of(name)).collect(), spent())
+    }
+
+    fn health_of(self, name: &str) -> Option<ScheduleHealth> {
+        self.cx.meter.charge(SCHEDULE_COST);
+        let ScheduleStatus { schedule, paused, problem, last_state, last_success_at, .. } = self.schedule(name).ok()?;
+        let added = self.catalog.schedules.find(name).ok()?.anchor;
+        let since = last_success_at.map_or(added, |success| success.max(added));
+        let due_at = schedule.cadence().ok().and_then(|cadence| cadence.next_after(added.0, since.0)).map(Timestamp);
+        Some(ScheduleHealth { is_paused: paused, has_problem: problem.is_some(), last_state, last_success_at, due_at })
+    }
+
     fn scan_hosts(self, scan: &mut MetricsScan, first: Option<HostName>, budget: &mut usize) -> ScanCursor {
         for host in self.fleet.starting_at(first.as_ref()) {
             if *budget == 0 {
@@ -91,6 +126,7 @@ impl View<'_> {
                 return ScanCursor::RunsFrom(execution.record().id);
             }
             *budget -= 1;
+            scan.unapproved_runs += u64::from(execution.pending_approvals().next().is_some());
             let Some(kind) = run.gate().map(|(_, gate)| gate.kind()) else { continue };
             let since = execution.progress().cleared.unwrap_or(execution.record().submitted);
             scan.runs.entry(kind).or_default().add(1, self.cx.now().steady.since(since));

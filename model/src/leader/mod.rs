@@ -22,7 +22,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use self::jobs::RunJobs;
-pub use self::metrics::{MetricsScan, Tally};
+pub use self::metrics::{MetricsScan, ScheduleHealth, Tally};
 pub use self::view::View;
 use crate::catalog::Catalog;
 pub use crate::catalog::FOUNDER;

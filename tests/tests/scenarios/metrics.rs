@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
-use leasehand_client::{JobState, Step, Workflow};
+use leasehand_client::{Action, Approvers, Change, HostChange, JobState, Schedule, Step, Workflow};
 use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, GATE, in_time, unused_address, wait_for};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -83,10 +83,52 @@ async fn metrics_follow_hosts_the_queue_rules_losses_and_denials() {
 }
 
 #[tokio::test]
+async fn metrics_follow_each_schedule_and_the_runs_that_await_approval() {
+    let address = unused_address();
+    let mut cluster = Cluster::builder().hosts(2).controller_args(["--metrics", &address]).start().await;
+    let client = cluster.client.clone();
+    let first_tick = client.put_schedule(daily("orphan", "h2")).await.unwrap().next[0];
+    // There are more of these than the leader looks at in one go.
+    for number in 0..60 {
+        client.put_schedule(daily(&format!("s{number}"), "h1")).await.unwrap();
+    }
+    let succeeded = client.wait(client.run_schedule("s9").await.unwrap().run).await.unwrap();
+    client.change_schedule("s8", Change::Pause).await.unwrap();
+    cluster.agents[1].stop().await;
+    client.change_hosts("h2", HostChange::Revoke).await.unwrap();
+    client.change_hosts("h2", HostChange::Remove).await.unwrap();
+    let (mut approvers, mut workflow) = (Approvers::default(), Workflow::new("h1", Step::exec(["true"])));
+    approvers.by = vec!["group/sre".into()];
+    workflow.steps.push(Step::default());
+    workflow.steps[1].action = Action::Approve(approvers);
+    client.submit(workflow).await.unwrap();
+    let wanted = [
+        (r#"schedule_problem{schedule="orphan"}"#, 1),
+        (r#"schedule_last_result{schedule="orphan",state="none"}"#, 1),
+        (r#"schedule_last_success_timestamp_seconds{schedule="orphan"}"#, 0),
+        (r#"schedule_problem{schedule="s9"}"#, 0),
+        (r#"schedule_last_result{schedule="s9",state="succeeded"}"#, 1),
+        (r#"schedule_paused{schedule="s8"}"#, 1),
+        (r#"queue_runs{reason="approval"}"#, 1),
+        ("runs_awaiting_approval", 1),
+    ];
+    let samples = until(&address, &wanted).await;
+    let millis = |series: &str| (samples[series] * 1000.0).round() as i64;
+    assert_eq!(millis(r#"schedule_due_timestamp_seconds{schedule="orphan"}"#), first_tick.0);
+    assert_eq!(millis(r#"schedule_last_success_timestamp_seconds{schedule="s9"}"#), succeeded.finished_at.unwrap().0);
+    assert_eq!(samples.keys().filter(|series| series.starts_with("schedule_problem")).count(), 61);
+
+    client.change_schedule("orphan", Change::Remove).await.unwrap();
+    let is_gone = async || send(&address, "GET /metrics").await.filter(|page| !page.contains("orphan"));
+    wait_for("a removed schedule to leave the page", is_gone).await;
+}
+
+#[tokio::test]
 async fn the_alerts_and_the_manual_name_only_what_is_served_and_the_manual_names_it_all() {
     let address = unused_address();
-    let _cluster = Cluster::builder().hosts(0).controller_args(["--metrics", &address]).start().await;
-    let samples = until(&address, &[("runs_live", 0), ("store_up", 1)]).await;
+    let cluster = Cluster::builder().hosts(1).controller_args(["--metrics", &address]).start().await;
+    cluster.client.put_schedule(daily("backup", "h1")).await.unwrap();
+    let samples = until(&address, &[(r#"schedule_problem{schedule="backup"}"#, 0), ("store_up", 1)]).await;
     let served: BTreeSet<_> = samples.keys().map(|series| series.split('{').next().unwrap()).collect();
     for name in names(ALERTS).chain(names(MANUAL)) {
         assert!(served.contains(name) || served.contains(&*format!("{name}_bucket")), "{name} is not served");
@@ -142,6 +184,13 @@ async fn idle_connections_and_wrong_requests_do_not_keep_a_probe_waiting() {
     assert!(send(&address, "POST /metrics").await.unwrap().starts_with("HTTP/1.1 405"));
     let long = send(&address, &format!("GET /healthz?{}", "x".repeat(100_000))).await;
     assert!(long.is_none_or(|answer| !answer.starts_with("HTTP/1.1 200")));
+}
+
+fn daily(name: &str, hosts: &str) -> Schedule {
+    let mut schedule = Schedule::default();
+    (schedule.name, schedule.every) = (name.into(), Some(Duration::from_secs(86_400)));
+    schedule.workflow = Workflow::new(hosts, Step::exec(["true"]));
+    schedule
 }
 
 async fn send(address: &str, request: &str) -> Option<String> {
