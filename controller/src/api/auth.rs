@@ -154,8 +154,10 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
 async fn authorise(node: &Node, callers: Callers, caller: &mut Caller) -> Result<(), Status> {
     let who = format!("{} {}", caller.kind, caller.name);
     let needed = match (callers, caller.kind) {
-        (Callers::Controllers | Callers::Certified | Callers::Keepers, Kind::Controller) => return Ok(()),
-        (Callers::Certified, _) | (Callers::Hosts, Kind::Host) => Role::Viewer,
+        (Callers::Controllers | Callers::Certified | Callers::Keepers | Callers::Clients, Kind::Controller) => {
+            return Ok(());
+        }
+        (Callers::Certified, _) | (Callers::Hosts, Kind::Host) | (Callers::Clients, Kind::User) => Role::Viewer,
         (Callers::Users(role), Kind::User) => role,
         (Callers::Keepers, Kind::User) => Role::Admin,
         _ => return Err(Status::permission_denied(format!("{who} may not make this call"))),

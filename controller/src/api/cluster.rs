@@ -97,8 +97,10 @@ impl Cluster for Api {
         &self,
         request: Request<v1::RequireFeaturesRequest>,
     ) -> Answer<v1::RequireFeaturesResponse> {
-        let (user, v1::RequireFeaturesRequest { features, plan }) = (Caller::of(&request)?.name, request.into_inner());
-        if plan {
+        let Caller { name: user, rights, .. } = Caller::of(&request)?;
+        let v1::RequireFeaturesRequest { features, plan } = request.into_inner();
+        // Only somebody who may submit work can raise the store's format by asking. For others, their request itself does.
+        if plan || rights.role < leasehand_model::Role::Operator {
             self.ask(move |view| view.check_features(&features)).await?;
         } else {
             self.serve(EnableFeatures { features, user }).await?;

@@ -64,7 +64,7 @@ impl Ssh for Api {
         let run = RunId::from_wire(submitted.into_inner().run)?;
         self.stream(|sink| async move {
             send(&sink, Down::Run(run.to_wire())).await?;
-            let mut finished = pin!(finished(node, run));
+            let mut finished = pin!(finished(node, run, &sink));
             let (job, whole) = tokio::select! {
                 biased;
                 whole = carry(reservation, run, client, &sink) => match whole {
@@ -159,15 +159,22 @@ async fn carry(
     }
 }
 
-async fn finished(node: Arc<Node>, run: RunId) -> Result<Job, Status> {
+/// Meanwhile it tells the client of approvals, for which a session may wait far longer than for any host.
+async fn finished(node: Arc<Node>, run: RunId, sink: &ResponseSink<v1::SshResponse>) -> Result<Job, Status> {
     let after = node.outline(run).await?.0.first_event - 1;
-    let mut log = RunEvents::new(node, run, after);
+    let mut log = RunEvents::new(node.clone(), run, after);
     loop {
         let events = log.next(true).await?.unwrap_or_default();
+        for approval in events.iter().filter_map(|event| event.approval()) {
+            send(sink, Down::Approval(approval.clone().to_wire())).await?;
+        }
         if let Some(job) =
             events.iter().find(|event| event.kind == EventKind::JobFinished).and_then(|event| event.job.clone())
         {
             return Ok(job);
+        } else if events.iter().any(|event| event.kind == EventKind::RunFinished) {
+            // The job of a run that was stopped before it was approved has no event.
+            return Ok(node.execution(run).await?.job(Default::default()));
         }
     }
 }

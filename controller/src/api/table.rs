@@ -3,7 +3,7 @@
 use leasehand_model::Role::{self, Admin, Operator, Viewer};
 
 use self::Answerer::{Any, Leader};
-use self::Callers::{Anonymous, Certified, Controllers, Hosts, Keepers, Users};
+use self::Callers::{Anonymous, Certified, Clients, Controllers, Hosts, Keepers, Users};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Callers {
@@ -15,6 +15,8 @@ pub enum Callers {
     Users(Role),
     /// Admins, and whoever holds a controller's directory, which is the way back in when every admin's key is lost.
     Keepers,
+    /// Any user, and whoever holds a controller's directory.
+    Clients,
     Hosts,
     Controllers,
 }
@@ -90,7 +92,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Config/ExportUpload" => (Users(Operator), Any),
         "/leasehand.v1.Config/CheckDefinition" => (Users(Operator), Leader),
         "/leasehand.v1.Cluster/GetStatus" => (Users(Viewer), Any),
-        "/leasehand.v1.Cluster/RequireFeatures" => (Users(Operator), Leader),
+        "/leasehand.v1.Cluster/RequireFeatures" => (Clients, Leader),
         "/leasehand.v1.Cluster/Backup" => (Users(Admin), Any),
         "/leasehand.v1.Enrolment/Enrol" => (Anonymous, Leader),
         "/leasehand.v1.Enrolment/Renew" => (Anonymous, Any),
