@@ -27,6 +27,7 @@ stubs! {
     events: events_client::EventsClient,
     fleet: fleet_client::FleetClient,
     policies: policies_client::PoliciesClient,
+    notifiers: notifiers_client::NotifiersClient,
     rules: rules_client::RulesClient,
     runbooks: runbooks_client::RunbooksClient,
     runs: runs_client::RunsClient,

@@ -58,6 +58,8 @@ folders! {
         "hosts" { Key::Host(name) => name }
         "users" { Key::User(name) => name }
         "secrets" { Key::Secret(name) => name }
+        "notifiers" { Key::Notifier(name) => name }
+        "notifier-cursors" { Key::NotifierCursor(name) => name }
         "tokens" { Key::Token(id) => id }
         "strays" { Key::LostAttempt(attempt) => attempt }
         "last" { Key::LastRun(user) => user }

@@ -22,6 +22,7 @@ mod leadership;
 mod marker;
 mod metrics;
 mod node;
+mod notify;
 mod reading;
 mod settings;
 mod upkeep;

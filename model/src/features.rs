@@ -28,6 +28,7 @@ const SYNC_DRY_RUN: Feature = Feature { name: "sync-dry-run", format: 2 };
 const SYNC_DIFF: Feature = Feature { name: "sync-diff", format: 2 };
 const SYNC_KEEP_MODES: Feature = Feature { name: "sync-keep-modes", format: 2 };
 const SYNC_IN_PLACE: Feature = Feature { name: "sync-in-place", format: 2 };
+pub const NOTIFIERS: Feature = Feature { name: "notifiers", format: 2 };
 const TEMPLATE_LIBRARY: Feature = Feature { name: crate::expansion::TEMPLATE_LIBRARY, format: 2 };
 /// Stages and all that steers them: rescue, rollback, waits, pauses, resuming, parents, and the newer filters of runs.
 pub const STAGES: Feature = Feature { name: "stages", format: 2 };
@@ -49,6 +50,7 @@ pub const KNOWN: &[Feature] = &[
     STAGES,
     BUDGETS,
     ARTIFACTS,
+    NOTIFIERS,
     RUNBOOKS,
     APPROVALS,
 ];

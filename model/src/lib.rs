@@ -21,6 +21,7 @@ pub mod gateway;
 pub mod leader;
 pub mod limits;
 pub mod link;
+pub mod notify;
 pub mod records;
 pub mod request;
 pub mod rights;
@@ -55,6 +56,10 @@ pub use types::event::{AuditDetails, Event, EventKind};
 pub use types::fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
 pub use types::ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
 pub use types::input::{Input, InputKind};
+pub use types::notifier::{
+    EmailReceiver, MailTls, Notification, NotificationState, Notifier, NotifierStatus, PagerDutyReceiver, Receiver,
+    Severity, SlackReceiver, WebhookReceiver,
+};
 pub use types::refusal::{Refusal, RefusalKind};
 pub use types::rule::{Reaction, Rule, RuleStatus};
 pub use types::run::{

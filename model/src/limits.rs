@@ -174,6 +174,21 @@ pub const MAX_OUTPUTS_BYTES: usize = 16 << 10;
 /// The explanation that an agent gives with a result.
 pub const MAX_DETAIL_BYTES: usize = 512;
 
+/// Notifiers in the cluster.
+pub const MAX_NOTIFIERS: usize = 500;
+/// One notifier, as JSON.
+pub const MAX_NOTIFIER_BYTES: usize = 64 << 10;
+/// The patterns in its `match`.
+pub const MAX_NOTIFIER_TAGS: usize = 64;
+/// The recipients of its mail.
+pub const MAX_RECIPIENTS: usize = 50;
+/// How old an event may get while a notifier's receiver fails, unless the notifier says otherwise.
+pub const DEFAULT_GIVE_UP_AFTER: Duration = Duration::from_secs(86_400);
+/// The most that it may say.
+pub const MAX_GIVE_UP_AFTER: Duration = Duration::from_secs(7 * 86_400);
+/// Retention spares no older event for a notifier, whatever keeps that from its work.
+pub const MAX_NOTIFIER_HOLD: Duration = Duration::from_secs(8 * 86_400);
+
 /// One secret's value.
 pub const MAX_SECRET_BYTES: usize = 64 << 10;
 /// The shortest value, and the shortest line of one that is masked by itself. Space at either end does not count.

@@ -47,6 +47,21 @@ pub struct History {
     pub agent_features: BTreeMap<HostName, Vec<String>>,
     /// The start orders that controllers made or passed on. Only a simulator has them.
     pub handlings: Vec<Handling>,
+    /// Every notifier that was added, by name.
+    pub subscribers: BTreeMap<String, Subscriber>,
+}
+
+/// A notifier with the default `from`, and what its receiver took.
+#[derive(Clone, Debug, Default)]
+pub struct Subscriber {
+    /// Its `match`.
+    pub tags: Vec<String>,
+    /// Whether its `when` is `event.seq is even`. Otherwise it has none.
+    pub wants_only_even: bool,
+    /// The numbers of the events in the messages that the receiver accepted.
+    pub received: BTreeSet<u64>,
+    /// It was given time to deal with every event up to this one.
+    pub through: u64,
 }
 
 /// The settings that the guarantees are stated in.

@@ -7,6 +7,7 @@ pub mod history;
 pub mod openssh;
 pub mod otlp;
 pub mod proxy;
+pub mod receiver;
 pub mod s3;
 pub mod s3_front;
 pub mod sim;

@@ -17,6 +17,7 @@ mod fleet;
 mod forward;
 mod health;
 mod listing;
+mod notifiers;
 mod peers;
 mod policies;
 mod rate_limit;
@@ -121,6 +122,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(tokens_server::TokensServer::new(api.clone()))
         .add_service(users_server::UsersServer::new(api.clone()))
         .add_service(secrets_server::SecretsServer::new(api.clone()))
+        .add_service(notifiers_server::NotifiersServer::new(api.clone()))
         .add_service(budgets_server::BudgetsServer::new(api.clone()))
         .add_service(runbooks_server::RunbooksServer::new(api.clone()))
         .add_service(approvals_server::ApprovalsServer::new(api.clone()))

@@ -38,6 +38,8 @@ pub(super) struct Driver<'a> {
     host_messages: VecDeque<(ControllerId, HostMessage)>,
     /// The committed positions in the log after which rules want to read.
     demand: watch::Sender<BTreeSet<u64>>,
+    /// The committed revision of the notifiers' definitions.
+    notifiers: watch::Sender<(usize, u64)>,
     /// What the store's marker is known to have at least.
     format: u32,
     watchdog: Watchdog,
@@ -89,6 +91,7 @@ impl<'a> Driver<'a> {
             links: HashMap::new(),
             host_messages: VecDeque::new(),
             demand: Default::default(),
+            notifiers: Default::default(),
             format: features::BASE_FORMAT,
             watchdog,
             computed: clock::thread_cpu(),
@@ -102,6 +105,10 @@ impl<'a> Driver<'a> {
 
     pub fn demand(&self) -> watch::Receiver<BTreeSet<u64>> {
         self.demand.subscribe()
+    }
+
+    pub fn notifiers(&self) -> watch::Receiver<(usize, u64)> {
+        self.notifiers.subscribe()
     }
 
     pub async fn run(mut self, mut inbox: Inbox) -> StepDown {
@@ -208,6 +215,8 @@ impl<'a> Driver<'a> {
             if *self.demand.borrow() != wanted {
                 self.demand.send_replace(wanted);
             }
+            let revision = self.leader.view().notifiers_revision();
+            self.notifiers.send_if_modified(|known| std::mem::replace(known, revision) != revision);
         }
     }
 

@@ -22,7 +22,7 @@ use self::driver::Driver;
 use crate::cluster::Registered;
 use crate::node::Node;
 use crate::store::{Revision, StoreError};
-use crate::upkeep;
+use crate::{notify, upkeep};
 
 /// Leads until something goes wrong, or this future is dropped. `key_revision` is the leader key's create revision.
 pub async fn lead(node: &Arc<Node>, me: Registered, key_revision: Revision) -> StepDown {
@@ -35,7 +35,7 @@ pub async fn lead(node: &Arc<Node>, me: Registered, key_revision: Revision) -> S
             Err(why) => return why,
         };
         let (handle, inbox) = LeaderHandle::new(driver.commits());
-        _ = loaded.send((handle, driver.demand()));
+        _ = loaded.send((handle, driver.demand(), driver.notifiers()));
         driver.run(inbox).await
     };
     // The runtime's own threads answer heartbeats, so however long the leader computes, it must not hold one of them.
@@ -49,9 +49,10 @@ pub async fn lead(node: &Arc<Node>, me: Registered, key_revision: Revision) -> S
         })
     });
     let (mut tasks, mut _published) = (JoinSet::new(), None);
-    if let Ok((handle, demand)) = ready.await {
+    if let Ok((handle, demand, notifiers)) = ready.await {
         _published = Some(Published::new(node, handle.clone()));
         tasks.spawn(log_consumer::run(node.clone(), handle.clone().on_account_of("rules".into(), None), demand));
+        tasks.spawn(notify::run(node.clone(), handle.clone().on_account_of("notifiers".into(), None), notifiers));
         tasks.spawn(upkeep::run(node.clone(), handle));
     }
     thread.await.unwrap_or_else(|error| StoreError::Broken(error.to_string()).into())

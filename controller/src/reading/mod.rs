@@ -8,6 +8,7 @@ mod output;
 mod quota;
 mod spool;
 mod stored;
+mod tail;
 
 pub use follow::{follow_output, follow_run};
 pub use history::no_such_run;

@@ -3,8 +3,9 @@
 use std::collections::{BTreeSet, HashSet};
 use std::time::Duration;
 
+use leasehand_model::limits::MAX_NOTIFIER_HOLD;
 use leasehand_model::records::Record;
-use leasehand_model::request::{ForgetLateResults, SaveRuleCursors};
+use leasehand_model::request::{ForgetLateResults, SaveNotifierCursors, SaveRuleCursors};
 use leasehand_model::{AttemptId, RunId, Timestamp, Upload};
 
 use super::{Result, Task, Upkeep, UpkeepError, copy, wall_before};
@@ -27,13 +28,25 @@ pub(super) async fn run(upkeep: &Upkeep) {
 
 async fn sweep(upkeep: &Upkeep) -> Result<()> {
     let cutoff = wall_before(upkeep.retain);
-    let dealt_with = upkeep.leader.serve(SaveRuleCursors).await?;
-    upkeep.archive.expire_events(cutoff, wall_before(upkeep.audit_retain), dealt_with.unwrap_or(u64::MAX)).await?;
+    sweep_events(upkeep, cutoff).await?;
     let expired = upkeep.archive.expire_runs(cutoff).await?;
     sweep_output(upkeep, &expired).await?;
     sweep_late_results(upkeep, cutoff).await?;
     upkeep.archive.expire_loose_records(upkeep.retain.max(MIN_AGE)).await?;
     sweep_uploads(upkeep).await
+}
+
+/// Spares the events that a rule has yet to deal with. Those that a notifier has yet to deliver are spared only up to a
+/// fixed age, and it records them as given up when it finds them gone.
+async fn sweep_events(upkeep: &Upkeep, cutoff: Timestamp) -> Result<()> {
+    let of_rules = upkeep.leader.serve(SaveRuleCursors).await?.unwrap_or(u64::MAX);
+    let of_notifiers = upkeep.leader.serve(SaveNotifierCursors).await?.unwrap_or(u64::MAX);
+    let audit_cutoff = wall_before(upkeep.audit_retain);
+    upkeep.archive.expire_events(cutoff, audit_cutoff, of_rules.min(of_notifiers)).await?;
+    if of_notifiers < of_rules {
+        upkeep.archive.expire_events(cutoff.min(wall_before(MAX_NOTIFIER_HOLD)), audit_cutoff, of_rules).await?;
+    }
+    Ok(())
 }
 
 /// One listing finds the runs that have any output, among them those that a restore forgot or a crash left behind.

@@ -7,6 +7,7 @@
 
 mod budgets;
 mod features;
+mod notifiers;
 mod policies;
 mod reactions;
 mod registry;
@@ -19,6 +20,7 @@ mod users;
 
 pub(crate) use self::budgets::{Budgets, Claim, HostOutcome};
 pub(crate) use self::features::Features;
+pub(crate) use self::notifiers::Notifiers;
 pub(crate) use self::policies::{Policies, PolicyEntry};
 pub(crate) use self::reactions::{Audience, as_heard_by, reaction_to};
 pub(crate) use self::rules::Rules;
@@ -42,6 +44,7 @@ pub(crate) struct Catalog {
     pub users: Users,
     pub tokens: Tokens,
     pub secrets: Secrets,
+    pub notifiers: Notifiers,
     pub schedules: Schedules,
     pub rules: Rules,
     pub runbooks: Runbooks,
@@ -73,6 +76,7 @@ impl Catalog {
             users: _,
             tokens: _,
             secrets: _,
+            notifiers: _,
             budgets: _,
             features: _,
         } = self;

@@ -14,7 +14,7 @@ use crate::request::{RemoveSecret, SetSecret};
 use crate::rights::Rights;
 use crate::secret::Delivery;
 use crate::syntax::{Candidate, Target, check_name, format_size};
-use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Secret, Step};
+use crate::{Event, EventKind, HostName, Receiver, Refusal, RefusalKind, Secret, Step};
 
 /// The secrets that one diff can mask. They all ride in its start order.
 const MAX_MASKED_SECRETS: usize = 1_000;
@@ -162,6 +162,20 @@ impl Secrets {
         }
         cx.meter.charge(cost::of_bytes(bytes));
         Ok(masked)
+    }
+
+    /// The secrets of a notifier's receiver, if its author may have them all. They go to no host, so only their limits
+    /// on users count.
+    pub fn of_receiver(&self, receiver: &Receiver, author: &str) -> Result<Vec<&SecretRecord>, Refusal> {
+        let find = |name: &String| {
+            let record = &self.registry.find(name)?.record;
+            if record.secret.users.is_empty() || record.secret.users.iter().any(|user| user == author) {
+                return Ok(record);
+            }
+            let why = format!("user {author} may not use secret {name} unless its --users names them");
+            Err(Refusal::new(RefusalKind::Denied, why))
+        };
+        receiver.secrets().map(find).collect()
     }
 
     /// A step's secrets in the order of their variables, if this user may have them all.

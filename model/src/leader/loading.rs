@@ -45,6 +45,7 @@ impl Leader {
         let (mut schedules, mut schedule_cursors) = (Vec::new(), BTreeMap::new());
         let mut runbook_cursors = Vec::new();
         let (mut rules, mut rule_cursors) = (Vec::new(), BTreeMap::new());
+        let (mut notifiers, mut notifier_cursors) = (Vec::new(), Vec::new());
         for record in records {
             match record {
                 Record::Host(host) => fleet.load(cx, *host),
@@ -52,6 +53,8 @@ impl Leader {
                 Record::Token(token) => catalog.tokens.load(cx, *token),
                 Record::User(user) => catalog.users.load(cx, *user),
                 Record::Secret(secret) => catalog.secrets.load(*secret),
+                Record::Notifier(notifier) => notifiers.push(*notifier),
+                Record::NotifierCursor(cursor) => notifier_cursors.push(*cursor),
                 Record::Features(enabled) => catalog.features.load(enabled),
                 Record::Key(key) => idempotency.load_key(cx, key),
                 Record::Requests(requests) => idempotency.load_requests(cx, requests),
@@ -72,6 +75,7 @@ impl Leader {
                 Record::Event(_) | Record::Late(_) | Record::LastRun(_) => {}
             }
         }
+        catalog.notifiers.load(notifiers, notifier_cursors);
         failed_hosts.into_iter().for_each(|failed| catalog.budgets.load_failed(failed));
         runbook_cursors.into_iter().for_each(|cursor| catalog.runbooks.load_cursor(cursor));
         for record in schedules {
@@ -131,6 +135,7 @@ impl Leader {
         }
         self.catalog.schedules.skip_to_now(&mut self.cx);
         self.catalog.rules.skip_to_end(&mut self.cx);
+        self.catalog.notifiers.skip_to_restore(&mut self.cx);
         while self.do_due_work(u64::MAX) {}
     }
 }

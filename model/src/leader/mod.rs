@@ -10,6 +10,7 @@ mod hosts;
 mod jobs;
 mod loading;
 mod metrics;
+mod notifiers;
 mod preview;
 mod quarantine;
 mod requests;
@@ -23,6 +24,7 @@ use std::net::IpAddr;
 
 use self::jobs::RunJobs;
 pub use self::metrics::{MetricsScan, ScheduleHealth, Tally};
+pub use self::notifiers::NotifierLag;
 pub use self::view::View;
 use crate::catalog::Catalog;
 pub use crate::catalog::FOUNDER;

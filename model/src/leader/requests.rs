@@ -43,6 +43,16 @@ impl Leader {
             Request::AddUser(request) => catalog.add_user(cx, fleet, *request).map(Reply::AddUser),
             Request::RekeyUser(request) => catalog.users.rekey(cx, *request).map(Reply::RekeyUser),
             Request::RevokeUser(request) => self.revoke_user(*request).map(Reply::RevokeUser),
+            Request::PutNotifier(request) => {
+                catalog.put_notifier(cx, fleet, *request).map(Box::new).map(Reply::PutNotifier)
+            }
+            Request::RemoveNotifier(request) => catalog.notifiers.remove(cx, *request).map(Reply::RemoveNotifier),
+            Request::TestNotifier(request) => catalog.notifiers.test(cx, *request).map(Reply::TestNotifier),
+            Request::ReportNotifiers(request) => {
+                catalog.notifiers.report(cx, request.0);
+                Ok(Reply::ReportNotifiers(()))
+            }
+            Request::SaveNotifierCursors(_) => Ok(Reply::SaveNotifierCursors(catalog.notifiers.save_cursors(cx))),
             Request::SetSecret(request) => catalog.secrets.set(cx, fleet, *request).map(Reply::SetSecret),
             Request::RemoveSecret(request) => catalog.secrets.remove(cx, *request).map(Reply::RemoveSecret),
             Request::PutSchedule(request) => self.put_schedule(*request).map(Box::new).map(Reply::PutSchedule),

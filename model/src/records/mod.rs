@@ -3,6 +3,7 @@
 mod approvals;
 mod artifacts;
 mod kept;
+mod notifiers;
 mod stages;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use bytes::Bytes;
 
 pub use self::approvals::{ApprovalRecord, Mandate, RunbookCursor, RunbookRecord, RunbookRef, StartGate};
 pub use self::kept::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, ResumePoint};
+pub use self::notifiers::{NotifierCursor, NotifierRecord, OpenAlert};
 pub use self::stages::{FixedBatch, Lanes, Roster, RunPart, StageProgress};
 use crate::link::{Instance, Known};
 use crate::trace::TraceContext;
@@ -454,6 +456,8 @@ pub enum Record {
     Token(Box<TokenRecord>),
     User(Box<UserRecord>),
     Secret(Box<SecretRecord>),
+    Notifier(Box<NotifierRecord>),
+    NotifierCursor(Box<NotifierCursor>),
     LastRun(LastRun),
     Key(KeyRecord),
     Requests(RecentRequests),
@@ -484,6 +488,8 @@ pub enum Key {
     Token(String),
     User(String),
     Secret(String),
+    Notifier(String),
+    NotifierCursor(String),
     LastRun(String),
     Key(String),
     Requests(RunId),
@@ -531,6 +537,8 @@ impl Record {
             Record::Token(record) => Key::Token(record.token.id.clone()),
             Record::User(record) => Key::User(record.user.name.clone()),
             Record::Secret(record) => Key::Secret(record.secret.name.clone()),
+            Record::Notifier(record) => Key::Notifier(record.notifier.name.clone()),
+            Record::NotifierCursor(cursor) => Key::NotifierCursor(cursor.name.clone()),
             Record::LastRun(last) => Key::LastRun(last.user.clone()),
             Record::Key(key) => Key::Key(key.key.clone()),
             Record::Requests(requests) => Key::Requests(requests.first),

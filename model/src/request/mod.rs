@@ -5,12 +5,17 @@
 
 mod artifacts;
 mod emission;
+mod notifiers;
 mod runbooks;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::emission::Emission;
+pub use self::notifiers::{
+    Loss, NotifierBacklog, NotifierReport, PutNotifier, RemoveNotifier, ReportNotifiers, SaveNotifierCursors,
+    TestNotifier,
+};
 pub use self::runbooks::{Decide, PutPolicy, PutRunbook, RemovePolicy, RemoveRunbook, RunSchedule, RunbookStart};
 use crate::records::{Kept, Lanes, Mandate, RunRecord};
 use crate::secret::Sealed;
@@ -82,6 +87,11 @@ requests! {
     RevokeUser -> Revoked,
     SetSecret -> Secret,
     RemoveSecret -> (),
+    PutNotifier -> Box<crate::NotifierStatus>,
+    RemoveNotifier -> (),
+    TestNotifier -> Arc<crate::records::NotifierRecord>,
+    ReportNotifiers -> (),
+    SaveNotifierCursors -> Option<u64>,
     PutSchedule -> Box<ScheduleStatus>,
     ChangeSchedule -> (),
     RunSchedule -> RunId,

@@ -19,6 +19,7 @@ mod cache;
 mod callees;
 mod compare;
 mod instrument;
+mod json_text;
 mod library;
 mod marker;
 mod meter;

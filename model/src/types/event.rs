@@ -74,6 +74,10 @@ words! {
         UserRekeyed = "user/rekeyed",
         /// The [`AuditDetails`] of the next entry of the audit trail, which are too large to go in it.
         AuditDefinition = "audit/definition",
+        /// A notifier was added, replaced, tested or removed.
+        NotifierChanged = "cluster/notifier_changed",
+        /// A notifier will not deliver some events.
+        NotifierGaveUp = "cluster/notifier_gave_up",
         /// A stage of a run began.
         StageStarted = "run/stage_started",
         /// A stage's steps ended, or it was skipped.

@@ -148,6 +148,7 @@ mod admin;
 mod approval;
 mod budget;
 mod link;
+mod notifier;
 mod records;
 #[cfg(test)]
 mod round_trip;

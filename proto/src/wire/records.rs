@@ -117,6 +117,8 @@ records!(
     Runbook,
     RunbookCursor,
     Policy,
+    Notifier,
+    NotifierCursor,
     Budget,
     FailedHost,
     Features

@@ -63,6 +63,7 @@ choice!(EventKind => v1::EventKind {
     RunSubmitted, RunStarted, RunStopping, RunFinished, JobStarted, JobRetrying, JobFinished, JobLateResult,
     HostEnrolled, HostOnline, HostOffline, HostConflict, HostChanged, HostRemoved, TokenCreated, TokenRevoked,
     ScheduleChanged, ScheduleSkipped, ScheduleMissed, RuleChanged, RuleFailed, Emitted,
+    NotifierChanged, NotifierGaveUp,
     UserAdded, UserRevoked, UserExpired, AuditDenied, AuditBackup, SecretSet, SecretRemoved, AuditOutputDeleted,
     UserRekeyed, AuditDefinition, StageStarted, StageFinished, RollbackFinished, RunPaused, RunResumed, BudgetChanged,
     RunbookChanged, PolicyChanged, ApprovalRequested, RunApproved, RunRejected, ApprovalExpired, PolicyOverridden,

@@ -1,7 +1,8 @@
 //! A small history that keeps every guarantee, for the checkers' tests to spoil.
 //!
 //! Run 1 holds the lock `db` on host `a`, which goes silent. It is retried on `b`. Run 2 waits for the lock, starts,
-//! and is cancelled. Run 3 has a budget of one host, and starts once both are online.
+//! and is cancelled. Run 3 has a budget of one host, and starts once both are online. A notifier then delivers one
+//! event, and gives up another.
 
 use leasehand_model::*;
 
@@ -52,6 +53,10 @@ pub fn good() -> History {
         (52.0, job_event(JobStarted, Running, tried(3, 1, Running))),
         (53.0, job_event(JobFinished, Succeeded, tried(3, 1, Succeeded))),
         (53.0, run_event(RunFinished, 3, RunState::Succeeded)),
+        (54.0, tagged(NotifierChanged, "cluster/pager/notifier_changed", "{}")),
+        (55.0, tagged(Emitted, "disk/full", "{}")),
+        (55.0, tagged(Emitted, "disk/slow", "{}")),
+        (56.0, tagged(NotifierGaveUp, "cluster/pager/notifier_gave_up", r#"{"first": 26, "last": 26}"#)),
     ];
     let log = Vec::from_iter((1..).zip(log).map(|(seq, (time, mut event))| {
         event.seq = seq;
@@ -60,6 +65,7 @@ pub fn good() -> History {
     let retried = job(1, Succeeded, vec![tried(1, 1, Lost), tried(1, 2, Succeeded)]);
     let cancelled = job(2, Cancelled, vec![tried(2, 1, Cancelled)]);
     let budgeted = job(3, Succeeded, vec![tried(3, 1, Succeeded)]);
+    let pager = Subscriber { tags: vec!["disk/*".into()], received: [25].into(), through: 27, ..Default::default() };
     History {
         bounds: Bounds { lease: at(10.0), ttl: at(3.0), reconnect: at(2.0), slack: at(0.0) },
         submissions: [1, 2, 3]
@@ -83,6 +89,7 @@ pub fn good() -> History {
         readings: vec![reading()],
         inspections: vec![Inspection { place: "host a".into(), leftovers: Vec::new() }],
         faults: vec![fault(FaultKind::Silent(host("a")), 5.0, 50.0)],
+        subscribers: [("pager".into(), pager)].into(),
         hostile: [workflow(2).name].into(),
         agent_features: ["a", "b"].map(|name| (host(name), vec!["new".into()])).into(),
         ..Default::default()

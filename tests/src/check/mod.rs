@@ -17,6 +17,7 @@ mod no_false_loss;
 mod no_leaks;
 mod no_orphans;
 mod nothing_ignored;
+mod notified;
 mod trouble;
 mod within_budget;
 
@@ -43,6 +44,7 @@ pub enum Guarantee {
     Gapless,
     Isolated,
     Contained,
+    Notified,
     KilledForCause,
     NothingIgnored,
     WithinBudget,
@@ -98,7 +100,7 @@ impl Report {
 }
 
 impl Guarantee {
-    pub const ALL: [Guarantee; 15] = {
+    pub const ALL: [Guarantee; 16] = {
         use Guarantee::*;
         [
             Durable,
@@ -113,6 +115,7 @@ impl Guarantee {
             Gapless,
             Isolated,
             Contained,
+            Notified,
             KilledForCause,
             NothingIgnored,
             WithinBudget,
@@ -133,6 +136,7 @@ impl Guarantee {
             Guarantee::Gapless => gapless::check,
             Guarantee::Isolated => isolated::check,
             Guarantee::Contained => contained::check,
+            Guarantee::Notified => notified::check,
             Guarantee::KilledForCause => killed_for_cause::check,
             Guarantee::NothingIgnored => nothing_ignored::check,
             Guarantee::WithinBudget => within_budget::check,

@@ -72,6 +72,13 @@ impl World {
         self.change_rules(Change::Resume);
         self.wait(|world| world.clients_are_done() && world.rules_have_caught_up());
         self.change_rules(Change::Remove);
+        if !self.ctx.history.subscribers.is_empty() {
+            let have_caught_up = self.close_subscriptions();
+            self.wait(have_caught_up);
+            for name in Vec::from_iter(self.ctx.history.subscribers.keys().cloned()) {
+                self.send(Call::RemoveNotifier(name));
+            }
+        }
         self.wait(|world| world.clients_are_done() && world.is_at_rest() && world.absentee().is_none());
         self.ctx.problems.extend(self.absentee().map(|host| format!("h{host} never attached again")));
         if self.absentee().is_none() {

@@ -46,6 +46,8 @@ pub enum Call {
     /// A secret's name, and the users who may have it.
     SetSecret(String, Vec<String>),
     RemoveSecret(String),
+    PutNotifier(Box<leasehand_model::Notifier>),
+    RemoveNotifier(String),
     /// The archiver asks for at most so many runs.
     Archivable(usize),
     /// The archiver has copied these runs, and the events up to this one.
@@ -169,6 +171,10 @@ impl LeaderCall {
                 leader.serve(now, request::SetSecret { name, spec, sealed, user })?;
             }
             Call::RemoveSecret(name) => leader.serve(now, request::RemoveSecret { name, user })?,
+            Call::PutNotifier(notifier) => {
+                leader.serve(now, request::PutNotifier { notifier: *notifier, user, plan: false })?;
+            }
+            Call::RemoveNotifier(name) => leader.serve(now, request::RemoveNotifier { name, user })?,
             Call::Archivable(runs) => {
                 let answer =
                     leader.read(now, |view| Answer::Archivable(view.archivable(runs, usize::MAX), view.head().event));

@@ -49,6 +49,7 @@ impl World {
             }
             Call::PutSchedule(schedule) => history.schedules.push((**schedule).clone()),
             Call::PutRule(rule) if !history.rules.contains(rule) => history.rules.push((**rule).clone()),
+            Call::PutNotifier(notifier) => self.subscribe(notifier),
             Call::ChangeHost(name, HostChange::Remove | HostChange::Revoke) => {
                 self.ctx.fault(FaultKind::Wrecked(name.clone()), EVER);
                 self.ctx.fault(FaultKind::Impaired(name.clone()), EVER);

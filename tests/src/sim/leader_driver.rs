@@ -10,13 +10,14 @@ use leasehand_controller::{Transaction as Packed, layout};
 use leasehand_model::leader::{Config, Input, Leader, Member, Transition, cost};
 use leasehand_model::link::{Closing, HostMessage, LeaderMessage, SessionAction};
 use leasehand_model::records::{Head, Record};
-use leasehand_model::request::DeliverEvents;
+use leasehand_model::request::{DeliverEvents, ReportNotifiers};
 use leasehand_model::{ControllerId, Event, features};
 
 use super::calls::{Answer, CallId, LeaderCall};
 use super::clock::Clock;
 use super::context::{SimContext, SimEvent, span};
 use super::network::{End, Packet};
+use super::notifiers::Dispatching;
 use super::sabotage::Saboteur;
 use super::store::{Membership, Request, Transaction};
 use super::{Ms, SECOND, TTL, poison};
@@ -35,6 +36,7 @@ pub(super) struct LeaderDriver {
     pub key: u64,
     /// Its first commit has landed.
     pub established: bool,
+    pub dispatching: Dispatching,
     index: usize,
     commits: u64,
     me: ControllerId,
@@ -60,6 +62,7 @@ pub(super) enum Arrival {
     Heard(ControllerId, Option<HostMessage>),
     Call(CallId, Box<LeaderCall>),
     Events(u64, Vec<Arc<Event>>),
+    Notifiers(ReportNotifiers),
 }
 
 struct Commit {
@@ -98,6 +101,7 @@ impl LeaderDriver {
             leader,
             key,
             established,
+            dispatching: Dispatching::new(key),
             index,
             commits,
             me,
@@ -213,6 +217,7 @@ impl LeaderDriver {
                 self.ask(ctx, Request::Load((self.key, self.commits)), Vec::new());
                 continue;
             }
+            self.dispatching.update(self.leader.view());
             for after in self.leader.view().log_demand().into_iter().filter(|after| self.reading.insert(*after)) {
                 let (index, key, delay) = (self.index, self.key, ctx.latency());
                 ctx.after(delay, SimEvent::Act(Box::new(move |world| world.feed(index, key, after))));
@@ -272,6 +277,7 @@ impl LeaderDriver {
                     }
                 }
                 Arrival::Call(id, asked) => self.answers.push((id, asked.apply_to(&mut self.leader, now))),
+                Arrival::Notifiers(report) => _ = self.leader.serve(now, report),
                 Arrival::Events(after, events) => {
                     _ = self.leader.serve(now, DeliverEvents { after, events });
                     self.reading.remove(&after);

@@ -18,6 +18,7 @@ mod hazards;
 mod leader_driver;
 mod machine;
 mod network;
+mod notifiers;
 pub mod poison;
 mod program;
 mod reactions;
@@ -70,6 +71,7 @@ pub fn simulate(seed: u64, trace: bool) -> SimResult {
     workload::plan(&mut world, &mut rng, BUSY);
     hazards::plan(&mut world, &mut rng, BUSY);
     chaos::plan(&mut world, &mut rng, BUSY);
+    notifiers::plan(&mut world, &mut rng, BUSY);
     world.pass(BUSY);
     world.finish()
 }

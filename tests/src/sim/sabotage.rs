@@ -32,6 +32,8 @@ pub enum Sabotage {
     HideReboot,
     /// Rule 9: before each attach, the leader is told that the host's stream has closed.
     AdmitClone,
+    /// No lease rule: a notifier is told that each message was delivered, whatever its receiver said.
+    AssumeDelivered,
 }
 
 /// Stands between a leader and its driver.

@@ -9,6 +9,7 @@ use super::context::{SimContext, SimEvent, span};
 use super::controller::Controller;
 use super::machine::Machine;
 use super::network::{End, Node};
+use super::notifiers::Receivers;
 use super::store::Store;
 use super::{Call, Ms, SECOND, Setup};
 use crate::history::{EventReader, Fault, FaultKind};
@@ -24,6 +25,7 @@ pub struct World {
     pub(super) removed_hosts: BTreeSet<HostName>,
     /// Each clone's name, and from when until when it ran.
     pub(super) clones: Vec<(HostName, Ms, Ms)>,
+    pub(super) receivers: Receivers,
     leaderless_since: Option<Ms>,
 }
 
@@ -33,9 +35,18 @@ impl World {
         let mut ctx = SimContext::new(setup);
         ctx.history.event_readers = vec![EventReader::default(), EventReader { after: 3, events: Vec::new() }];
         let controllers = (0..ctx.setup.controllers).map(|index| Controller::new(&mut ctx, index)).collect();
-        let (store, machines, client_calls, removed_hosts, clones, leaderless_since) = Default::default();
-        let mut world =
-            World { ctx, store, controllers, machines, client_calls, removed_hosts, clones, leaderless_since };
+        let (store, machines, client_calls, removed_hosts, clones, receivers, leaderless_since) = Default::default();
+        let mut world = World {
+            ctx,
+            store,
+            controllers,
+            machines,
+            client_calls,
+            removed_hosts,
+            clones,
+            receivers,
+            leaderless_since,
+        };
         world.until("a leader", |world| world.leader().is_some());
         for index in 0..world.ctx.setup.hosts {
             let name: HostName = format!("h{index}").parse().expect("the name is valid");

@@ -4,6 +4,7 @@ mod admission;
 mod budgets;
 mod containment;
 mod lease_rules;
+mod notifiers;
 mod queue;
 mod retries;
 mod revocation;

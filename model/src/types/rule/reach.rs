@@ -18,7 +18,7 @@ const OPEN_FAMILY: &str = "cluster";
 
 impl Trigger {
     /// Says why the rule can match nothing, if so.
-    pub(super) fn explain_if_unreachable(&self) -> Option<String> {
+    pub(crate) fn explain_if_unreachable(&self) -> Option<String> {
         let (tag, senders) = (&self.tag, self.possible_senders());
         if senders.iter().any(|sender| self.from.iter().any(|origin| origin.sender() == Some(*sender))) {
             return None;
@@ -97,6 +97,7 @@ fn senders_of(kind: EventKind) -> &'static [Sender] {
         | K::RuleFailed
         | K::ApprovalRequested
         | K::ApprovalExpired
+        | K::NotifierGaveUp
         | K::UserExpired => &[Sender::System],
         K::HostChanged
         | K::RunPaused
@@ -107,6 +108,7 @@ fn senders_of(kind: EventKind) -> &'static [Sender] {
         | K::RunApproved
         | K::RunRejected
         | K::PolicyOverridden
+        | K::NotifierChanged
         | K::TokenCreated
         | K::TokenRevoked
         | K::SecretSet

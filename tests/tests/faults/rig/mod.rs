@@ -1,6 +1,7 @@
 //! The cluster that each test strikes, with the record of what happens to it.
 
 mod job;
+mod notifier;
 mod record;
 mod traffic;
 mod verdict;
@@ -15,6 +16,7 @@ use leasehand_client::{Client, Event, HostName, HostState, RunId, RunState, Step
 use leasehand_tests::etcd::{EtcdCluster, EtcdOptions};
 use leasehand_tests::harness::{Cluster, ClusterBuilder, PATIENCE, in_time, wait_for, wait_until};
 use leasehand_tests::history::{Bounds, EventReader, Fault, FaultKind, Time};
+use leasehand_tests::receiver::HttpReceiver;
 use serde_json::Value;
 use tokio::sync::{Mutex, MutexGuard};
 use tokio::task::JoinSet;
@@ -44,6 +46,7 @@ pub struct Rig {
     pub record: Arc<Record>,
     pub cluster: Cluster,
     pub etcd: EtcdCluster,
+    receiver: HttpReceiver,
     log: BTreeMap<u64, Event>,
     /// How many lines each witness printed.
     heard: Vec<usize>,
@@ -90,7 +93,8 @@ impl Rig {
         let record = Arc::new(Record::new(cluster.sandbox.clone(), origin));
         record.notes().history.bounds = Bounds { lease, ttl: TTL, reconnect: lease / 5 + SECOND, slack: SLACK };
         let (readers, log, heard) = Default::default();
-        Rig { traffic: None, readers, record, cluster, etcd, log, heard, _turn: turn }
+        let receiver = HttpReceiver::start().await;
+        Rig { traffic: None, readers, record, cluster, etcd, receiver, log, heard, _turn: turn }
     }
 
     pub async fn start_traffic(&mut self) {
@@ -102,6 +106,7 @@ impl Rig {
             clients.push(self.client(index).await);
         }
         clients[0].set_budget(leasehand_client::Budget::new(traffic::BUDGET, "all", "2")).await.unwrap();
+        notifier::add(&clients[0], &self.receiver).await;
         self.traffic = Some(Traffic::start(self.record.clone(), clients).await);
         self.settle().await;
     }

@@ -13,7 +13,7 @@ use leasehand_tests::history::{FaultKind, Inspection, Logged, Reading, Time};
 
 use super::job::Truth;
 use super::record::{Followed, Notes};
-use super::{Rig, SIZE, SLACK, host};
+use super::{Rig, SIZE, SLACK, host, notifier};
 
 /// How long an agent may take to clear away an ended attempt: the longest pause between two uploads, twice over.
 const CLEARED_WITHIN: Duration = Duration::from_secs(10);
@@ -86,6 +86,7 @@ impl Rig {
         history.readings = followed.iter().flat_map(|seen| readings(seen, &truths)).collect();
         history.processes = truths.into_iter().map(|truth| truth.process).collect();
         history.samples.sort_by_key(|view| view.at);
+        history.subscribers.extend([notifier::outcome(&self.cluster.client, &self.receiver, last.unwrap_or(0)).await]);
         history.inspections = inspections;
         history.breakdowns = self.breakdowns();
 
@@ -114,7 +115,7 @@ impl Rig {
             Guarantee::NoOrphans => u64::from(expect == Expect::Orphans),
             Guarantee::Cancellable | Guarantee::NoFalseLoss | Guarantee::Explained => 2,
             Guarantee::Contained | Guarantee::KilledForCause | Guarantee::NothingIgnored => 2,
-            Guarantee::WithinBudget => 2,
+            Guarantee::WithinBudget | Guarantee::Notified => 2,
             _ => 10,
         };
         report.verdict(least).unwrap_or_else(|problem| panic!("{problem}\nfaults: {:#?}", history.faults));

@@ -1,0 +1,158 @@
+//! Posts a message, and judges the answer. No redirect is followed, so a controller connects only where an admin said.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+
+use leasehand_model::Notifier;
+use leasehand_model::notify::SendError;
+use reqwest::header::RETRY_AFTER;
+use reqwest::{Certificate, Client, Proxy, Response, StatusCode, Url, redirect};
+
+use super::with_causes;
+
+const CONNECT_WITHIN: Duration = Duration::from_secs(10);
+/// What is read of an answer that is an error, and for how long. The body of any other is not read.
+const ANSWER_BYTES: usize = 4 << 10;
+const ANSWER_WITHIN: Duration = Duration::from_secs(2);
+const MAX_CLIENTS: usize = 512;
+
+pub struct Post {
+    pub url: Url,
+    pub headers: Vec<(&'static str, String)>,
+    pub body: String,
+}
+
+/// Making a client reads the system's certificates, so notifiers that connect in the same way share one.
+#[derive(Default)]
+pub struct Clients(Mutex<HashMap<Route, Client>>);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Route {
+    ca: String,
+    proxy: String,
+    uses_tls: bool,
+}
+
+/// `what` names the URL in the error, which does not quote it.
+pub fn parse_url(what: &str, text: &str) -> Result<Url, SendError> {
+    match Url::parse(text) {
+        Ok(url) if ["http", "https"].contains(&url.scheme()) => Ok(url),
+        Ok(_) => Err(SendError::failed(format!("{what} is not an HTTP URL"))),
+        Err(error) => Err(SendError::failed(format!("{what} is not a URL: {error}"))),
+    }
+}
+
+/// Refuses a `ca` or a `proxy` that cannot be used.
+pub fn check(notifier: &Notifier) -> Result<(), SendError> {
+    Route::of(notifier, false).client().map(drop)
+}
+
+impl Post {
+    pub fn json(url: Url, body: String) -> Post {
+        Post { url, headers: vec![("content-type", "application/json".into())], body }
+    }
+}
+
+impl Clients {
+    pub async fn post(&self, notifier: &Notifier, Post { url, headers, body }: Post) -> Result<String, SendError> {
+        let client = self.client(Route::of(notifier, url.scheme() == "https")).await?;
+        let request = headers.into_iter().fold(client.post(url), |request, (name, value)| request.header(name, value));
+        let sent = request.body(body).send().await;
+        let response = sent.map_err(|error| SendError::failed(with_causes(&error.without_url())))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(status.to_string());
+        }
+        if status.is_redirection() {
+            return Err(SendError::failed(format!("{status}; no redirect is followed, so give the final URL")));
+        }
+        let retry_after = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok());
+        let retry_after = retry_after.and_then(|value| parse_retry_after(value, SystemTime::now()));
+        let detail = match start_of_body(response).await.trim() {
+            "" => status.to_string(),
+            text => format!("{status}: {text}"),
+        };
+        // Any other status may be mended by an admin, or pass by itself, without a change to the message.
+        let faults_message = [StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE, StatusCode::UNPROCESSABLE_ENTITY];
+        Err(if faults_message.contains(&status) && retry_after.is_none() {
+            SendError::Rejected(detail)
+        } else {
+            SendError::Failed { detail, retry_after }
+        })
+    }
+
+    async fn client(&self, route: Route) -> Result<Client, SendError> {
+        if let Some(client) = self.lock().get(&route) {
+            return Ok(client.clone());
+        }
+        let own = route.clone();
+        let client = tokio::task::spawn_blocking(move || own.client()).await.map_err(SendError::failed)??;
+        let mut clients = self.lock();
+        if clients.len() >= MAX_CLIENTS {
+            clients.clear();
+        }
+        Ok(clients.entry(route).or_insert(client).clone())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, HashMap<Route, Client>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Route {
+    fn of(notifier: &Notifier, is_https: bool) -> Route {
+        let uses_tls = is_https || notifier.proxy.to_lowercase().starts_with("https");
+        Route { ca: notifier.ca.clone(), proxy: notifier.proxy.clone(), uses_tls }
+    }
+
+    fn client(&self) -> Result<Client, SendError> {
+        let failed = |what: &str, error: reqwest::Error| SendError::failed(format!("{what}: {}", with_causes(&error)));
+        let mut builder = Client::builder()
+            .user_agent(concat!("leasehand/", env!("CARGO_PKG_VERSION")))
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_WITHIN)
+            .no_proxy();
+        // Plain HTTP must work on a machine that has no certificates at all.
+        if !self.ca.is_empty() || !self.uses_tls {
+            let certificates = Certificate::from_pem_bundle(self.ca.as_bytes());
+            builder = builder.tls_certs_only(certificates.map_err(|error| failed("`ca`", error))?);
+        }
+        if !self.proxy.is_empty() {
+            builder = builder.proxy(Proxy::all(&self.proxy).map_err(|error| failed("`proxy`", error))?);
+        }
+        builder.build().map_err(|error| failed("cannot load the certificates to trust", error))
+    }
+}
+
+/// It is either seconds or a date.
+fn parse_retry_after(value: &str, now: SystemTime) -> Option<Duration> {
+    let seconds = value.trim().parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.or_else(|| Some(httpdate::parse_http_date(value.trim()).ok()?.duration_since(now).unwrap_or_default()))
+}
+
+async fn start_of_body(mut response: Response) -> String {
+    let mut body = Vec::new();
+    let read = async {
+        while body.len() < ANSWER_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            body.extend_from_slice(&chunk);
+        }
+    };
+    _ = tokio::time::timeout(ANSWER_WITHIN, read).await;
+    body.truncate(ANSWER_BYTES);
+    String::from_utf8_lossy(&body).into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let parse = |value| parse_retry_after(value, SystemTime::UNIX_EPOCH).map(|pause| pause.as_secs());
+        assert_eq!([" 7", "Thu, 01 Jan 1970 00:02:00 GMT"].map(parse), [Some(7), Some(120)]);
+        assert_eq!(["-1", "NaN", "soon"].map(parse), [None; 3]);
+    }
+}

@@ -1,0 +1,347 @@
+//! One notifier's place in the log, the events that wait for its receiver, and the message that is on its way.
+//!
+//! A long backlog waits in the log, and not here. The buffer is bounded, and a full one stops the reading.
+
+mod batch;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use super::alerts::Subject;
+use super::filter::{Filter, Offer, Page};
+use super::message::AlertAction;
+use super::pace::Pace;
+use super::{Entry, Message, SendError};
+use crate::context::cost;
+use crate::limits::DEFAULT_GIVE_UP_AFTER;
+use crate::records::{NotifierCursor, NotifierRecord};
+use crate::request::{Loss, NotifierBacklog, NotifierReport};
+use crate::syntax::format_duration;
+use crate::template::Meter;
+use crate::{Moment, Now, Receiver, Timestamp};
+
+/// The most events that it buffers, and about their bytes. Once full, it reads on when it is below half of both.
+const BUFFER_EVENTS: usize = 2_000;
+const BUFFER_BYTES: usize = 2 << 20;
+/// What it may spend on one read of the log, in a [`Meter`]'s units: about 50 ms.
+const TURN: u64 = 1_000_000;
+/// After a costly read it rests this many times as long, so that a heavy `when` leaves the others most of the time.
+const REST_FACTOR: u32 = 9;
+/// How often a receiver must reject a lone event before that is given up.
+const MAX_REJECTIONS: u32 = 3;
+
+pub(super) struct Outbox {
+    record: Arc<NotifierRecord>,
+    /// None if this version cannot read the notifier. It then reads no events.
+    filter: Option<Filter>,
+    cursor: NotifierCursor,
+    /// The log has been read up to here, and what was wanted is in `buffer`.
+    read: u64,
+    buffer: VecDeque<Item>,
+    buffer_bytes: usize,
+    is_full: bool,
+    rests_until: Moment,
+    /// The subjects that will have an open alert once the buffer has been sent. Only their recoveries are of interest.
+    alerting: BTreeSet<u64>,
+    pace: Pace,
+    /// The most events in any message, and in the next. A rejection halves the latter, to find the event at fault.
+    largest_batch: usize,
+    batch_limit: usize,
+    /// The message of the items that are marked. It stays the same until it is delivered, split or given up.
+    pending: Option<Pending>,
+    /// While the receiver fails, events from before this time are given up.
+    cutoff: Option<Timestamp>,
+    retry_at: Option<Timestamp>,
+    /// What the leader has yet to hear.
+    losses: Vec<Loss>,
+    has_cursor_changed: bool,
+    reported: Option<NotifierBacklog>,
+}
+
+struct Item {
+    entry: Entry,
+    purpose: Purpose,
+    bytes: usize,
+    due: Moment,
+    is_pending: bool,
+}
+
+#[derive(PartialEq)]
+enum Purpose {
+    /// For any receiver that has no alerts.
+    Tell,
+    Trigger(Subject),
+    /// The subject with this hash is well again.
+    Recover(u64),
+}
+
+struct Pending {
+    message: Message,
+    is_in_flight: bool,
+    rejections: u32,
+}
+
+impl Outbox {
+    pub fn new(record: Arc<NotifierRecord>, mut cursor: NotifierCursor) -> Outbox {
+        let notifier = &record.notifier;
+        if !matches!(notifier.receiver, Receiver::PagerDuty(_)) {
+            cursor.alerts.clear();
+        }
+        let largest_batch = batch::largest(&notifier.receiver);
+        let mut outbox = Outbox {
+            filter: Filter::new(notifier),
+            pace: Pace::new(&notifier.receiver),
+            read: cursor.through,
+            buffer: VecDeque::new(),
+            buffer_bytes: 0,
+            is_full: false,
+            rests_until: Moment(0),
+            alerting: BTreeSet::new(),
+            largest_batch,
+            batch_limit: largest_batch,
+            pending: None,
+            cutoff: None,
+            retry_at: None,
+            losses: Vec::new(),
+            has_cursor_changed: false,
+            reported: None,
+            record,
+            cursor,
+        };
+        outbox.recount_alerting();
+        outbox
+    }
+
+    /// The new version reads again what the old one had not delivered, and tries its receiver without delay.
+    pub fn replaced_by(mut self, record: Arc<NotifierRecord>) -> Outbox {
+        self.cursor.through = self.dealt_with();
+        Outbox { losses: self.losses, has_cursor_changed: true, ..Outbox::new(record, self.cursor) }
+    }
+
+    pub fn record(&self) -> &NotifierRecord {
+        &self.record
+    }
+
+    /// The position after which it wants to read now.
+    pub fn demand(&self, now: Moment) -> Option<u64> {
+        (self.filter.is_some() && !self.is_full && now >= self.rests_until).then_some(self.read)
+    }
+
+    pub fn take_in(&mut self, now: Now, page: &Page) {
+        let (before, read) = (page.meter.total(), self.read);
+        for offer in page.events.iter().filter(|offer| offer.event.seq > read) {
+            if self.is_full || page.meter.total() - before >= TURN {
+                break;
+            }
+            if offer.event.seq > self.read + 1 {
+                let reason = "they are no longer in the log".into();
+                self.lose(now, Loss { first: self.read + 1, last: offer.event.seq - 1, reason, ..Default::default() });
+            }
+            self.read = offer.event.seq;
+            self.consider(now.steady, offer, page.meter);
+        }
+        let spent = page.meter.total() - before;
+        if spent > cost::ROUND {
+            self.rests_until = now.steady + cost::duration(spent) * REST_FACTOR;
+        }
+        self.give_up_expired(now);
+    }
+
+    pub fn take_message(&mut self, now: Moment) -> Option<Message> {
+        if self.due().is_none_or(|due| now < due) {
+            return None;
+        }
+        if self.pending.is_none() {
+            let message = self.compose(now)?;
+            self.pending = Some(Pending { message, is_in_flight: false, rejections: 0 });
+        }
+        let pending = self.pending.as_mut()?;
+        pending.is_in_flight = true;
+        Some(pending.message.clone())
+    }
+
+    pub fn finish(&mut self, now: Now, result: Result<String, SendError>, rng: &mut fastrand::Rng) {
+        let Some(mut pending) = self.pending.take() else { return };
+        self.has_cursor_changed = true;
+        self.cursor.record_attempt(now.wall, &pending.message, result.as_deref().map_err(SendError::detail));
+        let Err(error) = result else { return self.settle(now.steady, &pending.message) };
+        pending.is_in_flight = false;
+        match &error {
+            SendError::Failed { retry_after, .. } => {
+                self.pace.back_off(now.steady, *retry_after, rng);
+                self.pending = Some(pending);
+            }
+            SendError::Rejected(_) if pending.message.entries.len() > 1 => {
+                self.batch_limit = pending.message.entries.len() / 2;
+                self.pace.go_on(now.steady);
+            }
+            SendError::Rejected(detail) if pending.rejections + 1 >= MAX_REJECTIONS => {
+                self.give_up(now, detail.clone(), |item| item.is_pending);
+                self.pace.go_on(now.steady);
+            }
+            SendError::Rejected(_) => {
+                pending.rejections += 1;
+                self.pace.back_off(now.steady, None, rng);
+                self.pending = Some(pending);
+            }
+        }
+        self.retry_at = Some(now.wall_at(self.pace.not_before()));
+        self.cutoff = Some(Timestamp(now.wall.0.saturating_sub(self.patience().as_millis() as i64)));
+        self.give_up_expired(now);
+    }
+
+    pub fn has_news(&self) -> bool {
+        self.has_cursor_changed || self.reported != Some(self.backlog())
+    }
+
+    pub fn take_report(&mut self) -> Option<NotifierReport> {
+        if !self.has_news() {
+            return None;
+        }
+        let backlog = *self.reported.insert(self.backlog());
+        let cursor = std::mem::take(&mut self.has_cursor_changed).then(|| Box::new(self.cursor.clone()));
+        let (name, losses) = (self.record.notifier.name.clone(), std::mem::take(&mut self.losses));
+        Some(NotifierReport { name, id: self.record.id, backlog, cursor, losses })
+    }
+
+    pub fn next_deadline(&self, now: Moment) -> Option<Moment> {
+        self.due().into_iter().chain(Some(self.rests_until).filter(|until| *until > now)).min()
+    }
+
+    /// An event for which `when` cannot be evaluated is sent. A mistake in the condition must not silence a pager.
+    fn consider(&mut self, now: Moment, offer: &Offer, meter: &Meter) {
+        let Some(filter) = &self.filter else { return };
+        let (event, wanted) = (offer.event, filter.wants(offer, meter));
+        let has_alerts = matches!(self.record.notifier.receiver, Receiver::PagerDuty(_));
+        if !self.alerting.is_empty() {
+            for subject in Subject::recovering_in(event) {
+                if self.alerting.remove(&subject) {
+                    self.push(now, Entry { event: event.clone(), error: None }, Purpose::Recover(subject));
+                }
+            }
+        }
+        if wanted == Ok(false) {
+            return;
+        }
+        let purpose = if has_alerts { Subject::failing_in(event).map(Purpose::Trigger) } else { Some(Purpose::Tell) };
+        let Some(purpose) = purpose else { return };
+        if let Err(error) = &wanted {
+            self.cursor.last_error = format!("event {}: {error}", event.seq);
+            self.has_cursor_changed = true;
+        }
+        self.alerting.extend(purpose.alerts_for());
+        self.push(now, Entry { event: event.clone(), error: wanted.err() }, purpose);
+    }
+
+    fn push(&mut self, now: Moment, entry: Entry, purpose: Purpose) {
+        let bytes = entry.estimated_bytes(self.record.notifier.output);
+        self.buffer.push_back(Item { entry, purpose, bytes, due: self.pace.gather(now), is_pending: false });
+        self.buffer_bytes += bytes;
+        self.is_full = self.buffer.len() >= BUFFER_EVENTS || self.buffer_bytes >= BUFFER_BYTES;
+    }
+
+    /// The receiver has taken the pending message.
+    fn settle(&mut self, now: Moment, message: &Message) {
+        match &message.alert {
+            // Its item stays, since the subject may be in another alert too.
+            Some(AlertAction::Resolve(key)) => self.cursor.alerts.retain(|alert| alert.dedup_key != *key),
+            Some(AlertAction::Trigger(key)) => {
+                let sent = self.remove(|item| item.is_pending);
+                self.cursor.open_alert(key, sent.iter().filter_map(|item| item.purpose.alerts_for()));
+            }
+            None => _ = self.remove(|item| item.is_pending),
+        }
+        self.batch_limit = self.largest_batch.min(2 * self.batch_limit);
+        self.cutoff = None;
+        self.retry_at = None;
+        self.pace.go_on(now);
+    }
+
+    /// The events of a message that is on its way are spared until its answer is in.
+    fn give_up_expired(&mut self, now: Now) {
+        let Some(cutoff) = self.cutoff else { return };
+        let is_in_flight = self.pending.as_ref().is_some_and(|pending| pending.is_in_flight);
+        let is_expired = |item: &Item| item.entry.event.time < cutoff && !(is_in_flight && item.is_pending);
+        if self.buffer.iter().any(is_expired) {
+            let patience = format_duration(self.patience());
+            self.give_up(now, format!("not delivered within {patience}: {}", self.cursor.last_error), is_expired);
+        }
+    }
+
+    fn give_up(&mut self, now: Now, reason: String, is_lost: impl Fn(&Item) -> bool) {
+        let lost = self.remove(is_lost);
+        let (Some(first), Some(last)) = (lost.first(), lost.last()) else { return };
+        let (first, last) = (first.entry.event.seq, last.entry.event.seq);
+        let depth = lost.iter().map(|item| item.entry.event.depth).min().unwrap_or(0);
+        self.lose(now, Loss { first, last, count: lost.len() as u64, depth, reason });
+        if lost.iter().any(|item| item.is_pending) {
+            self.pending = None;
+        }
+        self.recount_alerting();
+    }
+
+    fn lose(&mut self, now: Now, loss: Loss) {
+        self.cursor.record_loss(now.wall, &loss);
+        self.has_cursor_changed = true;
+        match self.losses.last_mut().filter(|latest| latest.reason == loss.reason) {
+            Some(latest) => {
+                latest.first = latest.first.min(loss.first);
+                latest.last = latest.last.max(loss.last);
+                latest.depth = latest.depth.min(loss.depth);
+                latest.count += loss.count;
+            }
+            None => self.losses.push(loss),
+        }
+    }
+
+    fn remove(&mut self, is_gone: impl Fn(&Item) -> bool) -> Vec<Item> {
+        let (gone, kept): (Vec<_>, Vec<_>) = self.buffer.drain(..).partition(is_gone);
+        self.buffer = kept.into();
+        self.release(gone.iter().map(|item| item.bytes).sum());
+        gone
+    }
+
+    /// Items of so many bytes have left the buffer.
+    fn release(&mut self, bytes: usize) {
+        self.buffer_bytes -= bytes;
+        self.is_full &= self.buffer.len() >= BUFFER_EVENTS / 2 || self.buffer_bytes >= BUFFER_BYTES / 2;
+    }
+
+    fn recount_alerting(&mut self) {
+        self.alerting = self.cursor.alerts.iter().flat_map(|alert| alert.subjects.iter().copied()).collect();
+        for item in &self.buffer {
+            match &item.purpose {
+                Purpose::Recover(subject) => _ = self.alerting.remove(subject),
+                purpose => self.alerting.extend(purpose.alerts_for()),
+            }
+        }
+    }
+
+    fn dealt_with(&self) -> u64 {
+        self.buffer.front().map_or(self.read, |item| item.entry.event.seq - 1)
+    }
+
+    fn backlog(&self) -> NotifierBacklog {
+        NotifierBacklog {
+            after: self.dealt_with(),
+            events: self.buffer.len() as u64,
+            is_capped: self.is_full,
+            oldest: self.buffer.front().map(|item| item.entry.event.time),
+            retry_at: self.retry_at.filter(|_| !self.buffer.is_empty()),
+        }
+    }
+
+    fn patience(&self) -> std::time::Duration {
+        self.record.notifier.give_up_after.unwrap_or(DEFAULT_GIVE_UP_AFTER)
+    }
+}
+
+impl Purpose {
+    /// The subject whose recovery will resolve the alert that this raises.
+    fn alerts_for(&self) -> Option<u64> {
+        match self {
+            Purpose::Trigger(subject) if subject.can_recover => Some(subject.hash),
+            Purpose::Trigger(_) | Purpose::Tell | Purpose::Recover(_) => None,
+        }
+    }
+}
