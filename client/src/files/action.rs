@@ -16,6 +16,7 @@ use super::draft::{Kind, Local, stand_in};
 use super::fields::Fields;
 use super::keys::{self, ACTION_KINDS, ACTIONS, ActionKind};
 use super::place::quote;
+use super::runbook::approvers;
 use super::site::Site;
 use super::trigger::sources;
 use super::yaml::{Node, Value};
@@ -46,6 +47,15 @@ impl Site<'_> {
             ActionKind::Sync => return self.read_sync(&Fields::new(node, keys::SYNC)?, step),
             ActionKind::Save => step.action = Action::Save(self.save(&Fields::new(node, keys::SAVE)?)?),
             ActionKind::Wait => step.action = Action::Wait(self.wait(node, fields)?),
+            ActionKind::Approve => {
+                fields.only(keys::BESIDE_APPROVE, |key| match key {
+                    "timeout" => {
+                        "its `timeout` goes under `approve`, as in approve: {by: group/sre, timeout: 4h}".into()
+                    }
+                    _ => format!("`approve` runs on no host, and nothing goes on without it, so it takes no `{key}`"),
+                })?;
+                step.action = Action::Approve(approvers(node)?);
+            }
             ActionKind::Reboot => self.read_reboot(node, step)?,
         }
         Ok(None)
@@ -164,7 +174,9 @@ impl Site<'_> {
     }
 
     fn artifact_name(&self, node: &Node) -> Result<String> {
-        let name = self.name(node)?;
+        // A check that lacks an input's value needs only the same name for the same template.
+        let written = node.word()?;
+        let name = self.name(node)?.unwrap_or_else(|| written.replace(|c: char| !c.is_ascii_alphanumeric(), ""));
         node.blame(check_name("artifact", &name)).map(|()| name)
     }
 
@@ -198,7 +210,7 @@ impl Site<'_> {
         Ok(wait)
     }
 
-    fn local(&self, paths: Vec<PathBuf>, kind: Kind) -> Local {
+    pub fn local(&self, paths: Vec<PathBuf>, kind: Kind) -> Local {
         Local { step: self.step.unwrap_or_default(), paths, kind }
     }
 
@@ -224,10 +236,17 @@ impl Site<'_> {
         let text = self.late(node, node.word()?)?;
         let frozen =
             "a local path is frozen at submission, so it can use only `inputs`, and `item` of a loop without `event`";
-        let used = self.file.known.meter().check(&text, &["inputs", "item"]).map_err(|_| node.fault(frozen))?;
-        let contexts = match used.iter().any(|path| path.split('.').next() == Some("item")) {
+        let meter = self.file.known.meter();
+        let mut used = meter.check(&text, &["inputs", "item"]).map_err(|_| node.fault(frozen))?;
+        let reads_item = used.iter().any(|path| path.split('.').next() == Some("item"));
+        if reads_item && !step.items_from.is_empty() {
+            used.extend(meter.check_condition(&step.items_from, &["inputs"]).map_err(|_| node.fault(frozen))?);
+        }
+        if self.lacks_value(node, &used, "a local path")? {
+            return Ok(Vec::new());
+        }
+        let contexts = match reads_item {
             false => vec![self.file.known.clone()],
-            true if !["", "[]"].contains(&step.items_from.as_str()) => return Err(node.fault(frozen)),
             true => step.items.iter().map(|item| self.file.known.clone().with_json("item", item)).collect(),
         };
         let path = |context: &template::Context| match node.blame(context.render(&text))? {
@@ -254,11 +273,15 @@ fn octal_mode(node: &Node) -> Result<u32> {
 }
 
 fn check_script(path: &Path) -> Result<(), String> {
-    File::open(path).and_then(|mut file| file.read(&mut [0])).map(drop).map_err(|cause| {
+    check_readable(path).map_err(|problem| {
         let spaced = path.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b' '));
         let hint = if spaced { "; arguments go in a list, as in script: [deploy.sh, --fast]" } else { "" };
-        unreadable(path, &cause) + hint
+        problem + hint
     })
+}
+
+pub fn check_readable(path: &Path) -> Result<(), String> {
+    File::open(path).and_then(|mut file| file.read(&mut [0])).map(drop).map_err(|cause| unreadable(path, &cause))
 }
 
 fn unreadable(path: &Path, cause: &std::io::Error) -> String {

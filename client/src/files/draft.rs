@@ -2,17 +2,27 @@
 
 use std::path::PathBuf;
 
-use leasehand_model::{Action, Source, Upload, Workflow};
+use leasehand_model::template::is_template;
+use leasehand_model::template::substitute::literal;
+use leasehand_model::{Action, Content, Source, Upload, Workflow};
 
 use super::names::Names;
 use crate::{Client, Error, Result, SourceOptions};
 
-/// A checked workflow, schedule or rule whose scripts and sync sources are still local files.
+/// A checked workflow, schedule, rule or runbook whose scripts and sync sources are still local files.
 #[derive(Clone, Debug)]
 pub struct Draft<T> {
     value: T,
-    locals: Vec<Local>,
+    files: LocalFiles,
     workflow: fn(&mut T) -> &mut Workflow,
+}
+
+/// The files that belong to a definition, other than its own.
+#[derive(Clone, Debug, Default)]
+pub struct LocalFiles {
+    /// The workflow files that it names or uses, which have been read already.
+    pub included: Vec<PathBuf>,
+    pub of_steps: Vec<Local>,
 }
 
 /// The local files of one step: one path, or one for each loop item.
@@ -26,6 +36,7 @@ pub struct Local {
 #[derive(Clone, Debug)]
 pub enum Kind {
     Script,
+    Stdin,
     /// With `names`, its templates must be translated.
     Sync {
         template: bool,
@@ -33,9 +44,21 @@ pub enum Kind {
     },
 }
 
+impl LocalFiles {
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.included.iter().chain(self.of_steps.iter().flat_map(|local| &local.paths)).cloned().collect()
+    }
+}
+
 impl<T> Draft<T> {
-    pub(super) fn new(value: T, locals: Vec<Local>, workflow: fn(&mut T) -> &mut Workflow) -> Draft<T> {
-        Draft { value, locals, workflow }
+    pub(super) fn new(value: T, files: LocalFiles, workflow: fn(&mut T) -> &mut Workflow) -> Draft<T> {
+        Draft { value, files, workflow }
+    }
+
+    /// The other files and folders that belong to it.
+    #[doc(hidden)]
+    pub fn paths(&self) -> Vec<PathBuf> {
+        self.files.paths()
     }
 
     /// The value with stand-ins for its local files. It is for plans, which need no upload, and not for submitting.
@@ -50,10 +73,16 @@ impl<T> Draft<T> {
 impl Client {
     /// Reads and uploads a draft's local files. Later changes to them do not reach the value that this gives.
     pub async fn freeze<T>(&self, draft: Draft<T>) -> Result<T> {
-        let Draft { mut value, locals, workflow } = draft;
+        let Draft { mut value, files, workflow } = draft;
         let mut steps: Vec<_> = workflow(&mut value).all_steps_mut().collect();
-        for Local { step, paths, kind } in locals {
-            match (&mut steps[step].action, kind) {
+        for Local { step, paths, kind } in files.of_steps {
+            let step = &mut steps[step];
+            match (&mut step.action, kind) {
+                (_, Kind::Stdin) => {
+                    for path in paths {
+                        step.stdin = Some(verbatim(self.content_from_file(path).await?));
+                    }
+                }
                 (Action::Script(script), Kind::Script) => {
                     for path in paths {
                         script.per_item.push(self.content_from_file(path).await?);
@@ -81,6 +110,16 @@ impl Client {
             }
         }
         Ok(value)
+    }
+}
+
+/// A small file is sent inline, where a controller would take its text for a template. This gives a template that
+/// comes to that text.
+fn verbatim(content: Content) -> Content {
+    let Content::Inline(bytes) = &content else { return content };
+    match str::from_utf8(bytes) {
+        Ok(text) if is_template(text) => Content::Inline(format!("{{{{ {} }}}}", literal(&text.into())).into()),
+        _ => content,
     }
 }
 

@@ -18,11 +18,8 @@ impl<'a> Fields<'a> {
     pub fn new(node: &'a Node, shape: Shape) -> Result<Fields<'a>> {
         let mut found = BTreeMap::new();
         for entry in node.entries()?.iter().filter(|entry| !entry.key.starts_with("x-") && &*entry.key != "$schema") {
-            let typed = entry.key.trim().to_ascii_lowercase().replace(['-', ' '], "_");
+            let typed = normalised(&entry.key);
             let Some(key) = shape.keys().find(|key| *key == typed) else {
-                if typed == "approve" {
-                    return Err(entry.place.fault("this version of Leasehand has no approvals; remove `approve`"));
-                }
                 let (key, name, hint) = (quote(&entry.key), shape.name, hint(&typed, shape));
                 return Err(entry.place.fault(format_args!("unknown key {key} in {name}; {hint}")));
             };
@@ -74,6 +71,11 @@ impl<'a> Fields<'a> {
     }
 }
 
+/// A key as the lists of keys spell it.
+pub fn normalised(key: &str) -> String {
+    key.trim().to_ascii_lowercase().replace(['-', ' '], "_")
+}
+
 fn hint(typed: &str, shape: Shape) -> String {
     let synonym = SYNONYMS.iter().find(|(theirs, ours)| *theirs == typed && shape.keys().any(|key| key == *ours));
     let owners = [
@@ -83,9 +85,16 @@ fn hint(typed: &str, shape: Shape) -> String {
         (keys::SYNC, "under `sync`"),
         (keys::SCHEDULE, "in a schedule, which `leasehand schedule add` reads"),
         (keys::RULE, "in a rule, which `leasehand rule add` reads"),
+        (keys::RUNBOOK, "in a runbook, which `leasehand runbook add` reads"),
+        (keys::POLICY, "in a policy, which `leasehand policy add` reads"),
+        (keys::APPROVE, "under `approve`"),
     ];
     let owner = owners.iter().find(|(other, _)| other.keys().any(|key| key == typed));
     let is_shared = [keys::WORKFLOW, keys::STAGE].iter().all(|other| other.keys().any(|key| key == typed));
+    // A runbook's file, say, has its workflow's keys one level further in.
+    if shape.keys().any(|key| key == "workflow") && synonym.is_none() && keys::WORKFLOW.keys().any(|key| key == typed) {
+        return "it belongs at the top of a workflow, which goes under `workflow`".to_owned();
+    }
     match (synonym.map(|(_, ours)| *ours), owner, nearest(typed, shape.keys())) {
         (Some(key), ..) | (None, None, Some(key)) => format!("did you mean `{key}`?"),
         (None, Some(_), _) if is_shared => "it belongs at the top of a workflow, or in a stage".to_owned(),

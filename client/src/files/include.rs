@@ -2,15 +2,15 @@
 //!
 //! A value that is known now becomes one of the workflow's inputs, under a name of its own, so its text is never taken
 //! for a template. One that is known only later stays the caller's expression, and is written into the used templates.
-//! There the controller still sees that it comes from an event or a host.
+//! There the controller still sees that it comes from an event, a host or a runbook's caller.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use leasehand_model::Step;
 use leasehand_model::syntax::check_name;
 use leasehand_model::template::is_template;
 use leasehand_model::template::substitute::{list_of, literal, map_of, operands};
+use leasehand_model::{Input, Step};
 use serde_json::Value as Json;
 
 use super::fields::Fields;
@@ -19,7 +19,7 @@ use super::keys;
 use super::list::{Defaults, Enclosing, List, required_steps};
 use super::names::Names;
 use super::site::{File, Site};
-use super::workflow::Reader;
+use super::workflow::{Purpose, Reader, add_known_input};
 use super::yaml::{self, Entry, Node, Value};
 use crate::{Error, Result};
 
@@ -42,6 +42,11 @@ impl Reader {
         self.list(list).push(Step::default());
         let call = Site { step: Some(index), ..self.site() }.read_call(path, step)?;
         self.list(list).pop();
+        // Only a check goes on without knowing the file. A stand-in keeps the list of steps from being empty.
+        let Some(call) = call else {
+            self.list(list).push(Step::exec(["true"]));
+            return Ok(());
+        };
 
         let real_path = self.check_nesting(path, &call.path)?;
         let used_here = |error| match error {
@@ -53,11 +58,12 @@ impl Reader {
         let top = used_top(&root).map_err(used_here)?;
         let context = self.files[0].known.clone();
         let mut inputs = Inputs::declare(top.get("inputs"), &context).map_err(used_here)?;
-        call.arguments.into_iter().try_for_each(|(entry, argument)| inputs.pass(entry, argument))?;
+        call.arguments.into_iter().try_for_each(|(entry, argument)| inputs.pass(entry, argument, self.purpose))?;
         let values = inputs.arguments(path)?;
         let (names, known) = self.add_inputs(path, values)?;
         let known = context.with_inputs(&known);
         let file = self.files.len();
+        self.locals.included.push(call.path.clone());
         self.files.push(File {
             path: call.path,
             real_path: Some(real_path),
@@ -97,28 +103,26 @@ impl Reader {
     }
 
     /// Adds the known values to the workflow's inputs. Gives the used file's names, and the entries that they refer to.
-    fn add_inputs(
-        &mut self,
-        node: &Node,
-        values: BTreeMap<String, Argument>,
-    ) -> Result<(Names, BTreeMap<String, String>)> {
+    fn add_inputs(&mut self, node: &Node, values: Vec<(Input, Argument)>) -> Result<(Names, BTreeMap<String, String>)> {
         // The used file may read the steps before it, by the ids that its caller knows.
         let steps = self.site().file.names.as_ref().map(|names| names.steps.clone()).unwrap_or_default();
         let (mut names, mut known) = (Names { inputs: BTreeMap::new(), steps }, BTreeMap::new());
         self.uses += 1;
-        for (name, value) in values {
+        for (mut input, value) in values {
+            let name = input.name.clone();
             let operand = match value {
-                Argument::Late(operand) | Argument::Joined(operand) => operand,
                 Argument::Known(value) => {
-                    let (mut entry, value) = (format!("_use{}_{name}", self.uses), value.to_string());
+                    let (mut entry, text) = (format!("_use{}_{name}", self.uses), value.to_string());
                     while self.workflow.inputs.contains_key(&entry) {
                         entry.push('_');
                     }
-                    node.blame(self.growth.add(entry.len() + value.len()))?;
-                    self.workflow.inputs.insert(entry.clone(), value.clone());
-                    known.insert(entry.clone(), value);
+                    node.blame(self.growth.add(entry.len() + text.len()))?;
+                    input.name.clone_from(&entry);
+                    add_known_input(&mut self.workflow, input, &value, self.purpose);
+                    known.insert(entry.clone(), text);
                     format!("inputs.{entry}")
                 }
+                late => late.operand(),
             };
             names.inputs.insert(name, operand);
         }
@@ -127,7 +131,7 @@ impl Reader {
 }
 
 impl Site<'_> {
-    fn read_call<'a>(&self, path: &Node, step: &Fields<'a>) -> Result<Call<'a>> {
+    fn read_call<'a>(&self, path: &Node, step: &Fields<'a>) -> Result<Option<Call<'a>>> {
         let mut prefix = self.file.prefix.clone();
         if let Some(id) = step.get("id") {
             id.blame(check_name("step", id.word()?))?;
@@ -143,10 +147,11 @@ impl Site<'_> {
             Ok((entry, node.map(|node| self.argument(node)).transpose()?))
         };
         let arguments = entries.unwrap_or_default().iter().map(argument).collect::<Result<_>>()?;
-        Ok(Call { path: path.place.resolve(&self.name(path)?), prefix, when, arguments })
+        Ok(self.name(path)?.map(|name| Call { path: path.place.resolve(&name), prefix, when, arguments }))
     }
 
-    fn argument(&self, node: &Node) -> Result<Argument> {
+    /// The value of a node that may hold templates, or else an operand that will give it.
+    pub fn argument(&self, node: &Node) -> Result<Argument> {
         let all =
             |nodes: &mut dyn Iterator<Item = &Node>| nodes.map(|node| self.argument(node)).collect::<Result<Vec<_>>>();
         let known = |parts: &[Argument]| parts.iter().map(|part| part.known().cloned()).collect::<Option<Vec<_>>>();
@@ -183,10 +188,21 @@ impl Site<'_> {
             return node.blame(self.used_bytes.add(value.to_string().len())).map(|()| Argument::Known(value));
         }
         match operands.as_deref() {
-            Some([only]) => Ok(Argument::Late(only.clone())),
+            Some([only]) => {
+                Ok(match self.open.iter().find(|input| only.strip_prefix("inputs.") == Some(input.name.as_str())) {
+                    Some(input) => Argument::Open(Box::new(input.clone())),
+                    None => Argument::Late(only.clone()),
+                })
+            }
             Some(several) => {
                 let texts = several.iter().map(|operand| self.as_text(node, operand)).collect::<Result<Vec<_>>>()?;
                 Ok(Argument::Joined(format!("({})", texts.join(" ~ "))))
+            }
+            // Once its inputs have values, the text will be known. Until then, any operand that reads them will do.
+            None if matches!(self.purpose, Purpose::Check { .. })
+                && self.file.known.meter().check(&text, &["inputs"]).is_ok() =>
+            {
+                Ok(Argument::Late("inputs".to_owned()))
             }
             None => Err(node.fault(
                 "a value that is known only later cannot have `{% %}` tags; write one expression, as in \
@@ -213,14 +229,15 @@ impl Site<'_> {
 }
 
 impl Argument {
-    fn known(&self) -> Option<&Json> {
+    pub fn known(&self) -> Option<&Json> {
         if let Argument::Known(value) = self { Some(value) } else { None }
     }
 
-    fn operand(&self) -> String {
+    pub fn operand(&self) -> String {
         match self {
             Argument::Known(value) => literal(value),
             Argument::Late(operand) | Argument::Joined(operand) => operand.clone(),
+            Argument::Open(input) => format!("inputs.{}", input.name),
         }
     }
 }
@@ -237,7 +254,7 @@ pub fn may_use(top: &Fields<'_>) -> bool {
     holds_use(top) || stages.iter().any(|stage| Fields::new(stage, keys::STAGE).is_ok_and(|stage| holds_use(&stage)))
 }
 
-fn has_template(node: &Node) -> bool {
+pub fn has_template(node: &Node) -> bool {
     match &node.value {
         Value::Empty => false,
         Value::Scalar { text, .. } => is_template(text),

@@ -5,7 +5,10 @@
 //! `schema/`.
 
 use leasehand_model::exhaustive::Twin;
-use leasehand_model::{Action, FileSync, Rule, Save, Schedule, Script, Stage, Step, WaitFor, Workflow};
+use leasehand_model::{
+    Action, Approvers, Budget, FileSync, Input, Policy, Rule, Runbook, Save, Schedule, Script, Stage, Step, WaitFor,
+    Workflow,
+};
 
 /// Sorts every field of a struct into lists of keys. A key has its field's name, unless `field = "key"` gives another.
 macro_rules! field_keys {
@@ -79,9 +82,10 @@ action_keys! {
     Sync = "sync",
     Reboot = "reboot",
     Save = "save",
-    Wait = "wait";
+    Wait = "wait",
+    Approve = "approve";
     // These need a client that waits for their output.
-    without_key = [Fetch, Ssh, Approve];
+    without_key = [Fetch, Ssh];
 }
 
 field_keys!(Script {
@@ -110,13 +114,41 @@ field_keys!(WaitFor {
 });
 
 field_keys!(Schedule {
-    const SCHEDULE_ONLY = [name, cron, every, timezone, overlap, timeout, workflow];
-    without_key = [runbook, inputs, owner, from_config];
+    const SCHEDULE_ONLY = [name, cron, every, timezone, overlap, timeout, workflow, runbook, inputs, owner];
+    without_key = [from_config];
 });
 
 field_keys!(Rule {
-    const RULE_ONLY = [name, tag = "match", when, from, concurrency, rate, timeout, wait_online, workflow];
-    without_key = [runbook, inputs, owner, from_config];
+    const RULE_ONLY = [
+        name, tag = "match", when, from, concurrency, rate, timeout, wait_online, workflow, runbook, inputs, owner,
+    ];
+    without_key = [from_config];
+});
+
+field_keys!(Runbook {
+    const RUNBOOK_ONLY = [name, description, callers, approve, owner, workflow];
+    without_key = [from_config];
+});
+
+field_keys!(Policy {
+    const POLICY_ONLY = [name, description, hosts, approve, except];
+    without_key = [from_config];
+});
+
+field_keys!(Budget {
+    const BUDGET_ONLY = [name, hosts, max_out, per];
+    without_key = [from_config];
+});
+
+field_keys!(Approvers {
+    const APPROVE_ONLY = [by, count, timeout];
+    without_key = [];
+});
+
+field_keys!(Input {
+    const INPUT_ONLY = [required, default, kind = "type", choices, pattern, min, max, within, description];
+    // The name is the key of the entry, and a controller sets the other.
+    without_key = [name, is_untrusted];
 });
 
 /// A kind of map.
@@ -135,19 +167,26 @@ pub const SAVE: Shape = Shape { name: "`save`", keys: &[SAVE_ONLY] };
 pub const WAIT: Shape = Shape { name: "`wait`", keys: &[WAIT_ONLY] };
 pub const SYNC: Shape = Shape { name: "`sync`", keys: &[SYNC_ONLY, &["template"]] };
 pub const REBOOT: Shape = Shape { name: "`reboot`", keys: &[&["command", "timeout"]] };
-pub const INPUT: Shape =
-    Shape { name: "an input", keys: &[&["required", "default", "type", "pattern", "description"]] };
-pub const SCHEDULE: Shape = Shape { name: "a schedule", keys: &[SCHEDULE_ONLY, &["description", "inputs"]] };
-pub const RULE: Shape = Shape { name: "a rule", keys: &[RULE_ONLY, &["description", "inputs"]] };
+pub const STDIN: Shape = Shape { name: "`stdin`", keys: &[&["file"]] };
+pub const INPUT: Shape = Shape { name: "an input", keys: &[INPUT_ONLY] };
+pub const APPROVE: Shape = Shape { name: "`approve`", keys: &[APPROVE_ONLY] };
+pub const SCHEDULE: Shape = Shape { name: "a schedule", keys: &[SCHEDULE_ONLY, &["description"]] };
+pub const RULE: Shape = Shape { name: "a rule", keys: &[RULE_ONLY, &["description"]] };
+pub const RUNBOOK: Shape = Shape { name: "a runbook", keys: &[RUNBOOK_ONLY, &["inputs"]] };
+pub const POLICY: Shape = Shape { name: "a policy", keys: &[POLICY_ONLY, &["record_sessions"]] };
+pub const BUDGET: Shape = Shape { name: "a budget", keys: &[BUDGET_ONLY, &["description"]] };
 
-/// Those keys of a step that go with `use`, and with `wait`.
+/// Those keys of a step that go with `use`, with `wait`, and with `approve`.
 pub const BESIDE_USE: &[&[&str]] = &[&["use", "inputs", "id", "when", "hosts", "delegate", "description"], JOB];
 pub const BESIDE_WAIT: &[&[&str]] = &[&["wait", "id", "when", "description", "ignore_errors", "continue_on_error"]];
+pub const BESIDE_APPROVE: &[&[&str]] = &[&["approve", "id", "when", "description"]];
 /// Those keys of a workflow that a used file may have. Its `name` and `hosts` are for when it is applied by itself.
 pub const OF_USED_FILE: &[&[&str]] = &[&["steps", "inputs", "name", "hosts", "description"], JOB];
 
 /// What other tools call our keys.
 pub const SYNONYMS: &[(&str, &str)] = &[
+    ("approval", "approve"),
+    ("approvers", "by"),
     ("become_user", "user"),
     ("chdir", "cwd"),
     ("check_mode", "dry_run"),
@@ -157,6 +196,7 @@ pub const SYNONYMS: &[(&str, &str)] = &[
     ("delegate_to", "delegate"),
     ("depends_on", "needs"),
     ("destination", "dest"),
+    ("enum", "choices"),
     ("environment", "env"),
     ("finally", "always"),
     ("if", "when"),
@@ -164,7 +204,11 @@ pub const SYNONYMS: &[(&str, &str)] = &[
     ("include", "use"),
     ("include_tasks", "use"),
     ("interval", "every"),
+    ("max_unavailable", "max_out"),
+    ("maximum", "max"),
+    ("minimum", "min"),
     ("name", "id"),
+    ("options", "choices"),
     ("pause", "wait"),
     ("regex", "pattern"),
     ("register", "id"),

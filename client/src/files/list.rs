@@ -75,6 +75,8 @@ impl Reader {
         fields.read("loop", |node| self.site().read_loop(node, &mut step))?;
         if fields.get("wait").is_some() {
             step.action = Action::Wait(Default::default());
+        } else if fields.get("approve").is_some() {
+            step.action = Action::Approve(Default::default());
         }
         // The step's texts are checked against the workflow, which must by then show whether the step loops or waits.
         self.list(list).push(step.clone());
@@ -84,11 +86,12 @@ impl Reader {
         site.read_settings(fields, &inherited, list.phase, &mut step)?;
         step.when = site.read_when(fields, &inherited, step.any || self.chooses_host(list, &step))?;
         let local = site.read_job(fields, &mut step)?;
+        let stdin = site.stdin_file(fields, &inherited, &step)?;
         fields.node.blame(self.growth.add(text_bytes(&step)))?;
         self.remember_id(&step.id);
         self.list(list).pop();
         self.list(list).push(step);
-        self.locals.extend(local);
+        self.locals.of_steps.extend(local.into_iter().chain(stdin));
         artifact_node(fields).unwrap_or(fields.node).blame(self.workflow.check_step_at(index))
     }
 

@@ -1,4 +1,4 @@
-//! Reads workflow, schedule and rule files.
+//! Reads the files that define workflows, schedules, rules, runbooks, policies, budgets and notifiers.
 //!
 //! Loading checks the whole file without a controller, and gives a [`Draft`] that still names local scripts and sync
 //! sources. [`Client::freeze`](crate::Client::freeze) uploads those, and gives the value to submit.
@@ -19,6 +19,8 @@
 //! A fault in a file is an [`Error::Invalid`](crate::Error::Invalid) whose text starts with `FILE:LINE:COLUMN:`.
 
 mod action;
+mod check;
+mod declaration;
 mod draft;
 mod fields;
 mod include;
@@ -27,8 +29,9 @@ mod keys;
 mod list;
 mod names;
 mod notifier;
-mod pattern;
 mod place;
+mod policy;
+mod runbook;
 mod site;
 mod stage;
 mod step;
@@ -37,15 +40,19 @@ mod value;
 mod workflow;
 mod yaml;
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use leasehand_model::{Rule, Schedule, Workflow};
+use leasehand_model::{Budget, Policy, Rule, Runbook, Schedule, Workflow};
 
+#[doc(hidden)]
+pub use self::check::{Checked, check};
 pub use self::draft::Draft;
 use self::inputs::Given;
 pub use self::notifier::*;
 use self::place::Text;
+use self::workflow::Purpose;
 use self::yaml::Node;
 use crate::Result;
 
@@ -79,9 +86,7 @@ impl Overrides {
 
 /// Reads and checks a workflow file. A workflow with no name gets that of its file.
 pub fn load_workflow(path: impl AsRef<Path>, overrides: &Overrides) -> Result<Draft<Workflow>> {
-    let stem = path.as_ref().file_stem().unwrap_or_default().to_string_lossy();
-    // A name is a template, and a file's name must not become one.
-    draft(&yaml::load(path.as_ref())?, overrides, stem.replace('{', ""))
+    draft(&yaml::load(path.as_ref())?, overrides, default_name(path.as_ref()))
 }
 
 /// Reads and checks a workflow from a stream. Its local paths are relative to the current directory, and its faults are
@@ -100,12 +105,38 @@ pub fn load_rule(path: impl AsRef<Path>) -> Result<Draft<Rule>> {
     trigger::rule(&yaml::load(path.as_ref())?)
 }
 
+/// Reads and checks a runbook file, and the workflow file that it may name. The inputs that its callers give are in
+/// [`Workflow::declared_inputs`], and have no values.
+pub fn load_runbook(path: impl AsRef<Path>) -> Result<Draft<Runbook>> {
+    runbook::read(&yaml::load(path.as_ref())?)
+}
+
+/// Reads and checks a policy file.
+pub fn load_policy(path: impl AsRef<Path>) -> Result<Policy> {
+    policy::policy(&yaml::load(path.as_ref())?)
+}
+
+/// Reads and checks the file of a disruption budget.
+pub fn load_budget(path: impl AsRef<Path>) -> Result<Budget> {
+    policy::budget(&yaml::load(path.as_ref())?)
+}
+
+/// Reads a YAML or JSON map as the texts for [`Invocation::inputs`](crate::Invocation::inputs).
+pub fn load_input_texts(path: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
+    inputs::texts(yaml::load(path.as_ref())?.entries()?)
+}
+
+/// A workflow's name is a template, and a file's name must not become one.
+fn default_name(path: &Path) -> String {
+    path.file_stem().unwrap_or_default().to_string_lossy().replace('{', "")
+}
+
 fn draft(root: &Node, overrides: &Overrides, default_name: String) -> Result<Draft<Workflow>> {
     let file = overrides.inputs_file.as_deref().map(yaml::load).transpose()?;
     let given = Given::Texts(&overrides.inputs, file.as_ref().map(Node::entries).transpose()?.unwrap_or_default());
-    let mut read = workflow::read(root, given, overrides.hosts.as_deref(), false)?;
-    if read.workflow.name.is_empty() {
-        read.workflow.name = default_name;
+    let (mut workflow, files) = workflow::read(root, given, overrides.hosts.as_deref(), Purpose::Submission)?.finish();
+    if workflow.name.is_empty() {
+        workflow.name = default_name;
     }
-    Ok(Draft::new(read.workflow, read.locals, |workflow| workflow))
+    Ok(Draft::new(workflow, files, |workflow| workflow))
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use leasehand_model::template::substitute::{Access, literal, map_of, substitute};
+use leasehand_model::template::substitute::{Access, is_identifier, literal, map_of, substitute};
 
 use super::fields::nearest;
 use super::place::quote;
@@ -62,10 +62,4 @@ impl Names {
             }
         }
     }
-}
-
-/// Whether a template can write it after a dot.
-pub fn is_identifier(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }

@@ -6,15 +6,16 @@ use std::fs;
 use std::io::Read as _;
 use std::path::PathBuf;
 
-use leasehand_model::Workflow;
 use leasehand_model::expansion::Scope;
 use leasehand_model::syntax::target::MAX_LIST_BYTES;
 use leasehand_model::syntax::{Target, expand_lists};
 use leasehand_model::template::Context;
 use leasehand_model::template::substitute::{Access, substitute};
+use leasehand_model::{Input, Workflow};
 
 use super::names::Names;
 use super::step::condition;
+use super::workflow::Purpose;
 use super::yaml::Node;
 use crate::Result;
 
@@ -47,8 +48,9 @@ pub struct Site<'a> {
     pub step: Option<usize>,
     /// The stage's index, for its own `when` and `hosts`.
     pub stage: Option<usize>,
-    /// Whether an event will start the workflow.
-    pub event: bool,
+    pub purpose: Purpose,
+    /// The workflow's inputs that have no value yet.
+    pub open: &'a [Input],
     pub used_bytes: &'a UsedBytes,
 }
 
@@ -84,13 +86,38 @@ impl<'a> Site<'a> {
         Ok(text)
     }
 
-    /// Expands a name that must be known as the file is read.
-    pub fn name(&self, node: &Node) -> Result<String> {
+    /// Expands a name that must be known as the file is read. There is none if it [lacks a value](Self::lacks_value).
+    pub fn name(&self, node: &Node) -> Result<Option<String>> {
         let text = self.late(node, node.word()?)?;
-        if !self.is_known(&text) {
+        let Ok(paths) = self.file.known.meter().check(&text, &["inputs"]) else {
             return Err(node.fault("this name is fixed when the file is read, so it can use only inputs known by then"));
+        };
+        if self.lacks_value(node, &paths, "this name")? {
+            return Ok(None);
         }
-        node.blame(self.file.known.render(&text))
+        node.blame(self.file.known.render(&text)).map(Some)
+    }
+
+    /// Whether a text that only the reader can expand, and that reads these paths, needs an input with no value. A check
+    /// passes such a text over, and a runbook cannot have one.
+    pub fn lacks_value(&self, node: &Node, paths: &[String], what: &str) -> Result<bool> {
+        match self.first_open(paths) {
+            Some(Input { name, .. }) if self.purpose == Purpose::Runbook => Err(node.fault(format_args!(
+                "{what} is fixed when the runbook is added, so it cannot depend on the input `{name}`, which a caller \
+                 gives; write a step with `when` for each value, or fix it beside `workflow`, as in inputs: {{{name}: VALUE}}"
+            ))),
+            found => Ok(found.is_some()),
+        }
+    }
+
+    /// The first input with no value that one of these paths may read.
+    pub fn first_open(&self, paths: &[String]) -> Option<&'a Input> {
+        let mut of_inputs = paths.iter().map(|path| path.split('.')).filter_map(|mut parts| {
+            (parts.next() == Some("inputs"))
+                .then(|| parts.next().filter(|name| self.workflow.inputs.contains_key(*name)))
+        });
+        // A path that names no single input, as in `inputs[key]`, may read any.
+        of_inputs.find_map(|name| self.open.iter().find(|input| name.is_none_or(|name| name == input.name)))
     }
 
     /// A `when`, which the caller checks.
@@ -150,7 +177,7 @@ impl<'a> Site<'a> {
 
     /// Whether a translated text can be expanded now.
     pub fn is_known(&self, text: &str) -> bool {
-        self.file.known.meter().check(text, &["inputs"]).is_ok()
+        self.file.known.meter().check(text, &["inputs"]).is_ok_and(|paths| self.first_open(&paths).is_none())
     }
 
     /// The same file, seen as a text that is expanded at submission sees it.
@@ -159,7 +186,8 @@ impl<'a> Site<'a> {
     }
 
     pub fn scope(&self) -> Scope<'a> {
-        let Site { workflow, file, step, stage, event, used_bytes: _ } = *self;
+        let Site { workflow, file, step, stage, purpose, open: _, used_bytes: _ } = *self;
+        let event = matches!(purpose, Purpose::Rule | Purpose::Check { event: true });
         Scope { workflow, step, stage, event, is_new: true, meter: file.known.meter() }
     }
 }

@@ -12,8 +12,11 @@ use leasehand_model::template::is_template;
 use leasehand_model::{Action, Content, HostName, Lock, Phase, Step, Timestamp, Workflow};
 use serde_json::Value as Json;
 
-use super::draft::{Local, stand_in};
+use super::action::check_readable;
+use super::draft::{Kind, Local, stand_in};
 use super::fields::Fields;
+use super::include::has_template;
+use super::keys;
 use super::list::{Defaults, Enclosing};
 use super::place::quote;
 use super::site::Site;
@@ -34,6 +37,9 @@ impl Site<'_> {
     ) -> Result<()> {
         if fields.get("wait").is_some() {
             return read_wait_settings(fields, inherited, step);
+        } else if fields.get("approve").is_some() {
+            // It runs nothing, and a default such as `ignore_errors` must not let a run go on without its approval.
+            return Ok(());
         }
         for (site, Defaults { fields, kind, file: _ }) in inherited {
             if let Enclosing::Use(_) = kind {
@@ -71,6 +77,24 @@ impl Site<'_> {
         fields.node.blame(probe(step).admit(Timestamp::default())).map(|()| local)
     }
 
+    /// The local file that is the step's standard input, if the innermost `stdin` names one.
+    pub fn stdin_file(
+        &self,
+        fields: &Fields<'_>,
+        inherited: &[(Site<'_>, &Defaults<'_>)],
+        step: &Step,
+    ) -> Result<Option<Local>> {
+        let mut holders = inherited.iter().map(|(_, defaults)| defaults.fields).rev();
+        let node = fields.get("stdin").or_else(|| holders.find_map(|fields| fields.get("stdin")));
+        let Some(node) = node.filter(|node| step.stdin.is_some() && matches!(node.value, Value::Map(_))) else {
+            return Ok(None);
+        };
+        let file = Fields::new(node, keys::STDIN)?.require("file", "dump.sql")?;
+        let path = file.place.resolve(file.word()?);
+        file.blame(check_readable(&path))?;
+        Ok(Some(self.local(vec![path], Kind::Stdin)))
+    }
+
     /// Either key replaces what a `use` step has said with the other.
     fn read_placement(&self, fields: &Fields<'_>, step: &mut Step) -> Result<()> {
         let hosts = fields.read("hosts", |node| self.target(node))?;
@@ -89,12 +113,21 @@ impl Site<'_> {
         let items = if let Value::Scalar { .. } = node.value {
             step.items_from = node.blame(self.translate(node.word()?, true))?;
             node.blame(self.scope().check_condition(&step.items_from))?;
-            if known.meter().check_condition(&step.items_from, &["inputs"]).is_err() {
+            let paths = known.meter().check_condition(&step.items_from, &["inputs"]);
+            if !paths.is_ok_and(|paths| self.first_open(&paths).is_none()) {
                 return Ok(());
             }
             node.blame(known.evaluate(&step.items_from))?
         } else {
             node.list()?;
+            // A list that reads an input with no value becomes an expression, for the controller to evaluate.
+            if !self.open.is_empty() && has_template(node) {
+                let list = self.argument(node)?;
+                if list.known().is_none() {
+                    step.items_from = list.operand();
+                    return node.blame(self.scope().check_condition(&step.items_from));
+                }
+            }
             let rendered = RefCell::new(Growth::default());
             node.json(&|node, text| {
                 let text = self.late(node, text)?;
@@ -181,7 +214,11 @@ impl Site<'_> {
         // `cwd: ~` is null to YAML, and is refused as such, because no shell would expand it.
         fields.set("cwd", cwd, |node| self.late(node, node.word()?))?;
         fields.set("user", user, |node| self.late(node, node.word()?))?;
-        fields.set("stdin", stdin, |node| Ok(Some(Content::Inline(self.late(node, node.text()?)?.into()))))?;
+        fields.set("stdin", stdin, |node| match node.value {
+            // This stands in for a file until that is read.
+            Value::Map(_) => Ok(Some(Content::Inline(Default::default()))),
+            _ => Ok(Some(Content::Inline(self.late(node, node.text()?)?.into()))),
+        })?;
         for entry in fields.read("env", Node::entries)?.unwrap_or_default() {
             if entry.key.is_empty() || entry.key.contains(['=', '\0']) {
                 let name = quote(&entry.key);

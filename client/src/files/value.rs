@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
+use leasehand_model::InputKind;
 use leasehand_model::syntax::parse_duration;
 use serde_json::Value as Json;
 
@@ -135,21 +136,10 @@ impl Node {
 const NO_VALUE: &str = "this has no value; give one, or leave it out";
 
 pub fn boolean(word: &str) -> Option<bool> {
-    match word.trim().to_ascii_lowercase().as_str() {
-        "true" | "yes" | "on" => Some(true),
-        "false" | "no" | "off" => Some(false),
-        _ => None,
-    }
+    InputKind::Boolean.parse(word).ok()?.as_bool()
 }
 
 /// The boolean, number or null that text stands for, but only if a template would write it back the same.
-pub fn typed(text: &str) -> Option<Json> {
-    let value: Json = serde_json::from_str(text).ok()?;
-    let exact = match &value {
-        Json::Bool(_) | Json::Null => true,
-        Json::Number(number) => !number.is_f64() || (text.len() <= 15 && !text.contains('e')),
-        _ => false,
-    };
-    let written = value.to_string();
-    (exact && written == text).then_some(value)
+fn typed(text: &str) -> Option<Json> {
+    InputKind::Any.parse(text).ok().filter(|value| !value.is_string())
 }

@@ -5,9 +5,10 @@ use leasehand_model::expansion::Growth;
 use leasehand_model::limits::MAX_WINDOWS;
 use leasehand_model::syntax::{Amount, Batches, Target, Window, check_lock_name};
 use leasehand_model::template::Context;
-use leasehand_model::{Phase, Step, Timestamp, Workflow};
+use leasehand_model::{Input, Phase, Step, Timestamp, Workflow};
+use serde_json::Value as Json;
 
-use super::draft::Local;
+use super::draft::LocalFiles;
 use super::fields::Fields;
 use super::include::may_use;
 use super::inputs::{self, Given};
@@ -19,14 +20,28 @@ use super::site::{File, Site, UsedBytes};
 use super::yaml::Node;
 use crate::{Error, Result};
 
+/// What a workflow is read for.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// To be submitted as it is, now or by a schedule.
+    Submission,
+    /// To be started by an event.
+    Rule,
+    /// To be started by callers, who give the values of its inputs.
+    Runbook,
+    /// Only to find its faults. Whatever depends on an input with no value is passed over.
+    Check { event: bool },
+}
+
 /// A workflow as far as it has been read.
 pub struct Reader {
     pub workflow: Workflow,
-    pub locals: Vec<Local>,
+    pub locals: LocalFiles,
     /// Whether the file sets `wait_online`, which has another default in a rule.
     pub sets_wait_online: bool,
-    /// Whether an event will start it.
-    event: bool,
+    pub purpose: Purpose,
+    /// The inputs that have no value yet. Until the reading ends each is null in the workflow, so that its name is known.
+    open: Vec<Input>,
     /// The workflow's own file, and then each that is being read for a `use` in the one before.
     pub files: Vec<File>,
     /// How many `use` steps there have been.
@@ -35,19 +50,30 @@ pub struct Reader {
     pub growth: Growth,
 }
 
-pub fn read(node: &Node, given: Given<'_>, narrow: Option<&str>, event: bool) -> Result<Reader> {
+pub fn read(node: &Node, given: Given<'_>, narrow: Option<&str>, purpose: Purpose) -> Result<Reader> {
     let top = Fields::new(node, keys::WORKFLOW)?;
     let mut workflow = Workflow::default();
     workflow.templates = true;
-    workflow.inputs = inputs::resolve(node, top.get("inputs"), given)?;
+    let inputs = inputs::resolve(node, top.get("inputs"), given, purpose)?;
+    let mut open = Vec::new();
+    for (input, value) in inputs {
+        match value {
+            Some(value) => add_known_input(&mut workflow, input, &value, purpose),
+            None => {
+                workflow.declared_inputs.extend((purpose == Purpose::Runbook).then(|| input.clone()));
+                open.push(input);
+            }
+        }
+    }
     let known = Context::default().with_inputs(&workflow.inputs);
+    workflow.inputs.extend(open.iter().map(|input| (input.name.clone(), Json::Null.to_string())));
     let own_inputs = || workflow.inputs.keys().map(|name| (name.clone(), format!("inputs.{name}"))).collect();
     let names = may_use(&top).then(|| Names { inputs: own_inputs(), ..Names::default() });
     let path = node.place.text.path.clone();
     let files = vec![File { real_path: path.canonicalize().ok(), path, known, names, prefix: String::new() }];
     let sets_wait_online = top.get("wait_online").is_some();
     let (locals, uses, used_bytes, growth) = Default::default();
-    let mut reader = Reader { workflow, locals, sets_wait_online, event, files, uses, used_bytes, growth };
+    let mut reader = Reader { workflow, locals, sets_wait_online, purpose, open, files, uses, used_bytes, growth };
     // Each side is a whole target by itself, so neither can reach out of its parentheses.
     narrow.map(str::parse::<Target>).transpose().map_err(|error| Error::Invalid(error.to_string()))?;
     reader.read_run_settings(&top)?;
@@ -56,14 +82,35 @@ pub fn read(node: &Node, given: Given<'_>, narrow: Option<&str>, event: bool) ->
         None => reader.read_plain(&top, narrow)?,
     }
     reader.check_whole(&top)?;
+    if purpose == Purpose::Runbook {
+        reader.leave_inputs_to_callers(&top)?;
+    }
     Ok(reader)
 }
 
+/// Only a controller can tell whether a host is `within` a target, so an input with that is declared to it. In a runbook
+/// a caller may give every declared input, so this one has its value as its only choice.
+pub fn add_known_input(workflow: &mut Workflow, mut input: Input, value: &Json, purpose: Purpose) {
+    let text = value.to_string();
+    workflow.inputs.insert(input.name.clone(), text.clone());
+    if input.within.is_empty() || value == "" {
+        return;
+    }
+    if purpose == Purpose::Runbook {
+        (input.required, input.default, input.choices) = (false, Some(text.clone()), vec![text]);
+    }
+    workflow.declared_inputs.push(input);
+}
+
 impl Reader {
+    pub fn finish(self) -> (Workflow, LocalFiles) {
+        (self.workflow, self.locals)
+    }
+
     /// The file that is being read, outside any stage or step.
     pub fn site(&self) -> Site<'_> {
-        let Reader { workflow, files, event, used_bytes, .. } = self;
-        Site { workflow, file: &files[files.len() - 1], step: None, stage: None, event: *event, used_bytes }
+        let Reader { workflow, files, purpose, open, used_bytes, .. } = self;
+        Site { workflow, file: &files[files.len() - 1], step: None, stage: None, purpose: *purpose, open, used_bytes }
     }
 
     /// Reads the keys that concern the run as a whole.
@@ -76,8 +123,6 @@ impl Reader {
         let given_run_lock = top.read("run_lock", |node| site.early(node, node.word()?, check_lock_name))?;
         let given_budget = top.read("budget", |node| site.budget(node))?;
         let FieldsMut::<Workflow> {
-            declared_inputs: _,
-            override_reason: _,
             name,
             batch,
             max_failures,
@@ -97,6 +142,7 @@ impl Reader {
             limit: _,
             templates: _,
             inputs: _,
+            declared_inputs: _,
             steps: _,
             on_failure: _,
             always: _,
@@ -106,6 +152,7 @@ impl Reader {
             after: _,
             event: _,
             requires: _,
+            override_reason: _,
         } = self.workflow.fields_mut();
         *name = given_name.unwrap_or_default();
         *batch = given_batch.unwrap_or_default();
@@ -149,6 +196,19 @@ impl Reader {
         self.read_stages(stages, &defaults[0], narrow)?;
         self.read_list(List { stage: None, phase: Phase::OnFailure }, top, &defaults)?;
         self.read_list(List { stage: None, phase: Phase::Always }, top, &defaults)
+    }
+
+    /// Takes away the stand-ins for a runbook's inputs, and asks the controller's own check what a caller may decide.
+    fn leave_inputs_to_callers(&mut self, top: &Fields<'_>) -> Result<()> {
+        for input in &self.workflow.declared_inputs {
+            self.workflow.inputs.remove(&input.name);
+        }
+        let Some((input, problem)) = self.workflow.find_unlimited_input(self.files[0].known.meter()) else {
+            return Ok(());
+        };
+        let entries = top.read("inputs", Node::entries)?.unwrap_or_default();
+        let place = entries.iter().find(|entry| *entry.key == input.name).map_or(&top.node.place, |entry| &entry.place);
+        Err(place.fault(format_args!("input {}: {problem}", quote(&input.name))))
     }
 
     /// Asks the controller's own checks about what concerns several keys at once.

@@ -5,6 +5,9 @@
 //! if that reads `steps`, are expanded when the stage starts.
 
 mod escape;
+#[cfg(test)]
+mod caller_tests;
+mod callers;
 mod scope;
 mod survey;
 #[cfg(test)]
@@ -20,7 +23,7 @@ pub use survey::TEMPLATE_LIBRARY;
 use crate::admission::{Location, ensure};
 use crate::limits::{MAX_ITEMS, MAX_RUN_BYTES};
 use crate::syntax::format_size;
-use crate::template::{self, CommandLine, Context, Exposure, Guard, Meter, Role, TemplateError};
+use crate::template::{self, CallerText, CommandLine, Context, Exposure, Guard, Meter, Role, TemplateError};
 use crate::{Action, Content, Refusal, Step, Workflow};
 
 impl Workflow {
@@ -36,7 +39,10 @@ impl Workflow {
     }
 
     fn early_context(&self, meter: &Meter) -> Context {
-        Context::new(meter).with_inputs(&self.inputs).with_json("event", &self.event)
+        Context::new(meter)
+            .with_inputs(&self.inputs)
+            .with_json("event", &self.event)
+            .with_caller(self.caller_text(), "")
     }
 
     fn rehearse_in(
@@ -82,6 +88,8 @@ impl Workflow {
         let mut growth = Growth::default();
         let expand = |key: &str, text: &mut String, target: bool| {
             let expanded = if target { context.render_target(text) } else { context.render(text) };
+            let guarded = || if target { context.check_untrusted(text, Guard::Target) } else { Ok(()) };
+            let expanded = expanded.and_then(|expanded| guarded().map(|()| expanded));
             let expanded = expanded.map_err(|error| Refusal::invalid(format!("{key}: {error}")))?;
             // Empty text means that a setting is not given, which for a target or a lock would be far worse than an error.
             ensure(text.is_empty() || !expanded.trim().is_empty(), || format!("{key}: the template gives no text"))?;
@@ -135,7 +143,8 @@ impl Workflow {
                 }
             }
         }
-        self.rehearse_in(&context.renewed(meter), |slot, context, text| slot.expand(context, text))
+        self.rehearse_in(&context.renewed(meter), |slot, context, text| slot.expand(context, text))?;
+        self.rehearse_caller(&context.renewed(meter))
     }
 }
 
@@ -171,7 +180,7 @@ impl Growth {
 pub(crate) enum Slot<'a> {
     Text,
     File,
-    /// Shell code, a path or the like, in which text from events and hosts is confined.
+    /// Shell code, a path or the like, in which untrusted text is confined.
     Guarded(Guard<'a>),
     /// The `dest` of a sync with `delete`.
     Pruned,
@@ -189,10 +198,11 @@ impl<'a> Slot<'a> {
         Ok(filled)
     }
 
-    /// The slot of a command's next word, which stands between `before` and `after`.
-    fn of_word(role: Role, before: &'a [String], after: &'a [String]) -> Slot<'a> {
-        Slot::Guarded(match role {
-            Role::Argument => return Slot::Text,
+    /// The slot of the word at `index`, which is the next for `command`.
+    fn of_word(command: &CommandLine, words: &'a [String], index: usize) -> Slot<'a> {
+        let (before, word, after) = (&words[..index], &words[index], &words[index + 1..]);
+        Slot::Guarded(match command.role(word) {
+            Role::Argument => Guard::Argument(command.argument(word)),
             Role::Program => Guard::Program,
             Role::Script(text) => Guard::Shell(text),
             Role::Destination => Guard::Destination,
@@ -264,6 +274,13 @@ impl Step {
         } = self;
         let plain = |text| (Slot::Text, text);
         let mut command = CommandLine::default();
+        let mut map_words = |command: &mut CommandLine, words: &mut [String]| {
+            for index in 0..words.len() {
+                words[index] = map(Slot::of_word(command, words, index), &words[index])?;
+                command.push(&words[index]);
+            }
+            Ok::<_, Refusal>(Vec::new())
+        };
         let of_action: Vec<(Slot, &mut String)> = match action {
             Action::Ssh(_) | Action::Approve(_) => Vec::new(),
             // The text is no template, but it may start a shell that reads the job's standard input.
@@ -273,15 +290,8 @@ impl Step {
                 }
                 Vec::new()
             }
-            Action::Exec(words) | Action::Reboot(words) => {
-                for index in 0..words.len() {
-                    let slot = Slot::of_word(command.role(&words[index]), &words[..index], &words[index + 1..]);
-                    words[index] = map(slot, &words[index])?;
-                    command.push(&words[index]);
-                }
-                Vec::new()
-            }
-            Action::Script(script) => script.args.iter_mut().map(plain).collect(),
+            Action::Exec(words) | Action::Reboot(words) => map_words(&mut command, words)?,
+            Action::Script(script) => map_words(&mut CommandLine::of_script(""), &mut script.args)?,
             Action::Fetch(fetch) => vec![(Slot::Guarded(Guard::Path), &mut fetch.src)],
             Action::Save(save) => vec![(Slot::Guarded(Guard::Path), &mut save.src)],
             Action::Wait(wait) => vec![(Slot::Tag, &mut wait.event)],
@@ -305,8 +315,11 @@ impl Step {
         Ok(())
     }
 
-    pub(crate) fn exposure(&self) -> Exposure {
-        Exposure { item_is_from_event: self.loops_over_event(), is_delegated: !self.delegate.is_empty() }
+    /// A context with no values yet, which knows what is untrusted in this step's texts.
+    pub(crate) fn context(&self, caller: CallerText, meter: &Meter) -> Context {
+        let exposure =
+            Exposure { item_is_from_event: self.loops_over_event(), is_delegated: !self.delegate.is_empty() };
+        Context::new(meter).with_exposure(exposure).with_caller(caller, &self.items_from)
     }
 
     /// Whether its loop items may be parts of an event.

@@ -1,26 +1,32 @@
 //! What a client learns of a workflow's templates before it sends them: the warnings, and the features that they need.
 
 use crate::limits::MAX_WARNINGS;
-use crate::template::{Context, Meter};
-use crate::{Action, Rule, Workflow};
+use crate::template::{Context, Guard, Meter};
+use crate::{Action, InputKind, Rule, Workflow};
 
 /// The [feature](crate::features) of the filters, tests and methods that the first release lacks. A leader of that
 /// release would accept some of them, and then fail each job that reached one.
 pub const TEMPLATE_LIBRARY: &str = "template-library";
 
 impl Workflow {
-    /// What its author should know before it runs: each place where a template puts text from an event or a host into
-    /// shell code, a path or an account. The wording may change between releases.
+    /// What its author should know before it runs: each place where a template puts text from an event, a host or a
+    /// runbook's caller into shell code, a path, an account or a target. The wording may change between releases.
     pub fn warnings(&self) -> Vec<String> {
         if self.templates { self.template_warnings() } else { Vec::new() }
     }
 
     pub(crate) fn template_warnings(&self) -> Vec<String> {
-        let (meter, mut warnings) = (Meter::default(), Vec::new());
+        let meter = Meter::default();
+        let mut warnings = self.target_warnings(&meter);
+        // A host's name and a number are never code, and never leave a directory.
+        let caller = self.possible_caller_text(|input| !matches!(input.kind, InputKind::Host | InputKind::Number));
         for (index, step) in self.all_steps().enumerate() {
-            let context = Context::new(&meter).with_exposure(step.exposure());
+            let context = step.context(caller.clone(), &meter);
+            // A runbook is refused unless an input that names an account has limits, so only other sources are left.
+            let of_accounts = step.context(Default::default(), &meter);
             step.visit_texts(|slot, text| {
                 let Some(guard) = slot.guard().filter(|_| warnings.len() < MAX_WARNINGS) else { return };
+                let context = if let Guard::Account(_) = guard { &of_accounts } else { &context };
                 let found = context.untrusted_warnings(text, guard).into_iter();
                 warnings.extend(found.map(|warning| format!("step {}: {warning}", step.label(index))));
             });
@@ -28,6 +34,17 @@ impl Workflow {
         warnings.dedup();
         warnings.truncate(MAX_WARNINGS);
         warnings
+    }
+
+    /// Where a caller may name a host that nothing but the owner's rights bounds.
+    fn target_warnings(&self, meter: &Meter) -> Vec<String> {
+        let caller = self.possible_caller_text(|input| input.within.is_empty() && input.pattern.is_empty());
+        let context = Context::new(meter).with_caller(caller, "");
+        let of_stages =
+            self.stages.iter().map(|stage| if stage.within.is_empty() { &stage.hosts } else { &stage.within });
+        let of_steps = self.all_steps().flat_map(|step| [&step.hosts, &step.delegate]);
+        let targets = [&self.hosts].into_iter().chain(of_stages).chain(of_steps);
+        targets.flat_map(|target| context.untrusted_warnings(target, Guard::Target)).take(MAX_WARNINGS).collect()
     }
 
     /// The features that its templates need of every controller. This compiles them, so it is for clients to call.

@@ -13,7 +13,7 @@ use super::results::{JobResult, Late, Sight};
 use crate::admission::ensure;
 use crate::limits::{MAX_MERGED_OUTPUTS, MAX_RUN_BYTES};
 use crate::records::HostRecord;
-use crate::template::{self, Context, Meter, Parsed, Variable};
+use crate::template::{self, Context, Guard, Meter, Parsed, Variable};
 use crate::{Action, Event, HostName, JobKey, JobState, Phase, Refusal, Source, Step};
 
 /// Up to this many steps, jobs or hosts are gone through for each job, which saves remembering them for small runs.
@@ -60,7 +60,7 @@ impl Execution {
     pub(crate) fn expand(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Result<Step, Refusal> {
         let mut step = self.definition(key.step).for_item(key.item as usize);
         if self.record.workflow.templates {
-            let context = Context::new(meter).with_exposure(self.definition(key.step).exposure());
+            let context = self.definition(key.step).context(self.record.workflow.caller_text(), meter);
             let (mut scope, mut bytes) = (JobScope { context, ..self.scope(key, host, meter) }, 0);
             step.map_texts(|slot, text| {
                 meter.charge_text(text.len());
@@ -128,7 +128,10 @@ impl Execution {
     /// The names that the `hosts` of a stage come to, when it starts.
     pub(super) fn chosen_hosts(&self, stage: u32, meter: &Meter) -> Result<Vec<HostName>, Refusal> {
         let source = &self.record.workflow.stages[stage as usize].hosts;
-        let text = self.stage_scope(stage, meter).context_for(source).render_names(source);
+        let context = Context::new(meter).with_caller(self.record.workflow.caller_text(), "");
+        let mut scope = JobScope { context, ..self.stage_scope(stage, meter) };
+        let context = scope.context_for(source);
+        let text = context.check_untrusted(source, Guard::Target).and_then(|()| context.render_names(source));
         let text = text.map_err(|error| Refusal::invalid(error.to_string()))?;
         let words = text.split(|c: char| c.is_whitespace() || ",()".contains(c)).filter(|word| !word.is_empty());
         let plain = |word: &str| {

@@ -57,7 +57,7 @@ impl Cache {
             programs.older = std::mem::take(&mut programs.recent);
             programs.recent_bytes = 0;
         }
-        programs.recent_bytes += compiled.as_ref().map_or(source.len() + 512, |program| program.bytes());
+        programs.recent_bytes += compiled.as_ref().map_or(source.len() + 512, |program| program.bytes() + source.len());
         programs.recent[kind as usize].insert(source.to_owned(), compiled.clone());
         compiled
     }

@@ -7,7 +7,8 @@
 //! engine, minijinja, fails only that template.
 //!
 //! On top of the engine, `compare` and `truth` read text that spells a number or a boolean as one, `library` has the
-//! filters, tests and methods that the engine lacks, and `trust` confines text from events and hosts.
+//! filters, tests and methods that the engine lacks, and `trust` confines text from events, hosts and the
+//! callers of runbooks.
 //!
 //! Three things are counted:
 //!
@@ -39,6 +40,7 @@ mod usage;
 mod variable;
 mod weight;
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
@@ -52,7 +54,7 @@ pub(crate) use self::cache::Parsed;
 pub use self::meter::Meter;
 use self::program::{CompileError, Evaluation, Program, SourceKind, Survey};
 use self::trust::trace;
-pub(crate) use self::trust::{CommandLine, Exposure, Guard, Role};
+pub(crate) use self::trust::{Argument, CallerText, CommandLine, Exposure, Guard, Role};
 pub(crate) use self::variable::Variable;
 use self::weight::Purpose;
 use crate::admission::clipped;
@@ -109,6 +111,7 @@ pub struct TemplateError {
 pub struct Context {
     values: BTreeMap<&'static str, Value>,
     exposure: Exposure,
+    caller: CallerText,
     usage: Arc<SharedUsage>,
     meter: Meter,
 }
@@ -122,7 +125,8 @@ struct SharedUsage {
 
 impl Context {
     pub fn new(meter: &Meter) -> Context {
-        Context { values: BTreeMap::new(), exposure: Exposure::default(), usage: Arc::default(), meter: meter.clone() }
+        let (values, exposure, caller, usage) = Default::default();
+        Context { values, exposure, caller, usage, meter: meter.clone() }
     }
 
     pub fn with(mut self, name: &'static str, value: &Json) -> Context {
@@ -144,6 +148,16 @@ impl Context {
 
     pub(crate) fn with_exposure(self, exposure: Exposure) -> Context {
         Context { exposure, ..self }
+    }
+
+    /// Says which inputs come from a runbook's caller. `items_from` is the expression of the step's loop, if it has one.
+    pub(crate) fn with_caller(self, caller: CallerText, items_from: &str) -> Context {
+        let mut context = Context { caller, ..self };
+        if context.caller.is_mentioned_in(items_from) {
+            let tag = context.first_tag_of_caller(&format!("{{{{ {} }}}}", strip_braces(items_from)));
+            context.caller.has_item = !matches!(tag, Ok(None));
+        }
+        context
     }
 
     pub fn meter(&self) -> &Meter {
@@ -198,33 +212,46 @@ impl Context {
         self.render_in(&TAG_ENV, source)
     }
 
-    /// Fails if text from an event or a host would break out of its place in what this template gives.
+    /// Fails if untrusted text would break out of its place in what this template gives.
     pub(crate) fn check_untrusted(&self, source: &str, guard: Guard) -> Result<(), TemplateError> {
-        if matches!(guard, Guard::Account(_)) || self.guarded(source)?.is_none() {
+        if matches!(guard, Guard::Account(_)) || self.guarded(source, guard)?.is_none() {
             return Ok(());
         }
         let Some(guard) = guard.resolve(&self.meter) else { return Ok(()) };
-        self.run(&TEXT_ENV, source, SourceKind::Guarded, |_, Evaluation { text, .. }| {
+        self.run(&TEXT_ENV, source, self.guarded_kind(source), |_, Evaluation { text, .. }| {
             trust::check(guard, &text, source, self.exposure, &self.meter).map_err(TemplateError::new)
         })
     }
 
     /// Says where [`check_untrusted`](Self::check_untrusted) could fail for some values. It needs none of them.
     pub(crate) fn untrusted_warnings(&self, source: &str, guard: Guard) -> Vec<String> {
-        let Ok(Some(program)) = self.guarded(source) else { return Vec::new() };
+        let Ok(Some(program)) = self.guarded(source, guard) else { return Vec::new() };
         let Some(guard) = guard.resolve(&self.meter) else { return Vec::new() };
         let warnings =
             program.survey.sites.iter().filter_map(|site| trust::warning(guard, site, source, self.exposure));
         warnings.take(MAX_WARNINGS).collect()
     }
 
-    /// The guarded program, unless the text inserts nothing that may be untrusted.
-    fn guarded(&self, source: &str) -> Result<Option<Arc<Program>>, TemplateError> {
+    /// The first tag of a template that may insert something of a caller's. It needs no values.
+    pub(crate) fn first_tag_of_caller(&self, source: &str) -> Result<Option<String>, TemplateError> {
+        let Some(program) = self.guarded(source, Guard::Target)? else { return Ok(None) };
+        let site = program.survey.sites.iter().find(|site| site.taint.all().has_caller());
+        Ok(site.map(|site| tag_at(source, site.offset)))
+    }
+
+    /// The guarded program, unless the text inserts nothing that this guard distrusts.
+    fn guarded(&self, source: &str, guard: Guard) -> Result<Option<Arc<Program>>, TemplateError> {
         let is_read = |name: &&str| source.contains(name) && (*name != "item" || self.exposure.item_is_from_event);
-        if !is_template(source) || !["event", "host", "steps", "item"].iter().any(is_read) {
+        let reads_others = || !guard.is_only_for_callers() && ["event", "host", "steps", "item"].iter().any(is_read);
+        if !is_template(source) || !(self.caller.is_mentioned_in(source) || reads_others()) {
             return Ok(None);
         }
-        Ok(Some(compile(source, SourceKind::Guarded, &self.meter)?).filter(|program| !program.survey.sites.is_empty()))
+        let program = compile_for(source, self.guarded_kind(source), &self.caller, &self.meter)?;
+        Ok(Some(program).filter(|program| !program.survey.sites.is_empty()))
+    }
+
+    fn guarded_kind(&self, source: &str) -> SourceKind {
+        if self.caller.is_mentioned_in(source) { SourceKind::GuardedForCaller } else { SourceKind::Guarded }
     }
 
     /// Expands the path of a directory that will be pruned. Each inserted value must name something and hold no `..`.
@@ -292,7 +319,7 @@ impl Context {
         kind: SourceKind,
         finish: impl FnOnce(&Program, Evaluation) -> Result<T, TemplateError>,
     ) -> Result<T, TemplateError> {
-        let program = compile(source, kind, &self.meter)?;
+        let program = compile_for(source, kind, &self.caller, &self.meter)?;
         // When a template fails, the engine drops its fuel count, and the instructions since the last probe are lost.
         // The length of the program stands in for them.
         let mut uncounted = program.length() as u64;
@@ -308,7 +335,7 @@ impl Context {
                 Err(explain(&error, source))
             }
         };
-        if kind == SourceKind::Guarded {
+        if kind.is_guarded() {
             trace::begin();
         }
         let result = contain::catch(|| stacker::maybe_grow(RUN_STACK, RUN_STACK, run));
@@ -416,9 +443,23 @@ fn has_word(source: &str, word: &str, may_follow: fn(char) -> bool) -> bool {
 }
 
 fn compile(source: &str, kind: SourceKind, meter: &Meter) -> Result<Arc<Program>, TemplateError> {
+    compile_for(source, kind, &CallerText::default(), meter)
+}
+
+/// Only one kind of program depends on `caller`, and so is cached by that as well as by its source.
+fn compile_for(
+    source: &str,
+    kind: SourceKind,
+    caller: &CallerText,
+    meter: &Meter,
+) -> Result<Arc<Program>, TemplateError> {
     meter.check_allowance()?;
-    meter.charge_text(source.len());
-    meter.cache().program(source, kind, || match contain::catch(|| Program::compile(source, kind, meter)) {
+    let (key, caller) = match kind {
+        SourceKind::GuardedForCaller => (Cow::Owned(caller.key(source)), caller),
+        _ => (Cow::Borrowed(source), &CallerText::default()),
+    };
+    meter.charge_text(key.len());
+    meter.cache().program(&key, kind, || match contain::catch(|| Program::compile(source, kind, caller, meter)) {
         Ok(Ok(program)) => Ok(Arc::new(program)),
         Ok(Err(CompileError::Engine(error))) => Err(explain(&error, source)),
         Ok(Err(CompileError::Limit(limit))) => {

@@ -10,7 +10,7 @@ use super::instrument::instrument;
 use super::nesting::Nesting;
 use super::position::Position;
 use super::rewrite::{Options, Rewriter};
-use super::trust::{Site, Taints};
+use super::trust::{CallerText, Site, Taints};
 use super::{Meter, TEXT_ENV, usage};
 
 /// The meter's units for compiling any template, and for each token of it.
@@ -36,6 +36,8 @@ pub enum SourceKind {
     Text,
     /// Text whose untrusted values are set aside, for [`trust`](super::trust) to judge.
     Guarded,
+    /// The same, where some of the inputs come from a runbook's caller.
+    GuardedForCaller,
     /// Text that is a target in a rule.
     Target,
     Expression,
@@ -82,13 +84,22 @@ pub struct Evaluation {
 impl SourceKind {
     pub const COUNT: usize = SourceKind::Condition as usize + 1;
 
+    pub fn is_guarded(self) -> bool {
+        matches!(self, SourceKind::Guarded | SourceKind::GuardedForCaller)
+    }
+
     fn is_expression(self) -> bool {
         matches!(self, SourceKind::Expression | SourceKind::Condition)
     }
 }
 
 impl Program {
-    pub fn compile(source: &str, kind: SourceKind, meter: &Meter) -> Result<Program, CompileError> {
+    pub fn compile(
+        source: &str,
+        kind: SourceKind,
+        caller: &CallerText,
+        meter: &Meter,
+    ) -> Result<Program, CompileError> {
         meter.charge(COMPILE_COST + source.len() as u64 / 16);
         let nesting =
             Nesting::of(source, kind.is_expression(), TEXT_ENV.syntax().clone()).map_err(CompileError::Limit)?;
@@ -96,11 +107,11 @@ impl Program {
         let (mut survey, mut length, mut builds_containers) = Default::default();
         // Dropping a syntax tree recurses as deeply as parsing it, so both the parsed and the rewritten tree are
         // dropped inside this call, on the larger stack.
-        let stack = nesting.stack() * if kind == SourceKind::Guarded { GUARDED_DEPTH } else { 1 };
+        let stack = nesting.stack() * if kind.is_guarded() { GUARDED_DEPTH } else { 1 };
         let code = stacker::maybe_grow(stack, stack, || {
             Code::try_new(source.to_owned(), |source| {
                 let original;
-                (original, survey) = generate(source, kind, nesting.tokens, meter)?;
+                (original, survey) = generate(source, kind, caller, nesting.tokens, meter)?;
                 let instrumented = instrument(&original)?;
                 length = instrumented.length as usize;
                 builds_containers = instrumented.builds_containers;
@@ -128,13 +139,14 @@ impl Program {
 
     /// About how much memory it takes.
     pub fn bytes(&self) -> usize {
-        BASE_BYTES + INSTRUCTION_BYTES * self.length + 3 * self.code.borrow_owner().len()
+        BASE_BYTES + INSTRUCTION_BYTES * self.length + 2 * self.code.borrow_owner().len()
     }
 }
 
 fn generate<'a>(
     source: &'a str,
     kind: SourceKind,
+    caller: &CallerText,
     tokens: usize,
     meter: &Meter,
 ) -> Result<(Instructions<'a>, Survey), CompileError> {
@@ -159,7 +171,7 @@ fn generate<'a>(
         check(&mut rewriter)?;
         // Few templates need a second pass, with what the first has found.
         let flags = std::mem::take(&mut rewriter.flags).finish();
-        let taints = (kind == SourceKind::Guarded).then(|| Taints::of(&parsed));
+        let taints = kind.is_guarded().then(|| Taints::of(&parsed, caller));
         if !flags.conditions.is_empty() || !flags.paired.is_empty() || taints.is_some() {
             let passes = 1 + u64::from(!flags.paired.is_empty()) + 2 * u64::from(taints.is_some());
             meter.charge(passes * TOKEN_COST / 2 * tokens as u64);

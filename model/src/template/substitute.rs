@@ -98,6 +98,12 @@ pub fn literal(value: &Json) -> String {
     }
 }
 
+/// Whether a template can write it after a dot.
+pub fn is_identifier(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
 pub fn list_of(operands: impl Iterator<Item = String>) -> String {
     format!("[{}]", Vec::from_iter(operands).join(", "))
 }

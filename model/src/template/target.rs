@@ -16,8 +16,7 @@ pub fn write_any(value: &Value) -> Result<String, Error> {
 pub fn write_names(value: &Value) -> Result<String, Error> {
     write_union(value, |value| {
         let text = inserted_text(value)?;
-        let is_plain = !text.is_empty() && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
-        if is_plain && !text.eq_ignore_ascii_case("all") {
+        if is_plain_name(&text) {
             return Ok(text);
         }
         let hint = if text.contains(',') { "; several names must come as a list" } else { "" };
@@ -25,6 +24,17 @@ pub fn write_names(value: &Value) -> Result<String, Error> {
             format!("{:?} is not a plain name, and an event may not widen a target{hint}", clipped(&text, 60));
         Err(Error::new(ErrorKind::InvalidOperation, refusal))
     })
+}
+
+/// Whether a text can stand for no more than one host in a target.
+pub fn is_plain_name(text: &str) -> bool {
+    let is_plain = !text.is_empty() && text.bytes().all(|c| c.is_ascii_alphanumeric() || b"-_.".contains(&c));
+    is_plain && !text.eq_ignore_ascii_case("all")
+}
+
+/// Whether a value is a list that [`write_any`] would write as a union of plain names.
+pub fn is_list_of_names(value: &Value) -> bool {
+    matches!(value.kind(), ValueKind::Seq | ValueKind::Iterable) && write_names(value).is_ok()
 }
 
 /// Writes a value into a pattern of tags, where it must stand for itself.

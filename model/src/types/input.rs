@@ -46,7 +46,7 @@ exhaustive! {
         pub max: Option<String>,
         /// A target that holds every host that it may name.
         pub within: String,
-        /// Its value comes from a runbook's caller. Only a controller sets this.
+        /// Its value is a caller's own text, and not one that the runbook's author wrote. Only a controller sets this.
         #[doc(hidden)]
         pub is_untrusted: bool,
     }

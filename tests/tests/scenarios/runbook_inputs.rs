@@ -1,1 +1,3 @@
 //! A runbook's inputs.
+
+mod files;

@@ -88,7 +88,7 @@ fn a_fault_in_a_stage_has_its_place_and_remedy() {
         ("any: true\n  batch: 2\n  steps: [run: id]", "6:10", "nothing to batch"),
         ("any: true\n  steps: [{run: id, when: host.name}]", "6:27", "before a host is chosen"),
         ("offline: ignore\n  steps: [run: id]", "5:12", "`skip` or `fail`"),
-        ("steps: [approve: {by: [group/dba]}]", "5:11", "has no approvals"),
+        ("steps: [approve: {by: [dba]}]", "5:26", "user/NAME or group/NAME"),
         ("steps: [wait: 5]", "5:17", "`5s`"),
         ("steps: [wait: {event: a/b}]", "5:17", "needs `timeout`"),
         ("steps: [{wait: 1s, user: a}]", "5:22", "takes no `user`"),

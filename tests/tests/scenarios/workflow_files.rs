@@ -4,7 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use leasehand_client::files::{Overrides, load_rule, load_schedule, load_workflow};
+use leasehand_client::files::{
+    Overrides, load_budget, load_policy, load_rule, load_runbook, load_schedule, load_workflow,
+};
 use leasehand_client::{Action, Lock, Overlap, Result, Workflow};
 use serde_json::Value as Json;
 use tempfile::TempDir;
@@ -203,6 +205,11 @@ fn the_schemas_have_exactly_the_keys_that_the_reader_takes() {
         ("workflow", "/definitions/wait", "steps: [wait: {?: 1}]"),
         ("workflow", "/definitions/reboot", "steps: [reboot: {?: 1}]"),
         ("workflow", "/definitions/input", "inputs: {a: {?: 1}}"),
+        ("workflow", "/definitions/approve", "steps: [approve: {?: 1}]"),
+        ("workflow", "/definitions/stdin", "steps: [{run: id, stdin: {?: 1}}]"),
+        ("runbook", "", "?: 1"),
+        ("policy", "", "?: 1"),
+        ("budget", "", "?: 1"),
         ("schedule", "", "?: 1"),
         ("rule", "", "?: 1"),
     ] {
@@ -211,6 +218,9 @@ fn the_schemas_have_exactly_the_keys_that_the_reader_takes() {
         let message = match kind {
             "workflow" => load_workflow(&path, &Overrides::default()).unwrap_err().to_string(),
             "schedule" => load_schedule(&path).unwrap_err().to_string(),
+            "runbook" => load_runbook(&path).unwrap_err().to_string(),
+            "policy" => load_policy(&path).unwrap_err().to_string(),
+            "budget" => load_budget(&path).unwrap_err().to_string(),
             _ => load_rule(&path).unwrap_err().to_string(),
         };
         let taken = message.lines().next().unwrap().split_once("its keys are ").unwrap().1.split(", ");

@@ -34,6 +34,8 @@ const LONG_VALUE_OPTIONS: &str = "adjustment arg-file chdir class classdata deli
     signal slice target timeout uid unit unset user userspec wait working-directory";
 /// Programs that run a command which may start at any of their arguments.
 const CONTAINER_TOOLS: &str = "docker incus kubectl lxc podman";
+/// Those of them whose command comes after a `--`, and has options of its own.
+const DASHED_TOOLS: &str = "incus kubectl lxc";
 /// Programs that run none of their arguments, even one that is the name of a shell.
 const INERT_PROGRAMS: &str = "[ apt apt-get cat chsh dnf dpkg echo grep journalctl logger ls pgrep pkill printf rpm \
     service systemctl test type ufw useradd usermod which yum";
@@ -49,6 +51,25 @@ pub(crate) struct CommandLine {
     expects_value: bool,
     /// The shell code among its words so far.
     script: String,
+    /// A `--` has ended the options of the program whose arguments these are.
+    has_ended_options: bool,
+    /// The next `--` starts another command, and so ends no options.
+    expects_command: bool,
+}
+
+/// What a word with the role [`Role::Argument`] can do. This matters only for the text of a runbook's caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Argument {
+    /// It is an option if it starts with a dash.
+    Word,
+    /// It comes after `--`.
+    Operand,
+    /// It names the script that a shell runs.
+    ScriptPath,
+    /// It is an option of ssh, or the value of one. Some of those name a command to run.
+    SshOption,
+    /// It tells `sudo`, `su`, `chroot` or their like as whom, or where, to run a command.
+    Privilege,
 }
 
 /// What a word of a command is for.
@@ -106,7 +127,7 @@ enum State {
 impl CommandLine {
     /// A shell that has been given this script.
     pub fn of_script(script: &str) -> CommandLine {
-        CommandLine { state: State::ScriptArguments, expects_value: false, script: script.to_owned() }
+        CommandLine { state: State::ScriptArguments, script: script.to_owned(), ..CommandLine::default() }
     }
 
     /// What the next word is for. `start` is as much of that word as is known.
@@ -126,6 +147,19 @@ impl CommandLine {
             State::Ssh { has_destination: true } => Role::Remote(0),
             State::Remote { words } => Role::Remote(words),
             _ => Role::Argument,
+        }
+    }
+
+    /// What the next word can do, if its role is [`Role::Argument`].
+    pub fn argument(&self, start: &str) -> Argument {
+        match self.state {
+            State::Ssh { .. } => Argument::SshOption,
+            State::Wrapped(Wrapper { starts_shell: true, .. }) if self.expects_value || !is_assignment(start) => {
+                Argument::Privilege
+            }
+            State::Shell { reads_stdin: false, .. } if !self.expects_value => Argument::ScriptPath,
+            _ if self.has_ended_options => Argument::Operand,
+            _ => Argument::Word,
         }
     }
 
@@ -159,6 +193,7 @@ impl CommandLine {
             return;
         }
         let is_option = word.starts_with('-');
+        let was_among_arguments = self.is_among_arguments();
         self.state = match self.state {
             State::Start if is_assignment(word) => State::Start,
             State::Start => program(word, false),
@@ -192,6 +227,20 @@ impl CommandLine {
             State::Remote { words } => self.remote_word(word, words),
             State::ScriptArguments | State::Inert => self.state,
         };
+        self.expects_command |= !was_among_arguments && is_among(base_name(word), DASHED_TOOLS);
+        // A `--` among the options of a shell or a wrapper says nothing about the program that comes after it.
+        let ends_options = word == "--" && !std::mem::take(&mut self.expects_command);
+        self.has_ended_options =
+            was_among_arguments && self.is_among_arguments() && (self.has_ended_options || ends_options);
+    }
+
+    fn is_among_arguments(&self) -> bool {
+        match self.state {
+            State::Arguments { .. } | State::ScriptArguments | State::Remote { .. } | State::Inert => true,
+            // With `-s`, the words after a shell's options are its script's.
+            State::Shell { reads_stdin, has_script, .. } => reads_stdin && !has_script,
+            State::Start | State::Wrapped(_) | State::Ssh { .. } => false,
+        }
     }
 
     fn wrapper_option(&mut self, wrapper: Wrapper, word: &str) -> State {

@@ -1,9 +1,11 @@
-//! Keeps text from events and hosts from becoming shell code, or leaving the directory that a path names.
+//! Keeps text from events, hosts and runbooks' callers from becoming shell code, or leaving the directory that a path
+//! names. `caller` has the further rules for the last of those.
 //!
 //! `taint` finds the expressions of a template that may hold such text. A *guarded* compilation wraps them in the filters
 //! of `trace`. [`check`] then knows which parts of the output came from where, and judges each in its surroundings. That
 //! output is thrown away: the job gets the ordinary expansion, so the guard can refuse a text but never alter one.
 
+mod caller;
 mod command;
 mod shell;
 mod taint;
@@ -11,8 +13,10 @@ pub mod trace;
 
 use minijinja::value::Object;
 
-pub(crate) use self::command::{CommandLine, Role};
+pub(crate) use self::caller::CallerText;
+pub(crate) use self::command::{Argument, CommandLine, Role};
 pub(crate) use self::shell::ShellText;
+use self::shell::{Finding, Word};
 pub use self::taint::{Sources, Taint, Taints};
 use self::trace::Insertion;
 use super::{Meter, tag_at};
@@ -40,9 +44,16 @@ pub(crate) enum Guard<'a> {
     /// The host that `ssh` connects to. An option in its place can name a command to run.
     Destination,
     /// The setting of this name. No value is out of place, and rights are checked when the job starts, so this only
-    /// gives a warning.
+    /// gives a warning. A runbook's input must have limits to stand here.
     Account(&'static str),
+    /// Any other word of a command. It confines only a caller's text.
+    Argument(Argument),
+    /// A choice of hosts. It confines only a caller's text, since an event's is held to names as it is inserted.
+    Target,
 }
+
+/// A part of a text that is out of place, what it would do, and the remedy.
+type Breach<'i> = (&'i Insertion, &'static str, &'static str);
 
 /// What decides, for the jobs of one step, how far a text is trusted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -64,6 +75,10 @@ pub struct Site {
 impl Object for Site {}
 
 impl<'a> Guard<'a> {
+    pub fn is_only_for_callers(self) -> bool {
+        matches!(self, Guard::Argument(_) | Guard::Target)
+    }
+
     /// Decides what an [`Input`](Self::Input) is for. Returns `None` if it is only data.
     pub fn resolve(self, meter: &Meter) -> Option<Guard<'a>> {
         let Guard::Input(command) = self else { return Some(self) };
@@ -79,7 +94,7 @@ impl Exposure {
 
     /// A host may name a path or a program of its own, as `mktemp` does. Nothing else may.
     fn is_foreign(self, site: &Site) -> bool {
-        self.is_delegated || self.untrusted(site).all().has_event()
+        self.is_delegated || self.untrusted(site).all().has_event() || site.taint.all().has_caller()
     }
 }
 
@@ -87,17 +102,47 @@ impl Exposure {
 pub(crate) fn check(guard: Guard, output: &str, source: &str, exposure: Exposure, meter: &Meter) -> Result<(), String> {
     let (text, mut insertions) = trace::finish(output).ok_or("the text holds a NUL character")?;
     meter.charge(text.len() as u64 / 2);
-    insertions.retain(|insertion| !exposure.untrusted(&insertion.site).is_trusted());
+    let is_from_caller = |insertion: &Insertion| insertion.site.taint.all().has_caller();
+    let is_negative = |insertion: &Insertion| text[insertion.range.clone()].parse().is_ok_and(f64::is_sign_negative);
+    insertions.retain(|one| !exposure.untrusted(&one.site).is_trusted() || (is_from_caller(one) && is_negative(one)));
+    let of_caller = Vec::from_iter(insertions.iter().filter(|insertion| is_from_caller(insertion)).cloned());
+    let breach = find_breach(guard, &text, &insertions, exposure, meter);
+    let Some((Insertion { range, site, .. }, harm, remedy)) =
+        breach.or_else(|| caller::find_breach(guard, &text, &of_caller))
+    else {
+        return Ok(());
+    };
+    let sources = Some(site.taint.all()).filter(|sources| sources.has_caller());
+    let origin = sources.unwrap_or(exposure.untrusted(site).all()).describe();
+    let value = clipped(&text[range.clone()], 60);
+    Err(format!("the text {value:?} from {origin} would {harm}, in `{}`; {remedy}", tag_at(source, site.offset)))
+}
+
+/// Applies the rules that hold for untrusted text from any source.
+fn find_breach<'i>(
+    guard: Guard,
+    text: &str,
+    insertions: &'i [Insertion],
+    exposure: Exposure,
+    meter: &Meter,
+) -> Option<Breach<'i>> {
     // An empty value counts too, since it leaves the start of the text to what follows it.
     let leading = || insertions.iter().take_while(|insertion| insertion.range.start == 0);
     let foreign_start = leading().filter(|insertion| exposure.is_foreign(&insertion.site)).last();
     let in_script = |kind, before: &str, after: &str| {
-        let script = [before, &text, after].concat();
+        let script = [before, text, after].concat();
         meter.charge(LEXING_COST * script.len() as u64);
-        let place = |one: &Insertion| (before.len() + one.range.start..before.len() + one.range.end, one.is_quoted);
-        let culprit = shell::find_code(&script, kind, insertions.iter().map(place)).map(|index| &insertions[index]);
+        let word = |one: &Insertion| Word {
+            range: before.len() + one.range.start..before.len() + one.range.end,
+            is_quoted: one.is_quoted,
+            is_from_caller: one.site.taint.all().has_caller(),
+        };
         let remedy = "pass it through `env`, or write `| quote` outside any quotes; `| safe` lets it be code";
-        (culprit, "become shell code", remedy)
+        match shell::find_code(&script, kind, insertions.iter().map(word)) {
+            Some(Finding::Code(index)) => (insertions.get(index), "become shell code", remedy),
+            Some(Finding::Option(index)) => (insertions.get(index), caller::OPTION.0, caller::OPTION.1),
+            None => (None, "", ""),
+        }
     };
     let (culprit, harm, remedy) = match guard {
         Guard::Shell(kind) => in_script(kind, "", ""),
@@ -109,23 +154,25 @@ pub(crate) fn check(guard: Guard, output: &str, source: &str, exposure: Exposure
         Guard::Path | Guard::Program => {
             // The agent reads `~` and `~NAME` as a home directory.
             let absolute = foreign_start.filter(|_| text.starts_with(['/', '~']));
-            (absolute.or_else(|| find_parent(&text, &insertions)), "leave the path's directory", "`| safe` allows that")
+            (
+                absolute.or_else(|| find_parent(text, &['/'], insertions)),
+                "leave the path's directory",
+                "`| safe` allows that",
+            )
         }
         Guard::Destination => {
             (leading().last().filter(|_| text.starts_with('-')), "be an option of ssh", "`| safe` allows that")
         }
-        Guard::Account(_) => return Ok(()),
+        Guard::Account(_) | Guard::Argument(_) | Guard::Target => return None,
     };
-    let Some(Insertion { range, site, .. }) = culprit else { return Ok(()) };
-    let (value, origin) = (clipped(&text[range.clone()], 60), exposure.untrusted(site).all().describe());
-    Err(format!("the text {value:?} from {origin} would {harm}, in `{}`; {remedy}", tag_at(source, site.offset)))
+    Some((culprit?, harm, remedy))
 }
 
 /// Tells the author of a template about a site at which [`check`] could fail a job.
 pub(crate) fn warning(guard: Guard, site: &Site, source: &str, exposure: Exposure) -> Option<String> {
     let taint = exposure.untrusted(site);
     let consequence = match guard {
-        _ if taint.is_trusted() => return None,
+        _ if taint.is_trusted() || (guard.is_only_for_callers() && !taint.all().has_caller()) => return None,
         Guard::Shell(_) | Guard::Remote { .. } | Guard::Input(_) if taint.is_quoted() => return None,
         Guard::Shell(_) | Guard::Remote { .. } | Guard::Input(_) => {
             "shell code, and a job whose value would be code fails; pass it through `env`, or write `| quote`, or \
@@ -140,15 +187,25 @@ pub(crate) fn warning(guard: Guard, site: &Site, source: &str, exposure: Exposur
             "a program's name, and a job whose value could name any program fails; `| safe` allows any value"
         }
         Guard::Destination => "ssh's destination, and a job whose value is an option fails; `| safe` allows any value",
+        Guard::Argument(Argument::Word | Argument::Operand | Argument::Privilege) => return None,
+        Guard::Argument(Argument::ScriptPath) => {
+            "the path of a shell's script, and a value that could name any script fails; `| safe` allows any value"
+        }
+        Guard::Argument(Argument::SshOption) => {
+            "ssh's options, where any value but a number fails; give the input `choices`, or write `| safe`"
+        }
+        Guard::Target => {
+            "a target, so it can name any host within the owner's rights; give the input `type: host` and `within`"
+        }
         Guard::Account(key) => &format!("`{key}`, so it can choose any, even root; write `| safe` if that is meant"),
     };
     Some(format!("`{}` puts text from {} into {consequence}", tag_at(source, site.offset), taint.all().describe()))
 }
 
-/// The first insertion that has a share in a `..` of the path, or in a slash next to one.
-fn find_parent<'i>(path: &str, insertions: &'i [Insertion]) -> Option<&'i Insertion> {
+/// The first insertion that has a share in a `..` of the path, or in a separator next to one.
+fn find_parent<'i>(path: &str, separators: &[char], insertions: &'i [Insertion]) -> Option<&'i Insertion> {
     let mut start = 0;
-    path.split('/').find_map(|part| {
+    path.split(separators).find_map(|part| {
         let (from, to) = (start, start + part.len());
         start = to + 1;
         if part != ".." {

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::command::{CommandLine, Role, base_name, is_assignment, is_shell};
+use super::command::{Argument, CommandLine, Role, base_name, is_assignment, is_shell};
 
 /// With one of these, or a shell, in the text, a quoted value may be read a second time, without its quotes. Only an
 /// argument of a program that is known to run none does not count.
@@ -29,6 +29,22 @@ enum Verdict {
     /// It is data only because of the quotes around it.
     DataIfReadOnce,
     Code,
+    Option,
+}
+
+/// An untrusted value that stands in shell text.
+pub struct Word {
+    pub range: Range<usize>,
+    /// `quote` made it.
+    pub is_quoted: bool,
+    /// It comes from a runbook's caller, and so may neither be an option nor name a program, even when it is quoted.
+    pub is_from_caller: bool,
+}
+
+/// A value that would be read as more than data, by its index.
+pub enum Finding {
+    Code(usize),
+    Option(usize),
 }
 
 /// A construct that has been opened and not yet closed.
@@ -98,29 +114,30 @@ pub fn stdin_reader(text: &str, depth: usize) -> Option<ShellText> {
     lexer.stdin_reader
 }
 
-/// Returns the index of a value that would be code. Each comes with whether `quote` made it, and they are in order.
-pub fn find_code(text: &str, kind: ShellText, values: impl Iterator<Item = (Range<usize>, bool)>) -> Option<usize> {
+/// Finds a value that would be more than data. They must be in order.
+pub fn find_code(text: &str, kind: ShellText, values: impl Iterator<Item = Word>) -> Option<Finding> {
     let mut lexer = Lexer { text, ..Default::default() };
     // For `su`, the script may share a word with its option.
     lexer.skip("--command=");
     let mut relies_on_quotes = None;
-    for (index, (range, is_quoted)) in values.enumerate().filter(|(_, (range, _))| !range.is_empty()) {
-        lexer.advance_to(range.start);
+    for (index, value) in values.enumerate().filter(|(_, value)| !value.range.is_empty()) {
+        lexer.advance_to(value.range.start);
         // In these shells, single quotes do not protect every character.
-        let is_quoted = is_quoted && !(kind == ShellText::Foreign && text[range.clone()].contains(['\\', '\n', '!']));
-        match lexer.judge(range, is_quoted) {
+        let is_exposed = kind == ShellText::Foreign && text[value.range.clone()].contains(['\\', '\n', '!']);
+        match lexer.judge(Word { is_quoted: value.is_quoted && !is_exposed, ..value }) {
             Verdict::Data => {}
             Verdict::DataIfReadOnce => relies_on_quotes = relies_on_quotes.or(Some(index)),
-            Verdict::Code => return Some(index),
+            Verdict::Code => return Some(Finding::Code(index)),
+            Verdict::Option => return Some(Finding::Option(index)),
         }
     }
     lexer.advance_to(text.len());
     lexer.end_word();
-    relies_on_quotes.filter(|_| lexer.has_evaluator || kind == ShellText::Foreign)
+    relies_on_quotes.filter(|_| lexer.has_evaluator || kind == ShellText::Foreign).map(Finding::Code)
 }
 
 impl Lexer<'_> {
-    fn judge(&mut self, range: Range<usize>, is_quoted: bool) -> Verdict {
+    fn judge(&mut self, Word { range, is_quoted, is_from_caller }: Word) -> Verdict {
         let (value, before) = (&self.text[range.clone()], &self.text[..range.start]);
         let unless = |special: &[char]| match value {
             _ if is_plain(value) => Verdict::Data,
@@ -150,9 +167,6 @@ impl Lexer<'_> {
             return only_plain();
         }
         let is_bare = matches!(frame, None | Some(Frame::Group(_)));
-        if is_quoted && (is_bare || self.is_lost) {
-            return Verdict::Data;
-        }
         let is_in_word = is_bare || matches!(frame, Some(Frame::Single | Frame::Double));
         let Command { line, word, is_redirected, .. } = &self.command;
         let takes_over = match line.role(word) {
@@ -163,8 +177,14 @@ impl Lexer<'_> {
             Role::Destination => word.is_empty() && value.starts_with('-'),
             Role::Remote(_) | Role::Argument => false,
         };
-        if takes_over {
+        if takes_over && (is_from_caller || !(is_quoted && (is_bare || self.is_lost))) {
             return Verdict::Code;
+        }
+        let unquoted = if is_quoted { value.trim_start_matches('\'') } else { value };
+        if let Some(verdict) = is_from_caller.then(|| self.judge_callers(unquoted, before, is_in_word)).flatten() {
+            return verdict;
+        } else if is_quoted && (is_bare || self.is_lost) {
+            return Verdict::Data;
         }
         match frame {
             _ if self.is_lost => only_plain(),
@@ -173,6 +193,27 @@ impl Lexer<'_> {
             Some(Frame::Comment) => unless(&['\n']),
             Some(Frame::Backticks) if is_quoted && !value.contains(['`', '\\']) => Verdict::Data,
             None | Some(Frame::Group(_) | Frame::Backticks | Frame::Parameter | Frame::Arithmetic) => only_plain(),
+        }
+    }
+
+    /// What a caller's value would be that no quotes prevent.
+    fn judge_callers(&self, value: &str, before: &str, is_in_word: bool) -> Option<Verdict> {
+        let Command { line, word, is_redirected, .. } = &self.command;
+        // The words between backticks are not followed, and nothing is known after something that is not understood.
+        if self.is_lost || matches!(self.frames.last(), Some(Frame::Backticks)) {
+            let starts_word = before.trim_end_matches(['\'', '"']).ends_with(char::is_whitespace);
+            return (starts_word && value.starts_with('-')).then_some(Verdict::Option);
+        } else if !is_in_word || self.is_in_test {
+            return None;
+        } else if *is_redirected {
+            return (word.is_empty() && value.starts_with('/')).then_some(Verdict::Code);
+        }
+        match (line.role(word), line.argument(word)) {
+            (Role::Argument, Argument::SshOption) => Some(Verdict::Code),
+            _ if !word.is_empty() => None,
+            (Role::Argument, Argument::ScriptPath) => Some(Verdict::Code),
+            (_, Argument::Operand) => None,
+            _ => value.starts_with('-').then_some(Verdict::Option),
         }
     }
 

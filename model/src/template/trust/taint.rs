@@ -1,4 +1,4 @@
-//! Finds the expressions of a template that may hold text from an event or a host.
+//! Finds the expressions of a template that may hold text from an event, a host or a runbook's caller.
 //!
 //! The analysis follows values and not branches: `'a' if event.data.x else 'b'` and `inputs.table[event.data.key]` are
 //! the author's own text. It tells variables apart by name alone, so where it errs, it errs towards distrust.
@@ -8,8 +8,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::{BitOr, BitOrAssign};
 
-use minijinja::machinery::ast::{BinOpKind, Call, CallArg, CallType, Expr, Filter, ForLoop, Macro, Stmt};
+use minijinja::machinery::ast::{BinOpKind, Call, CallArg, CallType, Expr, Filter, ForLoop, Macro, Stmt, UnaryOpKind};
 
+use super::CallerText;
 use crate::template::callees::text_argument;
 use crate::template::library::short_name;
 
@@ -22,8 +23,9 @@ const ARGUMENTS: &str = "<arguments>";
 const NAMESPACES: &str = "namespace";
 
 /// Filters whose result holds none of their value's text.
-const OPAQUE_FILTERS: &str =
-    "abs bool checksum count extract float hash int length md5 round sha1 ternary to_uuid wordcount";
+const OPAQUE_FILTERS: &str = "bool checksum count extract hash length md5 sha1 ternary to_uuid wordcount";
+/// Those of which that is true too, but whose result is still the number that the text said.
+const NUMERIC_FILTERS: &str = "abs float int round";
 /// Filters that leave a quoted word whole.
 const WHOLE_FILTERS: &str =
     "d default first flatten format join last list mandatory reject select sort string trim unique";
@@ -43,6 +45,7 @@ pub struct Taint {
 /// The taints of one template's variables.
 #[derive(Default)]
 pub struct Taints<'a> {
+    caller: CallerText,
     variables: BTreeMap<&'a str, Taint>,
     macros: BTreeSet<&'a str>,
     /// What every variable is taken to hold.
@@ -61,23 +64,33 @@ impl Sources {
     const HOST: Sources = Sources(2);
     /// The step's loop item, which is untrusted if the loop is over a part of an event.
     const ITEM: Sources = Sources(4);
+    const CALLER: Sources = Sources(8);
+    /// A number that was worked out from a caller's value. It holds no text of theirs, but its sign can make an option.
+    const CALLERS_NUMBER: Sources = Sources(16);
 
     pub fn untrusted(item_is_from_event: bool) -> Sources {
-        Sources(Self::EVENT.0 | Self::HOST.0 | if item_is_from_event { Self::ITEM.0 } else { 0 })
+        Sources(Self::EVENT.0 | Self::HOST.0 | Self::CALLER.0 | if item_is_from_event { Self::ITEM.0 } else { 0 })
     }
 
     pub fn has_event(self) -> bool {
         self.0 & (Self::EVENT.0 | Self::ITEM.0) != 0
     }
 
+    pub fn has_caller(self) -> bool {
+        self.0 & (Self::CALLER.0 | Self::CALLERS_NUMBER.0) != 0
+    }
+
     pub fn describe(self) -> &'static str {
-        if self.has_event() { "an event" } else { "a host" }
+        match self {
+            _ if self.has_caller() => "the runbook's caller",
+            _ if self.has_event() => "an event",
+            _ => "a host",
+        }
     }
 }
 
 impl Taint {
     const NONE: Taint = Taint::raw(Sources(0));
-    const ANY: Taint = Taint::raw(Sources(Sources::EVENT.0 | Sources::HOST.0 | Sources::ITEM.0));
 
     const fn raw(raw: Sources) -> Taint {
         Taint { raw, quoted: Sources(0) }
@@ -100,6 +113,11 @@ impl Taint {
         self.raw.0 == 0
     }
 
+    /// After an operation that gives a number.
+    fn numeric(self) -> Taint {
+        if self.all().has_caller() { Taint::raw(Sources::CALLERS_NUMBER) } else { Taint::NONE }
+    }
+
     /// After an operation that may cut or change the quotes.
     fn unquoted(self) -> Taint {
         Taint::raw(self.all())
@@ -108,8 +126,8 @@ impl Taint {
 
 impl<'a> Taints<'a> {
     /// Analyses a template whose depth `rewrite` has checked.
-    pub fn of(template: &Stmt<'a>) -> Taints<'a> {
-        let mut taints = Taints::default();
+    pub(crate) fn of(template: &Stmt<'a>, caller: &CallerText) -> Taints<'a> {
+        let mut taints = Taints { caller: caller.clone(), ..Taints::default() };
         for _ in 0..MAX_PASSES {
             taints.has_grown = false;
             taints.statement(template);
@@ -117,14 +135,20 @@ impl<'a> Taints<'a> {
                 return taints;
             }
         }
-        taints.floor = Taint::ANY;
+        taints.floor = taints.any();
         taints.statement(template);
         taints
     }
 
     /// The taint of an expression of the analysed tree, or of what one of its statements writes.
     pub fn of_node<T>(&self, node: &T) -> Taint {
-        self.nodes.get(&key(node)).copied().unwrap_or(Taint::ANY)
+        self.nodes.get(&key(node)).copied().unwrap_or_else(|| self.any())
+    }
+
+    /// Text from every source that this template can have.
+    fn any(&self) -> Taint {
+        let caller = if self.caller.is_empty() { 0 } else { Sources::CALLER.0 };
+        Taint::raw(Sources(Sources::EVENT.0 | Sources::HOST.0 | Sources::ITEM.0 | caller))
     }
 
     fn statement(&mut self, statement: &Stmt<'a>) -> Taint {
@@ -188,6 +212,7 @@ impl<'a> Taints<'a> {
                 self.all([&slice.start, &slice.stop, &slice.step].into_iter().flatten());
                 self.expression(&slice.expr).unquoted()
             }
+            Expr::UnaryOp(unary) if matches!(unary.op, UnaryOpKind::Neg) => self.expression(&unary.expr).numeric(),
             Expr::UnaryOp(unary) => self.without_text([&unary.expr]),
             Expr::BinOp(binary) => {
                 use BinOpKind as Op;
@@ -196,7 +221,7 @@ impl<'a> Taints<'a> {
                     Op::Concat | Op::Add | Op::Mul | Op::Rem | Op::ScOr => left | right,
                     Op::ScAnd => right,
                     Op::Eq | Op::Ne | Op::Lt | Op::Lte | Op::Gt | Op::Gte | Op::In => Taint::NONE,
-                    Op::Sub | Op::Div | Op::FloorDiv | Op::Pow => Taint::NONE,
+                    Op::Sub | Op::Div | Op::FloorDiv | Op::Pow => (left | right).numeric(),
                 }
             }
             Expr::Compare(chain) => self.without_text(chain.ops.iter().map(|link| &link.expr).chain([&chain.expr])),
@@ -283,7 +308,11 @@ impl<'a> Taints<'a> {
             | ("steps", [.., "state" | "exit_code" | "changed", _]) => Sources::default(),
             ("event", _) => Sources::EVENT,
             ("host" | "steps", _) => Sources::HOST,
+            ("item", _) if self.caller.has_item => Sources::CALLER,
             ("item", _) => Sources::ITEM,
+            ("inputs", keys) if self.caller.has_input(keys.last().copied().filter(|key| !key.is_empty())) => {
+                Sources::CALLER
+            }
             _ => Sources::default(),
         };
         Taint::raw(own) | self.variable(root.id)
@@ -302,6 +331,7 @@ impl<'a> Taints<'a> {
             "safe" => Taint::NONE,
             "quote" => Taint { raw: Sources::default(), quoted: value.all() },
             _ if is_among(OPAQUE_FILTERS) => arguments,
+            _ if is_among(NUMERIC_FILTERS) => value.numeric() | arguments,
             _ if is_among(WHOLE_FILTERS) => value | arguments,
             _ => (value | arguments).unquoted(),
         }
@@ -313,7 +343,7 @@ impl<'a> Taints<'a> {
         let passed = first | others;
         let (value, name) = match call.identify_call() {
             CallType::Method(value, name) => (value, name),
-            CallType::Function("range") => return Taint::NONE,
+            CallType::Function("range") => return passed.numeric(),
             // A macro's own taint covers whatever it writes of its arguments.
             CallType::Function(name) if self.macros.contains(name) => {
                 self.add(ARGUMENTS, passed);

@@ -18,7 +18,7 @@ use minijinja::{Environment, Error, ErrorKind, State, Value};
 use super::Site;
 use crate::limits::MAX_TEMPLATE_OPERAND_BYTES;
 use crate::template::weight::{self, Purpose};
-use crate::template::{inserted_text, price, usage};
+use crate::template::{inserted_text, price, target, usage};
 
 // The filters that `rewrite` adds to a guarded template. No template can name them.
 /// Gives what is about to be written, with a placeholder for each untrusted part.
@@ -55,6 +55,8 @@ pub struct Insertion {
     pub site: Site,
     /// It is exactly one word that `quote` made.
     pub is_quoted: bool,
+    /// It is a caller's list of plain names, which a target writes as their union.
+    pub is_list_of_names: bool,
 }
 
 /// Something that builds a text from its operands.
@@ -86,12 +88,19 @@ impl Object for Operation {}
 
 pub fn install(environment: &mut Environment<'_>) {
     environment.add_filter(SET_ASIDE, |state: &State, value: Value, site: &Site| {
-        if is_harmless(&value) {
+        if is_harmless(&value, *site) {
             return Ok(value);
         }
         weight::charge_traversal(state, std::slice::from_ref(&value), Purpose::Operand)?;
+        let is_list_of_names = site.taint.all().has_caller() && target::is_list_of_names(&value);
         let text = if value.as_str().is_some() { value } else { inserted_text(&value)?.into() };
-        with_trace(|trace| trace.hide_text(state, &text, *site))
+        with_trace(|trace| {
+            let hidden = trace.hide_text(state, &text, *site);
+            if let Some((_, part)) = trace.set_aside.last_mut().filter(|_| is_list_of_names) {
+                part.is_list_of_names = true;
+            }
+            hidden
+        })
     });
     environment.add_filter(ASSEMBLE, |state: &State, written: Value| {
         with_trace(|trace| {
@@ -174,9 +183,12 @@ fn repeat(state: &mut State, result: Value, operation: &Operation) -> Result<Val
     })
 }
 
-/// Whether a value is data wherever it stands.
-fn is_harmless(value: &Value) -> bool {
-    matches!(value.kind(), ValueKind::Bool | ValueKind::Number) || (value.as_str().is_none() && !value.is_true())
+/// Whether a value is data wherever it stands. A caller's negative number is not, as `kill -1` shows.
+fn is_harmless(value: &Value, site: Site) -> bool {
+    if value.kind() == ValueKind::Number {
+        return !(site.taint.all().has_caller() && value.to_string().starts_with('-'));
+    }
+    value.kind() == ValueKind::Bool || (value.as_str().is_none() && !value.is_true())
 }
 
 impl Trace {
@@ -196,7 +208,7 @@ impl Trace {
     fn hide(&mut self, state: &State, value: &Value, site: Site) -> Result<Option<Value>, Error> {
         let mut hide_item = |item: &Value| match item.as_str() {
             Some(_) => self.hide_text(state, item, site).map(Some),
-            None => usage::charge_work(state, 1).map(|()| is_harmless(item).then(|| item.clone())),
+            None => usage::charge_work(state, 1).map(|()| is_harmless(item, site).then(|| item.clone())),
         };
         if site.taint.is_trusted() {
             Ok(Some(value.clone()))
@@ -210,7 +222,7 @@ impl Trace {
 
     fn hide_text(&mut self, state: &State, value: &Value, site: Site) -> Result<Value, Error> {
         let text = value.as_str().unwrap_or_default();
-        let whole = |is_quoted| vec![Insertion { range: 0..text.len(), site, is_quoted }];
+        let whole = |is_quoted| vec![Insertion { range: 0..text.len(), site, is_quoted, is_list_of_names: false }];
         let parts = match self.known.get(&text.as_ptr().addr()) {
             Some((_, Origin::Parts(parts))) => parts.clone(),
             Some((_, Origin::Quote)) => whole(true),

@@ -1,0 +1,148 @@
+//! Keeps a runbook's caller from deciding more than its author meant them to.
+//!
+//! The guards of `template::trust` judge a caller's text as each job starts. This file asks them early, so that a bad
+//! value refuses the start. It also finds the settings in which no guard can judge a value, such as an account, where
+//! an input must have limits of its own.
+
+use std::borrow::Cow;
+
+use super::Slot;
+use crate::admission::Location;
+use crate::template::{self, Argument, CallerText, Context, Guard, Meter, is_template};
+use crate::{Input, InputKind, Refusal, Step, Workflow};
+
+/// What a rehearsal puts in place of a tag that only a job can expand.
+const STAND_IN: &str = "x";
+/// The meter's units after which a rehearsal leaves the remaining steps and items to their jobs.
+const REHEARSAL_BUDGET: u64 = 2_000_000;
+
+impl Workflow {
+    /// The first of a runbook's inputs that would let a caller choose a setting freely, and what its author should do.
+    #[doc(hidden)]
+    pub fn find_unlimited_input(&self, meter: &Meter) -> Option<(&Input, String)> {
+        let mut found = None;
+        let mut check = |key: &str, text: &str, items_from: &str| {
+            if found.is_some() || !is_template(text) {
+                return;
+            }
+            let is_amount = ["batch", "max_failures"].contains(&key);
+            let unlimited = Vec::from_iter(self.declared_inputs.iter().filter(|input| !input.is_limited(is_amount)));
+            let tag_with = |inputs: &[&Input]| {
+                let caller = CallerText::of(inputs.iter().map(|input| input.name.as_str()));
+                Context::new(meter).with_caller(caller, items_from).first_tag_of_caller(text).ok().flatten()
+            };
+            let Some(tag) = tag_with(&unlimited) else { return };
+            let culprit = unlimited.iter().find(|input| tag_with(&[input]).is_some()).or(unlimited.first());
+            let limits = if is_amount { "`choices`, a `pattern` or a `max`" } else { "`choices` or a `pattern`" };
+            let problem = format!(
+                "a caller could choose any {key} through `{tag}`; give the input {limits}, or write `| safe` if that is meant"
+            );
+            found = culprit.map(|input| (*input, problem));
+        };
+        check("run_lock", &self.run_lock, "");
+        let of_stages = self.stages.iter().map(|stage| [&stage.batch, &stage.max_failures, &stage.budget]);
+        for texts in [[&self.batch, &self.max_failures, &self.budget]].into_iter().chain(of_stages) {
+            ["batch", "max_failures", "budget"].into_iter().zip(texts).for_each(|(key, text)| check(key, text, ""));
+        }
+        for step in self.all_steps() {
+            step.locks.iter().for_each(|lock| check("lock", &lock.name, ""));
+            step.visit_texts(|slot, text| match slot.guard() {
+                Some(Guard::Account(key)) => check(key, text, &step.items_from),
+                Some(Guard::Argument(Argument::Privilege)) => {
+                    check("account or setting of sudo or its like", text, &step.items_from)
+                }
+                _ => {}
+            });
+        }
+        found
+    }
+
+    /// The inputs whose values a caller has written.
+    pub(crate) fn caller_text(&self) -> CallerText {
+        CallerText::of(self.declared_inputs.iter().filter(|input| input.is_untrusted).map(|input| input.name.as_str()))
+    }
+
+    /// Those of the wanted inputs whose values a caller has written, or may write once the runbook is started.
+    pub(super) fn possible_caller_text(&self, is_wanted: impl Fn(&Input) -> bool) -> CallerText {
+        let is_open = |input: &Input| !self.inputs.contains_key(&input.name) && !input.has_fixed_values();
+        let inputs = self.declared_inputs.iter().filter(|input| input.is_untrusted || is_open(input));
+        CallerText::of(inputs.filter(|input| is_wanted(input)).map(|input| input.name.as_str()))
+    }
+
+    /// Fails where a caller's text would break out of its place in any step that may run. A step that only a failure or
+    /// a host's answer would reach counts too, since a run must not stop half done for what was known at its start.
+    pub(super) fn rehearse_caller(&self, context: &Context) -> Result<(), Refusal> {
+        let (caller, meter) = (self.caller_text(), context.meter());
+        if caller.is_empty() {
+            return Ok(());
+        }
+        let is_ruled_out = |context: &Context, when: &str| !when.is_empty() && matches!(context.holds(when), Ok(false));
+        let is_skipped = Vec::from_iter(self.stages.iter().map(|stage| is_ruled_out(context, &stage.when)));
+        for (index, stage) in self.stages.iter().enumerate().filter(|(index, _)| !is_skipped[*index]) {
+            let rehearsed = rehearse_text(Slot::Guarded(Guard::Target), context, &stage.hosts);
+            rehearsed.map_err(|refusal| Refusal::invalid(format!("stage {}: hosts: {refusal}", stage.label(index))))?;
+        }
+        let budget = meter.total() + REHEARSAL_BUDGET;
+        for (index, Location { step, stage, .. }) in self.locations().enumerate() {
+            if stage.is_some_and(|stage| is_skipped[stage]) {
+                continue;
+            }
+            let context = context.clone().with_caller(caller.clone(), &step.items_from);
+            for item in step.items_or_none().take_while(|_| meter.total() < budget) {
+                let context = context.renewed(meter).with_json("item", item);
+                if !is_ruled_out(&context, &step.when) {
+                    let rehearsed = step.texts_only().map_texts(|slot, text| rehearse_text(slot, &context, text));
+                    rehearsed.map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Input {
+    /// Whether its author has said which values it may have. For a count of hosts, the greatest is enough.
+    fn is_limited(&self, is_amount: bool) -> bool {
+        self.has_fixed_values()
+            || !self.pattern.is_empty()
+            || if is_amount { self.max.is_some() } else { self.kind == InputKind::Host }
+    }
+}
+
+impl Step {
+    /// The item of each of its jobs on one host. Without a loop that is one empty text.
+    fn items_or_none(&self) -> impl Iterator<Item = &str> {
+        self.items.iter().map(String::as_str).chain(self.items.is_empty().then_some(""))
+    }
+}
+
+/// Returns about what a text will come to. One that cannot be expanded yet is left to its job, and is no fault here.
+fn rehearse_text(slot: Slot, context: &Context, text: &str) -> Result<String, Refusal> {
+    context.meter().charge_text(text.len());
+    if !is_template(text) || matches!(slot, Slot::Text | Slot::File) {
+        return Ok(text.to_owned());
+    }
+    let text = with_stand_ins(text, context.meter());
+    match text.as_deref().map(|text| (text, context.render(text))) {
+        Some((_, Ok(filled))) if filled.is_empty() => Ok(filled),
+        Some((text, Ok(_))) => slot.fill(context, text),
+        Some((_, Err(_))) | None => Ok(STAND_IN.to_owned()),
+    }
+}
+
+/// A template without the tags that need a job. Those can be taken out only if no statement or comment is around them.
+fn with_stand_ins<'t>(text: &'t str, meter: &Meter) -> Option<Cow<'t, str>> {
+    const KNOWN: [&str; 2] = ["inputs", "item"];
+    if meter.check(text, &KNOWN).is_ok() {
+        return Some(text.into());
+    } else if text.contains("{%") || text.contains("{#") {
+        return None;
+    }
+    let replace = |piece: &str| match piece.split_once("{{") {
+        Some((before, _)) if meter.check(piece, &KNOWN).is_err() => {
+            meter.check(piece, &template::NAMES).ok().map(|_| [before, STAND_IN].concat())
+        }
+        _ => Some(piece.to_owned()),
+    };
+    text.split_inclusive("}}").map(replace).collect::<Option<String>>().map(Cow::Owned)
+}
