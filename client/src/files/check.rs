@@ -6,7 +6,7 @@ use super::fields::normalised;
 use super::inputs::Given;
 use super::workflow::{self, Purpose};
 use super::yaml::{self, Node};
-use super::{default_name, policy, runbook, trigger};
+use super::{default_name, load_notifier, policy, runbook, trigger};
 use crate::Result;
 
 /// A file that has no fault.
@@ -71,7 +71,10 @@ pub fn check(path: impl AsRef<Path>) -> Result<Checked> {
         }
         Kind::Policy => checked("policy", policy::policy(&root)?.name, Vec::new(), Vec::new()),
         Kind::Budget => checked("budget", policy::budget(&root)?.name, Vec::new(), Vec::new()),
-        Kind::Notifier => Err(root.fault("notifiers are not supported yet")),
+        Kind::Notifier => {
+            let notifier = load_notifier(path)?;
+            checked("notifier", notifier.name.clone(), notifier.warnings(), Vec::new())
+        }
         Kind::Issuer => Err(root.fault("issuers are not supported yet")),
     }
 }

@@ -2,12 +2,11 @@
 
 use std::path::PathBuf;
 
-use leasehand_model::template::is_template;
-use leasehand_model::template::substitute::literal;
+use leasehand_model::expansion::escape;
 use leasehand_model::{Action, Content, Source, Upload, Workflow};
 
 use super::names::Names;
-use crate::{Client, Error, Result, SourceOptions};
+use crate::{Client, Error, Result, SourceOptions, content, source};
 
 /// A checked workflow, schedule, rule or runbook whose scripts and sync sources are still local files.
 #[derive(Clone, Debug)]
@@ -73,19 +72,31 @@ impl<T> Draft<T> {
 impl Client {
     /// Reads and uploads a draft's local files. Later changes to them do not reach the value that this gives.
     pub async fn freeze<T>(&self, draft: Draft<T>) -> Result<T> {
-        let Draft { mut value, files, workflow } = draft;
+        draft.resolve(Some(self)).await
+    }
+}
+
+impl<T> Draft<T> {
+    /// The value that freezing would give, with nothing uploaded. It is only for comparing with a stored one.
+    #[doc(hidden)]
+    pub async fn digest(self) -> Result<T> {
+        self.resolve(None).await
+    }
+
+    async fn resolve(self, client: Option<&Client>) -> Result<T> {
+        let Draft { mut value, files, workflow } = self;
         let mut steps: Vec<_> = workflow(&mut value).all_steps_mut().collect();
         for Local { step, paths, kind } in files.of_steps {
             let step = &mut steps[step];
             match (&mut step.action, kind) {
                 (_, Kind::Stdin) => {
                     for path in paths {
-                        step.stdin = Some(verbatim(self.content_from_file(path).await?));
+                        step.stdin = Some(verbatim(content::of_file(client, path).await?));
                     }
                 }
                 (Action::Script(script), Kind::Script) => {
                     for path in paths {
-                        script.per_item.push(self.content_from_file(path).await?);
+                        script.per_item.push(content::of_file(client, path).await?);
                     }
                     if script.per_item.len() == 1 {
                         script.content = script.per_item.remove(0);
@@ -95,8 +106,7 @@ impl Client {
                     let options = SourceOptions { excludes: sync.excludes.clone(), template };
                     sync.sources.clear();
                     for path in paths {
-                        let mut source =
-                            self.source_following(&path, &options, sync.follow_unsafe_links, |_| {}).await?;
+                        let mut source = source::of_path(client, &path, &options, sync.follow_unsafe_links).await?;
                         if let Some(names) = &names {
                             for text in source.templates.values_mut() {
                                 let fault = |fault| Error::Invalid(format!("template {}: {fault}", path.display()));
@@ -118,8 +128,8 @@ impl Client {
 fn verbatim(content: Content) -> Content {
     let Content::Inline(bytes) = &content else { return content };
     match str::from_utf8(bytes) {
-        Ok(text) if is_template(text) => Content::Inline(format!("{{{{ {} }}}}", literal(&text.into())).into()),
-        _ => content,
+        Ok(text) => Content::Inline(escape(text).into()),
+        Err(_) => content,
     }
 }
 

@@ -4,10 +4,10 @@
 //! expanded for each job, and see its `item`, `host`, `run`, `batch` and `steps` too. A stage's `when`, and its `hosts`
 //! if that reads `steps`, are expanded when the stage starts.
 
-mod escape;
 #[cfg(test)]
 mod caller_tests;
 mod callers;
+mod escape;
 mod scope;
 mod survey;
 #[cfg(test)]
