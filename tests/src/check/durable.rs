@@ -12,9 +12,10 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     for submission in &history.submissions {
         let Some(id) = submission.run.filter(|id| !ledger.undone(*id)) else { continue };
         let name = &submission.workflow.name;
+        let logged = ledger.runs.get(&id).and_then(|run| run.submitted.event.run.as_ref());
         finding.examined += 1;
         finding.require(shown.contains(&id), || format!("run {id} was acknowledged, and cannot be shown"));
-        finding.require(ledger.runs.get(&id).is_some_and(|run| run.workflow.name == *name), || {
+        finding.require(logged.is_some_and(|run| run.name == *name), || {
             format!("run {id} was acknowledged for {name}, and the log does not have it so")
         });
     }

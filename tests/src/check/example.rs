@@ -1,8 +1,8 @@
 //! A small history that keeps every guarantee, for the checkers' tests to spoil.
 //!
 //! Run 1 holds the lock `db` on host `a`, which goes silent. It is retried on `b`. Run 2 waits for the lock, starts,
-//! and is cancelled. Run 3 has a budget of one host, and starts once both are online. A notifier then delivers one
-//! event, and gives up another.
+//! and is cancelled. Run 3 has a budget of one host, and starts once both are online and a policy's approver has agreed.
+//! A notifier then delivers one event, and gives up another.
 
 use leasehand_model::*;
 
@@ -14,7 +14,12 @@ pub const LOSS: usize = 5;
 pub const CANCELLED: usize = 11;
 /// Those of host `a` coming online, and of the start of the job that has a budget.
 pub const RETURN: usize = 17;
-pub const BUDGETED: usize = 20;
+pub const BUDGETED: usize = 23;
+/// Those of host `b` getting the label that the policy covers, and of the approval.
+pub const LABELLED: usize = 14;
+pub const APPROVAL: usize = 21;
+
+const POLICY: &str = r#"{"hosts": "env=prod", "approve": {"by": ["user/ann"]}}"#;
 
 /// Spoils the good history, and requires a violation that contains `expected`.
 #[track_caller]
@@ -44,11 +49,14 @@ pub fn good() -> History {
         (26.0, job_event(JobFinished, Cancelled, tried(2, 1, Cancelled))),
         (26.0, run_event(RunFinished, 2, RunState::Cancelled)),
         (51.0, tagged(HostEnrolled, "host/a/enrolled", "{}")),
-        (51.0, tagged(HostEnrolled, "host/b/enrolled", "{}")),
+        (51.0, tagged(HostEnrolled, "host/b/enrolled", r#"{"labels": {"env": "prod"}}"#)),
         (51.0, tagged(BudgetChanged, "cluster/one/budget_changed", r#"{"hosts": "all", "max_out": "1"}"#)),
         (51.0, tagged(HostOnline, "host/b/online", "{}")),
         (51.0, tagged(HostOnline, "host/a/online", "{}")),
+        (51.0, tagged(PolicyChanged, "cluster/prod/policy_changed", POLICY)),
         (52.0, run_event(RunSubmitted, 3, RunState::Pending)),
+        (52.0, approval_event(ApprovalRequested, "system")),
+        (52.0, approval_event(RunApproved, "user/ann")),
         (52.0, run_event(RunStarted, 3, RunState::Running)),
         (52.0, job_event(JobStarted, Running, tried(3, 1, Running))),
         (53.0, job_event(JobFinished, Succeeded, tried(3, 1, Succeeded))),
@@ -173,6 +181,14 @@ fn waiter() -> Job {
 fn run_event(kind: EventKind, number: u64, state: RunState) -> Event {
     let mut event = Event::default();
     (event.kind, event.run) = (kind, Some(summary(run(number), state)));
+    event
+}
+
+fn approval_event(kind: EventKind, source: &str) -> Event {
+    let (mut event, mut approval) = (run_event(kind, 3, RunState::Pending), Approval::default());
+    (approval.kind, approval.name) = (ApprovalKind::Policy, "prod".into());
+    event.run.as_mut().unwrap().approvals.push(approval);
+    event.source = source.into();
     event
 }
 

@@ -47,12 +47,19 @@ impl<'a> Ledger<'a> {
         let ruled: BTreeMap<_, _> = history.rules.iter().map(|rule| (&rule.name, &rule.workflow)).collect();
         let mut ledger =
             Ledger { history, runs: BTreeMap::new(), attempts: BTreeMap::new(), by_fence: BTreeMap::new() };
+        let mut versions = BTreeMap::new();
         for logged in &history.log {
+            if let Some(runbook) = logged.event.audit.as_ref().and_then(|details| details.runbook.as_ref()) {
+                let data: serde_json::Value = serde_json::from_str(&logged.event.data).unwrap_or_default();
+                versions.insert((Some(&runbook.name), data["version"].as_u64()), &runbook.workflow);
+            }
             match &logged.event.run {
                 Some(run) if logged.event.kind == EventKind::RunSubmitted => {
-                    if let Some(workflow) =
-                        scheduled.get(&run.schedule).or(ruled.get(&run.rule)).or(named.get(&run.name))
-                    {
+                    let asked = scheduled.get(&run.schedule).or(ruled.get(&run.rule)).or(named.get(&run.name));
+                    // Whoever starts a runbook gives no steps. They are those of the version that the run is said to be of.
+                    let stored = versions.get(&(run.runbook.as_ref(), run.runbook_version.map(u64::from)));
+                    let is_whole = |workflow: &&&Workflow| workflow.all_steps().next().is_some();
+                    if let Some(workflow) = asked.and_then(|asked| Some(asked).filter(is_whole).or(stored)) {
                         let facts = RunFacts { workflow, submitted: logged, started: None, finished: None };
                         ledger.runs.entry(run.id).or_insert(facts);
                     }

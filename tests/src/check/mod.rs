@@ -1,5 +1,6 @@
 //! One checker for each named guarantee, over a [`History`] of the simulator or of real processes.
 
+mod approved;
 mod at_most_once;
 mod cancellable;
 mod contained;
@@ -47,6 +48,7 @@ pub enum Guarantee {
     Notified,
     KilledForCause,
     NothingIgnored,
+    Approved,
     WithinBudget,
 }
 
@@ -100,7 +102,7 @@ impl Report {
 }
 
 impl Guarantee {
-    pub const ALL: [Guarantee; 16] = {
+    pub const ALL: [Guarantee; 17] = {
         use Guarantee::*;
         [
             Durable,
@@ -118,6 +120,7 @@ impl Guarantee {
             Notified,
             KilledForCause,
             NothingIgnored,
+            Approved,
             WithinBudget,
         ]
     };
@@ -139,6 +142,7 @@ impl Guarantee {
             Guarantee::Notified => notified::check,
             Guarantee::KilledForCause => killed_for_cause::check,
             Guarantee::NothingIgnored => nothing_ignored::check,
+            Guarantee::Approved => approved::check,
             Guarantee::WithinBudget => within_budget::check,
         };
         let mut finding = Finding::default();

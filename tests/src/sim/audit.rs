@@ -148,6 +148,8 @@ impl World {
             match (event.kind, event.run.as_ref().filter(|run| run.schedule == *name)) {
                 (EventKind::RunSubmitted, Some(run)) => ticks += u64::from(live.insert(run.id)),
                 (EventKind::RunFinished, Some(run)) => _ = live.remove(&run.id),
+                // A tick by hand follows its run's submission.
+                (EventKind::ScheduleChanged, _) if own && event.data.contains(r#""change":"run""#) => ticks -= 1,
                 (EventKind::ScheduleSkipped, _) if own => ticks += 1,
                 (EventKind::ScheduleMissed, _) if own => {
                     let data: serde_json::Value = serde_json::from_str(&event.data).expect("an event's data is JSON");
@@ -236,6 +238,9 @@ impl World {
                 key,
                 Key::Secret(_)
                     | Key::Features
+                    | Key::Runbook(..)
+                    | Key::RunbookCursor(_)
+                    | Key::Policy(_)
                     | Key::Host(_)
                     | Key::User(_)
                     | Key::Event(_)

@@ -4,8 +4,8 @@ use leasehand_model::leader::{Failure, Fault, Leader};
 use leasehand_model::request::{self, IdempotencyKey};
 use leasehand_model::secret::Sealed;
 use leasehand_model::{
-    Artifact, AttemptId, Budget, Change, HostChange, HostName, Now, Refusal, Rule, RunFilter, RunId, RunState,
-    Schedule, SecretSpec, TokenSpec, Upload, UserSpec, Workflow,
+    ApprovalState, Artifact, AttemptId, Budget, Change, HostChange, HostName, Invocation, Now, Policy, Refusal, Rule,
+    RunFilter, RunId, RunState, Runbook, Schedule, SecretSpec, TokenSpec, Upload, UserSpec, Workflow,
 };
 
 use super::versions::NEWEST;
@@ -39,6 +39,18 @@ pub enum Call {
     Emit(String, String, String),
     PutRule(Box<Rule>),
     ChangeRule(String, Change),
+    RunSchedule(String),
+    PutRunbook(Box<Runbook>),
+    RemoveRunbook(String),
+    /// Its input `name` is its run's name.
+    Start(Box<Invocation>),
+    PutPolicy(Box<Policy>),
+    RemovePolicy(String),
+    /// Reviews a run, and approves what that shows.
+    Approve(RunId),
+    /// Approves the requests with these digests.
+    ApproveReviewed(RunId, Vec<String>),
+    Reject(RunId),
     /// Adds or replaces a user.
     AddUser(String, UserSpec),
     RekeyUser(String),
@@ -157,6 +169,31 @@ impl LeaderCall {
             }
             Call::PutRule(rule) => _ = leader.serve(now, request::PutRule { rule: *rule, user, client_features })?,
             Call::ChangeRule(name, change) => leader.serve(now, request::ChangeRule { name, change, user })?,
+            Call::RunSchedule(name) => {
+                return Ok(Answer::Submitted(leader.serve(now, request::RunSchedule { name, user, request })?));
+            }
+            Call::PutRunbook(runbook) => {
+                leader.serve(now, request::PutRunbook { runbook: *runbook, user, client_features })?;
+            }
+            Call::RemoveRunbook(name) => leader.serve(now, request::RemoveRunbook { name, user })?,
+            Call::Start(invocation) => {
+                let submission =
+                    request::Submission { request, ..request::Submission::of_invocation(*invocation, user) };
+                return Ok(Answer::Submitted(leader.serve(now, submission)?.run));
+            }
+            Call::PutPolicy(policy) => _ = leader.serve(now, request::PutPolicy { policy: *policy, user })?,
+            Call::RemovePolicy(name) => leader.serve(now, request::RemovePolicy { name, user })?,
+            Call::Approve(run) => {
+                // Every pending request is named, so that it is the leader that refuses those which are not this user's.
+                let shown = leader.read(now, |view| view.run(run)).map_err(Failure::Fault)?.unwrap_or_default();
+                let pending = shown.approvals.into_iter().filter(|approval| approval.state == ApprovalState::Pending);
+                let digests = pending.map(|approval| approval.digest).collect();
+                leader.serve(now, request::Decide { run, user, approve: true, digests, ..Default::default() })?;
+            }
+            Call::ApproveReviewed(run, digests) => {
+                leader.serve(now, request::Decide { run, user, approve: true, digests, ..Default::default() })?;
+            }
+            Call::Reject(run) => leader.serve(now, request::Decide { run, user, ..Default::default() })?,
             Call::AddUser(name, spec) => {
                 leader.serve(now, request::AddUser { name, spec, key: request.to_string(), replace: true, source })?;
             }

@@ -47,6 +47,11 @@ impl World {
             Call::SubmitPrepared(prepared) => {
                 history.submissions.push(Submission { workflow: prepared.workflow.clone(), ..Default::default() });
             }
+            Call::Start(invocation) => {
+                let mut asked = Submission::default();
+                asked.workflow.name = invocation.inputs.get("name").cloned().unwrap_or_default();
+                history.submissions.push(asked);
+            }
             Call::PutSchedule(schedule) => history.schedules.push((**schedule).clone()),
             Call::PutRule(rule) if !history.rules.contains(rule) => history.rules.push((**rule).clone()),
             Call::PutNotifier(notifier) => self.subscribe(notifier),
@@ -102,6 +107,7 @@ impl World {
         trace!(self.ctx, "answer {id}: {answer:?}");
         let at = self.ctx.time();
         match &answer {
+            Answer::Submitted(_) if matches!(self.client_calls[id].call, Call::RunSchedule(_)) => {}
             Answer::Submitted(run) => self.ctx.history.submissions[self.client_calls[id].submission].run = Some(*run),
             Answer::Cancelled(runs) => {
                 self.ctx.history.cancels.extend(runs.iter().map(|run| Cancellation { run: *run, at }));

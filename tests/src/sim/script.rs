@@ -1,6 +1,6 @@
 //! The verbs of directed tests: each does what a user would, and waits for the answer.
 
-use leasehand_model::leader::View;
+use leasehand_model::leader::{FOUNDER, View};
 use leasehand_model::{Event, EventKind, Explanation, Job, JobKey, Run, RunId, Step, Timestamp, Workflow};
 
 use super::context::millis;
@@ -13,7 +13,12 @@ const MOMENT: Ms = 100;
 impl World {
     #[track_caller]
     pub fn call(&mut self, call: Call) -> Answer {
-        let client_call = self.send(call);
+        self.call_as(FOUNDER, call)
+    }
+
+    #[track_caller]
+    pub fn call_as(&mut self, user: &'static str, call: Call) -> Answer {
+        let client_call = self.send_as(user, call);
         self.until("an answer", |world| world.client_calls[client_call].answer.is_some());
         self.client_calls[client_call].answer.clone().expect("it has been answered")
     }

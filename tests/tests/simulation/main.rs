@@ -1,6 +1,7 @@
 //! The real state machines in a simulated world: random histories, broken lease rules, and scripted stories.
 
 mod admission;
+mod approvals;
 mod budgets;
 mod containment;
 mod lease_rules;
@@ -10,10 +11,12 @@ mod retries;
 mod revocation;
 mod rollbacks;
 mod rollouts;
+mod runbooks;
 mod seeds;
 mod sequels;
 mod stages;
 mod stories;
+mod team;
 mod timetable;
 mod versions;
 

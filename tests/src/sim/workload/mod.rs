@@ -1,5 +1,6 @@
 //! Chooses the work of a random history: a mix of everything that the leader does.
 
+mod approvals;
 mod releases;
 
 use std::time::Duration;
@@ -41,6 +42,9 @@ pub(super) fn plan(world: &mut World, rng: &mut Rng, within: Ms) {
         let mut generator = Generator { rng: rng.fork(), biases, hosts, lease };
         let latest = if serial == 0 { within / 20 } else { within };
         world.later(rng.u64(..latest), move |world| generator.release(world, 100 + serial, serial == 0));
+    }
+    if rng.u8(..3) == 0 {
+        approvals::plan(world, Generator { rng: rng.fork(), biases, hosts, lease }, within);
     }
 }
 

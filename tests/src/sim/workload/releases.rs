@@ -41,7 +41,7 @@ impl Generator {
         Budget::new(BUDGET, "all", ["1", "2", "2", "50%"][self.rng.usize(..4)])
     }
 
-    fn staged(&mut self, serial: usize) -> Workflow {
+    pub(super) fn staged(&mut self, serial: usize) -> Workflow {
         let mut workflow = Workflow::default();
         workflow.name = format!("request-{serial}");
         workflow.hosts = "all".into();
@@ -103,7 +103,7 @@ impl Generator {
     }
 
     /// A step for each host that takes no long time, and sometimes fails.
-    fn quick(&mut self, serial: usize) -> Step {
+    pub(super) fn quick(&mut self, serial: usize) -> Step {
         let mut step = self.step(serial);
         let fails_on = if self.rng.u8(..6) == 0 { self.host() } else { String::new() };
         step.action = Program { fails_on, ..Program::lasting(self.rng.u64(..3 * SECOND)) }.step().action;

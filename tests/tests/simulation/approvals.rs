@@ -1,0 +1,231 @@
+//! Approvals as steps and as policies, across leaders.
+
+use leasehand_model::{Action, ApprovalState, JobState, RunId, RunState, Step, WaitKind, Workflow};
+use leasehand_tests::sim::{Call, SECOND, Sequel, World};
+
+use crate::team::{by_sre, done, label, policy, refused, submitted, team};
+use crate::{failing_on, named, seconds, stage, staged, starts, wait_of, work};
+
+/// `h0` is under the policy.
+fn guarded(hosts: usize) -> World {
+    let mut world = team(hosts);
+    label(&mut world, "h0", "prod");
+    done(&mut world, "admin", policy(by_sre(), &[]));
+    world
+}
+
+fn gate() -> Step {
+    let mut step = named("gate", Step::default());
+    step.action = Action::Approve(by_sre());
+    step
+}
+
+fn requests(world: &World, run: RunId) -> Vec<(ApprovalState, u32)> {
+    world.execution(run).summary().approvals.iter().map(|approval| (approval.state, approval.hosts)).collect()
+}
+
+#[test]
+fn nobody_approves_their_own_run_or_one_that_does_not_name_them() {
+    let mut world = guarded(2);
+    let mut workflow = Workflow::new("all", named("a", work(1)));
+    workflow.name = "own".into();
+    let run = submitted(&mut world, "opa", Call::Submit(Box::new(workflow), String::new()));
+    refused(&mut world, "opa", Call::Approve(run), "somebody else must approve");
+    refused(&mut world, "cal", Call::Approve(run), "waits for group/sre");
+    refused(&mut world, "admin", Call::Reject(run), "waits for group/sre");
+    world.fail_over();
+    let wait = world.why(run).remove(0).chain.remove(0);
+    assert!(wait.kind == WaitKind::Approval && wait.text.ends_with("; ann, bob can give it"), "{wait:?}");
+    assert_eq!(starts(&world, run), [""; 0]);
+    done(&mut world, "ann", Call::Approve(run));
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    world.assert_sound();
+}
+
+#[test]
+fn two_approvers_are_two_users_who_are_both_still_in_the_group() {
+    let mut world = guarded(1);
+    let mut approvers = by_sre();
+    approvers.count = Some(2);
+    done(&mut world, "admin", policy(approvers, &[]));
+    let run = world.run("h0", work(1));
+    done(&mut world, "ann", Call::Approve(run));
+    done(&mut world, "ann", Call::Approve(run));
+    done(&mut world, "admin", Call::RevokeUser("ann".into()));
+    done(&mut world, "bob", Call::Approve(run));
+    world.fail_over();
+    assert!(wait_of(&world, run).text.contains("2 of them (so far bob)"));
+    done(&mut world, "opa", Call::Approve(run));
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    world.assert_sound();
+}
+
+#[test]
+fn a_run_that_waits_holds_no_lock_and_its_time_out_stands_still() {
+    let mut world = guarded(2);
+    let locked = |hosts: &str| {
+        let mut workflow = Workflow::new(hosts, crate::locking(work(2), &["db"]));
+        (workflow.run_lock, workflow.timeout) = ("release".into(), Some(seconds(10)));
+        workflow
+    };
+    let (gated, free) = (world.submit(locked("h0")), world.submit(locked("h1")));
+    assert_eq!(world.until_ended(free).state, RunState::Succeeded);
+    world.pass(100 * SECOND);
+    world.fail_over();
+    done(&mut world, "ann", Call::Approve(gated));
+    assert_eq!(world.until_ended(gated).state, RunState::Succeeded);
+
+    let mut workflow = Workflow::new("h1", work(4));
+    workflow.steps.extend([gate(), work(60)]);
+    workflow.timeout = Some(seconds(10));
+    let run = world.submit(workflow);
+    world.pass(100 * SECOND);
+    done(&mut world, "ann", Call::Approve(run));
+    let approved = world.now();
+    assert!(world.until_ended(run).reason.contains("timed out after 10s"));
+    assert!((5 * SECOND..7 * SECOND).contains(&(world.now() - approved)), "{}", world.now() - approved);
+    world.assert_sound();
+}
+
+#[test]
+fn a_rejection_or_an_expiry_cancels_the_run_and_its_clean_up_does_not_slip_through() {
+    for is_rejected in [true, false] {
+        let mut world = guarded(2);
+        let (mut workflow, mut cleanup) = (Workflow::new("h1", work(1)), work(1));
+        cleanup.hosts = "h0".into();
+        workflow.always.push(cleanup);
+        let run = world.submit(workflow);
+        world.fail_over();
+        if is_rejected {
+            done(&mut world, "bob", Call::Reject(run));
+        }
+        let ended = world.until_ended(run);
+        let reason = if is_rejected { "rejected by bob" } else { "the approval for policy `prod` expired after 5m" };
+        assert_eq!((ended.state, ended.reason.as_str()), (RunState::Cancelled, reason));
+        assert_eq!(starts(&world, run), [""; 0]);
+        refused(&mut world, "ann", Call::Approve(run), "has ended");
+        world.assert_sound();
+    }
+}
+
+#[test]
+fn an_approval_given_during_a_delay_does_not_cover_a_host_that_comes_under_the_policy_later() {
+    let mut world = guarded(2);
+    let mut workflow = Workflow::new("all", named("a", work(1)));
+    workflow.delay = seconds(30);
+    let run = world.submit(workflow);
+    let reviewed = vec![world.execution(run).summary().approvals[0].digest.clone()];
+    done(&mut world, "ann", Call::Approve(run));
+    assert_eq!(wait_of(&world, run).kind, WaitKind::Delay);
+    label(&mut world, "h1", "prod");
+    world.pass(40 * SECOND);
+    assert_eq!(requests(&world, run), [(ApprovalState::Pending, 1), (ApprovalState::Approved, 1)]);
+    refused(&mut world, "bob", Call::ApproveReviewed(run, reviewed), "no longer waits for that");
+    assert_eq!(starts(&world, run), [""; 0]);
+    done(&mut world, "bob", Call::Approve(run));
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    world.assert_sound();
+}
+
+#[test]
+fn a_job_is_checked_again_as_it_starts() {
+    for answer in [Call::Approve, Call::Reject, |_| Call::RemovePolicy("prod".into())] {
+        let mut world = guarded(2);
+        let mut workflow = Workflow::new("h1", named("a", work(5)));
+        workflow.steps.push(named("b", work(1)));
+        workflow.always.push(named("c", work(1)));
+        let run = world.submit(workflow);
+        label(&mut world, "h1", "prod");
+        world.pass(10 * SECOND);
+        world.fail_over();
+        assert_eq!(world.machine().unwrap().run(run).unwrap().waiting_for.unwrap().kind, WaitKind::Approval);
+        let (call, is_rejected) = (answer(run), matches!(answer(run), Call::Reject(_)));
+        done(&mut world, if matches!(call, Call::RemovePolicy(_)) { "admin" } else { "ann" }, call);
+        world.until_ended(run);
+        assert_eq!(starts(&world, run), ["a@h1", "b@h1", "c@h1"][..if is_rejected { 1 } else { 3 }]);
+        world.assert_sound();
+    }
+}
+
+#[test]
+fn a_policy_with_other_approvers_asks_again_and_a_host_that_leaves_it_is_free() {
+    let mut world = guarded(1);
+    let (run, mut approvers) = (world.run("h0", work(1)), by_sre());
+    approvers.by = vec!["user/cal".into()];
+    done(&mut world, "admin", policy(approvers, &[]));
+    assert_eq!(requests(&world, run), [(ApprovalState::Pending, 1), (ApprovalState::Withdrawn, 1)]);
+    refused(&mut world, "ann", Call::Approve(run), "no such request");
+    label(&mut world, "h0", "dev");
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    world.assert_sound();
+}
+
+#[test]
+fn hosts_that_a_stage_chooses_late_are_asked_about_then() {
+    let mut world = guarded(2);
+    let mut late = stage("late", "{{ steps.a.hosts | list }}", [named("b", work(1))]);
+    late.within = "all".into();
+    let run = world.submit(staged([stage("first", "h0", [named("a", work(1))]), late]));
+    done(&mut world, "ann", Call::Approve(run));
+    world.pass(10 * SECOND);
+    assert_eq!((starts(&world, run), requests(&world, run)[0]), (vec!["a@h0".into()], (ApprovalState::Pending, 1)));
+    done(&mut world, "ann", Call::Approve(run));
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    world.assert_sound();
+}
+
+#[test]
+fn only_an_admin_overrides_a_policy_and_a_retry_does_not_inherit_that() {
+    let mut world = guarded(1);
+    let mut workflow = Workflow::new("h0", failing_on("h0"));
+    workflow.override_reason = "an outage".into();
+    refused(&mut world, "opa", Call::Submit(Box::new(workflow.clone()), String::new()), "may not override");
+    let run = world.submit(workflow);
+    assert_eq!(world.until_ended(run).state, RunState::Failed);
+    let retry = world.follow_up(run, Sequel::Retry);
+    world.pass(SECOND);
+    assert_eq!(wait_of(&world, retry).kind, WaitKind::Approval);
+    world.assert_sound();
+}
+
+#[test]
+fn a_step_asks_in_each_batch_and_its_rejection_rolls_back() {
+    let mut world = team(2);
+    let mut web = stage("web", "all", [gate(), named("a", work(1))]);
+    (web.batch, web.rollback) = ("1".into(), vec![named("undo", work(1))]);
+    let run = world.submit(staged([web]));
+    done(&mut world, "ann", Call::Approve(run));
+    world.pass(5 * SECOND);
+    world.fail_over();
+    done(&mut world, "bob", Call::Reject(run));
+    assert_eq!(world.until_ended(run).state, RunState::Cancelled);
+    assert_eq!(starts(&world, run), ["a@h0", "undo@h0"]);
+    let gates = world.jobs(run).into_iter().filter(|job| job.step == "gate").map(|job| (job.state, job.reason));
+    let expected = [(JobState::Succeeded, "approved by ann".into()), (JobState::Cancelled, "rejected by bob".into())];
+    assert_eq!(Vec::from_iter(gates), expected);
+    world.assert_sound();
+}
+
+#[test]
+fn every_retry_asks_again_even_for_a_step_that_it_skips() {
+    for (sequel, is_in_own_stage) in
+        [(Sequel::Retry, true), (Sequel::Resume, true), (Sequel::Resume, false), (Sequel::Retry, false)]
+    {
+        let mut world = team(1);
+        let stages = match is_in_own_stage {
+            true => vec![stage("ask", "", [gate()]), stage("do", "h0", [named("a", failing_on("h0"))])],
+            false => vec![stage("do", "h0", [gate(), named("a", failing_on("h0"))])],
+        };
+        let mut run = world.submit(staged(stages));
+        // A retry that was rejected must pass the gate on to its own retry.
+        for call in [Call::Approve, Call::Reject, Call::Approve] {
+            world.pass(10 * SECOND);
+            assert_eq!((starts(&world, run).len(), requests(&world, run).len()), (0, 1), "{sequel:?}");
+            done(&mut world, "ann", call(run));
+            world.until_ended(run);
+            assert_eq!(starts(&world, run).len(), usize::from(matches!(call(run), Call::Approve(_))));
+            run = world.follow_up(run, sequel);
+        }
+        world.assert_sound();
+    }
+}
