@@ -229,3 +229,17 @@ fn every_retry_asks_again_even_for_a_step_that_it_skips() {
         world.assert_sound();
     }
 }
+
+#[test]
+fn a_run_that_must_ask_just_as_its_window_opens_leaves_the_leader_idle() {
+    let mut world = guarded(2);
+    let mut workflow = Workflow::new("h1", work(1));
+    workflow.not_during.push("23:00-00:00".into());
+    let run = world.submit(workflow);
+    assert_eq!(wait_of(&world, run).kind, WaitKind::Window);
+    label(&mut world, "h1", "prod");
+    world.until("the request", |world| !requests(world, run).is_empty());
+    done(&mut world, "ann", Call::Approve(run));
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    world.assert_sound();
+}

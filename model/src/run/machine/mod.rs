@@ -338,6 +338,8 @@ impl Turn<'_> {
         let is_free_to_begin = self.run.execution.progress.stop.is_none() && !self.cx.config.safe_mode;
         self.run.gate = if is_free_to_begin { self.check_start() } else { None };
         if self.run.gate.is_some() && self.run.execution.progress.stop.is_none() {
+            // A stage may have waited for a window until now, and that gate would set the timer to a time that has passed.
+            self.run.tracks.iter_mut().for_each(|track| track.gate = None);
             return;
         }
         self.run.gate = None;
