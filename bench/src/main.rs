@@ -7,6 +7,7 @@ mod fleet;
 mod measure;
 mod peers;
 mod race;
+mod runbooks;
 mod scale;
 mod soak;
 mod stages;
@@ -27,6 +28,8 @@ enum Benchmark {
     Containment(containment::Args),
     /// Stages against plain steps, and an artifact against a sync
     Stages(stages::Args),
+    /// The start of a runbook against `apply`, and a command beside notifiers and waiting approvals
+    Runbooks(runbooks::Args),
 }
 
 /// Children die with the thread that started them, so everything is started from the main one.
@@ -47,5 +50,6 @@ async fn main() {
         Benchmark::Soak(args) => soak::run(args).await,
         Benchmark::Containment(args) => containment::run(args).await,
         Benchmark::Stages(args) => stages::run(args).await,
+        Benchmark::Runbooks(args) => runbooks::run(args).await,
     }
 }
