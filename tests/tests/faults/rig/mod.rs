@@ -107,7 +107,10 @@ impl Rig {
         }
         clients[0].set_budget(leasehand_client::Budget::new(traffic::BUDGET, "all", "2")).await.unwrap();
         notifier::add(&clients[0], &self.receiver).await;
-        self.traffic = Some(Traffic::start(self.record.clone(), clients).await);
+        let profile = self.cluster.sandbox.path(traffic::APPROVER);
+        clients[0].add_user(traffic::APPROVER, Default::default(), &profile).await.unwrap();
+        let approver = Client::builder().profile(profile).patience(PATIENCE).controllers(&self.cluster.addresses);
+        self.traffic = Some(Traffic::start(self.record.clone(), clients, approver.connect().await.unwrap()).await);
         self.settle().await;
     }
 

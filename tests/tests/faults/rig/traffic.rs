@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_client::{Client, Step, Workflow};
+use leasehand_client::{Action, Approvers, Client, Step, Workflow};
 use leasehand_tests::harness::in_time;
 use leasehand_tests::history::Submission;
 use tokio::sync::{oneshot, watch};
@@ -15,6 +15,8 @@ use super::record::Record;
 
 /// The disruption budget that some of the work keeps to.
 pub const BUDGET: &str = "two";
+/// The user who approves some of it.
+pub const APPROVER: &str = "approver";
 const PACE: Duration = Duration::from_millis(200);
 /// Runs that are under way at once.
 const MAX_RUNS: usize = 16;
@@ -31,11 +33,12 @@ enum Kind {
     Keyed,
     Hostile,
     Budgeted,
+    Gated,
 }
 
-const MIX: [Kind; 12] = {
+const MIX: [Kind; 13] = {
     use Kind::*;
-    [Plain, Hostile, Locked, Chatty, Cancelled, Retried, Limited, Keyed, Locked, Cancelled, TimedOut, Budgeted]
+    [Plain, Hostile, Locked, Chatty, Cancelled, Retried, Limited, Keyed, Locked, Cancelled, TimedOut, Budgeted, Gated]
 };
 
 pub struct Traffic {
@@ -46,13 +49,14 @@ pub struct Traffic {
 }
 
 impl Traffic {
-    /// A run with the budget goes first, and to its end. A fault may leave the budget spent, and a restore hides the rest
-    /// of the log from WithinBudget, so that checker would otherwise have its cases only if such a run was quick enough.
-    pub async fn start(record: Arc<Record>, clients: Vec<Client>) -> Traffic {
-        let pair = [clients[0].clone(), clients[0].clone()];
-        in_time("a run with the budget", one_run(record.clone(), pair, Kind::Budgeted)).await;
+    /// A run with the budget and a gated one go first, and to their ends. A fault may leave the budget spent, and a
+    /// restore hides the rest of the log from WithinBudget and Approved. Those checkers would otherwise have their cases
+    /// only if such a run was quick enough.
+    pub async fn start(record: Arc<Record>, clients: Vec<Client>, approver: Client) -> Traffic {
+        let first = |kind| one_run(record.clone(), [clients[0].clone(), clients[0].clone()], approver.clone(), kind);
+        in_time("the first runs", futures::future::join(first(Kind::Budgeted), first(Kind::Gated))).await;
         let ((count, ended), (stop, stopped), mut task) = (watch::channel(0), oneshot::channel(), JoinSet::new());
-        task.spawn(drive(record, clients, count, stopped));
+        task.spawn(drive(record, clients, approver, count, stopped));
         Traffic { ended, stop, task }
     }
 
@@ -72,6 +76,7 @@ impl Traffic {
 async fn drive(
     record: Arc<Record>,
     clients: Vec<Client>,
+    approver: Client,
     ended: watch::Sender<usize>,
     mut stop: oneshot::Receiver<()>,
 ) {
@@ -81,7 +86,7 @@ async fn drive(
         tokio::select! {
             _ = pace.tick(), if runs.len() < MAX_RUNS => {
                 let pair = [turn, turn + 1].map(|index| clients[index % clients.len()].clone());
-                runs.spawn(one_run(record.clone(), pair, MIX[turn % MIX.len()]));
+                runs.spawn(one_run(record.clone(), pair, approver.clone(), MIX[turn % MIX.len()]));
                 turn += 1;
             }
             Some(run) = runs.join_next() => {
@@ -95,7 +100,7 @@ async fn drive(
 }
 
 /// Submits through one client, and follows through the other.
-async fn one_run(record: Arc<Record>, [first, second]: [Client; 2], kind: Kind) {
+async fn one_run(record: Arc<Record>, [first, second]: [Client; 2], approver: Client, kind: Kind) {
     if kind == Kind::Hostile {
         return hostile_runs(&record, &first).await;
     }
@@ -113,6 +118,19 @@ async fn one_run(record: Arc<Record>, [first, second]: [Client; 2], kind: Kind) 
         sleep(Duration::from_millis(fastrand::u64(..500).saturating_sub(100))).await;
         match kind {
             Kind::Cancelled => record.cancel(&first, run).await,
+            // A restore may have ended the run, and a long outage may have used up its time. It then goes unapproved.
+            Kind::Gated => {
+                while first
+                    .run(&run.to_string())
+                    .await
+                    .is_ok_and(|run| run.approvals.is_empty() && !run.state.is_final())
+                {
+                    sleep(PACE).await;
+                }
+                if let Ok(review) = approver.review(&run.to_string()).await {
+                    _ = approver.approve(&review).await;
+                }
+            }
             _ => record.sample(&second, run).await,
         }
     };
@@ -138,14 +156,16 @@ async fn hostile_runs(record: &Record, client: &Client) {
 
 fn workflow(record: &Record, kind: Kind) -> Workflow {
     let (beats, lines, temper) = match kind {
-        Kind::Plain | Kind::Keyed | Kind::Retried | Kind::Hostile | Kind::Budgeted => (2, 1, Temper::Meek),
+        Kind::Plain | Kind::Keyed | Kind::Retried | Kind::Hostile | Kind::Budgeted | Kind::Gated => {
+            (2, 1, Temper::Meek)
+        }
         Kind::Locked | Kind::Limited => (5, 1, Temper::Stubborn),
         Kind::Cancelled | Kind::TimedOut => (600, 0, Temper::Forking),
         Kind::Chatty => (30, 40, Temper::Meek),
     };
     let failures = u32::from(kind == Kind::Retried);
     let mut step = record.step(Task { beats, lines, temper, failures, ..Task::default() });
-    step.any = !matches!(kind, Kind::Plain | Kind::Limited | Kind::Budgeted);
+    step.any = !matches!(kind, Kind::Plain | Kind::Limited | Kind::Budgeted | Kind::Gated);
     step.retry_delay = Some(Duration::from_millis(200));
     match kind {
         Kind::Locked => (step.locks, step.retry_lost) = (vec!["one".parse().unwrap()], true),
@@ -160,6 +180,11 @@ fn workflow(record: &Record, kind: Kind) -> Workflow {
     if kind == Kind::Budgeted {
         // A fault may leave the budget spent for good.
         (workflow.budget, workflow.timeout) = (BUDGET.into(), Some(Duration::from_secs(5)));
+    } else if kind == Kind::Gated {
+        let (mut gate, mut approvers) = (Step::default(), Approvers::default());
+        (approvers.by, approvers.timeout) = (vec![format!("user/{APPROVER}")], Some(Duration::from_secs(15)));
+        (gate.id, gate.action) = ("gate".into(), Action::Approve(approvers));
+        workflow.steps.insert(0, gate);
     }
     workflow
 }

@@ -115,7 +115,7 @@ impl Rig {
             Guarantee::NoOrphans => u64::from(expect == Expect::Orphans),
             Guarantee::Cancellable | Guarantee::NoFalseLoss | Guarantee::Explained => 2,
             Guarantee::Contained | Guarantee::KilledForCause | Guarantee::NothingIgnored => 2,
-            Guarantee::WithinBudget | Guarantee::Notified => 2,
+            Guarantee::WithinBudget | Guarantee::Approved | Guarantee::Notified => 2,
             _ => 10,
         };
         report.verdict(least).unwrap_or_else(|problem| panic!("{problem}\nfaults: {:#?}", history.faults));
