@@ -64,7 +64,7 @@ pub fn good() -> History {
         (54.0, tagged(NotifierChanged, "cluster/pager/notifier_changed", "{}")),
         (55.0, tagged(Emitted, "disk/full", "{}")),
         (55.0, tagged(Emitted, "disk/slow", "{}")),
-        (56.0, tagged(NotifierGaveUp, "cluster/pager/notifier_gave_up", r#"{"first": 26, "last": 26}"#)),
+        (56.0, tagged(NotifierGaveUp, "cluster/pager/notifier_gave_up", r#"{"first": 29, "last": 29}"#)),
     ];
     let log = Vec::from_iter((1..).zip(log).map(|(seq, (time, mut event))| {
         event.seq = seq;
@@ -73,7 +73,7 @@ pub fn good() -> History {
     let retried = job(1, Succeeded, vec![tried(1, 1, Lost), tried(1, 2, Succeeded)]);
     let cancelled = job(2, Cancelled, vec![tried(2, 1, Cancelled)]);
     let budgeted = job(3, Succeeded, vec![tried(3, 1, Succeeded)]);
-    let pager = Subscriber { tags: vec!["disk/*".into()], received: [25].into(), through: 27, ..Default::default() };
+    let pager = Subscriber { tags: vec!["disk/*".into()], received: [28].into(), through: 30, ..Default::default() };
     History {
         bounds: Bounds { lease: at(10.0), ttl: at(3.0), reconnect: at(2.0), slack: at(0.0) },
         submissions: [1, 2, 3]
