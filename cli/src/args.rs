@@ -33,6 +33,7 @@ pub struct Cli {
 pub enum Command {
     #[command(flatten)]
     Client(ClientCommand),
+    Validate(commands::config::validate::Args),
     Dev(commands::dev::Args),
     Init(commands::init::Args),
     Controller(commands::controller::Args),

@@ -40,6 +40,7 @@ fn main() -> ExitCode {
         Command::Agent(args) => return commands::agent::run(args),
         Command::Completions(args) => commands::completions::run(&cx, &args, Cli::command()),
         Command::Manuals(args) => commands::manuals::run(&args, Cli::command()),
+        Command::Validate(args) => commands::config::validate::run(&cx, &args),
         Command::Ca(args) => commands::ca::run(&cx, &args),
         Command::Init(args) => commands::init::run(&cx, &args),
         Command::Controller(args) => block_on(Builder::new_multi_thread(), commands::controller::run(args)),

@@ -30,13 +30,17 @@ pub fn warn(console: &Console, warnings: &[String]) {
 
 /// Warns that a definition which has just been added stops working when the identity whose rights it has expires.
 pub fn warn_of_expiry(cx: &Context, owner: &str, expires_at: Option<Timestamp>) {
-    let Some(time) = expires_at else { return };
-    let warning = format!(
-        "it has the rights of {owner}, who expires {} ({time}), and stops working then; an admin can give it an \
-         `owner` that does not expire",
-        words::relative(time)
-    );
-    warn(&cx.console, &[warning]);
+    warn(&cx.console, expiry_warning(owner, expires_at).as_slice());
+}
+
+pub fn expiry_warning(owner: &str, expires_at: Option<Timestamp>) -> Option<String> {
+    expires_at.map(|time| {
+        format!(
+            "it has the rights of {owner}, who expires {} ({time}), and stops working then; an admin can give it an \
+             `owner` that does not expire",
+            words::relative(time)
+        )
+    })
 }
 
 /// `inventory (active, by ann)`.

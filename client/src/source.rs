@@ -116,7 +116,6 @@ impl Client {
 }
 
 /// The source that a path makes. With no client nothing is uploaded, and it is only good for comparing.
-#[allow(dead_code)]
 pub(crate) async fn of_path(
     client: Option<&Client>,
     path: &Path,

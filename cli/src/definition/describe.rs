@@ -79,7 +79,8 @@ pub fn workflow(workflow: Workflow) -> Node {
     ])
 }
 
-fn input(input: Input) -> (String, Node) {
+/// An input's name and its declaration.
+pub fn input(input: Input) -> (String, Node) {
     let Twin::<Input> { name, kind, description, required, default, choices, pattern, min, max, within, is_untrusted } =
         input.into_twin();
     let fields = Node::fields([

@@ -9,14 +9,14 @@ mod stored;
 #[cfg(test)]
 mod tests;
 mod text;
+pub mod yaml;
 
 use leasehand_client::{Rule, Schedule, Stream, Workflow};
 use serde_json::Value;
 
-pub use self::describe::workflow;
+pub use self::describe::{input, workflow};
 pub use self::node::Node;
-#[allow(unused_imports)]
-pub use self::stored::{budget, policy, rule, runbook, schedule};
+pub use self::stored::{budget, notifier, policy, rule, runbook, schedule};
 pub use self::text::lines;
 use crate::console::Console;
 use crate::json;

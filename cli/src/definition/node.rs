@@ -63,6 +63,38 @@ impl Node {
         if value == T::default() { Node::Unset } else { Node::Json(value.into()) }
     }
 
+    /// The setting under a key, if this has settings.
+    pub fn get_mut(&mut self, key: &str) -> Option<&mut Node> {
+        let Node::Fields(fields) = self else { return None };
+        fields.iter_mut().find(|(other, _)| *other == key).map(|(_, node)| node)
+    }
+
+    /// Removes a setting, and returns it.
+    pub fn take(&mut self, key: &str) -> Node {
+        let Node::Fields(fields) = self else { return Node::Unset };
+        fields.iter().position(|(other, _)| *other == key).map_or(Node::Unset, |index| fields.remove(index).1)
+    }
+
+    pub fn set(&mut self, key: &'static str, node: Node) {
+        self.replace(key, key, node);
+    }
+
+    /// Puts a setting in the place of the one under `old_key`, or last if there is none.
+    pub fn replace(&mut self, old_key: &str, key: &'static str, node: Node) {
+        let Node::Fields(fields) = self else { return };
+        match fields.iter_mut().find(|(other, _)| *other == old_key) {
+            Some(field) => *field = (key, node),
+            None => fields.push((key, node)),
+        }
+    }
+
+    /// Adds a setting after the first `index` others.
+    pub fn insert(&mut self, index: usize, key: &'static str, node: Node) {
+        if let Node::Fields(fields) = self {
+            fields.insert(index.min(fields.len()), (key, node));
+        }
+    }
+
     pub fn is_blank(&self) -> bool {
         match self {
             Node::Unset | Node::Json(Value::Null) => true,

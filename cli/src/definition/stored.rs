@@ -1,7 +1,8 @@
 //! Gives each field of a stored definition its key in the display, as [`describe`](super::describe) does for a workflow.
 
-use leasehand_client::{Budget, Policy, Rule, Runbook, Schedule};
+use leasehand_client::{Budget, Notifier, Policy, Rule, Runbook, Schedule};
 use leasehand_model::exhaustive::{Exhaustive, Twin};
+use serde_json::Value;
 
 use super::describe::{approvers, workflow};
 use super::node::Node;
@@ -103,4 +104,21 @@ pub fn budget(budget: Budget) -> Node {
         ("per", Node::Text(per)),
         ("from_config", Node::unless_default(from_config)),
     ])
+}
+
+/// A notifier has the keys of its file already. Its name is put first.
+pub fn notifier(notifier: &Notifier) -> Node {
+    fn tree(value: Value) -> Node {
+        match value {
+            Value::String(text) => Node::Text(text),
+            Value::Array(items) => Node::list(items, tree),
+            Value::Object(entries) => {
+                let mut entries = Vec::from_iter(entries);
+                entries.sort_by_key(|(key, _)| key != "name");
+                Node::map(entries, tree)
+            }
+            Value::Null | Value::Bool(_) | Value::Number(_) => Node::Json(value),
+        }
+    }
+    tree(notifier.to_json())
 }

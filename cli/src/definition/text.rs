@@ -9,7 +9,7 @@ use super::node::Node;
 use crate::console::scrub;
 
 /// A list that is longer than this gets a line for each item.
-const MAX_INLINE_LIST: usize = 80;
+pub const MAX_INLINE_LIST: usize = 80;
 
 /// How a node is written after its key or its dash.
 enum Layout {
@@ -111,7 +111,7 @@ fn scalar(text: &str, separators: &[char]) -> String {
 }
 
 /// `4MiB` if that is exactly the size, or else the number of bytes.
-fn exact_size(bytes: u64) -> String {
+pub fn exact_size(bytes: u64) -> String {
     let short = format_size(bytes);
     if parse_size(&short).is_ok_and(|parsed| parsed == bytes) { short } else { format!("{bytes}B") }
 }

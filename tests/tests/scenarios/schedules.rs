@@ -2,6 +2,9 @@
 
 use leasehand_client::{RunState, ScheduleStatus};
 use leasehand_tests::harness::{Cluster, GATE, wait_for};
+use serde_json::json;
+
+use crate::config::{Prints, run};
 
 /// Adds the schedule `tick`, whose jobs hang until the gate opens.
 async fn add(cluster: &Cluster, keys: &str) {
@@ -114,4 +117,71 @@ async fn a_plan_shows_the_next_ticks_and_a_bad_file_its_fault_and_neither_adds_a
     cluster.sandbox.write("bad.yaml", text.replace("Tokyo", "Tokio"));
     cluster.cli(["schedule", "add", "bad.yaml"]).run().await.exits(2).says("bad.yaml:3:11:").says("Asia/Tokyo");
     assert!(cluster.client.schedules().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn a_schedule_whose_target_no_longer_matches_says_so_and_keeps_its_last_success() {
+    let cluster = Cluster::start(1).await;
+    let workflow = format!("{{hosts: role=db, steps: [run: [cat, '{}']]}}", cluster.sandbox.work("dump"));
+    cluster.sandbox.write("tick.yaml", format!("name: tick\nevery: 1d\nworkflow: {workflow}\n"));
+    run(&cluster, "host label h1 role=db").await.exits(0);
+    run(&cluster, "schedule add tick.yaml").await.exits(0).prints("(active, by admin)").prints("success:   never");
+    cluster.sandbox.write("dump", "backed up\n");
+    run(&cluster, "schedule run tick").await.exits(0).prints("backed up");
+    let success = run(&cluster, "schedule show tick --json").await.json()["last_success_at"].clone();
+    std::fs::remove_file(cluster.sandbox.work("dump")).unwrap();
+    let detached = run(&cluster, "schedule run tick --detach --json").await.exits(0).json();
+    let failed = cluster.client.wait(detached["id"].as_str().unwrap().parse().unwrap()).await.unwrap();
+    assert_eq!((failed.state, failed.name.as_str()), (RunState::Failed, "tick"));
+
+    run(&cluster, "host label h1 role-").await.exits(0);
+    let listed = &run(&cluster, "schedule list --json").await.json()[0];
+    assert!(success.is_string() && listed["problem"].as_str().unwrap().contains("role=db"), "{listed}");
+    assert_eq!([&listed["last_state"], &listed["last_success_at"]], [&json!("failed"), &success]);
+    for verb in ["list", "show tick"] {
+        let text = run(&cluster, &format!("schedule {verb}")).await.exits(0).prints("problem").prints("failed").stdout;
+        assert!(text.contains(listed["problem"].as_str().unwrap()) && !text.contains("active"), "{text}");
+    }
+    run(&cluster, "schedule run tick").await.exits(2).says("role=db");
+}
+
+#[tokio::test]
+async fn a_schedule_whose_author_has_expired_says_so_until_it_is_given_an_owner() {
+    let cluster = Cluster::start(1).await;
+    let workflow = "workflow: {hosts: h1, steps: [run: id]}\n";
+    cluster.sandbox.write("tick.yaml", format!("name: tick\nevery: 1d\n{workflow}"));
+    cluster.sandbox.write("rule.yaml", format!("name: react\nmatch: ping\n{workflow}"));
+    run(&cluster, "user add ann --role operator --ttl 1h --out ann").await.exits(0);
+    for line in ["schedule add tick.yaml --profile ann", "rule add rule.yaml --profile ann"] {
+        run(&cluster, line).await.exits(0).says("warning: it has the rights of ann, who expires in");
+    }
+    run(&cluster, "schedule list").await.prints("before its next tick");
+    run(&cluster, "user add ann --role operator --ttl 1s --replace --out later").await.exits(0);
+    until(&cluster, "the expiry", |it| it.problem.as_ref().is_some_and(|why| why.contains("expired"))).await;
+    run(&cluster, "schedule show tick").await.prints("(problem, by ann)").prints("ann (expired");
+    run(&cluster, "rule show react").await.prints("(problem, by ann)");
+
+    run(&cluster, "user add backups --role operator --out backups").await.exits(0);
+    cluster.sandbox.write("tick.yaml", format!("name: tick\nevery: 1d\nowner: backups\n{workflow}"));
+    let added = run(&cluster, "schedule add tick.yaml --json").await.exits(0);
+    assert!(!added.stderr.contains("warning") && added.json()["problem"].is_null(), "{added:?}");
+    assert_eq!([&added.json()["owner"], &added.json()["author"]], ["backups", "admin"]);
+    run(&cluster, "schedule run tick").await.exits(0);
+}
+
+#[tokio::test]
+async fn a_changed_schedule_or_rule_never_looks_the_same() {
+    let cluster = Cluster::start(1).await;
+    for (kind, trigger) in [("schedule", "cron: '@yearly'"), ("rule", "match: ping")] {
+        let mut seen = std::collections::BTreeSet::new();
+        for step in [r#"shell: "a\nb""#, r#"shell: "a\nb\n""#, r#"shell: "a\nb", stdin: """#] {
+            let text = format!("name: it\n{trigger}\nworkflow: {{hosts: h1, steps: [{{{step}}}]}}\n");
+            cluster.sandbox.write("it.yaml", text);
+            run(&cluster, &format!("{kind} add it.yaml")).await.exits(0);
+            let text = run(&cluster, &format!("{kind} show it")).await.exits(0).stdout;
+            let json = run(&cluster, &format!("{kind} show it --json")).await.json();
+            assert!(seen.insert(text.split_once("definition:").unwrap().1.to_owned()), "{text}");
+            assert!(seen.insert(json["definition"].to_string()), "{json}");
+        }
+    }
 }

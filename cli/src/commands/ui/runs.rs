@@ -93,9 +93,12 @@ fn host_of(job: &Job) -> &str {
     if words::is_hostless(job) { "" } else { words::host_of(job) }
 }
 
-/// What the job's state does not say: that its failure is ignored, or that it is a `wait` that has begun.
+/// What the job's state does not say: that its failure is ignored, or that it is a `wait` or `approve` that has begun.
 fn remark(job: &Job) -> Option<&'static str> {
-    let waits = job.waiting_for.as_ref().is_some_and(|wait| matches!(wait.kind, WaitKind::Delay | WaitKind::Event));
+    let waits = job
+        .waiting_for
+        .as_ref()
+        .is_some_and(|wait| matches!(wait.kind, WaitKind::Delay | WaitKind::Event | WaitKind::Approval));
     let is_waiting = waits && job.state == JobState::Pending && words::is_hostless(job);
     if job.ignored { Some("ignored") } else { is_waiting.then_some("waiting") }
 }

@@ -1,0 +1,103 @@
+//! Checks a plan against the cluster, and then carries it out.
+
+use leasehand_client::{Client, Error};
+
+use super::item::{Item, Key, Kind};
+use super::plan::{Change, Plan};
+use super::{about, refuse_all};
+use crate::context::Context;
+use crate::exit::Failure;
+use crate::trigger;
+
+pub async fn run(cx: &Context, client: &Client, plan: &Plan<'_>) -> Result<(), Failure> {
+    refuse_all(check(client, plan).await?)?;
+    // Every upload comes before the first change, because one may still fail.
+    let mut frozen = Vec::new();
+    for change in &plan.changes {
+        frozen.push(match change.file {
+            Some(file) => Some(file.freeze(client).await?),
+            None => None,
+        });
+    }
+    for (done, (change, item)) in plan.changes.iter().zip(frozen).enumerate() {
+        let verb = make(cx, client, change, item).await.map_err(|error| {
+            let failure = about(change.key, error);
+            let (message, all) = (failure.message(), plan.changes.len());
+            Failure::new(failure.kind(), format_args!("{message}\n{done} of {all} changes were made; apply it again"))
+        })?;
+        if !cx.json {
+            cx.console.say(format_args!("{verb} {}", change.key));
+        }
+    }
+    plan.conclude(cx, ["added", "changed", "removed"]);
+    Ok(())
+}
+
+/// Stores the item, or removes the definition if there is none, and says which it did.
+async fn make(cx: &Context, client: &Client, change: &Change<'_>, item: Option<Item>) -> Result<&'static str, Error> {
+    let Some(mut item) = item else { return change.key.remove(client).await.map(|()| "removed") };
+    item.replace_from_config(true);
+    let mut warnings = item.warnings();
+    if let Some(owner) = item.put(client).await? {
+        warnings.extend(trigger::expiry_warning(&owner.name, owner.expires_at));
+        if let Some(earlier) = change.stored.and_then(|it| it.owner.as_ref()).filter(|it| it.name != owner.name) {
+            warnings.push(format!("it now has the rights of {}, and had those of {}", owner.name, earlier.name));
+        }
+    }
+    trigger::warn(&cx.console, &Vec::from_iter(warnings.iter().map(|warning| format!("{}: {warning}", change.key))));
+    Ok(if change.stored.is_some() { "changed" } else { "added" })
+}
+
+/// Everything that the cluster would refuse, or that the changes would break.
+async fn check(client: &Client, plan: &Plan<'_>) -> Result<Vec<Failure>, Failure> {
+    let new = Vec::from_iter(plan.changes.iter().filter_map(|change| Some((change.key, change.file?))));
+    let budgets =
+        Vec::from_iter(new.iter().filter(|(key, _)| key.kind == Kind::Budget).map(|(key, _)| key.name.clone()));
+    let new_runbook = |item: &Item| {
+        let wanted = item.runbook()?;
+        let (_, file) = new.iter().find(|(key, _)| **key == wanted)?;
+        if let Item::Runbook(runbook) = &file.item { Some(runbook.clone()) } else { None }
+    };
+    let mut problems = Vec::new();
+    for (_, file) in &new {
+        let checked = file.item.clone().check(client, new_runbook(&file.item), budgets.clone()).await;
+        problems.extend(refusal(checked)?.map(|error| about(file.path.display(), error)));
+    }
+    for item in &plan.kept {
+        let Some(runbook) = new_runbook(item) else { continue };
+        let subject = format!("the change to runbook {} would break {}", runbook.name, item.key());
+        let checked = Item::clone(item).check(client, Some(runbook), budgets.clone()).await;
+        // One that is refused as things are, because its hosts are gone or it is another user's, is not this change's fault.
+        if let Some(error) = refusal(checked)?
+            && refusal(Item::clone(item).check(client, None, Vec::new()).await)?.is_none()
+        {
+            problems.push(about(subject, error));
+        }
+    }
+    let staying = plan.kept.iter().copied().chain(new.iter().map(|(_, file)| &file.item));
+    let references = Vec::from_iter(staying.map(|item| (item.key(), item.references())));
+    for Change { key, stored, .. } in plan.changes.iter().filter(|change| change.file.is_none()) {
+        problems.extend(references.iter().filter(|(_, named)| named.contains(key)).map(|(by, _)| still_named(key, by)));
+        // Whoever may not store such a definition may not remove it either.
+        if let Some(stored) = stored.filter(|_| key.kind.is_for_admins())
+            && let Some(error @ Error::Denied(_)) = refusal(stored.item.clone().check(client, None, Vec::new()).await)?
+        {
+            problems.push(about(format_args!("cannot prune {key}"), error));
+        }
+    }
+    Ok(problems)
+}
+
+fn still_named(key: &Key, by: &Key) -> Failure {
+    Failure::invalid(format_args!("cannot prune {key}: {by} still names it; change or remove that too"))
+}
+
+/// Tells the cluster's refusal of one definition from a failure that every further check would meet too.
+fn refusal(checked: Result<(), Error>) -> Result<Option<Error>, Failure> {
+    use Error::{Conflict, Denied, Full, Invalid, NotFound};
+    match checked {
+        Ok(()) => Ok(None),
+        Err(error @ (Invalid(_) | NotFound(_) | Conflict(_) | Denied(_) | Full(_))) => Ok(Some(error)),
+        Err(error) => Err(error.into()),
+    }
+}

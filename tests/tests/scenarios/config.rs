@@ -1,1 +1,0 @@
-//! Configuration from a folder.
