@@ -163,3 +163,20 @@ groups:
         annotations:
           summary: "The next tick of schedule {{ $labels.schedule }} cannot start a run."
           description: "`leasehand schedule show {{ $labels.schedule }}` says why."
+
+  - name: leasehand-notifiers
+    rules:
+      - alert: LeasehandNotifierBehind
+        expr: max by (job, notifier) (leasehand_notifier_oldest_wait_seconds) > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Notifier {{ $labels.notifier }} has held an event for {{ $value | humanizeDuration }}."
+          description: "`leasehand notifier show {{ $labels.notifier }}` has its receiver's last answer."
+
+      - alert: LeasehandNotifierGaveUp
+        expr: max by (job, notifier) (increase(leasehand_notifier_given_up_events_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Notifier {{ $labels.notifier }} has given up some events."
+          description: "`leasehand notifier show {{ $labels.notifier }}` says which, and why."

@@ -6,20 +6,16 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use leasehand_model::Timestamp;
 use leasehand_model::leader::{ScheduleHealth, cost};
-use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 
+use super::Gauges;
 use crate::node::Node;
 
 /// What one scrape may cost the leader. It is spent a round at a time, with the leader's own work in between.
 const BUDGET: u64 = 100 * cost::ROUND;
-
-type Gauges = Family<Vec<(&'static str, String)>, Gauge<f64, AtomicU64>>;
 
 #[derive(Default)]
 pub struct Schedules {

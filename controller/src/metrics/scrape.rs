@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use leasehand_model::leader::{MetricsScan, Tally};
+use leasehand_model::leader::{MetricsScan, NotifierLag, Tally};
 use leasehand_model::{HostState, WaitKind};
 use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -13,7 +13,7 @@ use prometheus_client::registry::Registry;
 use tokio::time::timeout;
 
 use super::schedules::Schedules;
-use super::{By, Meters};
+use super::{By, Meters, notifiers};
 use crate::node::Node;
 use crate::store::Health;
 use crate::upkeep::{Failures, Task};
@@ -71,10 +71,11 @@ pub async fn page(meters: &Meters, schedules: &mut Schedules, node: Option<&Node
     if let Some((node, store)) = node.zip(store) {
         page.add_store(&store, node.settings.high_water);
     }
-    if let Some(cluster) = cluster {
+    if let Some((cluster, lags)) = cluster {
         page.add_hosts(&cluster);
         page.add_work(&cluster);
         schedules.register(&mut page.0);
+        notifiers::register(&lags, &mut page.0);
         if let Some(failures) = failures {
             let failing = Task::ALL.map(|task| (task.name(), f64::from(failures.problem(task).is_some())));
             page.gauges("upkeep_failing", "Whether a task of upkeep keeps failing", "task", failing.into_iter());
@@ -87,13 +88,13 @@ pub async fn page(meters: &Meters, schedules: &mut Schedules, node: Option<&Node
 }
 
 /// Each slice is an input like any other, so the leader's own work goes on between them.
-async fn scan(node: &Node) -> Option<MetricsScan> {
+async fn scan(node: &Node) -> Option<(MetricsScan, Vec<NotifierLag>)> {
     let leader = node.leading.borrow().clone()?;
     let (mut scan, mut more) = (MetricsScan::default(), true);
     while more {
         (more, scan) = leader.read(move |view| (view.scan(&mut scan, SLICE), scan)).await.ok()?;
     }
-    Some(scan)
+    Some((scan, leader.read(|view| view.notifier_lags()).await.ok()?))
 }
 
 struct Page(Registry);

@@ -83,7 +83,7 @@ async fn metrics_follow_hosts_the_queue_rules_losses_and_denials() {
 }
 
 #[tokio::test]
-async fn metrics_follow_each_schedule_and_the_runs_that_await_approval() {
+async fn metrics_follow_each_schedule_and_notifier_and_the_runs_that_await_approval() {
     let address = unused_address();
     let mut cluster = Cluster::builder().hosts(2).controller_args(["--metrics", &address]).start().await;
     let client = cluster.client.clone();
@@ -102,7 +102,12 @@ async fn metrics_follow_each_schedule_and_the_runs_that_await_approval() {
     workflow.steps.push(Step::default());
     workflow.steps[1].action = Action::Approve(approvers);
     client.submit(workflow).await.unwrap();
+    add_notifier(&cluster, &address).await;
+    client.emit("ping").await.unwrap();
     let wanted = [
+        (r#"notifier_backlog_events{notifier="hook"}"#, 1),
+        (r#"notifier_failing{notifier="hook"}"#, 1),
+        (r#"notifier_delivered_events_total{notifier="hook"}"#, 0),
         (r#"schedule_problem{schedule="orphan"}"#, 1),
         (r#"schedule_last_result{schedule="orphan",state="none"}"#, 1),
         (r#"schedule_last_success_timestamp_seconds{schedule="orphan"}"#, 0),
@@ -128,6 +133,7 @@ async fn the_alerts_and_the_manual_name_only_what_is_served_and_the_manual_names
     let address = unused_address();
     let cluster = Cluster::builder().hosts(1).controller_args(["--metrics", &address]).start().await;
     cluster.client.put_schedule(daily("backup", "h1")).await.unwrap();
+    add_notifier(&cluster, &address).await;
     let samples = until(&address, &[(r#"schedule_problem{schedule="backup"}"#, 0), ("store_up", 1)]).await;
     let served: BTreeSet<_> = samples.keys().map(|series| series.split('{').next().unwrap()).collect();
     for name in names(ALERTS).chain(names(MANUAL)) {
@@ -184,6 +190,12 @@ async fn idle_connections_and_wrong_requests_do_not_keep_a_probe_waiting() {
     assert!(send(&address, "POST /metrics").await.unwrap().starts_with("HTTP/1.1 405"));
     let long = send(&address, &format!("GET /healthz?{}", "x".repeat(100_000))).await;
     assert!(long.is_none_or(|answer| !answer.starts_with("HTTP/1.1 200")));
+}
+
+/// Its receiver is the port of the metrics, which takes no post.
+async fn add_notifier(cluster: &Cluster, address: &str) {
+    let text = format!("name: hook\nmatch: ping\nwebhook: {{url: 'http://{address}/metrics'}}\n");
+    cluster.cli(["notifier", "add", &cluster.sandbox.write("hook.yaml", text)]).run().await.exits(0);
 }
 
 fn daily(name: &str, hosts: &str) -> Schedule {
