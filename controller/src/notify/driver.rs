@@ -24,7 +24,7 @@ use crate::node::Node;
 const MAX_READS: usize = 8;
 /// At the end of the log, events gather for this long. The work for a command's events is then done in one go, and
 /// mostly after that command has ended.
-const GATHER: Duration = Duration::from_millis(100);
+const GATHER: Duration = Duration::from_millis(250);
 /// The pause after a read or a call that failed.
 const RETRY: Duration = Duration::from_secs(1);
 

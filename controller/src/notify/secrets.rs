@@ -10,7 +10,7 @@ use crate::leadership::LeaderHandle;
 use crate::node::Node;
 
 /// Any piece of a secret of this length is masked, since a receiver may quote only a part, such as a URL's path.
-const PIECE_BYTES: usize = 6;
+const PIECE_BYTES: usize = 8;
 
 /// Values by the names of their secrets.
 pub struct Secrets(BTreeMap<String, String>);

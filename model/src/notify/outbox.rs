@@ -3,6 +3,7 @@
 //! A long backlog waits in the log, and not here. The buffer is bounded, and a full one stops the reading.
 
 mod batch;
+mod losses;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -13,10 +14,8 @@ use super::message::AlertAction;
 use super::pace::Pace;
 use super::{Entry, Message, SendError};
 use crate::context::cost;
-use crate::limits::DEFAULT_GIVE_UP_AFTER;
 use crate::records::{NotifierCursor, NotifierRecord};
 use crate::request::{Loss, NotifierBacklog, NotifierReport};
-use crate::syntax::format_duration;
 use crate::template::Meter;
 use crate::{Moment, Now, Receiver, Timestamp};
 
@@ -186,8 +185,7 @@ impl Outbox {
             }
         }
         self.retry_at = Some(now.wall_at(self.pace.not_before()));
-        self.cutoff = Some(Timestamp(now.wall.0.saturating_sub(self.patience().as_millis() as i64)));
-        self.give_up_expired(now);
+        self.advance_cutoff(now);
     }
 
     pub fn has_news(&self) -> bool {
@@ -257,43 +255,6 @@ impl Outbox {
         self.pace.go_on(now);
     }
 
-    /// The events of a message that is on its way are spared until its answer is in.
-    fn give_up_expired(&mut self, now: Now) {
-        let Some(cutoff) = self.cutoff else { return };
-        let is_in_flight = self.pending.as_ref().is_some_and(|pending| pending.is_in_flight);
-        let is_expired = |item: &Item| item.entry.event.time < cutoff && !(is_in_flight && item.is_pending);
-        if self.buffer.iter().any(is_expired) {
-            let patience = format_duration(self.patience());
-            self.give_up(now, format!("not delivered within {patience}: {}", self.cursor.last_error), is_expired);
-        }
-    }
-
-    fn give_up(&mut self, now: Now, reason: String, is_lost: impl Fn(&Item) -> bool) {
-        let lost = self.remove(is_lost);
-        let (Some(first), Some(last)) = (lost.first(), lost.last()) else { return };
-        let (first, last) = (first.entry.event.seq, last.entry.event.seq);
-        let depth = lost.iter().map(|item| item.entry.event.depth).min().unwrap_or(0);
-        self.lose(now, Loss { first, last, count: lost.len() as u64, depth, reason });
-        if lost.iter().any(|item| item.is_pending) {
-            self.pending = None;
-        }
-        self.recount_alerting();
-    }
-
-    fn lose(&mut self, now: Now, loss: Loss) {
-        self.cursor.record_loss(now.wall, &loss);
-        self.has_cursor_changed = true;
-        match self.losses.last_mut().filter(|latest| latest.reason == loss.reason) {
-            Some(latest) => {
-                latest.first = latest.first.min(loss.first);
-                latest.last = latest.last.max(loss.last);
-                latest.depth = latest.depth.min(loss.depth);
-                latest.count += loss.count;
-            }
-            None => self.losses.push(loss),
-        }
-    }
-
     fn remove(&mut self, is_gone: impl Fn(&Item) -> bool) -> Vec<Item> {
         let (gone, kept): (Vec<_>, Vec<_>) = self.buffer.drain(..).partition(is_gone);
         self.buffer = kept.into();
@@ -329,10 +290,6 @@ impl Outbox {
             oldest: self.buffer.front().map(|item| item.entry.event.time),
             retry_at: self.retry_at.filter(|_| !self.buffer.is_empty()),
         }
-    }
-
-    fn patience(&self) -> std::time::Duration {
-        self.record.notifier.give_up_after.unwrap_or(DEFAULT_GIVE_UP_AFTER)
     }
 }
 

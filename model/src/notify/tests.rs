@@ -163,6 +163,33 @@ fn a_condition_that_fails_lets_the_event_through_and_says_so() {
 }
 
 #[test]
+fn a_costly_condition_rests_and_holds_up_no_other_notifier() {
+    let record = |name: &str, when: &str| {
+        let notifier = Notifier { name: name.into(), when: when.into(), ..notifier("**", Receiver::default()) };
+        (Arc::new(NotifierRecord { notifier, ..Default::default() }), NotifierCursor::default())
+    };
+    let mut rig = Rig::new(Notifier::default());
+    rig.dispatcher.update(vec![record("costly", "range(90000) | map('string') | join == ''"), record("plain", "")]);
+    (0..200).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
+    rig.dispatcher.deliver(rig.now, 0, &rig.log, &[]);
+    assert_eq!(rig.dispatcher.demand(Moment(100)), [200].into());
+    assert!(rig.dispatcher.demand(Moment(60_000)).first().is_some_and(|read| (1..100).contains(read)));
+}
+
+#[test]
+fn from_goes_by_the_labels_of_the_host_that_spoke() {
+    let mut rig = Rig::new(Notifier { from: vec!["role=db".into()], ..notifier("**", Receiver::default()) });
+    let hosts = ["db", "web"].map(|role| {
+        rig.add(Event { tag: "disk/full".into(), source: format!("host/{role}"), ..Default::default() });
+        Host { name: role.parse().unwrap(), labels: [("role".into(), role.into())].into(), ..Default::default() }
+    });
+    assert_eq!(rig.dispatcher.hosts_to_look_up(&rig.log).len(), 2);
+    rig.dispatcher.deliver(rig.now, 0, &rig.log, &hosts);
+    rig.pass(2_000, accept);
+    assert_eq!(rig.bodies()[0]["summary"], "disk/full from host/db");
+}
+
+#[test]
 fn a_body_about_one_event_gets_a_message_for_each() {
     for (body, messages) in [("{{ event.seq }}", 3), ("[{% for event in events %}{{ event.seq }},{% endfor %}0]", 1)] {
         let hook = WebhookReceiver { body: body.into(), ..Default::default() };
