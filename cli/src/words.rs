@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
-use leasehand_client::{Attempt, Ending, Host, HostState, Job, JobCounts, JobState, Outcome, Run, RunId, Timestamp};
+use leasehand_client::{
+    Approval, ApprovalState, Attempt, Ending, Host, HostState, Job, JobCounts, JobState, Outcome, Run, RunId, Timestamp,
+};
 use leasehand_model::link::{CLOCK_SKEW_FACT, FAILED_FILES_FACT, FULL_DISKS_FACT};
 use leasehand_model::syntax::format_age;
 
@@ -96,6 +98,43 @@ pub fn label(job: &Job) -> String {
 pub fn origins(run: &Run) -> impl Iterator<Item = (&'static str, RunId)> {
     let origins = [("child of", run.parent), ("resumes", run.resumes), ("rolls back", run.rolls_back)];
     origins.into_iter().filter_map(|(relation, other)| Some((relation, other?)))
+}
+
+/// `by ann, through schedule nightly`.
+pub fn submitter(run: &Run) -> String {
+    let trigger = [("schedule", &run.schedule), ("rule", &run.rule)].into_iter().find(|(_, name)| !name.is_empty());
+    format!("by {}{}", run.user, trigger.map(|(kind, name)| format!(", through {kind} {name}")).unwrap_or_default())
+}
+
+/// `restart, version 3`, if the run is a runbook's.
+pub fn runbook_of(run: &Run) -> Option<String> {
+    Some(format!("{}, version {}", run.runbook.as_ref()?, run.runbook_version?))
+}
+
+/// ``policy `prod` by 2 of group/sre, user/ann``: what asks for an approval, and who must give it.
+pub fn request(approval: &Approval) -> String {
+    let Approval { kind, name, approvers, .. } = approval;
+    match approvers.required() {
+        1 => format!("{kind} `{name}` by {}", approvers.by.join(" or ")),
+        count => format!("{kind} `{name}` by {count} of {}", list(&approvers.by)),
+    }
+}
+
+/// What has become of a request for approval.
+pub fn approval(approval: &Approval) -> String {
+    let Approval { kind, name, reason, .. } = approval;
+    let given = approval.approved_by.join(" and ");
+    match (approval.state, &approval.rejected_by) {
+        (ApprovalState::Pending, _) => {
+            let given = if given.is_empty() { given } else { format!(" (so far {given})") };
+            format!("{}{given}, which expires {}", request(approval), relative(approval.expires_at))
+        }
+        (ApprovalState::Approved, _) => format!("{kind} `{name}` approved by {given}"),
+        (_, Some(user)) if reason.is_empty() => format!("{kind} `{name}` rejected by {user}"),
+        (_, Some(user)) => format!("{kind} `{name}` rejected by {user}: {reason}"),
+        (ApprovalState::Expired, None) => format!("the approval for {kind} `{name}` has expired"),
+        (state, None) => format!("the approval for {kind} `{name}` is {state}"),
+    }
 }
 
 /// Whether its step has the id that a command, and not a person, gives.

@@ -17,7 +17,7 @@ use crate::error::{decode, is_transient};
 use crate::retry::Effect;
 use crate::runs::request_id;
 use crate::session::Session;
-use crate::{Client, Error, Job, Result, RunId, Stream, TerminalSize, stubs};
+use crate::{Approval, Client, Error, Job, Result, RunId, Stream, TerminalSize, stubs};
 
 /// A session cannot move to another controller, so it is slow to give one up.
 const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(10), timeout: Duration::from_secs(20) };
@@ -66,6 +66,8 @@ pub struct SshOutput {
 pub enum SshUpdate {
     /// More output. A terminal's all comes as standard output.
     Output(Stream, Bytes),
+    /// A request for approval has been made, or has changed. The job starts once none is pending.
+    Approval(Box<Approval>),
     /// The last: the job, whose attempt has the exit code if it ran.
     Finished(Box<Job>),
 }
@@ -169,6 +171,10 @@ impl SshOutput {
             break match self.messages.as_mut()?.message().await.map(|message| message.map(|message| message.body)) {
                 Ok(Some(Some(Down::Stdout(data)))) => return Some(Ok(SshUpdate::Output(Stream::Stdout, data))),
                 Ok(Some(Some(Down::Stderr(data)))) => return Some(Ok(SshUpdate::Output(Stream::Stderr, data))),
+                Ok(Some(Some(Down::Approval(approval)))) => match decode(approval) {
+                    Ok(approval) => return Some(Ok(SshUpdate::Approval(Box::new(approval)))),
+                    Err(error) => Err(error),
+                },
                 Ok(Some(Some(Down::Finished(job)))) => decode(job).map(|job| SshUpdate::Finished(Box::new(job))),
                 Ok(Some(_)) => continue,
                 Ok(None) => Err(broken("the controller ended it early".to_owned())),

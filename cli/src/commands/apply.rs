@@ -42,12 +42,8 @@ pub struct Args {
     /// The workflow, in YAML or JSON; `-` reads it from standard input
     #[arg(value_hint = ValueHint::FilePath)]
     file: PathBuf,
-    /// Give a value to one of its inputs; repeat for more
-    #[arg(long, short, value_name = "K=V", value_parser = input)]
-    input: Vec<(String, String)>,
-    /// Take inputs from a YAML or JSON map; --input wins over it
-    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
-    inputs: Option<PathBuf>,
+    #[command(flatten)]
+    values: InputOptions,
     /// Only those of its hosts that also match this, in every stage; its target, if it names none
     #[arg(long, value_name = "TARGET")]
     hosts: Option<String>,
@@ -59,6 +55,28 @@ pub struct Args {
     pub view: View,
 }
 
+/// The values for a workflow's inputs, which `start` takes too.
+#[derive(clap::Args)]
+pub struct InputOptions {
+    /// Give a value to one of its inputs; repeat for more
+    #[arg(long, short, value_name = "K=V", value_parser = input)]
+    pub input: Vec<(String, String)>,
+    /// Take inputs from a YAML or JSON map; --input wins over it
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    pub inputs: Option<PathBuf>,
+}
+
+/// When a run may begin, which `start` takes too.
+#[derive(clap::Args)]
+pub struct Timing {
+    /// Start no sooner than this
+    #[arg(long, value_name = "D", value_parser = parse_duration)]
+    pub delay: Option<Duration>,
+    /// Wait for that run to succeed
+    #[arg(long, value_name = "RUN", value_parser = NonEmptyStringValueParser::new())]
+    pub after: Option<String>,
+}
+
 /// Options that replace a key at the top of the file, or that no file has. A stage's own key still holds.
 #[derive(clap::Args)]
 struct Settings {
@@ -68,17 +86,14 @@ struct Settings {
     /// Keep to this disruption budget, unless a stage names its own
     #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     budget: Option<String>,
-    /// Start no sooner than this
-    #[arg(long, value_name = "D", value_parser = parse_duration)]
-    delay: Option<Duration>,
-    /// Wait for that run to succeed
-    #[arg(long, value_name = "RUN", value_parser = NonEmptyStringValueParser::new())]
-    after: Option<String>,
+    #[command(flatten)]
+    timing: Timing,
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
-    let mut overrides = args.input.iter().fold(Overrides::default(), |all, (name, value)| all.input(name, value));
-    if let Some(path) = &args.inputs {
+    let mut overrides =
+        args.values.input.iter().fold(Overrides::default(), |all, (name, value)| all.input(name, value));
+    if let Some(path) = &args.values.inputs {
         overrides = overrides.inputs_file(path);
     }
     if let Some(hosts) = &args.hosts {
@@ -102,7 +117,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
 
 impl Settings {
     fn apply(&self, mut workflow: Workflow) -> Workflow {
-        let Settings { offline, budget, delay, after } = self;
+        let Settings { offline, budget, timing: Timing { delay, after } } = self;
         workflow.skip_offline = offline.as_ref().map_or(workflow.skip_offline, |offline| offline == "skip");
         workflow.budget = budget.clone().unwrap_or(workflow.budget);
         workflow.delay = delay.unwrap_or_default();

@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod ansible;
 mod apply;
+mod approval;
 mod attach;
 mod audit;
 mod backup;
@@ -24,16 +25,19 @@ pub mod manuals;
 mod notifier;
 mod output;
 mod pause;
+mod policy;
 pub mod restore;
 mod retry;
 mod rollback;
 mod rule;
 mod run;
+mod runbook;
 mod runs;
 mod schedule;
 mod secret;
 mod show;
 pub mod ssh;
+mod start;
 mod status;
 mod token;
 mod transfer;
@@ -50,6 +54,7 @@ use crate::follow::View;
 pub enum ClientCommand {
     Run(Box<run::Args>),
     Apply(apply::Args),
+    Start(start::Args),
     Sync(Box<transfer::sync::Args>),
     Fetch(Box<transfer::fetch::Args>),
     Artifacts(transfer::artifacts::Args),
@@ -71,6 +76,9 @@ pub enum ClientCommand {
     Resume(pause::Args),
     Retry(retry::Args),
     Rollback(rollback::Args),
+    Approvals(approval::List),
+    Approve(approval::Approve),
+    Reject(approval::Reject),
     Runs(runs::Args),
     Hosts(hosts::Args),
     Locks(locks::Args),
@@ -84,6 +92,8 @@ pub enum ClientCommand {
     Secret(secret::Args),
     Budget(budget::Args),
     Audit(audit::Args),
+    Runbook(runbook::Args),
+    Policy(policy::Args),
     Rule(rule::Args),
     Schedule(schedule::Args),
     Notifier(notifier::Args),
@@ -96,6 +106,7 @@ impl ClientCommand {
         let done = match self {
             ClientCommand::Run(args) => return run::run(cx, *args).await,
             ClientCommand::Apply(args) => return apply::run(cx, args).await,
+            ClientCommand::Start(args) => return start::run(cx, args).await,
             ClientCommand::Sync(args) => return transfer::sync::run(cx, *args).await,
             ClientCommand::Fetch(args) => return transfer::fetch::run(cx, *args).await,
             ClientCommand::Attach(args) => return attach::run(cx, args).await,
@@ -116,6 +127,9 @@ impl ClientCommand {
             ClientCommand::Cancel(args) => cancel::run(cx, args).await,
             ClientCommand::Pause(args) => pause::pause(cx, args).await,
             ClientCommand::Resume(args) => pause::resume(cx, args).await,
+            ClientCommand::Approvals(_) => approval::list(cx).await,
+            ClientCommand::Approve(args) => approval::approve(cx, args).await,
+            ClientCommand::Reject(args) => approval::reject(cx, args).await,
             ClientCommand::Runs(args) => runs::run(cx, args).await,
             ClientCommand::Hosts(args) => hosts::run(cx, args).await,
             ClientCommand::Inventory(args) => ansible::inventory::run(cx, args).await,
@@ -130,6 +144,8 @@ impl ClientCommand {
             ClientCommand::Secret(args) => secret::run(cx, args).await,
             ClientCommand::Budget(args) => budget::run(cx, args).await,
             ClientCommand::Audit(args) => audit::run(cx, args).await,
+            ClientCommand::Runbook(args) => runbook::run(cx, args).await,
+            ClientCommand::Policy(args) => policy::run(cx, args).await,
             ClientCommand::Backup(args) => backup::run(cx, args).await,
         };
         done.map(|()| Code::Success)
@@ -154,6 +170,7 @@ impl ClientCommand {
         match given.get(1)?.to_str()? {
             "run" => alone(&given[1..], ClientCommand::Run),
             "apply" => alone(&given[1..], ClientCommand::Apply),
+            "start" => alone(&given[1..], ClientCommand::Start),
             "sync" => alone(&given[1..], ClientCommand::Sync),
             "emit" => alone(&given[1..], ClientCommand::Emit),
             _ => None,
@@ -165,6 +182,7 @@ impl ClientCommand {
         match self {
             ClientCommand::Run(args) => Some(&args.view),
             ClientCommand::Apply(args) => Some(&args.view),
+            ClientCommand::Start(args) => Some(&args.view),
             ClientCommand::Sync(args) => Some(&args.view),
             ClientCommand::Fetch(args) => Some(&args.view),
             ClientCommand::Attach(args) => Some(&args.view),

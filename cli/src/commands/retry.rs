@@ -3,6 +3,7 @@
 use leasehand_client::Rerun;
 
 use super::run::start::Start;
+use super::run::work::Override;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::follow::View;
@@ -37,6 +38,8 @@ pub struct RerunOptions {
     #[arg(long)]
     with_parent: bool,
     #[command(flatten)]
+    policies: Override,
+    #[command(flatten)]
     pub view: View,
 }
 
@@ -48,7 +51,8 @@ impl RerunOptions {
     pub async fn start(&self, cx: &Context, rerun: Rerun) -> Result<Code, Failure> {
         let mut start = Start::new(cx)?;
         let client = start.prepare(cx.connect()).await?;
-        let (submitted, warnings) = start.submit(client.rerun(rerun.with_parent(self.with_parent))).await?;
+        let rerun = rerun.with_parent(self.with_parent).override_reason(self.policies.reason());
+        let (submitted, warnings) = start.submit(client.rerun(rerun)).await?;
         trigger::warn(&cx.console, &warnings);
         start.follow_or_detach(&client, &submitted, (!self.detach).then_some(&self.view), None).await
     }

@@ -1,5 +1,6 @@
 //! Everything that client commands print passes through here: queued, kept in order, and never glued together.
 
+mod evidence;
 pub mod lines;
 pub mod scrub;
 mod style;
@@ -113,9 +114,27 @@ impl Console {
     }
 
     /// Prints a question, and leaves the cursor after it.
-    pub fn prompt(&self, text: &str) {
+    fn prompt(&self, text: &str) {
         let text = self.paint(Stream::Stderr, Tone::Strong, text);
         self.append(Stream::Stderr, None, |buffer, _| buffer.extend_from_slice(text.as_bytes()));
+    }
+
+    /// Asks a question, and gives the line that is typed. There is none at the end of input.
+    pub async fn ask(&self, question: &str) -> io::Result<Option<String>> {
+        self.prompt(question);
+        self.flush().await?;
+        Ok(tokio::task::spawn_blocking(|| io::stdin().lines().next()).await?.and_then(Result::ok))
+    }
+
+    /// Whether the answer to a question is yes.
+    pub async fn agrees(&self, question: &str) -> io::Result<bool> {
+        let answer = self.ask(&format!("{question} [y/N] ")).await?.unwrap_or_default();
+        Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()))
+    }
+
+    /// Whether a person is there to see a question and to answer it.
+    pub fn can_ask(&self) -> bool {
+        io::stdin().is_terminal() && self.is_terminal(Stream::Stderr)
     }
 
     /// Queues bytes as they are, with no regard for lines.

@@ -2,6 +2,8 @@
 
 use std::fmt::Write;
 
+use unicode_width::UnicodeWidthChar;
+
 /// The longest colour sequence that is dropped. A longer one is shown like any other control sequence.
 const MAX_COLOUR: usize = 48;
 
@@ -13,9 +15,18 @@ pub fn is_unsafe(c: char) -> bool {
 
 /// Spells out every unsafe character, line ends included.
 pub fn line(text: &str) -> String {
+    spell_out(text, is_unsafe)
+}
+
+/// The same, and also those that take no room or pass for a space. They are harmless in output, but not in a command.
+pub fn exact_line(text: &str) -> String {
+    spell_out(text, |c| is_unsafe(c) || (c != ' ' && c.is_whitespace()) || c.width() == Some(0))
+}
+
+fn spell_out(text: &str, is_spelled: impl Fn(char) -> bool) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if is_unsafe(c) { spell(c, &mut shown) } else { shown.push(c) }
+        if is_spelled(c) { spell(c, &mut shown) } else { shown.push(c) }
     }
     shown
 }

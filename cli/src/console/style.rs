@@ -1,6 +1,6 @@
 //! Colours, by what they mean.
 
-use leasehand_client::{HostState, JobState, RunState, StageState};
+use leasehand_client::{ApprovalState, HostState, JobState, RunState, StageState};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tone {
@@ -69,6 +69,17 @@ impl From<HostState> for Tone {
             HostState::Online => Tone::Good,
             HostState::Draining => Tone::Warning,
             HostState::Revoked => Tone::Dim,
+            _ => Tone::Bad,
+        }
+    }
+}
+
+impl From<ApprovalState> for Tone {
+    fn from(state: ApprovalState) -> Tone {
+        match state {
+            ApprovalState::Approved => Tone::Good,
+            ApprovalState::Pending => Tone::Warning,
+            ApprovalState::Withdrawn => Tone::Dim,
             _ => Tone::Bad,
         }
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use leasehand_client::{AttemptId, Ending, Event, EventKind, Job, JobState, Run};
 use leasehand_model::syntax::format_age;
 
+use super::approvals;
 use super::feed::Item;
 use super::progress::JobTally;
 use super::quiet::QuietJobs;
@@ -115,6 +116,7 @@ impl<'a> RunDisplay<'a> {
         if let Some((tone, news)) = self.stages.observe(event) {
             self.console.note(tone, news);
         }
+        approvals::note_event(self.console, event);
         if let Some(run) = &event.run {
             self.run_event(event, run);
         }

@@ -1,5 +1,6 @@
-//! Follows a run to its end, for `run`, `apply`, `retry`, `rollback` and `attach`.
+//! Follows a run to its end, for `run`, `apply`, `start`, `retry`, `rollback` and `attach`.
 
+pub mod approvals;
 mod display;
 pub mod feed;
 mod graph;

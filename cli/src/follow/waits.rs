@@ -39,7 +39,9 @@ impl<'a> Waits<'a> {
             self.quiet_steps.insert(job.step.clone());
         }
         // A stage that begins, or a run that goes on, may well wait for something new.
-        if self.pause > FIRST_PAUSE && (event.is_of_stage() || event.kind == EventKind::RunResumed) {
+        if self.pause > FIRST_PAUSE
+            && (event.is_of_stage() || matches!(event.kind, EventKind::RunResumed | EventKind::RunApproved))
+        {
             self.reset();
         }
     }
@@ -78,11 +80,10 @@ fn say_news(console: &Console, run: RunId, said: &mut BTreeSet<Reason>, mut expl
     }
     let before = std::mem::replace(said, explanations.iter().map(reason).collect());
     let worth_saying = |explanation: &&Explanation| {
-        // Waiting for an earlier step or stage is how a run goes. If that is held up, its own jobs say so.
-        explanation
-            .chain
-            .first()
-            .is_some_and(|wait| !matches!(wait.kind, WaitKind::Dispatch | WaitKind::Step | WaitKind::Stage))
+        // Waiting for an earlier step or stage is how a run goes. If that is held up, its own jobs say so. A request
+        // for approval has been told already, with its event.
+        use WaitKind::{Approval, Dispatch, Stage, Step};
+        explanation.chain.first().is_some_and(|wait| !matches!(wait.kind, Dispatch | Step | Stage | Approval))
             && !before.contains(&reason(explanation))
     };
     let news: Vec<_> = explanations.iter().filter(worth_saying).collect();

@@ -46,6 +46,7 @@ pub fn user(user: &User) -> Value {
     json!({
         "name": user.name, "role": spec.role, "state": user.state, "hosts": given(&spec.hosts), "run_as": spec.run_as,
         "tags": spec.tags, "created_by": user.created_by, "created_at": user.created_at, "expires_at": user.expires_at(),
+        "groups": spec.groups, "own_runs": spec.own_runs,
     })
 }
 
@@ -65,6 +66,6 @@ pub fn budget(status: &BudgetStatus) -> Value {
     json!({
         "name": budget.name, "hosts": budget.hosts, "max_out": budget.max_out, "per": given(&budget.per),
         "host_count": status.hosts, "out": out.collect::<Value>(), "out_count": status.out_count,
-        "waiting": status.waiting,
+        "waiting": status.waiting, "from_config": budget.from_config,
     })
 }

@@ -3,6 +3,7 @@
 mod admin;
 mod output;
 mod run;
+mod runbook;
 mod trigger;
 
 use std::fmt::Write;
@@ -15,6 +16,7 @@ use serde_json::{Value, json};
 pub use admin::{budget, host, secret, status, token, user};
 pub use output::{Pieces, print_run};
 pub use run::{explanation, job, lock, plan, run};
+pub use runbook::{approval, policy, runbook};
 pub use trigger::{reaction, rule, schedule};
 
 use crate::console::{Console, scrub};

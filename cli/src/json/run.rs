@@ -3,7 +3,7 @@
 use leasehand_client::{Attempt, Claimant, Explanation, Job, LockStatus, Outcome, Plan, Rollback, Run, RunStage, Wait};
 use serde_json::{Value, json};
 
-use super::{embedded, given, millis};
+use super::{approval, embedded, given, millis};
 
 pub fn run(run: &Run) -> Value {
     json!({
@@ -14,6 +14,8 @@ pub fn run(run: &Run) -> Value {
         "waiting_for": run.waiting_for.as_ref().map(wait), "stages": run.stages.iter().map(stage).collect::<Value>(),
         "rollback": run.rollback.as_ref().map(rollback), "paused": run.paused, "left_out": run.left_out_hosts,
         "left_out_count": run.left_out, "parent": run.parent, "resumes": run.resumes, "rolls_back": run.rolls_back,
+        "runbook": run.runbook, "runbook_version": run.runbook_version, "owner": run.owner,
+        "approvals": run.approvals.iter().map(approval).collect::<Value>(),
     })
 }
 
@@ -79,6 +81,7 @@ pub fn plan(plan: &Plan) -> Value {
     json!({
         "hosts": plan.hosts, "offline": plan.offline, "draining": plan.draining, "left_out": plan.left_out,
         "batches": plan.batches, "stages": stages.collect::<Value>(), "steps": steps.collect::<Value>(),
+        "approvals": plan.approvals.iter().map(approval).collect::<Value>(),
     })
 }
 

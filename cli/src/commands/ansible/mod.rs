@@ -13,6 +13,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 use tokio::signal::unix::SignalKind;
 
+use super::run::work::Override;
+use super::ssh::OVERRIDE_VARIABLE;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::signals;
@@ -24,7 +26,8 @@ Examples:
   leasehand ansible all -m ping
 
 The arguments and the exit code are Ansible's. Hosts are reached by their names, through `leasehand ssh`.
-If you give Ansible no inventory, it gets that of `leasehand inventory`.";
+If you give Ansible no inventory, it gets that of `leasehand inventory`.
+Under a policy, each session waits for an approval of its own. An admin's --override goes before Ansible's arguments.";
 
 /// The name of the link by which Ansible calls `leasehand ssh`.
 const SSH: &str = "leasehand-ssh";
@@ -32,6 +35,8 @@ const SSH: &str = "leasehand-ssh";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
+    #[command(flatten)]
+    policies: Override,
     /// Ansible's own arguments
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<OsString>,
@@ -49,6 +54,7 @@ pub async fn run(cx: &Context, program: &str, args: Args) -> Result<Code, Failur
     let links = tempfile::Builder::new().prefix("leasehand-ansible-").tempdir().map_err(unprepared)?;
     let mut command = Command::new(program);
     offer_links(&mut command, links.path()).and_then(|()| hand_on_identity(cx, &mut command)).map_err(unprepared)?;
+    command.env(OVERRIDE_VARIABLE, args.policies.reason());
     let mut child = command.args(args.arguments).kill_on_drop(true).spawn().map_err(|error| {
         Failure::invalid(format_args!("cannot start {program}: {error}; install ansible-core, and put it on the PATH"))
     })?;

@@ -19,6 +19,11 @@ pub struct Entry {
     source: String,
     /// The user behind it, who for a rule or a schedule is its author.
     pub user: Option<String>,
+    /// Whose rights the run has, or the runbook that was added, if those are lent.
+    pub owner: Option<String>,
+    /// The runbook that the run is of.
+    runbook: Option<String>,
+    runbook_version: Option<u32>,
     /// The caller's IP address.
     address: Option<String>,
     pub action: String,
@@ -34,7 +39,7 @@ pub struct Entry {
     secrets: BTreeSet<String>,
     /// Those of the scripts, standard inputs and manifests that the definition does not hold itself.
     digests: BTreeSet<String>,
-    /// The workflow, rule or schedule, with every setting.
+    /// The workflow, runbook, rule or schedule, with every setting.
     definition: Option<Value>,
 }
 
@@ -51,6 +56,9 @@ impl From<Event> for Entry {
             seq: event.seq,
             time: event.time,
             user: event.source.strip_prefix("user/").or(author).map(str::to_owned),
+            owner: event.run.as_ref().and_then(|run| run.owner.as_deref()).or(data["owner"].as_str()).map(Into::into),
+            runbook: event.run.as_ref().and_then(|run| run.runbook.clone()),
+            runbook_version: event.run.as_ref().and_then(|run| run.runbook_version),
             address: Some(details.address.as_str())
                 .filter(|address| !address.is_empty())
                 .or(data["from"].as_str())
@@ -63,6 +71,7 @@ impl From<Event> for Entry {
             secrets: steps.flat_map(|step| step.secrets.values().cloned()).collect(),
             digests: workflow.into_iter().flat_map(Workflow::uploads).map(|upload| upload.sha256.clone()).collect(),
             definition: (details.workflow.map(definition::workflow_json))
+                .or(details.runbook.map(|runbook| definition::runbook(runbook).into_json()))
                 .or(details.rule.map(definition::rule_json))
                 .or(details.schedule.map(definition::schedule_json)),
             hosts: details.hosts,
@@ -84,7 +93,8 @@ impl Entry {
 
 fn workflow_of(details: &AuditDetails) -> Option<&Workflow> {
     let of_rule = details.rule.as_ref().map(|rule| &rule.workflow);
-    details.workflow.as_ref().or(of_rule).or(details.schedule.as_ref().map(|schedule| &schedule.workflow))
+    let of_schedule = details.schedule.as_ref().map(|schedule| &schedule.workflow);
+    details.workflow.as_ref().or(of_rule).or(of_schedule).or(details.runbook.as_ref().map(|runbook| &runbook.workflow))
 }
 
 /// The columns WHERE and DETAIL.
@@ -98,7 +108,18 @@ fn describe(event: &Event, data: &Value, workflow: Option<&Workflow>) -> (String
                 if commands.is_empty() || commands == run.name { String::new() } else { format!(" [{commands}]") };
             let targets = [std::slice::from_ref(&run.target), &run.step_targets].concat().join("; ");
             let origins = words::origins(run).map(|(relation, other)| format!(" ({relation} run {other})"));
-            (targets, format!("run {}: {}{named}{}", run.id, run.name, String::from_iter(origins)))
+            let runbook = words::runbook_of(run).map(|runbook| format!(" (runbook {runbook})"));
+            let owner = run.owner.as_ref().map(|owner| format!(" (for {}, with the rights of {owner})", run.user));
+            let approval = event.approval().map(|approval| format!(": {}", words::approval(approval)));
+            let remarks = String::from_iter(origins.chain(runbook).chain(owner).chain(approval));
+            (targets, format!("run {}: {}{named}{remarks}", run.id, run.name))
+        }
+        (_, EventKind::PolicyOverridden) => (format!("run {}", text("run")), text("reason")),
+        (_, EventKind::PolicyChanged) => (format!("policy {}", text("policy")), event.data.clone()),
+        (_, EventKind::RunbookChanged) => {
+            let added = data["version"].as_u64().map(|number| format!(" version {number}, with the rights of "));
+            let added = added.map(|added| format!(":{added}{} [{commands}]", text("owner"))).unwrap_or_default();
+            (format!("runbook {}", text("runbook")), text("change") + &added)
         }
         (_, EventKind::AuditDenied) if data["run"].is_string() => {
             (text("host"), format!("a job of run {}: {}", text("run"), text("reason")))

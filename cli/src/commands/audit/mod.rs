@@ -27,7 +27,7 @@ const RECENT: [Duration; 2] = [Duration::from_secs(86_400), Duration::from_secs(
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Only what this user did, or their rules and schedules
+    /// Only what this user did, or their rules and schedules, or what was done with their rights
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// Only what happened within this time
@@ -120,8 +120,9 @@ impl Args {
     /// None if the filters leave it out.
     fn entry(&self, event: Event) -> Option<Entry> {
         let entry = Entry::from(event);
-        let is_theirs =
-            |wanted: &String| entry.user.as_ref().is_some_and(|user| user.eq_ignore_ascii_case(wanted.trim()));
+        let is_theirs = |wanted: &String| {
+            entry.user.iter().chain(&entry.owner).any(|user| user.eq_ignore_ascii_case(wanted.trim()))
+        };
         ((entry.denied || !self.denied) && self.user.as_ref().is_none_or(is_theirs)).then_some(entry)
     }
 }

@@ -5,6 +5,7 @@ mod plan;
 pub mod spec;
 pub mod start;
 pub mod submit;
+pub mod work;
 
 use std::io;
 use std::path::Path;

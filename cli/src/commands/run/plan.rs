@@ -1,8 +1,9 @@
 //! Shows what a submission would do, and asks before a wide one.
 
-use leasehand_client::{Action, Client, HostName, Phase, Plan, PlannedStage, PlannedStep, Step, Workflow};
+use leasehand_client::{Action, Client, HostName, Phase, Plan, PlannedStage, PlannedStep, Step};
 use leasehand_model::syntax::format_duration;
 
+use super::work::Work;
 use crate::console::{Console, Tone};
 use crate::context::Context;
 use crate::exit::{Failure, Kind};
@@ -10,10 +11,10 @@ use crate::{json, words};
 
 const HOSTS_IN_QUESTION: usize = 10;
 
-pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: Option<u32>) -> Result<(), Failure> {
+pub async fn show(cx: &Context, client: &Client, work: Work, max_hosts: Option<u32>) -> Result<(), Failure> {
+    let (console, plan, workflow) = (&cx.console, work.clone().plan(client).await?, work.workflow(client).await?);
     let notes = Vec::from_iter(workflow.all_steps().map(|step| (notes(step), !step.when.is_empty())));
     let (deletes, budget) = (Vec::from_iter(workflow.all_steps().map(deletes)), workflow.budget.clone());
-    let (console, plan) = (&cx.console, client.plan(workflow).await?);
     let hosts = words::count(plan.hosts.len(), "host");
     if let Some(cap) = max_hosts.filter(|cap| plan.hosts.len() > *cap as usize) {
         return Err(Failure::new(Kind::Full, format_args!("the target matches {hosts}, more than --max-hosts {cap}")));
@@ -45,6 +46,10 @@ pub async fn show(cx: &Context, client: &Client, workflow: Workflow, max_hosts: 
         [("offline now", &plan.offline), ("draining now", &plan.draining), ("left out, being offline", &plan.left_out)];
     for (what, names) in absent.into_iter().filter(|(_, names)| !names.is_empty()) {
         console.say(format_args!("{what}: {}", words::list(names)));
+    }
+    for approval in &plan.approvals {
+        let hosts = words::count(approval.hosts, "host");
+        console.say(format_args!("needs approval of {}, for {hosts}", words::request(approval)));
     }
     console.note(Tone::Dim, format_args!("a plan for {hosts}; nothing ran"));
     Ok(())
@@ -149,11 +154,6 @@ pub async fn confirm(console: &Console, plan: &Plan) -> Result<(), Failure> {
 
 /// Fails unless the person at the terminal says yes.
 pub async fn ask(console: &Console, question: &str) -> Result<(), Failure> {
-    console.prompt(&format!("{question} [y/N] "));
-    console.flush().await?;
-    let line = tokio::task::spawn_blocking(|| std::io::stdin().lines().next()).await;
-    match line {
-        Ok(Some(Ok(line))) if ["y", "yes"].contains(&line.trim().to_lowercase().as_str()) => Ok(()),
-        _ => Err(Failure::new(Kind::Interrupted, "nothing ran; --yes skips this question")),
-    }
+    let refusal = || Failure::new(Kind::Interrupted, "nothing ran; --yes skips this question");
+    console.agrees(question).await?.then_some(()).ok_or_else(refusal)
 }

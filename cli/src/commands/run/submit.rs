@@ -1,12 +1,11 @@
 //! The options that say how a workflow is submitted, and the question before a wide run.
 
-use std::io::{self, IsTerminal};
-
 use clap::builder::NonEmptyStringValueParser;
-use leasehand_client::{Client, Stream, Submission, Submitted, Workflow};
+use leasehand_client::{Client, Submitted};
 
 use super::plan;
 use super::start::Start;
+use super::work::{Override, Terms, Work};
 use crate::console::Console;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
@@ -35,11 +34,13 @@ pub struct SubmitOptions {
     /// In a job: cancel this run too if that job's run is cancelled
     #[arg(long)]
     with_parent: bool,
+    #[command(flatten)]
+    policies: Override,
 }
 
 impl SubmitOptions {
-    pub async fn show_plan(&self, cx: &Context, client: &Client, workflow: Workflow) -> Result<Code, Failure> {
-        plan::show(cx, client, workflow, self.max_hosts).await.map(|()| Code::Success)
+    pub async fn show_plan(&self, cx: &Context, client: &Client, work: impl Into<Work>) -> Result<Code, Failure> {
+        plan::show(cx, client, work.into().with_override(&self.policies), self.max_hosts).await.map(|()| Code::Success)
     }
 
     /// Fails if there is a person to ask, and they do not say yes.
@@ -48,8 +49,8 @@ impl SubmitOptions {
     }
 
     /// Whether a person is at a terminal, and has not said `--yes`.
-    fn may_ask(&self, console: &Console) -> bool {
-        !self.yes && io::stdin().is_terminal() && console.is_terminal(Stream::Stderr)
+    pub fn may_ask(&self, console: &Console) -> bool {
+        !self.yes && console.can_ask()
     }
 
     pub async fn submit(
@@ -57,15 +58,14 @@ impl SubmitOptions {
         cx: &Context,
         client: &Client,
         start: &mut Start<'_>,
-        workflow: Workflow,
+        work: impl Into<Work>,
     ) -> Result<Submitted, Failure> {
-        let key = self.key.as_deref().unwrap_or_default();
-        let submission = |cap| Submission::new(workflow.clone()).key(key).max_hosts(cap).with_parent(self.with_parent);
-        let call = |cap| client.submit(submission(cap));
-        if workflow.skip_offline || workflow.stages.iter().any(|stage| stage.skip_offline == Some(true)) {
+        let (work, key) = (work.into().with_override(&self.policies), self.key.as_deref().unwrap_or_default());
+        let call = |max_hosts| work.clone().submit(client, Terms { key, max_hosts, with_parent: self.with_parent });
+        if work.skips_offline() {
             start.expect_left_out_hosts();
         }
-        if !self.may_ask(&cx.console) || self.max_hosts.is_some() || workflow.all_steps().all(|step| step.any) {
+        if !self.may_ask(&cx.console) || self.max_hosts.is_some() || work.is_narrow() {
             return start.submit(call(self.max_hosts.unwrap_or(0))).await;
         }
         // Trying with the cap first spares every small run a second call.
@@ -73,11 +73,13 @@ impl SubmitOptions {
             Err(failure) if failure.kind() == Kind::Full => failure,
             answer => return answer,
         };
-        let plan = start.prepare(async { Ok(client.plan(workflow.clone()).await?) }).await?;
+        let plan = start.prepare(async { Ok(work.clone().plan(client).await?) }).await?;
         if plan.hosts.len() <= UNASKED_HOSTS as usize {
             return Err(refusal);
         }
-        start.prepare(plan::confirm(&cx.console, &plan)).await?;
+        if !plan.steps.iter().all(|step| step.any) {
+            start.prepare(plan::confirm(&cx.console, &plan)).await?;
+        }
         // Hosts that joined while the question stood were not agreed to.
         start.submit(call(plan.hosts.len() as u32)).await
     }

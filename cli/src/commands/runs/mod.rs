@@ -5,7 +5,7 @@ mod tree;
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
-use leasehand_client::{Client, FoundRuns, HostName, Run, RunFilter, RunState, Stream, Timestamp};
+use leasehand_client::{ApprovalState, Client, FoundRuns, HostName, Run, RunFilter, RunState, Stream, Timestamp};
 use leasehand_model::syntax::parse_duration;
 
 use self::tree::Row;
@@ -111,13 +111,15 @@ fn folded_table(runs: &[Run]) -> Table {
 
 fn cells(run: &Run, indent: &str) -> [Cell; 7] {
     let paused = if run.paused && !run.state.is_final() { "paused: " } else { "" };
+    let is_gated = run.approvals.iter().any(|approval| approval.state == ApprovalState::Pending);
+    let gated = if is_gated { "needs approval: " } else { "" };
     [
         Cell::plain(format_args!("{indent}{}", run.id)),
         Cell::state(run.state),
         Cell::plain(words::age(run.submitted_at)),
         Cell::plain(&run.user),
         Cell::plain(&run.target),
-        Cell::plain(format_args!("{paused}{}", words::tally(&run.counts))),
+        Cell::plain(format_args!("{paused}{gated}{}", words::tally(&run.counts))),
         Cell::plain(&run.name),
     ]
 }

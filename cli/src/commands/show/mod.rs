@@ -91,10 +91,17 @@ fn describe(console: &Console, run: &Run, jobs: &[Job]) {
     if let Some(hosts) = summary::left_out(run) {
         console.say(format_args!("left out:   {hosts} (offline at submission)"));
     }
-    let trigger = [("schedule", &run.schedule), ("rule", &run.rule)].into_iter().find(|(_, name)| !name.is_empty());
-    let trigger = trigger.map(|(kind, name)| format!(", through {kind} {name}")).unwrap_or_default();
     let (at, ago) = (run.submitted_at, words::relative(run.submitted_at));
-    console.say(format_args!("submitted:  {at} ({ago}) by {}{trigger}", run.user));
+    console.say(format_args!("submitted:  {at} ({ago}) {}", words::submitter(run)));
+    if let Some(runbook) = words::runbook_of(run) {
+        console.say(format_args!("runbook:    {runbook}"));
+    }
+    if let Some(owner) = &run.owner {
+        console.say(format_args!("owner:      {owner}"));
+    }
+    for approval in &run.approvals {
+        console.say(format_args!("approval:   {}", words::approval(approval)));
+    }
     for (relation, other) in words::origins(run) {
         console.say(format_args!("{:12}run {other}", format!("{relation}:")));
     }

@@ -1,5 +1,6 @@
 //! `leasehand ssh`: stands in for ssh, for people and for the programs that call it.
 
+mod gate;
 mod options;
 mod stdio;
 mod terminal;
@@ -11,9 +12,10 @@ use std::path::Path;
 use leasehand_client::{Ending, Job, Ssh, SshInput, SshOutput, SshUpdate};
 use tokio::signal::unix::SignalKind;
 
+use self::gate::Gate;
 use self::options::{Options, Request, Tty};
 use self::stdio::Printer;
-use self::terminal::{Escape, Raw};
+use self::terminal::Escape;
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
@@ -32,7 +34,12 @@ if the host is unreachable or lost. On a terminal, Enter ~ . ends the session.
 
 It honours -l, -t, -T, -n, -e, -q, -s sftp, and -o with User, HostName, RequestTTY, RemoteCommand, StdinNull, SetEnv,
 SendEnv, EscapeChar or ConnectTimeout. It refuses forwarding, and ignores what only concerns ssh's own connection.
-Options, --profile and --controller among them, go before or after the host, and end at the command or at --.";
+Options, --profile and --controller among them, go before or after the host, and end at the command or at --.
+
+Under a policy the session waits for its approval. An admin gets past that with --override REASON.";
+
+/// How `leasehand ansible` hands its `--override` on to the sessions that Ansible opens.
+pub const OVERRIDE_VARIABLE: &str = "LEASEHAND_SSH_OVERRIDE";
 
 /// What ssh exits with when the fault is not the command's.
 const FAULT: Code = Code::Foreign(255);
@@ -92,6 +99,7 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
     }
     ssh = options.environment().into_iter().fold(ssh, |ssh, (name, value)| ssh.env(name, value));
     ssh = options.connect_timeout.into_iter().fold(ssh, Ssh::wait);
+    ssh = ssh.override_reason(options.override_reason.or(std::env::var(OVERRIDE_VARIABLE).ok()).unwrap_or_default());
     let (input, output) = match cx.local.get() {
         Some(client) => client.ssh(ssh).await?,
         None => {
@@ -102,8 +110,8 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
     };
     // Signals are caught first, so that none can leave the terminal raw.
     let (mut stops, mut resizes) = (StopSignals::new()?, signals::listen(SignalKind::window_change())?);
-    let raw = (has_terminal && interactive).then(Raw::enter).flatten();
-    let escape = options.escape.filter(|_| raw.is_some()).map(Escape::new);
+    let mut gate = Gate::new(&cx.console, output.run(), has_terminal && interactive, options.quiet);
+    let escape = options.escape.filter(|_| gate.is_raw()).map(Escape::new);
     let resize = async {
         while resizes.recv().await.is_some() {
             input.resize(terminal::size()).await;
@@ -111,7 +119,7 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
     };
     let closed = || Failure::new(Kind::Interrupted, format_args!("the session on {} is closed", options.host));
     tokio::select! {
-        job = print(output) => status(&options.host, &job?),
+        job = print(output, &mut gate) => status(&options.host, &job?),
         () = feed(&input, options.no_stdin, escape) => Err(closed()),
         () = stops.next(true) => Err(closed()),
         () = resize, if has_terminal => Err(closed()),
@@ -134,11 +142,15 @@ async fn feed(input: &SshInput, no_stdin: bool, mut escape: Option<Escape>) {
     std::future::pending().await
 }
 
-async fn print(mut output: SshOutput) -> Result<Job, Failure> {
+async fn print(mut output: SshOutput, gate: &mut Gate<'_>) -> Result<Job, Failure> {
     let mut printer = Printer::default();
     let last = loop {
         match output.next().await {
-            Some(Ok(SshUpdate::Output(stream, data))) => printer.print(stream, data).await?,
+            Some(Ok(SshUpdate::Output(stream, data))) => {
+                gate.open();
+                printer.print(stream, data).await?;
+            }
+            Some(Ok(SshUpdate::Approval(approval))) => gate.observe(&approval).await,
             Some(Ok(SshUpdate::Finished(job))) => break Ok(*job),
             Some(Ok(_)) => {}
             Some(Err(error)) => break Err(error.into()),

@@ -154,6 +154,7 @@ impl Fetching<'_> {
         if self.json_lines {
             json::print(console, &json::event(event));
         }
+        crate::follow::approvals::note_event(console, event);
         event.run.iter().for_each(|run| self.hosts.set(run.hosts));
         if let Some(run) = event.run.as_ref().filter(|_| event.kind == EventKind::RunSubmitted) {
             summary::note_left_out(console, run);

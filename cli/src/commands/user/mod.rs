@@ -19,7 +19,9 @@ use crate::{json, words};
 const EXAMPLES: &str = "\
 Examples:
   leasehand user add ann --role operator --hosts role=web --run-as deploy --out ann
-  leasehand user add ci --role operator --hosts role=web --tags 'build/**' --ttl 1h --replace --out ci";
+  leasehand user add ci --role operator --hosts role=web --tags 'build/**' --ttl 1h --replace --out ci
+  leasehand user add bob --role viewer --groups on-call --own-runs --out bob
+  leasehand user add deployer --role operator --hosts role=web --no-profile";
 
 /// Add, list, rekey or revoke users
 #[derive(clap::Args)]
@@ -42,6 +44,9 @@ enum Verb {
     Rekey {
         /// The user
         name: String,
+        /// Where to write their profile
+        #[arg(long, value_name = "PROFILE_DIR", value_hint = ValueHint::DirPath)]
+        out: PathBuf,
         #[command(flatten)]
         issue: Issue,
     },
@@ -69,12 +74,24 @@ struct Add {
     /// The event tags that they may emit and read [default: none with --hosts or --run-as, and else any]
     #[arg(long, value_name = "GLOB,...", value_delimiter = ',')]
     tags: Vec<String>,
+    /// Their groups, by which runbooks and approvals name them
+    #[arg(long, value_name = "GROUP,...", value_delimiter = ',')]
+    groups: Vec<String>,
+    /// For a viewer: see only the runs that they started, or are asked to approve
+    #[arg(long)]
+    own_runs: bool,
     /// End the identity after this long; it does not renew
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     ttl: Option<Duration>,
     /// Give a name that is on record a new key and these rights; its old profile stops working
     #[arg(long)]
     replace: bool,
+    /// Where to write their profile
+    #[arg(long, value_name = "PROFILE_DIR", value_hint = ValueHint::DirPath, required_unless_present = "no_profile")]
+    out: Option<PathBuf>,
+    /// Write none: a service account, to be the `owner` of runbooks, schedules and rules
+    #[arg(long, conflicts_with = "out")]
+    no_profile: bool,
     #[command(flatten)]
     issue: Issue,
 }
@@ -82,9 +99,6 @@ struct Add {
 /// How a new key is issued.
 #[derive(clap::Args)]
 struct Issue {
-    /// Where to write their profile
-    #[arg(long, value_name = "PROFILE_DIR", value_hint = ValueHint::DirPath)]
-    out: PathBuf,
     /// Act with the keys in a controller's directory, when every admin's profile is lost
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     controller_dir: Option<PathBuf>,
@@ -94,9 +108,9 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Add(given) => add(cx, *given).await?,
         Verb::List => cx.list(&cx.connect().await?.users().await?, json::user, table, "no users"),
-        Verb::Rekey { name, issue } => {
-            let user = issue.connect(cx).await?.rekey_user(&name, &issue.out).await?;
-            issue.report(cx, "gave a new key to", &user);
+        Verb::Rekey { name, out, issue } => {
+            let user = issue.connect(cx).await?.rekey_user(&name, &out).await?;
+            report(cx, "gave a new key to", &user, Some(&out));
         }
         Verb::Revoke { name } => revoke(cx, &name.trim().to_ascii_lowercase()).await?,
     }
@@ -123,6 +137,8 @@ async fn add(cx: &Context, given: Add) -> Result<(), Failure> {
     spec.role = given.role;
     spec.run_as = given.run_as;
     spec.tags = given.tags;
+    spec.groups = given.groups;
+    spec.own_runs = given.own_runs;
     spec.ttl = given.ttl;
     let client = given.issue.connect(cx).await?;
     // These are read first, because admins who replace themselves can read nothing afterwards.
@@ -133,11 +149,12 @@ async fn add(cx: &Context, given: Add) -> Result<(), Failure> {
             fleet = client.hosts("").await?;
         }
     }
-    let user = match given.replace {
-        true => client.replace_user(&given.name, spec, &given.issue.out).await?,
-        false => client.add_user(&given.name, spec, &given.issue.out).await?,
+    let user = match &given.out {
+        Some(out) if given.replace => client.replace_user(&given.name, spec, out).await?,
+        Some(out) => client.add_user(&given.name, spec, out).await?,
+        None => client.add_service_account(&given.name, spec, given.replace).await?,
     };
-    given.issue.report(cx, "added", &user);
+    report(cx, "added", &user, given.out.as_deref());
     let wider = earlier.map(|earlier| rights::widenings(&earlier, &user, &fleet)).unwrap_or_default();
     if !wider.is_empty() {
         let (name, wider) = (&user.name, wider.join("; "));
@@ -163,15 +180,17 @@ impl Issue {
             None => cx.connect().await,
         }
     }
+}
 
-    fn report(&self, cx: &Context, verb: &str, user: &User) {
-        let profile = std::path::absolute(&self.out).unwrap_or_else(|_| self.out.clone()).display().to_string();
-        let mut answer = json::user(user);
-        answer["profile"] = profile.as_str().into();
-        cx.answer(&answer, format_args!("{verb} user {}, whose profile is {}", user.name, words::quoted(&profile)));
-        if !cx.json {
-            rights::describe(user).iter().for_each(|line| cx.console.say(line));
-        }
+fn report(cx: &Context, verb: &str, user: &User, out: Option<&Path>) {
+    let profile = out.map(|out| std::path::absolute(out).unwrap_or_else(|_| out.into()).display().to_string());
+    let mut answer = json::user(user);
+    answer["profile"] = json!(profile);
+    let profile =
+        profile.map_or("who has no profile".into(), |dir| format!("whose profile is {}", words::quoted(&dir)));
+    cx.answer(&answer, format_args!("{verb} user {}, {profile}", user.name));
+    if !cx.json {
+        rights::describe(user).iter().for_each(|line| cx.console.say(line));
     }
 }
 
@@ -184,7 +203,8 @@ async fn as_controller(cx: &Context, dir: &Path) -> Result<Client, Failure> {
 }
 
 fn table(users: &[User]) -> Table {
-    let mut table = Table::new(&["NAME", "ROLE", "STATE", "HOSTS", "RUN AS", "TAGS", "EXPIRES", "BY"]);
+    let mut table =
+        Table::new(&["NAME", "ROLE", "STATE", "HOSTS", "RUN AS", "TAGS", "EXPIRES", "BY", "GROUPS", "SEES"]);
     for user in users {
         let spec = &user.spec;
         table.row([
@@ -196,6 +216,8 @@ fn table(users: &[User]) -> Table {
             Cell::plain(spec.tags.join(",")),
             Cell::optional(user.expires_at().map(words::relative)),
             Cell::plain(&user.created_by),
+            Cell::plain(spec.groups.join(",")),
+            Cell::plain(if spec.own_runs { "own-runs" } else { "" }),
         ]);
     }
     table

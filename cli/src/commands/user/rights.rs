@@ -3,16 +3,16 @@
 use leasehand_client::{Host, Role, User, UserSpec};
 use leasehand_model::rights::Rights;
 
-use crate::words;
+use crate::{json, words};
 
 /// How many hosts a warning names.
 const NAMED_HOSTS: usize = 5;
 
 /// What the user may do, a line for each limit, given or not.
 pub fn describe(user: &User) -> Vec<String> {
-    let UserSpec { role, hosts, run_as, tags, .. } = &user.spec;
+    let UserSpec { role, hosts, run_as, tags, groups, own_runs, .. } = &user.spec;
     let accounts = match (role, &run_as[..]) {
-        (Role::Viewer, []) => "any; a viewer runs nothing".to_owned(),
+        (Role::Viewer, []) => "any; a viewer runs nothing but runbooks".to_owned(),
         (_, []) => "any, root included".to_owned(),
         (_, accounts) => accounts.join(", "),
     };
@@ -21,13 +21,16 @@ pub fn describe(user: &User) -> Vec<String> {
         [] => "none".to_owned(),
         tags => tags.join(", "),
     };
-    vec![
+    let mut lines = vec![
         format!("  role:     {role}"),
-        format!("  hosts:    {}", if hosts.is_empty() { "all" } else { hosts }),
+        format!("  hosts:    {}", json::given(hosts).unwrap_or(if *own_runs { "none" } else { "all" })),
         format!("  run as:   {accounts}"),
         format!("  tags:     {tags}"),
         format!("  expires:  {}", user.expires_at().map_or("never".to_owned(), words::relative)),
-    ]
+    ];
+    lines.extend((!groups.is_empty()).then(|| format!("  groups:   {}", words::list(groups))));
+    lines.extend(own_runs.then(|| "  sees:     only the runs that they start, or are asked to approve".to_owned()));
+    lines
 }
 
 /// `--tags` looks as if it made a user who can only emit events.
@@ -47,7 +50,7 @@ pub fn widenings(old: &User, new: &User, fleet: &[Host]) -> Vec<String> {
     if after.role > before.role {
         wider.push(format!("the role {}, not {}", after.role, before.role));
     }
-    if after.hosts.is_empty() && !before.hosts.is_empty() {
+    if after.hosts.is_empty() && !after.own_runs && !before.hosts.is_empty() {
         wider.push(format!("every host, not only `{}`", before.hosts));
     } else if !hosts.is_empty() {
         wider.push(format!("the hosts {}", words::some_of(&hosts, NAMED_HOSTS, hosts.len())));
@@ -64,6 +67,13 @@ pub fn widenings(old: &User, new: &User, fleet: &[Host]) -> Vec<String> {
         tags if !tags.is_empty() => wider.push(format!("the tags {}", words::list(&tags))),
         _ => {}
     }
+    if before.own_runs && !after.own_runs {
+        wider.push("other users' runs".to_owned());
+    }
+    match added(&before.groups, &after.groups) {
+        groups if !groups.is_empty() => wider.push(format!("the groups {}", words::list(&groups))),
+        _ => {}
+    }
     if before.ttl.is_some() && after.ttl.is_none() {
         wider.push("no expiry".to_owned());
     }
@@ -71,7 +81,7 @@ pub fn widenings(old: &User, new: &User, fleet: &[Host]) -> Vec<String> {
 }
 
 fn has_any_tag(spec: &UserSpec) -> bool {
-    spec.tags.is_empty() && spec.hosts.is_empty() && spec.run_as.is_empty()
+    spec.tags.is_empty() && spec.hosts.is_empty() && spec.run_as.is_empty() && !spec.own_runs
 }
 
 #[cfg(test)]
