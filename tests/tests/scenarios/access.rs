@@ -26,7 +26,7 @@ const STANDARD_RPCS: [&str; 3] = [
 ];
 
 /// Every RPC in the protos, with the one kind of caller that it is for. Enrolment is for those who have no certificate.
-fn rpcs() -> Vec<(String, Option<Kind>)> {
+pub fn rpcs() -> Vec<(String, Option<Kind>)> {
     let mut rpcs = Vec::new();
     for file in FileDescriptorSet::decode(DESCRIPTORS).unwrap().file {
         for service in &file.service {
@@ -45,7 +45,7 @@ fn rpcs() -> Vec<(String, Option<Kind>)> {
 }
 
 /// Sends one empty message, which every RPC can decode, and returns the code that comes back first.
-async fn probe(channel: &Channel, path: &str) -> Code {
+pub async fn probe(channel: &Channel, path: &str) -> Code {
     let mut grpc = tonic::client::Grpc::new(channel.clone());
     let call = async {
         grpc.ready().await.unwrap();
@@ -55,7 +55,7 @@ async fn probe(channel: &Channel, path: &str) -> Code {
     in_time(path, call).await.map_or_else(|status: Status| status.code(), |_| Code::Ok)
 }
 
-fn is_refusal(code: Code) -> bool {
+pub fn is_refusal(code: Code) -> bool {
     matches!(code, Code::Unauthenticated | Code::PermissionDenied)
 }
 
@@ -103,10 +103,10 @@ async fn every_rpc_serves_its_own_kind_of_caller_and_refuses_all_others() {
         let channel = dial(&cluster, trust).await;
         for (path, meant_for) in rpcs() {
             let code = probe(&channel, &path).await;
-            let issues_a_key = path.ends_with("/AddUser") || path.ends_with("/RekeyUser");
+            let adds_a_user = ["/AddUser", "/RekeyUser", "/RequireFeatures"].iter().any(|call| path.ends_with(call));
             let right = match meant_for {
                 None => is_refusal(code) || code == Code::InvalidArgument,
-                _ if meant_for == kind || issues_a_key && kind == Some(Kind::Controller) => {
+                _ if meant_for == kind || adds_a_user && kind == Some(Kind::Controller) => {
                     !is_refusal(code) && code != Code::Unimplemented
                 }
                 _ => is_refusal(code),

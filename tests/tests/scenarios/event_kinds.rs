@@ -10,6 +10,8 @@ use prost::Message;
 use prost_types::FileDescriptorSet;
 
 use crate::rules::{add, settled};
+use crate::runbooks::{define, detached};
+use crate::users::{self, by};
 
 #[tokio::test]
 async fn every_kind_of_event_in_the_protocol_is_emitted() {
@@ -17,6 +19,8 @@ async fn every_kind_of_event_in_the_protocol_is_emitted() {
     use_runs_rules_and_tokens(&cluster).await;
     pause_and_fail_a_release(&cluster).await;
     add_and_end_users(&cluster).await;
+    gate_runs(&cluster).await;
+    crate::notifiers::give_up_an_event(&cluster).await;
     disturb_a_schedule(&cluster).await;
     mistreat_a_host(&mut cluster).await;
 
@@ -68,6 +72,24 @@ async fn add_and_end_users(cluster: &Cluster) {
     cluster.client.revoke_user("viewer").await.unwrap();
     cluster.cli(["backup", &cluster.sandbox.path("backup")]).run().await.exits(0);
     wait_for_event(cluster, "user/brief/expired").await;
+}
+
+async fn gate_runs(cluster: &Cluster) {
+    let sam = users::add(cluster, "sam", "--role viewer").await;
+    define(cluster, "policy", "{name: p, hosts: h1, approve: {by: [user/sam]}}").await;
+    for verb in ["approve --yes", "reject"] {
+        let run = detached(cluster, &cluster.profile(), "run h1 -- true").await;
+        by(cluster, &sam, &format!("{verb} {run}")).run().await.exits(0);
+    }
+    let workflow = "{hosts: h1, steps: [{run: ['true']}]}";
+    define(
+        cluster,
+        "runbook",
+        &format!("{{name: r, approve: {{by: [user/sam], timeout: 1ms}}, workflow: {workflow}}}"),
+    )
+    .await;
+    cluster.cli(["start", "r", "--override", "a drill"]).run().await.exits(1).says("expired");
+    cluster.client.remove_policy("p").await.unwrap();
 }
 
 async fn disturb_a_schedule(cluster: &Cluster) {

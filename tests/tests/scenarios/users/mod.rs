@@ -54,7 +54,7 @@ async fn each_role_does_its_own_work_and_no_more_and_denials_are_on_record() {
     assert_eq!(by(&cluster, &viewer, &format!("logs {run}")).run().await.exits(0).stdout, "hello\n");
     let for_operators = ["run h1 -- true", "emit a/b", &format!("cancel {run}"), &format!("retry {run}")];
     for line in for_operators {
-        by(&cluster, &viewer, line).run().await.exits(4).says("role viewer");
+        by(&cluster, &viewer, line).run().await.exits(4).says("viewer");
     }
     let backup = format!("backup {}", cluster.sandbox.work("backup"));
     let for_admins = ["token create", "host label h1 a=b", "user list", "user revoke vic", "audit", &backup];

@@ -1,1 +1,0 @@
-//! Approvals and policies.
