@@ -1,15 +1,17 @@
 //! Policies, which ask for approval of whatever is to run on their hosts.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::registry::{Registry, Resource};
 use crate::admission::ensure;
 use crate::context::LeaderContext;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, HostEntry};
 use crate::limits::{MAX_POLICIES, MAX_POLICIES_COST};
 use crate::records::{Record, RunRecord};
 use crate::syntax::{Target, format_duration};
-use crate::{Approvers, Event, EventKind, HostName, Policy, Refusal};
+use crate::{Approvers, Event, EventKind, Policy, Refusal};
 
 #[derive(Default)]
 pub(crate) struct Policies {
@@ -21,6 +23,9 @@ pub(crate) struct PolicyEntry {
     approvers: Approvers,
     /// None if only a newer version can read it. It then covers every host.
     target: Option<Target>,
+    /// What matching one host costs.
+    cost: u64,
+    except: BTreeSet<String>,
 }
 
 impl Resource for PolicyEntry {
@@ -55,8 +60,7 @@ impl Policies {
 
     /// Those that a run must heed on whatever hosts they cover.
     pub fn binding<'a>(&'a self, run: &'a RunRecord) -> impl Iterator<Item = &'a PolicyEntry> {
-        let is_excepted =
-            |entry: &PolicyEntry| run.mandate.exemptions.iter().any(|name| entry.policy.except.contains(name));
+        let is_excepted = |entry: &PolicyEntry| run.mandate.exemptions.iter().any(|name| entry.except.contains(name));
         self.registry.iter().filter(move |entry| run.workflow.override_reason.is_empty() && !is_excepted(entry))
     }
 
@@ -66,7 +70,7 @@ impl Policies {
         fleet.check_limit(cx, &policy.hosts)?;
         self.registry.check_room(&policy.name)?;
         let others = self.registry.iter().filter(|entry| entry.name() != policy.name);
-        ensure(others.map(PolicyEntry::cost).sum::<u64>() + target.cost() <= MAX_POLICIES_COST, || {
+        ensure(others.map(|entry| entry.cost).sum::<u64>() + target.cost() <= MAX_POLICIES_COST, || {
             "the `hosts` of all policies have too many terms together; give the hosts a label, and name that".into()
         })?;
         Ok(PolicyEntry::new(policy))
@@ -97,7 +101,9 @@ impl Policies {
 
 impl PolicyEntry {
     fn new(policy: Policy) -> PolicyEntry {
-        PolicyEntry { approvers: policy.approve.clone().unwrap_or_default(), target: policy.hosts.parse().ok(), policy }
+        let (target, approvers) = (policy.hosts.parse().ok(), policy.approve.clone().unwrap_or_default());
+        let (cost, except) = (target.as_ref().map_or(1, Target::cost), policy.except.iter().cloned().collect());
+        PolicyEntry { policy, approvers, target, cost, except }
     }
 
     pub fn policy(&self) -> (&str, &Approvers) {
@@ -105,12 +111,8 @@ impl PolicyEntry {
     }
 
     /// It goes by the host's labels as they are now.
-    pub fn covers(&self, cx: &LeaderContext, fleet: &Fleet, host: &HostName) -> bool {
-        cx.meter.charge(self.cost());
-        fleet.get(host).is_some_and(|host| self.target.as_ref().is_none_or(|target| target.matches(&host.candidate())))
-    }
-
-    fn cost(&self) -> u64 {
-        self.target.as_ref().map_or(1, Target::cost)
+    pub fn covers(&self, cx: &LeaderContext, host: &HostEntry) -> bool {
+        cx.meter.charge(self.cost);
+        self.target.as_ref().is_none_or(|target| target.matches(&host.candidate()))
     }
 }

@@ -41,6 +41,7 @@ struct Gated {
 struct Request {
     kind: ApprovalKind,
     name: String,
+    approvers: Approvers,
     /// For a policy, the hosts that it covered when it asked.
     hosts: BTreeSet<HostName>,
     /// Each voter's principals at the time.
@@ -108,7 +109,13 @@ impl Replay {
         let hosts = hosts.cloned().collect();
         let Some(gated) = self.runs.get_mut(&run.id) else { return };
         if event.kind == EventKind::ApprovalRequested {
-            let request = Request { kind: approval.kind, name: approval.name.clone(), hosts, votes: BTreeMap::new() };
+            let request = Request {
+                kind: approval.kind,
+                name: approval.name.clone(),
+                approvers: approval.approvers.clone(),
+                hosts,
+                votes: BTreeMap::new(),
+            };
             gated.requests.insert(approval.digest.clone(), request);
         } else if let Some(request) =
             gated.requests.get_mut(&approval.digest).filter(|_| event.kind == EventKind::RunApproved)
@@ -124,13 +131,18 @@ impl Replay {
         else {
             return;
         };
+        // A rollback that a user asks for is a run of its own, and not the mending of an approved one.
+        let is_mending = facts.step(job.key.step).is_some_and(|(_, phase, _)| phase != Phase::Steps)
+            && facts.submitted.event.run.as_ref().is_some_and(|run| run.rolls_back.is_none());
         let mut require = |kind, name: Option<&str>, by: &[String], count: u32| {
-            let counts = |(voter, principals): &(&String, &Vec<String>)| {
-                !gated.starters.contains(voter) && principals.iter().any(|principal| by.contains(principal))
-            };
             let grants = |request: &Request| {
+                let asked = &request.approvers;
+                let (by, count) = if is_mending { (&asked.by[..], asked.required()) } else { (by, count) };
+                let counts = |(voter, principals): &(&String, &Vec<String>)| {
+                    !gated.starters.contains(voter) && principals.iter().any(|principal| by.contains(principal))
+                };
                 (request.kind == kind && name.is_none_or(|name| name == request.name))
-                    && (kind != ApprovalKind::Policy || request.hosts.contains(&attempt.host))
+                    && (kind != ApprovalKind::Policy || is_mending || request.hosts.contains(&attempt.host))
                     && request.votes.iter().filter(counts).count() >= count as usize
             };
             finding.examined += 1;

@@ -243,3 +243,18 @@ fn a_run_that_must_ask_just_as_its_window_opens_leaves_the_leader_idle() {
     assert_eq!(world.until_ended(run).state, RunState::Succeeded);
     world.assert_sound();
 }
+
+#[test]
+fn an_approval_covers_the_rollback_of_a_host_whose_own_request_is_rejected() {
+    let mut world = guarded(2);
+    let mut web = stage("web", "all", [named("a", work(5)), named("b", work(1))]);
+    web.rollback = vec![named("undo", work(1))];
+    let run = world.submit(staged([web]));
+    done(&mut world, "ann", Call::Approve(run));
+    label(&mut world, "h1", "prod");
+    world.pass(10 * SECOND);
+    done(&mut world, "bob", Call::Reject(run));
+    assert_eq!(world.until_ended(run).rollback.unwrap().rolled_back, 2);
+    assert!(!starts(&world, run).contains(&"b@h1".into()));
+    world.assert_sound();
+}

@@ -53,8 +53,11 @@ impl Traffic {
     /// restore hides the rest of the log from WithinBudget and Approved. Those checkers would otherwise have their cases
     /// only if such a run was quick enough.
     pub async fn start(record: Arc<Record>, clients: Vec<Client>, approver: Client) -> Traffic {
-        let first = |kind| one_run(record.clone(), [clients[0].clone(), clients[0].clone()], approver.clone(), kind);
-        in_time("the first runs", futures::future::join(first(Kind::Budgeted), first(Kind::Gated))).await;
+        let mut first = JoinSet::new();
+        for kind in [Kind::Budgeted, Kind::Gated] {
+            first.spawn(one_run(record.clone(), [clients[0].clone(), clients[0].clone()], approver.clone(), kind));
+        }
+        in_time("the first runs", first.join_all()).await;
         let ((count, ended), (stop, stopped), mut task) = (watch::channel(0), oneshot::channel(), JoinSet::new());
         task.spawn(drive(record, clients, approver, count, stopped));
         Traffic { ended, stop, task }

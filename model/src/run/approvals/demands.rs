@@ -1,47 +1,35 @@
-//! Which approvals a run needs, and which it has.
+//! Which approvals a run needs, and whether those that it has cover a job.
 //!
 //! A run's record never changes, so an approval of the run is one of its steps, inputs and files. Only the hosts can
 //! come to differ: a stage may choose them late, and a host may come under a policy. So each approval names its hosts,
 //! and every job is checked against those as it starts.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, OnceLock};
 
 use sha2::{Digest, Sha256};
 
-use super::Execution;
+use super::{too_many_requests, verdict};
 use crate::catalog::{Policies, PolicyEntry};
 use crate::context::{LeaderContext, cost};
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, HostEntry};
 use crate::job::Clearance;
 use crate::limits::MAX_APPROVALS;
 use crate::plan::Placement;
 use crate::records::{ApprovalRecord, Lanes, StartGate};
-use crate::rights::Rights;
-use crate::{Approval, ApprovalKind, ApprovalState, Approvers, HostName, JobKey, Moment, Refusal, StageState};
+use crate::run::Execution;
+use crate::{Approval, ApprovalKind, ApprovalState, Approvers, HostName, JobKey, Phase, StageState};
 
-/// The requests that a run's summary shows.
-const MAX_SHOWN: usize = 10;
-
-/// A run's requests for approval.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Approvals {
-    /// Each is at its index.
-    records: Vec<ApprovalRecord>,
-    /// Every host of the run and of its steps, in the order of their names.
-    hosts: OnceLock<Arc<[HostName]>>,
-    /// A hash of the run's workflow and hosts.
-    work: OnceLock<[u8; 32]>,
-}
+/// Hosts by their indexes among all of the run's, each with its entry in the fleet unless it has been removed.
+type Hosts<'a> = Vec<(u32, Option<&'a HostEntry>)>;
 
 /// Something that asks for approval.
 #[derive(Clone, Copy)]
-pub(super) struct Demand<'a> {
-    pub kind: ApprovalKind,
-    pub name: &'a str,
-    pub approvers: &'a Approvers,
+struct Demand<'a> {
+    kind: ApprovalKind,
+    name: &'a str,
+    approvers: &'a Approvers,
     /// Without one it is about every host.
-    pub policy: Option<&'a PolicyEntry>,
+    policy: Option<&'a PolicyEntry>,
 }
 
 /// What decides which approvals a run needs, besides the run.
@@ -52,19 +40,9 @@ pub(crate) struct Authority<'a> {
     pub policies: &'a Policies,
 }
 
-impl Approvals {
-    /// A run's records must come in their order.
-    pub fn keep(&mut self, record: ApprovalRecord) {
-        match self.records.get_mut(record.index as usize) {
-            Some(earlier) => *earlier = record,
-            None => self.records.push(record),
-        }
-    }
-}
-
 impl Demand<'_> {
-    fn applies_to(self, Authority { cx, fleet, .. }: Authority, host: &HostName) -> bool {
-        self.policy.is_none_or(|policy| policy.covers(cx, fleet, host))
+    fn applies_to(self, cx: &LeaderContext, host: Option<&HostEntry>) -> bool {
+        self.policy.is_none_or(|policy| host.is_some_and(|host| policy.covers(cx, host)))
     }
 
     /// Whether a request is for this, and its approvers are still good enough.
@@ -75,75 +53,12 @@ impl Demand<'_> {
 }
 
 impl Execution {
-    pub(crate) fn approvals(&self) -> &[ApprovalRecord] {
-        &self.approvals.records
-    }
-
-    pub(crate) fn pending_approvals(&self) -> impl Iterator<Item = &ApprovalRecord> {
-        let records = if self.progress.asking_since.is_some() { self.approvals() } else { &[] };
-        records.iter().filter(|record| record.approval.state == ApprovalState::Pending)
-    }
-
-    /// The pending requests that this user could approve, and has not yet.
-    pub(crate) fn approvals_awaiting(&self, user: &Rights) -> impl Iterator<Item = &ApprovalRecord> {
-        self.pending_approvals().filter(|ApprovalRecord { approval, .. }| {
-            self.may_approve(user, approval) && !approval.approved_by.contains(&user.user)
-        })
-    }
-
-    pub(crate) fn may_approve(&self, user: &Rights, approval: &Approval) -> bool {
-        user.is_among(&approval.approvers.by) && !self.is_barred(&user.user)
-    }
-
-    /// Whether a user had a hand in starting the run.
-    pub(crate) fn is_barred(&self, user: &str) -> bool {
-        self.record.user == user || self.record.mandate.barred.iter().any(|barred| barred == user)
-    }
-
-    /// Why a user has nothing to approve or reject.
-    pub(crate) fn nothing_to_decide(&self, user: &Rights) -> Refusal {
-        let id = self.record.id;
-        match self.pending_approvals().next() {
-            _ if self.is_barred(&user.user) => {
-                user.denied(format_args!("started run {id}, so somebody else must approve it"))
-            }
-            _ if self.pending_approvals().any(|record| self.may_approve(user, &record.approval)) => Refusal::conflict(
-                format!("user {} has approved run {id} already; it waits for somebody else", user.user),
-            ),
-            Some(ApprovalRecord { approval, .. }) if !user.is_limited() || user.is_among(&self.progress.approvers) => {
-                user.denied(format_args!(
-                    "may not approve run {id}, which waits for {}",
-                    approval.approvers.by.join(" or ")
-                ))
-            }
-            _ if user.is_limited() && !user.is_among(&self.progress.approvers) => {
-                user.denied(format_args!("may not approve run {id}"))
-            }
-            _ => Refusal::conflict(format!("run {id} waits for no approval")),
-        }
-    }
-
-    pub(crate) fn hosts_of_approval<'a>(&'a self, record: &'a ApprovalRecord) -> impl Iterator<Item = &'a HostName> {
-        record.hosts.0.iter().map(|index| &self.all_hosts()[*index as usize])
-    }
-
-    /// What its summary shows: the pending ones, and then the latest.
-    pub(super) fn shown_approvals(&self) -> Vec<Approval> {
-        let settled = self.approvals().iter().rev().filter(|record| record.approval.state != ApprovalState::Pending);
-        self.pending_approvals().chain(settled).take(MAX_SHOWN).map(|record| record.approval.clone()).collect()
-    }
-
-    /// When a time limit that began to count at `began` runs out. It stands still while an approval is awaited.
-    pub(super) fn time_out_at(&self, began: Moment, limit: std::time::Duration) -> Option<Moment> {
-        self.progress.asking_since.is_none().then(|| began + limit + self.progress.excused)
-    }
-
     /// The requests that the run must make before it starts, and has not made yet.
     pub(crate) fn missing_at_start(&self, authority: Authority) -> Vec<ApprovalRecord> {
         let (mut known, mut missing) = (None, Vec::new());
         for demand in self.demands(authority.policies).filter(|demand| self.pending_for(*demand).is_none()) {
-            let hosts =
-                self.uncovered(authority, demand, None, known.get_or_insert_with(|| self.known_hosts(authority.cx)));
+            let known = known.get_or_insert_with(|| self.look_up(authority, self.known_hosts(authority.cx)));
+            let hosts = self.uncovered(authority.cx, demand, None, known);
             let is_first = demand.policy.is_none() && self.granted(demand).next().is_none();
             if is_first || !hosts.is_empty() {
                 missing.push(self.request(authority.cx, demand, hosts, missing.len()));
@@ -162,10 +77,11 @@ impl Execution {
         let (mut clearance, mut missing) = (Clearance::Granted, Vec::new());
         // The gate that stands for a step of an earlier run is passed once, at the start.
         let demands = self.demands(authority.policies).filter(|demand| demand.kind != ApprovalKind::Step);
-        for demand in demands.filter(|demand| demand.applies_to(authority, host)) {
+        let entry = std::cell::LazyCell::new(|| authority.fleet.get(host));
+        for demand in demands.filter(|demand| demand.applies_to(authority.cx, *entry)) {
             let (stage, index) = (self.late_stage_of(key), self.index_of(host));
             authority.cx.meter.charge(self.approvals().len() as u64);
-            if self.is_covered(demand, stage, index) {
+            if self.is_covered(demand, stage, index) || self.mends_approved_work(demand, key) {
                 continue;
             }
             let is_refusal = |record: &&ApprovalRecord| {
@@ -181,7 +97,7 @@ impl Execution {
                 let mut hosts =
                     stage.map_or_else(|| self.known_hosts(authority.cx), |stage| self.hosts_in(stage).collect());
                 hosts.insert(index);
-                let hosts = self.uncovered(authority, demand, stage, &hosts);
+                let hosts = self.uncovered(authority.cx, demand, stage, &self.look_up(authority, hosts));
                 missing.push(ApprovalRecord { stage, ..self.request(authority.cx, demand, hosts, missing.len()) });
             }
         }
@@ -189,7 +105,12 @@ impl Execution {
     }
 
     /// The request of the job of an `approve` step. It is about the hosts of the job's batch, if that has any.
-    pub(super) fn request_of_step(&self, cx: &LeaderContext, key: JobKey, approvers: &Approvers) -> ApprovalRecord {
+    pub(in crate::run) fn request_of_step(
+        &self,
+        cx: &LeaderContext,
+        key: JobKey,
+        approvers: &Approvers,
+    ) -> ApprovalRecord {
         let demand = Demand { kind: ApprovalKind::Step, name: &self.definition(key.step).id, approvers, policy: None };
         let hosts = match self.plan.step(key.step).stage.filter(|stage| !self.plan.stage(*stage).is_hostless) {
             Some(stage) if self.plan.stage(stage).any => self.hosts_in(stage).collect(),
@@ -204,18 +125,18 @@ impl Execution {
 
     /// Whether a pending request of a policy has lost its reason: the policy is gone, has other approvers or excepts the
     /// run, or no longer covers any of the hosts.
-    pub(super) fn is_outdated(&self, authority: Authority, record: &ApprovalRecord) -> bool {
+    pub(in crate::run) fn is_outdated(&self, authority: Authority, record: &ApprovalRecord) -> bool {
         let still_asks = |demand: Demand| {
             demand.made(record)
                 && record.approval.approvers.by == demand.approvers.by
                 && record.approval.approvers.required() == demand.approvers.required()
-                && self.hosts_of_approval(record).any(|host| demand.applies_to(authority, host))
+                && self.hosts_of_approval(record).any(|host| demand.applies_to(authority.cx, authority.fleet.get(host)))
         };
         record.approval.kind == ApprovalKind::Policy && !self.demands(authority.policies).any(still_asks)
     }
 
     /// The `approve` steps that this run has passed, and that a run which keeps these stages would not come to again.
-    pub(super) fn gates_for_retry(&self, is_kept: impl Fn(u32) -> bool) -> Vec<StartGate> {
+    pub(in crate::run) fn gates_for_retry(&self, is_kept: impl Fn(u32) -> bool) -> Vec<StartGate> {
         let gate = |step: u32| {
             let (name, approvers) = (&self.definition(step).id, self.definition(step).approvers()?);
             let was_asked = self.approvals().iter().any(|ApprovalRecord { approval, .. }| {
@@ -254,20 +175,32 @@ impl Execution {
         granted.any(|record| record.hosts.0.binary_search(&host).is_ok())
     }
 
-    fn uncovered(
-        &self,
-        authority: Authority,
-        demand: Demand,
-        late_stage: Option<u32>,
-        hosts: &BTreeSet<u32>,
-    ) -> Vec<u32> {
-        let mut uncovered = hosts.clone();
-        uncovered.retain(|index| demand.applies_to(authority, &self.all_hosts()[*index as usize]));
+    /// An approval covers its run's rescue, rollback and clean-up, however hosts and policies have changed since.
+    /// Otherwise the rejection of a later request would leave hosts half done.
+    fn mends_approved_work(&self, demand: Demand, key: JobKey) -> bool {
+        let is_its_own = |ApprovalRecord { approval, .. }: &ApprovalRecord| {
+            (approval.kind, approval.name.as_str(), approval.state)
+                == (demand.kind, demand.name, ApprovalState::Approved)
+        };
+        self.plan.step(key.step).phase != Phase::Steps
+            && !self.plan.is_rollback
+            && self.approvals().iter().any(is_its_own)
+    }
+
+    /// Each host is found once, and then matched against every policy.
+    fn look_up<'a>(&self, authority: Authority<'a>, hosts: BTreeSet<u32>) -> Hosts<'a> {
+        authority.cx.meter.charge(cost::HOST * hosts.len() as u64);
+        hosts.into_iter().map(|index| (index, authority.fleet.get(&self.all_hosts()[index as usize]))).collect()
+    }
+
+    fn uncovered(&self, cx: &LeaderContext, demand: Demand, late_stage: Option<u32>, hosts: &Hosts) -> Vec<u32> {
+        let mut uncovered =
+            Vec::from_iter(hosts.iter().filter(|(_, host)| demand.applies_to(cx, *host)).map(|(index, _)| *index));
         for record in self.granted(demand).filter(|record| late_stage.is_none() || record.stage == late_stage) {
-            authority.cx.meter.charge(record.hosts.0.len() as u64);
-            record.hosts.0.iter().for_each(|index| _ = uncovered.remove(index));
+            cx.meter.charge(uncovered.len() as u64);
+            uncovered.retain(|index| record.hosts.0.binary_search(index).is_err());
         }
-        uncovered.into_iter().collect()
+        uncovered
     }
 
     /// A new request, which is to be stored after `earlier` other new ones.
@@ -321,33 +254,4 @@ impl Execution {
     fn index_of(&self, host: &HostName) -> u32 {
         self.all_hosts().binary_search(host).expect("a job runs only on a host of its run") as u32
     }
-
-    fn all_hosts(&self) -> &[HostName] {
-        if self.record.step_hosts.is_empty() {
-            return &self.record.hosts;
-        }
-        self.approvals.hosts.get_or_init(|| {
-            let all = BTreeSet::from_iter(self.record.hosts.iter().chain(self.record.step_hosts.values().flatten()));
-            all.into_iter().cloned().collect()
-        })
-    }
-}
-
-/// What has become of a request, for the reason of a run or a job.
-pub(super) fn verdict(approval: &Approval) -> String {
-    let subject = approval.subject();
-    match (approval.state, &approval.rejected_by) {
-        (ApprovalState::Approved, _) => format!("approved by {}", approval.approved_by.join(" and ")),
-        (_, Some(user)) if approval.reason.is_empty() => format!("rejected by {user}"),
-        (_, Some(user)) => format!("rejected by {user}: {}", approval.reason),
-        (ApprovalState::Expired, _) => {
-            let allowed = crate::syntax::format_duration(approval.approvers.time_allowed());
-            format!("the approval for {subject} expired after {allowed}")
-        }
-        (state, None) => format!("the approval for {subject} is {state}"),
-    }
-}
-
-pub(super) fn too_many_requests() -> String {
-    format!("a run may ask for approval {MAX_APPROVALS} times")
 }
