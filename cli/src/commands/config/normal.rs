@@ -124,3 +124,33 @@ fn respell<T: std::str::FromStr + ToString>(text: &mut String) {
 fn trim(text: &mut String) {
     *text = text.trim().to_owned();
 }
+
+#[cfg(test)]
+mod tests {
+    use leasehand_client::{Input, Runbook, Schedule};
+
+    use super::*;
+
+    #[test]
+    fn an_old_cron_line_is_the_same_as_its_equivalent_and_not_as_its_own_text_in_a_file() {
+        let with_line = |line: String| {
+            let mut schedule = Schedule::default();
+            schedule.cron = line;
+            form(Item::Schedule(schedule))
+        };
+        let is_same = |file| are_same(&with_line("0 3 */2 * Mon".into()), &with_line(dialect::admit(file).unwrap()));
+        assert!(is_same("0 3 1-31/2 * Mon") && !is_same("0 3 */2 * Mon"));
+    }
+
+    #[test]
+    fn a_loop_over_a_callers_input_is_not_worked_out() {
+        let with_loop = |expression: &str| {
+            let (mut runbook, mut step) = (Runbook::default(), Step::exec(["true"]));
+            step.items_from = expression.into();
+            runbook.workflow = Workflow::new("all", step);
+            runbook.workflow.declared_inputs = vec![Input::default()];
+            form(Item::Runbook(runbook))
+        };
+        assert!(!are_same(&with_loop("inputs.a | default([])"), &with_loop("inputs.b | default([])")));
+    }
+}

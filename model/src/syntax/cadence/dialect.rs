@@ -33,11 +33,6 @@ pub fn equivalent(line: &str) -> String {
     let mut fields: Vec<String> = line.split_whitespace().map(str::to_owned).collect();
     let Some((day, weekday)) = day_fields(line) else { return fields.join(" ") };
     let last = fields.len() - 1;
-    if explain_year(line).is_some() {
-        for index in [2, 4] {
-            fields[index] = fields[index].replace('?', "*");
-        }
-    }
     if needs_both(day, weekday) {
         // It ticks on the days that fit either field, as crontab does once neither starts with `*`.
         for (index, whole_range) in [(last - 2, "1-31"), (last, "0-6")] {
@@ -209,7 +204,7 @@ mod tests {
         };
         let old =
             ["0 3 */10 * Mon", "0 3 1-7 * */7", "0 3 */2 * */3", "0 0 3 */7 * 1,2", "0 9 ? * 2-6", "0 0 9 ? * 6#3"];
-        for line in old.into_iter().chain(["0 9 ? * 5-7", "0 9 ? * 1/2", "0 9 ? * 2 *", "0 9 1 * ? *", "0 9 ? ? 2 3"]) {
+        for line in old.into_iter().chain(["0 9 ? * 5-7", "0 9 ? * 1-5/2"]) {
             let same = equivalent(line);
             assert_ne!(same, line);
             assert_eq!((admit(&same).unwrap(), ticks(&same)), (same.clone(), ticks(line)), "{line}");
