@@ -88,6 +88,20 @@ interface Run {
   parent: string | null;
   resumes: string | null;
   rolls_back: string | null;
+  owner: string | null;
+  runbook: string | null;
+  runbook_version: number | null;
+  approvals: Approval[];
+}
+
+interface Approval {
+  kind: string;
+  name: string;
+  state: string;
+  by: string[];
+  count: number;
+  approved_by: string[];
+  expires_at: Time;
 }
 
 interface Stage {
@@ -179,6 +193,9 @@ interface Trigger {
   name: string;
   target: string;
   author: string;
+  owner: string;
+  expires_at: Time | null;
+  runbook: string | null;
   paused: boolean;
   timeout_ms: number | null;
   live_runs: number;
@@ -193,6 +210,9 @@ interface Schedule extends Trigger {
   next: Time[];
   skipped: number;
   missed: number;
+  last_state: string | null;
+  last_success_at: Time | null;
+  problem: string | null;
 }
 
 interface Rule extends Trigger {

@@ -186,3 +186,12 @@ export function searchBox(label, value, changed) {
 export function claimant({ run, host, since }) {
   return ["run ", runLink(run), host && [" on ", hostLink(host)], dim([", since ", when(since)])];
 }
+
+/**
+ * The user whose rights a schedule or rule has, and for how long.
+ * @param {Trigger} trigger
+ */
+export function rightsOf({ owner, expires_at }) {
+  if (!expires_at) return owner;
+  return [owner, dim([Date.parse(expires_at) > Date.now() ? ", expires " : ", expired ", when(expires_at)])];
+}

@@ -94,6 +94,7 @@ async function childrenOf({ id, submitted_at }, signal) {
 function describe(run, children, changed) {
   const paused = run.paused && !run.finished_at && badge("paused");
   const title = [h("h1", { title: run.name }, run.name), badge(run.state), paused, h("span", { class: "gap" })];
+  const pending = run.approvals.filter(({ state }) => state === "pending");
   const shown = children.slice(0, SHOWN_CHILDREN).map(({ id, state }) => [badge(state, ""), runLink(id), " "]);
   const rest = children.length > SHOWN_CHILDREN && link("runs", { parent: run.id }, "and more");
   return [
@@ -104,6 +105,8 @@ function describe(run, children, changed) {
       ["Left out", run.left_out_count > 0 && [hostLinks(run.left_out, run.left_out_count), dim(" (offline)")]],
       ["Batches", run.stages.length === 0 && run.batches > 1 && number(run.batches)],
       ["By", origin(run)],
+      ["Runbook", run.runbook && [run.runbook, dim(` (version ${run.runbook_version})`)]],
+      ["Owner", run.owner],
       ["Parent", runLink(run.parent)],
       ["Children", shown.length > 0 && [shown, rest]],
       ["Resumes", runLink(run.resumes)],
@@ -113,6 +116,22 @@ function describe(run, children, changed) {
       [run.finished_at ? "Stopped" : "Stopping", run.reason],
       ["Rollback", rollbackOf(run.rollback)],
     ]),
+    pending.map((approval) => request(run.id, approval)),
     meter(tally(run.counts)),
   ];
+}
+
+/**
+ * The dashboard approves nothing, because only the command shows all that an approver must see.
+ * @param {string} run
+ * @param {Approval} approval
+ */
+function request(run, { kind, name, by, count: needed, approved_by, expires_at }) {
+  const given = approved_by.length > 0 && `; ${approved_by.join(", ")} approved`;
+  const text = [` ${kind} ${name} needs ${number(needed)} of ${by.join(", ")}`, given];
+  const advice = [
+    dim([" (expires ", when(expires_at), ") "]),
+    h("code", { class: "command" }, `leasehand approve ${run}`),
+  ];
+  return h("p", { class: "approval" }, badge("waiting", "awaiting approval"), text, advice);
 }

@@ -2,7 +2,7 @@
 
 import { read } from "../api.js";
 import { h } from "../dom.js";
-import { alarm, badge, dim, empty, facts, link, mono, runLink } from "../widgets.js";
+import { alarm, badge, dim, empty, facts, link, mono, rightsOf, runLink } from "../widgets.js";
 import { duration, number } from "../words.js";
 import { listing } from "./listing.js";
 
@@ -29,7 +29,9 @@ export function rulesPage(visit) {
         ["Matches", link("events", { tag: rule.match }, mono(rule.match))],
         ["When", rule.when && mono(rule.when)],
         ["From", rule.from.join(", ")],
-        ["Target", mono(rule.target)],
+        ["Target", rule.target && mono(rule.target)],
+        ["Runbook", rule.runbook],
+        ["Owner", rightsOf(rule)],
         ["Author", rule.author],
         ["Concurrency", number(rule.concurrency)],
         ["Rate", rule.rate],

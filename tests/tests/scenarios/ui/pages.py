@@ -121,6 +121,30 @@ def schedules_rules_and_events_are_listed(ui: Dashboard) -> None:
     ui.run_is("succeeded")
 
 
+def a_schedule_shows_its_result_and_its_problem(ui: Dashboard) -> None:
+    cli("host", "label", "web-1", "backup=yes")
+    workflow = {"hosts": "backup=yes", "steps": [{"run": "true"}]}
+    cli("schedule", "add", write("backup.json", {"name": "backup", "every": "1d", "workflow": workflow}))
+    ui.go("schedules?open=backup&q=backup")
+    expect(ui.rows).to_have_text([re.compile("active.*never")])
+    cli("schedule", "run", "backup")
+    cli("host", "label", "web-1", "backup-")
+    expect(ui.rows).to_have_text([re.compile("problem.*succeeded.*(ago|just now)")])
+    expect(ui.panel.get_by_role("alert")).to_contain_text(re.compile("cannot run.*backup=yes"))
+
+
+def a_run_shows_its_runbook_and_the_approval_that_it_awaits(ui: Dashboard) -> None:
+    workflow = {"hosts": "web-1", "steps": [{"run": "true"}]}
+    runbook = {"name": "restart", "approve": {"by": ["group/sre"]}, "workflow": workflow}
+    cli("runbook", "add", write("runbook.json", runbook))
+    run = cli("start", "restart", "--detach")
+    ui.go(f"runs/{run}")
+    expect(ui.page.locator(".summary .facts")).to_contain_text(re.compile(r"Runbookrestart \(version 1\)Owneradmin"))
+    expect(ui.page.locator(".approval")).to_contain_text(re.compile(f"needs 1 of group/sre.*leasehand approve {run}"))
+    cli("cancel", run)
+    expect(ui.page.locator(".approval")).to_have_count(0)
+
+
 def users_meet_their_limits(browser: Browser) -> None:
     run = start("web-1", gate("never"))
     cli("user", "add", "vera", "--role", "viewer", "--out", "vera")
@@ -166,6 +190,8 @@ with chromium() as browser:
         the_theme_follows_the_system_until_it_is_chosen(ui)
         a_wait_leads_to_its_cause(ui)
         schedules_rules_and_events_are_listed(ui)
+        a_schedule_shows_its_result_and_its_problem(ui)
+        a_run_shows_its_runbook_and_the_approval_that_it_awaits(ui)
         ui.go("fleet")
         expect(ui.rows).to_have_count(3)
         ui.stop()
