@@ -172,7 +172,7 @@ fn an_item_is_the_callers_if_the_loop_holds_their_text() {
     for items_from in ["inputs.v", "{{ ['a'] + inputs.v | sort }}", "inputs.get('v')"] {
         confines(looped(items_from), "a,b", &["a,-rf"], "be an option");
     }
-    for items_from in ["inputs.v | safe", "['-f'] if inputs.v else []", "['-' ~ inputs.own]"] {
+    for items_from in ["inputs.v | map('safe') | list", "['-f'] if inputs.v else []", "['-' ~ inputs.own]"] {
         start(looped(items_from), "-rf").unwrap();
     }
 }

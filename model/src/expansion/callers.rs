@@ -11,6 +11,8 @@ use crate::admission::Location;
 use crate::template::{self, Argument, CallerText, Context, Guard, Meter, is_template};
 use crate::{Input, InputKind, Refusal, Step, Workflow};
 
+/// The settings that count hosts.
+const AMOUNTS: [&str; 2] = ["batch", "max_failures"];
 /// What a rehearsal puts in place of a tag that only a job can expand.
 const STAND_IN: &str = "x";
 /// The meter's units after which a rehearsal leaves the remaining steps and items to their jobs.
@@ -20,36 +22,35 @@ impl Workflow {
     /// The first of a runbook's inputs that would let a caller choose a setting freely, and what its author should do.
     #[doc(hidden)]
     pub fn find_unlimited_input(&self, meter: &Meter) -> Option<(&Input, String)> {
+        let unlimited = |is_amount| self.declared_inputs.iter().filter(move |input| !input.is_limited(is_amount));
+        let [of_names, of_amounts] = [false, true].map(|is_amount| caller_text_of(unlimited(is_amount)));
+        let context_of = |caller: CallerText, items_from: &str| Context::new(meter).with_caller(caller, items_from);
         let mut found = None;
-        let mut check = |key: &str, text: &str, items_from: &str| {
-            if found.is_some() || !is_template(text) {
-                return;
-            }
-            let is_amount = ["batch", "max_failures"].contains(&key);
-            let unlimited = Vec::from_iter(self.declared_inputs.iter().filter(|input| !input.is_limited(is_amount)));
-            let tag_with = |inputs: &[&Input]| {
-                let caller = CallerText::of(inputs.iter().map(|input| input.name.as_str()));
-                Context::new(meter).with_caller(caller, items_from).first_tag_of_caller(text).ok().flatten()
-            };
-            let Some(tag) = tag_with(&unlimited) else { return };
-            let culprit = unlimited.iter().find(|input| tag_with(&[input]).is_some()).or(unlimited.first());
+        // A template that is not valid passes here, and is reported by the check of templates.
+        let mut check = |context: &Context, key: &str, text: &str, items_from: &str| {
+            let tag_in = |context: &Context| context.first_tag_of_caller(text).ok().flatten();
+            let Some(tag) = found.is_none().then(|| tag_in(context)).flatten() else { return };
+            let is_amount = AMOUNTS.contains(&key);
+            let is_culprit = |input: &&Input| tag_in(&context_of(caller_text_of([*input]), items_from)).is_some();
             let limits = if is_amount { "`choices`, a `pattern` or a `max`" } else { "`choices` or a `pattern`" };
-            let problem = format!(
-                "a caller could choose any {key} through `{tag}`; give the input {limits}, or write `| safe` if that is meant"
-            );
-            found = culprit.map(|input| (*input, problem));
+            let remedy = format!("give the input {limits}, or write `| safe` if that is meant");
+            let culprit = unlimited(is_amount).find(is_culprit).or(unlimited(is_amount).next());
+            found = culprit.map(|input| (input, format!("a caller could choose any {key} through `{tag}`; {remedy}")));
         };
-        check("run_lock", &self.run_lock, "");
-        let of_stages = self.stages.iter().map(|stage| [&stage.batch, &stage.max_failures, &stage.budget]);
-        for texts in [[&self.batch, &self.max_failures, &self.budget]].into_iter().chain(of_stages) {
-            ["batch", "max_failures", "budget"].into_iter().zip(texts).for_each(|(key, text)| check(key, text, ""));
+        let (names, amounts) = (context_of(of_names.clone(), ""), context_of(of_amounts, ""));
+        check(&names, "run_lock", &self.run_lock, "");
+        let of_stages = self.stages.iter().map(|stage| (&stage.budget, [&stage.batch, &stage.max_failures]));
+        for (budget, counts) in [(&self.budget, [&self.batch, &self.max_failures])].into_iter().chain(of_stages) {
+            check(&names, "budget", budget, "");
+            AMOUNTS.into_iter().zip(counts).for_each(|(key, text)| check(&amounts, key, text, ""));
         }
         for step in self.all_steps() {
-            step.locks.iter().for_each(|lock| check("lock", &lock.name, ""));
+            step.locks.iter().for_each(|lock| check(&names, "lock", &lock.name, ""));
+            let context = context_of(of_names.clone(), &step.items_from);
             step.visit_texts(|slot, text| match slot.guard() {
-                Some(Guard::Account(key)) => check(key, text, &step.items_from),
+                Some(Guard::Account(key)) => check(&context, key, text, &step.items_from),
                 Some(Guard::Argument(Argument::Privilege)) => {
-                    check("account or setting of sudo or its like", text, &step.items_from)
+                    check(&context, "account or setting of sudo or its like", text, &step.items_from)
                 }
                 _ => {}
             });
@@ -59,14 +60,14 @@ impl Workflow {
 
     /// The inputs whose values a caller has written.
     pub(crate) fn caller_text(&self) -> CallerText {
-        CallerText::of(self.declared_inputs.iter().filter(|input| input.is_untrusted).map(|input| input.name.as_str()))
+        caller_text_of(self.declared_inputs.iter().filter(|input| input.is_untrusted))
     }
 
     /// Those of the wanted inputs whose values a caller has written, or may write once the runbook is started.
     pub(super) fn possible_caller_text(&self, is_wanted: impl Fn(&Input) -> bool) -> CallerText {
         let is_open = |input: &Input| !self.inputs.contains_key(&input.name) && !input.has_fixed_values();
         let inputs = self.declared_inputs.iter().filter(|input| input.is_untrusted || is_open(input));
-        CallerText::of(inputs.filter(|input| is_wanted(input)).map(|input| input.name.as_str()))
+        caller_text_of(inputs.filter(|input| is_wanted(input)))
     }
 
     /// Fails where a caller's text would break out of its place in any step that may run. A step that only a failure or
@@ -114,6 +115,10 @@ impl Step {
     fn items_or_none(&self) -> impl Iterator<Item = &str> {
         self.items.iter().map(String::as_str).chain(self.items.is_empty().then_some(""))
     }
+}
+
+fn caller_text_of<'a>(inputs: impl IntoIterator<Item = &'a Input>) -> CallerText {
+    CallerText::of(inputs.into_iter().map(|input| input.name.as_str()))
 }
 
 /// Returns about what a text will come to. One that cannot be expanded yet is left to its job, and is no fault here.

@@ -3,6 +3,7 @@
 //! A caller has been granted one procedure and nothing else, so their text is confined in targets and in every
 //! argument too.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::trace::Insertion;
@@ -40,9 +41,8 @@ impl CallerText {
         !self.is_empty() && (source.contains("inputs") || (self.has_item && source.contains("item")))
     }
 
-    /// Whether this input is the caller's. No name stands for one that is computed, and so may be any.
-    pub fn has_input(&self, name: Option<&str>) -> bool {
-        self.names.split_terminator(' ').any(|own| name.is_none_or(|name| name == own))
+    pub fn inputs(&self) -> BTreeSet<String> {
+        self.names.split_terminator(' ').map(str::to_owned).collect()
     }
 
     /// What a template that is compiled for this text is cached by. No name holds a `:`.

@@ -45,7 +45,9 @@ pub struct Taint {
 /// The taints of one template's variables.
 #[derive(Default)]
 pub struct Taints<'a> {
-    caller: CallerText,
+    /// The inputs whose values are a caller's, and whether the loop item is too.
+    callers_inputs: BTreeSet<String>,
+    is_callers_item: bool,
     variables: BTreeMap<&'a str, Taint>,
     macros: BTreeSet<&'a str>,
     /// What every variable is taken to hold.
@@ -127,7 +129,8 @@ impl Taint {
 impl<'a> Taints<'a> {
     /// Analyses a template whose depth `rewrite` has checked.
     pub(crate) fn of(template: &Stmt<'a>, caller: &CallerText) -> Taints<'a> {
-        let mut taints = Taints { caller: caller.clone(), ..Taints::default() };
+        let mut taints =
+            Taints { callers_inputs: caller.inputs(), is_callers_item: caller.has_item, ..Taints::default() };
         for _ in 0..MAX_PASSES {
             taints.has_grown = false;
             taints.statement(template);
@@ -147,7 +150,7 @@ impl<'a> Taints<'a> {
 
     /// Text from every source that this template can have.
     fn any(&self) -> Taint {
-        let caller = if self.caller.is_empty() { 0 } else { Sources::CALLER.0 };
+        let caller = if self.callers_inputs.is_empty() { 0 } else { Sources::CALLER.0 };
         Taint::raw(Sources(Sources::EVENT.0 | Sources::HOST.0 | Sources::ITEM.0 | caller))
     }
 
@@ -308,11 +311,11 @@ impl<'a> Taints<'a> {
             | ("steps", [.., "state" | "exit_code" | "changed", _]) => Sources::default(),
             ("event", _) => Sources::EVENT,
             ("host" | "steps", _) => Sources::HOST,
-            ("item", _) if self.caller.has_item => Sources::CALLER,
+            ("item", _) if self.is_callers_item => Sources::CALLER,
             ("item", _) => Sources::ITEM,
-            ("inputs", keys) if self.caller.has_input(keys.last().copied().filter(|key| !key.is_empty())) => {
-                Sources::CALLER
-            }
+            // All the inputs, or one whose name is computed, may be any of the caller's.
+            ("inputs", [] | [.., ""]) if !self.callers_inputs.is_empty() => Sources::CALLER,
+            ("inputs", [.., name]) if self.callers_inputs.contains(*name) => Sources::CALLER,
             _ => Sources::default(),
         };
         Taint::raw(own) | self.variable(root.id)
