@@ -27,6 +27,8 @@ pub fn form(mut item: Item) -> Item {
             settle_inputs(&mut schedule.workflow);
         }
         Item::Rule(rule) => {
+            // A rule's texts are templates whatever its workflow says, so none of them may be escaped.
+            rule.workflow.templates = rule.runbook.is_empty();
             settle_inputs(&mut rule.workflow);
             let of_workflow = Some(rule.workflow.wait_online).filter(|wait| !wait.is_zero());
             rule.wait_online = rule.wait_online.or(of_workflow);

@@ -121,7 +121,7 @@ async fn add_through_the_sdk(cluster: &Cluster) {
     let (mut options, mut sync, mut stage) = (SourceOptions::default(), FileSync::default(), Stage::default());
     options.excludes = vec!["cache/".into()];
     sync.sources = vec![client.source(cluster.sandbox.work("site"), &options).await.unwrap()];
-    sync.dest = "/srv/{{ site }}".into();
+    sync.dest = "/srv/{{ event.data.site }}".into();
     stage.steps = vec![Step::default(), Step::exec(["cat"])];
     stage.steps[0].action = Action::Sync(sync);
     stage.steps[1].stdin = Some(client.content("{{ large }}".repeat(2_000)).await.unwrap());
@@ -146,6 +146,7 @@ async fn what_export_writes_applies_as_no_change_and_makes_the_same_in_another_c
     run(&cluster, "config apply out --prune").await.exits(0).prints("no changes; 34 unchanged");
     let readable = cluster.sandbox.read("out/runbooks/release.yaml");
     assert!(readable.starts_with("name: release\n") && readable.contains("- run: [logger, done]\n"), "{readable}");
+    assert!(cluster.sandbox.read("out/rules/sdk.yaml").contains("/srv/{{ event.data.site }}"));
 
     let (other, dir) = (Cluster::start(1).await, cluster.sandbox.work("out"));
     run(&other, &format!("config apply {dir}")).await.exits(0).prints("34 added");
