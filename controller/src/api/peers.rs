@@ -77,6 +77,10 @@ impl Peers for Api {
         self.submit_ssh_here(request.into_inner()).await
     }
 
+    async fn abandon_ssh(&self, request: Request<v1::AbandonSshRequest>) -> Answer<v1::Nothing> {
+        self.abandon_ssh_here(request.into_inner()).await
+    }
+
     async fn converse(&self, request: Request<Streaming<v1::SshOutput>>) -> Answer<Self::ConverseStream> {
         self.join_rendezvous(None, request.into_inner()).await
     }

@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::request::Submission;
+use leasehand_model::request::{Cancel, Submission};
 use leasehand_model::{Action, Ending, EventKind, HostName, Job, Login, RunId, Step, Workflow};
 use leasehand_proto::v1::peers_client::PeersClient;
 use leasehand_proto::v1::ssh_output::Body as FromHost;
@@ -12,7 +12,7 @@ use leasehand_proto::v1::ssh_request::Body as Up;
 use leasehand_proto::v1::ssh_response::Body as Down;
 use leasehand_proto::v1::{self, ssh_server::Ssh};
 use leasehand_proto::{SSH_PIECE_BYTES, SSH_WINDOW, Wire};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 use tokio::time::timeout;
 use tonic::{Request, Status, Streaming};
 
@@ -53,7 +53,8 @@ impl Ssh for Api {
         // The host may connect before the leader's answer gets here, so the client must be waiting for it before the
         // run is submitted.
         let reservation = node.rendezvous.reserve(ticket, host.clone(), address);
-        let asked = v1::SubmitSshRequest { user, start: Some(start), controller: node.address.clone(), ticket };
+        let asked =
+            v1::SubmitSshRequest { user: user.clone(), start: Some(start), controller: node.address.clone(), ticket };
         let submitted = match forward::find_leader(&node, false).await? {
             Route::Here => self.submit_ssh_here(asked).await?,
             Route::Leader(leader) => {
@@ -64,7 +65,7 @@ impl Ssh for Api {
         let run = RunId::from_wire(submitted.into_inner().run)?;
         self.stream(|sink| async move {
             send(&sink, Down::Run(run.to_wire())).await?;
-            let mut finished = pin!(finished(node, run, &sink));
+            let mut finished = pin!(finished(node, run, user, &sink));
             let (job, whole) = tokio::select! {
                 biased;
                 whole = carry(reservation, run, client, &sink) => match whole {
@@ -85,6 +86,12 @@ impl Ssh for Api {
 }
 
 impl Api {
+    pub(super) async fn abandon_ssh_here(&self, request: v1::AbandonSshRequest) -> Answer<v1::Nothing> {
+        self.serve(Cancel { runs: vec![RunId::from_wire(request.run)?], user: request.user, ..Default::default() })
+            .await?;
+        Ok(tonic::Response::new(v1::Nothing {}))
+    }
+
     pub(super) async fn submit_ssh_here(&self, request: v1::SubmitSshRequest) -> Answer<v1::SubmitResponse> {
         let v1::SubmitSshRequest { user, start, controller, ticket } = request;
         let start = start.unwrap_or_default();
@@ -160,13 +167,23 @@ async fn carry(
 }
 
 /// Meanwhile it tells the client of approvals, for which a session may wait far longer than for any host.
-async fn finished(node: Arc<Node>, run: RunId, sink: &ResponseSink<v1::SshResponse>) -> Result<Job, Status> {
+async fn finished(
+    node: Arc<Node>,
+    run: RunId,
+    user: String,
+    sink: &ResponseSink<v1::SshResponse>,
+) -> Result<Job, Status> {
     let after = node.outline(run).await?.0.first_event - 1;
     let mut log = RunEvents::new(node.clone(), run, after);
+    let mut watch = None;
     loop {
         let events = log.next(true).await?.unwrap_or_default();
         for approval in events.iter().filter_map(|event| event.approval()) {
+            watch.get_or_insert_with(|| cancel_if_abandoned(node.clone(), run, user.clone()));
             send(sink, Down::Approval(approval.clone().to_wire())).await?;
+        }
+        if let Some(watch) = watch.take_if(|_| events.iter().any(|event| event.job.is_some())) {
+            _ = watch.send(());
         }
         if let Some(job) =
             events.iter().find(|event| event.kind == EventKind::JobFinished).and_then(|event| event.job.clone())
@@ -177,6 +194,29 @@ async fn finished(node: Arc<Node>, run: RunId, sink: &ResponseSink<v1::SshRespon
             return Ok(node.execution(run).await?.job(Default::default()));
         }
     }
+}
+
+/// A host ends a session whose client has gone. One that waits for approval has no host yet, and would be offered to
+/// approvers for a day. So it is cancelled if the sender is dropped unused, as it is with the client's stream.
+fn cancel_if_abandoned(node: Arc<Node>, run: RunId, user: String) -> oneshot::Sender<()> {
+    let (sender, has_started) = oneshot::channel();
+    let request = v1::AbandonSshRequest { run: run.to_wire(), user };
+    let cancel = async move {
+        match forward::find_leader(&node, false).await? {
+            Route::Here => Api(node).abandon_ssh_here(request).await,
+            Route::Leader(leader) => {
+                let request = forward::request(request);
+                leader.call(&node, |channel| async { PeersClient::new(channel).abandon_ssh(request).await }).await
+            }
+        }
+    };
+    tokio::spawn(async move {
+        if has_started.await.is_err() {
+            // If this fails too, the request expires by itself.
+            _ = timeout(START_WITHIN, cancel).await;
+        }
+    });
+    sender
 }
 
 fn host_of(start: &v1::SshStart) -> Result<HostName, Status> {

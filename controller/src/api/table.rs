@@ -111,6 +111,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Peers/ReadSpool" => (Controllers, Any),
         "/leasehand.v1.Peers/EmitWebhook" => (Controllers, Any),
         "/leasehand.v1.Peers/SubmitSsh" => (Controllers, Any),
+        "/leasehand.v1.Peers/AbandonSsh" => (Controllers, Any),
         "/leasehand.v1.Peers/Audit" => (Controllers, Any),
         "/leasehand.v1.Peers/RecordArtifact" => (Controllers, Any),
         "/leasehand.v1.Peers/Converse" => (Controllers, Any),

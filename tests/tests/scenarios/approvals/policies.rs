@@ -114,4 +114,10 @@ async fn a_session_outlasts_its_wait_and_ctrl_c_ends_that() {
     shell.wait().await.exits(255);
     let ended = cluster.transcript(run).await;
     assert_eq!((ended.run().state, ended.run().approvals[0].state), (RunState::Cancelled, ApprovalState::Withdrawn));
+
+    let killed = cluster.cli(["ssh", "h1", "true"]).spawn();
+    killed.wait_to_print(WAITING).await;
+    let run = awaiting(&cluster, &sam).await;
+    drop(killed);
+    assert_eq!(cluster.transcript(run).await.run().state, RunState::Cancelled);
 }

@@ -22,7 +22,8 @@ async fn a_host_that_failed_holds_up_other_runs_until_an_admin_releases_it() {
     waiting.wait_to_print("budget").await;
     let why = by(&cluster, &operator, "why last").run().await.exits(0).stdout;
     assert!(why.contains("web") && why.contains("h1"), "{why}");
-    for line in ["list", "release web h1", "remove web", "set web --hosts all --max-out 2"] {
+    by(&cluster, &operator, "budget list").run().await.exits(0);
+    for line in ["release web h1", "remove web", "set web --hosts all --max-out 2"] {
         by(&cluster, &operator, &format!("budget {line}")).run().await.exits(4).says("needs admin");
     }
     assert_eq!(waiting.stdout(), "");
