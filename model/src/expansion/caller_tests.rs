@@ -150,6 +150,86 @@ fn a_value_is_never_code_and_never_names_a_program() {
     start(with_step(command("ssh -p X db id")), "2222").unwrap();
 }
 
+fn bash(script: &str) -> Workflow {
+    with_step(Step::exec(["bash", "-c", &script.replace('X', VALUE).replace('Q', "{{ inputs.v | quote }}")]))
+}
+
+#[test]
+fn quotes_do_not_protect_a_value_where_code_reads_its_words_again() {
+    let anywhere = [
+        "[[ Q -gt 1 ]]",
+        "eval echo Q",
+        "eval echo 'X'",
+        "sh -c \"echo \"Q",
+        "ssh db echo Q",
+        "let n=Q",
+        "echo Q | sh",
+        "echo Q | sudo -i",
+        "echo Q | xargs rm",
+        "n=Q; echo $((n + 1))",
+        "n=Q; $SHELL -c \"$n\"",
+        "local -i n=Q",
+    ];
+    let in_place =
+        ["read Q", "unset 'X'", "printf -v Q a", "[ -v Q ]", "echo `eval echo Q`", "n=Q; ! a[n]=1", "a=([Q]=1)"];
+    for script in anywhere.into_iter().chain(in_place) {
+        confines(bash(script), "1.4", &["a[$(id)]", "a b"], "may read its words again");
+    }
+    for script in anywhere {
+        assert!(bash(script).warnings()[0].contains("even with `| quote`"), "{script}");
+    }
+    for script in ["[ Q -gt 1 ]", "[[ -n a && $a == Q ]]", "export A=Q", "read a; grep -v Q", "echo eval Q"] {
+        assert_eq!(bash(script).warnings(), [""; 0], "{script}");
+        start(bash(script), "a[$(id)]").unwrap();
+    }
+    let of_event = Context::default().with("event", &json!({"data": "a b"}));
+    for script in ["eval echo {{ event.data | quote }}", "read '{{ event.data }}'"] {
+        let mut step = Step::exec(["sh", "-c", script]);
+        step.map_texts(|slot, text| slot.fill(&of_event, text)).unwrap();
+    }
+}
+
+#[test]
+fn a_value_in_a_path_must_name_something() {
+    let with_default = || Input { required: false, default: Some(json!("v1").to_string()), ..input() };
+    let commands = ["rm -r /srv/X", "rm -- /srv/X/old", "sh -c rm_/srv/Q/*", "sh -c rm_\"/srv/X\"", "ssh db rm /srv/Q"];
+    for step in commands.map(command).into_iter().chain([Step { cwd: format!("/srv/{VALUE}"), ..command("id") }]) {
+        let workflow = runbook(with_default(), Workflow::new("all", step));
+        confines(workflow, "./.a", &[".", "/", ".//.", ""], "name a directory itself");
+    }
+    confines(with_step(Step { cwd: VALUE.into(), ..command("id") }), "a", &["."], "name a directory itself");
+    start(with_step(command("df X")), "/").unwrap();
+    start(runbook(with_default(), Workflow::new("all", command("cat /srv/Xapp.log /srv/appX"))), "").unwrap();
+}
+
+#[test]
+fn a_host_that_is_left_out_is_said_to_be_empty() {
+    for workflow in [Workflow::new(VALUE, command("id")), Workflow::new("all", command("ssh X.lan id"))] {
+        let optional = Input { kind: InputKind::Host, required: false, ..input() };
+        confines(runbook(optional, workflow), "a", &[""], "leave a host's name empty");
+    }
+}
+
+#[test]
+fn a_long_loop_is_left_to_its_jobs_and_hides_no_later_step() {
+    let looped = Step { items_from: "inputs.v".into(), ..command("rm {{item}}") };
+    let mut workflow = runbook(Input { kind: InputKind::List, ..input() }, Workflow::new("all", looped));
+    let value = "a,".repeat(9_999) + "-rf";
+    let (started, meter) = (start(workflow.clone(), &value).unwrap(), Meter::default());
+    let context = started.early_context(&meter);
+    meter.take();
+    started.rehearse_caller(&context).unwrap();
+    assert!((10_000..20_000).contains(&meter.take()));
+
+    let step = &started.steps[0];
+    let context = step.context(started.caller_text(), &meter).with_json("item", &step.items[9_999]);
+    let refusal = step.texts_only().map_texts(|slot, text| slot.fill(&context, text)).unwrap_err();
+    assert!(refusal.message.contains("be an option"), "{refusal}");
+
+    workflow.steps.push(command("rm {{inputs.v[-1]}}"));
+    assert!(start(workflow, &value).unwrap_err().starts_with("step 2"));
+}
+
 #[test]
 fn a_value_cannot_widen_a_wait_and_is_never_expanded() {
     let wait = || acting(Action::Wait(WaitFor { event: format!("deploy/{VALUE}"), ..Default::default() }));

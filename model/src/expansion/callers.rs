@@ -6,7 +6,7 @@
 
 use std::borrow::Cow;
 
-use super::Slot;
+use super::{Slot, invalid};
 use crate::admission::Location;
 use crate::template::{self, Argument, CallerText, Context, Guard, Meter, is_template};
 use crate::{Input, InputKind, Refusal, Step, Workflow};
@@ -15,8 +15,14 @@ use crate::{Input, InputKind, Refusal, Step, Workflow};
 const AMOUNTS: [&str; 2] = ["batch", "max_failures"];
 /// What a rehearsal puts in place of a tag that only a job can expand.
 const STAND_IN: &str = "x";
-/// The meter's units after which a rehearsal leaves the remaining steps and items to their jobs.
-const REHEARSAL_BUDGET: u64 = 2_000_000;
+/// The meter's units after which a rehearsal leaves the remaining steps to their jobs.
+const REHEARSAL_BUDGET: u64 = 200_000;
+/// The part of that for the items after the first of each loop. It is small, because a caller chooses how many there
+/// are, and a submission of the same workflow expands none of them.
+const ITEMS_BUDGET: u64 = 10_000;
+/// The units for copying a step and its context for one item, and for finding the place of each of its texts.
+const ITEM_COST: u64 = 40;
+const TEXT_COST: u64 = 10;
 
 impl Workflow {
     /// The first of a runbook's inputs that would let a caller choose a setting freely, and what its author should do.
@@ -72,6 +78,7 @@ impl Workflow {
 
     /// Fails where a caller's text would break out of its place in any step that may run. A step that only a failure or
     /// a host's answer would reach counts too, since a run must not stop half done for what was known at its start.
+    /// What the budgets do not cover is judged as each job starts, as everything is.
     pub(super) fn rehearse_caller(&self, context: &Context) -> Result<(), Refusal> {
         let (caller, meter) = (self.caller_text(), context.meter());
         if caller.is_empty() {
@@ -83,17 +90,38 @@ impl Workflow {
             let rehearsed = rehearse_text(Slot::Guarded(Guard::Target), context, &stage.hosts);
             rehearsed.map_err(|refusal| Refusal::invalid(format!("stage {}: hosts: {refusal}", stage.label(index))))?;
         }
-        let budget = meter.total() + REHEARSAL_BUDGET;
-        for (index, Location { step, stage, .. }) in self.locations().enumerate() {
+        let (budget, mut for_items) = (meter.total() + REHEARSAL_BUDGET, ITEMS_BUDGET);
+        for (index, Location { step, stage, .. }) in self.locations().enumerate().take_while(|_| meter.total() < budget)
+        {
             if stage.is_some_and(|stage| is_skipped[stage]) {
                 continue;
             }
+            let (mut reads_caller, mut reads_item) =
+                (caller.is_mentioned_in(&step.items_from), step.when.contains("item"));
+            let mut item_cost = ITEM_COST;
+            step.visit_texts(|_, text| {
+                meter.charge_text(text.len());
+                item_cost += TEXT_COST;
+                reads_caller |= caller.is_mentioned_in(text);
+                reads_item |= text.contains("item");
+            });
+            if !reads_caller {
+                continue;
+            }
             let context = context.clone().with_caller(caller.clone(), &step.items_from);
-            for item in step.items_or_none().take_while(|_| meter.total() < budget) {
+            for (position, item) in step.items_or_none().enumerate() {
+                if position > 0 && (!reads_item || for_items == 0) {
+                    break;
+                }
+                let before = meter.total();
+                meter.charge(item_cost);
                 let context = context.renewed(meter).with_json("item", item);
                 if !is_ruled_out(&context, &step.when) {
                     let rehearsed = step.texts_only().map_texts(|slot, text| rehearse_text(slot, &context, text));
                     rehearsed.map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.label(index))))?;
+                }
+                if position > 0 {
+                    for_items = for_items.saturating_sub(meter.total() - before);
                 }
             }
         }
@@ -130,7 +158,11 @@ fn rehearse_text(slot: Slot, context: &Context, text: &str) -> Result<String, Re
     let text = with_stand_ins(text, context.meter());
     match text.as_deref().map(|text| (text, context.render(text))) {
         Some((_, Ok(filled))) if filled.is_empty() => Ok(filled),
-        Some((text, Ok(_))) => slot.fill(context, text),
+        Some((text, Ok(filled))) => match slot {
+            // Such a slot would only expand the text again in the same way.
+            Slot::Guarded(guard) => context.check_untrusted(text, guard).map(|()| filled).map_err(invalid),
+            _ => slot.fill(context, text),
+        },
         Some((_, Err(_))) | None => Ok(STAND_IN.to_owned()),
     }
 }

@@ -214,10 +214,18 @@ fn compare(left: &Number, right: &Number) -> Ordering {
 
 /// The first of these texts whose start does not match.
 fn first_mismatch(regex: &str, texts: Vec<String>, context: &Context) -> Result<Option<String>, String> {
+    let count = texts.len();
     let context = context.clone().with("item", &json!({"regex": regex, "texts": texts}));
     let mismatches = context.evaluate("item.texts | reject('match', item.regex) | list").map_err(|error| {
         // The message ends by quoting the expression above, which the input's author has never seen.
         let message = error.to_string();
+        // Nor has anybody written a template, so the limits of one are put in other words.
+        if message.starts_with("the template") && message.contains("the limit") {
+            return match count {
+                1 => "it takes too long to match its value with its `pattern`".to_owned(),
+                _ => format!("it takes too long to match its {count} items with its `pattern`; give fewer"),
+            };
+        }
         message.rsplit_once(", in `").map_or(&*message, |(cause, _)| cause).to_owned()
     })?;
     Ok(mismatches[0].as_str().map(str::to_owned))

@@ -68,7 +68,9 @@ fn a_text_is_read_as_its_type_and_is_trusted_only_if_the_author_wrote_it() {
 fn a_bad_value_is_refused_with_the_inputs_name_and_the_cause() {
     use InputKind::*;
     let (long, deep) = ("a".repeat(MAX_VALUE_BYTES + 1), "[".repeat(40) + &"]".repeat(40));
+    let many = "a,".repeat(32_000);
     for (input, text, cause) in [
+        (Input { kind: List, ..with_pattern("[a-z]{1,200}") }, many.as_str(), "too long to match its 32000 items"),
         (input(Any), " ", "it is required, and its value is empty"),
         (input(List), ",", "its list is empty"),
         (input(Number), "3x", "`3x` is not a number"),

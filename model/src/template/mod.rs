@@ -227,8 +227,12 @@ impl Context {
     pub(crate) fn untrusted_warnings(&self, source: &str, guard: Guard) -> Vec<String> {
         let Ok(Some(program)) = self.guarded(source, guard) else { return Vec::new() };
         let Some(guard) = guard.resolve(&self.meter) else { return Vec::new() };
-        let warnings =
-            program.survey.sites.iter().filter_map(|site| trust::warning(guard, site, source, self.exposure));
+        let may_reread = self.caller.is_mentioned_in(source) && guard.may_reread(source, &self.meter);
+        let warnings = program
+            .survey
+            .sites
+            .iter()
+            .filter_map(|site| trust::warning(guard, site, source, self.exposure, may_reread));
         warnings.take(MAX_WARNINGS).collect()
     }
 

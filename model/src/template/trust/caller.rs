@@ -15,6 +15,8 @@ const AROUND_PATH: [char; 5] = ['/', '=', ':', '\'', '"'];
 const AROUND_PATH_IN_CODE: [char; 9] = ['/', '=', ':', '\'', '"', ' ', '\t', '\n', ';'];
 
 const CHOICES_OR_SAFE: &str = "`choices` on the input, or `| safe`, allows that";
+pub const REREAD: &str = "this code may read its words again, as `eval` does, so neither quotes nor `| quote` protect \
+    the text; `choices` on the input, or `| safe`, allows that";
 pub const OPTION: (&str, &str) = ("be an option", "a `--` before it, `choices` on the input, or `| safe` allows that");
 
 /// Which of the values that templates see were written by a runbook's caller.
@@ -57,13 +59,22 @@ pub fn find_breach<'i>(guard: Guard, text: &str, insertions: &'i [Insertion]) ->
     let parent = |around: &[char]| {
         find_parent(text, around, insertions).map(|culprit| (culprit, "leave a path's directory", CHOICES_OR_SAFE))
     };
-    let not_plain = || insertions.iter().find(|insertion| !is_whole_name(text, insertion));
+    let nameless = |is_path| {
+        let culprit = insertions.iter().find(|insertion| names_no_file(text, insertion, is_path));
+        culprit.map(|culprit| (culprit, "name a directory itself, and nothing in it", CHOICES_OR_SAFE))
+    };
+    let in_path = |around: &[char]| parent(around).or_else(|| nameless(false));
+    let not_plain = |harm, remedy| {
+        let culprit = insertions.iter().find(|insertion| !is_whole_name(text, insertion))?;
+        let empty = (culprit, "leave a host's name empty", "give the input a value");
+        Some(if culprit.range.is_empty() { empty } else { (culprit, harm, remedy) })
+    };
     match guard {
-        Guard::Target => not_plain().map(|culprit| {
-            (culprit, "be more than a plain name in a target", "several names must come as a list, with `type: list`")
-        }),
+        Guard::Target => {
+            not_plain("be more than a plain name in a target", "several names must come as a list, with `type: list`")
+        }
         Guard::Destination if !text.starts_with('-') => {
-            not_plain().map(|culprit| (culprit, "be more than a plain name in ssh's destination", CHOICES_OR_SAFE))
+            not_plain("be more than a plain name in ssh's destination", CHOICES_OR_SAFE)
         }
         Guard::Argument(Argument::SshOption) => {
             insertions.first().map(|culprit| (culprit, "set an option of ssh", CHOICES_OR_SAFE))
@@ -73,11 +84,26 @@ pub fn find_breach<'i>(guard: Guard, text: &str, insertions: &'i [Insertion]) ->
         }
         Guard::Argument(kind) => {
             let option = leading().filter(|_| kind != Argument::Operand && text.starts_with('-'));
-            option.map(|culprit| (culprit, OPTION.0, OPTION.1)).or_else(|| parent(&AROUND_PATH))
+            option.map(|culprit| (culprit, OPTION.0, OPTION.1)).or_else(|| in_path(&AROUND_PATH))
         }
-        Guard::Shell(_) | Guard::Remote { .. } | Guard::Input(_) => parent(&AROUND_PATH_IN_CODE),
-        Guard::Path | Guard::Program | Guard::Destination | Guard::Account(_) => None,
+        Guard::Shell(_) | Guard::Remote { .. } | Guard::Input(_) => in_path(&AROUND_PATH_IN_CODE),
+        Guard::Path | Guard::Program => nameless(true),
+        Guard::Destination | Guard::Account(_) => None,
     }
+}
+
+/// Whether an insertion stands where a file's name should, and is only dots and slashes, or is empty. Unless the whole
+/// text `is_path`, a slash next to the insertion shows that it is in one.
+fn names_no_file(text: &str, Insertion { range, is_quoted, .. }: &Insertion, is_path: bool) -> bool {
+    let value = if *is_quoted { text[range.clone()].trim_matches('\'') } else { &text[range.clone()] };
+    // Only a few quotes are passed over, because this is asked for each value in a text of any length.
+    let is_no_quote = |c: &char| !matches!(c, '\'' | '"');
+    let before = text[..range.start].chars().rev().take(8).find(is_no_quote);
+    let after = text[range.end..].chars().take(8).find(is_no_quote);
+    if value.is_empty() {
+        return before == Some('/') && after.is_none_or(|next| next.is_whitespace() || "/*;&|)`".contains(next));
+    }
+    value.chars().all(|c| matches!(c, '.' | '/')) && (is_path || before == Some('/') || after == Some('/'))
 }
 
 /// Whether an insertion is a plain name, also with the letters next to it: `al` and `l` make the one word that is not.

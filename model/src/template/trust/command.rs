@@ -325,6 +325,6 @@ fn ends_with_value_option(word: &str, value_options: &str) -> bool {
     letters.find(|letter| value_options.contains(letter)).is_some_and(|at| at + 1 == letters.len())
 }
 
-fn is_among(name: &str, names: &str) -> bool {
+pub fn is_among(name: &str, names: &str) -> bool {
     names.split(' ').any(|known| known == name)
 }

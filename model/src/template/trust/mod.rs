@@ -7,6 +7,7 @@
 
 mod caller;
 mod command;
+mod reread;
 mod shell;
 mod taint;
 pub mod trace;
@@ -79,6 +80,17 @@ impl<'a> Guard<'a> {
         matches!(self, Guard::Argument(_) | Guard::Target)
     }
 
+    /// Whether this template is shell code in which `quote` does not protect a caller's text.
+    pub fn may_reread(self, source: &str, meter: &Meter) -> bool {
+        let script = match self {
+            Guard::Shell(_) | Guard::Input(_) => source.to_owned(),
+            Guard::Remote { before, after } => format!("{} {source} {}", before.join(" "), after.join(" ")),
+            _ => return false,
+        };
+        meter.charge(LEXING_COST * script.len() as u64);
+        shell::may_reread(&script)
+    }
+
     /// Decides what an [`Input`](Self::Input) is for. Returns `None` if it is only data.
     pub fn resolve(self, meter: &Meter) -> Option<Guard<'a>> {
         let Guard::Input(command) = self else { return Some(self) };
@@ -141,6 +153,7 @@ fn find_breach<'i>(
         match shell::find_code(&script, kind, insertions.iter().map(word)) {
             Some(Finding::Code(index)) => (insertions.get(index), "become shell code", remedy),
             Some(Finding::Option(index)) => (insertions.get(index), caller::OPTION.0, caller::OPTION.1),
+            Some(Finding::Reread(index)) => (insertions.get(index), "become shell code", caller::REREAD),
             None => (None, "", ""),
         }
     };
@@ -168,11 +181,16 @@ fn find_breach<'i>(
     Some((culprit?, harm, remedy))
 }
 
-/// Tells the author of a template about a site at which [`check`] could fail a job.
-pub(crate) fn warning(guard: Guard, site: &Site, source: &str, exposure: Exposure) -> Option<String> {
+/// Tells the author of a template about a site at which [`check`] could fail a job. `may_reread` is what
+/// [`Guard::may_reread`] says of the source.
+pub(crate) fn warning(guard: Guard, site: &Site, source: &str, exposure: Exposure, may_reread: bool) -> Option<String> {
     let taint = exposure.untrusted(site);
     let consequence = match guard {
         _ if taint.is_trusted() || (guard.is_only_for_callers() && !taint.all().has_caller()) => return None,
+        _ if may_reread && taint.all().has_caller() => {
+            "shell code that may read its words again, so a value that needs quotes fails, even with `| quote`; give \
+             the input `choices`, or a strict `pattern` and `| safe`"
+        }
         Guard::Shell(_) | Guard::Remote { .. } | Guard::Input(_) if taint.is_quoted() => return None,
         Guard::Shell(_) | Guard::Remote { .. } | Guard::Input(_) => {
             "shell code, and a job whose value would be code fails; pass it through `env`, or write `| quote`, or \

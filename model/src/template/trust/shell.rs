@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::command::{Argument, CommandLine, Role, base_name, is_assignment, is_shell};
+use super::reread::Reader;
 
 /// With one of these, or a shell, in the text, a quoted value may be read a second time, without its quotes. Only an
 /// argument of a program that is known to run none does not count.
@@ -45,6 +46,8 @@ pub struct Word {
 pub enum Finding {
     Code(usize),
     Option(usize),
+    /// It is a caller's, and is data only if it is read once, which the script does not ensure.
+    Reread(usize),
 }
 
 /// A construct that has been opened and not yet closed.
@@ -79,6 +82,7 @@ struct Body {
 #[derive(Default)]
 struct Command {
     line: CommandLine,
+    reader: Reader,
     /// The current word so far, without its quotes.
     word: String,
     /// The current word has quotes, and so is a word even if it is empty.
@@ -97,6 +101,8 @@ struct Lexer<'t> {
     announced: Vec<HereDocument>,
     bodies: VecDeque<Body>,
     has_evaluator: bool,
+    /// It has met something else that may read a value again. That counts only for a caller's text.
+    has_rereader: bool,
     /// It is between `[[` and `]]`, where `&&` starts no command.
     is_in_test: bool,
     /// If given, each command is asked, to this depth, whether it reads the standard input as code.
@@ -114,16 +120,26 @@ pub fn stdin_reader(text: &str, depth: usize) -> Option<ShellText> {
     lexer.stdin_reader
 }
 
+/// Whether a script may read a caller's value again, wherever that stands in it.
+pub fn may_reread(text: &str) -> bool {
+    Lexer { text, ..Default::default() }.finish()
+}
+
 /// Finds a value that would be more than data. They must be in order.
 pub fn find_code(text: &str, kind: ShellText, values: impl Iterator<Item = Word>) -> Option<Finding> {
     let mut lexer = Lexer { text, ..Default::default() };
     // For `su`, the script may share a word with its option.
     lexer.skip("--command=");
-    let mut relies_on_quotes = None;
+    let (mut relies_on_quotes, mut first_of_caller) = (None, None);
     for (index, value) in values.enumerate().filter(|(_, value)| !value.range.is_empty()) {
         lexer.advance_to(value.range.start);
         // In these shells, single quotes do not protect every character.
         let is_exposed = kind == ShellText::Foreign && text[value.range.clone()].contains(['\\', '\n', '!']);
+        let written = &text[value.range.clone()];
+        let needs_quotes =
+            value.is_from_caller && !is_plain(if value.is_quoted { written.trim_matches('\'') } else { written });
+        first_of_caller = first_of_caller.or(needs_quotes.then_some(index));
+        lexer.has_rereader |= needs_quotes && lexer.may_reread_here();
         match lexer.judge(Word { is_quoted: value.is_quoted && !is_exposed, ..value }) {
             Verdict::Data => {}
             Verdict::DataIfReadOnce => relies_on_quotes = relies_on_quotes.or(Some(index)),
@@ -131,12 +147,28 @@ pub fn find_code(text: &str, kind: ShellText, values: impl Iterator<Item = Word>
             Verdict::Option => return Some(Finding::Option(index)),
         }
     }
-    lexer.advance_to(text.len());
-    lexer.end_word();
-    relies_on_quotes.filter(|_| lexer.has_evaluator || kind == ShellText::Foreign).map(Finding::Code)
+    let may_reread = lexer.finish();
+    let code = relies_on_quotes.filter(|_| lexer.has_evaluator || kind == ShellText::Foreign).map(Finding::Code);
+    first_of_caller.filter(|_| may_reread).map(Finding::Reread).or(code)
 }
 
 impl Lexer<'_> {
+    /// Reads the rest of the text. Returns whether a caller's value in it may be read again.
+    fn finish(&mut self) -> bool {
+        self.advance_to(self.text.len());
+        self.end_command();
+        self.has_evaluator || self.has_rereader
+    }
+
+    /// Whether a value that stands here may be read again, whatever the rest of the script does.
+    fn may_reread_here(&self) -> bool {
+        let Command { reader, word, is_redirected, .. } = &self.command;
+        // The words between backticks are not followed, so any of them may be `eval`.
+        self.is_lost
+            || matches!(self.frames.last(), Some(Frame::Backticks))
+            || (!is_redirected && reader.takes_name(word))
+    }
+
     fn judge(&mut self, Word { range, is_quoted, is_from_caller }: Word) -> Verdict {
         let (value, before) = (&self.text[range.clone()], &self.text[..range.start]);
         let unless = |special: &[char]| match value {
@@ -295,6 +327,15 @@ impl Lexer<'_> {
                 }
             }
             ' ' | '\t' => self.end_word(),
+            // In `a[i]=1`, and among the items of an array, it opens a subscript, which is arithmetic.
+            '[' if !self.is_in_test => {
+                let Command { line, reader, word, .. } = &mut self.command;
+                self.has_rereader |= match line.role(word) {
+                    Role::Program => !matches!(word.as_str(), "" | "["),
+                    _ => !reader.has_program(),
+                };
+                word.push(next);
+            }
             _ => self.command.word.push(next),
         }
     }
@@ -318,6 +359,8 @@ impl Lexer<'_> {
 
     fn open_bracket(&mut self) {
         if self.skip("(") {
+            // Arithmetic evaluates the value of each variable that it names.
+            self.has_rereader = true;
             self.frames.extend([Frame::Arithmetic, Frame::Arithmetic]);
         } else {
             self.frames.push(Frame::Group(Box::new(std::mem::take(&mut self.command))));
@@ -362,6 +405,7 @@ impl Lexer<'_> {
     fn end_command(&mut self) {
         self.end_word();
         let line = std::mem::take(&mut self.command).line;
+        self.has_rereader |= line.stdin_reader(0).is_some();
         if self.stdin_reader != Some(ShellText::Foreign) {
             self.stdin_reader = self.stdin_depth.and_then(|depth| line.stdin_reader(depth)).or(self.stdin_reader);
         }
@@ -375,7 +419,10 @@ impl Lexer<'_> {
         }
         let may_run = !self.command.line.is_inert();
         self.has_evaluator |= may_run && (EVALUATORS.contains(&base_name(&word)) || is_shell(&word).is_some());
-        let opens_test = word == "[[" && self.command.line.role(&word) == Role::Program;
+        let is_program = self.command.line.role(&word) == Role::Program;
+        // Within `[[ ]]`, the word after `&&` is no program.
+        self.has_rereader |= self.command.reader.push(&word, is_program && !self.is_in_test);
+        let opens_test = word == "[[" && is_program;
         self.is_in_test = opens_test || (self.is_in_test && word != "]]");
         self.has_evaluator |= self.is_in_test && EVALUATING_TESTS.contains(&&*word);
         // Inside brackets, the `)` after a pattern of `case` would be taken for their end.
