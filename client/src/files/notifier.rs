@@ -11,7 +11,7 @@ use super::place::Text;
 use super::step::condition;
 use super::trigger::sources;
 use super::yaml::{self, Node};
-use crate::Result;
+use crate::{Error, Result};
 
 const RECEIVERS: &[&str] = &["webhook", "slack", "pagerduty", "email"];
 const NOTIFIER: Shape = Shape {
@@ -40,9 +40,9 @@ pub fn load_notifier(path: impl AsRef<Path>) -> Result<Notifier> {
     let tags = fields.require("match", "[run/*/finished, host/*/offline]")?;
     // The notifier is checked after each key, so that a fault is that key's. Until its turn, `match` has a stand-in.
     notifier.tags = vec!["**".into()];
-    let (node, receiver) = receiver(&fields)?;
+    let (node, receiver) = receiver(&fields).map_err(without_line)?;
     notifier.receiver = receiver;
-    node.blame(notifier.check())?;
+    node.blame(notifier.check()).map_err(without_line)?;
     notifier.tags = words(tags)?;
     tags.blame(notifier.check())?;
     fields.set("output", &mut notifier.output, Node::flag)?;
@@ -54,8 +54,18 @@ pub fn load_notifier(path: impl AsRef<Path>) -> Result<Notifier> {
     read("from", |notifier, node| sources(node).map(|from| notifier.from = from))?;
     read("give_up_after", |notifier, node| node.duration().map(|age| notifier.give_up_after = Some(age)))?;
     read("ca", |notifier, node| certificates(node).map(|ca| notifier.ca = ca))?;
-    read("proxy", |notifier, node| word(node).map(|proxy| notifier.proxy = proxy))?;
+    read("proxy", |notifier, node| word(node).map(|proxy| notifier.proxy = proxy)).map_err(without_line)?;
     Ok(notifier)
+}
+
+/// A fault with its place, but without the line of the file, into which a credential may have been pasted.
+fn without_line(error: Error) -> Error {
+    match error {
+        Error::Invalid(text) if text.ends_with(" ^") => {
+            Error::Invalid(text.rsplitn(3, '\n').last().unwrap_or_default().to_owned())
+        }
+        other => other,
+    }
 }
 
 fn receiver<'a>(fields: &Fields<'a>) -> Result<(&'a Node, Receiver)> {

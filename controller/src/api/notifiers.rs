@@ -1,7 +1,9 @@
 //! The `Notifiers` service.
 
-use leasehand_model::Notifier;
+use leasehand_model::leader::View;
+use leasehand_model::records::NotifierRecord;
 use leasehand_model::request::{PutNotifier, RemoveNotifier, TestNotifier};
+use leasehand_model::{Notifier, NotifierStatus};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, notifiers_server::Notifiers};
 use tonic::{Request, Response, Status};
@@ -9,7 +11,7 @@ use tonic::{Request, Response, Status};
 use super::auth::Caller;
 use super::response_sink::Streamed;
 use super::{Answer, Api, refused};
-use crate::notify;
+use crate::{clock, notify};
 
 /// The notifiers that one call on the leader copies.
 const PAGE: usize = 32;
@@ -33,14 +35,21 @@ impl Notifiers for Api {
             return Err(refused(rights.denied("has limits, and so may not read notifiers")));
         }
         if !name.is_empty() {
-            let status = self.ask(move |view| view.notifier(name.trim())).await?;
+            let status = self
+                .ask(move |view| view.notifier(name.trim()).map(|status| with_secrets_checked(view, status)))
+                .await?;
             return self.stream(|sink| async move { sink.send(status.to_wire()).await });
         }
         let leader = self.leader()?;
         self.stream(|sink| async move {
             let mut after = String::new();
             loop {
-                let page = leader.read(move |view| view.notifiers(&after, PAGE)).await?;
+                let page = leader.read(move |view| {
+                    Vec::from_iter(
+                        view.notifiers(&after, PAGE).into_iter().map(|status| with_secrets_checked(view, status)),
+                    )
+                });
+                let page = page.await?;
                 let Some(last) = page.last() else { return Ok(()) };
                 after = last.notifier.name.clone();
                 for status in page {
@@ -61,4 +70,14 @@ impl Notifiers for Api {
         let record = self.serve(TestNotifier { name: name.trim().to_owned(), user }).await?;
         Ok(Response::new(notify::test(self.0.clone(), self.leader()?, record).await.to_wire()))
     }
+}
+
+/// A notifier that cannot have one of its secrets is failing, even before an event shows that.
+fn with_secrets_checked(view: View<'_>, mut status: NotifierStatus) -> NotifierStatus {
+    let (notifier, author) = (status.notifier.clone(), status.author.clone());
+    if let Err(refusal) = view.secrets_of_notifier(&NotifierRecord { notifier, author, ..Default::default() }) {
+        status.failing_since.get_or_insert(clock::now().wall);
+        status.last_error = refusal.to_string();
+    }
+    status
 }

@@ -59,6 +59,8 @@ async fn drive(sender: &Arc<Sender>, revision: &mut watch::Receiver<(usize, u64)
     let (node, leader) = (&*sender.node, &sender.leader);
     let mut dispatcher = Dispatcher::new(fastrand::u64(..));
     let (mut positions, mut reads, mut sends) = (BTreeSet::new(), FuturesUnordered::new(), JoinSet::new());
+    // The notifiers whose latest attempt failed. Only the first failure in a row is a warning.
+    let mut failing = BTreeSet::new();
     revision.mark_changed();
     loop {
         let now = clock::steady();
@@ -74,6 +76,11 @@ async fn drive(sender: &Arc<Sender>, revision: &mut watch::Receiver<(usize, u64)
             sends.spawn(async move { (sender.send(&message).await, message) });
         }
         if let Some(report) = dispatcher.take_report(now) {
+            for one in &report.0 {
+                for loss in &one.losses {
+                    warn!(notifier = one.name, "gave up on events {} to {}: {}", loss.first, loss.last, loss.reason);
+                }
+            }
             leader.serve(report).await?;
         }
         let deadline = dispatcher.next_deadline(now);
@@ -91,8 +98,13 @@ async fn drive(sender: &Arc<Sender>, revision: &mut watch::Receiver<(usize, u64)
             Some(Ok(first)) = sends.join_next() => {
                 let others = std::iter::from_fn(|| sends.try_join_next()?.ok());
                 for (result, message) in [first].into_iter().chain(others) {
-                    if let Err(error) = &result {
-                        debug!(notifier = message.record.notifier.name, "a message failed: {}", error.detail());
+                    let notifier = &message.record.notifier.name;
+                    match &result {
+                        Ok(_) => _ = failing.remove(&message.record.id),
+                        Err(error) if failing.insert(message.record.id) => {
+                            warn!(notifier, "a notifier has begun to fail: {}", error.detail());
+                        }
+                        Err(error) => debug!(notifier, "a message failed: {}", error.detail()),
                     }
                     dispatcher.finish(clock::now(), &message, result);
                 }

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 use leasehand_model::Notifier;
 use leasehand_model::notify::SendError;
 use reqwest::header::RETRY_AFTER;
-use reqwest::{Certificate, Client, Proxy, Response, StatusCode, Url, redirect};
+use reqwest::{Certificate, Client, Proxy, Response, Url, redirect};
 
 use super::with_causes;
 
@@ -16,6 +16,8 @@ const CONNECT_WITHIN: Duration = Duration::from_secs(10);
 const ANSWER_BYTES: usize = 4 << 10;
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
 const MAX_CLIENTS: usize = 512;
+/// The statuses with which a receiver, or a firewall before it, may refuse one message for what is in it.
+const REJECTIONS: [u16; 7] = [400, 403, 406, 413, 415, 422, 451];
 
 pub struct Post {
     pub url: Url,
@@ -73,9 +75,7 @@ impl Clients {
             "" => status.to_string(),
             text => format!("{status}: {text}"),
         };
-        // Any other status may be mended by an admin, or pass by itself, without a change to the message.
-        let faults_message = [StatusCode::BAD_REQUEST, StatusCode::PAYLOAD_TOO_LARGE, StatusCode::UNPROCESSABLE_ENTITY];
-        Err(if faults_message.contains(&status) && retry_after.is_none() {
+        Err(if REJECTIONS.contains(&status.as_u16()) && retry_after.is_none() {
             SendError::Rejected(detail)
         } else {
             SendError::Failed { detail, retry_after }

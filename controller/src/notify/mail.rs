@@ -11,8 +11,8 @@ use lettre::{AsyncSmtpTransport, AsyncTransport, Tokio1Executor};
 
 use super::with_causes;
 
-/// The reply to a message that is too large.
-const TOO_LARGE: u16 = 552;
+/// The replies with which a server may refuse one message, for its size or as spam.
+const REJECTIONS: [u16; 3] = [550, 552, 554];
 
 /// Refuses an address that cannot be read.
 pub fn check(email: &EmailReceiver) -> Result<(), SendError> {
@@ -68,10 +68,10 @@ fn mailbox(address: &str) -> Result<Mailbox, SendError> {
     address.parse().map_err(|error| SendError::failed(format!("{address:?} is not a mail address: {error}")))
 }
 
-/// A server calls a wrong password or a refused relay permanent, but an admin can mend those, so they are tried again.
+/// A server calls a wrong password permanent, but an admin can mend that, so it is tried again.
 fn send_error(error: Error) -> SendError {
     match error.status().map(u16::from) {
-        Some(TOO_LARGE) => SendError::Rejected(with_causes(&error)),
+        Some(code) if REJECTIONS.contains(&code) => SendError::Rejected(with_causes(&error)),
         _ => SendError::failed(with_causes(&error)),
     }
 }

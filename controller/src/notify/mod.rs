@@ -15,7 +15,7 @@ pub use driver::run;
 use leasehand_model::notify::Dispatcher;
 use leasehand_model::notify::{Details, Message, Payload, SendError};
 use leasehand_model::records::NotifierRecord;
-use leasehand_model::{Notification, Notifier, Receiver, Refusal};
+use leasehand_model::{Notification, Notifier, Receiver, Refusal, WebhookReceiver};
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
@@ -96,7 +96,6 @@ impl Sender {
 
     async fn transmit(&self, message: &Message, payload: Payload, secrets: &Secrets) -> Result<String, SendError> {
         let notifier = &message.record.notifier;
-        let url_in = |secret: &str| http::parse_url(&format!("secret {secret}"), secrets.value(secret));
         let post = match (&notifier.receiver, payload) {
             (Receiver::Email(email), Payload::Mail { subject, text }) => {
                 let password = secrets.value(&email.password_secret);
@@ -104,17 +103,17 @@ impl Sender {
                     .await;
             }
             (Receiver::Webhook(hook), Payload::Body(body)) => {
-                let url =
-                    if hook.url.is_empty() { url_in(&hook.url_secret) } else { http::parse_url("`url`", &hook.url) };
-                let (key, seconds) = (secrets.value(&hook.signing_secret), clock::now().wall.0 / 1_000);
-                let mut headers = signature::headers(&message.id, seconds, &body, key)?;
-                if !hook.token_secret.is_empty() {
-                    headers.push(("authorization", format!("Bearer {}", secrets.value(&hook.token_secret))));
-                }
-                headers.push(("content-type", hook.media_type().to_owned()));
-                Post { url: url?, headers, body }
+                webhook_post(hook, message, body, hook.media_type(), secrets)?
             }
-            (Receiver::Slack(slack), Payload::Body(body)) => Post::json(url_in(&slack.url_secret)?, body),
+            (Receiver::Webhook(hook), Payload::StandIn { body, error }) => {
+                let post = webhook_post(hook, message, body, "application/json", secrets)?;
+                return match self.clients.post(notifier, post).await {
+                    Ok(answer) => Ok(format!("{answer}; sent without its {error}")),
+                    Err(SendError::Rejected(answer)) => Err(SendError::Rejected(format!("{error}; then {answer}"))),
+                    failed => failed,
+                };
+            }
+            (Receiver::Slack(slack), Payload::Body(body)) => Post::json(url_in(secrets, &slack.url_secret)?, body),
             (Receiver::PagerDuty(pager), Payload::Alert(mut body)) => {
                 body["routing_key"] = secrets.value(&pager.routing_key_secret).into();
                 let url = if pager.url.is_empty() { PAGERDUTY_URL } else { &pager.url };
@@ -124,6 +123,27 @@ impl Sender {
         };
         self.clients.post(notifier, post).await
     }
+}
+
+fn webhook_post(
+    hook: &WebhookReceiver,
+    message: &Message,
+    body: String,
+    media_type: &str,
+    secrets: &Secrets,
+) -> Result<Post, SendError> {
+    let url = if hook.url.is_empty() { url_in(secrets, &hook.url_secret) } else { http::parse_url("`url`", &hook.url) };
+    let (key, seconds) = (secrets.value(&hook.signing_secret), clock::now().wall.0 / 1_000);
+    let mut headers = signature::headers(&message.id, seconds, &body, key)?;
+    if !hook.token_secret.is_empty() {
+        headers.push(("authorization", format!("Bearer {}", secrets.value(&hook.token_secret))));
+    }
+    headers.push(("content-type", media_type.to_owned()));
+    Ok(Post { url: url?, headers, body })
+}
+
+fn url_in(secrets: &Secrets, name: &str) -> Result<reqwest::Url, SendError> {
+    http::parse_url(&format!("secret {name}"), secrets.value(name))
 }
 
 /// An error with its causes, since the outermost seldom says more than that a request failed.

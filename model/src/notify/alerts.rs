@@ -24,7 +24,6 @@ pub(super) struct Subject {
 impl Subject {
     /// What the event would raise an alert for. None if it is good news.
     pub fn failing_in(event: &Event) -> Option<Subject> {
-        let named = || event.tag.rsplit_once('/').map_or(&*event.tag, |(subject, _)| subject).to_owned();
         Some(match (event.kind, &event.run, &event.job) {
             (EventKind::HostOnline, ..) => return None,
             (EventKind::RunFinished, Some(run), _) if run.state == RunState::Succeeded => return None,
@@ -33,9 +32,9 @@ impl Subject {
             (_, Some(run), _) => Subject::new(format!("run/{}", run.id), false),
             (_, _, Some(job)) => Subject::new(format!("run/{}", job.run), false),
             (EventKind::HostOffline | EventKind::ScheduleSkipped | EventKind::ScheduleMissed, ..) => {
-                Subject::new(named(), true)
+                Subject::new(named_in(event), true)
             }
-            (EventKind::RuleFailed, ..) => Subject::new(named(), true),
+            (EventKind::RuleFailed, ..) => Subject::new(named_in(event), true),
             _ => Subject::new(format!("event/{}", event.tag), false),
         })
     }
@@ -43,9 +42,8 @@ impl Subject {
     /// The hashes of the subjects that the event shows to be well again.
     pub fn recovering_in(event: &Event) -> Vec<u64> {
         let names = match (event.kind, &event.run) {
-            (EventKind::HostOnline | EventKind::HostRemoved, _) => {
-                Vec::from_iter(event.tag.rsplit_once('/').map(|(host, _)| host.to_owned()))
-            }
+            (EventKind::HostOnline | EventKind::HostRemoved, _) => vec![named_in(event)],
+            (EventKind::ScheduleChanged | EventKind::RuleChanged, _) if is_removal(event) => vec![named_in(event)],
             (EventKind::RunFinished, Some(run)) => {
                 // A rollback that succeeds has the name of the run that failed, and has not done that run's work.
                 let is_well = run.state == RunState::Succeeded && run.rolls_back.is_none();
@@ -110,6 +108,15 @@ pub(super) fn starters(run: &Run) -> impl Iterator<Item = (&'static str, &str)> 
     [("schedule", &*run.schedule), ("rule", &run.rule), ("runbook", runbook)]
         .into_iter()
         .filter(|(_, name)| !name.is_empty())
+}
+
+/// The event's tag without its verb, such as `host/web-1`.
+fn named_in(event: &Event) -> String {
+    event.tag.rsplit_once('/').map_or(&*event.tag, |(subject, _)| subject).to_owned()
+}
+
+fn is_removal(event: &Event) -> bool {
+    serde_json::from_str::<serde_json::Value>(&event.data).is_ok_and(|data| data["change"] == "remove")
 }
 
 /// What a later run must have in common with this one to count as the same work.

@@ -52,7 +52,7 @@ pub(super) enum AlertAction {
 pub enum SendError {
     /// The same message may get through later.
     Failed { detail: String, retry_after: Option<Duration> },
-    /// The fault is in this message, and another may get through.
+    /// The fault may be in this message, so that another would get through.
     Rejected(String),
 }
 

@@ -6,6 +6,7 @@
 mod alerts;
 mod filter;
 mod history;
+mod layout;
 mod message;
 mod outbox;
 mod pace;

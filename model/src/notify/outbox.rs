@@ -4,10 +4,12 @@
 
 mod batch;
 mod losses;
+mod rejections;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use self::rejections::Standing;
 use super::alerts::Subject;
 use super::filter::{Filter, Offer, Page};
 use super::message::AlertAction;
@@ -26,8 +28,6 @@ const BUFFER_BYTES: usize = 2 << 20;
 const TURN: u64 = 1_000_000;
 /// After a costly read it rests this many times as long, so that a heavy `when` leaves the others most of the time.
 const REST_FACTOR: u32 = 9;
-/// How often a receiver must reject a lone event before that is given up.
-const MAX_REJECTIONS: u32 = 3;
 
 pub(super) struct Outbox {
     record: Arc<NotifierRecord>,
@@ -43,6 +43,8 @@ pub(super) struct Outbox {
     /// The subjects that will have an open alert once the buffer has been sent. Only their recoveries are of interest.
     alerting: BTreeSet<u64>,
     pace: Pace,
+    /// When an event that was set aside is tried again, if no other waits.
+    aside_pace: Pace,
     /// The most events in any message, and in the next. A rejection halves the latter, to find the event at fault.
     largest_batch: usize,
     batch_limit: usize,
@@ -63,6 +65,9 @@ struct Item {
     bytes: usize,
     due: Moment,
     is_pending: bool,
+    standing: Standing,
+    /// How often the receiver has rejected it alone.
+    rejections: u32,
 }
 
 #[derive(PartialEq)]
@@ -77,7 +82,6 @@ enum Purpose {
 struct Pending {
     message: Message,
     is_in_flight: bool,
-    rejections: u32,
 }
 
 impl Outbox {
@@ -90,6 +94,7 @@ impl Outbox {
         let mut outbox = Outbox {
             filter: Filter::new(notifier),
             pace: Pace::new(&notifier.receiver),
+            aside_pace: Pace::default(),
             read: cursor.through,
             buffer: VecDeque::new(),
             buffer_bytes: 0,
@@ -152,7 +157,7 @@ impl Outbox {
         }
         if self.pending.is_none() {
             let message = self.compose(now)?;
-            self.pending = Some(Pending { message, is_in_flight: false, rejections: 0 });
+            self.pending = Some(Pending { message, is_in_flight: false });
         }
         let pending = self.pending.as_mut()?;
         pending.is_in_flight = true;
@@ -170,21 +175,9 @@ impl Outbox {
                 self.pace.back_off(now.steady, *retry_after, rng);
                 self.pending = Some(pending);
             }
-            SendError::Rejected(_) if pending.message.entries.len() > 1 => {
-                self.batch_limit = pending.message.entries.len() / 2;
-                self.pace.go_on(now.steady);
-            }
-            SendError::Rejected(detail) if pending.rejections + 1 >= MAX_REJECTIONS => {
-                self.give_up(now, detail.clone(), |item| item.is_pending);
-                self.pace.go_on(now.steady);
-            }
-            SendError::Rejected(_) => {
-                pending.rejections += 1;
-                self.pace.back_off(now.steady, None, rng);
-                self.pending = Some(pending);
-            }
+            SendError::Rejected(detail) => self.note_rejection(now, &pending.message, detail, rng),
         }
-        self.retry_at = Some(now.wall_at(self.pace.not_before()));
+        self.retry_at = self.due().map(|due| now.wall_at(due.max(now.steady)));
         self.advance_cutoff(now);
     }
 
@@ -233,7 +226,8 @@ impl Outbox {
 
     fn push(&mut self, now: Moment, entry: Entry, purpose: Purpose) {
         let bytes = entry.estimated_bytes(self.record.notifier.output);
-        self.buffer.push_back(Item { entry, purpose, bytes, due: self.pace.gather(now), is_pending: false });
+        let (due, standing) = (self.pace.gather(now), Standing::InLine);
+        self.buffer.push_back(Item { entry, purpose, bytes, due, is_pending: false, standing, rejections: 0 });
         self.buffer_bytes += bytes;
         self.is_full = self.buffer.len() >= BUFFER_EVENTS || self.buffer_bytes >= BUFFER_BYTES;
     }
@@ -250,6 +244,7 @@ impl Outbox {
             None => _ = self.remove(|item| item.is_pending),
         }
         self.batch_limit = self.largest_batch.min(2 * self.batch_limit);
+        self.recall_rejected(now);
         self.cutoff = None;
         self.retry_at = None;
         self.pace.go_on(now);

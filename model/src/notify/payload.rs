@@ -12,6 +12,8 @@ use crate::{AttemptId, PagerDutyReceiver, Receiver, WebhookReceiver, contain};
 /// Slack splits a text of more than 4,000 characters into several messages.
 const SLACK_BYTES: usize = 3_500;
 const TEXT_BYTES: usize = 256 << 10;
+/// Discord takes no more than 2,000 characters.
+const STAND_IN_TEXT_BYTES: usize = 1_800;
 /// PagerDuty takes no longer summary.
 const SUMMARY_BYTES: usize = 1_024;
 const ALERT_TEXT_BYTES: usize = 64 << 10;
@@ -21,6 +23,11 @@ const SUBJECT_BYTES: usize = 200;
 pub enum Payload {
     /// The whole body of a request.
     Body(String),
+    /// JSON that goes to a webhook in place of a `body` that failed, and why that failed.
+    StandIn {
+        body: String,
+        error: String,
+    },
     /// The body for PagerDuty, which still lacks its `routing_key`.
     Alert(Value),
     Mail {
@@ -30,10 +37,10 @@ pub enum Payload {
 }
 
 impl Message {
-    /// A template that fails, or any panic, rejects this message and harms nothing else.
+    /// A panic rejects this message, and harms nothing else.
     pub fn payload(&self, details: &Details) -> Result<Payload, SendError> {
         let write = || match &self.record.notifier.receiver {
-            Receiver::Webhook(hook) => self.webhook_body(hook, details).map(Payload::Body),
+            Receiver::Webhook(hook) => self.for_webhook(hook, details),
             Receiver::Slack(_) => {
                 let text = for_slack(self.text(details, SLACK_BYTES).trim_end());
                 let body = json!({"text": text, "mrkdwn": false, "unfurl_links": false, "unfurl_media": false});
@@ -48,23 +55,49 @@ impl Message {
         contain::catch(write).unwrap_or_else(|panic| Err(panic.message)).map_err(SendError::Rejected)
     }
 
-    fn webhook_body(&self, hook: &WebhookReceiver, details: &Details) -> Result<String, String> {
-        let events = Value::from_iter(self.entries.iter().map(|entry| entry.to_json(details)));
-        let (name, summary) = (&self.record.notifier.name, self.summary(details));
+    /// A sample has no stand-in, since it is sent to find such faults.
+    fn for_webhook(&self, hook: &WebhookReceiver, details: &Details) -> Result<Payload, String> {
         if hook.body.is_empty() {
-            let kind = if self.is_sample { "leasehand.test" } else { "leasehand.events" };
-            let time = self.entries.last().map(|entry| entry.event.time);
-            let body = json!({
-                "type": kind, "timestamp": time, "id": self.id, "notifier": name, "summary": summary, "events": events,
-            });
-            return Ok(body.to_string());
+            return Ok(Payload::Body(self.default_body(details).to_string()));
         }
+        match contain::catch(|| self.own_body(hook, details)).unwrap_or_else(|panic| Err(panic.message)) {
+            Ok(body) => Ok(Payload::Body(body)),
+            Err(error) if self.is_sample => Err(error),
+            Err(error) => {
+                let (mut body, error) = (self.default_body(details), clipped(&error, 300));
+                let text = self.text(details, STAND_IN_TEXT_BYTES);
+                // Most chats show one of these two keys.
+                body["text"] = json!(text.trim_end());
+                body["content"] = json!(text.trim_end());
+                body["error"] = json!(error);
+                Ok(Payload::StandIn { body: defused(&body).to_string(), error })
+            }
+        }
+    }
+
+    fn events(&self, details: &Details) -> Value {
+        self.entries.iter().map(|entry| entry.to_json(details)).collect()
+    }
+
+    fn default_body(&self, details: &Details) -> Value {
+        let kind = if self.is_sample { "leasehand.test" } else { "leasehand.events" };
+        let time = self.entries.last().map(|entry| entry.event.time);
+        json!({
+            "type": kind, "timestamp": time, "id": self.id, "notifier": self.record.notifier.name,
+            "summary": self.summary(details), "events": self.events(details),
+        })
+    }
+
+    fn own_body(&self, hook: &WebhookReceiver, details: &Details) -> Result<String, String> {
+        let raw_events = self.events(details);
+        let events = defused(&raw_events);
         let context = Context::default()
             .with("event", &events[0])
             .with("events", &events)
-            .with("summary", &json!(without_mentions(&summary)))
+            .with("raw_events", &raw_events)
+            .with("summary", &json!(without_mentions(&self.summary(details))))
             .with("text", &json!(without_mentions(self.text(details, TEXT_BYTES).trim_end())))
-            .with("notifier", &json!(name))
+            .with("notifier", &json!(self.record.notifier.name))
             .with("id", &json!(self.id));
         let is_json = hook.media_type().split(';').next().unwrap_or_default().trim().to_lowercase().ends_with("json");
         let body = if is_json { context.render_json(&hook.body) } else { context.render(&hook.body) };
@@ -132,7 +165,17 @@ fn for_slack(text: &str) -> String {
     without_mentions(&text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;"))
 }
 
-/// Other chats take a bare `@here` or `<!here>` for a mention. A space of no width in it prevents that.
+/// Other chats take `@here`, `<!here>` or `<users/all>` for a mention. A space of no width in it prevents that.
 fn without_mentions(text: &str) -> String {
-    text.replace('@', "@\u{200b}").replace("<!", "<\u{200b}!")
+    text.replace('@', "@\u{200b}").replace("<!", "<\u{200b}!").replace("<users/", "<\u{200b}users/")
+}
+
+/// The same value, with no mention in any of its strings or keys.
+fn defused(value: &Value) -> Value {
+    match value {
+        Value::String(text) => without_mentions(text).into(),
+        Value::Array(items) => items.iter().map(defused).collect(),
+        Value::Object(entries) => entries.iter().map(|(key, value)| (without_mentions(key), defused(value))).collect(),
+        other => other.clone(),
+    }
 }

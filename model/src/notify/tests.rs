@@ -1,5 +1,7 @@
 //! The dispatcher by itself, against a log and a receiver that each test scripts.
 
+mod faults;
+
 use serde_json::{Value, json};
 
 use super::*;
@@ -53,7 +55,7 @@ impl Rig {
 
     fn bodies(&self) -> Vec<Value> {
         let body = |(_, message): &(u64, Message)| match message.payload(&Details::default()).unwrap() {
-            Payload::Body(text) => serde_json::from_str(&text).unwrap(),
+            Payload::Body(text) | Payload::StandIn { body: text, .. } => serde_json::from_str(&text).unwrap(),
             Payload::Alert(body) => body,
             Payload::Mail { subject, text } => json!({"subject": subject, "text": text}),
         };

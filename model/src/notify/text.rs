@@ -5,6 +5,7 @@
 use serde_json::Value;
 
 use super::alerts::starters;
+use super::layout::{self, Paragraph, Part};
 use super::{Details, Entry, FailedJob, Message};
 use crate::admission::clipped;
 use crate::{Approval, AttemptId, Event, EventKind, Run, RunState};
@@ -23,33 +24,24 @@ impl Message {
         }
     }
 
-    /// Every event in a few lines, as far as about `limit` bytes go.
+    /// Every event's headline, and as many details as fit in about `limit` bytes.
     pub(super) fn text(&self, details: &Details, limit: usize) -> String {
-        let (mut text, mut told) = (String::new(), 0);
-        for group in self.groups() {
-            let mut paragraph = headline(group, details);
-            for line in body(group, details, limit / 2) {
-                paragraph += &format!("\n  {line}");
-            }
-            if told > 0 && text.len() + paragraph.len() > limit {
-                let (more, after) = (self.entries.len() - told, group[0].event.seq - 1);
-                text += &format!("and {more} more {}: leasehand events --after {after}\n", plural(more, "event"));
-                break;
-            }
-            text += &clipped(&paragraph, limit);
-            text.push('\n');
-            told += group.len();
-        }
-        text
+        let paragraph = |group: &[Entry]| Paragraph {
+            headline: headline(group, details),
+            parts: body(group, details, limit / 2),
+            command: command(&group[0].event),
+        };
+        layout::fit(&Vec::from_iter(self.groups().map(paragraph)), limit)
     }
 
-    /// Hosts that come or go one after another are told of together, and any other event alone.
     fn groups(&self) -> impl Iterator<Item = &[Entry]> {
-        self.entries.chunk_by(|one, next| {
-            one.event.kind == next.event.kind
-                && matches!(one.event.kind, EventKind::HostOffline | EventKind::HostOnline)
-        })
+        self.entries.chunk_by(share_headline)
     }
+}
+
+/// Hosts that come or go one after another are told of together, and any other event alone.
+pub(super) fn share_headline(one: &Entry, next: &Entry) -> bool {
+    one.event.kind == next.event.kind && matches!(one.event.kind, EventKind::HostOffline | EventKind::HostOnline)
 }
 
 pub(super) fn headline(group: &[Entry], details: &Details) -> String {
@@ -83,39 +75,42 @@ pub(super) fn headline(group: &[Entry], details: &Details) -> String {
 }
 
 /// The lines under a headline. A list of hosts takes up to about `limit` bytes.
-fn body(group: &[Entry], details: &Details, limit: usize) -> Vec<String> {
-    let (entry, event, mut lines) = (&group[0], &*group[0].event, Vec::new());
+fn body(group: &[Entry], details: &Details, limit: usize) -> Vec<Part> {
+    let (entry, event, mut parts) = (&group[0], &*group[0].event, Vec::new());
+    let line = |text: &str| Part::Line(one_line(text));
     if group.len() > HEADLINE_HOSTS {
         let hosts = Vec::from_iter(group.iter().map(|entry| subject_of(&entry.event)));
-        lines.extend(list(&hosts, hosts.len(), limit));
+        parts.extend(list(&hosts, hosts.len(), limit));
     }
     if let Some(run) = &event.run {
-        lines.push(one_line(&origin(run)));
+        parts.push(line(&origin(run)));
         if let Some(failures) = entry.failed_run().and_then(|run| details.failures.get(&run.id)) {
             for job in &failures.jobs {
-                lines.push(one_line(&job_line(job)));
-                lines.extend(output(job.attempt, details));
+                parts.push(line(&job_line(job)));
+                parts.extend(output(job.attempt, details));
             }
             if failures.host_count > failures.jobs.len().min(HEADLINE_HOSTS) {
-                lines.push("failed hosts:".into());
+                parts.push(line("failed hosts:"));
                 let hosts = Vec::from_iter(failures.hosts.iter().map(|host| host.as_str()));
-                lines.extend(list(&hosts, failures.host_count, limit));
+                parts.extend(list(&hosts, failures.host_count, limit));
             }
         }
-        if let Some(approval) = event.approval().filter(|_| event.kind == EventKind::ApprovalRequested) {
-            lines.push(one_line(&request(approval)));
-            lines.push(format!("leasehand approve {}", run.id));
-        } else {
-            lines.push(format!("leasehand show {}", run.id));
-        }
+        let approval = event.approval().filter(|_| event.kind == EventKind::ApprovalRequested);
+        parts.extend(approval.map(|approval| line(&request(approval))));
     } else if event.job.is_some() {
-        lines.extend(output(entry.ended_attempt(), details));
+        parts.extend(output(entry.ended_attempt(), details));
     } else if !has_own_words(event.kind) && !["", "{}", "null"].contains(&event.data.as_str()) {
-        lines.push(one_line(&format!("data: {}", event.data)));
+        parts.push(line(&format!("data: {}", event.data)));
     }
-    let errors = group.iter().filter_map(|entry| entry.error.as_ref()).take(1);
-    lines.extend(errors.map(|error| one_line(&format!("sent because the notifier's condition failed; {error}"))));
-    lines
+    let error = group.iter().find_map(|entry| entry.error.as_ref());
+    parts.extend(error.map(|error| line(&format!("sent because the notifier's condition failed; {error}"))));
+    parts
+}
+
+/// What the reader would run next.
+fn command(event: &Event) -> Option<String> {
+    let verb = if event.kind == EventKind::ApprovalRequested { "approve" } else { "show" };
+    event.run.as_ref().map(|run| format!("leasehand {verb} {}", run.id))
 }
 
 /// Whether the headline says all that the event's data does.
@@ -160,13 +155,13 @@ fn job_line(job: &FailedJob) -> String {
     with_reason(format!("step {}{place}: {}", job.step, job.state.as_str().replace('_', " ")), &job.reason)
 }
 
-fn output(attempt: Option<AttemptId>, details: &Details) -> impl Iterator<Item = String> {
+fn output(attempt: Option<AttemptId>, details: &Details) -> impl Iterator<Item = Part> {
     let streams = attempt.and_then(|attempt| details.output.get(&attempt)).into_iter().flatten();
-    streams.flat_map(|stream| stream.lines()).map(|line| one_line(&format!("  | {line}")))
+    streams.map(|stream| Part::Output(stream.lines().map(flattened).collect()))
 }
 
 /// The names, a few to a line.
-fn list(names: &[&str], total: usize, limit: usize) -> Vec<String> {
+fn list(names: &[&str], total: usize, limit: usize) -> Vec<Part> {
     let mut bytes = 0;
     let fitting = names.iter().take_while(|name| {
         bytes += name.len() + 2;
@@ -174,7 +169,7 @@ fn list(names: &[&str], total: usize, limit: usize) -> Vec<String> {
     });
     let shown = fitting.count();
     let more = (shown < total).then(|| format!("and {} more", total - shown));
-    names[..shown].chunks(8).map(|names| names.join(", ")).chain(more).collect()
+    names[..shown].chunks(8).map(|names| names.join(", ")).chain(more).map(Part::Line).collect()
 }
 
 fn some_of(names: &[&str], total: usize) -> String {
@@ -190,10 +185,14 @@ fn plural(count: usize, noun: &str) -> String {
     format!("{noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Line breaks, and the characters that steer a terminal or the direction of text, become spaces.
 fn one_line(text: &str) -> String {
+    flattened(&clipped(text, MAX_LINE_BYTES))
+}
+
+/// Line breaks, and the characters that steer a terminal or the direction of text, become spaces.
+fn flattened(text: &str) -> String {
     let steers = |c: char| c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    clipped(text, MAX_LINE_BYTES).replace(steers, " ")
+    text.replace(steers, " ")
 }
 
 fn subject_of(event: &Event) -> &str {

@@ -4,11 +4,14 @@ use super::{Item, Outbox, Purpose};
 use crate::notify::Message;
 use crate::notify::alerts::dedup_key;
 use crate::notify::message::AlertAction;
+use crate::notify::text::share_headline;
 use crate::{EventKind, Moment, Receiver};
 
 /// The most events in one message, and about their bytes. A larger event goes alone.
 const MESSAGE_EVENTS: usize = 500;
 const MESSAGE_BYTES: usize = 256 << 10;
+/// A message for Slack is short, and has room for this many headlines.
+const SLACK_HEADLINES: usize = 10;
 /// So many hosts that go offline together share one alert.
 const OUTAGE_HOSTS: usize = 4;
 
@@ -24,27 +27,33 @@ impl Outbox {
         match &self.pending {
             Some(pending) if pending.is_in_flight => None,
             Some(_) => Some(self.pace.not_before()),
-            None => {
-                self.buffer.front().map(|first| self.pace.not_before().max(if is_full { Moment(0) } else { first.due }))
-            }
+            None if self.buffer.is_empty() => None,
+            None => Some(self.pace.not_before().max(match self.ready().next() {
+                Some(_) if is_full => Moment(0),
+                Some((_, first)) => first.due,
+                None => self.aside_pace.not_before(),
+            })),
         }
     }
 
     /// Marks the items of the next message, and returns that. None if only recoveries that resolve nothing were due.
     pub(super) fn compose(&mut self, now: Moment) -> Option<Message> {
         self.buffer.iter_mut().for_each(|item| item.is_pending = false);
-        while let Purpose::Recover(subject) = self.buffer.front()?.purpose {
+        self.recall_one_if_idle();
+        loop {
+            let (place, first) = self.ready().next()?;
+            let Purpose::Recover(subject) = first.purpose else { break };
             self.has_cursor_changed = true;
             if let Some(key) = self.cursor.recover(subject) {
-                return Some(self.mark(vec![0], Some(AlertAction::Resolve(key))));
+                return Some(self.mark(vec![place], Some(AlertAction::Resolve(key))));
             }
-            let absorbed = self.buffer.pop_front()?;
+            let absorbed = self.buffer.remove(place)?;
             self.release(absorbed.bytes);
         }
         if now < self.due()? {
             return None;
         }
-        let first = self.buffer.front()?;
+        let (_, first) = self.ready().next()?;
         let Purpose::Trigger(subject) = &first.purpose else { return Some(self.mark(self.choose(|_| true), None)) };
         let is_offline = |item: &Item| item.entry.event.kind == EventKind::HostOffline;
         let outage = if is_offline(first) { self.choose(is_offline) } else { Vec::new() };
@@ -61,10 +70,14 @@ impl Outbox {
     /// subject's.
     fn choose(&self, fits: impl Fn(&Item) -> bool) -> Vec<usize> {
         let (mut chosen, mut bytes) = (Vec::new(), 0);
-        let in_reach = self.buffer.iter().take_while(|item| !matches!(item.purpose, Purpose::Recover(_)));
-        for (place, item) in in_reach.enumerate().filter(|(_, item)| fits(item)).take(self.batch_limit) {
+        let (mut headlines, mut previous) = (0, None);
+        let is_slack = matches!(self.record.notifier.receiver, Receiver::Slack(_));
+        let in_reach = self.ready().take_while(|(_, item)| !matches!(item.purpose, Purpose::Recover(_)));
+        for (place, item) in in_reach.filter(|(_, item)| fits(item)).take(self.batch_limit) {
             bytes += item.bytes;
-            if bytes > MESSAGE_BYTES && !chosen.is_empty() {
+            let entry = &item.entry;
+            headlines += usize::from(!previous.replace(entry).is_some_and(|previous| share_headline(previous, entry)));
+            if (bytes > MESSAGE_BYTES && !chosen.is_empty()) || (is_slack && headlines > SLACK_HEADLINES) {
                 break;
             }
             chosen.push(place);

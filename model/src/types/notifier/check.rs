@@ -4,22 +4,44 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{EmailReceiver, MailTls, Notifier, Receiver, WebhookReceiver};
-use crate::Refusal;
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_GIVE_UP_AFTER, MAX_NOTIFIER_BYTES, MAX_NOTIFIER_TAGS, MAX_RECIPIENTS};
+use crate::notify::Message;
+use crate::records::NotifierRecord;
+use crate::request::Emission;
 use crate::syntax::{check_name, format_duration, format_size};
 use crate::template::Meter;
 use crate::types::rule::Trigger;
+use crate::{Refusal, Timestamp};
 
 /// What a webhook's `body` can use.
-const BODY_NAMES: [&str; 6] = ["events", "event", "summary", "text", "notifier", "id"];
+const BODY_NAMES: [&str; 7] = ["events", "event", "raw_events", "summary", "text", "notifier", "id"];
 
 impl Notifier {
-    /// What its author should know: that no event can fit one of its patterns.
+    /// What its author should know: that a pattern is unlikely to fit any event, or that its `body` fails.
     pub fn warnings(&self) -> Vec<String> {
         let triggers = self.triggers().unwrap_or_default();
         let warnings = triggers.iter().filter_map(Trigger::explain_if_unreachable);
-        warnings.map(|warning| warning.replacen("the rule", "a pattern of the notifier", 1)).collect()
+        let warnings = warnings.map(|warning| warning.replacen("the rule", "a pattern of the notifier", 1));
+        let plurals = self.tags.iter().filter_map(|tag| {
+            let family = tag.split_once('/')?.0.strip_suffix('s').filter(|family| Emission::is_reserved(family))?;
+            Some(format!("`{tag}` fits none of the system's events, whose tags begin with `{family}/`"))
+        });
+        warnings.chain(plurals).chain(self.try_body(&triggers)).collect()
+    }
+
+    /// A body for other events than the sample may lack values in it, but must still give JSON.
+    fn try_body(&self, triggers: &[Trigger]) -> Option<String> {
+        if !matches!(&self.receiver, Receiver::Webhook(hook) if !hook.body.is_empty()) {
+            return None;
+        }
+        let record = NotifierRecord { notifier: self.clone(), ..Default::default() };
+        let (messages, details) = Message::samples(record.into(), Timestamp(0), 0);
+        let sample = messages.first()?;
+        let error = sample.payload(&details).err()?;
+        let is_wanted = triggers.iter().any(|trigger| trigger.tag.matches(&sample.entries[0].event.tag));
+        (is_wanted || error.detail().contains("does not give JSON"))
+            .then(|| format!("a sample of a failed run would be sent without the notifier's {}", error.detail()))
     }
 
     /// Checks all that can be checked without a cluster.
@@ -129,11 +151,20 @@ impl EmailReceiver {
             format!("`to` must have from 1 to {MAX_RECIPIENTS} addresses")
         })?;
         [&self.from].into_iter().chain(&self.to).try_for_each(|address| {
-            ensure(address.matches('@').count() == 1 && !address.contains(char::is_control), || {
+            ensure(is_mailbox(address), || {
                 format!("{:?} is not one mail address, such as ops@example.com", clipped(address, 100))
             })
         })
     }
+}
+
+/// Whether it has the form `ops@example.com` or `Name <ops@example.com>`.
+fn is_mailbox(text: &str) -> bool {
+    let address = text.strip_suffix('>').and_then(|rest| rest.rsplit_once('<')).map_or(text, |(_, address)| address);
+    let is_plain = |part: &str| !part.is_empty() && !part.contains(|c: char| c.is_whitespace() || "<>,;".contains(c));
+    let (local, domain) = address.split_once('@').unwrap_or_default();
+    let is_one = text.matches('@').count() == 1 && !text.contains(char::is_control);
+    is_one && (is_plain(local) || local.starts_with('"')) && is_plain(domain)
 }
 
 /// No message quotes the URL, since a credential may have been written into it.
@@ -149,5 +180,9 @@ fn check_url(key: &str, url: &str) -> Result<(), Refusal> {
     })?;
     ensure(!authority.contains('@'), || {
         format!("`{key}` holds a user and a password, which every viewer could read; a webhook takes `url_secret`")
+    })?;
+    let port = authority.rsplit(']').next().and_then(|rest| rest.split_once(':')).map_or("", |(_, port)| port);
+    ensure(port.is_empty() || port.parse::<u16>().is_ok_and(|port| port > 0), || {
+        format!("the port in `{key}` must be from 1 to 65535")
     })
 }

@@ -52,6 +52,7 @@ fn a_fault_is_named_with_its_place() {
     ] {
         let error = load(&sandbox, keys).unwrap_err();
         assert!(error.contains(&format!("n.yaml:{line}:")) && error.contains(words), "{keys}: {error}");
+        assert!(!error.contains("127.0.0.1"), "a URL may be a credential: {error}");
     }
 }
 
