@@ -1,7 +1,5 @@
 //! Puts into each entry of the audit trail what it needs to stand alone, since the trail outlives the runs.
 
-use std::collections::BTreeSet;
-
 use sha2::{Digest, Sha256};
 
 use crate::context::LeaderContext;
@@ -14,9 +12,7 @@ const MAX_SHARED_BYTES: usize = 512 << 10;
 
 impl AuditDetails {
     pub(crate) fn of_run(run: &RunRecord) -> AuditDetails {
-        let hosts = BTreeSet::from_iter(run.hosts.iter().chain(run.step_hosts.values().flatten()));
-        let hosts = hosts.into_iter().cloned().collect();
-        AuditDetails { workflow: Some(without_input(&run.workflow)), hosts, ..Default::default() }
+        AuditDetails { workflow: Some(without_input(&run.workflow)), hosts: run.all_hosts(), ..Default::default() }
     }
 
     pub(crate) fn of_rule(rule: &Rule, author: &Rights) -> AuditDetails {

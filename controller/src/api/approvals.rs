@@ -74,7 +74,7 @@ impl Api {
             match self.0.outline(previous).await {
                 Ok((record, _)) => {
                     let mut run = ApprovedRun::default();
-                    (run.id, run.workflow, run.hosts) = (record.id, record.workflow, record.hosts);
+                    (run.id, run.hosts, run.workflow) = (record.id, record.all_hosts(), record.workflow);
                     review.previous = Some(run);
                 }
                 Err(status) if status.code() == Code::NotFound => {}

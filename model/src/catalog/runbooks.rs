@@ -118,12 +118,11 @@ impl Runbooks {
         self.registry.get(name)?.cursor.approved.iter().copied().find(|other| *other != run)
     }
 
-    pub fn note_approved(&mut self, cx: &mut LeaderContext, name: &str, run: RunId) {
-        let earlier = self.approved_before(name, run);
-        if let Some(RunbookEntry { cursor, .. }) = self.registry.get_mut(name) {
-            cursor.approved = [run].into_iter().chain(earlier).collect();
-            cx.put(Record::RunbookCursor(cursor.clone()));
-        }
+    pub fn note_verdict(&mut self, cx: &mut LeaderContext, name: &str, run: RunId, is_approved: bool) {
+        let Some(RunbookEntry { cursor, .. }) = self.registry.get_mut(name) else { return };
+        let others = cursor.approved.iter().copied().filter(|other| *other != run);
+        cursor.approved = is_approved.then_some(run).into_iter().chain(others).take(2).collect();
+        cx.put(Record::RunbookCursor(cursor.clone()));
     }
 
     /// Refuses a client that would replace a runbook whose definition it cannot have read whole.

@@ -49,14 +49,29 @@ impl<'a> View<'a> {
         Ok(self.runs.get(id).ok_or_else(ended)?.execution())
     }
 
+    /// The users who could approve a request and have not yet. Of each group it looks for no more than `enough`.
+    pub(super) fn possible_approvers<'b>(
+        self,
+        execution: &Execution,
+        approval: &'b Approval,
+        enough: usize,
+    ) -> BTreeSet<&'b str>
+    where
+        'a: 'b,
+    {
+        let can = |user: &&str| {
+            !execution.is_barred_from(approval.kind, user) && !approval.approved_by.iter().any(|other| other == user)
+        };
+        let of_each = approval.approvers.by.iter().map(|principal| self.catalog.users.named_by(principal).filter(can));
+        of_each.flat_map(|users| users.take(enough)).collect()
+    }
+
     /// Adds to a run's wait for an approval who could give it now.
     pub(super) fn name_approvers(self, execution: &Execution, wait: &mut Wait) {
         let mut pending = execution.pending_approvals().map(|record| &record.approval);
         let is_meant = |approval: &&Approval| wait.kind == WaitKind::Approval && approval.name == wait.name;
-        let Some(Approval { approvers, approved_by, .. }) = pending.find(is_meant) else { return };
-        let can = |user: &&str| !execution.is_barred(user) && !approved_by.iter().any(|other| other == user);
-        let of_each = approvers.by.iter().map(|principal| self.catalog.users.named_by(principal).filter(can));
-        let users = BTreeSet::from_iter(of_each.flat_map(|users| users.take(NAMED_APPROVERS + 1)));
+        let Some(approval) = pending.find(is_meant) else { return };
+        let users = self.possible_approvers(execution, approval, NAMED_APPROVERS + 1);
         let named = Vec::from_iter(users.iter().copied().take(NAMED_APPROVERS)).join(", ");
         wait.text += &match users.len() {
             0 => "; nobody can give it now, and whoever started the run never can".to_owned(),

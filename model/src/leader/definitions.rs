@@ -1,13 +1,18 @@
 //! Answers questions about stored definitions: runbooks, policies, the health of schedules, and whether one could be stored.
 
 use super::View;
-use crate::admission::clipped;
+use crate::admission::{clipped, ensure};
 use crate::catalog::{Activity, Catalog};
+use crate::fleet::HostEntry;
 use crate::limits::MAX_REASON_BYTES;
 use crate::plan::Compiler;
+use crate::records::RunRecord;
 use crate::request::Origin;
 use crate::rights::Rights;
-use crate::{Assumed, Definition, Policy, Refusal, Role, RunbookStatus, ScheduleStatus, UserState};
+use crate::run::{Authority, Execution};
+use crate::{
+    Approval, Assumed, Definition, HostState, Policy, Refusal, Role, RunbookStatus, ScheduleStatus, Step, UserState,
+};
 
 impl View<'_> {
     /// The names of the runbooks that a user may read.
@@ -58,6 +63,27 @@ impl View<'_> {
         }
     }
 
+    /// Fails if a run would be accepted, and could then do nothing.
+    fn check_prospects(self, execution: &Execution) -> Result<(), Refusal> {
+        let RunRecord { hosts, workflow, .. } = execution.record();
+        let mut states = hosts.iter().filter_map(|name| self.fleet.get(name)).map(HostEntry::state);
+        let is_usable =
+            |state| state == HostState::Online || (state == HostState::Offline && !workflow.wait_online.is_zero());
+        ensure(hosts.is_empty() || states.any(is_usable), || "every one of its hosts is offline or draining".into())?;
+        let authority = Authority { cx: self.cx, fleet: self.fleet, policies: &self.catalog.policies };
+        let of_step = |step: &Step| {
+            let approvers = step.approvers().filter(|_| step.when.is_empty())?.clone();
+            Some(Approval { name: step.id.clone(), approvers, ..Default::default() })
+        };
+        let at_start = execution.missing_at_start(authority).into_iter().map(|request| request.approval);
+        at_start.chain(workflow.all_steps().filter_map(of_step)).try_for_each(|approval| {
+            let (required, by) = (approval.approvers.required() as usize, approval.approvers.by.join(" or "));
+            ensure(self.possible_approvers(execution, &approval, required).len() >= required, || {
+                format!("{} needs approval by {by}, and too few users could give it", approval.subject())
+            })
+        })
+    }
+
     /// Fails as the schedule's next tick would, as far as that can be told now.
     fn try_tick(self, status: &ScheduleStatus, activity: Activity) -> Result<(), Refusal> {
         let (Catalog { users, schedules, .. }, name) = (self.catalog, &status.schedule.name);
@@ -66,7 +92,8 @@ impl View<'_> {
         let is_overdue =
             newest.is_some_and(|run| schedules.has_ticked_since(name, run.execution().record().submitted_at));
         let activity = if is_overdue { activity } else { Activity::default() };
-        self.compiler().compile(schedules.submission(users, name, &activity)?)?;
+        let (record, plan) = self.compiler().compile(schedules.submission(users, name, &activity)?)?;
+        self.check_prospects(&Execution::with_plan(record, plan))?;
         self.runs.check_room()?;
         match (status.next.first(), status.expires_at) {
             (None, _) if !status.paused => {

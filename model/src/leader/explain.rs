@@ -53,10 +53,14 @@ impl View<'_> {
             }
         }
         // What holds up a rollback, the clean-up, or a stage whose hosts are not known yet, holds up no listed job.
-        for (track, gate) in run.gates() {
+        let approvals = execution.pending_approvals().map(|record| (None, Gate::Approval(record.index)));
+        for (track, gate) in run.gates().chain(approvals) {
             let Some(wait) = self.wait_at_gate(run, track, gate) else { continue };
             if groups.len() < MAX_EXPLANATIONS && !groups.iter().any(|group| is_same(group, &wait)) {
-                let step = execution.definition(execution.cursor(track).step).id.clone();
+                let step = execution
+                    .definition(execution.cursor(track).step.min(execution.plan().step_count() - 1))
+                    .id
+                    .clone();
                 groups.push(Explanation { step, chain: self.chain(id, &wait), ..Default::default() });
             }
         }

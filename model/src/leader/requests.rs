@@ -229,8 +229,12 @@ impl Leader {
         let (Catalog { users, schedules, .. }, origin) = (&self.catalog, Origin::Schedule(name.clone()));
         let rights = users.operator(&user, UserState::Active)?;
         rights.check_author("schedule", &name, schedules.find(&name)?.owner())?;
-        let mut submission =
-            Submission { request, ..schedules.submission(users, &name, &self.view().activity(&origin))? };
+        let tick = schedules.submission(users, &name, &self.view().activity(&origin)).map_err(|refusal| {
+            Refusal::conflict(format!(
+                "{refusal}, and the `overlap` of schedule {name} allows no other; wait for it, or cancel it"
+            ))
+        });
+        let mut submission = Submission { request, ..tick? };
         submission.mandate.barred.push(user.clone());
         // A policy excepts the work at the times that an admin has chosen.
         if rights.role < Role::Admin {

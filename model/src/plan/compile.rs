@@ -57,7 +57,10 @@ impl Compiler<'_> {
                 let kept = Some(Box::new(kept));
                 RunRecord { workflow, hosts, stage_hosts, step_hosts, left_out, kept, ..Default::default() }
             }
-            None => Targets::new(self, &rights).freeze(workflow, hosts)?,
+            None => {
+                let frozen = Targets::new(self, &rights).freeze(workflow, hosts);
+                frozen.map_err(|refusal| self.as_told_to(&user, &mandate, refusal))?
+            }
         };
         let frozen = RunRecord { mandate, ..frozen };
         ensure(frozen.hosts.len() <= MAX_HOSTS, || {

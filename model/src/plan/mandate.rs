@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::Compiler;
 use crate::admission::ensure;
-use crate::records::{RunbookRecord, RunbookRef, StartGate};
+use crate::records::{Mandate, RunbookRecord, RunbookRef, StartGate};
 use crate::request::{Origin, RunbookStart, Submission};
 use crate::rights::Rights;
 use crate::syntax::Target;
@@ -28,9 +28,26 @@ impl<'a> Compiler<'a> {
                 return Err(rights.denied("is no admin, and may not override a policy"));
             }
         }
-        let Some(owner) = &submission.mandate.owner else { return users.operator(&submission.user, UserState::Active) };
-        let rights = users.operator(owner, UserState::Active);
-        rights.map_err(|refusal| Refusal::new(refusal.kind, format!("it runs with its owner's rights, and {refusal}")))
+        let (user, whose, remedy) = match (&submission.mandate.owner, &submission.origin) {
+            (Some(owner), _) => (owner, "owner", ""),
+            (None, Origin::User) => return users.operator(&submission.user, UserState::Active),
+            (None, _) => (&submission.user, "author", "; add it again, with an `owner` that lasts"),
+        };
+        let explained = |refusal: Refusal| format!("it has its {whose}'s rights, and {refusal}{remedy}");
+        users.operator(user, UserState::Active).map_err(|refusal| Refusal::new(refusal.kind, explained(refusal)))
+    }
+
+    /// The refusal of a target names the hosts, labels and facts that come near it. Those are its owner's, and a
+    /// runbook's caller may have no right to know them.
+    pub(super) fn as_told_to(self, caller: &str, mandate: &Mandate, refusal: Refusal) -> Refusal {
+        let is_stranger = |rights: &Rights| rights.limits_hosts() && mandate.owner.as_ref() != Some(&rights.user);
+        match &mandate.runbook {
+            Some(of) if self.catalog.users.rights(caller).is_some_and(is_stranger) => Refusal::invalid(format!(
+                "a target of runbook {} is wrong or has no host, with these inputs, --hosts and --offline; its owner is told more",
+                of.name
+            )),
+            _ => refusal,
+        }
     }
 
     /// The versions of a runbook, if this user may start that one.
@@ -73,7 +90,8 @@ impl<'a> Compiler<'a> {
         };
         submission.workflow.bind_inputs(&invocation.inputs, &self.cx.meter)?;
         narrow(&mut submission.workflow, invocation)?;
-        let of = RunbookRef { name: wanted.runbook.name.clone(), version: wanted.version.number, stamp: wanted.stamp };
+        let (name, author) = (wanted.runbook.name.clone(), (!wanted.by_admin).then(|| wanted.version.author.clone()));
+        let of = RunbookRef { name, version: wanted.version.number, stamp: wanted.stamp, author };
         delegate(submission, of, &newest);
         Ok(())
     }

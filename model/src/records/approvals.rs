@@ -31,6 +31,9 @@ pub struct RunbookRef {
     pub version: u32,
     /// As [`RunbookRecord::stamp`].
     pub stamp: u64,
+    /// Who wrote that version, unless they were an admin. A schedule or a pipeline may be its only caller, so a policy
+    /// would otherwise let them approve their own work.
+    pub author: Option<String>,
 }
 
 /// Whose rights a run has, and what it may do without further approval. The default is that of a user's own run.

@@ -155,6 +155,12 @@ impl RunRecord {
         caller.into_iter().chain([self.owner()])
     }
 
+    /// What its targets matched, with those of its steps, in the order of their names.
+    pub fn all_hosts(&self) -> Vec<HostName> {
+        let all = std::collections::BTreeSet::from_iter(self.hosts.iter().chain(self.step_hosts.values().flatten()));
+        all.into_iter().cloned().collect()
+    }
+
     /// Whether one of its targets matched this host.
     pub fn has_host(&self, host: &HostName) -> bool {
         self.step_hosts.values().chain([&self.hosts]).any(|hosts| hosts.binary_search(host).is_ok())

@@ -162,8 +162,8 @@ impl Execution {
 
     /// The lanes that take part in a track's current step.
     pub(super) fn open_lanes(&self, track: Track) -> Vec<u32> {
-        let Cursor { batch, step, .. } = self.cursor(track);
-        let (step, lanes) = (self.plan.step(step), self.current_lanes(track));
+        let Cursor { batch, step: index, .. } = self.cursor(track);
+        let (step, lanes) = (self.plan.step(index), self.current_lanes(track));
         let Progress { stop, started_at, .. } = &self.progress;
         let was_called_off = started_at.is_none() && stop.as_ref().is_some_and(|stop| stop.kind != StopKind::Failures);
         let has_failure =
@@ -171,6 +171,7 @@ impl Execution {
         let is_wanted = match (step.phase, track) {
             (Phase::Rollback, Some(stage)) if self.stage(stage).rollback.halted.contains(&batch) => false,
             (Phase::Rollback, _) if step.placement.is_elsewhere() => true,
+            (Phase::Steps, Some(stage)) if self.gates_later_work(stage, batch, index) => true,
             (Phase::Steps | Phase::Rescue | Phase::Rollback, _) => !lanes.is_empty(),
             // A run that was stopped before it touched anything has nothing to clean up, and may not hold its run lock.
             _ if was_called_off || self.plan.is_rollback => false,

@@ -58,7 +58,9 @@ impl Execution {
         if hosts.len() < self.record.hosts.len() {
             workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
         }
-        Ok(Retry { submission: Submission { workflow, hosts: Some(hosts), ..self.repetition() }, warnings })
+        let mut submission = Submission { workflow, hosts: Some(hosts), ..self.repetition() };
+        submission.mandate.gates = self.gates_for_retry(|_| false);
+        Ok(Retry { submission, warnings })
     }
 
     /// A run of the `rollback` steps of these stages, or of all, wherever they have not been through yet.
@@ -123,9 +125,12 @@ impl Execution {
         Workflow { after, delay, override_reason, ..self.record.workflow.clone() }
     }
 
-    /// Of its mandate, a repetition keeps only which runbook it is of. The rest is decided anew, for whoever asks.
+    /// Of its mandate, a repetition keeps which runbook it is of, and who may not approve that work. The rest is decided
+    /// anew, for whoever asks.
     fn repetition(&self) -> Submission {
-        let mandate = Mandate { runbook: self.record.mandate.runbook.clone(), ..Default::default() };
+        let RunRecord { user, mandate: Mandate { runbook, barred, .. }, .. } = &self.record;
+        let barred = BTreeSet::from_iter(barred.iter().chain([user])).into_iter().cloned().collect();
+        let mandate = Mandate { runbook: runbook.clone(), barred, ..Default::default() };
         Submission { mandate, ..Default::default() }
     }
 

@@ -113,7 +113,7 @@ exhaustive! {
         pub id: RunId,
         /// Its steps, inputs and files.
         pub workflow: Workflow,
-        /// What its targets matched, as in [`Plan::hosts`].
+        /// What its targets matched, with those of its steps.
         pub hosts: Vec<HostName>,
     }
 }

@@ -132,8 +132,17 @@ impl Replay {
             return;
         };
         // A rollback that a user asks for is a run of its own, and not the mending of an approved one.
-        let is_mending = facts.step(job.key.step).is_some_and(|(_, phase, _)| phase != Phase::Steps)
-            && facts.submitted.event.run.as_ref().is_some_and(|run| run.rolls_back.is_none());
+        let is_mending = facts.step(job.key.step).is_some_and(|(_, phase, step)| {
+            let of_run =
+                ledger.attempts.values().filter(|other| other.id.run == job.run && other.fence < attempt.fence);
+            let mut touched = of_run.filter_map(|other| {
+                Some(other.host)
+                    .into_iter()
+                    .chain(other.started.event.job.as_ref()?.host.as_ref())
+                    .find(|host| **host == attempt.host)
+            });
+            phase != Phase::Steps && (!step.hosts.is_empty() || !step.delegate.is_empty() || touched.next().is_some())
+        }) && facts.submitted.event.run.as_ref().is_some_and(|run| run.rolls_back.is_none());
         let mut require = |kind, name: Option<&str>, by: &[String], count: u32| {
             let grants = |request: &Request| {
                 let asked = &request.approvers;

@@ -258,3 +258,53 @@ fn an_approval_covers_the_rollback_of_a_host_whose_own_request_is_rejected() {
     assert!(!starts(&world, run).contains(&"b@h1".into()));
     world.assert_sound();
 }
+
+#[test]
+fn a_gate_of_the_first_batch_asks_even_if_that_batch_has_dropped_out() {
+    let (mut world, mut once) = (team(2), gate());
+    once.when = "batch.number == 1".into();
+    let mut web = stage("web", "all", [named("check", failing_on("h0")), once, named("a", work(1))]);
+    (web.batch, web.max_failures) = ("1".into(), "1".into());
+    let run = world.submit(staged([web]));
+    world.pass(10 * SECOND);
+    world.fail_over();
+    assert_eq!(starts(&world, run), ["check@h0"]);
+    done(&mut world, "ann", Call::Approve(run));
+    world.until_ended(run);
+    assert_eq!(starts(&world, run), ["check@h0", "check@h1", "a@h1"]);
+    world.assert_sound();
+}
+
+#[test]
+fn a_retry_asks_for_a_step_whose_condition_may_no_longer_hold_and_not_of_whoever_began_the_work() {
+    let (mut world, mut conditional) = (team(1), gate());
+    conditional.when = "steps.a.changed".into();
+    let mut workflow = staged([stage("", "", [named("a", work(1)), conditional, named("b", work(1))])]);
+    (workflow.steps, workflow.hosts, workflow.name) = (workflow.stages.remove(0).steps, "h0".into(), "own".into());
+    let run = submitted(&mut world, "opa", Call::Submit(Box::new(workflow), String::new()));
+    world.pass(5 * SECOND);
+    done(&mut world, "ann", Call::Reject(run));
+    world.until_ended(run);
+    let retry = world.follow_up(run, Sequel::Retry);
+    world.pass(5 * SECOND);
+    assert_eq!((starts(&world, retry).len(), requests(&world, retry).len()), (0, 1));
+    refused(&mut world, "opa", Call::Approve(retry), "somebody else must approve");
+    world.assert_sound();
+}
+
+#[test]
+fn an_approval_does_not_cover_the_clean_up_of_a_host_that_was_rejected_before_anything_started_there() {
+    let mut world = guarded(2);
+    label(&mut world, "h1", "prod");
+    let mut late = stage("late", "{{ 'h1' if steps.a.changed else 'h0' }}", [named("b", work(1))]);
+    late.within = "all".into();
+    let mut workflow = staged([stage("first", "h0", [named("a", work(1))]), late]);
+    workflow.on_failure.push(crate::without_last_word(named("c", work(1))));
+    let run = world.submit(workflow);
+    done(&mut world, "ann", Call::Approve(run));
+    world.pass(10 * SECOND);
+    done(&mut world, "ann", Call::Reject(run));
+    world.until_ended(run);
+    assert_eq!(starts(&world, run), ["a@h0"]);
+    world.assert_sound();
+}

@@ -159,7 +159,7 @@ fn a_schedule_says_why_it_cannot_run_and_with_an_owner_outlives_its_author() {
     assert_eq!(world.execution(healthy.last_run.unwrap()).summary().name, "backup");
     assert!(healthy.problem.unwrap().contains("before its next tick"));
     world.pass(30 * SECOND);
-    assert_eq!(status(&world).problem.unwrap(), "user ci is expired");
+    assert!(status(&world).problem.unwrap().contains("its author's rights, and user ci is expired"));
 
     let mut spec = UserSpec::default();
     spec.role = Role::Admin;
@@ -170,7 +170,54 @@ fn a_schedule_says_why_it_cannot_run_and_with_an_owner_outlives_its_author() {
     done(&mut world, "admin", Call::RevokeUser("leaver".into()));
     world.pass(60 * SECOND);
     assert!(status(&world).last_success_at > healthy.last_success_at && status(&world).problem.is_none());
+    done(&mut world, "admin", Call::ChangeHost("h0".parse().unwrap(), leasehand_model::HostChange::Drain));
+    assert!(status(&world).problem.unwrap().contains("offline or draining"));
+    done(&mut world, "admin", Call::ChangeHost("h0".parse().unwrap(), leasehand_model::HostChange::Resume));
+    let (mut nobody, mut gated) = (by_sre(), every_minute("h0"));
+    nobody.by = vec!["group/nobody".into()];
+    gated.workflow.steps[0].action = leasehand_model::Action::Approve(nobody);
+    done(&mut world, "admin", Call::PutSchedule(Box::new(gated)));
+    assert!(status(&world).problem.unwrap().contains("too few users"));
+    done(&mut world, "admin", Call::PutSchedule(Box::new(every_minute("env=db"))));
     label(&mut world, "h0", "other");
     assert!(status(&world).problem.unwrap().contains("env=db"));
     world.assert_sound();
+}
+
+#[test]
+fn the_author_of_a_runbook_cannot_answer_a_policy_for_it_and_a_rejected_run_is_no_baseline() {
+    let mut world = team(1);
+    label(&mut world, "h0", "prod");
+    done(&mut world, "admin", policy(by_sre(), &[]));
+    done(&mut world, "opa", put("h0", "a", true));
+    let runs = [Call::Approve, Call::Reject].map(|verdict| {
+        let call = start(&world, None);
+        let run = submitted(&mut world, "cal", call);
+        let [own, of_policy] = [0, 1].map(|index| vec![world.execution(run).summary().approvals[index].digest.clone()]);
+        done(&mut world, "opa", Call::ApproveReviewed(run, own));
+        refused(&mut world, "opa", Call::ApproveReviewed(run, of_policy), "no such request");
+        refused(&mut world, "opa", Call::Reject(run), "wrote the runbook");
+        done(&mut world, "ann", verdict(run));
+        world.until_ended(run).id
+    });
+    let call = start(&world, None);
+    let (run, mut ann) = (submitted(&mut world, "cal", call), User::default());
+    assert_eq!(world.why(run).len(), 2);
+    ann.spec.groups.push("sre".into());
+    assert_eq!(world.machine().unwrap().review(&Rights::of(&ann), run).unwrap().1, Some(runs[0]));
+    world.assert_sound();
+}
+
+#[test]
+fn a_refused_target_tells_a_limited_caller_nothing_of_the_fleet() {
+    let mut world = team(1);
+    let mut spec = UserSpec::default();
+    (spec.groups, spec.own_runs) = (vec!["on-call".into()], true);
+    done(&mut world, "admin", Call::AddUser("eve".into(), spec));
+    label(&mut world, "h0", "prod");
+    done(&mut world, "admin", put("h0", "a", false));
+    let Call::Start(mut invocation) = start(&world, None) else { unreachable!() };
+    invocation.limit = "env=pord".into();
+    refused(&mut world, "cal", Call::Start(invocation.clone()), "env=prod");
+    refused(&mut world, "eve", Call::Start(invocation), "its owner is told more");
 }

@@ -48,7 +48,7 @@ impl<'a> Dossier<'a> {
 
     /// `run` is the run as it stands now.
     pub fn json(&self, run: &Run) -> Value {
-        let Review { approvals, hosts, workflow, plan, .. } = self.review;
+        let Review { approvals, hosts, workflow, .. } = self.review;
         let changes = self.changes.as_ref().map(|Changes { since, parts }| {
             let parts = parts.iter().map(|(part, lines)| (*part, json!(lines)));
             Value::from_iter(parts.chain([("since", json!(since))]))
@@ -95,7 +95,8 @@ impl<'a> Dossier<'a> {
         let Review { run, approvals, hosts, workflow, plan, .. } = self.review;
         let on_hosts = workflow.all_steps().filter(|step| !matches!(step.action, Action::Wait(_) | Action::Approve(_)));
         let accounts = on_hosts.map(|step| json::given(&step.user).unwrap_or("the agent's own, usually root"));
-        let others = Vec::from_iter(plan.hosts.iter().filter(|host| hosts.binary_search(host).is_err()));
+        let mut others = changes::all_hosts(self.review);
+        others.retain(|host| hosts.binary_search(host).is_err());
         let mut head = vec![
             ("run:", format!("{} ({})", run.id, run.state)),
             ("name:", run.name.clone()),

@@ -81,7 +81,7 @@ impl Execution {
         for demand in demands.filter(|demand| demand.applies_to(authority.cx, *entry)) {
             let (stage, index) = (self.late_stage_of(key), self.index_of(host));
             authority.cx.meter.charge(self.approvals().len() as u64);
-            if self.is_covered(demand, stage, index) || self.mends_approved_work(demand, key) {
+            if self.is_covered(demand, stage, index) || self.mends_approved_work(demand, key, host) {
                 continue;
             }
             let is_refusal = |record: &&ApprovalRecord| {
@@ -135,18 +135,34 @@ impl Execution {
         record.approval.kind == ApprovalKind::Policy && !self.demands(authority.policies).any(still_asks)
     }
 
-    /// The `approve` steps that this run has passed, and that a run which keeps these stages would not come to again.
+    /// The `approve` steps that have asked in this run, and that its retry might not come to: because it keeps their
+    /// stage, or because their `when` may no longer hold.
     pub(in crate::run) fn gates_for_retry(&self, is_kept: impl Fn(u32) -> bool) -> Vec<StartGate> {
-        let gate = |step: u32| {
-            let (name, approvers) = (&self.definition(step).id, self.definition(step).approvers()?);
-            let was_asked = self.approvals().iter().any(|ApprovalRecord { approval, .. }| {
-                (approval.kind, &approval.name, approval.state) == (ApprovalKind::Step, name, ApprovalState::Approved)
-            });
-            let gate = StartGate { kind: ApprovalKind::Step, name: name.clone(), approvers: approvers.clone() };
-            (is_kept(self.plan.step(step).stage?) && (was_asked || self.record.mandate.gates.contains(&gate)))
-                .then_some(gate)
+        let gate = |index: u32| {
+            let step = self.definition(index);
+            let gate =
+                StartGate { kind: ApprovalKind::Step, name: step.id.clone(), approvers: step.approvers()?.clone() };
+            let requests = self.approvals().iter().filter(|record| record.job.is_some_and(|job| job.step == index));
+            let mut states = requests.map(|record| record.approval.state);
+            let (is_inherited, is_kept) =
+                (self.record.mandate.gates.contains(&gate), is_kept(self.plan.step(index).stage?));
+            let may_be_skipped = match step.when.is_empty() {
+                true => is_kept && (is_inherited || states.any(|state| state == ApprovalState::Approved)),
+                false => is_inherited || states.next().is_some(),
+            };
+            may_be_skipped.then_some(gate)
         };
         (0..self.plan.step_count()).filter_map(gate).collect()
+    }
+
+    /// Whether a step must ask though every host of its batch has dropped out. Later batches rely on one that asks only
+    /// in some, and later stages on any.
+    pub(in crate::run) fn gates_later_work(&self, stage: u32, batch: u32, step: u32) -> bool {
+        let step = self.definition(step);
+        let has_later_batch = !step.when.is_empty() && batch + 1 < self.stage(stage).batching.count();
+        step.approvers().is_some()
+            && !self.is_doomed(stage)
+            && (has_later_batch || stage + 1 < self.plan.stage_indexes().end)
     }
 
     fn demands<'a>(&'a self, policies: &'a Policies) -> impl Iterator<Item = Demand<'a>> {
@@ -176,15 +192,21 @@ impl Execution {
     }
 
     /// An approval covers its run's rescue, rollback and clean-up, however hosts and policies have changed since.
-    /// Otherwise the rejection of a later request would leave hosts half done.
-    fn mends_approved_work(&self, demand: Demand, key: JobKey) -> bool {
+    /// Otherwise the rejection of a later request would leave hosts half done. A host on which nothing has started is not
+    /// half done, and its approver may never have heard of it.
+    fn mends_approved_work(&self, demand: Demand, key: JobKey, host: &HostName) -> bool {
+        let step = self.plan.step(key.step);
         let is_its_own = |ApprovalRecord { approval, .. }: &ApprovalRecord| {
             (approval.kind, approval.name.as_str(), approval.state)
                 == (demand.kind, demand.name, ApprovalState::Approved)
         };
-        self.plan.step(key.step).phase != Phase::Steps
-            && !self.plan.is_rollback
+        let has_started_in = |stage| {
+            let lane = self.record.hosts.binary_search(host).ok().and_then(|index| self.lane_of(stage, index as u32));
+            lane.is_some_and(|lane| self.stage(stage).steps.started.contains(&lane))
+        };
+        (step.phase != Phase::Steps && !self.plan.is_rollback)
             && self.approvals().iter().any(is_its_own)
+            && (self.record.step_hosts.contains_key(&key.step) || self.plan.stage_indexes().any(has_started_in))
     }
 
     /// Each host is found once, and then matched against every policy.

@@ -2,7 +2,6 @@
 
 mod demands;
 
-use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use self::demands::Authority;
@@ -10,7 +9,7 @@ use super::Execution;
 use crate::limits::MAX_APPROVALS;
 use crate::records::ApprovalRecord;
 use crate::rights::Rights;
-use crate::{Approval, ApprovalState, HostName, Moment, Refusal};
+use crate::{Approval, ApprovalKind, ApprovalState, HostName, Moment, Refusal};
 
 /// The requests that a run's summary shows.
 const MAX_SHOWN: usize = 10;
@@ -54,11 +53,17 @@ impl Execution {
     }
 
     pub(crate) fn may_approve(&self, user: &Rights, approval: &Approval) -> bool {
-        user.is_among(&approval.approvers.by) && !self.is_barred(&user.user)
+        user.is_among(&approval.approvers.by) && !self.is_barred_from(approval.kind, &user.user)
     }
 
-    /// Whether a user had a hand in starting the run.
-    pub(crate) fn is_barred(&self, user: &str) -> bool {
+    /// The author of a runbook may answer its own `approve`, which they could as well have left out.
+    pub(crate) fn is_barred_from(&self, kind: ApprovalKind, user: &str) -> bool {
+        let author = self.record.mandate.runbook.as_ref().and_then(|of| of.author.as_deref());
+        self.is_barred(user) || (kind == ApprovalKind::Policy && author == Some(user))
+    }
+
+    /// Whether a user had a hand in starting the run, or one that it repeats.
+    fn is_barred(&self, user: &str) -> bool {
         self.record.user == user || self.record.mandate.barred.iter().any(|barred| barred == user)
     }
 
@@ -72,6 +77,8 @@ impl Execution {
             _ if self.pending_approvals().any(|record| self.may_approve(user, &record.approval)) => Refusal::conflict(
                 format!("user {} has approved run {id} already; it waits for somebody else", user.user),
             ),
+            Some(ApprovalRecord { approval, .. }) if self.is_barred_from(approval.kind, &user.user) => user
+                .denied(format_args!("wrote the runbook of run {id}, so somebody else must approve it for a policy")),
             Some(ApprovalRecord { approval, .. }) if !user.is_limited() || user.is_among(&self.progress.approvers) => {
                 user.denied(format_args!(
                     "may not approve run {id}, which waits for {}",
@@ -104,10 +111,7 @@ impl Execution {
         if self.record.step_hosts.is_empty() {
             return &self.record.hosts;
         }
-        self.approvals.hosts.get_or_init(|| {
-            let all = BTreeSet::from_iter(self.record.hosts.iter().chain(self.record.step_hosts.values().flatten()));
-            all.into_iter().cloned().collect()
-        })
+        self.approvals.hosts.get_or_init(|| self.record.all_hosts().into())
     }
 }
 

@@ -122,11 +122,11 @@ impl Turn<'_> {
             approval.approved_by.push(user.clone());
             if approval.approved_by.len() >= approval.approvers.required() as usize {
                 approval.state = ApprovalState::Approved;
-                if let Some(runbook) = &self.run.execution.record.mandate.runbook {
-                    self.surroundings.catalog.runbooks.note_approved(self.cx, &runbook.name, self.run.id());
-                }
             }
             self.store_approval(record, Some((EventKind::RunApproved, &source)));
+            if self.run.execution.progress.asking_since.is_none() {
+                self.note_verdict(true);
+            }
             self.seal();
         }
     }
@@ -182,11 +182,19 @@ impl Turn<'_> {
     fn refuse(&mut self, record: ApprovalRecord, kind: EventKind, source: &str) {
         let reason = verdict(&record.approval);
         self.store_approval(record, Some((kind, source)));
+        self.note_verdict(false);
         if self.run.execution.progress.stop.is_none() {
             self.stop(Stop { kind: StopKind::Cancel, reason, cleanup: false, request: 0 }, source);
         }
         self.withdraw_all();
         self.seal();
+    }
+
+    /// A runbook's next runs are compared with this one only while everybody who was asked has approved it.
+    fn note_verdict(&mut self, is_approved: bool) {
+        if let Some(runbook) = &self.run.execution.record.mandate.runbook {
+            self.surroundings.catalog.runbooks.note_verdict(self.cx, &runbook.name, self.run.id(), is_approved);
+        }
     }
 
     fn store_approval(&mut self, record: ApprovalRecord, event: Option<(EventKind, &str)>) {
