@@ -48,7 +48,7 @@ impl<'a> Dossier<'a> {
 
     /// `run` is the run as it stands now.
     pub fn json(&self, run: &Run) -> Value {
-        let Review { approvals, hosts, workflow, .. } = self.review;
+        let Review { approvals, hosts, workflow, plan, .. } = self.review;
         let changes = self.changes.as_ref().map(|Changes { since, parts }| {
             let parts = parts.iter().map(|(part, lines)| (*part, json!(lines)));
             Value::from_iter(parts.chain([("since", json!(since))]))
@@ -92,7 +92,7 @@ impl<'a> Dossier<'a> {
     }
 
     fn head(&self) -> Vec<(&'static str, String)> {
-        let Review { run, approvals, hosts, workflow, plan, .. } = self.review;
+        let Review { run, approvals, hosts, workflow, .. } = self.review;
         let on_hosts = workflow.all_steps().filter(|step| !matches!(step.action, Action::Wait(_) | Action::Approve(_)));
         let accounts = on_hosts.map(|step| json::given(&step.user).unwrap_or("the agent's own, usually root"));
         let mut others = changes::all_hosts(self.review);

@@ -63,18 +63,22 @@ async fn check(client: &Client, plan: &Plan<'_>) -> Result<Vec<Failure>, Failure
         let checked = file.item.clone().check(client, new_runbook(&file.item), budgets.clone()).await;
         problems.extend(refusal(checked)?.map(|error| about(file.path.display(), error)));
     }
-    for item in &plan.kept {
-        let Some(runbook) = new_runbook(item) else { continue };
-        let subject = format!("the change to runbook {} would break {}", runbook.name, item.key());
-        let checked = Item::clone(item).check(client, Some(runbook), budgets.clone()).await;
-        // One that is refused as things are, because its hosts are gone or it is another user's, is not this change's fault.
-        if let Some(error) = refusal(checked)?
-            && refusal(Item::clone(item).check(client, None, Vec::new()).await)?.is_none()
-        {
-            problems.push(about(subject, error));
+    for stored in &plan.kept {
+        let Some(runbook) = new_runbook(&stored.item) else { continue };
+        let subject = format!("the change to runbook {} would break {}", runbook.name, stored.item.key());
+        // It runs with its owner's rights, which only an admin can have checked. For others, their own stand in.
+        let as_owner = stored.owner.as_ref().map(|owner| stored.item.clone().owned_by(&owner.name));
+        for item in as_owner.into_iter().chain([stored.item.clone()]) {
+            let checked = item.clone().check(client, Some(runbook.clone()), budgets.clone()).await;
+            let Some(error) = refusal(checked)? else { break };
+            // One that is refused as things are, because its hosts are gone or it is another user's, is not this change's fault.
+            if refusal(item.check(client, None, Vec::new()).await)?.is_none() {
+                problems.push(about(&subject, error));
+                break;
+            }
         }
     }
-    let staying = plan.kept.iter().copied().chain(new.iter().map(|(_, file)| &file.item));
+    let staying = plan.kept.iter().map(|stored| &stored.item).chain(new.iter().map(|(_, file)| &file.item));
     let references = Vec::from_iter(staying.map(|item| (item.key(), item.references())));
     for Change { key, stored, .. } in plan.changes.iter().filter(|change| change.file.is_none()) {
         problems.extend(references.iter().filter(|(_, named)| named.contains(key)).map(|(by, _)| still_named(key, by)));

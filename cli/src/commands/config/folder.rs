@@ -40,7 +40,8 @@ pub struct Parts(Vec<PathBuf>);
 /// Reads every definition, or fails with every problem.
 pub async fn read(dir: &Path) -> Result<BTreeMap<Key, File>, Failure> {
     let (mut files, mut parts, mut unread, mut problems) = (BTreeMap::new(), Parts::default(), Vec::new(), Vec::new());
-    for (kind, folder) in folders(dir)? {
+    let (folders, mut read_by_any) = (folders(dir)?, Parts::default());
+    for (kind, folder) in folders.iter().cloned() {
         for path in entries(&folder)?.into_iter().filter(|path| is_yaml(path)) {
             let Some(kind) = kind else {
                 problems.push(about(path.display(), Failure::invalid(NO_ISSUERS)));
@@ -48,6 +49,7 @@ pub async fn read(dir: &Path) -> Result<BTreeMap<Key, File>, Failure> {
             };
             match File::load(kind, &path).await {
                 Ok(file) => {
+                    read_by_any.add(&path, file.loaded.paths());
                     // A broken definition must not pass for a file in a synced folder, because it would be pruned.
                     parts.add(&path, file.loaded.paths().into_iter().filter(|part| part.is_file()).collect());
                     match files.entry(file.item.key()) {
@@ -60,7 +62,31 @@ pub async fn read(dir: &Path) -> Result<BTreeMap<Key, File>, Failure> {
         }
     }
     problems.extend(unread.into_iter().filter(|(path, _)| !parts.contains(path)).map(|(_, failure)| failure));
+    for (kind, folder) in &folders {
+        let Some(kind) = *kind else { continue };
+        problems.extend(misplaced(kind, folder, &read_by_any)?.into_iter().map(|path| {
+            let (path, noun, folder) = (path.display(), kind.noun(), folder.display());
+            Failure::invalid(format_args!("{path}: this {noun} would not be read; put it in {folder}, as a .yaml file"))
+        }));
+    }
     refuse_all(problems).map(|()| files)
+}
+
+/// The definitions of this kind that lie in subfolders or are named `.json`. They would be passed over, and so pruned.
+fn misplaced(kind: Kind, folder: &Path, parts: &Parts) -> Result<Vec<PathBuf>, Failure> {
+    let (mut found, mut pending) = (Vec::new(), entries(folder)?);
+    pending.retain(|path| !is_yaml(path));
+    while let Some(path) = pending.pop() {
+        let is_json = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json"));
+        if parts.contains(&path) {
+            continue;
+        } else if path.is_dir() && !path.is_symlink() {
+            pending.extend(entries(&path)?);
+        } else if (is_json || is_yaml(&path)) && Loaded::read(kind, &path).is_ok() {
+            found.push(path);
+        }
+    }
+    Ok(found)
 }
 
 pub fn named_twice(path: &Path, what: impl std::fmt::Display, first: &Path) -> Failure {
@@ -116,14 +142,7 @@ pub fn is_yaml(path: &Path) -> bool {
 
 impl File {
     pub async fn load(kind: Kind, path: &Path) -> Result<File, Failure> {
-        let loaded = match kind {
-            Kind::Budget => Loaded::Whole(Item::Budget(files::load_budget(path)?)),
-            Kind::Policy => Loaded::Whole(Item::Policy(files::load_policy(path)?)),
-            Kind::Notifier => Loaded::Whole(Item::Notifier(files::load_notifier(path)?)),
-            Kind::Runbook => Loaded::Runbook(files::load_runbook(path)?),
-            Kind::Schedule => Loaded::Schedule(files::load_schedule(path)?),
-            Kind::Rule => Loaded::Rule(files::load_rule(path)?),
-        };
+        let loaded = Loaded::read(kind, path)?;
         let item = loaded.resolve(None).await.map_err(|error| about(path.display(), error))?;
         Ok(File { path: path.to_owned(), item: normal::form(item), loaded })
     }
@@ -135,6 +154,17 @@ impl File {
 }
 
 impl Loaded {
+    fn read(kind: Kind, path: &Path) -> Result<Loaded, Failure> {
+        Ok(match kind {
+            Kind::Budget => Loaded::Whole(Item::Budget(files::load_budget(path)?)),
+            Kind::Policy => Loaded::Whole(Item::Policy(files::load_policy(path)?)),
+            Kind::Notifier => Loaded::Whole(Item::Notifier(files::load_notifier(path)?)),
+            Kind::Runbook => Loaded::Runbook(files::load_runbook(path)?),
+            Kind::Schedule => Loaded::Schedule(files::load_schedule(path)?),
+            Kind::Rule => Loaded::Rule(files::load_rule(path)?),
+        })
+    }
+
     async fn resolve(&self, client: Option<&Client>) -> Result<Item> {
         async fn resolve<T: Clone>(draft: &Draft<T>, client: Option<&Client>) -> Result<T> {
             match client {

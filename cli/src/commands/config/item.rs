@@ -118,6 +118,16 @@ impl Item {
         std::mem::replace(flag, value)
     }
 
+    /// Names the owner of a schedule or rule.
+    pub fn owned_by(mut self, user: &str) -> Item {
+        match &mut self {
+            Item::Schedule(it) => user.clone_into(&mut it.owner),
+            Item::Rule(it) => user.clone_into(&mut it.owner),
+            _ => {}
+        }
+        self
+    }
+
     /// The runbook that a schedule or rule starts.
     pub fn runbook(&self) -> Option<Key> {
         match self {

@@ -25,7 +25,7 @@ pub struct Plan<'a> {
     /// In the order in which they are safe to make.
     pub changes: Vec<Change<'a>>,
     /// The stored definitions that stay as they are.
-    pub kept: Vec<&'a Item>,
+    pub kept: Vec<&'a Stored>,
     /// How many of those the folder has.
     unchanged: usize,
     /// Those that `--prune` would remove.
@@ -47,7 +47,7 @@ impl<'a> Plan<'a> {
         let mut plan = Plan { changes, kept, unchanged: 0, prunable, unmanaged };
         for (key, file) in files {
             match cluster.stored.get(key) {
-                Some(stored) if normal::are_same(&stored.item, &file.item) => plan.kept.push(&stored.item),
+                Some(stored) if normal::are_same(&stored.item, &file.item) => plan.kept.push(stored),
                 stored => plan.changes.push(Change { key, stored, file: Some(file) }),
             }
         }
@@ -62,7 +62,7 @@ impl<'a> Plan<'a> {
                 (true, false) => plan.prunable.push(key),
                 (false, _) => plan.unmanaged.push(key),
             }
-            plan.kept.push(&stored.item);
+            plan.kept.push(stored);
         }
         plan.prunable.reverse();
         plan.unmanaged.reverse();

@@ -132,6 +132,35 @@ async fn every_fault_of_a_folder_is_reported_before_anything_changes() {
 }
 
 #[tokio::test]
+async fn a_definition_that_would_be_passed_over_is_refused_and_not_pruned() {
+    let cluster = Cluster::start(1).await;
+    check_out(&cluster.sandbox, "fleet");
+    run(&cluster, "config apply fleet").await.exits(0);
+    remove(&cluster.sandbox, "fleet/schedules/nightly.yaml");
+    for moved in ["fleet/schedules/db/nightly.yaml", "fleet/schedules/nightly.json"] {
+        write(&cluster.sandbox, moved, r#"{"name": "nightly", "every": "1d", "runbook": "restart"}"#);
+        run(&cluster, "config apply fleet --prune").await.exits(2).says(moved).says("would not be read");
+        remove(&cluster.sandbox, moved);
+    }
+    assert_eq!(cluster.client.schedules().await.unwrap().len(), 1);
+}
+
+#[tokio::test]
+async fn a_runbook_cannot_drop_the_caller_whose_schedule_starts_it() {
+    let cluster = Cluster::start(1).await;
+    let runbook = "name: rb\ncallers: [user/bob]\nworkflow: {hosts: h1, steps: [run: id]}\n";
+    write(&cluster.sandbox, "fleet/runbooks/rb.yaml", runbook);
+    run(&cluster, "user add bob --role operator --out bob").await.exits(0);
+    run(&cluster, "config apply fleet").await.exits(0);
+    cluster.sandbox.write("bobs.yaml", "name: bobs\nevery: 1d\nrunbook: rb\n");
+    run(&cluster, "schedule add bobs.yaml --profile bob").await.exits(0);
+    write(&cluster.sandbox, "fleet/runbooks/rb.yaml", runbook.replace("bob", "ann"));
+    let refused = run(&cluster, "config apply fleet").await;
+    assert!(refused.stderr.contains("would break schedule bobs"), "{refused:?}");
+    assert_eq!(cluster.client.runbook("rb").await.unwrap().version, 1);
+}
+
+#[tokio::test]
 async fn only_what_the_folder_made_is_pruned_and_never_while_another_definition_names_it() {
     let cluster = Cluster::start(1).await;
     let sandbox = &cluster.sandbox;
