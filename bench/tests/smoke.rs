@@ -20,6 +20,11 @@ async fn both_rows_of_the_stages_benchmark_give_their_ratios() {
     assert_figures(&["stages"], &[("stages / steps", 1), ("artifact / sync", 1)]).await;
 }
 
+#[tokio::test]
+async fn both_rows_of_the_runbooks_benchmark_give_their_ratios() {
+    assert_figures(&["runbooks"], &[("start / apply", 1), ("busy / idle", 1)]).await;
+}
+
 /// Each figure is some text, and the number of lines that have it with a value.
 async fn assert_figures(args: &[&str], figures: &[(&str, usize)]) {
     // The benchmarks refuse to run where there is a route to anywhere.
