@@ -31,11 +31,6 @@ impl<'a> Gate<'a> {
         self.raw.is_some()
     }
 
-    /// The run, if it has been waiting for an approval that has not come.
-    pub fn waiting_run(&self) -> Option<RunId> {
-        (!self.pending.is_empty()).then_some(self.run)
-    }
-
     pub async fn observe(&mut self, approval: &Approval) {
         self.raw = None;
         if let Some(console) = self.console {

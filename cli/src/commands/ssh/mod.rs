@@ -100,14 +100,13 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
     ssh = options.environment().into_iter().fold(ssh, |ssh, (name, value)| ssh.env(name, value));
     ssh = options.connect_timeout.into_iter().fold(ssh, Ssh::wait);
     ssh = ssh.override_reason(options.override_reason.or(std::env::var(OVERRIDE_VARIABLE).ok()).unwrap_or_default());
-    let builder = || {
-        let builder = options.profile.iter().fold(cx.builder(), |builder, dir| builder.profile(dir));
-        let builder = options.proxy.iter().fold(builder, |builder, proxy| builder.proxy(proxy));
-        options.controllers.iter().fold(builder, |builder, list| builder.controllers([list]))
-    };
     let (input, output) = match cx.local.get() {
         Some(client) => client.ssh(ssh).await?,
-        None => builder().ssh(ssh).await?,
+        None => {
+            let builder = options.profile.iter().fold(cx.builder(), |builder, dir| builder.profile(dir));
+            let builder = options.proxy.iter().fold(builder, |builder, proxy| builder.proxy(proxy));
+            options.controllers.iter().fold(builder, |builder, list| builder.controllers([list])).ssh(ssh).await?
+        }
     };
     // Signals are caught first, so that none can leave the terminal raw.
     let (mut stops, mut resizes) = (StopSignals::new()?, signals::listen(SignalKind::window_change())?);
@@ -118,24 +117,13 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
             input.resize(terminal::size()).await;
         }
     };
+    let closed = || Failure::new(Kind::Interrupted, format_args!("the session on {} is closed", options.host));
     tokio::select! {
-        job = print(output, &mut gate) => return status(&options.host, &job?),
-        () = feed(&input, options.no_stdin, escape) => {}
-        () = stops.next(true) => {}
-        () = resize, if has_terminal => {}
+        job = print(output, &mut gate) => status(&options.host, &job?),
+        () = feed(&input, options.no_stdin, escape) => Err(closed()),
+        () = stops.next(true) => Err(closed()),
+        () = resize, if has_terminal => Err(closed()),
     }
-    // A host ends a session whose client has gone, but no host has this one yet, and approvers would still be asked.
-    if let Some(run) = gate.waiting_run() {
-        let cancel = async {
-            let client = if let Some(client) = cx.local.get() { client.clone() } else { builder().connect().await? };
-            client.cancel(&run.to_string()).await
-        };
-        tokio::select! {
-            cancelled = cancel => cancelled.map(drop).map_err(|error| Failure::from(error).while_following(run))?,
-            () = stops.next(true) => {}
-        }
-    }
-    Err(Failure::new(Kind::Interrupted, format_args!("the session on {} is closed", options.host)))
 }
 
 /// Returns only if the user escapes.
