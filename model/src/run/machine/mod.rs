@@ -1,33 +1,32 @@
 //! Takes one run through its gates, stages and clean-up.
 //!
-//! This file has what concerns the run as a whole. `stages` takes a stage through its batches, `rollback` takes it back,
-//! `lanes` keeps the jobs of an open step going, `waits` is for the steps that need no host, and
-//! `approvals` for what people must allow.
+//! This file moves the run as a whole. `start` has the gates before it begins, and `stops` what halts it. `stages` takes
+//! a stage through its batches, `rollback` takes it back, `lanes` keeps the jobs of an open step going, `waits` is for
+//! the steps that need no host, and `approvals` for what people must allow.
 
 mod approvals;
+mod gate;
 mod lanes;
 mod rollback;
 mod stages;
+mod start;
+mod stops;
 mod waits;
 
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+pub(crate) use self::gate::Gate;
 use super::listeners::Listeners;
 use super::progress::{Cursor, Track};
 use super::{Execution, tracing};
-use crate::admission::clipped;
 use crate::catalog::Catalog;
 use crate::context::{Flow, LeaderContext, Timer, cost};
 use crate::fleet::Fleet;
-use crate::job::{JobChange, JobKind, QueuedJob, RunLock, SortKey};
-use crate::limits::MAX_REASON_BYTES;
+use crate::job::{JobChange, QueuedJob, RunLock, SortKey};
 use crate::records::{ApprovalRecord, JobRecord, Record, RunPart, Stop, StopKind};
-use crate::request::{Decide, Origin};
-use crate::syntax::format_duration;
-use crate::{
-    Attempt, AttemptId, EventKind, HostName, JobKey, Moment, Phase, Run, RunId, RunState, Timestamp, WaitKind,
-};
+use crate::request::Decide;
+use crate::{Attempt, AttemptId, EventKind, HostName, JobKey, Run, RunId, RunState, Timestamp};
 
 /// A run passes over at most so many steps that have nothing to do, before other work has a turn.
 const MAX_PASSES: usize = 500;
@@ -112,39 +111,6 @@ pub(crate) enum Effect {
     Finished(Option<RunLock>),
 }
 
-/// What keeps a run, or one of its stages, from going on, where that is not a job in the queue.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Gate {
-    After(RunId),
-    Delay(Moment),
-    /// With the time at which it opens.
-    Window(Option<Timestamp>),
-    RunLock,
-    Paused,
-    Budget,
-    /// A `wait` step that ends at this time.
-    Sleep(Moment),
-    /// A `wait` step that ends with an event, or else at this time.
-    Event(Moment),
-    /// The request for approval with this index.
-    Approval(u32),
-}
-
-impl Gate {
-    pub fn kind(self) -> WaitKind {
-        match self {
-            Gate::After(_) => WaitKind::Run,
-            Gate::Delay(_) | Gate::Sleep(_) => WaitKind::Delay,
-            Gate::Window(_) => WaitKind::Window,
-            Gate::RunLock => WaitKind::RunLock,
-            Gate::Paused => WaitKind::Pause,
-            Gate::Budget => WaitKind::Budget,
-            Gate::Event(_) => WaitKind::Event,
-            Gate::Approval(_) => WaitKind::Approval,
-        }
-    }
-}
-
 /// What a run must know of, and may use of, what is outside it.
 pub(super) struct Surroundings<'a> {
     /// The state of the run that it is to follow, if that is still in the store.
@@ -227,11 +193,6 @@ impl RunMachine {
         Some(RunLock { lock: plan.run_lock.clone()?, key: self.sort_key(record.submitted, JobKey::default()) })
     }
 
-    /// The stop that applies if the run's time is up.
-    pub fn overdue(&self, now: Moment) -> Option<Stop> {
-        self.time_limit().filter(|(due, _)| now >= *due).map(|(_, stop)| stop)
-    }
-
     /// Adds an event that shows the run as it now is.
     pub fn announce(&self, cx: &mut LeaderContext, kind: EventKind, source: &str) {
         cx.event(self.execution.event(kind, source));
@@ -256,42 +217,6 @@ impl RunMachine {
     fn track_mut(&mut self, track: Track) -> &mut TrackState {
         let cleanup = self.tracks.len() - 1;
         &mut self.tracks[track.map_or(cleanup, |stage| stage as usize)]
-    }
-
-    /// When the run as a whole runs out of time, and the stop that then applies.
-    fn time_limit(&self) -> Option<(Moment, Stop)> {
-        let execution = &self.execution;
-        let Execution { record, plan, progress, .. } = execution;
-        let stop = |reason, cleanup| Stop { kind: StopKind::Timeout, reason, cleanup, request: 0 };
-        // Once the first step is open, each of its jobs expires by itself.
-        let expiry = (plan.expire.filter(|_| progress.stop.is_none() && execution.is_unopened())).and_then(|after| {
-            Some((
-                execution.expires_at(record.submitted, after)?,
-                stop(format!("expired after {}", format_duration(after)), false),
-            ))
-        });
-        // A rollback has a time limit of its own.
-        let is_timed = || execution.live_parts().any(|(phase, is_aborted)| phase != Phase::Rollback && !is_aborted);
-        let timeout = plan.timeout.zip(progress.cleared).filter(|_| !plan.is_rollback && is_timed()).and_then(
-            |(after, cleared)| {
-                // Clean-up must be able to run after a time-out, and must not hang the run either. So each of its steps
-                // gets as long again.
-                let is_cleaning_up = execution.is_cleaning_up();
-                let began = if is_cleaning_up { progress.opened.unwrap_or(cleared + after) } else { cleared };
-                let reason = format!("the run timed out after {}{}", format_duration(after), execution.during());
-                Some((execution.time_out_at(began, after)?, stop(reason, is_cleaning_up)))
-            },
-        );
-        expiry.into_iter().chain(timeout).min_by_key(|(due, _)| *due)
-    }
-}
-
-impl Execution {
-    /// When work that has waited since `since` expires. A session's `expire` is its client's patience with a host, which
-    /// is far too short for an approval, so it stands still meanwhile.
-    fn expires_at(&self, since: Moment, after: std::time::Duration) -> Option<Moment> {
-        let is_session = self.plan.step(0).options.kind == JobKind::Session;
-        if is_session { self.time_out_at(since, after) } else { Some(since + after) }
     }
 }
 
@@ -399,59 +324,6 @@ impl Turn<'_> {
         true
     }
 
-    /// What keeps the run from beginning. This may also stop it.
-    fn check_start(&mut self) -> Option<Gate> {
-        let cleared = self.check_clearance();
-        let cleared = self.check_start_approvals().or(cleared);
-        let Some(lock) = self.run.run_lock().filter(|_| !self.run.execution.progress.holds_run_lock) else {
-            return cleared;
-        };
-        let gate = cleared.or_else(|| self.check_pause_and_windows());
-        self.effects.push(if gate.is_some() { Effect::WithdrawRunLock(lock) } else { Effect::RequestRunLock(lock) });
-        gate.or(Some(Gate::RunLock))
-    }
-
-    /// The gates before every stage and batch. A rollback mends things, so it heeds no window.
-    fn check_pause_and_windows(&mut self) -> Option<Gate> {
-        let Execution { plan, progress, .. } = &self.run.execution;
-        if progress.paused_by.is_some() {
-            return Some(Gate::Paused);
-        }
-        Some(Gate::Window(plan.windows.check_open(self.cx).err().filter(|_| !plan.is_rollback)?.opens))
-    }
-
-    /// The gates that a run passes only once: the run that it follows, and its delay. Its time-out counts from there.
-    fn check_clearance(&mut self) -> Option<Gate> {
-        let Execution { record, plan, progress, .. } = &self.run.execution;
-        if progress.cleared.is_some() {
-            return None;
-        }
-        if let Some(awaited) = record.after {
-            let state = self.surroundings.awaited.unwrap_or(RunState::Failed);
-            if !state.is_final() {
-                return Some(Gate::After(awaited));
-            }
-            // A schedule's run only waits its turn, however the one before it ends.
-            if state != RunState::Succeeded && !matches!(plan.origin, Origin::Schedule(_)) {
-                self.stop(Stop::after(awaited, state), "system");
-                return Some(Gate::After(awaited));
-            }
-        }
-        let (due, now) = (record.submitted + plan.delay, self.cx.now().steady);
-        if now < due {
-            return Some(Gate::Delay(due));
-        }
-        self.run.execution.progress.cleared = Some(now);
-        self.is_dirty = true;
-        None
-    }
-
-    fn take_run_lock(&mut self) {
-        self.run.execution.progress.holds_run_lock = true;
-        self.is_dirty = true;
-        self.advance();
-    }
-
     fn arm_timer(&mut self) {
         let now = self.cx.now();
         let gates = self.run.gates().filter_map(|(_, gate)| match gate {
@@ -465,61 +337,6 @@ impl Turn<'_> {
             self.run.execution.pending_approvals().map(|record| record.deadline).filter(|due| *due > now.steady);
         let due = gates.chain(rollbacks).chain(approvals).chain(self.run.time_limit().map(|(due, _)| due)).min();
         self.cx.timers.set(Timer::Run(self.run.id()), due);
-    }
-
-    fn cancel(&mut self, user: &str, after_batch: bool, request: u64) {
-        let execution = &self.run.execution;
-        let earlier = execution.progress.stop.as_ref();
-        // A second cancel ends the clean-up, so a client's repeat of the first must not be taken for one.
-        let is_repeat = request != 0 && earlier.is_some_and(|stop| stop.request == request);
-        let is_needless =
-            if after_batch { earlier.is_some() } else { execution.live_parts().all(|(_, is_aborted)| is_aborted) };
-        if is_repeat || is_needless {
-            return;
-        }
-        let (kind, when) = match after_batch {
-            true => (StopKind::AfterBatch, " after a batch".to_owned()),
-            false => (StopKind::Cancel, execution.during()),
-        };
-        // Rollbacks and clean-up steps run after a cancel, so only a cancel that finds them running ends them.
-        let stop =
-            Stop { kind, reason: format!("cancelled by {user}{when}"), cleanup: execution.is_cleaning_up(), request };
-        for stage in execution.plan.stage_indexes().filter(|_| !after_batch) {
-            self.stop_rollback(stage, &stop);
-        }
-        self.stop(stop, &format!("user/{user}"));
-    }
-
-    fn pause(&mut self, user: String, paused: bool) {
-        let paused_by = &mut self.run.execution.progress.paused_by;
-        if paused_by.is_some() == paused {
-            return;
-        }
-        let source = format!("user/{user}");
-        *paused_by = paused.then_some(user);
-        self.is_dirty = true;
-        self.run.announce(self.cx, if paused { EventKind::RunPaused } else { EventKind::RunResumed }, &source);
-        self.cx.ready.advance_now(self.run.id());
-    }
-
-    /// Commits the intent to stop. Each job then ends in a transition of its own, however many there are.
-    fn stop(&mut self, stop: Stop, source: &str) {
-        self.run.execution.progress.stop = Some(Stop { reason: clipped(&stop.reason, MAX_REASON_BYTES), ..stop });
-        self.is_dirty = true;
-        self.run.announce(self.cx, EventKind::RunStopping, source);
-        self.cx.ready.advance_now(self.run.id());
-        self.end_aborted_jobs();
-        if self.run.execution.abort().is_some() || self.run.execution.is_unopened() {
-            self.withdraw_all();
-        }
-    }
-
-    fn end_aborted_jobs(&mut self) {
-        let execution = &self.run.execution;
-        if execution.is_aborted() {
-            let aborted = execution.running().filter(|attempt| execution.abort_of(attempt.id.job.step).is_some());
-            self.effects.push(Effect::Abort(aborted.map(|attempt| (attempt.host.clone(), attempt.id)).collect()));
-        }
     }
 
     fn finish(&mut self) {
