@@ -1,46 +1,10 @@
 //! Follows the words of one command, to find those that name a program or that a shell will read as code.
 
+use super::programs::{
+    CONTAINER_TOOLS, DASHED_TOOLS, INERT_PROGRAMS, LONG_VALUE_OPTIONS, SSH_VALUE_OPTIONS, STDIN_PATHS, WRAPPERS,
+    Wrapper, base_name, is_among, is_assignment, is_shell,
+};
 use super::shell::{self, ShellText};
-
-const POSIX_SHELLS: [&str; 9] = ["sh", "ash", "bash", "dash", "ksh", "ksh93", "mksh", "rbash", "zsh"];
-const OTHER_SHELLS: [&str; 3] = ["csh", "fish", "tcsh"];
-const STDIN_PATHS: [&str; 3] = ["/dev/stdin", "/dev/fd/0", "/proc/self/fd/0"];
-
-/// The programs, and the words of a shell, whose arguments are followed as far as the command that they run.
-const WRAPPERS: &[Wrapper] = &[
-    wrapper("! { builtin busybox do elif else eval if nohup setsid then until while", ""),
-    wrapper("command", "vV"),
-    wrapper("env", "Cu"),
-    wrapper("exec", "a"),
-    wrapper("ionice", "cnpPu"),
-    wrapper("nice", "n"),
-    wrapper("setpriv", ""),
-    wrapper("sshpass", "dfpP"),
-    wrapper("stdbuf", "eio"),
-    wrapper("time", "fo"),
-    wrapper("watch", "nq"),
-    wrapper("xargs", "adEILnPs"),
-    Wrapper { operands: 1, ..wrapper("chrt taskset timeout", "ks") },
-    Wrapper { operands: 1, takes_script: true, ..wrapper("flock", "Ew") },
-    Wrapper { starts_shell: true, ..wrapper("doas sudo", "CDgpRrTtUu") },
-    Wrapper { starts_shell: true, ..wrapper("nsenter unshare", "GSt") },
-    Wrapper { starts_shell: true, ..wrapper("systemd-run", "EHMpu") },
-    Wrapper { operands: 1, starts_shell: true, ..wrapper("chroot", "") },
-    Wrapper { operands: usize::MAX, takes_script: true, starts_shell: true, ..wrapper("runuser su", "gGsuw") },
-];
-/// The long options of wrappers whose value may be the next word.
-const LONG_VALUE_OPTIONS: &str = "adjustment arg-file chdir class classdata delimiter description gid group groups \
-    interval kill-after machine max-args max-procs on-active on-calendar prompt property regid reuid setenv shell \
-    signal slice target timeout uid unit unset user userspec wait working-directory";
-/// Programs that run a command which may start at any of their arguments.
-const CONTAINER_TOOLS: &str = "docker incus kubectl lxc podman";
-/// Those of them whose command comes after a `--`, and has options of its own.
-const DASHED_TOOLS: &str = "incus kubectl lxc";
-/// Programs that run none of their arguments, even one that is the name of a shell.
-const INERT_PROGRAMS: &str = "[ apt apt-get cat chsh dnf dpkg echo grep journalctl logger ls pgrep pkill printf rpm \
-    service systemctl test type ufw useradd usermod which yum";
-/// The options of ssh that take a value.
-const SSH_VALUE_OPTIONS: &str = "BbcDEeFIiJLlmOoPpQRSWw";
 
 /// Ask for the [`role`](Self::role) of each word, expand it, and then [`push`](Self::push) what it came to, since a
 /// template can give the shell's name or its `-c`.
@@ -82,19 +46,6 @@ pub(crate) enum Role {
     Destination,
     /// A word of the command that ssh joins and gives to the remote shell, after this many others.
     Remote(usize),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Wrapper {
-    names: &'static str,
-    /// The letters of its options that take a value.
-    value_options: &'static str,
-    /// How many more words, other than options, come before the command.
-    operands: usize,
-    /// It gives the word after `-c` to a shell.
-    takes_script: bool,
-    /// With no command, it may start a shell.
-    starts_shell: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -270,29 +221,6 @@ impl CommandLine {
     }
 }
 
-/// What a program reads as its script, if it is a shell.
-pub fn is_shell(program: &str) -> Option<ShellText> {
-    match base_name(program) {
-        name if POSIX_SHELLS.contains(&name) => Some(ShellText::Script),
-        name if OTHER_SHELLS.contains(&name) => Some(ShellText::Foreign),
-        _ => None,
-    }
-}
-
-/// Only the start of the word is searched, because this is asked for each value in a word of any length.
-pub fn is_assignment(word: &str) -> bool {
-    let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || b"_+[]".contains(byte);
-    word.bytes().take(256).find(|byte| !is_in_name(byte)) == Some(b'=')
-}
-
-pub fn base_name(program: &str) -> &str {
-    program.rsplit('/').next().unwrap_or_default()
-}
-
-const fn wrapper(names: &'static str, value_options: &'static str) -> Wrapper {
-    Wrapper { names, value_options, operands: 0, takes_script: false, starts_shell: false }
-}
-
 /// The state after a word that stands where a program does.
 fn program(word: &str, is_wrapped: bool) -> State {
     let name = base_name(word);
@@ -323,8 +251,4 @@ fn letters(word: &str) -> &str {
 fn ends_with_value_option(word: &str, value_options: &str) -> bool {
     let letters = letters(word);
     letters.find(|letter| value_options.contains(letter)).is_some_and(|at| at + 1 == letters.len())
-}
-
-pub fn is_among(name: &str, names: &str) -> bool {
-    names.split(' ').any(|known| known == name)
 }

@@ -7,8 +7,10 @@
 
 mod caller;
 mod command;
+mod programs;
 mod reread;
 mod shell;
+mod sources;
 mod taint;
 pub mod trace;
 
@@ -18,7 +20,8 @@ pub(crate) use self::caller::CallerText;
 pub(crate) use self::command::{Argument, CommandLine, Role};
 pub(crate) use self::shell::ShellText;
 use self::shell::{Finding, Word};
-pub use self::taint::{Sources, Taint, Taints};
+pub use self::sources::{Sources, Taint};
+pub use self::taint::Taints;
 use self::trace::Insertion;
 use super::{Meter, tag_at};
 use crate::admission::clipped;

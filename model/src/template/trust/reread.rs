@@ -3,7 +3,7 @@
 //! Quotes are gone by the second reading, so a caller's text must be plain there. Bash even runs the `$( )` in the
 //! subscript of a variable's name, such as `a[$(id)]`, wherever it takes a name or evaluates arithmetic.
 
-use super::command::{base_name, is_among, is_assignment};
+use super::programs::{base_name, is_among, is_assignment};
 
 /// Programs that parse their arguments or their input again, or keep them for a shell.
 const REREADERS: &str = ". alias at batch compgen crontab parallel screen script sg tmux xargs";

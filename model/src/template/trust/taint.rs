@@ -6,11 +6,10 @@
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ops::{BitOr, BitOrAssign};
 
 use minijinja::machinery::ast::{BinOpKind, Call, CallArg, CallType, Expr, Filter, ForLoop, Macro, Stmt, UnaryOpKind};
 
-use super::CallerText;
+use super::{CallerText, Sources, Taint};
 use crate::template::callees::text_argument;
 use crate::template::library::short_name;
 
@@ -30,18 +29,6 @@ const NUMERIC_FILTERS: &str = "abs float int round";
 const WHOLE_FILTERS: &str =
     "d default first flatten format join last list mandatory reject select sort string trim unique";
 
-/// A set of the places that text can come from.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Sources(u8);
-
-/// The untrusted text that a value may hold.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Taint {
-    raw: Sources,
-    /// Text that has been through `quote`, of which the author is not warned.
-    quoted: Sources,
-}
-
 /// The taints of one template's variables.
 #[derive(Default)]
 pub struct Taints<'a> {
@@ -59,71 +46,6 @@ pub struct Taints<'a> {
     captured: Taint,
     /// The taint of each statement and expression, by its address in the tree.
     nodes: HashMap<usize, Taint>,
-}
-
-impl Sources {
-    const EVENT: Sources = Sources(1);
-    const HOST: Sources = Sources(2);
-    /// The step's loop item, which is untrusted if the loop is over a part of an event.
-    const ITEM: Sources = Sources(4);
-    const CALLER: Sources = Sources(8);
-    /// A number that was worked out from a caller's value. It holds no text of theirs, but its sign can make an option.
-    const CALLERS_NUMBER: Sources = Sources(16);
-
-    pub fn untrusted(item_is_from_event: bool) -> Sources {
-        Sources(Self::EVENT.0 | Self::HOST.0 | Self::CALLER.0 | if item_is_from_event { Self::ITEM.0 } else { 0 })
-    }
-
-    pub fn has_event(self) -> bool {
-        self.0 & (Self::EVENT.0 | Self::ITEM.0) != 0
-    }
-
-    pub fn has_caller(self) -> bool {
-        self.0 & (Self::CALLER.0 | Self::CALLERS_NUMBER.0) != 0
-    }
-
-    pub fn describe(self) -> &'static str {
-        match self {
-            _ if self.has_caller() => "the runbook's caller",
-            _ if self.has_event() => "an event",
-            _ => "a host",
-        }
-    }
-}
-
-impl Taint {
-    const NONE: Taint = Taint::raw(Sources(0));
-
-    const fn raw(raw: Sources) -> Taint {
-        Taint { raw, quoted: Sources(0) }
-    }
-
-    pub fn all(self) -> Sources {
-        Sources(self.raw.0 | self.quoted.0)
-    }
-
-    pub fn only(self, sources: Sources) -> Taint {
-        Taint { raw: Sources(self.raw.0 & sources.0), quoted: Sources(self.quoted.0 & sources.0) }
-    }
-
-    pub fn is_trusted(self) -> bool {
-        self == Taint::NONE
-    }
-
-    /// Whether all of its untrusted text is quoted.
-    pub fn is_quoted(self) -> bool {
-        self.raw.0 == 0
-    }
-
-    /// After an operation that gives a number.
-    fn numeric(self) -> Taint {
-        if self.all().has_caller() { Taint::raw(Sources::CALLERS_NUMBER) } else { Taint::NONE }
-    }
-
-    /// After an operation that may cut or change the quotes.
-    fn unquoted(self) -> Taint {
-        Taint::raw(self.all())
-    }
 }
 
 impl<'a> Taints<'a> {
@@ -418,18 +340,4 @@ fn key<T>(node: &T) -> usize {
 fn argument<'e, 'a>(argument: &'e CallArg<'a>) -> &'e Expr<'a> {
     let (CallArg::Pos(expr) | CallArg::Kwarg(_, expr) | CallArg::PosSplat(expr) | CallArg::KwargSplat(expr)) = argument;
     expr
-}
-
-impl BitOr for Taint {
-    type Output = Taint;
-
-    fn bitor(self, other: Taint) -> Taint {
-        Taint { raw: Sources(self.raw.0 | other.raw.0), quoted: Sources(self.quoted.0 | other.quoted.0) }
-    }
-}
-
-impl BitOrAssign for Taint {
-    fn bitor_assign(&mut self, other: Taint) {
-        *self = *self | other;
-    }
 }
