@@ -105,6 +105,8 @@ pub const MAX_WINDOWS: usize = 32;
 pub const MAX_KEY_BYTES: usize = 256;
 /// Unfinished runs in the cluster.
 pub const MAX_LIVE_RUNS: usize = 500_000;
+/// Unfinished runs of runbooks that one viewer has started.
+pub const MAX_CALLER_RUNS: usize = 500;
 /// Schedules in the cluster.
 pub const MAX_SCHEDULES: usize = 10_000;
 /// Rules in the cluster.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leasehand_model::request::{Cancel, Submission};
-use leasehand_model::{Action, Ending, EventKind, HostName, Job, Login, RunId, Step, Workflow};
+use leasehand_model::{Action, ControllerId, Ending, EventKind, HostName, Job, Login, RunId, Step, Workflow};
 use leasehand_proto::v1::peers_client::PeersClient;
 use leasehand_proto::v1::ssh_output::Body as FromHost;
 use leasehand_proto::v1::ssh_request::Body as Up;
@@ -53,8 +53,9 @@ impl Ssh for Api {
         // The host may connect before the leader's answer gets here, so the client must be waiting for it before the
         // run is submitted.
         let reservation = node.rendezvous.reserve(ticket, host.clone(), address);
-        let asked =
-            v1::SubmitSshRequest { user: user.clone(), start: Some(start), controller: node.address.clone(), ticket };
+        let (controller, registration) =
+            (node.address.clone(), node.registration.borrow().registered.map(|registered| registered.id.0));
+        let asked = v1::SubmitSshRequest { user: user.clone(), start: Some(start), controller, ticket, registration };
         let submitted = match forward::find_leader(&node, false).await? {
             Route::Here => self.submit_ssh_here(asked).await?,
             Route::Leader(leader) => {
@@ -93,7 +94,7 @@ impl Api {
     }
 
     pub(super) async fn submit_ssh_here(&self, request: v1::SubmitSshRequest) -> Answer<v1::SubmitResponse> {
-        let v1::SubmitSshRequest { user, start, controller, ticket } = request;
+        let v1::SubmitSshRequest { user, start, controller, ticket, registration } = request;
         let start = start.unwrap_or_default();
         let (host, mut step) = (host_of(&start)?, Step::default());
         let login = Login { command: start.command, terminal: Wire::from_wire(start.terminal)?, controller, ticket };
@@ -106,7 +107,8 @@ impl Api {
         workflow.expire = Some(start.wait_ms.map_or(DEFAULT_WAIT, Duration::from_millis));
         let submission =
             Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() };
-        self.accept(Submission { parent: start.parent.parse().ok(), ..submission }).await
+        let (parent, attendant) = (start.parent.parse().ok(), registration.map(ControllerId));
+        self.accept(Submission { parent, attendant, ..submission }).await
     }
 }
 

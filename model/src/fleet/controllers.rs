@@ -43,6 +43,10 @@ impl Fleet {
         }
     }
 
+    pub fn has_controller(&self, id: ControllerId) -> bool {
+        self.controllers.contains_key(&id)
+    }
+
     /// Something has arrived from this controller.
     pub fn note_heard(&self, cx: &mut LeaderContext, id: ControllerId) {
         if let Some(peer) = self.controllers.get(&id).filter(|_| id != cx.config.me) {

@@ -188,7 +188,10 @@ impl Leader {
 
     pub fn handle(&mut self, now: Now, input: Input) {
         _ = self.contain(now, |leader| match input {
-            Input::Controllers(standing) => leader.fleet.set_controllers(&mut leader.cx, &standing),
+            Input::Controllers(standing) => {
+                leader.fleet.set_controllers(&mut leader.cx, &standing);
+                leader.runs.recheck_sessions(&mut leader.cx);
+            }
             Input::LinkOpened(id) => leader.fleet.begin_relink(&mut leader.cx, id),
             Input::Heard(id) => leader.fleet.note_heard(&mut leader.cx, id),
             Input::Host(from, message) => {

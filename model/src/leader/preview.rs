@@ -1,7 +1,5 @@
 //! Says what a workflow or a rule would do, without doing it.
 
-use std::collections::BTreeSet;
-
 use super::View;
 use super::start_order::host_in_scope;
 use crate::admission::clipped;
@@ -62,10 +60,10 @@ impl View<'_> {
             when: clipped(&stage.when, 200),
             budget: stage.budget.clone(),
         };
-        let all = BTreeSet::from_iter(record.hosts.iter().chain(record.step_hosts.values().flatten()));
+        let all = record.all_hosts();
         let in_state = |state| {
-            let is_in_state = |name: &&&HostName| self.fleet.get(name).is_some_and(|host| host.state() == state);
-            all.iter().filter(is_in_state).map(|name| (*name).clone()).collect()
+            let is_in_state = |name: &&HostName| self.fleet.get(name).is_some_and(|host| host.state() == state);
+            all.iter().filter(is_in_state).cloned().collect()
         };
         let is_offline =
             |name: &&HostName| self.fleet.get(name).is_some_and(|host| host.connection() == Connection::Offline);

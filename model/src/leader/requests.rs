@@ -117,6 +117,11 @@ impl Leader {
         let (after, trace) = (submission.after, submission.trace.clone());
         let (record, plan) = self.view().compiler().compile(submission)?;
         self.runs.check_room()?;
+        let is_viewer =
+            |user: &&str| self.catalog.users.rights(user).is_some_and(|rights| rights.role < Role::Operator);
+        if let Some(caller) = record.caller().filter(is_viewer) {
+            self.runs.check_room_for_caller(caller)?;
+        }
         if let Some(kept) = record.kept.as_ref().filter(|_| plan.can_roll_back()) {
             self.check_only_sequel(kept.from)?;
         }

@@ -88,6 +88,8 @@ impl Compiler<'_> {
             request,
             parent,
             with_parent: with_parent && parent.is_some(),
+            // A registration that is so new that this leader has not seen it must not be taken for one that has gone.
+            attendant: submission.attendant.filter(|controller| self.fleet.has_controller(*controller)),
             ..frozen
         };
         let plan = ExecutionPlan::new(&record);

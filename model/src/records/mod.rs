@@ -141,12 +141,19 @@ pub struct RunRecord {
     pub with_parent: bool,
     pub kept: Option<Box<Kept>>,
     pub mandate: Mandate,
+    /// For a session, the registration of the controller that holds its client's stream.
+    pub attendant: Option<ControllerId>,
 }
 
 impl RunRecord {
     /// Whose rights its jobs have.
     pub fn owner(&self) -> &str {
         self.mandate.owner.as_deref().unwrap_or(&self.user)
+    }
+
+    /// Who started it, if it is a run of a runbook that no schedule or rule has started.
+    pub(crate) fn caller(&self) -> Option<&str> {
+        (self.mandate.runbook.is_some() && self.schedule.is_empty() && self.rule.is_empty()).then_some(&self.user)
     }
 
     /// The users whose revocation ends it. A schedule or rule that has an owner outlives its author.

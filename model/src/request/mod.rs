@@ -21,9 +21,9 @@ use crate::records::{Kept, Lanes, Mandate, RunRecord};
 use crate::secret::Sealed;
 use crate::trace::TraceContext;
 use crate::{
-    Artifact, AttemptId, Budget, BudgetStatus, Change, Event, EventKind, HostChange, HostName, Policy, Rule,
-    RuleStatus, RunId, RunState, RunbookStatus, Schedule, ScheduleStatus, Secret, SecretSpec, Token, TokenSpec, User,
-    UserSpec, Workflow,
+    Artifact, AttemptId, Budget, BudgetStatus, Change, ControllerId, Event, EventKind, HostChange, HostName, Policy,
+    Rule, RuleStatus, RunId, RunState, RunbookStatus, Schedule, ScheduleStatus, Secret, SecretSpec, Token, TokenSpec,
+    User, UserSpec, Workflow,
 };
 
 /// Ties a request to the type of its reply, so that callers need not match on [`Reply`].
@@ -137,6 +137,8 @@ pub struct Submission {
     pub depth: u32,
     /// A client waits for its streams. No other submission may have an ssh step.
     pub attended: bool,
+    /// The registration of the controller at which that client waits. One of the first release does not say.
+    pub attendant: Option<ControllerId>,
     /// The submitter's span.
     pub trace: Option<TraceContext>,
     /// The runbook to start, in place of `workflow`.

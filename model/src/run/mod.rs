@@ -41,7 +41,7 @@ use crate::catalog::Catalog;
 use crate::context::LeaderContext;
 use crate::fleet::Fleet;
 use crate::job::{JobInfo, Jobs};
-use crate::limits::MAX_LIVE_RUNS;
+use crate::limits::{MAX_CALLER_RUNS, MAX_LIVE_RUNS};
 use crate::plan::ExecutionPlan;
 use crate::records::{LastRun, Progress, Record, RunRecord, Stop, StopKind};
 use crate::request::Origin;
@@ -57,6 +57,8 @@ pub(crate) struct Runs {
     live: BTreeMap<RunId, RunMachine>,
     /// The live runs of each schedule and rule that has any.
     by_origin: BTreeMap<Origin, BTreeSet<RunId>>,
+    /// How many live runs of runbooks each user has started by hand.
+    by_caller: BTreeMap<String, usize>,
     finished: Finished,
     /// Pairs of a run and a live run that waits for it. The first stays in the store until the second has seen it end.
     awaited: BTreeSet<(RunId, RunId)>,
@@ -174,6 +176,14 @@ impl Runs {
                 self.by_origin.remove(origin);
             }
         }
+        if let Some(caller) = execution.record.caller()
+            && let Some(count) = self.by_caller.get_mut(caller)
+        {
+            *count -= 1;
+            if *count == 0 {
+                self.by_caller.remove(caller);
+            }
+        }
         self.finished.insert(execution.summary(), execution.record.request, execution.stored_count());
         Some(origin.clone())
     }
@@ -200,6 +210,13 @@ impl Runs {
                 cx.ready.advance(execution.record.id);
             }
         }
+    }
+
+    /// A controller may have gone, so the sessions that wait for approval must look for theirs.
+    pub fn recheck_sessions(&self, cx: &mut LeaderContext) {
+        cx.meter.charge(self.asking.len() as u64);
+        let records = self.asking_after(RunId::default()).map(|run| run.execution().record());
+        records.filter(|record| record.attendant.is_some()).for_each(|record| cx.ready.advance(record.id));
     }
 
     /// The live runs that a cancel of this one cancels too, each before its own children.
@@ -244,6 +261,17 @@ impl Runs {
         Err(Refusal::new(RefusalKind::Full, reason))
     }
 
+    /// Refuses a viewer one more run of a runbook. They were trusted with that procedure, and not with the whole store.
+    pub fn check_room_for_caller(&self, caller: &str) -> Result<(), Refusal> {
+        if self.by_caller.get(caller).is_none_or(|count| *count < MAX_CALLER_RUNS) {
+            return Ok(());
+        }
+        let reason = format!(
+            "user {caller} has {MAX_CALLER_RUNS} unfinished runs, which is the limit for a viewer; wait for some, or cancel them"
+        );
+        Err(Refusal::new(RefusalKind::Full, reason))
+    }
+
     /// A live run.
     pub fn get(&self, id: RunId) -> Option<&RunMachine> {
         self.live.get(&id)
@@ -282,6 +310,7 @@ impl Runs {
     pub fn index_len(&self) -> usize {
         self.awaited.len()
             + self.by_origin.len()
+            + self.by_caller.len()
             + self.bound.len()
             + self.heirs.len()
             + self.listeners.len()
@@ -299,6 +328,9 @@ impl Runs {
         self.heirs.extend(execution.kept_lost_attempts().map(|attempt| (attempt, id)));
         if execution.plan.origin != Origin::User {
             self.by_origin.entry(execution.plan.origin.clone()).or_default().insert(id);
+        }
+        if let Some(caller) = execution.record.caller() {
+            *self.by_caller.entry(caller.to_owned()).or_default() += 1;
         }
         self.live.entry(id).insert_entry(RunMachine::new(execution)).into_mut()
     }

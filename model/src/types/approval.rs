@@ -95,6 +95,8 @@ exhaustive! {
         pub approvals: Vec<Approval>,
         /// The hosts that those are about.
         pub hosts: Vec<HostName>,
+        /// What the run's targets matched, with those of its steps.
+        pub all_hosts: Vec<HostName>,
         /// Its steps, inputs and files.
         pub workflow: Workflow,
         /// Its hosts and batches, and each command as it will run, where that is the same for every job.

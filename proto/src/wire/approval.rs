@@ -23,7 +23,7 @@ message!(sdk Approval => v1::Approval {
     kind, name, approvers, state, digest, hosts, requested_at = requested_at_ms, expires_at = expires_at_ms, approved_by,
     rejected_by, reason,
 });
-message!(sdk Review => v1::Review { run, approvals, hosts, workflow, plan, previous });
+message!(sdk Review => v1::Review { run, approvals, hosts, all_hosts, workflow, plan, previous });
 message!(sdk ApprovedRun => v1::ApprovedRun { id, workflow, hosts });
 message!(sdk Policy => v1::Policy { name, description, hosts, approve, except, from_config });
 

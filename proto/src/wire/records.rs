@@ -23,7 +23,7 @@ message!(Grant => v1::Grant { epoch, controller, session, instance, attach_numbe
 message!(RunRecord => v1::RunRecord {
     id, workflow, hosts, step_hosts, user, schedule, after, submitted_at = submitted_at_ms,
     submitted = submitted_moment, first_event, request, rule, depth, trace, trace_parent, stage_hosts, left_out, parent,
-    with_parent, kept, mandate,
+    with_parent, kept, mandate, attendant,
 });
 message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,

@@ -1,6 +1,6 @@
 //! Approvals as steps and as policies, across leaders.
 
-use leasehand_model::{Action, ApprovalState, JobState, RunId, RunState, Step, WaitKind, Workflow};
+use leasehand_model::{Action, ApprovalState, Budget, JobState, RunId, RunState, Step, WaitKind, Workflow};
 use leasehand_tests::sim::{Call, SECOND, Sequel, World};
 
 use crate::team::{by_sre, done, label, policy, refused, submitted, team};
@@ -84,6 +84,52 @@ fn a_run_that_waits_holds_no_lock_and_its_time_out_stands_still() {
     let approved = world.now();
     assert!(world.until_ended(run).reason.contains("timed out after 10s"));
     assert!((5 * SECOND..7 * SECOND).contains(&(world.now() - approved)), "{}", world.now() - approved);
+    world.assert_sound();
+}
+
+#[test]
+fn a_step_that_comes_before_all_work_asks_at_the_start_and_holds_no_lock_or_budget() {
+    let steps = || [gate(), named("a", work(1))];
+    let mut plain = Workflow::new("h0,h1", gate());
+    plain.steps = steps().into();
+    let mut budgeted = plain.clone();
+    budgeted.budget = "db".into();
+    let mut first_batch = stage("first", "h0,h1", steps());
+    (first_batch.batch, first_batch.steps[0].when) = ("1".into(), "batch.number == 1".into());
+    let in_stages = staged([first_batch, stage("second", "h1", [named("b", work(1))])]);
+    for (mut workflow, hosts) in [(plain, 2), (budgeted, 2), (in_stages, 1)] {
+        let mut world = team(2);
+        done(&mut world, "admin", Call::SetBudget(Budget::new("db", "all", "2")));
+        let mut other = Workflow::new("all", work(1));
+        (other.run_lock, other.budget) = ("release".into(), "db".into());
+        workflow.run_lock = "release".into();
+        let (gated, free) = (world.submit(workflow.clone()), world.submit(other));
+        assert_eq!(world.until_ended(free).state, RunState::Succeeded);
+        world.fail_over();
+        assert_eq!(requests(&world, gated), [(ApprovalState::Pending, hosts)]);
+        done(&mut world, "ann", Call::Approve(gated));
+        assert_eq!(world.until_ended(gated).state, RunState::Succeeded);
+        assert_eq!(requests(&world, gated), [(ApprovalState::Approved, hosts)]);
+
+        workflow.delay = seconds(30);
+        let delayed = world.submit(workflow);
+        done(&mut world, "ann", Call::Approve(delayed));
+        assert_eq!(wait_of(&world, delayed).kind, WaitKind::Delay);
+        assert_eq!(world.until_ended(delayed).state, RunState::Succeeded);
+        world.assert_sound();
+    }
+}
+
+#[test]
+fn a_step_that_opens_one_stage_does_not_hold_up_another_that_needs_nothing() {
+    let mut world = team(2);
+    let mut free = stage("free", "h1", [named("b", work(1))]);
+    free.needs = Some(Vec::new());
+    let run = world.submit(staged([stage("gated", "h0", [gate(), named("a", work(1))]), free]));
+    world.pass(10 * SECOND);
+    assert_eq!(starts(&world, run), ["b@h1"]);
+    done(&mut world, "ann", Call::Approve(run));
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
     world.assert_sound();
 }
 

@@ -1,6 +1,6 @@
 //! Runbooks, owners, and the health of schedules.
 
-use leasehand_model::limits::MAX_RUNBOOK_VERSIONS;
+use leasehand_model::limits::{MAX_CALLER_RUNS, MAX_RUNBOOK_VERSIONS};
 use leasehand_model::rights::Rights;
 use leasehand_model::{EventKind, JobState, Role, Rule, RunState, Schedule, User, UserSpec, WaitKind, Workflow};
 use leasehand_tests::sim::{Call, SECOND, Sequel, World};
@@ -220,4 +220,23 @@ fn a_refused_target_tells_a_limited_caller_nothing_of_the_fleet() {
     invocation.limit = "env=pord".into();
     refused(&mut world, "cal", Call::Start(invocation.clone()), "env=prod");
     refused(&mut world, "eve", Call::Start(invocation), "its owner is told more");
+}
+
+#[test]
+fn a_viewer_may_have_only_so_many_unfinished_runs_and_others_are_not_held_to_that() {
+    let mut world = team(1);
+    done(&mut world, "admin", put("h0", "a", true));
+    let runs = Vec::from_iter((0..MAX_CALLER_RUNS).map(|_| {
+        let call = start(&world, None);
+        submitted(&mut world, "cal", call)
+    }));
+    world.fail_over();
+    let call = start(&world, None);
+    refused(&mut world, "cal", call.clone(), "user cal has 500 unfinished runs");
+    submitted(&mut world, "admin", call);
+    done(&mut world, "ann", Call::Reject(runs[0]));
+    let call = start(&world, None);
+    submitted(&mut world, "cal", call);
+    let call = start(&world, None);
+    refused(&mut world, "cal", call, "the limit for a viewer");
 }

@@ -20,7 +20,7 @@ pub fn between(
 ) -> [(&'static str, Vec<String>); 4] {
     [
         ("inputs", diff(&input_lines(&earlier.workflow), &input_lines(&review.workflow), 0)),
-        ("hosts", hosts(&earlier.hosts, &all_hosts(review))),
+        ("hosts", hosts(&earlier.hosts, &review.all_hosts)),
         ("definition", diff(&then.definition, &now.definition, CONTEXT_LINES)),
         ("files", diff(&then.file_lines(), &now.file_lines(), CONTEXT_LINES)),
     ]
@@ -29,12 +29,6 @@ pub fn between(
 /// Each value is JSON, which shows where a text begins and ends.
 pub fn input_lines(workflow: &Workflow) -> Vec<String> {
     workflow.inputs.iter().map(|(name, value)| format!("{name}: {value}")).collect()
-}
-
-/// The run's hosts and those that its steps name for themselves, in order.
-pub fn all_hosts(review: &Review) -> Vec<HostName> {
-    let of_steps = review.plan.steps.iter().flat_map(|step| &step.hosts);
-    Vec::from_iter(BTreeSet::from_iter(review.plan.hosts.iter().chain(of_steps).cloned()))
 }
 
 fn hosts(old: &[HostName], new: &[HostName]) -> Vec<String> {

@@ -92,11 +92,10 @@ impl<'a> Dossier<'a> {
     }
 
     fn head(&self) -> Vec<(&'static str, String)> {
-        let Review { run, approvals, hosts, workflow, .. } = self.review;
+        let Review { run, approvals, hosts, all_hosts, workflow, .. } = self.review;
         let on_hosts = workflow.all_steps().filter(|step| !matches!(step.action, Action::Wait(_) | Action::Approve(_)));
         let accounts = on_hosts.map(|step| json::given(&step.user).unwrap_or("the agent's own, usually root"));
-        let mut others = changes::all_hosts(self.review);
-        others.retain(|host| hosts.binary_search(host).is_err());
+        let others = Vec::from_iter(all_hosts.iter().filter(|host| hosts.binary_search(host).is_err()));
         let mut head = vec![
             ("run:", format!("{} ({})", run.id, run.state)),
             ("name:", run.name.clone()),

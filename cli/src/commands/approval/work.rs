@@ -64,7 +64,12 @@ impl Work {
             }
             if let Action::Sync(sync) = &step.action {
                 for source in &sync.sources {
-                    let files = work.read_source(client, run, &step.id, source, depth).await?;
+                    let mut files = work.read_source(client, run, &step.id, source, depth).await?;
+                    // The listing must have the mode that the host will give, which may be set-id where the source is not.
+                    let is_regular = |file: &&mut ReviewedFile| {
+                        !matches!(file.kind, ReviewedKind::Directory | ReviewedKind::Link(_))
+                    };
+                    files.iter_mut().filter(is_regular).for_each(|file| file.mode = sync.mode.unwrap_or(file.mode));
                     work.trees.push(Tree { step: step.id.clone(), dest: sync.dest.clone(), files });
                 }
             }

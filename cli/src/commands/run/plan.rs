@@ -1,5 +1,7 @@
 //! Shows what a submission would do, and asks before a wide one.
 
+use std::collections::BTreeSet;
+
 use leasehand_client::{Action, Client, HostName, Phase, Plan, PlannedStage, PlannedStep, Step};
 use leasehand_model::syntax::format_duration;
 
@@ -51,7 +53,12 @@ pub async fn show(cx: &Context, client: &Client, work: Work, max_hosts: Option<u
         let hosts = words::count(approval.hosts, "host");
         console.say(format_args!("needs approval of {}, for {hosts}", words::request(approval)));
     }
-    console.note(Tone::Dim, format_args!("a plan for {hosts}; nothing ran"));
+    let of_steps = plan.steps.iter().flat_map(|step| &step.hosts);
+    let others = match BTreeSet::from_iter(of_steps.filter(|host| plan.hosts.binary_search(host).is_err())).len() {
+        0 => String::new(),
+        count => format!(", and {count} more that steps name for themselves"),
+    };
+    console.note(Tone::Dim, format_args!("a plan for {hosts}{others}; nothing ran"));
     Ok(())
 }
 

@@ -64,7 +64,29 @@ impl Execution {
                 missing.push(self.request(authority.cx, demand, hosts, missing.len()));
             }
         }
+        if let Some((key, approvers)) = self.opening_step(authority.cx) {
+            missing.push(self.request_of_step(authority.cx, key, approvers, missing.len()));
+        }
         missing
+    }
+
+    /// The job of an `approve` step that comes before all other work, unless it has asked already. It asks at the run's
+    /// start, so that it can be answered during a delay, and the run takes no lock and no hosts of a budget meanwhile.
+    fn opening_step(&self, cx: &LeaderContext) -> Option<(JobKey, &Approvers)> {
+        let (first, later) = self.plan.stages.split_first()?;
+        let key = JobKey { batch: self.cursor(Some(0)).batch, step: first.steps.clone().next()?, lane: 0, item: 0 };
+        let approvers = self.definition(key.step).approvers()?;
+        let is_certain = !self.plan.is_rollback
+            && !first.is_chosen_late
+            && self.kept_stage(0).is_none_or(|kept| !kept.is_done)
+            && self.record.workflow.stages.first().is_none_or(|stage| stage.when.is_empty());
+        let holds_up_all = later.iter().all(|stage| !stage.needs.is_empty());
+        // A condition that cannot be evaluated fails the job when the run comes to it.
+        let is_due = is_certain
+            && holds_up_all
+            && !self.approvals().iter().any(|record| record.job == Some(key))
+            && self.is_wanted(key, None, &cx.meter).unwrap_or(false);
+        is_due.then_some((key, approvers))
     }
 
     /// Whether a job may start on a host. If that takes requests that have not been made, they are returned instead.
@@ -110,17 +132,21 @@ impl Execution {
         cx: &LeaderContext,
         key: JobKey,
         approvers: &Approvers,
+        earlier: usize,
     ) -> ApprovalRecord {
         let demand = Demand { kind: ApprovalKind::Step, name: &self.definition(key.step).id, approvers, policy: None };
+        let is_uncut =
+            |stage| self.plan.stage(stage).budget.is_some() && !self.stage(stage).batching.is_fixed(key.batch);
         let hosts = match self.plan.step(key.step).stage.filter(|stage| !self.plan.stage(*stage).is_hostless) {
-            Some(stage) if self.plan.stage(stage).any => self.hosts_in(stage).collect(),
+            // Which of them will run it, or which a budget will let the batch have, is not known yet.
+            Some(stage) if self.plan.stage(stage).any || is_uncut(stage) => self.hosts_in(stage).collect(),
             Some(stage) => {
                 let lanes = self.stage(stage).batching.lanes(key.batch).iter();
                 lanes.filter_map(|lane| self.host_of_lane(stage, *lane)).map(|host| self.index_of(host)).collect()
             }
             None => self.known_hosts(cx),
         };
-        ApprovalRecord { job: Some(key), ..self.request(cx, demand, hosts.into_iter().collect(), 0) }
+        ApprovalRecord { job: Some(key), ..self.request(cx, demand, hosts.into_iter().collect(), earlier) }
     }
 
     /// Whether a pending request of a policy has lost its reason: the policy is gone, has other approvers or excepts the

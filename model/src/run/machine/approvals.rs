@@ -90,6 +90,7 @@ impl Turn<'_> {
 
     /// Ends the requests whose time is up, and those that have lost their reason.
     pub(super) fn review_approvals(&mut self) {
+        self.end_if_unattended();
         for index in self.pending_indexes() {
             let mut record = self.run.execution.approvals()[index as usize].clone();
             if record.approval.state != ApprovalState::Pending || self.cx.config.safe_mode {
@@ -100,6 +101,19 @@ impl Turn<'_> {
                 record.approval.state = ApprovalState::Expired;
                 self.refuse(record, EventKind::ApprovalExpired, "system");
             }
+        }
+    }
+
+    /// A session ends with its client's controller. One that waits for approval has no host that would notice, and its
+    /// approvers would be asked about work that can no longer run.
+    fn end_if_unattended(&mut self) {
+        let execution = &self.run.execution;
+        if execution.record.attendant.is_some_and(|controller| !self.surroundings.fleet.has_controller(controller))
+            && execution.pending_approvals().next().is_some()
+            && execution.progress.stop.is_none()
+        {
+            let reason = "the controller that held its session has gone".to_owned();
+            self.stop(Stop { kind: StopKind::Cancel, reason, cleanup: false, request: 0 }, "system");
         }
     }
 
@@ -144,7 +158,7 @@ impl Turn<'_> {
                 return Ok(Some((JobState::Skipped, "its `when` is false".to_owned())));
             }
             ensure(execution.approvals().len() < MAX_APPROVALS, too_many_requests)?;
-            self.ask(vec![execution.request_of_step(self.cx, key, approvers)]);
+            self.ask(vec![execution.request_of_step(self.cx, key, approvers, 0)]);
         }
         let Some(ApprovalRecord { approval, index, .. }) = self.request_of(key) else { return Ok(None) };
         Ok(match approval.state {

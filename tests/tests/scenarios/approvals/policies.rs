@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use leasehand_client::{ApprovalState, RunState};
+use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::Cluster;
 use serde_json::json;
 
@@ -120,4 +121,30 @@ async fn a_session_outlasts_its_wait_and_ctrl_c_ends_that() {
     let run = awaiting(&cluster, &sam).await;
     drop(killed);
     assert_eq!(cluster.transcript(run).await.run().state, RunState::Cancelled);
+}
+
+#[tokio::test]
+async fn a_waiting_session_ends_with_its_own_controller_and_not_with_another() {
+    let etcd = EtcdCluster::start(1).await;
+    let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 3).start().await;
+    define(&cluster, "policy", POLICY).await;
+    let (leader, mut sessions) = (cluster.leader().await, Vec::new());
+    for address in &cluster.addresses {
+        let session = cluster.cli(["ssh", "--controller", address, "h1", "true"]).spawn();
+        session.wait_to_print(WAITING).await;
+        let runs = cluster.cli(["runs", "--json"]).run().await.exits(0).json();
+        sessions.push((session, runs[0]["id"].as_str().unwrap().parse().unwrap()));
+    }
+    let (follower, survivor) = ((leader + 1) % 3, (leader + 2) % 3);
+    for dead in [follower, leader] {
+        cluster.controllers[dead].kill();
+        let ended = cluster.transcript(sessions[dead].1).await;
+        assert_eq!(ended.run().reason, "the controller that held its session has gone");
+        assert_eq!(
+            (ended.run().state, ended.run().approvals[0].state),
+            (RunState::Cancelled, ApprovalState::Withdrawn)
+        );
+    }
+    let left = cluster.client.run(&sessions[survivor].1.to_string()).await.unwrap();
+    assert_eq!(left.approvals[0].state, ApprovalState::Pending);
 }

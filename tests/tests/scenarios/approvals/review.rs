@@ -78,3 +78,18 @@ async fn an_approver_sees_all_of_the_work_as_inert_text_and_what_differs_from_th
     }
     assert!(changes.matches("padding").count() < 5, "{changes}");
 }
+
+#[tokio::test]
+async fn a_review_has_the_mode_that_a_sync_gives_and_the_hosts_that_a_step_names() {
+    let cluster = Cluster::start(2).await;
+    let sam = approver(&cluster, "sam").await;
+    cluster.sandbox.write("tool", "one\n");
+    let steps = "[{sync: {src: tool, dest: WORK/copy, mode: '4755'}}, {run: ['true'], hosts: h2}]";
+    let workflow = format!("{{hosts: h1, steps: {steps}}}");
+    define(&cluster, "runbook", &format!("{{name: r, workflow: {workflow}}}")).await;
+    define(&cluster, "policy", "{name: prod, hosts: h1, approve: {by: [group/sre]}}").await;
+    cluster.cli(["start", "r", "--plan"]).run().await.exits(0).says("for 1 host, and 1 more that steps name");
+    let run = cluster.cli(["start", "r", "--detach"]).run().await.exits(0).stdout;
+    let shown = by(&cluster, &sam, &format!("approve {} --show", run.trim())).run().await.exits(0).stdout;
+    assert!(shown.contains(&format!("4755 {:>10} {DIGEST}", 4)) && shown.contains("also on:    h2\n"), "{shown}");
+}
