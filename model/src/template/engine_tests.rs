@@ -7,7 +7,8 @@
 use std::collections::BTreeSet;
 
 use minijinja::machinery::{self, CodeGenerator};
-use serde_json::json;
+use minijinja::{AutoEscape, Environment, ErrorKind, Value};
+use serde_json::{Value as Json, json};
 
 use super::*;
 
@@ -95,7 +96,7 @@ fn instrumented(source: &str) -> (String, u64, u64) {
     let context = Context::new(&meter).with("inputs", &inputs());
     meter.take();
     let output = context.render(source).unwrap_or_else(|error| panic!("{source}: {error}"));
-    (output, context.usage.fuel.load(Ordering::Relaxed), meter.take())
+    (output, context.spent_fuel(), meter.take())
 }
 
 /// Renders a template from the instructions that the engine alone compiles. Returns its output and its fuel.
@@ -103,7 +104,7 @@ fn uninstrumented(source: &str) -> (String, u64) {
     let mut generator = CodeGenerator::new("template", source);
     generator.compile_stmt(&machinery::parse(source, "template", TEXT_ENV.syntax().clone()).unwrap());
     let (code, blocks) = generator.finish();
-    let root = Context::default().with("inputs", &inputs()).values.into();
+    let root = Context::default().with("inputs", &inputs()).root();
     let mut output = String::new();
     let mut sink = machinery::make_string_output(&mut output);
     let (_, state) = machinery::eval(&TEXT_ENV, &code, root, &blocks, &mut sink, AutoEscape::None).unwrap();

@@ -1,6 +1,6 @@
 //! What templates come to, and what they may cost.
 
-use serde_json::json;
+use serde_json::{Value as Json, json};
 
 use super::*;
 

@@ -26,7 +26,7 @@ use crate::fleet::Fleet;
 use crate::job::{JobChange, QueuedJob, RunLock, SortKey};
 use crate::records::{ApprovalRecord, JobRecord, Record, RunPart, Stop, StopKind};
 use crate::request::Decide;
-use crate::{Attempt, AttemptId, EventKind, HostName, JobKey, Run, RunId, RunState, Timestamp};
+use crate::{Attempt, AttemptId, EventKind, HostName, JobKey, Moment, Run, RunId, RunState, Timestamp};
 
 /// A run passes over at most so many steps that have nothing to do, before other work has a turn.
 const MAX_PASSES: usize = 500;
