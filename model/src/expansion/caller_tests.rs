@@ -279,6 +279,28 @@ fn what_only_a_job_can_tell_fails_that_job() {
 }
 
 #[test]
+fn a_callers_text_is_still_theirs_when_a_step_has_written_it_to_an_output() {
+    let output = "{{ steps.a.outputs.b }}";
+    let passes = |step: Step, typed: &str, written: &str| {
+        let (started, meter) = (start(with_step(step), typed).unwrap(), Meter::default());
+        let context = started.steps[0].context(started.caller_text(), &meter).with_inputs(&started.inputs);
+        let context = context.with("steps", &json!({"a": {"outputs": {"b": written}}}));
+        started.steps[0].clone().map_texts(|slot, text| slot.fill(&context, text)).is_ok()
+    };
+    for (step, typed, written) in [
+        (Step::exec(["rm", output]), "-rf", "-rf"),
+        (Step::exec(["cat", output]), "../../etc/shadow", "/var/log/../../etc/shadow"),
+        (Step::exec([output]), "reboot", "reboot"),
+        (Step::exec(["sh", "-c", "eval echo {{ steps.a.outputs.b | quote }}"]), "it's;id", "x it's;id"),
+        (Step { cwd: output.into(), ..command("id") }, "/etc", "/etc/1"),
+    ] {
+        assert!(!passes(step.clone(), typed, written), "{typed}");
+        assert!(passes(step, "other", written), "{written}");
+    }
+    assert!(passes(Step { cwd: output.into(), ..command("id") }, "1.2", "/tmp/build-1.2.XQ"));
+}
+
+#[test]
 fn the_authors_own_values_and_those_of_a_plain_workflow_are_trusted() {
     let (text, workflow) = ("-a; ../*", Workflow::new(VALUE, command("sh -c X X")));
     let value = json!(text).to_string();

@@ -191,7 +191,9 @@ impl JobScope<'_> {
         let JobScope { execution, key, meter, .. } = *self;
         let workflow = &execution.record.workflow;
         let lacks = |scope: &Self, name| text.contains(name) && !scope.context.has(name);
-        if lacks(self, "inputs") {
+        // The guard looks for a caller's inputs in the outputs of steps.
+        let has_caller = || workflow.declared_inputs.iter().any(|input| input.is_untrusted);
+        if lacks(self, "inputs") || (text.contains("steps") && !self.context.has("inputs") && has_caller()) {
             let parse = || Variable::of_inputs(&workflow.inputs, meter);
             self.context.set("inputs", execution.memo.inputs.get(meter, workflow.inputs.values(), parse));
         }

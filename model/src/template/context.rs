@@ -98,6 +98,16 @@ impl Context {
         self.values.contains_key(name)
     }
 
+    /// What a template's names are looked up in.
+    pub(super) fn root(&self) -> Value {
+        self.values.clone().into()
+    }
+
+    #[cfg(test)]
+    pub(super) fn spent_fuel(&self) -> u64 {
+        self.usage.fuel.load(Ordering::Relaxed)
+    }
+
     /// Returns a context with the same values and an unspent budget, which charges `meter`.
     pub fn renewed(&self, meter: &Meter) -> Context {
         Context { usage: Arc::default(), meter: meter.clone(), ..self.clone() }
@@ -142,8 +152,10 @@ impl Context {
             return Ok(());
         }
         let Some(guard) = guard.resolve(&self.meter) else { return Ok(()) };
+        let inputs = self.values.get("inputs").filter(|_| self.caller.may_echo_in(source, guard));
+        let echoes = inputs.map(|inputs| (&self.caller, inputs));
         self.run(&TEXT_ENV, source, self.guarded_kind(source), |_, Evaluation { text, .. }| {
-            trust::check(guard, &text, source, self.exposure, &self.meter).map_err(TemplateError::new)
+            trust::check(guard, &text, source, self.exposure, echoes, &self.meter).map_err(TemplateError::new)
         })
     }
 
@@ -171,7 +183,8 @@ impl Context {
     fn guarded(&self, source: &str, guard: Guard) -> Result<Option<Arc<Program>>, TemplateError> {
         let is_read = |name: &&str| source.contains(name) && (*name != "item" || self.exposure.item_is_from_event);
         let reads_others = || !guard.is_only_for_callers() && ["event", "host", "steps", "item"].iter().any(is_read);
-        if !is_template(source) || !(self.caller.is_mentioned_in(source) || reads_others()) {
+        let reads_caller = self.caller.is_mentioned_in(source) || self.caller.may_echo_in(source, guard);
+        if !is_template(source) || !(reads_caller || reads_others()) {
             return Ok(None);
         }
         let program = compile_for(source, self.guarded_kind(source), &self.caller, &self.meter)?;
@@ -251,7 +264,7 @@ impl Context {
         // When a template fails, the engine drops its fuel count, and the instructions since the last probe are lost.
         // The length of the program stands in for them.
         let mut uncounted = program.length() as u64;
-        let run = || match program.run(environment, self.values.clone().into()) {
+        let run = || match program.run(environment, self.root()) {
             Ok(evaluation) => {
                 uncounted = 0;
                 finish(&program, evaluation)

@@ -43,6 +43,12 @@ impl CallerText {
         !self.is_empty() && (source.contains("inputs") || (self.has_item && source.contains("item")))
     }
 
+    /// Whether a template reads the outputs of steps, which may repeat some of it. The hosts that a stage takes from an
+    /// output are held to plain names anyway.
+    pub fn may_echo_in(&self, source: &str, guard: Guard) -> bool {
+        !self.is_empty() && !matches!(guard, Guard::Target) && source.contains("steps")
+    }
+
     pub fn inputs(&self) -> BTreeSet<String> {
         self.names.split_terminator(' ').map(str::to_owned).collect()
     }

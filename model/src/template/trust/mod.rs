@@ -7,6 +7,7 @@
 
 mod caller;
 mod command;
+mod echo;
 mod programs;
 mod reread;
 mod shell;
@@ -14,6 +15,7 @@ mod sources;
 mod taint;
 pub mod trace;
 
+use minijinja::Value;
 use minijinja::value::Object;
 
 pub(crate) use self::caller::CallerText;
@@ -113,10 +115,21 @@ impl Exposure {
     }
 }
 
-/// Judges the output of the guarded template that has just run.
-pub(crate) fn check(guard: Guard, output: &str, source: &str, exposure: Exposure, meter: &Meter) -> Result<(), String> {
+/// Judges the output of the guarded template that has just run. `echoes` has a caller's part in the run's inputs, and
+/// those inputs, if the template may have got their text through the output of a step.
+pub(crate) fn check(
+    guard: Guard,
+    output: &str,
+    source: &str,
+    exposure: Exposure,
+    echoes: Option<(&CallerText, &Value)>,
+    meter: &Meter,
+) -> Result<(), String> {
     let (text, mut insertions) = trace::finish(output).ok_or("the text holds a NUL character")?;
     meter.charge(text.len() as u64 / 2);
+    if let Some((caller, inputs)) = echoes {
+        echo::mark(&text, &mut insertions, caller, inputs, meter);
+    }
     let is_from_caller = |insertion: &Insertion| insertion.site.taint.all().has_caller();
     let is_negative = |insertion: &Insertion| text[insertion.range.clone()].parse().is_ok_and(f64::is_sign_negative);
     insertions.retain(|one| !exposure.untrusted(&one.site).is_trusted() || (is_from_caller(one) && is_negative(one)));

@@ -31,6 +31,10 @@ impl Sources {
         self.0 & (Self::EVENT.0 | Self::ITEM.0) != 0
     }
 
+    pub fn has_host(self) -> bool {
+        self.0 & Self::HOST.0 != 0
+    }
+
     pub fn has_caller(self) -> bool {
         self.0 & (Self::CALLER.0 | Self::CALLERS_NUMBER.0) != 0
     }
