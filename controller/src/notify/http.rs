@@ -75,10 +75,10 @@ impl Clients {
             "" => status.to_string(),
             text => format!("{status}: {text}"),
         };
-        Err(if REJECTIONS.contains(&status.as_u16()) && retry_after.is_none() {
-            SendError::Rejected(detail)
-        } else {
-            SendError::Failed { detail, retry_after }
+        Err(match (status.as_u16(), retry_after) {
+            (code, None) if REJECTIONS.contains(&code) => SendError::Rejected(detail),
+            (500, None) => SendError::Crashed(detail),
+            _ => SendError::Failed { detail, retry_after },
         })
     }
 

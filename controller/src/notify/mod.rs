@@ -88,6 +88,7 @@ impl Sender {
         match sent.unwrap_or_else(|_| Err(SendError::failed(format!("no answer within {SEND_WITHIN:?}")))) {
             Ok(answer) => Ok(secrets.mask(&answer)),
             Err(SendError::Rejected(detail)) => Err(SendError::Rejected(secrets.mask(&detail))),
+            Err(SendError::Crashed(detail)) => Err(SendError::Crashed(secrets.mask(&detail))),
             Err(SendError::Failed { detail, retry_after }) => {
                 Err(SendError::Failed { detail: secrets.mask(&detail), retry_after })
             }

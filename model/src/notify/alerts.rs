@@ -68,7 +68,7 @@ impl Subject {
 }
 
 impl NotifierCursor {
-    /// The receiver has taken a trigger.
+    /// The receiver has taken a trigger, or is about to get it.
     pub(super) fn open_alert(&mut self, dedup_key: &str, subjects: impl Iterator<Item = u64>) {
         let earlier = self.alerts.iter().position(|alert| alert.dedup_key == dedup_key);
         let mut all = earlier.map(|index| self.alerts.remove(index).subjects).unwrap_or_default();

@@ -54,6 +54,8 @@ pub enum SendError {
     Failed { detail: String, retry_after: Option<Duration> },
     /// The fault may be in this message, so that another would get through.
     Rejected(String),
+    /// The receiver broke down as it handled this message. That may pass, or happen whenever it gets one of the events.
+    Crashed(String),
 }
 
 /// What a message says beyond its events. It is sent without whatever could not be looked up.
@@ -182,7 +184,7 @@ impl SendError {
     }
 
     pub fn detail(&self) -> &str {
-        let (SendError::Failed { detail, .. } | SendError::Rejected(detail)) = self;
+        let (SendError::Failed { detail, .. } | SendError::Rejected(detail) | SendError::Crashed(detail)) = self;
         detail
     }
 }

@@ -38,7 +38,8 @@ const REPORT_EVERY: Duration = Duration::from_secs(1);
 ///
 /// 1. It reads the log after each position of [`Dispatcher::demand`], and passes that to [`Dispatcher::deliver`].
 /// 2. It sends what [`Dispatcher::take_messages`] returns, and passes each result to [`Dispatcher::finish`].
-/// 3. It gives [`Dispatcher::take_report`] to the leader. If that fails, it throws the dispatcher away.
+/// 3. It gives [`Dispatcher::take_report`] to the leader, and waits until that is stored. If that fails, it throws
+///    the dispatcher away.
 /// 4. It sleeps until one of those has ended, or until [`Dispatcher::next_deadline`].
 ///
 /// A cursor is stored only after the receiver has answered, so the next dispatcher may repeat a message and cannot lose

@@ -19,7 +19,7 @@ use crate::context::cost;
 use crate::records::{NotifierCursor, NotifierRecord};
 use crate::request::{Loss, NotifierBacklog, NotifierReport};
 use crate::template::Meter;
-use crate::{Moment, Now, Receiver, Timestamp};
+use crate::{EventKind, Moment, Now, Receiver, Timestamp};
 
 /// The most events that it buffers, and about their bytes. Once full, it reads on when it is below half of both.
 const BUFFER_EVENTS: usize = 2_000;
@@ -66,8 +66,10 @@ struct Item {
     due: Moment,
     is_pending: bool,
     standing: Standing,
-    /// How often the receiver has rejected it alone.
+    /// How often it was set aside.
     rejections: u32,
+    /// How often the receiver has crashed on a message that had it.
+    crashes: u32,
 }
 
 #[derive(PartialEq)]
@@ -82,6 +84,8 @@ enum Purpose {
 struct Pending {
     message: Message,
     is_in_flight: bool,
+    /// It opens an alert that a later leader might not know to resolve, and waits for the next report.
+    awaits_report: bool,
 }
 
 impl Outbox {
@@ -157,9 +161,10 @@ impl Outbox {
         }
         if self.pending.is_none() {
             let message = self.compose(now)?;
-            self.pending = Some(Pending { message, is_in_flight: false });
+            let awaits_report = self.record_ahead(&message);
+            self.pending = Some(Pending { message, is_in_flight: false, awaits_report });
         }
-        let pending = self.pending.as_mut()?;
+        let pending = self.pending.as_mut().filter(|pending| !pending.awaits_report)?;
         pending.is_in_flight = true;
         Some(pending.message.clone())
     }
@@ -176,6 +181,7 @@ impl Outbox {
                 self.pending = Some(pending);
             }
             SendError::Rejected(detail) => self.note_rejection(now, &pending.message, detail, rng),
+            SendError::Crashed(_) => self.note_crash(now.steady, pending, rng),
         }
         self.retry_at = self.due().map(|due| now.wall_at(due.max(now.steady)));
         self.advance_cutoff(now);
@@ -188,6 +194,9 @@ impl Outbox {
     pub fn take_report(&mut self) -> Option<NotifierReport> {
         if !self.has_news() {
             return None;
+        }
+        if let Some(pending) = &mut self.pending {
+            pending.awaits_report = false;
         }
         let backlog = *self.reported.insert(self.backlog());
         let cursor = std::mem::take(&mut self.has_cursor_changed).then(|| Box::new(self.cursor.clone()));
@@ -227,9 +236,31 @@ impl Outbox {
     fn push(&mut self, now: Moment, entry: Entry, purpose: Purpose) {
         let bytes = entry.estimated_bytes(self.record.notifier.output);
         let (due, standing) = (self.pace.gather(now), Standing::InLine);
-        self.buffer.push_back(Item { entry, purpose, bytes, due, is_pending: false, standing, rejections: 0 });
+        self.buffer.push_back(Item {
+            entry,
+            purpose,
+            bytes,
+            due,
+            is_pending: false,
+            standing,
+            rejections: 0,
+            crashes: 0,
+        });
         self.buffer_bytes += bytes;
         self.is_full = self.buffer.len() >= BUFFER_EVENTS || self.buffer_bytes >= BUFFER_BYTES;
+    }
+
+    /// Enters the alert for hosts that are offline in the cursor before it is raised, and says whether this is one.
+    ///
+    /// Its key depends on which hosts came together. The next leader may group them otherwise, and would then never
+    /// resolve this one. Any other alert gets the same key again.
+    fn record_ahead(&mut self, message: &Message) -> bool {
+        let is_outage = message.entries.iter().any(|entry| entry.event.kind == EventKind::HostOffline);
+        let (Some(AlertAction::Trigger(key)), true) = (&message.alert, is_outage) else { return false };
+        let marked = self.buffer.iter().filter(|item| item.is_pending);
+        self.cursor.open_alert(key, marked.filter_map(|item| item.purpose.alerts_for()));
+        self.has_cursor_changed = true;
+        true
     }
 
     /// The receiver has taken the pending message.

@@ -137,7 +137,8 @@ impl World {
         let busy = |seconds| SendError::Failed { detail: "429".into(), retry_after: Some(span(seconds * SECOND)) };
         let (is_taken, mut result, delay) = match luck {
             _ if now < self.receivers.down_until => (false, Err(SendError::failed("connection refused")), 1),
-            0 | 1 => (false, Err(SendError::failed("503")), self.ctx.latency()),
+            0 => (false, Err(SendError::failed("503")), self.ctx.latency()),
+            1 => (false, Err(SendError::Crashed("500".into())), self.ctx.latency()),
             2 => (false, Err(busy(self.ctx.rng.u64(..8))), self.ctx.latency()),
             3 => (false, Err(SendError::Rejected("400".into())), self.ctx.latency()),
             4 => (true, Err(SendError::failed("no answer")), TIME_OUT),

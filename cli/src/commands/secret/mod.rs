@@ -3,7 +3,7 @@
 mod input;
 
 use clap::builder::NonEmptyStringValueParser;
-use leasehand_client::{Client, Secret, SecretSpec, UserState};
+use leasehand_client::{Client, Notifier, Secret, SecretSpec, UserState};
 use leasehand_model::syntax::check_name;
 use serde_json::json;
 
@@ -62,11 +62,24 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
         Verb::Set(given) => set(cx, given).await?,
         Verb::List => cx.list(&cx.connect().await?.secrets().await?, json::secret, table, "no secrets"),
         Verb::Remove { name } => {
-            cx.connect().await?.remove_secret(&name).await?;
-            cx.answer(&json!({"name": name.trim()}), format_args!("removed secret {}", name.trim()));
+            let (client, name) = (cx.connect().await?, name.trim());
+            client.remove_secret(name).await?;
+            cx.answer(&json!({"name": name}), format_args!("removed secret {name}"));
+            warn_of_notifiers(cx, &client, name).await;
         }
     }
     Ok(())
+}
+
+/// A notifier that has lost a credential fails quietly. The secret is gone whatever this finds, so it cannot fail.
+async fn warn_of_notifiers(cx: &Context, client: &Client, removed: &str) {
+    for status in client.notifiers().await.unwrap_or_default() {
+        let Notifier { name, receiver, .. } = status.notifier;
+        if receiver.secrets().any(|secret| secret == removed) {
+            let warning = format_args!("warning: notifier {name} needs it, and sends nothing until it is set again");
+            cx.console.note(Tone::Warning, warning);
+        }
+    }
 }
 
 async fn set(cx: &Context, given: Set) -> Result<(), Failure> {

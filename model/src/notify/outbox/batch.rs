@@ -25,7 +25,7 @@ impl Outbox {
     pub(super) fn due(&self) -> Option<Moment> {
         let is_full = self.buffer.len() >= self.batch_limit || self.buffer_bytes >= MESSAGE_BYTES;
         match &self.pending {
-            Some(pending) if pending.is_in_flight => None,
+            Some(pending) if pending.is_in_flight || pending.awaits_report => None,
             Some(_) => Some(self.pace.not_before()),
             None if self.buffer.is_empty() => None,
             None => Some(self.pace.not_before().max(match self.ready().next() {

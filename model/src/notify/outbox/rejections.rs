@@ -2,12 +2,18 @@
 //!
 //! A status does not tell: a wrong key gets the same 400 as a bad event. So a rejected event steps aside for the others,
 //! and is given up only if the receiver takes one of those and then rejects it again.
+//!
+//! An event on which the receiver keeps crashing steps aside too. It is not given up early, since crashes also come and
+//! go whatever is sent.
 
 use std::collections::BTreeSet;
 
-use super::{Item, Outbox, Purpose};
+use super::{Item, Outbox, Pending, Purpose};
 use crate::notify::Message;
 use crate::{Moment, Now};
+
+/// After this many crashes, which take about a quarter of a minute, an event is suspected of causing them.
+const SUSPECT_AFTER: u32 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Standing {
@@ -30,9 +36,28 @@ impl Outbox {
         if item.standing == Standing::LastTry && !matches!(item.purpose, Purpose::Recover(_)) {
             return self.give_up(now, detail.to_owned(), |item| item.is_pending);
         }
-        item.standing = Standing::Aside;
-        item.rejections += 1;
+        item.set_aside();
         self.aside_pace.back_off(now.steady, None, rng);
+    }
+
+    /// Unlike after a rejection, the next message waits too, because the receiver may be failing for all of them.
+    pub(super) fn note_crash(&mut self, now: Moment, pending: Pending, rng: &mut fastrand::Rng) {
+        let mut sent = Vec::from_iter(self.buffer.iter_mut().filter(|item| item.is_pending));
+        sent.iter_mut().for_each(|item| item.crashes += 1);
+        let is_suspect = sent.iter().any(|item| item.crashes >= SUSPECT_AFTER);
+        match &mut sent[..] {
+            _ if !is_suspect => self.pending = Some(pending),
+            [item] => {
+                item.set_aside();
+                self.aside_pace.back_off(now, None, rng);
+                // An event that is known to fail says nothing new about the receiver.
+                if item.rejections > 1 {
+                    return self.pace.go_on(now);
+                }
+            }
+            several => self.batch_limit = several.len() / 2,
+        }
+        self.pace.back_off(now, None, rng);
     }
 
     /// The receiver has taken a message, so what it rejected before gets its turn again.
@@ -70,5 +95,12 @@ impl Outbox {
             }
             !waits
         })
+    }
+}
+
+impl Item {
+    fn set_aside(&mut self) {
+        self.standing = Standing::Aside;
+        self.rejections += 1;
     }
 }

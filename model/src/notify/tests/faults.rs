@@ -45,6 +45,58 @@ fn a_rejected_event_holds_up_no_later_one() {
 }
 
 #[test]
+fn an_event_that_crashes_its_receiver_holds_up_no_other_and_is_not_given_up_early() {
+    let mut rig = Rig::new(notifier("**", Receiver::default()));
+    let fragile = |message: &Message| match message.entries.iter().any(|entry| entry.event.seq == 40) {
+        true => Err(SendError::Crashed("500".into())),
+        false => accept(message),
+    };
+    (0..100).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
+    rig.pass(300_000, fragile);
+    assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (99, 0, 39));
+    rig.add(host(EventKind::HostOffline, 100));
+    rig.pass(3_000, fragile);
+    assert_eq!(rig.cursor.delivered, 100);
+    rig.pass(70_000, accept);
+    assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (101, 0, 101));
+}
+
+#[test]
+fn a_receiver_that_crashes_on_everything_is_not_flooded_and_loses_nothing() {
+    let mut rig = Rig::new(notifier("**", Receiver::default()));
+    (0..1_000).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
+    rig.pass(1_800_000, |_| Err(SendError::Crashed("500".into())));
+    assert!(rig.sent.len() < 50, "{} messages", rig.sent.len());
+    rig.pass(70_000, accept);
+    assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (1_000, 0, 1_000));
+}
+
+#[test]
+fn an_alert_is_resolved_though_the_next_leader_groups_its_hosts_otherwise() {
+    let mut rig = pager("host/**");
+    rig.add(host(EventKind::HostOffline, 0));
+    // The leader dies as the receiver takes the first trigger.
+    let mut stored = rig.cursor.clone();
+    while rig.sent.is_empty() {
+        stored = rig.cursor.clone();
+        rig.pass(100, accept);
+    }
+    rig.dispatcher = Dispatcher::new(2);
+    rig.dispatcher.update(vec![(rig.sent[0].1.record.clone(), stored)]);
+    for kind in [EventKind::HostOffline, EventKind::HostOnline] {
+        let first = usize::from(kind == EventKind::HostOffline);
+        (first..6).for_each(|number| rig.add(host(kind, number)));
+        rig.pass(20_000, accept);
+    }
+    let keys = |action: &str| {
+        let bodies = rig.bodies().into_iter().filter(|body| body["event_action"] == action);
+        BTreeSet::from_iter(bodies.map(|body| body["dedup_key"].to_string()))
+    };
+    assert_eq!(keys("trigger").len(), 2);
+    assert_eq!(keys("resolve"), keys("trigger"));
+}
+
+#[test]
 fn a_resolve_outlasts_rejections_and_never_passes_its_trigger() {
     let mut rig = pager("host/**");
     rig.add(host(EventKind::HostOffline, 1));

@@ -112,7 +112,7 @@ async fn a_failing_receiver_is_retried_as_it_asks_and_nobody_sees_its_credential
     assert!(mended.failing_since.is_none() && mended.deliveries[0].state == NotificationState::Delivered);
     assert_eq!(receiver.events("/mended").len(), 1);
     assert!(cluster.controllers[0].process().stderr().contains("a notifier has begun to fail"));
-    cluster.cli(["secret", "remove", "url"]).run().await.exits(0);
+    cluster.cli(["secret", "remove", "url"]).run().await.exits(0).says("notifier hook needs it");
     assert!(cluster.client.notifiers().await.unwrap()[0].failing_since.is_some());
     assert!(cluster.client.notifier("hook").await.unwrap().last_error.contains("no secret"));
     cluster.cli(["notifier", "remove", "hook"]).run().await.exits(0);
