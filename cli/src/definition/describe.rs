@@ -324,18 +324,21 @@ fn login(login: Login) -> Node {
 
 /// The text itself, or the digest of what is large or is no text.
 fn content(content: Content) -> Node {
-    let upload = match content.into_twin() {
+    let fingerprint = |upload: Upload| {
+        let Twin::<Upload> { sha256, size } = upload.into_twin();
+        Node::fields([("sha256", Node::Text(sha256)), ("size", Node::Size(size))])
+    };
+    match content.into_twin() {
         Twin::<Content>::Inline(bytes) => match str::from_utf8(&bytes) {
-            Ok(text) => return Node::Text(text.to_owned()),
+            Ok(text) => Node::Text(text.to_owned()),
             Err(_) => {
                 let hex = digest(&SHA256, &bytes).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
-                Upload::new(hex, bytes.len() as u64)
+                let node = fingerprint(Upload::new(hex, bytes.len() as u64));
+                Node::Binary(bytes, Box::new(node))
             }
         },
-        Twin::<Content>::Uploaded(upload) => upload,
-    };
-    let Twin::<Upload> { sha256, size } = upload.into_twin();
-    Node::fields([("sha256", Node::Text(sha256)), ("size", Node::Size(size))])
+        Twin::<Content>::Uploaded(upload) => fingerprint(upload),
+    }
 }
 
 fn lock(lock: Lock) -> Node {

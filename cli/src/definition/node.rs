@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use leasehand_client::Bytes;
 use serde_json::Value;
 
 use crate::json::millis;
@@ -16,6 +17,9 @@ pub enum Node {
     Duration(Duration),
     /// A number of bytes.
     Size(u64),
+    /// Bytes that are not UTF-8. JSON has them as lossy text, as programs expect. People get the node, because two such
+    /// contents must not look alike.
+    Binary(Bytes, Box<Node>),
     List(Vec<Node>),
     /// A list of names that says something even when it is empty, as `needs: []` does.
     Names(Vec<String>),
@@ -102,7 +106,7 @@ impl Node {
             Node::Json(Value::Array(items)) => items.is_empty(),
             Node::Json(Value::Object(entries)) => entries.is_empty(),
             Node::Json(Value::Bool(_) | Value::Number(_)) | Node::Duration(_) | Node::Size(_) => false,
-            Node::Names(_) | Node::Given(_) => false,
+            Node::Names(_) | Node::Given(_) | Node::Binary(..) => false,
             Node::List(items) => items.is_empty(),
             Node::Map(entries) => entries.is_empty(),
             Node::Fields(fields) => fields.is_empty(),
@@ -116,6 +120,7 @@ impl Node {
             Node::Json(value) => value,
             Node::Duration(duration) => millis(duration).into(),
             Node::Size(bytes) => bytes.into(),
+            Node::Binary(bytes, _) => String::from_utf8_lossy(&bytes).into(),
             Node::List(items) => items.into_iter().map(Node::into_json).collect(),
             Node::Names(names) => names.into(),
             Node::Given(node) => node.into_json(),

@@ -43,7 +43,7 @@ fn layout(node: &Node) -> Layout {
             None => Layout::Nested(items.iter().flat_map(item).collect()),
         },
         Node::Names(names) => layout(&Node::list(names.clone(), Node::Text)),
-        Node::Given(node) => layout(node),
+        Node::Given(node) | Node::Binary(_, node) => layout(node),
         Node::Map(entries) => mapping(entries.iter().map(|(name, node)| (scalar(name, &[':', ' ']), node))),
         Node::Fields(fields) => {
             let given = fields.iter().filter(|(_, node)| !node.is_blank());

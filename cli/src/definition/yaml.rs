@@ -33,7 +33,7 @@ impl Serialize for InFile<'_> {
             Node::List(items) if fits_a_line(items) => FlowSeq(Vec::from_iter(items.iter().map(InFile))).serialize(out),
             Node::List(items) => out.collect_seq(items.iter().map(InFile)),
             Node::Names(names) => FlowSeq(names).serialize(out),
-            Node::Given(node) => InFile(node).serialize(out),
+            Node::Given(node) | Node::Binary(_, node) => InFile(node).serialize(out),
             Node::Map(entries) => out.collect_map(entries.iter().map(|(name, node)| (name, InFile(node)))),
             Node::Fields(fields) => {
                 let given = fields.iter().filter(|(_, node)| !node.is_blank());
