@@ -43,6 +43,17 @@ pub fn expiry_warning(owner: &str, expires_at: Option<Timestamp>) -> Option<Stri
     })
 }
 
+/// One for each of the policies that bind a definition though their `except` names it.
+pub fn exception_warnings(lapsed: &[String]) -> Vec<String> {
+    let warning = |policy| {
+        format!(
+            "policy {policy} names it in `except`, which covers only what an admin has added, so its runs there wait \
+             for approval"
+        )
+    };
+    lapsed.iter().map(warning).collect()
+}
+
 /// `inventory (active, by ann)`.
 pub fn headline(name: &str, state: State, author: &str) -> String {
     format!("{name} ({}, by {author})", state.word())

@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::console::{Cell, Table, Tone};
 use crate::context::Context;
 use crate::exit::Failure;
-use crate::{definition, json, trigger, words};
+use crate::{definition, json, trigger};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -75,6 +75,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
             let text = format!("runbook {} is at version {version}, and has the rights of {owner}", runbook.name);
             cx.answer(&json::runbook(&status), text);
             trigger::warn(&cx.console, &runbook.workflow.warnings());
+            trigger::warn(&cx.console, &trigger::exception_warnings(&status.lapsed_exceptions));
             trigger::warn_of_expiry(cx, owner, status.expires_at);
         }
         Verb::List => cx.list(&cx.connect().await?.runbooks().await?, json::runbook, table, "no runbooks"),
@@ -92,12 +93,12 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
 
 fn table(runbooks: &[RunbookStatus]) -> Table {
     let mut table = Table::new(&["NAME", "VERSION", "OWNER", "CALLERS", "APPROVERS", "INPUTS", "DESCRIPTION"]);
-    for RunbookStatus { runbook, version, owner, .. } in runbooks {
+    for RunbookStatus { runbook, version, owner, problem, .. } in runbooks {
         let inputs = Vec::from_iter(runbook.workflow.declared_inputs.iter().map(|input| input.name.as_str()));
         table.row([
             Cell::plain(&runbook.name),
             Cell::plain(version),
-            Cell::plain(owner),
+            if problem.is_some() { Cell::toned(Tone::Bad, format!("{owner} (problem)")) } else { Cell::plain(owner) },
             Cell::plain(runbook.callers.join(",")),
             Cell::optional(runbook.approve.as_ref().map(|approvers| approvers.by.join(","))),
             Cell::plain(inputs.join(",")),
@@ -109,13 +110,14 @@ fn table(runbooks: &[RunbookStatus]) -> Table {
 
 fn show(cx: &Context, status: RunbookStatus) {
     let console = &cx.console;
+    trigger::warn(console, &trigger::exception_warnings(&status.lapsed_exceptions));
     if cx.json {
         return json::print(console, &json::runbook(&status));
     }
-    let expiry = status.expires_at.map(|time| format!(", who expires {}", words::relative(time))).unwrap_or_default();
     let lines = [
         ("runbook:", format!("{}, version {}", status.runbook.name, status.version)),
-        ("owner:", format!("{}{expiry}", status.owner)),
+        ("problem:", status.problem.clone().unwrap_or_default()),
+        ("owner:", trigger::owner(&status.owner, status.expires_at)),
     ];
     trigger::describe(console, &lines);
     if let Some(newest) = status.versions.last().filter(|newest| newest.number != status.version) {

@@ -162,7 +162,7 @@ fn table(schedules: &[ScheduleStatus]) -> Table {
 
 fn show(cx: &Context, status: &ScheduleStatus) {
     let (console, schedule) = (&cx.console, &status.schedule);
-    trigger::warn(console, &schedule.warnings());
+    trigger::warn(console, &[schedule.warnings(), trigger::exception_warnings(&status.lapsed_exceptions)].concat());
     if cx.json {
         let mut view = json::schedule(status);
         view["definition"] = definition::schedule_json(schedule.clone());

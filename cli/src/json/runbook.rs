@@ -17,6 +17,7 @@ pub fn runbook(status: &RunbookStatus) -> Value {
         "name": runbook.name, "description": given(&runbook.description), "version": status.version,
         "owner": status.owner, "expires_at": status.expires_at, "callers": runbook.callers,
         "approve": runbook.approve.as_ref().map(approvers), "versions": versions.collect::<Value>(),
+        "problem": status.problem, "lapsed_exceptions": status.lapsed_exceptions,
         "definition": definition::runbook(runbook.clone()).into_json(),
     })
 }

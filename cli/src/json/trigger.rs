@@ -18,7 +18,7 @@ pub fn schedule(status: &ScheduleStatus) -> Value {
         "live_runs": status.live_runs, "skipped": status.skipped, "missed": status.missed,
         "warnings": schedule.warnings(), "last_state": status.last_state, "last_success_at": status.last_success_at,
         "problem": status.problem, "owner": status.owner(), "expires_at": status.expires_at,
-        "runbook": given(&schedule.runbook),
+        "runbook": given(&schedule.runbook), "lapsed_exceptions": status.lapsed_exceptions,
     })
 }
 
@@ -33,6 +33,7 @@ pub fn rule(status: &RuleStatus) -> Value {
         "live_runs": status.live_runs, "started": status.started, "failed": status.failed,
         "last_error": given(&status.last_error), "last_run": status.last_run, "warnings": rule.warnings(),
         "owner": status.owner(), "expires_at": status.expires_at, "runbook": given(&rule.runbook),
+        "problem": status.problem, "lapsed_exceptions": status.lapsed_exceptions,
     })
 }
 

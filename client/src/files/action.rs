@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
 use leasehand_model::expansion::Scope;
-use leasehand_model::syntax::{TagPattern, check_name};
+use leasehand_model::limits::MAX_SCRIPT_BYTES;
+use leasehand_model::syntax::{TagPattern, check_name, format_size};
 use leasehand_model::{Action, FileSync, Save, Script, Step, WaitFor, template};
 use leasehand_tree::sync::scan;
 use leasehand_tree::{Excludes, Links};
@@ -277,7 +278,14 @@ fn check_script(path: &Path) -> Result<(), String> {
         let spaced = path.file_name().is_some_and(|name| name.as_encoded_bytes().contains(&b' '));
         let hint = if spaced { "; arguments go in a list, as in script: [deploy.sh, --fast]" } else { "" };
         problem + hint
-    })
+    })?;
+    if fs::metadata(path).is_ok_and(|file| file.len() > MAX_SCRIPT_BYTES) {
+        return Err(format!(
+            "a script may have {}; sync a larger program, and run that",
+            format_size(MAX_SCRIPT_BYTES)
+        ));
+    }
+    Ok(())
 }
 
 pub fn check_readable(path: &Path) -> Result<(), String> {

@@ -60,8 +60,14 @@ impl Policies {
 
     /// Those that a run must heed on whatever hosts they cover.
     pub fn binding<'a>(&'a self, run: &'a RunRecord) -> impl Iterator<Item = &'a PolicyEntry> {
-        let is_excepted = |entry: &PolicyEntry| run.mandate.exemptions.iter().any(|name| entry.except.contains(name));
-        self.registry.iter().filter(move |entry| run.workflow.override_reason.is_empty() && !is_excepted(entry))
+        let is_overridden = !run.workflow.override_reason.is_empty();
+        self.registry.iter().filter(move |entry| !is_overridden && !entry.excepts(&run.mandate.exemptions))
+    }
+
+    /// The names of those whose `except` has this entry, and none of the `exemptions` that its runs really have.
+    pub fn naming_in_vain(&self, named: &str, exemptions: &[String]) -> Vec<String> {
+        let naming = self.registry.iter().filter(|entry| entry.except.contains(named));
+        naming.filter(|entry| !entry.excepts(exemptions)).map(|entry| entry.name().to_owned()).collect()
     }
 
     /// Checks a policy, and changes nothing. It may cover no host yet, so that it can be there before the hosts are.
@@ -108,6 +114,10 @@ impl PolicyEntry {
 
     pub fn policy(&self) -> (&str, &Approvers) {
         (&self.policy.name, &self.approvers)
+    }
+
+    fn excepts(&self, exemptions: &[String]) -> bool {
+        exemptions.iter().any(|name| self.except.contains(name))
     }
 
     /// It goes by the host's labels as they are now.

@@ -60,7 +60,7 @@ impl Rules {
         self.registry.get(name).map(|entry| &entry.record)
     }
 
-    /// Its backlog is left at zero, because counting that means reading the log.
+    /// Its backlog is left at zero, because counting that means reading the log. What policies make of it is left out too.
     pub fn status(
         &self,
         cx: &LeaderContext,
@@ -84,6 +84,8 @@ impl Rules {
             last_error,
             last_run,
             expires_at: users.expires_at(entry.record.owner()),
+            problem: users.problem_of_owner(entry.record.owner()),
+            lapsed_exceptions: Vec::new(),
         })
     }
 

@@ -76,6 +76,7 @@ impl Runbooks {
         looked_at.filter(|entry| entry.is_open_to(rights)).map(|entry| entry.name().to_owned()).collect()
     }
 
+    /// What policies make of it is left out.
     pub fn status(
         &self,
         users: &Users,
@@ -100,6 +101,8 @@ impl Runbooks {
             owner: owner.to_owned(),
             expires_at: users.expires_at(owner),
             versions: entry.versions().map(|record| record.version.clone()).collect(),
+            problem: users.problem_of_owner(owner),
+            lapsed_exceptions: Vec::new(),
         })
     }
 

@@ -288,7 +288,7 @@ impl ScheduleEntry {
         &self.record.schedule.workflow
     }
 
-    /// Its `problem` is left out, because only the compiler can tell.
+    /// Its `problem` is left out, because only the compiler can tell, and so is what policies make of it.
     pub fn status(&self, users: &Users, activity: &Activity) -> ScheduleStatus {
         let ScheduleCursor { paused, last_run, skipped, missed, last_state, last_success_at, .. } = self.cursor;
         ScheduleStatus {
@@ -304,6 +304,7 @@ impl ScheduleEntry {
             last_success_at,
             problem: None,
             expires_at: users.expires_at(self.record.owner()),
+            lapsed_exceptions: Vec::new(),
         }
     }
 

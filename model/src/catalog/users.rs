@@ -202,6 +202,11 @@ impl Users {
         recorded.unwrap_or_else(|| self.rights(author).is_some_and(|rights| rights.role == Role::Admin))
     }
 
+    /// Why a definition that has this user's rights cannot start a run.
+    pub fn problem_of_owner(&self, name: &str) -> Option<String> {
+        self.operator(name, UserState::Active).err().map(|refusal| format!("it has its owner's rights, and {refusal}"))
+    }
+
     pub fn expires_at(&self, name: &str) -> Option<Timestamp> {
         self.registry.get(name)?.record.user.expires_at()
     }

@@ -1,4 +1,4 @@
-//! Answers questions about stored definitions: runbooks, policies, the health of schedules, and whether one could be stored.
+//! Answers questions about stored definitions: whether each can start its runs, and whether a new one could be stored.
 
 use super::View;
 use crate::admission::{clipped, ensure};
@@ -11,7 +11,8 @@ use crate::request::Origin;
 use crate::rights::Rights;
 use crate::run::{Authority, Execution};
 use crate::{
-    Approval, Assumed, Definition, HostState, Policy, Refusal, Role, RunbookStatus, ScheduleStatus, Step, UserState,
+    Approval, Assumed, Definition, HostState, Policy, Refusal, Role, RuleStatus, RunbookStatus, Schedule,
+    ScheduleStatus, Step, UserState,
 };
 
 impl View<'_> {
@@ -21,7 +22,20 @@ impl View<'_> {
     }
 
     pub fn runbook(self, rights: &Rights, name: &str, version: Option<u32>) -> Result<RunbookStatus, Refusal> {
-        self.catalog.runbooks.status(&self.catalog.users, rights, name, version)
+        let status = self.catalog.runbooks.status(&self.catalog.users, rights, name, version)?;
+        Ok(RunbookStatus {
+            lapsed_exceptions: self.lapsed_exceptions(format!("runbook/{name}"), false, name),
+            ..status
+        })
+    }
+
+    /// Its backlog is left for the caller to count, by reading the log through [`View::count_matching`].
+    pub fn rule(self, name: &str) -> Result<RuleStatus, Refusal> {
+        let Catalog { users, rules, .. } = self.catalog;
+        let status = rules.status(self.cx, users, name, &self.activity(&Origin::Rule(name.to_owned())))?;
+        let is_by_admin = rules.get(name).is_some_and(|record| users.is_by_admin(record.by_admin, &record.author));
+        let lapsed_exceptions = self.lapsed_exceptions(format!("rule/{name}"), is_by_admin, &status.rule.runbook);
+        Ok(RuleStatus { lapsed_exceptions, ..status })
     }
 
     /// Every policy, or only the one with this name.
@@ -34,7 +48,26 @@ impl View<'_> {
         let activity = self.activity(&Origin::Schedule(name.to_owned()));
         let status = self.catalog.schedules.status(&self.catalog.users, name, &activity)?;
         let problem = self.try_tick(&status, activity).err().map(|refusal| clipped(&refusal.message, MAX_REASON_BYTES));
-        Ok(ScheduleStatus { problem, ..status })
+        let record = self.catalog.schedules.find(name)?;
+        let is_by_admin = self.catalog.users.is_by_admin(record.by_admin, &record.author);
+        Ok(self.with_lapsed_exceptions(ScheduleStatus { problem, ..status }, is_by_admin))
+    }
+
+    pub(super) fn with_lapsed_exceptions(self, status: ScheduleStatus, is_by_admin: bool) -> ScheduleStatus {
+        let Schedule { name, runbook, .. } = &status.schedule;
+        ScheduleStatus {
+            lapsed_exceptions: self.lapsed_exceptions(format!("schedule/{name}"), is_by_admin, runbook),
+            ..status
+        }
+    }
+
+    /// The policies whose `except` has the entry `named` to no effect. `runbook` is the one that its runs are of, if any.
+    fn lapsed_exceptions(self, named: String, is_by_admin: bool, runbook: &str) -> Vec<String> {
+        let mut exemptions = Vec::from_iter(is_by_admin.then(|| named.clone()));
+        if let Ok((newest, _)) = self.catalog.runbooks.find(runbook, None) {
+            newest.amend_exemptions(newest.stamp, &mut exemptions);
+        }
+        self.catalog.policies.naming_in_vain(&named, &exemptions)
     }
 
     /// Fails as storing the definition would.

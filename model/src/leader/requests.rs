@@ -224,7 +224,9 @@ impl Leader {
         self.catalog.schedules.check_client(&name, &request.client_features)?;
         view.compiler().check_schedule(&mut request.schedule, &request.user)?;
         let activity = view.activity(&Origin::Schedule(name));
-        self.catalog.put_schedule(&mut self.cx, &self.fleet, request, &activity)
+        let status = self.catalog.put_schedule(&mut self.cx, &self.fleet, request, &activity)?;
+        let is_by_admin = self.catalog.users.is_by_admin(None, &status.author);
+        Ok(self.view().with_lapsed_exceptions(status, is_by_admin))
     }
 
     fn run_schedule(&mut self, RunSchedule { name, user, request }: RunSchedule) -> Result<RunId, Refusal> {

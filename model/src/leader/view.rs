@@ -14,8 +14,8 @@ use crate::rights::Rights;
 use crate::run::{Backlog, RunMachine, Runs};
 use crate::scheduler::{Explainer, Scheduler};
 use crate::{
-    Artifact, Assumed, BudgetStatus, Event, Host, HostName, Job, JobKey, JobState, LockStatus, Refusal, RuleStatus,
-    Run, RunFilter, RunId, Token, Upload, User, Workflow,
+    Artifact, Assumed, BudgetStatus, Event, Host, HostName, Job, JobKey, JobState, LockStatus, Refusal, Run, RunFilter,
+    RunId, Token, Upload, User, Workflow,
 };
 
 /// The leader's state, to read. Nothing that is reached through it can write, send or set a timer.
@@ -137,11 +137,6 @@ impl<'a> View<'a> {
 
     pub fn schedule_names(self) -> Vec<String> {
         self.catalog.schedules.names()
-    }
-
-    /// Its backlog is left for the caller to count, by reading the log through [`View::count_matching`].
-    pub fn rule(self, name: &str) -> Result<RuleStatus, Refusal> {
-        self.catalog.rules.status(self.cx, &self.catalog.users, name, &self.activity(&Origin::Rule(name.to_owned())))
     }
 
     pub fn rule_names(self) -> Vec<String> {

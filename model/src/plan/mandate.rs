@@ -108,14 +108,22 @@ impl<'a> Compiler<'a> {
     }
 }
 
+impl RunbookRecord {
+    /// Gives a run of the version with this stamp the entries of `except` that cover it. `self` is the newest version.
+    ///
+    /// An exception for a schedule or rule is for the work that an admin has seen, so the runbook must be an admin's too.
+    pub(crate) fn amend_exemptions(&self, stamp: u64, exemptions: &mut Vec<String>) {
+        if self.by_admin && stamp == self.stamp {
+            exemptions.push(format!("runbook/{}", self.runbook.name));
+        } else {
+            exemptions.clear();
+        }
+    }
+}
+
 /// Gives a run its runbook's owner and gate.
 fn delegate(Submission { mandate, .. }: &mut Submission, of: RunbookRef, newest: &RunbookRecord) {
-    // An exception for a schedule or rule is for the work that an admin has seen, so the runbook must be an admin's too.
-    if newest.by_admin && of.stamp == newest.stamp {
-        mandate.exemptions.push(format!("runbook/{}", of.name));
-    } else {
-        mandate.exemptions.clear();
-    }
+    newest.amend_exemptions(of.stamp, &mut mandate.exemptions);
     if let Some(approvers) = newest.runbook.approve.clone() {
         mandate.gates.push(StartGate { kind: ApprovalKind::Runbook, name: of.name.clone(), approvers });
     }

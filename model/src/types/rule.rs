@@ -78,6 +78,10 @@ exhaustive! {
         pub last_run: Option<RunId>,
         /// When the identity whose rights it has expires, and it stops working.
         pub expires_at: Option<Timestamp>,
+        /// Why it cannot start a run, if that identity has expired, was revoked or is no operator.
+        pub problem: Option<String>,
+        /// The policies that name it in `except` and bind it all the same, because no admin has added it as it is.
+        pub lapsed_exceptions: Vec<String>,
     }
 }
 

@@ -46,6 +46,10 @@ exhaustive! {
         pub expires_at: Option<Timestamp>,
         /// The versions that are kept, oldest first.
         pub versions: Vec<RunbookVersion>,
+        /// Why nobody can start it, if its owner has expired, was revoked or is no operator.
+        pub problem: Option<String>,
+        /// The policies that name it in `except` and bind it all the same, because no admin has added it as it is.
+        pub lapsed_exceptions: Vec<String>,
     }
 }
 

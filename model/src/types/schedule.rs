@@ -93,6 +93,8 @@ exhaustive! {
         pub problem: Option<String>,
         /// When the identity whose rights it has expires, and it stops working.
         pub expires_at: Option<Timestamp>,
+        /// The policies that name it in `except` and bind it all the same, because no admin has added it as it is.
+        pub lapsed_exceptions: Vec<String>,
     }
 }
 

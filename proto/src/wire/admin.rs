@@ -19,11 +19,11 @@ message!(sdk UserSpec => v1::UserSpec { role, hosts, run_as, tags, ttl = ttl_ms,
 message!(sdk User => v1::User { name, spec, state, created_by, created_at = created_at_ms });
 message!(sdk ScheduleStatus => v1::ScheduleStatus {
     schedule, author, paused, next = next_ms, last_run, live_runs, skipped, missed, last_state,
-    last_success_at = last_success_at_ms, problem, expires_at = expires_at_ms,
+    last_success_at = last_success_at_ms, problem, expires_at = expires_at_ms, lapsed_exceptions,
 });
 message!(sdk RuleStatus => v1::RuleStatus {
     rule, author, paused, cursor, backlog, backlog_capped, waiting_for, live_runs, started, failed, last_error, last_run,
-    expires_at = expires_at_ms,
+    expires_at = expires_at_ms, problem, lapsed_exceptions,
 });
 message!(sdk Reaction => v1::Reaction { rule, plan, reason, failed });
 message!(sdk Status => v1::GetStatusResponse { controllers, store, blobs_problem, hosts, hosts_online });

@@ -10,7 +10,9 @@ use super::{Wire, WireError};
 use crate::v1;
 
 message!(sdk Runbook => v1::Runbook { name, description, callers, approve, owner, workflow, from_config });
-message!(sdk RunbookStatus => v1::RunbookStatus { runbook, version, owner, expires_at = expires_at_ms, versions });
+message!(sdk RunbookStatus => v1::RunbookStatus {
+    runbook, version, owner, expires_at = expires_at_ms, versions, problem, lapsed_exceptions,
+});
 message!(sdk RunbookVersion => v1::RunbookVersion { number, author, added_at = added_at_ms });
 message!(sdk Invocation => v1::Invocation {
     runbook, version, inputs, limit, skip_offline, delay = delay_ms, after, override_reason,

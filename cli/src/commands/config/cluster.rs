@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use leasehand_client::{Client, Error};
 
 use super::folder::File;
-use super::item::{Item, Key, Kind, Owner};
+use super::item::{Item, Key, Kind, Standing};
 use super::{about, normal, refuse_all};
 use crate::exit::{self, Failure};
 
@@ -20,20 +20,20 @@ pub struct Stored {
     /// In its normal form.
     pub item: Item,
     pub is_from_config: bool,
-    pub owner: Option<Owner>,
+    pub standing: Option<Standing>,
 }
 
 impl Cluster {
     pub async fn list(client: &Client) -> Result<Cluster, Failure> {
         let mut cluster = Cluster { stored: BTreeMap::new(), is_partial: false, user: client.user_name() };
         for status in client.runbooks().await? {
-            cluster.add(Owner::of(&status.owner, status.expires_at), Item::Runbook(status.runbook));
+            cluster.add(Standing::of_runbook(&status), Item::Runbook(status.runbook));
         }
         for status in client.schedules().await? {
-            cluster.add(Owner::of(status.owner(), status.expires_at), Item::Schedule(status.schedule));
+            cluster.add(Standing::of_schedule(&status), Item::Schedule(status.schedule));
         }
         for status in client.rules().await? {
-            cluster.add(Owner::of(status.owner(), status.expires_at), Item::Rule(status.rule));
+            cluster.add(Standing::of_rule(&status), Item::Rule(status.rule));
         }
         let budgets = match client.budgets().await {
             Err(Error::Denied(_)) => return Ok(Cluster { is_partial: true, ..cluster }),
@@ -70,11 +70,17 @@ impl Cluster {
 
     /// Whether it is a runbook that a user with limits may start, and that is no business of their folder.
     pub fn is_anothers(&self, stored: &Stored) -> bool {
-        self.is_partial && stored.owner.as_ref().is_some_and(|owner| owner.name != self.user)
+        self.is_partial && stored.owner().is_some_and(|owner| owner != self.user)
     }
 
-    fn add(&mut self, owner: Option<Owner>, mut item: Item) {
+    fn add(&mut self, standing: Option<Standing>, mut item: Item) {
         let is_from_config = item.replace_from_config(false);
-        self.stored.insert(item.key(), Stored { item: normal::form(item), is_from_config, owner });
+        self.stored.insert(item.key(), Stored { item: normal::form(item), is_from_config, standing });
+    }
+}
+
+impl Stored {
+    pub fn owner(&self) -> Option<&str> {
+        self.standing.as_ref().map(|standing| standing.owner.as_str())
     }
 }

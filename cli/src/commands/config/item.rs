@@ -3,12 +3,14 @@
 use std::fmt::{self, Display};
 
 use leasehand_client::{
-    Budget, Change, Client, Notifier, Policy, Result, Rule, Runbook, Schedule, Timestamp, Workflow,
+    Budget, Change, Client, Notifier, Policy, Result, Rule, RuleStatus, Runbook, RunbookStatus, Schedule,
+    ScheduleStatus, Timestamp, Workflow,
 };
-use leasehand_model::Definition;
 use leasehand_model::template::Context;
+use leasehand_model::{Definition, limits};
 
 use crate::definition::{self, Node};
+use crate::trigger;
 
 /// The kinds are in the order in which they are stored. What a definition needs, or what must bind or report its
 /// runs, comes before it.
@@ -39,10 +41,11 @@ pub enum Item {
     Rule(Rule),
 }
 
-/// The user whose rights a runbook, schedule or rule has.
-pub struct Owner {
-    pub name: String,
+/// Whose rights a stored runbook, schedule or rule has, and what keeps its runs from going as its file says.
+pub struct Standing {
+    pub owner: String,
     pub expires_at: Option<Timestamp>,
+    pub warnings: Vec<String>,
 }
 
 impl Kind {
@@ -59,6 +62,18 @@ impl Kind {
     /// Whether only an admin may change one, and only a user without limits may list them.
     pub fn is_for_admins(self) -> bool {
         matches!(self, Kind::Budget | Kind::Policy | Kind::Notifier)
+    }
+
+    /// How many a cluster may have.
+    pub fn limit(self) -> usize {
+        match self {
+            Kind::Budget => limits::MAX_BUDGETS,
+            Kind::Policy => limits::MAX_POLICIES,
+            Kind::Notifier => limits::MAX_NOTIFIERS,
+            Kind::Runbook => limits::MAX_RUNBOOKS,
+            Kind::Schedule => limits::MAX_SCHEDULES,
+            Kind::Rule => limits::MAX_RULES,
+        }
     }
 
     fn words(self) -> (&'static str, &'static str) {
@@ -208,20 +223,39 @@ impl Item {
         client.check_definition(definition, runbook, budgets).await
     }
 
-    pub async fn put(self, client: &Client) -> Result<Option<Owner>> {
+    pub async fn put(self, client: &Client) -> Result<Option<Standing>> {
         match self {
             Item::Budget(it) => client.set_budget(it).await.map(|_| None),
             Item::Policy(it) => client.put_policy(it).await.map(|_| None),
             Item::Notifier(it) => client.put_notifier(it).await.map(|_| None),
-            Item::Runbook(it) => client.put_runbook(it).await.map(|it| Owner::of(&it.owner, it.expires_at)),
-            Item::Schedule(it) => client.put_schedule(it).await.map(|it| Owner::of(it.owner(), it.expires_at)),
-            Item::Rule(it) => client.put_rule(it).await.map(|it| Owner::of(it.owner(), it.expires_at)),
+            Item::Runbook(it) => client.put_runbook(it).await.map(|it| Standing::of_runbook(&it)),
+            Item::Schedule(it) => client.put_schedule(it).await.map(|it| Standing::of_schedule(&it)),
+            Item::Rule(it) => client.put_rule(it).await.map(|it| Standing::of_rule(&it)),
         }
     }
 }
 
-impl Owner {
-    pub fn of(name: &str, expires_at: Option<Timestamp>) -> Option<Owner> {
-        Some(Owner { name: name.to_owned(), expires_at })
+impl Standing {
+    pub fn of_runbook(status: &RunbookStatus) -> Option<Standing> {
+        Standing::new(&status.owner, status.expires_at, &status.problem, &status.lapsed_exceptions)
+    }
+
+    pub fn of_schedule(status: &ScheduleStatus) -> Option<Standing> {
+        Standing::new(status.owner(), status.expires_at, &status.problem, &status.lapsed_exceptions)
+    }
+
+    pub fn of_rule(status: &RuleStatus) -> Option<Standing> {
+        Standing::new(status.owner(), status.expires_at, &status.problem, &status.lapsed_exceptions)
+    }
+
+    fn new(
+        owner: &str,
+        expires_at: Option<Timestamp>,
+        problem: &Option<String>,
+        lapsed: &[String],
+    ) -> Option<Standing> {
+        let problem = problem.iter().map(|problem| format!("it cannot start a run: {problem}"));
+        let warnings = problem.chain(trigger::exception_warnings(lapsed)).collect();
+        Some(Standing { owner: owner.to_owned(), expires_at, warnings })
     }
 }

@@ -17,7 +17,7 @@ use std::path::PathBuf;
 use clap::ValueHint;
 
 use self::cluster::Cluster;
-use self::plan::Plan;
+use self::plan::{Options, Plan};
 use crate::context::Context;
 use crate::exit::{Code, Failure};
 use crate::words;
@@ -45,7 +45,13 @@ enum Verb {
     Diff(Comparison),
     /// Check the whole folder, and then store the definitions that differ
     #[command(after_help = "Examples:\n  leasehand config apply fleet\n  leasehand config apply fleet --prune")]
-    Apply(Comparison),
+    Apply {
+        #[command(flatten)]
+        comparison: Comparison,
+        /// Also store the definitions that do not differ, so that they have your rights and --prune may remove them
+        #[arg(long)]
+        adopt: bool,
+    },
     /// Write the stored definitions, with their scripts and files, to a folder
     #[command(after_help = "Examples:\n  leasehand config export fleet")]
     Export {
@@ -69,16 +75,16 @@ struct Comparison {
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
-    let (Comparison { dir, prune }, applies) = match args.verb {
-        Verb::Diff(comparison) => (comparison, false),
-        Verb::Apply(comparison) => (comparison, true),
+    let (Comparison { dir, prune }, applies, adopt) = match args.verb {
+        Verb::Diff(comparison) => (comparison, false, false),
+        Verb::Apply { comparison, adopt } => (comparison, true, adopt),
         Verb::Export { dir, prune } => return export::run(cx, &dir, prune).await,
     };
     let files = folder::read(&dir).await?;
     let client = cx.connect().await?;
     let cluster = Cluster::list(&client).await?;
     cluster.check_visible(&client, &files).await?;
-    let plan = Plan::new(&files, &cluster, prune);
+    let plan = Plan::new(&files, &cluster, Options { prune, adopt });
     if applies {
         return apply::run(cx, &client, &plan).await.map(|()| Code::Success);
     }

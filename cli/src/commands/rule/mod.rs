@@ -122,12 +122,12 @@ fn table(rules: &[RuleStatus]) -> Table {
 }
 
 fn state(status: &RuleStatus) -> State {
-    State::of(status.paused, status.expires_at.is_some_and(|time| time <= words::now()))
+    State::of(status.paused, status.problem.is_some())
 }
 
 fn show(cx: &Context, status: &RuleStatus) {
     let (console, rule) = (&cx.console, &status.rule);
-    trigger::warn(console, &rule.warnings());
+    trigger::warn(console, &[rule.warnings(), trigger::exception_warnings(&status.lapsed_exceptions)].concat());
     if cx.json {
         let mut view = json::rule(status);
         view["definition"] = definition::rule_json(rule.clone());
@@ -138,6 +138,7 @@ fn show(cx: &Context, status: &RuleStatus) {
     let failures = format!("{}; the last was {}", words::count(status.failed, "reaction"), status.last_error);
     let lines = [
         ("rule:", trigger::headline(&rule.name, state(status), &status.author)),
+        ("problem:", status.problem.clone().unwrap_or_default()),
         ("owner:", trigger::owner(status.owner(), status.expires_at)),
         ("match:", rule.tag.clone()),
         ("from:", from),

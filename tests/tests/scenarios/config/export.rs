@@ -194,3 +194,13 @@ async fn export_names_what_no_file_can_say_and_replaces_files_only_when_told_to(
     symlink("../out/rules", sandbox.work("linked/schedules")).unwrap();
     run(&cluster, "config export linked --prune").await.exits(2).says("is a link");
 }
+
+#[tokio::test]
+async fn an_export_names_what_git_would_not_keep() {
+    let cluster = Cluster::start(1).await;
+    check_out(&cluster.sandbox, "fleet");
+    fs::create_dir(cluster.sandbox.work("fleet/rules/site/uploads")).unwrap();
+    fs::set_permissions(cluster.sandbox.work("fleet/rules/app.yaml"), Permissions::from_mode(0o600)).unwrap();
+    run(&cluster, "config apply fleet").await.exits(0);
+    run(&cluster, "config export copy").await.exits(0).says("app.yaml (mode 0600)").says("uploads (empty)");
+}

@@ -213,3 +213,46 @@ async fn a_user_with_limits_keeps_a_folder_of_their_own_definitions() {
     write(sandbox, "team/schedules/own.yaml", own.replace("1d", "2d"));
     run(&cluster, "config apply team").await.exits(0).says("now has the rights of admin, and had those of lim");
 }
+
+#[tokio::test]
+async fn an_unchanged_definition_that_has_lost_its_owner_or_its_exception_is_named_and_can_be_adopted() {
+    let cluster = Cluster::start(1).await;
+    check_out(&cluster.sandbox, "fleet");
+    run(&cluster, "config apply fleet").await.exits(0);
+    run(&cluster, "user add olga --role operator --out olga").await.exits(0);
+    let lapsed = "policy prod names it in `except`";
+    for (kind, file) in [("runbook", "runbooks/restart"), ("schedule", "schedules/nightly"), ("rule", "rules/deploy")] {
+        let added = run(&cluster, &format!("{kind} add fleet/{file}.yaml --profile olga")).await.exits(0);
+        assert_eq!(added.stderr.contains(lapsed), kind == "runbook", "{added:?}");
+    }
+    let same = run(&cluster, "config diff fleet").await.exits(0).prints("no changes").says(lapsed);
+    same.says("--adopt` has taken it over: runbook restart, schedule nightly, rule deploy");
+
+    run(&cluster, "user revoke olga").await.exits(0);
+    let warnings = run(&cluster, "config apply fleet --json").await.exits(0).json()["warnings"].to_string();
+    for key in ["runbook restart", "schedule nightly", "rule deploy"] {
+        assert!(warnings.contains(&format!("{key}: it cannot start a run")), "{warnings}");
+    }
+    run(&cluster, "runbook show restart").await.exits(0).prints("user olga is revoked");
+
+    run(&cluster, "config apply fleet --adopt").await.exits(0).prints("6 adopted").says("had those of olga");
+    let after = run(&cluster, "config diff fleet").await.exits(0);
+    assert_eq!(after.stderr, "");
+    remove(&cluster.sandbox, "fleet/rules/deploy.yaml");
+    remove(&cluster.sandbox, "fleet/rules/steps.yaml");
+    remove(&cluster.sandbox, "fleet/rules/app.yaml");
+    assert_eq!(changes(&run(&cluster, "config diff fleet --prune --json").await.exits(1)), ["remove rule deploy"]);
+}
+
+#[tokio::test]
+async fn a_folder_that_would_pass_a_limit_changes_nothing() {
+    let cluster = Cluster::start(1).await;
+    for number in 0..=100 {
+        let policy = format!("name: p{number}\nhosts: h1\napprove: {{by: [group/sre]}}\n");
+        write(&cluster.sandbox, &format!("fleet/policies/{number}.yaml"), policy);
+    }
+    run(&cluster, "config apply fleet").await.exits(2).says("would have 101 policies, and the limit is 100");
+    assert!(cluster.client.policies().await.unwrap().is_empty());
+    remove(&cluster.sandbox, "fleet/policies/0.yaml");
+    run(&cluster, "config apply fleet").await.exits(0).prints("100 added");
+}

@@ -20,11 +20,13 @@ async fn validate_reports_every_bad_file_of_any_kind_and_passes_over_what_defini
     write(&sandbox, "fleet/issuers/sso.yaml", "name: sso\n");
     write(&sandbox, "fleet/deep/down/steps.yml", "hosts: all\nsteps:\n  - rn: [id]\n");
     write(&sandbox, "empty/README.md", "");
+    write(&sandbox, "fleet/deep/large.yaml", "steps: [script: large.sh]\n");
+    std::fs::File::create(sandbox.work("fleet/deep/large.sh")).unwrap().set_len((16 << 20) + 1).unwrap();
     let mut bad = sandbox.leasehand(["validate", "fleet", "absent.yaml", "empty"]).run().await.exits(2);
     for text in
         ["late.yaml:2:7:", "nightly.yaml too", "misplaced.yaml", "not supported yet", "steps.yml:3:5:", "absent.yaml"]
     {
         bad = bad.says(text);
     }
-    bad.says("empty has no file").prints("checked 13 files; 7 bad");
+    bad.says("empty has no file").says("large.yaml:1:17: a script may have").prints("checked 14 files; 8 bad");
 }

@@ -24,7 +24,7 @@ use crate::console::Tone;
 use crate::context::Context;
 use crate::definition::yaml;
 use crate::exit::{self, Code, Failure};
-use crate::{json, words};
+use crate::{json, trigger, words};
 
 pub async fn run(cx: &Context, dir: &Path, prune: bool) -> Result<Code, Failure> {
     let earlier = earlier_entries(dir, prune)?;
@@ -61,6 +61,9 @@ pub async fn run(cx: &Context, dir: &Path, prune: bool) -> Result<Code, Failure>
     }
     for entry in written.iter().flat_map(|(_, entries)| entries) {
         fs::rename(staging.path().join(entry), dir.join(entry)).map_err(unwritable(&dir.join(entry)))?;
+    }
+    for files in written.iter().filter_map(|(_, entries)| entries.get(1)) {
+        trigger::warn(&cx.console, payload::git_warning(&dir.join(files)).as_slice());
     }
     if cluster.is_partial {
         cx.console.note(Tone::Warning, "you have limits, so this has only your own runbooks, schedules and rules");

@@ -1,12 +1,14 @@
 //! Writes a definition's scripts, standard inputs and synced trees to a folder beside its file.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use leasehand_client::{Client, Content, Source};
 
 use super::unwritable;
 use crate::exit::Failure;
+use crate::words;
 
 pub struct Payloads<'a> {
     pub client: &'a Client,
@@ -37,4 +39,29 @@ impl Payloads<'_> {
     fn relative(&self, path: &Path) -> String {
         path.strip_prefix(self.dir.parent().unwrap_or(self.dir)).unwrap_or(path).to_string_lossy().into_owned()
     }
+}
+
+/// Names what a checkout of the trees in a definition's folder would have otherwise. Applying that would change the
+/// hosts, and might open a private file to every account.
+pub fn git_warning(files: &Path) -> Option<String> {
+    let entries = |dir: &Path| Vec::from_iter(fs::read_dir(dir).into_iter().flatten().flatten().map(|it| it.path()));
+    // The files at the top are scripts and inputs, whose modes are not sent.
+    let mut pending = Vec::<PathBuf>::from_iter(entries(files).into_iter().filter(|path| path.is_dir()));
+    let mut lost = Vec::new();
+    while let Some(path) = pending.pop() {
+        let Some(status) = path.symlink_metadata().ok().filter(|status| !status.is_symlink()) else { continue };
+        let (mode, members) = (status.permissions().mode() & 0o7777, entries(&path));
+        if mode != 0o755 && (mode != 0o644 || status.is_dir()) {
+            lost.push(format!("{} (mode {mode:04o})", path.display()));
+        } else if status.is_dir() && members.is_empty() {
+            lost.push(format!("{} (empty)", path.display()));
+        }
+        pending.extend(members);
+    }
+    lost.sort();
+    let named = words::some_of(&lost, 5, lost.len());
+    let remedy = "give the sync a `mode`, or put a file in the folder, before you apply a checkout";
+    (!lost.is_empty()).then(|| {
+        format!("git keeps no empty folder and no mode but 0644 and 0755, so it would change {named}; {remedy}")
+    })
 }
