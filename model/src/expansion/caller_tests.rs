@@ -279,25 +279,35 @@ fn what_only_a_job_can_tell_fails_that_job() {
 }
 
 #[test]
-fn a_callers_text_is_still_theirs_when_a_step_has_written_it_to_an_output() {
-    let output = "{{ steps.a.outputs.b }}";
-    let passes = |step: Step, typed: &str, written: &str| {
-        let (started, meter) = (start(with_step(step), typed).unwrap(), Meter::default());
-        let context = started.steps[0].context(started.caller_text(), &meter).with_inputs(&started.inputs);
+fn the_output_of_a_step_that_was_given_a_callers_text_is_no_option_and_leaves_no_directory() {
+    let passes = |given: &str, words: &str, written: &str| {
+        let step = |words: &str| {
+            let output = |filter| format!("{{{{_steps.a.outputs.b{filter}_}}}}");
+            command(&words.replace('O', &output("")).replace('W', &output("|quote")).replace('T', &output("|trim")))
+        };
+        let writer = Step { id: "a".into(), env: [("V".into(), given.into())].into(), ..command("id") };
+        let workflow = Workflow { steps: vec![writer, step(words)], ..Workflow::new("all", command("id")) };
+        let (started, meter) = (start(runbook(input(), workflow), "/").unwrap(), Meter::default());
+        let context = started.job_context(&started.steps[1], &meter);
         let context = context.with("steps", &json!({"a": {"outputs": {"b": written}}}));
-        started.steps[0].clone().map_texts(|slot, text| slot.fill(&context, text)).is_ok()
+        started.steps[1].clone().map_texts(|slot, text| slot.fill(&context, text)).is_ok()
     };
-    for (step, typed, written) in [
-        (Step::exec(["rm", output]), "-rf", "-rf"),
-        (Step::exec(["cat", output]), "../../etc/shadow", "/var/log/../../etc/shadow"),
-        (Step::exec([output]), "reboot", "reboot"),
-        (Step::exec(["sh", "-c", "eval echo {{ steps.a.outputs.b | quote }}"]), "it's;id", "x it's;id"),
-        (Step { cwd: output.into(), ..command("id") }, "/etc", "/etc/1"),
+    for (words, written) in [
+        ("rm O", "-rf"),
+        ("kill O", "-9"),
+        ("rm T", " -rf"),
+        ("cat /var/log/O", "../../etc/shadow"),
+        ("sh -c echo_--;rm_W", "-rf"),
+        ("sh -c cat_/var/log/W", "../a b"),
     ] {
-        assert!(!passes(step.clone(), typed, written), "{typed}");
-        assert!(passes(step, "other", written), "{written}");
+        assert!(!passes(VALUE, words, written), "{words}");
+        assert!(passes("{{ inputs.own }}", words, written), "{words}");
     }
-    assert!(passes(Step { cwd: output.into(), ..command("id") }, "1.2", "/tmp/build-1.2.XQ"));
+    for (words, written) in
+        [("rm -- O", "-rf"), ("sh -c rm_--_W", "-rf"), ("O/run", "/tmp/x"), ("sh -c id_>W", "/tmp/x")]
+    {
+        assert!(passes(VALUE, words, written), "{words}");
+    }
 }
 
 #[test]

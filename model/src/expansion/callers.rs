@@ -69,6 +69,24 @@ impl Workflow {
         caller_text_of(self.declared_inputs.iter().filter(|input| input.is_untrusted))
     }
 
+    /// A context with no values yet, which knows what is untrusted in the texts of a step of this started workflow.
+    pub(crate) fn job_context(&self, step: &Step, meter: &Meter) -> Context {
+        let caller = self.caller_text();
+        let texts = if caller.is_empty() { Vec::new() } else { step.texts_that_read_steps() };
+        let is_read = |other: &&Step| {
+            texts.iter().any(|text| {
+                meter.charge_text(text.len());
+                template::mentions_field(text, &other.id)
+            })
+        };
+        let may_echo = self
+            .all_steps()
+            .filter(|other| other.id != step.id)
+            .filter(is_read)
+            .any(|other| other.may_be_given(&caller, meter));
+        step.context(caller, meter).with_echoes_of_caller(may_echo)
+    }
+
     /// Those of the wanted inputs whose values a caller has written, or may write once the runbook is started.
     pub(super) fn possible_caller_text(&self, is_wanted: impl Fn(&Input) -> bool) -> CallerText {
         let is_open = |input: &Input| !self.inputs.contains_key(&input.name) && !input.has_fixed_values();
@@ -139,6 +157,18 @@ impl Input {
 }
 
 impl Step {
+    /// Whether one of its texts may hold a caller's. One that reads a further step's outputs is taken to.
+    fn may_be_given(&self, caller: &CallerText, meter: &Meter) -> bool {
+        let (context, mut is_given) = (self.context(caller.clone(), meter), false);
+        self.visit_texts(|_, text| {
+            meter.charge_text(text.len());
+            is_given = is_given
+                || (is_template(text) && text.contains("outputs"))
+                || !matches!(context.first_tag_of_caller(text), Ok(None));
+        });
+        is_given
+    }
+
     /// The item of each of its jobs on one host. Without a loop that is one empty text.
     fn items_or_none(&self) -> impl Iterator<Item = &str> {
         self.items.iter().map(String::as_str).chain(self.items.is_empty().then_some(""))

@@ -317,8 +317,11 @@ impl Step {
 
     /// A context with no values yet, which knows what is untrusted in this step's texts.
     pub(crate) fn context(&self, caller: CallerText, meter: &Meter) -> Context {
-        let exposure =
-            Exposure { item_is_from_event: self.loops_over_event(), is_delegated: !self.delegate.is_empty() };
+        let exposure = Exposure {
+            item_is_from_event: self.loops_over_event(),
+            is_delegated: !self.delegate.is_empty(),
+            may_echo_caller: false,
+        };
         Context::new(meter).with_exposure(exposure).with_caller(caller, &self.items_from)
     }
 

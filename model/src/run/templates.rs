@@ -60,7 +60,7 @@ impl Execution {
     pub(crate) fn expand(&self, key: JobKey, host: Option<&HostRecord>, meter: &Meter) -> Result<Step, Refusal> {
         let mut step = self.definition(key.step).for_item(key.item as usize);
         if self.record.workflow.templates {
-            let context = self.definition(key.step).context(self.record.workflow.caller_text(), meter);
+            let context = self.record.workflow.job_context(self.definition(key.step), meter);
             let (mut scope, mut bytes) = (JobScope { context, ..self.scope(key, host, meter) }, 0);
             step.map_texts(|slot, text| {
                 meter.charge_text(text.len());
@@ -191,9 +191,7 @@ impl JobScope<'_> {
         let JobScope { execution, key, meter, .. } = *self;
         let workflow = &execution.record.workflow;
         let lacks = |scope: &Self, name| text.contains(name) && !scope.context.has(name);
-        // The guard looks for a caller's inputs in the outputs of steps.
-        let has_caller = || workflow.declared_inputs.iter().any(|input| input.is_untrusted);
-        if lacks(self, "inputs") || (text.contains("steps") && !self.context.has("inputs") && has_caller()) {
+        if lacks(self, "inputs") {
             let parse = || Variable::of_inputs(&workflow.inputs, meter);
             self.context.set("inputs", execution.memo.inputs.get(meter, workflow.inputs.values(), parse));
         }

@@ -74,6 +74,10 @@ impl Context {
         Context { exposure, ..self }
     }
 
+    pub(crate) fn with_echoes_of_caller(self, may_echo_caller: bool) -> Context {
+        Context { exposure: Exposure { may_echo_caller, ..self.exposure }, ..self }
+    }
+
     /// Says which inputs come from a runbook's caller. `items_from` is the expression of the step's loop, if it has one.
     pub(crate) fn with_caller(self, caller: CallerText, items_from: &str) -> Context {
         let mut context = Context { caller, ..self };
@@ -152,10 +156,8 @@ impl Context {
             return Ok(());
         }
         let Some(guard) = guard.resolve(&self.meter) else { return Ok(()) };
-        let inputs = self.values.get("inputs").filter(|_| self.caller.may_echo_in(source, guard));
-        let echoes = inputs.map(|inputs| (&self.caller, inputs));
         self.run(&TEXT_ENV, source, self.guarded_kind(source), |_, Evaluation { text, .. }| {
-            trust::check(guard, &text, source, self.exposure, echoes, &self.meter).map_err(TemplateError::new)
+            trust::check(guard, &text, source, self.exposure, &self.meter).map_err(TemplateError::new)
         })
     }
 
@@ -183,7 +185,8 @@ impl Context {
     fn guarded(&self, source: &str, guard: Guard) -> Result<Option<Arc<Program>>, TemplateError> {
         let is_read = |name: &&str| source.contains(name) && (*name != "item" || self.exposure.item_is_from_event);
         let reads_others = || !guard.is_only_for_callers() && ["event", "host", "steps", "item"].iter().any(is_read);
-        let reads_caller = self.caller.is_mentioned_in(source) || self.caller.may_echo_in(source, guard);
+        let reads_caller =
+            self.caller.is_mentioned_in(source) || (self.exposure.may_echo_caller && source.contains("steps"));
         if !is_template(source) || !(reads_caller || reads_others()) {
             return Ok(None);
         }

@@ -11,8 +11,8 @@ use super::{Argument, Breach, Guard, find_parent};
 use crate::template::target::is_plain_name;
 
 /// What may stand before or after a path that is only a part of an argument, or of shell code.
-const AROUND_PATH: [char; 5] = ['/', '=', ':', '\'', '"'];
-const AROUND_PATH_IN_CODE: [char; 9] = ['/', '=', ':', '\'', '"', ' ', '\t', '\n', ';'];
+pub const AROUND_PATH: [char; 5] = ['/', '=', ':', '\'', '"'];
+pub const AROUND_PATH_IN_CODE: [char; 9] = ['/', '=', ':', '\'', '"', ' ', '\t', '\n', ';'];
 
 const CHOICES_OR_SAFE: &str = "`choices` on the input, or `| safe`, allows that";
 pub const REREAD: &str = "this code may read its words again, as `eval` does, so neither quotes nor `| quote` protect \
@@ -41,12 +41,6 @@ impl CallerText {
     /// Whether a template may read any of it.
     pub fn is_mentioned_in(&self, source: &str) -> bool {
         !self.is_empty() && (source.contains("inputs") || (self.has_item && source.contains("item")))
-    }
-
-    /// Whether a template reads the outputs of steps, which may repeat some of it. The hosts that a stage takes from an
-    /// output are held to plain names anyway.
-    pub fn may_echo_in(&self, source: &str, guard: Guard) -> bool {
-        !self.is_empty() && !matches!(guard, Guard::Target) && source.contains("steps")
     }
 
     pub fn inputs(&self) -> BTreeSet<String> {

@@ -1,62 +1,38 @@
-//! Recognises a caller's text that a step has written to an output, so that it does not pass for a host's own.
+//! What the output of a step is held to if that step was given the text of a runbook's caller.
 //!
-//! No analysis can follow a value through a program, and distrusting every output would refuse a path from `mktemp`. So
-//! this compares values, and finds only text that has come back unchanged.
+//! No analysis can follow a value through a program. Holding such an output to every rule for a caller's text would
+//! refuse a path from `mktemp`, so it is held only to the two that an honest output seldom breaks.
 
-use minijinja::Value;
-use minijinja::value::ValueKind;
-
-use super::shell::is_plain;
+use super::caller::{AROUND_PATH, AROUND_PATH_IN_CODE};
 use super::trace::Insertion;
-use super::{CallerText, Sources, Taint};
-use crate::template::Meter;
+use super::{Argument, Breach, Guard, find_parent};
 
-/// The bytes that are searched for one text. A caller who gives more values than that allows has every output distrusted.
-const MAX_SEARCHED_BYTES: usize = 4 << 20;
-/// Taking one of the caller's values costs about as much as searching this many bytes.
-const BYTES_PER_VALUE: usize = 256;
+const REMEDY: &str = "its step was given a caller's text, and may have passed that on; `| safe` allows it";
+const OPTION_REMEDY: &str =
+    "its step was given a caller's text, and may have passed that on; a `--` before it, or `| safe`, allows it";
 
-/// Counts as the caller's each part of `text` that comes from a host and repeats one of their `inputs`.
-pub fn mark(text: &str, insertions: &mut [Insertion], caller: &CallerText, inputs: &Value, meter: &Meter) {
-    let cost = |typed: &str| text.len() + insertions.len() * (BYTES_PER_VALUE + typed.len());
-    let typed = texts_in(caller.inputs().iter().filter_map(|name| inputs.get_attr(name).ok()), cost, meter);
-    for insertion in insertions.iter_mut().filter(|insertion| insertion.site.taint.all().has_host()) {
-        // `quote` adds characters around a value and within it, so both sides are compared without any of those.
-        let added: &[char] = if insertion.is_quoted { &['\'', '"', '\\'] } else { &[] };
-        let value = text[insertion.range.clone()].replace(added, "");
-        let is_echo = |typed: &Value| {
-            let typed = typed.as_str().unwrap_or_default();
-            let is_harmful = typed.contains("..") || !is_plain(typed);
-            match typed.replace(added, "").as_str() {
-                "" => value.is_empty(),
-                typed if is_harmful => value.contains(typed),
-                // Elsewhere than at the start, a plain word can be no option, program or absolute path.
-                typed => value.starts_with(typed),
-            }
-        };
-        if typed.as_ref().is_none_or(|typed| typed.iter().any(is_echo)) {
-            insertion.site.taint |= Taint::raw(Sources::CALLER);
+/// Finds an output that would be an option, or make a `..`.
+pub fn find_breach<'i>(guard: Guard, text: &str, outputs: &'i [Insertion]) -> Option<Breach<'i>> {
+    let (option, around) = match guard {
+        Guard::Argument(kind) => {
+            let leading = outputs.first().filter(|output| output.range.start == 0);
+            (leading.filter(|_| kind != Argument::Operand && text.starts_with('-')), &AROUND_PATH[..])
         }
-    }
+        Guard::Shell(_) | Guard::Remote { .. } | Guard::Input(_) => {
+            (outputs.iter().find(|output| is_option_in_code(text, output)), &AROUND_PATH_IN_CODE[..])
+        }
+        // The rules for a host's text say enough about these.
+        Guard::Path | Guard::Program | Guard::Destination | Guard::Account(_) | Guard::Target => return None,
+    };
+    let parent = || find_parent(text, around, outputs).map(|culprit| (culprit, "leave a path's directory", REMEDY));
+    option.map(|culprit| (culprit, "be an option", OPTION_REMEDY)).or_else(parent)
 }
 
-/// Every text within some values, the keys of maps too. None if searching for them all would cost too much.
-fn texts_in(values: impl Iterator<Item = Value>, cost_of: impl Fn(&str) -> usize, meter: &Meter) -> Option<Vec<Value>> {
-    let (mut pending, mut texts, mut room) = (Vec::from_iter(values), Vec::new(), MAX_SEARCHED_BYTES);
-    while let Some(value) = pending.pop() {
-        let cost = match value.as_str() {
-            Some(text) => cost_of(text),
-            None => BYTES_PER_VALUE * (1 + value.len().unwrap_or(0)),
-        };
-        room = room.checked_sub(cost)?;
-        meter.charge_text(cost);
-        let members = || value.try_iter().into_iter().flatten();
-        match value.kind() {
-            ValueKind::String => texts.push(value.clone()),
-            ValueKind::Seq => pending.extend(members()),
-            ValueKind::Map => pending.extend(members().flat_map(|key| [value.get_item(&key).unwrap_or_default(), key])),
-            _ => {}
-        }
-    }
-    Some(texts)
+/// Whether it begins a word with a dash, in a command that has had no `--`.
+fn is_option_in_code(text: &str, Insertion { range, .. }: &Insertion) -> bool {
+    let before = text[..range.start].trim_end_matches(['\'', '"']);
+    let command = || before.rsplit(['\n', ';', '&', '|', '(']).next().unwrap_or_default();
+    text[range.clone()].trim_start_matches('\'').starts_with('-')
+        && (before.is_empty() || before.ends_with(char::is_whitespace))
+        && !command().split_whitespace().rev().any(|word| word == "--")
 }
