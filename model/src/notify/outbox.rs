@@ -3,12 +3,14 @@
 //! A long backlog waits in the log, and not here. The buffer is bounded, and a full one stops the reading.
 
 mod batch;
+mod crashes;
 mod losses;
 mod rejections;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
+use self::crashes::{Evidence, Probes};
 use self::rejections::Standing;
 use super::alerts::Subject;
 use super::filter::{Filter, Offer, Page};
@@ -45,6 +47,7 @@ pub(super) struct Outbox {
     pace: Pace,
     /// When an event that was set aside is tried again, if no other waits.
     aside_pace: Pace,
+    probes: Probes,
     /// The most events in any message, and in the next. A rejection halves the latter, to find the event at fault.
     largest_batch: usize,
     batch_limit: usize,
@@ -66,10 +69,9 @@ struct Item {
     due: Moment,
     is_pending: bool,
     standing: Standing,
-    /// How often it was set aside.
+    /// How often the receiver has rejected it alone.
     rejections: u32,
-    /// How often the receiver has crashed on a message that had it.
-    crashes: u32,
+    evidence: Evidence,
 }
 
 #[derive(PartialEq)]
@@ -99,6 +101,7 @@ impl Outbox {
             filter: Filter::new(notifier),
             pace: Pace::new(&notifier.receiver),
             aside_pace: Pace::default(),
+            probes: Probes::default(),
             read: cursor.through,
             buffer: VecDeque::new(),
             buffer_bytes: 0,
@@ -181,7 +184,7 @@ impl Outbox {
                 self.pending = Some(pending);
             }
             SendError::Rejected(detail) => self.note_rejection(now, &pending.message, detail, rng),
-            SendError::Crashed(_) => self.note_crash(now.steady, pending, rng),
+            SendError::Crashed(detail) => self.note_crash(now, pending, detail, rng),
         }
         self.retry_at = self.due().map(|due| now.wall_at(due.max(now.steady)));
         self.advance_cutoff(now);
@@ -244,7 +247,7 @@ impl Outbox {
             is_pending: false,
             standing,
             rejections: 0,
-            crashes: 0,
+            evidence: Evidence::default(),
         });
         self.buffer_bytes += bytes;
         self.is_full = self.buffer.len() >= BUFFER_EVENTS || self.buffer_bytes >= BUFFER_BYTES;
@@ -276,6 +279,7 @@ impl Outbox {
         }
         self.batch_limit = self.largest_batch.min(2 * self.batch_limit);
         self.recall_rejected(now);
+        self.note_receiver_well(now);
         self.cutoff = None;
         self.retry_at = None;
         self.pace.go_on(now);

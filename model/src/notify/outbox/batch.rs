@@ -1,5 +1,6 @@
 //! Chooses which of the waiting events make the next message.
 
+use super::rejections::Standing;
 use super::{Item, Outbox, Purpose};
 use crate::notify::Message;
 use crate::notify::alerts::dedup_key;
@@ -21,25 +22,42 @@ pub(super) fn largest(receiver: &Receiver) -> usize {
 }
 
 impl Outbox {
-    /// When it next has a message to send. A full message does not wait for further events.
+    /// When it next has a message to send.
     pub(super) fn due(&self) -> Option<Moment> {
-        let is_full = self.buffer.len() >= self.batch_limit || self.buffer_bytes >= MESSAGE_BYTES;
         match &self.pending {
             Some(pending) if pending.is_in_flight || pending.awaits_report => None,
             Some(_) => Some(self.pace.not_before()),
-            None if self.buffer.is_empty() => None,
-            None => Some(self.pace.not_before().max(match self.ready().next() {
-                Some(_) if is_full => Moment(0),
-                Some((_, first)) => first.due,
-                None => self.aside_pace.not_before(),
-            })),
+            None => {
+                let probe = self.least_suspect().next().map(|_| self.probes.pace.not_before());
+                self.due_in_line().into_iter().chain(probe).min().map(|due| due.max(self.pace.not_before()))
+            }
         }
+    }
+
+    /// When the events that are no suspects are due. A full message does not wait for further ones.
+    fn due_in_line(&self) -> Option<Moment> {
+        let (count, bytes) = self.in_line().fold((0, 0), |(count, bytes), (_, item)| (count + 1, bytes + item.bytes));
+        match self.in_line().next() {
+            Some(_) if count >= self.batch_limit || bytes >= MESSAGE_BYTES => Some(Moment(0)),
+            Some((_, first)) => Some(first.due),
+            None => {
+                self.buffer.iter().any(|item| item.standing == Standing::Aside).then(|| self.aside_pace.not_before())
+            }
+        }
+    }
+
+    /// The items that the message which is being made may have, with their places.
+    fn ready(&self) -> Box<dyn Iterator<Item = (usize, &Item)> + '_> {
+        if self.probes.is_active { Box::new(self.least_suspect()) } else { Box::new(self.in_line()) }
     }
 
     /// Marks the items of the next message, and returns that. None if only recoveries that resolve nothing were due.
     pub(super) fn compose(&mut self, now: Moment) -> Option<Message> {
         self.buffer.iter_mut().for_each(|item| item.is_pending = false);
-        self.recall_one_if_idle();
+        self.probes.is_active = self.due_in_line().is_none_or(|due| now < due);
+        if !self.probes.is_active {
+            self.recall_one_if_idle();
+        }
         loop {
             let (place, first) = self.ready().next()?;
             let Purpose::Recover(subject) = first.purpose else { break };
@@ -72,8 +90,9 @@ impl Outbox {
         let (mut chosen, mut bytes) = (Vec::new(), 0);
         let (mut headlines, mut previous) = (0, None);
         let is_slack = matches!(self.record.notifier.receiver, Receiver::Slack(_));
+        let limit = if self.probes.is_active { self.probes.limit } else { self.batch_limit };
         let in_reach = self.ready().take_while(|(_, item)| !matches!(item.purpose, Purpose::Recover(_)));
-        for (place, item) in in_reach.filter(|(_, item)| fits(item)).take(self.batch_limit) {
+        for (place, item) in in_reach.filter(|(_, item)| fits(item)).take(limit) {
             bytes += item.bytes;
             let entry = &item.entry;
             headlines += usize::from(!previous.replace(entry).is_some_and(|previous| share_headline(previous, entry)));

@@ -2,18 +2,12 @@
 //!
 //! A status does not tell: a wrong key gets the same 400 as a bad event. So a rejected event steps aside for the others,
 //! and is given up only if the receiver takes one of those and then rejects it again.
-//!
-//! An event on which the receiver keeps crashing steps aside too. It is not given up early, since crashes also come and
-//! go whatever is sent.
 
 use std::collections::BTreeSet;
 
-use super::{Item, Outbox, Pending, Purpose};
+use super::{Item, Outbox, Purpose};
 use crate::notify::Message;
 use crate::{Moment, Now};
-
-/// After this many crashes, which take about a quarter of a minute, an event is suspected of causing them.
-const SUSPECT_AFTER: u32 = 5;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Standing {
@@ -22,12 +16,17 @@ pub(super) enum Standing {
     Aside,
     /// The receiver has taken another message since it rejected this event.
     LastTry,
+    /// It was in a message on which the receiver kept crashing, and goes only in probes.
+    Suspect,
 }
 
 impl Outbox {
     /// A message of several events is halved. A recovery is never given up here, since its alert would stay open.
     pub(super) fn note_rejection(&mut self, now: Now, message: &Message, detail: &str, rng: &mut fastrand::Rng) {
         self.pace.go_on(now.steady);
+        for item in self.buffer.iter_mut().filter(|item| item.is_pending && item.standing == Standing::Suspect) {
+            item.standing = Standing::InLine;
+        }
         if message.entries.len() > 1 {
             self.batch_limit = message.entries.len() / 2;
             return;
@@ -36,28 +35,9 @@ impl Outbox {
         if item.standing == Standing::LastTry && !matches!(item.purpose, Purpose::Recover(_)) {
             return self.give_up(now, detail.to_owned(), |item| item.is_pending);
         }
-        item.set_aside();
+        item.standing = Standing::Aside;
+        item.rejections += 1;
         self.aside_pace.back_off(now.steady, None, rng);
-    }
-
-    /// Unlike after a rejection, the next message waits too, because the receiver may be failing for all of them.
-    pub(super) fn note_crash(&mut self, now: Moment, pending: Pending, rng: &mut fastrand::Rng) {
-        let mut sent = Vec::from_iter(self.buffer.iter_mut().filter(|item| item.is_pending));
-        sent.iter_mut().for_each(|item| item.crashes += 1);
-        let is_suspect = sent.iter().any(|item| item.crashes >= SUSPECT_AFTER);
-        match &mut sent[..] {
-            _ if !is_suspect => self.pending = Some(pending),
-            [item] => {
-                item.set_aside();
-                self.aside_pace.back_off(now, None, rng);
-                // An event that is known to fail says nothing new about the receiver.
-                if item.rejections > 1 {
-                    return self.pace.go_on(now);
-                }
-            }
-            several => self.batch_limit = several.len() / 2,
-        }
-        self.pace.back_off(now, None, rng);
     }
 
     /// The receiver has taken a message, so what it rejected before gets its turn again.
@@ -70,7 +50,7 @@ impl Outbox {
 
     /// If nothing else can be sent, the events that were set aside take turns.
     pub(super) fn recall_one_if_idle(&mut self) {
-        if self.ready().next().is_some() {
+        if self.in_line().next().is_some() {
             return;
         }
         let aside = self.buffer.iter_mut().filter(|item| item.standing == Standing::Aside);
@@ -79,11 +59,11 @@ impl Outbox {
         }
     }
 
-    /// The items that may be sent, with their places. A subject's failures and recoveries never pass each other.
-    pub(super) fn ready(&self) -> impl Iterator<Item = (usize, &Item)> {
+    /// The items that may be sent other than in a probe, with their places. A subject's failures and recoveries never pass each other.
+    pub(super) fn in_line(&self) -> impl Iterator<Item = (usize, &Item)> {
         let mut held = BTreeSet::new();
         self.buffer.iter().enumerate().filter(move |(_, item)| {
-            let is_aside = item.standing == Standing::Aside;
+            let is_aside = matches!(item.standing, Standing::Aside | Standing::Suspect);
             let (subject, is_recovery) = match &item.purpose {
                 Purpose::Tell => return !is_aside,
                 Purpose::Trigger(subject) => (subject.hash, false),
@@ -95,12 +75,5 @@ impl Outbox {
             }
             !waits
         })
-    }
-}
-
-impl Item {
-    fn set_aside(&mut self) {
-        self.standing = Standing::Aside;
-        self.rejections += 1;
     }
 }

@@ -45,20 +45,39 @@ fn a_rejected_event_holds_up_no_later_one() {
 }
 
 #[test]
-fn an_event_that_crashes_its_receiver_holds_up_no_other_and_is_not_given_up_early() {
+fn an_event_that_crashes_its_receiver_holds_up_no_other_and_is_given_up_only_on_evidence() {
     let mut rig = Rig::new(notifier("**", Receiver::default()));
     let fragile = |message: &Message| match message.entries.iter().any(|entry| entry.event.seq == 40) {
         true => Err(SendError::Crashed("500".into())),
         false => accept(message),
     };
-    (0..100).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
-    rig.pass(300_000, fragile);
-    assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (99, 0, 39));
-    rig.add(host(EventKind::HostOffline, 100));
-    rig.pass(3_000, fragile);
-    assert_eq!(rig.cursor.delivered, 100);
+    (0..400).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
+    rig.pass(50_000, fragile);
+    assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (399, 0, 39));
+    rig.pass(3_600_000, fragile);
+    let before = rig.sent.len();
+    (0..1_000).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
+    rig.pass(5_000, fragile);
+    assert_eq!((rig.cursor.delivered, rig.cursor.given_up), (1_399, 0));
+    assert!(rig.sent.len() - before <= 5, "{} messages", rig.sent.len() - before);
+    for number in 0..10 {
+        rig.add(host(EventKind::HostOffline, number));
+        rig.pass(65_000, fragile);
+    }
+    assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (1_409, 1, 1_410));
+}
+
+#[test]
+fn a_page_waits_little_behind_others_that_crash_the_receiver() {
+    let mut rig = pager("**");
+    (0..4).for_each(|number| rig.add(finished("", &number.to_string(), RunState::Failed)));
+    rig.pass(55_000, |message| match message.entries[0].event.seq {
+        4 => accept(message),
+        _ => Err(SendError::Crashed("500".into())),
+    });
+    assert_eq!((rig.cursor.delivered, rig.cursor.alerts.len()), (1, 1));
     rig.pass(70_000, accept);
-    assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (101, 0, 101));
+    assert_eq!((rig.cursor.delivered, rig.cursor.through), (4, 4));
 }
 
 #[test]
@@ -66,8 +85,9 @@ fn a_receiver_that_crashes_on_everything_is_not_flooded_and_loses_nothing() {
     let mut rig = Rig::new(notifier("**", Receiver::default()));
     (0..1_000).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
     rig.pass(1_800_000, |_| Err(SendError::Crashed("500".into())));
-    assert!(rig.sent.len() < 50, "{} messages", rig.sent.len());
+    let failed = rig.sent.len();
     rig.pass(70_000, accept);
+    assert!(failed < 60 && rig.sent.len() - failed < 30, "{failed} of {} messages", rig.sent.len());
     assert_eq!((rig.cursor.delivered, rig.cursor.given_up, rig.cursor.through), (1_000, 0, 1_000));
 }
 
