@@ -47,8 +47,8 @@ pub fn expiry_warning(owner: &str, expires_at: Option<Timestamp>) -> Option<Stri
 pub fn exception_warnings(lapsed: &[String]) -> Vec<String> {
     let warning = |policy| {
         format!(
-            "policy {policy} names it in `except`, which covers only what an admin has added, so its runs there wait \
-             for approval"
+            "policy {policy} names it in `except`, but its runs there wait for approval until an admin has added it, \
+             and any runbook that it starts"
         )
     };
     lapsed.iter().map(warning).collect()

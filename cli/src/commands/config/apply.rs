@@ -2,16 +2,15 @@
 
 use leasehand_client::{Client, Error};
 
-use super::cluster::Stored;
-use super::item::{Item, Key, Kind, Standing};
-use super::plan::{Change, Plan, Verb};
+use super::cluster::Cluster;
+use super::item::{Item, Key, Kind, Owner};
+use super::plan::{Change, Plan};
 use super::{about, refuse_all};
 use crate::context::Context;
 use crate::exit::Failure;
 use crate::trigger;
 
-pub async fn run(cx: &Context, client: &Client, plan: &Plan<'_>) -> Result<(), Failure> {
-    refuse_all(Kind::ALL.into_iter().filter_map(|kind| check_room(plan, kind).err()).collect())?;
+pub async fn run(cx: &Context, client: &Client, plan: &Plan<'_>, before: &Cluster) -> Result<(), Failure> {
     refuse_all(check(client, plan).await?)?;
     // Every upload comes before the first change, because one may still fail.
     let mut frozen = Vec::new();
@@ -21,46 +20,43 @@ pub async fn run(cx: &Context, client: &Client, plan: &Plan<'_>) -> Result<(), F
             None => None,
         });
     }
+    let mut warnings = Vec::new();
     for (done, (change, item)) in plan.changes.iter().zip(frozen).enumerate() {
-        make(cx, client, change, item).await.map_err(|error| {
+        let own = make(client, change, item).await.map_err(|error| {
+            trigger::warn(&cx.console, &warnings);
             let failure = about(change.key, error);
             let (message, all) = (failure.message(), plan.changes.len());
             Failure::new(failure.kind(), format_args!("{message}\n{done} of {all} changes were made; apply it again"))
         })?;
+        warnings.extend(own.iter().map(|warning| format!("{}: {warning}", change.key)));
         if !cx.json {
             cx.console.say(format_args!("{} {}", change.verb.past(), change.key));
         }
     }
-    plan.conclude(cx, |verb| verb.past().to_owned());
+    // One definition can mend or harm another, so their health is asked for again. The changes stand if that fails.
+    warnings.extend(match plan.changes.is_empty() {
+        true => before.warnings(plan.in_folder()),
+        false => Cluster::list(client).await.map_or_else(
+            |failure| vec![format!("cannot tell how the definitions stand now: {}", failure.message())],
+            |after| after.warnings(plan.in_folder()),
+        ),
+    });
+    plan.conclude(cx, |verb| verb.past().to_owned(), warnings);
     Ok(())
 }
 
-/// Stores the item, or removes the definition if there is none.
-async fn make(cx: &Context, client: &Client, change: &Change<'_>, item: Option<Item>) -> Result<(), Error> {
-    let Some(mut item) = item else { return change.key.remove(client).await };
+/// Stores the item, or removes the definition if there is none. Returns what its user should know.
+async fn make(client: &Client, change: &Change<'_>, item: Option<Item>) -> Result<Vec<String>, Error> {
+    let Some(mut item) = item else { return change.key.remove(client).await.map(|()| Vec::new()) };
     item.replace_from_config(true);
     let mut warnings = item.warnings();
-    if let Some(Standing { owner, expires_at, warnings: of_cluster }) = item.put(client).await? {
-        warnings.extend(of_cluster.into_iter().chain(trigger::expiry_warning(&owner, expires_at)));
-        if let Some(earlier) = change.stored.and_then(Stored::owner).filter(|earlier| *earlier != owner) {
-            warnings.push(format!("it now has the rights of {owner}, and had those of {earlier}"));
+    if let Some(Owner { name, expires_at }) = item.put(client).await? {
+        warnings.extend(trigger::expiry_warning(&name, expires_at));
+        if let Some(earlier) = change.stored.and_then(|stored| stored.owner.as_ref()).filter(|it| **it != name) {
+            warnings.push(format!("it now has the rights of {name}, and had those of {earlier}"));
         }
     }
-    trigger::warn(&cx.console, &Vec::from_iter(warnings.iter().map(|warning| format!("{}: {warning}", change.key))));
-    Ok(())
-}
-
-/// The cluster checks each definition alone, and so cannot tell that together they are too many.
-fn check_room(plan: &Plan<'_>, kind: Kind) -> Result<(), Failure> {
-    let changes = || plan.changes.iter().filter(|change| change.key.kind == kind);
-    let total = changes().count() + plan.kept.iter().filter(|stored| stored.item.key().kind == kind).count();
-    if total <= kind.limit() || changes().all(|change| change.verb != Verb::Add) {
-        return Ok(());
-    }
-    let prunes = changes().any(|change| change.verb == Verb::Remove);
-    let remedy = if prunes { "; what is pruned goes last, so apply the removals by themselves first" } else { "" };
-    let (plural, limit) = (kind.folder(), kind.limit());
-    Err(Failure::invalid(format_args!("the cluster would have {total} {plural}, and the limit is {limit}{remedy}")))
+    Ok(warnings)
 }
 
 /// Everything that the cluster would refuse, or that the changes would break.
@@ -82,7 +78,7 @@ async fn check(client: &Client, plan: &Plan<'_>) -> Result<Vec<Failure>, Failure
         let Some(runbook) = new_runbook(&stored.item) else { continue };
         let subject = format!("the change to runbook {} would break {}", runbook.name, stored.item.key());
         // It runs with its owner's rights, which only an admin can have checked. For others, their own stand in.
-        let as_owner = stored.owner().map(|owner| stored.item.clone().owned_by(owner));
+        let as_owner = stored.owner.as_ref().map(|owner| stored.item.clone().owned_by(owner));
         for item in as_owner.into_iter().chain([stored.item.clone()]) {
             let checked = item.clone().check(client, Some(runbook.clone()), budgets.clone()).await;
             let Some(error) = refusal(checked)? else { break };

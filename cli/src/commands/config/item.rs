@@ -3,14 +3,12 @@
 use std::fmt::{self, Display};
 
 use leasehand_client::{
-    Budget, Change, Client, Notifier, Policy, Result, Rule, RuleStatus, Runbook, RunbookStatus, Schedule,
-    ScheduleStatus, Timestamp, Workflow,
+    Budget, Change, Client, Notifier, Policy, Result, Rule, Runbook, Schedule, Timestamp, Workflow,
 };
 use leasehand_model::template::Context;
 use leasehand_model::{Definition, limits};
 
 use crate::definition::{self, Node};
-use crate::trigger;
 
 /// The kinds are in the order in which they are stored. What a definition needs, or what must bind or report its
 /// runs, comes before it.
@@ -41,11 +39,10 @@ pub enum Item {
     Rule(Rule),
 }
 
-/// Whose rights a stored runbook, schedule or rule has, and what keeps its runs from going as its file says.
-pub struct Standing {
-    pub owner: String,
+/// The user whose rights a runbook, schedule or rule has.
+pub struct Owner {
+    pub name: String,
     pub expires_at: Option<Timestamp>,
-    pub warnings: Vec<String>,
 }
 
 impl Kind {
@@ -143,6 +140,16 @@ impl Item {
         self
     }
 
+    /// Whether it takes the rights of whoever stores it.
+    pub fn has_authors_rights(&self) -> bool {
+        match self {
+            Item::Runbook(Runbook { owner, .. })
+            | Item::Schedule(Schedule { owner, .. })
+            | Item::Rule(Rule { owner, .. }) => owner.is_empty(),
+            Item::Budget(_) | Item::Policy(_) | Item::Notifier(_) => false,
+        }
+    }
+
     /// The runbook that a schedule or rule starts.
     pub fn runbook(&self) -> Option<Key> {
         match self {
@@ -223,39 +230,20 @@ impl Item {
         client.check_definition(definition, runbook, budgets).await
     }
 
-    pub async fn put(self, client: &Client) -> Result<Option<Standing>> {
+    pub async fn put(self, client: &Client) -> Result<Option<Owner>> {
         match self {
             Item::Budget(it) => client.set_budget(it).await.map(|_| None),
             Item::Policy(it) => client.put_policy(it).await.map(|_| None),
             Item::Notifier(it) => client.put_notifier(it).await.map(|_| None),
-            Item::Runbook(it) => client.put_runbook(it).await.map(|it| Standing::of_runbook(&it)),
-            Item::Schedule(it) => client.put_schedule(it).await.map(|it| Standing::of_schedule(&it)),
-            Item::Rule(it) => client.put_rule(it).await.map(|it| Standing::of_rule(&it)),
+            Item::Runbook(it) => client.put_runbook(it).await.map(|it| Owner::of(&it.owner, it.expires_at)),
+            Item::Schedule(it) => client.put_schedule(it).await.map(|it| Owner::of(it.owner(), it.expires_at)),
+            Item::Rule(it) => client.put_rule(it).await.map(|it| Owner::of(it.owner(), it.expires_at)),
         }
     }
 }
 
-impl Standing {
-    pub fn of_runbook(status: &RunbookStatus) -> Option<Standing> {
-        Standing::new(&status.owner, status.expires_at, &status.problem, &status.lapsed_exceptions)
-    }
-
-    pub fn of_schedule(status: &ScheduleStatus) -> Option<Standing> {
-        Standing::new(status.owner(), status.expires_at, &status.problem, &status.lapsed_exceptions)
-    }
-
-    pub fn of_rule(status: &RuleStatus) -> Option<Standing> {
-        Standing::new(status.owner(), status.expires_at, &status.problem, &status.lapsed_exceptions)
-    }
-
-    fn new(
-        owner: &str,
-        expires_at: Option<Timestamp>,
-        problem: &Option<String>,
-        lapsed: &[String],
-    ) -> Option<Standing> {
-        let problem = problem.iter().map(|problem| format!("it cannot start a run: {problem}"));
-        let warnings = problem.chain(trigger::exception_warnings(lapsed)).collect();
-        Some(Standing { owner: owner.to_owned(), expires_at, warnings })
+impl Owner {
+    pub fn of(name: &str, expires_at: Option<Timestamp>) -> Option<Owner> {
+        Some(Owner { name: name.to_owned(), expires_at })
     }
 }

@@ -17,6 +17,7 @@ use std::path::PathBuf;
 use clap::ValueHint;
 
 use self::cluster::Cluster;
+use self::item::Kind;
 use self::plan::{Options, Plan};
 use crate::context::Context;
 use crate::exit::{Code, Failure};
@@ -48,7 +49,7 @@ enum Verb {
     Apply {
         #[command(flatten)]
         comparison: Comparison,
-        /// Also store the definitions that do not differ, so that they have your rights and --prune may remove them
+        /// Also store the definitions that do not differ, so that --prune may remove them later
         #[arg(long)]
         adopt: bool,
     },
@@ -84,11 +85,13 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     let client = cx.connect().await?;
     let cluster = Cluster::list(&client).await?;
     cluster.check_visible(&client, &files).await?;
-    let plan = Plan::new(&files, &cluster, Options { prune, adopt });
+    let adopt_from = if adopt { Some(cluster.equals(&client).await?) } else { None };
+    let plan = Plan::new(&files, &cluster, Options { prune, adopt_from });
+    refuse_all(Kind::ALL.into_iter().filter_map(|kind| plan.check_room(kind).err()).collect())?;
     if applies {
-        return apply::run(cx, &client, &plan).await.map(|()| Code::Success);
+        return apply::run(cx, &client, &plan, &cluster).await.map(|()| Code::Success);
     }
-    plan.print_diff(cx);
+    plan.print_diff(cx, &cluster);
     Ok(if plan.changes.is_empty() { Code::Success } else { Code::Failed })
 }
 

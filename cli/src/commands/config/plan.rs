@@ -1,6 +1,6 @@
 //! Compares a folder with the cluster, and shows the differences.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use leasehand_client::Stream;
@@ -9,10 +9,11 @@ use similar::TextDiff;
 
 use super::cluster::{Cluster, Stored};
 use super::folder::File;
-use super::item::{Item, Key};
+use super::item::{Item, Key, Kind};
 use super::normal;
 use crate::console::{Console, Tone};
 use crate::context::Context;
+use crate::exit::Failure;
 use crate::{definition, json, trigger, words};
 
 /// After this long on one definition, its diff is still right, but may be longer than it need be.
@@ -32,13 +33,15 @@ pub struct Plan<'a> {
     prunable: Vec<&'a Key>,
     /// Those that the folder lacks, and that `config apply` did not make.
     unmanaged: Vec<&'a Key>,
+    /// Why some were not adopted.
+    warnings: Vec<String>,
 }
 
 /// What to do beyond storing what differs.
-#[derive(Clone, Copy)]
 pub struct Options {
     pub prune: bool,
-    pub adopt: bool,
+    /// If the definitions that do not differ are to be stored too, the owners whose rights may change hands for that.
+    pub adopt_from: Option<BTreeSet<String>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,16 +62,22 @@ pub struct Change<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub fn new(files: &'a BTreeMap<Key, File>, cluster: &'a Cluster, Options { prune, adopt }: Options) -> Plan<'a> {
-        let (changes, kept, unchanged, prunable, unmanaged) = Default::default();
-        let mut plan = Plan { changes, kept, unchanged, prunable, unmanaged };
+    pub fn new(files: &'a BTreeMap<Key, File>, cluster: &'a Cluster, options: Options) -> Plan<'a> {
+        let (changes, kept, unchanged, prunable, unmanaged, warnings) = Default::default();
+        let mut plan = Plan { changes, kept, unchanged, prunable, unmanaged, warnings };
+        let Options { prune, adopt_from } = options;
         for (key, file) in files {
             let stored = cluster.stored.get(key);
+            let owner = stored.and_then(|stored| stored.owner.as_ref()).filter(|_| file.item.has_authors_rights());
+            let stranger = owner.filter(|owner| adopt_from.as_ref().is_some_and(|equals| !equals.contains(*owner)));
             let verb = match stored {
                 None => Verb::Add,
                 Some(stored) if !normal::are_same(&stored.item, &file.item) => Verb::Change,
-                Some(_) if adopt => Verb::Adopt,
+                Some(_) if adopt_from.is_some() && stranger.is_none() => Verb::Adopt,
                 Some(stored) => {
+                    plan.warnings.extend(stranger.map(|owner| {
+                        format!("{key}: not adopted, as it would have your rights in place of {owner}'s; name an `owner` in its file")
+                    }));
                     plan.kept.push(stored);
                     plan.unchanged.push((key, stored));
                     continue;
@@ -93,20 +102,36 @@ impl<'a> Plan<'a> {
         plan
     }
 
-    pub fn print_diff(&self, cx: &Context) {
+    /// The cluster checks each definition alone, and so cannot tell that together they are too many.
+    pub fn check_room(&self, kind: Kind) -> Result<(), Failure> {
+        let changes = || self.changes.iter().filter(|change| change.key.kind == kind);
+        let total = changes().count() + self.kept.iter().filter(|stored| stored.item.key().kind == kind).count();
+        if total <= kind.limit() || changes().all(|change| change.verb != Verb::Add) {
+            return Ok(());
+        }
+        let prunes = changes().any(|change| change.verb == Verb::Remove);
+        let remedy = if prunes { "; what is pruned goes last, so apply the removals by themselves first" } else { "" };
+        let (plural, limit) = (kind.folder(), kind.limit());
+        Err(Failure::invalid(format_args!("the cluster would have {total} {plural}, and the limit is {limit}{remedy}")))
+    }
+
+    pub fn in_folder(&self) -> impl Iterator<Item = &'a Key> {
+        let stored = self.changes.iter().filter(|change| change.file.is_some()).map(|change| change.key);
+        stored.chain(self.unchanged.iter().map(|(key, _)| *key))
+    }
+
+    pub fn print_diff(&self, cx: &Context, cluster: &Cluster) {
         if !cx.json {
             self.changes.iter().for_each(|change| change.print(&cx.console));
         }
-        self.conclude(cx, |verb| format!("to {}", verb.word()));
+        let mut warnings = Vec::from_iter(self.changes.iter().filter_map(Change::rights_warning));
+        warnings.extend(cluster.warnings(self.unchanged.iter().map(|(key, _)| *key)));
+        self.conclude(cx, |verb| format!("to {}", verb.word()), warnings);
     }
 
-    /// Prints the JSON, or else the count of each kind of change before its `phrase`. Either way it warns of what is
-    /// amiss with the unchanged definitions, since "no changes" would pass for "all is well".
-    pub fn conclude(&self, cx: &Context, phrase: impl Fn(Verb) -> String) {
-        let standings = self.unchanged.iter().filter_map(|(key, stored)| Some((key, stored.standing.as_ref()?)));
-        let warnings = Vec::from_iter(
-            standings.flat_map(|(key, standing)| standing.warnings.iter().map(move |text| format!("{key}: {text}"))),
-        );
+    /// Prints the warnings, and then the JSON, or else the count of each kind of change before its `phrase`.
+    pub fn conclude(&self, cx: &Context, phrase: impl Fn(Verb) -> String, mut warnings: Vec<String>) {
+        warnings.extend_from_slice(&self.warnings);
         trigger::warn(&cx.console, &warnings);
         if cx.json {
             let keys = |keys: &[&Key]| Value::from_iter(keys.iter().map(|key| key_json(key)));
@@ -155,6 +180,16 @@ impl Verb {
 }
 
 impl Change<'_> {
+    /// A diff does not show that a definition which somebody added by hand is about to get other rights.
+    fn rights_warning(&self) -> Option<String> {
+        let stored = self.stored.filter(|stored| !stored.is_from_config)?;
+        let owner = stored.owner.as_ref().filter(|_| self.file.is_some_and(|file| file.item.has_authors_rights()))?;
+        Some(format!(
+            "{}: it has the rights of {owner}, and will have those of whoever applies it; `owner: {owner}` keeps them",
+            self.key
+        ))
+    }
+
     fn diff(&self) -> String {
         diff(self.stored.map(|stored| &stored.item), self.file.map(|file| &file.item))
     }

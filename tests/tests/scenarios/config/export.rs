@@ -200,7 +200,9 @@ async fn an_export_names_what_git_would_not_keep() {
     let cluster = Cluster::start(1).await;
     check_out(&cluster.sandbox, "fleet");
     fs::create_dir(cluster.sandbox.work("fleet/rules/site/uploads")).unwrap();
+    write(&cluster.sandbox, "fleet/rules/site/.gitignore", "*.log\n");
     fs::set_permissions(cluster.sandbox.work("fleet/rules/app.yaml"), Permissions::from_mode(0o600)).unwrap();
     run(&cluster, "config apply fleet").await.exits(0);
-    run(&cluster, "config export copy").await.exits(0).says("app.yaml (mode 0600)").says("uploads (empty)");
+    let exported = run(&cluster, "config export copy").await.exits(0);
+    exported.says("app.yaml (mode 0600)").says("uploads (empty)").says(".gitignore governs");
 }

@@ -215,7 +215,7 @@ async fn a_user_with_limits_keeps_a_folder_of_their_own_definitions() {
 }
 
 #[tokio::test]
-async fn an_unchanged_definition_that_has_lost_its_owner_or_its_exception_is_named_and_can_be_adopted() {
+async fn an_unchanged_definition_that_has_lost_its_owner_or_its_exception_is_named_and_gets_no_rights_unseen() {
     let cluster = Cluster::start(1).await;
     check_out(&cluster.sandbox, "fleet");
     run(&cluster, "config apply fleet").await.exits(0);
@@ -235,13 +235,27 @@ async fn an_unchanged_definition_that_has_lost_its_owner_or_its_exception_is_nam
     }
     run(&cluster, "runbook show restart").await.exits(0).prints("user olga is revoked");
 
-    run(&cluster, "config apply fleet --adopt").await.exits(0).prints("6 adopted").says("had those of olga");
-    let after = run(&cluster, "config diff fleet").await.exits(0);
-    assert_eq!(after.stderr, "");
-    remove(&cluster.sandbox, "fleet/rules/deploy.yaml");
-    remove(&cluster.sandbox, "fleet/rules/steps.yaml");
-    remove(&cluster.sandbox, "fleet/rules/app.yaml");
-    assert_eq!(changes(&run(&cluster, "config diff fleet --prune --json").await.exits(1)), ["remove rule deploy"]);
+    let adopted = run(&cluster, "config apply fleet --adopt").await.exits(0).prints("3 adopted; 3 unchanged");
+    adopted.says("rule deploy: not adopted, as it would have your rights in place of olga's");
+
+    write(&cluster.sandbox, "fleet/runbooks/scripts/restart.sh", "echo reloading $1\n");
+    run(&cluster, "config diff fleet").await.exits(1).says("will have those of whoever applies it");
+    let warnings = run(&cluster, "config apply fleet --json").await.exits(0).json()["warnings"].to_string();
+    assert!(warnings.contains("had those of olga") && !warnings.contains(lapsed), "{warnings}");
+}
+
+#[tokio::test]
+async fn an_export_is_pruned_only_once_it_has_been_adopted() {
+    let cluster = Cluster::start(1).await;
+    cluster.sandbox.write("s.yaml", "name: s\nevery: 1d\nworkflow: {hosts: h1, steps: [run: id]}\n");
+    run(&cluster, "schedule add s.yaml").await.exits(0);
+    run(&cluster, "user add ci --role admin --out ci").await.exits(0);
+    run(&cluster, "config export fleet").await.exits(0);
+    write(&cluster.sandbox, "empty/schedules/.gitkeep", "");
+    assert_no_changes(&cluster, "empty").await;
+    run(&cluster, "config apply fleet --adopt --profile ci").await.exits(0).prints("adopted schedule s");
+    assert_no_changes(&cluster, "fleet").await;
+    assert_eq!(changes(&run(&cluster, "config diff empty --prune --json").await.exits(1)), ["remove schedule s"]);
 }
 
 #[tokio::test]
@@ -251,7 +265,9 @@ async fn a_folder_that_would_pass_a_limit_changes_nothing() {
         let policy = format!("name: p{number}\nhosts: h1\napprove: {{by: [group/sre]}}\n");
         write(&cluster.sandbox, &format!("fleet/policies/{number}.yaml"), policy);
     }
-    run(&cluster, "config apply fleet").await.exits(2).says("would have 101 policies, and the limit is 100");
+    for line in ["config diff fleet", "config apply fleet"] {
+        run(&cluster, line).await.exits(2).says("would have 101 policies, and the limit is 100");
+    }
     assert!(cluster.client.policies().await.unwrap().is_empty());
     remove(&cluster.sandbox, "fleet/policies/0.yaml");
     run(&cluster, "config apply fleet").await.exits(0).prints("100 added");

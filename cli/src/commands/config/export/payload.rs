@@ -51,7 +51,10 @@ pub fn git_warning(files: &Path) -> Option<String> {
     while let Some(path) = pending.pop() {
         let Some(status) = path.symlink_metadata().ok().filter(|status| !status.is_symlink()) else { continue };
         let (mode, members) = (status.permissions().mode() & 0o7777, entries(&path));
-        if mode != 0o755 && (mode != 0o644 || status.is_dir()) {
+        if [".git", ".gitattributes", ".gitignore"].iter().any(|name| path.ends_with(name)) {
+            lost.push(format!("what {} governs", path.display()));
+            continue;
+        } else if mode != 0o755 && (mode != 0o644 || status.is_dir()) {
             lost.push(format!("{} (mode {mode:04o})", path.display()));
         } else if status.is_dir() && members.is_empty() {
             lost.push(format!("{} (empty)", path.display()));
@@ -59,9 +62,11 @@ pub fn git_warning(files: &Path) -> Option<String> {
         pending.extend(members);
     }
     lost.sort();
-    let named = words::some_of(&lost, 5, lost.len());
-    let remedy = "give the sync a `mode`, or put a file in the folder, before you apply a checkout";
     (!lost.is_empty()).then(|| {
-        format!("git keeps no empty folder and no mode but 0644 and 0755, so it would change {named}; {remedy}")
+        format!(
+            "git may not keep {} as it is, and applying a checkout would then change that on the hosts too, unless \
+             the sync's `mode` overrides it",
+            words::some_of(&lost, 5, lost.len())
+        )
     })
 }
