@@ -51,7 +51,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
                 let warnings = warned.then(|| Cell::toned(Tone::Warning, words::host_warnings(host).join("; ")));
                 table.row(cells.into_iter().chain(via).chain([labels]).chain(warnings));
             }
-            table.print(console, "no hosts; `leasehand token create` makes a token for an agent to join with");
+            table.print(console, "no hosts that you may see; an admin's `leasehand token create` makes a token for an agent to join with");
             for host in hosts.iter().filter(|host| !host.conflict.is_empty()) {
                 console.note(Tone::Warning, format_args!("conflict on {}: {}", host.name, host.conflict));
             }

@@ -11,6 +11,17 @@ use crate::syntax::{Amount, Batches, Target, check_lock_name, check_name, format
 use crate::windows::Windows;
 use crate::{Action, Content, HostName, Refusal, Step, Timestamp, Upload, WaitFor, Workflow};
 
+impl Step {
+    /// The id that it has once admitted, at this index among the `count` steps of its workflow.
+    pub(crate) fn id_or_default(&self, index: usize, count: usize) -> String {
+        match self.id.as_str() {
+            "" if count == 1 => "run".to_owned(),
+            "" => format!("step-{}", index + 1),
+            id => id.to_owned(),
+        }
+    }
+}
+
 impl Workflow {
     /// Names the steps and stages that have no id, fills in the defaults of stages, puts the names of locks in lower case, adds the features of each step's options
     /// to its `requires`, and refuses whatever could not be carried out.
@@ -27,9 +38,7 @@ impl Workflow {
         self.check_stages()?;
         let (mut ids, templates) = (BTreeSet::new(), self.templates);
         for (index, step) in self.all_steps_mut().enumerate() {
-            if step.id.is_empty() {
-                step.id = if count == 1 { "run".to_owned() } else { format!("step-{}", index + 1) };
-            }
+            step.id = step.id_or_default(index, count);
             step.locks.iter_mut().for_each(|lock| lock.name.make_ascii_lowercase());
             if let Action::Approve(approvers) = &mut step.action {
                 approvers

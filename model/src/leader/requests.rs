@@ -119,7 +119,7 @@ impl Leader {
         self.runs.check_room()?;
         let is_viewer =
             |user: &&str| self.catalog.users.rights(user).is_some_and(|rights| rights.role < Role::Operator);
-        if let Some(caller) = record.caller().filter(is_viewer) {
+        if let Some(caller) = record.caller().filter(is_viewer).filter(|_| !plan.is_rollback) {
             self.runs.check_room_for_caller(caller)?;
         }
         if let Some(kept) = record.kept.as_ref().filter(|_| plan.can_roll_back()) {

@@ -8,7 +8,7 @@ use crate::records::{Mandate, RunbookRecord, RunbookRef, StartGate};
 use crate::request::{Origin, RunbookStart, Submission};
 use crate::rights::Rights;
 use crate::syntax::Target;
-use crate::{ApprovalKind, Invocation, Refusal, Role, UserState, Workflow};
+use crate::{ApprovalKind, Invocation, Refusal, Role, Step, UserState, Workflow};
 
 /// The version of a runbook that is to run, and its newest.
 type Versions<'a> = (Cow<'a, RunbookRecord>, Cow<'a, RunbookRecord>);
@@ -89,6 +89,15 @@ impl<'a> Compiler<'a> {
             Origin::Rule(_) => stored.reacting(timeout, wait_online),
         };
         submission.workflow.bind_inputs(&invocation.inputs, &self.cx.meter)?;
+        // A caller who names one host at a time would make each the canary, which goes ahead of the approval.
+        if !invocation.limit.is_empty() && caller.role < Role::Admin && caller.user != newest.owner() {
+            let count = submission.workflow.all_steps().count();
+            let by_batch = submission.workflow.all_steps().enumerate().filter(|(_, step)| step.asks_by_batch());
+            let gate = |(index, step): (usize, &Step)| {
+                Some(StartGate { name: step.id_or_default(index, count), ..StartGate::of_step(step)? })
+            };
+            submission.mandate.gates.extend(by_batch.filter_map(gate));
+        }
         narrow(&mut submission.workflow, invocation)?;
         let (name, author) = (wanted.runbook.name.clone(), (!wanted.by_admin).then(|| wanted.version.author.clone()));
         let of = RunbookRef { name, version: wanted.version.number, stamp: wanted.stamp, author };

@@ -44,8 +44,8 @@ impl Execution {
             )
         })?;
         let warnings = if resume { Vec::new() } else { self.retry_warnings(&kept) };
+        let gates = self.gates_for_retry(&kept, resume);
         if resume || self.has_stages() || self.can_roll_back() {
-            let gates = self.gates_for_retry(|stage| resume || kept.stages[stage as usize].is_done);
             let mut submission = self.sequel(kept);
             submission.mandate.gates = gates;
             return Ok(Retry { submission, warnings });
@@ -59,7 +59,7 @@ impl Execution {
             workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
         }
         let mut submission = Submission { workflow, hosts: Some(hosts), ..self.repetition() };
-        submission.mandate.gates = self.gates_for_retry(|_| false);
+        submission.mandate.gates = gates;
         Ok(Retry { submission, warnings })
     }
 

@@ -3,7 +3,7 @@
 use leasehand_model::{Action, ApprovalState, Budget, JobState, RunId, RunState, Step, WaitKind, Workflow};
 use leasehand_tests::sim::{Call, SECOND, Sequel, World};
 
-use crate::team::{by_sre, done, label, policy, refused, submitted, team};
+use crate::team::{by_sre, done, label, policy, refused, runbook, start, submitted, team};
 use crate::{failing_on, named, seconds, stage, staged, starts, wait_of, work};
 
 /// `h0` is under the policy.
@@ -352,5 +352,95 @@ fn an_approval_does_not_cover_the_clean_up_of_a_host_that_was_rejected_before_an
     done(&mut world, "ann", Call::Reject(run));
     world.until_ended(run);
     assert_eq!(starts(&world, run), ["a@h0"]);
+    world.assert_sound();
+}
+
+fn gate_when(id: &str, when: &str) -> Step {
+    let mut step = named(id, gate());
+    step.when = when.into();
+    step
+}
+
+fn with_conditions(mut workflow: Workflow) -> Workflow {
+    workflow.all_steps_mut().for_each(|step| *step = crate::without_last_word(step.clone()));
+    workflow.templates = true;
+    workflow
+}
+
+#[test]
+fn several_steps_before_all_work_ask_in_turn_and_hold_no_lock() {
+    let mut world = team(1);
+    let mut workflow = Workflow::new("h0", gate());
+    workflow.steps = vec![gate_when("never", "false"), gate_when("lead", "true"), gate(), named("a", work(1))];
+    workflow.run_lock = "release".into();
+    let mut other = Workflow::new("h0", work(1));
+    other.run_lock = "release".into();
+    let run = world.submit(with_conditions(workflow));
+    for asked in [1, 2] {
+        let free = world.submit(other.clone());
+        assert_eq!(world.until_ended(free).state, RunState::Succeeded);
+        assert_eq!((requests(&world, run).len(), starts(&world, run).len()), (asked, 0));
+        done(&mut world, "ann", Call::Approve(run));
+    }
+    assert_eq!(world.until_ended(run).state, RunState::Succeeded);
+    assert_eq!(requests(&world, run).len(), 2);
+    world.assert_sound();
+}
+
+#[test]
+fn an_opening_step_whose_condition_fails_lets_no_clean_up_run() {
+    let mut world = team(2);
+    let mut workflow = Workflow::new("h0", gate());
+    workflow.steps = vec![gate_when("gate", "batch.number + 'a' > 1"), named("a", work(1))];
+    workflow.always = vec![named("tidy", work(1))];
+    workflow.always[0].hosts = "h1".into();
+    let run = world.submit(with_conditions(workflow));
+    let ended = world.until_ended(run);
+    assert!(ended.state == RunState::Cancelled && ended.reason.starts_with("step gate: when:"), "{ended:?}");
+    assert_eq!(starts(&world, run), [""; 0]);
+    world.assert_sound();
+}
+
+#[test]
+fn a_retry_asks_once_before_it_starts_for_each_step_that_a_condition_could_hide() {
+    let mut by_batch = Workflow::new("all", gate());
+    by_batch.steps = vec![gate_when("gate", "batch.number == 3"), named("a", failing_on("h1"))];
+    by_batch.batch = "1".into();
+    let mut opening = Workflow::new("all", gate());
+    opening.steps = vec![gate_when("gate", "true"), named("a", work(1))];
+    let mut gated = stage("gated", "h0", [gate(), named("b", work(1))]);
+    gated.when = "true".into();
+    let in_stages = staged([stage("first", "h0", [named("a", work(1))]), gated]);
+    for workflow in [with_conditions(by_batch), with_conditions(opening), in_stages] {
+        let mut world = team(3);
+        let run = world.submit(workflow);
+        world.pass(10 * SECOND);
+        if !requests(&world, run).is_empty() {
+            done(&mut world, "ann", Call::Reject(run));
+        }
+        world.until_ended(run);
+        let retry = world.follow_up(run, Sequel::Retry);
+        world.pass(10 * SECOND);
+        let asked = world.execution(retry).summary();
+        assert_eq!((asked.approvals.len(), starts(&world, retry).len()), (1, 0));
+        assert_eq!(asked.started_at, None);
+        world.assert_sound();
+    }
+}
+
+#[test]
+fn a_caller_cannot_make_each_host_the_canary() {
+    let mut world = team(3);
+    let mut workflow = Workflow::new("all", gate());
+    workflow.steps = vec![named("a", work(1)), gate_when("gate", "batch.number == 1")];
+    workflow.batch = "1,100%".into();
+    done(&mut world, "admin", Call::PutRunbook(Box::new(runbook(workflow, None))));
+    for (user, limit, started) in [("cal", "", 1), ("cal", "h2", 0), ("admin", "h1", 1)] {
+        let Call::Start(mut invocation) = start(&world, None) else { unreachable!() };
+        invocation.limit = limit.into();
+        let run = submitted(&mut world, user, Call::Start(invocation));
+        world.pass(10 * SECOND);
+        assert_eq!((starts(&world, run).len(), requests(&world, run).len()), (started, 1), "{user} {limit}");
+    }
     world.assert_sound();
 }

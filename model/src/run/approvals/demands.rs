@@ -15,9 +15,10 @@ use crate::fleet::{Fleet, HostEntry};
 use crate::job::Clearance;
 use crate::limits::MAX_APPROVALS;
 use crate::plan::Placement;
-use crate::records::{ApprovalRecord, Lanes, StartGate};
+use crate::records::{ApprovalRecord, Kept, Lanes, StartGate};
 use crate::run::Execution;
-use crate::{Approval, ApprovalKind, ApprovalState, Approvers, HostName, JobKey, Phase, StageState};
+use crate::template::mentions;
+use crate::{Approval, ApprovalKind, ApprovalState, Approvers, HostName, JobKey, Phase, Refusal, StageState, Step};
 
 /// Hosts by their indexes among all of the run's, each with its entry in the fleet unless it has been removed.
 type Hosts<'a> = Vec<(u32, Option<&'a HostEntry>)>;
@@ -52,11 +53,33 @@ impl Demand<'_> {
     }
 }
 
+impl StartGate {
+    /// Asks an `approve` step's question before its run starts.
+    pub(crate) fn of_step(step: &Step) -> Option<StartGate> {
+        let approvers = step.approvers()?.clone();
+        Some(StartGate { kind: ApprovalKind::Step, name: step.id.clone(), approvers })
+    }
+}
+
+impl Step {
+    /// Whether it is an `approve` step that asks only in some batches. Leaving hosts out moves the others past it.
+    pub(crate) fn asks_by_batch(&self) -> bool {
+        self.approvers().is_some() && mentions(&self.when, "batch")
+    }
+}
+
 impl Execution {
     /// The requests that the run must make before it starts, and has not made yet.
     pub(crate) fn missing_at_start(&self, authority: Authority) -> Vec<ApprovalRecord> {
         let (mut known, mut missing) = (None, Vec::new());
-        for demand in self.demands(authority.policies).filter(|demand| self.pending_for(*demand).is_none()) {
+        let opening = self.opening_steps(authority.cx).unwrap_or_default();
+        // A gate that stands for a step is not needed if the step itself holds up the start.
+        let asks_itself = |demand: &Demand| {
+            demand.kind == ApprovalKind::Step
+                && opening.iter().any(|(key, _)| self.definition(key.step).id == demand.name)
+        };
+        let demands = self.demands(authority.policies).filter(|demand| !asks_itself(demand));
+        for demand in demands.filter(|demand| self.pending_for(*demand).is_none()) {
             let known = known.get_or_insert_with(|| self.look_up(authority, self.known_hosts(authority.cx)));
             let hosts = self.uncovered(authority.cx, demand, None, known);
             let is_first = demand.policy.is_none() && self.granted(demand).next().is_none();
@@ -64,29 +87,36 @@ impl Execution {
                 missing.push(self.request(authority.cx, demand, hosts, missing.len()));
             }
         }
-        if let Some((key, approvers)) = self.opening_step(authority.cx) {
+        // They ask one after another, as they would if the run came to them.
+        let state_of = |key| self.approvals().iter().rfind(|it| it.job == Some(key)).map(|it| it.approval.state);
+        let next = opening.into_iter().find(|(key, _)| state_of(*key) != Some(ApprovalState::Approved));
+        if let Some((key, approvers)) = next.filter(|(key, _)| state_of(*key).is_none()) {
             missing.push(self.request_of_step(authority.cx, key, approvers, missing.len()));
         }
         missing
     }
 
-    /// The job of an `approve` step that comes before all other work, unless it has asked already. It asks at the run's
-    /// start, so that it can be answered during a delay, and the run takes no lock and no hosts of a budget meanwhile.
-    fn opening_step(&self, cx: &LeaderContext) -> Option<(JobKey, &Approvers)> {
-        let (first, later) = self.plan.stages.split_first()?;
-        let key = JobKey { batch: self.cursor(Some(0)).batch, step: first.steps.clone().next()?, lane: 0, item: 0 };
-        let approvers = self.definition(key.step).approvers()?;
+    /// The jobs of the `approve` steps that come before all other work, and will ask. They do so at the run's start, so
+    /// that they can be answered during a delay, and the run takes no lock and no hosts of a budget meanwhile.
+    pub(in crate::run) fn opening_steps(&self, cx: &LeaderContext) -> Result<Vec<(JobKey, &Approvers)>, Refusal> {
+        let mut opening = Vec::new();
+        let Some((first, later)) = self.plan.stages.split_first() else { return Ok(opening) };
         let is_certain = !self.plan.is_rollback
             && !first.is_chosen_late
             && self.kept_stage(0).is_none_or(|kept| !kept.is_done)
             && self.record.workflow.stages.first().is_none_or(|stage| stage.when.is_empty());
         let holds_up_all = later.iter().all(|stage| !stage.needs.is_empty());
-        // A condition that cannot be evaluated fails the job when the run comes to it.
-        let is_due = is_certain
-            && holds_up_all
-            && !self.approvals().iter().any(|record| record.job == Some(key))
-            && self.is_wanted(key, None, &cx.meter).unwrap_or(false);
-        is_due.then_some((key, approvers))
+        for index in first.steps.clone().take_while(|_| is_certain && holds_up_all) {
+            let step = self.definition(index);
+            // The steps before it have no results yet.
+            let Some(approvers) = step.approvers().filter(|_| !mentions(&step.when, "steps")) else { break };
+            let key = JobKey { batch: self.cursor(Some(0)).batch, step: index, lane: 0, item: 0 };
+            let is_wanted = self.is_wanted(key, None, &cx.meter);
+            if is_wanted.map_err(|refusal| Refusal::invalid(format!("step {}: {refusal}", step.id)))? {
+                opening.push((key, approvers));
+            }
+        }
+        Ok(opening)
     }
 
     /// Whether a job may start on a host. If that takes requests that have not been made, they are returned instead.
@@ -161,20 +191,22 @@ impl Execution {
         record.approval.kind == ApprovalKind::Policy && !self.demands(authority.policies).any(still_asks)
     }
 
-    /// The `approve` steps that have asked in this run, and that its retry might not come to: because it keeps their
-    /// stage, or because their `when` may no longer hold.
-    pub(in crate::run) fn gates_for_retry(&self, is_kept: impl Fn(u32) -> bool) -> Vec<StartGate> {
+    /// The `approve` steps that a retry might get past without asking. It may keep their stage. A `when`, their own or
+    /// their stage's, may no longer hold. And it numbers its batches anew, without the hosts that are done.
+    pub(in crate::run) fn gates_for_retry(&self, kept: &Kept, resume: bool) -> Vec<StartGate> {
         let gate = |index: u32| {
             let step = self.definition(index);
-            let gate =
-                StartGate { kind: ApprovalKind::Step, name: step.id.clone(), approvers: step.approvers()?.clone() };
+            let (gate, stage) = (StartGate::of_step(step)?, self.plan.step(index).stage? as usize);
             let requests = self.approvals().iter().filter(|record| record.job.is_some_and(|job| job.step == index));
             let mut states = requests.map(|record| record.approval.state);
-            let (is_inherited, is_kept) =
-                (self.record.mandate.gates.contains(&gate), is_kept(self.plan.step(index).stage?));
-            let may_be_skipped = match step.when.is_empty() {
-                true => is_kept && (is_inherited || states.any(|state| state == ApprovalState::Approved)),
-                false => is_inherited || states.next().is_some(),
+            let (is_inherited, kept) = (self.record.mandate.gates.contains(&gate), &kept.stages[stage]);
+            let has_when = !step.when.is_empty()
+                || self.record.workflow.stages.get(stage).is_some_and(|stage| !stage.when.is_empty());
+            let may_be_skipped = if has_when {
+                let is_renumbered = step.asks_by_batch() && !kept.is_done && !kept.done.0.is_empty();
+                is_inherited || is_renumbered || states.next().is_some()
+            } else {
+                (resume || kept.is_done) && (is_inherited || states.any(|state| state == ApprovalState::Approved))
             };
             may_be_skipped.then_some(gate)
         };

@@ -62,6 +62,11 @@ impl Turn<'_> {
         {
             return None;
         }
+        // Failing the step instead would set off `on_failure` steps that nobody has approved.
+        if let Err(refusal) = execution.opening_steps(self.cx) {
+            self.stop(Stop { reason: refusal.message, ..Default::default() }, "system");
+            return None;
+        }
         let missing = execution.missing_at_start(self.authority());
         if !missing.is_empty() && execution.approvals().len() + missing.len() > MAX_APPROVALS {
             self.stop(Stop { reason: too_many_requests(), ..Default::default() }, "system");
