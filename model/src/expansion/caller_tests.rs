@@ -279,35 +279,36 @@ fn what_only_a_job_can_tell_fails_that_job() {
 }
 
 #[test]
-fn the_output_of_a_step_that_was_given_a_callers_text_is_no_option_and_leaves_no_directory() {
-    let passes = |given: &str, words: &str, written: &str| {
-        let step = |words: &str| {
-            let output = |filter| format!("{{{{_steps.a.outputs.b{filter}_}}}}");
-            command(&words.replace('O', &output("")).replace('W', &output("|quote")).replace('T', &output("|trim")))
-        };
+fn an_output_is_a_callers_text_if_its_step_was_given_one_with_the_same_hazard() {
+    let passes = |given: &str, typed: &str, words: &str, written: &str| {
+        let output = |filter| format!("{{{{_steps.a.outputs.b{filter}_}}}}");
+        let filters = [('O', ""), ('W', "|quote"), ('T', "|trim"), ('N', "|int")];
+        let words =
+            filters.iter().fold(words.to_owned(), |words, (mark, filter)| words.replace(*mark, &output(filter)));
         let writer = Step { id: "a".into(), env: [("V".into(), given.into())].into(), ..command("id") };
-        let workflow = Workflow { steps: vec![writer, step(words)], ..Workflow::new("all", command("id")) };
-        let (started, meter) = (start(runbook(input(), workflow), "/").unwrap(), Meter::default());
+        let workflow = Workflow { steps: vec![writer, command(&words)], ..Workflow::new("all", command("id")) };
+        let (started, meter) = (start(runbook(input(), workflow), typed).unwrap(), Meter::default());
         let context = started.job_context(&started.steps[1], &meter);
         let context = context.with("steps", &json!({"a": {"outputs": {"b": written}}}));
         started.steps[1].clone().map_texts(|slot, text| slot.fill(&context, text)).is_ok()
     };
-    for (words, written) in [
+    for (words, value) in [
         ("rm O", "-rf"),
-        ("kill O", "-9"),
+        ("kill N", "-1"),
         ("rm T", " -rf"),
         ("cat /var/log/O", "../../etc/shadow"),
-        ("sh -c echo_--;rm_W", "-rf"),
-        ("sh -c cat_/var/log/W", "../a b"),
+        ("rm -r /srv/releases/O", "/"),
+        ("O", "/sbin/reboot"),
+        ("sh -c rm_W", "-rf"),
+        ("sh -c id_>W", "/etc/passwd"),
+        ("sh -c eval_echo_W", "a;id"),
+        ("bash -c [[_W_-gt_1_]]", "a[$(id)]"),
     ] {
-        assert!(!passes(VALUE, words, written), "{words}");
-        assert!(passes("{{ inputs.own }}", words, written), "{words}");
+        assert!(!passes(VALUE, value, words, value), "{words}");
+        assert!(passes("{{ inputs.own }}", value, words, value), "{words}");
+        assert!(passes(VALUE, "app-1.2", words, value), "{words}");
     }
-    for (words, written) in
-        [("rm -- O", "-rf"), ("sh -c rm_--_W", "-rf"), ("O/run", "/tmp/x"), ("sh -c id_>W", "/tmp/x")]
-    {
-        assert!(passes(VALUE, words, written), "{words}");
-    }
+    assert!(passes(VALUE, "the disk is full", "O/run", "/tmp/x") && passes(VALUE, "-rf", "rm -- O", "-rf"));
 }
 
 #[test]

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use super::{Slot, invalid};
 use crate::admission::Location;
-use crate::template::{self, Argument, CallerText, Context, Guard, Meter, is_template};
+use crate::template::{self, Argument, CallerText, Context, Guard, Hazards, Meter, is_template};
 use crate::{Input, InputKind, Refusal, Step, Workflow};
 
 /// The settings that count hosts.
@@ -84,7 +84,13 @@ impl Workflow {
             .filter(|other| other.id != step.id)
             .filter(is_read)
             .any(|other| other.may_be_given(&caller, meter));
-        step.context(caller, meter).with_echoes_of_caller(may_echo)
+        let mut echoes = Hazards::default();
+        for input in self.declared_inputs.iter().filter(|input| may_echo && input.is_untrusted) {
+            let text = self.inputs.get(&input.name).map_or("", String::as_str);
+            meter.charge_json(text.len());
+            echoes = echoes | Hazards::of_value(&serde_json::from_str(text).unwrap_or_default());
+        }
+        step.context(caller, meter).with_echoes_of_caller(echoes)
     }
 
     /// Those of the wanted inputs whose values a caller has written, or may write once the runbook is started.

@@ -320,7 +320,7 @@ impl Step {
         let exposure = Exposure {
             item_is_from_event: self.loops_over_event(),
             is_delegated: !self.delegate.is_empty(),
-            may_echo_caller: false,
+            echoes: Default::default(),
         };
         Context::new(meter).with_exposure(exposure).with_caller(caller, &self.items_from)
     }

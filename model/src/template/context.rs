@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 use super::engine::{PRUNED_PATH_ENV, RULE_TARGET_ENV, TAG_ENV, TARGET_ENV, TEXT_ENV, check_defined};
 use super::error::{TemplateError, explain, explain_panic, tag_at};
 use super::program::{Evaluation, Program, SourceKind};
-use super::trust::{self, CallerText, Exposure, Guard, trace};
+use super::trust::{self, CallerText, Exposure, Guard, Hazards, trace};
 use super::{Meter, Variable, compile_for, is_template, library, strip_braces, truth, usage, weight};
 use crate::admission::clipped;
 use crate::contain;
@@ -74,8 +74,8 @@ impl Context {
         Context { exposure, ..self }
     }
 
-    pub(crate) fn with_echoes_of_caller(self, may_echo_caller: bool) -> Context {
-        Context { exposure: Exposure { may_echo_caller, ..self.exposure }, ..self }
+    pub(crate) fn with_echoes_of_caller(self, echoes: Hazards) -> Context {
+        Context { exposure: Exposure { echoes, ..self.exposure }, ..self }
     }
 
     /// Says which inputs come from a runbook's caller. `items_from` is the expression of the step's loop, if it has one.
@@ -186,7 +186,7 @@ impl Context {
         let is_read = |name: &&str| source.contains(name) && (*name != "item" || self.exposure.item_is_from_event);
         let reads_others = || !guard.is_only_for_callers() && ["event", "host", "steps", "item"].iter().any(is_read);
         let reads_caller =
-            self.caller.is_mentioned_in(source) || (self.exposure.may_echo_caller && source.contains("steps"));
+            self.caller.is_mentioned_in(source) || (!self.exposure.echoes.is_empty() && source.contains("steps"));
         if !is_template(source) || !(reads_caller || reads_others()) {
             return Ok(None);
         }

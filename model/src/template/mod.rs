@@ -53,7 +53,7 @@ pub use self::error::TemplateError;
 use self::error::{explain, explain_panic, tag_at};
 pub use self::meter::Meter;
 use self::program::{CompileError, Program, SourceKind, Survey};
-pub(crate) use self::trust::{Argument, CallerText, CommandLine, Exposure, Guard, Role};
+pub(crate) use self::trust::{Argument, CallerText, CommandLine, Exposure, Guard, Hazards, Role};
 pub(crate) use self::variable::Variable;
 use crate::admission::clipped;
 use crate::contain;

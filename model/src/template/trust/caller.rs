@@ -11,8 +11,8 @@ use super::{Argument, Breach, Guard, find_parent};
 use crate::template::target::is_plain_name;
 
 /// What may stand before or after a path that is only a part of an argument, or of shell code.
-pub const AROUND_PATH: [char; 5] = ['/', '=', ':', '\'', '"'];
-pub const AROUND_PATH_IN_CODE: [char; 9] = ['/', '=', ':', '\'', '"', ' ', '\t', '\n', ';'];
+const AROUND_PATH: [char; 5] = ['/', '=', ':', '\'', '"'];
+const AROUND_PATH_IN_CODE: [char; 9] = ['/', '=', ':', '\'', '"', ' ', '\t', '\n', ';'];
 
 const CHOICES_OR_SAFE: &str = "`choices` on the input, or `| safe`, allows that";
 pub const REREAD: &str = "this code may read its words again, as `eval` does, so neither quotes nor `| quote` protect \

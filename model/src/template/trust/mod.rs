@@ -19,6 +19,7 @@ use minijinja::value::Object;
 
 pub(crate) use self::caller::CallerText;
 pub(crate) use self::command::{Argument, CommandLine, Role};
+pub(crate) use self::echo::Hazards;
 pub(crate) use self::shell::ShellText;
 use self::shell::{Finding, Word};
 pub use self::sources::{Sources, Taint};
@@ -67,8 +68,8 @@ pub(crate) struct Exposure {
     pub item_is_from_event: bool,
     /// The job runs on another host than the one whose facts and outputs it sees.
     pub is_delegated: bool,
-    /// The step reads the outputs of one that was given the text of a runbook's caller.
-    pub may_echo_caller: bool,
+    /// What a runbook's caller has typed, if the step reads the outputs of one that was given their text.
+    pub echoes: Hazards,
 }
 
 /// An expression whose value may be untrusted.
@@ -120,16 +121,14 @@ impl Exposure {
 pub(crate) fn check(guard: Guard, output: &str, source: &str, exposure: Exposure, meter: &Meter) -> Result<(), String> {
     let (text, mut insertions) = trace::finish(output).ok_or("the text holds a NUL character")?;
     meter.charge(text.len() as u64 / 2);
+    echo::mark(&text, &mut insertions, exposure.echoes);
     let is_from_caller = |insertion: &Insertion| insertion.site.taint.all().has_caller();
     let is_negative = |insertion: &Insertion| text[insertion.range.clone()].parse().is_ok_and(f64::is_sign_negative);
     insertions.retain(|one| !exposure.untrusted(&one.site).is_trusted() || (is_from_caller(one) && is_negative(one)));
     let of_caller = Vec::from_iter(insertions.iter().filter(|insertion| is_from_caller(insertion)).cloned());
-    let may_echo = |insertion: &&Insertion| exposure.may_echo_caller && insertion.site.taint.all().has_host();
-    let echoes = Vec::from_iter(insertions.iter().filter(may_echo).cloned());
     let breach = find_breach(guard, &text, &insertions, exposure, meter);
-    let Some((Insertion { range, site, .. }, harm, remedy)) = breach
-        .or_else(|| caller::find_breach(guard, &text, &of_caller))
-        .or_else(|| echo::find_breach(guard, &text, &echoes))
+    let Some((Insertion { range, site, .. }, harm, remedy)) =
+        breach.or_else(|| caller::find_breach(guard, &text, &of_caller))
     else {
         return Ok(());
     };

@@ -22,6 +22,8 @@ impl Sources {
     pub(super) const CALLER: Sources = Sources(8);
     /// A number that was worked out from a caller's value. It holds no text of theirs, but its sign can make an option.
     const CALLERS_NUMBER: Sources = Sources(16);
+    /// The same for a host's value, which may repeat a caller's.
+    const HOSTS_NUMBER: Sources = Sources(32);
 
     pub fn untrusted(item_is_from_event: bool) -> Sources {
         Sources(Self::EVENT.0 | Self::HOST.0 | Self::CALLER.0 | if item_is_from_event { Self::ITEM.0 } else { 0 })
@@ -32,7 +34,12 @@ impl Sources {
     }
 
     pub fn has_host(self) -> bool {
-        self.0 & Self::HOST.0 != 0
+        self.0 & (Self::HOST.0 | Self::HOSTS_NUMBER.0) != 0
+    }
+
+    /// Whether the sign of a number from these sources may be a caller's choice.
+    pub fn may_choose_sign(self) -> bool {
+        self.has_caller() || self.0 & Self::HOSTS_NUMBER.0 != 0
     }
 
     pub fn has_caller(self) -> bool {
@@ -74,7 +81,11 @@ impl Taint {
 
     /// After an operation that gives a number.
     pub(super) fn numeric(self) -> Taint {
-        if self.all().has_caller() { Taint::raw(Sources::CALLERS_NUMBER) } else { Taint::NONE }
+        match self.all() {
+            all if all.has_caller() => Taint::raw(Sources::CALLERS_NUMBER),
+            all if all.has_host() => Taint::raw(Sources::HOSTS_NUMBER),
+            _ => Taint::NONE,
+        }
     }
 
     /// After an operation that may cut or change the quotes.

@@ -186,7 +186,7 @@ fn repeat(state: &mut State, result: Value, operation: &Operation) -> Result<Val
 /// Whether a value is data wherever it stands. A caller's negative number is not, as `kill -1` shows.
 fn is_harmless(value: &Value, site: Site) -> bool {
     if value.kind() == ValueKind::Number {
-        return !(site.taint.all().has_caller() && value.to_string().starts_with('-'));
+        return !(site.taint.all().may_choose_sign() && value.to_string().starts_with('-'));
     }
     value.kind() == ValueKind::Bool || (value.as_str().is_none() && !value.is_true())
 }

@@ -5,7 +5,7 @@ mod values;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-pub use self::values::{Finding, Word, find_code};
+pub use self::values::{Finding, Word, find_code, is_plain};
 use super::command::{CommandLine, Role};
 use super::programs::{base_name, is_assignment, is_shell};
 use super::reread::Reader;

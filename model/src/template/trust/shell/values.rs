@@ -146,7 +146,7 @@ impl Lexer<'_> {
 }
 
 /// A `~` is expanded only at the start of a word or of a path, so a version such as `1.0~rc1` is plain.
-fn is_plain(value: &str) -> bool {
+pub fn is_plain(value: &str) -> bool {
     let is_ordinary = |c: char| c.is_ascii_alphanumeric() || "_-.,:/@+=%~".contains(c) || !c.is_ascii();
     value.chars().all(is_ordinary) && !value.starts_with('~') && !value.contains("=~") && !value.contains(":~")
 }
