@@ -28,8 +28,7 @@ impl Outbox {
             Some(pending) if pending.is_in_flight || pending.awaits_report => None,
             Some(_) => Some(self.pace.not_before()),
             None => {
-                let probe = self.least_suspect().next().map(|_| self.probes.pace.not_before());
-                self.due_in_line().into_iter().chain(probe).min().map(|due| due.max(self.pace.not_before()))
+                self.due_in_line().into_iter().chain(self.probe_due()).min().map(|due| due.max(self.pace.not_before()))
             }
         }
     }
@@ -46,6 +45,10 @@ impl Outbox {
         }
     }
 
+    fn probe_due(&self) -> Option<Moment> {
+        self.least_suspect().next().map(|_| self.probes.pace.not_before())
+    }
+
     /// The items that the message which is being made may have, with their places.
     fn ready(&self) -> Box<dyn Iterator<Item = (usize, &Item)> + '_> {
         if self.probes.is_active { Box::new(self.least_suspect()) } else { Box::new(self.in_line()) }
@@ -54,7 +57,10 @@ impl Outbox {
     /// Marks the items of the next message, and returns that. None if only recoveries that resolve nothing were due.
     pub(super) fn compose(&mut self, now: Moment) -> Option<Message> {
         self.buffer.iter_mut().for_each(|item| item.is_pending = false);
-        self.probes.is_active = self.due_in_line().is_none_or(|due| now < due);
+        // If both are due they take turns, so that neither can starve the other.
+        let [is_line_due, is_probe_due] =
+            [self.due_in_line(), self.probe_due()].map(|due| due.is_some_and(|due| due <= now));
+        self.probes.is_active = is_probe_due && !(is_line_due && self.probes.is_active);
         if !self.probes.is_active {
             self.recall_one_if_idle();
         }

@@ -68,6 +68,20 @@ fn an_event_that_crashes_its_receiver_holds_up_no_other_and_is_given_up_only_on_
 }
 
 #[test]
+fn a_trickle_of_events_that_crash_the_receiver_does_not_starve_the_others() {
+    let mut rig = Rig::new(notifier("**", Receiver::default()));
+    let fragile = |message: &Message| match message.entries.iter().any(|entry| entry.event.seq % 2 == 1) {
+        true => Err(SendError::Crashed("500".into())),
+        false => accept(message),
+    };
+    for round in 0..60 {
+        (0..2).for_each(|number| rig.add(host(EventKind::HostOffline, number)));
+        rig.pass(10_000, fragile);
+        assert!(rig.cursor.delivered + 8 >= round, "{} delivered in round {round}", rig.cursor.delivered);
+    }
+}
+
+#[test]
 fn a_page_waits_little_behind_others_that_crash_the_receiver() {
     let mut rig = pager("**");
     (0..4).for_each(|number| rig.add(finished("", &number.to_string(), RunState::Failed)));
