@@ -14,7 +14,7 @@ pub struct Cluster {
     pub stored: BTreeMap<Key, Stored>,
     /// The user has limits, and so sees only their own schedules and rules, and the runbooks that they may start.
     pub is_partial: bool,
-    user: String,
+    pub user: String,
 }
 
 pub struct Stored {

@@ -76,7 +76,7 @@ impl<'a> Plan<'a> {
                 Some(_) if adopt_from.is_some() && stranger.is_none() => Verb::Adopt,
                 Some(stored) => {
                     plan.warnings.extend(stranger.map(|owner| {
-                        format!("{key}: not adopted, as it would have your rights in place of {owner}'s; name an `owner` in its file")
+                        format!("{key}: not adopted, as it would have your rights in place of {owner}'s; `owner: {owner}` in its file keeps them")
                     }));
                     plan.kept.push(stored);
                     plan.unchanged.push((key, stored));
@@ -124,7 +124,7 @@ impl<'a> Plan<'a> {
         if !cx.json {
             self.changes.iter().for_each(|change| change.print(&cx.console));
         }
-        let mut warnings = Vec::from_iter(self.changes.iter().filter_map(Change::rights_warning));
+        let mut warnings = Vec::from_iter(self.changes.iter().filter_map(|change| change.rights_warning(cluster)));
         warnings.extend(cluster.warnings(self.unchanged.iter().map(|(key, _)| *key)));
         self.conclude(cx, |verb| format!("to {}", verb.word()), warnings);
     }
@@ -147,7 +147,12 @@ impl<'a> Plan<'a> {
         });
         let counts = if self.changes.is_empty() { "no changes".to_owned() } else { Vec::from_iter(counts).join(", ") };
         cx.console.say(format_args!("{counts}; {} unchanged", self.unchanged.len()));
-        let foreign = self.unchanged.iter().filter(|(_, stored)| !stored.is_from_config).map(|(key, _)| *key).collect();
+        let foreign = self
+            .unchanged
+            .iter()
+            .filter(|(_, stored)| !stored.is_from_config && self.warnings.is_empty())
+            .map(|(key, _)| *key)
+            .collect();
         for (keys, remark) in [
             (&self.prunable, "no longer in the folder, so --prune would remove"),
             (&self.unmanaged, "not in the folder, and never pruned"),
@@ -181,8 +186,9 @@ impl Verb {
 
 impl Change<'_> {
     /// A diff does not show that a definition which somebody added by hand is about to get other rights.
-    fn rights_warning(&self) -> Option<String> {
-        let stored = self.stored.filter(|stored| !stored.is_from_config)?;
+    fn rights_warning(&self, cluster: &Cluster) -> Option<String> {
+        let stored =
+            self.stored.filter(|stored| !stored.is_from_config && stored.owner.as_ref() != Some(&cluster.user))?;
         let owner = stored.owner.as_ref().filter(|_| self.file.is_some_and(|file| file.item.has_authors_rights()))?;
         Some(format!(
             "{}: it has the rights of {owner}, and will have those of whoever applies it; `owner: {owner}` keeps them",
