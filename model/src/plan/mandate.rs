@@ -91,8 +91,9 @@ impl<'a> Compiler<'a> {
         submission.workflow.bind_inputs(&invocation.inputs, &self.cx.meter)?;
         // A caller who names one host at a time would make each the canary, which goes ahead of the approval.
         if !invocation.limit.is_empty() && caller.role < Role::Admin && caller.user != newest.owner() {
-            let count = submission.workflow.all_steps().count();
-            let by_batch = submission.workflow.all_steps().enumerate().filter(|(_, step)| step.asks_by_batch());
+            let (workflow, count) = (&submission.workflow, submission.workflow.all_steps().count());
+            let by_batch =
+                workflow.all_steps().enumerate().filter(|(_, step)| workflow.asks_by_batch(step, &self.cx.meter));
             let gate = |(index, step): (usize, &Step)| {
                 Some(StartGate { name: step.id_or_default(index, count), ..StartGate::of_step(step)? })
             };

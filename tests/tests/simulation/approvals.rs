@@ -433,6 +433,7 @@ fn a_caller_cannot_make_each_host_the_canary() {
     let mut world = team(3);
     let mut workflow = Workflow::new("all", gate());
     workflow.steps = vec![named("a", work(1)), gate_when("gate", "batch.number == 1")];
+    workflow.steps.push(gate_when("other", "inputs.name == 'prod' and batch.number == 1"));
     workflow.batch = "1,100%".into();
     done(&mut world, "admin", Call::PutRunbook(Box::new(runbook(workflow, None))));
     for (user, limit, started) in [("cal", "", 1), ("cal", "h2", 0), ("admin", "h1", 1)] {

@@ -17,8 +17,10 @@ use crate::limits::MAX_APPROVALS;
 use crate::plan::Placement;
 use crate::records::{ApprovalRecord, Kept, Lanes, StartGate};
 use crate::run::Execution;
-use crate::template::mentions;
-use crate::{Approval, ApprovalKind, ApprovalState, Approvers, HostName, JobKey, Phase, Refusal, StageState, Step};
+use crate::template::{Context, Meter, mentions};
+use crate::{
+    Approval, ApprovalKind, ApprovalState, Approvers, HostName, JobKey, Phase, Refusal, StageState, Step, Workflow,
+};
 
 /// Hosts by their indexes among all of the run's, each with its entry in the fleet unless it has been removed.
 type Hosts<'a> = Vec<(u32, Option<&'a HostEntry>)>;
@@ -61,10 +63,13 @@ impl StartGate {
     }
 }
 
-impl Step {
-    /// Whether it is an `approve` step that asks only in some batches. Leaving hosts out moves the others past it.
-    pub(crate) fn asks_by_batch(&self) -> bool {
-        self.approvers().is_some() && mentions(&self.when, "batch")
+impl Workflow {
+    /// Whether one of its steps is an `approve` that asks only in some batches, so that leaving hosts out moves the others
+    /// past it. A condition that the inputs make false before it looks at the batch asks in none.
+    pub(crate) fn asks_by_batch(&self, step: &Step, meter: &Meter) -> bool {
+        step.approvers().is_some()
+            && mentions(&step.when, "batch")
+            && !matches!(Context::new(meter).with_inputs(&self.inputs).holds(&step.when), Ok(false))
     }
 }
 
@@ -194,6 +199,7 @@ impl Execution {
     /// The `approve` steps that a retry might get past without asking. It may keep their stage. A `when`, their own or
     /// their stage's, may no longer hold. And it numbers its batches anew, without the hosts that are done.
     pub(in crate::run) fn gates_for_retry(&self, kept: &Kept, resume: bool) -> Vec<StartGate> {
+        let meter = Meter::default();
         let gate = |index: u32| {
             let step = self.definition(index);
             let (gate, stage) = (StartGate::of_step(step)?, self.plan.step(index).stage? as usize);
@@ -203,7 +209,8 @@ impl Execution {
             let has_when = !step.when.is_empty()
                 || self.record.workflow.stages.get(stage).is_some_and(|stage| !stage.when.is_empty());
             let may_be_skipped = if has_when {
-                let is_renumbered = step.asks_by_batch() && !kept.is_done && !kept.done.0.is_empty();
+                let is_renumbered =
+                    !kept.is_done && !kept.done.0.is_empty() && self.record.workflow.asks_by_batch(step, &meter);
                 is_inherited || is_renumbered || states.next().is_some()
             } else {
                 (resume || kept.is_done) && (is_inherited || states.any(|state| state == ApprovalState::Approved))
