@@ -1,19 +1,16 @@
-//! Compares a folder with the cluster, and shows the differences.
+//! Shows a plan: its diffs, its counts and its warnings, as text or as JSON.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use leasehand_client::Stream;
 use serde_json::{Value, json};
 use similar::TextDiff;
 
-use super::cluster::{Cluster, Stored};
-use super::folder::File;
-use super::item::{Item, Key, Kind};
-use super::normal;
+use super::{Change, Plan, Verb};
+use crate::commands::config::cluster::Cluster;
+use crate::commands::config::item::{Item, Key};
 use crate::console::{Console, Tone};
 use crate::context::Context;
-use crate::exit::Failure;
 use crate::{definition, json, trigger, words};
 
 /// After this long on one definition, its diff is still right, but may be longer than it need be.
@@ -21,105 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// How many definitions a note names.
 const NAMED: usize = 10;
 
-/// What `config apply` would do.
-pub struct Plan<'a> {
-    /// In the order in which they are safe to make.
-    pub changes: Vec<Change<'a>>,
-    /// The stored definitions that stay as they are.
-    pub kept: Vec<&'a Stored>,
-    /// Those of them that the folder has.
-    unchanged: Vec<(&'a Key, &'a Stored)>,
-    /// Those that `--prune` would remove.
-    prunable: Vec<&'a Key>,
-    /// Those that the folder lacks, and that `config apply` did not make.
-    unmanaged: Vec<&'a Key>,
-    /// Why some were not adopted.
-    warnings: Vec<String>,
-}
-
-/// What to do beyond storing what differs.
-pub struct Options {
-    pub prune: bool,
-    /// If the definitions that do not differ are to be stored too, the owners whose rights may change hands for that.
-    pub adopt_from: Option<BTreeSet<String>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Verb {
-    Add,
-    Change,
-    /// Stores a definition again that does not differ.
-    Adopt,
-    Remove,
-}
-
-/// It has a file, a stored definition, or both.
-pub struct Change<'a> {
-    pub verb: Verb,
-    pub key: &'a Key,
-    pub stored: Option<&'a Stored>,
-    pub file: Option<&'a File>,
-}
-
-impl<'a> Plan<'a> {
-    pub fn new(files: &'a BTreeMap<Key, File>, cluster: &'a Cluster, options: Options) -> Plan<'a> {
-        let (changes, kept, unchanged, prunable, unmanaged, warnings) = Default::default();
-        let mut plan = Plan { changes, kept, unchanged, prunable, unmanaged, warnings };
-        let Options { prune, adopt_from } = options;
-        for (key, file) in files {
-            let stored = cluster.stored.get(key);
-            let owner = stored.and_then(|stored| stored.owner.as_ref()).filter(|_| file.item.has_authors_rights());
-            let stranger = owner.filter(|owner| adopt_from.as_ref().is_some_and(|equals| !equals.contains(*owner)));
-            let verb = match stored {
-                None => Verb::Add,
-                Some(stored) if !normal::are_same(&stored.item, &file.item) => Verb::Change,
-                Some(_) if adopt_from.is_some() && stranger.is_none() => Verb::Adopt,
-                Some(stored) => {
-                    plan.warnings.extend(stranger.map(|owner| {
-                        format!("{key}: not adopted, as it would have your rights in place of {owner}'s; `owner: {owner}` in its file keeps them")
-                    }));
-                    plan.kept.push(stored);
-                    plan.unchanged.push((key, stored));
-                    continue;
-                }
-            };
-            plan.changes.push(Change { verb, key, stored, file: Some(file) });
-        }
-        // Removals go backwards, so that each comes after that of whatever needs it.
-        for (key, stored) in cluster.stored.iter().rev().filter(|(key, _)| !files.contains_key(key)) {
-            match (stored.is_from_config && !cluster.is_anothers(stored), prune) {
-                (true, true) => {
-                    plan.changes.push(Change { verb: Verb::Remove, key, stored: Some(stored), file: None });
-                    continue;
-                }
-                (true, false) => plan.prunable.push(key),
-                (false, _) => plan.unmanaged.push(key),
-            }
-            plan.kept.push(stored);
-        }
-        plan.prunable.reverse();
-        plan.unmanaged.reverse();
-        plan
-    }
-
-    /// The cluster checks each definition alone, and so cannot tell that together they are too many.
-    pub fn check_room(&self, kind: Kind) -> Result<(), Failure> {
-        let changes = || self.changes.iter().filter(|change| change.key.kind == kind);
-        let total = changes().count() + self.kept.iter().filter(|stored| stored.item.key().kind == kind).count();
-        if total <= kind.limit() || changes().all(|change| change.verb != Verb::Add) {
-            return Ok(());
-        }
-        let prunes = changes().any(|change| change.verb == Verb::Remove);
-        let remedy = if prunes { "; what is pruned goes last, so apply the removals by themselves first" } else { "" };
-        let (plural, limit) = (kind.folder(), kind.limit());
-        Err(Failure::invalid(format_args!("the cluster would have {total} {plural}, and the limit is {limit}{remedy}")))
-    }
-
-    pub fn in_folder(&self) -> impl Iterator<Item = &'a Key> {
-        let stored = self.changes.iter().filter(|change| change.file.is_some()).map(|change| change.key);
-        stored.chain(self.unchanged.iter().map(|(key, _)| *key))
-    }
-
+impl Plan<'_> {
     pub fn print_diff(&self, cx: &Context, cluster: &Cluster) {
         if !cx.json {
             self.changes.iter().for_each(|change| change.print(&cx.console));
@@ -131,7 +30,12 @@ impl<'a> Plan<'a> {
 
     /// Prints the warnings, and then the JSON, or else the count of each kind of change before its `phrase`.
     pub fn conclude(&self, cx: &Context, phrase: impl Fn(Verb) -> String, mut warnings: Vec<String>) {
-        warnings.extend_from_slice(&self.warnings);
+        warnings.extend(self.not_adopted.iter().map(|(key, owner)| {
+            format!(
+                "{key}: not adopted, as it would have your rights in place of {owner}'s; `owner: {owner}` in its file \
+                 keeps them"
+            )
+        }));
         trigger::warn(&cx.console, &warnings);
         if cx.json {
             let keys = |keys: &[&Key]| Value::from_iter(keys.iter().map(|key| key_json(key)));
@@ -147,12 +51,9 @@ impl<'a> Plan<'a> {
         });
         let counts = if self.changes.is_empty() { "no changes".to_owned() } else { Vec::from_iter(counts).join(", ") };
         cx.console.say(format_args!("{counts}; {} unchanged", self.unchanged.len()));
-        let foreign = self
-            .unchanged
-            .iter()
-            .filter(|(_, stored)| !stored.is_from_config && self.warnings.is_empty())
-            .map(|(key, _)| *key)
-            .collect();
+        // After `--adopt`, each of these has had a warning of its own.
+        let foreign = self.unchanged.iter().filter(|(_, stored)| !stored.is_from_config && self.not_adopted.is_empty());
+        let foreign = foreign.map(|(key, _)| *key).collect();
         for (keys, remark) in [
             (&self.prunable, "no longer in the folder, so --prune would remove"),
             (&self.unmanaged, "not in the folder, and never pruned"),
