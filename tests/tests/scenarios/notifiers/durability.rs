@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use http::Response;
 use leasehand_client::{EventKind, NotificationState};
 use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, wait_for};
@@ -32,6 +33,20 @@ async fn a_thousand_failures_are_each_delivered_though_the_leader_is_killed_and_
     assert_eq!((told.len(), told, done.given_up), (1_000, BTreeSet::from_iter(runs), 0));
     assert!(events.iter().all(|event| event["failed_hosts"] == json!(["h2"])));
     assert!(receiver.posts("/").len() <= 20, "{} messages", receiver.posts("/").len());
+}
+
+#[tokio::test]
+async fn an_event_that_always_gets_a_500_holds_up_no_other_and_is_kept() {
+    let (cluster, receiver) = (Cluster::start(0).await, HttpReceiver::start().await);
+    receiver.respond(|post| {
+        let status = if post.body.contains("ping/bad") { 500 } else { 200 };
+        Response::builder().status(status).body(String::new()).unwrap()
+    });
+    add(&cluster, "hook", &format!("match: ping/*\nwebhook: {{url: '{}'}}", receiver.url("/"))).await.exits(0);
+    cluster.client.emit("ping/bad").await.unwrap();
+    let good = cluster.client.emit("ping/good").await.unwrap().seq;
+    let after = status(&cluster, "hook", |status| status.delivered == 1).await;
+    assert_eq!((receiver.seqs("/"), after.backlog, after.given_up), ([good].into(), 1, 0));
 }
 
 #[tokio::test]
