@@ -36,7 +36,7 @@ impl<'a> View<'a> {
             run: self.run(id).unwrap_or_default(),
             approvals,
             hosts: BTreeSet::from_iter(hosts.inspect(|_| self.cx.meter.charge(1))).into_iter().cloned().collect(),
-            all_hosts: execution.record().all_hosts(),
+            all_hosts: execution.all_hosts().to_vec(),
             workflow: execution.record().workflow.clone(),
             plan: self.plan_of(execution),
             previous: None,

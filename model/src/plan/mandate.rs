@@ -64,7 +64,7 @@ impl<'a> Compiler<'a> {
                 (wanted.map(Cow::Borrowed), Cow::Borrowed(newest))
             }
         };
-        if caller.role < Role::Admin && caller.user != newest.owner() {
+        if is_mere_caller(caller, &newest) {
             if !caller.is_among(&newest.runbook.callers) {
                 return Err(caller.denied(format_args!("is not among the callers of runbook {name}")));
             } else if version.is_some_and(|number| number != newest.version.number) {
@@ -90,10 +90,9 @@ impl<'a> Compiler<'a> {
         };
         submission.workflow.bind_inputs(&invocation.inputs, &self.cx.meter)?;
         // A caller who names one host at a time would make each the canary, which goes ahead of the approval.
-        if !invocation.limit.is_empty() && caller.role < Role::Admin && caller.user != newest.owner() {
-            let (workflow, count) = (&submission.workflow, submission.workflow.all_steps().count());
-            let by_batch =
-                workflow.all_steps().enumerate().filter(|(_, step)| workflow.asks_by_batch(step, &self.cx.meter));
+        if !invocation.limit.is_empty() && is_mere_caller(&caller, &newest) {
+            let count = submission.workflow.all_steps().count();
+            let by_batch = submission.workflow.steps_asking_by_batch(&self.cx.meter).into_iter();
             let gate = |(index, step): (usize, &Step)| {
                 Some(StartGate { name: step.id_or_default(index, count), ..StartGate::of_step(step)? })
             };
@@ -110,7 +109,7 @@ impl<'a> Compiler<'a> {
     fn repeat_runbook(self, submission: &mut Submission, earlier: RunbookRef) -> Result<(), Refusal> {
         let caller = self.catalog.users.active(&submission.user)?;
         let (_, newest) = self.granted(&caller, &earlier.name, None)?;
-        if earlier.stamp != newest.stamp && caller.role < Role::Admin && caller.user != newest.owner() {
+        if earlier.stamp != newest.stamp && is_mere_caller(&caller, &newest) {
             return Err(only_the_newest(&caller, &newest));
         }
         delegate(submission, earlier, &newest);
@@ -157,6 +156,11 @@ fn narrow(workflow: &mut Workflow, invocation: Invocation) -> Result<(), Refusal
     workflow.after = after;
     workflow.override_reason = override_reason;
     Ok(())
+}
+
+/// Whether a user has only the grant, and so is neither an admin nor the runbook's owner.
+fn is_mere_caller(user: &Rights, newest: &RunbookRecord) -> bool {
+    user.role < Role::Admin && user.user != newest.owner()
 }
 
 fn only_the_newest(caller: &Rights, newest: &RunbookRecord) -> Refusal {

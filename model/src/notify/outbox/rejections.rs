@@ -59,7 +59,8 @@ impl Outbox {
         }
     }
 
-    /// The items that may be sent other than in a probe, with their places. A subject's failures and recoveries never pass each other.
+    /// The items that may be sent other than in a probe, with their places. A subject's failures and recoveries never
+    /// pass each other.
     pub(super) fn in_line(&self) -> impl Iterator<Item = (usize, &Item)> {
         let mut held = BTreeSet::new();
         self.buffer.iter().enumerate().filter(move |(_, item)| {

@@ -64,20 +64,32 @@ impl StartGate {
 }
 
 impl Workflow {
-    /// Whether one of its steps is an `approve` that asks only in some batches, so that leaving hosts out moves the others
-    /// past it. A condition that the inputs make false before it looks at the batch asks in none.
-    pub(crate) fn asks_by_batch(&self, step: &Step, meter: &Meter) -> bool {
-        step.approvers().is_some()
-            && mentions(&step.when, "batch")
-            && !matches!(Context::new(meter).with_inputs(&self.inputs).holds(&step.when), Ok(false))
+    /// The `approve` steps that ask only in some batches, so that leaving hosts out moves the others past them, with their
+    /// indexes. A condition that the inputs make false before it looks at the batch asks in none.
+    pub(crate) fn steps_asking_by_batch(&self, meter: &Meter) -> Vec<(usize, &Step)> {
+        let context = std::cell::LazyCell::new(|| Context::new(meter).with_inputs(&self.inputs));
+        let asks_by_batch = |(_, step): &(usize, &Step)| {
+            step.approvers().is_some()
+                && mentions(&step.when, "batch")
+                && !matches!(context.renewed(meter).holds(&step.when), Ok(false))
+        };
+        self.all_steps().enumerate().filter(asks_by_batch).collect()
     }
 }
 
 impl Execution {
     /// The requests that the run must make before it starts, and has not made yet.
     pub(crate) fn missing_at_start(&self, authority: Authority) -> Vec<ApprovalRecord> {
+        self.missing_with(authority, self.opening_steps(authority.cx).unwrap_or_default())
+    }
+
+    /// The same, for a caller that has its [`opening_steps`](Self::opening_steps) already.
+    pub(in crate::run) fn missing_with(
+        &self,
+        authority: Authority,
+        opening: Vec<(JobKey, &Approvers)>,
+    ) -> Vec<ApprovalRecord> {
         let (mut known, mut missing) = (None, Vec::new());
-        let opening = self.opening_steps(authority.cx).unwrap_or_default();
         // A gate that stands for a step is not needed if the step itself holds up the start.
         let asks_itself = |demand: &Demand| {
             demand.kind == ApprovalKind::Step
@@ -93,7 +105,7 @@ impl Execution {
             }
         }
         // They ask one after another, as they would if the run came to them.
-        let state_of = |key| self.approvals().iter().rfind(|it| it.job == Some(key)).map(|it| it.approval.state);
+        let state_of = |key| self.request_for(key).map(|record| record.approval.state);
         let next = opening.into_iter().find(|(key, _)| state_of(*key) != Some(ApprovalState::Approved));
         if let Some((key, approvers)) = next.filter(|(key, _)| state_of(*key).is_none()) {
             missing.push(self.request_of_step(authority.cx, key, approvers, missing.len()));
@@ -161,6 +173,11 @@ impl Execution {
         if missing.is_empty() { Ok(clearance) } else { Err(missing) }
     }
 
+    /// The latest request that the job of an `approve` step has made.
+    pub(in crate::run) fn request_for(&self, key: JobKey) -> Option<&ApprovalRecord> {
+        self.approvals().iter().rfind(|record| record.job == Some(key))
+    }
+
     /// The request of the job of an `approve` step. It is about the hosts of the job's batch, if that has any.
     pub(in crate::run) fn request_of_step(
         &self,
@@ -199,7 +216,8 @@ impl Execution {
     /// The `approve` steps that a retry might get past without asking. It may keep their stage. A `when`, their own or
     /// their stage's, may no longer hold. And it numbers its batches anew, without the hosts that are done.
     pub(in crate::run) fn gates_for_retry(&self, kept: &Kept, resume: bool) -> Vec<StartGate> {
-        let meter = Meter::default();
+        let by_batch = self.record.workflow.steps_asking_by_batch(&Meter::default());
+        let by_batch = BTreeSet::from_iter(by_batch.into_iter().map(|(_, step)| &step.id));
         let gate = |index: u32| {
             let step = self.definition(index);
             let (gate, stage) = (StartGate::of_step(step)?, self.plan.step(index).stage? as usize);
@@ -209,8 +227,7 @@ impl Execution {
             let has_when = !step.when.is_empty()
                 || self.record.workflow.stages.get(stage).is_some_and(|stage| !stage.when.is_empty());
             let may_be_skipped = if has_when {
-                let is_renumbered =
-                    !kept.is_done && !kept.done.0.is_empty() && self.record.workflow.asks_by_batch(step, &meter);
+                let is_renumbered = !kept.is_done && !kept.done.0.is_empty() && by_batch.contains(&step.id);
                 is_inherited || is_renumbered || states.next().is_some()
             } else {
                 (resume || kept.is_done) && (is_inherited || states.any(|state| state == ApprovalState::Approved))

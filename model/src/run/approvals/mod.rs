@@ -107,7 +107,7 @@ impl Execution {
         self.progress.asking_since.is_none().then(|| began + limit + self.progress.excused)
     }
 
-    fn all_hosts(&self) -> &[HostName] {
+    pub(crate) fn all_hosts(&self) -> &[HostName] {
         if self.record.step_hosts.is_empty() {
             return &self.record.hosts;
         }

@@ -62,12 +62,14 @@ impl Turn<'_> {
         {
             return None;
         }
-        // Failing the step instead would set off `on_failure` steps that nobody has approved.
-        if let Err(refusal) = execution.opening_steps(self.cx) {
-            self.stop(Stop { reason: refusal.message, ..Default::default() }, "system");
-            return None;
-        }
-        let missing = execution.missing_at_start(self.authority());
+        let missing = match execution.opening_steps(self.cx) {
+            Ok(opening) => execution.missing_with(self.authority(), opening),
+            // Failing the step instead would set off `on_failure` steps that nobody has approved.
+            Err(refusal) => {
+                self.stop(Stop { reason: refusal.message, ..Default::default() }, "system");
+                return None;
+            }
+        };
         if !missing.is_empty() && execution.approvals().len() + missing.len() > MAX_APPROVALS {
             self.stop(Stop { reason: too_many_requests(), ..Default::default() }, "system");
             return None;
@@ -157,7 +159,7 @@ impl Turn<'_> {
         key: JobKey,
         approvers: &Approvers,
     ) -> Result<Option<(JobState, String)>, Refusal> {
-        if self.request_of(key).is_none() && !self.cx.config.safe_mode {
+        if self.run.execution.request_for(key).is_none() && !self.cx.config.safe_mode {
             let execution = &self.run.execution;
             if !execution.is_wanted(key, None, &self.cx.meter)? {
                 return Ok(Some((JobState::Skipped, "its `when` is false".to_owned())));
@@ -165,7 +167,7 @@ impl Turn<'_> {
             ensure(execution.approvals().len() < MAX_APPROVALS, too_many_requests)?;
             self.ask(vec![execution.request_of_step(self.cx, key, approvers, 0)]);
         }
-        let Some(ApprovalRecord { approval, index, .. }) = self.request_of(key) else { return Ok(None) };
+        let Some(ApprovalRecord { approval, index, .. }) = self.run.execution.request_for(key) else { return Ok(None) };
         Ok(match approval.state {
             ApprovalState::Pending => {
                 let gate = Gate::Approval(*index);
@@ -240,10 +242,6 @@ impl Turn<'_> {
         if let Some((since, cleared)) = progress.asking_since.take().zip(progress.cleared) {
             progress.excused += self.cx.now().steady.since(since.max(cleared));
         }
-    }
-
-    fn request_of(&self, key: JobKey) -> Option<&ApprovalRecord> {
-        self.run.execution.approvals().iter().rev().find(|record| record.job == Some(key))
     }
 
     fn pending_indexes(&self) -> Vec<u32> {
