@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use leasehand_model::syntax::parse_duration;
-use leasehand_transport::{DEFAULT_PORT, Proxy, ProxyError, parse_address};
+use leasehand_transport::{DEFAULT_PORT, LoginLink, Proxy, ProxyError, parse_address};
 
 use crate::profile::Profile;
 use crate::session::{Patience, Session};
-use crate::{Client, Error, Result, Ssh, SshInput, SshOutput};
+use crate::{Client, Error, Result, SignIn, Ssh, SshInput, SshOutput, Tunnel, TunnelSession};
 
 const DEFAULT_PATIENCE: Patience = Patience { calls: Duration::from_secs(15), streams: Duration::from_secs(60) };
 
@@ -84,14 +84,26 @@ impl ClientBuilder {
         ssh.open(&self.session()?).await
     }
 
+    /// The same for [`Client::tunnel`].
+    #[doc(hidden)]
+    pub async fn tunnel(self, ssh: Ssh, destinations: Vec<String>) -> Result<(Tunnel, TunnelSession)> {
+        crate::tunnel::open(&self.session()?, ssh, destinations).await
+    }
+
+    /// Prepares to sign in with the issuer of a [link](crate::IssuerStatus::link), which takes the place of a profile. The
+    /// controllers that are named here are tried before the link's.
+    pub fn sign_in(self, link: &str) -> Result<SignIn> {
+        let mut link = link.parse::<LoginLink>().map_err(|problem| Error::Invalid(problem.to_string()))?;
+        let named = self.addresses()?;
+        link.controllers.retain(|address| !self.exact && !named.contains(address));
+        link.controllers.splice(..0, named);
+        let (patience, proxy) = self.dialling()?;
+        Ok(SignIn::new(link, patience, proxy))
+    }
+
     fn session(self) -> Result<Session> {
-        let named = env::var_os("LEASEHAND_PROFILE").filter(|dir| !dir.is_empty()).map(PathBuf::from);
-        let profile = Profile::open(self.profile.or(named))?;
-        let mut addresses = parse_addresses(&self.controllers).map_err(Error::Invalid)?;
-        if addresses.is_empty() {
-            addresses = parse_addresses(env::var("LEASEHAND_CONTROLLER").ok().as_slice())
-                .map_err(|problem| Error::Invalid(format!("LEASEHAND_CONTROLLER: {problem}")))?;
-        }
+        let profile = Profile::open(self.profile.clone().or_else(crate::profile::named_profile))?;
+        let mut addresses = self.addresses()?;
         let remember = !self.exact || addresses.is_empty();
         match parse_addresses(&profile.credentials().controllers) {
             Ok(mut known) if remember && (addresses.is_empty() || addresses.iter().any(|one| known.contains(one))) => {
@@ -99,13 +111,26 @@ impl ClientBuilder {
                 addresses.extend(known);
             }
             Err(problem) if addresses.is_empty() => {
-                return Err(Error::Profile(format!("in the profile {}: {problem}", profile.dir().display())));
+                return Err(Error::Profile(format!("in the profile {}: {problem}", profile.place())));
             }
             _ => {}
         }
         if addresses.is_empty() {
             addresses.push(format!("127.0.0.1:{DEFAULT_PORT}"));
         }
+        let (patience, proxy) = self.dialling()?;
+        Ok(Session::new(profile, addresses, remember, patience, proxy))
+    }
+
+    fn addresses(&self) -> Result<Vec<String>> {
+        match parse_addresses(&self.controllers).map_err(Error::Invalid)? {
+            given if !given.is_empty() => Ok(given),
+            _ => parse_addresses(env::var("LEASEHAND_CONTROLLER").ok().as_slice())
+                .map_err(|problem| Error::Invalid(format!("LEASEHAND_CONTROLLER: {problem}"))),
+        }
+    }
+
+    fn dialling(self) -> Result<(Patience, Proxy)> {
         let patience = self.patience.map(Ok).or_else(patience_from_environment).transpose()?;
         let patience = patience.map_or(DEFAULT_PATIENCE, |limit| Patience { calls: limit, streams: limit });
         let proxy = match self.proxy {
@@ -113,7 +138,7 @@ impl ClientBuilder {
             None => Proxy::parse(&env::var("LEASEHAND_PROXY").unwrap_or_default())
                 .map_err(|problem| Error::Invalid(format!("LEASEHAND_PROXY: {problem}")))?,
         };
-        Ok(Session::new(profile, addresses, remember, patience, proxy))
+        Ok((patience, proxy))
     }
 }
 

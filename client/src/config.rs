@@ -46,7 +46,7 @@ impl Client {
             Definition::Rule(it) => {
                 ([it.required_features(), it.template_features()].concat(), Kind::Rule(it.to_wire()))
             }
-            Definition::Policy(it) => (Vec::new(), Kind::Policy(it.to_wire())),
+            Definition::Policy(it) => (it.required_features(), Kind::Policy(it.to_wire())),
             Definition::Budget(it) => (Vec::new(), Kind::Budget(it.to_wire())),
         };
         self.require(features, Effect::None).await?;

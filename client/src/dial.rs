@@ -5,8 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use leasehand_model::limits::MAX_LOGIN_TTL;
 use leasehand_proto::v1;
-use leasehand_transport::{DialError, Dialer, Keepalive, Kind, Proxy, Trust, explain};
+use leasehand_transport::{DialError, Dialer, Keepalive, Kind, LoginLink, Proxy, Trust, explain};
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 
@@ -54,8 +55,18 @@ pub(crate) async fn dial(
     settings: DialSettings,
 ) -> Result<Connection, ConnectError> {
     let first = race(&profile, &addresses, &settings).await;
+    let credentials = profile.credentials();
     match &first {
-        Ok(connection) if profile.credentials().renewal_due(SystemTime::now()) => {
+        // A login never renews, so its connection is kept for as long as it is good.
+        Ok(connection) if credentials.is_login() => {
+            return Ok(Connection { renew_at: SystemTime::now() + MAX_LOGIN_TTL, ..connection.clone() });
+        }
+        Err(RaceError::Expired(_)) if credentials.is_login() => {
+            let (name, is_over) = (&credentials.identity().name, credentials.validity().end <= SystemTime::now());
+            let problem = if is_over { "has expired" } else { "is no longer accepted" };
+            return Err(ConnectError::refused(format!("this login of {name} {problem}; sign in again")));
+        }
+        Ok(connection) if credentials.renewal_due(SystemTime::now()) => {
             // The old certificate was accepted, so the call need not fail with the renewal.
             if renew(&profile, &connection.address, &settings).await.is_err() {
                 return Ok(Connection { renew_at: SystemTime::now() + RENEWAL_PAUSE, ..connection.clone() });
@@ -83,10 +94,23 @@ enum RaceError {
     Failed(ConnectError),
 }
 
-/// Dials the addresses in order, each as soon as the one before has failed or had its head start.
+/// A connection without a certificate, to a controller of the cluster whose CA a link pins.
+pub(crate) async fn dial_linked(link: &LoginLink, settings: &DialSettings) -> Result<Connection, ConnectError> {
+    let dialled = race_with(&settings.dialer(Trust::Linked(link))?, &link.controllers, SystemTime::now()).await;
+    dialled.map_err(|error| match error {
+        RaceError::Expired(address) => ConnectError::refused(DialError::OwnCertificateExpired { address }),
+        RaceError::Failed(failure) => failure,
+    })
+}
+
 async fn race(profile: &Profile, addresses: &[String], settings: &DialSettings) -> Result<Connection, RaceError> {
     let credentials = profile.credentials();
-    let dialer = &settings.dialer(Trust::Mutual(&credentials)).map_err(RaceError::Failed)?;
+    let dialer = settings.dialer(Trust::Mutual(&credentials)).map_err(RaceError::Failed)?;
+    race_with(&dialer, addresses, credentials.renewal_time()).await
+}
+
+/// Dials the addresses in order, each as soon as the one before has failed or had its head start.
+async fn race_with(dialer: &Dialer, addresses: &[String], renew_at: SystemTime) -> Result<Connection, RaceError> {
     let mut waiting = addresses.iter();
     let mut dialling = FuturesUnordered::new();
     let mut errors = Vec::new();
@@ -96,10 +120,7 @@ async fn race(profile: &Profile, addresses: &[String], settings: &DialSettings) 
         }
         tokio::select! {
             Some((address, dialled)) = dialling.next() => match dialled {
-                Ok(channel) => {
-                    let renew_at = credentials.renewal_time();
-                    return Ok(Connection { address: address.as_str().into(), channel, renew_at });
-                }
+                Ok(channel) => return Ok(Connection { address: address.as_str().into(), channel, renew_at }),
                 Err(DialError::OwnCertificateExpired { address } | DialError::OwnCertificateRefused { address, .. }) => {
                     return Err(RaceError::Expired(address));
                 }
@@ -122,7 +143,7 @@ pub(crate) async fn renew(profile: &Profile, address: &str, settings: &DialSetti
     let mut enrolment = stubs::enrolment(dialled.map_err(|error| ConnectError::from_errors(&[error]))?);
     let answer = timeout(RENEWAL_TIMEOUT, enrolment.renew(request)).await;
     let issued = answer.unwrap_or_else(|_| Err(tonic::Status::unavailable("no answer came"))).map_err(|status| {
-        let (dir, cause, permanent) = (profile.dir().display(), explain(&status), !is_transient(&status));
+        let (dir, cause, permanent) = (profile.place(), explain(&status), !is_transient(&status));
         let cause = format!(
             "the certificate in {dir} has expired or is no longer trusted, and {address} did not renew it: {cause}"
         );

@@ -4,6 +4,7 @@ use leasehand_model::features;
 use leasehand_proto::v1;
 
 use crate::retry::Effect;
+use crate::session::Session;
 use crate::stubs::rpc;
 use crate::{Client, Result, Rule, Workflow};
 
@@ -21,13 +22,19 @@ impl Client {
         self.require(features::names(&[features::STAGES]), effect).await
     }
 
+    pub(crate) async fn require(&self, features: Vec<String>, effect: Effect) -> Result<()> {
+        self.session.require(features, effect).await
+    }
+}
+
+impl Session {
     /// A controller of the first release would drop the workflow's `requires` with the rest that it does not know. It
     /// cannot answer this call, and once the call has had its effect, it cannot join the cluster.
     pub(crate) async fn require(&self, features: Vec<String>, effect: Effect) -> Result<()> {
         if !features.is_empty() {
             let request = v1::RequireFeaturesRequest { features, plan: effect == Effect::None };
             // The call can be repeated freely, and the work itself has certainly not been sent if it fails.
-            self.session.unary(Effect::None, request, rpc!(cluster.require_features)).await?;
+            self.unary(Effect::None, request, rpc!(cluster.require_features)).await?;
         }
         Ok(())
     }

@@ -19,7 +19,8 @@
 //! ```
 //!
 //! [`Client::watch`] does the same through [`Callbacks`], and [`files`] reads workflows from YAML. [`Client::start`] runs
-//! a stored [`Runbook`], and [`Client::review`] shows a run that waits for your approval.
+//! a stored [`Runbook`], and [`Client::review`] shows a run that waits for your approval. [`SignIn`] trades an
+//! OpenID Connect token for an identity.
 //!
 //! # Failover
 //!
@@ -37,7 +38,7 @@
 //! # Ownership
 //!
 //! Runs belong to the cluster. Dropping a client, a stream or a call's future cancels no run and disturbs no other
-//! stream. The one exception is an [`Ssh`] session, which ends with its [`SshOutput`].
+//! stream. The one exception is an [`Ssh`] session, which ends with its [`SshOutput`] or [`TunnelSession`].
 //!
 //! Everything works on any Tokio runtime that has I/O and time enabled, a current-thread one included.
 //!
@@ -56,8 +57,8 @@
 //! `default()` and assign fields, and match it with `..` or `_`. The error of a `parse` is promised only to be a
 //! [`std::error::Error`], and no message's wording is promised.
 //!
-//! The types of other crates in this interface are [`Bytes`], Tokio's `AsyncWrite` and serde's `Serialize`, each at
-//! version 1.
+//! The types of other crates in this interface are [`Bytes`], Tokio's `AsyncRead` and `AsyncWrite`, and serde's
+//! `Serialize`, each at version 1.
 
 #![deny(missing_docs)]
 
@@ -77,6 +78,7 @@ mod emit;
 mod error;
 mod features;
 mod fetch;
+mod issuers;
 mod notifiers;
 mod parent;
 mod pipe;
@@ -89,10 +91,12 @@ mod runbooks;
 mod runs;
 mod secrets;
 mod session;
+mod sign_in;
 mod source;
 mod ssh;
 mod stream;
 mod stubs;
+mod tunnel;
 mod users;
 
 use std::fmt;
@@ -102,12 +106,12 @@ pub use bytes::Bytes;
 pub use leasehand_model::{
     Action, Approval, ApprovalKind, ApprovalState, ApprovedRun, Approvers, Artifact, Attempt, AttemptId, AuditDetails,
     Budget, BudgetStatus, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation, Extent,
-    Fetch, FileSync, Host, HostChange, HostName, HostState, Input, InputKind, Invocation, Job, JobCounts, JobKey,
-    JobState, Lock, LockStatus, OutCause, OutHost, Outcome, Overlap, Phase, Plan, PlannedStage, PlannedStep, Policy,
-    Reaction, Review, Role, Rollback, Rule, RuleStatus, Run, RunFilter, RunId, RunStage, RunState, Runbook,
-    RunbookStatus, RunbookVersion, Save, Schedule, ScheduleStatus, Script, Secret, SecretSpec, Source, Stage,
-    StageState, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp, Token, TokenSpec, Upload, User, UserSpec,
-    UserState, Wait, WaitFor, WaitKind, Workflow,
+    Fetch, FileSync, Host, HostChange, HostName, HostState, Identity, Input, InputKind, Invocation, Issuer,
+    IssuerStatus, Job, JobCounts, JobKey, JobState, Lock, LockStatus, LoginGrant, OutCause, OutHost, Outcome, Overlap,
+    Phase, Plan, PlannedStage, PlannedStep, Policy, Reaction, Review, Role, Rollback, Rule, RuleStatus, Run, RunFilter,
+    RunId, RunStage, RunState, Runbook, RunbookStatus, RunbookVersion, Save, Schedule, ScheduleStatus, Script, Secret,
+    SecretSpec, Source, Stage, StageState, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp, Token,
+    TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitFor, WaitKind, Workflow,
 };
 
 pub use crate::approvals::{ReviewedFile, ReviewedKind};
@@ -117,12 +121,16 @@ pub use crate::emit::{Emission, Emitted};
 pub use crate::error::{Error, Result};
 pub use crate::fetch::Fetched;
 pub use crate::notifiers::*;
-pub use crate::profile::{default_profile, dev_profile};
+pub use crate::profile::{default_profile, dev_profile, named_profile};
 pub use crate::rerun::Rerun;
 pub use crate::runs::{Cancelled, DeletedOutput, FoundRuns, Submission, Submitted};
+#[doc(hidden)]
+pub use crate::sign_in::Provider;
+pub use crate::sign_in::{SignIn, SignedIn};
 pub use crate::source::{SourceOptions, SourceProgress};
 pub use crate::ssh::{Ssh, SshInput, SshOutput, SshUpdate};
-pub use crate::stream::{EventReader, Follower, OutputReader, Progress, Update};
+pub use crate::stream::{EventReader, Follower, OutputReader, Progress, RecordingReader, Update};
+pub use crate::tunnel::{Tunnel, TunnelSession};
 
 /// One user's connection to a cluster. Clones are cheap, and share it.
 #[derive(Clone)]

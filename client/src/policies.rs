@@ -1,6 +1,5 @@
 //! Manages the policies that ask for approval of whatever is to run on some hosts.
 
-use leasehand_model::features::{APPROVALS, names};
 use leasehand_proto::{Wire, v1};
 
 use crate::admin::settle;
@@ -12,7 +11,7 @@ use crate::{Client, Error, Policy, Result};
 impl Client {
     /// Adds a policy, or replaces the one of its name. It binds the runs that are live, too. For admins.
     pub async fn put_policy(&self, policy: Policy) -> Result<Policy> {
-        self.require(names(&[APPROVALS]), Effect::None).await?;
+        self.require(policy.required_features(), Effect::None).await?;
         let request = v1::PutPolicyRequest { policy: policy.to_wire() };
         decode(self.session.unary(Effect::Change, request, rpc!(policies.put_policy)).await?)
     }

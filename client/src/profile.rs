@@ -18,6 +18,12 @@ pub fn default_profile() -> Option<PathBuf> {
     Some(config.or_else(|| Some(env::home_dir()?.join(".config")))?.join("leasehand"))
 }
 
+/// The profile that `LEASEHAND_PROFILE` names.
+#[doc(hidden)]
+pub fn named_profile() -> Option<PathBuf> {
+    env::var_os("LEASEHAND_PROFILE").filter(|dir| !dir.is_empty()).map(PathBuf::from)
+}
+
 /// Where a running `leasehand dev` links its profile: `dev` in [`default_profile`].
 #[doc(hidden)]
 pub fn dev_profile() -> Option<PathBuf> {
@@ -25,7 +31,8 @@ pub fn dev_profile() -> Option<PathBuf> {
 }
 
 pub(crate) struct Profile {
-    dir: PathBuf,
+    /// None for a login that is held only in memory.
+    dir: Option<PathBuf>,
     credentials: Mutex<Credentials>,
     reminded_at: Mutex<Option<Instant>>,
 }
@@ -38,18 +45,16 @@ impl Profile {
         };
         for dir in &candidates {
             match Credentials::load(dir) {
-                Ok(credentials) => {
-                    return Ok(Profile {
-                        dir: dir.clone(),
-                        credentials: Mutex::new(credentials),
-                        reminded_at: Mutex::default(),
-                    });
-                }
+                Ok(credentials) => return Ok(Profile { dir: Some(dir.clone()), ..Profile::in_memory(credentials) }),
                 Err(CredentialsError::Missing(_)) => {}
                 Err(error) => return Err(Error::Profile(error.to_string())),
             }
         }
         Err(missing(candidates.first()))
+    }
+
+    pub(crate) fn in_memory(credentials: Credentials) -> Profile {
+        Profile { dir: None, credentials: Mutex::new(credentials), reminded_at: Mutex::default() }
     }
 
     /// A connection keeps the certificate that it began with, so every answer on it repeats the reminder to renew.
@@ -62,8 +67,13 @@ impl Profile {
         first
     }
 
-    pub(crate) fn dir(&self) -> &Path {
-        &self.dir
+    pub(crate) fn dir(&self) -> Option<&Path> {
+        self.dir.as_deref()
+    }
+
+    /// Where it is, for messages.
+    pub(crate) fn place(&self) -> String {
+        self.dir().map_or("memory".into(), |dir| dir.display().to_string())
     }
 
     pub(crate) fn credentials(&self) -> Credentials {
@@ -95,7 +105,8 @@ impl Profile {
     ///
     /// It is read afresh, because another process may have renewed it, replaced it or removed it since.
     async fn amend(&self, change: impl FnOnce(Credentials) -> Option<Credentials> + Send + 'static) {
-        let (dir, key) = (self.dir.clone(), self.lock().identity().key.clone());
+        let Some(dir) = self.dir.clone() else { return };
+        let key = self.lock().identity().key.clone();
         let write = move || {
             let stored = Credentials::load(&dir).ok().filter(|stored| stored.identity().key == key)?;
             change(stored)?.save(&dir).ok()
@@ -113,7 +124,7 @@ fn missing(dir: Option<&PathBuf>) -> Error {
     let remedy = match dir.map(|dir| dir.join("admin")).filter(|admin| admin.is_dir()) {
         Some(admin) => format!("did you mean {}?", admin.display()),
         None => "name one with --profile or LEASEHAND_PROFILE (`leasehand init --dir DIR` writes DIR/admin), \
-                 or start a local cluster with `leasehand dev`"
+                 sign in with `leasehand login`, or start a local cluster with `leasehand dev`"
             .into(),
     };
     Error::Profile(format!("there is no profile{place}; {remedy}"))

@@ -140,7 +140,7 @@ impl Session {
         }
     }
 
-    pub(crate) fn profile_dir(&self) -> &std::path::Path {
+    pub(crate) fn profile_dir(&self) -> Option<&std::path::Path> {
         self.profile.dir()
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
+use leasehand_model::features::{TUNNELS, names};
 use leasehand_proto::v1::ssh_request::Body as Up;
 use leasehand_proto::v1::ssh_response::Body as Down;
 use leasehand_proto::{SSH_PIECE_BYTES, Wire, v1};
@@ -25,7 +26,8 @@ const BACKLOG: usize = 4;
 
 /// Describes a session: one command or shell on one host, with live input and output.
 ///
-/// It is a run like any other, but its streams are not stored, it is never retried, and it cannot be resumed.
+/// It is a run like any other, but it is never retried and cannot be resumed. Its output is stored only where a
+/// [policy](crate::Policy::record_sessions) says so.
 ///
 /// ```no_run
 /// use leasehand_client::{Client, Ssh, SshUpdate};
@@ -44,7 +46,7 @@ const BACKLOG: usize = 4;
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Ssh(v1::SshStart);
+pub struct Ssh(pub(crate) v1::SshStart);
 
 /// The way into a session. Dropping it is not the end of input; [`close`](Self::close) is.
 ///
@@ -68,6 +70,8 @@ pub enum SshUpdate {
     Output(Stream, Bytes),
     /// A request for approval has been made, or has changed. The job starts once none is pending.
     Approval(Box<Approval>),
+    /// This policy has the session's output recorded. Tell the user so. It comes before any output.
+    Recorded(String),
     /// The last: the job, whose attempt has the exit code if it ran.
     Finished(Box<Job>),
 }
@@ -119,8 +123,12 @@ impl Ssh {
     pub(crate) async fn open(self, shared: &Session) -> Result<(SshInput, SshOutput)> {
         let session = shared.with_own_connection(KEEPALIVE);
         let parent = crate::parent::enclosing_run().map(|run| run.to_string()).unwrap_or_default();
-        let start = v1::SshStart { request_id: request_id(), parent, ..self.0 };
+        let start = v1::SshStart { request_id: request_id(), parent, knows_recorded: true, ..self.0 };
         session.first_contact().await?;
+        if start.tunnel.is_some() {
+            // An older controller would drop the tunnel, and feed the connections' bytes to a shell.
+            session.require(names(&[TUNNELS]), Effect::Change).await?;
+        }
         let send = |channel| {
             let (input, mut waiting) = mpsc::channel(BACKLOG);
             let bodies =
@@ -171,6 +179,7 @@ impl SshOutput {
             break match self.messages.as_mut()?.message().await.map(|message| message.map(|message| message.body)) {
                 Ok(Some(Some(Down::Stdout(data)))) => return Some(Ok(SshUpdate::Output(Stream::Stdout, data))),
                 Ok(Some(Some(Down::Stderr(data)))) => return Some(Ok(SshUpdate::Output(Stream::Stderr, data))),
+                Ok(Some(Some(Down::RecordedBy(policy)))) => return Some(Ok(SshUpdate::Recorded(policy))),
                 Ok(Some(Some(Down::Approval(approval)))) => match decode(approval) {
                     Ok(approval) => return Some(Ok(SshUpdate::Approval(Box::new(approval)))),
                     Err(error) => Err(error),

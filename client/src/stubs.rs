@@ -26,6 +26,8 @@ stubs! {
     enrolment: enrolment_client::EnrolmentClient,
     events: events_client::EventsClient,
     fleet: fleet_client::FleetClient,
+    issuers: issuers_client::IssuersClient,
+    logins: logins_client::LoginsClient,
     policies: policies_client::PoliciesClient,
     notifiers: notifiers_client::NotifiersClient,
     rules: rules_client::RulesClient,

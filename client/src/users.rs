@@ -8,7 +8,7 @@ use leasehand_transport::{Credentials, CredentialsError, PrivateKey, files};
 use crate::error::decode;
 use crate::retry::Effect;
 use crate::stubs::rpc;
-use crate::{Bytes, Client, Error, Result, User, UserSpec};
+use crate::{Bytes, Client, Error, Identity, Result, User, UserSpec};
 
 impl Client {
     /// The name of the user whose profile this client has.
@@ -16,10 +16,24 @@ impl Client {
         self.session.user_name()
     }
 
+    /// Whom the cluster takes this client for, and with which rights.
+    pub async fn whoami(&self) -> Result<Identity> {
+        decode(self.session.unary(Effect::None, v1::WhoAmIRequest {}, rpc!(users.who_am_i)).await?)
+    }
+
+    /// Ends the [login](crate::SignIn) that this client has. The user's other logins, and their runs, go on.
+    pub async fn log_out(&self) -> Result<()> {
+        match self.session.unary(Effect::Change, v1::LogOutRequest {}, rpc!(users.log_out)).await.map_err(Error::from) {
+            // It has ended already, perhaps by this very call, whose connection was closed before the answer.
+            Ok(_) | Err(Error::Denied(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
     /// A warning if other users of this machine can read the profile's key.
     #[doc(hidden)]
     pub fn key_exposure(&self) -> Option<String> {
-        Credentials::exposure(self.session.profile_dir())
+        Credentials::exposure(self.session.profile_dir()?)
     }
 
     /// Adds a user, and writes their profile to `dir`, which must not hold one. Their key is made here.
@@ -70,6 +84,13 @@ impl Client {
         Ok((revoked.rules, revoked.schedules))
     }
 
+    /// Lets a revoked user sign in with an issuer again. Their earlier logins and runs stay void, and their rules and
+    /// schedules paused.
+    pub async fn reinstate_user(&self, name: &str) -> Result<()> {
+        let request = v1::ReinstateUserRequest { name: name.into() };
+        Ok(self.session.unary(Effect::Change, request, rpc!(users.reinstate_user)).await.map(drop)?)
+    }
+
     async fn put_user(&self, name: &str, spec: UserSpec, dir: &Path, replace: bool) -> Result<User> {
         let (key, signing_request) = new_key(name, dir, replace)?;
         self.save_profile(key, self.issue(name, spec, signing_request, replace).await?, dir)
@@ -100,19 +121,23 @@ fn new_key(name: &str, dir: &Path, replace: bool) -> Result<(PrivateKey, Bytes)>
         }
         Err(error) => return Err(local(error)),
     }
-    // A key that could not be saved would leave a user whom nobody is, or lock out the one that it replaced.
+    check_writable(dir).and_then(|()| generate_key())
+}
+
+/// A key that could not be saved would leave a user whom nobody is, lock out the one that it replaced, or waste a token.
+pub(crate) fn check_writable(dir: &Path) -> Result<()> {
     let probe = dir.join(".writable");
     files::create_dir(dir).and_then(|()| files::replace(&probe, "")).map_err(local)?;
     _ = std::fs::remove_file(probe);
-    generate_key()
+    Ok(())
 }
 
-fn generate_key() -> Result<(PrivateKey, Bytes)> {
+pub(crate) fn generate_key() -> Result<(PrivateKey, Bytes)> {
     let key = PrivateKey::generate().map_err(local)?;
     let signing_request = key.signing_request().map_err(local)?.into();
     Ok((key, signing_request))
 }
 
-fn local(error: CredentialsError) -> Error {
+pub(crate) fn local(error: CredentialsError) -> Error {
     Error::Invalid(error.to_string())
 }

@@ -1,7 +1,8 @@
 //! How output is kept in the blob store.
 //!
-//! Each stream has a folder, `output/RUN/JOB-ATTEMPT-STREAM`. The name of each blob in it says which bytes it stands
-//! for, in hex, so a repeated upload never shortens an earlier one, and chunks may overlap.
+//! Each stream has a folder, `output/RUN/JOB-ATTEMPT-STREAM`, and the recording of a session has
+//! `output/RUN/recording`, to which no host can write. The name of each blob in one says which bytes it stands for, in hex,
+//! so a repeated upload never shortens an earlier one, and chunks may overlap.
 //!
 //! | name | what it is |
 //! | --- | --- |
@@ -52,17 +53,31 @@ pub enum Cause {
 ///
 /// To its host a dropped chunk is as good as stored. If it were refused, the job would be held up for nothing.
 pub async fn store(blobs: &Blobs, disks: &Disks, chunk: Chunk) -> Result<bool> {
-    let (folder, span) = (folder(chunk.attempt, chunk.stream), chunk.offset..chunk.end());
+    store_in(blobs, disks, &folder(chunk.attempt, chunk.stream), chunk.offset, chunk.data).await
+}
+
+/// The same for a part of a session's recording.
+pub async fn store_recording(blobs: &Blobs, disks: &Disks, run: RunId, offset: u64, data: Bytes) -> Result<bool> {
+    store_in(blobs, disks, &recording_folder(run), offset, data).await
+}
+
+/// A recording's pieces in the order of their offsets.
+pub async fn list_recording(blobs: &Blobs, run: RunId) -> Result<Vec<Piece>> {
+    blobs.list(&recording_folder(run)).await.map(pieces)
+}
+
+async fn store_in(blobs: &Blobs, disks: &Disks, folder: &str, offset: u64, data: Bytes) -> Result<bool> {
+    let span = offset..offset + data.len() as u64;
     let priority = if span.end <= ESSENTIAL_BYTES { Priority::Essential } else { Priority::Bulk };
-    let Ok(_claim) = disks.claim(chunk.data.len() as u64, priority).await else {
+    let Ok(_claim) = disks.claim(data.len() as u64, priority).await else {
         // Without its tombstone the gap is still marked, only not explained.
         if disks.check(0, Priority::Essential).await.is_ok() {
-            _ = put_tombstone(blobs, &folder, &span, Cause::Full).await;
+            _ = put_tombstone(blobs, folder, &span, Cause::Full).await;
         }
         return Ok(false);
     };
-    let name = format!("{}-{:08x}", stem(&folder, &span), crc_fast::crc32_iscsi(&chunk.data));
-    blobs.put(&name, chunk.data).await.map(|()| true)
+    let name = format!("{}-{:08x}", stem(folder, &span), crc_fast::crc32_iscsi(&data));
+    blobs.put(&name, data).await.map(|()| true)
 }
 
 /// A stream's pieces in the order of their offsets: all of them, or those whose names sort after `after`.
@@ -183,4 +198,8 @@ fn stem(folder: &str, span: &Range<u64>) -> String {
 
 fn folder(attempt: AttemptId, stream: Stream) -> String {
     format!("{OUTPUT}/{}/{}-{}-{stream}", attempt.run, attempt.job, attempt.number)
+}
+
+fn recording_folder(run: RunId) -> String {
+    format!("{OUTPUT}/{run}/recording")
 }

@@ -88,6 +88,7 @@ impl Controller {
             emit_limiter: Default::default(),
             denial_limiter: Default::default(),
             rendezvous: Default::default(),
+            verifier: Default::default(),
             stopping: Default::default(),
             meters,
             settings,

@@ -26,6 +26,8 @@ pub const EVENTS: &str = "/leasehand/v1/events/";
 pub const LATE: &str = "/leasehand/v1/late/";
 pub const HOSTS: &str = "/leasehand/v1/hosts/";
 pub const USERS: &str = "/leasehand/v1/users/";
+pub const ISSUERS: &str = "/leasehand/v1/issuers/";
+pub const LOGINS: &str = "/leasehand/v1/logins/";
 
 /// The blob store's folder for each attempt's output, by run.
 pub const OUTPUT: &str = "output";
@@ -57,6 +59,8 @@ folders! {
     loaded_by_leader {
         "hosts" { Key::Host(name) => name }
         "users" { Key::User(name) => name }
+        "issuers" { Key::Issuer(name) => name }
+        "logins" { Key::Login(key) => key }
         "secrets" { Key::Secret(name) => name }
         "notifiers" { Key::Notifier(name) => name }
         "notifier-cursors" { Key::NotifierCursor(name) => name }
@@ -181,6 +185,8 @@ mod tests {
         for (record, expected) in [
             (Key::Host("web-1".parse().unwrap()), format!("{HOSTS}web-1")),
             (Key::User("ann".into()), format!("{USERS}ann")),
+            (Key::Issuer("corp".into()), format!("{ISSUERS}corp")),
+            (Key::Login("ab".into()), format!("{LOGINS}ab")),
             (Key::Late(attempt), format!("{LATE}{attempt}")),
             (Key::Event(255), format!("{EVENTS}00000000000000ff")),
             (Key::Run(run), format!("{RUNS}000000001a-{run}/_")),

@@ -11,6 +11,7 @@ pub mod store;
 
 mod api;
 mod archive;
+mod asciicast;
 mod backup;
 mod chunks;
 mod clock;
@@ -23,6 +24,8 @@ mod marker;
 mod metrics;
 mod node;
 mod notify;
+mod oidc;
+mod outbound;
 mod reading;
 mod settings;
 mod upkeep;

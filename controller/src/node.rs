@@ -14,6 +14,7 @@ use crate::disk::Disks;
 use crate::gateway::Sessions;
 use crate::leadership::LeaderHandle;
 use crate::metrics::Meters;
+use crate::oidc::Verifier;
 use crate::pki::Authority;
 use crate::reading::{Log, OutputMemory, OutputQuotas};
 use crate::store::Store;
@@ -46,6 +47,7 @@ pub struct Node {
     pub emit_limiter: EmitRateLimiter,
     pub denial_limiter: DenialRateLimiter,
     pub rendezvous: SshRendezvous,
+    pub verifier: Verifier,
     pub meters: Meters,
     /// Ends every task that a request started.
     pub stopping: CancellationToken,

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 
 use crate::admission::{clipped, ensure};
 use crate::records::RunRecord;
-use crate::{Action, Fetch, FileSync, Refusal, Rule, Runbook, Schedule, Step, UserSpec, Workflow};
+use crate::{Action, Fetch, FileSync, Policy, Refusal, Rule, Runbook, Schedule, Step, UserSpec, Workflow};
 
 /// The store's format until a feature is first used.
 pub const BASE_FORMAT: u32 = 1;
@@ -39,6 +39,12 @@ pub const ARTIFACTS: Feature = Feature { name: "artifacts", format: 2 };
 pub const RUNBOOKS: Feature = Feature { name: "runbooks", format: 2 };
 /// `approve` steps and policies.
 pub const APPROVALS: Feature = Feature { name: "approvals", format: 2 };
+/// Issuers, and the users who sign in with them.
+pub const LOGINS: Feature = Feature { name: "logins", format: 2 };
+/// Sessions that forward connections. An older controller or agent would give them a shell.
+pub const TUNNELS: Feature = Feature { name: "tunnels", format: 2 };
+/// Policies that record sessions.
+pub const RECORDINGS: Feature = Feature { name: "recordings", format: 2 };
 
 /// What this build knows. The first release's own abilities have no names, because every build has them.
 pub const KNOWN: &[Feature] = &[
@@ -53,6 +59,9 @@ pub const KNOWN: &[Feature] = &[
     NOTIFIERS,
     RUNBOOKS,
     APPROVALS,
+    LOGINS,
+    TUNNELS,
+    RECORDINGS,
 ];
 
 pub fn names(features: &[Feature]) -> Vec<String> {
@@ -131,6 +140,13 @@ impl Rule {
     }
 }
 
+impl Policy {
+    #[doc(hidden)]
+    pub fn required_features(&self) -> Vec<String> {
+        names(if self.record_sessions { &[APPROVALS, RECORDINGS] } else { &[APPROVALS] })
+    }
+}
+
 impl UserSpec {
     #[doc(hidden)]
     pub fn required_features(&self) -> Vec<String> {
@@ -201,7 +217,8 @@ impl Action {
             Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ }) => Vec::new(),
             Action::Save(_) => vec![ARTIFACTS],
             Action::Exec(_) | Action::Shell(_) | Action::Script(_) | Action::Reboot(_) => Vec::new(),
-            Action::Ssh(_) | Action::Wait(_) | Action::Approve(_) => Vec::new(),
+            Action::Ssh(login) => Vec::from_iter(login.tunnel.as_ref().map(|_| TUNNELS)),
+            Action::Wait(_) | Action::Approve(_) => Vec::new(),
         }
     }
 }

@@ -18,6 +18,7 @@ pub mod contain;
 pub mod expansion;
 pub mod features;
 pub mod gateway;
+pub mod id_token;
 pub mod leader;
 pub mod limits;
 pub mod link;
@@ -47,7 +48,9 @@ mod windows;
 
 pub use secret::{Secret, SecretSpec};
 pub use syntax::HostName;
-pub use types::action::{Action, Content, Fetch, FileSync, Login, Save, Script, Source, TerminalSize, Upload, WaitFor};
+pub use types::action::{
+    Action, Content, Fetch, FileSync, Login, Save, Script, Source, TerminalSize, Tunnel, Upload, WaitFor,
+};
 pub use types::approval::{Approval, ApprovalKind, ApprovalState, ApprovedRun, Approvers, Policy, Review};
 pub use types::budget::{Budget, BudgetStatus, OutCause, OutHost};
 #[doc(hidden)]
@@ -56,6 +59,9 @@ pub use types::event::{AuditDetails, Event, EventKind};
 pub use types::fleet::{Controller, Host, HostChange, HostState, Status, StoreStatus, Token, TokenSpec};
 pub use types::ids::{AttemptId, ControllerId, Epoch, JobKey, RunId, SessionId, Term};
 pub use types::input::{Input, InputKind};
+#[doc(hidden)]
+pub use types::issuer::check_secure_url;
+pub use types::issuer::{Identity, Issuer, IssuerStatus, LoginGrant};
 pub use types::notifier::{
     EmailReceiver, MailTls, Notification, NotificationState, Notifier, NotifierStatus, PagerDutyReceiver, Receiver,
     Severity, SlackReceiver, WebhookReceiver,

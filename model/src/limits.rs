@@ -220,3 +220,30 @@ pub const MAX_USERS: usize = 100_000;
 pub const MAX_LIMIT_BYTES: usize = 64 << 10;
 /// The accounts, the tag patterns, and the groups of one user.
 pub const MAX_LIMIT_ENTRIES: usize = 100;
+
+/// Issuers in the cluster.
+pub const MAX_ISSUERS: usize = 100;
+/// One issuer, as JSON, with its keys and certificates.
+pub const MAX_ISSUER_BYTES: usize = 256 << 10;
+/// Its grants.
+pub const MAX_GRANTS: usize = 500;
+/// An ID token. With a signing request it must fit what a connection without a certificate may send.
+pub const MAX_ID_TOKEN_BYTES: usize = 24 << 10;
+/// A claim's name, a value that can match a grant, and a pattern for one.
+pub const MAX_CLAIM_BYTES: usize = 512;
+/// How long a login lasts, unless its issuer or grant says otherwise.
+pub const DEFAULT_LOGIN_TTL: Duration = Duration::from_secs(8 * 3600);
+/// The most that those may say.
+pub const MAX_LOGIN_TTL: Duration = Duration::from_secs(7 * 86_400);
+/// The age of a token, whatever its expiry. It bounds the time for which a used one must be remembered.
+pub const MAX_ID_TOKEN_AGE: Duration = Duration::from_secs(86_400);
+/// The logins of one user that are live, or whose tokens have yet to expire.
+pub const MAX_USER_LOGINS: usize = 5_000;
+/// Those of all users.
+pub const MAX_LOGINS: usize = 200_000;
+/// The places among [`MAX_USERS`] that no login takes, so that an admin can always add a user.
+pub const USERS_KEPT_FREE: usize = 10_000;
+/// The destinations of one tunnel.
+pub const MAX_TUNNEL_DESTINATIONS: usize = 100;
+/// The connections that are open in it at once.
+pub const MAX_TUNNEL_CONNECTIONS: u32 = 256;

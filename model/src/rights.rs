@@ -1,10 +1,11 @@
 //! A user's limits, ready to be asked. The leader holds work to them, and every controller holds reading to them.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_DURATION, MAX_LIMIT_BYTES, MAX_LIMIT_ENTRIES};
-use crate::records::RunRecord;
+use crate::records::{MatchedClaims, RunRecord};
 use crate::syntax::{Candidate, TagPattern, Target, check_name};
 use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Role, Secret, User, UserSpec, Workflow};
 
@@ -20,13 +21,16 @@ pub struct Rights {
     tags: Tags,
     groups: Vec<String>,
     own_runs: bool,
+    /// For a user who signs in, the claims that have earned these rights.
+    claims: Vec<MatchedClaims>,
 }
 
 #[derive(Clone, Debug, Default)]
 enum Reach {
     #[default]
     Nothing,
-    Only(Target),
+    /// The hosts that all of these match.
+    Only(Vec<Arc<Target>>),
     All,
 }
 
@@ -44,7 +48,7 @@ impl Rights {
         let hosts = match spec.hosts.as_str() {
             "" if spec.own_runs => Reach::Nothing,
             "" => Reach::All,
-            hosts => hosts.parse().map_or(Reach::Nothing, Reach::Only),
+            hosts => hosts.parse().map_or(Reach::Nothing, |target| Reach::Only(vec![Arc::new(target)])),
         };
         let tags = match &spec.tags[..] {
             [] if spec.hosts.is_empty() && spec.run_as.is_empty() && !spec.own_runs => Tags::Any,
@@ -52,7 +56,61 @@ impl Rights {
             tags => Tags::Only(tags.iter().filter_map(|tag| tag.parse().ok()).collect()),
         };
         let (run_as, groups) = (spec.run_as.clone(), spec.groups.clone());
-        Rights { user: name.clone(), role: spec.role, hosts, run_as, tags, groups, own_runs: spec.own_runs }
+        Rights {
+            user: name.clone(),
+            role: spec.role,
+            hosts,
+            run_as,
+            tags,
+            groups,
+            own_runs: spec.own_runs,
+            claims: Vec::new(),
+        }
+    }
+
+    /// A user's rights by these claims, which have earned `grants`: only what every one of those allows.
+    pub(crate) fn earned(user: &str, claims: Vec<MatchedClaims>, grants: &[&Rights]) -> Rights {
+        let mut grants = grants.iter();
+        let first = grants.next().map(|grant| (*grant).clone()).unwrap_or_default();
+        Rights { user: user.to_owned(), claims, ..grants.fold(first, |rights, grant| rights.capped_by(grant)) }
+    }
+
+    fn capped_by(mut self, cap: &Rights) -> Rights {
+        self.role = self.role.min(cap.role);
+        self.own_runs |= cap.own_runs;
+        self.groups.retain(|group| cap.groups.contains(group));
+        self.hosts = match (self.hosts, &cap.hosts) {
+            (Reach::Only(own), Reach::Only(other)) => Reach::Only([&own[..], other].concat()),
+            (own, Reach::All) => own,
+            (Reach::All, other) => other.clone(),
+            (Reach::Nothing, _) | (_, Reach::Nothing) => Reach::Nothing,
+        };
+        self.tags = match (self.tags, &cap.tags) {
+            (Tags::Only(own), Tags::Only(other)) => {
+                Tags::Only(own.into_iter().filter(|it| other.contains(it)).collect())
+            }
+            (own, Tags::Any) => own,
+            (Tags::Any, other) => other.clone(),
+            (Tags::None, _) | (_, Tags::None) => Tags::None,
+        };
+        if self.run_as.is_empty() {
+            self.run_as.clone_from(&cap.run_as);
+        } else if self.run_as.iter().any(|account| cap.run_as.contains(account)) {
+            self.run_as.retain(|account| cap.run_as.contains(account));
+        } else if !cap.run_as.is_empty() {
+            // An empty list would mean any account, and they may use none.
+            self.role = Role::Viewer;
+        }
+        self
+    }
+
+    pub(crate) fn claims(&self) -> &[MatchedClaims] {
+        &self.claims
+    }
+
+    /// What a definition by this user must keep, if `owner` is the user whose rights it is to have.
+    pub(crate) fn claims_for(&self, owner: &str) -> Vec<MatchedClaims> {
+        if owner.is_empty() || owner == self.user { self.claims.clone() } else { Vec::new() }
     }
 
     /// Whether a list of `user/NAME` and `group/NAME` has this user, or one of their groups.
@@ -96,15 +154,21 @@ impl Rights {
     pub fn reaches(&self, name: &HostName, labels: &Labels) -> bool {
         match &self.hosts {
             Reach::Nothing => false,
-            Reach::Only(target) => target.matches(&Candidate { name, labels, facts: &BTreeMap::new() }),
+            Reach::Only(targets) => {
+                targets.iter().all(|target| target.matches(&Candidate { name, labels, facts: &BTreeMap::new() }))
+            }
             Reach::All => true,
         }
     }
 
     /// A refusal that names the user's hosts, and goes on with `problem`.
     pub fn beyond(&self, problem: &str) -> Refusal {
-        let limit =
-            if let Reach::Only(target) = &self.hosts { clipped(&target.to_string(), 200) } else { "none".into() };
+        let limit = match &self.hosts {
+            Reach::Only(targets) => {
+                Vec::from_iter(targets.iter().map(|target| clipped(&target.to_string(), 200))).join("` within `")
+            }
+            Reach::Nothing | Reach::All => "none".into(),
+        };
         self.denied(format!("may use only the hosts `{limit}`, and {problem}"))
     }
 
@@ -333,6 +397,20 @@ mod tests {
         assert!(heard(&web, EventKind::HostOffline, "host/web-1/offline", "system"));
         assert!(!heard(&web, EventKind::JobFinished, "job/r/db-1/finished", "system"));
         assert!(!heard(&free, EventKind::AuditDenied, "audit/bob/denied", "user/bob"));
+    }
+
+    #[test]
+    fn rights_by_several_grants_are_only_what_each_allows() {
+        let both = |one: &Rights, other: &Rights| Rights::earned("ann", Vec::new(), &[one, other]);
+        let (free, web) = (rights("", &[], &[]), rights("web-*", &["app", "deploy"], &["a/*", "b/*"]));
+        let first = rights("*-1", &["deploy", "root"], &["b/*"]);
+        for capped in [both(&web, &first), both(&first, &web), both(&free, &both(&web, &first))] {
+            let reaches = ["web-1", "web-2", "db-1"].map(|host| capped.reaches(&host.parse().unwrap(), &Labels::new()));
+            assert_eq!(reaches, [true, false, false]);
+            assert_eq!(["app", "deploy", "root"].map(|user| capped.check_account(user).is_ok()), [false, true, false]);
+            assert_eq!(["a/x", "b/x"].map(|tag| capped.has_tag(tag)), [false, true]);
+        }
+        assert_eq!(both(&web, &rights("", &["root"], &[])).role, Role::Viewer);
     }
 
     #[test]

@@ -104,7 +104,7 @@ impl SecretSpec {
             ensure(users.len() <= MAX_SECRET_USERS, || format!("a secret may name {MAX_SECRET_USERS} users"))?;
             for user in users.iter_mut() {
                 *user = user.trim().to_ascii_lowercase();
-                check_name("user", user)?;
+                crate::syntax::check_user_name("user", user)?;
             }
             users.sort();
             users.dedup();

@@ -103,6 +103,16 @@ impl Credentials {
         Ok(())
     }
 
+    /// Takes the identity out of a directory, and leaves whatever else that has.
+    pub fn remove(dir: &Path) -> Result<(), CredentialsError> {
+        [CERTIFICATE_FILE, KEY_FILE].into_iter().try_for_each(|name| files::remove(&dir.join(name)))
+    }
+
+    /// Whether a token was traded for them. Such a certificate never renews.
+    pub fn is_login(&self) -> bool {
+        leasehand_model::syntax::is_login_name(&self.identity.name)
+    }
+
     /// The same key and addresses with a renewed certificate and the current list of CAs.
     pub fn with_certificate(&self, cert_pem: &str, ca_pem: &str) -> Result<Self, CredentialsError> {
         Self::new(self.key.clone(), cert_pem, ca_pem, self.controllers.clone())

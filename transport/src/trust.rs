@@ -9,7 +9,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use crate::{Credentials, JoinToken, Kind, fingerprint};
+use crate::{Credentials, JoinToken, Kind, LoginLink, fingerprint};
 
 /// The name in every controller's certificate. Clients check this name and not the address that they dialled, so a
 /// controller can move, or sit behind a TCP load balancer, without a new certificate.
@@ -24,6 +24,8 @@ pub enum Trust<'a> {
     Anonymous(&'a Credentials),
     /// Verify the controller against the CA that a token names, and show nothing, which is how a host enrols.
     Pinned(&'a JoinToken),
+    /// The same with the CA that a link names, which is how a user signs in.
+    Linked(&'a LoginLink),
 }
 
 impl Trust<'_> {
@@ -40,9 +42,9 @@ impl Trust<'_> {
                 .with_root_certificates(own.roots())
                 .with_client_auth_cert(own.chain().to_vec(), own.key().to_der())?,
             Self::Anonymous(own) => builder.with_root_certificates(own.roots()).with_no_client_auth(),
-            Self::Pinned(token) => builder
+            Self::Pinned(JoinToken { ca, .. }) | Self::Linked(LoginLink { ca, .. }) => builder
                 .dangerous()
-                .with_custom_certificate_verifier(Arc::new(PinnedCa { fingerprint: token.ca.clone(), algorithms }))
+                .with_custom_certificate_verifier(Arc::new(PinnedCa { fingerprint: ca.clone(), algorithms }))
                 .with_no_client_auth(),
         };
         config.alpn_protocols = vec![b"h2".to_vec()];

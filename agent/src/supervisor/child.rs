@@ -20,8 +20,7 @@ use super::environment::Variables;
 use super::outputs::OutputFile;
 use super::save::save;
 use super::script::ScriptFile;
-use super::transfer::{self, TransferError};
-use super::{environment, limits_conf, sys};
+use super::{environment, limits_conf, sys, transfer, tunnel};
 use crate::journal::Entry;
 use crate::messages::{JobProcesses, Record};
 use crate::process_tree::Process;
@@ -135,8 +134,9 @@ fn prepare(
     let account = Account::find(&start.user)?;
     let variables = environment::of(start, &account, output.path());
     account.join_groups()?;
-    // A transfer is the agent's own code, which a limit on threads, memory or file sizes would kill half way.
-    if !matches!(start.task, Some(Task::Sync(_) | Task::Fetch(_) | Task::Save(_))) {
+    // A transfer or a tunnel is the agent's own code, which a limit on threads, memory or file sizes would kill half way.
+    let is_tunnel = login.is_some_and(|login| login.tunnel.is_some());
+    if !is_tunnel && !matches!(start.task, Some(Task::Sync(_) | Task::Fetch(_) | Task::Save(_))) {
         limits_conf::apply(&account);
     }
     // Without owning its pipes, a job could not open /dev/stdout.
@@ -181,6 +181,10 @@ unsafe fn become_job(
         (Some(Task::Script(Content::Inline(text))), Some(file)) => {
             [file.write(text).map_err(Failure::Script)?, start.argv.clone()].concat()
         }
+        // SAFETY: and for a tunnel, whose runtime starts only inside.
+        (Some(Task::Ssh(Login { tunnel: Some(destinations), .. })), _) => unsafe {
+            in_process(|| tunnel::serve(destinations, output.path()))
+        },
         (Some(Task::Ssh(login)), _) => return log_in(login, account, variables),
         (None | Some(Task::Reboot), _) => start.argv.clone(),
         (Some(Task::Script(_) | Task::Refuse(_) | Task::Unknown), _) => {
@@ -211,7 +215,7 @@ fn log_in(login: &Login, account: &Account, variables: &Variables) -> Result<Inf
 ///
 /// The process must have no other thread, and `work` must neither use nor own a descriptor above 2 that is open now.
 #[allow(unsafe_code)]
-unsafe fn in_process(work: impl FnOnce() -> Result<(), TransferError>) -> ! {
+unsafe fn in_process<E: std::fmt::Display>(work: impl FnOnce() -> Result<(), E>) -> ! {
     // SAFETY: only `work` runs from here to the exit. Its panic is caught, so no descriptor's owner is dropped.
     unsafe { sys::close_inherited() };
     let done = catch_unwind(AssertUnwindSafe(work));

@@ -24,6 +24,7 @@ mod save;
 mod script;
 mod sys;
 mod transfer;
+mod tunnel;
 mod watchdog;
 
 use std::ffi::OsString;

@@ -19,13 +19,16 @@ mod events;
 mod host;
 mod hosts;
 pub mod init;
+mod issuer;
 mod locks;
+mod login;
 mod logs;
 pub mod manuals;
 mod notifier;
 mod output;
 mod pause;
 mod policy;
+mod replay;
 pub mod restore;
 mod retry;
 mod rollback;
@@ -59,6 +62,7 @@ pub enum ClientCommand {
     Fetch(Box<transfer::fetch::Args>),
     Artifacts(transfer::artifacts::Args),
     Ssh(ssh::Args),
+    Replay(replay::Args),
     /// Run `ansible` over the mesh
     Ansible(ansible::Args),
     /// Run `ansible-playbook` over the mesh
@@ -86,9 +90,13 @@ pub enum ClientCommand {
     Emit(emit::Args),
     Status(status::Args),
     Ui(ui::Args),
+    Login(login::Args),
+    Logout(login::Logout),
+    Whoami(login::Whoami),
     Host(host::Args),
     Token(token::Args),
     User(user::Args),
+    Issuer(issuer::Args),
     Secret(secret::Args),
     Budget(budget::Args),
     Audit(audit::Args),
@@ -138,6 +146,11 @@ impl ClientCommand {
             ClientCommand::Emit(args) => emit::run(cx, args).await,
             ClientCommand::Status(_) => status::run(cx).await,
             ClientCommand::Ui(args) => ui::run(cx, args).await,
+            ClientCommand::Login(args) => login::log_in(cx, args).await,
+            ClientCommand::Logout(_) => login::log_out(cx).await,
+            ClientCommand::Whoami(_) => login::whoami(cx).await,
+            ClientCommand::Issuer(args) => issuer::run(cx, args).await,
+            ClientCommand::Replay(args) => replay::run(cx, args).await,
             ClientCommand::Host(args) => host::run(cx, args).await,
             ClientCommand::Token(args) => token::run(cx, args).await,
             ClientCommand::User(args) => user::run(cx, args).await,

@@ -121,9 +121,18 @@ fn show(cx: &Context, status: &NotifierStatus) {
     let by = format!("by {}{}", status.author, if notifier.from_config { " with `config apply`" } else { "" });
     let mut lines = vec![("notifier:".to_owned(), format!("{} ({}, {by})", notifier.name, state(status)))];
     let definition = to_json(notifier);
-    for key in
-        ["description", "match", "from", "when", notifier.receiver.kind(), "output", "give_up_after", "proxy", "ca"]
-    {
+    for key in [
+        "description",
+        "match",
+        "from",
+        "when",
+        notifier.receiver.kind(),
+        "output",
+        "give_up_after",
+        "dashboard",
+        "proxy",
+        "ca",
+    ] {
         describe(key, &definition[key], &mut lines);
     }
     let at_least = if status.backlog_capped { "at least " } else { "" };
@@ -182,7 +191,7 @@ fn state(status: &NotifierStatus) -> &'static str {
     if status.failing_since.is_some() { "failing" } else { "active" }
 }
 
-fn status_json(status: &NotifierStatus) -> Value {
+pub fn status_json(status: &NotifierStatus) -> Value {
     let notifier = &status.notifier;
     json!({
         "name": notifier.name, "receiver": notifier.receiver.kind(), "match": notifier.tags,

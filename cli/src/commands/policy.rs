@@ -1,4 +1,4 @@
-//! `leasehand policy`: adds, shows and removes the policies that ask for approval of whatever is to run on some hosts.
+//! `leasehand policy`: adds, shows and removes the policies that ask for approvals on some hosts, or record their sessions.
 
 use std::path::{Path, PathBuf};
 
@@ -22,10 +22,11 @@ A policy file:
   hosts: env=prod
   approve: {by: [group/sre], count: 1, timeout: 24h}
   except: [runbook/restart, schedule/backup]    # as long as an admin added those
+  record_sessions: true                         # for `leasehand replay`
 
 It binds every command that runs something, `ssh` included. An admin gets past it with --override REASON.";
 
-/// Add, list, show or remove the policies that ask for approvals
+/// Add, list, show or remove the policies that ask for approvals or record sessions
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -93,15 +94,16 @@ async fn add(cx: &Context, file: &Path) -> Result<(), Failure> {
 }
 
 fn table(policies: &[Policy]) -> Table {
-    let mut table = Table::new(&["NAME", "HOSTS", "APPROVERS", "COUNT", "EXCEPT"]);
+    let mut table = Table::new(&["NAME", "HOSTS", "APPROVERS", "COUNT", "EXCEPT", "SESSIONS"]);
     for policy in policies {
         let approvers = policy.approve.clone().unwrap_or_default();
         table.row([
             Cell::plain(&policy.name),
             Cell::plain(&policy.hosts),
             Cell::plain(approvers.by.join(",")),
-            Cell::plain(approvers.required()),
+            Cell::optional(policy.approve.as_ref().map(|_| approvers.required())),
             Cell::plain(policy.except.join(",")),
+            Cell::plain(if policy.record_sessions { "recorded" } else { "" }),
         ]);
     }
     table

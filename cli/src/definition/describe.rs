@@ -315,11 +315,16 @@ fn wait(wait: WaitFor) -> Node {
 
 fn login(login: Login) -> Node {
     // The controller and the ticket only lead the agent to the waiting client, and are not for others to read.
-    let Login { command, terminal, controller: _, ticket: _ } = login;
+    let Login { command, terminal, tunnel, recorded_by, controller: _, ticket: _ } = login;
     let size = |TerminalSize { columns, rows }| {
         Node::fields([("columns", Node::Json(columns.into())), ("rows", Node::Json(rows.into()))])
     };
-    Node::fields_with([("command", Node::Text(command))], [("terminal", Node::optional(terminal, size))])
+    let others = [
+        ("terminal", Node::optional(terminal, size)),
+        ("tunnel_to", Node::optional(tunnel, |tunnel| Node::given(Node::list(tunnel.destinations, Node::Text)))),
+        ("recorded_by", Node::optional(recorded_by, Node::Text)),
+    ];
+    Node::fields_with([("command", Node::Text(command))], others)
 }
 
 /// The text itself, or the digest of what is large or is no text.

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 pub use self::describe::{input, workflow};
 pub use self::node::Node;
-pub use self::stored::{budget, notifier, policy, rule, runbook, schedule};
+pub use self::stored::{budget, issuer, notifier, policy, rule, runbook, schedule};
 pub use self::text::lines;
 use crate::console::Console;
 use crate::json;

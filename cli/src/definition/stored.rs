@@ -1,6 +1,6 @@
 //! Gives each field of a stored definition its key in the display, as [`describe`](super::describe) does for a workflow.
 
-use leasehand_client::{Budget, Notifier, Policy, Rule, Runbook, Schedule};
+use leasehand_client::{Budget, Issuer, Notifier, Policy, Rule, Runbook, Schedule};
 use leasehand_model::exhaustive::{Exhaustive, Twin};
 use serde_json::Value;
 
@@ -84,13 +84,14 @@ pub fn runbook(runbook: Runbook) -> Node {
 }
 
 pub fn policy(policy: Policy) -> Node {
-    let Twin::<Policy> { name, description, hosts, approve, except, from_config } = policy.into_twin();
+    let Twin::<Policy> { name, description, hosts, approve, except, record_sessions, from_config } = policy.into_twin();
     Node::fields([
         ("name", Node::Text(name)),
         ("description", Node::Text(description)),
         ("hosts", Node::Text(hosts)),
         ("approve", Node::optional(approve, approvers)),
         ("except", Node::list(except, Node::Text)),
+        ("record_sessions", Node::unless_default(record_sessions)),
         ("from_config", Node::unless_default(from_config)),
     ])
 }
@@ -106,19 +107,24 @@ pub fn budget(budget: Budget) -> Node {
     ])
 }
 
-/// A notifier has the keys of its file already. Its name is put first.
 pub fn notifier(notifier: &Notifier) -> Node {
-    fn tree(value: Value) -> Node {
-        match value {
-            Value::String(text) => Node::Text(text),
-            Value::Array(items) => Node::list(items, tree),
-            Value::Object(entries) => {
-                let mut entries = Vec::from_iter(entries);
-                entries.sort_by_key(|(key, _)| key != "name");
-                Node::map(entries, tree)
-            }
-            Value::Null | Value::Bool(_) | Value::Number(_) => Node::Json(value),
+    from_json(notifier.to_json())
+}
+
+pub fn issuer(issuer: &Issuer) -> Node {
+    from_json(issuer.to_json())
+}
+
+/// A definition that has the keys of its file already. Its name is put first.
+fn from_json(value: Value) -> Node {
+    match value {
+        Value::String(text) => Node::Text(text),
+        Value::Array(items) => Node::list(items, from_json),
+        Value::Object(entries) => {
+            let mut entries = Vec::from_iter(entries);
+            entries.sort_by_key(|(key, _)| key != "name");
+            Node::map(entries, from_json)
         }
+        Value::Null | Value::Bool(_) | Value::Number(_) => Node::Json(value),
     }
-    tree(notifier.to_json())
 }

@@ -1,6 +1,7 @@
-//! Hosts, the cluster's status, tokens, users, secrets and budgets as JSON.
+//! Hosts, the cluster's status, tokens, users, issuers, secrets and budgets as JSON.
 
-use leasehand_client::{BudgetStatus, Host, Secret, Status, Token, User};
+use leasehand_client::{BudgetStatus, Host, Identity, IssuerStatus, Secret, Status, Token, User};
+use leasehand_model::limits::DEFAULT_LOGIN_TTL;
 use serde_json::{Value, json};
 
 use super::{given, millis};
@@ -46,7 +47,24 @@ pub fn user(user: &User) -> Value {
     json!({
         "name": user.name, "role": spec.role, "state": user.state, "hosts": given(&spec.hosts), "run_as": spec.run_as,
         "tags": spec.tags, "created_by": user.created_by, "created_at": user.created_at, "expires_at": user.expires_at(),
-        "groups": spec.groups, "own_runs": spec.own_runs,
+        "groups": spec.groups, "own_runs": spec.own_runs, "issuer": given(&user.issuer), "subject": given(&user.subject),
+        "last_login_at": user.last_login_at,
+    })
+}
+
+/// A user, with the expiry of one profile.
+pub fn identity(identity: &Identity) -> Value {
+    let mut json = user(&identity.user);
+    json["expires_at"] = json!(identity.expires_at);
+    json
+}
+
+pub fn issuer(IssuerStatus { issuer, link, .. }: &IssuerStatus) -> Value {
+    let definition = issuer.to_json();
+    json!({
+        "name": issuer.name, "description": given(&issuer.description), "url": issuer.url, "client_id": issuer.client_id,
+        "ttl_ms": millis(issuer.ttl.unwrap_or(DEFAULT_LOGIN_TTL)), "grants": definition["grants"], "link": link,
+        "from_config": issuer.from_config, "definition": definition,
     })
 }
 

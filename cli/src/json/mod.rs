@@ -13,7 +13,7 @@ use leasehand_client::{Event, Progress, Timestamp};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub use admin::{budget, host, secret, status, token, user};
+pub use admin::{budget, host, identity, issuer, secret, status, token, user};
 pub use output::{Pieces, print_run};
 pub use run::{explanation, job, lock, plan, run};
 pub use runbook::{approval, policy, runbook};

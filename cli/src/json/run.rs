@@ -14,7 +14,7 @@ pub fn run(run: &Run) -> Value {
         "waiting_for": run.waiting_for.as_ref().map(wait), "stages": run.stages.iter().map(stage).collect::<Value>(),
         "rollback": run.rollback.as_ref().map(rollback), "paused": run.paused, "left_out": run.left_out_hosts,
         "left_out_count": run.left_out, "parent": run.parent, "resumes": run.resumes, "rolls_back": run.rolls_back,
-        "runbook": run.runbook, "runbook_version": run.runbook_version, "owner": run.owner,
+        "runbook": run.runbook, "runbook_version": run.runbook_version, "owner": run.owner, "recorded": run.recorded,
         "approvals": run.approvals.iter().map(approval).collect::<Value>(),
     })
 }

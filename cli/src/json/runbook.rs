@@ -25,7 +25,8 @@ pub fn runbook(status: &RunbookStatus) -> Value {
 pub fn policy(policy: &Policy) -> Value {
     json!({
         "name": policy.name, "description": given(&policy.description), "hosts": policy.hosts,
-        "approve": policy.approve.as_ref().map(approvers), "except": policy.except, "from_config": policy.from_config,
+        "approve": policy.approve.as_ref().map(approvers), "except": policy.except,
+        "record_sessions": policy.record_sessions, "from_config": policy.from_config,
     })
 }
 

@@ -6,13 +6,13 @@ use super::fields::normalised;
 use super::inputs::Given;
 use super::workflow::{self, Purpose};
 use super::yaml::{self, Node};
-use super::{default_name, load_notifier, policy, runbook, trigger};
+use super::{default_name, issuer, load_notifier, policy, runbook, trigger};
 use crate::Result;
 
 /// A file that has no fault.
 #[derive(Clone, Debug)]
 pub struct Checked {
-    /// `workflow`, `schedule`, `rule`, `runbook`, `policy`, `budget` or `notifier`.
+    /// `workflow`, `schedule`, `rule`, `runbook`, `policy`, `budget`, `notifier` or `issuer`.
     pub kind: &'static str,
     /// The name of what it defines.
     pub name: String,
@@ -75,7 +75,7 @@ pub fn check(path: impl AsRef<Path>) -> Result<Checked> {
             let notifier = load_notifier(path)?;
             checked("notifier", notifier.name.clone(), notifier.warnings(), Vec::new())
         }
-        Kind::Issuer => Err(root.fault("issuers are not supported yet")),
+        Kind::Issuer => checked("issuer", issuer::read(&root)?.name, Vec::new(), Vec::new()),
     }
 }
 

@@ -6,8 +6,8 @@
 
 use leasehand_model::exhaustive::Twin;
 use leasehand_model::{
-    Action, Approvers, Budget, FileSync, Input, Policy, Rule, Runbook, Save, Schedule, Script, Stage, Step, WaitFor,
-    Workflow,
+    Action, Approvers, Budget, FileSync, Input, Issuer, Policy, Rule, Runbook, Save, Schedule, Script, Stage, Step,
+    UserSpec, WaitFor, Workflow,
 };
 
 /// Sorts every field of a struct into lists of keys. A key has its field's name, unless `field = "key"` gives another.
@@ -131,8 +131,19 @@ field_keys!(Runbook {
 });
 
 field_keys!(Policy {
-    const POLICY_ONLY = [name, description, hosts, approve, except];
+    const POLICY_ONLY = [name, description, hosts, approve, except, record_sessions];
     without_key = [from_config];
+});
+
+field_keys!(Issuer {
+    const ISSUER_ONLY =
+        [name, description, url, client_id, ttl, grants, name_claim, scopes, redirect_port, jwks, jwks_url, ca, proxy];
+    without_key = [from_config];
+});
+
+field_keys!(UserSpec {
+    const RIGHTS = [role, groups, hosts, run_as, tags, own_runs, ttl];
+    without_key = [];
 });
 
 field_keys!(Budget {
@@ -173,7 +184,9 @@ pub const APPROVE: Shape = Shape { name: "`approve`", keys: &[APPROVE_ONLY] };
 pub const SCHEDULE: Shape = Shape { name: "a schedule", keys: &[SCHEDULE_ONLY, &["description"]] };
 pub const RULE: Shape = Shape { name: "a rule", keys: &[RULE_ONLY, &["description"]] };
 pub const RUNBOOK: Shape = Shape { name: "a runbook", keys: &[RUNBOOK_ONLY, &["inputs"]] };
-pub const POLICY: Shape = Shape { name: "a policy", keys: &[POLICY_ONLY, &["record_sessions"]] };
+pub const POLICY: Shape = Shape { name: "a policy", keys: &[POLICY_ONLY] };
+pub const ISSUER: Shape = Shape { name: "an issuer", keys: &[ISSUER_ONLY] };
+pub const GRANT: Shape = Shape { name: "a grant", keys: &[&["claims"], RIGHTS] };
 pub const BUDGET: Shape = Shape { name: "a budget", keys: &[BUDGET_ONLY, &["description"]] };
 
 /// Those keys of a step that go with `use`, with `wait`, and with `approve`.
@@ -187,6 +200,7 @@ pub const OF_USED_FILE: &[&[&str]] = &[&["steps", "inputs", "name", "hosts", "de
 pub const SYNONYMS: &[(&str, &str)] = &[
     ("approval", "approve"),
     ("approvers", "by"),
+    ("audience", "client_id"),
     ("become_user", "user"),
     ("chdir", "cwd"),
     ("check_mode", "dry_run"),
@@ -204,6 +218,8 @@ pub const SYNONYMS: &[(&str, &str)] = &[
     ("include", "use"),
     ("include_tasks", "use"),
     ("interval", "every"),
+    ("issuer", "url"),
+    ("jwks_uri", "jwks_url"),
     ("max_unavailable", "max_out"),
     ("maximum", "max"),
     ("minimum", "min"),

@@ -1,4 +1,4 @@
-//! Reads the files that define workflows, schedules, rules, runbooks, policies, budgets and notifiers.
+//! Reads the files that define workflows, schedules, rules, runbooks, policies, budgets, notifiers and issuers.
 //!
 //! Loading checks the whole file without a controller, and gives a [`Draft`] that still names local scripts and sync
 //! sources. [`Client::freeze`](crate::Client::freeze) uploads those, and gives the value to submit.
@@ -25,6 +25,7 @@ mod draft;
 mod fields;
 mod include;
 mod inputs;
+mod issuer;
 mod keys;
 mod list;
 mod names;
@@ -44,7 +45,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use leasehand_model::{Budget, Policy, Rule, Runbook, Schedule, Workflow};
+use leasehand_model::{Budget, Issuer, Policy, Rule, Runbook, Schedule, Workflow};
 
 #[doc(hidden)]
 pub use self::check::{Checked, check};
@@ -114,6 +115,11 @@ pub fn load_runbook(path: impl AsRef<Path>) -> Result<Draft<Runbook>> {
 /// Reads and checks a policy file.
 pub fn load_policy(path: impl AsRef<Path>) -> Result<Policy> {
     policy::policy(&yaml::load(path.as_ref())?)
+}
+
+/// Reads and checks an issuer file, and the keys and certificates that it may name.
+pub fn load_issuer(path: impl AsRef<Path>) -> Result<Issuer> {
+    issuer::read(&yaml::load(path.as_ref())?)
 }
 
 /// Reads and checks the file of a disruption budget.

@@ -16,7 +16,10 @@ use crate::{Error, Result};
 const RECEIVERS: &[&str] = &["webhook", "slack", "pagerduty", "email"];
 const NOTIFIER: Shape = Shape {
     name: "a notifier",
-    keys: &[&["name", "description", "match", "when", "from", "output", "give_up_after", "ca", "proxy"], RECEIVERS],
+    keys: &[
+        &["name", "description", "match", "when", "from", "output", "give_up_after", "ca", "proxy", "dashboard"],
+        RECEIVERS,
+    ],
 };
 const WEBHOOK: Shape = Shape {
     name: "`webhook`",
@@ -54,6 +57,7 @@ pub fn load_notifier(path: impl AsRef<Path>) -> Result<Notifier> {
     read("from", |notifier, node| sources(node).map(|from| notifier.from = from))?;
     read("give_up_after", |notifier, node| node.duration().map(|age| notifier.give_up_after = Some(age)))?;
     read("ca", |notifier, node| certificates(node).map(|ca| notifier.ca = ca))?;
+    read("dashboard", |notifier, node| word(node).map(|url| notifier.dashboard = url))?;
     read("proxy", |notifier, node| word(node).map(|proxy| notifier.proxy = proxy)).map_err(without_line)?;
     Ok(notifier)
 }
@@ -130,17 +134,17 @@ fn email(fields: &Fields<'_>) -> Result<EmailReceiver> {
 }
 
 /// PEM text, or the path of a file that has it.
-fn certificates(node: &Node) -> Result<String> {
+pub(super) fn certificates(node: &Node) -> Result<String> {
     if node.text()?.contains("-----BEGIN") {
         return node.text().map(str::to_owned);
     }
     Ok(node.blame(Text::read(&node.place.resolve(node.word()?)))?.body.clone())
 }
 
-fn word(node: &Node) -> Result<String> {
+pub(super) fn word(node: &Node) -> Result<String> {
     node.word().map(str::to_owned)
 }
 
-fn words(node: &Node) -> Result<Vec<String>> {
+pub(super) fn words(node: &Node) -> Result<Vec<String>> {
     node.one_or_many().iter().map(word).collect()
 }

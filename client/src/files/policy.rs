@@ -13,16 +13,15 @@ use crate::Result;
 
 pub fn policy(node: &Node) -> Result<Policy> {
     let fields = Fields::new(node, keys::POLICY)?;
-    if let Some(node) = fields.get("record_sessions")
-        && node.flag()?
-    {
-        return Err(node.fault("recording sessions is not supported yet; remove `record_sessions`"));
-    }
     let mut policy = Policy::default();
     policy.name = name(&fields, "policy")?;
     let hosts = fields.require("hosts", "env=prod")?;
     policy.hosts = hosts.joined()?;
-    policy.approve = Some(approvers(fields.require("approve", "{by: [group/sre]}")?)?);
+    fields.set("record_sessions", &mut policy.record_sessions, Node::flag)?;
+    if !policy.record_sessions {
+        fields.require("approve", "{by: [group/sre]}")?;
+    }
+    policy.approve = fields.read("approve", approvers)?;
     // The policy is checked after each key, so that a fault is that key's.
     hosts.blame(policy.admit())?;
     if let Some(node) = fields.get("description") {

@@ -5,6 +5,7 @@ mod events;
 mod follow;
 mod output;
 mod progress;
+mod recording;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,6 +21,7 @@ pub use self::events::EventReader;
 pub use self::follow::{Follower, Update};
 pub use self::output::OutputReader;
 pub use self::progress::Progress;
+pub use self::recording::RecordingReader;
 use crate::budget::RetryBudget;
 use crate::dial::Connection;
 use crate::error::is_transient;

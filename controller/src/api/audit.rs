@@ -26,6 +26,18 @@ const RECORD_WITHIN: Duration = Duration::from_secs(1);
 const EACH_USER: (u32, Duration) = (100, Duration::from_secs(1));
 const EACH_OTHER: (u32, Duration) = (5, Duration::from_secs(60));
 const ALL_OTHERS: (u32, Duration) = (200, Duration::from_millis(200));
+/// Refused logins go by their addresses, one of which may be a dashboard's for a whole team, and share a third.
+const EACH_LOGIN_ADDRESS: (u32, Duration) = (100, Duration::from_secs(5));
+const ALL_LOGINS: (u32, Duration) = (500, Duration::from_secs(1));
+const LOG_IN: &str = "/leasehand.v1.Logins/LogIn";
+
+/// Which allowances a denial is recorded under.
+#[derive(Clone, Copy)]
+enum Denied {
+    User,
+    Login,
+    Other,
+}
 
 /// Keeps a caller who is denied over and over from filling the store.
 #[derive(Default)]
@@ -36,6 +48,7 @@ struct Limiters {
     /// With the number of denials that were only counted.
     each: KeyedRateLimiter<u64>,
     others: RateLimiter,
+    logins: RateLimiter,
 }
 
 /// Records a call if these headers deny it. A forwarded call is left to the controller that its caller reached.
@@ -47,7 +60,12 @@ pub async fn watch(node: &Arc<Node>, peer: &Peer, path: &str, headers: &http::He
     }
     node.meters.count_denial(kind.map_or("anonymous", Kind::as_str));
     let source = peer.identity.as_ref().map_or("anonymous".into(), |who| format!("{}/{}", who.kind, who.name));
-    let Some(unrecorded) = node.denial_limiter.admit(&source, kind == Some(Kind::User), Instant::now()) else { return };
+    let (account, denied) = match kind {
+        Some(Kind::User) => (source.clone(), Denied::User),
+        None if path == LOG_IN => (peer.address.ip().to_string(), Denied::Login),
+        _ => (source.clone(), Denied::Other),
+    };
+    let Some(unrecorded) = node.denial_limiter.admit(&account, denied, Instant::now()) else { return };
     let (call, reason) = (path.rsplit('.').next().unwrap_or_default(), format!("{:.500}", status.message()));
     tracing::warn!(from = %peer.address, "denied {call} to {source}: {reason:?}");
     let data = json!({"call": call, "reason": reason, "from": peer.address.ip(), "unrecorded": unrecorded});
@@ -84,14 +102,17 @@ impl Api {
 
 impl DenialRateLimiter {
     /// None if this denial is only counted. Otherwise, how many were only counted since the caller's last record.
-    fn admit(&self, source: &str, is_user: bool, now: Instant) -> Option<u64> {
-        let Limiters { each, others } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+    fn admit(&self, source: &str, denied: Denied, now: Instant) -> Option<u64> {
+        let Limiters { each, others, logins } = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let (own, unrecorded) = each.of(source, now);
         let spend = |limiter: &mut RateLimiter, (burst, period): (u32, Duration)| {
             limiter.spend(period, period * burst, now).is_some()
         };
-        let recorded =
-            if is_user { spend(own, EACH_USER) } else { spend(own, EACH_OTHER) && spend(others, ALL_OTHERS) };
+        let recorded = match denied {
+            Denied::User => spend(own, EACH_USER),
+            Denied::Login => spend(own, EACH_LOGIN_ADDRESS) && spend(logins, ALL_LOGINS),
+            Denied::Other => spend(own, EACH_OTHER) && spend(others, ALL_OTHERS),
+        };
         if recorded {
             return Some(std::mem::take(unrecorded));
         }
@@ -107,9 +128,13 @@ mod tests {
     #[test]
     fn a_flood_of_denials_is_counted_and_hides_nobody_elses() {
         let (denial_limiter, now) = (DenialRateLimiter::default(), Instant::now());
-        assert_eq!((0..1_000).filter_map(|_| denial_limiter.admit("user/loud", true, now)).count(), 100);
-        assert_eq!((0..1_000).filter_map(|n| denial_limiter.admit(&format!("host/h{n}"), false, now)).count(), 200);
-        assert_eq!(denial_limiter.admit("user/quiet", true, now), Some(0));
-        assert_eq!(denial_limiter.admit("user/loud", true, now + Duration::from_secs(1)), Some(900));
+        assert_eq!((0..1_000).filter_map(|_| denial_limiter.admit("user/loud", Denied::User, now)).count(), 100);
+        assert_eq!(
+            (0..1_000).filter_map(|n| denial_limiter.admit(&format!("host/h{n}"), Denied::Other, now)).count(),
+            200
+        );
+        assert_eq!((0..1_000).filter_map(|_| denial_limiter.admit("::1", Denied::Login, now)).count(), 100);
+        assert_eq!(denial_limiter.admit("user/quiet", Denied::User, now), Some(0));
+        assert_eq!(denial_limiter.admit("user/loud", Denied::User, now + Duration::from_secs(1)), Some(900));
     }
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::future::BoxFuture;
+use leasehand_model::request::LoginId;
 use leasehand_model::rights::Rights;
+use leasehand_model::syntax::is_login_name;
 use leasehand_model::{HostName, Role};
 use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
-use leasehand_transport::Kind;
+use leasehand_transport::{Identity, Kind};
 use tonic::Status;
 use tonic::body::Body;
 use tower::Service;
@@ -62,6 +64,12 @@ impl Caller {
         if self.kind == Kind::User { self.source().into() } else { self.kind.as_str().into() }
     }
 
+    /// Its login, if it is a user who has signed in.
+    pub fn login(&self) -> Option<LoginId> {
+        (self.kind == Kind::User && is_login_name(&self.name))
+            .then(|| LoginId { user: self.name.clone(), key: self.key.clone() })
+    }
+
     pub fn host(&self) -> Result<HostName, Status> {
         self.name.parse().map_err(|_| Status::unauthenticated("the certificate does not name a host"))
     }
@@ -99,7 +107,9 @@ where
             let mut response = match admit(&node, &mut head).await {
                 Ok(Route::Here) => {
                     let account = head.extensions.get().map_or_else(|| "anonymous".into(), Caller::account);
-                    let answer = call.answer(inner.call(http::Request::from_parts(head, body)));
+                    let login = head.extensions.get().and_then(Caller::login);
+                    let answer =
+                        scope::with_login(login, call.answer(inner.call(http::Request::from_parts(head, body))));
                     scope::from(address, scope::serve(account, answer))
                         .await
                         .unwrap_or_else(|fault| Ok(fault.into_http()))?
@@ -113,7 +123,8 @@ where
             call.end(&node.address, response.headers());
             if let Some(peer) = peer {
                 audit::watch(&node, &peer, uri.path(), response.headers()).await;
-                if peer.identity.is_some_and(|who| who.kind == Kind::User && node.authority.outdates(&who)) {
+                let renews = |who: &Identity| who.kind == Kind::User && !is_login_name(&who.name);
+                if peer.identity.is_some_and(|who| renews(&who) && node.authority.outdates(&who)) {
                     response.headers_mut().insert(RENEW_HEADER, http::HeaderValue::from_static("1"));
                 }
             }
@@ -175,6 +186,9 @@ async fn authorise(node: &Node, callers: Callers, caller: &mut Caller) -> Result
 
 /// The record of a host or user whose key is accepted just now.
 pub async fn check_enrolled(node: &Node, Caller { kind, name, key, .. }: &Caller) -> Result<Enrolled, Status> {
+    if *kind == Kind::User && is_login_name(name) {
+        return node.logged_in(name, key).await.map_err(not_applied)?.map_err(super::refused);
+    }
     match node.enrolled(*kind, name, key).await.map_err(not_applied)?.filter(|enrolled| enrolled.key == *key) {
         None => Err(Status::unauthenticated(format!(
             "{kind} {name} is unknown: it was removed, or its name now belongs to another key"

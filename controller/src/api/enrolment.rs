@@ -2,7 +2,7 @@
 
 use leasehand_model::HostName;
 use leasehand_model::request::Enrolment as Joining;
-use leasehand_model::syntax::check_name;
+use leasehand_model::syntax::check_user_name;
 use leasehand_proto::v1::{self, enrolment_server::Enrolment};
 use leasehand_transport::{Kind, fingerprint};
 use tonic::{Request, Response, Status};
@@ -32,7 +32,7 @@ impl Enrolment for Api {
         let v1::RenewRequest { name, user, signing_request } = request.into_inner();
         let proof = self.proof(&signing_request)?;
         let (kind, valid) = if user {
-            (Kind::User, check_name("user", &name))
+            (Kind::User, check_user_name("user", &name))
         } else {
             (Kind::Host, name.parse::<HostName>().map(drop))
         };

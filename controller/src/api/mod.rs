@@ -16,12 +16,15 @@ mod events;
 mod fleet;
 mod forward;
 mod health;
+mod issuers;
 mod listing;
+mod logins;
 mod notifiers;
 mod peers;
 mod policies;
 mod rate_limit;
 mod read_authoriser;
+mod recording;
 mod rendezvous;
 mod rerun;
 mod response_sink;
@@ -49,7 +52,7 @@ pub use emit::{EmitRateLimiter, emit_webhook};
 use futures::{StreamExt, TryFutureExt};
 use leasehand_model::Refusal;
 use leasehand_model::leader::View;
-use leasehand_model::limits::MAX_OUTPUT_CHUNK;
+use leasehand_model::limits::{MAX_ID_TOKEN_BYTES, MAX_OUTPUT_CHUNK};
 use leasehand_model::request::Call;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
@@ -68,6 +71,8 @@ use crate::node::Node;
 use crate::pki::{Anonymous, Conn, Listener};
 
 const MAX_ENROLMENT_BYTES: usize = 16 << 10;
+/// It admits a token that is just too large, so that its refusal is explained and audited.
+const MAX_LOGIN_BYTES: usize = MAX_ID_TOKEN_BYTES + (4 << 10);
 /// The most calls at once on one connection. It is high because a follower's connection carries a read for each attempt
 /// that clients follow through it.
 const MAX_STREAMS: u32 = 100_000;
@@ -93,6 +98,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
     };
     let auth_layer = tower::layer::layer_fn(move |inner| auth::AuthService::new(node.clone(), inner));
     let enrolment = enrolment_server::EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES);
+    let logins = logins_server::LoginsServer::new(api.clone()).max_decoding_message_size(MAX_LOGIN_BYTES);
     let ((to_certified, certified), (to_anonymous, anonymous)) = (mpsc::channel(1), mpsc::channel(1));
     // HTTP/2's limits belong to a server, so callers without a certificate get one of their own.
     let anonymous = Server::builder()
@@ -101,6 +107,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .max_concurrent_streams(MAX_ANONYMOUS_STREAMS)
         .layer(auth_layer.clone())
         .add_service(enrolment.clone())
+        .add_service(logins.clone())
         .serve_with_incoming(ReceiverStream::new(anonymous).map(anyhow::Ok));
     let certified = Server::builder()
         .max_concurrent_streams(MAX_STREAMS)
@@ -132,6 +139,8 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(rules_server::RulesServer::new(api.clone()))
         .add_service(cluster_server::ClusterServer::new(api.clone()))
         .add_service(enrolment)
+        .add_service(logins)
+        .add_service(issuers_server::IssuersServer::new(api.clone()))
         .add_service(agents_server::AgentsServer::new(api.clone()).max_decoding_message_size(MAX_OUTPUT_CHUNK + 4096))
         .add_service(peers_server::PeersServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(health)
@@ -161,7 +170,7 @@ impl Api {
     fn leader(&self) -> Result<LeaderHandle, tonic::Status> {
         let leader = self.0.leading.borrow().clone();
         let leader = leader.ok_or_else(|| status::not_applied("this controller no longer leads"))?;
-        Ok(leader.on_account_of(scope::account(), scope::address()))
+        Ok(leader.on_account_of(scope::account(), scope::requester()))
     }
 
     /// Puts a request to the leader, which may refuse it.

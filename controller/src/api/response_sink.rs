@@ -63,7 +63,8 @@ impl Api {
     {
         let (sender, receiver) = mpsc::channel(BACKLOG);
         let (node, sink) = (self.0.clone(), ResponseSink(sender));
-        let produced = super::scope::serve(super::scope::account(), produce(sink.clone()));
+        let produced = super::scope::with_login(super::scope::requester().login, produce(sink.clone()));
+        let produced = super::scope::serve(super::scope::account(), produced);
         tokio::spawn(async move {
             let ended = tokio::select! {
                 biased;

@@ -1,4 +1,5 @@
-//! What surrounds each request's work: whose share of the leader's time it takes, where it came from, and a boundary for its panics.
+//! What surrounds each request's work: whose share of the leader's time it takes, where it came from and with which
+//! login, and a boundary for its panics.
 
 use std::future::poll_fn;
 use std::net::IpAddr;
@@ -7,11 +8,13 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use leasehand_model::contain::catch;
+use leasehand_model::request::{LoginId, Requester};
 use tonic::Status;
 
 tokio::task_local! {
     static ACCOUNT: Arc<str>;
     static ADDRESS: Option<IpAddr>;
+    static LOGIN: Option<LoginId>;
 }
 
 /// Runs a request's work on an account. A panic fails only this request, with a status that clients do not repeat.
@@ -41,6 +44,16 @@ pub fn from<F: Future>(address: Option<IpAddr>, work: F) -> impl Future<Output =
 /// The address of the caller that this task works for.
 pub fn address() -> Option<IpAddr> {
     ADDRESS.try_with(|address| *address).ok().flatten()
+}
+
+/// Runs work for a caller who may have signed in. The leader then holds what it is asked to that login's own grant.
+pub fn with_login<F: Future>(login: Option<LoginId>, work: F) -> impl Future<Output = F::Output> {
+    LOGIN.scope(login, work)
+}
+
+/// The caller that this task works for.
+pub fn requester() -> Requester {
+    Requester { address: address(), login: LOGIN.try_with(Clone::clone).ok().flatten() }
 }
 
 #[cfg(test)]

@@ -4,8 +4,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::request::{Cancel, Submission};
-use leasehand_model::{Action, ControllerId, Ending, EventKind, HostName, Job, Login, RunId, Step, Workflow};
+use leasehand_model::records::RunRecord;
+use leasehand_model::request::{Cancel, LoginId, Submission};
+use leasehand_model::{Action, ControllerId, Ending, EventKind, HostName, Job, Login, RunId, Step, Stream, Workflow};
 use leasehand_proto::v1::peers_client::PeersClient;
 use leasehand_proto::v1::ssh_output::Body as FromHost;
 use leasehand_proto::v1::ssh_request::Body as Up;
@@ -18,10 +19,11 @@ use tonic::{Request, Status, Streaming};
 
 use super::auth::Caller;
 use super::forward::{self, Route};
+use super::recording::{Recorded, Recorder};
 use super::rendezvous::{HostEnd, Reservation};
 use super::response_sink::{ResponseSink, Streamed};
 use super::submission::request_hash;
-use super::{Answer, Api, refused};
+use super::{Answer, Api, refused, scope};
 use crate::node::Node;
 use crate::pki::Peer;
 use crate::reading::RunEvents;
@@ -34,6 +36,11 @@ const REASON_WITHIN: Duration = Duration::from_secs(1);
 #[tonic::async_trait]
 impl Ssh for Api {
     type OpenStream = Streamed<v1::SshResponse>;
+    type ReadRecordingStream = Streamed<v1::ReadRecordingResponse>;
+
+    async fn read_recording(&self, request: Request<v1::ReadRecordingRequest>) -> Answer<Self::ReadRecordingStream> {
+        self.send_recording(&Caller::of(&request)?, request.into_inner()).await
+    }
 
     async fn open(&self, request: Request<Streaming<v1::SshRequest>>) -> Answer<Self::OpenStream> {
         let caller = Caller::of(&request)?;
@@ -55,7 +62,8 @@ impl Ssh for Api {
         let reservation = node.rendezvous.reserve(ticket, host.clone(), address);
         let (controller, registration) =
             (node.address.clone(), node.registration.borrow().registered.map(|registered| registered.id.0));
-        let asked = v1::SubmitSshRequest { user: user.clone(), start: Some(start), controller, ticket, registration };
+        let (knows_recorded, login_key) = (start.knows_recorded, caller.login().unwrap_or_default().key);
+        let asked = v1::SubmitSshRequest { user, start: Some(start), controller, ticket, registration, login_key };
         let submitted = match forward::find_leader(&node, false).await? {
             Route::Here => self.submit_ssh_here(asked).await?,
             Route::Leader(leader) => {
@@ -66,10 +74,16 @@ impl Ssh for Api {
         let run = RunId::from_wire(submitted.into_inner().run)?;
         self.stream(|sink| async move {
             send(&sink, Down::Run(run.to_wire())).await?;
-            let mut finished = pin!(finished(node, run, user, &sink));
+            let (record, _) = node.outline(run).await?;
+            if let Some(policy) = record.recorded_by() {
+                let notice = format!("this session is recorded, as policy {policy} asks\r\n");
+                send(&sink, if knows_recorded { Down::RecordedBy(policy.into()) } else { Down::Stderr(notice.into()) })
+                    .await?;
+            }
+            let mut finished = pin!(finished(node.clone(), &record, &sink));
             let (job, whole) = tokio::select! {
                 biased;
-                whole = carry(reservation, run, client, &sink) => match whole {
+                whole = carry(&node, reservation, &record, client, &sink) => match whole? {
                     true => (finished.await?, true),
                     false => (timeout(REASON_WITHIN, finished).await.map_err(|_| broken(&host))??, false),
                 },
@@ -94,10 +108,12 @@ impl Api {
     }
 
     pub(super) async fn submit_ssh_here(&self, request: v1::SubmitSshRequest) -> Answer<v1::SubmitResponse> {
-        let v1::SubmitSshRequest { user, start, controller, ticket, registration } = request;
+        let v1::SubmitSshRequest { user, start, controller, ticket, registration, login_key } = request;
+        let caller = (!login_key.is_empty()).then(|| LoginId { user: user.clone(), key: login_key });
         let start = start.unwrap_or_default();
         let (host, mut step) = (host_of(&start)?, Step::default());
-        let login = Login { command: start.command, terminal: Wire::from_wire(start.terminal)?, controller, ticket };
+        let (terminal, tunnel) = (Wire::from_wire(start.terminal)?, Wire::from_wire(start.tunnel)?);
+        let login = Login { command: start.command, terminal, controller, ticket, tunnel, recorded_by: None };
         step.id = "ssh".into();
         step.action = Action::Ssh(login);
         step.user = start.user;
@@ -108,21 +124,41 @@ impl Api {
         let submission =
             Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() };
         let (parent, attendant) = (start.parent.parse().ok(), registration.map(ControllerId));
-        self.accept(Submission { parent, attendant, ..submission }).await
+        scope::with_login(caller, self.accept(Submission { parent, attendant, ..submission })).await
     }
 }
 
-/// Returns whether the job's output has all been passed on.
+/// Returns whether the job's output has all been passed on. It fails if that had to be recorded, and could not be.
 async fn carry(
+    node: &Arc<Node>,
     reservation: Reservation,
-    run: RunId,
+    run: &RunRecord,
+    client: Streaming<v1::SshRequest>,
+    sink: &ResponseSink<v1::SshResponse>,
+) -> Result<bool, Status> {
+    let Some(mut host) = reservation.wait_for_host().await.filter(|end| end.attempt.run == run.id) else {
+        return Ok(false);
+    };
+    let Some(recorder) = Recorder::start(node, run).await? else {
+        return Ok(copy(&mut host, client, sink, None).await);
+    };
+    let whole = tokio::select! {
+        whole = copy(&mut host, client, sink, Some(&recorder)) => whole,
+        () = recorder.failed() => false,
+    };
+    // The host reports the job's end only once its stream is dropped, so the recording is whole by then.
+    recorder.finish().await.map(|()| whole)
+}
+
+async fn copy(
+    HostEnd { input, output, .. }: &mut HostEnd,
     mut client: Streaming<v1::SshRequest>,
     sink: &ResponseSink<v1::SshResponse>,
+    recorder: Option<&Recorder>,
 ) -> bool {
-    let Some(HostEnd { input, mut output, .. }) =
-        reservation.wait_for_host().await.filter(|end| end.attempt.run == run)
-    else {
-        return false;
+    let record = async |event| match recorder {
+        Some(recorder) => recorder.record(event).await,
+        None => true,
     };
     // Input waits here and not on the way, where the news that the client has gone would be stuck behind it.
     let window = Semaphore::new(SSH_WINDOW);
@@ -138,7 +174,11 @@ async fn carry(
                         pass(Up::Stdin(data.split_to(data.len().min(SSH_PIECE_BYTES)))).await;
                     }
                 }
-                Some(body @ (Up::EndStdin(_) | Up::Resize(_))) => pass(body).await,
+                Some(Up::Resize(size)) => {
+                    record(Recorded::Resize(Wire::from_wire(size).unwrap_or_default())).await;
+                    pass(Up::Resize(size)).await;
+                }
+                Some(body @ Up::EndStdin(_)) => pass(body).await,
                 Some(Up::Start(_)) | None => {}
             }
         }
@@ -146,9 +186,9 @@ async fn carry(
     };
     let down = async {
         while let Ok(Some(message)) = output.message().await {
-            let body = match message.body {
-                Some(FromHost::Stdout(data)) => Down::Stdout(data),
-                Some(FromHost::Stderr(data)) => Down::Stderr(data),
+            let (body, shown) = match message.body {
+                Some(FromHost::Stdout(data)) => (Down::Stdout(data.clone()), Recorded::Output(Stream::Stdout, data)),
+                Some(FromHost::Stderr(data)) => (Down::Stderr(data.clone()), Recorded::Output(Stream::Stderr, data)),
                 Some(FromHost::Taken(pieces)) => {
                     window.add_permits((pieces as usize).min(SSH_WINDOW.saturating_sub(window.available_permits())));
                     continue;
@@ -156,7 +196,7 @@ async fn carry(
                 Some(FromHost::End(_)) => return true,
                 Some(FromHost::Arrival(_)) | None => continue,
             };
-            if send(sink, body).await.is_err() {
+            if !record(shown).await || send(sink, body).await.is_err() {
                 break;
             }
         }
@@ -169,14 +209,9 @@ async fn carry(
 }
 
 /// Meanwhile it tells the client of approvals, for which a session may wait far longer than for any host.
-async fn finished(
-    node: Arc<Node>,
-    run: RunId,
-    user: String,
-    sink: &ResponseSink<v1::SshResponse>,
-) -> Result<Job, Status> {
-    let after = node.outline(run).await?.0.first_event - 1;
-    let mut log = RunEvents::new(node.clone(), run, after);
+async fn finished(node: Arc<Node>, record: &RunRecord, sink: &ResponseSink<v1::SshResponse>) -> Result<Job, Status> {
+    let RunRecord { id: run, user, first_event, .. } = record;
+    let (run, mut log) = (*run, RunEvents::new(node.clone(), *run, first_event - 1));
     let mut watch = None;
     loop {
         let events = log.next(true).await?.unwrap_or_default();

@@ -1,13 +1,13 @@
 //! The `Users` service.
 
-use leasehand_model::request::{AddUser, RekeyUser, RevokeUser, Revoked};
-use leasehand_model::{User, UserSpec};
+use leasehand_model::request::{AddUser, LogOut, ReinstateUser, RekeyUser, RevokeUser, Revoked};
+use leasehand_model::{Identity, User, UserSpec};
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, users_server::Users};
 use leasehand_transport::Kind;
 use tonic::{Request, Response, Status};
 
-use super::auth::Caller;
+use super::auth::{Caller, check_enrolled};
 use super::response_sink::Streamed;
 use super::{Answer, Api, SLICE};
 use crate::pki;
@@ -50,10 +50,30 @@ impl Users for Api {
         let Revoked { rules, schedules } = self.serve(RevokeUser { name, source }).await?;
         Ok(Response::new(v1::RevokeUserResponse { rules, schedules }))
     }
+
+    async fn reinstate_user(&self, request: Request<v1::ReinstateUserRequest>) -> Answer<v1::ReinstateUserResponse> {
+        let (source, name) = (Caller::of(&request)?.source(), request.into_inner().name);
+        self.serve(ReinstateUser { name, source }).await?;
+        Ok(Response::new(v1::ReinstateUserResponse {}))
+    }
+
+    async fn who_am_i(&self, request: Request<v1::WhoAmIRequest>) -> Answer<v1::Identity> {
+        let (enrolled, mut identity) = (check_enrolled(&self.0, &Caller::of(&request)?).await?, Identity::default());
+        identity.user = enrolled.user.as_deref().cloned().unwrap_or_default();
+        identity.expires_at = enrolled.expires_at;
+        Ok(Response::new(identity.to_wire()))
+    }
+
+    async fn log_out(&self, request: Request<v1::LogOutRequest>) -> Answer<v1::LogOutResponse> {
+        let not_a_login =
+            || Status::failed_precondition("this profile is no login; an admin ends it with `user revoke`");
+        self.serve(LogOut(Caller::of(&request)?.login().ok_or_else(not_a_login)?)).await?;
+        Ok(Response::new(v1::LogOutResponse {}))
+    }
 }
 
 impl Api {
-    fn new_key(&self, signing_request: &[u8]) -> Result<pki::Request, Status> {
+    pub(super) fn new_key(&self, signing_request: &[u8]) -> Result<pki::Request, Status> {
         self.0.authority.inspect(signing_request).map_err(|error| Status::invalid_argument(error.to_string()))
     }
 

@@ -7,11 +7,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use leasehand_model::leader::FOUNDER;
 use leasehand_model::records::{Key, Record};
 use leasehand_model::rights::{Labels, Rights};
+use leasehand_model::syntax::is_login_name;
 use leasehand_model::{ControllerId, Epoch, HostName, Timestamp, User, UserState};
 use leasehand_proto::v1;
 use leasehand_transport::Kind;
 use tokio_util::sync::CancellationToken;
 
+use super::logins::Logins;
 use super::mirror::mirror;
 use crate::layout;
 use crate::node::Node;
@@ -26,7 +28,10 @@ pub struct Enrolled {
     pub revoked: bool,
     /// What a user may do. `None` for a host.
     pub rights: Option<Arc<Rights>>,
+    pub user: Option<Arc<User>>,
     pub expires_at: Option<Timestamp>,
+    /// For a user who signs in, the number of the event that last revoked them.
+    pub revoked_at: u64,
     /// A host's labels. Empty for a user.
     pub labels: Arc<Labels>,
     /// The holder of a host's stream, while it is online.
@@ -41,7 +46,10 @@ pub struct Enrolled {
 /// [`track`](Self::track) and then [`Node::enrolled`], which falls back to the store. A tracked connection is closed
 /// when its identity is revoked, removed or given another key.
 #[derive(Default)]
-pub struct Directory(Mutex<Entries>);
+pub struct Directory {
+    entries: Mutex<Entries>,
+    pub(super) logins: Logins,
+}
 
 #[derive(Default)]
 struct Entries {
@@ -60,6 +68,10 @@ impl Directory {
         self.lock().enrolled.get(&layout::key(&Key::Host(name.clone()))).cloned()
     }
 
+    pub(super) fn user(&self, name: &str) -> Option<Enrolled> {
+        self.lock().enrolled.get(&store_key(Kind::User, name)).cloned()
+    }
+
     /// Whether a user with these rights may use the host. `None` if there is no such host.
     pub fn reaches(&self, rights: &Rights, name: &HostName) -> Option<bool> {
         self.host(name).map(|host| rights.reaches(name, &host.labels))
@@ -75,6 +87,9 @@ impl Directory {
     /// Arranges for a connection to be closed once its identity is no longer good. Called before that identity is
     /// checked, so that no revocation can fall between the two.
     pub fn track(&self, kind: Kind, name: &str, key: &str, peer: &Peer) {
+        if kind == Kind::User && is_login_name(name) {
+            return self.logins.track(name, key, peer);
+        }
         let mut entries = self.lock();
         let connections = entries.connections.entry(store_key(kind, name)).or_default();
         connections.retain(|connection| !connection.closer.is_cancelled() && connection.address != peer.address);
@@ -97,6 +112,11 @@ impl Directory {
             }
         }
         for (store_key, before) in touched {
+            if let Some(user) = before.user.as_ref().filter(|user| is_login_name(&user.name))
+                && entries.enrolled.get(&store_key).is_none_or(|now| now.revoked_at != before.revoked_at)
+            {
+                self.logins.close_all_of(&user.name);
+            }
             if entries.enrolled.get(&store_key).is_none_or(|now| now.revoked || now.key != before.key) {
                 let connections = entries.connections.remove(&store_key).unwrap_or_default();
                 let (ended, kept): (Vec<_>, Vec<_>) = connections.into_iter().partition(|open| open.key == before.key);
@@ -112,7 +132,7 @@ impl Directory {
     }
 
     fn lock(&self) -> MutexGuard<'_, Entries> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.entries.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -138,7 +158,7 @@ pub async fn watch_directory(node: Arc<Node>) -> anyhow::Result<()> {
     let watch = |prefix| {
         mirror(&*node.store, Span::prefix(prefix), move |whole, changes| node.directory.apply(prefix, whole, changes))
     };
-    tokio::try_join!(watch(layout::HOSTS), watch(layout::USERS)).map(drop)
+    tokio::try_join!(watch(layout::HOSTS), watch(layout::USERS), node.directory.logins.watch(&*node.store)).map(drop)
 }
 
 fn store_key(kind: Kind, name: &str) -> String {
@@ -147,7 +167,10 @@ fn store_key(kind: Kind, name: &str) -> String {
 
 fn enrolled(store_key: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
     match layout::decode::<v1::Record, Record>(store_key, value)? {
-        Record::User(record) => Ok(of_user(&record.user, record.key)),
+        Record::User(record) => Ok(Enrolled {
+            revoked_at: record.sign_in.map_or(0, |sign_in| sign_in.revoked_at),
+            ..of_user(&record.user, record.key)
+        }),
         Record::Host(host) => Ok(Enrolled {
             controller: host.online.then_some(host.grant.controller),
             epoch: host.grant.epoch,
@@ -160,7 +183,14 @@ fn enrolled(store_key: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
     }
 }
 
-fn of_user(user: &User, key: String) -> Enrolled {
+pub(super) fn of_user(user: &User, key: String) -> Enrolled {
     let (revoked, rights) = (user.state != UserState::Active, Some(Arc::new(Rights::of(user))));
-    Enrolled { key, revoked, rights, expires_at: user.expires_at(), ..Default::default() }
+    Enrolled {
+        key,
+        revoked,
+        rights,
+        user: Some(Arc::new(user.clone())),
+        expires_at: user.expires_at(),
+        ..Default::default()
+    }
 }

@@ -3,6 +3,7 @@
 mod directory;
 mod election;
 mod log_throttle;
+mod logins;
 mod members;
 mod mirror;
 mod peers;

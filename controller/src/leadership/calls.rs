@@ -1,12 +1,11 @@
 //! The calls that wait for the leader, taken from each account in turn so that one caller's flood delays nobody else.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use leasehand_model::Now;
 use leasehand_model::leader::{Failure, Fault, Leader, View};
-use leasehand_model::request::{Reply, Request};
+use leasehand_model::request::{Reply, Request, Requester};
 use tokio::sync::{mpsc, oneshot};
 use tracing::error;
 
@@ -16,7 +15,7 @@ type Question = Box<dyn FnOnce(&mut Leader, Now) -> Respond + Send>;
 
 /// What a caller wants of the leader.
 pub(super) enum Work {
-    Request(Request, Option<IpAddr>, oneshot::Sender<Result<Reply, Failure>>),
+    Request(Request, Requester, oneshot::Sender<Result<Reply, Failure>>),
     Question(Question),
 }
 
@@ -28,11 +27,12 @@ pub(super) struct Queued<T> {
 
 impl Work {
     pub fn question<R: Send + 'static>(
+        requester: Requester,
         question: impl FnOnce(View) -> R + Send + 'static,
         answer: oneshot::Sender<Result<R, Fault>>,
     ) -> Work {
         Work::Question(Box::new(|leader, now| {
-            let result = leader.read(now, question);
+            let result = leader.read_for(now, requester, question);
             // The driver logs only the faults that make it reload, and a fault in a question does not.
             if let Err(fault) = &result
                 && leader.fault().is_none()
@@ -45,8 +45,8 @@ impl Work {
 
     pub fn put_to(self, leader: &mut Leader, now: Now) -> Respond {
         match self {
-            Work::Request(request, caller, reply) => {
-                let result = leader.serve_request(now, request, caller);
+            Work::Request(request, requester, reply) => {
+                let result = leader.serve_request(now, request, requester);
                 Box::new(|| _ = reply.send(result))
             }
             Work::Question(question) => question(leader, now),

@@ -1,11 +1,10 @@
 //! How the rest of the controller talks to the leader that runs in it.
 
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use leasehand_model::leader::{Failure, Fault, View};
 use leasehand_model::link::{HostMessage, LeaderMessage};
-use leasehand_model::request::Call;
+use leasehand_model::request::{Call, Requester};
 use leasehand_model::{ControllerId, Refusal};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -34,8 +33,7 @@ pub struct LeaderHandle {
     gateways: mpsc::Sender<FromGateway>,
     calls: mpsc::Sender<Queued<Work>>,
     account: Arc<str>,
-    /// The caller's address, for the audit trail.
-    caller: Option<IpAddr>,
+    requester: Requester,
     commits: watch::Receiver<Revision>,
 }
 
@@ -55,18 +53,18 @@ impl LeaderHandle {
     pub(super) fn new(commits: watch::Receiver<Revision>) -> (LeaderHandle, Inbox) {
         let ((gateways, from_gateways), (calls, queued)) = (mpsc::channel(INBOX), mpsc::channel(INBOX));
         let inbox = Inbox { gateways: from_gateways, calls: CallQueue::new(queued) };
-        (LeaderHandle { gateways, calls, account: "system".into(), caller: None, commits }, inbox)
+        (LeaderHandle { gateways, calls, account: "system".into(), requester: Requester::default(), commits }, inbox)
     }
 
     /// A handle whose calls take turns with those of other accounts, and keep their order among themselves.
-    pub fn on_account_of(self, account: Arc<str>, caller: Option<IpAddr>) -> LeaderHandle {
-        LeaderHandle { account, caller, ..self }
+    pub fn on_account_of(self, account: Arc<str>, requester: Requester) -> LeaderHandle {
+        LeaderHandle { account, requester, ..self }
     }
 
     /// Has the leader carry out a request, and returns once everything that it saw or decided is committed.
     pub async fn serve<C: Call>(&self, call: C) -> Result<C::Reply, CallError> {
         let (reply, replied) = oneshot::channel();
-        self.enqueue(Work::Request(call.into(), self.caller, reply)).await?;
+        self.enqueue(Work::Request(call.into(), self.requester.clone(), reply)).await?;
         match replied.await.map_err(|_| IN_DOUBT)? {
             Ok(reply) => Ok(C::unwrap_reply(reply)),
             Err(Failure::Refused(refusal)) => Err(CallError::Refused(refusal)),
@@ -80,7 +78,7 @@ impl LeaderHandle {
         question: impl FnOnce(View) -> R + Send + 'static,
     ) -> Result<R, CallError> {
         let (answer, answered) = oneshot::channel();
-        self.enqueue(Work::question(question, answer)).await?;
+        self.enqueue(Work::question(self.requester.clone(), question, answer)).await?;
         answered.await.map_err(|_| IN_DOUBT)?.map_err(CallError::Fault)
     }
 

@@ -51,8 +51,16 @@ pub async fn lead(node: &Arc<Node>, me: Registered, key_revision: Revision) -> S
     let (mut tasks, mut _published) = (JoinSet::new(), None);
     if let Ok((handle, demand, notifiers)) = ready.await {
         _published = Some(Published::new(node, handle.clone()));
-        tasks.spawn(log_consumer::run(node.clone(), handle.clone().on_account_of("rules".into(), None), demand));
-        tasks.spawn(notify::run(node.clone(), handle.clone().on_account_of("notifiers".into(), None), notifiers));
+        tasks.spawn(log_consumer::run(
+            node.clone(),
+            handle.clone().on_account_of("rules".into(), Default::default()),
+            demand,
+        ));
+        tasks.spawn(notify::run(
+            node.clone(),
+            handle.clone().on_account_of("notifiers".into(), Default::default()),
+            notifiers,
+        ));
         tasks.spawn(upkeep::run(node.clone(), handle));
     }
     thread.await.unwrap_or_else(|error| StoreError::Broken(error.to_string()).into())

@@ -1,4 +1,4 @@
-//! Posts a message, and judges the answer. No redirect is followed, so a controller connects only where an admin said.
+//! Posts a message, and judges the answer.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -7,11 +7,10 @@ use std::time::{Duration, SystemTime};
 use leasehand_model::Notifier;
 use leasehand_model::notify::SendError;
 use reqwest::header::RETRY_AFTER;
-use reqwest::{Certificate, Client, Proxy, Response, Url, redirect};
+use reqwest::{Client, Response, Url};
 
-use super::with_causes;
+use crate::outbound::{Route, with_causes};
 
-const CONNECT_WITHIN: Duration = Duration::from_secs(10);
 /// What is read of an answer that is an error, and for how long. The body of any other is not read.
 const ANSWER_BYTES: usize = 4 << 10;
 const ANSWER_WITHIN: Duration = Duration::from_secs(2);
@@ -29,13 +28,6 @@ pub struct Post {
 #[derive(Default)]
 pub struct Clients(Mutex<HashMap<Route, Client>>);
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Route {
-    ca: String,
-    proxy: String,
-    uses_tls: bool,
-}
-
 /// `what` names the URL in the error, which does not quote it.
 pub fn parse_url(what: &str, text: &str) -> Result<Url, SendError> {
     match Url::parse(text) {
@@ -47,7 +39,7 @@ pub fn parse_url(what: &str, text: &str) -> Result<Url, SendError> {
 
 /// Refuses a `ca` or a `proxy` that cannot be used.
 pub fn check(notifier: &Notifier) -> Result<(), SendError> {
-    Route::of(notifier, false).client().map(drop)
+    Route::new(&notifier.ca, &notifier.proxy, false).client().map(drop).map_err(SendError::failed)
 }
 
 impl Post {
@@ -58,7 +50,7 @@ impl Post {
 
 impl Clients {
     pub async fn post(&self, notifier: &Notifier, Post { url, headers, body }: Post) -> Result<String, SendError> {
-        let client = self.client(Route::of(notifier, url.scheme() == "https")).await?;
+        let client = self.client(Route::new(&notifier.ca, &notifier.proxy, url.scheme() == "https")).await?;
         let request = headers.into_iter().fold(client.post(url), |request, (name, value)| request.header(name, value));
         let sent = request.body(body).send().await;
         let response = sent.map_err(|error| SendError::failed(with_causes(&error.without_url())))?;
@@ -87,7 +79,8 @@ impl Clients {
             return Ok(client.clone());
         }
         let own = route.clone();
-        let client = tokio::task::spawn_blocking(move || own.client()).await.map_err(SendError::failed)??;
+        let client = tokio::task::spawn_blocking(move || own.client()).await.map_err(SendError::failed)?;
+        let client = client.map_err(SendError::failed)?;
         let mut clients = self.lock();
         if clients.len() >= MAX_CLIENTS {
             clients.clear();
@@ -97,31 +90,6 @@ impl Clients {
 
     fn lock(&self) -> MutexGuard<'_, HashMap<Route, Client>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Route {
-    fn of(notifier: &Notifier, is_https: bool) -> Route {
-        let uses_tls = is_https || notifier.proxy.to_lowercase().starts_with("https");
-        Route { ca: notifier.ca.clone(), proxy: notifier.proxy.clone(), uses_tls }
-    }
-
-    fn client(&self) -> Result<Client, SendError> {
-        let failed = |what: &str, error: reqwest::Error| SendError::failed(format!("{what}: {}", with_causes(&error)));
-        let mut builder = Client::builder()
-            .user_agent(concat!("leasehand/", env!("CARGO_PKG_VERSION")))
-            .redirect(redirect::Policy::none())
-            .connect_timeout(CONNECT_WITHIN)
-            .no_proxy();
-        // Plain HTTP must work on a machine that has no certificates at all.
-        if !self.ca.is_empty() || !self.uses_tls {
-            let certificates = Certificate::from_pem_bundle(self.ca.as_bytes());
-            builder = builder.tls_certs_only(certificates.map_err(|error| failed("`ca`", error))?);
-        }
-        if !self.proxy.is_empty() {
-            builder = builder.proxy(Proxy::all(&self.proxy).map_err(|error| failed("`proxy`", error))?);
-        }
-        builder.build().map_err(|error| failed("cannot load the certificates to trust", error))
     }
 }
 

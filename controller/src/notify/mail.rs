@@ -9,7 +9,7 @@ use lettre::transport::smtp::client::{Certificate, CertificateStore, Tls, TlsPar
 use lettre::transport::smtp::{Error, SMTP_PORT, SUBMISSION_PORT, SUBMISSIONS_PORT};
 use lettre::{AsyncSmtpTransport, AsyncTransport, Tokio1Executor};
 
-use super::with_causes;
+use crate::outbound::with_causes;
 
 /// The replies with which a server may refuse one message, for its size or as spam.
 const REJECTIONS: [u16; 3] = [550, 552, 554];

@@ -146,14 +146,3 @@ fn webhook_post(
 fn url_in(secrets: &Secrets, name: &str) -> Result<reqwest::Url, SendError> {
     http::parse_url(&format!("secret {name}"), secrets.value(name))
 }
-
-/// An error with its causes, since the outermost seldom says more than that a request failed.
-fn with_causes(error: &(dyn std::error::Error + 'static)) -> String {
-    let mut text = error.to_string();
-    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
-        if !text.contains(&cause) {
-            text += &format!(": {cause}");
-        }
-    }
-    text
-}

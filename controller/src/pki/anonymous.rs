@@ -1,4 +1,4 @@
-//! Bounds what callers without a certificate can hold. All that they may do is one short call, to enrol or to renew.
+//! Bounds what callers without a certificate can hold. All that they may do is a short call, to enrol, renew or log in.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -21,7 +21,7 @@ pub use directory::{init, key_files, point_admin_profile};
 use leasehand_transport::{AddressError, CredentialsError};
 pub(crate) use listener::listen;
 pub use listener::{Listener, TlsHandle};
-pub(crate) use lobby::{Lobby, Pass};
+pub use lobby::{Lobby, Pass};
 pub use rotation::{retire, rotate};
 pub use vault::{Unreadable, Vault};
 

@@ -115,6 +115,10 @@ pub(crate) fn check_launch(step: &Step) -> Result<(), Refusal> {
     ensure(optional || step.action.words().first().is_some_and(|word| !word.trim().is_empty()), || {
         format!("the {what} is empty")
     })?;
+    if let Action::Ssh(crate::Login { tunnel: Some(tunnel), command, terminal, .. }) = &step.action {
+        ensure(command.is_empty() && terminal.is_none(), || "a tunnel has no command and no terminal".into())?;
+        tunnel.check()?;
+    }
     for (index, word) in step.action.words().iter().enumerate() {
         check_text(&format!("word {} of the command", index + 1), word, 0)?;
     }

@@ -1,4 +1,4 @@
-//! The stored things that have names: users, join tokens, secrets, runbooks, schedules, rules, policies and
+//! The stored things that have names: users with their issuers and logins, join tokens, secrets, runbooks, schedules, rules, policies and
 //! budgets, and the features in use.
 //!
 //! Each kind is a [`Resource`](registry::Resource) in a [`Registry`](registry::Registry), inside a type of its own that
@@ -31,13 +31,14 @@ pub(crate) use self::tokens::Tokens;
 pub use self::users::FOUNDER;
 pub(crate) use self::users::Users;
 use crate::context::LeaderContext;
-use crate::features::{APPROVALS, BUDGETS};
+use crate::features::{BUDGETS, LOGINS, names};
 use crate::fleet::Fleet;
 use crate::request::{
-    AddUser, ChangeRule, ChangeSchedule, PutPolicy, PutRule, PutRunbook, PutSchedule, RemoveRunbook, RevokeUser,
-    Revoked, SetBudget,
+    AddUser, ChangeRule, ChangeSchedule, PutIssuer, PutPolicy, PutRule, PutRunbook, PutSchedule, ReinstateUser,
+    RemoveRunbook, RevokeUser, Revoked, SetBudget,
 };
-use crate::{BudgetStatus, Policy, Refusal, RunId, ScheduleStatus, User, UserState, Workflow};
+use crate::syntax::is_login_name;
+use crate::{BudgetStatus, Issuer, Policy, Refusal, RunId, ScheduleStatus, User, Workflow};
 
 #[derive(Default)]
 pub(crate) struct Catalog {
@@ -107,6 +108,29 @@ impl Catalog {
         Ok((name, Revoked { rules, schedules }))
     }
 
+    /// As when a revoked name gets a new key, its rules and schedules are paused again first.
+    pub fn reinstate_user(&mut self, cx: &mut LeaderContext, request: ReinstateUser) -> Result<(), Refusal> {
+        let (Catalog { users, rules, schedules, .. }, source) = (self, request.source.clone());
+        users.reinstate(cx, request, |cx, name| {
+            rules.pause_all_of(cx, name, &source);
+            schedules.pause_all_of(cx, name, &source);
+        })
+    }
+
+    /// A user's timer has fired.
+    pub fn age_user(&mut self, cx: &mut LeaderContext, name: &str, has_live_runs: bool) {
+        let owners = self.schedules.owners().chain(self.rules.owners()).chain(self.runbooks.owners());
+        let has_definitions = is_login_name(name) && owners.inspect(|_| cx.meter.charge(1)).any(|owner| owner == name);
+        self.users.age(cx, name, has_live_runs || has_definitions);
+    }
+
+    pub fn put_issuer(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutIssuer) -> Result<Issuer, Refusal> {
+        let issuer = self.users.issuers.prepare(cx, fleet, request.issuer)?;
+        self.features.enable(cx, fleet, &names(&[LOGINS]), &request.user)?;
+        self.users.issuers.put(cx, issuer.clone(), &request.user);
+        Ok(issuer)
+    }
+
     /// Adds or replaces a schedule whose workflow has been checked.
     pub fn put_schedule(
         &mut self,
@@ -115,7 +139,7 @@ impl Catalog {
         PutSchedule { schedule, user, plan, .. }: PutSchedule,
         activity: &Activity,
     ) -> Result<ScheduleStatus, Refusal> {
-        let rights = self.users.operator(&user, UserState::Active)?;
+        let rights = self.users.operator(cx, &user)?;
         let (owner, required) = (self.users.owner_for(&rights, &schedule.owner)?, schedule.required_features());
         let entry = self.schedules.prepare(cx, schedule, &rights)?;
         if plan {
@@ -128,14 +152,14 @@ impl Catalog {
     }
 
     pub fn change_schedule(&mut self, cx: &mut LeaderContext, request: ChangeSchedule) -> Result<(), Refusal> {
-        let rights = self.users.operator(&request.user, UserState::Active)?;
+        let rights = self.users.operator(cx, &request.user)?;
         self.schedules.change(cx, &request.name, request.change, &rights)
     }
 
     /// Adds or replaces a rule that has been checked.
     pub fn put_rule(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutRule) -> Result<(), Refusal> {
         let PutRule { rule, user, .. } = request;
-        let rights = self.users.operator(&user, UserState::Active)?;
+        let rights = self.users.operator(cx, &user)?;
         self.rules.check_put(&rule.name, &rights)?;
         let owner = self.users.owner_for(&rights, &rule.owner)?;
         self.features.enable(cx, fleet, &rule.required_features(), &user)?;
@@ -145,7 +169,7 @@ impl Catalog {
 
     /// Adds a version of a runbook that has been checked.
     pub fn put_runbook(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutRunbook) -> Result<(), Refusal> {
-        let author = self.users.operator(&request.user, UserState::Active)?;
+        let author = self.users.operator(cx, &request.user)?;
         let owner = self.users.owner_for(&author, &request.runbook.owner)?;
         if let Some(record) = self.runbooks.prepare(cx, request.runbook, &author)? {
             self.features.enable(cx, fleet, &record.runbook.required_features(), &request.user)?;
@@ -155,13 +179,13 @@ impl Catalog {
     }
 
     pub fn remove_runbook(&mut self, cx: &mut LeaderContext, request: RemoveRunbook) -> Result<(), Refusal> {
-        let rights = self.users.operator(&request.user, UserState::Active)?;
+        let rights = self.users.operator(cx, &request.user)?;
         self.runbooks.remove(cx, &request.name, &rights)
     }
 
     pub fn put_policy(&mut self, cx: &mut LeaderContext, fleet: &Fleet, request: PutPolicy) -> Result<Policy, Refusal> {
         let entry = self.policies.prepare(cx, fleet, request.policy)?;
-        self.features.enable(cx, fleet, &[APPROVALS.name.to_owned()], &request.user)?;
+        self.features.enable(cx, fleet, &entry.required_features(), &request.user)?;
         Ok(self.policies.put(cx, entry, &request.user))
     }
 
@@ -178,7 +202,7 @@ impl Catalog {
 
     pub fn change_rule(&mut self, cx: &mut LeaderContext, request: ChangeRule) -> Result<(), Refusal> {
         self.rules.owner(&request.name)?;
-        let rights = self.users.operator(&request.user, UserState::Active)?;
+        let rights = self.users.operator(cx, &request.user)?;
         self.rules.change(cx, &request.name, request.change, &rights)
     }
 }

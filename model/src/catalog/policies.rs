@@ -1,4 +1,4 @@
-//! Policies, which ask for approval of whatever is to run on their hosts.
+//! Policies, which ask for approval of whatever is to run on their hosts, and have their sessions recorded.
 
 use std::collections::BTreeSet;
 
@@ -61,7 +61,13 @@ impl Policies {
     /// Those that a run must heed on whatever hosts they cover.
     pub fn binding<'a>(&'a self, run: &'a RunRecord) -> impl Iterator<Item = &'a PolicyEntry> {
         let is_overridden = !run.workflow.override_reason.is_empty();
-        self.registry.iter().filter(move |entry| !is_overridden && !entry.excepts(&run.mandate.exemptions))
+        let asking = self.registry.iter().filter(|entry| entry.policy.approve.is_some());
+        asking.filter(move |entry| !is_overridden && !entry.excepts(&run.mandate.exemptions))
+    }
+
+    /// The name of a policy that has the sessions on this host recorded.
+    pub fn recording(&self, cx: &LeaderContext, host: &HostEntry) -> Option<&str> {
+        self.registry.iter().find(|entry| entry.policy.record_sessions && entry.covers(cx, host)).map(Resource::name)
     }
 
     /// The names of those whose `except` has this entry, and none of the `exemptions` that its runs really have.
@@ -87,9 +93,11 @@ impl Policies {
         let earlier = self.registry.get(&policy.name);
         if earlier.is_none_or(|earlier| earlier.policy != policy) {
             let timeout = format_duration(approvers.time_allowed());
+            let approve = json!({"by": approvers.by, "count": approvers.required(), "timeout": timeout});
             let data = json!({
                 "policy": policy.name, "change": if earlier.is_some() { "replace" } else { "add" }, "hosts": policy.hosts,
-                "approve": {"by": approvers.by, "count": approvers.required(), "timeout": timeout}, "except": policy.except,
+                "approve": policy.approve.as_ref().map(|_| approve), "except": policy.except,
+                "record_sessions": policy.record_sessions,
             });
             cx.event(Event::new(EventKind::PolicyChanged, &policy.name, format!("user/{user}")).data(data));
             self.registry.put(cx, entry);
@@ -114,6 +122,10 @@ impl PolicyEntry {
 
     pub fn policy(&self) -> (&str, &Approvers) {
         (&self.policy.name, &self.approvers)
+    }
+
+    pub(super) fn required_features(&self) -> Vec<String> {
+        self.policy.required_features()
     }
 
     fn excepts(&self, exemptions: &[String]) -> bool {

@@ -18,6 +18,7 @@ use crate::fleet::Fleet;
 use crate::limits::{DEFAULT_RULE_CONCURRENCY, MAX_DEPTH, MAX_REASON_BYTES};
 use crate::records::Record;
 use crate::request::Submission;
+use crate::rights::Rights;
 use crate::template::{Context, Meter};
 use crate::types::rule::Trigger;
 use crate::{Event, EventKind, Moment, Refusal, Rule, RunId, Timestamp, Workflow};
@@ -107,10 +108,11 @@ impl Rules {
     ) -> Result<Option<Submission>, Refusal> {
         let record = &self.registry.find(name)?.record;
         cx.meter.charge_json(event.data.len());
-        let event = as_heard_by(users, record.owner(), event);
+        let event = as_heard_by(users.rights(record.owner(), &record.claims).as_deref(), event);
         let Some(mut submission) = reaction_to(&record.rule, &record.author, &event, &cx.meter)? else {
             return Ok(None);
         };
+        submission.mandate.claims.clone_from(&record.claims);
         if users.is_by_admin(record.by_admin, &record.author) {
             submission.mandate.exemptions.push(format!("rule/{name}"));
         }
@@ -244,7 +246,7 @@ impl RuleEntry {
                 .trigger
                 .as_ref()
                 .is_some_and(|trigger| trigger.tag.matches(&event.tag) && audience.accepts(trigger, event))
-            && audience.may_hear(self.record.owner(), event)
+            && audience.may_hear(audience.users.rights(self.record.owner(), &self.record.claims).as_deref(), event)
     }
 
     fn wants_more(&self, cx: &LeaderContext) -> bool {
@@ -287,16 +289,16 @@ impl Audience<'_> {
 
     /// The rule of a user who is gone hears everything. Its submissions are then refused, which everybody can see,
     /// where a rule that heard nothing would fail in silence.
-    pub fn may_hear(self, user: &str, event: &Event) -> bool {
-        self.users.rights(user).is_none_or(|rights| rights.hears(event, |host| self.fleet.is_within(rights, host)))
+    pub fn may_hear(self, rights: Option<&Rights>, event: &Event) -> bool {
+        rights.is_none_or(|rights| rights.hears(event, |host| self.fleet.is_within(rights, host)))
     }
 }
 
 /// A limited user hears of every job on their hosts. A job's reason can quote another user's command, so it is left out.
-pub(crate) fn as_heard_by(users: &Users, user: &str, event: &Arc<Event>) -> Arc<Event> {
+pub(crate) fn as_heard_by(rights: Option<&Rights>, event: &Arc<Event>) -> Arc<Event> {
     let mut event = event.clone();
     if event.job.is_some()
-        && users.rights(user).is_none_or(|rights| rights.is_limited())
+        && rights.is_none_or(Rights::is_limited)
         && let Some(job) = &mut Arc::make_mut(&mut event).job
     {
         job.reason.clear();

@@ -84,7 +84,7 @@ impl Rules {
             last_error,
             last_run,
             expires_at: users.expires_at(entry.record.owner()),
-            problem: users.problem_of_owner(entry.record.owner()),
+            problem: users.problem_of_owner(entry.record.owner(), &entry.record.claims),
             lapsed_exceptions: Vec::new(),
         })
     }
@@ -96,6 +96,10 @@ impl Rules {
 
     pub(super) fn owner(&self, name: &str) -> Result<&str, Refusal> {
         Ok(self.registry.find(name)?.record.owner())
+    }
+
+    pub(super) fn owners(&self) -> impl Iterator<Item = &str> {
+        self.registry.iter().map(|entry| entry.record.owner())
     }
 
     pub(super) fn workflows(&self) -> impl Iterator<Item = &Workflow> {
@@ -124,7 +128,12 @@ impl Rules {
             Some(earlier) => RuleCursor { through: earlier.dealt_with(), ..earlier.cursor.clone() },
             None => RuleCursor { through: cx.head().event, ..Default::default() },
         };
-        let record = RuleRecord { rule, author, by_admin: Some(rights.role == Role::Admin) };
+        let record = RuleRecord {
+            claims: rights.claims_for(&rule.owner),
+            rule,
+            author,
+            by_admin: Some(rights.role == Role::Admin),
+        };
         let entry = RuleEntry::activate(cx, record, RuleCursor { name, ..cursor });
         self.registry.put(cx, entry);
     }

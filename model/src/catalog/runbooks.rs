@@ -101,7 +101,7 @@ impl Runbooks {
             owner: owner.to_owned(),
             expires_at: users.expires_at(owner),
             versions: entry.versions().map(|record| record.version.clone()).collect(),
-            problem: users.problem_of_owner(owner),
+            problem: users.problem_of_owner(owner, &entry.newest().claims),
             lapsed_exceptions: Vec::new(),
         })
     }
@@ -148,9 +148,11 @@ impl Runbooks {
         self.registry.check_room(&name)?;
         let number = earlier.map_or(1, |earlier| earlier.newest().version.number + 1);
         let version = RunbookVersion { number, author: author.user.clone(), added_at: cx.now().wall };
-        let record = RunbookRecord { runbook, version, stamp: 0, by_admin: author.role == Role::Admin };
+        let (by_admin, claims) = (author.role == Role::Admin, author.claims_for(&runbook.owner));
+        let record = RunbookRecord { runbook, version, stamp: 0, by_admin, claims };
         let is_same = |newest: &RunbookRecord| {
             (&newest.runbook, newest.owner(), newest.by_admin) == (&record.runbook, record.owner(), record.by_admin)
+                && newest.claims == record.claims
         };
         if earlier.is_some_and(|earlier| is_same(earlier.newest())) {
             return Ok(None);
@@ -187,6 +189,10 @@ impl Runbooks {
         let data = json!({"runbook": name, "change": "remove"});
         cx.event(Event::new(EventKind::RunbookChanged, name, format!("user/{}", rights.user)).data(data));
         Ok(())
+    }
+
+    pub(super) fn owners(&self) -> impl Iterator<Item = &str> {
+        self.registry.iter().map(|entry| entry.newest().owner())
     }
 
     pub(super) fn workflows(&self) -> impl Iterator<Item = &Workflow> {

@@ -135,7 +135,7 @@ impl Schedules {
 
     /// What a tick submits, or why its `overlap` skips it.
     pub fn submission(&self, users: &Users, name: &str, activity: &Activity) -> Result<Submission, Refusal> {
-        let ScheduleRecord { schedule, author, by_admin, .. } = &self.registry.find(name)?.record;
+        let ScheduleRecord { schedule, author, by_admin, claims, .. } = &self.registry.find(name)?.record;
         let after = match (schedule.overlap, activity.newest) {
             (Overlap::Allow, _) | (_, None) => None,
             (Overlap::Queue, Some(run)) if activity.live == 1 => Some((run, RunState::Running)),
@@ -143,6 +143,7 @@ impl Schedules {
             (Overlap::Skip, Some(run)) => return Err(Refusal::conflict(format!("run {run} has not ended"))),
         };
         let mut submission = Submission { after, ..schedule.submission(author) };
+        submission.mandate.claims.clone_from(claims);
         if users.is_by_admin(*by_admin, author) {
             submission.mandate.exemptions.push(format!("schedule/{name}"));
         }
@@ -191,6 +192,10 @@ impl Schedules {
         }
     }
 
+    pub(super) fn owners(&self) -> impl Iterator<Item = &str> {
+        self.registry.iter().map(|entry| entry.record.owner())
+    }
+
     pub(super) fn workflows(&self) -> impl Iterator<Item = &Workflow> {
         self.registry.iter().map(ScheduleEntry::workflow)
     }
@@ -216,7 +221,8 @@ impl Schedules {
         };
         let cursor = ScheduleCursor { name, through, ..earlier.map(|entry| entry.cursor.clone()).unwrap_or_default() };
         let (author, by_admin) = (rights.user.clone(), Some(rights.role == Role::Admin));
-        Ok(ScheduleEntry { record: ScheduleRecord { schedule, author, anchor, by_admin }, cursor, cadence })
+        let claims = rights.claims_for(&schedule.owner);
+        Ok(ScheduleEntry { record: ScheduleRecord { schedule, author, anchor, by_admin, claims }, cursor, cadence })
     }
 
     pub(super) fn put(&mut self, cx: &mut LeaderContext, entry: ScheduleEntry, owner: &Rights) {

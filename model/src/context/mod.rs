@@ -10,7 +10,6 @@ mod sample;
 mod timers;
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::time::Duration;
 
 use self::clock::Clock;
@@ -24,6 +23,7 @@ pub(crate) use self::timers::{Timer, Timers};
 use crate::features::Feature;
 use crate::link::LeaderMessage;
 use crate::records::{Head, Key, Record, Write};
+use crate::request::Requester;
 use crate::template::Meter;
 use crate::{ControllerId, Event, Moment, Now, Refusal, RefusalKind, RunId};
 
@@ -60,8 +60,8 @@ pub(crate) struct LeaderContext {
     pub tracer: Option<Tracer>,
     /// The rules, schedules and hosts whose definitions or attaches this leader no longer touches, after a fault.
     pub quarantined: BTreeSet<Culprit>,
-    /// The address of the caller whose request is being served, for the audit trail.
-    pub caller: Option<IpAddr>,
+    /// The caller whose request or question is being served.
+    pub requester: Requester,
     clock: Clock,
     outbox: Outbox,
     working_for: Option<Culprit>,
@@ -80,7 +80,7 @@ impl LeaderContext {
             rng: fastrand::Rng::with_seed(config.seed),
             tracer: None,
             quarantined: BTreeSet::new(),
-            caller: None,
+            requester: Requester::default(),
             clock,
             outbox: Outbox::new(head, config.measure),
             working_for: None,
@@ -140,7 +140,7 @@ impl LeaderContext {
 
     /// Adds an event to the log, with the next number and the current time.
     pub fn event(&mut self, mut event: Event) {
-        if let Some(address) = self.caller.filter(|_| event.is_audited()) {
+        if let Some(address) = self.requester.address.filter(|_| event.is_audited()) {
             event.audit.get_or_insert_default().address = address.to_string();
         }
         self.outbox.event(self.clock.now(), event);

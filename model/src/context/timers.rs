@@ -33,6 +33,8 @@ pub(crate) enum Timer {
     Token(String),
     /// A user's TTL has run out, or it is time to forget them.
     User(String),
+    /// The login with this key has expired, or its token has.
+    Login(String),
     /// An idempotency key can be forgotten.
     IdempotencyKey(String),
     /// The request ids of the archived batch that begins with this run can be forgotten.

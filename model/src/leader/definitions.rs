@@ -11,8 +11,8 @@ use crate::request::Origin;
 use crate::rights::Rights;
 use crate::run::{Authority, Execution};
 use crate::{
-    Approval, Assumed, Definition, HostState, Policy, Refusal, Role, RuleStatus, RunbookStatus, Schedule,
-    ScheduleStatus, Step, UserState,
+    Approval, Assumed, Definition, HostState, Issuer, Policy, Refusal, Role, RuleStatus, RunbookStatus, Schedule,
+    ScheduleStatus, Step,
 };
 
 impl View<'_> {
@@ -41,6 +41,19 @@ impl View<'_> {
     /// Every policy, or only the one with this name.
     pub fn policies(self, name: Option<&str>) -> Result<Vec<Policy>, Refusal> {
         name.map_or_else(|| Ok(self.catalog.policies.list()), |name| Ok(vec![self.catalog.policies.find(name)?]))
+    }
+
+    pub fn issuer_names(self) -> Vec<String> {
+        self.catalog.users.issuers.names()
+    }
+
+    pub fn issuer(self, name: &str) -> Result<Issuer, Refusal> {
+        Ok(self.catalog.users.issuers.find(name)?.issuer.clone())
+    }
+
+    /// Fails as storing the issuer would, and returns it as it would be stored.
+    pub fn check_issuer(self, issuer: Issuer) -> Result<Issuer, Refusal> {
+        self.catalog.users.issuers.prepare(self.cx, self.fleet, issuer)
     }
 
     /// This costs as much as one of its ticks, because it tries one.
@@ -74,7 +87,7 @@ impl View<'_> {
     pub fn check_definition(self, definition: Definition, assumed: &Assumed) -> Result<(), Refusal> {
         let Catalog { users, runbooks, schedules, rules, policies, budgets, .. } = self.catalog;
         let (compiler, user) = (Compiler { assumed, ..self.compiler() }, assumed.author.as_str());
-        let author = users.operator(user, UserState::Active)?;
+        let author = users.operator(self.cx, user)?;
         match definition {
             Definition::Policy(_) | Definition::Budget(_) if author.role < Role::Admin => {
                 Err(author.denied("is no admin, and may not change policies or budgets"))

@@ -52,6 +52,8 @@ impl Leader {
                 Record::LostAttempt(lost) => scheduler.load_lost(cx, *lost),
                 Record::Token(token) => catalog.tokens.load(cx, *token),
                 Record::User(user) => catalog.users.load(cx, *user),
+                Record::Issuer(issuer) => catalog.users.issuers.load(*issuer),
+                Record::Login(login) => catalog.users.logins.load(cx, *login),
                 Record::Secret(secret) => catalog.secrets.load(*secret),
                 Record::Notifier(notifier) => notifiers.push(*notifier),
                 Record::NotifierCursor(cursor) => notifier_cursors.push(*cursor),

@@ -20,7 +20,6 @@ mod tests;
 mod view;
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use self::jobs::RunJobs;
 pub use self::metrics::{MetricsScan, ScheduleHealth, Tally};
@@ -39,7 +38,7 @@ use crate::job::Jobs;
 use crate::limits::MAX_TASK_COST;
 use crate::link::{HostEvent, HostMessage, Report};
 use crate::records::{GENERATION_SHIFT, Head, Record, Stop, StopKind};
-use crate::request::{Call, Origin, Reply, Request};
+use crate::request::{Call, Origin, Reply, Request, Requester};
 use crate::run::{Effect, RunInput, Runs};
 use crate::scheduler::{Dispatcher, Scheduler};
 use crate::{ControllerId, Ending, Epoch, EventKind, HostName, Moment, Now, Refusal, RunId, Term};
@@ -204,25 +203,37 @@ impl Leader {
 
     /// Carries out a request. Its reply must not be sent before the transitions so far are committed.
     pub fn serve<C: Call>(&mut self, now: Now, call: C) -> Result<C::Reply, Failure> {
-        self.serve_request(now, call.into(), None).map(C::unwrap_reply)
+        self.serve_request(now, call.into(), Requester::default()).map(C::unwrap_reply)
     }
 
-    /// The same, for a driver that queues requests of all kinds together. `caller` goes into the audit trail.
-    pub fn serve_request(&mut self, now: Now, request: Request, caller: Option<IpAddr>) -> Result<Reply, Failure> {
-        self.cx.caller = caller;
+    /// The same, for a driver that queues requests of all kinds together, and knows who makes them.
+    pub fn serve_request(&mut self, now: Now, request: Request, requester: Requester) -> Result<Reply, Failure> {
+        self.cx.requester = requester;
         self.cx.meter.allow(Some(MAX_TASK_COST));
         let result = self.contain(now, |leader| leader.on_behalf_of(Culprit::Request, |leader| leader.route(request)));
         self.cx.meter.allow(None);
-        self.cx.caller = None;
+        self.cx.requester = Requester::default();
         result.map_err(Failure::Fault)?.map_err(Failure::Refused)
     }
 
     /// Answers a question. The answer too must wait for the commit, since it may show what is only decided so far.
     /// A question changes nothing, so a panic in one fails only that question.
     pub fn read<T>(&mut self, now: Now, question: impl FnOnce(View) -> T) -> Result<T, Fault> {
+        self.read_for(now, Requester::default(), question)
+    }
+
+    /// The same, for a driver that knows who asks.
+    pub fn read_for<T>(
+        &mut self,
+        now: Now,
+        requester: Requester,
+        question: impl FnOnce(View) -> T,
+    ) -> Result<T, Fault> {
         self.contain(now, |_| {})?;
         self.cx.meter.allow(Some(MAX_TASK_COST));
+        self.cx.requester = requester;
         let answer = catch(|| question(self.view()));
+        self.cx.requester = Requester::default();
         self.cx.meter.allow(None);
         answer.map_err(|panic| quarantine::fault_of(panic, Some(Culprit::Request)))
     }
@@ -398,10 +409,10 @@ impl Leader {
             Timer::Token(id) => catalog.tokens.forget(cx, &id),
             Timer::User(name) => {
                 cx.meter.charge(runs.live_count() as u64);
-                catalog.users.age(cx, &name, || {
-                    runs.live(..).any(|run| run.execution().record().sponsors().any(|user| user == name))
-                });
+                let has_runs = runs.live(..).any(|run| run.execution().record().sponsors().any(|user| user == name));
+                catalog.age_user(cx, &name, has_runs);
             }
+            Timer::Login(key) => catalog.users.logins.age(cx, &key),
             Timer::IdempotencyKey(key) => idempotency.forget_key(cx, key),
             Timer::Requests(first) => idempotency.forget_requests(cx, first),
         }

@@ -11,7 +11,7 @@ use crate::run::{Authority, Execution};
 use crate::types::runbook::owner_or;
 use crate::{
     Approval, Event, EventKind, HostName, HostState, JobKey, Plan, PlannedStage, PlannedStep, Reaction, Refusal, Rule,
-    Stage, Step, UserState, Workflow,
+    Stage, Step, Workflow,
 };
 
 impl View<'_> {
@@ -85,7 +85,7 @@ impl View<'_> {
 
     /// What a rule would do with an event if this user added it.
     pub fn test_rule(self, rule: &Rule, event: &Event, user: &str) -> Result<Reaction, Refusal> {
-        self.catalog.users.operator(user, UserState::Active)?;
+        self.catalog.users.operator(self.cx, user)?;
         let mut rule = rule.clone();
         self.compiler().check_rule(&mut rule, user)?;
         self.reaction(&rule, user, event)
@@ -94,7 +94,7 @@ impl View<'_> {
     /// What a stored rule would do with an event. None if there is no such rule among those that the user manages.
     pub fn test_stored_rule(self, name: &str, event: &Event, user: &str) -> Result<Option<Reaction>, Refusal> {
         self.cx.check_not_safe_mode()?;
-        let rights = self.catalog.users.operator(user, UserState::Active)?;
+        let rights = self.catalog.users.operator(self.cx, user)?;
         let stored = self.catalog.rules.get(name).filter(|stored| rights.manages(stored.owner()));
         stored.map(|stored| self.reaction(&stored.rule, &stored.author, event)).transpose()
     }
@@ -120,10 +120,12 @@ impl View<'_> {
         // The answer must not depend on the labels of a host that is closed to the author, or they could probe those.
         let sender =
             event.source.strip_prefix("host/").and_then(|name| self.fleet.named(name)).map(|host| host.candidate());
-        let rights = self.catalog.users.rights(owner);
+        let users = &self.catalog.users;
+        let rights = users.lent(self.cx, owner, &[]).ok().or_else(|| users.rights(owner, &[]));
+        let rights = rights.as_deref();
         let sender = sender.filter(|host| rights.is_none_or(|rights| rights.reaches(host.name, host.labels)));
         let is_emitted = !Emission::is_reserved(event.tag.split('/').next().unwrap_or_default());
-        if is_emitted && !self.audience().may_hear(owner, &Event { kind: EventKind::Emitted, ..event.clone() }) {
+        if is_emitted && !self.audience().may_hear(rights, &Event { kind: EventKind::Emitted, ..event.clone() }) {
             return Ok(no_run(
                 format!("its {}, {owner}, may not read that event", if owner == author { "author" } else { "owner" }),
                 false,

@@ -10,7 +10,7 @@ use crate::request::{
     Revoked, RunSchedule, Screened, StoredRule, Submission, Submitted,
 };
 use crate::run::RunInput;
-use crate::{Action, Artifact, Event, Refusal, Role, RunId, RunbookStatus, ScheduleStatus, Step, UserState};
+use crate::{Action, Artifact, Event, Refusal, Role, RunId, RunbookStatus, ScheduleStatus, Step};
 
 impl Leader {
     pub(super) fn route(&mut self, request: Request) -> Result<Reply, Refusal> {
@@ -43,6 +43,16 @@ impl Leader {
             Request::AddUser(request) => catalog.add_user(cx, fleet, *request).map(Reply::AddUser),
             Request::RekeyUser(request) => catalog.users.rekey(cx, *request).map(Reply::RekeyUser),
             Request::RevokeUser(request) => self.revoke_user(*request).map(Reply::RevokeUser),
+            Request::ReinstateUser(request) => catalog.reinstate_user(cx, *request).map(Reply::ReinstateUser),
+            Request::PutIssuer(request) => catalog.put_issuer(cx, fleet, *request).map(Box::new).map(Reply::PutIssuer),
+            Request::RemoveIssuer(request) => {
+                catalog.users.issuers.remove(cx, &request.name, &request.user).map(Reply::RemoveIssuer)
+            }
+            Request::LogIn(request) => catalog.users.log_in(cx, *request).map(Box::new).map(Reply::LogIn),
+            Request::LogOut(request) => {
+                catalog.users.log_out(cx, request.0);
+                Ok(Reply::LogOut(()))
+            }
             Request::PutNotifier(request) => {
                 catalog.put_notifier(cx, fleet, *request).map(Box::new).map(Reply::PutNotifier)
             }
@@ -118,7 +128,7 @@ impl Leader {
         let (record, plan) = self.view().compiler().compile(submission)?;
         self.runs.check_room()?;
         let is_viewer =
-            |user: &&str| self.catalog.users.rights(user).is_some_and(|rights| rights.role < Role::Operator);
+            |user: &&str| self.catalog.users.caller(&self.cx, user).is_ok_and(|rights| rights.role < Role::Operator);
         if let Some(caller) = record.caller().filter(is_viewer).filter(|_| !plan.is_rollback) {
             self.runs.check_room_for_caller(caller)?;
         }
@@ -234,7 +244,7 @@ impl Leader {
             return Ok(run);
         }
         let (Catalog { users, schedules, .. }, origin) = (&self.catalog, Origin::Schedule(name.clone()));
-        let rights = users.operator(&user, UserState::Active)?;
+        let rights = users.operator(&self.cx, &user)?;
         rights.check_author("schedule", &name, schedules.find(&name)?.owner())?;
         let tick = schedules.submission(users, &name, &self.view().activity(&origin)).map_err(|refusal| {
             Refusal::conflict(format!(
@@ -257,11 +267,11 @@ impl Leader {
         self.catalog.runbooks.check_client(&name, &request.client_features)?;
         self.view().compiler().check_runbook(&mut request.runbook, &user)?;
         self.catalog.put_runbook(&mut self.cx, &self.fleet, request)?;
-        self.view().runbook(&*self.catalog.users.active(&user)?, &name, None)
+        self.view().runbook(&*self.catalog.users.caller(&self.cx, &user)?, &name, None)
     }
 
     fn decide(&mut self, decide: Decide) -> Result<(), Refusal> {
-        let (id, rights) = (decide.run, self.catalog.users.active(&decide.user)?);
+        let (id, rights) = (decide.run, self.catalog.users.caller(&self.cx, &decide.user)?);
         let indexes = self.view().asking_run(id)?.requests_to_decide(&decide, &rights)?;
         self.on_behalf_of(Culprit::Run(id), |leader| leader.tell_run(id, RunInput::Decide(decide, indexes)));
         Ok(())

@@ -7,7 +7,7 @@ use crate::job::JobKind;
 use crate::link::{Start, Task};
 use crate::records::HostRecord;
 use crate::run::Execution;
-use crate::{Action, Attempt, Content, HostName, JobKey, Refusal, Step, UserState};
+use crate::{Action, Attempt, Content, HostName, JobKey, Refusal, Step};
 
 /// Fails if one of the step's templates does, or if its user's rights, as they now stand, do not allow it.
 pub(super) fn start_order(
@@ -22,9 +22,7 @@ pub(super) fn start_order(
     fleet.check_host_features(host, &options.requires)?;
     let mut step = execution.expand(key, host_in_scope(fleet, execution, key, Some(host)), &cx.meter)?;
     execution.attach_artifact(&mut step)?;
-    // A run goes on when its user's TTL runs out, but not when they are revoked.
-    catalog.users.check_not_revoked(execution.record())?;
-    let rights = catalog.users.operator(execution.record().owner(), UserState::Expired)?;
+    let rights = catalog.users.of_run(execution.record())?;
     rights.check_account(&step.user)?;
     if fleet.is_within(&rights, host) == Some(false) {
         return Err(rights.beyond(&format!("host {host} is no longer one of them")));

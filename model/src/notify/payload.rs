@@ -76,7 +76,14 @@ impl Message {
     }
 
     fn events(&self, details: &Details) -> Value {
-        self.entries.iter().map(|entry| entry.to_json(details)).collect()
+        let linked = |entry: &Entry| {
+            let mut json = entry.to_json(details);
+            if let Some(url) = self.link(std::slice::from_ref(entry)) {
+                json["url"] = url.into();
+            }
+            json
+        };
+        self.entries.iter().map(linked).collect()
     }
 
     fn default_body(&self, details: &Details) -> Value {
@@ -111,7 +118,7 @@ impl Message {
             _ => return Value::Null,
         };
         let events = Vec::from_iter(self.entries.iter().map(|entry| entry.event.seq));
-        json!({
+        let mut body = json!({
             "event_action": "trigger",
             "dedup_key": key,
             "client": "Leasehand",
@@ -124,7 +131,11 @@ impl Message {
                 "class": event.kind,
                 "custom_details": {"text": self.text(details, ALERT_TEXT_BYTES), "tag": event.tag, "events": events},
             },
-        })
+        });
+        if let Some(url) = self.link(&self.entries[..1]) {
+            body["client_url"] = url.into();
+        }
+        body
     }
 }
 

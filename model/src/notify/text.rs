@@ -29,9 +29,27 @@ impl Message {
         let paragraph = |group: &[Entry]| Paragraph {
             headline: headline(group, details),
             parts: body(group, details, limit / 2),
-            command: command(&group[0].event),
+            command: self.link(group).or_else(|| command(&group[0].event)),
         };
         layout::fit(&Vec::from_iter(self.groups().map(paragraph)), limit)
+    }
+
+    /// The page of the notifier's dashboard on which a reader deals with these events.
+    pub(super) fn link(&self, group: &[Entry]) -> Option<String> {
+        let dashboard = Some(self.record.notifier.dashboard.trim_end_matches('/')).filter(|url| !url.is_empty())?;
+        let event = &group.first()?.event;
+        // The system's own tags have only checked names in them. An emitted one has any text, and is not repeated.
+        let family = if event.kind == EventKind::Emitted { "" } else { event.tag.split('/').next()? };
+        let page = match (event.kind, event.run_id(), family) {
+            (EventKind::ApprovalRequested, Some(run), _) => format!("approvals/{run}"),
+            (_, Some(run), _) => format!("runs/{run}"),
+            (EventKind::HostOffline, ..) if group.len() > 1 => "fleet?state=offline".to_owned(),
+            (_, _, "host") => format!("fleet?open={}", subject_of(event)),
+            (_, _, "schedule" | "rule") => format!("{family}s?open={}", subject_of(event)),
+            (EventKind::NotifierGaveUp, ..) => format!("notifiers?open={}", subject_of(event)),
+            _ => format!("events?open={}", event.seq),
+        };
+        Some(format!("{dashboard}/#/{page}"))
     }
 
     fn groups(&self) -> impl Iterator<Item = &[Entry]> {

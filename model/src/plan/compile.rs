@@ -62,7 +62,8 @@ impl Compiler<'_> {
                 frozen.map_err(|refusal| self.as_told_to(&user, &mandate, refusal))?
             }
         };
-        let frozen = RunRecord { mandate, ..frozen };
+        let mut frozen = RunRecord { mandate, ..frozen };
+        self.mark_recording(&mut frozen);
         ensure(frozen.hosts.len() <= MAX_HOSTS, || {
             format!("the target matches {} hosts, and the limit is {MAX_HOSTS}", frozen.hosts.len())
         })?;
@@ -102,6 +103,17 @@ impl Compiler<'_> {
         }
         self.catalog.secrets.check_run(self.fleet, &record, &rights)?;
         Ok((record, plan))
+    }
+
+    /// Says in a session's step whether the controller of its client must record it. A tunnel has no output to play.
+    fn mark_recording(self, RunRecord { workflow, hosts, .. }: &mut RunRecord) {
+        for step in workflow.all_steps_mut() {
+            if let Action::Ssh(login) = &mut step.action {
+                let mut hosts = hosts.iter().filter_map(|host| self.fleet.get(host)).filter(|_| login.tunnel.is_none());
+                login.recorded_by =
+                    hosts.find_map(|host| self.catalog.policies.recording(self.cx, host)).map(Into::into);
+            }
+        }
     }
 
     /// Everything that can be checked without the hosts. A retry's workflow was frozen for its first run, and a second

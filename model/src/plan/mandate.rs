@@ -8,7 +8,7 @@ use crate::records::{Mandate, RunbookRecord, RunbookRef, StartGate};
 use crate::request::{Origin, RunbookStart, Submission};
 use crate::rights::Rights;
 use crate::syntax::Target;
-use crate::{ApprovalKind, Invocation, Refusal, Role, Step, UserState, Workflow};
+use crate::{ApprovalKind, Invocation, Refusal, Role, Step, Workflow};
 
 /// The version of a runbook that is to run, and its newest.
 type Versions<'a> = (Cow<'a, RunbookRecord>, Cow<'a, RunbookRecord>);
@@ -23,18 +23,25 @@ impl<'a> Compiler<'a> {
             (None, None) => {}
         }
         if !submission.workflow.override_reason.is_empty() {
-            let rights = users.active(&submission.user)?;
+            let rights = users.caller(self.cx, &submission.user)?;
             if rights.role < Role::Admin {
                 return Err(rights.denied("is no admin, and may not override a policy"));
             }
         }
-        let (user, whose, remedy) = match (&submission.mandate.owner, &submission.origin) {
-            (Some(owner), _) => (owner, "owner", ""),
-            (None, Origin::User) => return users.operator(&submission.user, UserState::Active),
-            (None, _) => (&submission.user, "author", "; add it again, with an `owner` that lasts"),
+        let Submission { mandate, origin, user, .. } = &*submission;
+        let lent = |user: &str, whose: &str, remedy: &str| {
+            let explained = |refusal: Refusal| format!("it has its {whose}'s rights, and {refusal}{remedy}");
+            users
+                .owner(self.cx, user, &mandate.claims)
+                .map_err(|refusal| Refusal::new(refusal.kind, explained(refusal)))
         };
-        let explained = |refusal: Refusal| format!("it has its {whose}'s rights, and {refusal}{remedy}");
-        users.operator(user, UserState::Active).map_err(|refusal| Refusal::new(refusal.kind, explained(refusal)))
+        let rights = match (&mandate.owner, origin) {
+            (Some(owner), _) => lent(owner, "owner", "")?,
+            (None, Origin::User) => users.operator(self.cx, user)?,
+            (None, _) => lent(user, "author", "; add it again, with an `owner` that lasts")?,
+        };
+        submission.mandate.claims = rights.claims().to_vec();
+        Ok(rights)
     }
 
     /// The refusal of a target names the hosts, labels and facts that come near it. Those are its owner's, and a
@@ -42,10 +49,12 @@ impl<'a> Compiler<'a> {
     pub(super) fn as_told_to(self, caller: &str, mandate: &Mandate, refusal: Refusal) -> Refusal {
         let is_stranger = |rights: &Rights| rights.limits_hosts() && mandate.owner.as_ref() != Some(&rights.user);
         match &mandate.runbook {
-            Some(of) if self.catalog.users.rights(caller).is_some_and(is_stranger) => Refusal::invalid(format!(
-                "a target of runbook {} is wrong or has no host, with these inputs, --hosts and --offline; its owner is told more",
-                of.name
-            )),
+            Some(of) if self.catalog.users.caller(self.cx, caller).is_ok_and(|rights| is_stranger(&rights)) => {
+                Refusal::invalid(format!(
+                    "a target of runbook {} is wrong or has no host, with these inputs, --hosts and --offline; its owner is told more",
+                    of.name
+                ))
+            }
             _ => refusal,
         }
     }
@@ -80,7 +89,10 @@ impl<'a> Compiler<'a> {
             submission.mandate.barred.push(std::mem::replace(&mut submission.user, owner));
         }
         let RunbookStart { invocation, timeout, wait_online } = start;
-        let caller = self.catalog.users.active(&submission.user)?;
+        let caller = match submission.origin {
+            Origin::User => self.catalog.users.caller(self.cx, &submission.user)?,
+            _ => self.catalog.users.lent(self.cx, &submission.user, &submission.mandate.claims)?,
+        };
         let (wanted, newest) = self.granted(&caller, &invocation.runbook, invocation.version)?;
         let stored = &wanted.runbook.workflow;
         submission.workflow = match submission.origin {
@@ -107,7 +119,7 @@ impl<'a> Compiler<'a> {
 
     /// A retry or a rollback has the workflow of the earlier run, and is held to the runbook as it is now.
     fn repeat_runbook(self, submission: &mut Submission, earlier: RunbookRef) -> Result<(), Refusal> {
-        let caller = self.catalog.users.active(&submission.user)?;
+        let caller = self.catalog.users.caller(self.cx, &submission.user)?;
         let (_, newest) = self.granted(&caller, &earlier.name, None)?;
         if earlier.stamp != newest.stamp && is_mere_caller(&caller, &newest) {
             return Err(only_the_newest(&caller, &newest));
@@ -137,6 +149,7 @@ fn delegate(Submission { mandate, .. }: &mut Submission, of: RunbookRef, newest:
         mandate.gates.push(StartGate { kind: ApprovalKind::Runbook, name: of.name.clone(), approvers });
     }
     mandate.owner = Some(newest.owner().to_owned());
+    mandate.claims.clone_from(&newest.claims);
     mandate.runbook = Some(of);
 }
 

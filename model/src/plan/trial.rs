@@ -6,7 +6,7 @@ use crate::records::{Record, RuleRecord, RunbookRecord, ScheduleRecord};
 use crate::request::{Origin, Submission};
 use crate::rights::Rights;
 use crate::template::is_template;
-use crate::{Action, Refusal, Rule, Runbook, Schedule, UserState, Workflow, admit_owner};
+use crate::{Action, Refusal, Rule, Runbook, Schedule, WaitFor, Workflow, admit_owner};
 
 impl Compiler<'_> {
     pub fn check_schedule(self, schedule: &mut Schedule, user: &str) -> Result<(), Refusal> {
@@ -79,7 +79,7 @@ impl Compiler<'_> {
 
     fn owner_of(self, owner: &mut String, author: &str) -> Result<std::sync::Arc<Rights>, Refusal> {
         admit_owner(owner)?;
-        self.catalog.users.owner_for(&self.catalog.users.operator(author, UserState::Active)?, owner)
+        self.catalog.users.owner_for(&self.catalog.users.operator(self.cx, author)?, owner)
     }
 
     fn try_without_templates(self, workflow: &Workflow, owner: &Rights) -> Result<(), Refusal> {
@@ -126,6 +126,13 @@ impl Compiler<'_> {
                 replace_template(text, "");
             }
             step.locks.retain(|lock| !is_template(&lock.name));
+            // Without its condition an `approve` step would count as asking in every batch, so a wait stands in for it.
+            if let Action::Approve(approvers) = &mut step.action
+                && !step.when.is_empty()
+            {
+                approvers.admit()?;
+                step.action = Action::Wait(WaitFor { duration: approvers.time_allowed(), ..Default::default() });
+            }
             step.when.clear();
             step.items_from.clear();
             if let Action::Wait(wait) = &mut step.action {

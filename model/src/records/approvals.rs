@@ -14,6 +14,8 @@ pub struct RunbookRecord {
     pub stamp: u64,
     /// Its author was an admin then, so a policy's `except` covers it.
     pub by_admin: bool,
+    /// Those of the login that added it, if it has its author's rights. It never has more than they earn.
+    pub claims: Vec<super::MatchedClaims>,
 }
 
 /// The part of a runbook that an approval rewrites.
@@ -48,6 +50,8 @@ pub struct Mandate {
     pub barred: Vec<String>,
     /// What a policy's `except` may know it by, such as `runbook/restart`.
     pub exemptions: Vec<String>,
+    /// If its owner signs in, it has only the rights that each of these earns.
+    pub claims: Vec<super::MatchedClaims>,
 }
 
 /// A runbook's `approve`, or an `approve` step that an earlier run had passed and that its retry would skip.

@@ -3,6 +3,7 @@
 mod approvals;
 mod artifacts;
 mod kept;
+mod logins;
 mod notifiers;
 mod stages;
 
@@ -13,6 +14,7 @@ use bytes::Bytes;
 
 pub use self::approvals::{ApprovalRecord, Mandate, RunbookCursor, RunbookRecord, RunbookRef, StartGate};
 pub use self::kept::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, ResumePoint};
+pub use self::logins::{IssuerRecord, LoginRecord, MatchedClaims, SignInRecord};
 pub use self::notifiers::{NotifierCursor, NotifierRecord, OpenAlert};
 pub use self::stages::{FixedBatch, Lanes, Roster, RunPart, StageProgress};
 use crate::link::{Instance, Known};
@@ -149,6 +151,14 @@ impl RunRecord {
     /// Whose rights its jobs have.
     pub fn owner(&self) -> &str {
         self.mandate.owner.as_deref().unwrap_or(&self.user)
+    }
+
+    /// The policy that has it recorded, if it is such a session.
+    pub fn recorded_by(&self) -> Option<&str> {
+        match &self.workflow.all_steps().next()?.action {
+            crate::Action::Ssh(login) => login.recorded_by.as_deref(),
+            _ => None,
+        }
     }
 
     /// Who started it, if it is a run of a runbook that no schedule or rule has started.
@@ -313,8 +323,9 @@ pub struct TokenRecord {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct UserRecord {
     pub user: crate::User,
-    /// The fingerprint of their key.
+    /// The fingerprint of their key. It is empty for a user who signs in, each of whose logins has its own.
     pub key: String,
+    pub sign_in: Option<SignInRecord>,
     /// Their runs up to this serial number are from before a revocation, and a new key does not revive them.
     pub revoked_through: u64,
 }
@@ -382,6 +393,8 @@ pub struct ScheduleRecord {
     pub anchor: Timestamp,
     /// Whether its author was an admin then, which a policy's `except` asks. The first release did not record that.
     pub by_admin: Option<bool>,
+    /// Those of the login that added it, if it has its author's rights. It never has more than they earn.
+    pub claims: Vec<MatchedClaims>,
 }
 
 impl ScheduleRecord {
@@ -411,6 +424,8 @@ pub struct RuleRecord {
     pub author: String,
     /// Whether its author was an admin then, which a policy's `except` asks. The first release did not record that.
     pub by_admin: Option<bool>,
+    /// Those of the login that added it, if it has its author's rights. It never has more than they earn.
+    pub claims: Vec<MatchedClaims>,
 }
 
 impl RuleRecord {
@@ -468,6 +483,8 @@ pub enum Record {
     Event(Box<Event>),
     Token(Box<TokenRecord>),
     User(Box<UserRecord>),
+    Issuer(Box<IssuerRecord>),
+    Login(Box<LoginRecord>),
     Secret(Box<SecretRecord>),
     Notifier(Box<NotifierRecord>),
     NotifierCursor(Box<NotifierCursor>),
@@ -500,6 +517,8 @@ pub enum Key {
     Event(u64),
     Token(String),
     User(String),
+    Issuer(String),
+    Login(String),
     Secret(String),
     Notifier(String),
     NotifierCursor(String),
@@ -549,6 +568,8 @@ impl Record {
             Record::Event(event) => Key::Event(event.seq),
             Record::Token(record) => Key::Token(record.token.id.clone()),
             Record::User(record) => Key::User(record.user.name.clone()),
+            Record::Issuer(record) => Key::Issuer(record.issuer.name.clone()),
+            Record::Login(login) => Key::Login(login.key.clone()),
             Record::Secret(record) => Key::Secret(record.secret.name.clone()),
             Record::Notifier(record) => Key::Notifier(record.notifier.name.clone()),
             Record::NotifierCursor(cursor) => Key::NotifierCursor(cursor.name.clone()),

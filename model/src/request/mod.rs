@@ -5,6 +5,7 @@
 
 mod artifacts;
 mod emission;
+mod logins;
 mod notifiers;
 mod runbooks;
 
@@ -12,6 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::emission::Emission;
+pub use self::logins::{LogIn, LogOut, LoggedIn, LoginId, PutIssuer, ReinstateUser, RemoveIssuer, Requester};
 pub use self::notifiers::{
     Loss, NotifierBacklog, NotifierReport, PutNotifier, RemoveNotifier, ReportNotifiers, SaveNotifierCursors,
     TestNotifier,
@@ -85,6 +87,11 @@ requests! {
     AddUser -> User,
     RekeyUser -> User,
     RevokeUser -> Revoked,
+    ReinstateUser -> (),
+    PutIssuer -> Box<crate::Issuer>,
+    RemoveIssuer -> (),
+    LogIn -> Box<LoggedIn>,
+    LogOut -> (),
     SetSecret -> Secret,
     RemoveSecret -> (),
     PutNotifier -> Box<crate::NotifierStatus>,

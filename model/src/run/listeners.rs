@@ -11,6 +11,7 @@ use crate::admission::ensure;
 use crate::catalog::{Audience, as_heard_by};
 use crate::context::{LeaderContext, cost};
 use crate::limits::MAX_EVENT_WAITS;
+use crate::records::{MatchedClaims, RunRecord};
 use crate::types::rule::Trigger;
 use crate::{Event, Refusal, RunId};
 
@@ -33,6 +34,8 @@ pub(crate) struct Listeners {
 
 struct Listener {
     user: String,
+    /// Its run's.
+    claims: Vec<MatchedClaims>,
     trigger: Trigger,
     read: u64,
     /// The events that fit its tags and sources, for its run to put its condition to.
@@ -75,13 +78,15 @@ impl Listeners {
     }
 
     /// Begins to look for events after `read`.
-    pub(super) fn add(&mut self, id: ListenerId, user: &str, trigger: Trigger, read: u64) -> Result<(), Refusal> {
+    pub(super) fn add(&mut self, id: ListenerId, run: &RunRecord, trigger: Trigger, read: u64) -> Result<(), Refusal> {
+        let (user, claims) = (run.owner(), run.mandate.claims.clone());
         let count = self.per_user.entry(user.to_owned()).or_default();
         ensure(*count < MAX_EVENT_WAITS, || {
             format!("{MAX_EVENT_WAITS} jobs of user {user} wait for events already, which is the limit")
         })?;
         *count += 1;
-        let listener = Listener { user: user.to_owned(), trigger, read, buffer: VecDeque::new(), last_chance: None };
+        let listener =
+            Listener { user: user.to_owned(), claims, trigger, read, buffer: VecDeque::new(), last_chance: None };
         self.all.insert(id, listener);
         self.reading.entry(read).or_default().insert(id);
         Ok(())
@@ -132,6 +137,7 @@ impl Listener {
     /// Returns what that cost.
     fn take_in(&mut self, audience: Audience, events: &[Arc<Event>]) -> u64 {
         let (mut spent, mut bytes) = (0, 0);
+        let rights = audience.users.rights_of_run(&self.user, &self.claims);
         for event in &events[events.partition_point(|event| event.seq <= self.read)..] {
             if self.buffer.len() >= BUFFER_EVENTS || bytes >= BUFFER_BYTES || spent >= cost::ROUND {
                 break;
@@ -139,11 +145,11 @@ impl Listener {
             spent += self.trigger.cost(event);
             self.read = event.seq;
             // A rule of a user who is gone hears everything, so as to fail visibly. A wait would go on to run jobs.
-            let may_hear = || audience.users.rights(&self.user).is_some() && audience.may_hear(&self.user, event);
+            let may_hear = || rights.is_some() && audience.may_hear(rights.as_deref(), event);
             if self.trigger.tag.matches(&event.tag) && audience.accepts(&self.trigger, event) && may_hear() {
                 // The details for the audit trail may be large, and are not counted.
                 bytes += if event.audit.is_some() { BUFFER_BYTES } else { event.data.len() };
-                self.buffer.push_back(as_heard_by(audience.users, &self.user, event));
+                self.buffer.push_back(as_heard_by(rights.as_deref(), event));
             }
         }
         spent

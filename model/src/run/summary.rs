@@ -67,6 +67,7 @@ impl Execution {
             stages: stages.filter(|_| self.has_stages()).map(|stage| self.stage_summary(stage)).collect(),
             rollback: self.progress.stages.iter().filter_map(|stage| stage.rollback.clone()).reduce(add),
             approvals: self.shown_approvals(),
+            recorded: self.record.recorded_by().is_some(),
             paused: self.progress.paused_by.is_some(),
             left_out: left_out.len() as u32,
             left_out_hosts: left_out.iter().take(MAX_LEFT_OUT).cloned().collect(),

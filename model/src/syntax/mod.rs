@@ -19,7 +19,9 @@ pub use cadence::Cadence;
 pub use duration::{format_age, format_duration, parse_duration};
 pub use error::SyntaxError;
 pub use glob::TagPattern;
-pub use names::{HostName, MAX_NAME, check_label, check_lock_name, check_name, parse_label};
+pub use names::{
+    HostName, MAX_NAME, check_label, check_lock_name, check_name, check_user_name, is_login_name, parse_label,
+};
 pub use size::{format_size, parse_size};
 pub use target::{Candidate, Target, expand_lists, names_from_list};
 pub use window::{Window, next_allowed};

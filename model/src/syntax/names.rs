@@ -76,6 +76,16 @@ pub fn check_name(what: &str, text: &str) -> Result<(), SyntaxError> {
     check(what, text, "-_.", "nightly-backup")
 }
 
+/// Checks a name that refers to a user, who may be one that signs in.
+pub fn check_user_name(what: &str, text: &str) -> Result<(), SyntaxError> {
+    check(what, text, "-_.@", "ann")
+}
+
+/// Whether this is the name of a user who signs in with an issuer. [`check_name`] refuses those, so no admin adds one.
+pub fn is_login_name(user: &str) -> bool {
+    user.contains('@')
+}
+
 /// Checks the name of a lock, exactly as given. It may also hold `/` and `@`.
 pub fn check_lock_name(text: &str) -> Result<(), SyntaxError> {
     check("lock", text, "-_./@", "repo/main")

@@ -160,6 +160,40 @@ pub struct Login {
     pub controller: String,
     /// Which of that controller's clients it is.
     pub ticket: u64,
+    /// With this it runs no shell, and forwards its client's connections instead.
+    pub tunnel: Option<Tunnel>,
+    /// The policy that has its output recorded, if one does. Only the leader sets this.
+    pub recorded_by: Option<String>,
+}
+
+/// Where a session may connect to from its host. Its standard streams carry HTTP/2, with a CONNECT for each connection,
+/// whose authority is the position of the destination.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tunnel {
+    /// Each is `HOST:PORT`, or the absolute path of a Unix socket.
+    pub destinations: Vec<String>,
+}
+
+impl Tunnel {
+    /// Refuses what cannot be a destination.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), crate::Refusal> {
+        use crate::admission::{clipped, ensure};
+        use crate::limits::MAX_TUNNEL_DESTINATIONS;
+        ensure(self.destinations.len() <= MAX_TUNNEL_DESTINATIONS, || {
+            format!("a tunnel may have {MAX_TUNNEL_DESTINATIONS} destinations")
+        })?;
+        self.destinations.iter().try_for_each(|text| {
+            let (host, port) = text.rsplit_once(':').unwrap_or_default();
+            let is_address = !host.is_empty()
+                && host.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:[]%".contains(c))
+                && port.parse().is_ok_and(|port: u16| port > 0);
+            ensure(
+                text.len() <= 260 && (is_address || text.starts_with('/') && !text.contains(char::is_control)),
+                || format!("{:?} is neither HOST:PORT nor the absolute path of a socket", clipped(text, 80)),
+            )
+        })
+    }
 }
 
 /// The size of a terminal, in characters. Zero stands for unknown.
@@ -223,6 +257,7 @@ impl Action {
     pub(crate) fn words(&self) -> &[String] {
         match self {
             Action::Exec(words) | Action::Reboot(words) | Action::Script(Script { args: words, .. }) => words,
+            Action::Ssh(Login { tunnel: Some(tunnel), .. }) => &tunnel.destinations,
             Action::Shell(word)
             | Action::Ssh(Login { command: word, .. })
             | Action::Sync(FileSync { dest: word, .. })
@@ -249,6 +284,8 @@ impl Action {
             Action::Sync(_) => Some("sync"),
             Action::Fetch(_) => Some("fetch"),
             Action::Reboot(_) => Some("reboot"),
+            Action::Ssh(Login { tunnel: Some(tunnel), .. }) if tunnel.destinations.is_empty() => Some("ssh -N"),
+            Action::Ssh(Login { tunnel: Some(_), .. }) => Some("ssh tunnel to"),
             Action::Ssh(_) => Some("ssh"),
         };
         let words = verb.into_iter().chain(self.words().iter().map(String::as_str));
@@ -289,7 +326,9 @@ impl Action {
             | Action::Save(Save { name: _, src: _, excludes: _, follow_unsafe_links: _ })
             | Action::Approve(_)
             | Action::Wait(WaitFor { duration: _, event: _, when: _, from: _ })
-            | Action::Ssh(Login { command: _, terminal: _, controller: _, ticket: _ }) => Payload::default(),
+            | Action::Ssh(Login { command: _, terminal: _, controller: _, ticket: _, tunnel: _, recorded_by: _ }) => {
+                Payload::default()
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::admission::{clipped, ensure};
 use crate::limits::{
     DEFAULT_APPROVAL_TIMEOUT, MAX_APPROVERS, MAX_DESCRIPTION_BYTES, MAX_DURATION, MAX_EXCEPTIONS, MAX_LIMIT_BYTES,
 };
-use crate::syntax::{Target, check_name};
+use crate::syntax::{Target, check_name, check_user_name};
 use crate::{HostName, Plan, Refusal, Run, RunId, Timestamp, Workflow};
 
 words! {
@@ -121,7 +121,7 @@ exhaustive! {
 }
 
 exhaustive! {
-    /// Asks for approval of everything that is to run on some hosts.
+    /// Asks for approval of everything that is to run on some hosts, or has their sessions recorded, or both.
     #[derive(Clone, Debug, Default, PartialEq)]
     #[non_exhaustive]
     pub struct Policy {
@@ -135,6 +135,8 @@ exhaustive! {
         pub approve: Option<Approvers>,
         /// What needs no approval, as long as an admin added it: `runbook/NAME`, `schedule/NAME` or `rule/NAME`.
         pub except: Vec<String>,
+        /// The output of every session on its hosts is kept, whatever `except` or an override says.
+        pub record_sessions: bool,
         /// `config apply` made it, and so may prune it.
         pub from_config: bool,
     }
@@ -193,10 +195,11 @@ impl Policy {
         ensure(!target.uses_facts(), || {
             "a policy's `hosts` cannot use a fact, because a host reports those itself; use names and labels".into()
         })?;
-        let approve = self.approve.as_mut();
-        approve
-            .ok_or_else(|| Refusal::invalid("a policy needs `approve`, as in approve: {by: [group/sre]}"))?
-            .admit()?;
+        ensure(self.approve.is_some() || self.record_sessions, || {
+            "a policy needs `approve`, as in approve: {by: [group/sre]}, or record_sessions: true".into()
+        })?;
+        self.approve.as_mut().map_or(Ok(()), Approvers::admit)?;
+        ensure(self.approve.is_some() || self.except.is_empty(), || "`except` goes with `approve`".into())?;
         ensure(self.except.len() <= MAX_EXCEPTIONS, || format!("`except` may have {MAX_EXCEPTIONS} entries"))?;
         for entry in &mut self.except {
             let (kind, name) = entry.trim().split_once('/').unwrap_or_default();
@@ -221,7 +224,7 @@ pub(super) fn check_principals(key: &str, principals: &mut [String], limit: usiz
         ensure(["user", "group"].contains(&kind), || {
             format!("{key}: {:?} is not user/NAME or group/NAME", clipped(principal, 60))
         })?;
-        check_name(kind, name)?;
+        if kind == "user" { check_user_name(kind, name) } else { check_name(kind, name) }?;
         ensure(seen.insert(principal.clone()), || format!("{key}: {principal} is named twice"))?;
     }
     Ok(())

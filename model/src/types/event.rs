@@ -104,6 +104,14 @@ words! {
         ApprovalExpired = "run/approval_expired",
         /// An admin submitted a run that policies do not bind.
         PolicyOverridden = "run/policy_overridden",
+        /// An issuer was added, replaced or removed.
+        IssuerChanged = "cluster/issuer_changed",
+        /// A user traded a token for a certificate.
+        UserLoggedIn = "user/logged_in",
+        /// A user ended one of their logins.
+        UserLoggedOut = "user/logged_out",
+        /// A revoked user was allowed to sign in again.
+        UserReinstated = "user/reinstated",
     }
 }
 

@@ -8,6 +8,7 @@ pub mod event;
 pub mod fleet;
 pub mod ids;
 pub mod input;
+pub mod issuer;
 pub mod notifier;
 pub mod refusal;
 pub mod rule;

@@ -5,6 +5,8 @@ mod json;
 
 use std::time::Duration;
 
+pub(super) use self::check::{check_ca, check_url};
+pub(super) use self::json::without_defaults;
 use crate::Timestamp;
 
 exhaustive! {
@@ -32,6 +34,8 @@ exhaustive! {
         pub ca: String,
         /// The URL of an HTTP proxy, or empty for none.
         pub proxy: String,
+        /// The address of a shared dashboard, to which its messages then link, or empty.
+        pub dashboard: String,
         /// Whether `config apply` added it, and so may prune it.
         pub from_config: bool,
     }

@@ -212,7 +212,7 @@ fn origin(text: &str) -> Result<Vec<Origin>, Refusal> {
         "system" => ["system", "schedule/", "rule/"].map(Origin::Family).into(),
         word if word.starts_with("user/") => {
             let name = &text["user/".len()..];
-            check_name("user name", name)
+            crate::syntax::check_user_name("user name", name)
                 .map_err(|error| Refusal::invalid(format!("from: {error}; `users` means all")))?;
             vec![Origin::Exactly(format!("user/{name}"))]
         }

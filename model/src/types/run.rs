@@ -142,6 +142,8 @@ exhaustive! {
         /// Ten of its requests for approval: the pending ones, and then the latest. In the event of an approval, only
         /// the one that the event is about.
         pub approvals: Vec<Approval>,
+        /// It is a session whose output a policy has recorded.
+        pub recorded: bool,
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::approval::check_principals;
 use crate::admission::ensure;
 use crate::limits::{MAX_CALLERS, MAX_DESCRIPTION_BYTES};
-use crate::syntax::check_name;
+use crate::syntax::{check_name, check_user_name};
 use crate::{Approvers, Refusal, Timestamp, Workflow};
 
 exhaustive! {
@@ -116,7 +116,7 @@ impl Invocation {
 pub fn admit_owner(owner: &mut String) -> Result<(), Refusal> {
     let name = owner.trim().to_ascii_lowercase();
     *owner = name.strip_prefix("user/").unwrap_or(&name).to_owned();
-    if name.is_empty() { Ok(()) } else { Ok(check_name("owner", owner)?) }
+    if name.is_empty() { Ok(()) } else { Ok(check_user_name("owner", owner)?) }
 }
 
 /// Whose rights a stored definition has.

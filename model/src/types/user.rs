@@ -57,7 +57,7 @@ exhaustive! {
     #[derive(Clone, Debug, Default, PartialEq)]
     #[non_exhaustive]
     pub struct User {
-        /// Their name, in lower case.
+        /// Their name, in lower case. It is `NAME@ISSUER` for a user who signs in.
         pub name: String,
         /// What they are allowed.
         pub spec: UserSpec,
@@ -67,6 +67,12 @@ exhaustive! {
         pub created_by: String,
         /// When.
         pub created_at: Timestamp,
+        /// The issuer that they last signed in with, or empty for a user whom an admin added.
+        pub issuer: String,
+        /// What that issuer knows them by.
+        pub subject: String,
+        /// When they last signed in.
+        pub last_login_at: Option<Timestamp>,
     }
 }
 

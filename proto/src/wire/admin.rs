@@ -16,7 +16,7 @@ message!(sdk Host => v1::Host {
 message!(sdk TokenSpec => v1::TokenSpec { labels, uses, ttl = ttl_ms, name, replace, ephemeral = ephemeral_ms });
 message!(sdk Token => v1::Token { id, spec, used, created_by, expires_at = expires_at_ms });
 message!(sdk UserSpec => v1::UserSpec { role, hosts, run_as, tags, ttl = ttl_ms, groups, own_runs });
-message!(sdk User => v1::User { name, spec, state, created_by, created_at = created_at_ms });
+message!(sdk User => v1::User { name, spec, state, created_by, created_at = created_at_ms, issuer, subject, last_login_at = last_login_at_ms });
 message!(sdk ScheduleStatus => v1::ScheduleStatus {
     schedule, author, paused, next = next_ms, last_run, live_runs, skipped, missed, last_state,
     last_success_at = last_success_at_ms, problem, expires_at = expires_at_ms, lapsed_exceptions,

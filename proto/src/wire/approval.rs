@@ -27,12 +27,12 @@ message!(sdk Approval => v1::Approval {
 });
 message!(sdk Review => v1::Review { run, approvals, hosts, all_hosts, workflow, plan, previous });
 message!(sdk ApprovedRun => v1::ApprovedRun { id, workflow, hosts });
-message!(sdk Policy => v1::Policy { name, description, hosts, approve, except, from_config });
+message!(sdk Policy => v1::Policy { name, description, hosts, approve, except, record_sessions, from_config });
 
-message!(RunbookRecord => v1::RunbookRecord { runbook, version, stamp, by_admin });
+message!(RunbookRecord => v1::RunbookRecord { runbook, version, stamp, by_admin, claims });
 message!(RunbookCursor => v1::RunbookCursor { name, approved });
 message!(RunbookRef => v1::RunbookRef { name, version, stamp, author });
-message!(Mandate => v1::Mandate { owner, runbook, gates, barred, exemptions });
+message!(Mandate => v1::Mandate { owner, runbook, gates, barred, exemptions, claims });
 message!(StartGate => v1::StartGate { kind, name, approvers });
 message!(ApprovalRecord => v1::ApprovalRecord { index, approval, hosts, stage, job, deadline = deadline_moment });
 

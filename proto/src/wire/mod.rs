@@ -148,6 +148,7 @@ mod admin;
 mod approval;
 mod budget;
 mod link;
+mod login;
 mod notifier;
 mod records;
 #[cfg(test)]

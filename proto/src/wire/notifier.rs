@@ -12,7 +12,8 @@ use crate::v1;
 use crate::v1::notifier::Receiver as Kind;
 
 message!(sdk Notifier => v1::Notifier {
-    name, description, tags, when, from, receiver, output, give_up_after = give_up_after_ms, ca, proxy, from_config,
+    name, description, tags, when, from, receiver, output, give_up_after = give_up_after_ms, ca, proxy, dashboard,
+    from_config,
 });
 message!(sdk WebhookReceiver => v1::WebhookReceiver { url, url_secret, signing_secret, token_secret, body, content_type });
 message!(sdk SlackReceiver => v1::SlackReceiver { url_secret });

@@ -38,16 +38,16 @@ message!(LostAttempt => v1::Stray {
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
 message!(EnabledFeatures => v1::EnabledFeatures { names, format });
 message!(TokenRecord => v1::TokenRecord { token, secret_hash });
-message!(UserRecord => v1::UserRecord { user, key, revoked_through });
+message!(UserRecord => v1::UserRecord { user, key, revoked_through, sign_in });
 message!(LastRun => v1::LastRun { user, run });
 message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });
 message!(RequestFingerprints => v1::RequestPrints { first, last, prints, forget = forget_moment });
-message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms, by_admin });
+message!(ScheduleRecord => v1::ScheduleRecord { schedule, author, anchor = anchor_ms, by_admin, claims });
 message!(ScheduleCursor => v1::ScheduleCursor {
     name, paused, through = through_ms, last_run, skipped, missed, last_state, last_success_at = last_success_at_ms,
 });
-message!(RuleRecord => v1::RuleRecord { rule, author, by_admin });
+message!(RuleRecord => v1::RuleRecord { rule, author, by_admin, claims });
 message!(RuleCursor => v1::RuleCursor {
     name, paused, through, started, failed, last_error, last_run, last_start = last_start_moment, suspended,
 });
@@ -113,6 +113,8 @@ records!(
     Cursor,
     Rule,
     RuleCursor,
+    Issuer,
+    Login,
     Secret,
     Runbook,
     RunbookCursor,

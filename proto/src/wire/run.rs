@@ -13,6 +13,7 @@ message!(sdk Run => v1::Run {
     id, name, target, user, schedule, state, reason, submitted_at = submitted_at_ms, started_at = started_at_ms,
     finished_at = finished_at_ms, hosts, batches, counts, waiting_for, rule, depth, step_targets, stages, rollback,
     paused, left_out, left_out_hosts, parent, resumes, rolls_back, owner, runbook, runbook_version, approvals,
+    recorded,
 });
 message!(sdk RunStage => v1::RunStage {
     id, needs, state, reason, hosts, batches, counts, started_at = started_at_ms, finished_at = finished_at_ms, rollback,
@@ -67,7 +68,7 @@ choice!(EventKind => v1::EventKind {
     UserAdded, UserRevoked, UserExpired, AuditDenied, AuditBackup, SecretSet, SecretRemoved, AuditOutputDeleted,
     UserRekeyed, AuditDefinition, StageStarted, StageFinished, RollbackFinished, RunPaused, RunResumed, BudgetChanged,
     RunbookChanged, PolicyChanged, ApprovalRequested, RunApproved, RunRejected, ApprovalExpired, PolicyOverridden,
-    Other = Unspecified,
+    IssuerChanged, UserLoggedIn, UserLoggedOut, UserReinstated, Other = Unspecified,
 } else Other);
 
 impl Wire<Vec<v1::JobCount>> for JobCounts {

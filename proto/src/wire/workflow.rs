@@ -3,7 +3,7 @@
 use leasehand_model::exhaustive::{Exhaustive, Twin};
 use leasehand_model::{
     Action, Content, Fetch, FileSync, Lock, Login, Overlap, Rule, Save, Schedule, Script, Source, Stage, Step,
-    TerminalSize, Upload, WaitFor, Workflow,
+    TerminalSize, Tunnel, Upload, WaitFor, Workflow,
 };
 
 use super::{Wire, WireError};
@@ -32,7 +32,8 @@ message!(sdk FileSync => v1::FileSync {
 });
 message!(sdk Source => v1::Source { tree, templates });
 message!(sdk Fetch => v1::Fetch { src, excludes, follow_unsafe_links, sparse });
-message!(Login => v1::Login { command, terminal, controller, ticket });
+message!(Login => v1::Login { command, terminal, controller, ticket, tunnel, recorded_by });
+message!(Tunnel => v1::Tunnel { destinations });
 message!(TerminalSize => v1::TerminalSize { columns, rows });
 message!(sdk Rule => v1::Rule {
     name, tag, when, from, concurrency, rate, timeout = timeout_ms, wait_online = wait_online_ms, workflow, runbook,

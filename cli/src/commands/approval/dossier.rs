@@ -11,12 +11,15 @@ use serde_json::{Value, json};
 
 use super::changes;
 use super::work::{Depth, Work};
-use crate::console::{Console, Tone};
+use crate::console::{Console, Tone, scrub};
 use crate::exit::{Failure, Kind};
 use crate::{definition, json, words};
 
 /// A plan has only so many words of a command.
 const PLANNED_WORDS: usize = 39;
+/// A browser is given no more to show.
+const MAX_PAGE_LINES: usize = 50_000;
+const MAX_PAGE_BYTES: usize = 8 << 20;
 
 pub struct Dossier<'a> {
     review: &'a Review,
@@ -62,17 +65,34 @@ impl<'a> Dossier<'a> {
         document
     }
 
+    /// The same texts as [`print`](Self::print) shows, for the dashboard. What is too large for it is refused, and not cut.
+    pub fn for_page(&self) -> Result<Value, Failure> {
+        let (sections, id) = (self.sections(), self.review.run.id);
+        let changed = self.changes.iter().flat_map(|changes| &changes.parts);
+        let lines = sections.iter().chain(changed).flat_map(|(_, lines)| lines);
+        if lines.clone().count() > MAX_PAGE_LINES || lines.map(String::len).sum::<usize>() > MAX_PAGE_BYTES {
+            let problem = format!("run {id} has more to read than a page can show; use `leasehand approve {id}`");
+            return Err(Failure::new(Kind::Full, problem));
+        }
+        let titled = |parts: &[(&str, Vec<String>)]| -> Value {
+            let exact = |lines: &[String]| Vec::from_iter(lines.iter().map(|line| scrub::exact_line(line)));
+            parts.iter().map(|(title, lines)| json!({"title": title, "lines": exact(lines)})).collect()
+        };
+        let head =
+            self.head().into_iter().map(|(label, text)| json!([label.trim_end_matches(':'), scrub::exact_line(&text)]));
+        let mut run = json::run(&self.review.run);
+        run["approvals"] = self.review.approvals.iter().map(json::approval).collect();
+        Ok(json!({
+            "run": run, "head": Value::from_iter(head), "sections": titled(&sections), "withheld": self.work.withheld(),
+            "changes": self.changes.as_ref().map(|Changes { since, parts }| json!({"since": since, "parts": titled(parts)})),
+        }))
+    }
+
     pub async fn print(&self, console: &Console) -> io::Result<()> {
         for (label, text) in self.head().into_iter().filter(|(_, text)| !text.is_empty()) {
             console.say_exactly(Tone::Plain, format_args!("{label:11} {text}"));
         }
-        let sections = [
-            ("inputs", changes::input_lines(&self.review.workflow)),
-            ("definition", self.work.definition.clone()),
-            ("files", self.work.file_lines()),
-            ("as planned", self.planned()),
-        ];
-        for (heading, lines) in sections {
+        for (heading, lines) in self.sections() {
             section(console, heading, &lines, |_| Tone::Plain).await?;
         }
         match &self.changes {
@@ -89,6 +109,15 @@ impl<'a> Dossier<'a> {
         }
         console.say("");
         Ok(())
+    }
+
+    fn sections(&self) -> [(&'static str, Vec<String>); 4] {
+        [
+            ("inputs", changes::input_lines(&self.review.workflow)),
+            ("definition", self.work.definition.clone()),
+            ("files", self.work.file_lines()),
+            ("as planned", self.planned()),
+        ]
     }
 
     fn head(&self) -> Vec<(&'static str, String)> {

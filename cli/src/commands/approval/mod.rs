@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use leasehand_client::{ApprovalState, Run};
 use leasehand_model::syntax::parse_size;
 
-use self::dossier::Dossier;
-use self::work::Depth;
+pub use self::dossier::Dossier;
+pub use self::work::Depth;
 use crate::console::{Cell, Table};
 use crate::context::Context;
 use crate::exit::{Failure, Kind};

@@ -14,7 +14,7 @@ const SHOWN_COMMANDS: usize = 3;
 
 #[derive(Serialize)]
 pub struct Entry {
-    seq: u64,
+    pub seq: u64,
     pub time: Timestamp,
     source: String,
     /// The user behind it, who for a rule or a schedule is its author.
@@ -25,7 +25,7 @@ pub struct Entry {
     runbook: Option<String>,
     runbook_version: Option<u32>,
     /// The caller's IP address.
-    address: Option<String>,
+    pub address: Option<String>,
     pub action: String,
     /// The hosts or the thing acted on, or for a denied call the caller's address.
     pub r#where: String,
@@ -115,6 +115,14 @@ fn describe(event: &Event, data: &Value, workflow: Option<&Workflow>) -> (String
             (targets, format!("run {}: {}{named}{remarks}", run.id, run.name))
         }
         (_, EventKind::PolicyOverridden) => (format!("run {}", text("run")), text("reason")),
+        (_, EventKind::IssuerChanged) => {
+            let grants = data["definition"].get("grants").map(|grants| format!(": {grants}")).unwrap_or_default();
+            (format!("issuer {}", text("issuer")), text("change") + &grants)
+        }
+        (_, EventKind::UserLoggedIn) => {
+            let (role, claims, subject) = (text("role"), &data["claims"], &data["subject"]);
+            (format!("issuer {}", text("issuer")), format!("as {role}, by {claims}, with the subject {subject}"))
+        }
         (_, EventKind::PolicyChanged) => (format!("policy {}", text("policy")), event.data.clone()),
         (_, EventKind::RunbookChanged) => {
             let added = data["version"].as_u64().map(|number| format!(" version {number}, with the rights of "));

@@ -8,7 +8,7 @@ use std::time::Duration;
 use leasehand_client::{Client, Event, EventReader, Timestamp};
 use leasehand_model::syntax::parse_duration;
 
-use self::entry::Entry;
+pub use self::entry::Entry;
 use crate::console::{Cell, Table, Tone};
 use crate::context::Context;
 use crate::exit::Failure;
@@ -68,6 +68,17 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     }
     table.print(&cx.console, "nothing on record");
     Ok(())
+}
+
+/// The latest entries, and whether there are more before them, for the dashboard.
+pub async fn search(
+    client: &Client,
+    user: Option<String>,
+    denied: bool,
+    since: Option<Duration>,
+    limit: u32,
+) -> Result<(VecDeque<Entry>, bool), Failure> {
+    latest(client, &Args { user, since, denied, after: 0, limit, follow: false }).await
 }
 
 /// The last `--limit` entries, and whether there are more before them.

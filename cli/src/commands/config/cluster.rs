@@ -47,7 +47,8 @@ impl Cluster {
             budgets => budgets?.into_iter().map(|status| Item::Budget(status.budget)),
         };
         let policies = client.policies().await?.into_iter().map(Item::Policy);
-        budgets.chain(policies).for_each(|item| cluster.add(None, Vec::new(), item));
+        let issuers = client.issuers().await?.into_iter().map(|status| Item::Issuer(status.issuer));
+        budgets.chain(policies).chain(issuers).for_each(|item| cluster.add(None, Vec::new(), item));
         for status in client.notifiers().await? {
             let warning = status.failing_since.map(|_| format!("it is failing: {}", status.last_error));
             cluster.add(None, Vec::from_iter(warning), Item::Notifier(status.notifier));
@@ -80,7 +81,7 @@ impl Cluster {
                 Kind::Runbook => client.runbook(&key.name).await.map(drop),
                 Kind::Schedule => client.schedule(&key.name).await.map(drop),
                 Kind::Rule => client.rule(&key.name).await.map(drop),
-                Kind::Budget | Kind::Policy | Kind::Notifier => {
+                Kind::Budget | Kind::Policy | Kind::Notifier | Kind::Issuer => {
                     Err(Error::Denied(format!("user {} has limits, and may not read {}", self.user, key.kind.folder())))
                 }
             };

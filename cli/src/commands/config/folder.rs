@@ -13,10 +13,6 @@ use super::item::{Item, Key, Kind};
 use super::{about, normal, refuse_all};
 use crate::exit::Failure;
 
-/// The folder of a kind that a later version will read.
-const ISSUERS: &str = "issuers";
-const NO_ISSUERS: &str = "issuers are not supported yet; move the file out of issuers/";
-
 /// A definition's file.
 pub struct File {
     pub path: PathBuf,
@@ -43,10 +39,6 @@ pub async fn read(dir: &Path) -> Result<BTreeMap<Key, File>, Failure> {
     let (folders, mut read_by_any) = (folders(dir)?, Parts::default());
     for (kind, folder) in folders.iter().cloned() {
         for path in entries(&folder)?.into_iter().filter(|path| is_yaml(path)) {
-            let Some(kind) = kind else {
-                problems.push(about(path.display(), Failure::invalid(NO_ISSUERS)));
-                continue;
-            };
             match File::load(kind, &path).await {
                 Ok(file) => {
                     read_by_any.add(&path, file.loaded.paths());
@@ -63,8 +55,7 @@ pub async fn read(dir: &Path) -> Result<BTreeMap<Key, File>, Failure> {
     }
     problems.extend(unread.into_iter().filter(|(path, _)| !parts.contains(path)).map(|(_, failure)| failure));
     for (kind, folder) in &folders {
-        let Some(kind) = *kind else { continue };
-        problems.extend(misplaced(kind, folder, &read_by_any)?.into_iter().map(|path| {
+        problems.extend(misplaced(*kind, folder, &read_by_any)?.into_iter().map(|path| {
             let (path, noun, folder) = (path.display(), kind.noun(), folder.display());
             Failure::invalid(format_args!("{path}: this {noun} would not be read; put it in {folder}, as a .yaml file"))
         }));
@@ -93,24 +84,23 @@ pub fn named_twice(path: &Path, what: impl std::fmt::Display, first: &Path) -> F
     Failure::invalid(format_args!("{}: {what} is defined in {} too; rename one", path.display(), first.display()))
 }
 
-/// The folders of kinds that `dir` has. That of issuers has no kind.
-fn folders(dir: &Path) -> Result<Vec<(Option<Kind>, PathBuf)>, Failure> {
+/// The folders of kinds that `dir` has.
+fn folders(dir: &Path) -> Result<Vec<(Kind, PathBuf)>, Failure> {
     let mut found = Vec::new();
     for path in entries(dir)? {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let is_meant = |kind: &Kind| [kind.folder(), kind.noun()].contains(&name.trim().to_lowercase().as_str());
         match Kind::ALL.into_iter().find(is_meant) {
-            Some(kind) if name == kind.folder() => found.push((Some(kind), path)),
+            Some(kind) if name == kind.folder() => found.push((kind, path)),
             // Its definitions would be passed over, and so pruned.
             Some(kind) if path.is_dir() && entries(&path)?.iter().any(|path| is_yaml(path)) => {
                 let problem = format!("{} would not be read; rename it to `{}`", path.display(), kind.folder());
                 return Err(Failure::invalid(problem));
             }
-            _ if name == ISSUERS => found.push((None, path)),
             _ => {}
         }
     }
-    if found.iter().all(|(kind, _)| kind.is_none()) && !found.iter().any(|(_, path)| has_yaml(path)) {
+    if found.is_empty() {
         let folders = Kind::ALL.map(Kind::folder).join("/, ");
         return Err(Failure::invalid(format_args!(
             "{} has none of the folders {folders}/; name the folder that holds them",
@@ -118,10 +108,6 @@ fn folders(dir: &Path) -> Result<Vec<(Option<Kind>, PathBuf)>, Failure> {
         )));
     }
     Ok(found)
-}
-
-fn has_yaml(dir: &Path) -> bool {
-    entries(dir).is_ok_and(|paths| paths.iter().any(|path| is_yaml(path)))
 }
 
 /// What a folder holds, by name, without what is hidden: git's and editors' own files are.
@@ -159,6 +145,7 @@ impl Loaded {
             Kind::Budget => Loaded::Whole(Item::Budget(files::load_budget(path)?)),
             Kind::Policy => Loaded::Whole(Item::Policy(files::load_policy(path)?)),
             Kind::Notifier => Loaded::Whole(Item::Notifier(files::load_notifier(path)?)),
+            Kind::Issuer => Loaded::Whole(Item::Issuer(files::load_issuer(path)?)),
             Kind::Runbook => Loaded::Runbook(files::load_runbook(path)?),
             Kind::Schedule => Loaded::Schedule(files::load_schedule(path)?),
             Kind::Rule => Loaded::Rule(files::load_rule(path)?),

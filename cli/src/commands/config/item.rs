@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 
 use leasehand_client::{
-    Budget, Change, Client, Notifier, Policy, Result, Rule, Runbook, Schedule, Timestamp, Workflow,
+    Budget, Change, Client, Issuer, Notifier, Policy, Result, Rule, Runbook, Schedule, Timestamp, Workflow,
 };
 use leasehand_model::template::Context;
 use leasehand_model::{Definition, limits};
@@ -11,7 +11,7 @@ use leasehand_model::{Definition, limits};
 use crate::definition::{self, Node};
 
 /// The kinds are in the order in which they are stored. What a definition needs, or what must bind or report its
-/// runs, comes before it.
+/// runs, comes before it. Issuers come last, since a change to one may end the login that makes the others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     Budget,
@@ -20,6 +20,7 @@ pub enum Kind {
     Runbook,
     Schedule,
     Rule,
+    Issuer,
 }
 
 /// Names a definition.
@@ -37,6 +38,7 @@ pub enum Item {
     Runbook(Runbook),
     Schedule(Schedule),
     Rule(Rule),
+    Issuer(Issuer),
 }
 
 /// The user whose rights a runbook, schedule or rule has.
@@ -46,7 +48,8 @@ pub struct Owner {
 }
 
 impl Kind {
-    pub const ALL: [Kind; 6] = [Kind::Budget, Kind::Policy, Kind::Notifier, Kind::Runbook, Kind::Schedule, Kind::Rule];
+    pub const ALL: [Kind; 7] =
+        [Kind::Budget, Kind::Policy, Kind::Notifier, Kind::Runbook, Kind::Schedule, Kind::Rule, Kind::Issuer];
 
     pub fn noun(self) -> &'static str {
         self.words().0
@@ -58,7 +61,7 @@ impl Kind {
 
     /// Whether only an admin may change one, and only a user without limits may list them.
     pub fn is_for_admins(self) -> bool {
-        matches!(self, Kind::Budget | Kind::Policy | Kind::Notifier)
+        matches!(self, Kind::Budget | Kind::Policy | Kind::Notifier | Kind::Issuer)
     }
 
     /// How many a cluster may have.
@@ -70,6 +73,7 @@ impl Kind {
             Kind::Runbook => limits::MAX_RUNBOOKS,
             Kind::Schedule => limits::MAX_SCHEDULES,
             Kind::Rule => limits::MAX_RULES,
+            Kind::Issuer => limits::MAX_ISSUERS,
         }
     }
 
@@ -81,6 +85,7 @@ impl Kind {
             Kind::Runbook => ("runbook", "runbooks"),
             Kind::Schedule => ("schedule", "schedules"),
             Kind::Rule => ("rule", "rules"),
+            Kind::Issuer => ("issuer", "issuers"),
         }
     }
 }
@@ -94,6 +99,7 @@ impl Key {
             Kind::Runbook => client.remove_runbook(&self.name).await,
             Kind::Schedule => client.change_schedule(&self.name, Change::Remove).await,
             Kind::Rule => client.change_rule(&self.name, Change::Remove).await,
+            Kind::Issuer => client.remove_issuer(&self.name).await,
         }
     }
 }
@@ -113,6 +119,7 @@ impl Item {
             Item::Runbook(it) => (Kind::Runbook, &it.name),
             Item::Schedule(it) => (Kind::Schedule, &it.name),
             Item::Rule(it) => (Kind::Rule, &it.name),
+            Item::Issuer(it) => (Kind::Issuer, &it.name),
         };
         Key { kind, name: name.clone() }
     }
@@ -126,6 +133,7 @@ impl Item {
             Item::Runbook(it) => &mut it.from_config,
             Item::Schedule(it) => &mut it.from_config,
             Item::Rule(it) => &mut it.from_config,
+            Item::Issuer(it) => &mut it.from_config,
         };
         std::mem::replace(flag, value)
     }
@@ -146,7 +154,7 @@ impl Item {
             Item::Runbook(Runbook { owner, .. })
             | Item::Schedule(Schedule { owner, .. })
             | Item::Rule(Rule { owner, .. }) => owner.is_empty(),
-            Item::Budget(_) | Item::Policy(_) | Item::Notifier(_) => false,
+            Item::Budget(_) | Item::Policy(_) | Item::Notifier(_) | Item::Issuer(_) => false,
         }
     }
 
@@ -165,7 +173,7 @@ impl Item {
             Item::Runbook(Runbook { workflow, .. })
             | Item::Schedule(Schedule { workflow, .. })
             | Item::Rule(Rule { workflow, .. }) => Some(workflow).filter(|_| self.runbook().is_none()),
-            Item::Budget(_) | Item::Policy(_) | Item::Notifier(_) => None,
+            Item::Budget(_) | Item::Policy(_) | Item::Notifier(_) | Item::Issuer(_) => None,
         }
     }
 
@@ -175,7 +183,7 @@ impl Item {
             Item::Runbook(Runbook { workflow, .. })
             | Item::Schedule(Schedule { workflow, .. })
             | Item::Rule(Rule { workflow, .. }) => has_own.then_some(workflow),
-            Item::Budget(_) | Item::Policy(_) | Item::Notifier(_) => None,
+            Item::Budget(_) | Item::Policy(_) | Item::Notifier(_) | Item::Issuer(_) => None,
         }
     }
 
@@ -202,7 +210,7 @@ impl Item {
             Item::Schedule(it) => it.warnings(),
             Item::Rule(it) => it.warnings(),
             Item::Notifier(it) => it.warnings(),
-            Item::Budget(_) | Item::Policy(_) => Vec::new(),
+            Item::Budget(_) | Item::Policy(_) | Item::Issuer(_) => Vec::new(),
         }
     }
 
@@ -214,6 +222,7 @@ impl Item {
             Item::Runbook(it) => definition::runbook(it),
             Item::Schedule(it) => definition::schedule(it),
             Item::Rule(it) => definition::rule(it),
+            Item::Issuer(it) => definition::issuer(&it),
         }
     }
 
@@ -221,6 +230,7 @@ impl Item {
     pub async fn check(self, client: &Client, runbook: Option<Runbook>, budgets: Vec<String>) -> Result<()> {
         let definition = match self {
             Item::Notifier(it) => return client.check_notifier(it).await,
+            Item::Issuer(it) => return client.check_issuer(it).await,
             Item::Budget(it) => Definition::Budget(it),
             Item::Policy(it) => Definition::Policy(it),
             Item::Runbook(it) => Definition::Runbook(it),
@@ -235,6 +245,7 @@ impl Item {
             Item::Budget(it) => client.set_budget(it).await.map(|_| None),
             Item::Policy(it) => client.put_policy(it).await.map(|_| None),
             Item::Notifier(it) => client.put_notifier(it).await.map(|_| None),
+            Item::Issuer(it) => client.put_issuer(it).await.map(|_| None),
             Item::Runbook(it) => client.put_runbook(it).await.map(|it| Owner::of(&it.owner, it.expires_at)),
             Item::Schedule(it) => client.put_schedule(it).await.map(|it| Owner::of(it.owner(), it.expires_at)),
             Item::Rule(it) => client.put_rule(it).await.map(|it| Owner::of(it.owner(), it.expires_at)),

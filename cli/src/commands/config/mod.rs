@@ -29,7 +29,8 @@ Examples:
   leasehand config diff fleet --prune
   leasehand config apply fleet --prune
 
-The folder has a file for each definition, in runbooks/, schedules/, rules/, notifiers/, policies/ and budgets/.";
+The folder has a file for each definition, in runbooks/, schedules/, rules/, notifiers/, policies/, budgets/
+and issuers/.";
 
 /// Compare, apply or export a folder of definitions
 #[derive(clap::Args)]

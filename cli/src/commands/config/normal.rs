@@ -34,7 +34,7 @@ pub fn form(mut item: Item) -> Item {
             rule.wait_online = rule.wait_online.or(of_workflow);
             trim(&mut rule.when);
         }
-        Item::Policy(_) | Item::Notifier(_) => {}
+        Item::Policy(_) | Item::Notifier(_) | Item::Issuer(_) => {}
     }
     item.workflow_mut().into_iter().for_each(workflow);
     item

@@ -1,7 +1,7 @@
 //! `leasehand run`: submits one command, after any plan or question, and follows it.
 
 pub mod availability;
-mod plan;
+pub mod plan;
 pub mod spec;
 pub mod start;
 pub mod submit;

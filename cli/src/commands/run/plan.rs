@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use leasehand_client::{Action, Client, HostName, Phase, Plan, PlannedStage, PlannedStep, Step};
+use leasehand_client::{Action, Client, HostName, Phase, Plan, PlannedStage, PlannedStep, Step, Workflow};
 use leasehand_model::syntax::format_duration;
 
 use super::work::Work;
@@ -15,7 +15,7 @@ const HOSTS_IN_QUESTION: usize = 10;
 
 pub async fn show(cx: &Context, client: &Client, work: Work, max_hosts: Option<u32>) -> Result<(), Failure> {
     let (console, plan, workflow) = (&cx.console, work.clone().plan(client).await?, work.workflow(client).await?);
-    let notes = Vec::from_iter(workflow.all_steps().map(|step| (notes(step), !step.when.is_empty())));
+    let notes = describe_steps(&plan, &workflow);
     let (deletes, budget) = (Vec::from_iter(workflow.all_steps().map(deletes)), workflow.budget.clone());
     let hosts = words::count(plan.hosts.len(), "host");
     if let Some(cap) = max_hosts.filter(|cap| plan.hosts.len() > *cap as usize) {
@@ -30,10 +30,9 @@ pub async fn show(cx: &Context, client: &Client, work: Work, max_hosts: Option<u
         return Ok(());
     }
     let print_steps = |stage: &str, indent: &str| {
-        for (step, (notes, has_condition)) in plan.steps.iter().zip(&notes).filter(|(step, _)| step.stage == stage) {
+        for (step, notes) in plan.steps.iter().zip(&notes).filter(|(step, _)| step.stage == stage) {
             console.say(format_args!("{indent}step {}: {}", step.id, step.command));
-            let lines = notes.iter().cloned().chain(placement(step, *has_condition, &plan, &budget));
-            lines.for_each(|line| console.say(format_args!("{indent}  {line}")));
+            notes.iter().for_each(|line| console.say(format_args!("{indent}  {line}")));
         }
     };
     for stage in &plan.stages {
@@ -60,6 +59,14 @@ pub async fn show(cx: &Context, client: &Client, work: Work, max_hosts: Option<u
     };
     console.note(Tone::Dim, format_args!("a plan for {hosts}{others}; nothing ran"));
     Ok(())
+}
+
+/// For each step, the lines that say whether, where and how often it runs.
+pub fn describe_steps(plan: &Plan, workflow: &Workflow) -> Vec<Vec<String>> {
+    let describe = |(planned, step): (&PlannedStep, &Step)| {
+        notes(step).into_iter().chain(placement(planned, !step.when.is_empty(), plan, &workflow.budget)).collect()
+    };
+    plan.steps.iter().zip(workflow.all_steps()).map(describe).collect()
 }
 
 fn print_stage(console: &Console, stage: &PlannedStage) {

@@ -1,11 +1,11 @@
-//! Says that a session waits for approval, and leaves the terminal as it was meanwhile, so that Ctrl-C ends the wait.
+//! Says that a session is recorded or waits for approval, and leaves the terminal as it was meanwhile, so that Ctrl-C ends the wait.
 
 use std::collections::BTreeSet;
 
 use leasehand_client::{Approval, ApprovalState, RunId};
 
 use super::terminal::Raw;
-use crate::console::Console;
+use crate::console::{Console, Tone};
 use crate::follow::approvals;
 
 pub struct Gate<'a> {
@@ -43,6 +43,17 @@ impl<'a> Gate<'a> {
         } else if self.pending.remove(&approval.name) && self.pending.is_empty() {
             self.open();
         }
+    }
+
+    /// Tells the user that they are recorded, even if ssh is to be quiet.
+    pub async fn announce_recording(&mut self, console: &Console, policy: &str) {
+        self.raw = None;
+        console.note(
+            Tone::Warning,
+            format_args!("this session is recorded, as policy `{policy}` asks (run {})", self.run),
+        );
+        _ = console.flush().await;
+        self.open();
     }
 
     /// The job may start, or has. A policy that is removed lets it go with no word, so its output is news of that too.

@@ -1,22 +1,25 @@
 //! `leasehand ssh`: stands in for ssh, for people and for the programs that call it.
 
+mod forward;
 mod gate;
 mod options;
 mod stdio;
 mod terminal;
+mod tunnel;
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::path::Path;
 
-use leasehand_client::{Ending, Job, Ssh, SshInput, SshOutput, SshUpdate};
+use leasehand_client::{ClientBuilder, Ending, Job, Ssh, SshInput, SshOutput, SshUpdate};
 use tokio::signal::unix::SignalKind;
 
 use self::gate::Gate;
 use self::options::{Options, Request, Tty};
 use self::stdio::Printer;
 use self::terminal::Escape;
-use crate::console::Tone;
+use self::tunnel::Forwarder;
+use crate::console::{Console, Tone};
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
 use crate::signals::{self, StopSignals};
@@ -27,13 +30,15 @@ const EXAMPLES: &str = "\
 Examples:
   leasehand ssh web-1
   leasehand ssh -t postgres@db-1 psql
+  leasehand ssh -N -L 5432:localhost:5432 db-1
   rsync -a -e 'leasehand ssh' site/ web-1:/srv/site/
 
 It is also what the binary does when called through a link named `ssh`. It exits with the command's status, or with 255
 if the host is unreachable or lost. On a terminal, Enter ~ . ends the session.
 
-It honours -l, -t, -T, -n, -e, -q, -s sftp, and -o with User, HostName, RequestTTY, RemoteCommand, StdinNull, SetEnv,
-SendEnv, EscapeChar or ConnectTimeout. It refuses forwarding, and ignores what only concerns ssh's own connection.
+It honours -l, -t, -T, -n, -e, -q, -s sftp, -L, -W, -N, -g, and -o with User, HostName, RequestTTY, RemoteCommand,
+StdinNull, SetEnv, SendEnv, EscapeChar, ConnectTimeout or LocalForward. It refuses -R, -D and the forwarding of agents, and
+ignores what only concerns ssh's own connection.
 Options, --profile and --controller among them, go before or after the host, and end at the command or at --.
 
 Under a policy the session waits for its approval. An admin gets past that with --override REASON.";
@@ -62,7 +67,7 @@ impl Args {
 
 pub async fn run(cx: &Context, args: Args) -> Code {
     let done = match options::parse(args.words) {
-        Ok(Request::Session(options)) => session(cx, *options).await,
+        Ok(Request::Session(options)) => with_tunnel(cx, &options).await,
         Ok(Request::Describe(options)) => {
             [format!("hostname {}", options.host), format!("user {}", options.user)]
                 .iter()
@@ -86,27 +91,57 @@ pub async fn run(cx: &Context, args: Args) -> Code {
     })
 }
 
-async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
+/// A command and a tunnel are a session each, and the end of either ends the other.
+async fn with_tunnel(cx: &Context, options: &Options) -> Result<Code, Failure> {
+    let Some(mut forwarder) = Forwarder::open(cx, options).await? else { return session(cx, options).await };
+    let (has_command, mut stops) = (!options.no_command && options.stdio_forward.is_none(), StopSignals::new()?);
+    let (ended, has_finished) = tokio::select! {
+        served = forwarder.serve() => match served {
+            Ok(()) => (Ok(Code::Success), true),
+            Err(failure) => (Err(failure), false),
+        },
+        ended = session(cx, options), if has_command => (ended, false),
+        // That is how a tunnel is meant to end.
+        () = stops.next(true), if !has_command => (Ok(Code::Success), false),
+    };
+    tokio::select! {
+        () = forwarder.close(has_finished) => {}
+        () = stops.next(true), if has_finished => {}
+    }
+    ended
+}
+
+/// What a command and a tunnel have in common.
+fn describe(options: &Options) -> Ssh {
+    let reason = options.override_reason.clone().or(std::env::var(OVERRIDE_VARIABLE).ok()).unwrap_or_default();
+    options
+        .connect_timeout
+        .into_iter()
+        .fold(Ssh::new(&options.host).user(&options.user), Ssh::wait)
+        .override_reason(reason)
+}
+
+fn builder(cx: &Context, options: &Options) -> ClientBuilder {
+    let builder = options.profile.iter().fold(cx.builder(), |builder, dir| builder.profile(dir));
+    let builder = options.proxy.iter().fold(builder, |builder, proxy| builder.proxy(proxy));
+    options.controllers.iter().fold(builder, |builder, list| builder.controllers([list]))
+}
+
+async fn session(cx: &Context, options: &Options) -> Result<Code, Failure> {
     let interactive = !options.no_stdin && std::io::stdin().is_terminal();
     let wanted = options.tty == Tty::Yes || (options.tty == Tty::Auto && options.command.is_empty());
     let has_terminal = options.tty == Tty::Force || (wanted && interactive);
     if options.tty == Tty::Yes && !has_terminal && !options.quiet {
         cx.console.note(Tone::Warning, "the command gets no terminal, because standard input is none; -tt forces one");
     }
-    let mut ssh = Ssh::new(&options.host).user(&options.user).command(&options.command);
+    let mut ssh = describe(options).command(&options.command);
     if has_terminal {
         ssh = ssh.terminal(terminal::size()).env("TERM", std::env::var("TERM").unwrap_or_else(|_| "dumb".into()));
     }
     ssh = options.environment().into_iter().fold(ssh, |ssh, (name, value)| ssh.env(name, value));
-    ssh = options.connect_timeout.into_iter().fold(ssh, Ssh::wait);
-    ssh = ssh.override_reason(options.override_reason.or(std::env::var(OVERRIDE_VARIABLE).ok()).unwrap_or_default());
     let (input, output) = match cx.local.get() {
         Some(client) => client.ssh(ssh).await?,
-        None => {
-            let builder = options.profile.iter().fold(cx.builder(), |builder, dir| builder.profile(dir));
-            let builder = options.proxy.iter().fold(builder, |builder, proxy| builder.proxy(proxy));
-            options.controllers.iter().fold(builder, |builder, list| builder.controllers([list])).ssh(ssh).await?
-        }
+        None => builder(cx, options).ssh(ssh).await?,
     };
     // Signals are caught first, so that none can leave the terminal raw.
     let (mut stops, mut resizes) = (StopSignals::new()?, signals::listen(SignalKind::window_change())?);
@@ -119,7 +154,7 @@ async fn session(cx: &Context, options: Options) -> Result<Code, Failure> {
     };
     let closed = || Failure::new(Kind::Interrupted, format_args!("the session on {} is closed", options.host));
     tokio::select! {
-        job = print(output, &mut gate) => status(&options.host, &job?),
+        job = print(&cx.console, output, &mut gate) => status(&options.host, &job?),
         () = feed(&input, options.no_stdin, escape) => Err(closed()),
         () = stops.next(true) => Err(closed()),
         () = resize, if has_terminal => Err(closed()),
@@ -142,7 +177,7 @@ async fn feed(input: &SshInput, no_stdin: bool, mut escape: Option<Escape>) {
     std::future::pending().await
 }
 
-async fn print(mut output: SshOutput, gate: &mut Gate<'_>) -> Result<Job, Failure> {
+async fn print(console: &Console, mut output: SshOutput, gate: &mut Gate<'_>) -> Result<Job, Failure> {
     let mut printer = Printer::default();
     let last = loop {
         match output.next().await {
@@ -151,6 +186,7 @@ async fn print(mut output: SshOutput, gate: &mut Gate<'_>) -> Result<Job, Failur
                 printer.print(stream, data).await?;
             }
             Some(Ok(SshUpdate::Approval(approval))) => gate.observe(&approval).await,
+            Some(Ok(SshUpdate::Recorded(policy))) => gate.announce_recording(console, &policy).await,
             Some(Ok(SshUpdate::Finished(job))) => break Ok(*job),
             Some(Ok(_)) => {}
             Some(Err(error)) => break Err(error.into()),
@@ -164,7 +200,9 @@ async fn print(mut output: SshOutput, gate: &mut Gate<'_>) -> Result<Job, Failur
 fn status(host: &str, job: &Job) -> Result<Code, Failure> {
     let result = job.attempts.last().and_then(|attempt| attempt.result.as_ref());
     let code = result.filter(|result| result.ending == Ending::Exited).and_then(|result| result.exit_code);
-    let fault =
-        || Failure::new(Kind::Unavailable, format_args!("{host}: {}: {} (run {})", job.state, job.reason, job.run));
-    code.map(|code| Code::Foreign(code as u8)).ok_or_else(fault)
+    code.map(|code| Code::Foreign(code as u8)).ok_or_else(|| fault(host, job))
+}
+
+fn fault(host: &str, job: &Job) -> Failure {
+    Failure::new(Kind::Unavailable, format_args!("{host}: {}: {} (run {})", job.state, job.reason, job.run))
 }

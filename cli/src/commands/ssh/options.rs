@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use leasehand_model::syntax::{glob, parse_duration};
 
+use super::forward::{self, Forward};
+
 const FLAGS: &str = "1246AaCfGgKkMNnqsTtVvXxYy";
 const FLAGS_WITH_VALUES: &str = "BbcDEeFIiJLlmOoPpQRSWw";
 /// Where distributions keep the program behind the `sftp` subsystem, which scp uses too.
@@ -38,6 +40,15 @@ pub struct Options {
     pub controllers: Option<String>,
     pub proxy: Option<String>,
     pub override_reason: Option<String>,
+    /// `-L`.
+    pub forwards: Vec<Forward>,
+    /// `-W`.
+    pub stdio_forward: Option<String>,
+    /// `-N`.
+    pub no_command: bool,
+    /// `-g`: a forward that names no address listens on every one.
+    pub gateway_ports: bool,
+    clear_forwards: bool,
     set_env: BTreeMap<String, String>,
     send_env: Vec<String>,
     subsystem: bool,
@@ -120,7 +131,12 @@ impl Options {
         match letter {
             'V' => return Ok(Some(Request::Version)),
             'O' if ["check", "stop", "exit"].contains(&value) => return Ok(Some(Request::Nothing)),
-            'O' | 'L' | 'R' | 'D' | 'W' => self.set("localforward", value)?,
+            'O' => return Err("there is no master connection to ask".into()),
+            'R' | 'D' => self.set("remoteforward", value)?,
+            'L' => self.forwards.push(value.parse()?),
+            'W' if self.stdio_forward.is_some() => return Err("give it once".into()),
+            'W' => self.stdio_forward = Some(forward::destination(value)?),
+            'g' => self.gateway_ports = true,
             'Q' => return Err("there are no ssh algorithms to list; the mesh uses TLS 1.3".into()),
             'o' => {
                 let (key, value) = value.trim().split_once(['=', ' ', '\t']).ok_or("write it as Key=value")?;
@@ -149,7 +165,7 @@ impl Options {
     }
 
     fn set(&mut self, key: &str, text: &str) -> Result<(), String> {
-        if !self.given.insert(key.into()) && key != "sendenv" {
+        if !self.given.insert(key.into()) && !["sendenv", "localforward"].contains(&key) {
             return Ok(());
         }
         let words = unquoted(text);
@@ -158,12 +174,17 @@ impl Options {
         let on = !is(&["no", "false", "none"]);
         let cannot = |what: &str| Err(format!("leasehand ssh cannot {what}; leave this option out"));
         match key {
-            "localforward" | "remoteforward" | "dynamicforward" => return cannot("do port forwarding"),
+            "localforward" => self.forwards.push(words.join(":").parse()?),
+            "clearallforwardings" => self.clear_forwards = on,
+            "gatewayports" => self.gateway_ports |= on,
+            "remoteforward" | "dynamicforward" => {
+                return cannot("do remote or dynamic port forwarding, but only -L and -W");
+            }
             "tunnel" if on => return cannot("make tunnels"),
             "forwardagent" if on => return cannot("forward an ssh agent"),
             "forwardx11" if on => return cannot("forward X11"),
             "forkafterauthentication" if on => return cannot("go into the background"),
-            "sessiontype" if is(&["none"]) => return cannot("hold a connection open without a command"),
+            "sessiontype" if is(&["none"]) => self.no_command = true,
             "sessiontype" => self.subsystem = is(&["subsystem"]),
             "user" => self.user = value.into(),
             "hostname" => self.host = value.into(),
@@ -215,6 +236,12 @@ impl Options {
             (false, "") => {}
             (false, _) if self.command.is_empty() => self.command = command,
             (false, _) => return Err("give either a command or RemoteCommand, not both".into()),
+        }
+        if self.clear_forwards || self.stdio_forward.is_some() {
+            self.forwards.clear();
+        }
+        if (self.no_command || self.stdio_forward.is_some()) && !self.command.is_empty() {
+            return Err("-N and -W run no command; leave out one or the other".into());
         }
         Ok(if self.describe { Request::Describe(self.into()) } else { Request::Session(self.into()) })
     }
@@ -272,7 +299,7 @@ mod tests {
         assert_eq!((after.tty, after.profile.as_deref()), (Tty::Force, Some("p")));
         assert_eq!((&*session("a@h|-l|b").user, &*session("-l|b|a@h").user), ("a", "b"));
         assert_eq!(session("h|-s|sftp").command, session("-s|h|sftp").command);
-        assert!(read("h|-L|80:db:80").unwrap_err().contains("port forwarding"));
+        assert!(read("h|-R|80:db:80").unwrap_err().contains("port forwarding"));
     }
 
     #[test]
@@ -293,10 +320,11 @@ mod tests {
     #[test]
     fn what_cannot_be_honoured_is_refused_by_name() {
         for (line, cause) in [
-            ("-L|80:db:80|h", "-L: leasehand ssh cannot do port forwarding"),
-            ("-CR80:db:80|h", "-R: leasehand ssh cannot do port forwarding"),
+            ("-L|80:db|h", "-L: write it as"),
+            ("-W|db|h", "-W: \"db\" is neither HOST:PORT"),
+            ("-CR80:db:80|h", "-R: leasehand ssh cannot do remote or dynamic port forwarding"),
             ("-o|ForwardAgent=yes|h", "-o: ForwardAgent: leasehand ssh cannot forward an ssh agent"),
-            ("-N|h", "-N: leasehand ssh cannot hold"),
+            ("-N|h|id", "-N and -W run no command"),
             ("-z|h", "ssh has no option -z"),
             ("-é|h", "ssh has no option -é"),
             ("-l", "-l needs a value"),

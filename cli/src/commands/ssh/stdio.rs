@@ -34,6 +34,11 @@ pub fn read_stdin() -> mpsc::Receiver<Vec<u8>> {
     pieces
 }
 
+/// Ends the output for its reader. The descriptor stays valid, so that nothing else comes to have its number.
+pub fn close_stdout() -> io::Result<()> {
+    Ok(rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?)
+}
+
 impl Printer {
     pub async fn print(&mut self, stream: Stream, data: Bytes) -> io::Result<()> {
         let writer = self.0.get_or_insert_with(|| {

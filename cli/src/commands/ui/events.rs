@@ -7,10 +7,10 @@ use leasehand_client::{Client, Event};
 use leasehand_model::syntax::TagPattern;
 use serde_json::{Value, json};
 
-use super::query::Query;
 use super::seek;
 use crate::exit::Failure;
 use crate::json;
+use crate::query::Query;
 
 const PAGE: usize = 200;
 const MAX_DATA_BYTES: usize = 16 << 10;

@@ -1,12 +1,13 @@
-//! What is new in one stream of one attempt. A reader who is far behind gets the end, and skips the rest.
+//! What is new in one stream of one attempt. A reader who is far behind gets the end, and skips the rest. A
+//! recording is read from its start, a part at a time.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use leasehand_client::{AttemptId, Chunk, Client, Stream};
+use leasehand_client::{AttemptId, Chunk, Client, RunId, Stream};
 use serde_json::{Value, json};
 
-use super::query::Query;
 use super::seek;
 use crate::exit::Failure;
+use crate::query::Query;
 
 /// The most that one answer holds.
 const WINDOW: u64 = 256 << 10;
@@ -31,6 +32,18 @@ pub async fn read(client: &Client, query: &Query) -> Result<Value, Failure> {
         pieces.push(json!({"dropped": chunk.dropped, "data": BASE64_STANDARD.encode(data)}));
     }
     Ok(json!({"skipped": start - asked, "pieces": pieces, "next": next, "more": size(&chunks) > WINDOW}))
+}
+
+/// The next lines of a recording. With none, that is all there is so far.
+pub async fn recording(client: &Client, query: &Query) -> Result<Value, Failure> {
+    let (run, offset) = (query.required::<RunId>("run")?, query.optional::<u64>("offset")?.unwrap_or(0));
+    let (mut reader, mut lines) = (client.recording(run, offset), Vec::new());
+    while (lines.len() as u64) < WINDOW
+        && let Some(more) = reader.next().await.transpose()?
+    {
+        lines.extend_from_slice(&more);
+    }
+    Ok(json!({"lines": String::from_utf8_lossy(&lines), "next": offset + lines.len() as u64}))
 }
 
 /// The chunks from `offset`, up to the first that passes the window.

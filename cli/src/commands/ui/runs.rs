@@ -1,29 +1,30 @@
 //! A run's jobs: all of them in brief for the grid and the timeline, and one in full.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use leasehand_client::{Client, Job, JobKey, JobState, Run, WaitKind};
+use leasehand_client::{Client, Job, JobKey, JobState, Run, RunId, WaitKind};
 use serde_json::{Value, json};
 
-use super::query::Query;
+use super::memo::{Kept, Memo};
 use crate::exit::{Failure, Kind};
+use crate::query::Query;
 use crate::{json, words};
 
 const MAX_JOBS: u64 = 200_000;
 /// The jobs of a run whose summary has not changed are kept for this many times as long as they took to read.
 const KEPT_FOR_READS: u32 = 10;
-const KEPT_AT_MOST: Duration = Duration::from_secs(10);
+/// Those of a run that has moved on are, for so many. Everybody who watches a wide run would otherwise read it without a pause.
+const KEPT_WHILE_MOVING: u32 = 3;
 
-/// The jobs that were read last. The API gives a run's jobs only all together, which is slow for a wide run.
+/// The jobs that were read lately. The API gives a run's jobs only all together, which is slow for a wide run. They are the
+/// same for whoever may read the run.
 #[derive(Default)]
-pub struct Jobs(Mutex<Option<Arc<Snapshot>>>);
+pub struct Jobs(Memo<RunId, Snapshot>);
 
 struct Snapshot {
     run: Run,
     jobs: Vec<Job>,
-    good_until: Instant,
 }
 
 impl Jobs {
@@ -65,26 +66,18 @@ impl Jobs {
     /// The summary is asked for every time, so the cluster checks the caller's rights every time.
     async fn read(&self, client: &Client, query: &Query) -> Result<Arc<Snapshot>, Failure> {
         let run = client.run(query.text("run")).await?;
-        let kept = self.kept().clone();
-        if let Some(kept) = kept.filter(|kept| kept.run == run && Instant::now() < kept.good_until) {
-            return Ok(kept);
-        }
         let (id, count) = (run.id, run.counts.iter().map(|(_, count)| u64::from(count)).sum::<u64>());
         if count > MAX_JOBS {
             let message =
                 format!("this run has {count} jobs, and the dashboard draws {MAX_JOBS}; use `leasehand show {id}`");
             return Err(Failure::new(Kind::Full, message));
         }
-        let began = Instant::now();
-        let (run, jobs) = client.run_with_jobs(&id.to_string()).await?;
-        let good_until = Instant::now() + (began.elapsed() * KEPT_FOR_READS).min(KEPT_AT_MOST);
-        let snapshot = Arc::new(Snapshot { run, jobs, good_until });
-        *self.kept() = Some(snapshot.clone());
-        Ok(snapshot)
-    }
-
-    fn kept(&self) -> MutexGuard<'_, Option<Arc<Snapshot>>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        let is_good = |kept: &Kept<Snapshot>| match kept.value.run == run {
+            true => kept.is_within(KEPT_FOR_READS),
+            false => kept.is_within(KEPT_WHILE_MOVING) && !run.state.is_final(),
+        };
+        let read = async { Ok(client.run_with_jobs(&id.to_string()).await.map(|(run, jobs)| Snapshot { run, jobs })?) };
+        self.0.get(id, is_good, read).await
     }
 }
 

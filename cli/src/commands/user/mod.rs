@@ -1,6 +1,6 @@
-//! `leasehand user`: adds, lists, rekeys and revokes users.
+//! `leasehand user`: adds, lists, rekeys, revokes and reinstates users.
 
-mod rights;
+pub mod rights;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,7 +23,7 @@ Examples:
   leasehand user add bob --role viewer --groups on-call --own-runs --out bob
   leasehand user add deployer --role operator --hosts role=web --no-profile";
 
-/// Add, list, rekey or revoke users
+/// Add, list, rekey, revoke or reinstate users
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -53,6 +53,12 @@ enum Verb {
     /// Shut a user out; their streams close, their waiting work ends, and their rules and schedules pause
     #[command(after_help = "Examples:\n  leasehand user revoke ann")]
     Revoke {
+        /// The user
+        name: String,
+    },
+    /// Let a revoked user sign in with an issuer again
+    #[command(after_help = "Examples:\n  leasehand user reinstate ann@corp")]
+    Reinstate {
         /// The user
         name: String,
     },
@@ -113,6 +119,10 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
             report(cx, "gave a new key to", &user, Some(&out));
         }
         Verb::Revoke { name } => revoke(cx, &name.trim().to_ascii_lowercase()).await?,
+        Verb::Reinstate { name } => {
+            cx.connect().await?.reinstate_user(&name).await?;
+            cx.answer(&json!({"name": name}), format_args!("user {name} may sign in again"));
+        }
     }
     Ok(())
 }
@@ -190,7 +200,7 @@ fn report(cx: &Context, verb: &str, user: &User, out: Option<&Path>) {
         profile.map_or("who has no profile".into(), |dir| format!("whose profile is {}", words::quoted(&dir)));
     cx.answer(&answer, format_args!("{verb} user {}, {profile}", user.name));
     if !cx.json {
-        rights::describe(user).iter().for_each(|line| cx.console.say(line));
+        rights::describe(user, user.expires_at()).iter().for_each(|line| cx.console.say(line));
     }
 }
 

@@ -1,6 +1,6 @@
 //! Puts a user's rights into words, and finds the ways in which they are wider than the admin may think.
 
-use leasehand_client::{Host, Role, User, UserSpec};
+use leasehand_client::{Host, Role, Timestamp, User, UserSpec};
 use leasehand_model::rights::Rights;
 
 use crate::{json, words};
@@ -9,7 +9,7 @@ use crate::{json, words};
 const NAMED_HOSTS: usize = 5;
 
 /// What the user may do, a line for each limit, given or not.
-pub fn describe(user: &User) -> Vec<String> {
+pub fn describe(user: &User, expires_at: Option<Timestamp>) -> Vec<String> {
     let UserSpec { role, hosts, run_as, tags, groups, own_runs, .. } = &user.spec;
     let accounts = match (role, &run_as[..]) {
         (Role::Viewer, []) => "any; a viewer runs nothing but runbooks".to_owned(),
@@ -26,10 +26,11 @@ pub fn describe(user: &User) -> Vec<String> {
         format!("  hosts:    {}", json::given(hosts).unwrap_or(if *own_runs { "none" } else { "all" })),
         format!("  run as:   {accounts}"),
         format!("  tags:     {tags}"),
-        format!("  expires:  {}", user.expires_at().map_or("never".to_owned(), words::relative)),
+        format!("  expires:  {}", expires_at.map_or("never".to_owned(), words::relative)),
     ];
     lines.extend((!groups.is_empty()).then(|| format!("  groups:   {}", words::list(groups))));
     lines.extend(own_runs.then(|| "  sees:     only the runs that they start, or are asked to approve".to_owned()));
+    lines.extend(json::given(&user.issuer).map(|issuer| format!("  subject:  {} at issuer {issuer}", user.subject)));
     lines
 }
 

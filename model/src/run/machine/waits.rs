@@ -139,7 +139,7 @@ impl Turn<'_> {
         // A workflow with no stages, and the clean-up steps, see the events since the run was submitted.
         let stage = track.filter(|_| execution.has_stages());
         let read = stage.map_or(execution.record.first_event, |stage| execution.stage_progress(stage).last_event);
-        self.surroundings.listeners.add((execution.record.id, track), execution.record.owner(), trigger, read)?;
+        self.surroundings.listeners.add((execution.record.id, track), &execution.record, trigger, read)?;
         Ok(tags)
     }
 }

@@ -14,6 +14,8 @@ use crate::template::Meter;
 use crate::types::rule::Trigger;
 use crate::{Refusal, Timestamp};
 
+/// Each paragraph of a message repeats it.
+const MAX_DASHBOARD_BYTES: usize = 200;
 /// What a webhook's `body` can use.
 const BODY_NAMES: [&str; 7] = ["events", "event", "raw_events", "summary", "text", "notifier", "id"];
 
@@ -58,12 +60,15 @@ impl Notifier {
             self.give_up_after.is_none_or(|age| (Duration::from_secs(1)..=MAX_GIVE_UP_AFTER).contains(&age)),
             || format!("give_up_after must be from 1s to {}", format_duration(MAX_GIVE_UP_AFTER)),
         )?;
-        ensure(self.ca.is_empty() || self.ca.contains("-----BEGIN CERTIFICATE-----"), || {
-            "`ca` holds no certificate in PEM form".into()
-        })?;
-        ensure(!self.ca.contains("PRIVATE KEY-----"), || {
-            "`ca` holds a private key, which every viewer could read; give only the certificate".into()
-        })?;
+        check_ca(&self.ca)?;
+        if !self.dashboard.is_empty() {
+            check_url("dashboard", &self.dashboard)?;
+            ensure(self.dashboard.len() <= MAX_DASHBOARD_BYTES && !self.dashboard.contains(['?', '#']), || {
+                format!(
+                    "`dashboard` is the address of its first page, in up to {MAX_DASHBOARD_BYTES} bytes, as in https://ops.example.com"
+                )
+            })?;
+        }
         if self.proxy.is_empty() {
             return Ok(());
         }
@@ -167,8 +172,17 @@ fn is_mailbox(text: &str) -> bool {
     is_one && (is_plain(local) || local.starts_with('"')) && is_plain(domain)
 }
 
+pub(in crate::types) fn check_ca(ca: &str) -> Result<(), Refusal> {
+    ensure(ca.is_empty() || ca.contains("-----BEGIN CERTIFICATE-----"), || {
+        "`ca` holds no certificate in PEM form".into()
+    })?;
+    ensure(!ca.contains("PRIVATE KEY-----"), || {
+        "`ca` holds a private key, which every viewer could read; give only the certificate".into()
+    })
+}
+
 /// No message quotes the URL, since a credential may have been written into it.
-fn check_url(key: &str, url: &str) -> Result<(), Refusal> {
+pub(in crate::types) fn check_url(key: &str, url: &str) -> Result<(), Refusal> {
     let (scheme, rest) = url.split_once("://").unwrap_or_default();
     let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
     let is_http = ["http", "https"].iter().any(|known| scheme.eq_ignore_ascii_case(known));

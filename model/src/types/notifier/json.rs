@@ -20,19 +20,20 @@ impl Notifier {
             give_up_after,
             ca,
             proxy,
+            dashboard,
             from_config: _,
         } = self;
-        given(json!({
+        without_defaults(json!({
             "name": name, "description": description, "match": tags, "when": when, "from": from,
             receiver.kind(): receiver.to_json(), "output": output, "give_up_after": give_up_after.map(format_duration),
-            "ca": ca, "proxy": proxy,
+            "ca": ca, "proxy": proxy, "dashboard": dashboard,
         }))
     }
 }
 
 impl Receiver {
     fn to_json(&self) -> Value {
-        given(match self {
+        without_defaults(match self {
             Receiver::Webhook(WebhookReceiver {
                 url,
                 url_secret,
@@ -59,7 +60,7 @@ impl Receiver {
 }
 
 /// The map without the keys that a file would leave out.
-fn given(mut map: Value) -> Value {
+pub(in crate::types) fn without_defaults(mut map: Value) -> Value {
     let absent = [json!(null), json!(false), json!(""), json!([])];
     if let Value::Object(entries) = &mut map {
         entries.retain(|_, value| !absent.contains(value));

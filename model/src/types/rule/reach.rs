@@ -105,6 +105,10 @@ fn senders_of(kind: EventKind) -> &'static [Sender] {
         | K::BudgetChanged
         | K::RunbookChanged
         | K::PolicyChanged
+        | K::IssuerChanged
+        | K::UserLoggedIn
+        | K::UserLoggedOut
+        | K::UserReinstated
         | K::RunApproved
         | K::RunRejected
         | K::PolicyOverridden

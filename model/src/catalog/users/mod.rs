@@ -1,35 +1,49 @@
-//! Users: adding and ending them, and their rights as they now stand.
+//! Users: adding and ending them. `authority` has their rights as they now stand, and `sign_in` those who come with a token.
 
-use std::collections::BTreeSet;
+mod authority;
+mod issuers;
+mod logins;
+mod sign_in;
+
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 
+use self::issuers::Issuers;
+use self::logins::Logins;
 use super::registry::{Registry, Resource};
 use crate::context::{LeaderContext, Timer};
 use crate::fleet::Fleet;
 use crate::limits::MAX_USERS;
-use crate::records::{Record, RunRecord, UserRecord};
+use crate::records::{Record, UserRecord};
 use crate::request::{AddUser, RekeyUser, RevokeUser};
 use crate::rights::Rights;
-use crate::syntax::check_name;
-use crate::{Event, EventKind, Refusal, RefusalKind, Role, Timestamp, User, UserSpec, UserState};
+use crate::syntax::{check_name, is_login_name};
+use crate::{Event, EventKind, Refusal, Role, Timestamp, User, UserSpec, UserState};
 
 /// The user whose profile `init` writes. That key works while there is no record of this name, so the record stays.
 pub const FOUNDER: &str = "admin";
 /// A user with a TTL is kept so long after it, so that a pipeline is told why it is refused.
 const EXPIRED_MEMORY: Duration = Duration::from_secs(86_400);
+/// A pipeline may have a subject for each branch. Such a user is forgotten after so long without a login.
+const IDLE_MEMORY: Duration = Duration::from_secs(30 * 86_400);
 
 #[derive(Default)]
 pub(crate) struct Users {
+    pub issuers: Issuers,
+    pub logins: Logins,
     registry: Registry<UserEntry>,
     /// Pairs of a group and an active user in it.
     members: BTreeSet<(String, String)>,
+    /// The names of those who sign in, by their issuer's URL and their subject.
+    subjects: BTreeMap<(String, String), String>,
 }
 
 struct UserEntry {
     record: UserRecord,
+    /// A user who signs in has none here, since theirs come from their issuer.
     rights: Arc<Rights>,
 }
 
@@ -48,8 +62,8 @@ impl Resource for UserEntry {
 
 impl Users {
     pub fn load(&mut self, cx: &mut LeaderContext, record: UserRecord) {
-        arm_expiry(cx, &record.user);
-        self.index_groups(&record.user);
+        arm_expiry(cx, &record);
+        self.index(&record);
         self.registry.load(UserEntry::new(record));
     }
 
@@ -57,7 +71,7 @@ impl Users {
     pub fn seed_founder(&mut self, cx: &mut LeaderContext, key: String) {
         if self.registry.get(FOUNDER).is_none() {
             let user = User { created_at: cx.now().wall, ..User::founder() };
-            self.save(cx, UserRecord { user, key, revoked_through: 0 });
+            self.save(cx, UserRecord { user, key, ..Default::default() });
         }
     }
 
@@ -72,6 +86,11 @@ impl Users {
     ) -> Result<User, Refusal> {
         let AddUser { name, spec, key, replace, source } = request;
         let (name, spec) = (name.trim().to_ascii_lowercase(), spec.checked()?);
+        if is_login_name(&name) {
+            return Err(Refusal::invalid(
+                "a name with `@` is for those who sign in with an issuer, and cannot be added",
+            ));
+        }
         check_name("user", &name)?;
         if let Some(UserEntry { record: earlier, .. }) = self.registry.get(&name) {
             let state = earlier.user.state;
@@ -105,14 +124,15 @@ impl Users {
             None => 0,
         };
         let created_by = source.strip_prefix("user/").unwrap_or(&source).to_owned();
-        let user = User { name, spec, state: UserState::Active, created_by, created_at: cx.now().wall };
+        let user =
+            User { name, spec, state: UserState::Active, created_by, created_at: cx.now().wall, ..Default::default() };
         let UserSpec { role, hosts, run_as, tags, groups, own_runs, .. } = &user.spec;
         let data = json!({
             "user": user.name, "role": role, "hosts": hosts, "run_as": run_as, "tags": tags, "expires_at": user.expires_at(),
             "groups": groups, "own_runs": own_runs,
         });
         cx.event(Event::new(EventKind::UserAdded, &user.name, source).data(data));
-        self.save(cx, UserRecord { user: user.clone(), key, revoked_through });
+        self.save(cx, UserRecord { user: user.clone(), key, sign_in: None, revoked_through });
         Ok(user)
     }
 
@@ -123,7 +143,12 @@ impl Users {
     ) -> Result<User, Refusal> {
         let record = self.registry.find(&name.trim().to_ascii_lowercase())?.record.clone();
         let user = record.user.clone();
-        if user.state != UserState::Active {
+        if record.sign_in.is_some() {
+            return Err(Refusal::conflict(format!(
+                "user {} signs in with an issuer, and has no lasting key",
+                user.name
+            )));
+        } else if user.state != UserState::Active {
             let (name, state) = (&user.name, user.state);
             return Err(Refusal::conflict(format!(
                 "user {name} is {state}; `user add --replace` gives that name rights again"
@@ -152,99 +177,61 @@ impl Users {
         Ok(name)
     }
 
-    /// A user's TTL has run out, or the day after it has. One who still has live runs is kept, since each of their jobs
-    /// is held to their rights as it starts.
-    pub fn age(&mut self, cx: &mut LeaderContext, name: &str, has_live_runs: impl FnOnce() -> bool) {
+    /// A user's TTL has run out, or the day after it has, or they have not signed in for long. One who is `in_use` is
+    /// kept: the jobs of their live runs, and the definitions of one who signs in, are held to their rights.
+    pub fn age(&mut self, cx: &mut LeaderContext, name: &str, is_in_use: bool) {
         let Some(UserEntry { record, .. }) = self.registry.get(name) else { return };
-        if record.user.state == UserState::Active {
+        if record.user.state == UserState::Active && record.sign_in.is_none() {
             self.end(cx, record.clone(), UserState::Expired, Event::new(EventKind::UserExpired, name, "system"));
-        } else if name == FOUNDER || has_live_runs() {
+        } else if name == FOUNDER || is_in_use {
             cx.timers.set(Timer::User(name.to_owned()), cx.now().steady + EXPIRED_MEMORY);
-        } else {
-            _ = self.registry.remove(cx, name);
+        } else if let Ok(UserEntry { record: UserRecord { user, sign_in, .. }, .. }) = self.registry.remove(cx, name) {
+            for group in user.spec.groups {
+                self.members.remove(&(group, name.to_owned()));
+            }
+            if let Some(sign_in) = sign_in {
+                self.subjects.remove(&(sign_in.claims.url, user.subject));
+            }
         }
     }
 
-    /// A page of the users whose names come after `after`.
+    /// A page of the users whose names come after `after`. One who signs in has the rights that their latest login would
+    /// get now, and is shown as expired if it would get none.
     pub fn page(&self, after: &str, limit: usize) -> Vec<User> {
-        self.registry.after(after).take(limit).map(|entry| entry.record.user.clone()).collect()
-    }
-
-    /// The rights of a user who is on record, in whatever state.
-    pub fn rights(&self, name: &str) -> Option<&Rights> {
-        self.registry.get(name).map(|entry| &*entry.rights)
-    }
-
-    /// The rights of a user whose state is `least` or better, and who may start work.
-    pub fn operator(&self, name: &str, least: UserState) -> Result<Arc<Rights>, Refusal> {
-        let rights = self.at_least(name, least)?;
-        if rights.role < Role::Operator { Err(rights.denied("is a viewer, and may start nothing")) } else { Ok(rights) }
-    }
-
-    /// The rights of an active user, of any role.
-    pub fn active(&self, name: &str) -> Result<Arc<Rights>, Refusal> {
-        self.at_least(name, UserState::Active)
-    }
-
-    /// The rights that a definition by `author` has, if it names this owner or none.
-    pub fn owner_for(&self, author: &Arc<Rights>, owner: &str) -> Result<Arc<Rights>, Refusal> {
-        if owner.is_empty() || owner == author.user {
-            return Ok(author.clone());
-        } else if author.role < Role::Admin {
-            return Err(author.denied("is no admin, and may not name another user as `owner`"));
-        }
-        let rights = self.registry.find(owner).and_then(|_| self.operator(owner, UserState::Active));
-        rights.map_err(|refusal| Refusal::invalid(format!("owner: {refusal}")))
-    }
-
-    /// Whether a definition counts as an admin's. One from the first release goes by its author's present role.
-    pub fn is_by_admin(&self, recorded: Option<bool>, author: &str) -> bool {
-        recorded.unwrap_or_else(|| self.rights(author).is_some_and(|rights| rights.role == Role::Admin))
-    }
-
-    /// Why a definition that has this user's rights cannot start a run.
-    pub fn problem_of_owner(&self, name: &str) -> Option<String> {
-        self.operator(name, UserState::Active).err().map(|refusal| format!("it has its owner's rights, and {refusal}"))
+        let current = |UserEntry { record, .. }: &UserEntry| {
+            let user = record.user.clone();
+            match record.sign_in.as_ref().map(|sign_in| self.issuers.grant(&sign_in.claims)) {
+                Some(Some((grant, _))) => User { spec: grant.rights(), ..user },
+                Some(None) => User { state: user.state.min(UserState::Expired), ..user },
+                None => user,
+            }
+        };
+        self.registry.after(after).take(limit).map(current).collect()
     }
 
     pub fn expires_at(&self, name: &str) -> Option<Timestamp> {
         self.registry.get(name)?.record.user.expires_at()
     }
 
-    /// The active users that `user/NAME` or `group/NAME` stands for.
-    pub fn named_by<'a>(&'a self, principal: &'a str) -> impl Iterator<Item = &'a str> {
-        let user = principal.strip_prefix("user/").filter(|name| self.active(name).is_ok());
+    /// The active users that `user/NAME` or `group/NAME` stands for. Somebody whose grant has gained the group since they
+    /// last signed in is not found.
+    pub fn named_by<'a>(&'a self, principal: &'a String) -> impl Iterator<Item = &'a str> {
         let of_group = move |group: &'a str| {
             let from = self.members.range((group.to_owned(), String::new())..);
             from.take_while(move |(other, _)| other == group).map(|(_, user)| user.as_str())
         };
-        user.into_iter().chain(principal.strip_prefix("group/").into_iter().flat_map(of_group))
-    }
-
-    /// Refuses a run whose user or owner has been revoked since its submission, even if the name has a new key by now.
-    pub fn check_not_revoked(&self, run: &RunRecord) -> Result<(), Refusal> {
-        for UserEntry { record, rights } in run.sponsors().filter_map(|name| self.registry.get(name)) {
-            if record.user.state == UserState::Revoked {
-                return Err(rights.denied("is revoked"));
-            } else if run.id.number() <= record.revoked_through {
-                return Err(rights.denied("was revoked after submitting this run"));
-            }
-        }
-        Ok(())
-    }
-
-    fn at_least(&self, name: &str, least: UserState) -> Result<Arc<Rights>, Refusal> {
-        let unknown = || Refusal::new(RefusalKind::Denied, format!("user {name} is no longer on record"));
-        let UserEntry { record, rights } = self.registry.get(name).ok_or_else(unknown)?;
-        match record.user.state {
-            state if state < least => Err(rights.denied(format_args!("is {state}"))),
-            _ => Ok(rights.clone()),
-        }
+        let members = principal.strip_prefix("group/").into_iter().flat_map(of_group);
+        let is_named =
+            |name: &&str| self.active(name).is_ok_and(|rights| rights.is_among(std::slice::from_ref(principal)));
+        principal.strip_prefix("user/").into_iter().chain(members).filter(is_named)
     }
 
     fn end(&mut self, cx: &mut LeaderContext, mut record: UserRecord, state: UserState, event: Event) {
         record.user.state = state;
         cx.event(event.data(json!({"user": record.user.name})));
+        if let Some(sign_in) = &mut record.sign_in {
+            sign_in.revoked_at = cx.head().event;
+        }
         self.save(cx, record);
     }
 
@@ -252,7 +239,7 @@ impl Users {
     fn check_not_last_admin(&self, name: &str) -> Result<(), Refusal> {
         let is_admin = |entry: &&UserEntry| {
             let User { state, spec, .. } = &entry.record.user;
-            *state == UserState::Active && is_permanent_admin(spec)
+            *state == UserState::Active && is_permanent_admin(spec) && entry.record.sign_in.is_none()
         };
         let has_other = || self.registry.iter().filter(is_admin).any(|entry| entry.name() != name);
         if self.registry.get(name).filter(is_admin).is_some() && !has_other() {
@@ -262,13 +249,16 @@ impl Users {
     }
 
     fn save(&mut self, cx: &mut LeaderContext, record: UserRecord) {
-        arm_expiry(cx, &record.user);
-        self.index_groups(&record.user);
+        arm_expiry(cx, &record);
+        self.index(&record);
         self.registry.put(cx, UserEntry::new(record));
     }
 
     /// Call it while the registry still has the user's earlier record.
-    fn index_groups(&mut self, user: &User) {
+    fn index(&mut self, UserRecord { user, sign_in, .. }: &UserRecord) {
+        if let Some(sign_in) = sign_in {
+            self.subjects.insert((sign_in.claims.url.clone(), user.subject.clone()), user.name.clone());
+        }
         for group in self.registry.get(&user.name).iter().flat_map(|earlier| &earlier.record.user.spec.groups) {
             self.members.remove(&(group.clone(), user.name.clone()));
         }
@@ -279,7 +269,11 @@ impl Users {
 
 impl UserEntry {
     fn new(record: UserRecord) -> UserEntry {
-        UserEntry { rights: Arc::new(Rights::of(&record.user)), record }
+        let rights = match record.sign_in {
+            Some(_) => Rights::earned(&record.user.name, Vec::new(), &[]),
+            None => Rights::of(&record.user),
+        };
+        UserEntry { rights: Arc::new(rights), record }
     }
 }
 
@@ -291,10 +285,17 @@ impl User {
     }
 }
 
-fn arm_expiry(cx: &mut LeaderContext, user: &User) {
-    let memory = if user.state == UserState::Active { Duration::ZERO } else { EXPIRED_MEMORY };
-    let due = user.expires_at().map(|end| cx.now().steady + (end + memory).since(cx.now().wall));
-    cx.timers.set(Timer::User(user.name.clone()), due);
+/// A revoked user who signs in is never forgotten, or they could sign in again.
+fn arm_expiry(cx: &mut LeaderContext, UserRecord { user, sign_in, .. }: &UserRecord) {
+    let due = match (sign_in, user.state) {
+        (Some(sign_in), UserState::Active) if sign_in.is_named_by_subject => {
+            user.last_login_at.map(|at| at + IDLE_MEMORY)
+        }
+        (Some(_), _) => None,
+        (None, UserState::Active) => user.expires_at(),
+        (None, _) => user.expires_at().map(|end| end + EXPIRED_MEMORY),
+    };
+    cx.timers.set(Timer::User(user.name.clone()), due.map(|due| cx.now().steady + due.since(cx.now().wall)));
 }
 
 fn is_permanent_admin(spec: &UserSpec) -> bool {
@@ -319,6 +320,6 @@ mod tests {
         assert!(users.revoke(&mut cx, revoke()).unwrap_err().message.contains("the last admin"));
         users.add(&mut cx, &fleet, admin("permanent", None), |_, _| Ok(())).unwrap();
         users.revoke(&mut cx, revoke()).unwrap();
-        assert!(users.operator(FOUNDER, UserState::Expired).unwrap_err().message.contains("is revoked"));
+        assert!(users.operator(&cx, FOUNDER).unwrap_err().message.contains("is revoked"));
     }
 }
