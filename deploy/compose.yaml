@@ -131,8 +131,30 @@ services:
     environment: *admin
     volumes: ["admin:/admin"]
 
-# Neither has a way out. Only controllers share a network with etcd, which has no TLS here.
+  # The shared dashboard, at https://localhost:7480: docker compose --profile ui up --detach
+  #
+  # UI_LOGIN is the link from `issuer show`. UI_DIR holds ui.pem and ui.key, which UI_USER, a name or a uid, must be able
+  # to read. The controllers cannot reach a provider, so give the issuer its keys as `jwks`. Give it `ca` too, unless
+  # the image has ca-certificates.
+  ui:
+    <<: *leasehand
+    profiles: [ui]
+    user: ${UI_USER:-leasehand-ui}
+    command: ui --listen 0.0.0.0:7480 --login=${UI_LOGIN:-} --cert /ui/ui.pem --key /ui/ui.key ${UI_FLAGS:-}
+    environment: *controllers
+    volumes: ["${UI_DIR:-./ui}:/ui:ro"]
+    ports: ["${UI_LISTEN:-127.0.0.1:7480}:7480"]
+    networks: [fleet, outside]
+    read_only: true
+    cap_drop: [ALL]
+    security_opt: ["no-new-privileges:true"]
+    restart: unless-stopped
+    depends_on: [controller-1, controller-2, controller-3]
+
+# Only the dashboard has a way out, to its viewers and their provider. Only controllers share a network with etcd, which
+# has no TLS here.
 networks:
+  outside: {}
   fleet: {internal: true}
   store: {internal: true}
 
