@@ -4,7 +4,15 @@ const SESSION = "session";
 /** An answer that takes this long, in ms, is reported as overdue. */
 const OVERDUE_AFTER = 4000;
 
-/** Fires `contact`, whose detail is "live", "slow", "cut", "gone" or "signed_out". */
+/** Only the dashboard that a team shares is served over TLS. */
+export const SHARED = location.protocol === "https:";
+/**
+ * The latest tagged answer to each read, so that one which has not changed is not sent again.
+ * @type {Map<string, {address: string, tag: string, answer: unknown}>}
+ */
+const tagged = new Map();
+
+/** Fires `contact`. */
 export const news = new EventTarget();
 let overdue = 0;
 
@@ -24,7 +32,7 @@ export class Refusal extends Error {
  * @param {string} token
  */
 export async function signIn(token) {
-  localStorage.setItem(SESSION, (await send("POST", "session", {}, token, null)).session);
+  localStorage.setItem(SESSION, (await send("POST", "session", {}, token, null, null)).session);
 }
 
 /**
@@ -35,16 +43,18 @@ export async function signIn(token) {
  * @returns {Promise<Answers[N]>}
  */
 export function read(name, params, signal) {
-  return ask("GET", name, params, signal);
+  return ask("GET", name, params, signal, null);
 }
 
 /**
- * @param {"cancel" | "cancel-after-batch" | "retry"} name
- * @param {string} run
- * @returns {Promise<{run?: string}>}
+ * @template {keyof Changes} N
+ * @param {N} name
+ * @param {Record<string, string | number>} params
+ * @param {object | null} body
+ * @returns {Promise<Changes[N]>}
  */
-export function change(name, run) {
-  return ask("POST", name, { run }, null);
+export function change(name, params, body = null) {
+  return ask("POST", name, params, null, body);
 }
 
 /**
@@ -52,25 +62,26 @@ export function change(name, run) {
  * @param {string} name
  * @param {Record<string, string | number>} params
  * @param {AbortSignal | null} signal
+ * @param {object | null} body
  */
-async function ask(method, name, params, signal) {
-  let [late, contact] = [false, "live"];
+async function ask(method, name, params, signal, body) {
+  let [late, contact, why] = [false, "live", ""];
   const timer = setTimeout(() => {
     late = true;
     overdue += 1;
-    report("slow");
+    report({ state: "slow", why });
   }, OVERDUE_AFTER);
   try {
-    return await send(method, name, params, localStorage.getItem(SESSION) ?? "", signal);
+    return await send(method, name, params, localStorage.getItem(SESSION) ?? "", signal, body);
   } catch (error) {
-    const kind = error instanceof Refusal ? error.kind : "";
+    const { kind, message } = error instanceof Refusal ? error : { kind: "", message: "" };
     if (kind === "unavailable" || kind === "disconnected") contact = "cut";
-    if (kind === "gone" || kind === "signed_out") contact = kind;
+    if (kind === "gone" || kind === "signed_out") [contact, why] = [kind, message];
     throw error;
   } finally {
     clearTimeout(timer);
     if (late) overdue -= 1;
-    if (!signal?.aborted) report(contact === "live" && overdue > 0 ? "slow" : contact);
+    if (!signal?.aborted) report({ state: contact === "live" && overdue > 0 ? "slow" : contact, why });
   }
 }
 
@@ -80,12 +91,23 @@ async function ask(method, name, params, signal) {
  * @param {Record<string, string | number>} params
  * @param {string} secret
  * @param {AbortSignal | null} signal
+ * @param {object | null} body
  */
-async function send(method, name, params, secret, signal) {
+async function send(method, name, params, secret, signal, body) {
   const query = new URLSearchParams(Object.entries(params).map(([key, value]) => [key, String(value)]));
-  const headers = { authorization: `Bearer ${encodeURIComponent(secret)}` };
-  const answer = await fetch(`/api/${name}?${query}`, { method, headers, signal, credentials: "omit" })
-    .then((response) => (response.status === 431 || response.status === 414 ? TOO_LONG : response.json()))
+  const [address, known] = [`/api/${name}?${query}`, tagged.get(name)];
+  const headers = new Headers({ authorization: `Bearer ${encodeURIComponent(secret)}` });
+  if (known?.address === address) headers.set("if-none-match", known.tag);
+  if (body) headers.set("content-type", "application/json");
+  const credentials = SHARED ? "same-origin" : "omit";
+  const answer = await fetch(address, { method, headers, signal, credentials, body: body && JSON.stringify(body) })
+    .then(async (response) => {
+      if (response.status === 431 || response.status === 414) return TOO_LONG;
+      if (response.status === 304) return known?.answer;
+      const [tag, answer] = [response.headers.get("etag"), await response.json()];
+      if (tag) tagged.set(name, { address, tag, answer });
+      return answer;
+    })
     .catch(() => GONE);
   signal?.throwIfAborted();
   if (answer.error) throw new Refusal(answer.error.kind, answer.error.message);
@@ -93,9 +115,10 @@ async function send(method, name, params, secret, signal) {
 }
 
 const TOO_LONG = { error: { kind: "invalid", message: "the request is over the limit of 64 KiB" } };
-const GONE = { error: { kind: "gone", message: "`leasehand ui` has ended; run it again, and open its new link" } };
+const ENDED = "`leasehand ui` has ended; run it again, and open its new link";
+const GONE = { error: { kind: "gone", message: SHARED ? "its server cannot be reached" : ENDED } };
 
-/** @param {string} contact */
+/** @param {Contact} contact */
 function report(contact) {
   news.dispatchEvent(new CustomEvent("contact", { detail: contact }));
 }

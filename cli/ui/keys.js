@@ -5,7 +5,8 @@ import { h } from "./dom.js";
 
 /** @type {[string[], string][]} */
 const SHORTCUTS = [
-  [["1", "…", "6"], "Fleet, Runs, Locks, Schedules, Rules, Events"],
+  [["1", "…", "8"], "Fleet, Runs, Locks, Schedules, Rules, Events, Notifiers, Audit"],
+  [["b", "a"], "Runbooks, Approvals"],
   [["/"], "Search"],
   [["j", "k", "↓", "↑"], "Next and previous row"],
   [["Home", "End", "PgUp", "PgDn"], "Move further"],
@@ -36,6 +37,7 @@ export function press(event) {
   const { key, target } = event;
   if (event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey || event.isComposing) return;
   if (find("dialog[open]") || (target instanceof HTMLSelectElement && key !== "Escape")) return;
+  if (target instanceof Element && target.closest("form")) return;
   const table = find(".table");
   if (target instanceof HTMLInputElement && !["Escape", "Enter", "ArrowDown"].includes(key)) return;
   if (target instanceof HTMLInputElement || (key === "Escape" && target !== table)) {

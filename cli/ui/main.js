@@ -1,27 +1,15 @@
 // Signs in, and shows the page that the address names.
 
-import { news, read, signIn } from "./api.js";
+import { news, read, SHARED } from "./api.js";
 import { byId, fill, h } from "./dom.js";
 import { press, showShortcuts } from "./keys.js";
+import { poll } from "./live.js";
+import { PAGES } from "./pages.js";
 import { current, href } from "./route.js";
-import { runPage } from "./run/page.js";
+import { redeem, signedOut, signOut } from "./session.js";
 import { offerThemes } from "./theme.js";
-import { eventsPage } from "./views/events.js";
-import { fleetPage } from "./views/fleet.js";
-import { locksPage } from "./views/locks.js";
-import { rulesPage } from "./views/rules.js";
-import { runsPage } from "./views/runs.js";
-import { schedulesPage } from "./views/schedules.js";
-import { badge, empty } from "./widgets.js";
-
-const PAGES = [
-  { path: "fleet", title: "Fleet", show: fleetPage },
-  { path: "runs", title: "Runs", show: runsPage },
-  { path: "locks", title: "Locks", show: locksPage },
-  { path: "schedules", title: "Schedules", show: schedulesPage },
-  { path: "rules", title: "Rules", show: rulesPage },
-  { path: "events", title: "Events", show: eventsPage },
-];
+import { badge, empty, problem } from "./widgets.js";
+import { number } from "./words.js";
 
 /** @type {Record<string, [state: string, text: string]>} */
 const CONTACT = {
@@ -33,63 +21,76 @@ const CONTACT = {
 
 const root = byId("page");
 let visit = new AbortController();
-let refusedLink = "";
+/** @type {Me | null} */
+let me = null;
+/** How many runs wait for the user's approval. */
+let waiting = 0;
 
 async function navigate() {
   visit.abort();
   visit = new AbortController();
   const { signal } = visit;
-  if (location.hash.startsWith("#token=")) {
-    const token = location.hash.slice("#token=".length);
-    history.replaceState(null, "", href("fleet"));
-    // A spent link is no fault in the browser that spent it, whose session still works.
-    refusedLink = await signIn(token).then(
-      () => "",
-      (error) => error.message,
-    );
-    if (signal.aborted) return;
-  }
+  if (location.hash.startsWith("#token=")) me = null;
+  await redeem();
+  // Whatever makes this fail is shown by the page.
+  me ??= await read("me", {}, signal).catch(() => null);
+  if (signal.aborted) return;
+  fill(byId("user"), me?.user);
+  byId("logout").hidden = !(SHARED && me);
+  const offered = PAGES.filter(({ isFor }) => !me || !isFor || isFor(me));
+  if (current().parts.length === 0) history.replaceState(null, "", href(offered[0]?.path ?? ""));
   const {
-    parts: [path = "fleet", id],
+    parts: [path, id],
     params,
   } = current();
   const page = PAGES.find((page) => page.path === path);
-  const links = PAGES.map((one, index) => {
-    const attributes = { href: href(one.path), "data-key": index + 1, "aria-current": one === page ? "page" : null };
-    return h("a", attributes, one.title);
-  });
-  fill(byId("pages"), links);
+  showLinks(offered, page);
   document.title = `${page?.title ?? "Not found"} · Leasehand`;
   for (const dialog of document.querySelectorAll("dialog")) dialog.close();
   root.replaceChildren();
   root.focus();
   if (!page) root.append(empty("There is no such page", "Choose one above."));
-  else if (path === "runs" && id) runPage({ root, params, signal }, id);
+  else if (page.showOne && id) page.showOne({ root, params, signal }, id);
   else page.show({ root, params, signal });
-  // Whatever makes this fail is shown by the page.
-  read("me", {}, signal).then(
-    ({ user }) => fill(byId("user"), user),
-    () => {},
-  );
+  byId("pages").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+  // The count is an extra, so its failure is not shown.
+  poll(signal, h("div"), 10000, async (signal) => {
+    waiting = (await read("approvals", {}, signal)).count;
+    showLinks(offered, page);
+  });
 }
 
-/** @param {string} contact */
-function showContact(contact) {
-  const shown = CONTACT[contact];
+/**
+ * @param {Page[]} offered
+ * @param {Page | undefined} shown
+ */
+function showLinks(offered, shown) {
+  const links = offered.map((page) => {
+    const attributes = { href: href(page.path), "data-key": page.key, "aria-current": page === shown ? "page" : null };
+    const count = page.path === "approvals" && waiting > 0 && h("span", { class: "count" }, number(waiting));
+    return h("a", attributes, page.title, count);
+  });
+  fill(byId("pages"), links);
+}
+
+/** @param {Contact} contact */
+function showContact({ state, why }) {
+  const shown = CONTACT[state];
   fill(byId("contact"), shown && badge(...shown));
-  if (contact !== "signed_out") return;
+  if (state !== "signed_out") return;
   visit.abort();
+  [me, byId("logout").hidden] = [null, true];
   fill(byId("user"));
-  const why = refusedLink ? `Signing in failed: ${refusedLink}.` : "This browser has no session.";
-  root.replaceChildren(
-    empty("Not signed in", `${why} Run \`leasehand ui\`, and open the link that it prints. It works once.`),
-  );
+  fill(byId("pages"));
+  for (const dialog of document.querySelectorAll("dialog")) dialog.close();
+  root.replaceChildren(signedOut(why));
 }
 
 offerThemes(byId("theme"));
 byId("help").dataset.key = "?";
 byId("help").addEventListener("click", showShortcuts);
-news.addEventListener("contact", (event) => showContact(/** @type {CustomEvent<string>} */ (event).detail));
+byId("logout").addEventListener("click", () => signOut().catch((error) => root.replaceChildren(problem(error))));
+news.addEventListener("contact", (event) => showContact(/** @type {CustomEvent<Contact>} */ (event).detail));
 addEventListener("keydown", press);
 addEventListener("hashchange", navigate);
 navigate();

@@ -3,6 +3,7 @@
 // Colours are shown, and a carriage return starts its line again, as progress bars expect. Cursor movements are
 // dropped. Every other control character is spelled out.
 
+import { ESC, numbers, Pen, SEQUENCE, UNFINISHED_SEQUENCE } from "./ansi.js";
 import { h } from "./dom.js";
 
 const MAX_LINES = 5000;
@@ -12,13 +13,9 @@ const PIECE_WEIGHT = 25;
 /** A heavier line is continued on the next. */
 const MAX_LINE_WEIGHT = 10000;
 
-const ESC = "\x1b";
 /** A control sequence, a choice of character set, a line's end, or a run of anything else. */
-const TOKEN = new RegExp(
-  `${ESC}\\[([0-?]{0,64})[ -/]{0,4}([@-~])|${ESC}\\([0AB]|\\r|\\n|[^${ESC}\\r\\n]{1,2000}|${ESC}`,
-  "gu",
-);
-const UNFINISHED = new RegExp(`${ESC}(\\[[0-?]{0,64}[ -/]{0,4}|\\()?$`);
+const TOKEN = new RegExp(`${SEQUENCE}|\\r|\\n|[^${ESC}\\r\\n]{1,2000}|${ESC}`, "gu");
+const UNFINISHED = new RegExp(`${UNFINISHED_SEQUENCE}$`);
 
 /** @typedef {{element: HTMLElement, weight: number}} Line */
 
@@ -28,7 +25,7 @@ export class Terminal {
   trimmed = false;
   #decoder = new TextDecoder();
   #held = "";
-  #style = { colour: "", bold: false, underline: false };
+  #pen = new Pen();
   #returned = false;
   /** @type {Line[]} */
   #lines = [];
@@ -41,7 +38,7 @@ export class Terminal {
     this.#held = UNFINISHED.exec(text.slice(-80))?.[0] ?? "";
     const whole = text.slice(0, text.length - this.#held.length);
     for (const [token, params = "", command] of whole.matchAll(TOKEN)) {
-      if (command === "m") this.#restyle(params.split(";").map((code) => Number.parseInt(code || "0", 10)));
+      if (command === "m") this.#pen.restyle(numbers(params));
       else if (token === "\r") this.#returned = true;
       else if (token === "\n") this.#endLine();
       else if (token === ESC || !token.startsWith(ESC)) this.#print(token);
@@ -76,9 +73,7 @@ export class Terminal {
     }
     this.#returned = false;
     if (!this.#open || this.#open.weight > MAX_LINE_WEIGHT) this.#open = this.#newLine();
-    const { colour, bold, underline } = this.#style;
-    const classes = [colour, bold && "bold", underline && "underline"].filter(Boolean).join(" ");
-    this.#open.element.append(h("span", { class: classes || null }, text));
+    this.#open.element.append(h("span", { class: this.#pen.classes || null }, text));
     this.#open.weight += text.length + PIECE_WEIGHT;
   }
 
@@ -103,23 +98,5 @@ export class Terminal {
     for (const { element } of this.#lines.splice(0, last + 1)) element.remove();
     this.trimmed ||= last >= 0;
     this.element.append(...this.#lines.map(({ element }) => element).filter((element) => !element.parentNode));
-  }
-
-  /**
-   * Backgrounds and concealment are left out, so that no job can hide its text.
-   * @param {number[]} codes
-   */
-  #restyle(codes) {
-    for (let code = codes.shift(); code !== undefined; code = codes.shift()) {
-      if (code === 0) this.#style = { colour: "", bold: false, underline: false };
-      else if (code === 1 || code === 22) this.#style.bold = code === 1;
-      else if (code === 4 || code === 24) this.#style.underline = code === 4;
-      else if ((code >= 30 && code <= 37) || (code >= 90 && code <= 97)) this.#style.colour = `ansi-${code % 10}`;
-      else if (code === 39) this.#style.colour = "";
-      else if (code === 38 || code === 48 || code === 58) {
-        const [mode, index = 16] = codes.splice(0, codes[0] === 5 ? 2 : 4);
-        if (code === 38) this.#style.colour = mode === 5 && index < 16 ? `ansi-${index % 8}` : "";
-      }
-    }
   }
 }

@@ -11,6 +11,29 @@ interface Visit {
   signal: AbortSignal;
 }
 
+interface Me {
+  user: string;
+  version: string;
+  rights: { role: string; own_runs: boolean } | null;
+  limited: boolean;
+}
+
+interface Page {
+  path: string;
+  title: string;
+  key: string;
+  show: (visit: Visit) => void;
+  /** For an address that goes on with an id or a name. */
+  showOne?: (visit: Visit, named: string) => void;
+  isFor?: (me: Me) => boolean;
+}
+
+interface Contact {
+  /** "live", "slow", "cut", "gone" or "signed_out". */
+  state: string;
+  why: string;
+}
+
 interface Column<T> {
   title: Child;
   /** A CSS track size. */
@@ -92,6 +115,7 @@ interface Run {
   runbook: string | null;
   runbook_version: number | null;
   approvals: Approval[];
+  recorded: boolean;
 }
 
 interface Approval {
@@ -101,7 +125,8 @@ interface Approval {
   by: string[];
   count: number;
   approved_by: string[];
-  expires_at: Time;
+  digest: string | null;
+  expires_at: Time | null;
 }
 
 interface Stage {
@@ -238,9 +263,99 @@ interface Logged {
   cut: boolean;
 }
 
+interface BriefRunbook {
+  name: string;
+  description: string;
+  version: number;
+  owner: string;
+  approvers: string[] | null;
+  problem: string | null;
+  input_names: string[];
+}
+
+interface Runbook extends BriefRunbook {
+  inputs: RunbookInput[];
+  definition: string[];
+}
+
+interface RunbookInput {
+  name: string;
+  kind: string;
+  description: string;
+  required: boolean;
+  default: string | null;
+  choices: string[];
+  pattern: string;
+  min: number | null;
+  max: number | null;
+  within: string;
+}
+
+interface SomeHosts {
+  names: string[];
+  count: number;
+}
+
+interface Plan extends Record<"hosts" | "offline" | "draining" | "left_out", SomeHosts> {
+  batches: number;
+  stages: { id: string; needs: string[]; hosts: SomeHosts; batches: number; is_some: boolean; when: string }[];
+  steps: { id: string; stage: string; command: string; notes: string[] }[];
+  approvals: Approval[];
+}
+
+interface Titled {
+  title: string;
+  lines: string[];
+}
+
+interface Review {
+  run: Run;
+  head: [label: string, text: string][];
+  sections: Titled[];
+  withheld: number;
+  changes: { since: string; parts: Titled[] } | null;
+}
+
+interface Notifier {
+  name: string;
+  receiver: string;
+  match: string[];
+  when: string | null;
+  author: string;
+  state: string;
+  backlog: number;
+  backlog_capped: boolean;
+  delivered: number;
+  given_up: number;
+  retry_at: Time | null;
+  last_error: string | null;
+  last_delivered_at: Time | null;
+  deliveries: { time: Time; state: string; events: number; attempts: number; detail: string }[];
+  warnings: string[];
+}
+
+interface AuditEntry {
+  seq: number;
+  time: Time;
+  who: string;
+  action: string;
+  where: string;
+  detail: string;
+  denied: boolean;
+}
+
+/** What each change answers. */
+interface Changes extends Record<"retry" | "pause" | "resume" | "start" | "approve" | "reject", { run: string }> {
+  cancel: unknown;
+  "cancel-after-batch": unknown;
+  rollback: { run: string; warnings: string[] };
+  plan: Plan;
+  logout: unknown;
+}
+
 /** What each read answers. */
 interface Answers {
-  me: { user: string; version: string };
+  me: Me;
   status: Status;
   hosts: BriefHost[];
   host: Host;
@@ -254,4 +369,14 @@ interface Answers {
   schedules: Schedule[];
   rules: Rule[];
   events: { events: Logged[]; from: number; through: number };
+  undo: { steps: boolean; stages: string[] };
+  recording: { lines: string; next: number };
+  runbooks: BriefRunbook[];
+  runbook: Runbook;
+  "host-names": [name: string, state: string][];
+  approvals: { runs: Run[]; count: number };
+  review: Review;
+  notifiers: Notifier[];
+  audit: { entries: AuditEntry[]; has_earlier: boolean };
+  "audit-entry": AuditEntry & { run: string | null; data?: string | null; definition?: string | null };
 }

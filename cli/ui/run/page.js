@@ -4,11 +4,13 @@ import { Refusal, read } from "../api.js";
 import { fill, h, visible } from "../dom.js";
 import { poll } from "../live.js";
 import { href } from "../route.js";
+import { needs } from "../views/approvals.js";
 import { origin } from "../views/runs.js";
 import { badge, dim, facts, hostLinks, link, meter, mono, runLink, tally, when } from "../widgets.js";
 import { count, elapsed, number } from "../words.js";
 import { actions } from "./actions.js";
 import { board } from "./board.js";
+import { player } from "./player.js";
 import { rollbackOf, stageGraph } from "./stages.js";
 import { why } from "./why.js";
 
@@ -29,6 +31,7 @@ export function runPage(visit, named) {
   let run = null;
   /** @type {Run[]} */
   let children = [];
+  let canRollBack = false;
 
   const refresh = poll(visit.signal, notice, 1000, async (signal) => {
     const before = run;
@@ -41,7 +44,7 @@ export function runPage(visit, named) {
   });
 
   function drawSummary() {
-    if (run) fill(summary, describe(run, children, refresh));
+    if (run) fill(summary, describe(run, children, actions(run, canRollBack, refresh)));
   }
 
   let redraw = () => {};
@@ -52,6 +55,15 @@ export function runPage(visit, named) {
     document.title = `${visible(first.name)} · Leasehand`;
     // `last` may soon mean another run.
     history.replaceState(null, "", href(`runs/${id}`, Object.fromEntries(visit.params)));
+    if (first.recorded) body.prepend(player(visit, id));
+    // Without an answer the button is not offered, and the page's other reads show why.
+    read("undo", { run: id }, visit.signal).then(
+      ({ steps, stages }) => {
+        canRollBack = !first.rolls_back && (steps || stages.length > 0);
+        drawSummary();
+      },
+      () => {},
+    );
     redraw = poll(visit.signal, gridNotice, 1000, async (signal) => {
       const grid = await read("grid", { run: id }, signal);
       jobs.show(run ?? first, grid);
@@ -89,23 +101,26 @@ async function childrenOf({ id, submitted_at }, signal) {
 /**
  * @param {Run} run
  * @param {Run[]} children
- * @param {() => void} changed
+ * @param {Child} buttons
  */
-function describe(run, children, changed) {
+function describe(run, children, buttons) {
   const paused = run.paused && !run.finished_at && badge("paused");
   const title = [h("h1", { title: run.name }, run.name), badge(run.state), paused, h("span", { class: "gap" })];
   const pending = run.approvals.filter(({ state }) => state === "pending");
   const shown = children.slice(0, SHOWN_CHILDREN).map(({ id, state }) => [badge(state, ""), runLink(id), " "]);
   const rest = children.length > SHOWN_CHILDREN && link("runs", { parent: run.id }, "and more");
   return [
-    h("div", { class: "toolbar" }, title, link("events", { tag: `*/${run.id}/**` }, "Events"), actions(run, changed)),
+    h("div", { class: "toolbar" }, title, link("events", { tag: `*/${run.id}/**` }, "Events"), buttons),
     facts([
       ["Run", mono(run.id)],
       ["Target", [mono(run.target), ` (${count(run.hosts, "host")})`]],
       ["Left out", run.left_out_count > 0 && [hostLinks(run.left_out, run.left_out_count), dim(" (offline)")]],
       ["Batches", run.stages.length === 0 && run.batches > 1 && number(run.batches)],
       ["By", origin(run)],
-      ["Runbook", run.runbook && [run.runbook, dim(` (version ${run.runbook_version})`)]],
+      [
+        "Runbook",
+        run.runbook && [link(`runbooks/${run.runbook}`, {}, run.runbook), dim(` (version ${run.runbook_version})`)],
+      ],
       ["Owner", run.owner],
       ["Parent", runLink(run.parent)],
       ["Children", shown.length > 0 && [shown, rest]],
@@ -122,16 +137,10 @@ function describe(run, children, changed) {
 }
 
 /**
- * The dashboard approves nothing, because only the command shows all that an approver must see.
  * @param {string} run
  * @param {Approval} approval
  */
-function request(run, { kind, name, by, count: needed, approved_by, expires_at }) {
-  const given = approved_by.length > 0 && `; ${approved_by.join(", ")} approved`;
-  const text = [` ${kind} ${name} needs ${number(needed)} of ${by.join(", ")}`, given];
-  const advice = [
-    dim([" (expires ", when(expires_at), ") "]),
-    h("code", { class: "command" }, `leasehand approve ${run}`),
-  ];
-  return h("p", { class: "approval" }, badge("waiting", "awaiting approval"), text, advice);
+function request(run, approval) {
+  const review = link(`approvals/${run}`, {}, "Review");
+  return h("p", { class: "approval" }, badge("waiting", "awaiting approval"), " ", needs(approval), " ", review);
 }

@@ -25,6 +25,8 @@ import { layOut } from "./listing.js";
 /** A search with any of these is a target, which the cluster resolves. */
 const TARGET = /[*&|!,(]|^fact\./;
 
+const RECENT_RUNS = 8;
+
 /** @type {Column<BriefHost>[]} */
 const COLUMNS = [
   {
@@ -122,7 +124,7 @@ export function fleetPage(visit) {
       if (!signal.aborted) page.describe(name, null);
       throw error;
     });
-    return page.describe(name, details(host));
+    return page.describe(name, details(host, await read("runs", { host: name, limit: RECENT_RUNS }, signal)));
   });
 }
 
@@ -146,8 +148,11 @@ function text(host) {
   return [host.name, host.state, host.os, ...troubled, ...via, ...labels(host)].join(" ");
 }
 
-/** @param {Host} host */
-function details(host) {
+/**
+ * @param {Host} host
+ * @param {Run[]} runs The latest that covered it.
+ */
+function details(host, runs) {
   /** @type {(title: string, values: Record<string, string>) => Child} */
   const section = (title, values) =>
     Object.keys(values).length > 0 && [h("h3", {}, title), facts(Object.entries(values))];
@@ -169,6 +174,18 @@ function details(host) {
         ],
       ],
     ]),
+    runs.length > 0 && [
+      h("h3", {}, "History"),
+      runs.map(({ id, name, state, submitted_at }) =>
+        h(
+          "p",
+          { class: "line" },
+          h("span", {}, badge(state, ""), link(`runs/${id}`, {}, name)),
+          dim(when(submitted_at)),
+        ),
+      ),
+      link("runs", { host: host.name }, "All its runs"),
+    ],
     section("Labels", host.labels),
     section("Facts", host.facts),
   ];

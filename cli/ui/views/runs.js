@@ -61,7 +61,7 @@ export function runsPage({ root, params, signal }) {
   /** @type {Run[]} */
   let runs = [];
   let [query, state, limit] = [params.get("q") ?? "", params.get("state") ?? "", FIRST_RUNS];
-  const scope = [...params].filter(([name]) => ["schedule", "rule", "user", "parent"].includes(name));
+  const scope = [...params].filter(([name]) => ["schedule", "rule", "user", "parent", "host"].includes(name));
   const [states, total, notice] = [choiceGroup("State"), h("span", { class: "dim" }), h("div")];
   /** @type {Table<Run>} */
   const table = new Table({
