@@ -5,7 +5,8 @@ use std::fs;
 use std::time::Duration;
 
 use leasehand_client::files::{
-    Overrides, load_budget, load_policy, load_rule, load_runbook, load_schedule, load_workflow,
+    Overrides, load_budget, load_issuer, load_notifier, load_policy, load_rule, load_runbook, load_schedule,
+    load_workflow,
 };
 use leasehand_client::{Action, Lock, Overlap, Result, Workflow};
 use serde_json::Value as Json;
@@ -210,6 +211,9 @@ fn the_schemas_have_exactly_the_keys_that_the_reader_takes() {
         ("runbook", "", "?: 1"),
         ("policy", "", "?: 1"),
         ("budget", "", "?: 1"),
+        ("notifier", "", "?: 1"),
+        ("issuer", "", "?: 1"),
+        ("issuer", "/definitions/grant", "{name: a, url: 'https://a', client_id: a, grants: [{?: 1}]}"),
         ("schedule", "", "?: 1"),
         ("rule", "", "?: 1"),
     ] {
@@ -221,6 +225,8 @@ fn the_schemas_have_exactly_the_keys_that_the_reader_takes() {
             "runbook" => load_runbook(&path).unwrap_err().to_string(),
             "policy" => load_policy(&path).unwrap_err().to_string(),
             "budget" => load_budget(&path).unwrap_err().to_string(),
+            "notifier" => load_notifier(&path).unwrap_err().to_string(),
+            "issuer" => load_issuer(&path).unwrap_err().to_string(),
             _ => load_rule(&path).unwrap_err().to_string(),
         };
         let taken = message.lines().next().unwrap().split_once("its keys are ").unwrap().1.split(", ");
