@@ -1,12 +1,17 @@
 //! The live logins, and the used tokens that must not be taken again.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::catalog::registry::{Registry, Resource};
 use crate::context::{LeaderContext, Timer};
 use crate::limits::{MAX_LOGINS, MAX_USER_LOGINS};
 use crate::records::{LoginRecord, Record};
 use crate::{Refusal, RefusalKind};
+
+/// A used token is remembered so long after its expiry. The next leader's clock may be behind this one's, and it would
+/// then find the token both good and unused.
+const CLOCK_MARGIN: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub(crate) struct Logins {
@@ -42,7 +47,7 @@ impl Logins {
         let now = cx.now().wall;
         // Timers go by the steady clock, and the wall clock may have been set back meanwhile.
         let has_ended = login.has_ended || login.expires_at <= now;
-        if !has_ended || now < login.token_usable_until {
+        if !has_ended || now < login.token_usable_until + CLOCK_MARGIN {
             return self.save(cx, LoginRecord { has_ended, ..login.clone() });
         }
         let Ok(LoginRecord { token, user, .. }) = self.registry.remove(cx, key) else { return };
@@ -81,7 +86,7 @@ impl Logins {
         if self.by_token.insert(login.token.clone(), login.key.clone()).is_none() {
             *self.per_user.entry(login.user.clone()).or_default() += 1;
         }
-        let due = if login.has_ended { login.token_usable_until } else { login.expires_at };
+        let due = if login.has_ended { login.token_usable_until + CLOCK_MARGIN } else { login.expires_at };
         cx.timers.set(Timer::Login(login.key.clone()), cx.now().steady + due.since(cx.now().wall));
     }
 }
