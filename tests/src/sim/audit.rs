@@ -9,7 +9,7 @@ use leasehand_model::request::ForgetRuns;
 use leasehand_model::{Change, EventKind, HostChange, JobKey, Now, Overlap, Schedule};
 
 use super::context::{millis, span};
-use super::{Call, Ms, SECOND, TTL, World};
+use super::{Call, Ms, SECOND, TTL, World, audit_logins};
 use crate::check::{Report, check};
 use crate::history::{Fault, FaultKind, History, Inspection, View};
 
@@ -46,6 +46,7 @@ impl World {
         self.show_runs();
         self.audit_conditions();
         self.audit_rollbacks();
+        self.ctx.problems.extend(audit_logins(&self.ctx.history));
         self.inspect_hosts();
         self.inspect_leader();
         let history = self.ctx.history;
@@ -243,6 +244,7 @@ impl World {
                     | Key::Policy(_)
                     | Key::Host(_)
                     | Key::User(_)
+                    | Key::Issuer(_)
                     | Key::Event(_)
                     | Key::Late(_)
                     | Key::LastRun(_)

@@ -1,11 +1,11 @@
 //! What clients and the archiver ask of the leader, and what it answers.
 
 use leasehand_model::leader::{Failure, Fault, Leader};
-use leasehand_model::request::{self, IdempotencyKey};
+use leasehand_model::request::{self, Call as _, IdempotencyKey, LoginId, Requester};
 use leasehand_model::secret::Sealed;
 use leasehand_model::{
-    ApprovalState, Artifact, AttemptId, Budget, Change, HostChange, HostName, Invocation, Now, Policy, Refusal, Rule,
-    RunFilter, RunId, RunState, Runbook, Schedule, SecretSpec, TokenSpec, Upload, UserSpec, Workflow,
+    ApprovalState, Artifact, AttemptId, Budget, Change, HostChange, HostName, Invocation, Issuer, Now, Policy, Refusal,
+    Rule, RunFilter, RunId, RunState, Runbook, Schedule, SecretSpec, TokenSpec, Upload, UserSpec, Workflow,
 };
 
 use super::versions::NEWEST;
@@ -55,6 +55,14 @@ pub enum Call {
     AddUser(String, UserSpec),
     RekeyUser(String),
     RevokeUser(String),
+    ReinstateUser(String),
+    PutIssuer(Box<Issuer>),
+    RemoveIssuer(String),
+    /// A controller has verified the token's signature.
+    LogIn(Box<request::LogIn>),
+    LogOut(LoginId),
+    /// The login's user submits a workflow with it.
+    SubmitWithLogin(Box<Workflow>, LoginId),
     /// A secret's name, and the users who may have it.
     SetSecret(String, Vec<String>),
     RemoveSecret(String),
@@ -201,6 +209,18 @@ impl LeaderCall {
                 _ = leader.serve(now, request::RekeyUser { name, key: request.to_string(), source })?
             }
             Call::RevokeUser(name) => _ = leader.serve(now, request::RevokeUser { name, source })?,
+            Call::ReinstateUser(name) => leader.serve(now, request::ReinstateUser { name, source })?,
+            Call::PutIssuer(issuer) => _ = leader.serve(now, request::PutIssuer { issuer: *issuer, user })?,
+            Call::RemoveIssuer(name) => leader.serve(now, request::RemoveIssuer { name, user })?,
+            Call::LogIn(log_in) => _ = leader.serve(now, *log_in)?,
+            Call::LogOut(login) => leader.serve(now, request::LogOut(login))?,
+            Call::SubmitWithLogin(workflow, login) => {
+                let (workflow, user) = (*workflow, login.user.clone());
+                let submission = request::Submission { workflow, user, request, ..Default::default() };
+                let reply =
+                    leader.serve_request(now, submission.into(), Requester { address: None, login: Some(login) })?;
+                return Ok(Answer::Submitted(request::Submission::unwrap_reply(reply).run));
+            }
             Call::SetSecret(name, users) => {
                 let mut spec = SecretSpec::default();
                 spec.users = Some(users);

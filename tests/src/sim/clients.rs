@@ -47,6 +47,9 @@ impl World {
             Call::SubmitPrepared(prepared) => {
                 history.submissions.push(Submission { workflow: prepared.workflow.clone(), ..Default::default() });
             }
+            Call::SubmitWithLogin(workflow, _) => {
+                history.submissions.push(Submission { workflow: (**workflow).clone(), ..Default::default() });
+            }
             Call::Start(invocation) => {
                 let mut asked = Submission::default();
                 asked.workflow.name = invocation.inputs.get("name").cloned().unwrap_or_default();

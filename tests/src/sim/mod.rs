@@ -16,6 +16,7 @@ mod controller;
 mod faults;
 mod hazards;
 mod leader_driver;
+mod logins;
 mod machine;
 mod network;
 mod notifiers;
@@ -34,11 +35,13 @@ mod world;
 pub use audit::SimResult;
 pub use calls::{Answer, Call};
 pub use context::Setup;
+pub use logins::audit_logins;
 pub use network::Node;
 pub use program::Program;
 pub use sabotage::Sabotage;
 pub use sequels::Sequel;
 pub use versions::FEATURE;
+pub use workload::logins::issuer;
 pub use world::World;
 
 /// Milliseconds of true time, which no simulated process can read.
@@ -72,6 +75,7 @@ pub fn simulate(seed: u64, trace: bool) -> SimResult {
     hazards::plan(&mut world, &mut rng, BUSY);
     chaos::plan(&mut world, &mut rng, BUSY);
     notifiers::plan(&mut world, &mut rng, BUSY);
+    workload::logins::plan(&mut world, &mut rng, BUSY);
     world.pass(BUSY);
     world.finish()
 }

@@ -5,6 +5,7 @@ mod approvals;
 mod budgets;
 mod containment;
 mod lease_rules;
+mod logins;
 mod notifiers;
 mod queue;
 mod retries;

@@ -1,6 +1,7 @@
 //! Chooses the work of a random history: a mix of everything that the leader does.
 
 mod approvals;
+pub(super) mod logins;
 mod releases;
 
 use std::time::Duration;
