@@ -25,13 +25,13 @@ const STANDARD_RPCS: [&str; 3] = [
     "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo",
 ];
 
-/// Every RPC in the protos, with the one kind of caller that it is for. Enrolment is for those who have no certificate.
+/// Every RPC in the protos, with the one kind of caller that it is for, or none if it is for those with no certificate.
 pub fn rpcs() -> Vec<(String, Option<Kind>)> {
     let mut rpcs = Vec::new();
     for file in FileDescriptorSet::decode(DESCRIPTORS).unwrap().file {
         for service in &file.service {
             let caller = match service.name() {
-                "Enrolment" => None,
+                "Enrolment" | "Logins" => None,
                 "Agents" => Some(Kind::Host),
                 "Peers" => Some(Kind::Controller),
                 _ => Some(Kind::User),

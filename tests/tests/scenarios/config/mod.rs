@@ -113,10 +113,7 @@ async fn every_fault_of_a_folder_is_reported_before_anything_changes() {
     let texts = [FLEET[6].1, "name: sso", "name: bad\nevry: 1h\n", "hosts: h1\nsteps: [run: id]\n"];
     bad.iter().zip(texts).for_each(|(name, text)| write(sandbox, name, text));
     let refused = run(&cluster, "config apply fleet").await.exits(2).says("4 problems").says("bad.yaml:2:1:");
-    refused
-        .says("is defined in fleet/rules/deploy.yaml too")
-        .says("issuers are not supported yet")
-        .says("bare.yaml:1:1:");
+    refused.says("is defined in fleet/rules/deploy.yaml too").says("an issuer needs `url`").says("bare.yaml:1:1:");
     bad.iter().for_each(|name| remove(sandbox, name));
 
     write(sandbox, "fleet/schedules/a.yaml", "name: a\nevery: 1d\nworkflow: {hosts: gone, steps: [run: id]}\n");

@@ -24,7 +24,7 @@ async fn validate_reports_every_bad_file_of_any_kind_and_passes_over_what_defini
     std::fs::File::create(sandbox.work("fleet/deep/large.sh")).unwrap().set_len((16 << 20) + 1).unwrap();
     let mut bad = sandbox.leasehand(["validate", "fleet", "absent.yaml", "empty"]).run().await.exits(2);
     for text in
-        ["late.yaml:2:7:", "nightly.yaml too", "misplaced.yaml", "not supported yet", "steps.yml:3:5:", "absent.yaml"]
+        ["late.yaml:2:7:", "nightly.yaml too", "misplaced.yaml", "sso.yaml:1:1:", "steps.yml:3:5:", "absent.yaml"]
     {
         bad = bad.says(text);
     }

@@ -165,7 +165,10 @@ fn policies_and_budgets_are_read_as_a_controller_stores_them() {
         (&*read.hosts, &*read.except[0], &*read.approve.unwrap().by[0]),
         ("a,b", "runbook/restart", "group/sre")
     );
-    assert_fault(policy("hosts: a\nrecord_sessions: true"), "4:18", "not supported yet");
+    assert!(!read.record_sessions && policy("hosts: a\nrecord_sessions: true").unwrap().record_sessions);
+    let bare = |rest: &str| load_policy(folder.write("p.yaml", &format!("name: p\nhosts: a\n{rest}")));
+    assert_eq!(bare("record_sessions: true").unwrap().approve, None);
+    assert_fault(bare("record_sessions: false"), "1:1", "approve");
     assert_fault(policy("hosts: fact.os=linux"), "3:8", "cannot use a fact");
     assert_fault(policy("hosts: a\nexcept: [rule/a, b]"), "4:18", "is not runbook/NAME");
 
@@ -188,12 +191,13 @@ fn a_check_tells_a_files_kind_by_its_folder_or_else_its_keys() {
         ("runbook", format!("approve: {{by: user/a}}\n{inline}")),
         ("policy", "hosts: a\napprove: {by: user/a}".to_owned()),
         ("budget", "hosts: a\nmax_out: 1".to_owned()),
+        ("issuer", "url: https://a\nclient_id: a\ngrants: [{claims: {sub: a}, role: viewer}]".to_owned()),
     ] {
         let checked = check(folder.write("any.yaml", &format!("name: x\n{text}"))).unwrap();
         assert_eq!((checked.kind, checked.name.as_str(), checked.warnings.len()), (kind, "x", 0));
     }
     assert_fault(check(folder.write("rules/a.yaml", &format!("name: x\n{inline}"))), "1:1", "a rule needs `match`");
-    assert_fault(check(folder.write("a.yaml", "name: corp\nclient_id: a")), "1:1", "issuers are not supported yet");
+    assert_fault(check(folder.write("a.yaml", "name: corp\nclient_id: a")), "1:1", "an issuer needs `url`");
     assert_fault(check(folder.write("a.yaml", "inputs: {a: {}}\nsteps: [run: '{{ inputs.b }}']")), "2:14", "undefined");
 
     let workflow = folder.write("w.yaml", "hosts: all\nsteps: [run: [echo, '{{ event.tag }}']]");

@@ -11,9 +11,10 @@ use crate::access::{dial, is_refusal, probe, rpcs};
 use crate::users::{add, by};
 
 /// The calls that a viewer may make, besides those that only read. Each is tried below on what is not the caller's.
-const OPEN_CALLS: [&str; 7] =
-    ["StartRunbook", "PlanRunbook", "Cancel", "Retry", "RollBack", "Decide", "RequireFeatures"];
-const READING: [&str; 6] = ["List", "Get", "Read", "Follow", "Explain", "Review"];
+/// `LogOut` names nothing, and so can end only the caller's own login.
+const OPEN_CALLS: [&str; 8] =
+    ["StartRunbook", "PlanRunbook", "Cancel", "Retry", "RollBack", "Decide", "RequireFeatures", "LogOut"];
+const READING: [&str; 7] = ["List", "Get", "Read", "Follow", "Explain", "Review", "WhoAmI"];
 
 #[tokio::test]
 async fn a_caller_of_one_runbook_tries_every_other_verb_and_call_and_nothing_else_runs() {
