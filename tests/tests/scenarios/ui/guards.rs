@@ -73,8 +73,10 @@ async fn the_token_opens_one_session_and_nothing_else() {
     assert!(again.status == 401 && again.body.contains("already been used"), "{}", again.body);
     assert_eq!(ui.ask("GET /api/me", &session).await.json()["user"], "admin");
     for wrong in ["", &ui.token, &other.sign_in().await] {
-        assert_eq!(ui.ask("GET /api/hosts", wrong).await.status, 401);
-        assert_eq!(ui.ask("POST /api/cancel", wrong).await.status, 401);
+        for request in ["GET /api/hosts", "GET /api/audit", "POST /api/cancel", "POST /api/start", "POST /api/approve"]
+        {
+            assert_eq!(ui.ask(request, wrong).await.status, 401, "{request}");
+        }
     }
     let port = ui.address.split_once(':').unwrap().1;
     cluster.cli(["ui", "--port", port]).run().await.exits(2).says("already in use");
@@ -119,6 +121,12 @@ async fn every_answer_is_locked_down_and_bad_requests_are_explained() {
         ("GET /api/runs?state=asleep", 400, "state: "),
         ("GET /api/hosts?target=%ff", 400, "percent-encoded"),
         ("POST /api/cancel?run=last", 400, "not a run id"),
+        ("POST /api/approve?run=last", 400, "not a run id"),
+        ("POST /api/plan", 400, "the form cannot be read"),
+        ("GET /api/runbook?name=missing", 404, "missing"),
+        ("GET /api/audit-entry?seq=999999", 404, "no entry 999999"),
+        ("GET /login", 404, "nothing at this address"),
+        ("POST /api/logout", 404, "nothing at this address"),
         ("DELETE /api/runs", 501, "GET or POST"),
     ] {
         let answer = ui.ask(request, &session).await;
@@ -129,7 +137,11 @@ async fn every_answer_is_locked_down_and_bad_requests_are_explained() {
         assert!(!answer.head.contains("unsafe-") && !answer.head.contains("set-cookie"));
     }
     let host = format!("Host: {}", ui.address);
-    assert_eq!(ui.send("GET /", &[&host, "Content-Length: 1000000000"]).await.status, 413);
+    let (origin, length) = (format!("Origin: http://{}", ui.address), "Content-Length: 1000000000");
+    // The last may have a body, but a stranger's is not waited for.
+    for (request, status) in [("GET /", 413), ("POST /api/cancel", 413), ("POST /api/start", 401)] {
+        assert_eq!(ui.send(request, &[&host, &origin, length]).await.status, status, "{request}");
+    }
 }
 
 #[tokio::test]

@@ -16,6 +16,8 @@ use crate::access::dial;
 
 /// A script has many steps, and each of them has a limit of its own.
 const SCRIPT_WITHIN: Duration = Duration::from_secs(600);
+/// The absolute path of a folder in which `team.py` saves a picture of each page that it visits.
+const SCREENSHOTS: &str = "LEASEHAND_TEST_SCREENSHOTS";
 
 /// The Python that has Playwright, if there is a browser for it to drive.
 fn python() -> Option<PathBuf> {
@@ -28,11 +30,21 @@ fn python() -> Option<PathBuf> {
     found
 }
 
+/// The same, if there is also a provider to sign in at.
+fn python_with_provider() -> Option<PathBuf> {
+    if !env::home_dir()?.join(".cache/leasehand-tests/glewlwyd").exists() {
+        skip("glewlwyd, which scripts/test installs");
+        return None;
+    }
+    python()
+}
+
 /// Runs a script, which gets the `leasehand` binary as its argument and the admin's profile in its environment.
 async fn browse(python: PathBuf, script: &str, cluster: &Cluster) {
     let script = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/scenarios/ui").join(script);
     let launch = cluster.cli([""; 0]).through([python, "-B".into(), script]).named("browser");
     let launch = launch.env("CONTROLLER_PID", cluster.controllers[0].pid().to_string());
+    let launch = launch.env(SCREENSHOTS, env::var_os(SCREENSHOTS).unwrap_or_default());
     let (process, began) = (launch.spawn(), Instant::now());
     while !process.has_exited() && began.elapsed() < SCRIPT_WITHIN {
         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -64,6 +76,12 @@ async fn a_browser_follows_cancels_and_retries_runs_and_their_output_stays_text(
 }
 
 #[tokio::test]
+async fn a_browser_starts_runbooks_steers_runs_and_plays_recordings() {
+    let Some(python) = python() else { return };
+    browse(python, "work.py", &small_fleet().await).await;
+}
+
+#[tokio::test]
 async fn a_browser_shows_stages_as_a_graph_with_their_waits_and_rollback() {
     let Some(python) = python() else { return };
     let mut cluster = small_fleet().await;
@@ -71,6 +89,24 @@ async fn a_browser_shows_stages_as_a_graph_with_their_waits_and_rollback() {
     cluster.agents.last_mut().unwrap().stop().await;
     cluster.wait_for_host("gone", HostState::Offline).await;
     browse(python, "stages.py", &cluster).await;
+}
+
+#[tokio::test]
+async fn login_signs_in_at_a_real_provider_by_browser_and_by_device() {
+    let Some(python) = python_with_provider() else { return };
+    browse(python, "login.py", &Cluster::start(1).await).await;
+}
+
+#[tokio::test]
+async fn the_shared_dashboard_guards_every_route_and_ends_sessions() {
+    let Some(python) = python_with_provider() else { return };
+    browse(python, "sessions.py", &small_fleet().await).await;
+}
+
+#[tokio::test]
+async fn a_team_signs_in_starts_a_runbook_and_approves_it_in_browsers() {
+    let Some(python) = python_with_provider() else { return };
+    browse(python, "team.py", &small_fleet().await).await;
 }
 
 #[tokio::test]

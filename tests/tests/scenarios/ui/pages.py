@@ -140,7 +140,7 @@ def a_run_shows_its_runbook_and_the_approval_that_it_awaits(ui: Dashboard) -> No
     run = cli("start", "restart", "--detach")
     ui.go(f"runs/{run}")
     expect(ui.page.locator(".summary .facts")).to_contain_text(re.compile(r"Runbookrestart \(version 1\)Owneradmin"))
-    expect(ui.page.locator(".approval")).to_contain_text(re.compile(f"needs 1 of group/sre.*leasehand approve {run}"))
+    expect(ui.page.locator(".approval")).to_contain_text(re.compile("needs 1 of group/sre.*Review"))
     cli("cancel", run)
     expect(ui.page.locator(".approval")).to_have_count(0)
 

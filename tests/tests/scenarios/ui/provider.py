@@ -8,6 +8,7 @@ import socket
 import sqlite3
 import ssl
 import subprocess
+import sys
 import time
 from base64 import urlsafe_b64encode
 from contextlib import closing
@@ -25,7 +26,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from playwright.sync_api import Page
 
-GLEWLWYD = Path.home() / ".cache/leasehand-tests/glewlwyd"
+# It lies beside this Python's environment. A test has a home directory of its own.
+GLEWLWYD = Path(sys.prefix).parent / "glewlwyd"
 PATIENCE_S = 60
 SCOPES = ["openid", "email", "profile"]
 # Everyone's. It is the one that glewlwyd's schema gives to its user `admin`.

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
-from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+from playwright.sync_api import Browser, BrowserContext, Locator, Page, expect, sync_playwright
 
 LEASEHAND = sys.argv[1]
 PATIENCE_MS = 60_000
+DESKTOP = {"width": 1400, "height": 850}
 # No name resolves, so the browser reaches nothing but loopback.
 OFFLINE = [
     "--disable-background-networking",
@@ -59,19 +60,17 @@ def chromium() -> Iterator[Browser]:
         browser.close()
 
 
-class Dashboard:
-    """A `leasehand ui`, and a page that has opened its link. Any fault in a script or of the policy fails the test."""
+class Window:
+    """A browser of its own at a dashboard. Any fault in a script or of the policy fails the test."""
 
-    def __init__(self, browser: Browser, *options: str) -> None:
-        self.process = subprocess.Popen([LEASEHAND, "ui", "--json", *options], stdout=subprocess.PIPE)
-        self.link: str = json.loads(self.process.stdout.readline())["url"]
-        self.base = self.link.split("#")[0]
+    def __init__(self, context: BrowserContext, base: str) -> None:
+        self.base = base
         self.faults: list[str] = []
-        self.page: Page = browser.new_context(viewport={"width": 1400, "height": 850}).new_page()
+        self.page: Page = context.new_page()
         self.page.set_default_timeout(PATIENCE_MS)
-        self.page.on("pageerror", lambda error: self.faults.append(str(error)))
-        self.page.on("console", lambda message: "Failed to load" in message.text or self.faults.append(message.text))
-        self.page.on("request", lambda request: request.url.startswith(self.base) or self.faults.append(request.url))
+        self.page.on("pageerror", lambda error: self.fault(str(error)))
+        self.page.on("console", lambda message: "Failed to load" in message.text or self.fault(message.text))
+        self.page.on("request", lambda request: self.may_fetch(request.url) or self.faults.append(request.url))
         self.rows: Locator = self.page.locator(".rows .row")
         self.cursor = self.page.locator(".row[aria-selected=true]")
         self.panel = self.page.locator("aside")
@@ -79,18 +78,17 @@ class Dashboard:
         self.dialog = self.page.get_by_role("dialog")
 
     def __enter__(self) -> Self:
-        self.page.goto(self.link)
-        expect(self.page.locator("#user")).not_to_be_empty()
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        self.stop()
+    def __exit__(self, *_: object) -> None:
         self.page.context.close()
         assert not self.faults, self.faults
 
-    def stop(self) -> None:
-        self.process.terminate()
-        self.process.wait()
+    def fault(self, text: str) -> None:
+        self.faults.append(text)
+
+    def may_fetch(self, url: str) -> bool:
+        return url.startswith(self.base)
 
     def go(self, route: str) -> None:
         self.page.goto(f"{self.base}#/{route}")
@@ -106,4 +104,26 @@ class Dashboard:
         return self.page.get_by_role("img", name=label)
 
     def run_is(self, state: str) -> None:
-        expect(self.page.locator(".summary .badge")).to_have_text(state)
+        expect(self.page.locator(".summary .toolbar .badge")).to_have_text([state])
+
+
+class Dashboard(Window):
+    """A `leasehand ui`, and a page that has opened its link."""
+
+    def __init__(self, browser: Browser, *options: str) -> None:
+        self.process = subprocess.Popen([LEASEHAND, "ui", "--json", *options], stdout=subprocess.PIPE)
+        self.link: str = json.loads(self.process.stdout.readline())["url"]
+        super().__init__(browser.new_context(viewport=DESKTOP), self.link.split("#")[0])
+
+    def __enter__(self) -> Self:
+        self.page.goto(self.link)
+        expect(self.page.locator("#user")).not_to_be_empty()
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.stop()
+        super().__exit__(*failure)
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait()
