@@ -75,12 +75,13 @@ pub(crate) async fn open(
     let (requests, connection) = handshake.await.map_err(Error::malformed)?;
     let (run, closing, (sender, updates)) = (output.run(), Arc::<Notify>::default(), mpsc::channel(BACKLOG));
     let (mut tasks, keeper) = (JoinSet::new(), requests.clone());
+    let carrying = carry(far, input, output, sender, closing.clone());
     tasks.spawn(async move {
         // HTTP/2 would end with the last `Tunnel`, and the run is for its session to end.
         let _keeper = keeper;
-        _ = connection.await;
+        // In a task of its own, HTTP/2 could seem quiet only because its thread is held up, and its last bytes be lost.
+        _ = futures::future::join(connection, carrying).await;
     });
-    tasks.spawn(carry(far, input, output, sender, closing.clone()));
     Ok((Tunnel { requests, destinations: destinations.into() }, TunnelSession { run, updates, closing, _tasks: tasks }))
 }
 
