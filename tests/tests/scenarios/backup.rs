@@ -211,13 +211,13 @@ async fn a_restore_that_forgets_etcd_is_refused_and_one_that_insists_shows_in_st
     assert!(cluster.client.status().await.unwrap().blobs_problem.contains("generation 1, ahead"));
 }
 
-async fn back_up(cluster: &Cluster) -> String {
+pub async fn back_up(cluster: &Cluster) -> String {
     let file = cluster.sandbox.work("backup");
     cluster.cli(["backup", &file]).run().await.exits(0);
     file
 }
 
-fn restore(cluster: &Cluster, file: &str) -> Launch {
+pub fn restore(cluster: &Cluster, file: &str) -> Launch {
     cluster.sandbox.leasehand(["restore", file, "--dir", &cluster.controllers[0].dir])
 }
 

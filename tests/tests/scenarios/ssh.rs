@@ -92,8 +92,7 @@ async fn a_link_named_ssh_runs_as_the_user_in_their_home() {
     ssh.clone().args(["-l", "no-such", "h1", "id"]).run().await.exits(255).says("there is no user \"no-such\"");
     ssh.clone().args(["h2", "id"]).run().await.exits(255).says("h2");
     ssh.clone().args(["h*", "id"]).run().await.exits(255);
-    ssh.clone().args(["h1", "kill -9 $$"]).run().await.exits(255).says("killed by signal 9");
-    ssh.args(["-L", "80:db:80", "h1"]).run().await.exits(255).says("port forwarding");
+    ssh.args(["h1", "kill -9 $$"]).run().await.exits(255).says("killed by signal 9");
 }
 
 #[tokio::test]

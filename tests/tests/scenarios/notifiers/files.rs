@@ -16,8 +16,8 @@ fn load(sandbox: &Sandbox, keys: &str) -> Result<leasehand_client::Notifier, Str
 fn a_definition_that_is_written_out_reads_back_the_same() {
     let sandbox = Sandbox::create();
     sandbox.write("ca.pem", "\u{feff}-----BEGIN CERTIFICATE-----\r\nAAAA\r\n-----END CERTIFICATE-----\r\n");
-    let common =
-        "description: ' two\n\n  lines'\nwhen: No\nfrom: [all, system]\noutput: yes\ngive_up_after: 90m\nca: ca.pem";
+    let common = "description: ' two\n\n  lines'\nwhen: No\nfrom: [all, system]\noutput: yes\ngive_up_after: 90m\n\
+                  ca: ca.pem\ndashboard: https://ops.example.test";
     for receiver in [
         "proxy: http://127.0.0.1:3128\nwebhook:\n  url_secret: u\n  signing_secret: s\n  token_secret: t\n  \
          content_type: text/plain\n  body: |\n    {{ text }}\n    2",

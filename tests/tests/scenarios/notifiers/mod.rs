@@ -2,6 +2,7 @@
 
 mod durability;
 mod files;
+mod links;
 mod receivers;
 
 use std::time::Duration;
