@@ -1,12 +1,12 @@
 //! What workflows compile to.
 
 use super::*;
-use crate::Refusal;
 use crate::catalog::{Catalog, FOUNDER};
 use crate::context::LeaderContext;
-use crate::fleet::Fleet;
+use crate::fleet::{Fleet, Member};
 use crate::limits::MAX_TASK_COST;
 use crate::request::Submission;
+use crate::{Action, Approvers, Input, Refusal, Runbook, features};
 
 /// Compiles a workflow for five hosts, and says what that cost.
 fn compile(workflow: Workflow) -> (Result<ExecutionPlan, Refusal>, u64) {
@@ -79,4 +79,29 @@ fn many_templates_that_are_each_within_the_limits_are_refused_together() {
     let refusal = compiled.unwrap_err();
     assert!(refusal.message.contains("the templates together pass the limit"), "{refusal}");
     assert!(cost < MAX_TASK_COST * 11 / 10);
+}
+
+#[test]
+fn a_runbook_with_inputs_may_have_a_conditional_approve_step_in_more_batches_than_a_run_may_ask_in() {
+    let (mut cx, mut catalog) = (LeaderContext::for_tests(), Catalog::default());
+    let mut fleet = Fleet::for_tests(&mut cx, 1_001, 1);
+    // The controller comes back as a build that knows `approve`.
+    cx.config.features = features::KNOWN;
+    fleet.set_controllers(&mut cx, &[].into());
+    let member = Member { ttl: std::time::Duration::from_secs(3), features: features::names(features::KNOWN) };
+    let controllers = [(cx.config.me, member)].into();
+    fleet.set_controllers(&mut cx, &controllers);
+    catalog.users.seed_founder(&mut cx, "key".into());
+    let check = |when: &str, by: &str| {
+        let action = Action::Approve(Approvers { by: vec![by.into()], ..Default::default() });
+        let mut workflow = Workflow { templates: true, batch: "1".into(), ..Workflow::new("all", step()) };
+        workflow.steps.push(Step { action, when: when.into(), ..Default::default() });
+        workflow.declared_inputs.push(Input { name: "version".into(), required: true, ..Default::default() });
+        let mut runbook = Runbook { name: "release".into(), workflow, ..Default::default() };
+        let compiler = Compiler { cx: &cx, fleet: &fleet, catalog: &catalog, assumed: crate::Assumed::NOTHING };
+        compiler.check_runbook(&mut runbook, FOUNDER).map_err(|refusal| refusal.message)
+    };
+    assert_eq!(check("batch.number == 1", "group/sre"), Ok(()));
+    assert!(check("", "group/sre").unwrap_err().contains("a run may ask 1000 times"));
+    assert!(check("batch.number == 1", "team/sre").unwrap_err().contains("team/sre"));
 }
