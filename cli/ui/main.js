@@ -52,7 +52,7 @@ async function navigate() {
   if (!page) root.append(empty("There is no such page", "Choose one above."));
   else if (page.showOne && id) page.showOne({ root, params, signal }, id);
   else page.show({ root, params, signal });
-  byId("pages").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
+  byId("pages").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   // The count is an extra, so its failure is not shown.
   poll(signal, h("div"), 10000, async (signal) => {
     waiting = (await read("approvals", {}, signal)).count;

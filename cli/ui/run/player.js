@@ -51,7 +51,7 @@ export function player({ signal }, run) {
     let [position, owed, drawn] = [0, 0, performance.now()];
     function draw() {
       fill(view, screen.lines());
-      fill(time, duration(Math.round(position) * 1000));
+      fill(time, duration(Math.round(position * 1000)));
       view.scrollTop = view.scrollHeight;
     }
     for await (const event of events(run, signal)) {

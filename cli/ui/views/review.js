@@ -10,7 +10,6 @@ import { href } from "../route.js";
 import { field, textBox } from "../runbook/fields.js";
 import { alarm, badge, empty, facts, link, problem, runLink } from "../widgets.js";
 import { count } from "../words.js";
-import { needs } from "./approvals.js";
 
 /** @type {Record<string, string>} */
 const DIFF = { "+": "added", "-": "removed", "@": "dim" };
@@ -37,18 +36,14 @@ export function reviewPage({ root, signal }, named) {
 function describe({ run, head, sections, withheld, changes }) {
   const tooLarge = `${count(withheld, "script or file")}. Read all with \`leasehand approve ${run.id} --max-size\`.`;
   const changed = changes && [
-    h("h2", {}, "Changes since the last approved run, ", runLink(changes.since)),
+    h("h2", {}, "Changes"),
+    h("p", { class: "dim" }, "Since ", runLink(changes.since), ", the last run that was approved."),
     changes.parts.every(({ lines }) => lines.length === 0) && h("p", { class: "dim" }, "There are none."),
     changes.parts.map((part) => section(part, (line) => DIFF[line.charAt(0)])),
   ];
   return [
     h("div", { class: "toolbar" }, h("h1", {}, run.name), badge("waiting", "awaiting approval"), runLink(run.id)),
-    h(
-      "section",
-      { class: "box details" },
-      facts(head),
-      run.approvals.map((approval) => h("p", {}, needs(approval))),
-    ),
+    h("section", { class: "box details" }, facts(head)),
     withheld > 0 && alarm("Too large to be shown", tooLarge),
     changed && h("section", { class: "box" }, changed),
     h(
