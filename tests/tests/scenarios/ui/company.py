@@ -19,6 +19,7 @@ PEOPLE = {
     "ada": ["admins"],
     "vera": ["staff"],
     "gus": ["guests"],
+    "tim": ["temps"],
     "mallory": ["sales"],
 }
 GRANTS = [
@@ -27,6 +28,7 @@ GRANTS = [
     {"claims": {"groups": "on-call"}, "role": "viewer", "groups": ["on-call"]},
     {"claims": {"groups": "staff"}, "role": "viewer"},
     {"claims": {"groups": "guests"}, "role": "viewer", "own_runs": True},
+    {"claims": {"groups": "temps"}, "role": "viewer", "ttl": "1s"},
 ]
 DASHBOARD_CA = Path("ui-ca.pem")
 

@@ -3,6 +3,7 @@
 import json
 import re
 import ssl
+import time
 from dataclasses import dataclass
 from email.message import Message
 from http.client import HTTPSConnection
@@ -186,6 +187,13 @@ def a_revocation_ends_a_session_whatever_it_asks_next(corp: Company, ada: Visito
     assert all(visitor.ask("GET /api/hosts").status == 401 for visitor in sessions.values())
 
 
+def a_session_ends_with_its_login(corp: Company) -> None:
+    tim, deadline = Visitor(corp).sign_in("tim"), time.monotonic() + PATIENCE_MS / 1000
+    while (answer := tim.ask("GET /api/hosts")).status == 200 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert answer.is_refusal(401, "expired"), answer
+
+
 def add_private_work() -> tuple[str, str]:
     """Returns a run that goes on, and one that waits for approval. All that a guest must not see says `private`."""
     workflow = {"hosts": "web-1", "steps": [{"run": ["echo", "private"]}]}
@@ -212,6 +220,7 @@ with company() as corp, corp.dashboard():
     signing_out_ends_that_session_alone(corp, sam)
     only_what_was_shown_is_approved(sam, waiting, named["approve"])
     a_revocation_ends_a_session_whatever_it_asks_next(corp, ada, named)
+    a_session_ends_with_its_login(corp)
     assert state_of(run) == "running"
     corp.provider.stop()
     assert len(ada.ask("GET /api/hosts").json()) == 3

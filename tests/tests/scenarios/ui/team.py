@@ -104,7 +104,20 @@ def a_link_leads_through_signing_in_to_the_approval(ui: Person, run: str) -> Non
     ui.looks_right("approvals")
     ui.go(f"approvals/{run}")
     ui.button("Approve").click()
+    ui.page.wait_for_url(re.compile("#/runs/"))
     cli("attach", run)
+
+
+def a_request_is_rejected_with_a_reason(ui: Person) -> None:
+    run = cli("start", "restart", "--detach", "--input=host=web-2", "--input=service=app", "--input=ticket=OPS-13")
+    ui.go(f"approvals/{run}")
+    ui.shows("OPS-13")
+    ui.looks_right("approval-changes")
+    ui.button("Reject").click()
+    ui.dialog.get_by_label("Reason").fill("not during the sale")
+    ui.button("Reject run").click()
+    ui.run_is("cancelled")
+    ui.shows("not during the sale")
 
 
 def somebody_without_a_grant_is_told_why(ui: Person) -> None:
@@ -165,6 +178,7 @@ with company() as corp, corp.dashboard(), chromium() as browser:
         run = on_call_starts_a_runbook(olivia)
         with Person(browser, corp, PHONE) as sam:
             a_link_leads_through_signing_in_to_the_approval(sam, run)
+            a_request_is_rejected_with_a_reason(sam)
         olivia.run_is("succeeded")
         assert state_of(run) == "succeeded"
         olivia.go("fleet")
