@@ -2,6 +2,7 @@
 
 mod chart;
 mod containment;
+mod dashboards;
 mod files;
 mod fleet;
 mod measure;
@@ -30,6 +31,8 @@ enum Benchmark {
     Stages(stages::Args),
     /// The start of a runbook against `apply`, and a command beside notifiers and waiting approvals
     Runbooks(runbooks::Args),
+    /// A command on a large fleet beside open shared dashboards, against one with none
+    Dashboards(dashboards::Args),
 }
 
 /// Children die with the thread that started them, so everything is started from the main one.
@@ -51,5 +54,6 @@ async fn main() {
         Benchmark::Containment(args) => containment::run(args).await,
         Benchmark::Stages(args) => stages::run(args).await,
         Benchmark::Runbooks(args) => runbooks::run(args).await,
+        Benchmark::Dashboards(args) => dashboards::run(args).await,
     }
 }
