@@ -127,7 +127,7 @@ impl Oidc {
             ("scope", &self.provider.scopes.join(" ")),
             ("state", &attempt.state()),
             ("nonce", &nonce(&attempt.derive("nonce"))),
-            ("code_challenge", &hashed(&attempt.derive("verifier"))),
+            ("code_challenge", &hashed(attempt.derive("verifier"))),
             ("code_challenge_method", "S256"),
         ]);
         Ok(url)
@@ -214,7 +214,7 @@ impl Attempt {
     }
 
     fn derive(&self, purpose: &str) -> String {
-        hashed(&format!("{purpose} {}", self.0))
+        hashed(format!("{purpose} {}", self.0))
     }
 }
 

@@ -144,6 +144,12 @@ impl Session {
         self.profile.dir()
     }
 
+    /// When the certificate expires, if it is a login's.
+    pub(crate) fn login_end(&self) -> Option<SystemTime> {
+        let credentials = self.profile.credentials();
+        credentials.is_login().then(|| credentials.validity().end)
+    }
+
     pub(crate) fn user_name(&self) -> String {
         self.profile.credentials().identity().name.clone()
     }

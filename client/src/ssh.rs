@@ -1,7 +1,7 @@
 //! Commands and shells with live streams.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
@@ -23,6 +23,8 @@ use crate::{Approval, Client, Error, Job, Result, RunId, Stream, TerminalSize, s
 /// A session cannot move to another controller, so it is slow to give one up.
 const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(10), timeout: Duration::from_secs(20) };
 const BACKLOG: usize = 4;
+/// A login's certificate outlasts it by a moment, and this machine's clock may be behind the controller's.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(5);
 
 /// Describes a session: one command or shell on one host, with live input and output.
 ///
@@ -60,6 +62,8 @@ pub struct SshOutput {
     messages: Option<Streaming<v1::SshResponse>>,
     /// Keeps the request open for as long as the response.
     input: Option<SshInput>,
+    /// A controller closes the connection of a login that expires, and gives no reason.
+    login_end: Option<SystemTime>,
 }
 
 /// One thing that a session says.
@@ -143,7 +147,8 @@ impl Ssh {
         let ((input, first, messages), _) =
             session.call_with_retries(Effect::Change, &mut RetryBudget::from_now(session.patience.calls), send).await?;
         let Some(Down::Run(run)) = first else { return Err(Error::malformed("it does not begin with the run")) };
-        Ok((input.clone(), SshOutput { run: decode(run)?, messages: Some(messages), input: Some(input) }))
+        let (run, login_end) = (decode(run)?, session.login_end());
+        Ok((input.clone(), SshOutput { run, messages: Some(messages), input: Some(input), login_end }))
     }
 }
 
@@ -174,7 +179,12 @@ impl SshOutput {
 
     /// The next update; none after [`Finished`](SshUpdate::Finished) or an error. It is safe to cancel.
     pub async fn next(&mut self) -> Option<Result<SshUpdate>> {
-        let broken = |cause| Error::Disconnected(format!("the session broke off: {cause}"));
+        let login_end = self.login_end;
+        let broken = |cause: String| {
+            let has_expired = login_end.is_some_and(|end| end <= SystemTime::now() + EXPIRY_MARGIN);
+            let cause = if has_expired { "your login has expired; sign in again" } else { &cause };
+            Error::Disconnected(format!("the session broke off: {cause}"))
+        };
         let last = loop {
             break match self.messages.as_mut()?.message().await.map(|message| message.map(|message| message.body)) {
                 Ok(Some(Some(Down::Stdout(data)))) => return Some(Ok(SshUpdate::Output(Stream::Stdout, data))),

@@ -7,6 +7,8 @@ use serde_json::json;
 
 /// What players are told for a session that has no terminal, or has not said its size.
 const DEFAULT_SIZE: TerminalSize = TerminalSize { columns: 80, rows: 24 };
+/// The marker that closes a recording. `replay` and the dashboard's player know it by this text.
+const END: &str = "end of the recording";
 
 /// Turns what passes in a session into lines, which its owner [takes](Self::take) from time to time.
 pub struct Encoder {
@@ -51,6 +53,11 @@ impl Encoder {
     /// A remark of the controller's, which no output can imitate.
     pub fn marker(&mut self, at: Duration, text: &str) {
         self.event(at, "m", text);
+    }
+
+    /// The last line, without which a recording is known to have been cut short.
+    pub fn end(&mut self, at: Duration) {
+        self.marker(at, END);
     }
 
     /// How many bytes wait to be taken.

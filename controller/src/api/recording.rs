@@ -53,7 +53,7 @@ struct Writer {
 
 impl Recorder {
     /// None for a session that is not to be recorded. The start is stored before this returns, so that a session whose
-    /// recording cannot be stored passes nothing.
+    /// recording cannot be stored passes no input or output. Its command may have started by then.
     pub async fn start(node: &Arc<Node>, run: &RunRecord) -> Result<Option<Recorder>, Status> {
         let login = run.workflow.all_steps().find_map(|step| match &step.action {
             Action::Ssh(login @ Login { recorded_by: Some(_), .. }) => Some(login),
@@ -102,7 +102,10 @@ impl Writer {
             match &next {
                 Some(Some((at, Recorded::Output(stream, data)))) => self.encoder.output(*at - began, *stream, data),
                 Some(Some((at, Recorded::Resize(size)))) => self.encoder.resize(*at - began, *size),
-                Some(None) => return self.store().await,
+                Some(None) => {
+                    self.encoder.end(began.elapsed());
+                    return self.store().await;
+                }
                 None => {}
             }
             if *due.get_or_insert(Instant::now() + STORE_WITHIN) <= Instant::now() || self.encoder.len() >= CHUNK_BYTES
@@ -124,6 +127,7 @@ impl Writer {
             }
         }
         self.encoder.marker(began.elapsed(), &notice);
+        self.encoder.end(began.elapsed());
         self.store().await?;
         while events.recv().await.is_some() {}
         if has_terminal { Err(Status::resource_exhausted(notice)) } else { Ok(()) }
@@ -161,7 +165,7 @@ impl Api {
         if record.recorded_by().is_none() {
             let advice = "only sessions under a policy with `record_sessions` are; `leasehand logs` has a job's output";
             return Err(Status::not_found(format!("run {id} was not recorded: {advice}")));
-        } else if record.user != caller.name && caller.rights.role < Role::Admin {
+        } else if !caller.rights.started(&record) && caller.rights.role < Role::Admin {
             return Err(refused(caller.rights.denied("is no admin, and may not replay another user's session")));
         }
         let pieces = chunks::list_recording(&node.blobs, id).await?;

@@ -12,6 +12,7 @@ use crate::runbooks::define;
 use crate::users::{add, by};
 
 const NOTICE: &str = "this session is recorded, as policy `taped` asks";
+const CUT_SHORT: &str = "the recording was cut short";
 
 /// The sessions on `h1` are recorded.
 async fn recording(cluster: Cluster) -> Cluster {
@@ -51,7 +52,9 @@ async fn the_user_is_told_and_only_they_and_admins_replay_the_output() {
     let (header, events) = asciicast(&cluster, run).await;
     assert_eq!((&header["version"], &header["width"], &header["command"]), (&json!(2), &json!(80), &json!(script)));
     assert_eq!(header["title"], format!("ann on h1, run {run}"));
-    assert!(events.iter().all(|event| event[0].is_number() && event[1] == "o"), "{events:?}");
+    let (end, output) = events.split_last().unwrap();
+    assert!(output.iter().all(|event| event[0].is_number() && event[1] == "o"), "{events:?}");
+    assert!(end[0].is_number() && end[1] == "m" && end[2] == "end of the recording", "{end}");
     assert_eq!(texts(&events, "o"), "café\r\n");
     let own = by(&cluster, &ann, "replay last").run().await.exits(0);
     assert_eq!((&*own.stdout, &*own.stderr), ("café\n", ""));
@@ -95,7 +98,18 @@ async fn a_transfer_goes_on_past_the_limit_of_its_recording_which_says_so() {
     let cluster = recording(Cluster::start(1).await).await;
     let sent = cluster.cli(["ssh", "h1", "head -c 6000000 /dev/zero"]).run().await.exits(0);
     assert_eq!(sent.bytes.len(), 6_000_000);
-    replay(&cluster, last(&cluster).await).run().await.exits(0).says("the rest of the output is left out");
+    let played = replay(&cluster, last(&cluster).await).run().await.exits(0).says("the rest of the output is left out");
+    assert!(!played.stderr.contains(CUT_SHORT), "{}", played.stderr);
+}
+
+#[tokio::test]
+async fn a_session_that_cannot_be_recorded_passes_no_output() {
+    let cluster = recording(Cluster::start(1).await).await;
+    let folder = format!("{}/blobs/output", cluster.controllers[0].dir);
+    _ = fs::remove_dir(&folder);
+    fs::write(folder, "").unwrap();
+    let refused = cluster.cli(["ssh", "h1", "echo unseen"]).run().await.exits(255);
+    assert_eq!(refused.says("recorded, and it cannot be").stdout, "");
 }
 
 #[tokio::test]
@@ -122,12 +136,13 @@ async fn what_is_stored_of_a_session_outlives_its_controller_and_a_restore() {
     ssh.wait_to_print("so far").await;
     let run = last(&cluster).await;
     let stored = async || Some(replay(&cluster, run).run().await).filter(|played| played.stdout == "so far\n");
-    wait_for("the output to be stored", stored).await.exits(0).says("the session goes on");
+    let live = wait_for("the output to be stored", stored).await.exits(0).says("the session goes on");
+    assert!(!live.stderr.contains(CUT_SHORT), "{live:?}");
     cluster.controllers[0].restart();
     ssh.wait().await.exits(255);
     assert_eq!(cluster.transcript(run).await.run().state, RunState::Cancelled);
-    let played = replay(&cluster, run).run().await.exits(0);
-    assert_eq!((&*played.stdout, &*played.stderr), ("so far\n", ""));
+    assert_eq!(replay(&cluster, run).run().await.exits(0).says(CUT_SHORT).stdout, "so far\n");
+    replay(&cluster, run).args(["--json"]).run().await.exits(0).says(CUT_SHORT);
 
     let (before, file) = (asciicast(&cluster, run).await, back_up(&cluster).await);
     cluster.controllers[0].stop().await.exits(0);
@@ -146,8 +161,8 @@ async fn a_client_that_dies_leaves_what_it_was_shown_in_the_recording() {
     ssh.signal(Signal::KILL);
     let run = last(&cluster).await;
     assert_eq!(cluster.transcript(run).await.run().state, RunState::Cancelled);
-    let stored = async || (replay(&cluster, run).run().await.stdout == "seen\n").then_some(());
-    wait_for("the output to be stored", stored).await;
+    let closed = async || Some(replay(&cluster, run).run().await).filter(|played| played.stderr.is_empty());
+    assert_eq!(wait_for("the recording to be closed", closed).await.exits(0).stdout, "seen\n");
 }
 
 #[tokio::test]

@@ -68,6 +68,11 @@ async fn last_run(cluster: &Cluster) -> Run {
     wait_for("the run to end", async || last().await.filter(|run| run.state.is_final())).await
 }
 
+/// A client that is stopped waits only briefly for the host to end the run, which is otherwise cancelled.
+fn assert_closed(run: &Run) {
+    assert!(matches!(run.state, RunState::Succeeded | RunState::Cancelled), "{run:?}");
+}
+
 #[tokio::test]
 async fn a_port_carries_bytes_whole_whichever_side_ends_first_and_its_run_is_audited() {
     let (cluster, server) = (Cluster::start(1).await, Server::start().await);
@@ -81,11 +86,10 @@ async fn a_port_carries_bytes_whole_whichever_side_ends_first_and_its_run_is_aud
     ssh.wait().await.exits(0);
 
     let (run, name) = (last_run(&cluster).await, format!("ssh tunnel to {}", server.address));
-    assert_eq!((run.state, &*run.user, &*run.name), (RunState::Succeeded, "ann", &*name));
+    assert_closed(&run);
+    assert_eq!((&*run.user, &*run.name), ("ann", &*name));
     let listed = cluster.cli(["runs", "--json"]).run().await.exits(0).stdout;
     assert!(listed.contains(&name), "{listed}");
-    let shown = cluster.cli(["show", &run.id.to_string(), "--json"]).run().await.exits(0).json();
-    assert_eq!(shown["jobs"][0]["outputs"]["connections"], "2", "{shown}");
     let trail = cluster.cli(["audit", "--user", "ann", "--json"]).run().await.exits(0).stdout;
     assert!(trail.contains(&run.id.to_string()) && trail.contains(&name), "{trail}");
 }
@@ -131,7 +135,10 @@ async fn standard_streams_reach_a_destination_whichever_side_ends_first() {
     send(far, &answer).await;
     let output = asking.wait().await.exits(0);
     assert!(output.bytes == answer && output.stderr.is_empty(), "{} bytes; {}", output.bytes.len(), output.stderr);
-    assert_eq!(last_run(&cluster).await.state, RunState::Succeeded);
+    let run = last_run(&cluster).await;
+    assert_eq!(run.state, RunState::Succeeded);
+    let shown = cluster.cli(["show", &run.id.to_string(), "--json"]).run().await.exits(0).json();
+    assert_eq!(shown["jobs"][0]["outputs"]["connections"], "1", "{shown}");
 
     let mut ssh = ssh.spawn_piped();
     let mut far = server.accept().await;
@@ -202,7 +209,7 @@ async fn a_forward_beside_a_command_lasts_as_long_as_that_and_a_bare_session_unt
     cluster.wait_for_job(run.id, "the job to start", |job| job.state == JobState::Running).await;
     ssh.signal(Signal::TERM);
     ssh.wait().await.exits(0);
-    assert_eq!(last_run(&cluster).await.state, RunState::Succeeded);
+    assert_closed(&last_run(&cluster).await);
 }
 
 #[tokio::test]

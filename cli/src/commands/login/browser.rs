@@ -99,7 +99,7 @@ async fn serve(stream: TcpStream, state: String, callbacks: mpsc::Sender<Callbac
     };
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(HEAD_WITHIN).keep_alive(false);
-    _ = builder.serve_connection(TokioIo::new(stream), service_fn(|request| answer(request))).await;
+    _ = builder.serve_connection(TokioIo::new(stream), service_fn(&answer)).await;
     was_callback.get().is_some()
 }
 

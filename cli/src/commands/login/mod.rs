@@ -4,11 +4,13 @@ mod browser;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use clap::ValueHint;
-use leasehand_client::{Identity, SignIn, default_profile, named_profile};
+use leasehand_client::{Client, Identity, SignIn, default_profile, named_profile};
 use leasehand_transport::{Credentials, CredentialsError, files};
 use serde_json::json;
+use tokio::time::timeout;
 
 use super::user::rights;
 use crate::console::Tone;
@@ -30,6 +32,8 @@ An admin gets the link from `leasehand issuer show NAME`. The profile remembers 
 const LINK_FILE: &str = "link.txt";
 /// More than any token that the cluster takes, with the spaces that may surround it.
 const MAX_TOKEN_FILE_BYTES: u64 = 1 << 20;
+/// How long to try to reach the cluster of a login that is replaced, and then to end that login.
+const END_WITHIN: Duration = Duration::from_secs(5);
 
 /// Sign in with your company's identity, and write a profile
 #[derive(clap::Args)]
@@ -90,8 +94,14 @@ pub async fn log_in(cx: &Context, args: Args) -> Result<(), Failure> {
             browser::sign_in(&cx.console, &provider, args.port, !args.no_browser).await?
         }
     };
+    // Jobs that share a home directory each trade a token, and must not end one another's logins.
+    let replaced = if args.token_file.is_none() { connect_as_login(cx, &dir).await } else { None };
     login.save(&dir)?;
     files::replace(&dir.join(LINK_FILE), &format!("{}\n", link.trim())).map_err(Failure::invalid)?;
+    if let Some(replaced) = replaced {
+        // If this fails, the login expires by itself.
+        _ = timeout(END_WITHIN, replaced.log_out()).await;
+    }
     let profile = std::path::absolute(&dir).unwrap_or(dir).display().to_string();
     let (identity, mut answer) = (login.identity(), json::identity(login.identity()));
     answer["profile"] = json!(profile);
@@ -135,6 +145,12 @@ pub async fn whoami(cx: &Context) -> Result<(), Failure> {
     cx.answer(&json::identity(&identity), &identity.user.name);
     describe(cx, &identity);
     Ok(())
+}
+
+/// A client with the login that a profile has now, which it keeps when the profile is overwritten.
+async fn connect_as_login(cx: &Context, dir: &Path) -> Option<Client> {
+    Credentials::load(dir).ok().filter(Credentials::is_login)?;
+    timeout(END_WITHIN, cx.builder().profile(dir).connect()).await.ok()?.ok()
 }
 
 fn describe(cx: &Context, Identity { user, expires_at, .. }: &Identity) {

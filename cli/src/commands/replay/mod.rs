@@ -25,6 +25,9 @@ Examples:
 A pipe or a file gets the text at once. With --json it gets the recording itself, as asciicast version 2.
 Sessions are recorded under a policy with `record_sessions`. Their own users and admins may play them.";
 
+/// The marker with which a controller closes a recording.
+const END: &str = "end of the recording";
+
 /// Play a recorded ssh session
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -47,10 +50,12 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     let (console, mut remarks) = (&cx.console, Vec::new());
     let play = async {
         let (mut due, mut last) = (Instant::now(), 0.0);
+        let mut is_closed = false;
         while let Some(lines) = recording.next().await.transpose()? {
             for line in serde_json::Deserializer::from_slice(&lines).into_iter::<Value>() {
                 let line =
                     line.map_err(|error| Failure::internal(format_args!("the recording is damaged: {error}")))?;
+                is_closed = line[1] == "m" && line[2] == END;
                 match (line[0].as_f64(), line[1].as_str(), line[2].as_str()) {
                     _ if cx.json => json::print(console, &line),
                     (Some(time), Some("o"), Some(text)) => {
@@ -62,11 +67,14 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
                         }
                         console.raw(filter.pass(text).as_bytes());
                     }
-                    (_, Some("m"), Some(remark)) => remarks.push(remark.to_owned()),
+                    (_, Some("m"), Some(remark)) if !is_closed => remarks.push(remark.to_owned()),
                     _ => {}
                 }
                 console.make_room().await?;
             }
+        }
+        if run.state.is_final() && !is_closed {
+            remarks.push("the recording was cut short, so the session may have shown more".to_owned());
         }
         Ok(())
     };
