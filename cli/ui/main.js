@@ -50,8 +50,8 @@ async function navigate() {
   root.replaceChildren();
   root.focus();
   if (!page) root.append(empty("There is no such page", "Choose one above."));
-  else if (page.showOne && id) page.showOne({ root, params, signal }, id);
-  else page.show({ root, params, signal });
+  else if (page.showOne && id) page.showOne({ root, params, signal, me }, id);
+  else page.show({ root, params, signal, me });
   byId("pages").querySelector("[aria-current]")?.scrollIntoView({ block: "nearest", inline: "nearest" });
   // The count is an extra, so its failure is not shown.
   poll(signal, h("div"), 10000, async (signal) => {

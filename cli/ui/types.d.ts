@@ -9,6 +9,7 @@ interface Visit {
   root: HTMLElement;
   params: URLSearchParams;
   signal: AbortSignal;
+  me: Me | null;
 }
 
 interface Me {

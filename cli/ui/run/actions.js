@@ -9,10 +9,10 @@ import { count } from "../words.js";
 
 /**
  * @param {Run} run
- * @param {boolean} canRollBack
+ * @param {{canPause: boolean, canRollBack: boolean}} offers
  * @param {() => void} changed
  */
-export function actions(run, canRollBack, changed) {
+export function actions(run, { canPause, canRollBack }, changed) {
   /** @type {(label: string, key: string | null, onclick: () => void) => Child} */
   const button = (label, key, onclick) => h("button", { type: "button", "data-key": key, onclick }, label);
   if (run.finished_at) {
@@ -26,7 +26,7 @@ export function actions(run, canRollBack, changed) {
     change(run.paused ? "resume" : "pause", { run: run.id }).then(changed, (error) =>
       openDialog(label, problem(error), "Close"),
     );
-  return [button(label, null, toggle), button("Cancel run", "c", () => askToCancel(run, changed))];
+  return [canPause && button(label, null, toggle), button("Cancel run", "c", () => askToCancel(run, changed))];
 }
 
 /** @param {Run} run */

@@ -31,7 +31,7 @@ export function runPage(visit, named) {
   let run = null;
   /** @type {Run[]} */
   let children = [];
-  let canRollBack = false;
+  const offers = { canPause: visit.me?.rights?.role !== "viewer", canRollBack: false };
 
   const refresh = poll(visit.signal, notice, 1000, async (signal) => {
     const before = run;
@@ -44,7 +44,7 @@ export function runPage(visit, named) {
   });
 
   function drawSummary() {
-    if (run) fill(summary, describe(run, children, actions(run, canRollBack, refresh)));
+    if (run) fill(summary, describe(run, children, actions(run, offers, refresh)));
   }
 
   let redraw = () => {};
@@ -55,11 +55,11 @@ export function runPage(visit, named) {
     document.title = `${visible(first.name)} · Leasehand`;
     // `last` may soon mean another run.
     history.replaceState(null, "", href(`runs/${id}`, Object.fromEntries(visit.params)));
-    if (first.recorded) body.prepend(player(visit, id));
+    if (first.recorded) body.prepend(player(visit, id, () => Boolean(run?.finished_at)));
     // Without an answer the button is not offered, and the page's other reads show why.
     read("undo", { run: id }, visit.signal).then(
       ({ steps, stages }) => {
-        canRollBack = !first.rolls_back && (steps || stages.length > 0);
+        offers.canRollBack = !first.rolls_back && (steps || stages.length > 0);
         drawSummary();
       },
       () => {},

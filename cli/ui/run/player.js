@@ -10,6 +10,9 @@ import { Screen } from "./screen.js";
 const LONGEST_PAUSE = 2000;
 /** The screen is drawn no more often, in ms. */
 const FRAME = 40;
+/** The marker with which a controller closes a recording. */
+const END = "end of the recording";
+const CUT_SHORT = "The recording was cut short, so the session may have shown more.";
 /** @type {[string, Child][]} */
 const SPEEDS = [
   ["1", "1×"],
@@ -20,8 +23,9 @@ const SPEEDS = [
 /**
  * @param {Visit} visit
  * @param {string} run
+ * @param {() => boolean} hasEnded
  */
-export function player({ signal }, run) {
+export function player({ signal }, run, hasEnded) {
   const [time, notice, speeds] = [dim(""), h("div"), choiceGroup("Speed")];
   const view = h("div", { class: "screen recording", tabindex: 0, hidden: true, "aria-label": "Recorded screen" });
   const button = h("button", { type: "button", class: "primary", onclick: toggle }, "Play");
@@ -49,6 +53,8 @@ export function player({ signal }, run) {
   async function play() {
     let screen = new Screen(0, 0);
     let [position, owed, drawn] = [0, 0, performance.now()];
+    // Only a run that had ended before the first read must have its marker.
+    let lacksEnd = hasEnded();
     function draw() {
       fill(view, screen.lines());
       fill(time, duration(Math.round(position * 1000)));
@@ -71,8 +77,10 @@ export function player({ signal }, run) {
       position = at;
       if (kind === "o") screen.write(data);
       else if (kind === "r") screen.resize(Number.parseInt(data, 10), Number(data.split("x")[1]));
+      else if (kind === "m" && data === END) lacksEnd = false;
       else if (kind === "m") fill(notice, dim(data));
     }
+    if (lacksEnd) fill(notice, dim(CUT_SHORT));
     draw();
   }
 

@@ -32,7 +32,7 @@ function heading({ name, version, description, owner, approvers, problem }) {
     h("div", { class: "toolbar" }, h("h1", {}, name), dim(`version ${version}`)),
     h("p", {}, description),
     facts([
-      ["Runs as", owner],
+      ["Has the rights of", owner],
       ["Approved by", approvers?.join(", ")],
     ]),
     problem && alarm("It cannot be started", problem),

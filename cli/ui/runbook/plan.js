@@ -28,7 +28,9 @@ export function describePlan(plan) {
       ["Draining", names(plan.draining)],
       ["Left out", names(plan.left_out)],
     ]),
-    plan.approvals.map((approval) => h("p", {}, badge("waiting", "will wait:"), " ", needs(approval))),
+    plan.approvals.map((approval) =>
+      h("p", {}, badge("waiting", "will wait:"), " ", needs({ ...approval, expires_at: null })),
+    ),
     stages,
     loose.length > 0 && [h("h3", {}, "Steps"), h("ol", {}, loose.map(describeStep))],
   ];

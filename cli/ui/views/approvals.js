@@ -25,7 +25,7 @@ export function approvalsPage({ root, signal }) {
  */
 export function needs({ kind, name, by, count: needed, approved_by, expires_at }) {
   const given = approved_by.length > 0 && `; ${approved_by.join(", ")} approved`;
-  const until = expires_at && Date.parse(expires_at) > 0 && dim([" (expires ", when(expires_at), ")"]);
+  const until = expires_at && dim([" (expires ", when(expires_at), ")"]);
   return [`${kind} ${name} needs ${number(needed)} of ${by.join(", ")}`, given, until];
 }
 

@@ -35,6 +35,7 @@ export function reviewPage({ root, signal }, named) {
 /** @param {Review} review */
 function describe({ run, head, sections, withheld, changes }) {
   const tooLarge = `${count(withheld, "script or file")}. Read all with \`leasehand approve ${run.id} --max-size\`.`;
+  const summary = head.filter(([label]) => label !== "run" && label !== "name");
   const changed = changes && [
     h("h2", {}, "Changes"),
     h("p", { class: "dim" }, "Since ", runLink(changes.since), ", the last run that was approved."),
@@ -43,7 +44,7 @@ function describe({ run, head, sections, withheld, changes }) {
   ];
   return [
     h("div", { class: "toolbar" }, h("h1", {}, run.name), badge("waiting", "awaiting approval"), runLink(run.id)),
-    h("section", { class: "box details" }, facts(head)),
+    h("section", { class: "box details" }, facts(summary)),
     withheld > 0 && alarm("Too large to be shown", tooLarge),
     changed && h("section", { class: "box" }, changed),
     h(
