@@ -68,6 +68,11 @@ impl Rights {
         }
     }
 
+    /// Those of a login, whose `user` has the grant that `claims` earn.
+    pub fn of_login(user: &User, claims: MatchedClaims) -> Rights {
+        Rights { claims: vec![claims], ..Rights::of(user) }
+    }
+
     /// A user's rights by these claims, which have earned `grants`: only what every one of those allows.
     pub(crate) fn earned(user: &str, claims: Vec<MatchedClaims>, grants: &[&Rights]) -> Rights {
         let mut grants = grants.iter();
@@ -209,6 +214,37 @@ impl Rights {
         !self.is_limited() || owner == self.user
     }
 
+    /// Refuses a change to a definition that has `owner`'s rights, and has kept these claims.
+    pub(crate) fn check_change(
+        &self,
+        what: &str,
+        name: &str,
+        owner: &str,
+        kept: &[MatchedClaims],
+    ) -> Result<(), Refusal> {
+        self.check_author(what, name, owner)?;
+        if self.is_limited() && !self.is_same(owner, kept) {
+            return Err(self.denied(format!("has limits, and {what} {name} was added by a login with another grant")));
+        }
+        Ok(())
+    }
+
+    /// Whether this user started a run, and may follow and stop it for that reason alone.
+    pub fn started(&self, run: &RunRecord) -> bool {
+        let kept = match &run.mandate {
+            mandate if mandate.runbook.is_some() => &mandate.caller_claims[..],
+            mandate if run.owner() == run.user => &mandate.claims,
+            _ => &[],
+        };
+        self.is_same(&run.user, kept)
+    }
+
+    /// Whether this is the user who made something, and by the same claims. Two logins of one subject may have different
+    /// grants, and what one has made is not the other's.
+    fn is_same(&self, user: &str, kept: &[MatchedClaims]) -> bool {
+        user == self.user && (kept.is_empty() || self.claims.iter().all(|claims| kept.contains(claims)))
+    }
+
     pub fn check_author(&self, what: &str, name: &str, author: &str) -> Result<(), Refusal> {
         if self.manages(author) {
             Ok(())
@@ -228,12 +264,12 @@ impl Rights {
         is_open: impl Fn(&str) -> bool,
     ) -> bool {
         // A runbook's caller could not have submitted its workflow, and may follow the run all the same.
-        if run.user == self.user && (self.own_runs || run.mandate.runbook.is_some()) {
+        if self.started(run) && (self.own_runs || run.mandate.runbook.is_some()) {
             return true;
         } else if self.own_runs {
             return false;
         }
-        let own = run.owner() == self.user;
+        let own = self.is_same(run.owner(), &run.mandate.claims);
         let mut hosts = run.hosts.iter().chain(&run.left_out).chain(run.step_hosts.values().flatten());
         // A run that only waits has no host by which it could be theirs.
         if self.limits_hosts() && !own && hosts.clone().next().is_none() {

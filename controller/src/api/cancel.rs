@@ -51,7 +51,7 @@ impl Api {
     pub(super) async fn run_to_stop(&self, text: &str, caller: &Caller) -> Result<Run, Status> {
         let run = self.summary(self.resolve(text, caller).await?).await?;
         // Its user can stop a run even if they are a viewer, or one of its hosts has left their fleet.
-        if run.user != caller.name {
+        if run.user != caller.name || !caller.rights.started(&self.0.outline(run.id).await?.0) {
             caller.rights.check_operator("cancel another user's run").map_err(refused)?;
             self.authoriser(caller).check_control(run.id).await?;
         }

@@ -61,7 +61,7 @@ impl Api {
             let Some(id) = self.0.run_numbered(number).await?.filter(|id| id.to_string().starts_with(&text)) else {
                 continue;
             };
-            if !authoriser.may_read_run(id).await? && self.0.outline(id).await?.0.user != caller.name {
+            if !authoriser.may_read_run(id).await? && !caller.rights.started(&self.0.outline(id).await?.0) {
                 continue;
             }
             if let Some(other) = found.replace(id) {

@@ -42,7 +42,7 @@ impl Api {
         if execution.record().mandate.runbook.is_none() {
             caller.rights.check_operator("retry or roll back any run but a runbook's").map_err(refused)?;
             self.authoriser(caller).check_control(execution.record().id).await?;
-        } else if execution.record().user != caller.name
+        } else if !caller.rights.started(execution.record())
             && (matches!(rerun, Rerun::Rollback { .. }) || execution.rollback_origin() != execution.record().id)
         {
             caller.rights.check_operator("roll back another user's run").map_err(refused)?;

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use leasehand_model::records::{IssuerRecord, Key, LoginRecord, Record};
+use leasehand_model::rights::Rights;
 use leasehand_model::{Refusal, RefusalKind, User, UserSpec};
 use leasehand_proto::v1;
 use leasehand_transport::Kind;
@@ -162,7 +163,8 @@ fn admit(
     let mut user = User::clone(&user);
     user.issuer.clone_from(&login.claims.issuer);
     user.spec = grant.rights();
-    Ok(Enrolled { expires_at: Some(login.expires_at), ..of_user(&user, login.key.clone()) })
+    let rights = Some(Arc::new(Rights::of_login(&user, login.claims.clone())));
+    Ok(Enrolled { expires_at: Some(login.expires_at), rights, ..of_user(&user, login.key.clone()) })
 }
 
 fn grant_of(login: &LoginRecord, issuers: &HashMap<String, Arc<IssuerRecord>>) -> Option<UserSpec> {

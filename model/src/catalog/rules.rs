@@ -109,7 +109,7 @@ impl Rules {
     /// Whether this user may add or replace a rule of this name.
     pub fn check_put(&self, name: &str, rights: &Rights) -> Result<(), Refusal> {
         if let Some(earlier) = self.get(name) {
-            rights.check_author("rule", name, earlier.owner())?;
+            rights.check_change("rule", name, earlier.owner(), &earlier.claims)?;
         }
         self.registry.check_room(name)
     }
@@ -145,7 +145,7 @@ impl Rules {
         change: Change,
         rights: &Rights,
     ) -> Result<(), Refusal> {
-        rights.check_author("rule", name, self.owner(name)?)?;
+        rights.check_change("rule", name, self.owner(name)?, &self.registry.find(name)?.record.claims)?;
         if change == Change::Remove {
             self.registry.remove(cx, name)?;
             cx.ready.close(&Flow::Rule(name.into()));

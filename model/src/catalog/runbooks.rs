@@ -143,7 +143,7 @@ impl Runbooks {
     ) -> Result<Option<RunbookRecord>, Refusal> {
         let (name, earlier) = (runbook.name.clone(), self.registry.get(&runbook.name));
         if let Some(earlier) = earlier {
-            author.check_author("runbook", &name, earlier.newest().owner())?;
+            author.check_change("runbook", &name, earlier.newest().owner(), &earlier.newest().claims)?;
         }
         self.registry.check_room(&name)?;
         let number = earlier.map_or(1, |earlier| earlier.newest().version.number + 1);
@@ -184,7 +184,8 @@ impl Runbooks {
     }
 
     pub(super) fn remove(&mut self, cx: &mut LeaderContext, name: &str, rights: &Rights) -> Result<(), Refusal> {
-        rights.check_author("runbook", name, self.registry.find(name)?.newest().owner())?;
+        let newest = self.registry.find(name)?.newest();
+        rights.check_change("runbook", name, newest.owner(), &newest.claims)?;
         self.bytes -= self.registry.remove(cx, name)?.versions.iter().map(|(_, bytes)| bytes).sum::<usize>();
         let data = json!({"runbook": name, "change": "remove"});
         cx.event(Event::new(EventKind::RunbookChanged, name, format!("user/{}", rights.user)).data(data));

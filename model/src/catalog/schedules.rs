@@ -211,7 +211,7 @@ impl Schedules {
         let (name, cadence) = (schedule.name.clone(), Some(schedule.cadence()?));
         let earlier = self.registry.get(&name);
         if let Some(earlier) = earlier {
-            rights.check_author("schedule", &name, earlier.record.owner())?;
+            rights.check_change("schedule", &name, earlier.record.owner(), &earlier.record.claims)?;
         }
         self.registry.check_room(&name)?;
         // Configuration management adds the same file again and again, and that must not move or drop a tick.
@@ -244,7 +244,7 @@ impl Schedules {
         rights: &Rights,
     ) -> Result<(), Refusal> {
         let entry = self.registry.find(name)?;
-        rights.check_author("schedule", name, entry.record.owner())?;
+        rights.check_change("schedule", name, entry.record.owner(), &entry.record.claims)?;
         match change {
             Change::Pause => self.set_paused(cx, name, true),
             Change::Resume if !entry.cursor.paused => return Ok(()),

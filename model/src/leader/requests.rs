@@ -245,7 +245,8 @@ impl Leader {
         }
         let (Catalog { users, schedules, .. }, origin) = (&self.catalog, Origin::Schedule(name.clone()));
         let rights = users.operator(&self.cx, &user)?;
-        rights.check_author("schedule", &name, schedules.find(&name)?.owner())?;
+        let record = schedules.find(&name)?;
+        rights.check_change("schedule", &name, record.owner(), &record.claims)?;
         let tick = schedules.submission(users, &name, &self.view().activity(&origin)).map_err(|refusal| {
             Refusal::conflict(format!(
                 "{refusal}, and the `overlap` of schedule {name} allows no other; wait for it, or cancel it"

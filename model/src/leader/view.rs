@@ -78,7 +78,7 @@ impl<'a> View<'a> {
         let record = self.runs.get(run).map(|run| run.execution().record());
         let is_open = |secret: &str| self.catalog.secrets.is_open_to(rights, secret);
         record.is_some_and(|run| {
-            run.user == rights.user || rights.covers(run, |host| self.fleet.is_within(rights, host), is_open)
+            rights.started(run) || rights.covers(run, |host| self.fleet.is_within(rights, host), is_open)
         })
     }
 

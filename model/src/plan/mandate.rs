@@ -113,7 +113,7 @@ impl<'a> Compiler<'a> {
         narrow(&mut submission.workflow, invocation)?;
         let (name, author) = (wanted.runbook.name.clone(), (!wanted.by_admin).then(|| wanted.version.author.clone()));
         let of = RunbookRef { name, version: wanted.version.number, stamp: wanted.stamp, author };
-        delegate(submission, of, &newest);
+        delegate(submission, of, &newest, &caller);
         Ok(())
     }
 
@@ -124,7 +124,7 @@ impl<'a> Compiler<'a> {
         if earlier.stamp != newest.stamp && is_mere_caller(&caller, &newest) {
             return Err(only_the_newest(&caller, &newest));
         }
-        delegate(submission, earlier, &newest);
+        delegate(submission, earlier, &newest, &caller);
         Ok(())
     }
 }
@@ -143,13 +143,15 @@ impl RunbookRecord {
 }
 
 /// Gives a run its runbook's owner and gate.
-fn delegate(Submission { mandate, .. }: &mut Submission, of: RunbookRef, newest: &RunbookRecord) {
+fn delegate(Submission { mandate, .. }: &mut Submission, of: RunbookRef, newest: &RunbookRecord, caller: &Rights) {
     newest.amend_exemptions(of.stamp, &mut mandate.exemptions);
     if let Some(approvers) = newest.runbook.approve.clone() {
         mandate.gates.push(StartGate { kind: ApprovalKind::Runbook, name: of.name.clone(), approvers });
     }
     mandate.owner = Some(newest.owner().to_owned());
-    mandate.claims.clone_from(&newest.claims);
+    mandate.caller_claims = caller.claims().to_vec();
+    // Its owner needs no place among its callers, so one login of theirs must not gain what another has lent it.
+    mandate.claims = [newest.claims.clone(), caller.claims_for(newest.owner())].concat();
     mandate.runbook = Some(of);
 }
 

@@ -52,6 +52,8 @@ pub struct Mandate {
     pub exemptions: Vec<String>,
     /// If its owner signs in, it has only the rights that each of these earns.
     pub claims: Vec<super::MatchedClaims>,
+    /// Those of a runbook's caller, if they sign in.
+    pub caller_claims: Vec<super::MatchedClaims>,
 }
 
 /// A runbook's `approve`, or an `approve` step that an earlier run had passed and that its retry would skip.

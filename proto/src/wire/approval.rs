@@ -32,7 +32,7 @@ message!(sdk Policy => v1::Policy { name, description, hosts, approve, except, r
 message!(RunbookRecord => v1::RunbookRecord { runbook, version, stamp, by_admin, claims });
 message!(RunbookCursor => v1::RunbookCursor { name, approved });
 message!(RunbookRef => v1::RunbookRef { name, version, stamp, author });
-message!(Mandate => v1::Mandate { owner, runbook, gates, barred, exemptions, claims });
+message!(Mandate => v1::Mandate { owner, runbook, gates, barred, exemptions, claims, caller_claims });
 message!(StartGate => v1::StartGate { kind, name, approvers });
 message!(ApprovalRecord => v1::ApprovalRecord { index, approval, hosts, stage, job, deadline = deadline_moment });
 

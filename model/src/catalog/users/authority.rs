@@ -15,7 +15,7 @@ use super::{UserEntry, Users};
 use crate::context::LeaderContext;
 use crate::records::{MatchedClaims, RunRecord};
 use crate::rights::Rights;
-use crate::{Refusal, RefusalKind, Role, UserState};
+use crate::{Refusal, RefusalKind, Role, RunId, UserState};
 
 impl Users {
     /// The rights of an active user who makes a request.
@@ -100,6 +100,11 @@ impl Users {
             }
         }
         Ok(())
+    }
+
+    /// Whether a user was revoked while this run was live, even if they are active again.
+    pub fn was_revoked_during(&self, name: &str, run: RunId) -> bool {
+        self.registry.get(name).is_some_and(|entry| run.number() <= entry.record.revoked_through)
     }
 
     /// Those of the login with which the present request is made, if it is this user's.

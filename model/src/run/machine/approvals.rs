@@ -139,7 +139,10 @@ impl Turn<'_> {
             // The word of somebody who has since been revoked, or has left the group, no longer counts.
             let users = &self.surroundings.catalog.users;
             let by = &approval.approvers.by;
-            approval.approved_by.retain(|earlier| users.active(earlier).is_ok_and(|rights| rights.is_among(by)));
+            approval.approved_by.retain(|earlier| {
+                users.active(earlier).is_ok_and(|rights| rights.is_among(by))
+                    && !users.was_revoked_during(earlier, self.run.execution.record().id)
+            });
             approval.approved_by.push(user.clone());
             if approval.approved_by.len() >= approval.approvers.required() as usize {
                 approval.state = ApprovalState::Approved;

@@ -1,10 +1,12 @@
 //! An issuer's tokens are traded for logins, each of which has the rights of the grant that it matched.
 
+mod changes;
 mod durability;
 mod keys;
 mod lifetime;
 pub mod provider;
 mod refusals;
+mod siblings;
 
 use leasehand_tests::harness::{Cluster, Output, wait_for};
 use serde_json::{Value, json};

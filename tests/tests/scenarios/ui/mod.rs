@@ -16,7 +16,7 @@ use crate::access::dial;
 
 /// A script has many steps, and each of them has a limit of its own.
 const SCRIPT_WITHIN: Duration = Duration::from_secs(600);
-/// The absolute path of a folder in which `team.py` saves a picture of each page that it visits.
+/// The absolute path of a folder in which `team.py` and `work.py` save pictures of the pages that they visit.
 const SCREENSHOTS: &str = "LEASEHAND_TEST_SCREENSHOTS";
 
 /// The Python that has Playwright, if there is a browser for it to drive.
