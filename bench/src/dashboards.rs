@@ -57,7 +57,7 @@ pub async fn run(Args { hosts, viewers, rounds }: Args) {
         close(pages).await;
         mean
     };
-    let sides = vec![Side::new("open", &open), Side::new("none", || async { commands(&cluster).await.0 })];
+    let sides = vec![Side::new("open", open), Side::new("none", || async { commands(&cluster).await.0 })];
     let medians = take_turns("one command, as the mean of a turn", rounds.into(), Duration::from_secs(1), sides).await;
     medians.ratio("open", "none", AtMost(1.5));
     judge("milliseconds for the slowest command beside them", slowest.get().as_secs_f64() * 1e3, Target::None);
@@ -79,9 +79,10 @@ async fn open_pages(viewers: &[Viewer]) -> JoinSet<()> {
     let parts = parts.flat_map(|(viewer, page)| page.iter().chain([&HEADER]).map(move |part| (viewer.clone(), *part)));
     let load = async |(viewer, (route, every)): (Viewer, (&'static str, u64))| {
         let tag = viewer.read(route, "").await;
-        viewer.poll(route, Duration::from_millis(every), tag)
+        (viewer, route, Duration::from_millis(every), tag)
     };
-    join_all(parts.map(load)).await.into_iter().collect()
+    let loaded = join_all(parts.map(load)).await;
+    loaded.into_iter().map(|(viewer, route, every, tag)| viewer.poll(route, every, tag)).collect()
 }
 
 async fn close(mut pages: JoinSet<()>) {

@@ -9,6 +9,7 @@ use leasehand_tests::harness::{Cluster, Daemon, GATE, PATIENCE, wait_for};
 use prost::Message;
 use prost_types::FileDescriptorSet;
 
+use crate::logins::provider::{Signer, URL};
 use crate::rules::{add, settled};
 use crate::runbooks::{define, detached};
 use crate::users::{self, by};
@@ -20,6 +21,7 @@ async fn every_kind_of_event_in_the_protocol_is_emitted() {
     pause_and_fail_a_release(&cluster).await;
     add_and_end_users(&cluster).await;
     gate_runs(&cluster).await;
+    sign_in_and_out(&cluster).await;
     crate::notifiers::give_up_an_event(&cluster).await;
     disturb_a_schedule(&cluster).await;
     mistreat_a_host(&mut cluster).await;
@@ -72,6 +74,20 @@ async fn add_and_end_users(cluster: &Cluster) {
     cluster.client.revoke_user("viewer").await.unwrap();
     cluster.cli(["backup", &cluster.sandbox.path("backup")]).run().await.exits(0);
     wait_for_event(cluster, "user/brief/expired").await;
+}
+
+async fn sign_in_and_out(cluster: &Cluster) {
+    let (signer, profile) = (Signer::new(URL, "first"), cluster.sandbox.path("ann"));
+    let keys = cluster.sandbox.write("jwks.json", signer.jwks().to_string());
+    let grants = "[{claims: {groups: dev}, role: viewer}]";
+    let issuer = format!("{{name: corp, url: '{URL}', client_id: leasehand, jwks: '{keys}', grants: {grants}}}");
+    define(cluster, "issuer", &issuer).await;
+    let link = cluster.client.issuer("corp").await.unwrap().link;
+    let token = cluster.sandbox.write("ann.jwt", signer.token_of("ann", "dev"));
+    cluster.sandbox.leasehand(["login", &link, "--token-file", &token, "--out", &profile]).run().await.exits(0);
+    by(cluster, &profile, "logout").run().await.exits(0);
+    cluster.client.revoke_user("ann@corp").await.unwrap();
+    cluster.client.reinstate_user("ann@corp").await.unwrap();
 }
 
 async fn gate_runs(cluster: &Cluster) {

@@ -187,7 +187,7 @@ async fn export_names_what_no_file_can_say_and_replaces_files_only_when_told_to(
     assert_no_changes(&cluster, "out").await;
     assert_eq!(
         (sandbox.read("out/README.md").as_str(), fs::read_dir(sandbox.work("out")).unwrap().count()),
-        ("ours", 7)
+        ("ours", 8)
     );
 
     fs::create_dir(sandbox.work("linked")).unwrap();
