@@ -19,7 +19,8 @@ const TARGET_DELAY: Duration = Duration::from_millis(250);
 const FIRST_WINDOW: u64 = 32 << 10;
 const MIN_WINDOW: u64 = 8 << 10;
 const MAX_WINDOW: u64 = 1 << 30;
-/// A link can let a first burst through at far above its rate, so one measurement raises the window by this much at most.
+/// A link can let a first burst through at far above its rate, so one measurement raises the window to no more than
+/// this many times what it saw delivered.
 const MAX_GROWTH: u64 = 4;
 /// Nothing wakes a task when an acknowledgement arrives, so a writer that waits looks again after this long.
 const POLL_INTERVAL: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
@@ -125,7 +126,8 @@ impl Window {
             let size = if is_drained { fitting.max(self.size) } else { fitting };
             // A receiver acknowledges every second segment at once, and a single one only after a delay.
             let floor = MIN_WINDOW.max(3 * segment);
-            self.size = size.min(self.size * MAX_GROWTH).min(MAX_WINDOW).max(floor);
+            let proven = self.size.max(delivered.min(self.size) * MAX_GROWTH);
+            self.size = size.min(proven).min(MAX_WINDOW).max(floor);
         }
         // What is about to be written counts too. Otherwise a trial that began with nothing outstanding would end at once.
         let written = self.written.max(self.acknowledged + 1);
@@ -184,6 +186,15 @@ mod tests {
         let results = simulate(&[1_000_000, 64_000, 1_000_000], 20);
         assert!(results[1].1 < Duration::from_millis(400), "{results:?}");
         assert!(results[2].0 > 0.9, "{results:?}");
+    }
+
+    #[test]
+    fn a_small_burst_that_passes_at_once_does_not_widen_the_window() {
+        let (mut window, at, round_trip) = (Window::default(), Instant::now(), Duration::from_micros(100));
+        window.update(Reading { at, backlog: 0, round_trip, segment: 1448 });
+        window.written = FIRST_WINDOW;
+        window.update(Reading { at: at + round_trip, backlog: FIRST_WINDOW - 3_000, round_trip, segment: 1448 });
+        assert_eq!(window.size, FIRST_WINDOW);
     }
 
     #[tokio::test]
