@@ -8,8 +8,8 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
 
-/// The most that any caller passes: an ssh job's three standard streams, and the reading ends of its two outputs.
-const MAX_PASSED: usize = 5;
+/// The most that any caller passes: an ssh job's three standard streams, and the other ends of those.
+const MAX_PASSED: usize = 6;
 
 /// The message must not be empty.
 pub fn send(socket: impl AsFd, message: &[u8], passed: &[BorrowedFd<'_>]) -> io::Result<()> {

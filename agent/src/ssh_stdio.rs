@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use leasehand_model::TerminalSize;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-
+use rustix::net::{RecvFlags, SendFlags};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, OptionalActions, Winsize};
 
@@ -18,14 +18,18 @@ pub struct AgentEnds {
     pub input: OwnedFd,
     /// Standard output and, without a terminal, standard error.
     pub outputs: Vec<OwnedFd>,
-    /// Closing it tells the supervisor that the agent reads no more.
+    /// For [`end_input`]. Closing it tells the supervisor that the agent reads no more.
     pub socket: UnixStream,
 }
 
-/// What the supervisor keeps, so that a daemon that the job leaves behind gets no SIGPIPE.
-pub struct LeftoverPipes {
+/// The supervisor's copies of the agent's ends of the pipes.
+pub struct HeldPipes {
     socket: UnixStream,
+    /// Held so that the agent's death is no end of input, on which the job would act as if it had had all.
+    input: Option<OwnedFd>,
+    /// Held so that a daemon that the job leaves behind gets no SIGPIPE.
     outputs: Vec<OwnedFd>,
+    is_agent_gone: bool,
 }
 
 /// Creates the job's pipes, or its terminal. Returns the agent's ends, and a socket from which the supervisor can
@@ -50,10 +54,16 @@ pub fn create(terminal: Option<TerminalSize>) -> io::Result<(AgentEnds, OwnedFd)
     };
     outputs.iter().chain([&input]).try_for_each(|end| rustix::io::ioctl_fionbio(end, true))?;
     // A terminal is hung up when the agent closes it, so the supervisor gets no copy of that end.
-    let passed: Vec<_> = far.iter().chain(outputs.iter().filter(|_| terminal.is_none())).map(AsFd::as_fd).collect();
+    let held = outputs.iter().chain([&input]).filter(|_| terminal.is_none());
+    let passed: Vec<_> = far.iter().chain(held).map(AsFd::as_fd).collect();
     let (socket, theirs) = UnixStream::pair()?;
     fd_passing::send(&socket, &[0], &passed)?;
     Ok((AgentEnds { input, outputs, socket }, theirs.into()))
+}
+
+/// Has the supervisor close its copy of the job's input. The job sees the end of that once the agent's is closed too.
+pub fn end_input(socket: &UnixStream) {
+    let _ = rustix::net::send(socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }
 
 /// It does nothing to a pipe.
@@ -63,17 +73,33 @@ pub fn resize(terminal: impl AsFd, size: TerminalSize) {
 }
 
 /// Returns the job's standard input, output and error.
-pub fn receive(socket: OwnedFd) -> io::Result<([OwnedFd; 3], LeftoverPipes)> {
+pub fn receive(socket: OwnedFd) -> io::Result<([OwnedFd; 3], HeldPipes)> {
     let mut passed = fd_passing::receive(&socket, &mut [0])?;
-    let outputs = passed.split_off(passed.len().min(3));
+    let mut outputs = passed.split_off(passed.len().min(3));
     let stdio = passed.try_into().map_err(|_| io::Error::other("the session's descriptors did not arrive"))?;
-    Ok((stdio, LeftoverPipes { socket: socket.into(), outputs }))
+    let input = outputs.get(2).is_some().then(|| outputs.remove(2));
+    Ok((stdio, HeldPipes { socket: socket.into(), input, outputs, is_agent_gone: false }))
 }
 
-impl LeftoverPipes {
+impl HeldPipes {
+    /// What to wait for before the next [`close_input_if_ended`](Self::close_input_if_ended).
+    pub fn interest(&self) -> Option<PollFd<'_>> {
+        (self.input.is_some() && !self.is_agent_gone).then(|| PollFd::new(&self.socket, PollFlags::IN))
+    }
+
+    /// Follows the agent's [`end_input`]. It never waits.
+    pub fn close_input_if_ended(&mut self) {
+        match rustix::net::recv(&self.socket, &mut [0], RecvFlags::DONTWAIT) {
+            Ok((_, 1..)) => self.input = None,
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            _ => self.is_agent_gone = true,
+        }
+    }
+
     /// Once the agent has read what it wants, throws away whatever comes until nothing holds the pipes open.
     pub fn discard(mut self) {
         let mut buffer = vec![0; 64 << 10];
+        self.input = None;
         let _ = self.socket.read_to_end(&mut Vec::new());
         while !self.outputs.is_empty() {
             let mut interests: Vec<_> = self.outputs.iter().map(|end| PollFd::new(end, PollFlags::IN)).collect();

@@ -35,7 +35,7 @@ pub struct SshSession {
     outbound: Outbound,
     input: Option<AsyncFd<OwnedFd>>,
     outputs: Vec<AsyncFd<OwnedFd>>,
-    _socket: UnixStream,
+    supervisor: UnixStream,
     /// As the client's controller sees it. One of the first release does not say.
     client: Option<SocketAddr>,
 }
@@ -70,7 +70,7 @@ impl Attempt {
                     outbound,
                     input: Some(register(near.input)?),
                     outputs,
-                    _socket: near.socket,
+                    supervisor: near.socket,
                     client,
                 },
                 far,
@@ -89,7 +89,7 @@ impl Attempt {
         job: impl Future<Output = AttemptStatus>,
     ) -> AttemptStatus {
         let (ended, mut job) = (watch::Sender::new(false), pin!(job));
-        let SshSession { inbound, outbound, input, outputs, .. } = &mut session;
+        let SshSession { inbound, outbound, input, outputs, supervisor, .. } = &mut session;
         let (pieces, waiting) = mpsc::channel(SSH_WINDOW);
         // If the client dies, closing the job's input would look like a normal end of file, and the job could act on
         // partial input. So the descriptor is only borrowed here, and is closed early only on `EndStdin`.
@@ -102,7 +102,11 @@ impl Attempt {
             };
             // Only the controller ends the session, so this goes on waiting after both directions are done.
             let copy = async {
-                tokio::join!(send, write(input, waiting, outbound));
+                let feed = async {
+                    write(input, waiting, outbound).await;
+                    ssh_stdio::end_input(supervisor);
+                };
+                tokio::join!(send, feed);
                 std::future::pending::<()>().await
             };
             tokio::select! {

@@ -18,7 +18,7 @@ use super::script::ScriptFile;
 use super::watchdog::{JobEnd, Watchdog};
 use crate::journal::Entry;
 use crate::messages::{Assignment, AttemptStatus};
-use crate::ssh_stdio::LeftoverPipes;
+use crate::ssh_stdio::HeldPipes;
 use crate::{clock, ssh_stdio};
 
 /// A job that has been forked. [`Job::begin`] makes one, and [`Job::wait`] must follow at once, because nothing
@@ -35,7 +35,7 @@ pub struct Job {
 pub struct Drains {
     pumps: Pumps,
     /// For an ssh job, whose output the agent reads instead of the pumps.
-    leftovers: Option<LeftoverPipes>,
+    held: Option<HeldPipes>,
 }
 
 impl Job {
@@ -83,9 +83,9 @@ impl Job {
         let dir = JobDir::create(marker, super::is_root(&start.user), script_bytes.unwrap_or(0), &entry.home)?;
         let file = script_bytes.map(|_| ScriptFile::create(&dir)).transpose()?;
         let output = OutputFile::create(dir, marker)?;
-        let (stdio, leftovers) = if assignment.spec.ssh {
-            let (stdio, leftovers) = ssh_stdio::receive(stdin)?;
-            (stdio, Some(leftovers))
+        let (stdio, held) = if assignment.spec.ssh {
+            let (stdio, held) = ssh_stdio::receive(stdin)?;
+            (stdio, Some(held))
         } else {
             let (stdout, stderr) = (io::pipe()?, io::pipe()?);
             pumps.connect(entry, [stdout.0, stderr.0], &mask);
@@ -93,7 +93,7 @@ impl Job {
         };
         // SAFETY: the caller has no other thread, and the pumps start theirs only once the job is watched.
         let child = unsafe { Child::fork(&start, entry, socket.agent(), stdio, &output, file) }?;
-        Ok(Job { watchdog, child, drains: Drains { pumps, leftovers }, output, mask })
+        Ok(Job { watchdog, child, drains: Drains { pumps, held }, output, mask })
     }
 
     /// Supervises the job to its end. Returns its final status, with secrets masked, the readers of its pipes, and its
@@ -102,7 +102,7 @@ impl Job {
         let Job { mut watchdog, child, mut drains, output, mask } = self;
         let started = clock::now();
         let JobEnd { mut ending, mut detail, exit, lease } =
-            watchdog.watch(child.pid, socket, &mut drains.pumps, &output)?;
+            watchdog.watch(child.pid, socket, &mut drains.pumps, drains.held.as_mut(), &output)?;
         let failure = child.failure();
         let runtime = clock::now().since(started);
         if let Err(error) = drains.pumps.drain()
@@ -138,8 +138,8 @@ impl Drains {
     /// would get SIGPIPE if nobody read them.
     pub fn discard_until_closed(self) {
         self.pumps.join();
-        if let Some(leftovers) = self.leftovers {
-            leftovers.discard();
+        if let Some(held) = self.held {
+            held.discard();
         }
     }
 }

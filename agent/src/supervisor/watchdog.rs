@@ -21,6 +21,7 @@ use super::sys;
 use crate::clock::{self, NEVER};
 use crate::messages::{AttemptSpec, AttemptStatus, Orders};
 use crate::process_tree;
+use crate::ssh_stdio::HeldPipes;
 
 /// The least time between two statuses, so that a job's many small writes do not each wake the agent.
 const STATUS_INTERVAL: Duration = Duration::from_millis(2);
@@ -75,6 +76,7 @@ impl Watchdog {
         main: Pid,
         socket: &mut AgentSocket,
         pumps: &mut Pumps,
+        mut held: Option<&mut HeldPipes>,
         output: &OutputFile,
     ) -> io::Result<JobEnd> {
         output.keep_bounded();
@@ -99,6 +101,9 @@ impl Watchdog {
             if let Err(error) = pumps.start_those_with_output() {
                 self.stop(Ending::Unknown, error.to_string());
             }
+            if let Some(held) = &mut held {
+                held.close_input_if_ended();
+            }
             if told_to_stop {
                 self.stop(
                     Ending::Unknown,
@@ -113,7 +118,7 @@ impl Watchdog {
             } else if status_owed {
                 wake_at = wake_at.min(status_due);
             }
-            self.sleep(wake_at, socket, pumps, status_owed)?;
+            self.sleep(wake_at, socket, pumps, held.as_deref(), status_owed)?;
         }
     }
 
@@ -172,13 +177,22 @@ impl Watchdog {
         Ok(told_to_stop)
     }
 
-    /// Sleeps until `until`, a signal, or activity on the socket or the pumps. While a status is being held back for
-    /// the rate limit, the last two are not watched, since they could wake this loop again at once.
-    fn sleep(&self, until: Moment, socket: &AgentSocket, pumps: &Pumps, holding_back: bool) -> io::Result<()> {
+    /// Sleeps until `until`, a signal, the end of a session's input, or activity on the socket or the pumps. While a
+    /// status is being held back for the rate limit, the last two are not watched, since they could wake this loop again
+    /// at once.
+    fn sleep(
+        &self,
+        until: Moment,
+        socket: &AgentSocket,
+        pumps: &Pumps,
+        held: Option<&HeldPipes>,
+        holding_back: bool,
+    ) -> io::Result<()> {
         let at = |ms: u64| Timespec { tv_sec: (ms / 1000) as _, tv_nsec: (ms % 1000 * 1_000_000) as _ };
         let alarm = Itimerspec { it_interval: at(0), it_value: at(if until == NEVER { 0 } else { until.0 }) };
         rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::ABSTIME, &alarm)?;
         let mut interests = vec![PollFd::new(&self.signals, PollFlags::IN), PollFd::new(&self.timer, PollFlags::IN)];
+        interests.extend(held.and_then(HeldPipes::interest));
         if !holding_back {
             interests.extend(socket.interests().chain(pumps.interests()));
         }

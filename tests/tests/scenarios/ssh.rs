@@ -115,6 +115,23 @@ async fn a_client_that_dies_cancels_its_job_even_behind_unread_input_and_is_no_e
 }
 
 #[tokio::test]
+async fn an_agent_that_dies_is_no_end_of_input() {
+    let mut cluster = Cluster::start(1).await;
+    let script =
+        format!("cd {}; trap '' HUP TERM; echo $$ > pid; cat; echo whole > complete", cluster.sandbox.work(""));
+    let mut ssh = cluster.cli(["ssh", "h1", &script]).spawn();
+    ssh.send(b"the first half");
+    ssh.wait_to_print("the first half").await;
+    let pid = cluster.sandbox.pid_in("pid").await;
+    cluster.agents[0].restart();
+    let run =
+        wait_for("the run to end", async || cluster.client.run("last").await.ok().filter(|run| run.state.is_final()))
+            .await;
+    assert_eq!((run.state, &*cluster.sandbox.read("complete")), (RunState::Cancelled, ""));
+    assert!(!procfs::is_alive(pid));
+}
+
+#[tokio::test]
 async fn a_reader_that_stalls_holds_back_its_own_job_and_no_other() {
     let cluster = Cluster::start(1).await;
     let script = format!("echo $$ > {0}; head -c 60000000 /dev/zero; echo > {0}.done", cluster.sandbox.work("$N"));

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use leasehand_client::{JobState, Run, RunState, Ssh, SshUpdate};
+use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::procfs::Signal;
 use leasehand_tests::harness::{Cluster, Launch, Process, in_time, is_root, skip, unused_address, wait_for};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -92,6 +93,18 @@ async fn a_port_carries_bytes_whole_whichever_side_ends_first_and_its_run_is_aud
     assert!(listed.contains(&name), "{listed}");
     let trail = cluster.cli(["audit", "--user", "ann", "--json"]).run().await.exits(0).stdout;
     assert!(trail.contains(&run.id.to_string()) && trail.contains(&name), "{trail}");
+}
+
+#[tokio::test]
+async fn a_tunnel_works_through_any_controller() {
+    let (etcd, server) = (EtcdCluster::start(1).await, Server::start().await);
+    let cluster = Cluster::builder().etcd(etcd.endpoints(), 2).start().await;
+    for address in &cluster.addresses {
+        let (_ssh, local) =
+            forward(cluster.cli(["ssh", "--controller", address]), &server.address, &["-N", "h1"]).await;
+        let (near, far) = server.pair(&local).await;
+        exchange(near, far, 3 << 20).await;
+    }
 }
 
 #[tokio::test]
@@ -185,9 +198,7 @@ async fn a_tunnel_and_its_connections_end_with_a_cancel_its_client_its_agent_or_
         assert_eq!(output.status.code(), (name != "client").then_some(255), "{name}: {output:?}");
         assert!(name != "cancel" || output.stderr.contains("h1: cancelled"), "{output:?}");
         tokio::join!(receive(near, b""), receive(far, b""));
-        let state = last_run(&cluster).await.state;
-        // An agent's death ends the job's input, so the job may end of itself before the next agent cancels it.
-        assert!(state == RunState::Cancelled || (name, state) == ("agent", RunState::Succeeded), "{name}: {state}");
+        assert_eq!((name, last_run(&cluster).await.state), (name, RunState::Cancelled));
     }
 }
 
