@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 
 use clap::ValueHint;
+use leasehand_client::IssuerStatus;
 use leasehand_client::files::load_issuer;
-use leasehand_client::{Client, Issuer, IssuerStatus, UserState};
 use leasehand_model::limits::DEFAULT_LOGIN_TTL;
 use leasehand_model::syntax::format_duration;
 use serde_json::json;
 
-use crate::console::{Cell, Table, Tone};
+use crate::console::{Cell, Table};
 use crate::context::Context;
 use crate::exit::Failure;
 use crate::{definition, json};
@@ -66,12 +66,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
     match args.verb {
         Verb::Add { file } => {
             let issuer = load_issuer(file)?;
-            let client = cx.connect().await?;
-            let warning = revocations_at_risk(&client, &issuer).await;
-            let status = client.put_issuer(issuer).await?;
-            if let Some(warning) = warning {
-                cx.console.note(Tone::Warning, warning);
-            }
+            let status = cx.connect().await?.put_issuer(issuer).await?;
             let (name, link) = (&status.issuer.name, &status.link);
             cx.answer(
                 &json::issuer(&status),
@@ -92,23 +87,6 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
         }
     }
     Ok(())
-}
-
-/// A user is known by their issuer's URL and their subject, so a revocation does not follow them to another URL.
-/// An issuer that was removed may have had any.
-async fn revocations_at_risk(client: &Client, issuer: &Issuer) -> Option<String> {
-    if client.issuer(&issuer.name).await.is_ok_and(|before| before.issuer.url == issuer.url) {
-        return None;
-    }
-    let users = client.users().await.ok()?;
-    let revoked = users.iter().filter(|user| user.issuer == issuer.name && user.state == UserState::Revoked);
-    let names = Vec::from_iter(revoked.map(|user| user.name.as_str())).join(", ");
-    (!names.is_empty()).then(|| {
-        format!(
-            "under a new `url` these revoked users can sign in again, as new users: {names}; \
-             close their accounts at the provider"
-        )
-    })
 }
 
 fn table(issuers: &[IssuerStatus]) -> Table {

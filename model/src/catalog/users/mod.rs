@@ -39,6 +39,8 @@ pub(crate) struct Users {
     members: BTreeSet<(String, String)>,
     /// The names of those who sign in, by their issuer's URL and their subject.
     subjects: BTreeMap<(String, String), String>,
+    /// The names of those of them who are revoked, by their issuer's name and their subject.
+    leavers: BTreeMap<(String, String), BTreeSet<String>>,
 }
 
 struct UserEntry {
@@ -258,6 +260,12 @@ impl Users {
     fn index(&mut self, UserRecord { user, sign_in, .. }: &UserRecord) {
         if let Some(sign_in) = sign_in {
             self.subjects.insert((sign_in.claims.url.clone(), user.subject.clone()), user.name.clone());
+            let key = (user.issuer.clone(), user.subject.clone());
+            if user.state == UserState::Revoked {
+                self.leavers.entry(key).or_default().insert(user.name.clone());
+            } else if let Some(names) = self.leavers.get_mut(&key) {
+                names.remove(&user.name);
+            }
         }
         for group in self.registry.get(&user.name).iter().flat_map(|earlier| &earlier.record.user.spec.groups) {
             self.members.remove(&(group.clone(), user.name.clone()));

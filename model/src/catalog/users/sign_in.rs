@@ -1,5 +1,7 @@
 //! Trades tokens for logins, and keeps the records of the users who sign in.
 
+use std::collections::BTreeSet;
+
 use serde_json::json;
 
 use super::Users;
@@ -100,7 +102,11 @@ impl Users {
 
     /// The record of somebody who signs in for the first time. They keep its name, whatever their claims say later.
     fn newcomer(&self, cx: &LeaderContext, issuer: &Issuer, token: &IdToken) -> Result<UserRecord, Refusal> {
-        if self.subjects.len() >= MAX_USERS - USERS_KEPT_FREE {
+        // A provider that has moved keeps its subjects, and its leavers must not return as new users.
+        if let Some(name) = self.leavers.get(&(issuer.name.clone(), token.subject.clone())).and_then(BTreeSet::first) {
+            let message = format!("user {name} is revoked, and had this subject when the issuer had another `url`");
+            return Err(Refusal::new(RefusalKind::Denied, message));
+        } else if self.subjects.len() >= MAX_USERS - USERS_KEPT_FREE {
             let message = format!("{} users have signed in, which is the limit", self.subjects.len());
             return Err(Refusal::new(RefusalKind::Full, message));
         }

@@ -46,14 +46,21 @@ async fn a_persons_login_ends_the_one_that_it_replaces_and_a_pipelines_does_not(
 }
 
 #[tokio::test]
-async fn a_new_url_is_saved_with_a_warning_that_names_the_revoked() {
-    let company = Company::new(Cluster::start(0).await).await;
-    for name in ["ann", "bob"] {
-        company.log_in(name, "sre", name).await.exits(0);
-    }
+async fn a_revoked_person_stays_out_when_their_provider_moves() {
+    const MOVED: &str = "https://moved.invalid";
+    let mut company = Company::new(Cluster::start(0).await).await;
+    company.log_in("ann", "sre", "ann").await.exits(0);
+    company.log_in("bob", "sre", "bob").await.exits(0);
     company.admin("user revoke ann@corp").await.exits(0);
-    assert_eq!(company.admin("issuer add corp.yaml").await.exits(0).stderr, "");
     let sandbox = &company.cluster.sandbox;
-    sandbox.write("corp.yaml", sandbox.read("corp.yaml").replace(URL, "https://moved.invalid"));
-    company.admin("issuer add corp.yaml").await.exits(0).says("can sign in again, as new users: ann@corp;");
+    sandbox.write("corp.yaml", sandbox.read("corp.yaml").replace(URL, MOVED));
+    company.admin("issuer add corp.yaml").await.exits(0);
+
+    let [ann, bob] = ["ann", "bob"].map(|name| company.signer.token(&json!({"iss": MOVED, "sub": name})));
+    company.trade(&bob, "bob").await.exits(0);
+    company.trade(&ann, "ann").await.exits(4).says("user ann@corp is revoked");
+    company.cluster.controllers[0].restart();
+    company.trade(&ann, "ann").await.exits(4).says("user ann@corp is revoked");
+    company.admin("user reinstate ann@corp").await.exits(0);
+    company.trade(&ann, "ann").await.exits(0);
 }
