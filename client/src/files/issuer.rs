@@ -14,7 +14,7 @@ use crate::Result;
 
 pub fn read(root: &Node) -> Result<Issuer> {
     let (fields, mut issuer) = (Fields::new(root, keys::ISSUER)?, Issuer::default());
-    issuer.name = name(&fields, "issuer")?;
+    issuer.name = name(&fields, "issuer", "corp")?;
     let (url, client_id) =
         (fields.require("url", "https://id.example.com")?, fields.require("client_id", "leasehand")?);
     // The issuer is checked after each key, so that a fault is that key's. Until their turn, these two have stand-ins.

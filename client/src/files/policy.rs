@@ -14,7 +14,7 @@ use crate::Result;
 pub fn policy(node: &Node) -> Result<Policy> {
     let fields = Fields::new(node, keys::POLICY)?;
     let mut policy = Policy::default();
-    policy.name = name(&fields, "policy")?;
+    policy.name = name(&fields, "policy", "prod")?;
     let hosts = fields.require("hosts", "env=prod")?;
     policy.hosts = hosts.joined()?;
     fields.set("record_sessions", &mut policy.record_sessions, Node::flag)?;
@@ -38,7 +38,7 @@ pub fn policy(node: &Node) -> Result<Policy> {
 /// Each value has the form in which a controller stores it.
 pub fn budget(node: &Node) -> Result<Budget> {
     let fields = Fields::new(node, keys::BUDGET)?;
-    let name = name(&fields, "budget")?;
+    let name = name(&fields, "budget", "web")?;
     let hosts = fields.require("hosts", "role=web")?;
     let text = hosts.joined()?;
     let target: Target = hosts.blame(text.parse())?;

@@ -13,7 +13,7 @@ use crate::Result;
 pub fn read(node: &Node) -> Result<Draft<Runbook>> {
     let fields = Fields::new(node, keys::RUNBOOK)?;
     let mut runbook = Runbook::default();
-    runbook.name = name(&fields, "runbook")?;
+    runbook.name = name(&fields, "runbook", "restart-web")?;
     // The runbook is checked after each key, so that a fault is that key's.
     if let Some(node) = fields.get("description") {
         runbook.description = node.text()?.trim().to_owned();

@@ -21,7 +21,7 @@ use crate::Result;
 pub fn schedule(node: &Node) -> Result<Draft<Schedule>> {
     let fields = Fields::new(node, keys::SCHEDULE)?;
     let mut schedule = Schedule::default();
-    schedule.name = name(&fields, "schedule")?;
+    schedule.name = name(&fields, "schedule", "nightly-backup")?;
     fields.set("cron", &mut schedule.cron, |node| {
         let line = node.blame(dialect::admit(node.word()?))?;
         node.blame(Cadence::cron(node.word()?, None)).map(|_| line)
@@ -45,7 +45,7 @@ pub fn schedule(node: &Node) -> Result<Draft<Schedule>> {
 pub fn rule(node: &Node) -> Result<Draft<Rule>> {
     let fields = Fields::new(node, keys::RULE)?;
     let mut rule = Rule::default();
-    rule.name = name(&fields, "rule")?;
+    rule.name = name(&fields, "rule", "on-deploy")?;
     let tag = fields.require("match", "deploy/**")?;
     rule.tag = tag.word()?.to_owned();
     tag.blame(rule.tag.parse::<TagPattern>())?;
@@ -93,8 +93,8 @@ pub fn sources(node: &Node) -> Result<Vec<String>> {
     Ok(probe.from)
 }
 
-pub fn name(fields: &Fields<'_>, what: &str) -> Result<String> {
-    name_of(what, fields.require("name", "nightly-backup")?)
+pub fn name(fields: &Fields<'_>, what: &str, example: &str) -> Result<String> {
+    name_of(what, fields.require("name", example)?)
 }
 
 pub fn owner(node: &Node) -> Result<String> {

@@ -63,7 +63,10 @@ impl From<Event> for Entry {
                 .filter(|address| !address.is_empty())
                 .or(data["from"].as_str())
                 .map(str::to_owned),
-            action: event.kind.as_str().trim_start_matches("audit/").to_owned(),
+            action: match event.kind {
+                EventKind::Other => event.tag,
+                kind => kind.as_str().trim_start_matches("audit/").to_owned(),
+            },
             r#where,
             detail,
             denied: event.kind == EventKind::AuditDenied,

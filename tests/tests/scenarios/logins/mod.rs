@@ -88,6 +88,7 @@ async fn a_token_is_traded_for_a_profile_that_runs_commands_under_the_issuers_na
     assert!(me["expires_at"].is_string(), "{me}");
     company.by("ann", "run h1 -- echo hello").await.exits(0).prints("hello");
     assert_eq!(company.audit("run/submitted").await[0]["user"], "ann@corp");
+    assert_eq!(company.audit("cluster/features/enabled").await[0]["user"], "admin");
     company.by("ann", "issuer add corp.yaml").await.exits(4);
     company.admin("audit --user ann@corp").await.exits(0).prints("as operator").prints("0042");
     for name in ["ann@corp", "bob@corp"] {
