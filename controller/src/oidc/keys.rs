@@ -98,3 +98,61 @@ impl<'a> Signed<'a> {
         Ok(Signed { message, payload, signature, algorithm, key_id: header["kid"].as_str().map(str::to_owned) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use aws_lc_rs::rand::SystemRandom;
+    use aws_lc_rs::rsa::KeySize;
+    use aws_lc_rs::signature::{self, EcdsaKeyPair, Ed25519KeyPair, KeyPair, RsaEncoding, RsaKeyPair};
+    use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
+    use serde_json::json;
+
+    use super::*;
+
+    fn encode(bytes: impl AsRef<[u8]>) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode(bytes)
+    }
+
+    fn assert_verifies(algorithm: &str, key: Value, sign: impl Fn(&[u8]) -> Vec<u8>) {
+        let keys = KeySet::parse(json!({"keys": [key]}).to_string().as_bytes()).unwrap();
+        let header = encode(json!({"alg": algorithm}).to_string());
+        let signature = encode(sign(format!("{header}.{}", encode("signed")).as_bytes()));
+        let is_taken =
+            |claims| keys.have_signed(&Signed::parse(&format!("{header}.{}.{signature}", encode(claims))).unwrap());
+        assert_eq!((algorithm, is_taken("signed"), is_taken("altered")), (algorithm, true, false));
+    }
+
+    #[test]
+    fn each_algorithm_takes_what_was_signed_and_nothing_else() {
+        let (random, rsa) = (SystemRandom::new(), RsaKeyPair::generate(KeySize::Rsa2048).unwrap());
+        // The modulus has a fixed place in the DER of a key of this size.
+        let key = json!({"kty": "RSA", "n": encode(&rsa.public_key().as_ref()[9..265]), "e": "AQAB"});
+        let paddings: [(_, &'static dyn RsaEncoding); _] = [
+            ("RS256", &signature::RSA_PKCS1_SHA256),
+            ("RS384", &signature::RSA_PKCS1_SHA384),
+            ("RS512", &signature::RSA_PKCS1_SHA512),
+            ("PS256", &signature::RSA_PSS_SHA256),
+            ("PS384", &signature::RSA_PSS_SHA384),
+            ("PS512", &signature::RSA_PSS_SHA512),
+        ];
+        for (algorithm, padding) in paddings {
+            assert_verifies(algorithm, key.clone(), |message| {
+                let mut signature = vec![0; rsa.public_modulus_len()];
+                rsa.sign(padding, &random, message, &mut signature).map(|()| signature).unwrap()
+            });
+        }
+        for (algorithm, curve, kind) in [
+            ("ES256", "P-256", &signature::ECDSA_P256_SHA256_FIXED_SIGNING),
+            ("ES384", "P-384", &signature::ECDSA_P384_SHA384_FIXED_SIGNING),
+        ] {
+            let pair = EcdsaKeyPair::generate(kind).unwrap();
+            let point = &pair.public_key().as_ref()[1..];
+            let (x, y) = point.split_at(point.len() / 2);
+            let key = json!({"kty": "EC", "crv": curve, "x": encode(x), "y": encode(y)});
+            assert_verifies(algorithm, key, |message| pair.sign(&random, message).unwrap().as_ref().into());
+        }
+        let pair = Ed25519KeyPair::generate().unwrap();
+        let key = json!({"kty": "OKP", "crv": "Ed25519", "x": encode(pair.public_key())});
+        assert_verifies("EdDSA", key, |message| pair.sign(message).as_ref().into());
+    }
+}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use leasehand_client::{Client, Error};
-use leasehand_tests::harness::{Cluster, GATE};
+use leasehand_tests::harness::{Cluster, GATE, unused_address};
 use leasehand_tests::receiver::HttpReceiver;
 
 use super::Company;
@@ -89,4 +89,16 @@ async fn keys_on_another_server_are_fetched_only_if_an_admin_names_it() {
     sandbox.write("corp.yaml", format!("{}jwks_url: {}\n", sandbox.read("corp.yaml"), other.url("/keys")));
     company.admin("issuer add corp.yaml").await.exits(0);
     company.log_in("ann", "sre", "ann").await.exits(0);
+}
+
+#[tokio::test]
+async fn keys_come_through_the_issuers_proxy() {
+    // Nothing listens at the provider's own address, so only the proxy can answer for it.
+    let (proxy, address) = (HttpReceiver::start().await, unused_address());
+    let signer = Signer::new(&format!("http://{address}"), "first");
+    signer.publish(&proxy);
+    let settings = format!("url: http://{address}\nproxy: {}", proxy.url(""));
+    let company = Company::with_issuer(Cluster::start(0).await, signer, &settings).await;
+    company.log_in("ann", "sre", "ann").await.exits(0);
+    assert_eq!(proxy.posts("/keys")[0].header("host"), address);
 }

@@ -83,7 +83,7 @@ async fn mail_goes_over_tls_to_a_server_with_a_private_ca_and_gains_no_header() 
         assert!(said.contains(why), "{said}");
     }
     for tls in ["starttls", "implicit"] {
-        add(&cluster, tls, &file(tls, tls, "mail", "ca: ca.pem")).await.exits(0);
+        add(&cluster, tls, &file(tls, tls, "mail", "ca: ca.pem\ndashboard: https://ops.example.test")).await.exits(0);
     }
 
     let run = cluster.execute("h1", Step::exec(["false", HOSTILE])).await.run().id;
@@ -96,5 +96,6 @@ async fn mail_goes_over_tls_to_a_server_with_a_private_ca_and_gains_no_header() 
             text.contains("on h1: failed: exit code 1") && text.contains(&format!("leasehand show {run}")),
             "{text}"
         );
+        assert!(text.contains(&format!("https://ops.example.test/#/runs/{run}")), "{text}");
     }
 }
