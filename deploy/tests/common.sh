@@ -45,3 +45,12 @@ shows() {
   json=$(cli "${@:2}" --json) || return
   [ "$(jq "$1" <<<"$json")" = true ] || { echo "not true: $1, of $json" >&2 && return 1; }
 }
+
+# An issuer at a loopback port where nothing listens. A dashboard warns of that once the cluster has told it the address.
+provider=127.0.0.1:9
+issuer="{name: corp, url: 'http://$provider', client_id: leasehand, grants: [{claims: {groups: sre}, role: viewer}]}"
+# Shell lines that make ui.pem and ui.key in the current directory, and that print the dashboard's first page there.
+make_certificate='openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=localhost -addext subjectAltName=DNS:localhost \
+  -keyout ui.key -out ui.pem 2>/dev/null'
+get_page='printf "GET / HTTP/1.1\r\nHost: localhost:7480\r\nConnection: close\r\n\r\n" |
+  openssl s_client -quiet -verify_return_error -CAfile ui.pem -connect 127.0.0.1:7480 2>/dev/null'
