@@ -30,6 +30,7 @@ pub struct HeldPipes {
     /// Held so that a daemon that the job leaves behind gets no SIGPIPE.
     outputs: Vec<OwnedFd>,
     is_agent_gone: bool,
+    is_tunnel: bool,
 }
 
 /// Creates the job's pipes, or its terminal. Returns the agent's ends, and a socket from which the supervisor can
@@ -73,12 +74,12 @@ pub fn resize(terminal: impl AsFd, size: TerminalSize) {
 }
 
 /// Returns the job's standard input, output and error.
-pub fn receive(socket: OwnedFd) -> io::Result<([OwnedFd; 3], HeldPipes)> {
+pub fn receive(socket: OwnedFd, is_tunnel: bool) -> io::Result<([OwnedFd; 3], HeldPipes)> {
     let mut passed = fd_passing::receive(&socket, &mut [0])?;
     let mut outputs = passed.split_off(passed.len().min(3));
     let stdio = passed.try_into().map_err(|_| io::Error::other("the session's descriptors did not arrive"))?;
     let input = outputs.get(2).is_some().then(|| outputs.remove(2));
-    Ok((stdio, HeldPipes { socket: socket.into(), input, outputs, is_agent_gone: false }))
+    Ok((stdio, HeldPipes { socket: socket.into(), input, outputs, is_agent_gone: false, is_tunnel }))
 }
 
 impl HeldPipes {
@@ -94,6 +95,12 @@ impl HeldPipes {
             Err(Errno::AGAIN | Errno::INTR) => {}
             _ => self.is_agent_gone = true,
         }
+    }
+
+    /// Whether the job is a tunnel that has lost its agent, and would only hold dead connections open. A command is left
+    /// for the next agent to cancel, because it may be the one that is restarting the agent.
+    pub fn is_abandoned(&self) -> bool {
+        self.is_tunnel && self.is_agent_gone
     }
 
     /// Once the agent has read what it wants, throws away whatever comes until nothing holds the pipes open.

@@ -84,7 +84,8 @@ impl Job {
         let file = script_bytes.map(|_| ScriptFile::create(&dir)).transpose()?;
         let output = OutputFile::create(dir, marker)?;
         let (stdio, held) = if assignment.spec.ssh {
-            let (stdio, held) = ssh_stdio::receive(stdin)?;
+            let is_tunnel = matches!(&start.task, Some(Task::Ssh(login)) if login.tunnel.is_some());
+            let (stdio, held) = ssh_stdio::receive(stdin, is_tunnel)?;
             (stdio, Some(held))
         } else {
             let (stdout, stderr) = (io::pipe()?, io::pipe()?);

@@ -103,6 +103,9 @@ impl Watchdog {
             }
             if let Some(held) = &mut held {
                 held.close_input_if_ended();
+                if held.is_abandoned() {
+                    self.stop(Ending::Cancelled, "its agent has stopped".into());
+                }
             }
             if told_to_stop {
                 self.stop(

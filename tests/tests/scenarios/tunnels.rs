@@ -191,13 +191,16 @@ async fn a_tunnel_and_its_connections_end_with_a_cancel_its_client_its_agent_or_
         match name {
             "cancel" => drop(cluster.client.cancel("last").await.unwrap()),
             "client" => ssh.signal(Signal::KILL),
-            "agent" => cluster.agents[0].restart(),
+            "agent" => cluster.agents[0].kill(),
             _ => cluster.controllers[0].restart(),
+        }
+        tokio::join!(receive(near, b""), receive(far, b""));
+        if name == "agent" {
+            cluster.agents[0].restart();
         }
         let output = ssh.wait().await;
         assert_eq!(output.status.code(), (name != "client").then_some(255), "{name}: {output:?}");
         assert!(name != "cancel" || output.stderr.contains("h1: cancelled"), "{output:?}");
-        tokio::join!(receive(near, b""), receive(far, b""));
         assert_eq!((name, last_run(&cluster).await.state), (name, RunState::Cancelled));
     }
 }
