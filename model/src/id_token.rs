@@ -66,7 +66,7 @@ impl IdToken {
         let mut claims = BTreeMap::new();
         flatten("", payload, 0, &mut claims);
         // Some providers let anybody enter any address, and only say that they have not checked it.
-        if claims.get("email_verified").is_some_and(|said| said != &["true"]) {
+        if payload.get("email_verified").is_some_and(|said| said != true && said != "true") {
             claims.remove("email");
         }
         Ok(IdToken { subject: subject.to_owned(), usable_until, claims })
@@ -244,6 +244,9 @@ mod tests {
         assert_eq!(position(json!({"groups": ["dev", "sre"]})), Some(2));
         assert_eq!(position(json!({"email": "x@a.b", "email_verified": true})), Some(1));
         assert_eq!(position(json!({"email": "x@a.b", "email_verified": "false", "groups": "SRE"})), None);
+        for said in [json!(false), json!(""), json!([]), json!({})] {
+            assert_eq!(position(json!({"email": "x@a.b", "email_verified": said})), None);
+        }
     }
 
     #[test]
