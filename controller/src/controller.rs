@@ -27,6 +27,7 @@ use crate::{Settings, api, gateway, reading};
 
 /// How long a stopping controller tries to give up its lease, before leaving it to expire.
 const RESIGN_WITHIN: Duration = Duration::from_secs(2);
+const STORE_RECORDINGS_WITHIN: Duration = Duration::from_secs(5);
 
 /// Writes a new cluster's CA, and an admin profile in `dir/admin`. `sans` are further names for its certificates.
 pub fn init(dir: &Path, sans: &[String]) -> Result<()> {
@@ -90,6 +91,7 @@ impl Controller {
             rendezvous: Default::default(),
             verifier: Default::default(),
             stopping: Default::default(),
+            recorders: Default::default(),
             meters,
             settings,
             authority,
@@ -133,6 +135,8 @@ impl Controller {
         if let Some(registered) = registered {
             _ = timeout(RESIGN_WITHIN, self.node.store.revoke(registered.lease)).await;
         }
+        self.node.recorders.close();
+        _ = timeout(STORE_RECORDINGS_WITHIN, self.node.recorders.wait()).await;
         info!("stopped");
         ended
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 
 use crate::Settings;
 use crate::api::{DenialRateLimiter, EmitRateLimiter, Saves, SshRendezvous, StallLimits};
@@ -51,6 +52,8 @@ pub struct Node {
     pub meters: Meters,
     /// Ends every task that a request started.
     pub stopping: CancellationToken,
+    /// The tasks that store recordings. A controller that stops waits for them.
+    pub recorders: TaskTracker,
 }
 
 impl Node {

@@ -65,7 +65,7 @@ impl Recorder {
         let (mut writer, began) = (Writer { node: node.clone(), run: run.id, encoder, stored: 0 }, Instant::now());
         writer.store().await?;
         let (events, received) = mpsc::channel(BACKLOG);
-        let task = tokio::spawn(writer.write(began, login.terminal.is_some(), received));
+        let task = node.recorders.spawn(writer.write(began, login.terminal.is_some(), received));
         Ok(Some(Recorder { events, task }))
     }
 

@@ -166,6 +166,17 @@ async fn a_client_that_dies_leaves_what_it_was_shown_in_the_recording() {
 }
 
 #[tokio::test]
+async fn a_controller_that_is_stopped_first_stores_what_its_sessions_have_shown() {
+    let mut cluster = recording(Cluster::start(1).await).await;
+    let ssh = cluster.cli(["ssh", "h1", "echo seen; sleep 600"]).spawn();
+    ssh.wait_to_print("seen").await;
+    cluster.controllers[0].stop().await.exits(0);
+    cluster.controllers[0].restart();
+    cluster.leader().await;
+    assert_eq!(replay(&cluster, last(&cluster).await).run().await.exits(0).stdout, "seen\n");
+}
+
+#[tokio::test]
 async fn a_recording_is_deleted_with_its_run() {
     let mut cluster = recording(Cluster::start(1).await).await;
     cluster.cli(["ssh", "h1", "echo old"]).run().await.exits(0);
