@@ -13,9 +13,10 @@ use leasehand_proto::v1::ssh_request::Body as Up;
 use leasehand_proto::v1::ssh_response::Body as Down;
 use leasehand_proto::v1::{self, ssh_server::Ssh};
 use leasehand_proto::{SSH_PIECE_BYTES, SSH_WINDOW, Wire};
+use leasehand_transport::Backoff;
 use tokio::sync::{Semaphore, oneshot};
-use tokio::time::timeout;
-use tonic::{Request, Status, Streaming};
+use tokio::time::{sleep, timeout};
+use tonic::{Code, Request, Status, Streaming};
 
 use super::auth::Caller;
 use super::forward::{self, Route};
@@ -29,6 +30,7 @@ use crate::pki::Peer;
 use crate::reading::RunEvents;
 
 const START_WITHIN: Duration = Duration::from_secs(10);
+const ABANDON_WITHIN: Duration = Duration::from_secs(300);
 const DEFAULT_WAIT: Duration = Duration::from_secs(30);
 /// When the host's stream breaks, how long to wait for the job's end, which says why.
 const REASON_WITHIN: Duration = Duration::from_secs(1);
@@ -238,22 +240,31 @@ async fn finished(node: Arc<Node>, record: &RunRecord, sink: &ResponseSink<v1::S
 fn cancel_if_abandoned(node: Arc<Node>, run: RunId, user: String) -> oneshot::Sender<()> {
     let (sender, has_started) = oneshot::channel();
     let request = v1::AbandonSshRequest { run: run.to_wire(), user };
-    let cancel = async move {
-        match forward::find_leader(&node, false).await? {
-            Route::Here => Api(node).abandon_ssh_here(request).await,
-            Route::Leader(leader) => {
-                let request = forward::request(request);
-                leader.call(&node, |channel| async { PeersClient::new(channel).abandon_ssh(request).await }).await
-            }
-        }
-    };
     tokio::spawn(async move {
         if has_started.await.is_err() {
             // If this fails too, the request expires by itself.
-            _ = timeout(START_WITHIN, cancel).await;
+            _ = timeout(ABANDON_WITHIN, abandon(&node, request)).await;
         }
     });
     sender
+}
+
+/// Tries until a leader answers, since the client and the leader may have gone together.
+async fn abandon(node: &Arc<Node>, request: v1::AbandonSshRequest) {
+    let once = || async {
+        match forward::find_leader(node, false).await? {
+            Route::Here => Api(node.clone()).abandon_ssh_here(request.clone()).await,
+            Route::Leader(leader) => {
+                let request = forward::request(request.clone());
+                leader.call(node, |channel| async { PeersClient::new(channel).abandon_ssh(request).await }).await
+            }
+        }
+    };
+    let mut backoff = Backoff::new(Duration::from_millis(200), Duration::from_secs(2));
+    let is_final = |answer: Answer<v1::Nothing>| !answer.is_err_and(|status| status.code() == Code::Unavailable);
+    while !timeout(START_WITHIN, once()).await.is_ok_and(is_final) {
+        sleep(backoff.next_delay()).await;
+    }
 }
 
 fn host_of(start: &v1::SshStart) -> Result<HostName, Status> {

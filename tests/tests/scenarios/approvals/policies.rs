@@ -148,3 +148,17 @@ async fn a_waiting_session_ends_with_its_own_controller_and_not_with_another() {
     let left = cluster.client.run(&sessions[survivor].1.to_string()).await.unwrap();
     assert_eq!(left.approvals[0].state, ApprovalState::Pending);
 }
+
+#[tokio::test]
+async fn a_waiting_session_whose_client_goes_with_the_leader_is_cancelled_by_the_next() {
+    let etcd = EtcdCluster::start(1).await;
+    let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 2).start().await;
+    define(&cluster, "policy", POLICY).await;
+    let leader = cluster.leader().await;
+    let session = cluster.cli(["ssh", "--controller", &cluster.addresses[1 - leader], "h1", "true"]).spawn();
+    session.wait_to_print(WAITING).await;
+    let run = cluster.client.runs(Default::default(), 1).await.unwrap()[0].id;
+    cluster.controllers[leader].kill();
+    drop(session);
+    assert_eq!(cluster.transcript(run).await.run().state, RunState::Cancelled);
+}
