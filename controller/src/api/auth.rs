@@ -154,6 +154,14 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
     if callers != Callers::Anonymous {
         let mut caller = caller.ok_or_else(|| Status::unauthenticated("this call needs a client certificate"))?;
         authorise(node, callers, &mut caller).await?;
+        // The copy of the users may lack a revocation while the store is out of reach. The status is still given, since
+        // it is how people find that out.
+        if matches!((callers, answerer), (Callers::Users(_), Answerer::Any))
+            && head.uri.path() != "/leasehand.v1.Cluster/GetStatus"
+            && !node.registration.borrow().in_touch
+        {
+            node.enrolled_now(caller.kind, &caller.name).await.map_err(not_applied)?;
+        }
         head.extensions.insert(caller);
     }
     match answerer {

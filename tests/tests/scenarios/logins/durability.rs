@@ -1,7 +1,13 @@
 //! Issuers, logins and used tokens are stored like everything else.
 
+use std::path::Path;
+
+use leasehand_proto::v1::WhoAmIRequest;
+use leasehand_proto::v1::users_client::UsersClient;
 use leasehand_tests::etcd::EtcdCluster;
-use leasehand_tests::harness::Cluster;
+use leasehand_tests::harness::{Cluster, wait_for};
+use leasehand_transport::{Credentials, Dialer, Trust};
+use tonic::Code;
 
 use super::Company;
 use crate::config::Prints;
@@ -80,4 +86,19 @@ async fn an_issuer_is_exported_applied_and_pruned_with_the_other_definitions() {
     company.admin("config apply fleet --prune").await.exits(0);
     let issuers = company.cluster.client.issuers().await.unwrap();
     assert_eq!(Vec::from_iter(issuers.iter().map(|status| &status.issuer.name)), ["other"]);
+}
+
+#[tokio::test]
+async fn a_controller_that_has_lost_its_store_vouches_for_no_login() {
+    let mut etcd = EtcdCluster::start(1).await;
+    let company = Company::new(Cluster::builder().etcd(etcd.endpoints(), 1).hosts(0).start().await).await;
+    company.log_in("ann", "sre", "ann").await.exits(0);
+    let profile = Credentials::load(Path::new(&company.cluster.sandbox.work("ann"))).unwrap();
+    let channel = Dialer::new(Trust::Mutual(&profile)).unwrap().connect(&company.cluster.addresses[0]).await.unwrap();
+    let ask = async || UsersClient::new(channel.clone()).who_am_i(WhoAmIRequest::default()).await;
+    ask().await.unwrap();
+    etcd.kill(0);
+    assert_eq!(wait_for("a refusal", async || ask().await.err()).await.code(), Code::Unavailable);
+    etcd.restart(0);
+    wait_for("an answer", async || ask().await.ok()).await;
 }
