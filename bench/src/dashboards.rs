@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use crate::fleet::Fleet;
 use crate::measure::Target::{self, AtMost};
-use crate::measure::{Side, judge, take_turns, time};
+use crate::measure::{Side, judge, take_turns};
 use crate::scale::until_online;
 
 /// What the pages of the fleet and of the runs ask for, and every how many milliseconds.
@@ -27,7 +27,7 @@ const HEADER: (&str, u64) = ("approvals", 10_000);
 const REST_FACTOR: u32 = 3;
 /// A turn lasts longer than the dashboard keeps any listing, so its commands meet the making of new ones.
 const COMMANDS: u32 = 100;
-const PAUSE: Duration = Duration::from_millis(100);
+const PAUSE_SECONDS: f32 = 0.1;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -64,12 +64,17 @@ pub async fn run(Args { hosts, viewers, rounds }: Args) {
 }
 
 /// The mean time and the longest. A median would hide the few commands that wait behind a listing of the fleet.
+///
+/// A shell starts and times them. This process holds the fleet, so a fork of it takes longer than a command does.
 async fn commands(cluster: &Cluster) -> (Duration, Duration) {
-    let mut times = Vec::new();
-    for _ in 0..COMMANDS {
-        sleep(PAUSE).await;
-        times.push(time(cluster.cli(["run", "sim-0", "--", "true"]).command()).0);
-    }
+    let script = format!(
+        r#"for _ in {{1..{COMMANDS}}}; do
+            sleep {PAUSE_SECONDS}; began=${{EPOCHREALTIME/./}}; "$@" >&2; echo $((${{EPOCHREALTIME/./}} - began))
+        done"#
+    );
+    let shell = cluster.cli(["run", "sim-0", "--", "true"]).through(["bash", "-ec", &script, "bash"]);
+    let printed = shell.run().await.exits(0).stdout;
+    let times = Vec::from_iter(printed.lines().map(|line| Duration::from_micros(line.parse().unwrap())));
     (times.iter().sum::<Duration>() / COMMANDS, times.into_iter().max().unwrap())
 }
 
