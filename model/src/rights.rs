@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_DURATION, MAX_LIMIT_BYTES, MAX_LIMIT_ENTRIES};
-use crate::records::{MatchedClaims, RunRecord};
+use crate::records::{IssuerRecord, MatchedClaims, RunRecord};
 use crate::syntax::{Candidate, TagPattern, Target, check_name};
 use crate::{Event, EventKind, HostName, Refusal, RefusalKind, Role, Secret, User, UserSpec, Workflow};
 
@@ -21,8 +21,8 @@ pub struct Rights {
     tags: Tags,
     groups: Vec<String>,
     own_runs: bool,
-    /// For a user who signs in, the claims that have earned these rights.
-    claims: Vec<MatchedClaims>,
+    /// For a user who signs in, the claims that have earned these rights, each with its issuer.
+    claims: Vec<(MatchedClaims, Arc<IssuerRecord>)>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,12 +69,12 @@ impl Rights {
     }
 
     /// Those of a login, whose `user` has the grant that `claims` earn.
-    pub fn of_login(user: &User, claims: MatchedClaims) -> Rights {
-        Rights { claims: vec![claims], ..Rights::of(user) }
+    pub fn of_login(user: &User, claims: MatchedClaims, issuer: Arc<IssuerRecord>) -> Rights {
+        Rights { claims: vec![(claims, issuer)], ..Rights::of(user) }
     }
 
     /// A user's rights by these claims, which have earned `grants`: only what every one of those allows.
-    pub(crate) fn earned(user: &str, claims: Vec<MatchedClaims>, grants: &[&Rights]) -> Rights {
+    pub(crate) fn earned(user: &str, claims: Vec<(MatchedClaims, Arc<IssuerRecord>)>, grants: &[&Rights]) -> Rights {
         let mut grants = grants.iter();
         let first = grants.next().map(|grant| (*grant).clone()).unwrap_or_default();
         Rights { user: user.to_owned(), claims, ..grants.fold(first, |rights, grant| rights.capped_by(grant)) }
@@ -109,13 +109,13 @@ impl Rights {
         self
     }
 
-    pub(crate) fn claims(&self) -> &[MatchedClaims] {
-        &self.claims
+    pub(crate) fn claims(&self) -> Vec<MatchedClaims> {
+        self.claims.iter().map(|(claims, _)| claims.clone()).collect()
     }
 
     /// What a definition by this user must keep, if `owner` is the user whose rights it is to have.
     pub(crate) fn claims_for(&self, owner: &str) -> Vec<MatchedClaims> {
-        if owner.is_empty() || owner == self.user { self.claims.clone() } else { Vec::new() }
+        if owner.is_empty() || owner == self.user { self.claims() } else { Vec::new() }
     }
 
     /// Whether a list of `user/NAME` and `group/NAME` has this user, or one of their groups.
@@ -239,10 +239,14 @@ impl Rights {
         self.is_same(&run.user, kept)
     }
 
-    /// Whether this is the user who made something, and by the same claims. Two logins of one subject may have different
+    /// Whether this is the user who made something, and under the same grant. Two logins of one subject may have different
     /// grants, and what one has made is not the other's.
     fn is_same(&self, user: &str, kept: &[MatchedClaims]) -> bool {
-        user == self.user && (kept.is_empty() || self.claims.iter().all(|claims| kept.contains(claims)))
+        let is_kept = |(own, record): &(MatchedClaims, Arc<IssuerRecord>)| {
+            let grant = |claims: &MatchedClaims| claims.position_in(&record.issuer);
+            kept.contains(own) || kept.iter().any(|other| other.issuer == own.issuer && grant(other) == grant(own))
+        };
+        user == self.user && (kept.is_empty() || self.claims.iter().all(is_kept))
     }
 
     pub fn check_author(&self, what: &str, name: &str, author: &str) -> Result<(), Refusal> {

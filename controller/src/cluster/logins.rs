@@ -126,7 +126,7 @@ impl Node {
             let issuer = login.as_ref().and_then(|login| entries.issuers.get(&login.claims.issuer).cloned());
             (login, issuer)
         };
-        if let Ok(enrolled) = admit(name, login.as_deref(), self.directory.user(name), issuer.as_deref()) {
+        if let Ok(enrolled) = admit(name, login.as_deref(), self.directory.user(name), issuer) {
             return Ok(Ok(enrolled));
         }
         let stored = self.store.get(&layout::key(&Key::Login(key.to_owned()))).await?;
@@ -135,7 +135,7 @@ impl Node {
         };
         let (user, issuer) =
             tokio::try_join!(self.enrolled_now(Kind::User, name), self.issuer_now(&login.claims.issuer))?;
-        Ok(admit(name, Some(&login), user, issuer.as_deref()))
+        Ok(admit(name, Some(&login), user, issuer))
     }
 
     /// An issuer, read from the store and not from the copy.
@@ -152,18 +152,18 @@ fn admit(
     name: &str,
     login: Option<&LoginRecord>,
     enrolled: Option<Enrolled>,
-    issuer: Option<&IssuerRecord>,
+    issuer: Option<Arc<IssuerRecord>>,
 ) -> Result<Enrolled, Refusal> {
     let (Some(login), Some(Enrolled { user: Some(user), revoked_at, .. })) =
         (login.filter(|login| login.user == name), enrolled)
     else {
         return Err(Refusal::new(RefusalKind::Denied, format!("this login of {name} has ended; sign in again")));
     };
-    let grant = login.check((user.state, revoked_at), issuer, crate::clock::now().wall)?;
+    let grant = login.check((user.state, revoked_at), issuer.as_deref(), crate::clock::now().wall)?;
     let mut user = User::clone(&user);
     user.issuer.clone_from(&login.claims.issuer);
     user.spec = grant.rights();
-    let rights = Some(Arc::new(Rights::of_login(&user, login.claims.clone())));
+    let rights = issuer.map(|issuer| Arc::new(Rights::of_login(&user, login.claims.clone(), issuer)));
     Ok(Enrolled { expires_at: Some(login.expires_at), rights, ..of_user(&user, login.key.clone()) })
 }
 

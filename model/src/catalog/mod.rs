@@ -99,21 +99,34 @@ impl Catalog {
         })
     }
 
-    /// Also returns the name as it is on record.
-    pub fn revoke_user(&mut self, cx: &mut LeaderContext, request: RevokeUser) -> Result<(String, Revoked), Refusal> {
-        let source = request.source.clone();
-        let name = self.users.revoke(cx, request)?;
-        let rules = self.rules.pause_all_of(cx, &name, &source);
-        let schedules = self.schedules.pause_all_of(cx, &name, &source);
-        Ok((name, Revoked { rules, schedules }))
+    /// Also returns [the names](Users::names_of) that it has revoked.
+    pub fn revoke_user(
+        &mut self,
+        cx: &mut LeaderContext,
+        RevokeUser { name, source }: RevokeUser,
+    ) -> Result<(Vec<String>, Revoked), Refusal> {
+        let names = self.users.names_of(&name)?;
+        let mut paused = Revoked { rules: Vec::new(), schedules: Vec::new() };
+        for name in &names {
+            self.users.revoke(cx, name, &source)?;
+            paused.rules.extend(self.rules.pause_all_of(cx, name, &source));
+            paused.schedules.extend(self.schedules.pause_all_of(cx, name, &source));
+        }
+        Ok((names, paused))
     }
 
     /// As when a revoked name gets a new key, its rules and schedules are paused again first.
-    pub fn reinstate_user(&mut self, cx: &mut LeaderContext, request: ReinstateUser) -> Result<(), Refusal> {
-        let (Catalog { users, rules, schedules, .. }, source) = (self, request.source.clone());
-        users.reinstate(cx, request, |cx, name| {
-            rules.pause_all_of(cx, name, &source);
-            schedules.pause_all_of(cx, name, &source);
+    pub fn reinstate_user(
+        &mut self,
+        cx: &mut LeaderContext,
+        ReinstateUser { name, source }: ReinstateUser,
+    ) -> Result<(), Refusal> {
+        let Catalog { users, rules, schedules, .. } = self;
+        users.names_of(&name)?.iter().try_for_each(|name| {
+            users.reinstate(cx, name, &source, |cx| {
+                rules.pause_all_of(cx, name, &source);
+                schedules.pause_all_of(cx, name, &source);
+            })
         })
     }
 

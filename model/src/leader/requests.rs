@@ -218,13 +218,16 @@ impl Leader {
         Ok(Emitted { seq, existing: false })
     }
 
-    /// A user may have very many runs, so each ends its own waiting work, in its turn.
+    /// A user may have very many runs, so each ends its own waiting work, or forgets their approval, in its turn.
     fn revoke_user(&mut self, request: RevokeUser) -> Result<Revoked, Refusal> {
-        let (name, revoked) = self.catalog.revoke_user(&mut self.cx, request)?;
+        let (names, revoked) = self.catalog.revoke_user(&mut self.cx, request)?;
         self.cx.meter.charge(self.runs.live_count() as u64);
-        let records = self.runs.live(..).map(|run| run.execution().record());
-        for record in records.filter(|record| record.sponsors().any(|user| user == name)) {
-            self.cx.ready.advance(record.id);
+        for execution in self.runs.live(..).map(|run| run.execution()) {
+            let approvers = execution.pending_approvals().flat_map(|record| &record.approval.approved_by);
+            let mut users = execution.record().sponsors().chain(approvers.map(String::as_str));
+            if users.any(|user| names.iter().any(|name| name == user)) {
+                self.cx.ready.advance(execution.record().id);
+            }
         }
         Ok(revoked)
     }

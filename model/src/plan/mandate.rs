@@ -40,7 +40,7 @@ impl<'a> Compiler<'a> {
             (None, Origin::User) => users.operator(self.cx, user)?,
             (None, _) => lent(user, "author", "; add it again, with an `owner` that lasts")?,
         };
-        submission.mandate.claims = rights.claims().to_vec();
+        submission.mandate.claims = rights.claims();
         Ok(rights)
     }
 
@@ -149,7 +149,7 @@ fn delegate(Submission { mandate, .. }: &mut Submission, of: RunbookRef, newest:
         mandate.gates.push(StartGate { kind: ApprovalKind::Runbook, name: of.name.clone(), approvers });
     }
     mandate.owner = Some(newest.owner().to_owned());
-    mandate.caller_claims = caller.claims().to_vec();
+    mandate.caller_claims = caller.claims();
     // Its owner needs no place among its callers, so one login of theirs must not gain what another has lent it.
     mandate.claims = [newest.claims.clone(), caller.claims_for(newest.owner())].concat();
     mandate.runbook = Some(of);

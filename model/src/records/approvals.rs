@@ -1,5 +1,7 @@
 //! What is stored of runbooks, of the authority on which a run goes ahead, and of its approvals.
 
+use std::collections::BTreeMap;
+
 use super::Lanes;
 use crate::types::runbook::owner_or;
 use crate::{Approval, ApprovalKind, Approvers, JobKey, Moment, RunId, Runbook, RunbookVersion};
@@ -77,6 +79,8 @@ pub struct ApprovalRecord {
     /// The job of the `approve` step that waits for it.
     pub job: Option<JobKey>,
     pub deadline: Moment,
+    /// How often each approver had been revoked when they approved, if ever. One more revocation voids their approval.
+    pub revocations: BTreeMap<String, u32>,
 }
 
 impl RunbookRecord {

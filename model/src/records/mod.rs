@@ -328,6 +328,8 @@ pub struct UserRecord {
     pub sign_in: Option<SignInRecord>,
     /// Their runs up to this serial number are from before a revocation, and a new key does not revive them.
     pub revoked_through: u64,
+    /// How often they have been revoked.
+    pub revocations: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]

@@ -34,7 +34,9 @@ message!(RunbookCursor => v1::RunbookCursor { name, approved });
 message!(RunbookRef => v1::RunbookRef { name, version, stamp, author });
 message!(Mandate => v1::Mandate { owner, runbook, gates, barred, exemptions, claims, caller_claims });
 message!(StartGate => v1::StartGate { kind, name, approvers });
-message!(ApprovalRecord => v1::ApprovalRecord { index, approval, hosts, stage, job, deadline = deadline_moment });
+message!(ApprovalRecord => v1::ApprovalRecord {
+    index, approval, hosts, stage, job, deadline = deadline_moment, revocations,
+});
 
 choice!(InputKind => v1::InputKind { Any, String, Number, Boolean, List, Map, Host } else String);
 choice!(ApprovalKind => v1::ApprovalKind { Step, Runbook, Policy } else Policy);

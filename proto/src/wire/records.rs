@@ -38,7 +38,7 @@ message!(LostAttempt => v1::Stray {
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
 message!(EnabledFeatures => v1::EnabledFeatures { names, format });
 message!(TokenRecord => v1::TokenRecord { token, secret_hash });
-message!(UserRecord => v1::UserRecord { user, key, revoked_through, sign_in });
+message!(UserRecord => v1::UserRecord { user, key, revoked_through, sign_in, revocations });
 message!(LastRun => v1::LastRun { user, run });
 message!(KeyRecord => v1::KeyRecord { key, content, run, event, forget = forget_moment });
 message!(RecentRequests => v1::RecentRequests { first, requests, runs, forget = forget_moment });

@@ -15,7 +15,7 @@ use super::{UserEntry, Users};
 use crate::context::LeaderContext;
 use crate::records::{MatchedClaims, RunRecord};
 use crate::rights::Rights;
-use crate::{Refusal, RefusalKind, Role, RunId, UserState};
+use crate::{Refusal, RefusalKind, Role, UserState};
 
 impl Users {
     /// The rights of an active user who makes a request.
@@ -102,9 +102,9 @@ impl Users {
         Ok(())
     }
 
-    /// Whether a user was revoked while this run was live, even if they are active again.
-    pub fn was_revoked_during(&self, name: &str, run: RunId) -> bool {
-        self.registry.get(name).is_some_and(|entry| run.number() <= entry.record.revoked_through)
+    /// How often a user has been revoked.
+    pub fn revocations(&self, name: &str) -> u32 {
+        self.registry.get(name).map_or(0, |entry| entry.record.revocations)
     }
 
     /// Those of the login with which the present request is made, if it is this user's.
@@ -135,10 +135,11 @@ impl Users {
         }
         let (mut distinct, mut grants) = (Vec::new(), Vec::new());
         for claims in claims {
-            if !distinct.contains(claims) {
+            if !distinct.iter().any(|(other, _)| other == claims) {
                 let lost = || entry.rights.denied(format_args!("no longer has that grant of issuer {}", claims.issuer));
-                grants.push(self.issuers.grant(claims).ok_or_else(lost)?.1);
-                distinct.push(claims.clone());
+                let (issuer, rights) = self.issuers.rights(claims).ok_or_else(lost)?;
+                grants.push(rights);
+                distinct.push((claims.clone(), issuer.clone()));
             }
         }
         Ok(Arc::new(Rights::earned(&entry.record.user.name, distinct, &grants)))

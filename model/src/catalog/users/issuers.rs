@@ -1,5 +1,7 @@
 //! Issuers, and the rights that claims earn with them.
 
+use std::sync::Arc;
+
 use serde_json::json;
 
 use crate::catalog::registry::{Registry, Resource};
@@ -16,7 +18,7 @@ pub(crate) struct Issuers {
 }
 
 struct IssuerEntry {
-    record: IssuerRecord,
+    record: Arc<IssuerRecord>,
     /// Those of each grant.
     rights: Vec<Rights>,
 }
@@ -30,7 +32,7 @@ impl Resource for IssuerEntry {
     }
 
     fn records(&self) -> Vec<Record> {
-        vec![Record::Issuer(Box::new(self.record.clone()))]
+        vec![Record::Issuer(Box::new(IssuerRecord::clone(&self.record)))]
     }
 }
 
@@ -48,10 +50,15 @@ impl Issuers {
     }
 
     /// The grant that these claims match now.
-    pub(super) fn grant(&self, claims: &MatchedClaims) -> Option<(&LoginGrant, &Rights)> {
+    pub(super) fn grant(&self, claims: &MatchedClaims) -> Option<&LoginGrant> {
+        let issuer = &self.registry.get(&claims.issuer)?.record.issuer;
+        Some(&issuer.grants[claims.position_in(issuer)?])
+    }
+
+    /// Their issuer, and the rights of that grant.
+    pub(super) fn rights(&self, claims: &MatchedClaims) -> Option<(&Arc<IssuerRecord>, &Rights)> {
         let IssuerEntry { record, rights } = self.registry.get(&claims.issuer)?;
-        let position = claims.position_in(&record.issuer)?;
-        Some((&record.issuer.grants[position], &rights[position]))
+        Some((record, &rights[claims.position_in(&record.issuer)?]))
     }
 
     /// Checks an issuer, and changes nothing.
@@ -71,7 +78,7 @@ impl Issuers {
     }
 
     pub(in crate::catalog) fn put(&mut self, cx: &mut LeaderContext, issuer: Issuer, user: &str) {
-        let earlier = self.registry.get(&issuer.name).map(|entry| &entry.record);
+        let earlier = self.registry.get(&issuer.name).map(|entry| &*entry.record);
         if earlier.is_some_and(|earlier| earlier.issuer == issuer) {
             return;
         }
@@ -97,6 +104,9 @@ impl Issuers {
 impl IssuerEntry {
     fn new(record: IssuerRecord) -> IssuerEntry {
         let specs = record.issuer.grants.iter().map(|grant| grant.spec.clone());
-        IssuerEntry { rights: specs.map(|spec| Rights::of(&User { spec, ..Default::default() })).collect(), record }
+        IssuerEntry {
+            rights: specs.map(|spec| Rights::of(&User { spec, ..Default::default() })).collect(),
+            record: record.into(),
+        }
     }
 }

@@ -5,6 +5,7 @@ mod issuers;
 mod logins;
 mod sign_in;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,7 +19,7 @@ use crate::context::{LeaderContext, Timer};
 use crate::fleet::Fleet;
 use crate::limits::MAX_USERS;
 use crate::records::{Record, UserRecord};
-use crate::request::{AddUser, RekeyUser, RevokeUser};
+use crate::request::{AddUser, RekeyUser};
 use crate::rights::Rights;
 use crate::syntax::{check_name, is_login_name};
 use crate::{Event, EventKind, Refusal, Role, Timestamp, User, UserSpec, UserState};
@@ -39,8 +40,8 @@ pub(crate) struct Users {
     members: BTreeSet<(String, String)>,
     /// The names of those who sign in, by their issuer's URL and their subject.
     subjects: BTreeMap<(String, String), String>,
-    /// The names of those of them who are revoked, by their issuer's name and their subject.
-    leavers: BTreeMap<(String, String), BTreeSet<String>>,
+    /// The same by their issuer's name and their subject. A person has several if that issuer's URL has changed.
+    aliases: BTreeMap<(String, String), BTreeSet<String>>,
 }
 
 struct UserEntry {
@@ -125,6 +126,7 @@ impl Users {
             Some(earlier) => earlier.revoked_through,
             None => 0,
         };
+        let revocations = self.revocations(&name);
         let created_by = source.strip_prefix("user/").unwrap_or(&source).to_owned();
         let user =
             User { name, spec, state: UserState::Active, created_by, created_at: cx.now().wall, ..Default::default() };
@@ -134,7 +136,7 @@ impl Users {
             "groups": groups, "own_runs": own_runs,
         });
         cx.event(Event::new(EventKind::UserAdded, &user.name, source).data(data));
-        self.save(cx, UserRecord { user: user.clone(), key, sign_in: None, revoked_through });
+        self.save(cx, UserRecord { user: user.clone(), key, sign_in: None, revoked_through, revocations });
         Ok(user)
     }
 
@@ -164,19 +166,21 @@ impl Users {
         Ok(user)
     }
 
-    /// Returns the name as it is on record.
-    pub fn revoke(
-        &mut self,
-        cx: &mut LeaderContext,
-        RevokeUser { name, source }: RevokeUser,
-    ) -> Result<String, Refusal> {
-        let name = name.trim().to_ascii_lowercase();
-        let record = self.registry.find(&name)?.record.clone();
+    /// The name as it is on record, and any others that its holder has had from the same issuer.
+    pub fn names_of(&self, name: &str) -> Result<Vec<String>, Refusal> {
+        let user = &self.registry.find(&name.trim().to_ascii_lowercase())?.record.user;
+        let aliases = self.aliases.get(&(user.issuer.clone(), user.subject.clone()));
+        Ok(aliases.map_or_else(|| vec![user.name.clone()], |names| names.iter().cloned().collect()))
+    }
+
+    /// Takes one of [`Users::names_of`].
+    pub fn revoke(&mut self, cx: &mut LeaderContext, name: &str, source: &str) -> Result<(), Refusal> {
+        let record = self.registry.find(name)?.record.clone();
         if record.user.state != UserState::Revoked {
-            self.check_not_last_admin(&name)?;
-            self.end(cx, record, UserState::Revoked, Event::new(EventKind::UserRevoked, &name, source));
+            self.check_not_last_admin(name)?;
+            self.end(cx, record, UserState::Revoked, Event::new(EventKind::UserRevoked, name, source));
         }
-        Ok(name)
+        Ok(())
     }
 
     /// A user's TTL has run out, or the day after it has, or they have not signed in for long. One who is `in_use` is
@@ -187,13 +191,9 @@ impl Users {
             self.end(cx, record.clone(), UserState::Expired, Event::new(EventKind::UserExpired, name, "system"));
         } else if name == FOUNDER || is_in_use {
             cx.timers.set(Timer::User(name.to_owned()), cx.now().steady + EXPIRED_MEMORY);
-        } else if let Ok(UserEntry { record: UserRecord { user, sign_in, .. }, .. }) = self.registry.remove(cx, name) {
-            for group in user.spec.groups {
-                self.members.remove(&(group, name.to_owned()));
-            }
-            if let Some(sign_in) = sign_in {
-                self.subjects.remove(&(sign_in.claims.url, user.subject));
-            }
+        } else {
+            self.unindex(name);
+            _ = self.registry.remove(cx, name);
         }
     }
 
@@ -203,7 +203,7 @@ impl Users {
         let current = |UserEntry { record, .. }: &UserEntry| {
             let user = record.user.clone();
             match record.sign_in.as_ref().map(|sign_in| self.issuers.grant(&sign_in.claims)) {
-                Some(Some((grant, _))) => User { spec: grant.rights(), ..user },
+                Some(Some(grant)) => User { spec: grant.rights(), ..user },
                 Some(None) => User { state: user.state.min(UserState::Expired), ..user },
                 None => user,
             }
@@ -230,6 +230,7 @@ impl Users {
 
     fn end(&mut self, cx: &mut LeaderContext, mut record: UserRecord, state: UserState, event: Event) {
         record.user.state = state;
+        record.revocations += u32::from(state == UserState::Revoked);
         cx.event(event.data(json!({"user": record.user.name})));
         if let Some(sign_in) = &mut record.sign_in {
             sign_in.revoked_at = cx.head().event;
@@ -258,20 +259,29 @@ impl Users {
 
     /// Call it while the registry still has the user's earlier record.
     fn index(&mut self, UserRecord { user, sign_in, .. }: &UserRecord) {
+        self.unindex(&user.name);
         if let Some(sign_in) = sign_in {
             self.subjects.insert((sign_in.claims.url.clone(), user.subject.clone()), user.name.clone());
-            let key = (user.issuer.clone(), user.subject.clone());
-            if user.state == UserState::Revoked {
-                self.leavers.entry(key).or_default().insert(user.name.clone());
-            } else if let Some(names) = self.leavers.get_mut(&key) {
-                names.remove(&user.name);
-            }
-        }
-        for group in self.registry.get(&user.name).iter().flat_map(|earlier| &earlier.record.user.spec.groups) {
-            self.members.remove(&(group.clone(), user.name.clone()));
+            self.aliases.entry((user.issuer.clone(), user.subject.clone())).or_default().insert(user.name.clone());
         }
         let groups = user.spec.groups.iter().filter(|_| user.state == UserState::Active);
         self.members.extend(groups.map(|group| (group.clone(), user.name.clone())));
+    }
+
+    fn unindex(&mut self, name: &str) {
+        let Some(UserRecord { user, sign_in, .. }) = self.registry.get(name).map(|entry| &entry.record) else { return };
+        for group in &user.spec.groups {
+            self.members.remove(&(group.clone(), name.to_owned()));
+        }
+        if let Some(sign_in) = sign_in {
+            self.subjects.remove(&(sign_in.claims.url.clone(), user.subject.clone()));
+        }
+        if let Entry::Occupied(mut names) = self.aliases.entry((user.issuer.clone(), user.subject.clone())) {
+            names.get_mut().remove(name);
+            if names.get().is_empty() {
+                names.remove();
+            }
+        }
     }
 }
 
@@ -319,15 +329,14 @@ mod tests {
         let (mut cx, mut users) = (LeaderContext::for_tests(), Users::default());
         let fleet = Fleet::for_tests(&mut cx, 0, 1);
         users.seed_founder(&mut cx, "key".into());
-        let revoke = || RevokeUser { name: FOUNDER.into(), source: "user/admin".into() };
         let admin = |name: &str, ttl| {
             let spec = UserSpec { role: Role::Admin, ttl, ..Default::default() };
             AddUser { name: name.into(), spec, key: name.into(), ..Default::default() }
         };
         users.add(&mut cx, &fleet, admin("temporary", Some(Duration::from_secs(60))), |_, _| Ok(())).unwrap();
-        assert!(users.revoke(&mut cx, revoke()).unwrap_err().message.contains("the last admin"));
+        assert!(users.revoke(&mut cx, FOUNDER, "user/admin").unwrap_err().message.contains("the last admin"));
         users.add(&mut cx, &fleet, admin("permanent", None), |_, _| Ok(())).unwrap();
-        users.revoke(&mut cx, revoke()).unwrap();
+        users.revoke(&mut cx, FOUNDER, "user/admin").unwrap();
         assert!(users.operator(&cx, FOUNDER).unwrap_err().message.contains("is revoked"));
     }
 }

@@ -1,7 +1,5 @@
 //! Trades tokens for logins, and keeps the records of the users who sign in.
 
-use std::collections::BTreeSet;
-
 use serde_json::json;
 
 use super::Users;
@@ -9,7 +7,7 @@ use crate::context::{LeaderContext, cost};
 use crate::id_token::{IdToken, refused};
 use crate::limits::{DEFAULT_LOGIN_TTL, MAX_USERS, USERS_KEPT_FREE};
 use crate::records::{LoginRecord, SignInRecord, UserRecord};
-use crate::request::{LogIn, LoggedIn, LoginId, ReinstateUser};
+use crate::request::{LogIn, LoggedIn, LoginId};
 use crate::{Event, EventKind, Issuer, Refusal, RefusalKind, User, UserSpec, UserState};
 
 impl Users {
@@ -34,6 +32,14 @@ impl Users {
         let earlier = earlier.and_then(|name| self.registry.get(name)).map(|entry| &entry.record);
         if let Some(User { name, state, .. }) = earlier.map(|it| &it.user).filter(|it| it.state != UserState::Active) {
             return Err(Refusal::new(RefusalKind::Denied, format!("user {name} is {state}")));
+        }
+        // A provider that has moved keeps its subjects, and its leavers must not return under another name.
+        let mut aliases = self.aliases.get(&(issuer.name.clone(), token.subject.clone())).into_iter().flatten();
+        let is_revoked =
+            |name: &&String| self.registry.get(name).is_some_and(|it| it.record.user.state == UserState::Revoked);
+        if let Some(name) = aliases.find(is_revoked) {
+            let message = format!("user {name} is revoked, and had this subject when the issuer had another `url`");
+            return Err(Refusal::new(RefusalKind::Denied, message));
         }
         let (grant, claims) = token.grant(&issuer).ok_or_else(|| token.explain_denial(&issuer))?;
         let mut record = earlier.cloned().map_or_else(|| self.newcomer(cx, &issuer, &token), Ok)?;
@@ -67,25 +73,25 @@ impl Users {
         }
     }
 
-    /// `before_change` is given the name once the request has been checked. The logins and runs from before the
-    /// revocation stay void.
+    /// Takes one of [`Users::names_of`], and calls `before_change` once that has been checked. The logins and runs from
+    /// before the revocation stay void.
     pub fn reinstate(
         &mut self,
         cx: &mut LeaderContext,
-        ReinstateUser { name, source }: ReinstateUser,
-        before_change: impl FnOnce(&mut LeaderContext, &str),
+        name: &str,
+        source: &str,
+        before_change: impl FnOnce(&mut LeaderContext),
     ) -> Result<(), Refusal> {
-        let name = name.trim().to_ascii_lowercase();
-        let mut record = self.registry.find(&name)?.record.clone();
+        let mut record = self.registry.find(name)?.record.clone();
         if record.sign_in.is_none() {
             return Err(Refusal::conflict(format!(
                 "user {name} does not sign in with an issuer; `user add --replace` gives that name a new key"
             )));
         } else if record.user.state != UserState::Active {
-            before_change(cx, &name);
+            before_change(cx);
             record.user.state = UserState::Active;
             record.revoked_through = cx.head().run;
-            cx.event(Event::new(EventKind::UserReinstated, &name, source).data(json!({"user": name})));
+            cx.event(Event::new(EventKind::UserReinstated, name, source).data(json!({"user": name})));
             self.save(cx, record);
         }
         Ok(())
@@ -102,11 +108,7 @@ impl Users {
 
     /// The record of somebody who signs in for the first time. They keep its name, whatever their claims say later.
     fn newcomer(&self, cx: &LeaderContext, issuer: &Issuer, token: &IdToken) -> Result<UserRecord, Refusal> {
-        // A provider that has moved keeps its subjects, and its leavers must not return as new users.
-        if let Some(name) = self.leavers.get(&(issuer.name.clone(), token.subject.clone())).and_then(BTreeSet::first) {
-            let message = format!("user {name} is revoked, and had this subject when the issuer had another `url`");
-            return Err(Refusal::new(RefusalKind::Denied, message));
-        } else if self.subjects.len() >= MAX_USERS - USERS_KEPT_FREE {
+        if self.subjects.len() >= MAX_USERS - USERS_KEPT_FREE {
             let message = format!("{} users have signed in, which is the limit", self.subjects.len());
             return Err(Refusal::new(RefusalKind::Full, message));
         }

@@ -328,7 +328,7 @@ impl Execution {
             expires_at: now.wall + allowed,
             ..Default::default()
         };
-        ApprovalRecord { index, approval, hosts: Lanes(hosts), stage: None, job: None, deadline: now.steady + allowed }
+        ApprovalRecord { index, approval, hosts: Lanes(hosts), deadline: now.steady + allowed, ..Default::default() }
     }
 
     /// The stage of a job whose host that stage chose as it started. A rollback run knows all its hosts beforehand.

@@ -107,8 +107,18 @@ impl Turn<'_> {
             } else if self.cx.now().steady >= record.deadline {
                 record.approval.state = ApprovalState::Expired;
                 self.refuse(record, EventKind::ApprovalExpired, "system");
+            } else if self.drop_revoked_approvers(&mut record) {
+                self.store_approval(record, None);
+                self.seal();
             }
         }
+    }
+
+    /// Forgets those who have been revoked since they approved, even if they are back. Returns whether there were any.
+    fn drop_revoked_approvers(&self, ApprovalRecord { approval, revocations, .. }: &mut ApprovalRecord) -> bool {
+        let (users, before) = (&self.surroundings.catalog.users, approval.approved_by.len());
+        approval.approved_by.retain(|name| users.revocations(name) == revocations.get(name).copied().unwrap_or(0));
+        approval.approved_by.len() < before
     }
 
     /// A session ends with its client's controller. One that waits for approval has no host that would notice, and its
@@ -129,6 +139,7 @@ impl Turn<'_> {
         let source = format!("user/{user}");
         for index in indexes {
             let mut record = self.run.execution.approvals()[index as usize].clone();
+            self.drop_revoked_approvers(&mut record);
             let approval = &mut record.approval;
             if !approve {
                 approval.state = ApprovalState::Rejected;
@@ -136,14 +147,12 @@ impl Turn<'_> {
                 approval.reason = reason;
                 return self.refuse(record, EventKind::RunRejected, &source);
             }
-            // The word of somebody who has since been revoked, or has left the group, no longer counts.
+            // The word of somebody who has since expired, or has left the group, no longer counts.
             let users = &self.surroundings.catalog.users;
             let by = &approval.approvers.by;
-            approval.approved_by.retain(|earlier| {
-                users.active(earlier).is_ok_and(|rights| rights.is_among(by))
-                    && !users.was_revoked_during(earlier, self.run.execution.record().id)
-            });
+            approval.approved_by.retain(|earlier| users.active(earlier).is_ok_and(|rights| rights.is_among(by)));
             approval.approved_by.push(user.clone());
+            record.revocations.extend(Some((user.clone(), users.revocations(&user))).filter(|(_, count)| *count > 0));
             if approval.approved_by.len() >= approval.approvers.required() as usize {
                 approval.state = ApprovalState::Approved;
             }

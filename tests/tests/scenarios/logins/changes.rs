@@ -63,4 +63,12 @@ async fn a_revoked_person_stays_out_when_their_provider_moves() {
     company.trade(&ann, "ann").await.exits(4).says("user ann@corp is revoked");
     company.admin("user reinstate ann@corp").await.exits(0);
     company.trade(&ann, "ann").await.exits(0);
+
+    // Each has two names by now, and either stands for both.
+    company.admin("user revoke bob@corp").await.exits(0);
+    company.wait_for_denial("bob").await.says("is revoked");
+    let bob = company.signer.token(&json!({"iss": MOVED, "sub": "bob", "jti": "another"}));
+    company.trade(&bob, "bob").await.exits(4).says("is revoked");
+    company.admin("user reinstate bob@corp").await.exits(0);
+    company.trade(&bob, "bob").await.exits(0);
 }

@@ -1,6 +1,6 @@
 //! Logins of one subject with different grants gain nothing from each other.
 
-use leasehand_tests::harness::Cluster;
+use leasehand_tests::harness::{Cluster, wait_for};
 
 use super::Company;
 use crate::config::Prints;
@@ -59,8 +59,28 @@ async fn an_approval_from_before_a_revocation_stays_void_after_reinstating() {
         company.cluster.client.run(&run).await.unwrap().approvals[0].approved_by.clone()
     };
     assert_eq!(approve("ann").await, ["ann@corp"]);
-    company.admin("user revoke ann@corp").await.exits(0);
-    company.admin("user reinstate ann@corp").await.exits(0);
-    assert_eq!(approve("bob").await, ["bob@corp"]);
-    assert_eq!(approve("ann").await, ["bob@corp", "ann@corp"]);
+    company.log_in("bob", "sre", "bob").await.exits(0);
+    for name in ["ann", "bob"] {
+        company.admin(&format!("user revoke {name}@corp")).await.exits(0);
+        company.admin(&format!("user reinstate {name}@corp")).await.exits(0);
+    }
+    let approvers = async || company.cluster.client.run(&run).await.unwrap().approvals.remove(0).approved_by;
+    wait_for("the approval to be dropped", async || approvers().await.is_empty().then_some(())).await;
+    assert_eq!(approve("ann").await, ["ann@corp"]);
+    assert_eq!(approve("bob").await, ["ann@corp", "bob@corp"]);
+}
+
+#[tokio::test]
+async fn logins_that_match_one_grant_by_different_values_own_the_same_work() {
+    let company = Company::new(Cluster::start(1).await).await;
+    let sandbox = &company.cluster.sandbox;
+    let grant = "  - {claims: {groups: [day, night]}, role: operator, hosts: h1}\n";
+    sandbox.write("corp.yaml", sandbox.read("corp.yaml") + grant);
+    company.admin("issuer add corp.yaml").await.exits(0);
+    for group in ["day", "night"] {
+        company.log_in("ann", group, group).await.exits(0);
+    }
+    sandbox.write("tick.yaml", "name: tick\nevery: 1d\nworkflow: {hosts: h1, steps: [run: id]}\n");
+    company.by("day", "schedule add tick.yaml").await.exits(0);
+    company.by("night", "schedule remove tick").await.exits(0);
 }
