@@ -92,10 +92,9 @@ async fn mail_goes_over_tls_to_a_server_with_a_private_ca_and_gains_no_header() 
         let (subject, text) = (mail["headers"]["Subject"].as_str().unwrap(), mail["text"].as_str().unwrap());
         assert!(subject.starts_with(&format!("[leasehand] run {run}")) && mail["headers"]["Bcc"].is_null(), "{mail}");
         assert!(mail["to"] == json!([mail["headers"]["To"]]) && mail["encrypted"] == true, "{mail}");
-        assert!(
-            text.contains("on h1: failed: exit code 1") && text.contains(&format!("leasehand show {run}")),
-            "{text}"
-        );
-        assert!(text.contains(&format!("https://ops.example.test/#/runs/{run}")), "{text}");
+        assert!(text.contains("on h1: failed: exit code 1"), "{text}");
+        // The link takes the place of the command.
+        let link = format!("https://ops.example.test/#/runs/{run}");
+        assert!(text.contains(&link) && !text.contains("leasehand show"), "{text}");
     }
 }

@@ -118,7 +118,9 @@ def a_flood_of_output_is_bounded(ui: Dashboard) -> None:
 
 
 def many_steps_come_in_pages(ui: Dashboard) -> None:
-    ui.go("runs/" + apply({"hosts": "web-1", "steps": [{"run": ["echo", f"n{step}"]} for step in range(1, 23)]}))
+    run = apply({"hosts": "web-1", "steps": [{"run": ["echo", f"n{step}"]} for step in range(1, 23)]})
+    # Left to itself, the page would choose whichever job is running just then, and show that job's page of steps.
+    ui.go(f"runs/{run}?job=0.0.0.0")
     ui.run_is("succeeded")
     ui.cell("web-1 step-20: succeeded").click()
     ui.press("l")
