@@ -14,7 +14,10 @@ const SHED: usize = 128;
 async fn stalled_followers_are_shed_and_resume_while_another_reads_on() {
     const STALLED: usize = KEPT + SHED + 4;
     let metrics = unused_address();
-    let cluster = Cluster::builder().controller_args(["--metrics", &metrics]).start().await;
+    // By default glibc keeps freed chunks for reuse, up to 120 MiB of them on a busy machine. With this it gives them
+    // back, so that the peak is of what the controller holds: about 290 MiB.
+    let builder = Cluster::builder().controller_env("MALLOC_MMAP_THRESHOLD_", "131072");
+    let cluster = builder.controller_args(["--metrics", &metrics]).start().await;
     let bytes = noise(20_000_000);
     let run = cluster.execute("h1", Step::exec(["cat", &cluster.sandbox.write("input", &bytes)])).await.run().id;
     let pid = cluster.controllers[0].pid();
