@@ -74,6 +74,12 @@ impl BulkRoute {
         })
     }
 
+    /// The addresses by which this host reaches controllers, with the one that serves it now first.
+    pub fn controllers(&self) -> Vec<String> {
+        let others = self.identity.credentials().controllers.into_iter().filter(|other| *other != self.address);
+        [self.address.clone()].into_iter().chain(others).collect()
+    }
+
     /// Whether a large message has lately failed to get through in the time that its receiver waits.
     pub fn is_slow(&self) -> bool {
         Instant::now() < *self.slow_until.borrow()

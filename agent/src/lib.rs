@@ -17,6 +17,7 @@
 
 pub mod daemon;
 pub mod emit;
+pub mod play;
 
 mod address_book;
 mod args;

@@ -11,6 +11,7 @@ mod follow;
 mod json;
 mod oidc;
 mod output;
+mod play;
 mod query;
 mod signals;
 mod target;

@@ -198,11 +198,21 @@ interface Job {
   stage: string | null;
   phase: string;
   ignored: boolean;
+  playbook: boolean;
   item: unknown;
   state: string;
   detail: string;
   outputs: Record<string, string> | null;
   attempts: Attempt[];
+}
+
+interface TaskEvent {
+  event: string;
+  number: number;
+  name: string;
+  host: string;
+  state: string;
+  message: string | null;
 }
 
 interface LockStatus {
@@ -366,6 +376,7 @@ interface Answers {
   grid: Grid;
   job: Job;
   output: { skipped: number; pieces: { dropped: number; data: string }[]; next: number; more: boolean };
+  results: { events: TaskEvent[]; next: number; more: boolean; gap: boolean };
   locks: LockStatus[];
   schedules: Schedule[];
   rules: Rule[];

@@ -108,10 +108,10 @@ pub use leasehand_model::{
     Budget, BudgetStatus, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation, Extent,
     Fetch, FileSync, Host, HostChange, HostName, HostState, Identity, Input, InputKind, Invocation, Issuer,
     IssuerStatus, Job, JobCounts, JobKey, JobState, Lock, LockStatus, LoginGrant, OutCause, OutHost, Outcome, Overlap,
-    Phase, Plan, PlannedStage, PlannedStep, Policy, Reaction, Review, Role, Rollback, Rule, RuleStatus, Run, RunFilter,
-    RunId, RunStage, RunState, Runbook, RunbookStatus, RunbookVersion, Save, Schedule, ScheduleStatus, Script, Secret,
-    SecretSpec, Source, Stage, StageState, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp, Token,
-    TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitFor, WaitKind, Workflow,
+    Phase, Plan, PlannedStage, PlannedStep, Playbook, Policy, Reaction, Review, Role, Rollback, Rule, RuleStatus, Run,
+    RunFilter, RunId, RunStage, RunState, Runbook, RunbookStatus, RunbookVersion, Save, Schedule, ScheduleStatus,
+    Script, Secret, SecretSpec, Source, Stage, StageState, Status, Step, StoreStatus, Stream, TerminalSize, Timestamp,
+    Token, TokenSpec, Upload, User, UserSpec, UserState, Wait, WaitFor, WaitKind, Workflow,
 };
 
 pub use crate::approvals::{ReviewedFile, ReviewedKind};

@@ -45,6 +45,8 @@ pub const LOGINS: Feature = Feature { name: "logins", format: 2 };
 pub const TUNNELS: Feature = Feature { name: "tunnels", format: 2 };
 /// Policies that record sessions.
 pub const RECORDINGS: Feature = Feature { name: "recordings", format: 2 };
+/// Of agents, only a runner must know this. The hosts of its plays see ordinary sessions.
+pub const PLAYBOOKS: Feature = Feature { name: "playbooks", format: 2 };
 
 /// What this build knows. The first release's own abilities have no names, because every build has them.
 pub const KNOWN: &[Feature] = &[
@@ -62,6 +64,7 @@ pub const KNOWN: &[Feature] = &[
     LOGINS,
     TUNNELS,
     RECORDINGS,
+    PLAYBOOKS,
 ];
 
 pub fn names(features: &[Feature]) -> Vec<String> {
@@ -216,6 +219,7 @@ impl Action {
             // The first release follows every link anyway, and the zeros that it sends for a hole make the same file.
             Action::Fetch(Fetch { src: _, excludes: _, follow_unsafe_links: _, sparse: _ }) => Vec::new(),
             Action::Save(_) => vec![ARTIFACTS],
+            Action::Playbook(_) => vec![PLAYBOOKS],
             Action::Exec(_) | Action::Shell(_) | Action::Script(_) | Action::Reboot(_) => Vec::new(),
             Action::Ssh(login) => Vec::from_iter(login.tunnel.as_ref().map(|_| TUNNELS)),
             Action::Wait(_) | Action::Approve(_) => Vec::new(),

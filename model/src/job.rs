@@ -190,14 +190,14 @@ impl JobOptions {
         JobOptions {
             step: id.clone(),
             kind: match action {
-                Action::Exec(_) | Action::Shell(_) | Action::Script(_) => JobKind::Process,
+                Action::Exec(_) | Action::Shell(_) | Action::Script(_) | Action::Playbook(_) => JobKind::Process,
                 Action::Sync(_) | Action::Fetch(_) | Action::Save(_) => JobKind::Process,
                 // Its run sees to a wait, which never comes to the scheduler.
                 Action::Wait(_) | Action::Approve(_) => JobKind::Process,
                 Action::Reboot(_) => JobKind::Reboot,
                 Action::Ssh(_) => JobKind::Session,
             },
-            any_host: *any,
+            any_host: *any || step.is_playbook(),
             locks: locks.clone(),
             is_guarded: step.is_guarded(),
             timeout: step.attempt_timeout(),

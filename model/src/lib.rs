@@ -66,6 +66,7 @@ pub use types::notifier::{
     EmailReceiver, MailTls, Notification, NotificationState, Notifier, NotifierStatus, PagerDutyReceiver, Receiver,
     Severity, SlackReceiver, WebhookReceiver,
 };
+pub use types::playbook::Playbook;
 pub use types::refusal::{Refusal, RefusalKind};
 pub use types::rule::{Reaction, Rule, RuleStatus};
 pub use types::run::{

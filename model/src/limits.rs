@@ -247,3 +247,9 @@ pub const USERS_KEPT_FREE: usize = 10_000;
 pub const MAX_TUNNEL_DESTINATIONS: usize = 100;
 /// The connections that are open in it at once.
 pub const MAX_TUNNEL_CONNECTIONS: u32 = 256;
+
+/// The extra variables of a playbook. Their values count towards [`MAX_RUN_BYTES`].
+pub const MAX_PLAYBOOK_VARS: usize = 1_000;
+pub const MAX_PLAYBOOK_TAGS: usize = 100;
+/// The path of a playbook or its inventory in the project.
+pub const MAX_PLAYBOOK_PATH_BYTES: usize = 1_024;

@@ -10,7 +10,7 @@ use std::time::Duration;
 use crate::admission::clipped;
 use crate::limits::{MAX_DETAIL_BYTES, MAX_INLINE_ATTEMPT, MAX_INLINE_OUTPUT, MAX_OUTPUTS_BYTES};
 use crate::secret::Delivery;
-use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, Save, SessionId, Term};
+use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome, Playbook, Save, SessionId, Term};
 
 /// The seconds by which a host's wall clock is ahead of its controller's, with a sign. Absent while it is about right.
 pub const CLOCK_SKEW_FACT: &str = "clock_skew";
@@ -107,11 +107,20 @@ pub enum Task {
     Reboot,
     /// Runs the user's shell, on streams that go to a client.
     Ssh(Login),
+    Play(Box<Play>),
     /// Runs nothing, and fails with this reason. It stands in for an order that can no longer be made, because the
     /// leader cannot tell whether the first one arrived: an agent that has the attempt ignores this like any repeat.
     Refuse(String),
     /// A kind that a newer leader knows. The agent refuses it.
     Unknown,
+}
+
+/// A playbook to run. It has its project, and its templates are already expanded.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Play {
+    pub playbook: Playbook,
+    /// The hosts that its plays are limited to.
+    pub hosts: Vec<HostName>,
 }
 
 /// What the leader tells an agent to do. Each is safe to repeat.

@@ -21,15 +21,23 @@ pub enum Kind {
     User,
     /// A controller of the cluster.
     Controller,
+    /// A running playbook. Its name is the id of its attempt.
+    Play,
 }
 
 impl Kind {
+    /// The kind that [`as_str`](Self::as_str) gives this word for.
+    pub fn from_word(word: &str) -> Option<Kind> {
+        [Kind::Host, Kind::User, Kind::Controller, Kind::Play].into_iter().find(|kind| kind.as_str() == word)
+    }
+
     /// The word that stands in the certificate.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Host => "host",
             Self::User => "user",
             Self::Controller => "controller",
+            Self::Play => "play",
         }
     }
 }
@@ -43,7 +51,7 @@ impl fmt::Display for Kind {
 /// The holder of a certificate.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Identity {
-    /// Host, user or controller.
+    /// What kind of party it is.
     pub kind: Kind,
     /// The subject's common name.
     pub name: String,
@@ -63,7 +71,7 @@ impl Identity {
         let invalid = |why: &str| CredentialsError::Invalid(format!("the certificate {why}"));
         let (_, parsed) = x509_parser::parse_x509_certificate(certificate).map_err(|_| invalid("is not X.509"))?;
         let unit = only(parsed.subject().iter_organizational_unit());
-        let kind = [Kind::Host, Kind::User, Kind::Controller].into_iter().find(|kind| unit == Some(kind.as_str()));
+        let kind = unit.and_then(Kind::from_word);
         Ok(Self {
             kind: kind.ok_or_else(|| invalid("is not that of a Leasehand host, user or controller"))?,
             name: only(parsed.subject().iter_common_name()).ok_or_else(|| invalid("has no single name"))?.into(),

@@ -34,8 +34,13 @@ impl PrivateKey {
     }
 
     pub(crate) fn read(path: &Path) -> Result<Self, CredentialsError> {
-        let pair = KeyPair::from_pem(&files::require(path)?)
-            .map_err(|_| CredentialsError::Invalid("it holds no unencrypted PEM private key".into()).in_file(path))?;
+        Self::from_pem(&files::require(path)?).map_err(|error| error.in_file(path))
+    }
+
+    /// Reads what [`to_pem`](Self::to_pem) gave.
+    pub fn from_pem(text: &str) -> Result<Self, CredentialsError> {
+        let pair = KeyPair::from_pem(text)
+            .map_err(|_| CredentialsError::Invalid("it holds no unencrypted PEM private key".into()))?;
         Ok(Self(Arc::new(pair)))
     }
 
@@ -57,7 +62,8 @@ impl PrivateKey {
         PrivatePkcs8KeyDer::from(self.0.serialize_der()).into()
     }
 
-    pub(crate) fn to_pem(&self) -> String {
+    /// The secret key, as `key.pem` has it.
+    pub fn to_pem(&self) -> String {
         self.0.serialize_pem()
     }
 }

@@ -31,7 +31,7 @@ pub enum Trust<'a> {
 impl Trust<'_> {
     pub(crate) fn client_config(self) -> Result<ClientConfig, Error> {
         let provider = match self {
-            Self::Mutual(own) if own.identity().kind == Kind::User => quick_provider(),
+            Self::Mutual(own) if matches!(own.identity().kind, Kind::User | Kind::Play) => quick_provider(),
             _ => crypto_provider(),
         };
         let algorithms = provider.signature_verification_algorithms;

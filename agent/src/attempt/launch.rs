@@ -142,6 +142,15 @@ impl Attempt {
                 service = Service::Sync(SyncProxy::new(ours, tree));
                 start.stdin = None;
             }
+            Some(Task::Play(play)) => {
+                let tree = play.playbook.project.clone().ok_or("the playbook has no project")?;
+                let certified = Box::pin(self.add_play_identity(start)).await;
+                certified.map_err(|cause| format!("cannot give the playbook its identity: {cause}"))?;
+                let (ours, theirs) = job_socket()?;
+                stdin = Some(theirs);
+                service = Service::Sync(SyncProxy::new(ours, tree));
+                start.stdin = None;
+            }
             Some(Task::Save(_)) => {
                 let (ours, theirs) = job_socket()?;
                 stdin = Some(theirs);
@@ -163,7 +172,7 @@ impl Attempt {
             let file = self.file(content).await.and_then(|file| read_only(&file).map_err(|error| error.to_string()));
             stdin = Some(file.map_err(|cause| format!("cannot provide the job's standard input: {cause}"))?);
         }
-        if start.stdin.is_some() || matches!(start.task, Some(Task::Script(_) | Task::Ssh(_))) {
+        if start.stdin.is_some() || matches!(start.task, Some(Task::Script(_) | Task::Ssh(_) | Task::Play(_))) {
             // A download can outlast the lease that the order came under, and nothing starts without one.
             let _ =
                 self.context.lease.subscribe().wait_for(|lease| clock::now() < lease.deadline(Duration::ZERO)).await;

@@ -4,6 +4,7 @@ mod download;
 mod launch;
 mod orphans;
 mod output_state;
+mod play_identity;
 mod read;
 mod recover;
 mod save_proxy;

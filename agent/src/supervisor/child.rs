@@ -20,7 +20,7 @@ use super::environment::Variables;
 use super::outputs::OutputFile;
 use super::save::save;
 use super::script::ScriptFile;
-use super::{environment, limits_conf, sys, transfer, tunnel};
+use super::{environment, limits_conf, play, sys, transfer, tunnel};
 use crate::journal::Entry;
 use crate::messages::{JobProcesses, Record};
 use crate::process_tree::Process;
@@ -58,6 +58,8 @@ pub enum Failure {
     Exec(String, io::Error),
     #[error("cannot save the script on the host: {0}")]
     Script(io::Error),
+    #[error("cannot put the playbook's project on its runner: {0}")]
+    Project(transfer::TransferError),
     #[error("the host cannot set up the job's process: {0}")]
     System(#[from] io::Error),
 }
@@ -186,6 +188,13 @@ unsafe fn become_job(
             in_process(|| tunnel::serve(destinations, output.path()))
         },
         (Some(Task::Ssh(login)), _) => return log_in(login, account, variables),
+        (Some(Task::Play(play)), _) => {
+            let path = environment::path(variables);
+            if !std::env::split_paths(path).any(|dir| dir.join(play::ANSIBLE).is_file()) {
+                return Err(Failure::NotOnPath(play::ANSIBLE.into(), path.display().to_string()));
+            }
+            play::prepare(play, output.path().parent().unwrap_or(&account.home)).map_err(Failure::Project)?
+        }
         (None | Some(Task::Reboot), _) => start.argv.clone(),
         (Some(Task::Script(_) | Task::Refuse(_) | Task::Unknown), _) => {
             return Err(io::Error::from(io::ErrorKind::Unsupported).into());

@@ -74,13 +74,18 @@ impl Job {
             let limit = Rlimit { current: Some(current), ..rustix::process::getrlimit(Resource::Nofile) };
             rustix::process::setrlimit(Resource::Nofile, limit)?;
         }
-        let mask = Mask::of(start.secrets.iter().map(|secret| &secret.value.0[..]));
+        let (is_play, secrets) =
+            (matches!(start.task, Some(Task::Play(_))), start.secrets.iter().map(|secret| &secret.value.0[..]));
+        let escaped = Vec::from_iter(secrets.clone().filter(|_| is_play).flat_map(super::play::escaped_forms));
+        let mask = Mask::of(secrets.chain(escaped.iter().map(Vec::as_slice)));
         let watchdog = Watchdog::new(assignment.spec.clone(), assignment.lease.into())?;
         let mut pumps = Pumps::new(assignment.spec.spool_limit, start.max_output)?;
         let script_bytes =
             if let Some(Task::Script(Content::Inline(text))) = &start.task { Some(text.len()) } else { None };
         let marker = &assignment.spec.marker;
-        let dir = JobDir::create(marker, super::is_root(&start.user), script_bytes.unwrap_or(0), &entry.home)?;
+        // Root's directory is in memory, where a project of any size does not belong.
+        let dir =
+            JobDir::create(marker, super::is_root(&start.user) && !is_play, script_bytes.unwrap_or(0), &entry.home)?;
         let file = script_bytes.map(|_| ScriptFile::create(&dir)).transpose()?;
         let output = OutputFile::create(dir, marker)?;
         let (stdio, held) = if assignment.spec.ssh {

@@ -18,6 +18,7 @@ mod job_dir;
 mod limits_conf;
 mod mask;
 mod outputs;
+mod play;
 mod pool;
 mod pump;
 mod save;

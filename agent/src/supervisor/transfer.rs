@@ -1,6 +1,6 @@
 //! Carries out a sync or fetch in the supervisor's child, which by now has only the rights of the job's user.
 
-use std::io::{self, BufWriter, Read, Stdout, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
@@ -29,6 +29,8 @@ pub enum TransferError {
     Damaged,
     #[error("cannot write to LEASEHAND_OUTPUT: {0}")]
     Output(io::Error),
+    #[error("cannot write the playbook's folder: {0}")]
+    Play(io::Error),
     #[error("the host cannot catch signals: {0}")]
     Signals(#[from] nix::Error),
     #[error("the controller refused the artifact: {0}")]
@@ -45,27 +47,24 @@ struct AgentSupply {
     /// link.
     signals: SignalFd,
     unread: Bytes,
-    changes: BufWriter<Stdout>,
+    changes: BufWriter<Box<dyn Write>>,
     changed: bool,
     dry_run: bool,
 }
 
 pub fn sync(sync: &FileSync, home: &Path, output: &Path) -> Result<(), TransferError> {
-    let stops = SigSet::from_iter([SIGTERM, SIGINT, SIGHUP]);
-    stops.thread_block()?;
-    let signals = SignalFd::with_flags(&stops, SfdFlags::SFD_NONBLOCK)?;
-    let mut supply = AgentSupply {
-        signals,
-        unread: Bytes::new(),
-        changes: BufWriter::new(io::stdout()),
-        changed: false,
-        dry_run: sync.dry_run,
-    };
+    let mut supply = AgentSupply::new(Box::new(io::stdout()), sync.dry_run)?;
     let synced = sync_from(&mut supply, sync, home);
     let _ = supply.changes.flush();
     let dry_run = if sync.dry_run { "dry_run=true\n" } else { "" };
     let said = std::fs::write(output, format!("changed={}\n{dry_run}", supply.changed));
     synced.and(said.map_err(TransferError::Output))
+}
+
+/// The same with no report, in a process that goes on to run a program.
+pub fn sync_quietly(sync: &FileSync) -> Result<(), TransferError> {
+    sync_from(&mut AgentSupply::new(Box::new(io::sink()), false)?, sync, Path::new("/"))?;
+    Ok(stops().thread_unblock()?)
 }
 
 pub fn fetch(fetch: &Fetch, home: &Path, output: &Path, limit: u64) -> Result<(), TransferError> {
@@ -129,7 +128,17 @@ pub fn from_home(path: &str, home: &Path) -> Result<PathBuf, TransferError> {
     Ok(home.join(rest.trim_start_matches('/')))
 }
 
+fn stops() -> SigSet {
+    SigSet::from_iter([SIGTERM, SIGINT, SIGHUP])
+}
+
 impl AgentSupply {
+    fn new(changes: Box<dyn Write>, dry_run: bool) -> nix::Result<AgentSupply> {
+        stops().thread_block()?;
+        let signals = SignalFd::with_flags(&stops(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        Ok(AgentSupply { signals, unread: Bytes::new(), changes: BufWriter::new(changes), changed: false, dry_run })
+    }
+
     fn receive(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
         while !buffer.is_empty() {
             self.wait(PollFlags::IN)?;

@@ -206,6 +206,10 @@ impl Agents for Service {
         Err(Status::not_found("this gateway has no clients"))
     }
 
+    async fn certify_play(&self, _: Request<leasehand_proto::v1::CertifyPlayRequest>) -> Reply<Certificate> {
+        Err(Status::unimplemented("this gateway runs no playbooks"))
+    }
+
     async fn emit(&self, _: Request<leasehand_proto::v1::EmitRequest>) -> Reply<leasehand_proto::v1::EmitResponse> {
         Err(Status::unimplemented("this gateway keeps no log"))
     }

@@ -11,6 +11,7 @@ use crate::console::{Console, Tone};
 use crate::context::Context;
 use crate::exit::{Failure, Kind};
 use crate::follow::feed::{Feed, Item};
+use crate::play::Renderer;
 use crate::{json, output, words};
 
 const SHOWN_CHOICES: usize = 10;
@@ -188,6 +189,7 @@ struct Printer<'a> {
     console: &'a Console,
     form: Form<'a>,
     prefixed: bool,
+    plays: Renderer,
 }
 
 enum Form<'a> {
@@ -205,14 +207,14 @@ impl<'a> Printer<'a> {
             _ if prefixed || console.is_terminal(Stream::Stdout) => Form::Lines(Lines::new(console)),
             _ => Form::Exact,
         };
-        Printer { console, form, prefixed }
+        Printer { console, form, prefixed, plays: Renderer::default() }
     }
 
     fn push(&mut self, job: &Job, chunk: Chunk) {
         let label = if self.prefixed { words::label(job) } else { String::new() };
         match &mut self.form {
             Form::Json(pieces) => pieces.push(job, chunk),
-            Form::Lines(lines) => lines.push_to(Stream::Stdout, &label, &chunk),
+            Form::Lines(lines) => lines.push_to(Stream::Stdout, &label, &self.plays.render(job, chunk)),
             Form::Exact => {
                 if chunk.dropped > 0 || chunk.cut {
                     self.console.note(Tone::Warning, lines::gap(&label, &chunk));
@@ -225,7 +227,10 @@ impl<'a> Printer<'a> {
     fn end(&mut self, job: &Job, attempt: AttemptId) {
         match &mut self.form {
             Form::Json(pieces) => pieces.end(job, attempt),
-            Form::Lines(lines) => lines.end(attempt),
+            Form::Lines(lines) => {
+                self.plays.end(attempt).inspect(|rest| lines.push("", rest));
+                lines.end(attempt);
+            }
             Form::Exact => {}
         }
     }

@@ -68,6 +68,8 @@ pub enum ClientCommand {
     /// Run `ansible-playbook` over the mesh
     AnsiblePlaybook(ansible::Args),
     Inventory(ansible::inventory::Args),
+    #[command(hide = true)]
+    RunPlay(ansible::runner::Args),
     Attach(attach::Args),
     Show(show::Args),
     Logs(logs::Args),
@@ -123,6 +125,7 @@ impl ClientCommand {
             ClientCommand::Ssh(args) => return Ok(ssh::run(cx, args).await),
             ClientCommand::Ansible(args) => return ansible::run(cx, "ansible", args).await,
             ClientCommand::AnsiblePlaybook(args) => return ansible::run(cx, "ansible-playbook", args).await,
+            ClientCommand::RunPlay(args) => return ansible::runner::run(cx, args).await,
             ClientCommand::Schedule(args) => return schedule::run(cx, args).await,
             ClientCommand::Rule(args) => return rule::run(cx, args).await,
             ClientCommand::Notifier(args) => return notifier::run(cx, args).await,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use leasehand_client::{
-    Action, Approvers, Content, Fetch, FileSync, Input, InputKind, Lock, Script, Source, Step, TerminalSize, Upload,
-    Workflow,
+    Action, Approvers, Content, Fetch, FileSync, Input, InputKind, Lock, Playbook, Script, Source, Step, TerminalSize,
+    Upload, Workflow,
 };
 use leasehand_model::exhaustive::{Exhaustive, Twin};
 use leasehand_model::{Login, Save, Stage, WaitFor};
@@ -215,6 +215,7 @@ fn keyed_action(action: Action) -> (&'static str, Node) {
         Twin::<Action>::Reboot(words) => ("reboot", Node::list(words, Node::Text)),
         Twin::<Action>::Save(details) => ("save", save(details)),
         Twin::<Action>::Approve(details) => ("approve", approvers(details)),
+        Twin::<Action>::Playbook(details) => ("playbook", playbook(*details)),
         Twin::<Action>::Wait(details) => ("wait", wait(details)),
         Twin::<Action>::Ssh(details) => ("ssh", login(details)),
     }
@@ -297,6 +298,21 @@ fn save(save: Save) -> Node {
         ("src", Node::Text(src)),
         ("exclude", Node::list(excludes, Node::Text)),
         ("follow_unsafe_links", Node::unless_default(follow_unsafe_links)),
+    ])
+}
+
+/// Its runner is the `hosts` of its step, and its vault's password one of that step's `secrets`.
+fn playbook(playbook: Playbook) -> Node {
+    let Twin::<Playbook> { project, artifact, file, inventory, vars, tags, check, diff } = playbook.into_twin();
+    Node::fields([
+        ("file", Node::Text(file)),
+        ("manifest", Node::optional(project, |tree| Node::Text(tree.sha256))),
+        ("artifact", Node::Text(artifact)),
+        ("inventory", Node::Text(inventory)),
+        ("vars", Node::map(vars, embedded)),
+        ("tags", Node::list(tags, Node::Text)),
+        ("check", Node::unless_default(check)),
+        ("diff", Node::unless_default(diff)),
     ])
 }
 

@@ -13,6 +13,7 @@ use super::stages::Stages;
 use super::summary::{self, Summary};
 use crate::console::lines::Lines;
 use crate::console::{Console, Tone};
+use crate::play::Renderer;
 use crate::{json, words};
 
 /// What is known of the run so far.
@@ -22,6 +23,7 @@ pub struct RunDisplay<'a> {
     pieces: Option<json::Pieces<'a>>,
     running: HashMap<AttemptId, Job>,
     quiet: QuietJobs,
+    plays: Renderer,
     progress: JobTally,
     stages: Stages,
     paused: bool,
@@ -39,6 +41,7 @@ impl<'a> RunDisplay<'a> {
             pieces: json_lines.then(|| json::Pieces::lines(console)),
             running: HashMap::new(),
             quiet: QuietJobs::default(),
+            plays: Renderer::default(),
             progress: JobTally::default(),
             stages: Stages::default(),
             paused: false,
@@ -65,8 +68,8 @@ impl<'a> RunDisplay<'a> {
                 let job = self.running.get(&chunk.attempt).unwrap_or(&unannounced);
                 match &mut self.pieces {
                     Some(pieces) => pieces.push(job, chunk),
-                    None if job.quiet => self.quiet.hold(&chunk),
-                    None => self.lines.push(&words::label(job), &chunk),
+                    None if job.quiet => self.quiet.hold(&self.plays.render(job, chunk)),
+                    None => self.lines.push(&words::label(job), &self.plays.render(job, chunk)),
                 }
                 return None;
             }
@@ -154,6 +157,7 @@ impl<'a> RunDisplay<'a> {
             return;
         }
         self.running.remove(&attempt.id);
+        self.plays.end(attempt.id).inspect(|rest| self.lines.push(&words::label(job), rest));
         self.lines.end(attempt.id);
         if let Some(pieces) = &mut self.pieces {
             pieces.end(job, attempt.id);

@@ -11,6 +11,7 @@ use leasehand_client::{Job, JobState, Stream};
 use crate::console::Console;
 use crate::console::lines::Lines;
 use crate::exit::Failure;
+use crate::play::Renderer;
 use crate::{output, words};
 
 /// Hosts named in a heading on a terminal. Elsewhere all are.
@@ -19,16 +20,17 @@ const SHOWN_HOSTS: usize = 40;
 pub async fn print(console: &Console, client: &Client, jobs: &[Job]) -> Result<(), Failure> {
     let digests: Vec<_> =
         stream::iter(jobs).map(|job| digest(client, job)).buffered(output::READERS).try_collect().await?;
-    let mut lines = Lines::new(console);
+    let (mut lines, mut plays) = (Lines::new(console), Renderer::default());
     for group in groups(jobs, digests) {
         console.painted(Stream::Stdout, &heading(console, &group));
         let Some(attempt) = group[0].attempts.last() else { continue };
         for stream in Stream::ALL {
             let mut chunks = output::read(client, attempt, *stream);
             while let Some(chunk) = chunks.try_next().await? {
-                lines.push("", &chunk);
+                lines.push("", &plays.render(group[0], chunk));
                 console.make_room().await?;
             }
+            plays.end(attempt.id).inspect(|rest| lines.push("", rest));
             lines.end(attempt.id);
         }
     }

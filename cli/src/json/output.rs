@@ -41,6 +41,10 @@ pub async fn print_run(console: &Console, client: &Client, run: &Run, jobs: &[Jo
             left.set(left.get().saturating_sub(excerpt.bytes.len()));
             excerpt.add_to(&mut view, *stream);
         }
+        if job.playbook {
+            // As with output, the job's state is worth having even if this cannot be read.
+            view["recap"] = crate::play::recap(client, job).await.unwrap_or_default();
+        }
         console.raw(std::mem::replace(&mut separator, ",").as_bytes());
         console.raw(super::text(&view).as_bytes());
         console.make_room().await?;

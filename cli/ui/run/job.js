@@ -7,10 +7,12 @@ import { remember } from "../route.js";
 import { badge, choiceGroup, choices, dim, facts, hostLink, mono, prose, when } from "../widgets.js";
 import * as words from "../words.js";
 import { followOutput } from "./output.js";
+import { followResults } from "./results.js";
 import { groupOf } from "./rows.js";
 
 export class JobPanel {
   screen = h("div", { class: "screen", tabindex: 0, role: "region", "aria-label": "Output" });
+  #sheet = h("div", { class: "results", hidden: true });
   #title = h("header");
   #about = h("div", { class: "about" });
   #notice = h("div");
@@ -34,6 +36,8 @@ export class JobPanel {
   constructor({ params, signal }, choose) {
     /** @type {Stream} */
     this.stream = params.get("stream") === "stderr" ? "stderr" : "stdout";
+    /** A playbook's job shows its results, until the user picks a stream. */
+    this.wantsResults = !["stdout", "stderr"].includes(params.get("stream") ?? "");
     /** The attempt that the user picked; without one, the latest is shown. */
     this.number = params.get("attempt") ?? "";
     this.signal = signal;
@@ -45,7 +49,8 @@ export class JobPanel {
       this.#siblings,
       this.#attempts,
     );
-    const parts = [this.#title, this.#notice, this.#about, tools, this.#outputNotice, this.screen, this.#footer];
+    const output = [this.#outputNotice, this.screen, this.#sheet, this.#footer];
+    const parts = [this.#title, this.#notice, this.#about, tools, output];
     this.element = h("aside", { class: "panel job", "aria-label": "Job" }, parts);
     this.#siblings.addEventListener("change", () => choose(this.#siblings.value));
     this.#attempts.addEventListener("change", () => {
@@ -120,23 +125,32 @@ export class JobPanel {
       ),
     );
     [this.#attempts.value, this.#attempts.hidden] = [String(attempt?.number), job.attempts.length < 2];
-    this.#drawStreams(attempt);
+    const showsResults = job.playbook && this.wantsResults;
+    [this.#sheet.hidden, this.screen.hidden] = [!showsResults, showsResults];
+    this.#drawStreams(job, attempt);
     this.#read(job, attempt);
   }
 
-  /** @param {Attempt | undefined} attempt */
-  #drawStreams(attempt) {
+  /**
+   * @param {Job} job
+   * @param {Attempt | undefined} attempt
+   */
+  #drawStreams(job, attempt) {
     /** @type {(stream: Stream) => [string, Child]} */
     const option = (stream) => [
       stream,
       [stream, attempt?.sizes?.[stream] ? [" ", dim(words.size(attempt.sizes[stream]))] : null],
     ];
-    const buttons = choices([option("stdout"), option("stderr")], this.stream, (stream) => {
-      this.stream = /** @type {Stream} */ (stream);
+    const options = [option("stdout"), option("stderr")];
+    if (job.playbook) options.unshift(["results", "results"]);
+    const shown = this.#sheet.hidden ? this.stream : "results";
+    const buttons = choices(options, shown, (stream) => {
+      this.wantsResults = stream === "results";
+      this.stream = stream === "stderr" ? "stderr" : "stdout";
       remember({ stream });
       this.#draw();
     });
-    buttons[this.stream === "stdout" ? 1 : 0]?.setAttribute("data-key", "o");
+    buttons[(options.findIndex(([value]) => value === shown) + 1) % buttons.length]?.setAttribute("data-key", "o");
     fill(this.#streams, buttons);
   }
 
@@ -145,12 +159,14 @@ export class JobPanel {
    * @param {Attempt | undefined} attempt
    */
   #read(job, attempt) {
-    const wanted = `${attempt?.id ?? job.state} ${this.stream} ${attempt?.state === "lost" && attempt.detail}`;
+    const view = this.#sheet.hidden ? this.stream : "results";
+    const wanted = `${attempt?.id ?? job.state} ${view} ${attempt?.state === "lost" && attempt.detail}`;
     if (wanted === this.#shown) return;
     this.#reading.abort();
     [this.#shown, this.#reading] = [wanted, new AbortController()];
     if (!attempt) {
       this.screen.replaceChildren();
+      this.#sheet.replaceChildren();
       fill(this.#outputNotice);
       const unstarted = job.state === "pending" ? "It has not started yet" : "It never started";
       fill(this.#footer, job.host ? unstarted : "No host has had it, so it has no output");
@@ -160,6 +176,7 @@ export class JobPanel {
     const command = `leasehand logs ${this.#run} --host ${job.host}${step} --attempt ${attempt.number}${this.stream === "stderr" ? " --stderr" : ""}`;
     const latest = () => this.#job?.attempts.find(({ id }) => id === attempt.id) ?? attempt;
     const parts = { screen: this.screen, footer: this.#footer, notice: this.#outputNotice };
-    followOutput({ ...parts, attempt: latest, stream: this.stream, command }, this.#reading.signal);
+    if (view === "results") followResults({ ...parts, sheet: this.#sheet, attempt: latest }, this.#reading.signal);
+    else followOutput({ ...parts, attempt: latest, stream: this.stream, command }, this.#reading.signal);
   }
 }

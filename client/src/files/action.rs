@@ -58,6 +58,7 @@ impl Site<'_> {
                 step.action = Action::Approve(approvers(node)?);
             }
             ActionKind::Reboot => self.read_reboot(node, step)?,
+            ActionKind::Playbook => return self.read_playbook(&Fields::new(node, keys::PLAYBOOK)?, fields, step),
         }
         Ok(None)
     }
@@ -174,7 +175,7 @@ impl Site<'_> {
         Ok(save)
     }
 
-    fn artifact_name(&self, node: &Node) -> Result<String> {
+    pub fn artifact_name(&self, node: &Node) -> Result<String> {
         // A check that lacks an input's value needs only the same name for the same template.
         let written = node.word()?;
         let name = self.name(node)?.unwrap_or_else(|| written.replace(|c: char| !c.is_ascii_alphanumeric(), ""));
@@ -233,7 +234,7 @@ impl Site<'_> {
     }
 
     /// One path, or one for each loop item if it depends on that.
-    fn local_paths(&self, node: &Node, step: &Step) -> Result<Vec<PathBuf>> {
+    pub fn local_paths(&self, node: &Node, step: &Step) -> Result<Vec<PathBuf>> {
         let text = self.late(node, node.word()?)?;
         let frozen =
             "a local path is frozen at submission, so it can use only `inputs`, and `item` of a loop without `event`";
@@ -259,7 +260,7 @@ impl Site<'_> {
     }
 }
 
-fn exclude_patterns(node: &Node) -> Result<Vec<String>> {
+pub fn exclude_patterns(node: &Node) -> Result<Vec<String>> {
     let pattern = |node: &Node| {
         let pattern = node.word()?.to_owned();
         node.blame(Excludes::new([&pattern])).map(|_| pattern)
@@ -292,6 +293,6 @@ pub fn check_readable(path: &Path) -> Result<(), String> {
     File::open(path).and_then(|mut file| file.read(&mut [0])).map(drop).map_err(|cause| unreadable(path, &cause))
 }
 
-fn unreadable(path: &Path, cause: &std::io::Error) -> String {
+pub fn unreadable(path: &Path, cause: &std::io::Error) -> String {
     format!("cannot read {}: {cause}; local paths are relative to this file", quote(&path.display().to_string()))
 }

@@ -36,6 +36,8 @@ pub struct Local {
 pub enum Kind {
     Script,
     Stdin,
+    /// The project of a playbook, without what these patterns match.
+    Project(Vec<String>),
     /// With `names`, its templates must be translated.
     Sync {
         template: bool,
@@ -114,6 +116,12 @@ impl<T> Draft<T> {
                             }
                         }
                         sync.sources.push(source);
+                    }
+                }
+                (Action::Playbook(playbook), Kind::Project(excludes)) => {
+                    let options = SourceOptions { excludes, template: false };
+                    for path in paths {
+                        playbook.project = Some(source::of_path(client, &path, &options, false).await?.tree);
                     }
                 }
                 _ => unreachable!("a step's local files are of its own kind"),

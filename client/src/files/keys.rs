@@ -6,8 +6,8 @@
 
 use leasehand_model::exhaustive::Twin;
 use leasehand_model::{
-    Action, Approvers, Budget, FileSync, Input, Issuer, Policy, Rule, Runbook, Save, Schedule, Script, Stage, Step,
-    UserSpec, WaitFor, Workflow,
+    Action, Approvers, Budget, FileSync, Input, Issuer, Playbook, Policy, Rule, Runbook, Save, Schedule, Script, Stage,
+    Step, UserSpec, WaitFor, Workflow,
 };
 
 /// Sorts every field of a struct into lists of keys. A key has its field's name, unless `field = "key"` gives another.
@@ -83,7 +83,8 @@ action_keys! {
     Reboot = "reboot",
     Save = "save",
     Wait = "wait",
-    Approve = "approve";
+    Approve = "approve",
+    Playbook = "playbook";
     // These need a client that waits for their output.
     without_key = [Fetch, Ssh];
 }
@@ -105,6 +106,11 @@ field_keys!(FileSync {
 
 field_keys!(Save {
     const SAVE_ONLY = [name, src, excludes = "exclude", follow_unsafe_links];
+    without_key = [];
+});
+
+field_keys!(Playbook {
+    const PLAYBOOK_ONLY = [project, artifact, file, inventory, vars, tags, check, diff];
     without_key = [];
 });
 
@@ -175,6 +181,8 @@ pub const STAGE: Shape = Shape { name: "a stage", keys: &[STAGE_ONLY, &["descrip
 pub const STEP: Shape =
     Shape { name: "a step", keys: &[ACTIONS, &["use", "inputs"], BESIDE_SCRIPT, STEP_ONLY, &["description"], JOB] };
 pub const SAVE: Shape = Shape { name: "`save`", keys: &[SAVE_ONLY] };
+pub const PLAYBOOK: Shape =
+    Shape { name: "`playbook`", keys: &[PLAYBOOK_ONLY, &["runner", "exclude", "vault_password_secret"]] };
 pub const WAIT: Shape = Shape { name: "`wait`", keys: &[WAIT_ONLY] };
 pub const SYNC: Shape = Shape { name: "`sync`", keys: &[SYNC_ONLY, &["template"]] };
 pub const REBOOT: Shape = Shape { name: "`reboot`", keys: &[&["command", "timeout"]] };

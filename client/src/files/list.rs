@@ -84,7 +84,11 @@ impl Reader {
         let inherited = defaults.iter().map(|defaults| (Site { file: &self.files[defaults.file], ..site }, defaults));
         let inherited = Vec::from_iter(inherited);
         site.read_settings(fields, &inherited, list.phase, &mut step)?;
-        step.when = site.read_when(fields, &inherited, step.any || self.chooses_host(list, &step))?;
+        step.when = site.read_when(
+            fields,
+            &inherited,
+            step.any || fields.get("playbook").is_some() || self.chooses_host(list, &step),
+        )?;
         let local = site.read_job(fields, &mut step)?;
         let stdin = site.stdin_file(fields, &inherited, &step)?;
         fields.node.blame(self.growth.add(text_bytes(&step)))?;
@@ -171,7 +175,9 @@ pub fn required_steps<'a>(holder: &Fields<'a>) -> Result<&'a [Node]> {
 /// Where a step names an artifact, which is what a fault in its place in the workflow is then about.
 fn artifact_node<'a>(step: &Fields<'a>) -> Option<&'a Node> {
     let inner = |action, shape, key| Fields::new(step.get(action)?, shape).ok()?.get(key);
-    inner("save", keys::SAVE, "name").or_else(|| inner("sync", keys::SYNC, "artifact"))
+    inner("save", keys::SAVE, "name")
+        .or_else(|| inner("sync", keys::SYNC, "artifact"))
+        .or_else(|| inner("playbook", keys::PLAYBOOK, "artifact"))
 }
 
 /// The bytes of what a loop, or a setting that encloses the steps, can put into every step.

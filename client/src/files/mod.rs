@@ -31,6 +31,7 @@ mod list;
 mod names;
 mod notifier;
 mod place;
+mod playbook;
 mod policy;
 mod runbook;
 mod site;

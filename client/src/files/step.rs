@@ -285,6 +285,10 @@ fn probe(step: &Step) -> Workflow {
     step.locks.retain(|lock| !is_template(&lock.name));
     match &mut step.action {
         Action::Sync(sync) => (sync.artifact, sync.sources) = (String::new(), vec![stand_in()]),
+        Action::Playbook(playbook) => {
+            (playbook.artifact, playbook.project) = (String::new(), Some(stand_in().tree));
+            step.hosts = "all".to_owned();
+        }
         Action::Wait(wait) if is_template(&wait.event) => wait.event = "any".to_owned(),
         _ => {}
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures::{StreamExt, TryStreamExt};
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
 use leasehand_model::link::{FromAgent, Hello, ToAgent};
-use leasehand_model::{Action, Attempt, AttemptId, Chunk, HostName, SessionId, Step, Upload};
+use leasehand_model::{Attempt, AttemptId, Chunk, HostName, SessionId, Upload};
 use leasehand_proto::v1::{self, agent_message, agents_server::Agents, gateway_message::Body};
 use leasehand_proto::{Build, Wire};
 use tokio::sync::oneshot;
@@ -91,6 +91,10 @@ impl Agents for Api {
         self.join_rendezvous(Some(Caller::of(&request)?.host()?), request.into_inner()).await
     }
 
+    async fn certify_play(&self, request: Request<v1::CertifyPlayRequest>) -> Answer<v1::Certificate> {
+        self.certify_play_for(Caller::of(&request)?.host()?, request.into_inner()).await
+    }
+
     async fn download(&self, request: Request<v1::DownloadRequest>) -> Answer<Self::DownloadStream> {
         let host = Caller::of(&request)?.host()?;
         let v1::DownloadRequest { attempt, upload, offset, entries } = request.into_inner();
@@ -99,13 +103,10 @@ impl Agents for Api {
         let (record, _) = self.0.outline(attempt.run).await?;
         let step = record.workflow.all_steps().nth(attempt.job.step as usize);
         let step = step.map(|step| step.for_item(attempt.job.item as usize));
-        let is_used = match step {
-            Some(Step { action: Action::Sync(sync), .. }) if !sync.artifact.is_empty() => {
-                self.is_artifact(&record, &sync.artifact, &upload).await?
-            }
-            Some(step) => {
-                let is_tree =
-                    matches!(&step.action, Action::Sync(sync) if sync.sources.iter().any(|it| it.tree == upload));
+        let is_used = match step.as_ref().map(|step| (step, step.action.artifact())) {
+            Some((_, Some(artifact))) => self.is_artifact(&record, artifact, &upload).await?,
+            Some((step, None)) => {
+                let is_tree = step.trees().contains(&&upload);
                 step.uploads().any(|needed| *needed == upload) && (entries.is_empty() || is_tree)
             }
             None => false,

@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use leasehand_model::request::LoginId;
 use leasehand_model::rights::Rights;
 use leasehand_model::syntax::is_login_name;
-use leasehand_model::{HostName, Role};
+use leasehand_model::{AttemptId, HostName, Role};
 use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
 use leasehand_transport::{Identity, Kind};
 use tonic::Status;
@@ -68,6 +68,12 @@ impl Caller {
     pub fn login(&self) -> Option<LoginId> {
         (self.kind == Kind::User && is_login_name(&self.name))
             .then(|| LoginId { user: self.name.clone(), key: self.key.clone() })
+    }
+
+    /// The attempt whose identity it is, if it is a playbook.
+    pub fn play(&self) -> Result<Option<AttemptId>, Status> {
+        let attempt = (self.kind == Kind::Play).then(|| self.name.parse()).transpose();
+        attempt.map_err(|_| Status::unauthenticated("the certificate does not name an attempt"))
     }
 
     pub fn host(&self) -> Result<HostName, Status> {
@@ -143,7 +149,9 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
         .ok_or_else(|| Status::unimplemented("this controller has no such call; it may be older than the caller"))?;
     let peer = head.extensions.get::<Peer>().cloned().ok_or_else(|| Status::internal("the connection is unknown"))?;
     let connected = peer.identity.as_ref().map(|who| Caller::new(who.kind, &who.name, &who.key));
-    if let Some(Caller { kind, name, key, .. }) = connected.as_ref().filter(|who| who.kind != Kind::Controller) {
+    if let Some(Caller { kind, name, key, .. }) =
+        connected.as_ref().filter(|who| matches!(who.kind, Kind::User | Kind::Host))
+    {
         node.directory.track(*kind, name, key, &peer);
     }
     // A header names the caller of a forwarded call, and anybody could set it. So it is believed only if it comes from
@@ -156,7 +164,8 @@ async fn admit(node: &Node, head: &mut http::request::Parts) -> Result<Route, St
         authorise(node, callers, &mut caller).await?;
         // The copy of the users may lack a revocation while the store is out of reach. The status is still given, since
         // it is how people find that out.
-        if matches!((callers, answerer), (Callers::Users(_), Answerer::Any))
+        if matches!((callers, answerer), (Callers::Users(_) | Callers::UsersAndPlays(_), Answerer::Any))
+            && caller.kind == Kind::User
             && head.uri.path() != "/leasehand.v1.Cluster/GetStatus"
             && !node.registration.borrow().in_touch
         {
@@ -176,8 +185,11 @@ async fn authorise(node: &Node, callers: Callers, caller: &mut Caller) -> Result
         (Callers::Controllers | Callers::Certified | Callers::Keepers | Callers::Clients, Kind::Controller) => {
             return Ok(());
         }
-        (Callers::Certified, _) | (Callers::Hosts, Kind::Host) | (Callers::Clients, Kind::User) => Role::Viewer,
-        (Callers::Users(role), Kind::User) => role,
+        (Callers::UsersAndPlays(_), Kind::Play) => return Ok(()),
+        (Callers::Certified, Kind::Host | Kind::User)
+        | (Callers::Hosts, Kind::Host)
+        | (Callers::Clients, Kind::User) => Role::Viewer,
+        (Callers::Users(role) | Callers::UsersAndPlays(role), Kind::User) => role,
         (Callers::Keepers, Kind::User) => Role::Admin,
         _ => return Err(Status::permission_denied(format!("{who} may not make this call"))),
     };

@@ -16,8 +16,14 @@ impl Fleet for Api {
     type ListHostsStream = Streamed<v1::ListHostsResponse>;
 
     async fn list_hosts(&self, request: Request<v1::ListHostsRequest>) -> Answer<Self::ListHostsStream> {
-        let (leader, rights) = (self.leader()?, Caller::of(&request)?.rights);
-        let names = self.ask(move |view| view.select_for(&request.into_inner().target, &rights)).await?;
+        let (leader, caller, target) = (self.leader()?, Caller::of(&request)?, request.into_inner().target);
+        let names = match caller.play()? {
+            None => self.ask(move |view| view.select_for(&target, &caller.rights)).await?,
+            Some(play) if target.is_empty() => self.ask(move |view| view.hosts_of_play(play)).await?,
+            Some(_) => {
+                return Err(Status::invalid_argument("a playbook lists all the hosts of its run, with no target"));
+            }
+        };
         self.stream(|sink| async move {
             for slice in names.chunks(SLICE).map(<[_]>::to_vec) {
                 let hosts = leader.read(move |view| view.hosts(&slice)).await?;

@@ -71,7 +71,7 @@ pub async fn find_leader(node: &Node, forwarded: bool) -> Result<Route, Status> 
 pub fn caller_in(header: &HeaderValue) -> Option<Caller> {
     let (kind, rest) = header.to_str().ok()?.split_once(' ')?;
     let (name, key) = rest.split_once(' ')?;
-    let kind = [Kind::User, Kind::Host, Kind::Controller].into_iter().find(|known| known.as_str() == kind)?;
+    let kind = Kind::from_word(kind)?;
     Some(Caller::new(kind, name, key))
 }
 

@@ -21,6 +21,7 @@ mod listing;
 mod logins;
 mod notifiers;
 mod peers;
+mod plays;
 mod policies;
 mod rate_limit;
 mod read_authoriser;

@@ -55,7 +55,11 @@ impl Ssh for Api {
         };
         let host = host_of(&start)?;
         // The leader does not know this caller's rights, so it is sent only a claim that holds.
-        let parent = self.claimed_parent(&start.parent, &caller).await.unwrap_or_default();
+        let play = caller.play()?.to_wire();
+        let parent = match play {
+            None => self.claimed_parent(&start.parent, &caller).await.unwrap_or_default(),
+            Some(_) => None,
+        };
         start.parent = parent.map(|run| run.to_string()).unwrap_or_default();
         let ticket = Some(request_hash(&user, &start.request_id)).filter(|hash| *hash != 0);
         let ticket = ticket.unwrap_or_else(|| fastrand::u64(1..));
@@ -65,7 +69,8 @@ impl Ssh for Api {
         let (controller, registration) =
             (node.address.clone(), node.registration.borrow().registered.map(|registered| registered.id.0));
         let (knows_recorded, login_key) = (start.knows_recorded, caller.login().unwrap_or_default().key);
-        let asked = v1::SubmitSshRequest { user, start: Some(start), controller, ticket, registration, login_key };
+        let asked =
+            v1::SubmitSshRequest { user, start: Some(start), controller, ticket, registration, login_key, play };
         let submitted = match forward::find_leader(&node, false).await? {
             Route::Here => self.submit_ssh_here(asked).await?,
             Route::Leader(leader) => {
@@ -110,7 +115,7 @@ impl Api {
     }
 
     pub(super) async fn submit_ssh_here(&self, request: v1::SubmitSshRequest) -> Answer<v1::SubmitResponse> {
-        let v1::SubmitSshRequest { user, start, controller, ticket, registration, login_key } = request;
+        let v1::SubmitSshRequest { user, start, controller, ticket, registration, login_key, play } = request;
         let caller = (!login_key.is_empty()).then(|| LoginId { user: user.clone(), key: login_key });
         let start = start.unwrap_or_default();
         let (host, mut step) = (host_of(&start)?, Step::default());
@@ -126,7 +131,8 @@ impl Api {
         let submission =
             Submission { workflow, user, request: ticket, max_hosts: 1, attended: true, ..Default::default() };
         let (parent, attendant) = (start.parent.parse().ok(), registration.map(ControllerId));
-        scope::with_login(caller, self.accept(Submission { parent, attendant, ..submission })).await
+        let play = Wire::from_wire(play)?;
+        scope::with_login(caller, self.accept(Submission { parent, attendant, play, ..submission })).await
     }
 }
 

@@ -3,7 +3,7 @@
 use leasehand_model::Role::{self, Admin, Operator, Viewer};
 
 use self::Answerer::{Any, Leader};
-use self::Callers::{Anonymous, Certified, Clients, Controllers, Hosts, Keepers, Users};
+use self::Callers::{Anonymous, Certified, Clients, Controllers, Hosts, Keepers, Users, UsersAndPlays};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Callers {
@@ -13,6 +13,8 @@ pub enum Callers {
     Certified,
     /// Users with this role or a higher one.
     Users(Role),
+    /// The same, and running playbooks, which the handler holds to their own runs.
+    UsersAndPlays(Role),
     /// Admins, and whoever holds a controller's directory, which is the way back in when every admin's key is lost.
     Keepers,
     /// Any user, and whoever holds a controller's directory.
@@ -48,7 +50,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Runs/Follow" => (Users(Viewer), Any),
         "/leasehand.v1.Runs/ReadOutput" => (Users(Viewer), Any),
         "/leasehand.v1.Runs/DeleteOutput" => (Users(Admin), Any),
-        "/leasehand.v1.Ssh/Open" => (Users(Operator), Any),
+        "/leasehand.v1.Ssh/Open" => (UsersAndPlays(Operator), Any),
         "/leasehand.v1.Ssh/ReadRecording" => (Users(Viewer), Any),
         "/leasehand.v1.Artifacts/ListArtifacts" => (Users(Viewer), Any),
         "/leasehand.v1.Artifacts/ReadArtifact" => (Users(Viewer), Any),
@@ -58,7 +60,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Rules/ChangeRule" => (Users(Operator), Leader),
         "/leasehand.v1.Rules/TestRules" => (Users(Operator), Leader),
         "/leasehand.v1.Rules/ListRules" => (Users(Viewer), Leader),
-        "/leasehand.v1.Fleet/ListHosts" => (Users(Viewer), Leader),
+        "/leasehand.v1.Fleet/ListHosts" => (UsersAndPlays(Viewer), Leader),
         "/leasehand.v1.Fleet/ChangeHosts" => (Users(Admin), Leader),
         "/leasehand.v1.Tokens/CreateToken" => (Users(Admin), Leader),
         "/leasehand.v1.Tokens/ListTokens" => (Users(Admin), Leader),
@@ -116,6 +118,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Agents/Download" => (Hosts, Any),
         "/leasehand.v1.Agents/SaveArtifact" => (Hosts, Any),
         "/leasehand.v1.Agents/Converse" => (Hosts, Any),
+        "/leasehand.v1.Agents/CertifyPlay" => (Hosts, Leader),
         "/leasehand.v1.Peers/Link" => (Controllers, Any),
         "/leasehand.v1.Peers/ReadSpool" => (Controllers, Any),
         "/leasehand.v1.Peers/EmitWebhook" => (Controllers, Any),

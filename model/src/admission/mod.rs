@@ -109,6 +109,9 @@ impl Workflow {
 
 /// Checks what reaches a process. A job whose texts are templates is checked again once they are expanded.
 pub(crate) fn check_launch(step: &Step) -> Result<(), Refusal> {
+    if let Action::Playbook(playbook) = &step.action {
+        playbook.check_launch()?;
+    }
     let optional = matches!(step.action, Action::Script(_) | Action::Reboot(_) | Action::Ssh(_) | Action::Wait(_));
     let what =
         if matches!(step.action, Action::Sync(_) | Action::Fetch(_) | Action::Save(_)) { "path" } else { "command" };
@@ -193,6 +196,9 @@ fn check_step(step: &Step, templates: bool) -> Result<(), Refusal> {
         })?;
         ensure(sync.mode <= Some(0o7777), || "the mode must be octal, such as \"0644\"".into())?;
         ensure(sync.secret_digests.is_empty(), || "only a controller may set `secret_digests`".into())?;
+    }
+    if let Action::Playbook(playbook) = action {
+        step.check_playbook(playbook)?;
     }
     let is_looped = !items.is_empty() || !items_from.is_empty();
     if let Action::Save(save) = action {

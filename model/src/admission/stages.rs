@@ -134,7 +134,11 @@ impl Workflow {
         })?;
         let is_for_batch = step.any || !step.hosts.is_empty() || step.is_wait();
         ensure(phase != Phase::Rescue || !is_for_batch, || {
-            "a `rescue` step is for the one host that failed, so it cannot have `hosts`, `any` or `wait`".into()
+            "a `rescue` step is for the one host that failed, so it cannot have `hosts`, `any`, `wait` or `playbook`"
+                .into()
+        })?;
+        ensure(!step.is_playbook() || !stage.is_some_and(|stage| self.stages[stage].any), || {
+            "a playbook is for all the hosts of a batch, so it cannot be in a stage with `any`".into()
         })?;
         if let Some(stage) = stage.map(|stage| &self.stages[stage]).filter(|stage| stage.any)
             && !step.delegate.is_empty()
@@ -155,17 +159,17 @@ impl Workflow {
                 _ => None,
             })
         };
-        match &step.action {
-            Action::Save(save) => {
+        match (&step.action, step.action.artifact()) {
+            (Action::Save(save), _) => {
                 ensure(phase == Phase::Steps, || format!("`save` belongs in `steps`, and not in `{phase}`"))?;
                 ensure(saved().all(|(name, _)| name != save.name), || {
                     format!("two steps save the artifact {}", clipped(&save.name, 128))
                 })?;
                 ensure(saved().count() < MAX_ARTIFACTS, || format!("a workflow may save {MAX_ARTIFACTS} artifacts"))
             }
-            Action::Sync(sync) if !sync.artifact.is_empty() => {
-                let name = clipped(&sync.artifact, 128);
-                let Some((_, source)) = saved().find(|(saved, _)| *saved == sync.artifact) else {
+            (_, Some(artifact)) => {
+                let name = clipped(artifact, 128);
+                let Some((_, source)) = saved().find(|(saved, _)| *saved == artifact) else {
                     return Err(Refusal::invalid(format!("no step before this one saves the artifact {name}")));
                 };
                 let Some((source, own)) = source.zip(stage) else { return Ok(()) };

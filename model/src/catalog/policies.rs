@@ -60,7 +60,8 @@ impl Policies {
 
     /// Those that a run must heed on whatever hosts they cover.
     pub fn binding<'a>(&'a self, run: &'a RunRecord) -> impl Iterator<Item = &'a PolicyEntry> {
-        let is_overridden = !run.workflow.override_reason.is_empty();
+        let is_approved = run.mandate.play.is_some_and(|play| play.is_approved);
+        let is_overridden = is_approved || !run.workflow.override_reason.is_empty();
         let asking = self.registry.iter().filter(|entry| entry.policy.approve.is_some());
         asking.filter(move |entry| !is_overridden && !entry.excepts(&run.mandate.exemptions))
     }

@@ -188,7 +188,7 @@ fn caller_text_of<'a>(inputs: impl IntoIterator<Item = &'a Input>) -> CallerText
 /// Returns about what a text will come to. One that cannot be expanded yet is left to its job, and is no fault here.
 fn rehearse_text(slot: Slot, context: &Context, text: &str) -> Result<String, Refusal> {
     context.meter().charge_text(text.len());
-    if !is_template(text) || matches!(slot, Slot::Text | Slot::File) {
+    if !is_template(text) || matches!(slot, Slot::Text | Slot::File | Slot::Variable) {
         return Ok(text.to_owned());
     }
     let text = with_stand_ins(text, context.meter());

@@ -24,7 +24,7 @@ use crate::admission::{Location, ensure};
 use crate::limits::{MAX_ITEMS, MAX_RUN_BYTES};
 use crate::syntax::format_size;
 use crate::template::{self, CallerText, CommandLine, Context, Exposure, Guard, Meter, Role, TemplateError};
-use crate::{Action, Content, Refusal, Step, Workflow};
+use crate::{Action, Content, Playbook, Refusal, Step, Workflow};
 
 impl Workflow {
     /// Tries what is sure to be expanded and needs only `inputs` and `event`, so that a missing field fails before the
@@ -64,7 +64,7 @@ impl Workflow {
                     slot.expand(context, tag)?;
                 }
             }
-            Ok(String::new())
+            Ok(if let Slot::Variable = slot { text.to_owned() } else { String::new() })
         };
         let is_certain = |step: &Step| match step.when.as_str() {
             _ if !step.items_from.is_empty() && step.items.is_empty() => Ok(false),
@@ -188,6 +188,8 @@ pub(crate) enum Slot<'a> {
     Tag,
     /// A setting for which empty text would mean the default, such as the agent's own user.
     Setting(&'static str),
+    /// A text in a playbook's variable. It is expanded to JSON, so that a lone `{{ }}` keeps the type of its value.
+    Variable,
 }
 
 impl<'a> Slot<'a> {
@@ -213,9 +215,9 @@ impl<'a> Slot<'a> {
     fn guard(self) -> Option<Guard<'a>> {
         match self {
             Slot::Guarded(guard) => Some(guard),
-            Slot::Pruned | Slot::Setting("cwd") => Some(Guard::Path),
+            Slot::Pruned | Slot::Setting("cwd" | "inventory") => Some(Guard::Path),
             Slot::Setting(key @ ("user" | "owner" | "group")) => Some(Guard::Account(key)),
-            Slot::Text | Slot::File | Slot::Tag | Slot::Setting(_) => None,
+            Slot::Text | Slot::File | Slot::Tag | Slot::Setting(_) | Slot::Variable => None,
         }
     }
 
@@ -225,6 +227,12 @@ impl<'a> Slot<'a> {
             Slot::File => context.render_file(text).map_err(invalid),
             Slot::Pruned => context.render_pruned(text).map_err(invalid),
             Slot::Tag => context.render_tag(text).map_err(invalid),
+            Slot::Variable => {
+                let inner = text.strip_prefix("{{").and_then(|rest| rest.strip_suffix("}}"));
+                let is_lone = inner.is_some_and(|inner| !inner.contains("{{") && !inner.contains("}}"));
+                let value = if is_lone { context.evaluate(text) } else { context.render(text).map(Json::from) };
+                Ok(value.map_err(invalid)?.to_string())
+            }
             Slot::Setting(key) => {
                 let filled = context.render(text).map_err(invalid)?;
                 ensure(text.is_empty() || !filled.trim().is_empty(), || format!("{key}: the template gives no text"))?;
@@ -295,6 +303,19 @@ impl Step {
             Action::Fetch(fetch) => vec![(Slot::Guarded(Guard::Path), &mut fetch.src)],
             Action::Save(save) => vec![(Slot::Guarded(Guard::Path), &mut save.src)],
             Action::Wait(wait) => vec![(Slot::Tag, &mut wait.event)],
+            Action::Playbook(playbook) => {
+                let Playbook { file, inventory, vars, tags, project: _, artifact: _, check: _, diff: _ } =
+                    &mut **playbook;
+                for text in vars.values_mut().filter(|text| text.contains('{')) {
+                    // Admission refuses what is not JSON.
+                    if let Ok(mut value) = serde_json::from_str(text) {
+                        map_variable(&mut value, &mut map)?;
+                        *text = value.to_string();
+                    }
+                }
+                let paths = [(Slot::Guarded(Guard::Path), file), (Slot::Setting("inventory"), inventory)];
+                paths.into_iter().chain(tags.iter_mut().map(plain)).collect()
+            }
             Action::Sync(sync) => {
                 let files = sync.sources.iter_mut().flat_map(|source| source.templates.values_mut());
                 let dest = (if sync.delete { Slot::Pruned } else { Slot::Guarded(Guard::Path) }, &mut sync.dest);
@@ -361,6 +382,23 @@ impl Step {
 
     fn label(&self, index: usize) -> String {
         if self.id.is_empty() { (index + 1).to_string() } else { self.id.clone() }
+    }
+}
+
+/// Replaces each text in a variable's value. `map` gives JSON for a text that it has expanded.
+fn map_variable(value: &mut Json, map: &mut impl FnMut(Slot, &str) -> Result<String, Refusal>) -> Result<(), Refusal> {
+    match value {
+        Json::String(text) => {
+            let mapped = map(Slot::Variable, text)?;
+            if mapped != *text {
+                *value = serde_json::from_str(&mapped)
+                    .map_err(|error| Refusal::invalid(format!("vars: the value cannot be passed on: {error}")))?;
+            }
+            Ok(())
+        }
+        Json::Array(items) => items.iter_mut().try_for_each(|item| map_variable(item, map)),
+        Json::Object(entries) => entries.values_mut().try_for_each(|entry| map_variable(entry, map)),
+        Json::Null | Json::Bool(_) | Json::Number(_) => Ok(()),
     }
 }
 

@@ -190,7 +190,7 @@ impl Workflow {
                     early.check_condition(&step.items_from)?;
                 }
                 if !step.when.is_empty() {
-                    late.check_when(&step.when, step.any || chooses_host)?;
+                    late.check_when(&step.when, step.any || step.is_playbook() || chooses_host)?;
                 }
                 if step.approvers().is_some() {
                     return Ok(());

@@ -37,7 +37,7 @@ impl<'a> View<'a> {
             approvals,
             hosts: BTreeSet::from_iter(hosts.inspect(|_| self.cx.meter.charge(1))).into_iter().cloned().collect(),
             all_hosts: execution.all_hosts().to_vec(),
-            workflow: execution.record().workflow.clone(),
+            workflow: execution.workflow_with_projects(),
             plan: self.plan_of(execution),
             previous: None,
         };

@@ -11,6 +11,7 @@ mod jobs;
 mod loading;
 mod metrics;
 mod notifiers;
+mod plays;
 mod preview;
 mod quarantine;
 mod requests;
@@ -335,8 +336,20 @@ impl Leader {
             }
             self.tell_run(id, RunInput::Stop(stop));
         }
+        self.end_if_playbook_is_over(id);
         self.tell_run(id, RunInput::Advance);
         self.end_waits_if_revoked(id);
+    }
+
+    /// A runner that is cut off may go on, and so the leader itself ends its sessions. A new leader advances every run,
+    /// so this outlasts a failover.
+    fn end_if_playbook_is_over(&mut self, id: RunId) {
+        let execution = self.runs.get(id).map(|run| run.execution()).filter(|run| run.progress().stop.is_none());
+        let play = execution.and_then(|run| run.record().mandate.play);
+        if play.is_some_and(|play| self.runs.running_play(play.attempt).is_none()) {
+            let stop = Stop { kind: StopKind::Cancel, reason: "its playbook has ended".into(), ..Default::default() };
+            self.tell_run(id, RunInput::Stop(stop));
+        }
     }
 
     /// A revoked user's running jobs go on, and nothing else of theirs does. A new leader advances every run, so this

@@ -39,7 +39,7 @@ impl View<'_> {
             id: step.id.clone(),
             command: self.expand_if_uniform(execution, index, limit).as_ref().unwrap_or(step).action.summary(),
             guarded: step.is_guarded(),
-            any: step.any,
+            any: step.any || step.is_playbook(),
             hosts: record.step_hosts.get(&index).cloned().unwrap_or_default(),
             stage: plan.step(index).stage.map_or("", |stage| execution.stage_id(stage)).to_owned(),
             phase: plan.step(index).phase,

@@ -123,6 +123,10 @@ impl Leader {
         if let Some(earlier) = self.idempotency.earlier_run(&submission)? {
             return Ok(earlier);
         }
+        let submission = match submission.play {
+            Some(play) => self.view().as_session_of(play, submission)?,
+            None => submission,
+        };
         let (key, request) = (submission.key.clone(), submission.request);
         let (after, trace) = (submission.after, submission.trace.clone());
         let (record, plan) = self.view().compiler().compile(submission)?;

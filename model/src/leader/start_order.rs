@@ -4,7 +4,7 @@ use crate::catalog::Catalog;
 use crate::context::{LeaderContext, cost};
 use crate::fleet::Fleet;
 use crate::job::JobKind;
-use crate::link::{Start, Task};
+use crate::link::{Play, Start, Task};
 use crate::records::HostRecord;
 use crate::run::Execution;
 use crate::{Action, Attempt, Content, HostName, JobKey, Refusal, Step};
@@ -75,6 +75,13 @@ pub(super) fn start_order(
         Action::Wait(_) | Action::Approve(_) => return Err(Refusal::invalid("a wait runs on no host")),
         Action::Reboot(argv) => (argv, Some(Task::Reboot)),
         Action::Ssh(login) => (Vec::new(), Some(Task::Ssh(login))),
+        Action::Playbook(playbook) => {
+            let hosts = Vec::from_iter(execution.play_hosts(key).cloned());
+            cx.meter.charge(
+                cost::HOST * hosts.len() as u64 + cost::of_bytes(playbook.vars.values().map(String::len).sum()),
+            );
+            (Vec::new(), Some(Task::Play(Box::new(Play { playbook: *playbook, hosts }))))
+        }
     };
     env.insert("LEASEHAND_HOST".to_owned(), host.to_string());
     env.insert("LEASEHAND_RUN".to_owned(), attempt.id.run.to_string());

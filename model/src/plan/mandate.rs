@@ -36,6 +36,8 @@ impl<'a> Compiler<'a> {
                 .map_err(|refusal| Refusal::new(refusal.kind, explained(refusal)))
         };
         let rights = match (&mandate.owner, origin) {
+            // The session of a playbook is part of its parent's work, which goes on when the owner's login runs out.
+            (owner, _) if mandate.play.is_some() => users.at_work(owner.as_ref().unwrap_or(user), &mandate.claims)?,
             (Some(owner), _) => lent(owner, "owner", "")?,
             (None, Origin::User) => users.operator(self.cx, user)?,
             (None, _) => lent(user, "author", "; add it again, with an `owner` that lasts")?,

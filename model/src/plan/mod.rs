@@ -84,6 +84,8 @@ pub(crate) enum Placement {
     OwnHosts(Arc<[HostName]>),
     /// Any one of the step's own hosts runs it, once for each batch.
     AnyOf(Arc<[HostName]>),
+    /// Any one of the step's own hosts runs its playbook, once for each batch, and that works on the batch's hosts.
+    Runner(Arc<[HostName]>),
     /// The run does it itself, once for each batch.
     Nowhere,
 }
@@ -223,6 +225,7 @@ impl ExecutionPlan {
         let own_hosts = || Arc::from(&record.step_hosts.get(&index).unwrap_or(&record.hosts)[..]);
         let placement = match (step.any, step.hosts.is_empty()) {
             _ if step.is_wait() => Placement::Nowhere,
+            _ if step.is_playbook() => Placement::Runner(own_hosts()),
             (true, true) if !is_on_one_host => Placement::AnyOfBatch,
             (true, false) => Placement::AnyOf(own_hosts()),
             (false, false) => Placement::OwnHosts(own_hosts()),
@@ -278,7 +281,7 @@ impl Placement {
     pub fn batch_lanes(&self) -> Option<Range<u32>> {
         match self {
             Placement::EachHost | Placement::Delegate(_) => None,
-            Placement::AnyOfBatch | Placement::AnyOf(_) | Placement::Nowhere => Some(0..1),
+            Placement::AnyOfBatch | Placement::AnyOf(_) | Placement::Runner(_) | Placement::Nowhere => Some(0..1),
             Placement::OwnHosts(hosts) => Some(0..hosts.len() as u32),
         }
     }
@@ -287,7 +290,7 @@ impl Placement {
     pub fn is_elsewhere(&self) -> bool {
         match self {
             Placement::OwnHosts(_) | Placement::AnyOf(_) | Placement::Nowhere => true,
-            Placement::EachHost | Placement::Delegate(_) | Placement::AnyOfBatch => false,
+            Placement::EachHost | Placement::Delegate(_) | Placement::AnyOfBatch | Placement::Runner(_) => false,
         }
     }
 }

@@ -81,7 +81,13 @@ impl<'a> Targets<'a> {
             let Some(target) = [&step.hosts, &step.delegate].into_iter().find(|target| !target.is_empty()) else {
                 continue;
             };
-            let hosts = self.narrowed(target, workflow).map_err(|error| placed(error, "step", &step.id))?;
+            // `--hosts` chooses what a playbook works on, and not where it runs.
+            let hosts = if step.is_playbook() {
+                self.resolve(target).map(<[_]>::to_vec)
+            } else {
+                self.narrowed(target, workflow)
+            };
+            let hosts = hosts.map_err(|error| placed(error, "step", &step.id))?;
             // Two thousand long lists would fill the memory before the finished record could be measured, so their
             // size is checked as they grow.
             name_bytes += hosts.iter().map(|name| name.as_str().len()).sum::<usize>();

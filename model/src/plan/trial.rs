@@ -6,7 +6,7 @@ use crate::records::{Record, RuleRecord, RunbookRecord, ScheduleRecord};
 use crate::request::{Origin, Submission};
 use crate::rights::Rights;
 use crate::template::is_template;
-use crate::{Action, Refusal, Rule, Runbook, Schedule, WaitFor, Workflow, admit_owner};
+use crate::{Action, Refusal, Rule, Runbook, Schedule, Upload, WaitFor, Workflow, admit_owner};
 
 impl Compiler<'_> {
     pub fn check_schedule(self, schedule: &mut Schedule, user: &str) -> Result<(), Refusal> {
@@ -122,6 +122,9 @@ impl Compiler<'_> {
                 self.catalog.secrets.check_step(step, rights)?;
                 step.secrets.clear();
             }
+            if step.is_playbook() {
+                replace_template(&mut step.hosts, "all");
+            }
             for text in [&mut step.hosts, &mut step.delegate, &mut step.user] {
                 replace_template(text, "");
             }
@@ -145,7 +148,13 @@ impl Compiler<'_> {
             original.check_step_at(index)?;
         }
         for step in workflow.all_steps_mut().filter(|step| step.uses_artifact()) {
-            step.action = Action::Exec(vec!["true".to_owned()]);
+            match &mut step.action {
+                Action::Playbook(playbook) => {
+                    playbook.artifact.clear();
+                    playbook.project = Some(Upload::new("0".repeat(64), 0));
+                }
+                action => *action = Action::Exec(vec!["true".to_owned()]),
+            }
         }
         Ok(workflow)
     }

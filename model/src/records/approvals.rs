@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Lanes;
 use crate::types::runbook::owner_or;
-use crate::{Approval, ApprovalKind, Approvers, JobKey, Moment, RunId, Runbook, RunbookVersion};
+use crate::{Approval, ApprovalKind, Approvers, AttemptId, JobKey, Moment, RunId, Runbook, RunbookVersion};
 
 /// One version of a runbook. It is never rewritten.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -56,6 +56,17 @@ pub struct Mandate {
     pub claims: Vec<super::MatchedClaims>,
     /// Those of a runbook's caller, if they sign in.
     pub caller_claims: Vec<super::MatchedClaims>,
+    /// Set for a session that a playbook has opened.
+    pub play: Option<PlaySession>,
+}
+
+/// What ties a session to the playbook that opened it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PlaySession {
+    /// The session is cancelled when this ends.
+    pub attempt: AttemptId,
+    /// The playbook's run has every approval that the host needs.
+    pub is_approved: bool,
 }
 
 /// A runbook's `approve`, or an `approve` step that an earlier run had passed and that its retry would skip.
@@ -81,6 +92,8 @@ pub struct ApprovalRecord {
     pub deadline: Moment,
     /// How often each approver had been revoked when they approved, if ever. One more revocation voids their approval.
     pub revocations: BTreeMap<String, u32>,
+    /// The artifacts that are the projects of playbooks, and had been saved by then, so that its approvers saw them.
+    pub projects: Vec<String>,
 }
 
 impl RunbookRecord {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-pub use self::approvals::{ApprovalRecord, Mandate, RunbookCursor, RunbookRecord, RunbookRef, StartGate};
+pub use self::approvals::{ApprovalRecord, Mandate, PlaySession, RunbookCursor, RunbookRecord, RunbookRef, StartGate};
 pub use self::kept::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, ResumePoint};
 pub use self::logins::{IssuerRecord, LoginRecord, MatchedClaims, SignInRecord};
 pub use self::notifiers::{NotifierCursor, NotifierRecord, OpenAlert};

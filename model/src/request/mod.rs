@@ -152,6 +152,8 @@ pub struct Submission {
     pub start: Option<Box<RunbookStart>>,
     /// What a schedule, a rule or the run that it repeats has to say. No client can set any of it.
     pub mandate: Mandate,
+    /// The playbook whose identity asks for this session. Its run then supplies the user, the parent and the mandate.
+    pub play: Option<crate::AttemptId>,
 }
 
 /// What a run takes over from the one that it resumes or rolls back.

@@ -58,8 +58,8 @@ impl Execution {
         !tally.has_failure && tally.stored_main == self.main_job_count(stage)
     }
 
-    /// A job's record is about to be kept. `dropped` is the lane that newly drops out with it, if one does.
-    pub(super) fn count_record(&mut self, job: &Job, dropped: Option<u32>) {
+    /// A job's record is about to be kept. `dropped` are the lanes that newly drop out with it.
+    pub(super) fn count_record(&mut self, job: &Job, dropped: &[u32]) {
         let (key, step) = (job.key, self.plan.step(job.key.step));
         let earlier = self.stored(key).map(|record| record.job.state);
         let mut tally = std::mem::take(match step.stage {
@@ -78,7 +78,7 @@ impl Execution {
         self.stages[stage as usize].tally = tally;
     }
 
-    fn count_main_record(&self, stage: u32, tally: &mut Tally, key: JobKey, is_new: bool, dropped: Option<u32>) {
+    fn count_main_record(&self, stage: u32, tally: &mut Tally, key: JobKey, is_new: bool, dropped: &[u32]) {
         tally.stored_main += usize::from(is_new);
         let position = (key.batch, key.step);
         if position > tally.latest {
@@ -88,12 +88,12 @@ impl Execution {
         let (batch, step) = tally.latest;
         let is_new_in_latest = is_new && position == (batch, step);
         let had_dropped_out = self.is_per_host(key.step)
-            && dropped != Some(key.lane)
+            && !dropped.contains(&key.lane)
             && self.stage(stage).steps.dropped.contains(&key.lane);
         if is_new_in_latest && !had_dropped_out {
             tally.stored_in_latest += 1;
         }
-        if let Some(lane) = dropped.filter(|_| self.is_per_host(step)) {
+        for lane in dropped.iter().copied().filter(|_| self.is_per_host(step)) {
             let of_host = self.records_of(batch, step, lane..lane + 1).count() + usize::from(is_new_in_latest);
             tally.stored_in_latest -= of_host;
         }

@@ -66,7 +66,7 @@ impl StoredRun {
 }
 
 impl From<StoredRun> for Execution {
-    fn from(StoredRun { record, progress, parts, jobs }: StoredRun) -> Execution {
+    fn from(StoredRun { record, progress, parts, mut jobs }: StoredRun) -> Execution {
         let mut execution = Execution::new(record);
         // A stage's batches are cut from its roster, and cutting them again after each one would take too long.
         let mut batches = Vec::new();
@@ -82,6 +82,8 @@ impl From<StoredRun> for Execution {
             execution.stages[stage as usize].fix_batches(execution.plan.stage(stage), of_stage);
         }
         execution.set_progress(progress);
+        // Which hosts a playbook's job had depends on those that dropped out before it.
+        jobs.sort_by_key(|record| record.job.key);
         for job in jobs {
             execution.keep(job);
         }
@@ -162,6 +164,7 @@ impl Execution {
             phase: plan.phase,
             ignored: false,
             quiet: step.until.is_some(),
+            playbook: step.is_playbook(),
         }
     }
 
@@ -233,7 +236,7 @@ impl Execution {
             (Placement::EachHost | Placement::Delegate(_), Some(stage)) => self.host_of_lane(stage, key.lane),
             (Placement::EachHost | Placement::Delegate(_), None) => self.record.hosts.get(key.lane as usize),
             (Placement::OwnHosts(hosts), _) => hosts.get(key.lane as usize),
-            (Placement::AnyOfBatch | Placement::AnyOf(_) | Placement::Nowhere, _) => None,
+            (Placement::AnyOfBatch | Placement::AnyOf(_) | Placement::Runner(_) | Placement::Nowhere, _) => None,
         }
     }
 
@@ -272,23 +275,18 @@ impl Execution {
         self.stored(key).map_or_else(|| self.derived_state(key).0, |record| record.job.state)
     }
 
-    /// Takes in a job's record, in place of any earlier one. Returns the lane that newly drops out of its stage with it.
-    pub(crate) fn keep(&mut self, record: JobRecord) -> Option<u32> {
+    /// Takes in a job's record, in place of any earlier one. Returns the lanes that newly drop out of its stage with it.
+    pub(crate) fn keep(&mut self, record: JobRecord) -> Vec<u32> {
         let Job { key, attempts, .. } = &record.job;
-        let (step, mut dropped) = (self.plan.step(key.step), None);
+        let (step, mut dropped) = (self.plan.step(key.step), Vec::new());
         let slot = (step.first, *key);
         if let Some(stage) = step.stage {
-            let before = self.stage(stage).steps.dropped.len();
-            self.note_job(stage, &record.job);
-            if self.stage(stage).steps.dropped.len() > before {
-                let on_any = || Some(self.record.hosts.binary_search(record.job.host.as_ref()?).ok()? as u32);
-                dropped = if self.is_per_host(key.step) { Some(key.lane) } else { on_any() };
-            }
+            dropped = self.note_job(stage, &record.job);
             let may_have_stranded = !self.stage(stage).steps.halted.is_empty();
             self.memo.forget_failed_hosts_if(record.job.has_failed() || may_have_stranded);
         }
         self.memo.forget_results(key.step);
-        self.count_record(&record.job, dropped);
+        self.count_record(&record.job, &dropped);
         if attempts.last().is_some_and(|attempt| attempt.state == JobState::Running) {
             self.running.insert(*key);
         } else {

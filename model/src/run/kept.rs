@@ -75,12 +75,20 @@ impl Execution {
         let Some(stage) = step.stage.filter(|_| step.phase == Phase::Steps && self.record.kept.is_some()) else {
             return false;
         };
-        let is_done =
-            |lane: &u32| self.kept_index.resume_point(stage, *lane).is_some_and(|next| (key.step, key.item) < next);
         if step.placement.is_per_host() {
-            is_done(&key.lane)
+            self.has_done_earlier(key, key.lane)
         } else {
-            self.stage(stage).batching.lanes(key.batch).iter().all(is_done)
+            self.stage(stage).batching.lanes(key.batch).iter().all(|lane| self.has_done_earlier(key, *lane))
         }
+    }
+
+    /// Whether one lane got past a job's step and item in that run.
+    pub(super) fn has_done_earlier(&self, key: JobKey, lane: u32) -> bool {
+        let step = self.plan.step(key.step);
+        let point = step
+            .stage
+            .filter(|_| step.phase == Phase::Steps)
+            .and_then(|stage| self.kept_index.resume_point(stage, lane));
+        point.is_some_and(|next| (key.step, key.item) < next)
     }
 }

@@ -11,6 +11,7 @@ mod finished;
 mod kept;
 mod listeners;
 mod machine;
+mod plays;
 mod progress;
 mod results;
 mod retry;
@@ -40,7 +41,7 @@ pub(crate) use self::write_off::{hosts_left_half_done, write_off_job, write_off_
 use crate::catalog::Catalog;
 use crate::context::LeaderContext;
 use crate::fleet::Fleet;
-use crate::job::{JobInfo, Jobs};
+use crate::job::{JobChange, JobInfo, Jobs};
 use crate::limits::{MAX_CALLER_RUNS, MAX_LIVE_RUNS};
 use crate::plan::ExecutionPlan;
 use crate::records::{LastRun, Progress, Record, RunRecord, Stop, StopKind};
@@ -108,7 +109,7 @@ impl Runs {
 
         let run = self.insert(execution);
         let record = run.execution().record();
-        if is_manual {
+        if is_manual && record.mandate.play.is_none() {
             let is_session = record.workflow.all_steps().any(Step::is_ssh);
             let user = if is_session { LastRun::sessions_of(&record.user) } else { record.user.clone() };
             cx.put(Record::LastRun(LastRun { user, run: id }));
@@ -143,6 +144,15 @@ impl Runs {
         let after = self.live.get(&id).and_then(|run| run.execution().record.after);
         let awaited = after.and_then(|awaited| self.state_of(awaited));
         let Some(run) = self.live.get_mut(&id) else { return Vec::new() };
+        if let RunInput::JobChanged(record, JobChange::Retrying | JobChange::Finished) = &input
+            && run.execution().is_play(record.job.key.step)
+        {
+            // Its sessions must end with it.
+            for child in paired_with(&self.bound, id) {
+                cx.meter.charge(1);
+                cx.ready.advance(child);
+            }
+        }
         let effects = run.handle(cx, Surroundings { awaited, fleet, catalog, listeners: &mut self.listeners }, input);
         let Progress { cleared, finished, asking_since, .. } = &run.execution().progress;
         if asking_since.is_some() {
@@ -275,6 +285,11 @@ impl Runs {
     /// A live run.
     pub fn get(&self, id: RunId) -> Option<&RunMachine> {
         self.live.get(&id)
+    }
+
+    /// The run of an attempt, if that is running a playbook.
+    pub fn running_play(&self, attempt: AttemptId) -> Option<&Execution> {
+        self.get(attempt.run).map(RunMachine::execution).filter(|run| run.running_play(attempt).is_some())
     }
 
     /// The live runs with these ids, oldest first.

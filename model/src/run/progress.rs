@@ -194,7 +194,7 @@ impl Execution {
                 (None, Some(stage)) => self.pool(stage).iter().copied().map(of_run).collect(),
                 (host, _) => host.cloned().into_iter().collect(),
             },
-            Placement::Delegate(hosts) | Placement::AnyOf(hosts) => hosts.clone(),
+            Placement::Delegate(hosts) | Placement::AnyOf(hosts) | Placement::Runner(hosts) => hosts.clone(),
             Placement::AnyOfBatch => self.current_lanes(step.stage).into_iter().map(of_run).collect(),
             Placement::Nowhere => Arc::default(),
         }
@@ -233,7 +233,12 @@ impl Execution {
     /// The lanes of hosts that a track's current step is for.
     fn current_lanes(&self, track: Track) -> Vec<u32> {
         let Cursor { batch, step, .. } = self.cursor(track);
-        match (track, self.plan.step(step).phase) {
+        self.lanes_of_step(batch, step)
+    }
+
+    /// The same for any step, as the records so far have it.
+    pub(super) fn lanes_of_step(&self, batch: u32, step: u32) -> Vec<u32> {
+        match (self.plan.step(step).stage, self.plan.step(step).phase) {
             (Some(stage), Phase::Rollback) => self
                 .touched_lanes(stage, batch)
                 .filter(|lane| !self.stage(stage).rollback.dropped.contains(lane))

@@ -45,7 +45,8 @@ impl Execution {
         })?;
         let warnings = if resume { Vec::new() } else { self.retry_warnings(&kept) };
         let gates = self.gates_for_retry(&kept, resume);
-        if resume || self.has_stages() || self.can_roll_back() {
+        // A playbook keeps all the run's hosts in its inventory, or a template that lists a group would get only a part.
+        if resume || self.has_stages() || self.can_roll_back() || workflow.all_steps().any(Step::is_playbook) {
             let mut submission = self.sequel(kept);
             submission.mandate.gates = gates;
             return Ok(Retry { submission, warnings });

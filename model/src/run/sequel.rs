@@ -88,12 +88,16 @@ impl Execution {
     ) -> Option<(u32, u32)> {
         let mut steps = self.main_steps(stage).filter(|step| self.is_per_host(*step));
         let own = steps.find_map(|step| self.first_unfinished_item(batch, step, lane).map(|item| (step, item)));
-        own.into_iter().chain(of_batch).min()
+        let is_unplayed = |step: &u32| {
+            self.is_play(*step) && !self.has_played(stage, JobKey { batch, step: *step, lane: 0, item: 0 }, lane)
+        };
+        let play = self.main_steps(stage).find(is_unplayed).map(|step| (step, 0));
+        own.into_iter().chain(play).chain(of_batch).min()
     }
 
     /// The same among a batch's steps for all its hosts together. Such a step is done again from its first item.
     pub(super) fn first_unfinished_of_batch(&self, stage: u32, batch: u32) -> Option<(u32, u32)> {
-        self.main_steps(stage).find_map(|step| {
+        self.main_steps(stage).filter(|step| !self.is_play(*step)).find_map(|step| {
             let mut lanes = self.plan.step(step).placement.batch_lanes()?;
             lanes.any(|lane| self.first_unfinished_item(batch, step, lane).is_some()).then_some((step, 0))
         })

@@ -28,6 +28,8 @@ pub(super) struct StageExecution {
     pub halted_by: BTreeSet<HostName>,
     /// The last attempts that ended without their hosts' word, by batch, and by lane if their step has one for each.
     pub lost: BTreeSet<(u32, Option<u32>, AttemptId)>,
+    /// The lanes that the failed job of a playbook has named.
+    pub play_failures: BTreeMap<JobKey, BTreeSet<u32>>,
     pub tally: Tally,
 }
 
@@ -190,9 +192,10 @@ impl Execution {
     }
 
     /// Notes what a job's record means for its stage's hosts. A new leader sees only a job's last record, so this goes by
-    /// all its attempts, and not by what has changed.
-    pub(super) fn note_job(&mut self, stage: u32, job: &Job) {
+    /// all its attempts, and not by what has changed. Returns the lanes that newly drop out of its `steps`.
+    pub(super) fn note_job(&mut self, stage: u32, job: &Job) -> Vec<u32> {
         let Job { key, host, attempts, .. } = job;
+        let (played, reported) = (self.play_lanes(*key), self.reported_failures(stage, job));
         let (plan, step, hosts) = (self.plan.stage(stage), self.plan.step(key.step), &self.record.hosts);
         let state = &mut self.stages[stage as usize];
         let index_of = |host: &HostName| hosts.binary_search(host).ok().map(|index| index as u32);
@@ -202,10 +205,11 @@ impl Execution {
         let lane_on = |host: Option<&HostName>| match step.placement {
             Placement::EachHost | Placement::Delegate(_) => Some(key.lane),
             Placement::AnyOfBatch => index_of(host?),
-            Placement::OwnHosts(_) | Placement::AnyOf(_) | Placement::Nowhere => None,
+            Placement::OwnHosts(_) | Placement::AnyOf(_) | Placement::Runner(_) | Placement::Nowhere => None,
         };
         let lane = lane_on(host.as_ref());
-        state.batch_of.extend(lane.map(|lane| (lane, key.batch)));
+        let lanes = || played.iter().copied().chain(lane);
+        state.batch_of.extend(lanes().map(|lane| (lane, key.batch)));
         if step.phase != Phase::Rollback {
             let entry =
                 |attempt: &crate::Attempt| (key.batch, step.placement.is_per_host().then_some(key.lane), attempt.id);
@@ -216,37 +220,44 @@ impl Execution {
             state.lost.extend(attempts.last().filter(|last| last.state.is_final() && last.result.is_none()).map(entry));
         }
 
-        if let Some((lane, last)) =
-            lane.zip(attempts.last()).filter(|_| plan.budget.is_some() && step.phase == Phase::Steps)
-        {
-            let fence = state.last_fence.entry(lane).or_default();
-            *fence = last.fence.max(*fence);
+        if let Some(last) = attempts.last().filter(|_| plan.budget.is_some() && step.phase == Phase::Steps) {
+            for lane in lanes() {
+                let fence = state.last_fence.entry(lane).or_default();
+                *fence = last.fence.max(*fence);
+            }
         }
 
         let has_host = !plan.any || state.host.is_some();
         let outcomes = match step.phase {
             Phase::Steps => &mut state.steps,
             Phase::Rollback => &mut state.rollback,
-            Phase::Rescue | Phase::OnFailure | Phase::Always => return,
+            Phase::Rescue | Phase::OnFailure | Phase::Always => return Vec::new(),
         };
         for attempt in attempts {
             outcomes.started.extend(lane_on(Some(&attempt.host)).filter(|_| has_host));
             outcomes.begun.insert(key.batch);
         }
+        outcomes.started.extend(played.iter().filter(|_| !attempts.is_empty()));
         if !job.has_failed() {
-            return;
+            return Vec::new();
         }
-        outcomes.failed.extend(lane);
-        outcomes.spoiled.extend((!step.placement.is_per_host()).then_some(key.batch));
+        let is_for_all = !step.placement.is_per_host() && reported.is_none();
+        let mut failed = Vec::from_iter(reported.iter().flatten().copied().chain(lane));
+        state.play_failures.extend(reported.map(|lanes| (*key, lanes)));
+        outcomes.failed.extend(&failed);
+        outcomes.spoiled.extend(is_for_all.then_some(key.batch));
         if step.continues_on_error {
-            return;
+            return Vec::new();
         }
-        outcomes.dropped.extend(lane);
-        if !step.placement.is_per_host() {
+        failed.retain(|lane| outcomes.dropped.insert(*lane) && step.phase == Phase::Steps);
+        if is_for_all {
             outcomes.halted.insert(key.batch);
+            // A playbook's runner is not what it has failed on.
+            let is_culprit = step.phase == Phase::Steps && !matches!(step.placement, Placement::Runner(_));
             let culprit = host.as_ref().or(attempts.last().map(|attempt| &attempt.host));
-            state.halted_by.extend(culprit.filter(|_| step.phase == Phase::Steps).cloned());
+            state.halted_by.extend(culprit.filter(|_| is_culprit).cloned());
         }
+        failed
     }
 }
 

@@ -115,6 +115,7 @@ impl RunRecord {
             runbook: self.mandate.runbook.as_ref().map(|of| of.name.clone()),
             runbook_version: self.mandate.runbook.as_ref().map(|of| of.version),
             parent: self.parent,
+            in_playbook: self.mandate.play.is_some(),
             resumes: kept_from(false),
             rolls_back: kept_from(true),
             ..Default::default()

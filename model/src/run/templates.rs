@@ -79,14 +79,15 @@ impl Execution {
         Ok(step)
     }
 
-    /// Gives a sync of an artifact that artifact as its source, which is all that its host needs to know.
+    /// Gives a step that needs an artifact that artifact as its source, which is all that its host needs to know.
     pub(crate) fn attach_artifact(&self, step: &mut Step) -> Result<(), Refusal> {
-        if let Action::Sync(sync) = &mut step.action
-            && !sync.artifact.is_empty()
-        {
-            let name = std::mem::take(&mut sync.artifact);
-            let missing = || Refusal::invalid(format!("the artifact {name} has not been saved"));
-            let tree = self.artifact(&name).ok_or_else(missing)?.tree.clone();
+        let Some(name) = step.action.artifact() else { return Ok(()) };
+        let missing = || Refusal::invalid(format!("the artifact {name} has not been saved"));
+        let tree = self.artifact(name).ok_or_else(missing)?.tree.clone();
+        if let Action::Playbook(playbook) = &mut step.action {
+            playbook.project = Some(tree);
+        } else if let Action::Sync(sync) = &mut step.action {
+            sync.artifact.clear();
             sync.sources = vec![Source { tree, templates: BTreeMap::new() }];
         }
         Ok(())

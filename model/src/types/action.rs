@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::{Approvers, Refusal};
+use crate::{Approvers, Playbook, Refusal};
 
 exhaustive! {
     /// What a step does.
@@ -33,6 +33,8 @@ exhaustive! {
         Wait(WaitFor),
         /// Holds the batch up until it is approved. It needs no host and no slot.
         Approve(Approvers),
+        /// Runs an Ansible playbook against the batch.
+        Playbook(Box<Playbook>),
     }
 }
 
@@ -265,7 +267,19 @@ impl Action {
             | Action::Wait(WaitFor { event: word, .. })
             | Action::Fetch(Fetch { src: word, .. }) => std::slice::from_ref(word),
             Action::Approve(approvers) => &approvers.by,
+            Action::Playbook(playbook) => std::slice::from_ref(&playbook.file),
         }
+    }
+
+    /// The name of the artifact that it sends to its host.
+    #[doc(hidden)]
+    pub fn artifact(&self) -> Option<&str> {
+        let name = match self {
+            Action::Sync(sync) => &sync.artifact,
+            Action::Playbook(playbook) => &playbook.artifact,
+            _ => return None,
+        };
+        (!name.is_empty()).then_some(name)
     }
 
     /// The start of the command, for listings.
@@ -279,6 +293,8 @@ impl Action {
             Action::Wait(_) => Some("wait for"),
             Action::Approve(_) => Some("approval by"),
             Action::Save(_) => Some("save"),
+            Action::Playbook(playbook) if playbook.check => Some("playbook --check"),
+            Action::Playbook(_) => Some("playbook"),
             Action::Script(_) => Some("script"),
             Action::Sync(sync) if sync.dry_run => Some("sync --dry-run"),
             Action::Sync(_) => Some("sync"),
@@ -318,6 +334,11 @@ impl Action {
             }) => {
                 let trees = sources.iter().map(|Source { tree, templates: _ }| tree).collect();
                 Payload { contents: Vec::new(), trees }
+            }
+            Action::Playbook(playbook) => {
+                let Playbook { project, artifact: _, file: _, inventory: _, vars: _, tags: _, check: _, diff: _ } =
+                    &**playbook;
+                Payload { contents: Vec::new(), trees: project.iter().collect() }
             }
             Action::Exec(_)
             | Action::Shell(_)

@@ -10,6 +10,7 @@ pub mod ids;
 pub mod input;
 pub mod issuer;
 pub mod notifier;
+pub mod playbook;
 pub mod refusal;
 pub mod rule;
 pub mod run;

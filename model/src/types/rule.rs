@@ -196,6 +196,17 @@ impl Trigger {
 
     /// `host` describes the source, if that is an enrolled host.
     pub fn accepts(&self, event: &Event, host: Option<Candidate<'_>>) -> bool {
+        // A playbook's sessions are parts of its run, and to react to each would be to react to that run many times.
+        let is_life_of_run = matches!(
+            event.kind,
+            crate::EventKind::RunSubmitted
+                | crate::EventKind::RunStarted
+                | crate::EventKind::RunStopping
+                | crate::EventKind::RunFinished
+        );
+        if is_life_of_run && event.run.as_ref().is_some_and(|run| run.in_playbook) {
+            return false;
+        }
         self.from.iter().any(|origin| match origin {
             Origin::Family(prefix) => event.source.starts_with(prefix),
             Origin::Exactly(source) => event.source == *source,

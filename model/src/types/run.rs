@@ -144,6 +144,8 @@ exhaustive! {
         pub approvals: Vec<Approval>,
         /// It is a session whose output a policy has recorded.
         pub recorded: bool,
+        /// It is a session that the playbook of its parent has opened. Only a filter by that parent lists it.
+        pub in_playbook: bool,
     }
 }
 
@@ -184,6 +186,8 @@ exhaustive! {
         pub ignored: bool,
         /// Its step has `until`, so attempts that fail are expected, and only the last is worth showing.
         pub quiet: bool,
+        /// Its step is a playbook, so its standard output is results by host and task, as lines of JSON.
+        pub playbook: bool,
     }
 }
 
@@ -459,6 +463,9 @@ impl RunFilter {
     #[doc(hidden)]
     pub fn matches(&self, run: &Run) -> bool {
         let RunFilter { states, schedule, rule, user, since, name, parent, derived_from, host: _ } = self;
+        if run.in_playbook && parent.is_none() {
+            return false;
+        }
         (states.is_empty() || states.contains(&run.state))
             && (schedule.is_empty() || *schedule == run.schedule)
             && (rule.is_empty() || *rule == run.rule)

@@ -113,7 +113,7 @@ exhaustive! {
         pub lost_after: Option<Duration>,
         /// Locks that each attempt takes, all at once.
         pub locks: Vec<Lock>,
-        /// A target of the step's own, where it runs once per batch.
+        /// A target of the step's own, where it runs once per batch. For a playbook, one of those is its runner.
         pub hosts: String,
         /// A host that executes the job on behalf of each of the run's hosts.
         pub delegate: String,
@@ -356,6 +356,7 @@ impl Step {
             | Action::Reboot(_)
             | Action::Ssh(_)
             | Action::Save(_)
+            | Action::Playbook(_)
             | Action::Approve(_)
             | Action::Wait(_) => self.action.clone(),
         };
@@ -391,16 +392,21 @@ impl Step {
         if let Action::Approve(approvers) = &self.action { Some(approvers) } else { None }
     }
 
-    /// Whether it saves an artifact or syncs one.
+    /// Those of its uploads that are manifests.
+    #[doc(hidden)]
+    pub fn trees(&self) -> Vec<&Upload> {
+        self.payload().trees
+    }
+
+    /// Whether it saves an artifact or needs one.
     pub(crate) fn uses_artifact(&self) -> bool {
-        matches!(&self.action, Action::Save(_))
-            || matches!(&self.action, Action::Sync(sync) if !sync.artifact.is_empty())
+        matches!(&self.action, Action::Save(_)) || self.action.artifact().is_some()
     }
 
     /// Whether it is done on, or on behalf of, the hosts of its stage.
     #[doc(hidden)]
     pub fn uses_stage_hosts(&self) -> bool {
-        self.hosts.is_empty() && !self.is_wait()
+        (self.hosts.is_empty() && !self.is_wait()) || self.is_playbook()
     }
 
     /// The time-out of each attempt. A try that hangs must not outlast `until`.

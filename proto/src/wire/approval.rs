@@ -1,6 +1,8 @@
 //! The proto forms of runbooks, approvals and policies, and of what is stored of them.
 
-use leasehand_model::records::{ApprovalRecord, Mandate, RunbookCursor, RunbookRecord, RunbookRef, StartGate};
+use leasehand_model::records::{
+    ApprovalRecord, Mandate, PlaySession, RunbookCursor, RunbookRecord, RunbookRef, StartGate,
+};
 use leasehand_model::{
     Approval, ApprovalKind, ApprovalState, ApprovedRun, Approvers, Input, InputKind, Invocation, Policy, Review,
     Runbook, RunbookStatus, RunbookVersion,
@@ -32,10 +34,11 @@ message!(sdk Policy => v1::Policy { name, description, hosts, approve, except, r
 message!(RunbookRecord => v1::RunbookRecord { runbook, version, stamp, by_admin, claims });
 message!(RunbookCursor => v1::RunbookCursor { name, approved });
 message!(RunbookRef => v1::RunbookRef { name, version, stamp, author });
-message!(Mandate => v1::Mandate { owner, runbook, gates, barred, exemptions, claims, caller_claims });
+message!(Mandate => v1::Mandate { owner, runbook, gates, barred, exemptions, claims, caller_claims, play });
+message!(PlaySession => v1::PlaySession { attempt, is_approved });
 message!(StartGate => v1::StartGate { kind, name, approvers });
 message!(ApprovalRecord => v1::ApprovalRecord {
-    index, approval, hosts, stage, job, deadline = deadline_moment, revocations,
+    index, approval, hosts, stage, job, deadline = deadline_moment, revocations, projects,
 });
 
 choice!(InputKind => v1::InputKind { Any, String, Number, Boolean, List, Map, Host } else String);

@@ -1,8 +1,8 @@
 //! The proto forms of the control messages between agents, gateways and the leader.
 
 use leasehand_model::link::{
-    Closing, Command, Hello, HostEvent, HostMessage, Instance, Known, LeaderMessage, Order, Report, SessionAction,
-    Start, Task, Welcome,
+    Closing, Command, Hello, HostEvent, HostMessage, Instance, Known, LeaderMessage, Order, Play, Report,
+    SessionAction, Start, Task, Welcome,
 };
 use leasehand_model::trace::TraceContext;
 use leasehand_model::{Epoch, SessionId, Term};
@@ -16,6 +16,7 @@ message!(Known => v1::Known { attempt, running, guarded });
 message!(Report => v1::Report { attempt, outcome });
 message!(Welcome => v1::Welcome { epoch, term, lease = lease_ms });
 message!(Closing => v1::Closing { refused, reason });
+message!(Play => v1::Play { playbook, hosts });
 message!(Start => v1::Start {
     attempt, argv, task, env, cwd, user, stdin, timeout = timeout_ms, grace = grace_ms, max_output, guarded,
     lost_after = lost_after_ms, secrets, trace, requires,
@@ -30,6 +31,7 @@ impl Wire<v1::Task> for Task {
             Task::Reboot => Some(task::Kind::Reboot(true)),
             Task::Ssh(login) => Some(task::Kind::Ssh(login.to_wire())),
             Task::Save(save) => Some(task::Kind::Save(save.to_wire())),
+            Task::Play(play) => Some(task::Kind::Play(play.to_wire())),
             Task::Refuse(reason) => Some(task::Kind::Refuse(reason)),
             Task::Unknown => None,
         };
@@ -44,6 +46,7 @@ impl Wire<v1::Task> for Task {
             Some(task::Kind::Reboot(_)) => Task::Reboot,
             Some(task::Kind::Ssh(login)) => Task::Ssh(Wire::from_wire(login)?),
             Some(task::Kind::Save(save)) => Task::Save(Wire::from_wire(save)?),
+            Some(task::Kind::Play(play)) => Task::Play(Wire::from_wire(play)?),
             Some(task::Kind::Refuse(reason)) => Task::Refuse(reason),
             None => Task::Unknown,
         })

@@ -13,7 +13,7 @@ message!(sdk Run => v1::Run {
     id, name, target, user, schedule, state, reason, submitted_at = submitted_at_ms, started_at = started_at_ms,
     finished_at = finished_at_ms, hosts, batches, counts, waiting_for, rule, depth, step_targets, stages, rollback,
     paused, left_out, left_out_hosts, parent, resumes, rolls_back, owner, runbook, runbook_version, approvals,
-    recorded,
+    recorded, in_playbook,
 });
 message!(sdk RunStage => v1::RunStage {
     id, needs, state, reason, hosts, batches, counts, started_at = started_at_ms, finished_at = finished_at_ms, rollback,
@@ -22,6 +22,7 @@ message!(sdk Rollback => v1::Rollback { running, rolled_back, not_rolled_back, n
 message!(sdk Artifact => v1::Artifact { name, attempt, host, entries, bytes, tree });
 message!(sdk Job => v1::Job {
     run, key, host, step, item, state, reason, timeout = timeout_ms, attempts, waiting_for, stage, phase, ignored, quiet,
+    playbook,
 });
 message!(sdk Attempt => v1::Attempt {
     id, host, state, reason, fence, started_at = started_at_ms, finished_at = finished_at_ms, result, late_result,

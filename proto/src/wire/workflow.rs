@@ -2,8 +2,8 @@
 
 use leasehand_model::exhaustive::{Exhaustive, Twin};
 use leasehand_model::{
-    Action, Content, Fetch, FileSync, Lock, Login, Overlap, Rule, Save, Schedule, Script, Source, Stage, Step,
-    TerminalSize, Tunnel, Upload, WaitFor, Workflow,
+    Action, Content, Fetch, FileSync, Lock, Login, Overlap, Playbook, Rule, Save, Schedule, Script, Source, Stage,
+    Step, TerminalSize, Tunnel, Upload, WaitFor, Workflow,
 };
 
 use super::{Wire, WireError};
@@ -24,6 +24,7 @@ message!(sdk Step => v1::Step {
     locks, hosts, delegate, items, continue_on_error, items_from, when, secrets, requires, ignore_errors, until = until_ms,
 } and action = (action, later_action));
 message!(sdk Save => v1::Save { name, src, excludes, follow_unsafe_links });
+message!(sdk Playbook => v1::Playbook { project, artifact, file, inventory, vars, tags, check, diff });
 message!(sdk WaitFor => v1::WaitFor { duration = duration_ms, event, when, from });
 message!(sdk Script => v1::Script { content, args, per_item });
 message!(sdk FileSync => v1::FileSync {
@@ -61,6 +62,7 @@ impl Wire<Actions> for Action {
             Twin::<Action>::Reboot(argv) => v1::step::Action::Reboot(v1::Exec { argv }),
             Twin::<Action>::Ssh(login) => v1::step::Action::Ssh(login.to_wire()),
             Twin::<Action>::Save(save) => return later(LaterAction::Save(save.to_wire())),
+            Twin::<Action>::Playbook(playbook) => return later(LaterAction::Playbook(playbook.to_wire())),
             Twin::<Action>::Wait(wait) => return later(LaterAction::Wait(wait.to_wire())),
             Twin::<Action>::Approve(approvers) => return later(LaterAction::Approve(approvers.to_wire())),
         };
@@ -75,6 +77,7 @@ impl Wire<Actions> for Action {
             return Ok(match later {
                 LaterAction::Save(save) => Action::Save(Wire::from_wire(save)?),
                 LaterAction::Approve(approvers) => Action::Approve(Wire::from_wire(approvers)?),
+                LaterAction::Playbook(playbook) => Action::Playbook(Wire::from_wire(playbook)?),
                 LaterAction::Wait(wait) => Action::Wait(Wire::from_wire(wait)?),
             });
         }

@@ -39,6 +39,7 @@ fn used_by(step: &Step) -> Vec<String> {
         used.extend(options.into_iter().filter(|(is_on, _)| *is_on).map(|(_, name)| name.to_owned()));
     }
     used.extend(matches!(step.action, Action::Save(_)).then(|| "artifacts".to_owned()));
+    used.extend(matches!(step.action, Action::Playbook(_)).then(|| "playbooks".to_owned()));
     used
 }
 

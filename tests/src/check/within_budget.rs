@@ -28,6 +28,8 @@ struct Replay<'a> {
     failed: BTreeMap<(&'a str, HostName), usize>,
     /// When each host last may have been out through no batch's choice, so that taking it cost nothing.
     excused: BTreeMap<HostName, usize>,
+    /// The hosts that a rollback or a playbook may have left out of service, for any length of time.
+    suspect: BTreeSet<HostName>,
     /// The hosts that a stage has started on, each with its budget.
     working: BTreeMap<(Stage, HostName), &'a str>,
     /// For each stage, its latest batch that has had a job, when the one before that had its last, and when this had.
@@ -111,9 +113,15 @@ impl<'a> Replay<'a> {
         let Some((stage, phase, budget)) = budgeted(ledger, job).filter(|_| kind != EventKind::JobLateResult) else {
             return;
         };
+        if phase == Phase::Rollback || job.playbook {
+            // The log does not say which hosts a rollback has, or has mended, until their own jobs come. Of a
+            // playbook's it never says.
+            let hosts = Vec::from_iter(self.labels.keys().cloned());
+            hosts.iter().for_each(|host| self.mend(host, index));
+            self.suspect.extend(hosts.into_iter().filter(|_| job.has_failed()));
+        }
         if phase == Phase::Rollback {
-            // The log does not say which hosts a rollback has, or has mended, until their own jobs come.
-            return Vec::from_iter(self.labels.keys().cloned()).iter().for_each(|host| self.mend(host, index));
+            return;
         }
         let submitted = self.live.get(&job.run).copied().unwrap_or(0);
         let batch = self.batches.entry(stage).or_insert((job.key.batch, submitted, index));
@@ -165,6 +173,7 @@ impl<'a> Replay<'a> {
         let was_paid_for = |host: &HostName| {
             self.last_change < oldest
                 && out_since(host).is_none()
+                && !self.suspect.contains(host)
                 && self.excused.get(host).is_none_or(|excused| *excused < oldest)
         };
         let working =

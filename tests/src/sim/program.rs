@@ -1,7 +1,7 @@
 //! The one program that simulated jobs run. Its command line says how it behaves.
 
 use leasehand_model::link::{Start, Task};
-use leasehand_model::{Action, FileSync, Outcome, Save, Source, Step, Upload};
+use leasehand_model::{Action, FileSync, Outcome, Playbook, Save, Source, Step, Upload};
 
 use super::Ms;
 
@@ -57,8 +57,20 @@ impl Program {
         }
     }
 
+    /// The same for a playbook on a runner, whose variable `words` holds them.
+    pub fn as_playbook(step: &mut Step, runner: String) {
+        if let Action::Exec(words) = &step.action {
+            let mut playbook = Playbook::default();
+            playbook.project = Some(Upload::new("0".repeat(64), 1));
+            playbook.file = "site.yml".into();
+            playbook.vars.insert("words".into(), serde_json::json!(words[..6]).to_string());
+            (step.action, step.hosts) = (Action::Playbook(Box::new(playbook)), runner);
+        }
+    }
+
     pub(super) fn of(start: &Start) -> Program {
-        let words = match &start.task {
+        let words: &Vec<String> = match &start.task {
+            Some(Task::Play(play)) => &serde_json::from_str(&play.playbook.vars["words"]).expect("they are a list"),
             Some(Task::Sync(sync)) => &sync.excludes,
             Some(Task::Save(save)) => &save.excludes,
             _ => &start.argv,
@@ -77,6 +89,13 @@ impl Program {
             .iter()
             .filter_map(|(name, value)| Some((name.strip_prefix("OUTPUT_")?.to_lowercase(), value.clone())));
         outcome.outputs.extend(outputs);
+        if let Some(Task::Play(play)) = &start.task
+            && play.hosts.iter().any(|host| host.as_str() == self.fails_on)
+        {
+            outcome.outputs.insert("failed_hosts".into(), self.fails_on.clone());
+            outcome.exit_code = Some(2);
+            return outcome;
+        }
         outcome.exit_code = Some(if number <= self.requeues {
             outcome.outputs.insert("retry_after".into(), "200ms".into());
             75

@@ -203,6 +203,7 @@ fn the_schemas_have_exactly_the_keys_that_the_reader_takes() {
         ("workflow", "/definitions/sync", "steps: [sync: {?: 1}]"),
         ("workflow", "/definitions/stage", "stages: [{?: 1}]"),
         ("workflow", "/definitions/save", "steps: [save: {?: 1}]"),
+        ("workflow", "/definitions/playbook", "steps: [playbook: {?: 1}]"),
         ("workflow", "/definitions/wait", "steps: [wait: {?: 1}]"),
         ("workflow", "/definitions/reboot", "steps: [reboot: {?: 1}]"),
         ("workflow", "/definitions/input", "inputs: {a: {?: 1}}"),

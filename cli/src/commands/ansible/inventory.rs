@@ -1,12 +1,13 @@
 //! `leasehand inventory`: the fleet, as an Ansible inventory script prints it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::Path;
 
 use leasehand_client::{Host, HostState};
 use serde_json::{Map, Value, json};
 
+use super::settings::Settings;
 use crate::console::Tone;
 use crate::context::Context;
 use crate::exit::{Failure, Kind};
@@ -51,6 +52,13 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
         let why = "to Ansible that name means its own machine";
         cx.console.note(Tone::Warning, format_args!("the host {} is left out, because {why}", host.name));
     }
+    // Ansible takes a name for the host if there is one, so such a host would get the plays of that group.
+    let of_labels = hosts.iter().flat_map(|host| &host.labels).map(|(key, value)| group_name(key, value));
+    let groups = BTreeSet::from_iter(of_labels.chain([FLEET, "ungrouped"].map(String::from)));
+    for host in hosts.extract_if(.., |host| groups.contains(host.name.as_str())) {
+        let why = "to Ansible that name would stand in for the group";
+        cx.console.note(Tone::Warning, format_args!("the host {} is left out, because {why}", host.name));
+    }
     let answer = match args.host {
         None => inventory(&hosts)?,
         Some(name) => {
@@ -84,7 +92,7 @@ fn inventory(hosts: &[Host]) -> Result<Value, Failure> {
     // A variable outranks a play's keywords, so `ansible_user` and `ansible_connection` must stay unset.
     let mut connection = json!({"ansible_ssh_executable": super::SSH, "ansible_ssh_transfer_method": "piped"});
     // It outranks the environment and ansible.cfg too.
-    if !super::settings::turn_off_pipelining() {
+    if !Settings::read(Path::new(".")).turn_off_pipelining() {
         connection["ansible_pipelining"] = true.into();
     }
     let names: Vec<_> = hosts.iter().map(|host| &host.name).collect();

@@ -1,23 +1,26 @@
 //! `leasehand ansible` and `ansible-playbook`: run Ansible's own programs with the mesh in the place of ssh.
 
+pub mod addresses;
 pub mod inventory;
+mod mesh;
+pub mod runner;
 mod settings;
+pub mod warm;
 
 use std::env;
 use std::ffi::OsString;
 use std::io;
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 
-use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
-use tokio::signal::unix::SignalKind;
 
+use self::mesh::Mesh;
+use self::settings::Settings;
+use self::warm::Broker;
 use super::run::work::Override;
 use super::ssh::OVERRIDE_VARIABLE;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
-use crate::signals;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,16 +30,20 @@ Examples:
 
 The arguments and the exit code are Ansible's. Hosts are reached by their names, through `leasehand ssh`.
 If you give Ansible no inventory, it gets that of `leasehand inventory`.
-Under a policy, each session waits for an approval of its own. An admin's --override goes before Ansible's arguments.";
+Under a policy, each session waits for an approval of its own. --override and --cold go before Ansible's arguments.";
 
 /// The name of the link by which Ansible calls `leasehand ssh`.
 const SSH: &str = "leasehand-ssh";
+/// Names the private folder of the command that started Ansible, for the programs that Ansible starts in turn.
+const DIR_VARIABLE: &str = "LEASEHAND_ANSIBLE_DIR";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     policies: Override,
+    #[command(flatten)]
+    warmth: warm::Switch,
     /// Ansible's own arguments
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     arguments: Vec<OsString>,
@@ -44,55 +51,23 @@ pub struct Args {
 
 pub async fn run(cx: &Context, program: &str, args: Args) -> Result<Code, Failure> {
     // Without a controller, Ansible would report each host as unreachable, or find none.
-    cx.connect().await?;
-    // Listening comes first, so that no signal can leave the links behind. A terminal sends Ctrl-C to Ansible itself.
-    let _interrupts = signals::interrupts()?;
-    let mut terminations = signals::listen(SignalKind::terminate())?;
-    let mut hangups = signals::listen(SignalKind::hangup())?;
-
-    let unprepared = |error| Failure::internal(format_args!("cannot make the links for Ansible: {error}"));
-    let links = tempfile::Builder::new().prefix("leasehand-ansible-").tempdir().map_err(unprepared)?;
-    let mut command = Command::new(program);
-    offer_links(&mut command, links.path()).and_then(|()| hand_on_identity(cx, &mut command)).map_err(unprepared)?;
-    command.env(OVERRIDE_VARIABLE, args.policies.reason());
-    let mut child = command.args(args.arguments).kill_on_drop(true).spawn().map_err(|error| {
-        Failure::invalid(format_args!("cannot start {program}: {error}; install ansible-core, and put it on the PATH"))
-    })?;
-    let status = loop {
-        let signal = tokio::select! {
-            status = child.wait() => break status.map_err(Failure::internal)?,
-            _ = terminations.recv() => Signal::TERM,
-            _ = hangups.recv() => Signal::HUP,
-        };
-        if let Some(pid) = child.id().and_then(|id| Pid::from_raw(id as i32)) {
-            // It may have just ended, which the next turn finds.
-            _ = kill_process(pid, signal);
-        }
-    };
-    Ok(Code::Foreign(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default()) as u8))
-}
-
-fn offer_links(command: &mut Command, dir: &Path) -> io::Result<()> {
-    // `synchronize` takes whatever is named `ssh` on the PATH.
-    for name in ["ssh", SSH, inventory::LINK] {
-        std::os::unix::fs::symlink(env::current_exe()?, dir.join(name))?;
-    }
-    let path = env::var_os("PATH").unwrap_or("/usr/local/bin:/usr/bin:/bin".into());
-    let path = env::join_paths([dir.to_owned()].into_iter().chain(env::split_paths(&path)));
-    command.env("PATH", path.map_err(io::Error::other)?);
-
-    // The inventory says the same, but only of the hosts that it lists.
-    let mut defaults = vec![("ANSIBLE_SSH_EXECUTABLE", SSH), ("ANSIBLE_SSH_TRANSFER_METHOD", "piped")];
-    if !settings::turn_off_pipelining() {
-        defaults.push(("ANSIBLE_PIPELINING", "true"));
-    }
+    let client = cx.connect().await?;
+    let settings = Settings::read(Path::new("."));
+    let mesh = Mesh::new(&env::temp_dir())?;
+    let mut command = mesh.command(program, &settings)?;
+    hand_on_identity(cx, &mut command).map_err(Failure::internal)?;
     // Adding the fleet to the user's own inventory would widen `hosts: all`. Their `-i` overrides the variable.
-    if !settings::name_an_inventory() {
-        command.env("ANSIBLE_INVENTORY", dir.join(inventory::LINK));
-        defaults.push(("ANSIBLE_INVENTORY_UNPARSED_FAILED", "true"));
+    if !settings.name_an_inventory() {
+        command.env("ANSIBLE_INVENTORY", mesh.inventory());
+        mesh::set_default(&mut command, "ANSIBLE_INVENTORY_UNPARSED_FAILED", "true");
     }
-    command.envs(defaults.into_iter().filter(|(name, _)| env::var_os(name).is_none()));
-    Ok(())
+    // `ansible` loads callbacks only if told to. That must not set off the user's own, which may post to a chat.
+    if !settings.name_callbacks() {
+        mesh::set_default(&mut command, "ANSIBLE_LOAD_CALLBACK_PLUGINS", "true");
+    }
+    let reason = args.policies.reason();
+    command.env(OVERRIDE_VARIABLE, reason).args(args.arguments);
+    Ok(mesh.run(cx, command, &Broker::new(client, args.warmth, reason.to_string())).await?.code)
 }
 
 fn hand_on_identity(cx: &Context, command: &mut Command) -> io::Result<()> {

@@ -36,7 +36,7 @@ struct Text {
     content: Option<Bytes>,
 }
 
-/// One source of a sync.
+/// One source of a sync, or the project of a playbook.
 struct Tree {
     step: String,
     dest: String,
@@ -61,6 +61,14 @@ impl Work {
                 let content =
                     if size <= depth.max_size { Some(client.reviewed_content(run, content).await?) } else { None };
                 work.texts.push(Text { step: step.id.clone(), what, size, content });
+            }
+            if let Action::Playbook(playbook) = &step.action
+                && let Some(tree) = &playbook.project
+            {
+                let mut source = Source::default();
+                source.tree = tree.clone();
+                let files = work.read_source(client, run, &step.id, &source, depth).await?;
+                work.trees.push(Tree { step: step.id.clone(), dest: "its playbook's project".into(), files });
             }
             if let Action::Sync(sync) = &step.action {
                 for source in &sync.sources {

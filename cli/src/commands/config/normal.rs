@@ -102,6 +102,9 @@ fn step(step: &mut Step, known: Option<&Context>) {
         step.items_from = if items.is_empty() { "[]" } else { "" }.to_owned();
         step.items = items.iter().map(Value::to_string).collect();
     }
+    if let Action::Playbook(playbook) = &mut step.action {
+        playbook.vars.values_mut().for_each(respell::<Value>);
+    }
     if let Action::Script(script) = &mut step.action {
         match script.per_item.len() {
             0 => {}

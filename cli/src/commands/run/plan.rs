@@ -102,8 +102,7 @@ fn print_batches(console: &Console, indent: &str, hosts: &[HostName], batches: &
 fn notes(step: &Step) -> Vec<String> {
     let artifact = match &step.action {
         Action::Save(save) => Some(format!("as the artifact {}", save.name)),
-        Action::Sync(sync) if !sync.artifact.is_empty() => Some(format!("from the artifact {}", sync.artifact)),
-        _ => None,
+        action => action.artifact().map(|name| format!("from the artifact {name}")),
     };
     let notes = [
         artifact,

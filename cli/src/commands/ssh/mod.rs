@@ -2,8 +2,8 @@
 
 mod forward;
 mod gate;
-mod options;
-mod stdio;
+pub mod options;
+pub mod stdio;
 mod terminal;
 mod tunnel;
 
@@ -19,6 +19,8 @@ use self::options::{Options, Request, Tty};
 use self::stdio::Printer;
 use self::terminal::Escape;
 use self::tunnel::Forwarder;
+use super::ansible::addresses;
+use super::ansible::warm::{self, Outcome};
 use crate::console::{Console, Tone};
 use crate::context::Context;
 use crate::exit::{Code, Failure, Kind};
@@ -67,7 +69,11 @@ impl Args {
 
 pub async fn run(cx: &Context, args: Args) -> Code {
     let done = match options::parse(args.words) {
-        Ok(Request::Session(options)) => with_tunnel(cx, &options).await,
+        Ok(Request::Session(options)) => open(cx, *options).await,
+        Ok(Request::Reset(mut options)) => match resolve(&mut options) {
+            Ok(()) => warm::reset(&options).await.map(|()| Code::Success),
+            Err(failure) => Err(failure),
+        },
         Ok(Request::Describe(options)) => {
             [format!("hostname {}", options.host), format!("user {}", options.user)]
                 .iter()
@@ -91,16 +97,34 @@ pub async fn run(cx: &Context, args: Args) -> Code {
     })
 }
 
+async fn open(cx: &Context, mut options: Options) -> Result<Code, Failure> {
+    resolve(&mut options)?;
+    match warm::offer(&options).await? {
+        Outcome::Done(code) => Ok(code),
+        Outcome::Declined(input) => tokio::select! {
+            ended = with_tunnel(cx, &options, input) => ended,
+            failure = warm::end_of_ansible() => Err(failure),
+        },
+    }
+}
+
+fn resolve(options: &mut Options) -> Result<(), Failure> {
+    if let Some(name) = addresses::host_at(&options.host, &options.port)? {
+        options.host = name;
+    }
+    Ok(())
+}
+
 /// A command and a tunnel are a session each, and the end of either ends the other.
-async fn with_tunnel(cx: &Context, options: &Options) -> Result<Code, Failure> {
-    let Some(mut forwarder) = Forwarder::open(cx, options).await? else { return session(cx, options).await };
+async fn with_tunnel(cx: &Context, options: &Options, input: Vec<u8>) -> Result<Code, Failure> {
+    let Some(mut forwarder) = Forwarder::open(cx, options).await? else { return session(cx, options, input).await };
     let (has_command, mut stops) = (!options.no_command && options.stdio_forward.is_none(), StopSignals::new()?);
     let (ended, has_finished) = tokio::select! {
         served = forwarder.serve() => match served {
             Ok(()) => (Ok(Code::Success), true),
             Err(failure) => (Err(failure), false),
         },
-        ended = session(cx, options), if has_command => (ended, false),
+        ended = session(cx, options, input), if has_command => (ended, false),
         // That is how a tunnel is meant to end.
         () = stops.next(true), if !has_command => (Ok(Code::Success), false),
     };
@@ -127,7 +151,8 @@ fn builder(cx: &Context, options: &Options) -> ClientBuilder {
     options.controllers.iter().fold(builder, |builder, list| builder.controllers([list]))
 }
 
-async fn session(cx: &Context, options: &Options) -> Result<Code, Failure> {
+/// `taken` is the start of standard input, which has been read already.
+async fn session(cx: &Context, options: &Options, taken: Vec<u8>) -> Result<Code, Failure> {
     let interactive = !options.no_stdin && std::io::stdin().is_terminal();
     let wanted = options.tty == Tty::Yes || (options.tty == Tty::Auto && options.command.is_empty());
     let has_terminal = options.tty == Tty::Force || (wanted && interactive);
@@ -155,14 +180,15 @@ async fn session(cx: &Context, options: &Options) -> Result<Code, Failure> {
     let closed = || Failure::new(Kind::Interrupted, format_args!("the session on {} is closed", options.host));
     tokio::select! {
         job = print(&cx.console, output, &mut gate) => status(&options.host, &job?),
-        () = feed(&input, options.no_stdin, escape) => Err(closed()),
+        () = feed(&input, taken, options.no_stdin, escape) => Err(closed()),
         () = stops.next(true) => Err(closed()),
         () = resize, if has_terminal => Err(closed()),
     }
 }
 
 /// Returns only if the user escapes.
-async fn feed(input: &SshInput, no_stdin: bool, mut escape: Option<Escape>) {
+async fn feed(input: &SshInput, taken: Vec<u8>, no_stdin: bool, mut escape: Option<Escape>) {
+    input.write(taken).await;
     if !no_stdin {
         let mut pieces = stdio::read_stdin();
         while let Some(mut piece) = pieces.recv().await {
@@ -197,7 +223,7 @@ async fn print(console: &Console, mut output: SshOutput, gate: &mut Gate<'_>) ->
     last
 }
 
-fn status(host: &str, job: &Job) -> Result<Code, Failure> {
+pub fn status(host: &str, job: &Job) -> Result<Code, Failure> {
     let result = job.attempts.last().and_then(|attempt| attempt.result.as_ref());
     let code = result.filter(|result| result.ending == Ending::Exited).and_then(|result| result.exit_code);
     code.map(|code| Code::Foreign(code as u8)).ok_or_else(|| fault(host, job))

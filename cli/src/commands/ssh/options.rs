@@ -20,7 +20,9 @@ pub enum Request {
     Session(Box<Options>),
     /// `-G`, by which git finds out that this is like OpenSSH.
     Describe(Box<Options>),
-    /// A command for a master connection, of which there are none.
+    /// `-O stop` or `-O exit`, by which Ansible asks for a fresh login.
+    Reset(Box<Options>),
+    /// `-O check`, which asks for a master connection.
     Nothing,
     Version,
     Help,
@@ -30,6 +32,8 @@ pub enum Request {
 pub struct Options {
     pub host: String,
     pub user: String,
+    /// It is never dialled, and only tells apart the hosts that share an address in an inventory.
+    pub port: String,
     pub command: String,
     pub tty: Tty,
     pub no_stdin: bool,
@@ -53,6 +57,7 @@ pub struct Options {
     send_env: Vec<String>,
     subsystem: bool,
     describe: bool,
+    reset: bool,
     /// As in ssh, the first value of a setting holds.
     given: BTreeSet<String>,
 }
@@ -130,7 +135,8 @@ impl Options {
     fn flag(&mut self, letter: char, value: &str) -> Result<Option<Request>, String> {
         match letter {
             'V' => return Ok(Some(Request::Version)),
-            'O' if ["check", "stop", "exit"].contains(&value) => return Ok(Some(Request::Nothing)),
+            'O' if value == "check" => return Ok(Some(Request::Nothing)),
+            'O' if ["stop", "exit"].contains(&value) => self.reset = true,
             'O' => return Err("there is no master connection to ask".into()),
             'R' | 'D' => self.set("remoteforward", value)?,
             'L' => self.forwards.push(value.parse()?),
@@ -145,6 +151,7 @@ impl Options {
             }
             'l' => self.set("user", value)?,
             'e' => self.set("escapechar", value)?,
+            'p' => self.set("port", value)?,
             'w' => self.set("tunnel", "yes")?,
             'A' => self.set("forwardagent", "yes")?,
             'X' | 'Y' => self.set("forwardx11", "yes")?,
@@ -187,6 +194,7 @@ impl Options {
             "sessiontype" if is(&["none"]) => self.no_command = true,
             "sessiontype" => self.subsystem = is(&["subsystem"]),
             "user" => self.user = value.into(),
+            "port" => self.port = value.into(),
             "hostname" => self.host = value.into(),
             "remotecommand" if text != "none" => self.command = text.into(),
             "stdinnull" => self.no_stdin |= on,
@@ -243,6 +251,9 @@ impl Options {
         if (self.no_command || self.stdio_forward.is_some()) && !self.command.is_empty() {
             return Err("-N and -W run no command; leave out one or the other".into());
         }
+        if self.reset {
+            return Ok(Request::Reset(self.into()));
+        }
         Ok(if self.describe { Request::Describe(self.into()) } else { Request::Session(self.into()) })
     }
 }
@@ -289,7 +300,8 @@ mod tests {
         let rsync = session("-S|none|-i|key|-o|Port=22|-4|-l|app|h|rsync|--server|-logDtpre.iLsfxC|.|/srv");
         assert_eq!((&*rsync.user, &*rsync.command), ("app", "rsync --server -logDtpre.iLsfxC . /srv"));
         assert_eq!(session("-o|LogLevel ERROR|-oForwardAgent no|-o|user = app|-lroot|--|other@h").user, "app");
-        assert_eq!(read("-C|-O|stop|h"), Ok(Request::Nothing));
+        assert_eq!(read("-C|-O|check|h"), Ok(Request::Nothing));
+        assert!(matches!(read("-C|-O|stop|h"), Ok(Request::Reset(options)) if options.host == "h"));
     }
 
     #[test]

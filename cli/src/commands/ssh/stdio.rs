@@ -34,6 +34,17 @@ pub fn read_stdin() -> mpsc::Receiver<Vec<u8>> {
     pieces
 }
 
+/// Reads to the end, or to just past `limit`. It blocks, and leaves the rest for [`read_stdin`].
+pub fn read_up_to(limit: usize) -> io::Result<Vec<u8>> {
+    let (stdin, mut buffer, mut data) = (io::stdin(), vec![0; PIECE_BYTES], Vec::new());
+    while data.len() <= limit
+        && let length @ 1.. = blocking(stdin.as_fd(), PollFlags::IN, |fd| rustix::io::read(fd, &mut buffer[..]))?
+    {
+        data.extend_from_slice(&buffer[..length]);
+    }
+    Ok(data)
+}
+
 /// Ends the output for its reader. The descriptor stays valid, so that nothing else comes to have its number.
 pub fn close_stdout() -> io::Result<()> {
     Ok(rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?)

@@ -54,6 +54,7 @@ impl Api {
             "grid" => self.jobs.grid(client, query).await?,
             "job" => self.jobs.job(client, query).await?,
             "output" => output::read(client, query).await?,
+            "results" => output::results(client, query).await?,
             "locks" => client.locks().await?.iter().map(json::lock).collect(),
             "schedules" => client.schedules().await?.iter().map(json::schedule).collect(),
             "rules" => client.rules().await?.iter().map(json::rule).collect(),

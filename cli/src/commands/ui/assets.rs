@@ -50,6 +50,7 @@ const FILES: &[(&str, &str)] = embed![
     "run/output.js",
     "run/page.js",
     "run/player.js",
+    "run/results.js",
     "run/rows.js",
     "run/screen.js",
     "run/stages.js",

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::seek;
 use crate::exit::Failure;
+use crate::play;
 use crate::query::Query;
 
 /// The most that one answer holds.
@@ -32,6 +33,27 @@ pub async fn read(client: &Client, query: &Query) -> Result<Value, Failure> {
         pieces.push(json!({"dropped": chunk.dropped, "data": BASE64_STANDARD.encode(data)}));
     }
     Ok(json!({"skipped": start - asked, "pieces": pieces, "next": next, "more": size(&chunks) > WINDOW}))
+}
+
+/// The next results of a playbook, from whole lines of its output. Unlike [`read`], it skips nothing.
+pub async fn results(client: &Client, query: &Query) -> Result<Value, Failure> {
+    let (attempt, offset) = (query.required::<AttemptId>("attempt")?, query.optional::<u64>("offset")?.unwrap_or(0));
+    let chunks = window(client, attempt, Stream::Stdout, offset).await?;
+    let (mut line, mut next, mut events) = (Vec::new(), offset, Vec::new());
+    for chunk in &chunks {
+        let mut end = chunk.offset;
+        for part in chunk.data.split_inclusive(|byte| *byte == b'\n') {
+            end += part.len() as u64;
+            line.extend_from_slice(part);
+            // No result is as long as the window, so such a line is passed over.
+            if part.ends_with(b"\n") || line.len() as u64 > WINDOW {
+                events.extend(play::Event::parse(&std::mem::take(&mut line)));
+                next = end;
+            }
+        }
+    }
+    let has_gap = chunks.iter().any(|chunk| chunk.dropped > 0 || chunk.cut);
+    Ok(json!({"events": events, "next": next, "more": size(&chunks) > WINDOW, "gap": has_gap}))
 }
 
 /// The next lines of a recording. With none, that is all there is so far.

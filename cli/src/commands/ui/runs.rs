@@ -53,6 +53,7 @@ impl Jobs {
         view["host"] = host_of(job).into();
         view["step"] = words::step_of(job).into();
         view["detail"] = words::detail(job).into();
+        view["playbook"] = job.playbook.into();
         for (index, attempt) in job.attempts.iter().enumerate() {
             let view = &mut view["attempts"][index];
             view["id"] = attempt.id.to_string().into();

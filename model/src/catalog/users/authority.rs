@@ -47,7 +47,12 @@ impl Users {
     /// The rights with which a run's jobs start. A run goes on when its user's TTL or login runs out.
     pub fn of_run(&self, run: &RunRecord) -> Result<Arc<Rights>, Refusal> {
         self.check_not_revoked(run)?;
-        as_operator(self.earned(self.at_least(run.owner(), UserState::Expired)?, &run.mandate.claims)?)
+        self.at_work(run.owner(), &run.mandate.claims)
+    }
+
+    /// The same by a run's owner and claims, for a caller that has checked for revocations.
+    pub fn at_work(&self, owner: &str, claims: &[MatchedClaims]) -> Result<Arc<Rights>, Refusal> {
+        as_operator(self.earned(self.at_least(owner, UserState::Expired)?, claims)?)
     }
 
     /// The rights of an active user who is not the caller.

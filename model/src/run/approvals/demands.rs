@@ -2,7 +2,8 @@
 //!
 //! A run's record never changes, so an approval of the run is one of its steps, inputs and files. Only the hosts can
 //! come to differ: a stage may choose them late, and a host may come under a policy. So each approval names its hosts,
-//! and every job is checked against those as it starts.
+//! and every job is checked against those as it starts. The same goes for an artifact that is a playbook's project, which
+//! is code that nobody could read before it was saved.
 
 use std::collections::BTreeSet;
 
@@ -35,6 +36,15 @@ struct Demand<'a> {
     policy: Option<&'a PolicyEntry>,
 }
 
+/// What became known of a job's work only after its run started. An approval covers the job only if it names that.
+#[derive(Clone, Copy, Default)]
+struct Late<'a> {
+    /// The stage that chose the job's hosts.
+    stage: Option<u32>,
+    /// The artifact that is its playbook's project.
+    project: Option<&'a str>,
+}
+
 /// What decides which approvals a run needs, besides the run.
 #[derive(Clone, Copy)]
 pub(crate) struct Authority<'a> {
@@ -52,6 +62,16 @@ impl Demand<'_> {
     fn made(self, ApprovalRecord { approval, job, .. }: &ApprovalRecord) -> bool {
         (approval.kind, approval.name.as_str(), *job) == (self.kind, self.name, None)
             && approval.approvers.satisfies(self.approvers)
+    }
+}
+
+impl Late<'_> {
+    fn is_named_by(self, record: &ApprovalRecord) -> bool {
+        (self.stage.is_none() || record.stage == self.stage) && self.project_is_named_by(record)
+    }
+
+    fn project_is_named_by(self, record: &ApprovalRecord) -> bool {
+        self.project.is_none_or(|name| record.projects.iter().any(|seen| seen == name))
     }
 }
 
@@ -98,7 +118,7 @@ impl Execution {
         let demands = self.demands(authority.policies).filter(|demand| !asks_itself(demand));
         for demand in demands.filter(|demand| self.pending_for(*demand).is_none()) {
             let known = known.get_or_insert_with(|| self.look_up(authority, self.known_hosts(authority.cx)));
-            let hosts = self.uncovered(authority.cx, demand, None, known);
+            let hosts = self.uncovered(authority.cx, demand, Late::default(), known);
             let is_first = demand.policy.is_none() && self.granted(demand).next().is_none();
             if is_first || !hosts.is_empty() {
                 missing.push(self.request(authority.cx, demand, hosts, missing.len()));
@@ -143,14 +163,30 @@ impl Execution {
         key: JobKey,
         host: &HostName,
     ) -> Result<Clearance, Vec<ApprovalRecord>> {
+        self.clearance_on(authority, key, &Vec::from_iter(self.play_hosts(key).chain([host])))
+    }
+
+    /// The same for all the hosts that the job works on, which for a playbook are more than the one that executes it.
+    pub(crate) fn clearance_on(
+        &self,
+        authority: Authority,
+        key: JobKey,
+        hosts: &[&HostName],
+    ) -> Result<Clearance, Vec<ApprovalRecord>> {
         let (mut clearance, mut missing) = (Clearance::Granted, Vec::new());
         // The gate that stands for a step of an earlier run is passed once, at the start.
         let demands = self.demands(authority.policies).filter(|demand| demand.kind != ApprovalKind::Step);
-        let entry = std::cell::LazyCell::new(|| authority.fleet.get(host));
-        for demand in demands.filter(|demand| demand.applies_to(authority.cx, *entry)) {
-            let (stage, index) = (self.late_stage_of(key), self.index_of(host));
-            authority.cx.meter.charge(self.approvals().len() as u64);
-            if self.is_covered(demand, stage, index) || self.mends_approved_work(demand, key, host) {
+        let entries = std::cell::LazyCell::new(|| Vec::from_iter(hosts.iter().map(|host| authority.fleet.get(host))));
+        for demand in demands {
+            let late = self.late_parts_of(key);
+            let lacks_approval = |(host, entry): (&&HostName, &Option<&HostEntry>)| {
+                demand.applies_to(authority.cx, *entry) && {
+                    authority.cx.meter.charge(self.approvals().len() as u64);
+                    !self.is_covered(demand, late, self.index_of(host))
+                        && !self.mends_approved_work(demand, late, key, host)
+                }
+            };
+            if !hosts.iter().zip(&*entries).any(lacks_approval) {
                 continue;
             }
             let is_refusal = |record: &&ApprovalRecord| {
@@ -163,10 +199,11 @@ impl Execution {
             } else if self.approvals().len() + missing.len() >= MAX_APPROVALS {
                 return Ok(Clearance::Refused(too_many_requests()));
             } else {
-                let mut hosts =
+                let stage = late.stage;
+                let mut known =
                     stage.map_or_else(|| self.known_hosts(authority.cx), |stage| self.hosts_in(stage).collect());
-                hosts.insert(index);
-                let hosts = self.uncovered(authority.cx, demand, stage, &self.look_up(authority, hosts));
+                known.extend(hosts.iter().map(|host| self.index_of(host)));
+                let hosts = self.uncovered(authority.cx, demand, late, &self.look_up(authority, known));
                 missing.push(ApprovalRecord { stage, ..self.request(authority.cx, demand, hosts, missing.len()) });
             }
         }
@@ -268,15 +305,15 @@ impl Execution {
     }
 
     /// The approver of a host for other stages has not seen that a late stage would choose it too.
-    fn is_covered(&self, demand: Demand, late_stage: Option<u32>, host: u32) -> bool {
-        let mut granted = self.granted(demand).filter(|record| late_stage.is_none() || record.stage == late_stage);
+    fn is_covered(&self, demand: Demand, late: Late, host: u32) -> bool {
+        let mut granted = self.granted(demand).filter(|record| late.is_named_by(record));
         granted.any(|record| record.hosts.0.binary_search(&host).is_ok())
     }
 
     /// An approval covers its run's rescue, rollback and clean-up, however hosts and policies have changed since.
     /// Otherwise the rejection of a later request would leave hosts half done. A host on which nothing has started is not
     /// half done, and its approver may never have heard of it.
-    fn mends_approved_work(&self, demand: Demand, key: JobKey, host: &HostName) -> bool {
+    fn mends_approved_work(&self, demand: Demand, late: Late, key: JobKey, host: &HostName) -> bool {
         let step = self.plan.step(key.step);
         let is_its_own = |ApprovalRecord { approval, .. }: &ApprovalRecord| {
             (approval.kind, approval.name.as_str(), approval.state)
@@ -287,8 +324,9 @@ impl Execution {
             lane.is_some_and(|lane| self.stage(stage).steps.started.contains(&lane))
         };
         (step.phase != Phase::Steps && !self.plan.is_rollback)
-            && self.approvals().iter().any(is_its_own)
-            && (self.record.step_hosts.contains_key(&key.step) || self.plan.stage_indexes().any(has_started_in))
+            && self.approvals().iter().any(|record| is_its_own(record) && late.project_is_named_by(record))
+            && (self.record.step_hosts.get(&key.step).is_some_and(|own| own.binary_search(host).is_ok())
+                || self.plan.stage_indexes().any(has_started_in))
     }
 
     /// Each host is found once, and then matched against every policy.
@@ -297,10 +335,10 @@ impl Execution {
         hosts.into_iter().map(|index| (index, authority.fleet.get(&self.all_hosts()[index as usize]))).collect()
     }
 
-    fn uncovered(&self, cx: &LeaderContext, demand: Demand, late_stage: Option<u32>, hosts: &Hosts) -> Vec<u32> {
+    fn uncovered(&self, cx: &LeaderContext, demand: Demand, late: Late, hosts: &Hosts) -> Vec<u32> {
         let mut uncovered =
             Vec::from_iter(hosts.iter().filter(|(_, host)| demand.applies_to(cx, *host)).map(|(index, _)| *index));
-        for record in self.granted(demand).filter(|record| late_stage.is_none() || record.stage == late_stage) {
+        for record in self.granted(demand).filter(|record| late.is_named_by(record)) {
             cx.meter.charge(uncovered.len() as u64);
             uncovered.retain(|index| record.hosts.0.binary_search(index).is_err());
         }
@@ -318,24 +356,41 @@ impl Execution {
         };
         let work =
             self.approvals.work.get_or_init(|| hash(format!("{:?}", (&self.record.workflow, self.all_hosts()))).into());
+        let projects = BTreeSet::from_iter(self.record.workflow.all_steps().filter_map(project_artifact));
+        let projects = Vec::from_iter(projects.into_iter().filter_map(|name| self.artifact(name)));
         let approval = Approval {
             kind: demand.kind,
             name: demand.name.to_owned(),
             approvers: demand.approvers.clone(),
-            digest: hex::encode(hash(format!("{:?}", (self.record.id, index, work, &hosts)))),
+            digest: hex::encode(hash(format!("{:?}", (self.record.id, index, work, &hosts, &projects)))),
             hosts: hosts.len() as u32,
             requested_at: now.wall,
             expires_at: now.wall + allowed,
             ..Default::default()
         };
-        ApprovalRecord { index, approval, hosts: Lanes(hosts), deadline: now.steady + allowed, ..Default::default() }
+        let (hosts, projects) = (Lanes(hosts), projects.iter().map(|artifact| artifact.name.clone()).collect());
+        ApprovalRecord { index, approval, hosts, projects, deadline: now.steady + allowed, ..Default::default() }
     }
 
-    /// The stage of a job whose host that stage chose as it started. A rollback run knows all its hosts beforehand.
-    fn late_stage_of(&self, key: JobKey) -> Option<u32> {
+    /// The workflow as its approvers see it, with those projects that earlier steps have saved.
+    pub(crate) fn workflow_with_projects(&self) -> Workflow {
+        let mut workflow = self.record.workflow.clone();
+        for step in workflow.all_steps_mut().filter(|step| step.is_playbook()) {
+            // One that has not been saved yet gets a request of its own later.
+            _ = self.attach_artifact(step);
+        }
+        workflow
+    }
+
+    /// A rollback run knows all its hosts beforehand. A job whose project was never saved fails, and needs no approval.
+    fn late_parts_of(&self, key: JobKey) -> Late<'_> {
         let step = self.plan.step(key.step);
-        let is_on_stage_host = matches!(step.placement, Placement::EachHost | Placement::AnyOfBatch);
-        step.stage.filter(|stage| is_on_stage_host && self.plan.stage(*stage).is_chosen_late && !self.plan.is_rollback)
+        let is_on_stage_host =
+            matches!(step.placement, Placement::EachHost | Placement::AnyOfBatch | Placement::Runner(_));
+        let is_late =
+            |stage: &u32| is_on_stage_host && self.plan.stage(*stage).is_chosen_late && !self.plan.is_rollback;
+        let project = project_artifact(self.definition(key.step)).filter(|name| self.artifact(name).is_some());
+        Late { stage: step.stage.filter(is_late), project }
     }
 
     /// The hosts on which something may run, as far as they are known by now.
@@ -358,4 +413,8 @@ impl Execution {
     fn index_of(&self, host: &HostName) -> u32 {
         self.all_hosts().binary_search(host).expect("a job runs only on a host of its run") as u32
     }
+}
+
+fn project_artifact(step: &Step) -> Option<&str> {
+    step.action.artifact().filter(|_| step.is_playbook())
 }

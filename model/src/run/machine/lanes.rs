@@ -66,13 +66,13 @@ impl Turn<'_> {
         if is_last || may_be_doomed {
             self.cx.ready.advance(self.run.id());
         }
-        if let Some((stage, lane)) = track.zip(dropped) {
-            self.start_rescue(stage, key.batch, lane);
+        if let Some(stage) = track {
+            dropped.into_iter().for_each(|lane| self.start_rescue(stage, key.batch, lane));
         }
     }
 
-    /// Stores a job's new record with its event. Returns the lane that newly drops out of its stage with it.
-    pub(super) fn store_job(&mut self, mut record: JobRecord, change: JobChange) -> Option<u32> {
+    /// Stores a job's new record with its event. Returns the lanes that newly drop out of its stage with it.
+    pub(super) fn store_job(&mut self, mut record: JobRecord, change: JobChange) -> Vec<u32> {
         self.run.execution.interpret(&mut record.job);
         record.job.reason = clipped(&record.job.reason, MAX_REASON_BYTES);
         tracing::sample_job(self.cx, &self.run.execution.record, &record.job, change);

@@ -89,6 +89,11 @@ impl Generator {
             let step = self.any_kind(serial);
             stage.steps.push(step);
         }
+        if !stage.any && self.favours(61) {
+            let (step, place) = (self.playbook(serial), self.rng.usize(1..=stage.steps.len()));
+            stage.steps.insert(place, step);
+            stage.rollback.extend((self.rng.u8(..4) == 0).then(|| self.playbook(serial)));
+        }
         for _ in 0..self.rng.usize(..3) * usize::from(self.favours(48)) {
             let mut step = self.quick(serial);
             step.delegate = if self.rng.u8(..4) == 0 { self.host() } else { String::new() };
@@ -108,6 +113,17 @@ impl Generator {
         let fails_on = if self.rng.u8(..6) == 0 { self.host() } else { String::new() };
         step.action = Program { fails_on, ..Program::lasting(self.rng.u64(..3 * SECOND)) }.step().action;
         step.any = false;
+        step
+    }
+
+    /// It often fails on one of its hosts, and sometimes as a whole.
+    fn playbook(&mut self, serial: usize) -> Step {
+        let mut step = self.quick(serial);
+        if self.rng.bool() {
+            step.action = Program { fails_on: self.host(), ..Program::lasting(SECOND) }.step().action;
+        }
+        step.continue_on_error = self.rng.u8(..8) == 0;
+        Program::as_playbook(&mut step, if self.rng.bool() { "all".into() } else { self.host() });
         step
     }
 

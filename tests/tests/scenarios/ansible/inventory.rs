@@ -8,10 +8,17 @@ use leasehand_tests::harness::procfs::{self, Signal};
 use leasehand_tests::harness::{Cluster, wait_until};
 use serde_json::json;
 
-use super::{finish, leasehand, playbook};
+use super::{Setup, finish};
 
-#[tokio::test]
-async fn labels_make_groups_and_what_a_host_says_stays_text() {
+in_every_setup!(
+    labels_make_groups_and_what_a_host_says_stays_text,
+    an_inventory_of_ones_own_is_not_widened_and_can_take_ours_in,
+    the_wrapper_hands_on_its_profile_and_signals_and_leaves_nothing,
+    an_address_in_the_inventory_leads_to_its_host_and_to_no_other,
+    a_host_named_like_a_group_does_not_get_its_plays,
+);
+
+async fn labels_make_groups_and_what_a_host_says_stays_text(setup: Setup) {
     let mut cluster = Cluster::start(0).await;
     fs::write(format!("{}.boot_id", cluster.agent_dir("web-1")), "{{ 6 * 7 }}").unwrap();
     cluster.add_host("web-1", &[("role", "web"), ("3.site/x", "São Paulo"), ("note", "{{ 2 + 2 }}")]).await;
@@ -30,7 +37,7 @@ async fn labels_make_groups_and_what_a_host_says_stays_text() {
         dest: "{{ playbook_dir }}/seen"
         content: "{{ [groups, workers, ansible_pipelining, leasehand_facts.boot_id, leasehand_labels.note] | to_json }}"
 "#;
-    let output = finish(playbook(&cluster, play).spawn()).await.says("the host localhost is left out");
+    let output = finish(setup.playbook(&cluster, play).spawn()).await.says("the host localhost is left out");
     assert!(!output.stderr.contains("Invalid characters"), "{output:?}");
     let groups = json!({
         "all": ["db-1", "web-1"], "leasehand": ["db-1", "web-1"], "ungrouped": [], "role_web": ["web-1"],
@@ -45,12 +52,12 @@ async fn labels_make_groups_and_what_a_host_says_stays_text() {
     assert_eq!(one["leasehand_labels"], json!({"role": {"__ansible_unsafe": "db-main"}}));
     cluster.cli(["inventory", "--host", "gone"]).run().await.exits(2).says("no host \"gone\"");
     cluster.cli(["host", "label", "web-1", "role=db_main"]).run().await.exits(0);
-    let refused = leasehand(&cluster, &["ansible", "all", "--list-hosts"]).run().await;
-    refused.exits(1).says("role=db-main and role=db_main");
+    let refused = setup.leasehand(&cluster, &["ansible", "all", "--list-hosts"]).run().await;
+    // Ansible may wrap its lines.
+    refused.exits(1).says("role=db-main").says("role=db_main");
 }
 
-#[tokio::test]
-async fn an_inventory_of_ones_own_is_not_widened_and_can_take_ours_in() {
+async fn an_inventory_of_ones_own_is_not_widened_and_can_take_ours_in(setup: Setup) {
     let mut cluster = Cluster::start(1).await;
     cluster.add_host("h2", &[("role", "web")]).await;
     let sandbox = &cluster.sandbox;
@@ -62,7 +69,7 @@ async fn an_inventory_of_ones_own_is_not_widened_and_can_take_ours_in() {
         let command =
             "echo $LEASEHAND_HOST {{ word | default('-') }} {{ ansible_host }} >> {{ playbook_dir }}/greetings";
         sandbox.write("greetings", "");
-        let ansible = leasehand(&cluster, &["ansible"]).args(args).args(["-m", "raw", "-a", command]);
+        let ansible = setup.leasehand(&cluster, &["ansible"]).args(args).args(["-m", "raw", "-a", command]);
         finish(ansible.env("ANSIBLE_CONFIG", sandbox.work(settings)).spawn()).await;
         sandbox.read("greetings")
     };
@@ -83,16 +90,15 @@ async fn an_inventory_of_ones_own_is_not_widened_and_can_take_ours_in() {
   tasks:
     - ansible.posix.synchronize: {mode: pull, src: "{{ playbook_dir }}/delegates", dest: pulled}
 "#;
-    finish(playbook(&cluster, play).args(["-i", "inventory"]).spawn()).await;
+    finish(setup.playbook(&cluster, play).args(["-i", "inventory"]).spawn()).await;
     assert_eq!(sandbox.read("pulled"), "[h1]\n[]\n[h2]\n");
 }
 
-#[tokio::test]
-async fn the_wrapper_hands_on_its_profile_and_signals_and_leaves_nothing() {
+async fn the_wrapper_hands_on_its_profile_and_signals_and_leaves_nothing(setup: Setup) {
     let cluster = Cluster::start(1).await;
     let script = format!("echo $$ > {}; exec sleep 600", cluster.sandbox.work("pid"));
     let args = ["--profile", "../init/admin", "ansible", "h1", "-m", "raw", "-a", &script];
-    let ansible = leasehand(&cluster, &args).env("LEASEHAND_PROFILE", "/nonexistent").spawn();
+    let ansible = setup.leasehand(&cluster, &args).env("LEASEHAND_PROFILE", "/nonexistent").spawn();
     let pid = cluster.sandbox.pid_in("pid").await;
     ansible.signal(Signal::TERM);
     ansible.wait().await.exits(143);
@@ -101,6 +107,59 @@ async fn the_wrapper_hands_on_its_profile_and_signals_and_leaves_nothing() {
     assert!(!left.any(|name| name.to_string_lossy().starts_with("leasehand-ansible-")));
 
     cluster.cli(["ansible-playbook", "x.yml"]).env("PATH", "/nonexistent").run().await.exits(2).says("ansible-core");
-    let dev = leasehand(&cluster, &["dev", "--hosts", "1", "ansible", "all", "-m", "ping"]);
+    let dev = setup.leasehand(&cluster, &["dev", "--hosts", "1", "ansible", "all", "-m", "ping"]);
     assert!(finish(dev.spawn()).await.stdout.contains("dev-1 | SUCCESS"));
+}
+
+async fn an_address_in_the_inventory_leads_to_its_host_and_to_no_other(setup: Setup) {
+    let mut cluster = Cluster::start(3).await;
+    cluster.add_host("127.0.0.7", &[]).await;
+    let sandbox = &cluster.sandbox;
+    fs::create_dir(sandbox.work("host_vars")).unwrap();
+    sandbox.write("host_vars/h1.yml", "ansible_host: '127.0.0.{{ 7 }}'");
+    sandbox.write(
+        "hosts",
+        "h1\nh2 ansible_host=127.0.0.8 ansible_port=2201\nh3 ansible_host=127.0.0.8 ansible_port=2202\n",
+    );
+    sandbox.write("file", "");
+    let play = r#"
+- hosts: all
+  gather_facts: false
+  tasks:
+    - shell: test "$LEASEHAND_HOST" = {{ inventory_hostname }}
+    - ansible.posix.synchronize:
+        src: file
+        dest: "{{ playbook_dir }}/copy-{{ inventory_hostname }}/"
+        rsync_path: printenv LEASEHAND_HOST > {{ playbook_dir }}/got-{{ inventory_hostname }}; rsync
+"#;
+    finish(setup.playbook(&cluster, play).args(["-i", "hosts"]).spawn()).await;
+    assert_eq!(["h1", "h2", "h3"].map(|host| sandbox.read(&format!("got-{host}"))), ["h1\n", "h2\n", "h3\n"]);
+
+    sandbox.write("shared", "h2 ansible_host=127.0.0.8\nh3 ansible_host=127.0.0.8\n");
+    let shared = setup.leasehand(&cluster, &["ansible", "-i", "shared", "h2", "-m", "ping"]).run().await.exits(4);
+    assert!(shared.stdout.contains("several hosts (h2,h3)"), "{shared:?}");
+}
+
+async fn a_host_named_like_a_group_does_not_get_its_plays(setup: Setup) {
+    let mut cluster = Cluster::start(0).await;
+    cluster.add_host("web-1", &[("role", "web")]).await;
+    for name in ["role_web", "leasehand", "webservers"] {
+        cluster.add_host(name, &[]).await;
+    }
+    let greeted = async |args: &[&str]| {
+        cluster.sandbox.write("greetings", "");
+        let greet = ["-m", "raw", "-a", "echo $LEASEHAND_HOST >> {{ playbook_dir }}/greetings"];
+        let output = setup.leasehand(&cluster, &["ansible"]).args(args).args(greet).run().await;
+        (output, cluster.sandbox.read("greetings"))
+    };
+    let (output, hosts) = greeted(&["role_web"]).await;
+    output.exits(0).says("the host role_web is left out").says("the host leasehand is left out");
+    assert_eq!(hosts, "web-1\n");
+
+    // Only Ansible knows the groups of the user's own inventory.
+    cluster.sandbox.write("hosts", "[webservers]\nweb-1\n");
+    symlink(cluster.cli([""]).command().get_program(), cluster.sandbox.work("leasehand-inventory")).unwrap();
+    let (output, hosts) = greeted(&["-i", "hosts", "-i", "leasehand-inventory", "webservers"]).await;
+    output.exits(1).says("a host named like the group webservers");
+    assert_eq!(hosts, "");
 }

@@ -7,11 +7,22 @@ use std::time::{Duration, Instant};
 use leasehand_client::{RunFilter, RunState};
 use leasehand_tests::harness::{Cluster, Launch, is_root, skip};
 
-use super::{finish, leasehand, playbook};
+use super::{Setup, finish};
 use crate::{noise, python_dir};
 
+in_every_setup!(
+    synchronize_in_a_loop_never_fails_with_facts,
+    synchronize_in_a_loop_never_fails_without_facts,
+    synchronize_in_a_loop_works_under_mitogen,
+    an_async_task_outlives_the_session_that_started_it,
+    files_raw_commands_and_become_work_with_pipelining,
+    files_raw_commands_and_become_work_without_pipelining,
+    the_environment_and_ansible_cfg_can_turn_pipelining_off,
+    a_host_that_freezes_in_a_task_is_unreachable_within_its_lease,
+);
+
 /// Each round is a play that synchronizes an empty file to nine new names.
-async fn synchronize(rounds: usize, gather_facts: bool, adjust: impl FnOnce(Launch) -> Launch) {
+async fn synchronize(setup: Setup, rounds: usize, gather_facts: bool, adjust: impl FnOnce(Launch) -> Launch) {
     let cluster = Cluster::start(1).await;
     cluster.sandbox.write("empty", "");
     let play = |round| {
@@ -26,7 +37,7 @@ async fn synchronize(rounds: usize, gather_facts: bool, adjust: impl FnOnce(Laun
         )
     };
     fs::create_dir(cluster.sandbox.work("copies")).unwrap();
-    finish(adjust(playbook(&cluster, &(0..rounds).map(play).collect::<String>())).spawn()).await;
+    finish(adjust(setup.playbook(&cluster, &(0..rounds).map(play).collect::<String>())).spawn()).await;
     assert_eq!(fs::read_dir(cluster.sandbox.work("copies")).unwrap().count(), rounds * 9);
     // The host shares our files, so only its record shows that they went over the mesh.
     let mut filter = RunFilter::default();
@@ -35,33 +46,30 @@ async fn synchronize(rounds: usize, gather_facts: bool, adjust: impl FnOnce(Laun
     assert_eq!(runs.iter().filter(|run| run.name.contains("rsync --server")).count(), rounds * 9);
 }
 
-#[tokio::test]
-async fn synchronize_in_a_loop_never_fails_with_facts() {
-    synchronize(10, true, |ansible| ansible).await;
+async fn synchronize_in_a_loop_never_fails_with_facts(setup: Setup) {
+    synchronize(setup, setup.rounds(10), true, |ansible| ansible).await;
 }
 
-#[tokio::test]
-async fn synchronize_in_a_loop_never_fails_without_facts() {
-    synchronize(10, false, |ansible| ansible).await;
+async fn synchronize_in_a_loop_never_fails_without_facts(setup: Setup) {
+    synchronize(setup, setup.rounds(10), false, |ansible| ansible).await;
 }
 
-#[tokio::test]
-async fn synchronize_in_a_loop_works_under_mitogen() {
+async fn synchronize_in_a_loop_works_under_mitogen(setup: Setup) {
+    for gather_facts in [true, false] {
+        synchronize(setup, 1, gather_facts, under_mitogen).await;
+    }
+}
+
+pub fn under_mitogen(ansible: Launch) -> Launch {
     let script = "import ansible_mitogen as m; print(m.__path__[0], end='/plugins/strategy')";
     let plugins =
         std::process::Command::new(format!("{}/python3", python_dir())).args(["-c", script]).output().unwrap();
     assert!(plugins.status.success(), "{plugins:?}");
     let plugins = String::from_utf8(plugins.stdout).unwrap();
-    for gather_facts in [true, false] {
-        synchronize(2, gather_facts, |ansible| {
-            ansible.env("ANSIBLE_STRATEGY_PLUGINS", &plugins).env("ANSIBLE_STRATEGY", "mitogen_linear")
-        })
-        .await;
-    }
+    ansible.env("ANSIBLE_STRATEGY_PLUGINS", plugins).env("ANSIBLE_STRATEGY", "mitogen_linear")
 }
 
-#[tokio::test]
-async fn an_async_task_outlives_the_session_that_started_it() {
+async fn an_async_task_outlives_the_session_that_started_it(setup: Setup) {
     let cluster = Cluster::start(1).await;
     let play = r#"
 - hosts: all
@@ -71,17 +79,17 @@ async fn an_async_task_outlives_the_session_that_started_it() {
       async: 6
       poll: 1
 "#;
-    finish(playbook(&cluster, play).spawn()).await;
+    finish(setup.playbook(&cluster, play).spawn()).await;
     assert_eq!(cluster.sandbox.read("woke"), "woke\n");
 }
 
-async fn move_files_and_change_user(pipelining: bool) {
+async fn move_files_and_change_user(setup: Setup, pipelining: bool) {
     let cluster = Cluster::start(1).await;
     let (sandbox, data) = (&cluster.sandbox, noise(300_000));
     sandbox.write("données.bin", &data);
     sandbox.write("modèle.j2", "Grüße, {{ inventory_hostname }}\n");
     let variables = format!("ansible_pipelining={pipelining} as_root={}", is_root());
-    let ansible = playbook(&cluster, include_str!("modules.yml")).args(["-vvv", "-e", &variables]);
+    let ansible = setup.playbook(&cluster, include_str!("modules.yml")).args(["-vvv", "-e", &variables]);
     let output = finish(ansible.spawn()).await;
     assert_eq!(output.stdout.contains("AnsiballZ_stat.py"), !pipelining);
     assert_eq!(sandbox.read("thère 東京/rendu é"), "Grüße, h1\n");
@@ -93,18 +101,15 @@ async fn move_files_and_change_user(pipelining: bool) {
     assert_eq!(fs::metadata(sandbox.work("devenu ñ")).unwrap().uid(), 65534);
 }
 
-#[tokio::test]
-async fn files_raw_commands_and_become_work_with_pipelining() {
-    move_files_and_change_user(true).await;
+async fn files_raw_commands_and_become_work_with_pipelining(setup: Setup) {
+    move_files_and_change_user(setup, true).await;
 }
 
-#[tokio::test]
-async fn files_raw_commands_and_become_work_without_pipelining() {
-    move_files_and_change_user(false).await;
+async fn files_raw_commands_and_become_work_without_pipelining(setup: Setup) {
+    move_files_and_change_user(setup, false).await;
 }
 
-#[tokio::test]
-async fn the_environment_and_ansible_cfg_can_turn_pipelining_off() {
+async fn the_environment_and_ansible_cfg_can_turn_pipelining_off(setup: Setup) {
     let cluster = Cluster::start(1).await;
     let off = cluster.sandbox.write("off.cfg", "[ssh_connection]\r\npipelining = False ; for requiretty\r\n");
     for (variables, pipelined) in [
@@ -114,14 +119,13 @@ async fn the_environment_and_ansible_cfg_can_turn_pipelining_off() {
         (vec![("ANSIBLE_CONFIG", &*off)], false),
         (vec![("ANSIBLE_CONFIG", &*off), ("ANSIBLE_PIPELINING", "true")], true),
     ] {
-        let ping = leasehand(&cluster, &["ansible", "all", "-vvv", "-m", "ping"]).envs(variables.clone());
+        let ping = setup.leasehand(&cluster, &["ansible", "all", "-vvv", "-m", "ping"]).envs(variables.clone());
         let output = finish(ping.spawn()).await;
         assert_eq!(output.stdout.contains("AnsiballZ_ping.py"), !pipelined, "{variables:?}");
     }
 }
 
-#[tokio::test]
-async fn a_host_that_freezes_in_a_task_is_unreachable_within_its_lease() {
+async fn a_host_that_freezes_in_a_task_is_unreachable_within_its_lease(setup: Setup) {
     let lease = Duration::from_secs(4);
     let cluster = Cluster::builder().lease(lease).start().await;
     let play = r#"
@@ -130,7 +134,7 @@ async fn a_host_that_freezes_in_a_task_is_unreachable_within_its_lease() {
   tasks:
     - shell: echo $$ > {{ playbook_dir }}/pid; sleep 600
 "#;
-    let ansible = playbook(&cluster, play).spawn();
+    let ansible = setup.playbook(&cluster, play).spawn();
     cluster.sandbox.pid_in("pid").await;
     cluster.agents[0].freeze().await;
     let frozen = Instant::now();

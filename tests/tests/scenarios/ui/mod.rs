@@ -92,6 +92,12 @@ async fn a_browser_shows_stages_as_a_graph_with_their_waits_and_rollback() {
 }
 
 #[tokio::test]
+async fn a_browser_shows_a_playbooks_results_by_host_and_task_as_they_come() {
+    let Some(python) = python() else { return };
+    browse(python, "playbook.py", &crate::ansible::steps::start_for_dashboard().await).await;
+}
+
+#[tokio::test]
 async fn login_signs_in_at_a_real_provider_by_browser_and_by_device() {
     let Some(python) = python_with_provider() else { return };
     browse(python, "login.py", &Cluster::start(1).await).await;

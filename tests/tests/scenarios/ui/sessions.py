@@ -81,6 +81,7 @@ def routes(ada: Visitor, run: str, waiting: str) -> dict[str, str]:
     reads += ["runbook?name=restart", "host-names", "approvals", f"review?run={waiting}", "notifiers", "audit"]
     reads += [f"{name}?run={run}" for name in ["run", "why", "grid", "undo", "recording"]]
     reads += [job, f"output?attempt={attempt}&stream=stdout", f"audit-entry?seq={audit()[0]['seq']}"]
+    reads += [f"results?attempt={attempt}"]
     changes = [f"{name}?run={run}" for name in ["cancel", "cancel-after-batch", "retry", "pause", "resume", "rollback"]]
     changes += ["plan", "start?key=k", f"approve?run={waiting}&digests={digest}", f"reject?run={waiting}"]
     requests = [f"GET /api/{read}" for read in reads] + [f"POST /api/{change}" for change in changes]

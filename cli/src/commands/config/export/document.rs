@@ -3,7 +3,7 @@
 //! The two have the same keys for most fields, so a new field is exported as soon as it is shown. This changes the rest:
 //! what a file names by a path, and what it spells in another way.
 
-use leasehand_client::{Action, Content, FileSync, Input, InputKind, Script, Step, Workflow};
+use leasehand_client::{Action, Content, FileSync, Input, InputKind, Script, Source, Step, Workflow};
 use leasehand_model::expansion::escape;
 use leasehand_model::syntax::cadence::dialect::as_written;
 use leasehand_model::syntax::check_name;
@@ -120,6 +120,19 @@ async fn rewrite_step(node: &mut Node, step: &Step, label: &str, payloads: &Payl
             let mut keys = node.take("sync");
             rewrite_sync(&mut keys, sync, &items, label, payloads).await?;
             node.insert(usize::from(!step.id.is_empty()), "sync", keys);
+        }
+        Action::Playbook(playbook) => {
+            let mut keys = node.take("playbook");
+            keys.take("manifest");
+            if let Some(tree) = &playbook.project {
+                let mut source = Source::default();
+                source.tree = tree.clone();
+                let (path, excludes) = payloads.source(&format!("{label}.project"), &source).await?;
+                keys.insert(0, "project", Node::Text(escape(&path)));
+                keys.set("exclude", Node::Json(excludes.into()));
+            }
+            keys.set("runner", node.take("hosts"));
+            node.insert(usize::from(!step.id.is_empty()), "playbook", keys);
         }
         Action::Reboot(words) if !words.is_empty() => {
             node.set("reboot", Node::fields([("command", Node::list(words.clone(), Node::Text))]));
