@@ -9,6 +9,8 @@ from __future__ import annotations
 import json
 import os
 import sys
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ansible.plugins.callback import CallbackBase
@@ -33,6 +35,7 @@ MAX_TEXT = 32_000
 MAX_NAME = 500
 # A job's outputs may take 16 KiB, of which the playbook's own local tasks may use some.
 MAX_FAILED_HOSTS_BYTES = 12_000
+RUN_ONCE_ACTIONS = {"add_host", "pause"}
 
 
 class CallbackModule(CallbackBase):
@@ -56,12 +59,15 @@ class CallbackModule(CallbackBase):
 
     def v2_playbook_on_play_start(self, play: Play) -> None:
         variables = play.get_variable_manager().get_vars(play=play)
+        matched = set(variables["ansible_play_hosts_all"])
+        # The batch never has an implicit localhost, and is left over from the play before if nothing matches.
+        batch = matched & {"localhost", *variables["ansible_play_batch"]}
         if play._uuid not in self.begun:
             self.begun.add(play._uuid)
-            self.waiting = set(variables["ansible_play_hosts_all"])
+            self.waiting = matched
             self.numbers.clear()
-        self.waiting -= set(variables["ansible_play_batch"])
-        emit(event="play", name=clipped(play.get_name(), MAX_NAME), hosts=len(variables["ansible_play_batch"]))
+        self.waiting -= batch
+        emit(event="play", name=clipped(play.get_name(), MAX_NAME), hosts=len(batch))
 
     def v2_playbook_on_no_hosts_remaining(self) -> None:
         self.was_aborted = True
@@ -74,9 +80,11 @@ class CallbackModule(CallbackBase):
         self.conclude(result, "changed" if result.is_changed() else "ok")
 
     def v2_runner_on_failed(self, result: Result, ignore_errors: bool = False) -> None:
+        self.was_aborted |= not ignore_errors and fails_every_host(result._task)
         self.conclude(result, "ignored" if ignore_errors else "failed")
 
     def v2_runner_on_unreachable(self, result: Result) -> None:
+        self.was_aborted |= not result._task.ignore_unreachable and fails_every_host(result._task)
         self.conclude(result, "unreachable")
 
     def v2_runner_on_skipped(self, result: Result) -> None:
@@ -128,8 +136,9 @@ class CallbackModule(CallbackBase):
         self.report(result._host, result._task, state, "" if has_items else self.details(result, state))
 
     def note_item(self, result: Result, state: str) -> None:
-        label = clipped(str(self._get_item_label(result._result)), MAX_NAME)
-        details = self.details(result, state)
+        item, details = self._get_item_label(result._result), self.details(result, state)
+        # The host knows to mask a secret as JSON spells it, and not as Python does.
+        label = clipped(item if isinstance(item, str) else json.dumps(item, ensure_ascii=False, default=str), MAX_NAME)
         self.report(result._host, result._task, "running", f"item {label}: {state}" + (details and f": {details}"))
 
     def details(self, result: Result, state: str) -> str:
@@ -137,7 +146,8 @@ class CallbackModule(CallbackBase):
         if state in ("ok", "changed", "skipped") and not self._run_is_verbose(result):
             return ""
         self._clean_results(result._result, result._task.action)
-        values = {key: value for key, value in result._result.items() if not key.endswith("_lines")}
+        repeats = {f"{key}_lines" for key in result._result}
+        values = {key: value for key, value in result._result.items() if key not in repeats}
         return str(self._dump_results(values, indent=None)).strip()
 
     def report(self, host: Host, task: Task, state: str, message: str = "") -> None:
@@ -149,6 +159,11 @@ class CallbackModule(CallbackBase):
         emit(event="task", number=self.numbers[task._uuid], name=name, host=host.get_name(), state=state, **said)
 
 
+def fails_every_host(task: Task) -> bool:
+    """Ansible then stops the other hosts too, but neither counts them as failed nor always says so."""
+    return bool(task.any_errors_fatal or task.run_once) or task.action.rpartition(".")[2] in RUN_ONCE_ACTIONS
+
+
 def emit(**fields: object) -> None:
     # Ansible's own display leaves a pipe's output in a buffer.
     sys.stdout.write(json.dumps(fields, ensure_ascii=False) + "\n")
@@ -156,5 +171,20 @@ def emit(**fields: object) -> None:
 
 
 def clipped(text: str, limit: int) -> str:
-    """Cuts at a space, so that no start of a secret is left, which the host would not know to mask."""
-    return str(text) if len(text) <= limit else text[:limit].rpartition(" ")[0] + " [cut short]"
+    """Never cuts through a secret, whose start the host would not know to mask."""
+    if len(text) <= limit:
+        return str(text)
+    while True:
+        starts = [text.find(secret, max(0, limit - len(secret) + 1), limit + len(secret) - 1) for secret in secrets()]
+        if max(starts, default=-1) < 0:
+            return text[:limit] + " [cut short]"
+        limit = min(start for start in starts if start >= 0)
+
+
+@cache
+def secrets() -> set[str]:
+    """Each line of whatever may be one, as it is and as JSON spells it."""
+    vault = Path(os.environ.get("ANSIBLE_VAULT_PASSWORD_FILE", ""))
+    values = [*os.environ.values(), vault.read_text(errors="replace") if vault.is_file() else ""]
+    lines = {line.strip() for value in values for line in value.splitlines()} - {""}
+    return lines | {json.dumps(line, ensure_ascii=False)[1:-1] for line in lines}

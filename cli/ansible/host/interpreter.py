@@ -138,6 +138,7 @@ class Snapshot:
         self.stamps: Dict[str, Stamp] = {}
         self.module_count = 0
         self.directory = os.getcwd()
+        self.directory_inode = inode(self.directory)
         settings = [os.path.join(folder, "pyvenv.cfg") for folder in (sys.prefix, os.path.dirname(sys.executable))]
         packages = [*site.getsitepackages(), site.getusersitepackages()]
         self.add([sys.executable, *settings, *sys.path, *packages, *SYSTEM_FILES, *SYSTEM_FOLDERS])
@@ -157,7 +158,8 @@ class Snapshot:
             getattr(gc, "freeze", gc.collect)()
 
     def is_current(self) -> bool:
-        return os.path.samefile(self.directory, ".") and all(stamp(path) == old for path, old in self.stamps.items())
+        is_at_home = inode(self.directory) == self.directory_inode
+        return is_at_home and all(stamp(path) == old for path, old in self.stamps.items())
 
 
 def stamp(path: str) -> Stamp:
@@ -166,6 +168,11 @@ def stamp(path: str) -> Stamp:
     except OSError:
         return None
     return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def inode(path: str) -> Stamp:
+    found = stamp(path)
+    return found and found[:2]
 
 
 def receive(size: int) -> bytearray:

@@ -4,7 +4,7 @@ use std::fs;
 
 use leasehand_client::{HostState, Run, RunFilter, RunState};
 use leasehand_tests::harness::procfs::{self, Signal};
-use leasehand_tests::harness::{Cluster, is_root, wait_until};
+use leasehand_tests::harness::{Cluster, is_root, skip, wait_until};
 use serde_json::Value;
 
 use super::{Setup, finish};
@@ -15,6 +15,7 @@ in_both_releases!(
     every_result_is_the_same_warm_and_cold,
     nothing_passes_from_task_to_task_and_what_a_task_installs_is_seen,
     a_later_task_ends_with_its_playbook_and_an_earlier_daemon_does_not,
+    an_account_has_an_interpreter_of_its_own_and_no_process_while_another_works,
 );
 
 /// What differs from one run of a task to the next, whichever way it is run.
@@ -129,6 +130,30 @@ async fn nothing_passes_from_task_to_task_and_what_a_task_installs_is_seen(setup
     finish(setup.playbook(&cluster, play).spawn()).await;
     let sessions = sessions(&cluster).await;
     assert!(sessions.iter().all(|run| is_interpreter(&run) && run.state == RunState::Succeeded), "{sessions:?}");
+}
+
+async fn an_account_has_an_interpreter_of_its_own_and_no_process_while_another_works(setup: Setup) {
+    if !is_root() {
+        return skip("root");
+    }
+    let cluster = Cluster::start(1).await;
+    fs::create_dir(cluster.sandbox.work("library")).unwrap();
+    cluster.sandbox.write("library/probe.py", PROBE);
+    let play = r#"
+- hosts: all
+  gather_facts: false
+  vars: {ansible_become_user: daemon}
+  tasks:
+    - {probe: {}, register: own}
+    - {probe: {}, become: true, register: first}
+    - {probe: {}, become: true, register: second}
+    - command: test ! -e /proc/{{ first.parent }}
+    - {probe: {}, become: true, register: third}
+    - raw: test ! -e /proc/{{ third.parent }}
+    - {probe: {}, register: again}
+    - assert: {that: own.parent == again.parent != first.parent == second.parent}
+"#;
+    finish(setup.playbook(&cluster, play).spawn()).await;
 }
 
 async fn a_later_task_ends_with_its_playbook_and_an_earlier_daemon_does_not(setup: Setup) {

@@ -143,12 +143,20 @@ impl Broker {
     /// Returns the last message.
     async fn take(&self, login: Login, command: Command, caller: &mut UnixStream) -> Result<Message, Failure> {
         let (launcher, script) = match command {
-            Command::Module { launcher, .. } => (Some(launcher), String::new()),
+            Command::Module { launcher, .. } => {
+                self.release_other_accounts(&login, &launcher).await;
+                (Some(launcher), String::new())
+            }
             Command::Helper { script, .. } => {
                 (self.hosts.borrow().get(&login.host).and_then(|host| host.bare.clone()), script)
             }
             Command::Async { launcher, job } => {
+                self.release_other_accounts(&login, &launcher).await;
                 self.note_async_task(Key { login, launcher }, job);
+                return Ok(Message::Declined);
+            }
+            Command::Other => {
+                self.release_other_accounts(&login, &Launcher::default()).await;
                 return Ok(Message::Declined);
             }
         };
@@ -187,6 +195,19 @@ impl Broker {
         }
         claim.next = Some(Slot::Unusable);
         Ok(Message::Declined)
+    }
+
+    /// An account that has a process cannot be changed or removed, and this task may be about to do that. Nobody does it
+    /// to root, or to the agent's own account.
+    async fn release_other_accounts(&self, login: &Login, launcher: &Launcher) {
+        let kept = ["", "root", &login.user, launcher.become_user().unwrap_or_default()];
+        let holds_another = |(key, slot): &mut (Key, Slot)| {
+            let mut held = key.launcher.become_user().into_iter().chain([key.login.user.as_str()]);
+            matches!(slot, Slot::Idle(_)) && held.any(|account| !kept.contains(&account))
+        };
+        let slots = (self.hosts.borrow_mut().get_mut(&login.host))
+            .map(|host| host.slots.extract_if(.., holds_another).collect());
+        Host { slots: slots.unwrap_or_default(), bare: None }.close().await;
     }
 
     async fn start(&self, Key { login, launcher }: &Key) -> Result<Option<Interpreter>, Failure> {

@@ -28,6 +28,8 @@ pub enum Command {
     Helper { script: String, has_input: bool },
     /// The start of an async task, which always gets a session of its own.
     Async { launcher: Launcher, job: String },
+    /// Anything else, which gets one too.
+    Other,
 }
 
 impl Command {
@@ -60,6 +62,11 @@ impl Launcher {
     /// The same Python as the session's own account, with nothing added.
     pub fn bare(&self) -> Launcher {
         Launcher { shell: "/bin/sh".into(), python: self.python.clone(), ..Launcher::default() }
+    }
+
+    /// The account that sudo changes to, unless that is its default.
+    pub fn become_user(&self) -> Option<&str> {
+        self.sudo.iter().skip_while(|word| *word != "-u").nth(1).map(String::as_str)
     }
 
     pub fn is_bare(&self) -> bool {

@@ -21,17 +21,15 @@ pub enum Outcome {
 }
 
 pub async fn offer(options: &Options) -> Result<Outcome, Failure> {
-    let declined = Ok(Outcome::Declined(Vec::new()));
-    let Some(command) = env::var_os(DIR_VARIABLE).and_then(|_| Command::recognise(&options.command)) else {
-        return declined;
-    };
+    let Some(mut broker) = connect(options).await else { return Ok(Outcome::Declined(Vec::new())) };
+    let has_pipes = !matches!(options.tty, Tty::Yes | Tty::Force) && !options.no_stdin;
+    let fits = |command: &Command| has_pipes || matches!(command, Command::Async { .. });
+    let command = Command::recognise(&options.command).filter(fits).unwrap_or(Command::Other);
     let (marker, has_input) = match &command {
-        Command::Async { .. } => (None, false),
-        _ if matches!(options.tty, Tty::Yes | Tty::Force) || options.no_stdin => return declined,
+        Command::Async { .. } | Command::Other => (None, false),
         Command::Module { marker, .. } => (marker.clone(), true),
         Command::Helper { has_input, .. } => (None, *has_input),
     };
-    let Some(mut broker) = connect(options).await else { return declined };
     let (host, user) = (options.host.to_ascii_lowercase(), options.user.clone());
     let login = Login { host, user, environment: options.environment(), wait: options.connect_timeout };
     send(&mut broker, &Message::Offer(login, command), &[]).await.map_err(broken)?;

@@ -17,6 +17,8 @@ in_both_releases!(
     a_retry_takes_only_the_hosts_that_failed_and_keeps_the_groups_whole,
     a_project_keeps_its_inventory_settings_and_vault,
     what_cannot_run_fails_the_job_with_the_cause,
+    a_failure_that_stops_every_host_leaves_none_as_finished,
+    a_result_shows_what_was_asked_for_and_no_part_of_a_secret,
 );
 
 /// `web-1` to `web-3` with the label role=web, `db-1`, and the runner `ops-1`.
@@ -61,6 +63,13 @@ async fn detach(launch: Launch) -> RunId {
 
 async fn last_job(cluster: &Cluster) -> Value {
     cluster.cli(["show", "last", "--json"]).run().await.json()["jobs"][0].take()
+}
+
+async fn set_secret(cluster: &Cluster, name: &str, value: &str) {
+    let mut set = cluster.cli(["secret", "set", name]).spawn();
+    set.send(value.as_bytes());
+    set.close_stdin();
+    set.wait().await.exits(0);
 }
 
 fn lines_of(cluster: &Cluster, name: &str) -> Vec<String> {
@@ -168,6 +177,47 @@ async fn a_retry_takes_only_the_hosts_that_failed_and_keeps_the_groups_whole(set
     assert_eq!(last_job(&cluster).await["outputs"]["failed_hosts"], "web-2,web-3");
 }
 
+async fn a_failure_that_stops_every_host_leaves_none_as_finished(setup: Setup) {
+    let cluster = fleet().await;
+    for (task, failed) in [
+        ("{fail: {}, when: inventory_hostname == 'web-2', any_errors_fatal: true}", Value::Null),
+        ("{block: [{fail: {}, run_once: true}], always: [debug: {}]}", Value::Null),
+        (
+            "{fail: {}, run_once: true, ignore_errors: true}, {fail: {}, when: inventory_hostname == 'web-2'}",
+            json!("web-2"),
+        ),
+    ] {
+        let plays = [("all", task), ("localhost", "debug: {}")].map(|(hosts, tasks)| {
+            format!("- {{hosts: {hosts}, gather_facts: false, tasks: [{tasks}, debug: {{}}]}}\n")
+        });
+        // Only the last has another play, since one that is never begun would give the others away.
+        write(&cluster, "site.yml", &plays[..1 + usize::from(!failed.is_null())].concat());
+        let output = play(setup, &cluster, json!({})).run().await.exits(1);
+        assert_eq!(last_job(&cluster).await["outputs"]["failed_hosts"], failed, "{output:?}");
+        assert!(!output.stdout.contains("no host matches"), "{output:?}");
+    }
+}
+
+async fn a_result_shows_what_was_asked_for_and_no_part_of_a_secret(setup: Setup) {
+    let cluster = fleet().await;
+    set_secret(&cluster, "word", r#"sesame "it's" \ opens"#).await;
+    let site = r#"
+- hosts: web-1
+  gather_facts: false
+  vars: {word: "{{ lookup('env', 'WORD') }}", said: {stdout_lines: [first]}}
+  tasks:
+    - {debug: {msg: item}, loop: [{key: "{{ word }}"}]}
+    - debug: {msg: "{{ 'x' * 31980 }}{{ word }}"}
+    - debug: {var: said.stdout_lines}
+"#;
+    write(&cluster, "site.yml", site);
+    let mut step = step(setup, &cluster, json!({}));
+    step["secrets"] = json!({"WORD": "word"});
+    let output = apply(&cluster, &json!({"hosts": "role=web", "steps": [step]})).run().await.exits(0);
+    assert_prints(&output, &[r#"item {"key": "***"}"#, "xx [cut short]", r#""first""#]);
+    assert!(!output.stdout.contains("sesame"), "{output:?}");
+}
+
 async fn a_project_keeps_its_inventory_settings_and_vault(setup: Setup) {
     let cluster = fleet().await;
     let password = r#"sesame "open" \ now"#;
@@ -180,10 +230,7 @@ async fn a_project_keeps_its_inventory_settings_and_vault(setup: Setup) {
     cluster.sandbox.write("password", password);
     write(&cluster, "group_vars/app.yml", "word: vaulted");
     setup.confine(&cluster, vault).run().await.exits(0);
-    let mut set = cluster.cli(["secret", "set", "vault"]).spawn();
-    set.send(password.as_bytes());
-    set.close_stdin();
-    set.wait().await.exits(0);
+    set_secret(&cluster, "vault", password).await;
     write(&cluster, "ansible.cfg", "[defaults]\nroles_path = parts\nvault_password_file = ~/.on-a-laptop\n");
     write(&cluster, "hosts.ini", "[app]\nweb-1 ansible_host=127.0.0.5\nweb-2 ansible_host=127.0.0.6\ndb-1\n");
     write(
