@@ -1,7 +1,7 @@
 """The warm interpreter: it stays on a host for the length of a playbook, and forks for each task.
 
 Most of a task's time goes into starting Python, and compiling and importing Ansible's library. This does those once.
-The fork then runs the payload that Ansible sent, unchanged, as `python < payload` would, and ends as Python does.
+The fork then runs the payload that Ansible sent, unchanged, as `python < payload` would.
 
 It is sent over its session's standard input, and must parse on Python 3.6. Each request is a header with a token and two
 lengths, a shell command, and the input. Without a command, the input is the program. A task writes straight to the
@@ -11,6 +11,7 @@ A session that is cancelled takes its whole process tree along. So if a task lea
 the task's status and writes no token. The daemon is then out of reach of whatever happens to a later task.
 """
 
+import atexit
 import base64
 import ctypes
 import gc
@@ -27,12 +28,13 @@ import site
 import sys
 import types
 import zipfile
-from typing import Dict, List, Optional, Tuple
+from typing import Dict, List, Optional, Set, Tuple
 
 GREETING = b"leasehand interpreter ready\n"
 # In place of a status: nothing was run, because a fresh Python might behave otherwise.
 STALE = 999
 HEADER_BYTES = 55
+LIBC = ctypes.PyDLL(None)
 PR_SET_CHILD_SUBREAPER = 36
 # How many kinds of module, and how many of their files, stay compiled.
 MAX_PAYLOADS = 128
@@ -220,7 +222,7 @@ def serve() -> bytes:
     # A wrapper, such as pyenv's, may choose another Python for the next task.
     if not os.path.samefile(sys.argv[1], sys.executable):
         sys.exit(f"{sys.argv[1]} is not the interpreter itself")
-    if ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
+    if LIBC.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) != 0:
         sys.exit("this process cannot adopt what its tasks leave behind")
     importer, snapshot = PayloadImporter(), Snapshot()
     sys.meta_path.insert(0, importer)
@@ -263,7 +265,34 @@ def run(program: bytes) -> None:
     sys.modules["leasehand_interpreter"], sys.modules["__main__"] = sys.modules["__main__"], main
     sys.argv[:] = [""]
     sys.path.insert(0, "")
-    exec(compile(program, "<stdin>", "exec", dont_inherit=True), vars(main))
+    inherited = set(sys.modules) - {"__main__"}
+    try:
+        exec(compile(program, "<stdin>", "exec", dont_inherit=True), vars(main))
+    except SystemExit as end:
+        if isinstance(end.code, int):
+            exits.append((end.code, inherited))
+        raise
 
 
+def leave_early() -> None:
+    """Finalises what a task has made, and skips what it has inherited, which would take a quarter of a short task's time.
+
+    It is the last exit handler, so the task's own handlers have run, and its threads have ended.
+    """
+    for code, inherited in exits:
+        for name in set(sys.modules) - inherited:
+            module = sys.modules.pop(name)
+            parent, _, child = name.rpartition(".")
+            if parent in inherited and getattr(sys.modules.get(parent), child, None) is module:
+                delattr(sys.modules[parent], child)
+            del module
+        gc.collect()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        LIBC.exit(code)
+
+
+# The status with which a task has asked to exit, and the modules that it was forked with.
+exits: List[Tuple[int, Set[str]]] = []
+atexit.register(leave_early)
 run(serve())

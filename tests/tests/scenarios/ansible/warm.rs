@@ -53,6 +53,8 @@ marks = [hasattr(basic, "mark"), "MARK" in os.environ, os.umask(0o123) == 0o123,
 basic.mark = os.environ["MARK"] = "set"
 sys.modules["mark"] = sys
 os.chdir("/usr")
+unclosed = open(os.path.join(sys.prefix, "unclosed") if sys.prefix != "/usr" else os.devnull, "w")
+unclosed.write("flushed at the exit")
 module.exit_json(marks=any(marks), version=version, parent=os.getppid())
 "#;
 
@@ -128,6 +130,7 @@ async fn nothing_passes_from_task_to_task_and_what_a_task_installs_is_seen(setup
           - "[reset.version, installed.version, upgraded.version] == [none, 1, 22]"
 "#;
     finish(setup.playbook(&cluster, play).spawn()).await;
+    assert_eq!(sandbox.read("venv/unclosed"), "flushed at the exit");
     let sessions = sessions(&cluster).await;
     assert!(sessions.iter().all(|run| is_interpreter(&run) && run.state == RunState::Succeeded), "{sessions:?}");
 }
