@@ -282,6 +282,8 @@ impl Rights {
         let account = |user: &str| self.check_account(user).is_ok() || own && crate::template::is_template(user);
         (!self.limits_hosts() || hosts.all(|host| reaches(host).unwrap_or(own)))
             && run.workflow.all_steps().all(|step| account(&step.user))
+            // A playbook may use every account that its owner may.
+            && (own || self.run_as.is_empty() || !run.workflow.all_steps().any(crate::Step::is_playbook))
             && (own || run.workflow.all_steps().flat_map(|step| step.secrets.values()).all(|name| is_open(name)))
     }
 
@@ -415,6 +417,24 @@ mod tests {
         ] {
             assert!(!covered(user, host, delegate, account), "{user} {host} {delegate} {account}");
         }
+    }
+
+    #[test]
+    fn another_users_playbook_is_not_covered_by_its_account_on_the_runner() {
+        let step = Step { user: "deploy".into(), ..Step::playbook(Default::default(), "web-1") };
+        let run = RunRecord {
+            workflow: Workflow::new("web-1", step),
+            hosts: vec!["web-1".parse().unwrap()],
+            ..Default::default()
+        };
+        let covered = |user: &str, accounts: &[&str]| {
+            let ann = rights("web-*", accounts, &[]);
+            ann.covers(&RunRecord { user: user.into(), ..run.clone() }, fleet(&ann), |_| false)
+        };
+        assert_eq!(
+            [covered("ann", &["deploy"]), covered("bob", &[]), covered("bob", &["deploy"])],
+            [true, true, false]
+        );
     }
 
     #[test]

@@ -124,6 +124,8 @@ impl<'a> Dossier<'a> {
         let Review { run, approvals, hosts, all_hosts, workflow, .. } = self.review;
         let on_hosts = workflow.all_steps().filter(|step| !matches!(step.action, Action::Wait(_) | Action::Approve(_)));
         let accounts = on_hosts.map(|step| json::given(&step.user).unwrap_or("the agent's own, usually root"));
+        let has_playbook = workflow.all_steps().any(|step| matches!(step.action, Action::Playbook(_)));
+        let accounts = accounts.chain(has_playbook.then_some("through its playbook, any that its owner may use"));
         let others = Vec::from_iter(all_hosts.iter().filter(|host| hosts.binary_search(host).is_err()));
         let mut head = vec![
             ("run:", format!("{} ({})", run.id, run.state)),

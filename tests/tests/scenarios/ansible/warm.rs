@@ -116,6 +116,8 @@ async fn nothing_passes_from_task_to_task_and_what_a_task_installs_is_seen(setup
   tasks:
     - {probe: {}, register: first}
     - {probe: {}, register: second}
+    - {command: printenv WORD, environment: {WORD: "sesame\n'é $x"}, register: word}
+    - {assert: {that: word.stdout == expected}, vars: {expected: "sesame\n'é $x"}}
     - meta: reset_connection
     - {probe: {}, register: reset}
     - shell: cd {{ packages }} && echo 'VERSION = 1' > shiny.py && echo 'import shiny' > shiny.pth
@@ -131,6 +133,7 @@ async fn nothing_passes_from_task_to_task_and_what_a_task_installs_is_seen(setup
 "#;
     finish(setup.playbook(&cluster, play).spawn()).await;
     assert_eq!(sandbox.read("venv/unclosed"), "flushed at the exit");
+    assert!(!cluster.cli(["audit", "--json"]).run().await.exits(0).stdout.contains("sesame"));
     let sessions = sessions(&cluster).await;
     assert!(sessions.iter().all(|run| is_interpreter(&run) && run.state == RunState::Succeeded), "{sessions:?}");
 }

@@ -115,9 +115,9 @@ impl Broker {
     }
 
     async fn stop(&self, Key { login, launcher }: &Key, jobs: &[String]) -> Result<Code, Failure> {
-        let ssh = login.session(&self.override_reason).command(launcher.command(STOP_ASYNC.len(), jobs));
-        let (input, mut output) = self.client.ssh(ssh).await?;
-        input.write(STOP_ASYNC).await;
+        let (command, program) = launcher.start(STOP_ASYNC, jobs);
+        let (input, mut output) = self.client.ssh(login.session(&self.override_reason).command(command)).await?;
+        input.write(program).await;
         while let Some(update) = output.next().await {
             if let SshUpdate::Finished(job) = update? {
                 return status(&login.host, &job);

@@ -73,16 +73,22 @@ impl Launcher {
         self.sudo.is_empty() && self.variables.is_empty()
     }
 
-    /// A command that runs the first `size` bytes of its input as a program, with the path of Python and these as its
-    /// arguments. The working directory is kept off the search path, where it could hide the standard library.
-    pub fn command(&self, size: usize, arguments: &[String]) -> String {
+    /// A command and its first input, which together run a program with the path of Python and these as its arguments.
+    /// The working directory is kept off the search path, where it could hide the standard library.
+    pub fn start(&self, program: &str, arguments: &[String]) -> (String, String) {
+        let (size, variables) = (program.len(), self.variables.join(" "));
         let boot = format!("import sys;sys.path[:]=filter(None,sys.path);exec(sys.stdin.buffer.read({size}))");
-        let words = ["-c", &boot, &self.python].into_iter().chain(arguments.iter().map(String::as_str));
-        let mut script = format!("{} {}", self.python_line(), join(words));
+        let words =
+            [self.python.as_str(), "-c", &boot, &self.python].into_iter().chain(arguments.iter().map(String::as_str));
+        let mut script = join(words);
+        // A command is stored and input is not, and a task's variables may hold a password.
+        if !variables.is_empty() {
+            script = format!(r#"eval "$(dd bs=1 count={} 2>/dev/null)" {}"#, variables.len(), quote(&script));
+        }
         if !self.sudo.is_empty() {
             script = join(self.sudo.iter().map(String::as_str).chain(["-c", &script]));
         }
-        join([self.shell.as_str(), "-c", &script])
+        (join([self.shell.as_str(), "-c", &script]), variables + program)
     }
 
     fn python_line(&self) -> String {
@@ -153,9 +159,11 @@ mod tests {
         let line = sudo("-H -S -n  -u app", r#"A='it'"'"'s $x' B='' /usr/bin/python3.11"#);
         let Some(Command::Module { launcher, marker }) = recognise(&line) else { panic!("{line}") };
         assert_eq!(marker.as_deref(), Some("BECOME-SUCCESS-abc"));
-        let outer = shlex::split(&shlex::split(&launcher.command(7, &[])).unwrap()[2]).unwrap();
+        let (command, input) = launcher.start("", &[]);
+        let outer = shlex::split(&shlex::split(&command).unwrap()[2]).unwrap();
         assert_eq!(outer[..8], ["sudo", "-H", "-S", "-n", "-u", "app", "/bin/sh", "-c"]);
-        assert_eq!(shlex::split(&outer[8]).unwrap()[..4], ["A=it's $x", "B=", "/usr/bin/python3.11", "-c"]);
+        assert_eq!(shlex::split(&input).unwrap(), ["A=it's $x", "B="]);
+        assert!(outer[8].contains("/usr/bin/python3.11 -c") && !command.contains("$x"), "{command}");
         assert!(
             matches!(recognise("/usr/bin/python3"), Some(Command::Module { launcher, marker: None }) if launcher.is_bare())
         );

@@ -41,9 +41,10 @@ pub enum Ran {
 impl Interpreter {
     /// None if it cannot be had, though the host may well run tasks in the ordinary way.
     pub async fn start(client: &Client, ssh: Ssh, host: &str, launcher: &Launcher) -> Result<Option<Self>, Failure> {
-        let (input, output) = client.ssh(ssh.command(launcher.command(SOURCE.len(), &[]))).await?;
+        let (command, program) = launcher.start(SOURCE, &[]);
+        let (input, output) = client.ssh(ssh.command(command)).await?;
         let (mut interpreter, mut printed) = (Interpreter { host: host.to_owned(), input, output }, Vec::new());
-        interpreter.input.write(SOURCE).await;
+        interpreter.input.write(program).await;
         while !printed.ends_with(GREETING) {
             match interpreter.next().await? {
                 SshUpdate::Output(Stream::Stdout, data) if printed.len() < MAX_NOISE => printed.extend(data),
