@@ -68,7 +68,7 @@ mod tests {
 
     fn walk(command: &clap::Command, visit: &mut impl FnMut(&clap::Command)) {
         visit(command);
-        command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(|command| walk(command, visit));
+        command.get_subcommands().for_each(|command| walk(command, visit));
     }
 
     #[test]

@@ -19,10 +19,16 @@ use crate::commands::ssh::OVERRIDE_VARIABLE;
 use crate::context::Context;
 use crate::exit::{Code, Failure};
 
+const EXAMPLES: &str = "\
+Examples:
+  leasehand run-play JOB_FOLDER/play";
+
 const IDENTITY: [&str; 4] =
     [play::KEY_VARIABLE, play::CERTIFICATE_VARIABLE, play::AUTHORITIES_VARIABLE, play::CONTROLLERS_VARIABLE];
 
+/// Run the job of a `playbook` step; only an agent does this
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     warmth: warm::Switch,
