@@ -159,10 +159,11 @@ async fn two_rollouts_and_a_dead_host_share_a_budget_of_two() {
 
     let leader = cluster.leader().await;
     cluster.controllers[leader].kill();
-    let why = wait_for("an answer", async || {
-        Some(cluster.cli(["why", &second]).run().await).filter(|output| output.status.success())
+    // A new leader answers questions before it has looked at each run, and says that such a run waits for its turn.
+    let why = wait_for("the new leader to look at the run", async || {
+        Some(cluster.cli(["why", &second]).run().await.stdout).filter(|why| why.contains("room in budget"))
     });
-    let why = why.await.stdout;
+    let why = why.await;
     assert!(why.contains(&format!("h1 (run {first} works on it)")) && why.contains("h7 (offline)"), "{why}");
 
     cluster.open_gate();
