@@ -1,7 +1,7 @@
 //! Manages hosts, join tokens, schedules and the cluster.
 
-use leasehand_model::limits::MAX_RUN_BYTES;
 use leasehand_proto::{Wire, v1};
+use leasehand_types::limits::MAX_RUN_BYTES;
 use prost::Message;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 

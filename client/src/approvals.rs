@@ -1,14 +1,15 @@
 //! Lists, reviews, approves and rejects the runs that wait for this user.
 
 use std::ffi::OsStr;
+use std::fmt::Display;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use leasehand_model::syntax::format_size;
 use leasehand_proto::v1::EntryKind;
 use leasehand_proto::{Wire, v1};
 use leasehand_tree::{MAX_MANIFEST_BYTES, Manifest};
+use leasehand_types::syntax::format_size;
 use prost::Message;
 
 use crate::admin::settle;
@@ -64,8 +65,8 @@ impl Client {
     }
 
     /// What a run that waits for this user would do.
-    pub async fn review(&self, run: &str) -> Result<Review> {
-        let request = v1::ReviewRunRequest { run: run.into() };
+    pub async fn review(&self, run: impl Display) -> Result<Review> {
+        let request = v1::ReviewRunRequest { run: run.to_string() };
         decode(self.session.unary(Effect::None, request, rpc!(approvals.review_run)).await?)
     }
 
@@ -77,9 +78,14 @@ impl Client {
     }
 
     /// Rejects a run that waits for this user, which cancels it. The reason may be empty.
-    pub async fn reject(&self, run: &str, reason: &str) -> Result<Run> {
-        self.decide(v1::DecideRequest { run: run.into(), digests: Vec::new(), approve: false, reason: reason.into() })
-            .await
+    pub async fn reject(&self, run: impl Display, reason: &str) -> Result<Run> {
+        self.decide(v1::DecideRequest {
+            run: run.to_string(),
+            digests: Vec::new(),
+            approve: false,
+            reason: reason.into(),
+        })
+        .await
     }
 
     /// A script or standard input, of up to 64 MiB, of a run that waits for this user or of its

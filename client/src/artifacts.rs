@@ -1,5 +1,6 @@
 //! Lists and downloads what a run's `save` steps have kept.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use leasehand_proto::v1;
@@ -16,16 +17,16 @@ use crate::{Artifact, Client, Error, Fetched, Result};
 
 impl Client {
     /// The artifacts that a run has saved so far, or has kept from the run that it resumes, in the order of their names.
-    pub async fn artifacts(&self, run: &str) -> Result<Vec<Artifact>> {
-        Ok(self.run_and_artifacts(run).await?.1)
+    pub async fn artifacts(&self, run: impl Display) -> Result<Vec<Artifact>> {
+        Ok(self.run_and_artifacts(&run.to_string()).await?.1)
     }
 
     /// Downloads an artifact. A tree's contents go into `dest`. A file becomes `dest`, or goes into it if that is a
     /// directory or ends in `/`.
     ///
     /// The files are written as by [`unpack`](Client::unpack), and nothing else in `dest` is removed.
-    pub async fn download_artifact(&self, run: &str, name: &str, dest: impl AsRef<Path>) -> Result<Fetched> {
-        self.download_artifact_with(run, name, dest, false, |_, _| {}).await
+    pub async fn download_artifact(&self, run: impl Display, name: &str, dest: impl AsRef<Path>) -> Result<Fetched> {
+        self.download_artifact_with(&run.to_string(), name, dest, false, |_, _| {}).await
     }
 
     /// Like [`download_artifact`](Client::download_artifact), with the choice of following any link on the way to

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::syntax::parse_duration;
 use leasehand_transport::{DEFAULT_PORT, LoginLink, Proxy, ProxyError, parse_address};
+use leasehand_types::syntax::parse_duration;
 
 use crate::profile::Profile;
 use crate::session::{Patience, Session};

@@ -9,11 +9,11 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{self, SHA256};
-use leasehand_model::Definition;
 use leasehand_proto::v1::check_definition_request::Definition as Kind;
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use leasehand_proto::{Wire, v1};
 use leasehand_tree::{Manifest, shown};
+use leasehand_types::Definition;
 use prost::Message;
 use tokio::io::AsyncWriteExt;
 use tonic::Response;

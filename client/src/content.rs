@@ -9,9 +9,9 @@ use std::sync::{Arc, OnceLock};
 
 use aws_lc_rs::digest::{self, SHA256};
 use futures::{StreamExt, stream};
-use leasehand_model::limits::{MAX_INLINE_CONTENT, MAX_UPLOAD_BYTES};
-use leasehand_model::syntax::format_size;
 use leasehand_proto::{Wire, v1};
+use leasehand_types::limits::{MAX_INLINE_CONTENT, MAX_UPLOAD_BYTES};
+use leasehand_types::syntax::format_size;
 
 use crate::budget::RetryBudget;
 use crate::retry::Effect;

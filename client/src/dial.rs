@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use leasehand_model::limits::MAX_LOGIN_TTL;
 use leasehand_proto::v1;
 use leasehand_transport::{DialError, Dialer, Keepalive, Kind, LoginLink, Proxy, Trust, explain};
+use leasehand_types::limits::MAX_LOGIN_TTL;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
 

@@ -1,6 +1,5 @@
 //! Adds events to the cluster's log.
 
-use leasehand_model::request::Emission as Checked;
 use leasehand_proto::{Wire, v1};
 
 use crate::retry::Effect;
@@ -61,7 +60,7 @@ impl Client {
     /// Adds an event. With a [key](Emission::key), it is safe to call again even after [`Error::InDoubt`].
     pub async fn emit(&self, emission: impl Into<Emission>) -> Result<Emitted> {
         let request = v1::EmitRequest { request_id: request_id(), ..emission.into().0 };
-        Checked::checked_data(&request.data).map_err(|refusal| Error::Invalid(refusal.message))?;
+        leasehand_types::Event::checked_data(&request.data).map_err(|refusal| Error::Invalid(refusal.message))?;
         let v1::EmitResponse { seq, existing } = self.session.unary(Effect::Change, request, rpc!(events.emit)).await?;
         Ok(Emitted { seq, existing })
     }

@@ -1,7 +1,7 @@
 //! Finds out, before work is sent, that no controller could ignore a part of it.
 
-use leasehand_model::features;
 use leasehand_proto::v1;
+use leasehand_types::features;
 
 use crate::retry::Effect;
 use crate::session::Session;

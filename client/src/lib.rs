@@ -42,7 +42,8 @@
 //!
 //! Everything works on any Tokio runtime that has I/O and time enabled, a current-thread one included.
 //!
-//! Wherever a method takes a run as text, it accepts an id, a unique prefix of one, or `last`.
+//! Wherever a method takes a run as `impl Display` or `impl Into<String>`, it accepts a [`RunId`], or the text of an
+//! id, of a unique prefix of one, or `last`.
 //!
 //! # Parents
 //!
@@ -61,6 +62,8 @@
 //! `Serialize`, each at version 1.
 
 #![deny(missing_docs)]
+// Built beside the engine, the types are not marked non-exhaustive.
+#![allow(unreachable_patterns)]
 
 pub mod files;
 
@@ -103,7 +106,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use bytes::Bytes;
-pub use leasehand_model::{
+pub use leasehand_types::{
     Action, Approval, ApprovalKind, ApprovalState, ApprovedRun, Approvers, Artifact, Attempt, AttemptId, AuditDetails,
     Budget, BudgetStatus, Change, Chunk, Claimant, Content, Controller, Ending, Event, EventKind, Explanation, Extent,
     Fetch, FileSync, Host, HostChange, HostName, HostState, Identity, Input, InputKind, Invocation, Issuer,

@@ -1,10 +1,10 @@
 //! Manages the notifiers that send events to webhooks, Slack, PagerDuty and mail.
 
-pub use leasehand_model::{
+use leasehand_proto::{Wire, v1};
+pub use leasehand_types::{
     EmailReceiver, MailTls, Notification, NotificationState, Notifier, NotifierStatus, PagerDutyReceiver, Receiver,
     Severity, SlackReceiver, WebhookReceiver,
 };
-use leasehand_proto::{Wire, v1};
 
 use crate::admin::settle;
 use crate::error::decode;

@@ -1,5 +1,7 @@
 //! Starts a new run from one that has ended: its retry, or its rollback.
 
+use std::fmt::Display;
+
 use leasehand_proto::v1;
 
 use crate::retry::Effect;
@@ -68,8 +70,8 @@ impl Rerun {
 
 impl Client {
     /// Starts a new run over the hosts on which an ended run failed, or that it did not reach.
-    pub async fn retry(&self, run: &str) -> Result<Submitted> {
-        Ok(self.rerun(Rerun::retry(run)).await?.0)
+    pub async fn retry(&self, run: impl Display) -> Result<Submitted> {
+        Ok(self.rerun(Rerun::retry(run.to_string())).await?.0)
     }
 
     /// Starts a retry or a rollback. It also gives warnings, such as of a failed step that a retry may now skip.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use leasehand_model::syntax::format_size;
 use leasehand_proto::{MAX_MESSAGE_BYTES, NOT_APPLIED_HEADER};
 use leasehand_transport::{DialError, explain};
+use leasehand_types::syntax::format_size;
 use prost::Message;
 use tokio::time::{Instant, timeout};
 use tonic::transport::Channel;

@@ -1,7 +1,7 @@
 //! Manages and starts runbooks.
 
-use leasehand_model::limits::MAX_RUN_BYTES;
 use leasehand_proto::{Wire, v1};
+use leasehand_types::limits::MAX_RUN_BYTES;
 use prost::Message;
 
 use crate::admin::settle;

@@ -1,8 +1,10 @@
 //! Submits, inspects and cancels runs.
 
-use leasehand_model::limits::MAX_RUN_BYTES;
+use std::fmt::Display;
+
 use leasehand_proto::v1::cancel_request::Which;
 use leasehand_proto::{Wire, v1};
+use leasehand_types::limits::MAX_RUN_BYTES;
 use prost::Message;
 
 use crate::error::decode;
@@ -137,20 +139,20 @@ impl Client {
     }
 
     /// A run as it stands.
-    pub async fn run(&self, run: &str) -> Result<Run> {
-        Ok(self.get_run(v1::GetRunRequest { run: run.into(), without_jobs: true }).await?.0)
+    pub async fn run(&self, run: impl Display) -> Result<Run> {
+        Ok(self.get_run(v1::GetRunRequest { run: run.to_string(), without_jobs: true }).await?.0)
     }
 
     /// A run as it stands, with all of its jobs.
-    pub async fn run_with_jobs(&self, run: &str) -> Result<(Run, Vec<Job>)> {
-        self.get_run(v1::GetRunRequest { run: run.into(), without_jobs: false }).await
+    pub async fn run_with_jobs(&self, run: impl Display) -> Result<(Run, Vec<Job>)> {
+        self.get_run(v1::GetRunRequest { run: run.to_string(), without_jobs: false }).await
     }
 
     /// What a run was submitted with. Its templates are as written, except those that shape the run.
-    pub async fn workflow(&self, run: &str) -> Result<Workflow> {
+    pub async fn workflow(&self, run: impl Display) -> Result<Workflow> {
         decode(
             self.session
-                .unary(Effect::None, v1::GetWorkflowRequest { run: run.into() }, rpc!(runs.get_workflow))
+                .unary(Effect::None, v1::GetWorkflowRequest { run: run.to_string() }, rpc!(runs.get_workflow))
                 .await?,
         )
     }
@@ -176,23 +178,23 @@ impl Client {
     }
 
     /// Lets a live run start no further batch or stage until it is [resumed](Client::resume), and gives its id.
-    pub async fn pause(&self, run: &str) -> Result<RunId> {
-        self.set_paused(run, true).await
+    pub async fn pause(&self, run: impl Display) -> Result<RunId> {
+        self.set_paused(&run.to_string(), true).await
     }
 
     /// Lets a paused run go on, and gives its id. For a run that has ended, see [`Rerun::resume`](crate::Rerun::resume).
-    pub async fn resume(&self, run: &str) -> Result<RunId> {
-        self.set_paused(run, false).await
+    pub async fn resume(&self, run: impl Display) -> Result<RunId> {
+        self.set_paused(&run.to_string(), false).await
     }
 
     /// Stops a run and kills its jobs. Its clean-up steps still run, unless it is cancelled a second time.
-    pub async fn cancel(&self, run: &str) -> Result<Cancelled> {
-        self.send_cancel(Which::Run(run.into()), false).await
+    pub async fn cancel(&self, run: impl Display) -> Result<Cancelled> {
+        self.send_cancel(Which::Run(run.to_string()), false).await
     }
 
     /// Stops a run once its current batch has finished.
-    pub async fn cancel_after_batch(&self, run: &str) -> Result<Cancelled> {
-        self.send_cancel(Which::Run(run.into()), true).await
+    pub async fn cancel_after_batch(&self, run: impl Display) -> Result<Cancelled> {
+        self.send_cancel(Which::Run(run.to_string()), true).await
     }
 
     /// Stops every live run that matches. An empty filter is refused.
@@ -209,15 +211,15 @@ impl Client {
     /// Deletes what the blob store holds of a run's output, which readers then find marked as dropped. For admins.
     ///
     /// The last 2 KiB of a stream stay if they are in the job's record. A live run goes on, and may store more.
-    pub async fn delete_output(&self, run: &str) -> Result<DeletedOutput> {
-        let request = v1::DeleteOutputRequest { run: run.into() };
+    pub async fn delete_output(&self, run: impl Display) -> Result<DeletedOutput> {
+        let request = v1::DeleteOutputRequest { run: run.to_string() };
         let answer = self.session.unary(Effect::LengthyChange, request, rpc!(runs.delete_output)).await?;
         Ok(DeletedOutput { run: decode(answer.run)?, bytes: answer.bytes })
     }
 
     /// Says why a run's jobs wait, with one explanation for each distinct reason.
-    pub async fn why(&self, run: &str) -> Result<(Run, Vec<Explanation>)> {
-        let request = v1::ExplainRequest { run: run.into() };
+    pub async fn why(&self, run: impl Display) -> Result<(Run, Vec<Explanation>)> {
+        let request = v1::ExplainRequest { run: run.to_string() };
         let answer = self.session.unary(Effect::None, request, rpc!(runs.explain)).await?;
         Ok((required(answer.run)?, decode(answer.explanations)?))
     }

@@ -1,8 +1,8 @@
 //! Manages secrets. A step asks for one through [`Step::secrets`](crate::Step::secrets).
 
 use bytes::Bytes;
-use leasehand_model::secret::Plaintext;
 use leasehand_proto::{Wire, v1};
+use leasehand_types::secret::Plaintext;
 
 use crate::error::decode;
 use crate::retry::{Effect, Failed};

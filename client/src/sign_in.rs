@@ -5,9 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::limits::MAX_ID_TOKEN_BYTES;
 use leasehand_proto::v1;
 use leasehand_transport::{Credentials, CredentialsError, LoginLink, Proxy};
+use leasehand_types::limits::MAX_ID_TOKEN_BYTES;
 use tokio::time::timeout;
 use tonic::transport::Channel;
 use tonic::{Response, Status};

@@ -5,11 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use leasehand_model::features::{TUNNELS, names};
 use leasehand_proto::v1::ssh_request::Body as Up;
 use leasehand_proto::v1::ssh_response::Body as Down;
 use leasehand_proto::{SSH_PIECE_BYTES, Wire, v1};
 use leasehand_transport::{Keepalive, explain};
+use leasehand_types::features::{TUNNELS, names};
 use tokio::sync::mpsc;
 use tonic::{Response, Streaming};
 

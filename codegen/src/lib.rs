@@ -4,20 +4,18 @@
 //! script uses it too. It offers only the calls that etcd-client and `leasehand-proto` make.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use prost::Message;
 use tonic_build::{CodeGenBuilder, manual};
 
 /// Starts with clients and servers both generated.
 pub fn configure() -> Builder {
-    Builder { server: true, descriptors: None, config: prost_build::Config::new() }
+    Builder { server: true, config: prost_build::Config::new() }
 }
 
 /// What to generate.
 pub struct Builder {
     server: bool,
-    descriptors: Option<PathBuf>,
     config: prost_build::Config,
 }
 
@@ -25,12 +23,6 @@ impl Builder {
     /// Whether to generate server traits.
     pub fn build_server(mut self, server: bool) -> Self {
         self.server = server;
-        self
-    }
-
-    /// Also writes the encoded descriptors, for reflection.
-    pub fn file_descriptor_set_path(mut self, path: impl AsRef<Path>) -> Self {
-        self.descriptors = Some(path.as_ref().to_owned());
         self
     }
 
@@ -53,11 +45,13 @@ impl Builder {
     }
 
     /// Parses the protos and writes Rust to `OUT_DIR`.
-    pub fn compile_protos<P: AsRef<Path>>(mut self, protos: &[P], includes: &[P]) -> io::Result<()> {
+    pub fn compile_protos<P: AsRef<Path>>(self, protos: &[P], includes: &[P]) -> io::Result<()> {
         let files = protox::compile(protos, includes).map_err(|e| io::Error::other(format!("{e:?}")))?;
-        if let Some(path) = &self.descriptors {
-            std::fs::write(path, files.encode_to_vec())?;
-        }
+        self.compile_fds(files)
+    }
+
+    /// Writes Rust for parsed protos to `OUT_DIR`.
+    pub fn compile_fds(mut self, files: prost_types::FileDescriptorSet) -> io::Result<()> {
         self.config.service_generator(Box::new(Services { server: self.server }));
         self.config.compile_fds(files)
     }

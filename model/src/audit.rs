@@ -10,27 +10,25 @@ use crate::{Action, AuditDetails, Content, Event, EventKind, Rule, Runbook, Sche
 /// Details of up to this size fit in one transition with the record that they describe, whatever else that has.
 const MAX_SHARED_BYTES: usize = 512 << 10;
 
-impl AuditDetails {
-    pub(crate) fn of_run(run: &RunRecord) -> AuditDetails {
-        AuditDetails { workflow: Some(without_input(&run.workflow)), hosts: run.all_hosts(), ..Default::default() }
-    }
+pub(crate) fn of_run(run: &RunRecord) -> AuditDetails {
+    AuditDetails { workflow: Some(without_input(&run.workflow)), hosts: run.all_hosts(), ..Default::default() }
+}
 
-    pub(crate) fn of_rule(rule: &Rule, author: &Rights) -> AuditDetails {
-        AuditDetails {
-            rule: Some(Rule { workflow: as_run_by(&rule.workflow, author), ..rule.clone() }),
-            ..Default::default()
-        }
+pub(crate) fn of_rule(rule: &Rule, author: &Rights) -> AuditDetails {
+    AuditDetails {
+        rule: Some(Rule { workflow: as_run_by(&rule.workflow, author), ..rule.clone() }),
+        ..Default::default()
     }
+}
 
-    pub(crate) fn of_runbook(runbook: &Runbook, owner: &Rights) -> AuditDetails {
-        let runbook = Runbook { workflow: as_run_by(&runbook.workflow, owner), ..runbook.clone() };
-        AuditDetails { runbook: Some(runbook), ..Default::default() }
-    }
+pub(crate) fn of_runbook(runbook: &Runbook, owner: &Rights) -> AuditDetails {
+    let runbook = Runbook { workflow: as_run_by(&runbook.workflow, owner), ..runbook.clone() };
+    AuditDetails { runbook: Some(runbook), ..Default::default() }
+}
 
-    pub(crate) fn of_schedule(schedule: &Schedule, author: &Rights) -> AuditDetails {
-        let schedule = Schedule { workflow: as_run_by(&schedule.workflow, author), ..schedule.clone() };
-        AuditDetails { schedule: Some(schedule), ..Default::default() }
-    }
+pub(crate) fn of_schedule(schedule: &Schedule, author: &Rights) -> AuditDetails {
+    let schedule = Schedule { workflow: as_run_by(&schedule.workflow, author), ..schedule.clone() };
+    AuditDetails { schedule: Some(schedule), ..Default::default() }
 }
 
 /// Gives an event its details. Call it before the change that the event reports has written anything.

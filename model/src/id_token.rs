@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use crate::admission::clipped;
 use crate::limits::{MAX_CLAIM_BYTES, MAX_ID_TOKEN_AGE};
 use crate::records::MatchedClaims;
-use crate::syntax::{format_duration, glob};
+use crate::syntax::format_duration;
 use crate::{Issuer, LoginGrant, Refusal, RefusalKind, Timestamp};
 
 /// Marks the nonces that our own clients choose.
@@ -76,7 +76,10 @@ impl IdToken {
     pub fn grant<'a>(&self, issuer: &'a Issuer) -> Option<(&'a LoginGrant, MatchedClaims)> {
         issuer.grants.iter().find_map(|grant| {
             let fitting = |(name, patterns): (&String, &Vec<String>)| {
-                Some((name.clone(), self.claims.get(name)?.iter().find(|value| fits(patterns, value))?.clone()))
+                Some((
+                    name.clone(),
+                    self.claims.get(name)?.iter().find(|value| crate::records::fits(patterns, value))?.clone(),
+                ))
             };
             let values = grant.claims.iter().map(fitting).collect::<Option<_>>()?;
             Some((grant, MatchedClaims { issuer: issuer.name.clone(), url: issuer.url.clone(), values }))
@@ -118,23 +121,9 @@ impl IdToken {
     }
 }
 
-impl MatchedClaims {
-    /// The position of the first grant that they match in the issuer as it now is.
-    pub fn position_in(&self, issuer: &Issuer) -> Option<usize> {
-        let matches = |grant: &LoginGrant| {
-            grant.claims.iter().all(|(name, patterns)| self.values.get(name).is_some_and(|value| fits(patterns, value)))
-        };
-        issuer.grants.iter().position(matches).filter(|_| issuer.url == self.url)
-    }
-}
-
 /// Why a token proves nothing. `problem` goes on from "the token".
 pub fn refused(problem: impl std::fmt::Display) -> Refusal {
     Refusal::new(RefusalKind::Unauthenticated, format!("the token {problem}"))
-}
-
-fn fits(patterns: &[String], value: &str) -> bool {
-    patterns.iter().any(|pattern| glob::matches(pattern, value))
 }
 
 /// Returns when the token stops being usable.

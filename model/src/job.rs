@@ -201,7 +201,7 @@ impl JobOptions {
             locks: locks.clone(),
             is_guarded: step.is_guarded(),
             timeout: step.attempt_timeout(),
-            grace: step.grace(),
+            grace: step.grace_or_default(),
             lost_after: lost_after.unwrap_or_default(),
             retry: RetryPolicy {
                 after_failure: if until.is_some() { MAX_RETRIES } else { *retries },

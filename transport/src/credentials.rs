@@ -110,7 +110,7 @@ impl Credentials {
 
     /// Whether a token was traded for them. Such a certificate never renews.
     pub fn is_login(&self) -> bool {
-        leasehand_model::syntax::is_login_name(&self.identity.name)
+        leasehand_types::syntax::is_login_name(&self.identity.name)
     }
 
     /// The same key and addresses with a renewed certificate and the current list of CAs.

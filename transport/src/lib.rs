@@ -3,6 +3,9 @@
 //! This crate knows no RPC. Callers enrol and renew over the channels that a [`Dialer`] opens, and keep the result
 //! as [`Credentials`].
 
+#[cfg(not(any(feature = "aws-lc-rs", feature = "ring")))]
+compile_error!("turn on the feature `aws-lc-rs` or `ring`, whichever provider of rustls the program uses");
+
 mod address;
 mod backoff;
 mod credentials;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use leasehand_model::syntax::check_name;
+use leasehand_types::syntax::check_name;
 
 use crate::parse_address;
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use leasehand_model::HostName;
+use leasehand_types::HostName;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, ring};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use crate::{Credentials, JoinToken, Kind, LoginLink, fingerprint};
+use crate::{Credentials, JoinToken, LoginLink, fingerprint};
 
 /// The name in every controller's certificate. Clients check this name and not the address that they dialled, so a
 /// controller can move, or sit behind a TCP load balancer, without a new certificate.
@@ -31,7 +31,10 @@ pub enum Trust<'a> {
 impl Trust<'_> {
     pub(crate) fn client_config(self) -> Result<ClientConfig, Error> {
         let provider = match self {
-            Self::Mutual(own) if matches!(own.identity().kind, Kind::User | Kind::Play) => quick_provider(),
+            #[cfg(feature = "ring")]
+            Self::Mutual(own) if matches!(own.identity().kind, crate::Kind::User | crate::Kind::Play) => {
+                quick_provider()
+            }
             _ => crypto_provider(),
         };
         let algorithms = provider.signature_verification_algorithms;
@@ -54,14 +57,21 @@ impl Trust<'_> {
 }
 
 /// The cryptography of controllers and agents. Its key exchange is the post-quantum hybrid X25519MLKEM768.
+#[cfg(feature = "aws-lc-rs")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
-    Arc::new(aws_lc_rs::default_provider())
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }
+
+#[cfg(not(feature = "aws-lc-rs"))]
+pub use quick_provider as crypto_provider;
 
 /// The cryptography of a user's command. aws-lc spends about 40 ms gathering entropy in each new process, which is
 /// several times a whole command.
 #[expect(deprecated, reason = "it exchanges keys by X25519 alone, as the manual says")]
-fn quick_provider() -> Arc<CryptoProvider> {
+#[cfg(feature = "ring")]
+pub fn quick_provider() -> Arc<CryptoProvider> {
+    use rustls::crypto::ring;
+
     // Its first choice would be P-384, which alone takes a millisecond or two.
     Arc::new(CryptoProvider { kx_groups: vec![ring::kx_group::X25519], ..ring::default_provider() })
 }

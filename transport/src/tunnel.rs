@@ -6,7 +6,7 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 use h2::{Reason, RecvStream, SendStream};
-use leasehand_model::limits::MAX_TUNNEL_CONNECTIONS;
+use leasehand_types::limits::MAX_TUNNEL_CONNECTIONS;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// What may be on its way in one direction of one connection.

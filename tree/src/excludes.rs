@@ -1,6 +1,6 @@
 //! Patterns of paths that are neither sent nor removed.
 
-use leasehand_model::syntax::glob;
+use leasehand_types::syntax::glob;
 
 use crate::{Error, Result};
 

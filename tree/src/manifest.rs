@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use leasehand_model::Upload;
-use leasehand_model::limits::MAX_UPLOAD_BYTES;
-use leasehand_model::syntax::format_size;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
+use leasehand_types::Upload;
+use leasehand_types::limits::MAX_UPLOAD_BYTES;
+use leasehand_types::syntax::format_size;
 use prost::{Message, encoding};
 
 use crate::validate::{MAX_ENTRIES, TreeValidator};

@@ -192,7 +192,6 @@ impl Attempt {
         match content {
             Content::Inline(bytes) => memory_file(bytes).map_err(|error| error.to_string()),
             Content::Uploaded(upload) => self.download(upload).await.map_err(|error| error.to_string()),
-            _ => Err("it is of a kind that this agent does not know".into()),
         }
     }
 

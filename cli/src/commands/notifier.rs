@@ -114,7 +114,7 @@ fn table(notifiers: &[NotifierStatus]) -> Table {
 
 fn show(cx: &Context, status: &NotifierStatus) {
     let (console, notifier) = (&cx.console, &status.notifier);
-    trigger::warn(console, &notifier.warnings());
+    trigger::warn(console, &leasehand_model::notify::warnings(&notifier));
     if cx.json {
         return json::print(console, &status_json(status));
     }
@@ -202,7 +202,7 @@ pub fn status_json(status: &NotifierStatus) -> Value {
         "retry_at": status.retry_at, "last_error": given(&status.last_error),
         "last_delivered_at": status.last_delivered_at, "open_alerts": status.open_alerts,
         "deliveries": Value::from_iter(status.deliveries.iter().map(notification_json)),
-        "warnings": notifier.warnings(),
+        "warnings": leasehand_model::notify::warnings(notifier),
     })
 }
 

@@ -5,13 +5,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
-use leasehand_model::expansion::Scope;
-use leasehand_model::limits::MAX_SCRIPT_BYTES;
-use leasehand_model::syntax::{TagPattern, check_name, format_size};
-use leasehand_model::{Action, FileSync, Save, Script, Step, WaitFor, template};
 use leasehand_tree::sync::scan;
 use leasehand_tree::{Excludes, Links};
+use leasehand_types::exhaustive::{ExhaustiveStruct, FieldsMut};
+use leasehand_types::expansion::Scope;
+use leasehand_types::limits::MAX_SCRIPT_BYTES;
+use leasehand_types::syntax::{TagPattern, check_name, format_size};
+use leasehand_types::{Action, FileSync, Save, Script, Step, WaitFor, template};
 
 use super::draft::{Kind, Local, stand_in};
 use super::fields::Fields;

@@ -1,8 +1,8 @@
 //! Reads what a workflow declares of one input.
 
-use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
-use leasehand_model::template::Context;
-use leasehand_model::{Input, InputKind};
+use leasehand_types::exhaustive::{ExhaustiveStruct, FieldsMut};
+use leasehand_types::template::Context;
+use leasehand_types::{Input, InputKind};
 use serde_json::Value as Json;
 
 use super::fields::Fields;

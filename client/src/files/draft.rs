@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use leasehand_model::expansion::escape;
-use leasehand_model::{Action, Content, Source, Upload, Workflow};
+use leasehand_types::expansion::escape;
+use leasehand_types::{Action, Content, Source, Upload, Workflow};
 
 use super::names::Names;
 use crate::{Client, Error, Result, SourceOptions, content, source};

@@ -7,10 +7,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use leasehand_model::syntax::check_name;
-use leasehand_model::template::is_template;
-use leasehand_model::template::substitute::{list_of, literal, map_of, operands};
-use leasehand_model::{Input, Step};
+use leasehand_types::syntax::check_name;
+use leasehand_types::template::is_template;
+use leasehand_types::template::substitute::{list_of, literal, map_of, operands};
+use leasehand_types::{Input, Step};
 use serde_json::Value as Json;
 
 use super::fields::Fields;

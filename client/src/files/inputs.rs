@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use leasehand_model::template::Context;
-use leasehand_model::{Input, InputKind};
+use leasehand_types::template::Context;
+use leasehand_types::{Input, InputKind};
 use serde_json::Value as Json;
 
 use super::declaration;

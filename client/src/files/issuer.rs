@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use leasehand_model::{Issuer, LoginGrant};
+use leasehand_types::{Issuer, LoginGrant};
 
 use super::fields::Fields;
 use super::keys;

@@ -4,8 +4,8 @@
 //! is said to have none. The test `the_schemas_have_exactly_the_keys_that_the_reader_takes` then asks for the key in
 //! `schema/`.
 
-use leasehand_model::exhaustive::Twin;
-use leasehand_model::{
+use leasehand_types::exhaustive::Twin;
+use leasehand_types::{
     Action, Approvers, Budget, FileSync, Input, Issuer, Playbook, Policy, Rule, Runbook, Save, Schedule, Script, Stage,
     Step, UserSpec, WaitFor, Workflow,
 };

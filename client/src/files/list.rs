@@ -1,9 +1,9 @@
 //! Reads a list of steps into the workflow, each over the defaults that enclose it.
 
-use leasehand_model::limits::MAX_STEPS;
-use leasehand_model::syntax::check_name;
-use leasehand_model::template::substitute::operand;
-use leasehand_model::{Action, Content, Phase, Step};
+use leasehand_types::limits::MAX_STEPS;
+use leasehand_types::syntax::check_name;
+use leasehand_types::template::substitute::operand;
+use leasehand_types::{Action, Content, Phase, Step};
 
 use super::fields::Fields;
 use super::keys;

@@ -46,7 +46,7 @@ use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use leasehand_model::{Budget, Issuer, Policy, Rule, Runbook, Schedule, Workflow};
+use leasehand_types::{Budget, Issuer, Policy, Rule, Runbook, Schedule, Workflow};
 
 #[doc(hidden)]
 pub use self::check::{Checked, check};

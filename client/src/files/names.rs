@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use leasehand_model::template::substitute::{Access, is_identifier, literal, map_of, substitute};
+use leasehand_types::template::substitute::{Access, is_identifier, literal, map_of, substitute};
 
 use super::fields::nearest;
 use super::place::quote;

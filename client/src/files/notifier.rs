@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use leasehand_model::syntax::check_name;
-use leasehand_model::{EmailReceiver, MailTls, Notifier, PagerDutyReceiver, Receiver, SlackReceiver, WebhookReceiver};
+use leasehand_types::syntax::check_name;
+use leasehand_types::{EmailReceiver, MailTls, Notifier, PagerDutyReceiver, Receiver, SlackReceiver, WebhookReceiver};
 
 use super::fields::Fields;
 use super::keys::Shape;

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use leasehand_model::syntax::format_size;
+use leasehand_types::syntax::format_size;
 
 use crate::{Error, Result};
 

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
-use leasehand_model::template::is_template;
-use leasehand_model::{Action, Playbook, Step, secret};
+use leasehand_types::exhaustive::{ExhaustiveStruct, FieldsMut};
+use leasehand_types::template::is_template;
+use leasehand_types::{Action, Playbook, Step, secret};
 
 use super::action::{exclude_patterns, unreadable};
 use super::draft::{Kind, Local, stand_in};

@@ -1,8 +1,8 @@
 //! Reads what admins lay down for groups of hosts: policies and disruption budgets.
 
-use leasehand_model::limits::MAX_LIMIT_BYTES;
-use leasehand_model::syntax::{Amount, Target, check_label};
-use leasehand_model::{Budget, Policy};
+use leasehand_types::limits::MAX_LIMIT_BYTES;
+use leasehand_types::syntax::{Amount, Target, check_label};
+use leasehand_types::{Budget, Policy};
 
 use super::fields::Fields;
 use super::keys;

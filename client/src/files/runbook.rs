@@ -1,6 +1,6 @@
 //! Reads runbooks, and the `approve` that they share with policies and steps.
 
-use leasehand_model::{Approvers, Runbook};
+use leasehand_types::{Approvers, Runbook};
 
 use super::draft::Draft;
 use super::fields::Fields;

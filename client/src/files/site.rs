@@ -6,12 +6,12 @@ use std::fs;
 use std::io::Read as _;
 use std::path::PathBuf;
 
-use leasehand_model::expansion::Scope;
-use leasehand_model::syntax::target::MAX_LIST_BYTES;
-use leasehand_model::syntax::{Target, expand_lists};
-use leasehand_model::template::Context;
-use leasehand_model::template::substitute::{Access, substitute};
-use leasehand_model::{Input, Workflow};
+use leasehand_types::expansion::Scope;
+use leasehand_types::syntax::target::MAX_LIST_BYTES;
+use leasehand_types::syntax::{Target, expand_lists};
+use leasehand_types::template::Context;
+use leasehand_types::template::substitute::{Access, substitute};
+use leasehand_types::{Input, Workflow};
 
 use super::names::Names;
 use super::step::condition;

@@ -1,9 +1,9 @@
 //! Reads `stages`: what each needs, its hosts and batches, and its lists of steps.
 
-use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
-use leasehand_model::limits::MAX_STAGES;
-use leasehand_model::syntax::{Amount, Batches, check_name};
-use leasehand_model::{Phase, Stage, Step, template};
+use leasehand_types::exhaustive::{ExhaustiveStruct, FieldsMut};
+use leasehand_types::limits::MAX_STAGES;
+use leasehand_types::syntax::{Amount, Batches, check_name};
+use leasehand_types::{Phase, Stage, Step, template};
 
 use super::fields::{Fields, nearest};
 use super::keys;

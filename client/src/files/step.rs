@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 
-use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
-use leasehand_model::expansion::Growth;
-use leasehand_model::limits::{MAX_ITEMS, MAX_RETRIES};
-use leasehand_model::secret;
-use leasehand_model::syntax::parse_size;
-use leasehand_model::template::is_template;
-use leasehand_model::{Action, Content, HostName, Lock, Phase, Step, Timestamp, Workflow};
+use leasehand_types::exhaustive::{ExhaustiveStruct, FieldsMut};
+use leasehand_types::expansion::Growth;
+use leasehand_types::limits::{MAX_ITEMS, MAX_RETRIES};
+use leasehand_types::secret;
+use leasehand_types::syntax::parse_size;
+use leasehand_types::template::is_template;
+use leasehand_types::{Action, Content, HostName, Lock, Phase, Step, Timestamp, Workflow};
 use serde_json::Value as Json;
 
 use super::action::check_readable;

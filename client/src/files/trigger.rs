@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use leasehand_model::syntax::cadence::dialect;
-use leasehand_model::syntax::{Cadence, TagPattern, check_name};
-use leasehand_model::template;
-use leasehand_model::{Rule, Schedule, admit_owner};
+use leasehand_types::syntax::cadence::dialect;
+use leasehand_types::syntax::{Cadence, TagPattern, check_name};
+use leasehand_types::template;
+use leasehand_types::{Rule, Schedule, admit_owner};
 
 use super::draft::{Draft, LocalFiles};
 use super::fields::Fields;

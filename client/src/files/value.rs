@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
-use leasehand_model::InputKind;
-use leasehand_model::syntax::parse_duration;
+use leasehand_types::InputKind;
+use leasehand_types::syntax::parse_duration;
 use serde_json::Value as Json;
 
 use super::place::quote;

@@ -1,11 +1,11 @@
 //! Reads the top of a workflow, and checks the texts that shape its run.
 
-use leasehand_model::exhaustive::{ExhaustiveStruct, FieldsMut};
-use leasehand_model::expansion::Growth;
-use leasehand_model::limits::MAX_WINDOWS;
-use leasehand_model::syntax::{Amount, Batches, Target, Window, check_lock_name};
-use leasehand_model::template::Context;
-use leasehand_model::{Input, Phase, Step, Timestamp, Workflow};
+use leasehand_types::exhaustive::{ExhaustiveStruct, FieldsMut};
+use leasehand_types::expansion::Growth;
+use leasehand_types::limits::MAX_WINDOWS;
+use leasehand_types::syntax::{Amount, Batches, Target, Window, check_lock_name};
+use leasehand_types::template::Context;
+use leasehand_types::{Input, Phase, Step, Timestamp, Workflow};
 use serde_json::Value as Json;
 
 use super::draft::LocalFiles;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use leasehand_model::limits::MAX_DURATION;
+use leasehand_types::limits::MAX_DURATION;
 use tokio::time::Instant;
 
 use crate::{AttemptId, Event, EventKind, Job, JobState, Timestamp};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use leasehand_model::request::{ChangeRule, Emission, PutRule, StoredRule};
+use leasehand_model::request::{ChangeRule, PutRule, StoredRule};
 use leasehand_model::syntax::TagPattern;
 use leasehand_model::{Change, Event, Reaction, Refusal, Rule, RuleStatus};
 use leasehand_proto::Wire;
@@ -78,7 +78,7 @@ impl Rules for Api {
         if event.tag.is_empty() {
             return Err(Status::invalid_argument("the event has no tag"));
         }
-        event.data = Emission::checked_data(&event.data).map_err(refused)?.to_owned();
+        event.data = Event::checked_data(&event.data).map_err(refused)?.to_owned();
         if event.source.is_empty() {
             event.source = format!("user/{user}");
         }

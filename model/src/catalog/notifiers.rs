@@ -160,7 +160,7 @@ impl Notifiers {
             let reason = "the store was restored from a backup; what had not been sent by then will not be".into();
             let loss = Loss { first: entry.cursor.through + 1, last, reason, ..Default::default() };
             cx.event(gave_up(&name, &loss));
-            entry.cursor.record_loss(cx.now().wall, &loss);
+            crate::notify::record_loss(&mut entry.cursor, cx.now().wall, &loss);
             entry.backlog.after = last;
             entry.save_cursor(cx);
         }

@@ -13,6 +13,7 @@ use super::registry::Resource;
 use super::rules::RuleEntry;
 use super::{Activity, Rules, Users};
 use crate::admission::{clipped, ensure};
+use crate::api::rule::Trigger;
 use crate::context::{Blame, Culprit, Flow, LeaderContext, Task, Timer, cost};
 use crate::fleet::Fleet;
 use crate::limits::{DEFAULT_RULE_CONCURRENCY, MAX_DEPTH, MAX_REASON_BYTES};
@@ -20,7 +21,6 @@ use crate::records::Record;
 use crate::request::Submission;
 use crate::rights::Rights;
 use crate::template::{Context, Meter};
-use crate::types::rule::Trigger;
 use crate::{Event, EventKind, Moment, Refusal, Rule, RunId, Timestamp, Workflow};
 
 /// The most events that a rule buffers, and bytes of their data. It asks for more when it is below a quarter of both.
@@ -320,7 +320,7 @@ pub(crate) fn reaction_to(
     ensure(depth < MAX_DEPTH, || {
         format!("rules have triggered each other to the depth limit of {MAX_DEPTH}; does this one trigger itself?")
     })?;
-    let mut submission = rule.submission(author);
+    let mut submission = Submission::of_rule(rule, author);
     match &mut submission.start {
         Some(start) => {
             let context = Context::new(meter).with_json("event", &event);

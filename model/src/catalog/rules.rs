@@ -8,12 +8,12 @@ use serde_json::json;
 use super::features::check_client;
 use super::registry::{Registry, Resource};
 use super::{Activity, Users};
+use crate::api::rule::Trigger;
 use crate::context::{Culprit, Flow, LeaderContext};
 use crate::limits::MAX_RULES;
 use crate::records::{Record, RuleCursor, RuleRecord};
 use crate::rights::Rights;
-use crate::types::rule::Trigger;
-use crate::{AuditDetails, Change, Event, EventKind, Moment, Refusal, Role, Rule, RuleStatus, Workflow, audit};
+use crate::{Change, Event, EventKind, Moment, Refusal, Role, Rule, RuleStatus, Workflow, audit};
 
 #[derive(Default)]
 pub(crate) struct Rules {
@@ -120,7 +120,7 @@ impl Rules {
         cx.quarantined.remove(&Culprit::Rule(name.clone()));
         let earlier = self.registry.get(&name);
         let event = changed(&name, if earlier.is_some() { "replace" } else { "add" }, format!("user/{author}"));
-        let event = audit::with_details(cx, event, AuditDetails::of_rule(&rule, owner));
+        let event = audit::with_details(cx, event, crate::audit::of_rule(&rule, owner));
         cx.event(event);
         // A new rule begins at the end of the log. A new version goes on where the old one was, so it is offered
         // neither the events that the old one reacted to, nor those that it passed over.

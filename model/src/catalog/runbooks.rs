@@ -11,8 +11,7 @@ use crate::records::{Key, Record, RunbookCursor, RunbookRecord, Write};
 use crate::rights::Rights;
 use crate::syntax::format_size;
 use crate::{
-    AuditDetails, Event, EventKind, Refusal, RefusalKind, Role, RunId, Runbook, RunbookStatus, RunbookVersion,
-    Workflow, audit,
+    Event, EventKind, Refusal, RefusalKind, Role, RunId, Runbook, RunbookStatus, RunbookVersion, Workflow, audit,
 };
 
 #[derive(Default)]
@@ -171,7 +170,7 @@ impl Runbooks {
         let change = if *number == 1 { "add" } else { "replace" };
         let data = json!({"runbook": name, "change": change, "version": number, "owner": owner.user});
         let event = Event::new(EventKind::RunbookChanged, &name, format!("user/{author}")).data(data);
-        let event = audit::with_details(cx, event, AuditDetails::of_runbook(&record.runbook, owner));
+        let event = audit::with_details(cx, event, crate::audit::of_runbook(&record.runbook, owner));
         cx.event(event);
         record.stamp = cx.head().event;
         cx.put(Record::Runbook(Box::new(record.clone())));

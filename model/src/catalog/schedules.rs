@@ -16,8 +16,8 @@ use crate::rights::Rights;
 use crate::syntax::Cadence;
 use crate::syntax::cadence::dialect;
 use crate::{
-    AuditDetails, Change, Event, EventKind, Overlap, Refusal, Role, Run, RunId, RunState, Schedule, ScheduleStatus,
-    Timestamp, Workflow, audit,
+    Change, Event, EventKind, Overlap, Refusal, Role, Run, RunId, RunState, Schedule, ScheduleStatus, Timestamp,
+    Workflow, audit,
 };
 
 /// A tick this late still runs, which covers a failover. A later one fell in an outage.
@@ -142,7 +142,7 @@ impl Schedules {
             (Overlap::Queue, Some(run)) => return Err(Refusal::conflict(format!("run {run} already waits its turn"))),
             (Overlap::Skip, Some(run)) => return Err(Refusal::conflict(format!("run {run} has not ended"))),
         };
-        let mut submission = Submission { after, ..schedule.submission(author) };
+        let mut submission = Submission { after, ..Submission::of_schedule(schedule, author) };
         submission.mandate.claims.clone_from(claims);
         if users.is_by_admin(*by_admin, author) {
             submission.mandate.exemptions.push(format!("schedule/{name}"));
@@ -230,7 +230,7 @@ impl Schedules {
         cx.quarantined.remove(&Culprit::Schedule(name.to_owned()));
         let change = if self.registry.get(name).is_some() { "replace" } else { "add" };
         let event = changed(name, change, format!("user/{}", entry.record.author));
-        let event = audit::with_details(cx, event, AuditDetails::of_schedule(&entry.record.schedule, owner));
+        let event = audit::with_details(cx, event, crate::audit::of_schedule(&entry.record.schedule, owner));
         cx.event(event);
         entry.activate(cx);
         self.registry.put(cx, entry);

@@ -20,7 +20,7 @@ pub(crate) const WAKE: u64 = 10;
 /// Looking one host up.
 pub(crate) const HOST: u64 = 4;
 /// Reading one window or cron line, and finding its next time.
-pub(crate) const CALENDAR: u64 = 200;
+pub(crate) const CALENDAR: u64 = crate::windows::CALENDAR_COST;
 /// One write or directive, before its bytes.
 pub(crate) const MESSAGE: u64 = 50;
 

@@ -3,12 +3,12 @@
 use super::View;
 use super::start_order::host_in_scope;
 use crate::admission::clipped;
+use crate::api::runbook::owner_or;
 use crate::catalog::reaction_to;
 use crate::fleet::Connection;
 use crate::limits::MAX_TEMPLATE_WORK;
-use crate::request::{Emission, Submission};
+use crate::request::Submission;
 use crate::run::{Authority, Execution};
-use crate::types::runbook::owner_or;
 use crate::{
     Approval, Event, EventKind, HostName, HostState, JobKey, Plan, PlannedStage, PlannedStep, Reaction, Refusal, Rule,
     Stage, Step, Workflow,
@@ -124,7 +124,7 @@ impl View<'_> {
         let rights = users.lent(self.cx, owner, &[]).ok().or_else(|| users.rights(owner, &[]));
         let rights = rights.as_deref();
         let sender = sender.filter(|host| rights.is_none_or(|rights| rights.reaches(host.name, host.labels)));
-        let is_emitted = !Emission::is_reserved(event.tag.split('/').next().unwrap_or_default());
+        let is_emitted = !Event::is_reserved(event.tag.split('/').next().unwrap_or_default());
         if is_emitted && !self.audience().may_hear(rights, &Event { kind: EventKind::Emitted, ..event.clone() }) {
             return Ok(no_run(
                 format!("its {}, {owner}, may not read that event", if owner == author { "author" } else { "owner" }),

@@ -67,34 +67,32 @@ impl Subject {
     }
 }
 
-impl NotifierCursor {
-    /// The receiver has taken a trigger, or is about to get it.
-    pub(super) fn open_alert(&mut self, dedup_key: &str, subjects: impl Iterator<Item = u64>) {
-        let earlier = self.alerts.iter().position(|alert| alert.dedup_key == dedup_key);
-        let mut all = earlier.map(|index| self.alerts.remove(index).subjects).unwrap_or_default();
-        all.extend(subjects);
-        all.sort_unstable();
-        all.dedup();
-        if !all.is_empty() {
-            self.alerts.push(OpenAlert { dedup_key: dedup_key.to_owned(), subjects: all });
-        }
-        while self.alerts.len() > MAX_ALERTS
-            || self.alerts.iter().map(|alert| alert.subjects.len()).sum::<usize>() > MAX_SUBJECTS
-        {
-            self.alerts.remove(0);
-        }
+/// The receiver has taken a trigger, or is about to get it.
+pub(super) fn open_alert(cursor: &mut NotifierCursor, dedup_key: &str, subjects: impl Iterator<Item = u64>) {
+    let earlier = cursor.alerts.iter().position(|alert| alert.dedup_key == dedup_key);
+    let mut all = earlier.map(|index| cursor.alerts.remove(index).subjects).unwrap_or_default();
+    all.extend(subjects);
+    all.sort_unstable();
+    all.dedup();
+    if !all.is_empty() {
+        cursor.alerts.push(OpenAlert { dedup_key: dedup_key.to_owned(), subjects: all });
     }
+    while cursor.alerts.len() > MAX_ALERTS
+        || cursor.alerts.iter().map(|alert| alert.subjects.len()).sum::<usize>() > MAX_SUBJECTS
+    {
+        cursor.alerts.remove(0);
+    }
+}
 
-    /// Takes a subject out of each alert that has others too. Returns the key of one that has no other, and is to be
-    /// resolved.
-    pub(super) fn recover(&mut self, subject: u64) -> Option<String> {
-        for alert in self.alerts.iter_mut().filter(|alert| alert.subjects.len() > 1) {
-            if let Ok(index) = alert.subjects.binary_search(&subject) {
-                alert.subjects.remove(index);
-            }
+/// Takes a subject out of each alert that has others too. Returns the key of one that has no other, and is to be
+/// resolved.
+pub(super) fn recover(cursor: &mut NotifierCursor, subject: u64) -> Option<String> {
+    for alert in cursor.alerts.iter_mut().filter(|alert| alert.subjects.len() > 1) {
+        if let Ok(index) = alert.subjects.binary_search(&subject) {
+            alert.subjects.remove(index);
         }
-        self.alerts.iter().find(|alert| alert.subjects == [subject]).map(|alert| alert.dedup_key.clone())
     }
+    cursor.alerts.iter().find(|alert| alert.subjects == [subject]).map(|alert| alert.dedup_key.clone())
 }
 
 pub(super) fn dedup_key(notifier: &str, subject: &str) -> String {

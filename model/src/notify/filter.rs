@@ -4,10 +4,10 @@ use std::cell::OnceCell;
 use std::sync::Arc;
 
 use crate::admission::clipped;
+use crate::api::rule::Trigger;
 use crate::limits::MAX_DEPTH;
 use crate::syntax::Candidate;
 use crate::template::{Context, Meter};
-use crate::types::rule::Trigger;
 use crate::{Event, EventKind, Host, Notifier, contain};
 
 /// One read of the log, which all notifiers share.

@@ -27,43 +27,46 @@ impl Message {
     }
 }
 
-impl NotifierCursor {
-    /// A message has one entry, however often it is sent.
-    pub(super) fn record_attempt(&mut self, time: Timestamp, message: &Message, result: Result<&str, &str>) {
-        let earlier = self.deliveries.iter().position(|entry| entry.id == message.id);
-        let attempts = earlier.map_or(0, |index| self.deliveries.remove(index).attempts);
-        let entry = message.notification(time, attempts.saturating_add(1), result);
-        if result.is_ok() {
-            self.delivered += entry.events;
-            self.last_delivered_at = Some(time);
-            self.failing_since = None;
-        } else {
-            self.failed_attempts += 1;
-            self.failing_since.get_or_insert(time);
-            self.last_error = entry.detail.clone();
-        }
-        self.log(entry);
+/// A message has one entry, however often it is sent.
+pub(super) fn record_attempt(
+    cursor: &mut NotifierCursor,
+    time: Timestamp,
+    message: &Message,
+    result: Result<&str, &str>,
+) {
+    let earlier = cursor.deliveries.iter().position(|entry| entry.id == message.id);
+    let attempts = earlier.map_or(0, |index| cursor.deliveries.remove(index).attempts);
+    let entry = message.notification(time, attempts.saturating_add(1), result);
+    if result.is_ok() {
+        cursor.delivered += entry.events;
+        cursor.last_delivered_at = Some(time);
+        cursor.failing_since = None;
+    } else {
+        cursor.failed_attempts += 1;
+        cursor.failing_since.get_or_insert(time);
+        cursor.last_error = entry.detail.clone();
     }
+    log(cursor, entry);
+}
 
-    /// A long backlog is given up a page at a time, and makes one entry.
-    pub(crate) fn record_loss(&mut self, time: Timestamp, loss: &Loss) {
-        let (state, detail) = (NotificationState::GivenUp, clipped(&loss.reason, MAX_DETAIL_BYTES));
-        self.given_up += loss.count;
-        match self.deliveries.first_mut().filter(|latest| latest.state == state && latest.detail == detail) {
-            Some(latest) => {
-                latest.time = time;
-                latest.last_event = latest.last_event.max(loss.last);
-                latest.events += loss.count;
-            }
-            None => {
-                let (first_event, last_event, events) = (loss.first, loss.last, loss.count);
-                self.log(Notification { time, state, first_event, last_event, events, detail, ..Default::default() });
-            }
+/// A long backlog is given up a page at a time, and makes one entry.
+pub(crate) fn record_loss(cursor: &mut NotifierCursor, time: Timestamp, loss: &Loss) {
+    let (state, detail) = (NotificationState::GivenUp, clipped(&loss.reason, MAX_DETAIL_BYTES));
+    cursor.given_up += loss.count;
+    match cursor.deliveries.first_mut().filter(|latest| latest.state == state && latest.detail == detail) {
+        Some(latest) => {
+            latest.time = time;
+            latest.last_event = latest.last_event.max(loss.last);
+            latest.events += loss.count;
+        }
+        None => {
+            let (first_event, last_event, events) = (loss.first, loss.last, loss.count);
+            log(cursor, Notification { time, state, first_event, last_event, events, detail, ..Default::default() });
         }
     }
+}
 
-    fn log(&mut self, entry: Notification) {
-        self.deliveries.insert(0, entry);
-        self.deliveries.truncate(MAX_DELIVERIES);
-    }
+fn log(cursor: &mut NotifierCursor, entry: Notification) {
+    cursor.deliveries.insert(0, entry);
+    cursor.deliveries.truncate(MAX_DELIVERIES);
 }

@@ -14,15 +14,18 @@ mod payload;
 #[cfg(test)]
 mod tests;
 mod text;
+mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::filter::Page;
+pub(crate) use self::history::record_loss;
 pub use self::message::{Details, Entry, FailedJob, Failures, Message, OUTPUT_BYTES, SendError};
 use self::outbox::Outbox;
 pub use self::payload::Payload;
+pub use self::trial::{try_body, warnings};
 use crate::records::{NotifierCursor, NotifierRecord};
 use crate::request::ReportNotifiers;
 use crate::template::Meter;

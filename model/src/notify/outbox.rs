@@ -175,7 +175,12 @@ impl Outbox {
     pub fn finish(&mut self, now: Now, result: Result<String, SendError>, rng: &mut fastrand::Rng) {
         let Some(mut pending) = self.pending.take() else { return };
         self.has_cursor_changed = true;
-        self.cursor.record_attempt(now.wall, &pending.message, result.as_deref().map_err(SendError::detail));
+        super::history::record_attempt(
+            &mut self.cursor,
+            now.wall,
+            &pending.message,
+            result.as_deref().map_err(SendError::detail),
+        );
         let Err(error) = result else { return self.settle(now.steady, &pending.message) };
         pending.is_in_flight = false;
         match &error {
@@ -261,7 +266,7 @@ impl Outbox {
         let is_outage = message.entries.iter().any(|entry| entry.event.kind == EventKind::HostOffline);
         let (Some(AlertAction::Trigger(key)), true) = (&message.alert, is_outage) else { return false };
         let marked = self.buffer.iter().filter(|item| item.is_pending);
-        self.cursor.open_alert(key, marked.filter_map(|item| item.purpose.alerts_for()));
+        super::alerts::open_alert(&mut self.cursor, key, marked.filter_map(|item| item.purpose.alerts_for()));
         self.has_cursor_changed = true;
         true
     }
@@ -273,7 +278,11 @@ impl Outbox {
             Some(AlertAction::Resolve(key)) => self.cursor.alerts.retain(|alert| alert.dedup_key != *key),
             Some(AlertAction::Trigger(key)) => {
                 let sent = self.remove(|item| item.is_pending);
-                self.cursor.open_alert(key, sent.iter().filter_map(|item| item.purpose.alerts_for()));
+                super::alerts::open_alert(
+                    &mut self.cursor,
+                    key,
+                    sent.iter().filter_map(|item| item.purpose.alerts_for()),
+                );
             }
             None => _ = self.remove(|item| item.is_pending),
         }

@@ -106,7 +106,7 @@ impl<'a> Compiler<'a> {
         // A caller who names one host at a time would make each the canary, which goes ahead of the approval.
         if !invocation.limit.is_empty() && is_mere_caller(&caller, &newest) {
             let count = submission.workflow.all_steps().count();
-            let by_batch = submission.workflow.steps_asking_by_batch(&self.cx.meter).into_iter();
+            let by_batch = crate::run::steps_asking_by_batch(&submission.workflow, &self.cx.meter).into_iter();
             let gate = |(index, step): (usize, &Step)| {
                 Some(StartGate { name: step.id_or_default(index, count), ..StartGate::of_step(step)? })
             };
@@ -128,19 +128,6 @@ impl<'a> Compiler<'a> {
         }
         delegate(submission, earlier, &newest, &caller);
         Ok(())
-    }
-}
-
-impl RunbookRecord {
-    /// Gives a run of the version with this stamp the entries of `except` that cover it. `self` is the newest version.
-    ///
-    /// An exception for a schedule or rule is for the work that an admin has seen, so the runbook must be an admin's too.
-    pub(crate) fn amend_exemptions(&self, stamp: u64, exemptions: &mut Vec<String>) {
-        if self.by_admin && stamp == self.stamp {
-            exemptions.push(format!("runbook/{}", self.runbook.name));
-        } else {
-            exemptions.clear();
-        }
     }
 }
 

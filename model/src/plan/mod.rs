@@ -5,6 +5,7 @@
 //! from that, and made again by each leader that loads the run, so moving the run on needs no parsing.
 
 mod compile;
+mod inputs;
 mod mandate;
 mod stage;
 mod targets;

@@ -16,7 +16,7 @@ impl Compiler<'_> {
         self.owner_of(&mut schedule.owner, user)?;
         check_one_of_two(&schedule.runbook, &schedule.workflow, schedule.inputs.len())?;
         // It is tried as a user's own submission, which is held to more than a stored definition is.
-        self.compile(Submission { origin: Origin::User, ..schedule.submission(user) }).map(drop)
+        self.compile(Submission { origin: Origin::User, ..Submission::of_schedule(schedule, user) }).map(drop)
     }
 
     pub fn check_rule(self, rule: &mut Rule, user: &str) -> Result<(), Refusal> {
@@ -29,7 +29,7 @@ impl Compiler<'_> {
             rule.workflow.check_templates(true, &self.cx.meter)?;
             return self.try_without_templates(&rule.workflow, &owner);
         } else if !rule.inputs.values().any(|text| is_template(text)) {
-            return self.compile(rule.submission(user)).map(drop);
+            return self.compile(Submission::of_rule(rule, user)).map(drop);
         }
         let declared = &self.granted(&owner, &rule.runbook, None)?.0.runbook.workflow.declared_inputs;
         for (name, text) in &rule.inputs {

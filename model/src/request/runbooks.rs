@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Origin, Submission};
-use crate::limits::DEFAULT_TRIGGERED_TIMEOUT;
 use crate::records::Mandate;
-use crate::{Invocation, Policy, Rule, RunId, Runbook, Schedule, Workflow};
+use crate::{Invocation, Policy, Rule, RunId, Runbook, Schedule};
 
 /// Adds a version of a runbook, unless the newest is the same.
 #[derive(Clone, Debug)]
@@ -75,37 +74,22 @@ impl Submission {
             ..Default::default()
         }
     }
-}
 
-impl Schedule {
     /// What each tick submits.
-    pub(crate) fn submission(&self, author: &str) -> Submission {
+    pub(crate) fn of_schedule(schedule: &Schedule, author: &str) -> Submission {
         Submission {
-            workflow: self.workflow.triggered(self.timeout),
-            start: start_of(&self.runbook, &self.inputs, self.timeout, None),
-            ..triggered_by(Origin::Schedule(self.name.clone()), author, &self.owner)
+            workflow: schedule.workflow.triggered(schedule.timeout),
+            start: start_of(&schedule.runbook, &schedule.inputs, schedule.timeout, None),
+            ..triggered_by(Origin::Schedule(schedule.name.clone()), author, &schedule.owner)
         }
     }
-}
 
-impl Rule {
     /// What each reaction submits, before its event is put in.
-    pub(crate) fn submission(&self, author: &str) -> Submission {
+    pub(crate) fn of_rule(rule: &Rule, author: &str) -> Submission {
         Submission {
-            workflow: self.workflow.reacting(self.timeout, self.wait_online),
-            start: start_of(&self.runbook, &self.inputs, self.timeout, self.wait_online),
-            ..triggered_by(Origin::Rule(self.name.clone()), author, &self.owner)
-        }
-    }
-}
-
-impl Workflow {
-    /// The workflow as a rule with these settings submits it.
-    pub(crate) fn reacting(&self, timeout: Option<Duration>, wait_online: Option<Duration>) -> Workflow {
-        let own_wait = Some(self.wait_online).filter(|wait| !wait.is_zero());
-        Workflow {
-            wait_online: wait_online.or(own_wait).unwrap_or(DEFAULT_TRIGGERED_TIMEOUT),
-            ..self.triggered(timeout)
+            workflow: rule.workflow.reacting(rule.timeout, rule.wait_online),
+            start: start_of(&rule.runbook, &rule.inputs, rule.timeout, rule.wait_online),
+            ..triggered_by(Origin::Rule(rule.name.clone()), author, &rule.owner)
         }
     }
 }

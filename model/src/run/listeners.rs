@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use super::progress::Track;
 use crate::admission::ensure;
+use crate::api::rule::Trigger;
 use crate::catalog::{Audience, as_heard_by};
 use crate::context::{LeaderContext, cost};
 use crate::limits::MAX_EVENT_WAITS;
 use crate::records::{MatchedClaims, RunRecord};
-use crate::types::rule::Trigger;
 use crate::{Event, Refusal, RunId};
 
 /// The most events that one listener buffers. It reads on only once its run has looked at them all.

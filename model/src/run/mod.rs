@@ -18,6 +18,8 @@ mod retry;
 mod sequel;
 mod stage;
 mod summary;
+#[cfg(test)]
+mod template_tests;
 mod templates;
 #[cfg(test)]
 mod tests;
@@ -26,7 +28,7 @@ mod write_off;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub(crate) use self::approvals::Authority;
+pub(crate) use self::approvals::{Authority, steps_asking_by_batch};
 pub use self::execution::Execution;
 pub(crate) use self::execution::StoredRun;
 pub use self::finished::Backlog;
@@ -48,8 +50,8 @@ use crate::records::{LastRun, Progress, Record, RunRecord, Stop, StopKind};
 use crate::request::Origin;
 use crate::trace::TraceContext;
 use crate::{
-    Approval, AttemptId, AuditDetails, Claimant, Event, EventKind, JobKey, Phase, Refusal, RefusalKind, Run, RunId,
-    RunState, Step, audit,
+    Approval, AttemptId, Claimant, Event, EventKind, JobKey, Phase, Refusal, RefusalKind, Run, RunId, RunState, Step,
+    audit,
 };
 
 /// The runs that are in the store: the live ones, and those that have ended and are not archived yet.
@@ -100,7 +102,7 @@ impl Runs {
         tracing::begin(cx, &mut record, trace);
         let id = cx.next_run_id();
         record.id = id;
-        let (source, details) = (plan.origin.source(&record.user), AuditDetails::of_run(&record));
+        let (source, details) = (plan.origin.source(&record.user), crate::audit::of_run(&record));
         let is_manual = plan.origin == Origin::User;
         let mut execution = Execution::with_plan(record, plan);
         execution.progress.stop = stop;

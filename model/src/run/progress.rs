@@ -6,7 +6,7 @@ use super::Execution;
 use crate::job::JobInfo;
 use crate::plan::Placement;
 use crate::records::{Progress, Quarantine, StageProgress, Stop, StopKind};
-use crate::{HostName, JobKey, JobState, Moment, Phase, RunId, RunState, StageState};
+use crate::{HostName, JobKey, JobState, Moment, Phase, RunState, StageState};
 
 /// Something that goes through steps one at a time: a stage, by its index, or else the run's clean-up.
 pub(crate) type Track = Option<u32>;
@@ -250,12 +250,5 @@ impl Execution {
             (None, Phase::OnFailure) => self.dropped_out().into_iter().collect(),
             (None, _) => self.started_hosts().into_iter().collect(),
         }
-    }
-}
-
-impl Stop {
-    /// The stop of a run that was to follow another, which did not succeed.
-    pub(super) fn after(awaited: RunId, state: RunState) -> Stop {
-        Stop { reason: format!("it was to follow run {awaited}, which ended as {state}"), ..Default::default() }
     }
 }

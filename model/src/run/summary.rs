@@ -98,31 +98,6 @@ impl Execution {
     }
 }
 
-impl RunRecord {
-    /// The parts of a summary that are frozen at submission, and need no look at the workflow.
-    pub(super) fn identity(&self) -> Run {
-        let kept_from =
-            |rolls_back| self.kept.as_ref().filter(|kept| kept.rolls_back == rolls_back).map(|kept| kept.from);
-        Run {
-            id: self.id,
-            user: self.user.clone(),
-            schedule: self.schedule.clone(),
-            rule: self.rule.clone(),
-            depth: self.depth,
-            submitted_at: self.submitted_at,
-            hosts: self.hosts.len() as u32,
-            owner: self.mandate.owner.clone(),
-            runbook: self.mandate.runbook.as_ref().map(|of| of.name.clone()),
-            runbook_version: self.mandate.runbook.as_ref().map(|of| of.version),
-            parent: self.parent,
-            in_playbook: self.mandate.play.is_some(),
-            resumes: kept_from(false),
-            rolls_back: kept_from(true),
-            ..Default::default()
-        }
-    }
-}
-
 pub(super) fn event_of(run: Run, kind: EventKind, source: &str) -> Event {
     let event = Event::new(kind, run.id, source);
     Event { depth: run.depth, run: Some(run), ..event }

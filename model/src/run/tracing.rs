@@ -9,14 +9,6 @@ use crate::records::RunRecord;
 use crate::trace::TraceContext;
 use crate::{Attempt, Job, JobState, Run, RunState, Timestamp, WaitKind};
 
-impl RunRecord {
-    /// The span below which an attempt's host works.
-    pub(crate) fn trace_of(&self, attempt: &Attempt) -> Option<TraceContext> {
-        let run = self.trace.as_ref()?;
-        Some(if self.trace_parent.is_some() { run.derive(attempt.fence) } else { run.clone() })
-    }
-}
-
 /// Gives a new run a span of its own, if this leader traces. Otherwise the submitter's is only passed on to the hosts.
 pub(super) fn begin(cx: &LeaderContext, record: &mut RunRecord, submitter: Option<TraceContext>) {
     let own = cx.tracer.and_then(|tracer| tracer(submitter.as_ref()));

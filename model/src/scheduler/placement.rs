@@ -107,7 +107,7 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         }
         // The window was open when the batch began, but the job may have waited for something else since.
         if info.heeds_windows
-            && let Err(closed) = info.windows.check_open(self.cx)
+            && let Err(closed) = info.windows.check_open(self.cx.now().wall, &self.cx.meter)
         {
             return wait(Blocked::Window(closed.opens), closed.opens.map(|opens| now.steady + opens.since(now.wall)));
         }

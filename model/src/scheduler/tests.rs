@@ -183,7 +183,7 @@ fn a_lost_attempt_keeps_its_lock_until_it_is_surely_dead() {
 
     let id = AttemptId { run: holder, job: JobKey::default(), number: 1 };
     let grant = &bench.fleet.get(&hosts[0]).unwrap().record().grant;
-    let hold = grant.ttl + grant.lease + Step::default().grace() + MARGIN;
+    let hold = grant.ttl + grant.lease + Step::default().grace_or_default() + MARGIN;
     assert_eq!(bench.cx.timers.get(&Timer::LostAttempt(id)), Some(bench.cx.now().steady + hold));
     bench.cx.pass(hold);
     bench.then(|dispatcher| dispatcher.state.release_lost(dispatcher.cx, id));

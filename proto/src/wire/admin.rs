@@ -1,7 +1,7 @@
 //! The proto forms of hosts, tokens, users, schedules' and rules' standing and the cluster's status.
 
-use leasehand_model::exhaustive::{Exhaustive, Twin};
-use leasehand_model::{
+use leasehand_types::exhaustive::{Exhaustive, Twin};
+use leasehand_types::{
     Change, Controller, Host, HostChange, HostState, Reaction, Role, RuleStatus, ScheduleStatus, Status, StoreStatus,
     Token, TokenSpec, User, UserSpec, UserState,
 };

@@ -1,9 +1,9 @@
 //! The proto forms of runbooks, approvals and policies, and of what is stored of them.
 
-use leasehand_model::records::{
+use leasehand_types::records::{
     ApprovalRecord, Mandate, PlaySession, RunbookCursor, RunbookRecord, RunbookRef, StartGate,
 };
-use leasehand_model::{
+use leasehand_types::{
     Approval, ApprovalKind, ApprovalState, ApprovedRun, Approvers, Input, InputKind, Invocation, Policy, Review,
     Runbook, RunbookStatus, RunbookVersion,
 };

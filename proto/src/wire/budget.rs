@@ -1,6 +1,6 @@
 //! The proto forms of disruption budgets.
 
-use leasehand_model::{Budget, BudgetStatus, OutCause, OutHost};
+use leasehand_types::{Budget, BudgetStatus, OutCause, OutHost};
 
 use super::{Wire, WireError};
 use crate::v1;

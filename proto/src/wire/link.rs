@@ -1,11 +1,11 @@
 //! The proto forms of the control messages between agents, gateways and the leader.
 
-use leasehand_model::link::{
+use leasehand_types::link::{
     Closing, Command, Hello, HostEvent, HostMessage, Instance, Known, LeaderMessage, Order, Play, Report,
     SessionAction, Start, Task, Welcome,
 };
-use leasehand_model::trace::TraceContext;
-use leasehand_model::{Epoch, SessionId, Term};
+use leasehand_types::trace::TraceContext;
+use leasehand_types::{Epoch, SessionId, Term};
 
 use super::{Wire, WireError};
 use crate::v1::{self, Nothing, directive, notice, order, task};

@@ -1,7 +1,7 @@
 //! The proto forms of issuers and logins.
 
-use leasehand_model::records::{IssuerRecord, LoginRecord, MatchedClaims, SignInRecord};
-use leasehand_model::{Identity, Issuer, IssuerStatus, LoginGrant};
+use leasehand_types::records::{IssuerRecord, LoginRecord, MatchedClaims, SignInRecord};
+use leasehand_types::{Identity, Issuer, IssuerStatus, LoginGrant};
 
 use super::{Wire, WireError};
 use crate::v1;

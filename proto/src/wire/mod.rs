@@ -2,13 +2,13 @@
 //!
 //! A field or variant that only one side has is a compile error here. So a conversion never starts from `default()`,
 //! and has no `..` or `_ =>`. The SDK's types are `#[non_exhaustive]`, and are converted through their
-//! [twins](leasehand_model::exhaustive).
+//! [twins](leasehand_types::exhaustive).
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use leasehand_model::{AttemptId, ControllerId, Epoch, HostName, JobKey, Moment, RunId, SessionId, Term, Timestamp};
+use leasehand_types::{AttemptId, ControllerId, Epoch, HostName, JobKey, Moment, RunId, SessionId, Term, Timestamp};
 
 /// A model type whose proto form is `P`.
 pub trait Wire<P>: Sized {
@@ -58,9 +58,9 @@ macro_rules! message {
         $(and $split:ident = ($one:ident, $other:ident))?
     ) => {
         message!(@paired $model => $wire { $(($field $($renamed)? $field))* } [$($split $one $other)?]
-            through leasehand_model::exhaustive::Twin<$model>,
-            leasehand_model::exhaustive::Exhaustive::into_twin,
-            leasehand_model::exhaustive::Exhaustive::from_twin);
+            through leasehand_types::exhaustive::Twin<$model>,
+            leasehand_types::exhaustive::Exhaustive::into_twin,
+            leasehand_types::exhaustive::Exhaustive::from_twin);
     };
     ($model:ident => $wire:ty { $($field:ident $(= $renamed:ident)?),* $(,)? }) => {
         message!(@paired $model => $wire { $(($field $($renamed)? $field))* } []
@@ -126,7 +126,7 @@ macro_rules! choice {
 
         impl Wire<i32> for $model {
             fn to_wire(self) -> i32 {
-                use leasehand_model::exhaustive::{Exhaustive, Twin};
+                use leasehand_types::exhaustive::{Exhaustive, Twin};
                 match self.into_twin() {
                     $(Twin::<$model>::$variant => <$wire>::$name as i32,)*
                 }

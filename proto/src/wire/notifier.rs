@@ -1,8 +1,8 @@
 //! The proto forms of notifiers, and of what is stored of them.
 
-use leasehand_model::exhaustive::{Exhaustive, Twin};
-use leasehand_model::records::{NotifierCursor, NotifierRecord, OpenAlert};
-use leasehand_model::{
+use leasehand_types::exhaustive::{Exhaustive, Twin};
+use leasehand_types::records::{NotifierCursor, NotifierRecord, OpenAlert};
+use leasehand_types::{
     EmailReceiver, MailTls, Notification, NotificationState, Notifier, NotifierStatus, PagerDutyReceiver, Receiver,
     Severity, SlackReceiver, WebhookReceiver,
 };

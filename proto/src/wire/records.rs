@@ -1,7 +1,7 @@
 //! The proto forms of stored records.
 
-use leasehand_model::HostName;
-use leasehand_model::records::{
+use leasehand_types::HostName;
+use leasehand_types::records::{
     EnabledFeatures, FailedHost, Grant, Head, HostRecord, JobRecord, KeyRecord, LastRun, LateResult, LostAttempt,
     Progress, Quarantine, RecentRequests, Record, RequestFingerprints, RuleCursor, RuleRecord, RunRecord,
     ScheduleCursor, ScheduleRecord, Stop, StopKind, TokenRecord, UserRecord,

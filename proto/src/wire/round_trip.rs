@@ -10,9 +10,9 @@ use std::fmt::Debug;
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use leasehand_model::link::{HostMessage, LeaderMessage, Order, Task};
-use leasehand_model::records::Record;
-use leasehand_model::{AttemptId, Content, HostChange, JobKey, RunId};
+use leasehand_types::link::{HostMessage, LeaderMessage, Order, Task};
+use leasehand_types::records::Record;
+use leasehand_types::{AttemptId, Content, HostChange, JobKey, RunId};
 use prost::Message;
 use prost_reflect::{
     DescriptorPool, DynamicMessage, EnumDescriptor, EnumValueDescriptor, FieldDescriptor, Kind, MapKey,

@@ -1,6 +1,6 @@
 //! The proto forms of runs, jobs, waits and events.
 
-use leasehand_model::{
+use leasehand_types::{
     Artifact, Attempt, AuditDetails, Chunk, Claimant, Ending, Event, EventKind, Explanation, Extent, Job, JobCounts,
     JobState, LockStatus, Outcome, Phase, Plan, PlannedStage, PlannedStep, Rollback, Run, RunFilter, RunStage,
     RunState, StageState, Stream, Wait, WaitKind,

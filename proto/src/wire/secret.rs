@@ -3,9 +3,9 @@
 use std::fmt;
 
 use bytes::Bytes;
-use leasehand_model::records::SecretRecord;
-use leasehand_model::secret::{Delivery, Plaintext, Sealed};
-use leasehand_model::{Secret, SecretSpec};
+use leasehand_types::records::SecretRecord;
+use leasehand_types::secret::{Delivery, Plaintext, Sealed};
+use leasehand_types::{Secret, SecretSpec};
 
 use super::{Wire, WireError};
 use crate::v1;
@@ -50,7 +50,7 @@ impl fmt::Debug for v1::SetSecretRequest {
 
 #[cfg(test)]
 mod tests {
-    use leasehand_model::link::Start;
+    use leasehand_types::link::Start;
 
     use super::*;
 

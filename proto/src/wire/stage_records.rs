@@ -1,6 +1,6 @@
 //! The proto forms of what is stored of a run's stages, and of the run that it resumes or rolls back.
 
-use leasehand_model::records::{
+use leasehand_types::records::{
     FixedBatch, Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, Lanes, ResumePoint, Roster, RunPart, StageProgress,
 };
 

@@ -1,7 +1,7 @@
 //! The proto forms of workflows and schedules.
 
-use leasehand_model::exhaustive::{Exhaustive, Twin};
-use leasehand_model::{
+use leasehand_types::exhaustive::{Exhaustive, Twin};
+use leasehand_types::{
     Action, Content, Fetch, FileSync, Lock, Login, Overlap, Playbook, Rule, Save, Schedule, Script, Source, Stage,
     Step, TerminalSize, Tunnel, Upload, WaitFor, Workflow,
 };

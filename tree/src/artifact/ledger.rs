@@ -10,9 +10,9 @@ use std::path::Path;
 
 use aws_lc_rs::digest::{Digest, SHA256, digest};
 use bytes::Bytes;
-use leasehand_model::Upload;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
+use leasehand_types::Upload;
 use prost::Message;
 
 use super::too_large;

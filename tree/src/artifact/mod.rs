@@ -9,7 +9,7 @@ mod pack;
 mod tests;
 mod unpack;
 
-use leasehand_model::syntax::format_size;
+use leasehand_types::syntax::format_size;
 pub use ledger::Ledger;
 pub use pack::{Packed, Sink, pack};
 pub use unpack::unpack;

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
-use leasehand_model::Upload;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, SavedBlob, TreeEntry};
+use leasehand_types::Upload;
 use prost::Message;
 
 use super::{Ledger, Sink, pack, unpack};

@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
 use bytes::Bytes;
-use leasehand_model::Upload;
 use leasehand_proto::v1::fetch_frame::Body;
 use leasehand_proto::v1::{EntryKind, TreeEntry};
+use leasehand_types::Upload;
 
 use crate::dir::is_special;
 use crate::fetch::{KEPT_MODE, Received, write_frames};

@@ -6,10 +6,10 @@ use std::path::Path;
 use std::rc::Rc;
 
 use bytes::Bytes;
-use leasehand_model::HostName;
-use leasehand_model::syntax::format_size;
 use leasehand_proto::v1::fetch_frame::Body;
 use leasehand_proto::v1::{EntryKind, FetchFrame, TreeEntry};
+use leasehand_types::HostName;
+use leasehand_types::syntax::format_size;
 use prost::Message;
 use rustix::fs::{self, AtFlags, Timespec};
 

@@ -5,9 +5,9 @@ use std::io::{self, Seek, Write};
 use std::path::Path;
 
 use bytes::Bytes;
-use leasehand_model::syntax::format_size;
 use leasehand_proto::v1::fetch_frame::Body;
 use leasehand_proto::v1::{FetchFrame, TreeEntry};
+use leasehand_types::syntax::format_size;
 use prost::Message;
 use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;

@@ -9,8 +9,8 @@ use std::io;
 
 use aws_lc_rs::digest::{Context, Digest, SHA256};
 use bytes::Bytes;
-use leasehand_model::limits::MIN_SECRET_BYTES;
 use leasehand_proto::v1::{SecretDigest, SecretDigests};
+use leasehand_types::limits::MIN_SECRET_BYTES;
 use prost::Message;
 
 use crate::{Error, Result};

@@ -9,11 +9,11 @@ use std::rc::Rc;
 
 use aws_lc_rs::digest::{Context, Digest, SHA256, digest};
 use bytes::Bytes;
-use leasehand_model::Upload;
-use leasehand_model::limits::MAX_UPLOAD_BYTES;
-use leasehand_model::syntax::format_size;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
+use leasehand_types::Upload;
+use leasehand_types::limits::MAX_UPLOAD_BYTES;
+use leasehand_types::syntax::format_size;
 use prost::Message;
 
 use super::hash::{FileRef, HashQueue, HashedFile};

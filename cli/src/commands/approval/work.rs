@@ -56,7 +56,6 @@ impl Work {
                     Content::Inline(bytes) if str::from_utf8(bytes).is_ok() => continue,
                     Content::Inline(bytes) => bytes.len() as u64,
                     Content::Uploaded(upload) => upload.size,
-                    _ => u64::MAX,
                 };
                 let content =
                     if size <= depth.max_size { Some(client.reviewed_content(run, content).await?) } else { None };

@@ -209,7 +209,7 @@ impl Item {
             Item::Runbook(it) => it.workflow.warnings(),
             Item::Schedule(it) => it.warnings(),
             Item::Rule(it) => it.warnings(),
-            Item::Notifier(it) => it.warnings(),
+            Item::Notifier(it) => leasehand_model::notify::warnings(it),
             Item::Budget(_) | Item::Policy(_) | Item::Issuer(_) => Vec::new(),
         }
     }

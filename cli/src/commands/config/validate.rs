@@ -53,7 +53,11 @@ pub fn run(cx: &Context, args: &Args) -> Result<Code, Failure> {
 }
 
 fn check(path: &Path) -> Verdict {
-    Ok(files::check(path)?)
+    let mut checked = files::check(path)?;
+    if checked.kind == "notifier" {
+        checked.warnings.extend(leasehand_model::notify::try_body(&files::load_notifier(path)?));
+    }
+    Ok(checked)
 }
 
 /// Returns how many verdicts it has given. It enters no link to a folder, which could lead in a circle.

@@ -16,12 +16,12 @@ use self::usage::Usage;
 pub(crate) use self::usage::{Claim, HostOutcome};
 use super::registry::{Registry, Resource};
 use crate::admission::ensure;
+use crate::api::user::parse_host_limit;
 use crate::context::{LeaderContext, cost};
 use crate::fleet::{Fleet, HostEntry};
 use crate::limits::{MAX_BUDGETS, MAX_LIMIT_BYTES};
 use crate::records::{FailedHost, Key, Record};
 use crate::request::{ReleaseHost, RemoveBudget};
-use crate::rights::parse_host_limit;
 use crate::syntax::{Amount, Target, check_label, check_name};
 use crate::{Budget, BudgetStatus, Event, EventKind, HostName, OutCause, OutHost, Refusal, RunId};
 

@@ -24,8 +24,7 @@ use crate::rights::Rights;
 use crate::syntax::{check_name, is_login_name};
 use crate::{Event, EventKind, Refusal, Role, Timestamp, User, UserSpec, UserState};
 
-/// The user whose profile `init` writes. That key works while there is no record of this name, so the record stays.
-pub const FOUNDER: &str = "admin";
+pub use crate::api::user::FOUNDER;
 /// A user with a TTL is kept so long after it, so that a pipeline is told why it is refused.
 const EXPIRED_MEMORY: Duration = Duration::from_secs(86_400);
 /// A pipeline may have a subject for each branch. Such a user is forgotten after so long without a login.
@@ -292,14 +291,6 @@ impl UserEntry {
             None => Rights::of(&record.user),
         };
         UserEntry { rights: Arc::new(rights), record }
-    }
-}
-
-impl User {
-    #[doc(hidden)]
-    pub fn founder() -> User {
-        let spec = UserSpec { role: Role::Admin, ..Default::default() };
-        User { name: FOUNDER.into(), spec, state: UserState::Active, created_by: "init".into(), ..Default::default() }
     }
 }
 

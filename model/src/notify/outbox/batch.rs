@@ -68,7 +68,7 @@ impl Outbox {
             let (place, first) = self.ready().next()?;
             let Purpose::Recover(subject) = first.purpose else { break };
             self.has_cursor_changed = true;
-            if let Some(key) = self.cursor.recover(subject) {
+            if let Some(key) = crate::notify::alerts::recover(&mut self.cursor, subject) {
                 return Some(self.mark(vec![place], Some(AlertAction::Resolve(key))));
             }
             let absorbed = self.buffer.remove(place)?;

@@ -39,7 +39,7 @@ impl Outbox {
     }
 
     pub(super) fn lose(&mut self, now: Now, loss: Loss) {
-        self.cursor.record_loss(now.wall, &loss);
+        crate::notify::record_loss(&mut self.cursor, now.wall, &loss);
         self.has_cursor_changed = true;
         match self.losses.last_mut().filter(|latest| latest.reason == loss.reason) {
             Some(latest) => {

@@ -75,26 +75,16 @@ impl Late<'_> {
     }
 }
 
-impl StartGate {
-    /// Asks an `approve` step's question before its run starts.
-    pub(crate) fn of_step(step: &Step) -> Option<StartGate> {
-        let approvers = step.approvers()?.clone();
-        Some(StartGate { kind: ApprovalKind::Step, name: step.id.clone(), approvers })
-    }
-}
-
-impl Workflow {
-    /// The `approve` steps that ask only in some batches, so that leaving hosts out moves the others past them, with their
-    /// indexes. A condition that the inputs make false before it looks at the batch asks in none.
-    pub(crate) fn steps_asking_by_batch(&self, meter: &Meter) -> Vec<(usize, &Step)> {
-        let context = std::cell::LazyCell::new(|| Context::new(meter).with_inputs(&self.inputs));
-        let asks_by_batch = |(_, step): &(usize, &Step)| {
-            step.approvers().is_some()
-                && mentions(&step.when, "batch")
-                && !matches!(context.renewed(meter).holds(&step.when), Ok(false))
-        };
-        self.all_steps().enumerate().filter(asks_by_batch).collect()
-    }
+/// The `approve` steps that ask only in some batches, so that leaving hosts out moves the others past them, with their
+/// indexes. A condition that the inputs make false before it looks at the batch asks in none.
+pub(crate) fn steps_asking_by_batch<'w>(workflow: &'w Workflow, meter: &Meter) -> Vec<(usize, &'w Step)> {
+    let context = std::cell::LazyCell::new(|| Context::new(meter).with_inputs(&workflow.inputs));
+    let asks_by_batch = |(_, step): &(usize, &Step)| {
+        step.approvers().is_some()
+            && mentions(&step.when, "batch")
+            && !matches!(context.renewed(meter).holds(&step.when), Ok(false))
+    };
+    workflow.all_steps().enumerate().filter(asks_by_batch).collect()
 }
 
 impl Execution {
@@ -253,7 +243,7 @@ impl Execution {
     /// The `approve` steps that a retry might get past without asking. It may keep their stage. A `when`, their own or
     /// their stage's, may no longer hold. And it numbers its batches anew, without the hosts that are done.
     pub(in crate::run) fn gates_for_retry(&self, kept: &Kept, resume: bool) -> Vec<StartGate> {
-        let by_batch = self.record.workflow.steps_asking_by_batch(&Meter::default());
+        let by_batch = steps_asking_by_batch(&self.record.workflow, &Meter::default());
         let by_batch = BTreeSet::from_iter(by_batch.into_iter().map(|(_, step)| &step.id));
         let gate = |index: u32| {
             let step = self.definition(index);

@@ -4,7 +4,7 @@ mod demands;
 
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use self::demands::Authority;
+pub(crate) use self::demands::{Authority, steps_asking_by_batch};
 use super::Execution;
 use crate::limits::MAX_APPROVALS;
 use crate::records::ApprovalRecord;

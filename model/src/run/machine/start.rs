@@ -25,7 +25,9 @@ impl Turn<'_> {
         if progress.paused_by.is_some() {
             return Some(Gate::Paused);
         }
-        Some(Gate::Window(plan.windows.check_open(self.cx).err().filter(|_| !plan.is_rollback)?.opens))
+        Some(Gate::Window(
+            plan.windows.check_open(self.cx.now().wall, &self.cx.meter).err().filter(|_| !plan.is_rollback)?.opens,
+        ))
     }
 
     /// The gates that a run passes only once: the run that it follows, and its delay. Its time-out counts from there.

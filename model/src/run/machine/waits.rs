@@ -1,12 +1,12 @@
 //! Ends the jobs of `wait` and `approve` steps, which need no host and never come to the scheduler.
 
 use super::{Gate, Turn};
+use crate::api::rule::Trigger;
 use crate::context::cost;
 use crate::job::JobChange;
 use crate::records::StopKind;
 use crate::run::progress::{Cursor, Track};
 use crate::syntax::format_duration;
-use crate::types::rule::Trigger;
 use crate::{Action, JobKey, JobState, Moment, Phase, Refusal, WaitFor};
 
 /// A `wait` job whose condition has been found to hold.

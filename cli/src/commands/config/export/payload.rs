@@ -24,7 +24,6 @@ impl Payloads<'_> {
         match content {
             Content::Inline(bytes) => fs::write(&path, bytes).map_err(unwritable(&path))?,
             Content::Uploaded(upload) => self.client.export_upload(upload, &path).await?,
-            _ => return Err(Failure::invalid("it has a kind of content that this version cannot write")),
         }
         Ok(self.relative(&path))
     }
