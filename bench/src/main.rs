@@ -7,6 +7,7 @@ mod files;
 mod fleet;
 mod measure;
 mod peers;
+mod python;
 mod race;
 mod runbooks;
 mod scale;

@@ -16,6 +16,7 @@ use crate::files::{take, write_new_content};
 use crate::measure::Target::{AtLeast, AtMost};
 use crate::measure::{Medians, Side, Target, judge, mebibytes, take_turns, time};
 use crate::peers::{Nomad, Salt, ansible};
+use crate::python::Python;
 
 const HOSTS: usize = 50;
 const STEPS: usize = 100;
@@ -51,6 +52,7 @@ enum Row {
     Command,
     Cold,
     Sdk,
+    Python,
     Hosts,
     Steps,
     User,
@@ -103,6 +105,10 @@ pub async fn run(Args { rows, with, chart }: Args) {
         let (medians, ssh, salt) = match row {
             Row::Idle => {
                 field.idle().await;
+                continue;
+            }
+            Row::Python => {
+                field.python().await;
                 continue;
             }
             Row::Command => (field.command().await, 1.0, 50.0),
@@ -173,6 +179,13 @@ impl Field {
         let mut sides = self.through_sdk(1);
         sides.push(Side::printing(SSH, self.ssh_true(), "\n", 0));
         take_turns("one command, through the SDK", 101, SHORT_PAUSE, sides).await
+    }
+
+    async fn python(&self) {
+        let python = Python::start(&self.clusters[0].1);
+        let sides = vec![self.through_sdk(1).swap_remove(0), Side::new("python", || async { python.command() })];
+        take_turns("one command, from Python", 201, SHORT_PAUSE, sides).await.ratio("python", OURS, AtMost(1.5));
+        judge("importing the package, in ms", python.import_time().as_secs_f64() * 1e3, AtMost(50.0));
     }
 
     async fn hosts(&self) -> Medians {

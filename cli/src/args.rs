@@ -34,14 +34,21 @@ pub enum Command {
     #[command(flatten)]
     Client(ClientCommand),
     Validate(commands::config::validate::Args),
+    #[cfg_attr(not(server), command(hide = true))]
     Dev(commands::dev::Args),
+    #[cfg_attr(not(server), command(hide = true))]
     Init(commands::init::Args),
+    #[cfg_attr(not(server), command(hide = true))]
     Controller(commands::controller::Args),
+    #[cfg_attr(not(server), command(hide = true))]
     Agent(commands::agent::Args),
+    #[cfg_attr(not(server), command(hide = true))]
     Restore(commands::restore::Args),
+    #[cfg_attr(not(server), command(hide = true))]
     Ca(commands::ca::Args),
     Completions(commands::completions::Args),
     Manuals(commands::manuals::Args),
+    Bridge(commands::bridge::Args),
 }
 
 impl Command {
@@ -54,6 +61,7 @@ impl Command {
     pub fn client(&self) -> Option<&ClientCommand> {
         match self {
             Command::Client(command) => Some(command),
+            #[cfg(server)]
             Command::Dev(args) => args.command.as_ref(),
             _ => None,
         }

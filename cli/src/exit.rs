@@ -143,10 +143,12 @@ impl Failure {
             );
         }
         if json {
-            let error =
-                json!({"kind": self.kind, "message": self.message, "exit_code": self.code().number(), "run": self.run});
-            crate::json::print(console, &json!({"error": error}));
+            crate::json::print(console, &json!({"error": self.to_json()}));
         }
+    }
+
+    pub fn to_json(&self) -> serde_json::Value {
+        json!({"kind": self.kind, "message": self.message, "exit_code": self.code().number(), "run": self.run})
     }
 }
 

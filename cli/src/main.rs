@@ -1,5 +1,8 @@
 //! The `leasehand` binary: it parses the command line, gives the command a runtime, and turns its end into an exit code.
 
+// Helpers that only the servers' commands use stay beside their kin.
+#![cfg_attr(not(server), allow(dead_code))]
+
 mod args;
 mod commands;
 mod console;
@@ -31,8 +34,11 @@ use crate::exit::{Code, Failure, Kind};
 
 #[allow(unsafe_code)]
 fn main() -> ExitCode {
+    #[cfg(server)]
     // SAFETY: nothing has started a thread or opened a file yet.
-    unsafe { leasehand_agent::dispatch_supervisor() };
+    unsafe {
+        leasehand_agent::dispatch_supervisor()
+    };
     let (Cli { global, command }, name) = match parse() {
         Ok(cli) => cli,
         Err(code) => return code.into(),
@@ -40,15 +46,29 @@ fn main() -> ExitCode {
     let cx = Context::new(global, command.streams_json());
     let trace = trace::Trace::begin(&command, &name);
     let result = match command {
+        #[cfg(server)]
         Command::Agent(args) => return commands::agent::run(args),
         Command::Completions(args) => commands::completions::run(&cx, &args, Cli::command()),
         Command::Manuals(args) => commands::manuals::run(&args, Cli::command()),
         Command::Validate(args) => commands::config::validate::run(&cx, &args),
+        #[cfg(server)]
         Command::Ca(args) => commands::ca::run(&cx, &args),
+        #[cfg(server)]
         Command::Init(args) => commands::init::run(&cx, &args),
+        #[cfg(server)]
         Command::Controller(args) => block_on(Builder::new_multi_thread(), commands::controller::run(args)),
+        #[cfg(server)]
         Command::Restore(args) => block_on(Builder::new_multi_thread(), commands::restore::run(&cx, args)),
+        #[cfg(server)]
         Command::Dev(args) => block_on(Builder::new_multi_thread(), commands::dev::run(&cx, args)),
+        #[cfg(not(server))]
+        Command::Dev(_)
+        | Command::Init(_)
+        | Command::Controller(_)
+        | Command::Agent(_)
+        | Command::Restore(_)
+        | Command::Ca(_) => Err(commands::absent::refusal(&format!("`{name}`"))),
+        Command::Bridge(_) => block_on(Builder::new_current_thread(), commands::bridge::run(&cx)),
         Command::Client(command) => block_on(Builder::new_current_thread(), command.run(&cx)),
     };
     let is_terminated = result.as_ref().is_err_and(|failure| failure.kind() == Kind::Terminated);
@@ -76,9 +96,10 @@ fn parse() -> Result<(Cli, String), Code> {
     }
     let json = given.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json" || arg == "--json-lines");
     let refuse = |message: &str| conclude(&Console::detect(), json, Err(Failure::new(Kind::Usage, message)));
-    let args =
+    #[cfg(server)]
+    let given =
         leasehand_agent::daemon::with_config(Cli::command(), given).map_err(|error| refuse(&error.to_string()))?;
-    let parsed = Cli::command().try_get_matches_from(args).and_then(|mut matches| {
+    let parsed = Cli::command().try_get_matches_from(given).and_then(|mut matches| {
         let names = std::iter::successors(matches.subcommand(), |&(_, inner)| inner.subcommand());
         let name = names.map(|(name, _)| name).collect::<Vec<_>>().join(" ");
         Ok((Cli::from_arg_matches_mut(&mut matches)?, name))

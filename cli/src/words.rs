@@ -57,8 +57,10 @@ pub fn labels(labels: &BTreeMap<String, String>) -> String {
 
 /// What a host says is wrong with it. Of a host that is gone, that is no longer known.
 pub fn host_warnings(host: &Host) -> Vec<String> {
+    let version = host.facts.get(leasehand_model::link::VERSION_FACT).filter(|_| is_behind(host));
+    let behind = version.map(|version| format!("agent {version:.40} is behind"));
     if matches!(host.state, HostState::Offline | HostState::Revoked) {
-        return Vec::new();
+        return Vec::from_iter(behind);
     }
     let clock = host.facts.get(CLOCK_SKEW_FACT).and_then(|seconds| seconds.parse::<i64>().ok()).map(|seconds| {
         let direction = if seconds < 0 { "behind" } else { "ahead" };
@@ -66,7 +68,12 @@ pub fn host_warnings(host: &Host) -> Vec<String> {
     });
     let disks = host.facts.get(FULL_DISKS_FACT).map(|paths| format!("disk full: {paths:.300}"));
     let facts = host.facts.get(FAILED_FILES_FACT).map(|files| format!("no facts from {files:.300}"));
-    [clock, disks, facts].into_iter().flatten().collect()
+    [clock, disks, facts, behind].into_iter().flatten().collect()
+}
+
+/// Whether its agent should be upgraded. A revoked host's never will be.
+pub fn is_behind(host: &Host) -> bool {
+    host.behind && host.state != HostState::Revoked
 }
 
 /// `2 succeeded, 1 failed`.

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-#[path = "../../model/tests/templates/generate.rs"]
+#[path = "../../types/tests/templates/generate.rs"]
 mod generate;
 mod hook;
 

@@ -14,6 +14,8 @@ use crate::{AttemptId, Content, Epoch, Fetch, FileSync, HostName, Login, Outcome
 
 /// The seconds by which a host's wall clock is ahead of its controller's, with a sign. Absent while it is about right.
 pub const CLOCK_SKEW_FACT: &str = "clock_skew";
+/// The release of a host's agent.
+pub const VERSION_FACT: &str = "agent_version";
 /// A path on each of a host's file systems that is full. Absent while none is.
 pub const FULL_DISKS_FACT: &str = "full_disks";
 /// The files in a host's `--facts-dir` that give no facts because of a fault. Absent while there is none.

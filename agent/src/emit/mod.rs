@@ -10,8 +10,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub use command::Args;
 pub(crate) use command::run;
-pub use command::{Args, EventArgs, cause};
 use leasehand_proto::v1;
 use rustix::fs::{Mode, OFlags};
 pub(crate) use socket::Socket;

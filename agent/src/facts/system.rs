@@ -18,7 +18,7 @@ pub fn fixed(boot: &str) -> FactMap {
         ("os", setting(&release, "ID").unwrap_or("linux")),
         ("os_version", setting(&release, "VERSION_ID").unwrap_or_default()),
         ("boot_id", boot),
-        ("agent_version", env!("CARGO_PKG_VERSION")),
+        (leasehand_model::link::VERSION_FACT, env!("CARGO_PKG_VERSION")),
     ];
     facts.into_iter().map(|(key, value)| (key.into(), value.into())).collect()
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use clap::ValueHint;
 use clap::builder::NonEmptyStringValueParser;
-use leasehand_client::Workflow;
-use leasehand_client::files::{Overrides, load_workflow, read_workflow};
+use leasehand_client::files::{Draft, Overrides, load_workflow, read_workflow};
+use leasehand_client::{Client, Workflow};
 use leasehand_model::syntax::parse_duration;
 
 use super::run::start::Start;
@@ -41,7 +41,7 @@ Ctrl-C cancels the run; a client that dies cancels nothing.";
 pub struct Args {
     /// The workflow, in YAML or JSON; `-` reads it from standard input
     #[arg(value_hint = ValueHint::FilePath)]
-    file: PathBuf,
+    pub file: PathBuf,
     #[command(flatten)]
     values: InputOptions,
     /// Only those of its hosts that also match this, in every stage; its target, if it names none
@@ -50,7 +50,7 @@ pub struct Args {
     #[command(flatten)]
     settings: Settings,
     #[command(flatten)]
-    submission: SubmitOptions,
+    pub submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
@@ -91,14 +91,7 @@ struct Settings {
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
-    let mut overrides =
-        args.values.input.iter().fold(Overrides::default(), |all, (name, value)| all.input(name, value));
-    if let Some(path) = &args.values.inputs {
-        overrides = overrides.inputs_file(path);
-    }
-    if let Some(hosts) = &args.hosts {
-        overrides = overrides.hosts(target::expand(hosts)?);
-    }
+    let overrides = args.overrides()?;
     let draft = match args.file.as_os_str() == "-" {
         true => read_workflow(io::stdin(), &overrides)?,
         false => load_workflow(&args.file, &overrides)?,
@@ -110,9 +103,28 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     if args.submission.plan {
         return start.prepare(args.submission.show_plan(cx, &client, preview)).await;
     }
-    let workflow = start.prepare(async { Ok(args.settings.apply(client.freeze(draft).await?)) }).await?;
+    let workflow = start.prepare(args.work(&client, draft)).await?;
     let submitted = args.submission.submit(cx, &client, &mut start, workflow).await?;
     start.follow_or_detach(&client, &submitted, (!args.submission.detach).then_some(&args.view), None).await
+}
+
+impl Args {
+    pub fn overrides(&self) -> Result<Overrides, Failure> {
+        let mut overrides =
+            self.values.input.iter().fold(Overrides::default(), |all, (name, value)| all.input(name, value));
+        if let Some(path) = &self.values.inputs {
+            overrides = overrides.inputs_file(path);
+        }
+        if let Some(hosts) = &self.hosts {
+            overrides = overrides.hosts(target::expand(hosts)?);
+        }
+        Ok(overrides)
+    }
+
+    /// Uploads the draft's files, and gives what to submit.
+    pub async fn work(&self, client: &Client, draft: Draft<Workflow>) -> Result<Workflow, Failure> {
+        Ok(self.settings.apply(client.freeze(draft).await?))
+    }
 }
 
 impl Settings {

@@ -1,6 +1,6 @@
 //! `leasehand emit`: adds an event to the log.
 
-use leasehand_agent::emit::{EventArgs, cause};
+use leasehand_args::{EventArgs, cause};
 use leasehand_client::{Emission, Emitted};
 use serde_json::json;
 

@@ -1,5 +1,6 @@
 //! `leasehand events`: the log, a line of JSON for each event.
 
+use leasehand_client::{Client, EventReader};
 use leasehand_model::syntax::TagPattern;
 
 use crate::console::Tone;
@@ -27,9 +28,14 @@ pub struct Args {
     follow: bool,
 }
 
+impl Args {
+    pub fn reader(&self, client: &Client) -> EventReader {
+        client.events(self.after, &self.tag.as_ref().map(TagPattern::to_string).unwrap_or_default(), self.follow)
+    }
+}
+
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
-    let (console, tag) = (&cx.console, args.tag.map(|tag| tag.to_string()).unwrap_or_default());
-    let mut events = cx.connect().await?.events(args.after, &tag, args.follow);
+    let (console, mut events) = (&cx.console, args.reader(&cx.connect().await?));
     let mut marked = 0;
     loop {
         let next = console.flush_while_waiting(async || events.next().await).await?;

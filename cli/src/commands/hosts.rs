@@ -1,5 +1,7 @@
 //! `leasehand hosts`: lists the hosts that a target matches.
 
+use leasehand_client::{Client, Host};
+
 use crate::console::{Cell, Table, Tone};
 use crate::context::Context;
 use crate::exit::Failure;
@@ -10,8 +12,10 @@ Examples:
   leasehand hosts
   leasehand hosts 'role=web&fact.os=debian' --names
   leasehand hosts db-1 --json
+  leasehand hosts --behind --names
 
-A column of warnings appears when a host has a skewed clock, a full disk or a broken facts file. --json has every fact.";
+A column of warnings appears when a host has a skewed clock, a full disk, a broken facts file or an agent that is older
+than the controller. --json has every fact.";
 
 /// List hosts
 #[derive(clap::Args)]
@@ -22,15 +26,28 @@ pub struct Args {
     /// Print only the names, one a line
     #[arg(long)]
     names: bool,
+    /// Only those whose agent is of an older release than the controller
+    #[arg(long)]
+    behind: bool,
+}
+
+impl Args {
+    /// It connects only once the target is known to be sound.
+    pub async fn hosts(&self, client: impl Future<Output = Result<Client, Failure>>) -> Result<Vec<Host>, Failure> {
+        let target = self.target.as_deref().map(target::expand).transpose()?.unwrap_or_default();
+        let mut hosts = client.await?.hosts(&target).await?;
+        hosts.retain(|host| !self.behind || words::is_behind(host));
+        Ok(hosts)
+    }
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
-    let target = args.target.as_deref().map(target::expand).transpose()?.unwrap_or_default();
-    let (console, hosts) = (&cx.console, cx.connect().await?.hosts(&target).await?);
+    let (console, hosts) = (&cx.console, args.hosts(cx.connect()).await?);
     match (cx.json, args.names) {
         (true, true) => json::print_list(console, &hosts, |host| host.name.as_str().into()),
         (true, false) => json::print_list(console, &hosts, json::host),
         (false, true) => hosts.iter().for_each(|host| console.say(&host.name)),
+        (false, false) if args.behind && hosts.is_empty() => console.note(Tone::Dim, "no agent is behind"),
         (false, false) => {
             let relayed = hosts.iter().any(|host| !host.via.is_empty());
             let headings = ["NAME", "STATE", "SINCE", "JOBS", "OS"].into_iter().chain(relayed.then_some("VIA"));

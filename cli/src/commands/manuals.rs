@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use clap::{Command, CommandFactory};
+use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
@@ -23,7 +23,12 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, cli: Command) -> Result<Code, Failure> {
-    for command in [cli, leasehand_agent::Cli::command()] {
+    let commands = [
+        cli,
+        #[cfg(server)]
+        <leasehand_agent::Cli as clap::CommandFactory>::command(),
+    ];
+    for command in commands {
         let share = args.dir.join(command.get_name());
         write_share(command, &share)
             .map_err(|error| Failure::invalid(format_args!("cannot write to {}: {error}", share.display())))?;

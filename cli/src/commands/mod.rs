@@ -1,5 +1,8 @@
 //! One module for each command.
 
+#[cfg(not(server))]
+pub mod absent;
+#[cfg(server)]
 pub mod agent;
 pub mod ansible;
 mod apply;
@@ -7,17 +10,22 @@ mod approval;
 mod attach;
 mod audit;
 mod backup;
+pub mod bridge;
 mod budget;
+#[cfg(server)]
 pub mod ca;
 mod cancel;
 pub mod completions;
 pub mod config;
+#[cfg(server)]
 pub mod controller;
+#[cfg(server)]
 pub mod dev;
 mod emit;
 mod events;
 mod host;
 mod hosts;
+#[cfg(server)]
 pub mod init;
 mod issuer;
 mod locks;
@@ -29,6 +37,7 @@ mod output;
 mod pause;
 mod policy;
 mod replay;
+#[cfg(server)]
 pub mod restore;
 mod retry;
 mod rollback;
@@ -48,6 +57,8 @@ mod ui;
 mod user;
 mod why;
 
+#[cfg(not(server))]
+pub use self::{absent as agent, absent as ca, absent as controller, absent as dev, absent as init, absent as restore};
 use crate::context::{Context, Global};
 use crate::exit::{Code, Failure};
 use crate::follow::View;
@@ -68,6 +79,7 @@ pub enum ClientCommand {
     /// Run `ansible-playbook` over the mesh
     AnsiblePlaybook(ansible::Args),
     Inventory(ansible::inventory::Args),
+    #[cfg(server)]
     #[command(hide = true)]
     RunPlay(ansible::runner::Args),
     Attach(attach::Args),
@@ -125,6 +137,7 @@ impl ClientCommand {
             ClientCommand::Ssh(args) => return Ok(ssh::run(cx, args).await),
             ClientCommand::Ansible(args) => return ansible::run(cx, "ansible", args).await,
             ClientCommand::AnsiblePlaybook(args) => return ansible::run(cx, "ansible-playbook", args).await,
+            #[cfg(server)]
             ClientCommand::RunPlay(args) => return ansible::runner::run(cx, args).await,
             ClientCommand::Schedule(args) => return schedule::run(cx, args).await,
             ClientCommand::Rule(args) => return rule::run(cx, args).await,

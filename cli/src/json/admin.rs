@@ -11,6 +11,7 @@ pub fn host(host: &Host) -> Value {
         "name": host.name, "state": host.state, "labels": host.labels, "facts": host.facts,
         "controller": given(&host.controller), "slots": host.slots, "running": host.running, "since": host.since,
         "conflict": given(&host.conflict), "via": host.via, "warnings": crate::words::host_warnings(host),
+        "behind": crate::words::is_behind(host),
     })
 }
 

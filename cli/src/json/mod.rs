@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use admin::{budget, host, identity, issuer, secret, status, token, user};
-pub use output::{Pieces, print_run};
+pub use output::{Pieces, print_run, with_output};
 pub use run::{explanation, job, lock, plan, run};
 pub use runbook::{approval, policy, runbook};
 pub use trigger::{reaction, rule, schedule};
@@ -76,13 +76,16 @@ pub fn event(event: &Event) -> EventLine<'_> {
 
 /// Prints a tick in the shape of an event.
 pub fn print_progress(console: &Console, progress: &Progress) {
+    let job = &progress.job;
+    print_derived(console, &format!("job/{}/{}/progress", job.run, words::host_of(job)), self::progress(progress));
+}
+
+pub fn progress(progress: &Progress) -> Value {
     let Progress { job, attempt, spent, left, .. } = progress;
-    let host = words::host_of(job);
-    let data = json!({
-        "run": job.run, "host": host, "step": job.step, "item": embedded(&job.item), "attempt": attempt.number,
+    json!({
+        "run": job.run, "host": words::host_of(job), "step": job.step, "item": embedded(&job.item), "attempt": attempt.number,
         "spent_ms": millis(*spent), "left_ms": left.map(millis),
-    });
-    print_derived(console, &format!("job/{}/{host}/progress", job.run), data);
+    })
 }
 
 /// Prints news that is in no log, in the shape of an event.

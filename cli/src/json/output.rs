@@ -26,6 +26,23 @@ pub async fn print_run(console: &Console, client: &Client, run: &Run, jobs: &[Jo
     let head = super::text(&super::run(run));
     console.raw(head.strip_suffix('}').unwrap_or(&head).as_bytes());
     console.raw(br#","jobs":["#);
+    let mut separator = "";
+    with_output(client, jobs, async |view| {
+        console.raw(std::mem::replace(&mut separator, ",").as_bytes());
+        console.raw(super::text(&view).as_bytes());
+        Ok(console.make_room().await?)
+    })
+    .await?;
+    console.raw(b"]}\n");
+    Ok(())
+}
+
+/// Gives each job, with the start of its output, to `take`.
+pub async fn with_output(
+    client: &Client,
+    jobs: &[Job],
+    mut take: impl AsyncFnMut(Value) -> Result<(), Failure>,
+) -> Result<(), Failure> {
     let left = Cell::new(MAX_TOTAL);
     let limit = || left.get().clamp(MIN_STREAM, MAX_STREAM);
     let read = async |job| {
@@ -33,7 +50,6 @@ pub async fn print_run(console: &Console, client: &Client, run: &Run, jobs: &[Jo
         (job, futures::join!(of(Stream::Stdout), of(Stream::Stderr)))
     };
     let mut jobs = stream::iter(jobs).map(read).buffered(output::READERS);
-    let mut separator = "";
     while let Some((job, excerpts)) = jobs.next().await {
         let mut view = super::run::job(job);
         for (stream, mut excerpt) in Stream::ALL.iter().zip(<[Excerpt; 2]>::from(excerpts)) {
@@ -45,11 +61,8 @@ pub async fn print_run(console: &Console, client: &Client, run: &Run, jobs: &[Jo
             // As with output, the job's state is worth having even if this cannot be read.
             view["recap"] = crate::play::recap(client, job).await.unwrap_or_default();
         }
-        console.raw(std::mem::replace(&mut separator, ",").as_bytes());
-        console.raw(super::text(&view).as_bytes());
-        console.make_room().await?;
+        take(view).await?;
     }
-    console.raw(b"]}\n");
     Ok(())
 }
 

@@ -94,7 +94,13 @@ pub fn load_workflow(path: impl AsRef<Path>, overrides: &Overrides) -> Result<Dr
 /// Reads and checks a workflow from a stream. Its local paths are relative to the current directory, and its faults are
 /// in the file `<stdin>`.
 pub fn read_workflow(input: impl Read, overrides: &Overrides) -> Result<Draft<Workflow>> {
-    draft(&yaml::parse(Text::read_from(Ok(input), Path::new("<stdin>"))?)?, overrides, String::new())
+    read_workflow_as(input, Path::new("<stdin>"), overrides)
+}
+
+/// The same, as if the text were in a file at this path.
+#[doc(hidden)]
+pub fn read_workflow_as(input: impl Read, path: &Path, overrides: &Overrides) -> Result<Draft<Workflow>> {
+    draft(&yaml::parse(Text::read_from(Ok(input), path)?)?, overrides, String::new())
 }
 
 /// Reads and checks a schedule file, and the workflow file that it may name.

@@ -100,11 +100,30 @@ impl HostEntry {
             running: self.load() as u32,
             since: record.since,
             via: record.via.clone(),
+            behind: record.facts.get(crate::link::VERSION_FACT).is_some_and(|agent| is_older(agent, RELEASE)),
             conflict: record.rival.as_ref().map(conflict).unwrap_or_default(),
         }
     }
 
     pub(super) fn has_epoch(&self) -> bool {
         matches!(self.connection, Connection::Attached | Connection::Detached)
+    }
+}
+
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+/// A host may report any text. What is no version is not called older.
+fn is_older(release: &str, than: &str) -> bool {
+    let [release, than] = [release, than].map(semver::Version::parse);
+    release.is_ok_and(|release| than.is_ok_and(|than| release.cmp_precedence(&than).is_lt()))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn releases_are_compared_as_numbers() {
+        let older = ["0.9.0", "0.10.0-rc.1", "0.10.0", "0.10.0+a", "0.11.0", "", "new"]
+            .map(|it| super::is_older(it, "0.10.0+b"));
+        assert_eq!(older, [true, true, false, false, false, false, false]);
     }
 }

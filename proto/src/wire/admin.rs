@@ -11,7 +11,7 @@ use crate::v1::change_hosts_request::Change as Kind;
 use crate::v1::{self, Nothing};
 
 message!(sdk Host => v1::Host {
-    name, state, labels, facts, controller, slots, running, since = since_ms, conflict, via,
+    name, state, labels, facts, controller, slots, running, since = since_ms, conflict, via, behind,
 });
 message!(sdk TokenSpec => v1::TokenSpec { labels, uses, ttl = ttl_ms, name, replace, ephemeral = ephemeral_ms });
 message!(sdk Token => v1::Token { id, spec, used, created_by, expires_at = expires_at_ms });

@@ -79,6 +79,65 @@ async fn fleet(role: &str, hosts: usize) -> Cluster {
     cluster
 }
 
+#[tokio::test]
+async fn the_upgrade_example_takes_old_agents_in_batches_until_none_is_behind() {
+    let Some(old) = crate::upgrades::release::old_binaries() else { return };
+    let mut cluster = Cluster::start(1).await;
+    let names = ["old-0", "old-1", "old-2", "old-3", "old-4"];
+    for name in names {
+        let launch = cluster.agent(name, &cluster.token(&[]).await).installed_in(&old);
+        cluster.start_agent(name, launch).await;
+    }
+    let behind = cluster.cli(["hosts", "--behind", "--names"]);
+    let listed = behind.run().await.exits(0).stdout;
+    assert_eq!(Vec::from_iter(listed.lines()), names);
+    assert_eq!(cluster.cli(["hosts"]).run().await.exits(0).stdout.matches("agent 0.1.0 is behind").count(), 5);
+
+    // The stand-in asks the test to restart its agent from this build, and waits for that as systemctl would.
+    let asks = cluster.sandbox.work("restart-");
+    let install = format!(
+        "grep -q new $1 || exit; touch {asks}$LEASEHAND_HOST; while [ -e {asks}$LEASEHAND_HOST ]; do sleep 0.05; done"
+    );
+    cluster.sandbox.write("install.sh", install);
+    let sent = format!("\"{}\"", cluster.sandbox.work("package-{{ host.name }}"));
+    let changes = [("/var/cache/leasehand-agent.package", sent.as_str()), ("/usr/bin/leasehand-agent", "echo")];
+    let file = adapted(&cluster, "upgrade-agents/upgrade.yaml", &changes);
+    let package = format!("package={}", cluster.sandbox.write("new.deb", "new"));
+    let hosts = format!("@{}", cluster.sandbox.write("behind", listed));
+    let rollout = cluster.cli(["apply", &file, "--hosts", &hosts, "--input", &package, "--json"]).spawn();
+    for (index, name) in names.iter().enumerate() {
+        let asked = format!("{asks}{name}");
+        wait_until("the job to ask for a restart", || Path::new(&asked).exists()).await;
+        let agent = &mut cluster.agents[index + 1];
+        agent.stop().await.exits(0);
+        agent.launch = agent.launch.clone().installed_in(&leasehand_tests::harness::binaries());
+        agent.restart();
+        fs::remove_file(asked).unwrap();
+    }
+    let ended = rollout.wait().await.exits(0).json();
+    assert!(ended["counts"] == json!({"succeeded": 15}) && ended["batches"].as_u64() > Some(2), "{ended}");
+    assert_eq!(behind.run().await.exits(0).stdout, "");
+}
+
+#[tokio::test]
+async fn the_lines_of_a_token_quote_their_url_and_a_refusal_makes_no_token() {
+    let cluster = Cluster::start(0).await;
+    let create = |args: &[&str]| cluster.cli(["token", "create", "--print"]).args(args);
+    create(&["shell", "--package", "http://files.example.com/a.deb"]).run().await.exits(2).says("--sha256");
+    create(&["shell", "--package", "https://files.example.com/a.zip"]).run().await.exits(2).says(".tar.gz");
+    assert_eq!(cluster.client.tokens().await.unwrap().len(), 0);
+
+    let url = "https://files.example.com/it's$(id).rpm?a=b&c=`id`";
+    let made = create(&["shell", "--package", url, "--dial", "relay,[::1]:1", "--json"]).run().await.exits(0).json();
+    let lines = made["enrol"].as_str().unwrap().lines();
+    let values = Vec::from_iter(lines.skip_while(|line| !line.starts_with("controllers=")).take(5)).join("\n");
+    let echo =
+        cluster.sandbox.program("sh").args(["-c", &format!("{values}\necho \"$controllers $token $url $kind\"")]);
+    let token = made["token"].as_str().unwrap();
+    assert_eq!(echo.run().await.stdout, format!("controller = [\"relay:7410\",\"[::1]:1\"] {token} {url} .rpm\n"));
+    assert!(create(&["cloud-init"]).run().await.exits(0).says("loopback").stdout.starts_with("#cloud-config\n"));
+}
+
 /// Runs a command, and reboots each host that asks. Returns their numbers too, in order.
 async fn with_reboots(cluster: &mut Cluster, command: Launch) -> (Output, Vec<usize>) {
     let (process, mut rebooted) = (command.spawn(), Vec::new());

@@ -45,6 +45,8 @@ exhaustive! {
         pub conflict: String,
         /// The relays of its last attach, the one nearest to it first. They name themselves, so this proves nothing.
         pub via: Vec<HostName>,
+        /// Its agent last reported an older release than that of the controller which describes it.
+        pub behind: bool,
     }
 }
 

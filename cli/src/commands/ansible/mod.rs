@@ -3,6 +3,7 @@
 pub mod addresses;
 pub mod inventory;
 mod mesh;
+#[cfg(server)]
 pub mod runner;
 mod settings;
 pub mod warm;

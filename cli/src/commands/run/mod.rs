@@ -10,7 +10,7 @@ pub mod work;
 use std::io;
 use std::path::Path;
 
-use leasehand_client::{Client, Content};
+use leasehand_client::{Client, Content, Workflow};
 
 use self::spec::Spec;
 use self::start::Start;
@@ -40,9 +40,20 @@ pub struct Args {
     #[command(flatten)]
     spec: Spec,
     #[command(flatten)]
-    submission: SubmitOptions,
+    pub submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
+}
+
+impl Args {
+    /// What it submits, with its input uploaded.
+    pub async fn work(&self, client: &Client) -> Result<Workflow, Failure> {
+        let mut workflow = self.spec.workflow()?;
+        if let Some(path) = &self.spec.stdin {
+            workflow.steps[0].stdin = Some(input(client, path).await?);
+        }
+        Ok(workflow)
+    }
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {

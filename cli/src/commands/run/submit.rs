@@ -53,6 +53,13 @@ impl SubmitOptions {
         !self.yes && console.can_ask()
     }
 
+    /// Submits with no question, however many hosts match.
+    pub async fn submit_unasked(&self, client: &Client, work: impl Into<Work>) -> Result<Submitted, Failure> {
+        let (key, max_hosts) = (self.key.as_deref().unwrap_or_default(), self.max_hosts.unwrap_or(0));
+        let terms = Terms { key, max_hosts, with_parent: self.with_parent };
+        Ok(work.into().with_override(&self.policies).submit(client, terms).await?)
+    }
+
     pub async fn submit(
         &self,
         cx: &Context,

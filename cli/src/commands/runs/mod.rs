@@ -31,10 +31,10 @@ On a terminal, the runs that a job submitted are folded under that job's run.";
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    filter: Filter,
+    pub filter: Filter,
     /// List at most this many
     #[arg(long, value_name = "N", default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
-    limit: u32,
+    pub limit: u32,
     /// Give every run a row of its own, even on a terminal
     #[arg(long)]
     no_fold: bool,

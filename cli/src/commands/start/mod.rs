@@ -44,7 +44,7 @@ pub struct Args {
     #[command(flatten)]
     timing: Timing,
     #[command(flatten)]
-    submission: SubmitOptions,
+    pub submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
@@ -77,7 +77,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
 }
 
 impl Args {
-    fn invocation(&self) -> Result<Invocation, Failure> {
+    pub fn invocation(&self) -> Result<Invocation, Failure> {
         let mut invocation = Invocation::new(self.name.trim());
         invocation.version = self.version;
         invocation.inputs = self.values.inputs.as_ref().map(load_input_texts).transpose()?.unwrap_or_default();

@@ -1,5 +1,7 @@
 //! `leasehand token`: makes, lists and revokes join tokens.
 
+mod enrol;
+
 use std::time::Duration;
 
 use clap::builder::NonEmptyStringValueParser;
@@ -16,7 +18,8 @@ use crate::{json, words};
 const EXAMPLES: &str = "\
 Examples:
   leasehand token create --label role=web
-  leasehand token create --uses unlimited --ttl 30d --name 'ci-*' --ephemeral 10m";
+  leasehand token create --uses unlimited --ttl 30d --name 'ci-*' --ephemeral 10m
+  leasehand token create --print cloud-init --package https://files.example.com/leasehand-agent.deb";
 
 /// Create, list or revoke the tokens that agents join with
 #[derive(clap::Args)]
@@ -30,7 +33,7 @@ pub struct Args {
 enum Verb {
     /// Make a token, and print it; it cannot be shown again
     #[command(after_help = EXAMPLES)]
-    Create(Create),
+    Create(Box<Create>),
     /// List the tokens that have not expired
     #[command(after_help = "Examples:\n  leasehand token list")]
     List,
@@ -62,6 +65,8 @@ struct Create {
     /// Forget its hosts once they have been offline this long
     #[arg(long, value_name = "D", value_parser = parse_duration)]
     ephemeral: Option<Duration>,
+    #[command(flatten)]
+    lines: enrol::Args,
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
@@ -73,10 +78,18 @@ pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
             spec.name = given.name.unwrap_or_default();
             (spec.uses, spec.ttl, spec.replace, spec.ephemeral) =
                 (given.uses, given.ttl, given.replace, given.ephemeral);
+            let recipe = given.lines.recipe(cx, &client).await?;
             let (token, text) = client.create_token(spec).await?;
             let mut view = json::token(&token);
             view["token"] = text.as_str().into();
-            cx.answer(&view, text);
+            match recipe.map(|recipe| recipe.lines(&text)) {
+                None => cx.answer(&view, text),
+                Some(lines) if cx.json => {
+                    view["enrol"] = lines.into();
+                    json::print(&cx.console, &view);
+                }
+                Some(lines) => lines.lines().for_each(|line| cx.console.say(line)),
+            }
         }
         Verb::List => cx.list(&client.tokens().await?, json::token, table, "no tokens"),
         Verb::Revoke { id } => {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use clap::ValueHint;
 use futures::{StreamExt, TryStreamExt, stream};
 use leasehand_client::{
-    Action, Attempt, Client, Event, EventKind, Fetch, Job, JobKey, JobState, RunId, Stream, Update,
+    Action, Attempt, Client, Event, EventKind, Fetch, Job, JobKey, JobState, RunId, Stream, Update, Workflow,
 };
 use leasehand_model::syntax::format_size;
 use leasehand_tree::{Links, create_directories, shown};
@@ -23,7 +23,7 @@ use crate::follow::View;
 use crate::follow::summary::{self, Summary};
 use crate::{json, output, words};
 
-const HOSTS_AT_ONCE: usize = 4;
+pub const HOSTS_AT_ONCE: usize = 4;
 /// How much of a job's standard error is shown.
 const MAX_REMARK_BYTES: usize = 8 << 10;
 
@@ -49,7 +49,7 @@ pub struct Args {
     #[command(flatten)]
     jobs: Jobs,
     #[command(flatten)]
-    submission: SubmitOptions,
+    pub submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
@@ -70,31 +70,41 @@ struct Fetching<'a> {
     bytes: Cell<(u64, u64)>,
 }
 
+impl Args {
+    /// What it submits.
+    pub fn work(&self) -> Result<Workflow, Failure> {
+        let (target, src) = place(&self.place, "fetch TARGET:SRC DEST_DIR")?;
+        let mut fetch = Fetch::default();
+        fetch.src = src.to_owned();
+        fetch.excludes = self.jobs.exclude.clone();
+        fetch.follow_unsafe_links = self.jobs.follow_unsafe_links;
+        fetch.sparse = true;
+        self.jobs.workflow("fetch", target, Action::Fetch(fetch))
+    }
+
+    /// Makes the local directory, and gives the path to unpack into.
+    pub fn make_dest(&self) -> Result<PathBuf, Failure> {
+        let dest = &self.dest_dir;
+        create_directories(dest, Links::on_client(self.jobs.follow_unsafe_links)).map_err(Failure::invalid)?;
+        if !self.jobs.follow_unsafe_links {
+            return Ok(dest.clone());
+        }
+        dest.canonicalize().map_err(|error| Failure::invalid(format!("cannot open {}: {error}", shown(dest))))
+    }
+}
+
 pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     if args.submission.detach || args.view.group || args.view.poll.is_some() {
         let problem = "fetch writes the files itself, so --detach, --group and --poll do not go with it";
         return Err(Failure::new(Kind::Usage, problem));
     }
-    let (target, src) = place(&args.place, "fetch TARGET:SRC DEST_DIR")?;
-    let mut fetch = Fetch::default();
-    fetch.src = src.to_owned();
-    fetch.excludes = args.jobs.exclude.clone();
-    fetch.follow_unsafe_links = args.jobs.follow_unsafe_links;
-    fetch.sparse = true;
-    let workflow = args.jobs.workflow("fetch", target, Action::Fetch(fetch))?;
+    let workflow = args.work()?;
     let mut start = Start::new(cx)?;
     let client = start.prepare(cx.connect()).await?;
     if args.submission.plan {
         return start.prepare(args.submission.show_plan(cx, &client, workflow)).await;
     }
-    let dest = &args.dest_dir;
-    create_directories(dest, Links::on_client(args.jobs.follow_unsafe_links)).map_err(Failure::invalid)?;
-    let real_dest = match args.jobs.follow_unsafe_links {
-        true => {
-            dest.canonicalize().map_err(|error| Failure::invalid(format!("cannot open {}: {error}", shown(dest))))?
-        }
-        false => dest.clone(),
-    };
+    let (dest, real_dest) = (&args.dest_dir, args.make_dest()?);
     let run = args.submission.submit(cx, &client, &mut start, workflow).await?.run;
     cx.console.note(Tone::Dim, format_args!("run {run}"));
     let fetching = Fetching {
@@ -163,7 +173,7 @@ impl Fetching<'_> {
         self.summary.borrow_mut().add(job);
         let mut result = json!({"stderr": "", "fetched": null, "error": null});
         if let Some(attempt) = job.attempts.last().filter(|attempt| attempt.result.is_some()) {
-            let remarks = self.remarks(attempt).await;
+            let remarks = remarks(self.client, attempt).await;
             remarks.lines().for_each(|line| console.note(Tone::Plain, format_args!("{}: {line}", attempt.host)));
             result["stderr"] = remarks.into();
             if job.state == JobState::Succeeded {
@@ -201,20 +211,6 @@ impl Fetching<'_> {
         }
     }
 
-    /// The start of what the job wrote to standard error: what it skipped, or why it failed.
-    async fn remarks(&self, attempt: &Attempt) -> String {
-        let (mut chunks, mut bytes) = (output::read(self.client, attempt, Stream::Stderr), Vec::new());
-        while let Some(Ok(chunk)) = chunks.next().await {
-            bytes.extend_from_slice(&chunk.data);
-            if bytes.len() > MAX_REMARK_BYTES {
-                bytes.truncate(MAX_REMARK_BYTES);
-                bytes.extend(format!("\n`leasehand logs {} --stderr` has the rest\n", attempt.id.run).bytes());
-                break;
-            }
-        }
-        String::from_utf8_lossy(&bytes).into_owned()
-    }
-
     fn job_json(&self, job: &Job) -> Value {
         let mut view = json::job(job);
         let results = self.results.borrow();
@@ -223,4 +219,18 @@ impl Fetching<'_> {
         }
         view
     }
+}
+
+/// The start of what the job wrote to standard error: what it skipped, or why it failed.
+pub async fn remarks(client: &Client, attempt: &Attempt) -> String {
+    let (mut chunks, mut bytes) = (output::read(client, attempt, Stream::Stderr), Vec::new());
+    while let Some(Ok(chunk)) = chunks.next().await {
+        bytes.extend_from_slice(&chunk.data);
+        if bytes.len() > MAX_REMARK_BYTES {
+            bytes.truncate(MAX_REMARK_BYTES);
+            bytes.extend(format!("\n`leasehand logs {} --stderr` has the rest\n", attempt.id.run).bytes());
+            break;
+        }
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
 }

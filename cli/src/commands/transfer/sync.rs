@@ -5,7 +5,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use clap::ValueHint;
-use leasehand_client::{Action, Client, FileSync, JobState, RunId, Source, SourceOptions, SourceProgress, Upload};
+use leasehand_client::{
+    Action, Client, FileSync, JobState, RunId, Source, SourceOptions, SourceProgress, Upload, Workflow,
+};
 use leasehand_tree::{Links, shown};
 
 use super::{Jobs, bar, place};
@@ -68,31 +70,54 @@ pub struct Args {
     #[command(flatten)]
     jobs: Jobs,
     #[command(flatten)]
-    submission: SubmitOptions,
+    pub submission: SubmitOptions,
     #[command(flatten)]
     pub view: View,
 }
 
-pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
-    let (target, dest) = place(&args.place, "sync SRC TARGET:DEST")?;
-    if args.delete && is_root(dest) {
-        return Err(Failure::invalid("--delete would empty the root directory; name one below it"));
+impl Args {
+    /// What it submits, with its source uploaded.
+    pub async fn work(&self, client: &Client) -> Result<Workflow, Failure> {
+        let ((mut workflow, mut sync), options) = (self.parts()?, self.source_options());
+        sync.sources.push(client.source_following(&self.src, &options, sync.follow_unsafe_links, |_| {}).await?);
+        workflow.steps[0].action = Action::Sync(sync);
+        Ok(workflow)
     }
-    let mut sync = FileSync::default();
-    sync.dest = dest.to_owned();
-    sync.mode = args.mode;
-    sync.delete = args.delete;
-    (sync.owner, sync.group) = args.owner.clone().unwrap_or_default();
-    sync.excludes = args.jobs.exclude.clone();
-    sync.dry_run = args.dry_run;
-    sync.diff = args.diff;
-    sync.keep_modes = args.keep_modes;
-    sync.in_place = args.in_place;
-    sync.checksum = args.checksum;
-    sync.follow_unsafe_links = args.jobs.follow_unsafe_links;
-    let mut workflow = args.jobs.workflow("sync", target, Action::default())?;
-    workflow.templates = args.template;
 
+    /// The workflow, and the action for its step, which has no source yet.
+    fn parts(&self) -> Result<(Workflow, FileSync), Failure> {
+        let (target, dest) = place(&self.place, "sync SRC TARGET:DEST")?;
+        if self.delete && is_root(dest) {
+            return Err(Failure::invalid("--delete would empty the root directory; name one below it"));
+        }
+        let mut sync = FileSync::default();
+        sync.dest = dest.to_owned();
+        sync.mode = self.mode;
+        sync.delete = self.delete;
+        (sync.owner, sync.group) = self.owner.clone().unwrap_or_default();
+        sync.excludes = self.jobs.exclude.clone();
+        sync.dry_run = self.dry_run;
+        sync.diff = self.diff;
+        sync.keep_modes = self.keep_modes;
+        sync.in_place = self.in_place;
+        sync.checksum = self.checksum;
+        sync.follow_unsafe_links = self.jobs.follow_unsafe_links;
+        let mut workflow = self.jobs.workflow("sync", target, Action::default())?;
+        workflow.templates = self.template;
+        Ok((workflow, sync))
+    }
+
+    fn source_options(&self) -> SourceOptions {
+        let mut options = SourceOptions::default();
+        options.excludes = self.jobs.exclude.clone();
+        options.template = self.template;
+        options
+    }
+}
+
+pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
+    let (mut workflow, mut sync) = args.parts()?;
+    let dest = &sync.dest.clone();
     let mut start = Start::new(cx)?;
     if args.delete
         && let Some(warning) = rsync_warning(&args.src, dest)
@@ -104,9 +129,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
         }
     }
     let client = start.prepare(cx.connect()).await?;
-    let mut options = SourceOptions::default();
-    options.excludes = sync.excludes.clone();
-    options.template = args.template;
+    let options = args.source_options();
     sync.sources.push(match args.submission.plan {
         true => start.prepare(examine(args.src.clone(), options, sync.follow_unsafe_links)).await?,
         false => start.prepare(upload(&cx.console, &client, &args.src, &options, sync.follow_unsafe_links)).await?,

@@ -14,6 +14,7 @@ mod runbooks;
 mod runs;
 mod seek;
 mod server;
+#[cfg(server)]
 mod shared;
 
 use crate::context::Context;
@@ -29,7 +30,7 @@ Examples:
 It prints a link that lets one browser in, once. That browser then acts as you until the command ends.
 From another machine, forward the same port: ssh -L 7480:127.0.0.1:7480 HOST
 
-With --listen it serves a team, and needs no profile: each viewer signs in, and has their own rights.
+With --listen the full build serves a team, and needs no profile: each viewer signs in, and has their own rights.
 Allow https://NAME:PORT/callback as a redirect address at the provider.";
 
 /// Serve a dashboard, to a browser on this machine or to a team
@@ -37,15 +38,18 @@ Allow https://NAME:PORT/callback as a redirect address at the provider.";
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The port on 127.0.0.1 [default: any free one]
-    #[arg(long, value_name = "N", conflicts_with = "listen")]
+    #[arg(long, value_name = "N")]
+    #[cfg_attr(server, arg(conflicts_with = "listen"))]
     port: Option<u16>,
+    #[cfg(server)]
     #[command(flatten)]
     shared: shared::Args,
 }
 
 pub async fn run(cx: &Context, args: Args) -> Result<(), Failure> {
-    match args.shared.settings(cx)? {
-        Some(settings) => shared::run(cx, settings).await,
-        None => loopback::run(cx, args.port.unwrap_or(0)).await,
+    #[cfg(server)]
+    if let Some(settings) = args.shared.settings(cx)? {
+        return shared::run(cx, settings).await;
     }
+    loopback::run(cx, args.port.unwrap_or(0)).await
 }

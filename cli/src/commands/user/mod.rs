@@ -186,7 +186,10 @@ async fn add(cx: &Context, given: Add) -> Result<(), Failure> {
 impl Issue {
     async fn connect(&self, cx: &Context) -> Result<Client, Failure> {
         match &self.controller_dir {
+            #[cfg(server)]
             Some(dir) => as_controller(cx, dir).await,
+            #[cfg(not(server))]
+            Some(_) => Err(super::absent::refusal("--controller-dir")),
             None => cx.connect().await,
         }
     }
@@ -204,6 +207,7 @@ fn report(cx: &Context, verb: &str, user: &User, out: Option<&Path>) {
     }
 }
 
+#[cfg(server)]
 async fn as_controller(cx: &Context, dir: &Path) -> Result<Client, Failure> {
     let credentials = leasehand_controller::pki::Authority::open(dir).and_then(|own| own.own_credentials(&[]));
     let (credentials, profile) = (credentials.map_err(Failure::invalid)?, tempfile::tempdir_in(dir));
