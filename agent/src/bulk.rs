@@ -5,12 +5,13 @@ use std::time::{Duration, Instant};
 
 use leasehand_proto::MAX_MESSAGE_BYTES;
 use leasehand_proto::v1::agents_client::AgentsClient;
-use leasehand_transport::{Keepalive, Trust};
+use leasehand_transport::{Keepalive, Trust, Windows};
 use tokio::sync::{Mutex, Notify, watch};
-use tonic::Status;
 use tonic::transport::Channel;
+use tonic::{Code, Status};
 
 use crate::identity::Identity;
+use crate::upload_pace::UploadPace;
 
 /// How long an unused connection stays open.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(45);
@@ -39,6 +40,8 @@ pub struct BulkRoute {
     used: Notify,
     closed: watch::Sender<bool>,
     slow_until: watch::Sender<Instant>,
+    /// How output is sent to this controller.
+    pub pace: UploadPace,
 }
 
 impl BulkRouter {
@@ -51,6 +54,11 @@ impl BulkRouter {
             }
             let _ = current.changed().await;
         }
+    }
+
+    /// How many chunks of a stream may be unanswered on the present route.
+    pub fn window(&self) -> usize {
+        self.0.borrow().as_ref().map_or(0, |route| route.pace.window())
     }
 
     /// Replaces the route. The old controller may be frozen and never answer, so calls in flight to it are failed at
@@ -71,6 +79,7 @@ impl BulkRoute {
             used: Notify::new(),
             closed: Default::default(),
             slow_until: watch::Sender::new(Instant::now()),
+            pace: UploadPace::default(),
         })
     }
 
@@ -97,7 +106,7 @@ impl BulkRoute {
         let client =
             AgentsClient::new(self.wait_for(self.connect()).await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
         let answer = self.wait_for(call(client)).await;
-        if answer.as_ref().is_err_and(|status| status.code() != tonic::Code::NotFound) {
+        if answer.as_ref().is_err_and(|status| !matches!(status.code(), Code::NotFound | Code::ResourceExhausted)) {
             // After a failure the channel would reconnect by itself, but with the certificate that it was made with,
             // which may have expired. So it is dropped, and the next call dials with the current one.
             *self.channel.lock().await = None;
@@ -134,7 +143,7 @@ impl BulkRoute {
         }
         let dialer = self.identity.dialer(Trust::Mutual(&self.identity.credentials()));
         let dialer = dialer.map_err(|error| Status::internal(error.to_string()))?;
-        let dialer = dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(KEEPALIVE);
+        let dialer = dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(KEEPALIVE).with_windows(Windows::BULK);
         let channel = dialer.connect(&self.address).await.map_err(|error| Status::unavailable(error.to_string()))?;
         Ok(slot.insert(channel).clone())
     }

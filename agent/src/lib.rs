@@ -43,6 +43,7 @@ mod ssh_stdio;
 mod state_dir;
 mod supervisor;
 mod sync_protocol;
+mod upload_pace;
 mod users;
 
 use std::convert::Infallible;

@@ -49,6 +49,7 @@ impl AttemptManager {
         let (spool_limit, reboot_command) = (args.spool_limit, args.reboot_command.clone());
         let context = Arc::new(AttemptContext {
             journal,
+            digests_dir: dir.join("digests"),
             supervisors: crate::supervisor::Pool::new(dir),
             bulk: Default::default(),
             lease,

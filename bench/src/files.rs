@@ -18,3 +18,14 @@ pub fn take(path: &str) -> Vec<u8> {
     fs::remove_file(path).unwrap();
     content
 }
+
+/// Lines of 100 bytes: random letters, and a full stop.
+pub fn text(bytes: usize) -> Vec<u8> {
+    let mut random = fastrand::Rng::with_seed(1);
+    let byte = |at| match at % 100 {
+        98 => b'.',
+        99 => b'\n',
+        _ => random.u8(b'a'..=b'z'),
+    };
+    (0..bytes).map(byte).collect()
+}

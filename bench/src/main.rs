@@ -1,8 +1,10 @@
 //! The benchmarks. `scripts/bench` builds them, and runs them in a namespace that has only loopback.
 
+mod bulk;
 mod chart;
 mod containment;
 mod dashboards;
+mod distance;
 mod files;
 mod fleet;
 mod measure;
@@ -22,6 +24,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 enum Benchmark {
     /// The same work through Leasehand and its peers, in turns
     Peers(race::Args),
+    /// Work over a long link against ssh, and the bytes that a sync sends
+    Distance(distance::Args),
     /// A large fleet of simulated agents on three controllers and etcd
     Scale(scale::Args),
     /// Many jobs on simulated agents, while memory, descriptors and the store are watched
@@ -50,6 +54,7 @@ async fn main() {
     );
     match benchmark {
         Benchmark::Peers(args) => race::run(args).await,
+        Benchmark::Distance(args) => distance::run(args).await,
         Benchmark::Scale(args) => scale::run(args).await,
         Benchmark::Soak(args) => soak::run(args).await,
         Benchmark::Containment(args) => containment::run(args).await,

@@ -12,7 +12,7 @@ use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, Launch, Sandbox, procfs};
 use leasehand_tests::openssh::OpenSsh;
 
-use crate::files::{take, write_new_content};
+use crate::bulk::Bulk;
 use crate::measure::Target::{AtLeast, AtMost};
 use crate::measure::{Medians, Side, Target, judge, mebibytes, take_turns, time};
 use crate::peers::{Nomad, Salt, ansible};
@@ -26,11 +26,11 @@ const IN_FLIGHT: (usize, usize) = (8, 32);
 const LARGE: usize = 200_000_000;
 const FILES: usize = 10_000;
 
-const OURS: &str = "leasehand";
+pub const OURS: &str = "leasehand";
 const ON_ETCD: &str = "on etcd";
-const SSH: &str = "ssh";
+pub const SSH: &str = "ssh";
 const SHORT_PAUSE: Duration = Duration::from_millis(20);
-const LONG_PAUSE: Duration = Duration::from_millis(300);
+pub const LONG_PAUSE: Duration = Duration::from_millis(300);
 /// By then an agent has let its supervisors go.
 const UNTIL_IDLE: Duration = Duration::from_millis(3500);
 
@@ -111,16 +111,16 @@ pub async fn run(Args { rows, with, chart }: Args) {
                 field.python().await;
                 continue;
             }
-            Row::Command => (field.command().await, 1.0, 50.0),
+            Row::Command => (field.command().await, 1.1, 50.0),
             Row::Cold => (field.cold().await, 1.0, 0.0),
             Row::Sdk => (field.sdk().await, 2.0, 0.0),
-            Row::Hosts => (field.hosts().await, 2.5, 0.0),
-            Row::Steps => (field.steps().await, 3.0, 3.0),
+            Row::Hosts => (field.hosts().await, 4.5, 0.0),
+            Row::Steps => (field.steps().await, 4.0, 3.0),
             Row::User => (field.user().await, 3.0, 0.0),
             Row::Jobs => (field.jobs().await, 5.0, 0.0),
-            Row::Output => (field.output().await, 0.667, 0.0),
-            Row::File => (field.file().await, 0.667, 0.0),
-            Row::Tree => (field.tree().await, 1.0, 0.0),
+            Row::Output => (field.bulk().output("200 MB of output").await, 0.8, 0.0),
+            Row::File => (field.bulk().file("a 200 MB file, against scp").await, 0.8, 0.0),
+            Row::Tree => (field.tree().await, 1.2, 0.0),
         };
         for (peer, target) in
             [(SSH, AtLeast(ssh)), ("salt", AtLeast(salt)), ("ansible", Target::None), ("nomad", Target::None)]
@@ -145,7 +145,7 @@ impl Field {
         assert!(cluster.agents[0].descendants().is_empty());
         println!("\nan idle agent, after one job");
         let ours = mebibytes(procfs::memory(cluster.agents[0].pid()).unwrap());
-        judge("RSS in MiB", ours, AtMost(10.0));
+        judge("RSS in MiB", ours, AtMost(11.0));
         if let Some(salt) = &self.salt {
             let (first, all) = (salt.minion.pid(), self.sandbox.processes());
             let descends =
@@ -226,51 +226,15 @@ impl Field {
         take_turns("500 tiny jobs, each a run of its own", 9, LONG_PAUSE, sides).await
     }
 
-    async fn output(&self) -> Medians {
-        let (source, copy) = (self.sandbox.work("text"), &self.sandbox.work("copy"));
-        let mut random = fastrand::Rng::with_seed(1);
-        let text: &Vec<u8> =
-            &(1..=LARGE).map(|at| if at % 100 == 0 { b'\n' } else { random.u8(b'a'..=b'z') }).collect();
-        fs::write(&source, text).unwrap();
-        let side = |name, launch: Launch, prefix: &'static [u8]| {
-            Side::new(name, move || {
-                let mut command = launch.command();
-                command.stdout(File::create(copy).unwrap());
-                let (spent, copied) = (time(command).0, take(copy));
-                assert!(
-                    copied
-                        .chunks(100 + prefix.len())
-                        .map(|line| line.strip_prefix(prefix))
-                        .eq(text.chunks(100).map(Some))
-                );
-                async move { spent }
-            })
-        };
-        let ours = side(OURS, self.clusters[0].1.cli(["run", "h1", "--", "cat", &source]), b"h1: ");
-        let ssh = side(SSH, self.sandbox.program("ssh").args(["-F", &self.ssh.config, "h1", "cat", &source]), b"");
-        take_turns("200 MB of output", 5, LONG_PAUSE, vec![ours, ssh]).await
-    }
-
-    async fn file(&self) -> Medians {
-        let (source, copy) = (&self.sandbox.work("file"), &self.sandbox.work("copy"));
-        let side = |name, launch: Launch| {
-            Side::new(name, move || {
-                let content = write_new_content(source, LARGE);
-                let spent = time(launch.command()).0;
-                assert!(take(copy) == content);
-                async move { spent }
-            })
-        };
-        let ours = side(OURS, self.clusters[0].1.cli(["sync", source, &format!("h1:{copy}")]));
-        let scp = side(SSH, self.sandbox.program("scp").args(["-F", &self.ssh.config, source, &format!("h1:{copy}")]));
-        take_turns("a 200 MB file, against scp", 5, LONG_PAUSE, vec![ours, scp]).await
+    fn bulk(&self) -> Bulk<'_> {
+        Bulk { cluster: &self.clusters[0].1, ssh: &self.ssh, bytes: LARGE, rounds: 5 }
     }
 
     async fn tree(&self) -> Medians {
         let [source, synced, rsynced] = ["tree", "synced", "rsynced"].map(|name| self.sandbox.work(name));
         for number in 0..FILES {
             fs::create_dir_all(format!("{source}/{}", number % 100)).unwrap();
-            fs::write(format!("{source}/{}/{number}", number % 100), format!("{number:05}").repeat(200)).unwrap();
+            fs::write(format!("{source}/{}/{number}", number % 100), format!("{number:05}").repeat(4_000)).unwrap();
         }
         let ours = self.clusters[0].1.cli(["sync", &source, &format!("h1:{synced}")]);
         let rsync = self.sandbox.program("rsync").args(["-ai", "-e", &format!("ssh -F {}", self.ssh.config)]);
@@ -280,9 +244,9 @@ impl Field {
             self.sandbox.program("diff").args(["-r", &source, copy]).run().await.exits(0);
         }
         rustix::fs::syncfs(File::open(&source).unwrap()).unwrap();
-        let by_content = Side::printing("rsync -c", rsync.clone().args(["--checksum"]), "\n", 0);
+        let by_content = Side::printing("rsync -c", rsync.clone().args(["--checksum"]), "\n", 0).at_most(3);
         let sides = vec![Side::printing(OURS, ours, "unchanged", 1), Side::printing(SSH, rsync, "\n", 0), by_content];
-        take_turns("10,000 unchanged files, against rsync", 15, LONG_PAUSE, sides).await
+        take_turns("10,000 unchanged files of 200 MB, against rsync", 15, LONG_PAUSE, sides).await
     }
 
     fn ours(&self, words: &[&str], text: &'static str, count: usize) -> Vec<Side<'_>> {

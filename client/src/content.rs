@@ -40,7 +40,7 @@ impl Client {
         }
         let hashed = bytes.clone();
         let sha256 = blocking(move || Ok(hex::encode(digest::digest(&SHA256, &hashed)))).await.map_err(Error::Io)?;
-        self.upload(Upload::new(sha256, bytes.len() as u64), Source::Memory(bytes), "the content").await
+        self.upload(Upload::new(sha256, bytes.len() as u64), Source::Memory(bytes), "the content", false).await
     }
 
     /// Like [`content`](Client::content), from a file of up to 64 GiB, in constant memory.
@@ -50,16 +50,21 @@ impl Client {
         of_file(Some(self), path).await
     }
 
-    pub(crate) async fn upload_bytes(&self, upload: Upload, bytes: Bytes) -> Result<()> {
-        self.upload(upload, Source::Memory(bytes), "the content").await.map(drop)
+    pub(crate) async fn upload_bytes(&self, upload: Upload, bytes: Bytes, compress: bool) -> Result<()> {
+        let send = |compress| self.upload(upload.clone(), Source::Memory(bytes.clone()), "the content", compress);
+        match send(compress).await {
+            // A failover may have led to an older controller, to which compressed pieces look empty.
+            Err(Error::Invalid(_)) if compress => send(false).await.map(drop),
+            sent => sent.map(drop),
+        }
     }
 
-    async fn upload(&self, upload: Upload, source: Source, name: &str) -> Result<Content> {
+    async fn upload(&self, upload: Upload, source: Source, name: &str, compress: bool) -> Result<Content> {
         // A request stream cannot fail, only end. The controller refuses the short upload, and this holds the reason.
         let unreadable = Arc::new(OnceLock::new());
         let send = |channel| {
-            let head = v1::UploadRequest { upload: upload.clone().to_wire(), data: Bytes::new() };
-            let body = source.clone().pieces(upload.size, unreadable.clone());
+            let head = v1::UploadRequest { upload: upload.clone().to_wire(), ..Default::default() };
+            let body = source.clone().pieces(upload.size, compress, unreadable.clone());
             async move { stubs::runs(channel).upload(stream::iter([head]).chain(body).boxed()).await }
         };
         let mut budget = RetryBudget::from_first_failure(self.session.patience.calls);
@@ -79,20 +84,27 @@ pub(crate) async fn of_file(client: Option<&Client>, path: impl AsRef<Path>) -> 
     let name = path.display().to_string();
     match (blocking(move || examine(&path)).await, client) {
         (Ok(Examined::Small(bytes)), _) => Ok(Content::Inline(bytes)),
-        (Ok(Examined::Large(upload, source)), Some(client)) => client.upload(upload, source, &name).await,
+        (Ok(Examined::Large(upload, source)), Some(client)) => client.upload(upload, source, &name, false).await,
         (Ok(Examined::Large(upload, _)), None) => Ok(Content::Uploaded(upload)),
         (Err(cause), _) => Err(Error::io(format_args!("read {name}"), cause)),
     }
 }
 
 impl Source {
-    fn pieces(self, size: u64, unreadable: Arc<OnceLock<io::Error>>) -> stream::BoxStream<'static, v1::UploadRequest> {
+    fn pieces(
+        self,
+        size: u64,
+        compress: bool,
+        unreadable: Arc<OnceLock<io::Error>>,
+    ) -> stream::BoxStream<'static, v1::UploadRequest> {
         let read = move |offset: u64| {
             let (source, unreadable) = (self.clone(), unreadable.clone());
             async move {
                 let length = Some((size - offset).min(PIECE_BYTES as u64)).filter(|length| *length > 0)?;
                 let data = source.read(offset, length as usize).await.map_err(|cause| unreadable.set(cause)).ok()?;
-                Some((v1::UploadRequest { upload: None, data }, offset + length))
+                let compressed = if compress { v1::Compressed::of(&data) } else { None };
+                let data = if compressed.is_some() { Bytes::new() } else { data };
+                Some((v1::UploadRequest { upload: None, data, compressed }, offset + length))
             }
         };
         stream::unfold(0, read).boxed()

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use leasehand_proto::v1;
-use leasehand_transport::{DialError, Dialer, Keepalive, Kind, LoginLink, Proxy, Trust, explain};
+use leasehand_transport::{DialError, Dialer, Keepalive, Kind, LoginLink, Proxy, Trust, Windows, explain};
 use leasehand_types::limits::MAX_LOGIN_TTL;
 use tokio::time::{sleep, timeout};
 use tonic::transport::Channel;
@@ -160,7 +160,11 @@ impl DialSettings {
 
     fn dialer(&self, trust: Trust<'_>) -> Result<Dialer, ConnectError> {
         let dialer = Dialer::new(trust).map_err(ConnectError::refused)?;
-        Ok(dialer.with_timeout(DIAL_TIMEOUT).with_keepalive(self.keepalive).with_proxy(self.proxy.clone()))
+        Ok(dialer
+            .with_timeout(DIAL_TIMEOUT)
+            .with_keepalive(self.keepalive)
+            .with_proxy(self.proxy.clone())
+            .with_windows(Windows::MANY_STREAMS))
     }
 }
 

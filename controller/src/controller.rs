@@ -80,6 +80,7 @@ impl Controller {
             peers: Peers::new(&credentials)?,
             reachability: Default::default(),
             output_quotas: Default::default(),
+            pipelines: Default::default(),
             output_memory: Default::default(),
             stall_limits: Default::default(),
             sessions: Default::default(),

@@ -17,7 +17,7 @@ use crate::leadership::LeaderHandle;
 use crate::metrics::Meters;
 use crate::oidc::Verifier;
 use crate::pki::Authority;
-use crate::reading::{Log, OutputMemory, OutputQuotas};
+use crate::reading::{Log, OutputMemory, OutputQuotas, Pipelines};
 use crate::store::Store;
 use crate::uploads::Manifests;
 
@@ -43,6 +43,7 @@ pub struct Node {
     pub sessions: Sessions,
     pub log: Log,
     pub output_quotas: OutputQuotas,
+    pub pipelines: Pipelines,
     pub output_memory: OutputMemory,
     pub stall_limits: StallLimits,
     pub emit_limiter: EmitRateLimiter,

@@ -1,5 +1,6 @@
 //! Leasehand's gRPC protocol and stored records, and checked conversions to and from the model.
 
+mod compression;
 mod protocol;
 mod wire;
 
@@ -35,6 +36,9 @@ pub const SSH_PIECE_BYTES: usize = 64 << 10;
 
 /// How many pieces of input an agent holds for a job that does not read them.
 pub const SSH_WINDOW: usize = 32;
+
+/// The most bytes that one `DownloadResponse` has as data, compressed or not.
+pub const DOWNLOAD_PIECE_BYTES: usize = 256 << 10;
 
 /// The size of each piece of data in `Agents.SaveArtifact`, but for the last of a blob or manifest.
 pub const SAVE_PIECE_BYTES: u64 = 256 << 10;

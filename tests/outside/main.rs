@@ -7,6 +7,7 @@ use leasehand_client::{Client, RunState, Step, Update, Workflow};
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> leasehand_client::Result<()> {
     // This panics if the SDK has turned a second provider on.
+    #[allow(deprecated)]
     rustls::ClientConfig::builder().with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();
 
     let client = Client::connect().await?;

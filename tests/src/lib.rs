@@ -4,6 +4,7 @@ pub mod check;
 pub mod etcd;
 pub mod harness;
 pub mod history;
+pub mod link;
 pub mod openssh;
 pub mod otlp;
 pub mod proxy;

@@ -21,8 +21,14 @@ impl OpenSsh {
 
     /// Starts it, with a master for each of `h1` to `h{hosts}`.
     pub async fn start(sandbox: &Sandbox, hosts: usize) -> OpenSsh {
+        OpenSsh::start_behind(sandbox, hosts, |address| address.into()).await
+    }
+
+    /// The same, with masters that dial what `way_to` makes of its address.
+    pub async fn start_behind(sandbox: &Sandbox, hosts: usize, way_to: impl FnOnce(&str) -> String) -> OpenSsh {
         let (dir, address) = (sandbox.path("home"), unused_address());
-        let (ip, port) = address.split_once(':').unwrap();
+        let dialled = way_to(&address);
+        let (ip, port) = dialled.split_once(':').unwrap();
         for key in ["host_key", "user_key"] {
             let keygen = sandbox.program("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f"]);
             keygen.args([format!("{dir}/{key}")]).run().await.exits(0);

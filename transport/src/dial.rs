@@ -23,11 +23,24 @@ use crate::{
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(3);
-/// How much a controller may send ahead of the reader. One stalled stream leaves room for the others.
-const STREAM_WINDOW: u32 = 2 << 20;
-const CONNECTION_WINDOW: u32 = 32 << 20;
 /// A proxy takes data at once and passes it on at the pace of the slow link behind it, where we cannot see it move.
 const PROXY_BACKLOG: Duration = Duration::from_secs(20);
+
+/// How much a controller may send ahead of the reader, which is also the most that a stream carries in a round trip. It
+/// takes the reader's memory, and only while that lags. A stalled stream leaves room for the others.
+#[derive(Clone, Copy, Debug)]
+pub struct Windows {
+    stream: u32,
+    connection: u32,
+}
+
+impl Windows {
+    const DEFAULT: Windows = Windows { stream: 2 << 20, connection: 32 << 20 };
+    /// For a few large downloads, which should fill a long link.
+    pub const BULK: Windows = Windows { stream: 16 << 20, connection: 96 << 20 };
+    /// For a program that may leave many streams unread, and still makes calls.
+    pub const MANY_STREAMS: Windows = Windows { stream: 2 << 20, connection: 1 << 30 };
+}
 
 /// Connects to controllers with one identity.
 ///
@@ -41,6 +54,7 @@ pub struct Dialer {
     keepalive: Option<Keepalive>,
     proxy: Proxy,
     preamble: String,
+    windows: Windows,
 }
 
 impl Dialer {
@@ -53,6 +67,7 @@ impl Dialer {
             keepalive: None,
             proxy: Proxy::default(),
             preamble: String::new(),
+            windows: Windows::DEFAULT,
         })
     }
 
@@ -64,6 +79,11 @@ impl Dialer {
     /// Pings a silent controller, and drops the connection if it shows no sign of life.
     pub fn with_keepalive(self, keepalive: Keepalive) -> Self {
         Self { keepalive: Some(keepalive), ..self }
+    }
+
+    /// Sets the windows of flow control.
+    pub fn with_windows(self, windows: Windows) -> Self {
+        Self { windows, ..self }
     }
 
     /// Dials through this proxy.
@@ -83,8 +103,8 @@ impl Dialer {
         let mut endpoint = Endpoint::from_static("http://controller.leasehand.internal")
             .origin(Uri::from_static("https://controller.leasehand.internal"))
             .max_frame_size(FRAME_BYTES)
-            .initial_stream_window_size(STREAM_WINDOW)
-            .initial_connection_window_size(CONNECTION_WINDOW);
+            .initial_stream_window_size(self.windows.stream)
+            .initial_connection_window_size(self.windows.connection);
         if let Some(keepalive) = self.keepalive {
             endpoint = endpoint
                 .http2_keep_alive_interval(keepalive.interval)

@@ -27,7 +27,7 @@ pub mod tunnel;
 pub use address::{AddressError, DEFAULT_PORT, parse_address};
 pub use backoff::Backoff;
 pub use credentials::{Credentials, parse_certificates};
-pub use dial::{DialError, Dialer, explain};
+pub use dial::{DialError, Dialer, Windows, explain};
 pub use error::CredentialsError;
 pub use identity::{BACKDATE, Identity, Kind, fingerprint};
 pub use key::PrivateKey;

@@ -6,9 +6,11 @@ use aws_lc_rs::digest::{Context, Digest, SHA256};
 
 pub const BLOCK_BYTES: usize = 8 << 20;
 
+pub type Sha256 = [u8; 32];
+
 #[derive(Clone)]
 pub struct Checksum {
-    blocks: Vec<Digest>,
+    blocks: Vec<Sha256>,
     open: Context,
     filled: usize,
 }
@@ -21,7 +23,7 @@ impl Checksum {
     pub fn update(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             if self.filled == BLOCK_BYTES {
-                self.blocks.push(std::mem::replace(&mut self.open, Context::new(&SHA256)).finish());
+                self.blocks.push(to_array(std::mem::replace(&mut self.open, Context::new(&SHA256)).finish()));
                 self.filled = 0;
             }
             let (now, rest) = bytes.split_at(bytes.len().min(BLOCK_BYTES - self.filled));
@@ -36,19 +38,22 @@ impl Checksum {
         self.update(&length.to_be_bytes());
     }
 
-    pub fn finish(mut self) -> Digest {
-        self.blocks.push(self.open.finish());
+    pub fn finish(mut self) -> Sha256 {
+        self.blocks.push(to_array(self.open.finish()));
         Checksum::of_blocks(&self.blocks)
     }
 
-    pub fn of_blocks(blocks: &[Digest]) -> Digest {
-        if let [only] = blocks {
-            return *only;
-        }
-        let mut whole = Context::new(&SHA256);
-        blocks.iter().for_each(|block| whole.update(block.as_ref()));
-        whole.finish()
+    pub fn of_blocks(blocks: &[Sha256]) -> Sha256 {
+        if let [only] = blocks { *only } else { sha256(blocks.as_flattened()) }
     }
+}
+
+pub fn sha256(bytes: &[u8]) -> Sha256 {
+    to_array(aws_lc_rs::digest::digest(&SHA256, bytes))
+}
+
+pub fn to_array(digest: Digest) -> Sha256 {
+    digest.as_ref().try_into().expect("a SHA-256 has 32 bytes")
 }
 
 #[cfg(test)]
@@ -62,8 +67,10 @@ mod tests {
         let (file, bytes) = (dir.path().join("file"), Vec::from_iter((0..=2 * BLOCK_BYTES).map(|at| (at % 251) as u8)));
         for length in [0, 1, 256 << 10, BLOCK_BYTES, BLOCK_BYTES + 1, 2 * BLOCK_BYTES, 2 * BLOCK_BYTES + 1] {
             std::fs::write(&file, &bytes[..length]).unwrap();
-            let manifest =
-                Manifest::decode(crate::sync::scan(&file, Links::Safe, &[], false).unwrap().manifest).unwrap();
+            let manifest = Manifest::decode(
+                crate::sync::scan(&file, Links::Safe, &[], false, &mut Default::default()).unwrap().manifest,
+            )
+            .unwrap();
             let mut streamed = Checksum::new();
             bytes[..length].chunks(300_007).for_each(|piece| streamed.update(piece));
             let (streamed, entry) = (streamed.finish(), &manifest.entries[0]);

@@ -38,10 +38,11 @@ pub struct Metadata {
     /// It takes less space than its size, so it may have holes.
     pub is_sparse: bool,
     pub modified: Timespec,
+    pub changed: Timespec,
     pub uid: u32,
     pub gid: u32,
     pub device: u64,
-    inode: u64,
+    pub inode: u64,
 }
 
 /// A regular file, held by an `O_PATH` descriptor, so that all that is read from it or done to it concerns one inode.
@@ -203,6 +204,7 @@ impl From<Stat> for Metadata {
             has_hard_links: stat.st_nlink > 1,
             is_sparse: (stat.st_blocks as u64) < (stat.st_size as u64).div_ceil(512),
             modified: Timespec { tv_sec: stat.st_mtime, tv_nsec: stat.st_mtime_nsec as _ },
+            changed: Timespec { tv_sec: stat.st_ctime, tv_nsec: stat.st_ctime_nsec as _ },
             uid: stat.st_uid,
             gid: stat.st_gid,
             device: stat.st_dev,

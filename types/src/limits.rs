@@ -171,6 +171,8 @@ pub const MAX_INLINE_OUTPUT: usize = 2 << 10;
 pub const MAX_INLINE_ATTEMPT: u32 = 4;
 /// One stored piece of output.
 pub const MAX_OUTPUT_CHUNK: usize = 2 << 20;
+/// The pieces of one stream that a host sends before the first is answered.
+pub const MAX_OUTPUT_WINDOW: usize = 8;
 /// The `key=value` lines that a job writes to `LEASEHAND_OUTPUT`, together.
 pub const MAX_OUTPUTS_BYTES: usize = 16 << 10;
 /// The explanation that an agent gives with a result.

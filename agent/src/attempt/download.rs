@@ -73,7 +73,8 @@ impl Attempt {
             attempt: self.id.to_wire(),
             upload: upload.clone().to_wire(),
             offset: partial.size,
-            entries: Vec::new(),
+            takes_compressed: true,
+            ..Default::default()
         };
         let route = self.context.bulk.route().await;
         let mut pieces = match route.call(|mut client| async move { client.download(request).await }).await {
@@ -81,12 +82,13 @@ impl Attempt {
             Err(status) => return Ok((partial, Some(status))),
         };
         while partial.size < upload.size {
-            let data = match route.wait_for(pieces.message()).await {
-                Ok(Some(piece)) => piece.data,
+            let piece = match route.wait_for(pieces.message()).await {
+                Ok(Some(piece)) => piece,
                 ended => return Ok((partial, ended.err())),
             };
             backoff.reset();
             partial = disk::run(move || {
+                let data = piece.into_data()?;
                 partial.hash.update(&data);
                 partial.size += data.len() as u64;
                 partial.file.write_all(&data).map(|()| partial)

@@ -12,6 +12,7 @@ use leasehand_model::features;
 use leasehand_model::link::{Start, Task};
 use leasehand_model::{Content, Ending};
 use leasehand_proto::Wire;
+use leasehand_tree::sync::CacheFile;
 use prost::Message;
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
@@ -139,7 +140,11 @@ impl Attempt {
                 let tree = sync.sources.first().ok_or("the sync has no source")?.tree.clone();
                 let (ours, theirs) = job_socket()?;
                 stdin = Some(theirs);
-                service = Service::Sync(SyncProxy::new(ours, tree));
+                // No user's job may vouch for files to another's, and a crash can lose a file's content but keep its times.
+                let place =
+                    [&self.context.journal.instance.boot, &start.user, &start.cwd, &sync.dest].map(String::as_str);
+                let cache = CacheFile::new(self.context.digests_dir.clone(), place.join("\0").as_bytes());
+                service = Service::Sync(SyncProxy::new(ours, tree, Some(cache)));
                 start.stdin = None;
             }
             Some(Task::Play(play)) => {
@@ -148,7 +153,7 @@ impl Attempt {
                 certified.map_err(|cause| format!("cannot give the playbook its identity: {cause}"))?;
                 let (ours, theirs) = job_socket()?;
                 stdin = Some(theirs);
-                service = Service::Sync(SyncProxy::new(ours, tree));
+                service = Service::Sync(SyncProxy::new(ours, tree, None));
                 start.stdin = None;
             }
             Some(Task::Save(_)) => {

@@ -41,6 +41,8 @@ pub struct AttemptContext {
     pub lease: watch::Sender<Lease>,
     pub results: mpsc::Sender<(AttemptId, Outcome)>,
     pub spool_limit: u64,
+    /// Where the digests of synced trees are remembered.
+    pub digests_dir: std::path::PathBuf,
     /// The limit on open files that jobs get.
     pub open_files: Option<u64>,
     pub reboot_command: Option<String>,
@@ -82,6 +84,8 @@ struct AttemptState {
     outputs: [OutputState; 2],
     /// The ending to report, once a kill has been requested.
     kill: Option<Ending>,
+    /// How the job has ended, without the extents of its output.
+    outcome: Option<Box<Outcome>>,
     /// The result is committed.
     settled: bool,
 }
@@ -131,6 +135,7 @@ impl Attempt {
         let outcome = end.outcome.take().and_then(|outcome| Outcome::from_wire(outcome).ok());
         let mut outcome = outcome.unwrap_or_default();
         self.record_progress(end, true);
+        self.state.send_modify(|state| state.outcome = Some(Box::new(outcome.clone())));
         [outcome.stdout, outcome.stderr] = self.extents().await;
         tracing::debug!(attempt = %self.id, ending = %outcome.ending, code = outcome.exit_code, "ended");
         let _ = self.context.results.send((self.id, outcome)).await;

@@ -1,6 +1,6 @@
 //! Where one stream of an attempt stands, between its supervisor and the controllers.
 
-use leasehand_model::limits::MAX_INLINE_ATTEMPT;
+use leasehand_model::limits::{MAX_INLINE_ATTEMPT, MAX_OUTPUT_CHUNK};
 use leasehand_model::{AttemptId, Extent};
 
 use crate::messages::StreamProgress;
@@ -38,6 +38,12 @@ impl OutputState {
 
     pub fn has_full_chunk(&self) -> bool {
         self.backlog() >= self.chunk.max(1)
+    }
+
+    /// Whether a chunk that begins at `from` is due. Once output has been dropped, chunks' ends cannot be foreseen.
+    pub fn can_send_ahead(&self, from: u64) -> bool {
+        let is_full = self.available() >= from + MAX_OUTPUT_CHUNK as u64;
+        self.progress.dropped() == 0 && (is_full || self.ended && from < self.progress.tail_start())
     }
 
     /// Whether every kept byte that is not stored is in the tail.

@@ -169,6 +169,9 @@ impl<'a> Session<'a> {
         );
         self.lease = Some(welcome.lease);
         self.manager.state.handle_message(clock::now(), ToAgent::Welcome(welcome));
+        if attached.pipes_output {
+            self.route.pace.allow_pipelining();
+        }
         self.manager.context.bulk.switch(Some(self.route.clone()));
         // A host behind a relay is told of no controllers, and remembers its relays instead.
         self.identity.learn(if attached.controllers.is_empty() { self.given } else { &attached.controllers });

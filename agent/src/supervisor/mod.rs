@@ -23,6 +23,7 @@ mod pool;
 mod pump;
 mod save;
 mod script;
+mod supply;
 mod sys;
 mod transfer;
 mod tunnel;

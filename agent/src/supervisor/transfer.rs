@@ -5,20 +5,13 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest::{SHA256, digest};
-use bytes::{Buf, Bytes};
 use leasehand_model::link::{Start, Task};
 use leasehand_model::{Fetch, FileSync};
 use leasehand_tree::fetch::Selection;
-use leasehand_tree::sync::{Change, Placement, Supply, apply};
+use leasehand_tree::sync::{Basis, Placement, Supply, apply};
 use leasehand_tree::{Links, Manifest, Owner, shown};
-use nix::sys::signal::{SIGHUP, SIGINT, SIGTERM, SigSet};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use prost::Message;
-use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
-use rustix::net::SendFlags;
 
-use crate::sync_protocol::{Reply, Request, framed};
+use super::supply::{AgentSupply, stops};
 use crate::users;
 
 #[derive(Debug, thiserror::Error)]
@@ -39,17 +32,6 @@ pub enum TransferError {
     AgentGone,
     #[error(transparent)]
     Tree(#[from] leasehand_tree::Error),
-}
-
-/// The job's side of its socket, and of its standard output.
-struct AgentSupply {
-    /// TERM, INT and HUP are blocked and read from here between steps. Dying at once could leave a temporary file or
-    /// link.
-    signals: SignalFd,
-    unread: Bytes,
-    changes: BufWriter<Box<dyn Write>>,
-    changed: bool,
-    dry_run: bool,
 }
 
 pub fn sync(sync: &FileSync, home: &Path, output: &Path) -> Result<(), TransferError> {
@@ -86,7 +68,8 @@ fn sync_from(supply: &mut AgentSupply, sync: &FileSync, home: &Path) -> Result<(
     let gid = id("group", &sync.group, |name| Some(users::group_named(name)?.as_raw()))?;
     let source = sync.sources.first().ok_or(TransferError::Damaged)?;
     let mut manifest = vec![0; source.tree.size.min(leasehand_tree::MAX_MANIFEST_BYTES) as usize];
-    let read = supply.request(&[], manifest.len() as u64).and_then(|()| supply.read_exact(&mut manifest));
+    let read =
+        supply.request(&[], manifest.len() as u64, Basis::default()).and_then(|()| supply.read_exact(&mut manifest));
     read.map_err(leasehand_tree::Error::Cut)?;
     if hex::encode(digest(&SHA256, &manifest)) != source.tree.sha256 {
         return Err(TransferError::Damaged);
@@ -105,7 +88,11 @@ fn sync_from(supply: &mut AgentSupply, sync: &FileSync, home: &Path) -> Result<(
         excludes: &sync.excludes,
         templates: &source.templates,
     };
-    Ok(apply(&Manifest::decode(manifest.into())?, &placement, supply)?)
+    let mut cache = supply.recall(!sync.checksum).map_err(leasehand_tree::Error::Cut)?;
+    apply(&Manifest::decode(manifest.into())?, &placement, supply, &mut cache)?;
+    // The files are in place, whatever has become of the agent.
+    _ = supply.remember(cache);
+    Ok(())
 }
 
 /// Takes a name, a number or nothing. To the kernel, the highest number means "leave it as it is".
@@ -126,98 +113,6 @@ pub fn from_home(path: &str, home: &Path) -> Result<PathBuf, TransferError> {
         _ => users::user_named(name).ok_or_else(|| TransferError::Unknown("user", name.into()))?.home,
     };
     Ok(home.join(rest.trim_start_matches('/')))
-}
-
-fn stops() -> SigSet {
-    SigSet::from_iter([SIGTERM, SIGINT, SIGHUP])
-}
-
-impl AgentSupply {
-    fn new(changes: Box<dyn Write>, dry_run: bool) -> nix::Result<AgentSupply> {
-        stops().thread_block()?;
-        let signals = SignalFd::with_flags(&stops(), SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        Ok(AgentSupply { signals, unread: Bytes::new(), changes: BufWriter::new(changes), changed: false, dry_run })
-    }
-
-    fn receive(&mut self, mut buffer: &mut [u8]) -> io::Result<()> {
-        while !buffer.is_empty() {
-            self.wait(PollFlags::IN)?;
-            match rustix::io::read(io::stdin(), &mut *buffer) {
-                Ok(0) | Err(Errno::CONNRESET) => return Err(agent_gone()),
-                read => buffer = &mut buffer[read?..],
-            }
-        }
-        Ok(())
-    }
-
-    fn wait(&mut self, until: PollFlags) -> io::Result<()> {
-        let socket = io::stdin();
-        let mut interests = [PollFd::new(&socket, until), PollFd::new(&self.signals, PollFlags::IN)];
-        rustix::io::retry_on_intr(|| rustix::event::poll(&mut interests, None))?;
-        if interests[1].revents().is_empty() { Ok(()) } else { self.check_cancelled() }
-    }
-}
-
-impl Read for AgentSupply {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.unread.is_empty() {
-            let _ = self.changes.flush();
-            let mut length = [0; 4];
-            self.receive(&mut length)?;
-            let mut reply = vec![0; u32::from_be_bytes(length) as usize];
-            self.receive(&mut reply)?;
-            let Reply { data, failure } = Reply::decode(Bytes::from(reply))?;
-            self.unread = failure.map_or(Ok(data), |failure| Err(io::Error::other(failure)))?;
-        }
-        let length = buffer.len().min(self.unread.len());
-        self.unread.copy_to_slice(&mut buffer[..length]);
-        Ok(length)
-    }
-}
-
-impl Supply for AgentSupply {
-    fn request(&mut self, entries: &[u32], bytes: u64) -> io::Result<()> {
-        let request = framed(&Request { entries: entries.into(), bytes });
-        let mut rest = request.as_slice();
-        while !rest.is_empty() {
-            self.wait(PollFlags::OUT)?;
-            match rustix::net::send(io::stdin(), rest, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
-                Err(Errno::AGAIN) => {}
-                Err(Errno::PIPE | Errno::CONNRESET) => return Err(agent_gone()),
-                sent => rest = &rest[sent?..],
-            }
-        }
-        Ok(())
-    }
-
-    fn check_cancelled(&mut self) -> io::Result<()> {
-        self.signals.read_signal()?.map_or(Ok(()), |_| Err(io::Error::other("the job was told to stop")))
-    }
-
-    fn report(&mut self, change: Change, path: &Path) {
-        let verb = match change {
-            Change::Created => "created",
-            Change::Updated => "updated",
-            Change::Adjusted => "adjusted",
-            Change::Deleted => "deleted",
-        };
-        self.changed = true;
-        let mood = if self.dry_run { "would have " } else { "" };
-        let _ = writeln!(self.changes, "{mood}{verb} {}", shown(path));
-    }
-
-    fn show_diff(&mut self, lines: &str) {
-        let _ = self.changes.write_all(lines.as_bytes());
-    }
-
-    fn warn(&mut self, warning: &str) {
-        let _ = self.changes.flush();
-        let _ = io::stderr().write_all(format!("warning: {warning}\n").as_bytes());
-    }
-}
-
-fn agent_gone() -> io::Error {
-    io::Error::other("the agent stopped or restarted; no file is half written, so run the sync again")
 }
 
 /// Enters a job's working directory. A transfer's relative path counts from there, so the rule on links binds it too.

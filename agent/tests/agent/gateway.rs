@@ -153,6 +153,7 @@ impl Gateway {
                 return Some(Down::Attached(Attached {
                     protocol: leasehand_proto::PROTOCOL,
                     welcome: Some(Welcome { epoch: 1, term: 1, lease_ms: state.lease.as_millis() as u64 }),
+                    pipes_output: false,
                     receipt: "receipt".into(),
                     renew_in_ms: state.renew_in_ms.unwrap_or(3_600_000),
                     controllers: vec![self.address.clone()],
@@ -242,6 +243,11 @@ impl Agents for Service {
         Ok(Response::new(PutOutputResponse {}))
     }
 
+    /// This controller does not announce it, as one of the first release would not.
+    async fn pipe_output(&self, _: Request<PipeOutputRequest>) -> Reply<PipeOutputResponse> {
+        Err(Status::unimplemented(""))
+    }
+
     async fn answer_read(&self, request: Request<SpoolAnswer>) -> Reply<AnswerReadResponse> {
         self.0.hear(Up::Answer(request.into_inner()));
         Ok(Response::new(AnswerReadResponse {}))
@@ -260,6 +266,6 @@ impl Agents for Service {
             tokio::time::sleep(Duration::from_millis(20)).await;
             Err(Status::unavailable("cut"))
         });
-        Ok(Response::new(stream::iter([Ok(DownloadResponse { data })]).chain(cut).boxed()))
+        Ok(Response::new(stream::iter([Ok(DownloadResponse { data, ..Default::default() })]).chain(cut).boxed()))
     }
 }

@@ -106,6 +106,8 @@ impl Args {
 }
 
 async fn stored(client: &Client, args: &Args, jobs: &[&Job], printer: &mut Printer<'_>) -> Result<(), Failure> {
+    let attempts = jobs.iter().filter_map(|job| args.attempt_of(job));
+    let mut outputs = output::ReadAhead::new(client, attempts, args.stream());
     for job in jobs {
         let Some(attempt) = args.attempt_of(job) else {
             if let [_] = jobs {
@@ -114,7 +116,7 @@ async fn stored(client: &Client, args: &Args, jobs: &[&Job], printer: &mut Print
             }
             continue;
         };
-        let mut chunks = output::read(client, attempt, args.stream());
+        let mut chunks = outputs.next().await;
         while let Some(chunk) = chunks.try_next().await? {
             printer.push(job, chunk);
             printer.console.make_room().await?;

@@ -114,7 +114,7 @@ fn table(notifiers: &[NotifierStatus]) -> Table {
 
 fn show(cx: &Context, status: &NotifierStatus) {
     let (console, notifier) = (&cx.console, &status.notifier);
-    trigger::warn(console, &leasehand_model::notify::warnings(&notifier));
+    trigger::warn(console, &leasehand_model::notify::warnings(notifier));
     if cx.json {
         return json::print(console, &status_json(status));
     }

@@ -148,8 +148,9 @@ impl Site<'_> {
         for path in &paths {
             src.blame(fs::metadata(path).map_err(|cause| unreadable(path, &cause)))?;
             if template {
-                for (name, text) in
-                    src.blame(scan(path, Links::on_client(*follow_unsafe_links), excludes, true))?.templates
+                for (name, text) in src
+                    .blame(scan(path, Links::on_client(*follow_unsafe_links), excludes, true, &mut Default::default()))?
+                    .templates
                 {
                     let file = if path.is_dir() { path.join(name) } else { path.clone() };
                     let fault = |fault: String| src.fault(format_args!("template {}: {fault}", file.display()));

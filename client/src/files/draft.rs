@@ -105,7 +105,7 @@ impl<T> Draft<T> {
                     }
                 }
                 (Action::Sync(sync), Kind::Sync { template, names }) => {
-                    let options = SourceOptions { excludes: sync.excludes.clone(), template };
+                    let options = SourceOptions { excludes: sync.excludes.clone(), template, checksum: sync.checksum };
                     sync.sources.clear();
                     for path in paths {
                         let mut source = source::of_path(client, &path, &options, sync.follow_unsafe_links).await?;
@@ -119,7 +119,7 @@ impl<T> Draft<T> {
                     }
                 }
                 (Action::Playbook(playbook), Kind::Project(excludes)) => {
-                    let options = SourceOptions { excludes, template: false };
+                    let options = SourceOptions { excludes, ..Default::default() };
                     for path in paths {
                         playbook.project = Some(source::of_path(client, &path, &options, false).await?.tree);
                     }

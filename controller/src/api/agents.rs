@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use futures::{StreamExt, TryStreamExt};
+use futures::StreamExt;
 use leasehand_model::limits::MAX_OUTPUT_CHUNK;
-use leasehand_model::link::{FromAgent, Hello, ToAgent};
-use leasehand_model::{Attempt, AttemptId, Chunk, HostName, SessionId, Upload};
+use leasehand_model::link::{FromAgent, Hello, Report, ToAgent};
+use leasehand_model::{Attempt, AttemptId, Chunk, HostName, Outcome, SessionId, Stream, Upload};
 use leasehand_proto::v1::{self, agent_message, agents_server::Agents, gateway_message::Body};
 use leasehand_proto::{Build, Wire};
 use tokio::sync::oneshot;
@@ -60,7 +60,7 @@ impl Agents for Api {
         let messages = ReceiverStream::new(outbound).map(move |message| {
             // The listener ends when the response does.
             let _ = &alive;
-            let body = Some(encode(&node, &host, renew_at, relayed, protocol, message)?);
+            let body = Some(encode(&node, &host, renew_at, relayed, protocol, *message)?);
             Ok(v1::GatewayMessage { body, wall_ms: Some(crate::clock::timestamp(SystemTime::now()).0) })
         });
         Ok(Response::new(messages.boxed()))
@@ -74,12 +74,28 @@ impl Agents for Api {
 
     async fn put_output(&self, request: Request<v1::Chunk>) -> Answer<v1::PutOutputResponse> {
         let (host, chunk) = (Caller::of(&request)?.host()?, Chunk::from_wire(request.into_inner())?);
-        if chunk.data.len() > MAX_OUTPUT_CHUNK || chunk.offset > i64::MAX as u64 {
-            return Err(Status::invalid_argument(format!("a chunk may have {MAX_OUTPUT_CHUNK} bytes")));
-        }
         let attempt = self.check_owner(&host, chunk.attempt).await?;
-        reading::accept_chunk(&self.0, &attempt, chunk).await?;
+        reading::accept_chunk(&self.0, &attempt, chunk, None).await?;
         Ok(Response::new(v1::PutOutputResponse {}))
+    }
+
+    async fn pipe_output(&self, request: Request<v1::PipeOutputRequest>) -> Answer<v1::PipeOutputResponse> {
+        let (host, node) = (Caller::of(&request)?.host()?, &self.0);
+        let v1::PipeOutputRequest { chunk, compressed, after, outcome, other_stored } = request.into_inner();
+        let mut chunk = Chunk::from_wire(chunk.unwrap_or_default())?;
+        let (id, stream, outcome) = (chunk.attempt, chunk.stream, outcome.map(Outcome::from_wire).transpose()?);
+        let _room = after.map(|_| node.pipelines.admit_early()).transpose()?;
+        let attempt = self.check_owner(&host, id).await?;
+        if let Some(compressed) = compressed {
+            let expanded = compressed.expand(MAX_OUTPUT_CHUNK);
+            chunk.data = expanded.map_err(|error| Status::invalid_argument(error.to_string()))?;
+        }
+        reading::accept_chunk(node, &attempt, chunk, after).await?;
+        let other = if stream == Stream::Stdout { Stream::Stderr } else { Stream::Stdout };
+        if let Some(outcome) = outcome.filter(|_| node.output_quotas.stored(id, other) >= other_stored) {
+            node.sessions.handle_report(&host, Report { attempt: id, outcome }).await;
+        }
+        Ok(Response::new(v1::PipeOutputResponse { window: node.pipelines.window(id, stream) }))
     }
 
     async fn answer_read(&self, request: Request<v1::SpoolAnswer>) -> Answer<v1::AnswerReadResponse> {
@@ -97,7 +113,8 @@ impl Agents for Api {
 
     async fn download(&self, request: Request<v1::DownloadRequest>) -> Answer<Self::DownloadStream> {
         let host = Caller::of(&request)?.host()?;
-        let v1::DownloadRequest { attempt, upload, offset, entries } = request.into_inner();
+        let v1::DownloadRequest { attempt, upload, offset, entries, takes_compressed, signature } =
+            request.into_inner();
         let (attempt, upload) = (AttemptId::from_wire(attempt)?, Upload::from_wire(upload)?);
         self.check_owner(&host, attempt).await?;
         let (record, _) = self.0.outline(attempt.run).await?;
@@ -121,7 +138,7 @@ impl Agents for Api {
             let manifest = self.0.manifests.get(&blobs, &upload).await?;
             uploads::read_entries(blobs, &manifest, &entries, offset)?.boxed()
         };
-        Ok(Response::new(uploads::in_pieces(parts).map_ok(|data| v1::DownloadResponse { data }).boxed()))
+        Ok(Response::new(uploads::download(parts, takes_compressed, signature)?.boxed()))
     }
 
     async fn save_artifact(
@@ -189,6 +206,7 @@ fn encode(
         Outbound::Control(ToAgent::Welcome(welcome)) => Body::Attached(v1::Attached {
             receipt: receipt(node, host, welcome.epoch),
             welcome: welcome.to_wire(),
+            pipes_output: true,
             protocol,
             renew_in_ms: renew_at.duration_since(SystemTime::now()).unwrap_or_default().to_wire(),
             controllers: reachable(node.members.borrow().addresses()),

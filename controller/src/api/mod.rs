@@ -142,7 +142,9 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(enrolment)
         .add_service(logins)
         .add_service(issuers_server::IssuersServer::new(api.clone()))
-        .add_service(agents_server::AgentsServer::new(api.clone()).max_decoding_message_size(MAX_OUTPUT_CHUNK + 4096))
+        .add_service(
+            agents_server::AgentsServer::new(api.clone()).max_decoding_message_size(MAX_OUTPUT_CHUNK + (64 << 10)),
+        )
         .add_service(peers_server::PeersServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(health)
         .add_service(reflection().build_v1()?)

@@ -1,7 +1,7 @@
 //! The `Runs` service.
 
+use futures::StreamExt;
 use futures::future::join_all;
-use futures::{StreamExt, TryStreamExt};
 use leasehand_model::request::{Pause, Submission};
 use leasehand_model::run::Execution;
 use leasehand_model::{AttemptId, Explanation, Job, JobKey, JobState, Run, RunId, Upload, Workflow};
@@ -172,8 +172,9 @@ impl Runs for Api {
     async fn upload(&self, request: Request<Streaming<v1::UploadRequest>>) -> Answer<v1::UploadResponse> {
         let (rights, mut messages) = (Caller::of(&request)?.rights, request.into_inner());
         let first = messages.message().await?.unwrap_or_default();
-        let bytes = futures::stream::iter([Ok(first.data)]).chain(messages.map_ok(|message| message.data));
-        uploads::store_for(&self.0.blobs, &self.0.disks, &rights, &Upload::from_wire(first.upload)?, bytes).await?;
+        let upload = Upload::from_wire(first.upload.clone())?;
+        let bytes = futures::stream::iter([Ok(first)]).chain(messages).map(|message| uploads::bytes_of(message?));
+        uploads::store_for(&self.0.blobs, &self.0.disks, &rights, &upload, bytes).await?;
         Ok(Response::new(v1::UploadResponse {}))
     }
 
@@ -184,7 +185,7 @@ impl Runs for Api {
             return Err(Status::invalid_argument(format!("ask about at most {MAX_ASKED_UPLOADS} uploads at once")));
         }
         let missing = uploads::touch_all_for(&self.0.blobs, &rights, asked.into_iter().collect()).await?;
-        Ok(Response::new(v1::FindMissingResponse { missing: missing.to_wire() }))
+        Ok(Response::new(v1::FindMissingResponse { missing: missing.to_wire(), takes_compressed: true }))
     }
 }
 

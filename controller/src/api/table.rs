@@ -114,6 +114,7 @@ pub fn rule(path: &str) -> Option<(Callers, Answerer)> {
         "/leasehand.v1.Agents/Link" => (Hosts, Any),
         "/leasehand.v1.Agents/Emit" => (Hosts, Leader),
         "/leasehand.v1.Agents/PutOutput" => (Hosts, Any),
+        "/leasehand.v1.Agents/PipeOutput" => (Hosts, Any),
         "/leasehand.v1.Agents/AnswerRead" => (Hosts, Any),
         "/leasehand.v1.Agents/Download" => (Hosts, Any),
         "/leasehand.v1.Agents/SaveArtifact" => (Hosts, Any),

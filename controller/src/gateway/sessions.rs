@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use leasehand_model::gateway::{Gateway, GatewayAction};
-use leasehand_model::link::{Closing, FromAgent, Hello, HostMessage, LeaderMessage, ToAgent};
+use leasehand_model::link::{Closing, FromAgent, Hello, HostMessage, LeaderMessage, Report, ToAgent};
 use leasehand_model::{HostName, Moment, SessionId};
 use leasehand_proto::v1::{SpoolAnswer, SpoolRead};
 use tokio::sync::{mpsc, oneshot};
@@ -17,7 +17,7 @@ const STREAM_BACKLOG: usize = 16_384;
 /// Host messages that may wait for the leader. Reports wait for half of it to be free.
 const UPLINK_BACKLOG: usize = 65_536;
 
-/// What goes out on an agent's stream.
+/// What goes out on an agent's stream. It is sent boxed, because every channel keeps room for 32 messages or more.
 pub enum Outbound {
     Control(ToAgent),
     Read(SpoolRead),
@@ -46,12 +46,12 @@ struct Inner {
 
 struct Stream {
     host: HostName,
-    outbound: mpsc::Sender<Outbound>,
+    outbound: mpsc::Sender<Box<Outbound>>,
     reads: HashMap<u64, oneshot::Sender<SpoolAnswer>>,
 }
 
 impl Sessions {
-    pub fn open(&self, host: HostName, key: String, hello: Box<Hello>) -> (SessionId, mpsc::Receiver<Outbound>) {
+    pub fn open(&self, host: HostName, key: String, hello: Box<Hello>) -> (SessionId, mpsc::Receiver<Box<Outbound>>) {
         let (outbound, receiver) = mpsc::channel(STREAM_BACKLOG);
         let id = self.drive(|inner| {
             let id = inner.gateway.handle_hello(host.clone(), key, hello);
@@ -73,6 +73,15 @@ impl Sessions {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         self.drive(|inner| inner.gateway.handle_message(clock::steady(), id, message));
+    }
+
+    /// Takes a report that came on a host's second connection, as if its stream had brought it. If that is not here, the
+    /// agent's own report will do.
+    pub async fn handle_report(&self, host: &HostName, report: Report) {
+        let id = self.lock().welcomed.get(host).copied();
+        if let Some(id) = id {
+            self.handle_message(id, FromAgent::Report(Box::new(report))).await;
+        }
     }
 
     pub fn handle_closed(&self, id: SessionId) {
@@ -128,7 +137,7 @@ impl Sessions {
     pub fn broadcast_addresses(&self, addresses: Vec<String>) {
         let inner = self.lock();
         for id in inner.welcomed.values() {
-            _ = inner.streams[id].outbound.try_send(Outbound::Learn(addresses.clone()));
+            _ = inner.streams[id].outbound.try_send(Outbound::Learn(addresses.clone()).into());
         }
     }
 
@@ -142,7 +151,7 @@ impl Sessions {
             let stream = inner.streams.get_mut(inner.welcomed.get(host)?)?;
             stream.reads.retain(|_, reader| !reader.is_closed());
             stream.reads.insert(inner.last_read, answer);
-            stream.outbound.try_send(Outbound::Read(SpoolRead { id: inner.last_read, ..read })).ok()?;
+            stream.outbound.try_send(Outbound::Read(SpoolRead { id: inner.last_read, ..read }).into()).ok()?;
         }
         tokio::time::timeout(within, answered).await.ok()?.ok()
     }
@@ -186,14 +195,14 @@ impl Inner {
                 if let ToAgent::Welcome(_) = message {
                     self.welcomed.insert(stream.host.clone(), id);
                 }
-                if stream.outbound.try_send(Outbound::Control(message)).is_err() {
+                if stream.outbound.try_send(Outbound::Control(message).into()).is_err() {
                     self.remove(id);
                     self.gateway.handle_closed(id);
                 }
             }
             GatewayAction::Close(id, closing) => {
                 if let Some(stream) = self.remove(id) {
-                    _ = stream.outbound.try_send(Outbound::Close(closing));
+                    _ = stream.outbound.try_send(Outbound::Close(closing).into());
                 }
             }
             GatewayAction::Notify(message) => {

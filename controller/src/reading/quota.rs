@@ -1,10 +1,12 @@
-//! Bounds the output that a host can have stored for one attempt.
+//! Takes the chunks that a host uploads: in order, and only as many as its attempt may have stored.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use leasehand_model::limits::{MAX_INLINE_OUTPUT, MAX_OUTPUT_CHUNK};
 use leasehand_model::{Attempt, AttemptId, Chunk, Step, Stream};
+use tokio::sync::Notify;
 use tonic::Status;
 
 use super::output::End;
@@ -16,10 +18,16 @@ const SPARE_BYTES: u64 = 8 * MAX_OUTPUT_CHUNK as u64;
 /// Past this many streams, all counts begin again.
 const MAX_STREAMS: usize = 200_000;
 
+/// How long a chunk that came early waits for the one before it.
+const TURN_WITHIN: Duration = Duration::from_secs(30);
+
 /// How many more bytes a host may upload for each stream. The counts are in this controller's memory only, so they
 /// bound a runaway host and are not exact.
 #[derive(Default)]
-pub struct OutputQuotas(Mutex<HashMap<(AttemptId, Stream), StreamQuota>>);
+pub struct OutputQuotas {
+    streams: Mutex<HashMap<(AttemptId, Stream), StreamQuota>>,
+    advanced: Notify,
+}
 
 #[derive(Clone, Copy)]
 struct StreamQuota {
@@ -27,10 +35,18 @@ struct StreamQuota {
     /// The bytes that may still be uploaded. Chunks can overlap, so a limit on offsets alone would let a host store any
     /// amount.
     left: u64,
+    /// The end of the furthest chunk that this controller has stored.
+    stored: u64,
 }
 
 /// Stores a chunk from the attempt's own host. OUT_OF_RANGE tells the agent not to send it again.
-pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Result<(), Status> {
+///
+/// Readers take a hole before a stored chunk for lost output. So one that was sent before its predecessor was answered
+/// waits until the stream is stored up to `after`.
+pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk, after: Option<u64>) -> Result<(), Status> {
+    if chunk.data.len() > MAX_OUTPUT_CHUNK || chunk.offset > i64::MAX as u64 {
+        return Err(Status::invalid_argument(format!("a chunk may have {MAX_OUTPUT_CHUNK} bytes")));
+    }
     let (id, stream, length) = (attempt.id, chunk.stream, chunk.data.len() as u64);
     let refuse = |why: &str| Status::out_of_range(format!("the chunk of {stream} of attempt {id} {why}"));
     match End::of(attempt, stream).as_ref().and_then(End::extent) {
@@ -48,7 +64,12 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Resul
             record.workflow.all_steps().nth(id.job.step as usize).map_or(0, Step::output_limit)
         }
     };
+    if let Some(after) = after {
+        let turn = tokio::time::timeout(TURN_WITHIN, node.output_quotas.until_stored(id, stream, after)).await;
+        turn.map_err(|_| Status::unavailable("the chunk before this one has not been stored"))?;
+    }
     node.output_quotas.take(&chunk, max_output).map_err(refuse)?;
+    let end = chunk.end();
     match chunks::store(&node.blobs, &node.disks, chunk).await {
         Ok(true) => {}
         Ok(false) => node.meters.count_dropped_output(length),
@@ -61,10 +82,27 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Resul
             return Err(error.into());
         }
     }
+    node.output_quotas.lock().entry((id, stream)).and_modify(|quota| quota.stored = quota.stored.max(end));
+    node.output_quotas.advanced.notify_waiters();
     Ok(())
 }
 
 impl OutputQuotas {
+    /// How far this controller knows a stream to be stored.
+    pub fn stored(&self, attempt: AttemptId, stream: Stream) -> u64 {
+        self.lock().get(&(attempt, stream)).map_or(0, |quota| quota.stored)
+    }
+
+    async fn until_stored(&self, attempt: AttemptId, stream: Stream, offset: u64) {
+        loop {
+            let advanced = self.advanced.notified();
+            if self.stored(attempt, stream) >= offset {
+                return;
+            }
+            advanced.await;
+        }
+    }
+
     fn take(&self, chunk: &Chunk, max_output: u64) -> Result<(), &'static str> {
         // Past the limit, only the stream's tail is kept.
         if chunk.end() > max_output && chunk.data.len() > MAX_INLINE_OUTPUT {
@@ -74,14 +112,15 @@ impl OutputQuotas {
         if streams.len() >= MAX_STREAMS {
             streams.clear();
         }
-        let fresh = StreamQuota { max_output, left: max_output.saturating_mul(2).saturating_add(SPARE_BYTES) };
+        let fresh =
+            StreamQuota { max_output, left: max_output.saturating_mul(2).saturating_add(SPARE_BYTES), stored: 0 };
         let StreamQuota { left, .. } = streams.entry((chunk.attempt, chunk.stream)).or_insert(fresh);
         *left = left.checked_sub(chunk.data.len() as u64).ok_or("comes after more than twice its max_output")?;
         Ok(())
     }
 
     fn lock(&self) -> MutexGuard<'_, HashMap<(AttemptId, Stream), StreamQuota>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.streams.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -4,6 +4,7 @@
 //! that try, so wrong bytes can never stand in for right ones.
 
 mod artifact;
+mod download;
 mod proof;
 mod trees;
 
@@ -20,6 +21,7 @@ use leasehand_model::syntax::format_size;
 use tonic::Status;
 
 pub use self::artifact::ArtifactUpload;
+pub use self::download::download;
 pub use self::proof::{store_for, touch_all_for};
 pub use self::trees::{Manifests, manifest, read_entries};
 use crate::blobs::Blobs;
@@ -29,11 +31,19 @@ use crate::layout::UPLOADS;
 /// Every part but the last is exactly this long.
 const PART_BYTES: usize = 2 << 20;
 /// Bounds what each download holds in its receiver's memory.
-const PIECE_BYTES: usize = 256 << 10;
+const PIECE_BYTES: usize = leasehand_proto::DOWNLOAD_PIECE_BYTES;
+/// What one compressed message of an upload may give.
+const MAX_COMPRESSED_BYTES: usize = 1 << 20;
 /// Uploads that one request looks up at once.
 const AT_ONCE: usize = 16;
 /// An upload this new is not written to again when it is used. Retention keeps any for an hour at least.
 const FRESH_FOR: Duration = Duration::from_secs(600);
+
+/// The bytes that one message of an upload brings.
+pub fn bytes_of(message: leasehand_proto::v1::UploadRequest) -> Result<Bytes, Status> {
+    let expanded = message.compressed.map(|compressed| compressed.expand(MAX_COMPRESSED_BYTES));
+    expanded.unwrap_or(Ok(message.data)).map_err(|error| Status::invalid_argument(error.to_string()))
+}
 
 /// Stores an upload, unless it is there already. It becomes readable only once its size and SHA-256 match those
 /// announced.

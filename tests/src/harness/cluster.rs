@@ -9,6 +9,7 @@ use leasehand_client::{Client, HostState, TokenSpec};
 use leasehand_transport::Credentials;
 
 use super::{Daemon, Launch, Sandbox, binaries, unused_address, wait_for};
+use crate::link::Link;
 use crate::proxy::Proxy;
 
 /// Describes a cluster: by default one controller on the embedded store, and one host.
@@ -214,6 +215,14 @@ impl Cluster {
     pub async fn add_host(&mut self, name: &str, labels: &[(&str, &str)]) {
         let launch = self.agent(name, &self.token(labels).await);
         self.start_agent(name, launch).await;
+    }
+
+    /// Enrols one more host, which reaches the first controller over a link with this round trip.
+    pub async fn add_far_host(&mut self, name: &str, round_trip: Duration) -> Link {
+        let link = Link::start(&self.addresses[0], round_trip);
+        let launch = self.agent(name, &self.token(&[]).await).without("--controller");
+        self.start_agent(name, launch.args(["--controller", link.address()])).await;
+        link
     }
 
     /// Starts an [`agent`](Self::agent), and waits until it is online.

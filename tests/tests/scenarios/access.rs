@@ -178,8 +178,13 @@ async fn an_agent_cannot_speak_of_anothers_attempt() {
     let chunk =
         v1::Chunk { attempt: attempt.to_string(), stream: Stream::Stdout.to_wire(), data, ..Default::default() };
     assert!(denied(agents.put_output(chunk).await.unwrap_err()));
-    let download =
-        v1::DownloadRequest { attempt: attempt.to_string(), upload: input.to_wire(), offset: 0, entries: Vec::new() };
+    let download = v1::DownloadRequest {
+        attempt: attempt.to_string(),
+        upload: input.to_wire(),
+        offset: 0,
+        entries: Vec::new(),
+        ..Default::default()
+    };
     assert!(denied(async { agents.download(download).await?.get_mut().message().await }.await.unwrap_err()));
 
     let (send, mut outgoing) = tokio::sync::mpsc::channel(4);

@@ -18,6 +18,7 @@ mod conditions;
 mod config;
 mod containment;
 mod dev;
+mod distance;
 mod emit;
 mod errors;
 mod event_kinds;

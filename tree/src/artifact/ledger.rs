@@ -8,7 +8,6 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use aws_lc_rs::digest::{Digest, SHA256, digest};
 use bytes::Bytes;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
@@ -17,7 +16,7 @@ use prost::Message;
 
 use super::too_large;
 use crate::blobs::BLOB_BYTES;
-use crate::checksum::Checksum;
+use crate::checksum::{self, Checksum, Sha256};
 use crate::fetch::KEPT_MODE;
 use crate::manifest::{self, MAX_BLOBS, VERSION, malformed};
 use crate::validate::{MAX_ENTRIES, MAX_PATH_BYTES};
@@ -32,7 +31,7 @@ pub struct Ledger {
     bytes: u64,
     blobs: Vec<Upload>,
     /// The length and digest of each packed file and each block of a large one, by its blob and offset.
-    extents: HashMap<(u32, u64), (u64, Digest)>,
+    extents: HashMap<(u32, u64), (u64, Sha256)>,
 }
 
 impl Ledger {
@@ -74,13 +73,13 @@ impl Ledger {
         let index = self.blobs.len() as u32;
         if files.is_empty() {
             let sha256 = hex::decode(&blob.sha256).map_err(malformed)?;
-            let sha256 = Digest::import_less_safe(&sha256, &SHA256).map_err(malformed)?;
+            let sha256 = Sha256::try_from(&sha256[..]).map_err(malformed)?;
             self.extents.insert((index, 0), (blob.size, sha256));
         } else {
             let (pack, mut offset) = (pieces.concat(), 0);
             for length in files.iter().map(|length| *length as usize) {
                 self.extents
-                    .insert((index, offset as u64), (length as u64, digest(&SHA256, &pack[offset..][..length])));
+                    .insert((index, offset as u64), (length as u64, checksum::sha256(&pack[offset..][..length])));
                 offset += length;
             }
         }
@@ -131,7 +130,7 @@ impl Ledger {
         }
     }
 
-    fn take_content(&mut self, file: &TreeEntry) -> Option<Digest> {
+    fn take_content(&mut self, file: &TreeEntry) -> Option<Sha256> {
         let (mut place, mut left, mut blocks) = ((file.blob, file.offset), file.size, Vec::new());
         while left > 0 {
             let extent = self.extents.remove(&place);

@@ -4,14 +4,13 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use aws_lc_rs::digest::{Digest, SHA256, digest};
 use bytes::Bytes;
 use leasehand_proto::v1::{self, SavedBlob, TreeEntry};
 use prost::Message;
 
 use super::too_large;
 use crate::blobs::{BLOB_BYTES, SMALL_BYTES, ends_pack};
-use crate::checksum::Checksum;
+use crate::checksum::{self, Checksum, Sha256};
 use crate::dir::Metadata;
 use crate::fetch::{KEPT_MODE, Selection};
 use crate::manifest::{self, MAX_BLOBS, VERSION};
@@ -105,7 +104,7 @@ impl Packer<'_> {
     /// Adds the file that is whole in the buffer.
     fn add_small(&mut self, mut entry: TreeEntry) -> Result<()> {
         self.count_buffer()?;
-        let (length, sha256) = (self.buffer.len(), digest(&SHA256, &self.buffer));
+        let (length, sha256) = (self.buffer.len(), checksum::sha256(&self.buffer));
         entry.size = length as u64;
         entry.sha256 = Bytes::copy_from_slice(sha256.as_ref());
         if length > 0 {
@@ -154,11 +153,11 @@ impl Packer<'_> {
         if files.is_empty() { Ok(()) } else { self.send(&pack, files).map(drop) }
     }
 
-    fn send(&mut self, bytes: &[u8], files: Vec<u32>) -> Result<Digest> {
+    fn send(&mut self, bytes: &[u8], files: Vec<u32>) -> Result<Sha256> {
         if self.manifest.blobs.len() == MAX_BLOBS {
             return Err(self.past_manifest_limits());
         }
-        let sha256 = digest(&SHA256, bytes);
+        let sha256 = checksum::sha256(bytes);
         let upload = v1::Upload { sha256: hex::encode(sha256), size: bytes.len() as u64 };
         self.manifest.blobs.push(upload.clone());
         self.sink.send(SavedBlob { upload: Some(upload), files }, bytes).map_err(Error::Cut)?;

@@ -20,7 +20,7 @@ use super::adjust::ModeSupport;
 use super::hash::HashQueue;
 use super::text_diff::TextDiffer;
 use super::write::Written;
-use super::{Placement, place_of_lone_file};
+use super::{Basis, DigestCache, Placement, place_of_lone_file};
 use crate::dir::{Dir, Metadata};
 use crate::permissions::{self, initial_mode};
 use crate::resolve::Resolved;
@@ -40,8 +40,9 @@ pub enum Change {
 /// The source of file contents for a sync, and the receiver of its changes. [`apply`] makes at most one request, and
 /// then reads the contents in the order that it asked for them.
 pub trait Supply: Read {
-    /// Asks for the contents of these entries, `bytes` in all, which are then read one after another.
-    fn request(&mut self, entries: &[u32], bytes: u64) -> io::Result<()>;
+    /// Asks for the contents of these entries, `bytes` in all, which are then read one after another. The
+    /// supply may take parts of them from `basis`.
+    fn request(&mut self, entries: &[u32], bytes: u64, basis: Basis) -> io::Result<()>;
 
     /// Fails once the job is to stop.
     fn check_cancelled(&mut self) -> io::Result<()>;
@@ -66,6 +67,8 @@ pub(super) struct Applier<'a> {
     /// The entries of the files that must be written.
     pub stale: BTreeMap<usize, Stale>,
     pub hash_queue: HashQueue,
+    pub cache: &'a mut DigestCache,
+    pub basis: Basis,
     pub buffer: Vec<u8>,
     pub batch: Batch<Written>,
     pub differ: Option<TextDiffer>,
@@ -92,8 +95,13 @@ pub(super) struct Content<'a> {
     pub text: Option<&'a str>,
 }
 
-pub fn apply(manifest: &Manifest, placement: &Placement<'_>, supply: &mut dyn Supply) -> Result<()> {
-    apply_with_root(Path::new("/"), manifest, placement, supply)
+pub fn apply(
+    manifest: &Manifest,
+    placement: &Placement<'_>,
+    supply: &mut dyn Supply,
+    cache: &mut DigestCache,
+) -> Result<()> {
+    apply_with_root(Path::new("/"), manifest, placement, supply, cache)
 }
 
 pub(super) fn apply_with_root(
@@ -101,6 +109,7 @@ pub(super) fn apply_with_root(
     manifest: &Manifest,
     placement: &Placement<'_>,
     supply: &mut dyn Supply,
+    cache: &mut DigestCache,
 ) -> Result<()> {
     let excludes = &Excludes::new(placement.excludes.iter().chain(&manifest.excludes))?;
     let is_tree = manifest.entries[0].kind() == EntryKind::Directory;
@@ -112,6 +121,8 @@ pub(super) fn apply_with_root(
         delete: placement.delete && is_tree,
         stale: BTreeMap::new(),
         hash_queue: HashQueue::default(),
+        cache,
+        basis: Basis::default(),
         buffer: Vec::new(),
         batch: Batch::default(),
         differ: placement.diff.then(|| TextDiffer::new(placement.secret_digests)).transpose()?,
@@ -190,7 +201,8 @@ impl<'a> Applier<'a> {
         let wanted = Vec::from_iter(self.stale.keys().copied().filter(is_wanted));
         let bytes = wanted.iter().copied().map(size).fold(0, u64::saturating_add);
         let wanted = Vec::from_iter(wanted.into_iter().map(|index| index as u32));
-        if wanted.is_empty() { Ok(()) } else { self.supply.request(&wanted, bytes).map_err(Error::Cut) }
+        let basis = std::mem::take(&mut self.basis);
+        if wanted.is_empty() { Ok(()) } else { self.supply.request(&wanted, bytes, basis).map_err(Error::Cut) }
     }
 
     fn fill(&mut self, dir: &Rc<Dir>, directory: usize) -> Result<()> {

@@ -1,15 +1,18 @@
 //! Finds the files of a destination whose content differs, and mends those that differ only in owner or mode.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
+use std::path::Path;
 use std::rc::Rc;
 
 use leasehand_proto::v1::{EntryKind, TreeEntry};
 use rustix::fs::FileType;
 
 use super::apply::{Applier, Stale};
+use super::delta::MIN_FILE_BYTES;
 use super::hash::{self, HashedFile};
-use crate::checksum::Checksum;
+use crate::checksum::{Checksum, Sha256};
 use crate::dir::{self, Dir, Metadata};
 use crate::validate::name;
 use crate::walk::read_piece;
@@ -30,9 +33,10 @@ impl<'a> Applier<'a> {
         let is_file = |name: &OsStr| {
             listing.binary_search_by(|(listed, _)| (**listed).cmp(name)).is_ok_and(|at| listing[at].1.is_file())
         };
+        let may_be_remembered = !self.cache.remembered().is_empty();
         for (index, entry) in self.children(directory) {
-            let is_small = entry.kind() == EntryKind::File && entry.size <= hash::MAX_BYTES;
-            match dir.filter(|_| is_small && is_file(name(entry))) {
+            let is_quick = entry.kind() == EntryKind::File && (may_be_remembered || entry.size <= hash::MAX_BYTES);
+            match dir.filter(|_| is_quick && is_file(name(entry))) {
                 Some(dir) if self.hash_queue.add(dir, name(entry).into(), index) => self.diff_queued()?,
                 Some(_) => {}
                 None => self.diff_entry(dir, name(entry), index)?,
@@ -45,18 +49,20 @@ impl<'a> Applier<'a> {
     fn diff_queued(&mut self) -> Result<()> {
         self.check_cancelled()?;
         let (entries, placement) = (&self.manifest.entries, self.placement);
-        let is_right = |index: usize, hashed: Option<HashedFile>| {
-            let entry = &entries[index];
-            hashed.is_some_and(|HashedFile { found, sha256, .. }| {
-                (found.size, sha256.as_ref()) == (entry.size, &entry.sha256)
-                    && found.mode == placement.mode_of(entry, Some(found))
-                    && found.belongs_to(placement.owner)
-            })
+        let if_right = |index: usize, hashed: Option<HashedFile>| {
+            let (entry, HashedFile { found, sha256, .. }) = (&entries[index], hashed?);
+            let is_right = (found.size, &sha256[..]) == (entry.size, &entry.sha256)
+                && found.mode == placement.mode_of(entry, Some(found))
+                && found.belongs_to(placement.owner);
+            is_right.then_some((found, sha256))
         };
-        for ((dir, name, index), _) in
-            std::mem::take(&mut self.hash_queue).read(is_right, || {}).into_iter().filter(|(_, is_right)| !is_right)
+        for ((dir, name, index), right) in
+            std::mem::take(&mut self.hash_queue).read(&self.cache.remembered(), if_right, || {})
         {
-            self.diff_entry(Some(&dir), &name, index)?;
+            match right {
+                Some((found, sha256)) => self.cache.keep_file(found, &[sha256]),
+                None => self.diff_entry(Some(&dir), &name, index)?,
+            }
         }
         Ok(())
     }
@@ -80,11 +86,49 @@ impl<'a> Applier<'a> {
                     // If it may not be written in place, that is said before anything is written.
                     self.writes_in_place(dir, name, Some(old))?;
                     self.stale.insert(index, stale);
+                    self.add_to_basis(dir, name, old, entry);
                 }
             }
             (_, None) => _ = self.stale.insert(index, Stale::Content),
         }
         Ok(())
+    }
+
+    /// An old file that is far larger than the new one would take longer to read than that does to send.
+    fn add_to_basis(&mut self, dir: &Dir, name: &OsStr, old: Metadata, entry: &TreeEntry) {
+        let may_pay =
+            entry.size >= MIN_FILE_BYTES && (MIN_FILE_BYTES..entry.size.saturating_mul(8)).contains(&old.size);
+        if may_pay
+            && old.kind.is_file()
+            && !self.placement.dry_run
+            && self.basis.has_room()
+            && let Ok((file, found)) = dir.read(name)
+        {
+            self.basis.add(file, found.size);
+        }
+    }
+
+    /// The digest of a file that has just been opened.
+    fn digest_of(&mut self, file: &File, path: &Path, found: Metadata) -> Result<Sha256> {
+        if let Some(&[sha256]) = self.cache.remembered().of_file(found) {
+            self.cache.keep_file(found, &[sha256]);
+            return Ok(sha256);
+        }
+        let (mut digest, mut size) = (Checksum::new(), 0);
+        loop {
+            self.check_cancelled()?;
+            read_piece(file, path, PIECE_BYTES, &mut self.buffer)?;
+            digest.update(&self.buffer);
+            size += self.buffer.len() as u64;
+            if self.buffer.len() < PIECE_BYTES {
+                break;
+            }
+        }
+        let sha256 = digest.finish();
+        if size == found.size {
+            self.cache.keep_file(found, &[sha256]);
+        }
+        Ok(sha256)
     }
 
     /// Refuses, before any content is written, to destroy more than the one name that the source has.
@@ -114,17 +158,8 @@ impl<'a> Applier<'a> {
             }
             other => other?,
         };
-        let mut digest = Checksum::new();
-        loop {
-            self.check_cancelled()?;
-            read_piece(&file, &path, PIECE_BYTES, &mut self.buffer)?;
-            digest.update(&self.buffer);
-            if self.buffer.len() < PIECE_BYTES {
-                break;
-            }
-        }
         let (is_owned, mode) = (old.belongs_to(self.placement.owner), self.placement.mode_of(entry, Some(old)));
-        if digest.finish().as_ref() != &*content.sha256 {
+        if self.digest_of(&file, &path, old)? != *content.sha256 {
             return Ok(Some(Stale::Content));
         } else if is_owned && old.mode == mode {
             return Ok(None);

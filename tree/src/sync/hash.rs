@@ -4,9 +4,9 @@ use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::rc::Rc;
 
-use aws_lc_rs::digest::{Digest, SHA256, digest};
-
+use super::digest_cache::Remembered;
 use super::parallel::parallel_map;
+use crate::checksum::{Sha256, sha256};
 use crate::dir::{Dir, Metadata};
 
 /// The files that are read together, and the directories that they may keep open.
@@ -26,11 +26,12 @@ pub struct HashQueue {
     dirs: usize,
 }
 
-/// A small file that has been read whole.
+/// A small file that has been read whole, or a file of any size with one remembered digest.
 pub struct HashedFile {
     pub found: Metadata,
-    pub bytes: Vec<u8>,
-    pub sha256: Digest,
+    /// None if it was not read.
+    pub bytes: Option<Vec<u8>>,
+    pub sha256: Sha256,
 }
 
 impl HashQueue {
@@ -45,21 +46,32 @@ impl HashQueue {
     /// index and its content, or `None` if the file is large, has changed size or cannot be read.
     pub fn read<R: Send + Default>(
         self,
+        remembered: &Remembered,
         process: impl Fn(usize, Option<HashedFile>) -> R + Sync,
         meanwhile: impl FnOnce(),
     ) -> Vec<(FileRef, R)> {
         let files = Vec::from_iter(self.files.iter().map(|(dir, name, index)| (&**dir, name, *index)));
-        let results =
-            parallel_map(&files, SHARE, |(dir, name, index)| process(*index, hash_file(dir, name)), meanwhile);
+        let results = parallel_map(
+            &files,
+            SHARE,
+            |(dir, name, index)| process(*index, hash_file(dir, name, remembered)),
+            meanwhile,
+        );
         self.files.into_iter().zip(results).collect()
     }
 }
 
-fn hash_file(dir: &Dir, name: &OsStr) -> Option<HashedFile> {
+fn hash_file(dir: &Dir, name: &OsStr, remembered: &Remembered) -> Option<HashedFile> {
+    if !remembered.is_empty()
+        && let Some(found) = dir.stat(name).ok()?.filter(|found| found.kind.is_file())
+        && let Some(&[sha256]) = remembered.of_file(found)
+    {
+        return Some(HashedFile { found, bytes: None, sha256 });
+    }
     let (mut file, found) = dir.read(name).ok().filter(|(_, found)| found.size <= MAX_BYTES)?;
     // A read that stops at the stated size, with room for more, has found the end.
     let mut bytes = vec![0; found.size as usize + 1];
     file.read(&mut bytes).ok().filter(|length| *length as u64 == found.size)?;
     bytes.pop();
-    Some(HashedFile { found, sha256: digest(&SHA256, &bytes), bytes })
+    Some(HashedFile { found, sha256: sha256(&bytes), bytes: Some(bytes) })
 }

@@ -3,8 +3,12 @@
 mod adjust;
 mod apply;
 mod attributes;
+mod cache_dir;
+mod delta;
 mod diff;
+mod digest_cache;
 mod hash;
+mod pack;
 mod parallel;
 mod placement;
 mod preview;
@@ -17,6 +21,9 @@ mod text_diff;
 mod write;
 
 pub use apply::{Change, Supply, apply};
+pub use cache_dir::CacheFile;
+pub use delta::{Basis, Delta, Matcher};
+pub use digest_cache::{DigestCache, MAX_DIGEST_CACHE_BYTES};
 pub use placement::Placement;
 pub(crate) use placement::place_of_lone_file;
 pub use redact::digest_secrets;

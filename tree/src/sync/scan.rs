@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use aws_lc_rs::digest::{Context, Digest, SHA256, digest};
+use aws_lc_rs::digest::{Context, SHA256};
 use bytes::Bytes;
 use leasehand_proto::Wire;
 use leasehand_proto::v1::{self, EntryKind, TreeEntry};
@@ -16,10 +16,12 @@ use leasehand_types::limits::MAX_UPLOAD_BYTES;
 use leasehand_types::syntax::format_size;
 use prost::Message;
 
+use super::DigestCache;
 use super::hash::{FileRef, HashQueue, HashedFile};
+use super::pack::OpenPack;
 use super::parallel::parallel_map;
 use crate::blobs::{BLOB_BYTES, SMALL_BYTES, ends_pack};
-use crate::checksum::Checksum;
+use crate::checksum::{Checksum, Sha256, sha256, to_array};
 use crate::dir::{Dir, Metadata};
 use crate::manifest::{MAX_BLOBS, VERSION, past_limits};
 use crate::walk::{Visitor, entry, read_piece, walk};
@@ -56,19 +58,26 @@ struct Scanner {
     hash_queue: HashQueue,
     /// Files that were read, and are placed while the next ones are.
     unplaced: Vec<(FileRef, Option<HashedFile>)>,
-    /// The open pack's place among the blobs, and its digest so far.
-    pack: Option<(usize, Context)>,
+    pack: Option<OpenPack>,
+    cache: DigestCache,
     /// The blob and offset of each content, by its size and digest.
-    places: HashMap<(u64, Bytes), (u32, u64)>,
+    places: HashMap<(u64, Sha256), (u32, u64)>,
     buffer: Vec<u8>,
 }
 
-pub fn scan(path: &Path, links: Links, excludes: &[String], as_templates: bool) -> Result<Scan> {
-    let mut scanner = Scanner { as_templates, ..Scanner::default() };
+pub fn scan(
+    path: &Path,
+    links: Links,
+    excludes: &[String],
+    as_templates: bool,
+    cache: &mut DigestCache,
+) -> Result<Scan> {
+    let mut scanner = Scanner { as_templates, cache: std::mem::take(cache), ..Scanner::default() };
     walk(path, links, &Excludes::new(excludes)?, &mut scanner)?;
     scanner.hash_queued()?;
     scanner.place_unplaced()?;
-    scanner.close_pack();
+    scanner.close_pack()?;
+    *cache = scanner.cache;
     let Scanner { mut scan, entries, .. } = scanner;
     let entries = entries.into_iter().flatten().collect();
     let blobs = scan.blobs.iter().map(|blob| blob.upload.clone().to_wire()).collect();
@@ -81,9 +90,9 @@ pub fn scan(path: &Path, links: Links, excludes: &[String], as_templates: bool) 
 }
 
 impl Visitor for Scanner {
-    fn visit(&mut self, mut entry: TreeEntry, path: &Path, _: Metadata, file: Option<File>) -> Result<()> {
+    fn visit(&mut self, mut entry: TreeEntry, path: &Path, found: Metadata, file: Option<File>) -> Result<()> {
         if let Some(file) = file {
-            self.read(&mut entry, path, &file)?;
+            self.read(&mut entry, path, &file, found)?;
         }
         self.entries.push(Some(entry));
         Ok(())
@@ -103,8 +112,12 @@ impl Visitor for Scanner {
 impl Scanner {
     fn hash_queued(&mut self) -> Result<()> {
         let (hash_queue, as_templates, mut placed) = (std::mem::take(&mut self.hash_queue), self.as_templates, Ok(()));
-        self.unplaced =
-            hash_queue.read(|_, hashed| hashed.filter(|_| !as_templates), || placed = self.place_unplaced());
+        let is_packed = |hashed: &HashedFile| !as_templates && hashed.found.size < SMALL_BYTES as u64;
+        self.unplaced = hash_queue.read(
+            &self.cache.remembered(),
+            |_, hashed| hashed.filter(is_packed),
+            || placed = self.place_unplaced(),
+        );
         placed
     }
 
@@ -113,21 +126,20 @@ impl Scanner {
             let (Some(mut entry), path) = (self.entries[index].take(), dir.path.join(&name)) else { continue };
             if let Some(hashed) = hashed {
                 entry.mode = hashed.found.mode;
-                entry.size = hashed.found.size;
-                entry.sha256 = Bytes::copy_from_slice(hashed.sha256.as_ref());
-                self.place(&mut entry, |scanner, sha256| scanner.pack(path, &hashed.bytes, sha256));
+                self.cache.keep_file(hashed.found, &[hashed.sha256]);
+                self.place_small(&mut entry, path, hashed.found.size, hashed.sha256, hashed.bytes)?;
             } else {
                 let Some((file, found)) = self.open(&dir, &name)? else { continue };
                 entry.mode = found.mode;
-                self.read(&mut entry, &path, &file)?;
+                self.read(&mut entry, &path, &file, found)?;
             }
             self.entries[index] = Some(entry);
         }
         Ok(())
     }
 
-    fn read(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
-        if self.as_templates { self.template(entry, path, file) } else { self.content(entry, path, file) }
+    fn read(&mut self, entry: &mut TreeEntry, path: &Path, file: &File, found: Metadata) -> Result<()> {
+        if self.as_templates { self.template(entry, path, file) } else { self.content(entry, path, file, found) }
     }
 
     fn template(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
@@ -145,97 +157,120 @@ impl Scanner {
         Ok(())
     }
 
-    fn content(&mut self, entry: &mut TreeEntry, path: &Path, file: &File) -> Result<()> {
-        let first = self.scan.blobs.len();
-        read_piece(file, path, SMALL_BYTES, &mut self.buffer)?;
-        if self.buffer.len() < SMALL_BYTES {
-            let bytes = std::mem::take(&mut self.buffer);
-            entry.size = bytes.len() as u64;
-            entry.sha256 = Bytes::copy_from_slice(digest(&SHA256, &bytes).as_ref());
-            self.place(entry, |scanner, sha256| scanner.pack(path.into(), &bytes, sha256));
-            self.buffer = bytes;
-        } else {
-            (entry.size, entry.sha256) = self.cut(path, file)?;
-            if self.places.contains_key(&(entry.size, entry.sha256.clone())) {
-                self.scan.blobs.truncate(first);
+    fn content(&mut self, entry: &mut TreeEntry, path: &Path, file: &File, found: Metadata) -> Result<()> {
+        let remembered = self.cache.remembered().of_file(found).map(<[_]>::to_vec);
+        let (size, blocks) = match remembered.filter(|_| found.size >= SMALL_BYTES as u64) {
+            Some(blocks) => (found.size, blocks),
+            None => {
+                read_piece(file, path, SMALL_BYTES, &mut self.buffer)?;
+                match self.buffer.len() {
+                    length @ ..SMALL_BYTES => (length as u64, vec![sha256(&self.buffer)]),
+                    _ => hash_blocks(path, file)?,
+                }
             }
-            self.place(entry, |_, _| (first as u32, 0));
+        };
+        if size == found.size {
+            self.cache.keep_file(found, &blocks);
+        }
+        let digest = Checksum::of_blocks(&blocks);
+        if size < SMALL_BYTES as u64 && size == self.buffer.len() as u64 {
+            return self.place_small(entry, path.into(), size, digest, Some(self.buffer.clone()));
+        }
+        self.place(entry, size, digest, |scanner| {
+            let first = scanner.scan.blobs.len() as u32;
+            for (block, offset) in blocks.iter().zip((0..size).step_by(BLOB_BYTES)) {
+                let length = (size - offset).min(BLOB_BYTES as u64);
+                let upload = Upload::new(hex::encode(block), length);
+                scanner.scan.blobs.push(Blob { upload, parts: vec![(path.into(), offset, length as usize)] });
+            }
+            Ok((first, 0))
+        })
+    }
+
+    /// Points an entry at its content, which goes to a `new` place unless an earlier file has the same.
+    fn place(
+        &mut self,
+        entry: &mut TreeEntry,
+        size: u64,
+        digest: Sha256,
+        new: impl FnOnce(&mut Scanner) -> Result<(u32, u64)>,
+    ) -> Result<()> {
+        (entry.size, entry.sha256) = (size, Bytes::copy_from_slice(&digest));
+        if let Some(place) = self.places.get(&(size, digest)) {
+            (entry.blob, entry.offset) = *place;
+        } else if size > 0 {
+            (entry.blob, entry.offset) = new(self)?;
+            self.places.insert((size, digest), (entry.blob, entry.offset));
         }
         Ok(())
     }
 
-    /// Points an entry at its content, which goes to a `new` place unless an earlier file has the same.
-    fn place(&mut self, entry: &mut TreeEntry, new: impl FnOnce(&mut Scanner, &[u8]) -> (u32, u64)) {
-        let content = (entry.size, entry.sha256.clone());
-        if let Some(place) = self.places.get(&content) {
-            (entry.blob, entry.offset) = *place;
-        } else if entry.size > 0 {
-            (entry.blob, entry.offset) = new(self, &entry.sha256);
-            self.places.insert(content, (entry.blob, entry.offset));
-        }
-    }
-
-    /// Makes blobs of a file, for as long as it turns out to be. Returns its size and digest.
-    fn cut(&mut self, path: &Path, file: &File) -> Result<(u64, Bytes)> {
-        let (mut size, mut digests, mut ended) = (0, Vec::new(), false);
-        while !ended {
-            let claimed = file.metadata().map_or(0, |metadata| metadata.len()).max(size);
-            if claimed > MAX_UPLOAD_BYTES {
-                let limit = format_size(MAX_UPLOAD_BYTES);
-                return Err(Error::refused(path, format!("is larger than the limit of {limit} for one file")));
+    /// Places a file in the open pack.
+    fn place_small(
+        &mut self,
+        entry: &mut TreeEntry,
+        path: PathBuf,
+        size: u64,
+        digest: Sha256,
+        content: Option<Vec<u8>>,
+    ) -> Result<()> {
+        self.place(entry, size, digest, |scanner| {
+            let open = scanner.pack.get_or_insert_with(|| {
+                scanner.scan.blobs.push(Blob::default());
+                OpenPack::new(scanner.scan.blobs.len() - 1)
+            });
+            open.add(digest, content);
+            let pack = &mut scanner.scan.blobs[open.index];
+            let place = (open.index as u32, pack.upload.size);
+            pack.parts.push((path, 0, size as usize));
+            pack.upload.size += size;
+            if ends_pack(pack.upload.size as usize, size as usize, &digest) {
+                scanner.close_pack()?;
             }
-            let offsets = Vec::from_iter((size..=claimed).step_by(BLOB_BYTES));
-            for hashed in
-                parallel_map(&offsets, 1, |offset| Some(hash_blob(file, *offset)), || {}).into_iter().flatten()
-            {
-                let (length, sha256) = hashed.map_err(|cause| Error::file("read", path, cause))?;
-                if length > 0 {
-                    let upload = Upload::new(hex::encode(sha256), length as u64);
-                    self.scan.blobs.push(Blob { upload, parts: vec![(path.into(), size, length)] });
-                    digests.push(sha256);
-                }
-                size += length as u64;
-                ended = length < BLOB_BYTES;
-                if ended {
-                    break;
-                }
+            Ok(place)
+        })
+    }
+
+    fn close_pack(&mut self) -> Result<()> {
+        if let Some(open) = self.pack.take() {
+            let pack = &mut self.scan.blobs[open.index];
+            pack.upload.sha256 = hex::encode(open.close(&pack.parts, &mut self.cache)?);
+        }
+        Ok(())
+    }
+}
+
+/// Reads a file for as long as it turns out to be. Returns its size, and the digest of each blob that it makes.
+fn hash_blocks(path: &Path, file: &File) -> Result<(u64, Vec<Sha256>)> {
+    let (mut size, mut digests) = (0, Vec::new());
+    loop {
+        let claimed = file.metadata().map_or(0, |metadata| metadata.len()).max(size);
+        if claimed > MAX_UPLOAD_BYTES {
+            let limit = format_size(MAX_UPLOAD_BYTES);
+            return Err(Error::refused(path, format!("is larger than the limit of {limit} for one file")));
+        }
+        let offsets = Vec::from_iter((size..=claimed).step_by(BLOB_BYTES));
+        for hashed in parallel_map(&offsets, 1, |offset| Some(hash_blob(file, *offset)), || {}).into_iter().flatten() {
+            let (length, sha256) = hashed.map_err(|cause| Error::file("read", path, cause))?;
+            size += length as u64;
+            if length > 0 || size == 0 {
+                digests.push(sha256);
             }
-        }
-        Ok((size, Bytes::copy_from_slice(Checksum::of_blocks(&digests).as_ref())))
-    }
-
-    /// Adds a file's bytes to the open pack, and returns its place.
-    fn pack(&mut self, path: PathBuf, bytes: &[u8], sha256: &[u8]) -> (u32, u64) {
-        let (index, digest) = self.pack.get_or_insert_with(|| {
-            self.scan.blobs.push(Blob::default());
-            (self.scan.blobs.len() - 1, Context::new(&SHA256))
-        });
-        let (pack, length) = (&mut self.scan.blobs[*index], bytes.len());
-        let place = (*index as u32, pack.upload.size);
-        digest.update(bytes);
-        pack.parts.push((path, 0, length));
-        pack.upload.size += length as u64;
-        if ends_pack(pack.upload.size as usize, length, sha256) {
-            self.close_pack();
-        }
-        place
-    }
-
-    fn close_pack(&mut self) {
-        if let Some((index, digest)) = self.pack.take() {
-            self.scan.blobs[index].upload.sha256 = hex::encode(digest.finish());
+            if length < BLOB_BYTES {
+                return Ok((size, digests));
+            }
         }
     }
 }
 
 /// The length and digest of the blob that begins at `offset`.
-fn hash_blob(file: &File, offset: u64) -> std::io::Result<(usize, Digest)> {
+fn hash_blob(file: &File, offset: u64) -> std::io::Result<(usize, Sha256)> {
     let (mut length, mut digest, mut piece) = (0, Context::new(&SHA256), vec![0; PIECE_BYTES]);
     while let read @ 1.. = file.read_at(&mut piece[..PIECE_BYTES.min(BLOB_BYTES - length)], offset + length as u64)? {
         digest.update(&piece[..read]);
         length += read;
     }
-    Ok((length, digest.finish()))
+    Ok((length, to_array(digest.finish())))
 }
 
 impl Blob {
@@ -252,9 +287,12 @@ impl Blob {
 
     /// Names the file, if one has changed since the scan.
     pub fn check(&self, bytes: &[u8]) -> Result<()> {
-        if hex::encode(digest(&SHA256, bytes)) != self.upload.sha256 {
+        if hex::encode(sha256(bytes)) != self.upload.sha256 {
             let others = if self.parts.len() > 1 { "or a file after it " } else { "" };
-            return Err(Error::refused(&self.parts[0].0, format!("{others}changed while it was read; try again")));
+            return Err(Error::refused(
+                &self.parts[0].0,
+                format!("{others}changed while it was read; try again, with --checksum if this lasts"),
+            ));
         }
         Ok(())
     }

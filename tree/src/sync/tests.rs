@@ -27,7 +27,7 @@ impl Read for Recorder<'_> {
 }
 
 impl Supply for Recorder<'_> {
-    fn request(&mut self, entries: &[u32], bytes: u64) -> io::Result<()> {
+    fn request(&mut self, entries: &[u32], bytes: u64, _: super::Basis) -> io::Result<()> {
         for span in self.manifest.spans(entries, 0).unwrap() {
             let blob = self.scan.blobs[span.blob].read().unwrap();
             self.unread.extend(&blob[span.range.start as usize..span.range.end as usize]);
@@ -72,10 +72,10 @@ fn placement(dest: &Path) -> Placement<'_> {
 
 /// Returns what the sync says, sorted.
 fn sync(root: &Path, source: &Path, placement: &Placement<'_>) -> Result<Vec<String>> {
-    let scan = scan(source, Links::Safe, &[], false).unwrap();
+    let scan = scan(source, Links::Safe, &[], false, &mut Default::default()).unwrap();
     let manifest = Manifest::decode(scan.manifest.clone()).unwrap();
     let mut recorder = Recorder { scan: &scan, manifest: &manifest, unread: VecDeque::new(), said: Vec::new() };
-    apply_with_root(root, &manifest, placement, &mut recorder)?;
+    apply_with_root(root, &manifest, placement, &mut recorder, &mut Default::default())?;
     assert!(recorder.unread.is_empty(), "it asked for content that it did not read");
     recorder.said.sort();
     Ok(recorder.said)
@@ -153,4 +153,27 @@ fn delete_refuses_the_root_by_any_name() {
     }
     sync("below").unwrap();
     assert!(!root.join("below/extra").exists());
+}
+
+#[test]
+fn remembered_digests_give_the_same_manifest_through_any_changes() {
+    let (dir, mut rng, mut encoded) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(3), Vec::new());
+    for round in 0..12 {
+        for _ in 0..if round == 0 { 150 } else { round % 4 } {
+            let path = dir.path().join(rng.u8(..120).to_string());
+            let size = [0, 10, 900, 5_000, 40_000, 300_000][rng.usize(..6)];
+            // A new size for each round stands in for the time that would have passed.
+            fs::write(path, vec![rng.u8(..3); if size == 0 { 0 } else { size + round }]).unwrap();
+        }
+        let mut cache = super::DigestCache::decode(encoded.clone()).later();
+        let remembered = scan(dir.path(), Links::Safe, &[], false, &mut cache).unwrap();
+        assert_eq!(
+            remembered.manifest,
+            scan(dir.path(), Links::Safe, &[], false, &mut Default::default()).unwrap().manifest
+        );
+        remembered.blobs.iter().for_each(|blob| blob.check(&blob.read().unwrap()).unwrap());
+        let changed = cache.encode();
+        assert!(round > 0 && round % 4 != 0 || changed.is_some() == (round == 0), "round {round}");
+        encoded = changed.unwrap_or(encoded);
+    }
 }

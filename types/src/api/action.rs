@@ -83,7 +83,7 @@ exhaustive! {
         pub in_place: bool,
         /// On the way to `dest`, follow even a link of one user's that leads to something of another's.
         pub follow_unsafe_links: bool,
-        /// Read every file, and trust no remembered digest. This version remembers none.
+        /// Read every file, and trust no digest that its host remembers. The source has a `checksum` of its own.
         pub checksum: bool,
         /// What the host is to mask in diffs. Only a controller sets it, as the start order leaves.
         #[doc(hidden)]

@@ -64,7 +64,7 @@ pub struct Args {
     /// Write into files that exist instead of replacing them, as a bind mount needs; this is not atomic
     #[arg(long)]
     in_place: bool,
-    /// Read every file, and trust no remembered digest; this version always does
+    /// Read every file, and trust no remembered digest
     #[arg(long)]
     checksum: bool,
     #[command(flatten)]
@@ -111,6 +111,7 @@ impl Args {
         let mut options = SourceOptions::default();
         options.excludes = self.jobs.exclude.clone();
         options.template = self.template;
+        options.checksum = self.checksum;
         options
     }
 }
@@ -186,7 +187,7 @@ async fn upload(
 async fn examine(src: PathBuf, options: SourceOptions, unsafe_links: bool) -> Result<Source, Failure> {
     let links = Links::on_client(unsafe_links);
     let scan = tokio::task::spawn_blocking(move || {
-        leasehand_tree::sync::scan(&src, links, &options.excludes, options.template)
+        leasehand_tree::sync::scan(&src, links, &options.excludes, options.template, &mut Default::default())
     });
     let scan = scan.await.map_err(Failure::internal)?.map_err(Failure::invalid)?;
     let mut source = Source::default();

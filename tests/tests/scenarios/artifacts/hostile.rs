@@ -164,7 +164,7 @@ async fn a_host_can_download_only_the_artifact_that_its_attempt_syncs() {
     let download = async |host: &str, job: usize, upload: &Upload| {
         let mut agents = AgentsClient::new(dial_as(&cluster, &cluster.agent_dir(host)).await);
         let (attempt, upload) = (jobs[job].attempts[0].id.to_string(), upload.clone().to_wire());
-        let request = v1::DownloadRequest { attempt, upload, offset: 0, entries: vec![0] };
+        let request = v1::DownloadRequest { attempt, upload, offset: 0, entries: vec![0], ..Default::default() };
         let first = async { agents.download(request).await?.get_mut().message().await }.await;
         first.map(|piece| piece.unwrap().data).map_err(|status| status.code())
     };

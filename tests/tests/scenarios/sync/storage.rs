@@ -79,7 +79,13 @@ async fn a_host_can_download_only_what_its_own_attempts_manifest_names() {
         let credentials = Credentials::load(Path::new(&cluster.agent_dir(host))).unwrap();
         let mut agents = AgentsClient::new(dial(&cluster, Trust::Mutual(&credentials)).await);
         let attempt = ended.job().attempts[0].id.to_string();
-        let request = v1::DownloadRequest { attempt, upload: upload.to_wire(), offset: 1, entries: entries.into() };
+        let request = v1::DownloadRequest {
+            attempt,
+            upload: upload.to_wire(),
+            offset: 1,
+            entries: entries.into(),
+            ..Default::default()
+        };
         let first = async { agents.download(request).await?.get_mut().message().await }.await;
         first.map(|piece| piece.unwrap().data).map_err(|status| status.code())
     };
