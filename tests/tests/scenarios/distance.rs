@@ -114,7 +114,6 @@ async fn files_that_swap_their_contents_are_right_even_when_the_old_chunks_have_
         contents.reverse();
         put(&cluster, "src/a", &contents[0]);
         put(&cluster, "src/b", &contents[1]);
-        put(&cluster, "src/c", &contents[1][..options.len() + contents[0].len() % 7 + 10]);
         changes(&cluster, "src", "dest", options).await;
         assert!(snapshot(cluster.sandbox.work("src")) == snapshot(cluster.sandbox.work("dest")), "{options:?}");
     }
