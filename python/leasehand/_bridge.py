@@ -51,7 +51,10 @@ class Bridge:
     def open(self) -> Iterator[socket.socket]:
         """The socket of a new call. Leaving the block drops the call."""
         pid = os.getpid()
-        ours, theirs = socket.socketpair()
+        try:
+            ours, theirs = socket.socketpair()
+        except OSError as cause:
+            raise InternalError(f"cannot open a socket for the call, which was not made: {cause}") from cause
         with ours:
             # The program's default time-out for sockets would end a call that waits for a long job.
             ours.settimeout(None)
@@ -100,7 +103,9 @@ class _Process:
         self._control.settimeout(None)
         with theirs:
             # In a session of its own it gets no Ctrl-C, so the program can still cancel a run afterwards.
-            child = subprocess.Popen(argv, env=env, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True)
+            child = subprocess.Popen(
+                argv, env=env, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, start_new_session=True
+            )
         self.stop = weakref.finalize(self, _end, self._control, child, os.getpid())
         # The program's own exit handlers may make calls, and its exit closes the socket anyway.
         self.stop.atexit = False

@@ -9,6 +9,7 @@ import re
 import warnings
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from . import _errors, _options
@@ -69,8 +70,12 @@ class Call:
                 if len(body) > _MAX_BODY_BYTES:
                     raise InvalidError("the data is larger than the limit of 64 MiB; give stdin as a pathlib.Path")
                 request["body"] = b2a_base64(body, newline=False).decode()
-            if any("@" in word for word in self._words):
-                request["cwd"] = os.getcwd()
+            # The operands, and `--hosts`, may hold a target.
+            targets = [
+                word for word in takewhile("--".__ne__, self._words) if word[:1] != "-" or word[:8] == "--hosts="
+            ]
+            if any("@" in word for word in targets):
+                request["cwd"] = _options.working_directory()
             line = json.dumps(request, ensure_ascii=False).encode() + b"\n"
         except UnicodeEncodeError:
             raise InvalidError("an argument is not valid Unicode; only stdin takes other bytes") from None
@@ -163,7 +168,10 @@ def run(hosts: Hosts, argv: Sequence[StrPath] | None, options: Mapping[str, Any]
 def apply(workflow: StrPath | Mapping[str, object], options: Mapping[str, Any], detach: bool = False) -> Call:
     words = _submitting(options, _options.WorkflowOptions if detach else _options.ApplyOptions) + ["--detach"] * detach
     if isinstance(workflow, Mapping):
-        file, body = path("workflow", "<workflow>"), _options.to_json("the workflow", dict(workflow))
+        file, body = (
+            path("workflow", "<workflow>"),
+            _options.to_json("the workflow", _options.with_octal_modes(workflow)),
+        )
     else:
         file, body = path("workflow", workflow), None
     return Call("apply", [file, *words], body).with_callbacks(options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
@@ -129,6 +130,7 @@ _DURATIONS = {
     "expire",
     "since",
 }
+_LISTS_OF_STEPS = {"stages", "steps", "rescue", "rollback", "on_failure", "always"}
 _FLAGS_OF_MAPS = {"env": "env", "secrets": "secret", "inputs": "input"}
 
 
@@ -156,12 +158,12 @@ def _texts(name: str, value: object) -> Iterable[object]:
         return [duration(name, value)]
     if name == "hosts":
         return [target(value)]
-    if name == "mode" and isinstance(value, int):
-        return [f"{value:o}"]
+    if name == "mode":
+        return [text(name, mode(value))]
     if name in _FLAGS_OF_MAPS:
         if not isinstance(value, Mapping):
             raise TypeError(f"{name} must be a mapping")
-        return [_pair(name, key, entry) for key, entry in value.items()]
+        return [_pair(name, key, entry) for key, entry in value.items() if entry is not None or name != "inputs"]
     if isinstance(value, list | tuple | set | frozenset):
         return [text(name, one) for one in value]
     return [text(name, value)]
@@ -185,9 +187,41 @@ def text(name: str, value: object) -> str:
 
 def to_json(name: str, value: object) -> str:
     try:
-        return json.dumps(value, allow_nan=False, ensure_ascii=False)
+        written = json.dumps(value, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as cause:
         raise InvalidError(f"{name} cannot be written as JSON: {cause}") from None
+    # A workflow is read as YAML, which takes these only escaped.
+    return re.sub("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]", lambda found: f"\\u{ord(found[0]):04x}", written)
+
+
+def mode(value: object) -> object:
+    """A number means what it does to `os.chmod`. Flags and files take its octal digits."""
+    if not isinstance(value, int):
+        return value
+    if not 0 <= value <= 0o777:
+        raise InvalidError(
+            f"mode {value} is 0o{value:o}; write it as 0o644, or with special bits as text, such as '4755'"
+        )
+    return f"{value:04o}"
+
+
+def with_octal_modes(part: object) -> object:
+    """A copy of a workflow, a stage or a step, in which the `mode` of each `sync` is text."""
+    if isinstance(part, list | tuple):
+        return [with_octal_modes(one) for one in part]
+    if not isinstance(part, Mapping):
+        return part
+    copy = dict(part)
+    for key, value in part.items():
+        if _plain(key) in _LISTS_OF_STEPS:
+            copy[key] = with_octal_modes(value)
+        elif _plain(key) == "sync" and isinstance(value, Mapping):
+            copy[key] = {name: mode(entry) if _plain(name) == "mode" else entry for name, entry in value.items()}
+    return copy
+
+
+def _plain(key: object) -> str:
+    return str(key).strip().lower().replace("-", "_")
 
 
 def duration(name: str, value: object) -> str:
@@ -223,4 +257,11 @@ def path(name: str, value: object) -> str:
     word = text(name, value)
     if not word:
         raise InvalidError(f"{name} is empty; write '.' for the current directory")
-    return word if os.path.isabs(word) else os.path.join(os.getcwd(), word)
+    return word if os.path.isabs(word) else os.path.join(working_directory(), word)
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError as cause:
+        raise InvalidError(f"paths start at the current directory, which cannot be found: {cause}") from None

@@ -113,6 +113,12 @@ class Job(_Value):
 
         return Path(self.raw["fetched"]) if "fetched" in self.raw else None
 
+    def _cause(self) -> str:
+        ending = f"signal {self.signal}" if self.exit_code is None else f"exit code {self.exit_code}"
+        cause = self.reason or (self.state if self.exit_code is None and self.signal is None else ending)
+        last_line = "" if self.raw.get("stderr_truncated") else self.stderr.strip().rpartition("\n")[2]
+        return f"{cause}, after {last_line[:200]!r}" if last_line else cause
+
     def _bytes(self, stream: str) -> bytes:
         encoded = self.raw.get(f"{stream}_base64")
         return a2b_base64(encoded) if encoded else str(self.raw.get(stream, "")).encode()
@@ -151,7 +157,7 @@ class Run(_Value):
         if self.ok:
             return self
         failed = [job for job in self.jobs if job.state in _FAILURES and not job.raw["ignored"]]
-        causes = [f"{job.host or job.step}: {job.reason or job.state}" for job in failed[:3]] or [self.reason or ""]
+        causes = [f"{job.host or job.step}: {job._cause()}" for job in failed[:3]] or [self.reason or ""]
         error = RunFailedError("; ".join(filter(None, [f"run {self.id} is {self.state}", *causes])))
         error.run = self.id
         raise error

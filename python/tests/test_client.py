@@ -65,9 +65,13 @@ class Commands(Case):
             [(job.state, job.exit_code, job.stderr) for job in run.jobs],
             [("failed", 3, "a=b\n"), ("skipped", None, "")],
         )
-        with self.assertRaisesRegex(leasehand.RunFailedError, "h1") as raised:
+        with self.assertRaisesRegex(leasehand.RunFailedError, "h1: exit code 3, after 'a=b'") as raised:
             run.check()
         self.assertEqual(pickle.loads(pickle.dumps(raised.exception)).run, run.id)
+
+    def test_a_job_has_all_of_its_attempts(self):
+        run = self.client.run("h1", ["false"], retries=2, retry_delay=0.01)
+        self.assertEqual((run.jobs[0].attempts, run), (3, self.client.show(run)))
 
     def test_bytes_pass_both_ways_and_a_cut_is_marked(self):
         data, pieces = bytes(range(256)) * 12_000, []
@@ -140,6 +144,27 @@ class Files(Case):
             [("h2", "a,b", "a,b false\n"), ("h2", "😀", "😀 false\n")],
         )
 
+    def test_a_mapping_keeps_its_modes_and_characters(self):
+        Path("file").touch()
+        steps = [
+            {"sync": {"src": "file", "dest": f"{self.dir}/copy", "mode": 0o640}},
+            {"run": ["echo", "\x7f\x85\uffff{{ inputs.n }}"]},
+        ]
+        run = self.client.apply({"inputs": {"n": 1}, "stages": [{"hosts": "h1", "steps": steps}]}, inputs={"n": None})
+        self.assertEqual((Path("copy").stat().st_mode & 0o7777, run.jobs[1].stdout), (0o640, "\x7f\x85\uffff1\n"))
+
+    def test_a_sync_warns_of_what_it_leaves_out(self):
+        os.mkdir("tree")
+        os.mkfifo("tree/pipe")
+        with self.assertWarnsRegex(UserWarning, "tree/pipe"):
+            self.client.sync("tree", "h1", f"{self.dir}/copy")
+
+    def test_a_command_needs_no_working_directory(self):
+        os.rmdir(self.dir)
+        self.assertEqual(self.client.run("h1", ["echo", "a@b"], env={"A": "@"}).jobs[0].stdout, "a@b\n")
+        with self.assertRaisesRegex(leasehand.InvalidError, "current directory"):
+            self.client.hosts("@hosts")
+
     def test_a_runbook_starts_once_for_a_key(self):
         Path("book.yaml").write_text(
             "{name: book, workflow: {hosts: h1, inputs: {n: {choices: [1, 2]}}, steps: [{run: [echo, '{{ inputs.n }}']}]}}"
@@ -185,6 +210,8 @@ class Errors(Case):
             (invalid, "bad.yaml:3:5", lambda: client.apply("bad.yaml")),
             (invalid, "colon", lambda: client.sync("bad.yaml", "h1:/etc", "/x")),
             (invalid, "empty", lambda: client.sync("", "h1", "/x")),
+            (invalid, "0o1204", lambda: client.sync("bad.yaml", "h1", f"{self.dir}/copy", mode=644)),
+            (invalid, "rsync", lambda: client.sync(self.dir, "h1", f"{self.dir}/copy/", delete=True)),
             (invalid, "reserved", lambda: client.emit("run/x")),
             (invalid, "JSON", lambda: client.emit("a/b", {1, 2})),
             (TypeError, "timeuot", lambda: client.run("h1", ["id"], timeuot=1)),

@@ -140,6 +140,7 @@ impl Read for AgentSupply {
         while self.unread.is_empty() {
             self.unread = self.next_content()?;
             self.transfer.download.offset += self.unread.len() as u64;
+            self.transfer.basis.release(self.transfer.download.offset);
         }
         let length = buffer.len().min(self.unread.len());
         self.unread.copy_to_slice(&mut buffer[..length]);

@@ -138,7 +138,7 @@ impl Agents for Api {
             let manifest = self.0.manifests.get(&blobs, &upload).await?;
             uploads::read_entries(blobs, &manifest, &entries, offset)?.boxed()
         };
-        Ok(Response::new(uploads::download(parts, takes_compressed, signature)?.boxed()))
+        Ok(Response::new(uploads::download(parts, takes_compressed, signature, offset)?.boxed()))
     }
 
     async fn save_artifact(

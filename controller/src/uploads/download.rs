@@ -20,8 +20,10 @@ pub fn download(
     parts: impl Stream<Item = Result<Bytes, Status>>,
     takes_compressed: bool,
     signature: Option<Signature>,
+    offset: u64,
 ) -> Result<impl Stream<Item = Result<DownloadResponse, Status>>, Status> {
-    let matcher = signature.as_ref().map(Matcher::new).transpose().map_err(super::trees::invalid)?;
+    let matcher = signature.as_ref().map(|signature| Matcher::new(signature, offset));
+    let matcher = matcher.transpose().map_err(super::trees::invalid)?;
     let encoded = stream::try_unfold(Some((Box::pin(parts), matcher)), move |state| async move {
         let Some((mut parts, matcher)) = state else { return Ok::<_, Status>(None) };
         let part = parts.try_next().await?;

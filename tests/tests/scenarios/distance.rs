@@ -105,9 +105,8 @@ async fn a_sync_sends_text_compressed_and_of_a_changed_file_only_what_is_new() {
     }
 }
 
-/// In place, `a` is overwritten before `b` takes its chunks. Otherwise it is only replaced, and they are still there.
 #[tokio::test]
-async fn files_that_swap_their_contents_are_right_even_when_the_old_chunks_have_gone() {
+async fn files_that_swap_their_contents_or_change_in_mid_sync_come_out_right() {
     let cluster = Cluster::start(1).await;
     let mut contents = [noise(9_000_000), noise(9_000_001)];
     for options in [&[][..], &[], &["--in-place"]] {
@@ -117,6 +116,13 @@ async fn files_that_swap_their_contents_are_right_even_when_the_old_chunks_have_
         changes(&cluster, "src", "dest", options).await;
         assert!(snapshot(cluster.sandbox.work("src")) == snapshot(cluster.sandbox.work("dest")), "{options:?}");
     }
+    // Writing `a` in place now changes the old `b`, whose chunks the controller has been told of.
+    let (a, b) = (cluster.sandbox.work("dest/a"), cluster.sandbox.work("dest/b"));
+    fs::remove_file(&a).and_then(|()| fs::hard_link(&b, &a)).unwrap();
+    contents[1].push(1);
+    put(&cluster, "src/b", &contents[1]);
+    changes(&cluster, "src", "dest", &["--in-place"]).await;
+    assert!(fs::read(b).unwrap() == contents[1]);
 }
 
 #[tokio::test]

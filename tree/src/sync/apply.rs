@@ -201,7 +201,8 @@ impl<'a> Applier<'a> {
         let wanted = Vec::from_iter(self.stale.keys().copied().filter(is_wanted));
         let bytes = wanted.iter().copied().map(size).fold(0, u64::saturating_add);
         let wanted = Vec::from_iter(wanted.into_iter().map(|index| index as u32));
-        let basis = std::mem::take(&mut self.basis);
+        let mut basis = std::mem::take(&mut self.basis);
+        basis.schedule(wanted.iter().map(|index| (*index as usize, size(*index as usize))));
         if wanted.is_empty() { Ok(()) } else { self.supply.request(&wanted, bytes, basis).map_err(Error::Cut) }
     }
 

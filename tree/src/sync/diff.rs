@@ -86,7 +86,7 @@ impl<'a> Applier<'a> {
                     // If it may not be written in place, that is said before anything is written.
                     self.writes_in_place(dir, name, Some(old))?;
                     self.stale.insert(index, stale);
-                    self.add_to_basis(dir, name, old, entry);
+                    self.add_to_basis(dir, name, old, index);
                 }
             }
             (_, None) => _ = self.stale.insert(index, Stale::Content),
@@ -95,7 +95,8 @@ impl<'a> Applier<'a> {
     }
 
     /// An old file that is far larger than the new one would take longer to read than that does to send.
-    fn add_to_basis(&mut self, dir: &Dir, name: &OsStr, old: Metadata, entry: &TreeEntry) {
+    fn add_to_basis(&mut self, dir: &Dir, name: &OsStr, old: Metadata, index: usize) {
+        let entry = &self.manifest.entries[index];
         let may_pay =
             entry.size >= MIN_FILE_BYTES && (MIN_FILE_BYTES..entry.size.saturating_mul(8)).contains(&old.size);
         if may_pay
@@ -104,7 +105,7 @@ impl<'a> Applier<'a> {
             && self.basis.has_room()
             && let Ok((file, found)) = dir.read(name)
         {
-            self.basis.add(file, found.size);
+            self.basis.add(file, found.size, index);
         }
     }
 

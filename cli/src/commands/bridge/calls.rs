@@ -59,7 +59,9 @@ impl Bridge<'_> {
             }
             "sync" => {
                 let args: sync::Args = parse(&words)?;
-                call.carry_out(&args.submission, args.work(client).await?.into()).await
+                let (workflow, warnings) = args.work(client).await?;
+                call.warn(warnings).await?;
+                call.carry_out(&args.submission, workflow.into()).await
             }
             "fetch" => call.fetch(parse(&words)?).await,
             "follow" => call.follow(parse::<OneRun>(&words)?.id(client).await?).await,

@@ -63,12 +63,13 @@ pub async fn to_end(
     }
     let run = ended.ok_or_else(|| Failure::internal("the run's last event holds no run"))?;
     let total: usize = run.counts.iter().map(|(_, count)| count as usize).sum();
+    let is_whole = |job: &Job| job.state.is_final() && job.attempts.iter().all(|attempt| attempt.id.number == 1);
     if !wanted.jobs {
         Ok((run, Vec::new()))
-    } else if jobs.len() == total && jobs.values().all(|job| job.state.is_final()) {
+    } else if jobs.len() == total && jobs.values().all(is_whole) {
         Ok((run, jobs.into_values().collect()))
     } else {
-        // A job that never started need not have had an event.
+        // A job that never started need not have had an event, and an event has only its job's latest attempt.
         Ok(client.run_with_jobs(id).await?)
     }
 }

@@ -21,6 +21,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use leasehand_client::Client;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter, Interest};
 use tokio::net::UnixStream;
@@ -73,6 +74,9 @@ struct Bridge<'a> {
 }
 
 pub async fn run(cx: &Context) -> Result<Code, Failure> {
+    // Each call takes a file here as it does in the program, and the connection needs some more.
+    let files = getrlimit(Resource::Nofile);
+    _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let unusable = |error| Failure::invalid(format!("this command is for the Python package to start ({error})"));
     let control = io::stdin().as_fd().try_clone_to_owned().and_then(adopt).map_err(unusable)?;
     let (bridge, mut calls) = (Bridge { cx, client: OnceCell::new() }, FuturesUnordered::new());

@@ -26,7 +26,7 @@ settings=/etc/leasehand/agent.toml
 umask 077
 {
   printf '%s\ntoken = "%s"\n' "$controllers" "$token"
-  sed -e '/^ *controller *= *\[[^]]*$/,/]/d' -e '/^ *controller *=/d' -e '/^ *token *=/d' $settings
+  sed -e '/^ *controller *= *\[[^]]*$/,/^[^"#]*\("[^"]*"[^"#]*\)*]/d' -e '/^ *controller *=/d' -e '/^ *token *=/d' $settings
 } >$settings.new
 mv $settings.new $settings
 systemctl --quiet enable leasehand-agent

@@ -76,12 +76,20 @@ pub struct Args {
 }
 
 impl Args {
-    /// What it submits, with its source uploaded.
-    pub async fn work(&self, client: &Client) -> Result<Workflow, Failure> {
-        let ((mut workflow, mut sync), options) = (self.parts()?, self.source_options());
-        sync.sources.push(client.source_following(&self.src, &options, sync.follow_unsafe_links, |_| {}).await?);
+    /// What it submits, with its source uploaded, and warnings. It refuses what a person would be asked about.
+    pub async fn work(&self, client: &Client) -> Result<(Workflow, Vec<String>), Failure> {
+        let ((mut workflow, mut sync), options, mut warnings) = (self.parts()?, self.source_options(), Vec::new());
+        if let Some(warning) = rsync_warning(&self.src, &sync.dest).filter(|_| self.delete) {
+            return Err(Failure::invalid(warning));
+        }
+        let tell = |news: SourceProgress<'_>| {
+            if let SourceProgress::Skipped(path) = news {
+                warnings.push(skipped(path));
+            }
+        };
+        sync.sources.push(client.source_following(&self.src, &options, sync.follow_unsafe_links, tell).await?);
         workflow.steps[0].action = Action::Sync(sync);
-        Ok(workflow)
+        Ok((workflow, warnings))
     }
 
     /// The workflow, and the action for its step, which has no source yet.
@@ -123,7 +131,7 @@ pub async fn run(cx: &Context, args: Args) -> Result<Code, Failure> {
     if args.delete
         && let Some(warning) = rsync_warning(&args.src, dest)
     {
-        cx.console.note(Tone::Warning, warning);
+        cx.console.note(Tone::Warning, format_args!("warning: {warning}"));
         if !args.dry_run && !args.submission.plan {
             let question = format!("delete everything else in {}?", shown(dest.as_ref()));
             start.prepare(args.submission.confirm(&cx.console, &question)).await?;
@@ -154,10 +162,14 @@ fn rsync_warning(src: &Path, dest: &str) -> Option<String> {
     (dest.ends_with('/') && src.is_dir()).then(|| {
         let (src, dest, name) = (shown(src), shown(dest.as_ref()), shown(name.as_ref()));
         format!(
-            "warning: unlike rsync, this puts the contents of {src} in {dest} itself, and deletes everything else \
+            "unlike rsync, this puts the contents of {src} in {dest} itself, and deletes everything else \
              there; for rsync's meaning write {dest}{name}, and to confirm this one write {src}/"
         )
     })
+}
+
+fn skipped(path: &Path) -> String {
+    format!("skipped {}: it is a device, socket or pipe", shown(path))
 }
 
 async fn upload(
@@ -170,7 +182,7 @@ async fn upload(
     let sent = Cell::new(None);
     let tell = |news: SourceProgress<'_>| match news {
         SourceProgress::Skipped(path) => {
-            console.note(Tone::Warning, format_args!("skipped {}: it is a device, socket or pipe", shown(path)));
+            console.note(Tone::Warning, skipped(path));
         }
         SourceProgress::Uploaded { done, total, .. } => sent.set(Some((done, total))),
         _ => {}
