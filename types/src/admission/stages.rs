@@ -248,7 +248,7 @@ pub(super) fn check_batching(steps: &[Step], is_on_one_host: bool, batch: &str, 
     })
 }
 
-/// [`Workflow::visible_stages`], from what [`Workflow::needs`] has found.
+/// `Workflow::visible_stages`, from what [`Workflow::needs`] has found.
 pub fn visible_from(needs: &[Vec<u32>], stage: usize) -> Vec<bool> {
     let mut visible = vec![false; stage + 1];
     visible[stage] = true;
