@@ -13,7 +13,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Stat, Timespec, Timestam
 use rustix::io::Errno;
 
 use crate::permissions::{initial_mode, set_owner};
-use crate::{Error, Owner, Result};
+use crate::{Error, Owner, Result, os};
 
 const DIRECTORY: OFlags = OFlags::DIRECTORY.union(OFlags::RDONLY).union(OFlags::CLOEXEC);
 
@@ -69,7 +69,7 @@ impl Dir {
 
     /// Makes a directory, unless someone else just made one. `mode` is the one that the caller will give it.
     pub fn create(&self, name: &OsStr, mode: u32) -> Result<Rc<Dir>> {
-        match fs::mkdirat(self, name, Mode::from_raw_mode(initial_mode(mode)) | Mode::RWXU) {
+        match fs::mkdirat(self, name, os::mode(initial_mode(mode)) | Mode::RWXU) {
             Ok(()) | Err(Errno::EXIST) => self.enter(name),
             Err(cause) => Err(self.at("create", name)(cause)),
         }
@@ -112,6 +112,7 @@ impl Dir {
     }
 
     /// Holds what has this name, if that is a regular file.
+    #[cfg(target_os = "linux")]
     pub fn hold(&self, name: &OsStr) -> Result<Option<HeldFile>> {
         let fd = match fs::openat(self, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty()) {
             Err(Errno::NOENT) => return Ok(None),
@@ -125,14 +126,13 @@ impl Dir {
         Ok(fs::readlinkat(self, name, Vec::new()).map_err(self.at("read the link", name))?.into_bytes())
     }
 
-    /// Makes or replaces a symbolic link, atomically.
+    /// Makes or replaces a symbolic link, atomically. Only on Linux may it be given an owner.
     pub fn link(&self, name: &OsStr, target: &[u8], owner: Owner) -> Result<()> {
         let staged = temporary_name();
         fs::symlinkat(OsStr::from_bytes(target), self, &staged).map_err(self.at("create the link", name))?;
         let publish = || {
-            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            let link = fs::openat(self, &staged, flags, Mode::empty()).map_err(self.at("open", name))?;
-            if Metadata::of(&link, &self.path)?.kind != FileType::Symlink {
+            let (link, found) = os::hold(self, &staged, OFlags::NOFOLLOW).map_err(self.at("open", name))?;
+            if Metadata::from(found).kind != FileType::Symlink {
                 return Err(Error::swapped(self.path.join(name)));
             }
             set_owner(&link, &self.path.join(name), owner)?;
@@ -196,10 +196,11 @@ pub fn is_special(kind: FileType) -> bool {
 }
 
 impl From<Stat> for Metadata {
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
     fn from(stat: Stat) -> Metadata {
         Metadata {
             kind: FileType::from_raw_mode(stat.st_mode),
-            mode: stat.st_mode & 0o7777,
+            mode: stat.st_mode as u32 & 0o7777,
             size: stat.st_size as u64,
             has_hard_links: stat.st_nlink > 1,
             is_sparse: (stat.st_blocks as u64) < (stat.st_size as u64).div_ceil(512),
@@ -207,7 +208,7 @@ impl From<Stat> for Metadata {
             changed: Timespec { tv_sec: stat.st_ctime, tv_nsec: stat.st_ctime_nsec as _ },
             uid: stat.st_uid,
             gid: stat.st_gid,
-            device: stat.st_dev,
+            device: stat.st_dev as u64,
             inode: stat.st_ino,
         }
     }

@@ -7,6 +7,9 @@
 //! The path that the user named is followed only through safe [`Links`]. Below it, every call takes one name and an
 //! open directory, and follows no link. All of it blocks.
 
+// What only a host does is left out elsewhere, and with it the uses of some helpers.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code, unused_imports))]
+
 pub mod artifact;
 pub mod fetch;
 pub mod sync;
@@ -17,6 +20,7 @@ mod dir;
 mod error;
 mod excludes;
 mod manifest;
+mod os;
 mod permissions;
 mod resolve;
 mod staged;

@@ -3,13 +3,14 @@
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use rustix::fs::{self, AtFlags, Gid, Mode, Uid};
+use rustix::fs::{self, Gid, Uid};
 use rustix::io::Errno;
 
 use crate::dir::Metadata;
-use crate::{Error, Result};
+use crate::{Error, Result, os};
 
 pub const SET_ID: u32 = 0o6000;
+const SET_GROUP_ID: u32 = 0o2000;
 
 /// A user and a group, where they are given.
 #[derive(Clone, Copy, Default)]
@@ -44,7 +45,7 @@ pub fn is_trusted(uid: u32) -> bool {
 
 /// The group that the kernel gives to what this process makes in a directory.
 pub fn group_of_new_entries(parent: Metadata) -> u32 {
-    if parent.mode & Mode::SGID.bits() != 0 { parent.gid } else { rustix::process::getegid().as_raw() }
+    if parent.mode & SET_GROUP_ID != 0 { parent.gid } else { rustix::process::getegid().as_raw() }
 }
 
 /// A change of owner clears the set-id bits, so the mode must be set after it.
@@ -53,7 +54,7 @@ pub fn set_owner(fd: impl AsFd, path: &Path, owner: Owner) -> Result<()> {
         return Ok(());
     }
     let (uid, gid) = (owner.uid.map(Uid::from_raw), owner.gid.map(Gid::from_raw));
-    fs::chownat(&fd, "", uid, gid, AtFlags::EMPTY_PATH).map_err(|cause| match cause {
+    os::change_owner(&fd, uid, gid).map_err(|cause| match cause {
         Errno::PERM => Error::refused(
             path,
             "must get, or keep, an owner or group that this user cannot give it; run as root, or name others",
@@ -64,7 +65,7 @@ pub fn set_owner(fd: impl AsFd, path: &Path, owner: Owner) -> Result<()> {
 
 /// Returns the mode that the file has afterwards, since some file systems accept the call and ignore it.
 pub fn set_mode(fd: impl AsFd, mode: u32) -> Result<u32, Errno> {
-    fs::fchmod(&fd, Mode::from_raw_mode(mode))?;
+    fs::fchmod(&fd, os::mode(mode))?;
     Ok(Metadata::from(fs::fstat(&fd)?).mode)
 }
 

@@ -20,7 +20,7 @@ use rustix::io::Errno;
 
 use crate::dir::{Dir, Metadata};
 use crate::permissions::is_trusted;
-use crate::{Error, Result, shown};
+use crate::{Error, Result, os, shown};
 
 /// The links in one path, as in the kernel.
 const MAX_LINKS: usize = 40;
@@ -42,7 +42,7 @@ pub struct Resolved {
     action: &'static str,
 }
 
-/// Something of any kind, held by an `O_PATH` descriptor. That needs no permission on it, and opens no device.
+/// Something of any kind, held as [`os::hold`] does it.
 #[derive(Clone)]
 struct Node {
     fd: Rc<OwnedFd>,
@@ -98,10 +98,11 @@ impl Resolved {
 
     pub fn dir(&self) -> Result<Rc<Dir>> {
         let fd = self.existing().and_then(|node| {
+            let node = node.as_directory()?;
             let open = |flags| fs::openat(&node.fd, ".", flags | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty());
             match open(OFlags::RDONLY) {
                 // A directory that may not be listed can still hold a file that may be written.
-                Err(Errno::ACCESS) => open(OFlags::PATH),
+                Err(Errno::ACCESS) => open(os::SEARCH),
                 other => other,
             }
         });
@@ -112,9 +113,9 @@ impl Resolved {
     pub fn create_dir(mut self, mode: u32) -> Result<Rc<Dir>> {
         let missing = std::mem::take(&mut self.missing);
         for (name, count) in missing.iter().zip(1..) {
-            let mode = Mode::from_raw_mode(if count == missing.len() { mode } else { 0o755 });
+            let mode = os::mode(if count == missing.len() { mode } else { 0o755 });
             // Someone else may have made it meanwhile. If they made a link, the next look-up fails.
-            let created = match fs::mkdirat(&self.node.fd, name, mode) {
+            let created = match self.node.as_directory().and_then(|dir| fs::mkdirat(&dir.fd, name, mode)) {
                 Ok(()) | Err(Errno::EXIST) => self.node.look_up(name, OFlags::NOFOLLOW),
                 Err(cause) => Err(cause),
             };
@@ -177,11 +178,11 @@ impl Resolver<'_> {
         } else if self.links == Links::Any {
             return dir.look_up(name, OFlags::empty()).map_err(|cause| self.failure(cause));
         }
-        let text = fs::readlinkat(&link.fd, "", Vec::new()).map_err(|cause| self.failure(cause))?;
+        let text = os::read_link(&link.fd, name).map_err(|cause| self.failure(cause))?;
         let text = Path::new(OsStr::from_bytes(text.as_bytes()));
         // A link such as /proc/PID/root does not lead where its text says, so only the kernel can follow it. Nobody can
         // put a link of their own there.
-        let target = if fs::fstatfs(&link.fd).is_ok_and(|system| system.f_type == fs::PROC_SUPER_MAGIC) {
+        let target = if os::is_magic_link(&link.fd) {
             Some(dir.look_up(name, OFlags::empty()).map_err(|cause| self.failure(cause))?)
         } else {
             let (target, missing) = self.walk(dir, text)?;
@@ -208,19 +209,19 @@ impl Node {
     /// The root, or the working directory.
     fn start(is_absolute: bool) -> Result<Node, Errno> {
         let (name, path) = if is_absolute { ("/", "/") } else { (".", "") };
-        let fd = fs::openat(CWD, name, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
+        let fd = fs::openat(CWD, name, os::SEARCH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
         Ok(Node { found: fs::fstat(&fd)?.into(), fd: Rc::new(fd), path: path.into(), entry: None })
     }
 
+    /// On some systems, the descriptor of anything else is that of the directory above.
+    fn as_directory(&self) -> Result<&Node, Errno> {
+        if self.found.kind.is_dir() { Ok(self) } else { Err(Errno::NOTDIR) }
+    }
+
     fn look_up(&self, name: &OsStr, flags: OFlags) -> Result<Node, Errno> {
-        let open = |more| fs::openat(&self.fd, name, flags | more | OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
-        // Only a look-up that asks for a directory makes an automounter mount it.
-        let fd = match open(OFlags::DIRECTORY) {
-            Err(Errno::NOTDIR) => open(OFlags::empty()),
-            other => other,
-        }?;
+        let (fd, found) = os::hold(&self.as_directory()?.fd, name, flags)?;
         let entry = Some((self.fd.clone(), name.into(), flags));
-        Ok(Node { found: fs::fstat(&fd)?.into(), fd: Rc::new(fd), path: self.path.join(name), entry })
+        Ok(Node { found: found.into(), fd: Rc::new(fd), path: self.path.join(name), entry })
     }
 }
 

@@ -7,13 +7,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use rustix::fs::{self, Advice, AtFlags, CWD, FallocateFlags, Mode, OFlags, Timespec};
+use rustix::fs::{self, AtFlags, CWD, FallocateFlags, OFlags, Timespec};
 use rustix::io::Errno;
 
 use crate::checksum::Checksum;
 use crate::dir::{self, Dir};
 use crate::permissions::initial_mode;
-use crate::{Error, Result};
+use crate::{Error, Result, os};
 
 /// A batch is bounded because each staged file holds a descriptor, and disk space beside that of the file it replaces.
 const BATCH_FILES: usize = 64;
@@ -41,8 +41,8 @@ pub struct Batch<T>(Vec<(StagedFile, T)>);
 impl StagedFile {
     /// `mode` is the one that the caller will give it.
     pub fn new(dir: &Rc<Dir>, name: &OsStr, mode: u32) -> Result<StagedFile> {
-        let (flags, mode) = (OFlags::RDWR | OFlags::CLOEXEC, Mode::from_raw_mode(initial_mode(mode)));
-        let created = match fs::openat(dir, ".", flags | OFlags::TMPFILE, mode) {
+        let (flags, mode) = (OFlags::RDWR | OFlags::CLOEXEC, os::mode(initial_mode(mode)));
+        let created = match os::create_unnamed(dir, flags, mode) {
             Err(Errno::OPNOTSUPP | Errno::ISDIR) => {
                 let temporary = dir::temporary_name();
                 fs::openat(dir, &temporary, flags | OFlags::CREATE | OFlags::EXCL, mode).map(|fd| (fd, Some(temporary)))
@@ -72,7 +72,7 @@ impl StagedFile {
         if before / BATCH_BYTES != size / BATCH_BYTES {
             // The disk works on a large file while the rest arrives, and what it has done leaves the page cache.
             let from = (size / BATCH_BYTES).saturating_sub(3) * BATCH_BYTES;
-            _ = fs::fadvise(&self.file, from, None, Advice::DontNeed);
+            os::start_writing(&self.file, from);
         }
         self.size = size;
         Ok(())
@@ -100,6 +100,7 @@ impl StagedFile {
     }
 
     /// Makes the content that of `target`, which must be open for writing at its start. This is not atomic.
+    #[cfg(target_os = "linux")]
     pub fn copy_into(&self, mut target: &File) -> io::Result<()> {
         // Where the file system can reserve space, a full disk shows before the old content is touched.
         if let Err(cause @ (Errno::NOSPC | Errno::DQUOT)) =
@@ -158,7 +159,7 @@ impl<T> Batch<T> {
     /// Returns whether it is time to commit.
     pub fn add(&mut self, staged: StagedFile, extra: T) -> bool {
         // This starts the writing, so that a batch's first fsync commits the others too.
-        _ = fs::fadvise(&staged, 0, None, Advice::DontNeed);
+        os::start_writing(&staged, 0);
         self.0.push((staged, extra));
         self.0.len() >= BATCH_FILES || self.files().map(|staged| staged.size).sum::<u64>() >= BATCH_BYTES
     }

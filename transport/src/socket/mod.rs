@@ -1,5 +1,6 @@
 //! The TCP connection under TLS, set up for bulk data.
 
+#[cfg_attr(not(target_os = "linux"), path = "no_kernel.rs")]
 mod kernel;
 mod pacer;
 mod watchdog;
