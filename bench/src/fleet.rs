@@ -38,7 +38,7 @@ pub struct Fleet {
     agents: JoinSet<()>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Cue {
     /// Held jobs end.
     Release,
@@ -49,16 +49,19 @@ pub enum Cue {
 impl Fleet {
     /// Enrols and starts more hosts, named `sim-N`, with the label `group`.
     pub async fn grow(&mut self, cluster: &Cluster, count: usize, group: &str) {
-        let mut spec = TokenSpec::default();
-        (spec.uses, spec.labels) = (Some(0), [("group".into(), group.into())].into());
-        let token: JoinToken = cluster.client.create_token(spec).await.unwrap().1.parse().unwrap();
-        let enrol = |number: usize| {
-            let mut addresses = cluster.addresses.clone();
-            addresses.rotate_left(number % cluster.addresses.len());
-            tokio::spawn(enrol(format!("sim-{number}"), token.clone(), addresses))
+        let names = (self.cues.len()..self.cues.len() + count).map(|number| format!("sim-{number}"));
+        self.enrol(names, token(cluster, group).await.parse().unwrap(), &cluster.addresses).await;
+    }
+
+    /// The hosts are spread evenly over the controllers, and so are those of one that dies.
+    pub async fn enrol(&mut self, names: impl Iterator<Item = String>, token: JoinToken, controllers: &[String]) {
+        let enrol = |(number, name): (usize, String)| {
+            let mut addresses = controllers.to_vec();
+            addresses.rotate_left(number % controllers.len());
+            addresses[1..].rotate_left(number / controllers.len() % (controllers.len() - 1).max(1));
+            tokio::spawn(enrol(name, token.clone(), addresses))
         };
-        let mut enrolled =
-            stream::iter(self.cues.len()..self.cues.len() + count).map(enrol).buffered(ENROLLING_AT_ONCE);
+        let mut enrolled = stream::iter(names.enumerate()).map(enrol).buffered(ENROLLING_AT_ONCE);
         while let Some(credentials) = enrolled.next().await {
             let (cue, cues) = watch::channel(Cue::Release);
             self.cues.push(cue);
@@ -69,6 +72,13 @@ impl Fleet {
     pub fn cue(&self, hosts: Range<usize>, cue: Cue) {
         self.cues[hosts].iter().for_each(|sender| _ = sender.send_replace(cue));
     }
+}
+
+/// A join token for any number of hosts, which get the label `group`.
+pub async fn token(cluster: &Cluster, group: &str) -> String {
+    let mut spec = TokenSpec::default();
+    (spec.uses, spec.labels) = (Some(0), [("group".into(), group.into())].into());
+    cluster.client.create_token(spec).await.unwrap().1
 }
 
 async fn enrol(name: String, token: JoinToken, addresses: Vec<String>) -> Credentials {

@@ -7,8 +7,10 @@ mod dashboards;
 mod distance;
 mod files;
 mod fleet;
+mod generator;
 mod measure;
 mod peers;
+mod pool;
 mod python;
 mod race;
 mod runbooks;
@@ -26,8 +28,12 @@ enum Benchmark {
     Peers(race::Args),
     /// Work over a long link against ssh, and the bytes that a sync sends
     Distance(distance::Args),
-    /// A large fleet of simulated agents on three controllers and etcd
+    /// A large fleet of simulated agents on four controllers and etcd
     Scale(scale::Args),
+    /// Jobs for any one host, in a large pool against a small one
+    Pool,
+    #[command(hide = true)]
+    Generator(generator::Args),
     /// Many jobs on simulated agents, while memory, descriptors and the store are watched
     Soak(soak::Args),
     /// Deadlines and commands beside the heaviest work that the limits admit, and how costs grow
@@ -56,6 +62,8 @@ async fn main() {
         Benchmark::Peers(args) => race::run(args).await,
         Benchmark::Distance(args) => distance::run(args).await,
         Benchmark::Scale(args) => scale::run(args).await,
+        Benchmark::Pool => pool::run().await,
+        Benchmark::Generator(args) => generator::run(args).await,
         Benchmark::Soak(args) => soak::run(args).await,
         Benchmark::Containment(args) => containment::run(args).await,
         Benchmark::Stages(args) => stages::run(args).await,

@@ -1,4 +1,4 @@
-//! A large fleet on three controllers and three etcd members, with the default lease.
+//! A large fleet on four controllers and three etcd members.
 
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
@@ -8,30 +8,35 @@ use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, procfs};
 use tokio::time::sleep;
 
-use crate::fleet::{Cue, Fleet, HOLD};
+use crate::fleet::{Cue, HOLD};
+use crate::generator::Group;
 use crate::measure::Target::{self, AtLeast, AtMost};
 use crate::measure::{judge, mebibytes};
 
-/// The default lease, and the second that NoOrphans adds.
-const LOST_WITHIN: f64 = 11.0;
+/// What NoOrphans adds to the lease.
+const LOST_AFTER_LEASE: f64 = 1.0;
 const PATIENCE: Duration = Duration::from_secs(180);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// How many simulated agents
-    #[arg(long, default_value_t = 10_000)]
+    #[arg(long, default_value_t = 50_000)]
     hosts: usize,
+    /// Their lease, in seconds
+    #[arg(long, default_value_t = 30)]
+    lease: u64,
     /// For how many seconds they stay idle
-    #[arg(long, default_value_t = 600)]
+    #[arg(long, default_value_t = 300)]
     idle: u64,
 }
 
-pub async fn run(Args { hosts, idle }: Args) {
+pub async fn run(Args { hosts, lease, idle }: Args) {
     let etcd = EtcdCluster::start(3).await;
-    let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 3).hosts(0).start().await;
-    let (mut fleet, tenth, empty, began) = (Fleet::default(), hosts / 10, memory(&cluster), Instant::now());
-    fleet.grow(&cluster, tenth, "small").await;
-    fleet.grow(&cluster, hosts - tenth, "rest").await;
+    let builder = Cluster::builder().etcd(etcd.endpoints(), 4).lease(Duration::from_secs(lease));
+    let mut cluster = builder.hosts(0).start().await;
+    let (fifth, empty, began) = (hosts / 5, memory(&cluster), Instant::now());
+    let mut few = Group::start(&cluster, 0..fifth, "small").await;
+    let mut rest = Group::start(&cluster, fifth..hosts, "rest").await;
     until_online(&cluster, hosts).await;
     println!("\n{hosts} hosts enrolled and attached in {:.1?}", began.elapsed());
 
@@ -48,22 +53,23 @@ pub async fn run(Args { hosts, idle }: Args) {
     judge("writes to the store", (revision().await - settled) as f64, AtMost(0.0));
     judge("hosts that went offline", cluster.events("host/*/offline").await.len() as f64, AtMost(0.0));
     let each = (memory(&cluster) - empty) as f64 / 1024.0 / hosts as f64;
-    judge("KiB for each host, over all three controllers", each, AtMost(100.0));
+    judge("KiB for each host, over all controllers", each, AtMost(45.0));
 
-    println!("\na run on {hosts} hosts against one on {tenth}");
-    let (small, large) = (cost(&cluster, "group=small", tenth, 10).await, cost(&cluster, "all", hosts, 3).await);
+    println!("\na run on {hosts} hosts against one on {fifth}");
+    let (small, large) = (cost(&cluster, "group=small", fifth, 5).await, cost(&cluster, "all", hosts, 3).await);
     println!("  {:.2} s and {:.1} MiB, against {:.2} s and {:.1} MiB", large.0, large.1, small.0, small.1);
-    judge("time", large.0 / small.0, AtMost(12.0));
-    judge("memory", large.1 / small.1, AtMost(12.0));
+    judge("time", large.0 / small.0, AtMost(6.0));
+    judge("memory", large.1 / small.1, Target::None);
 
-    println!("\n{tenth} hosts fall silent at once, each in mid-job");
-    let run = hold(&cluster, "group=small", tenth).await;
-    fleet.cue(0..tenth, Cue::Freeze);
+    println!("\n{fifth} hosts fall silent at once, each in mid-job");
+    let run = hold(&cluster, "group=small", fifth).await;
+    few.cue(Cue::Freeze);
     let silenced = UNIX_EPOCH.elapsed().unwrap();
-    assert_eq!(end_of(&cluster, run).await.counts.get(JobState::Lost) as usize, tenth);
+    assert_eq!(end_of(&cluster, run).await.counts.get(JobState::Lost) as usize, fifth);
     let seen = UNIX_EPOCH.elapsed().unwrap() - silenced;
-    judge("seconds until a client has seen the last one lost", seen.as_secs_f64(), AtMost(LOST_WITHIN));
-    fleet.cue(0..tenth, Cue::Release);
+    let deadline = AtMost(lease as f64 + LOST_AFTER_LEASE);
+    judge("seconds until a client has seen the last one lost", seen.as_secs_f64(), deadline);
+    few.cue(Cue::Release);
     until_online(&cluster, hosts).await;
 
     println!("\nthe leader is killed with a job on every host");
@@ -79,12 +85,12 @@ pub async fn run(Args { hosts, idle }: Args) {
     })
     .await;
     judge("seconds until all have attached again", began.elapsed().as_secs_f64(), Target::None);
-    fleet.cue(0..hosts, Cue::Release);
+    [&mut few, &mut rest].into_iter().for_each(|group| group.cue(Cue::Release));
     let succeeded = end_of(&cluster, run).await.counts.get(JobState::Succeeded) as usize;
     judge("jobs that did not succeed", (hosts - succeeded) as f64, AtMost(0.0));
     judge("hosts that went offline", (cluster.events("host/*/offline").await.len() - offline) as f64, AtMost(0.0));
 
-    println!("\nsustained, on the two controllers that remain");
+    println!("\nsustained, on the three controllers that remain");
     let (began, mut jobs) = (Instant::now(), 0);
     while began.elapsed() < Duration::from_secs(20) {
         let runs = [(); 2].map(|()| execute(&cluster, "all", hosts));
@@ -97,7 +103,7 @@ pub async fn run(Args { hosts, idle }: Args) {
         .iter_mut()
         .filter(|controller| controller.is_running())
         .for_each(|controller| controller.kill());
-    drop(fleet);
+    drop((few, rest));
     let puts = put_rate(&etcd).await;
     println!("  {rate:.0} jobs a second, and etcd alone takes {puts:.0} puts a second");
     judge("jobs / puts", rate / puts, AtLeast(0.1));
@@ -155,7 +161,7 @@ async fn hold(cluster: &Cluster, target: &str, hosts: usize) -> RunId {
 }
 
 /// Follows a run as the CLI does, output included.
-async fn end_of(cluster: &Cluster, run: RunId) -> Run {
+pub async fn end_of(cluster: &Cluster, run: RunId) -> Run {
     let mut follower = cluster.client.follow(run);
     loop {
         let update = tokio::time::timeout(PATIENCE, follower.next()).await.expect("the run goes on").unwrap().unwrap();

@@ -1,6 +1,6 @@
 //! The generated gRPC clients, each with the protocol's message limit and the caller's trace context.
 
-use leasehand_proto::{MAX_MESSAGE_BYTES, v1};
+use leasehand_proto::{MAX_ANSWER_BYTES, v1};
 use opentelemetry::trace::TraceContextExt;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
@@ -12,7 +12,7 @@ type Traced = InterceptedService<Channel, fn(Request<()>) -> Result<Request<()>,
 macro_rules! stubs {
     ($($name:ident: $module:ident::$client:ident),* $(,)?) => {$(
         pub(crate) fn $name(channel: Channel) -> v1::$module::$client<Traced> {
-            v1::$module::$client::new(Traced::new(channel, add_trace_context)).max_decoding_message_size(MAX_MESSAGE_BYTES)
+            v1::$module::$client::new(Traced::new(channel, add_trace_context)).max_decoding_message_size(MAX_ANSWER_BYTES)
         }
     )*};
 }

@@ -10,12 +10,13 @@ use tonic_build::{CodeGenBuilder, manual};
 
 /// Starts with clients and servers both generated.
 pub fn configure() -> Builder {
-    Builder { server: true, config: prost_build::Config::new() }
+    Builder { server: true, codec: "tonic_prost::ProstCodec", config: prost_build::Config::new() }
 }
 
 /// What to generate.
 pub struct Builder {
     server: bool,
+    codec: &'static str,
     config: prost_build::Config,
 }
 
@@ -23,6 +24,12 @@ impl Builder {
     /// Whether to generate server traits.
     pub fn build_server(mut self, server: bool) -> Self {
         self.server = server;
+        self
+    }
+
+    /// Names the type that encodes and decodes messages.
+    pub fn codec_path(mut self, path: &'static str) -> Self {
+        self.codec = path;
         self
     }
 
@@ -52,18 +59,20 @@ impl Builder {
 
     /// Writes Rust for parsed protos to `OUT_DIR`.
     pub fn compile_fds(mut self, files: prost_types::FileDescriptorSet) -> io::Result<()> {
-        self.config.service_generator(Box::new(Services { server: self.server }));
+        self.config.service_generator(Box::new(Services { server: self.server, codec: self.codec }));
         self.config.compile_fds(files)
     }
 }
 
 struct Services {
     server: bool,
+    codec: &'static str,
 }
 
 impl prost_build::ServiceGenerator for Services {
     fn generate(&mut self, service: prost_build::Service, out: &mut String) {
-        let described = Described { methods: service.methods.iter().map(method).collect(), service };
+        let methods = service.methods.iter().map(|rpc| method(rpc, self.codec)).collect();
+        let described = Described { methods, service };
         let generator = CodeGenBuilder::new();
         out.push_str(&generator.generate_client(&described, "").to_string());
         if self.server {
@@ -103,13 +112,13 @@ impl tonic_build::Service for Described {
     }
 }
 
-fn method(rpc: &prost_build::Method) -> manual::Method {
+fn method(rpc: &prost_build::Method, codec: &str) -> manual::Method {
     let mut method = manual::Method::builder()
         .name(&rpc.name)
         .route_name(&rpc.proto_name)
         .input_type(format!("super::{}", rpc.input_type))
         .output_type(format!("super::{}", rpc.output_type))
-        .codec_path("tonic_prost::ProstCodec");
+        .codec_path(codec);
     if rpc.client_streaming {
         method = method.client_streaming();
     }

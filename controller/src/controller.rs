@@ -14,11 +14,12 @@ use tracing::{info, warn};
 
 use crate::archive::Archive;
 use crate::blobs::Blobs;
+use crate::cache::SharedReads;
 use crate::cluster::{self, Peers};
 use crate::disk::Disks;
 use crate::marker::{self, MarkerError};
 use crate::metrics::{self, Meters};
-use crate::node::Node;
+use crate::node::{Node, RECENT_RUNS};
 use crate::pki::{self, Authority, Listener, TlsHandle};
 use crate::store::Store;
 use crate::upkeep::Eviction;
@@ -85,6 +86,7 @@ impl Controller {
             stall_limits: Default::default(),
             sessions: Default::default(),
             manifests: Default::default(),
+            recent_runs: SharedReads::new(RECENT_RUNS),
             saves: Default::default(),
             log: Default::default(),
             emit_limiter: Default::default(),

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use leasehand_model::records::{Head, Key, Record, Write};
-use leasehand_model::{ControllerId, RunId};
+use leasehand_model::{ControllerId, Event, RunId};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
 
@@ -170,6 +170,12 @@ fn run_prefix(run: RunId) -> String {
 
 fn run_folder(run: RunId) -> String {
     format!("{:010x}-{run}", run.number())
+}
+
+/// About what an event takes in memory, given its size in the store. Its hosts may be compressed there.
+pub(crate) fn expanded_size(event: &Event, stored: usize) -> usize {
+    let hosts = event.audit.iter().flat_map(|audit| &audit.hosts);
+    stored.max(hosts.map(|name| name.as_str().len()).sum())
 }
 
 #[cfg(test)]

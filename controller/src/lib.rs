@@ -13,6 +13,7 @@ mod api;
 mod archive;
 mod asciicast;
 mod backup;
+mod cache;
 mod chunks;
 mod clock;
 mod cluster;

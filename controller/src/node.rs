@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use leasehand_model::RunId;
+use leasehand_model::records::RunRecord;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -10,6 +12,7 @@ use crate::Settings;
 use crate::api::{DenialRateLimiter, EmitRateLimiter, Saves, SshRendezvous, StallLimits};
 use crate::archive::Archive;
 use crate::blobs::Blobs;
+use crate::cache::SharedReads;
 use crate::cluster::{Directory, Members, Peers, Reachability, RegistrationStatus};
 use crate::disk::Disks;
 use crate::gateway::Sessions;
@@ -20,6 +23,8 @@ use crate::pki::Authority;
 use crate::reading::{Log, OutputMemory, OutputQuotas, Pipelines};
 use crate::store::Store;
 use crate::uploads::Manifests;
+
+pub const RECENT_RUNS: usize = 16;
 
 pub struct Node {
     pub settings: Settings,
@@ -32,6 +37,8 @@ pub struct Node {
     pub disks: Disks,
     pub archive: Archive,
     pub manifests: Manifests,
+    /// The runs for which hosts have last moved files or output.
+    pub recent_runs: SharedReads<RunId, RunRecord>,
     pub saves: Saves,
     pub members: watch::Sender<Members>,
     pub registration: watch::Sender<RegistrationStatus>,

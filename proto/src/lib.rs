@@ -1,5 +1,6 @@
 //! Leasehand's gRPC protocol and stored records, and checked conversions to and from the model.
 
+mod codec;
 mod compression;
 mod protocol;
 mod wire;
@@ -16,8 +17,11 @@ pub mod v1 {
 /// The encoded descriptors of every proto, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// The largest gRPC message that either end takes.
+/// The largest gRPC message that a controller or an agent takes.
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+
+/// The largest that a client takes. A plan may list a run's hosts several times over.
+pub const MAX_ANSWER_BYTES: usize = 64 << 20;
 
 /// The response header that lists the controllers' addresses, separated by commas.
 pub const CONTROLLERS_HEADER: &str = "leasehand-controllers";

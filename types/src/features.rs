@@ -47,6 +47,8 @@ pub const TUNNELS: Feature = Feature { name: "tunnels", format: 2 };
 pub const RECORDINGS: Feature = Feature { name: "recordings", format: 2 };
 /// Of agents, only a runner must know this. The hosts of its plays see ordinary sessions.
 pub const PLAYBOOKS: Feature = Feature { name: "playbooks", format: 2 };
+/// A run whose host names fit its record only when compressed. An older controller would see no hosts in it.
+const PACKED_HOSTS: Feature = Feature { name: "packed-hosts", format: 2 };
 
 /// What this build knows. The first release's own abilities have no names, because every build has them.
 pub const KNOWN: &[Feature] = &[
@@ -65,6 +67,7 @@ pub const KNOWN: &[Feature] = &[
     TUNNELS,
     RECORDINGS,
     PLAYBOOKS,
+    PACKED_HOSTS,
 ];
 
 pub fn names(features: &[Feature]) -> Vec<String> {
@@ -168,7 +171,8 @@ impl RunRecord {
     pub fn required_features(&self) -> Vec<String> {
         let is_bound = self.with_parent && !self.workflow.all_steps().any(Step::is_ssh);
         let own = (self.kept.is_some() || is_bound).then(|| STAGES.name.to_owned());
-        self.workflow.required_features().into_iter().chain(own).collect()
+        let packed = self.packs_hosts.then(|| PACKED_HOSTS.name.to_owned());
+        self.workflow.required_features().into_iter().chain(own).chain(packed).collect()
     }
 }
 

@@ -30,7 +30,9 @@ pub const DEFAULT_MAX_FETCH: u64 = 64 << 30;
 pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
 
 /// Hosts in one run.
-pub const MAX_HOSTS: usize = 50_000;
+pub const MAX_HOSTS: usize = 100_000;
+/// The names in all of a run's lists of hosts.
+pub const MAX_HOST_LIST_BYTES: usize = 8 << 20;
 /// Jobs in one run.
 pub const MAX_JOBS: usize = 1_000_000;
 /// Steps in one workflow.
@@ -58,7 +60,7 @@ pub const MAX_DESCRIPTION_BYTES: usize = 4 << 10;
 /// Policies in the cluster. Each job is matched against every one as it starts.
 pub const MAX_POLICIES: usize = 100;
 /// Matching one host against the targets of all policies, in a [`Meter`](crate::template::Meter)'s units.
-pub const MAX_POLICIES_COST: u64 = MAX_SELECTION_COST / MAX_HOSTS as u64;
+pub const MAX_POLICIES_COST: u64 = 600;
 /// The entries of a policy's `except`.
 pub const MAX_EXCEPTIONS: usize = 1_000;
 /// The users and groups in one `approve`, and its `count`.
@@ -69,7 +71,8 @@ pub const MAX_APPROVALS: usize = 1_000;
 pub const MAX_REMARK_BYTES: usize = 1 << 10;
 /// Items in one loop.
 pub const MAX_ITEMS: usize = 10_000;
-/// A workflow and its hosts' names together, as they are encoded. They must fit one store record.
+/// A workflow and its hosts' names together, as they are encoded, with the names compressed if need be. They must fit
+/// one store record.
 pub const MAX_RUN_BYTES: usize = 900 << 10;
 /// A larger loop item is not stored again in its job's record, because the run's record has it.
 pub const MAX_STORED_ITEM_BYTES: usize = 64 << 10;
@@ -79,7 +82,7 @@ pub const MAX_REPEATED_ITEM_BYTES: usize = 64 << 20;
 /// Such a short one.
 pub const SHORT_ITEM_BYTES: usize = 256;
 /// Matching a run's targets against the fleet, in a [`Meter`](crate::template::Meter)'s units. It admits the most
-/// terms that one target may have on the most hosts that a run may have.
+/// terms that one target may have on 50,000 hosts.
 pub const MAX_SELECTION_COST: u64 = 30_000_000;
 /// The reason that a job, a run or a rule gives. Some quote a user's text, which may be long.
 pub const MAX_REASON_BYTES: usize = 4 << 10;

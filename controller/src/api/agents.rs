@@ -75,7 +75,7 @@ impl Agents for Api {
     async fn put_output(&self, request: Request<v1::Chunk>) -> Answer<v1::PutOutputResponse> {
         let (host, chunk) = (Caller::of(&request)?.host()?, Chunk::from_wire(request.into_inner())?);
         let attempt = self.check_owner(&host, chunk.attempt).await?;
-        reading::accept_chunk(&self.0, &attempt, chunk, None).await?;
+        reading::accept_chunk(&self.0, &attempt, chunk).await?;
         Ok(Response::new(v1::PutOutputResponse {}))
     }
 
@@ -86,11 +86,15 @@ impl Agents for Api {
         let (id, stream, outcome) = (chunk.attempt, chunk.stream, outcome.map(Outcome::from_wire).transpose()?);
         let _room = after.map(|_| node.pipelines.admit_early()).transpose()?;
         let attempt = self.check_owner(&host, id).await?;
+        // A chunk stays compressed while it waits, which takes less memory.
+        if let Some(after) = after {
+            node.output_quotas.await_turn(&attempt, stream, after).await?;
+        }
         if let Some(compressed) = compressed {
             let expanded = compressed.expand(MAX_OUTPUT_CHUNK);
             chunk.data = expanded.map_err(|error| Status::invalid_argument(error.to_string()))?;
         }
-        reading::accept_chunk(node, &attempt, chunk, after).await?;
+        reading::accept_chunk(node, &attempt, chunk).await?;
         let other = if stream == Stream::Stdout { Stream::Stderr } else { Stream::Stdout };
         if let Some(outcome) = outcome.filter(|_| node.output_quotas.stored(id, other) >= other_stored) {
             node.sessions.handle_report(&host, Report { attempt: id, outcome }).await;
@@ -117,7 +121,7 @@ impl Agents for Api {
             request.into_inner();
         let (attempt, upload) = (AttemptId::from_wire(attempt)?, Upload::from_wire(upload)?);
         self.check_owner(&host, attempt).await?;
-        let (record, _) = self.0.outline(attempt.run).await?;
+        let record = self.0.run_of(attempt).await?;
         let step = record.workflow.all_steps().nth(attempt.job.step as usize);
         let step = step.map(|step| step.for_item(attempt.job.item as usize));
         let is_used = match step.as_ref().map(|step| (step, step.action.artifact())) {

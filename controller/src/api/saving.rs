@@ -67,7 +67,7 @@ impl Api {
         };
         let attempt = AttemptId::from_wire(attempt)?;
         self.check_running(&host, attempt).await?;
-        let (record, _) = self.0.outline(attempt.run).await?;
+        let record = self.0.run_of(attempt).await?;
         let step = record.workflow.all_steps().nth(attempt.job.step as usize);
         let Some((Action::Save(save), limit)) = step.map(|step| (&step.action, step.output_limit())) else {
             return Err(Status::permission_denied(format!("attempt {attempt} is not one of a `save` step")));

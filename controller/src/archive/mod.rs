@@ -5,7 +5,6 @@
 
 mod artifacts;
 mod audit;
-mod cache;
 mod catalog;
 mod expiry;
 mod index;
@@ -16,7 +15,6 @@ mod write;
 
 use std::sync::Arc;
 
-use cache::Cache;
 use catalog::Catalog;
 use catalog::Segment;
 pub use index::EventFilter;
@@ -25,6 +23,7 @@ use leasehand_model::{Event, Run};
 use leasehand_proto::v1::EventIndex;
 
 use crate::blobs::{BlobError, Blobs};
+use crate::cache::Cache;
 use crate::layout::FORMAT;
 
 const RUNS: &str = "archive/runs";
@@ -61,13 +60,13 @@ pub struct Archive {
     indexes: Arc<SegmentSet<EventIndex>>,
     audit: Arc<Catalog>,
     /// By run number.
-    executions: Arc<Cache<Execution>>,
+    executions: Arc<Cache<u64, Execution>>,
 }
 
 /// The segments of one kind, and the contents of those last read.
 struct SegmentSet<T> {
     catalog: Catalog,
-    cache: Cache<T>,
+    cache: Cache<u64, T>,
 }
 
 /// An archived run, and where its records are.

@@ -61,6 +61,12 @@ impl Node {
         }
     }
 
+    /// What was submitted, for an attempt that is known to exist. Each host of a wide run asks, and the record names
+    /// them all, so it is not read for each.
+    pub async fn run_of(&self, attempt: AttemptId) -> Result<Arc<RunRecord>, Status> {
+        self.recent_runs.get_or_read(attempt.run, async { Ok(self.outline(attempt.run).await?.0) }).await
+    }
+
     /// The users and groups that have been asked to approve a run.
     pub async fn approvers(&self, id: RunId) -> Result<Vec<String>, Status> {
         match self.record(Key::Progress(id)).await? {

@@ -26,7 +26,7 @@ const PAGE_BYTES: usize = 2 << 20;
 const BACKLOG: usize = 4_096;
 const BACKLOG_BYTES: usize = 8 << 20;
 
-/// An event, and its size in the store.
+/// An event, and about what it takes in memory.
 type SizedEvent = (Arc<Event>, usize);
 
 /// The newest events in memory, and the subscribers to each run's events.
@@ -230,9 +230,9 @@ pub async fn watch_log(node: Arc<Node>) -> anyhow::Result<()> {
             let mut watch = node.store.watch(Span::prefix(layout::EVENTS), page.revision);
             while let Some(Ok(changes)) = watch.next().await {
                 backoff.reset();
-                let added = changes.iter().filter_map(|Change { key, value, .. }| {
-                    value.as_ref().map(|value| event(key, value).map(|event| (Arc::new(event), value.len())))
-                });
+                let added = changes
+                    .iter()
+                    .filter_map(|Change { key, value, .. }| value.as_ref().map(|value| sized_event(key, value)));
                 node.log.append(added.collect::<Result<_, _>>()?);
             }
         }
@@ -242,6 +242,12 @@ pub async fn watch_log(node: Arc<Node>) -> anyhow::Result<()> {
 
 fn submitted(event: &Event) -> Option<RunId> {
     event.run_id().filter(|_| event.kind == EventKind::RunSubmitted)
+}
+
+fn sized_event(key: &str, value: &[u8]) -> Result<SizedEvent, StoreError> {
+    let event = event(key, value)?;
+    let bytes = layout::expanded_size(&event, value.len());
+    Ok((Arc::new(event), bytes))
 }
 
 fn event(key: &str, value: &[u8]) -> Result<Event, StoreError> {

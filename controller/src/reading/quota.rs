@@ -40,10 +40,7 @@ struct StreamQuota {
 }
 
 /// Stores a chunk from the attempt's own host. OUT_OF_RANGE tells the agent not to send it again.
-///
-/// Readers take a hole before a stored chunk for lost output. So one that was sent before its predecessor was answered
-/// waits until the stream is stored up to `after`.
-pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk, after: Option<u64>) -> Result<(), Status> {
+pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk) -> Result<(), Status> {
     if chunk.data.len() > MAX_OUTPUT_CHUNK || chunk.offset > i64::MAX as u64 {
         return Err(Status::invalid_argument(format!("a chunk may have {MAX_OUTPUT_CHUNK} bytes")));
     }
@@ -59,15 +56,8 @@ pub async fn accept_chunk(node: &Node, attempt: &Attempt, chunk: Chunk, after: O
     let known = node.output_quotas.lock().get(&(id, stream)).map(|quota| quota.max_output);
     let max_output = match known {
         Some(max_output) => max_output,
-        None => {
-            let (record, _) = node.outline(id.run).await?;
-            record.workflow.all_steps().nth(id.job.step as usize).map_or(0, Step::output_limit)
-        }
+        None => node.run_of(id).await?.workflow.all_steps().nth(id.job.step as usize).map_or(0, Step::output_limit),
     };
-    if let Some(after) = after {
-        let turn = tokio::time::timeout(TURN_WITHIN, node.output_quotas.until_stored(id, stream, after)).await;
-        turn.map_err(|_| Status::unavailable("the chunk before this one has not been stored"))?;
-    }
     node.output_quotas.take(&chunk, max_output).map_err(refuse)?;
     let end = chunk.end();
     match chunks::store(&node.blobs, &node.disks, chunk).await {
@@ -91,6 +81,16 @@ impl OutputQuotas {
     /// How far this controller knows a stream to be stored.
     pub fn stored(&self, attempt: AttemptId, stream: Stream) -> u64 {
         self.lock().get(&(attempt, stream)).map_or(0, |quota| quota.stored)
+    }
+
+    /// Readers take a hole before a stored chunk for lost output. So one that was sent before its predecessor was
+    /// answered waits here, until the stream is stored up to `after`.
+    pub async fn await_turn(&self, attempt: &Attempt, stream: Stream, after: u64) -> Result<(), Status> {
+        if End::of(attempt, stream).as_ref().and_then(End::extent).is_some_and(|extent| !extent.unsent) {
+            return Ok(());
+        }
+        let turn = tokio::time::timeout(TURN_WITHIN, self.until_stored(attempt.id, stream, after)).await;
+        turn.map_err(|_| Status::unavailable("the chunk before this one has not been stored"))
     }
 
     async fn until_stored(&self, attempt: AttemptId, stream: Stream, offset: u64) {

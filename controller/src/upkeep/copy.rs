@@ -56,8 +56,10 @@ pub(super) async fn events(store: &dyn Store, archive: &Archive, through: u64) -
         && let Some(items) = pages.next().await?
     {
         for item in items {
-            if let Record::Event(event) = layout::record(&item)? {
-                bytes += item.value.len();
+            if bytes < BATCH_EVENT_BYTES
+                && let Record::Event(event) = layout::record(&item)?
+            {
+                bytes += layout::expanded_size(&event, item.value.len());
                 events.push(*event);
             }
         }

@@ -1,6 +1,6 @@
 //! Reads the manifests of syncs, and the content that they name.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
@@ -8,33 +8,31 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 use leasehand_model::Upload;
 use leasehand_model::syntax::format_size;
 use leasehand_tree::{MAX_MANIFEST_BYTES, Manifest, Span};
-use tokio::sync::Mutex;
 use tonic::Status;
 
 use super::{AT_ONCE, PART_BYTES};
 use crate::blobs::Blobs;
+use crate::cache::SharedReads;
 
 /// Manifests below this size are read again for each host.
 const CACHED_FROM_BYTES: u64 = 16 << 10;
 const CACHED: usize = 4;
 
-/// The large manifests that were read last. It is locked during a read, so that a fleet's hosts share one.
-#[derive(Default)]
-pub struct Manifests(Mutex<VecDeque<(Upload, Arc<Manifest>)>>);
+/// The large manifests that were read last.
+pub struct Manifests(SharedReads<Upload, Manifest>);
+
+impl Default for Manifests {
+    fn default() -> Manifests {
+        Manifests(SharedReads::new(CACHED))
+    }
+}
 
 impl Manifests {
     pub async fn get(&self, blobs: &Blobs, tree: &Upload) -> Result<Arc<Manifest>, Status> {
         if tree.size < CACHED_FROM_BYTES {
             return Ok(Arc::new(manifest(blobs, tree).await?));
         }
-        let mut cached = self.0.lock().await;
-        let found = match cached.iter().position(|(known, _)| known == tree).and_then(|index| cached.remove(index)) {
-            Some((_, found)) => found,
-            None => Arc::new(manifest(blobs, tree).await?),
-        };
-        cached.push_front((tree.clone(), found.clone()));
-        cached.truncate(CACHED);
-        Ok(found)
+        self.0.get_or_read(tree.clone(), manifest(blobs, tree)).await
     }
 
     /// The uploads that these manifests name.

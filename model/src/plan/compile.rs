@@ -6,13 +6,13 @@ use crate::admission::ensure;
 use crate::catalog::Catalog;
 use crate::context::{LeaderContext, cost};
 use crate::fleet::Fleet;
-use crate::limits::{MAX_APPROVALS, MAX_HOSTS, MAX_JOBS, MAX_RUN_BYTES};
+use crate::limits::{MAX_APPROVALS, MAX_HOST_LIST_BYTES, MAX_HOSTS, MAX_JOBS, MAX_RUN_BYTES};
 use crate::records::{Record, RunRecord, Write};
 use crate::request::{Origin, Sequel, Submission};
 use crate::rights::Rights;
 use crate::syntax::format_size;
 use crate::template::is_template;
-use crate::{Action, Assumed, Refusal, RefusalKind, Step, Workflow};
+use crate::{Action, Assumed, HostName, Refusal, RefusalKind, Step, Workflow};
 
 /// A record's key, id and author, which are not counted as the request's.
 const RECORD_OVERHEAD: usize = 512;
@@ -67,7 +67,7 @@ impl Compiler<'_> {
         ensure(frozen.hosts.len() <= MAX_HOSTS, || {
             format!("the target matches {} hosts, and the limit is {MAX_HOSTS}", frozen.hosts.len())
         })?;
-        self.check_size(Record::Run(Box::new(frozen.clone()))).map_err(|refusal| match &frozen.kept {
+        self.fit(&mut frozen).map_err(|refusal| match &frozen.kept {
             Some(kept) => too_much_kept(kept.from),
             None => refusal,
         })?;
@@ -150,6 +150,19 @@ impl Compiler<'_> {
         Ok(workflow)
     }
 
+    /// Has a run's host names compressed if its record is too large without that.
+    fn fit(self, run: &mut RunRecord) -> Result<(), Refusal> {
+        let lists = run.step_hosts.values().chain([&run.hosts, &run.left_out]);
+        let names = lists.map(|hosts| name_bytes(hosts)).sum();
+        check_name_bytes(names)?;
+        if names <= MAX_RUN_BYTES && self.check_size(Record::Run(Box::new(run.clone()))).is_ok() {
+            return Ok(());
+        }
+        run.packs_hosts = true;
+        self.cx.meter.charge(cost::of_bytes(names));
+        self.check_size(Record::Run(Box::new(run.clone())))
+    }
+
     /// Refuses a run, rule or schedule whose encoded record is too large.
     pub(super) fn check_size(self, record: Record) -> Result<(), Refusal> {
         let bytes = (self.cx.config.measure)(Write::Put(record));
@@ -200,11 +213,23 @@ fn check_max_hosts(RunRecord { workflow, hosts, stage_hosts, .. }: &RunRecord, m
     Ok(())
 }
 
-pub(super) fn check_bytes(bytes: usize) -> Result<(), Refusal> {
+pub(super) fn name_bytes(hosts: &[HostName]) -> usize {
+    hosts.iter().map(|name| name.as_str().len()).sum()
+}
+
+pub(super) fn check_name_bytes(bytes: usize) -> Result<(), Refusal> {
+    ensure(bytes <= MAX_HOST_LIST_BYTES, || {
+        let limit = format_size(MAX_HOST_LIST_BYTES as u64);
+        format!("the request is too large: the names of its hosts and its steps' hosts take more than {limit}")
+    })
+}
+
+fn check_bytes(bytes: usize) -> Result<(), Refusal> {
     ensure(bytes <= MAX_RUN_BYTES, || {
         let (size, limit) = (format_size(bytes as u64), format_size(MAX_RUN_BYTES as u64));
         format!(
-            "the request is too large: its text and host names take {size}, and the limit is {limit}; pass data on stdin"
+            "the request is too large: its text and host names take {size}, and the limit is {limit}; pass data on \
+             stdin, or use fewer hosts"
         )
     })
 }

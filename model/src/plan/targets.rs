@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Compiler;
-use super::compile::check_bytes;
+use super::compile::{check_name_bytes, name_bytes};
 use crate::admission::{clipped, ensure};
 use crate::context::cost;
 use crate::fleet::Connection;
@@ -76,7 +76,7 @@ impl<'a> Targets<'a> {
 
     /// The own hosts or the delegate of each step that has either, by step index.
     fn of_steps(&mut self, workflow: &Workflow) -> Result<BTreeMap<u32, Vec<HostName>>, Refusal> {
-        let (mut step_hosts, mut name_bytes) = (BTreeMap::new(), 0);
+        let (mut step_hosts, mut bytes) = (BTreeMap::new(), 0);
         for (index, step) in (0..).zip(workflow.all_steps()) {
             let Some(target) = [&step.hosts, &step.delegate].into_iter().find(|target| !target.is_empty()) else {
                 continue;
@@ -90,8 +90,8 @@ impl<'a> Targets<'a> {
             let hosts = hosts.map_err(|error| placed(error, "step", &step.id))?;
             // Two thousand long lists would fill the memory before the finished record could be measured, so their
             // size is checked as they grow.
-            name_bytes += hosts.iter().map(|name| name.as_str().len()).sum::<usize>();
-            check_bytes(name_bytes)?;
+            bytes += name_bytes(&hosts);
+            check_name_bytes(bytes)?;
             step_hosts.insert(index, hosts);
         }
         Ok(step_hosts)

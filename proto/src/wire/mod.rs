@@ -150,6 +150,7 @@ mod budget;
 mod link;
 mod login;
 mod notifier;
+mod packed_hosts;
 mod records;
 #[cfg(test)]
 mod round_trip;

@@ -7,7 +7,7 @@ use leasehand_types::records::{
     ScheduleCursor, ScheduleRecord, Stop, StopKind, TokenRecord, UserRecord,
 };
 
-use super::{Wire, WireError};
+use super::{Wire, WireError, packed_hosts};
 use crate::v1::record::Kind;
 use crate::v1::{self, ProgressRecord, RunPartRecord};
 
@@ -23,7 +23,7 @@ message!(Grant => v1::Grant { epoch, controller, session, instance, attach_numbe
 message!(RunRecord => v1::RunRecord {
     id, workflow, hosts, step_hosts, user, schedule, after, submitted_at = submitted_at_ms,
     submitted = submitted_moment, first_event, request, rule, depth, trace, trace_parent, stage_hosts, left_out, parent,
-    with_parent, kept, mandate, attendant,
+    with_parent, kept, mandate, attendant, packs_hosts,
 });
 message!(Progress => v1::Progress {
     batch, step, cleared = cleared_moment, holds_run_lock, opened = opened_moment, started_at = started_at_ms, stop,
@@ -73,18 +73,23 @@ macro_rules! records {
     (@paired $(($kind:ident $name:ident $($unused:ident)?))*) => {
         impl Wire<v1::Record> for Record {
             fn to_wire(self) -> v1::Record {
-                let kind = match self {
+                let mut kind = match self {
                     $(Record::$kind(record) => Kind::$name(record.to_wire()),)*
                     Record::Progress(run, progress) => {
                         Kind::Progress(ProgressRecord { run: run.to_wire(), progress: progress.to_wire() })
                     }
                     Record::RunPart(run, part) => Kind::RunPart(RunPartRecord { run: run.to_wire(), part: part.to_wire() }),
                 };
-                v1::Record { kind: Some(kind) }
+                let packed_hosts = packed_hosts::pack(&mut kind);
+                v1::Record { kind: Some(kind), packed_hosts }
             }
 
             fn from_wire(wire: v1::Record) -> Result<Self, WireError> {
-                Ok(match wire.kind.ok_or_else(WireError::unset)? {
+                let mut kind = wire.kind.ok_or_else(WireError::unset)?;
+                if let Some(packed) = wire.packed_hosts {
+                    packed_hosts::unpack(&mut kind, &packed).map_err(|error| error.within("packed_hosts"))?;
+                }
+                Ok(match kind {
                     $(Kind::$name(record) => Record::$kind(Wire::from_wire(record)?),)*
                     Kind::Progress(record) => {
                         Record::Progress(Wire::from_wire(record.run)?, Wire::from_wire(record.progress)?)

@@ -109,6 +109,10 @@ impl Sampler {
         let choices = descriptor.oneofs().filter_map(|oneof| self.random.choice(oneof.fields()));
         let chosen = Vec::from_iter(choices);
         for field in descriptor.fields().filter(|field| field.containing_oneof().is_none() || chosen.contains(field)) {
+            // Only long lists are packed, and `packed_hosts` tests those.
+            if field.name() == "packed_hosts" {
+                continue;
+            }
             let is_optional = field.containing_oneof().is_some_and(|oneof| oneof.is_synthetic());
             if self.sparse && (is_optional || field.is_list() || field.is_map()) && self.random.bool() {
                 continue;

@@ -146,6 +146,8 @@ pub struct RunRecord {
     pub mandate: Mandate,
     /// For a session, the registration of the controller that holds its client's stream.
     pub attendant: Option<ControllerId>,
+    /// Its lists of hosts are stored compressed, because the record would otherwise be too large.
+    pub packs_hosts: bool,
 }
 
 impl RunRecord {
