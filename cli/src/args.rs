@@ -103,6 +103,63 @@ mod tests {
         });
     }
 
+    /// The README and each page of the manual.
+    #[cfg(feature = "server")]
+    fn pages() -> Vec<(std::path::PathBuf, String)> {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+        let paths = std::fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+        let paths = paths.filter(|path| path.extension().is_some_and(|kind| kind == "md"));
+        paths
+            .chain([root.join("README.md")])
+            .map(|path| (path.clone(), std::fs::read_to_string(path).unwrap()))
+            .collect()
+    }
+
+    #[cfg(feature = "server")]
+    #[test]
+    fn every_command_in_the_manual_parses() {
+        let (mut count, mut mistakes) = (0, Vec::new());
+        for (path, page) in pages() {
+            let page = page.replace("\\\n", "");
+            let blocks = page.split("```").filter(|block| block.starts_with("sh\n") || block.starts_with("console\n"));
+            for words in blocks.flat_map(str::lines).filter_map(shlex::split) {
+                let is_end = |word: &String| ["|", "&&", "&"].contains(&&**word) || word.starts_with(['<', '>']);
+                for command in words.split(is_end) {
+                    let first = command.iter().position(|word| !["$", "sudo"].contains(&&**word));
+                    let Some(command) = first.map(|first| &command[first..]).filter(|it| it[0] == "leasehand") else {
+                        continue;
+                    };
+                    count += 1;
+                    let error = Cli::try_parse_from(command).err().filter(clap::Error::use_stderr);
+                    mistakes.extend(error.map(|error| format!("{}: {command:?}: {error}", path.display())));
+                }
+            }
+        }
+        assert!(count > 100 && mistakes.is_empty(), "of {count}:\n{}", mistakes.join("\n"));
+    }
+
+    #[cfg(feature = "server")]
+    #[test]
+    fn the_manual_names_every_option() {
+        let (manual, mut missing) = (String::from_iter(pages().into_iter().map(|(_, page)| page)), Vec::new());
+        let words = std::collections::BTreeSet::from_iter(manual.split(|c: char| !c.is_alphanumeric() && c != '-'));
+        walk(&Cli::command(), &mut |command| {
+            let shown = command.get_arguments().filter(|option| !command.is_hide_set() && !option.is_hide_set());
+            let is_named = |option: &&clap::Arg| {
+                let short = option.get_short().map(|short| format!("-{short}"));
+                option
+                    .get_long()
+                    .map(|long| format!("--{long}"))
+                    .into_iter()
+                    .chain(short)
+                    .any(|it| words.contains(&*it))
+            };
+            let unnamed = shown.filter(|option| !option.is_positional() && !is_named(option));
+            missing.extend(unnamed.map(|option| format!("{} {option}", command.get_name(), option = option.get_id())));
+        });
+        assert_eq!(missing, [""; 0]);
+    }
+
     #[test]
     fn global_options_go_anywhere_but_among_the_programs_arguments() {
         let json = |line: &str| Cli::parse_from(line.split(' ')).global.json;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use leasehand_controller::store::{Op, check_commit};
 use leasehand_controller::{Transaction, layout};
+use leasehand_model::features::{self, Feature};
 use leasehand_model::leader::{Config, FOUNDER, Input, Leader, Member};
 use leasehand_model::limits::*;
 use leasehand_model::link::{Command, HostEvent, HostMessage, Report, SessionAction};
@@ -50,6 +51,33 @@ fn the_largest_item_can_be_committed_with_the_most_attempts() {
     assert!(bench.logged < MAX_REPEATED_ITEM_BYTES, "its events take {} bytes", bench.logged);
 }
 
+#[test]
+fn the_most_hosts_can_be_committed_with_long_names() {
+    let name = |number| format!("web-{number:06}.rack-{:02}.eu-west.example.net", number % 97);
+    let mut step = Step::exec(["true"]);
+    step.any = true;
+    let mut bench = Bench::of((0..MAX_HOSTS).map(name), features::KNOWN);
+    assert_eq!(bench.carry_out(Workflow::new("all", step), MAX_STARTS), Ok(true));
+    assert_eq!(bench.starts, 1);
+}
+
+#[test]
+fn names_that_do_not_fit_are_refused_with_the_cause() {
+    let mut rng = Rng::with_seed(1);
+    let alike = |count| Vec::from_iter((0..count).map(|number| format!("{number:0250}")));
+    let random = Vec::from_iter((0..8_000).map(|_| String::from_iter((0..250).map(|_| rng.alphanumeric()))));
+    for (names, known, cause) in [
+        (alike(4_000), &[][..], "\"packed-hosts\""),
+        (alike(MAX_HOST_LIST_BYTES / 250 + 1), features::KNOWN, "take more than 8MiB"),
+        (random, features::KNOWN, "the limit is 900KiB"),
+    ] {
+        let Bench { mut leader, now, .. } = Bench::of(names, known);
+        let workflow = Workflow::new("all", Step::exec(["true"]));
+        let refusal = leader.serve(now, Submission { workflow, user: FOUNDER.into(), ..Default::default() });
+        assert!(format!("{refusal:?}").contains(&cause.escape_debug().to_string()), "{refusal:?}");
+    }
+}
+
 /// One or two parts of the workflow take nearly all the room that a run has, or a little more.
 fn workflow(rng: &mut Rng) -> Workflow {
     let mut workflow = Workflow::new("all", Step::exec(["true"]));
@@ -92,6 +120,10 @@ fn workflow(rng: &mut Rng) -> Workflow {
 
 impl Bench {
     fn new() -> Bench {
+        Bench::of(["a", "b"].map(|letter| letter.repeat(253)), &[])
+    }
+
+    fn of(names: impl IntoIterator<Item = String>, known: &'static [Feature]) -> Bench {
         let hour = Duration::from_secs(3_600);
         let config = Config {
             me: ME,
@@ -99,15 +131,17 @@ impl Bench {
             retain: hour,
             seed: 0,
             measure: layout::size,
-            features: &[],
+            features: known,
             safe_mode: false,
         };
-        let host = |letter: &str| {
-            let (name, grant) = (letter.repeat(253).parse().unwrap(), Grant { controller: ME, ..Default::default() });
+        let host = |name: String| {
+            let (name, grant) = (name.parse().unwrap(), Grant { controller: ME, ..Default::default() });
             Record::Host(Box::new(HostRecord { name, grant, slots: 1, online: true, ..Default::default() }))
         };
-        let (now, controllers) = (Now::default(), BTreeMap::from([(ME, Member { ttl: hour, features: Vec::new() })]));
-        let mut leader = Leader::load(config, now, Head::default(), ["a", "b"].map(host).into(), &controllers);
+        let (now, controllers) =
+            (Now::default(), BTreeMap::from([(ME, Member { ttl: hour, features: features::names(known) })]));
+        let mut leader =
+            Leader::load(config, now, Head::default(), names.into_iter().map(host).collect(), &controllers);
         leader.handle(now, Input::Founder("key".into()));
         Bench { leader, now, starts: 0, logged: 0 }
     }

@@ -31,7 +31,8 @@ async fn a_backup_of_every_release_is_restored_years_later() {
         fs::remove_file(format!("{dir}/store.redb")).unwrap();
         let restored =
             site.cli(&["restore", &format!("{dir}/backup"), "--dir", &dir, "--json"]).run().await.exits(0).json();
-        assert!(restored["generation"] == 1 && restored["ended_runs"] == 1, "{restored}");
+        let live = if site.has_format_two() { 2 } else { 1 };
+        assert!(restored["generation"] == 1 && restored["ended_runs"] == live, "{restored}");
         let _controller = site.start_controller().await;
         site.assert_history().await;
         assert_eq!(site.json(&["show", site.run("unreported")]).await["jobs"][0]["state"], "lost");
@@ -51,8 +52,8 @@ async fn new_fixtures_hold_what_the_stored_ones_do() {
 }
 
 /// A copy of the fixtures, at a new address.
-struct Site {
-    sandbox: Sandbox,
+pub struct Site {
+    pub sandbox: Sandbox,
     clock: FakeClock,
     address: String,
     facts: Value,
@@ -132,6 +133,14 @@ impl Site {
         let host = &as_ann(&["hosts", "--json"][..]).run().await.exits(0).json()[0];
         assert!(host["name"] == "web-1" && host["labels"] == json!({"role": "web"}), "{host}");
         as_ann(&["run", "web-1", "--", "true"]).run().await.exits(4).says("viewer");
+        if self.has_format_two() {
+            super::format_two::assert_is_there(self).await;
+        }
+    }
+
+    /// The first release's fixtures have not.
+    fn has_format_two(&self) -> bool {
+        self.facts["runs"].get("staged").is_some()
     }
 
     /// An agent drops the entries of a journal that was copied, which it knows by the directory's inode. So each is
@@ -159,7 +168,7 @@ impl Site {
         controller
     }
 
-    fn run(&self, name: &str) -> &str {
+    pub fn run(&self, name: &str) -> &str {
         self.facts["runs"][name].as_str().unwrap()
     }
 
@@ -167,11 +176,11 @@ impl Site {
         self.clock.apply(self.sandbox.leasehand(args).env("LEASEHAND_PROFILE", self.sandbox.path("controller/admin")))
     }
 
-    async fn ok(&self, args: &[&str]) -> Output {
+    pub async fn ok(&self, args: &[&str]) -> Output {
         self.cli(args).run().await.exits(0)
     }
 
-    async fn json(&self, args: &[&str]) -> Value {
+    pub async fn json(&self, args: &[&str]) -> Value {
         self.ok(&[args, &["--json"]].concat()).await.json()
     }
 }

@@ -3,6 +3,7 @@
 //! The modules hold this build to what earlier releases stored and promised, and run it beside their binaries.
 
 mod fixtures;
+mod format_two;
 mod frozen;
 mod protos;
 pub mod release;

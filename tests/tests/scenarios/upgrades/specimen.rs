@@ -50,6 +50,7 @@ pub async fn make(out: &str) {
     setting.wait().await.exits(0);
     let failing = format!("yes line | head -n {LINES}; echo trouble >&2; exit 3");
     let archived = cluster.cli(["run", "web-1", "--json", "--shell", &failing]).run().await.exits(1).json();
+    let mut runs = super::format_two::make(&mut cluster).await;
     let tick = |number: usize| cluster.client.emit(Emission::new("tick").data(json!({"number": number})));
     stream::iter(0..TICKS).map(tick).buffered(64).try_collect::<Vec<_>>().await.unwrap();
 
@@ -91,10 +92,12 @@ pub async fn make(out: &str) {
         let tar = sandbox.program("tar").args(["--owner=0", "--group=0", "--numeric-owner", "--sort=name", "-C", from]);
         tar.args(["-czf", &format!("{out}/{name}.tar.gz")]).args(members).run().await.exits(0);
     }
+    (runs["archived"], runs["stored"]) = (archived["id"].clone(), stored["id"].clone());
+    runs["unreported"] = unreported.to_string().into();
     let facts = json!({
         "time": now() + LATER,
         "address": cluster.addresses[0],
-        "runs": {"archived": archived["id"], "stored": stored["id"], "unreported": unreported.to_string()},
+        "runs": runs,
     });
     fs::write(format!("{out}/facts.json"), format!("{facts:#}\n")).unwrap();
 }
