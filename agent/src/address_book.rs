@@ -9,7 +9,7 @@ use futures::stream::FuturesUnordered;
 use leasehand_transport::{Backoff, DialError, Dialer};
 use tonic::transport::Channel;
 
-/// How long one dial has to itself before the next address is tried beside it.
+/// The least time that one dial has to itself before the next address is tried beside it. A long lease gives more.
 const STAGGER: Duration = Duration::from_millis(200);
 /// The lease that is assumed until a controller has granted one.
 const USUAL_LEASE: Duration = Duration::from_secs(10);
@@ -131,7 +131,7 @@ impl AddressBook {
                 }
             }
             tokio::select! {
-                () = tokio::time::sleep(STAGGER), if untried.len() > 0 => {}
+                () = tokio::time::sleep(STAGGER.max(self.heartbeat_interval / 10)), if untried.len() > 0 => {}
                 (address, backoff, failures, result) = dials.select_next_some() => match result {
                     Err(error) if !give_up(&address, &error) => {
                         self.warn_once(&address, error.to_string());

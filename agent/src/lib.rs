@@ -56,6 +56,7 @@ use leasehand_model::limits::MAX_SLOTS;
 use leasehand_transport::Proxy;
 use tokio::signal::unix::{SignalKind, signal};
 
+pub use address_book::AddressBook;
 pub use args::{Args, Cli, Command};
 
 use crate::error::Fatal;

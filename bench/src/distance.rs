@@ -101,10 +101,15 @@ fn bytes(cluster: &Cluster, link: &Link) {
 async fn logs(cluster: &Cluster) {
     time(cluster.cli(["apply", &workflow(cluster, "near", JOBS).0]).command());
     let run = cluster.client.run("last").await.unwrap().id.to_string();
+    let settings = &format!("{}/profile.toml", cluster.profile());
+    let near = fs::read_to_string(settings).unwrap();
     let side = |verb| {
         let link = Link::start(&cluster.addresses[0], ROUND_TRIP);
-        let command = cluster.cli([verb, run.as_str(), "--controller", link.address()]);
+        let command = cluster.cli([verb, run.as_str()]);
+        let far = near.replace(&cluster.addresses[0], link.address());
         Side::new(verb, move || {
+            // A client remembers the address that the controller names, and would take that shorter way the next time.
+            fs::write(settings, &far).unwrap();
             let (spent, printed) = time(command.command());
             assert!(
                 printed.matches(".\n").count() == JOBS * LINES && link.take_carried() > (JOBS * LINES * 100) as u64
@@ -118,4 +123,5 @@ async fn logs(cluster: &Cluster) {
         "attach",
         AtMost(1.5),
     );
+    fs::write(settings, near).unwrap();
 }

@@ -1,4 +1,4 @@
-//! Simulated agents: each has its own key, its own mutual TLS connection and the real agent's state machine.
+//! Simulated agents: each has its own key, its own mutual TLS connection and the real agent's state machine and dialling.
 //!
 //! Only the processes are missing. A job whose program is `hold` runs until it is released, and any other ends at once.
 
@@ -8,17 +8,18 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use futures::{StreamExt, TryStreamExt, stream};
+use leasehand_agent::AddressBook;
 use leasehand_client::{AttemptId, Ending, Outcome, TokenSpec};
 use leasehand_model::Moment;
 use leasehand_model::agent::{AgentAction, AgentState};
-use leasehand_model::link::{FromAgent, Instance, ToAgent};
+use leasehand_model::link::{FromAgent, Instance, ToAgent, Welcome};
 use leasehand_proto::v1::agent_message::Body as Up;
 use leasehand_proto::v1::agents_client::AgentsClient;
 use leasehand_proto::v1::enrolment_client::EnrolmentClient;
 use leasehand_proto::v1::gateway_message::Body as Down;
 use leasehand_proto::{PROTOCOL, Wire, v1};
 use leasehand_tests::harness::Cluster;
-use leasehand_transport::{Backoff, Credentials, Dialer, JoinToken, PrivateKey, Trust};
+use leasehand_transport::{Credentials, Dialer, JoinToken, PrivateKey, Trust};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -53,12 +54,10 @@ impl Fleet {
         self.enrol(names, token(cluster, group).await.parse().unwrap(), &cluster.addresses).await;
     }
 
-    /// The hosts are spread evenly over the controllers, and so are those of one that dies.
     pub async fn enrol(&mut self, names: impl Iterator<Item = String>, token: JoinToken, controllers: &[String]) {
         let enrol = |(number, name): (usize, String)| {
             let mut addresses = controllers.to_vec();
             addresses.rotate_left(number % controllers.len());
-            addresses[1..].rotate_left(number / controllers.len() % (controllers.len() - 1).max(1));
             tokio::spawn(enrol(name, token.clone(), addresses))
         };
         let mut enrolled = stream::iter(names.enumerate()).map(enrol).buffered(ENROLLING_AT_ONCE);
@@ -107,19 +106,21 @@ impl Agent {
 
     async fn live(mut self) {
         let dialer = Dialer::new(Trust::Mutual(&self.credentials)).unwrap();
-        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(2));
-        for address in self.credentials.controllers.clone().iter().cycle() {
+        let mut addresses = AddressBook::new(self.credentials.controllers.clone());
+        let mut backoff = addresses.backoff();
+        loop {
             sleep(backoff.next_delay()).await;
-            if let Ok(channel) = dialer.connect(address).await
-                && self.attach(channel).await
-            {
-                backoff.reset();
+            let (address, channel) = addresses.dial(&dialer, |_, _| false).await;
+            if let Some(lease) = self.attach(channel.unwrap()).await {
+                addresses.record_attach(lease);
+                backoff = addresses.backoff();
             }
+            addresses.demote(&address);
         }
     }
 
-    /// Returns whether the attach was answered.
-    async fn attach(&mut self, channel: Channel) -> bool {
+    /// Returns the lease, if one was granted.
+    async fn attach(&mut self, channel: Channel) -> Option<Duration> {
         let facts = [("os", "debian"), ("os_version", "12"), ("arch", "x86_64"), ("kernel", "6.1.0"), ("cpus", "4")];
         let hello = self.state.attach(now(), 0, SLOTS, facts.map(|(key, value)| (key.into(), value.into())).into());
         let (outbox, outbound) = mpsc::channel(1024);
@@ -135,14 +136,15 @@ impl Agent {
         let call = async {
             AgentsClient::new(channel).link(ReceiverStream::new(outbound)).await.map(tonic::Response::into_inner)
         };
-        let (mut inbound, mut welcomed) = (stream::once(call).try_flatten().boxed(), false);
+        let (mut inbound, mut lease) = (stream::once(call).try_flatten().boxed(), None);
         'linked: while let Some(deadline) = self.state.next_deadline() {
             tokio::select! {
                 biased;
                 message = inbound.next() => match message.and_then(Result::ok).and_then(|message| message.body) {
                     Some(Down::Attached(attached)) => {
-                        (welcomed, self.receipt) = (true, attached.receipt);
-                        self.state.handle_message(now(), ToAgent::Welcome(Wire::from_wire(attached.welcome).unwrap()));
+                        let welcome = Welcome::from_wire(attached.welcome).unwrap();
+                        (lease, self.receipt) = (Some(welcome.lease), attached.receipt);
+                        self.state.handle_message(now(), ToAgent::Welcome(welcome));
                     }
                     Some(Down::Ack(echo)) => self.state.handle_message(now(), ToAgent::Ack(echo)),
                     Some(Down::Order(order)) => self.state.handle_message(now(), ToAgent::Order(Wire::from_wire(order).unwrap())),
@@ -173,7 +175,7 @@ impl Agent {
             }
         }
         self.state.handle_closed();
-        welcomed
+        lease
     }
 
     fn end(&mut self, attempt: AttemptId, ending: Ending) {

@@ -9,8 +9,8 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::fleet::{self, Cue, Fleet};
 
-/// Under a limit of 20,000 open files.
-const HOSTS_EACH: usize = 15_000;
+/// Under a limit of 20,000 open files, with room for hosts that dial several controllers at once.
+const HOSTS_EACH: usize = 10_000;
 const ENROLLED: &str = "enrolled";
 
 #[derive(clap::Args)]

@@ -83,6 +83,7 @@ impl Controller {
             output_quotas: Default::default(),
             pipelines: Default::default(),
             output_memory: Default::default(),
+            readers: Default::default(),
             stall_limits: Default::default(),
             sessions: Default::default(),
             manifests: Default::default(),
@@ -109,6 +110,7 @@ impl Controller {
         loops.spawn(cluster::watch_members(node.clone()));
         loops.spawn(cluster::watch_directory(node.clone()));
         loops.spawn(cluster::stay_registered(node.clone()));
+        loops.spawn(cluster::stay_connected(node.clone()));
         loops.spawn(gateway::watch_silence(node.clone()));
         loops.spawn(gateway::stay_linked(node.clone()));
         loops.spawn(reading::watch_log(node.clone()));

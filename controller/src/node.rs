@@ -52,6 +52,8 @@ pub struct Node {
     pub output_quotas: OutputQuotas,
     pub pipelines: Pipelines,
     pub output_memory: OutputMemory,
+    /// Each reader of output holds a clone.
+    pub readers: Arc<()>,
     pub stall_limits: StallLimits,
     pub emit_limiter: EmitRateLimiter,
     pub denial_limiter: DenialRateLimiter,
@@ -67,7 +69,8 @@ pub struct Node {
 impl Node {
     /// Runs a request's task, for no longer than the controller runs.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(task));
+        // The wrapper would otherwise have room for the task twice.
+        tokio::spawn(self.stopping.clone().run_until_cancelled_owned(Box::pin(task)));
     }
 
     /// Returns when this controller can no longer vouch for what it knows.

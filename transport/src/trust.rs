@@ -59,7 +59,11 @@ impl Trust<'_> {
 /// The cryptography of controllers and agents. Its key exchange is the post-quantum hybrid X25519MLKEM768.
 #[cfg(feature = "aws-lc-rs")]
 pub fn crypto_provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+    use rustls::crypto::aws_lc_rs::{default_provider, kx_group};
+
+    // A client makes a key for the first group that is no hybrid too, and one of P-384 costs more than all the rest.
+    let kx_groups = vec![kx_group::X25519MLKEM768, kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    Arc::new(CryptoProvider { kx_groups, ..default_provider() })
 }
 
 #[cfg(not(feature = "aws-lc-rs"))]

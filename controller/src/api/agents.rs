@@ -56,7 +56,7 @@ impl Agents for Api {
         let hello = Box::new(Hello { via, ..Wire::from_wire(attach.hello)? });
         let (session, outbound) = node.sessions.open(host.clone(), caller.key, hello);
         let (alive, ended) = oneshot::channel::<()>();
-        node.spawn(listen(node.clone(), host.clone(), session, inbound, ended));
+        node.spawn(listen(node.clone(), host.clone(), session, Box::new(inbound), ended));
         let messages = ReceiverStream::new(outbound).map(move |message| {
             // The listener ends when the response does.
             let _ = &alive;
@@ -168,24 +168,18 @@ async fn listen(
     node: Arc<Node>,
     host: HostName,
     session: SessionId,
-    mut inbound: Streaming<v1::AgentMessage>,
+    mut inbound: Box<Streaming<v1::AgentMessage>>,
     ended: oneshot::Receiver<()>,
 ) {
     let feed = async {
-        while let Ok(Some(message)) = inbound.message().await {
-            match message.body {
-                Some(agent_message::Body::Heartbeat(beat)) => {
-                    node.sessions.handle_message(session, FromAgent::Heartbeat(beat)).await
-                }
-                Some(agent_message::Body::Report(report)) => match Wire::from_wire(report) {
-                    Ok(report) => node.sessions.handle_message(session, FromAgent::Report(report)).await,
-                    Err(error) => tracing::warn!(%host, "a report cannot be read: {error}"),
-                },
-                Some(agent_message::Body::Facts(changed)) => {
-                    node.sessions.handle_message(session, FromAgent::Facts(changed.facts)).await
-                }
-                Some(agent_message::Body::Answer(answer)) => node.sessions.handle_answer(&host, answer),
-                Some(agent_message::Body::Attach(_)) | None => {}
+        loop {
+            // Each host has such a task, so none keeps a message in its large proto form while it waits.
+            let for_gateway = match inbound.message().await {
+                Ok(Some(message)) => decode(&node, &host, message),
+                _ => break,
+            };
+            if let Some(message) = for_gateway {
+                node.sessions.handle_message(session, message).await;
             }
         }
     };
@@ -194,6 +188,26 @@ async fn listen(
         _ = ended => {}
     }
     node.sessions.handle_closed(session);
+}
+
+/// None for a message that is not the gateway's. An answer goes straight to its reader.
+fn decode(node: &Node, host: &HostName, message: v1::AgentMessage) -> Option<FromAgent> {
+    match message.body? {
+        agent_message::Body::Heartbeat(beat) => Some(FromAgent::Heartbeat(beat)),
+        agent_message::Body::Report(report) => {
+            let report = Wire::from_wire(report);
+            report
+                .inspect_err(|error| tracing::warn!(%host, "a report cannot be read: {error}"))
+                .ok()
+                .map(FromAgent::Report)
+        }
+        agent_message::Body::Facts(changed) => Some(FromAgent::Facts(changed.facts)),
+        agent_message::Body::Answer(answer) => {
+            node.sessions.handle_answer(host, answer);
+            None
+        }
+        agent_message::Body::Attach(_) => None,
+    }
 }
 
 fn encode(

@@ -1,6 +1,6 @@
 //! Every controller's copy of who is enrolled: for checking callers, closing revoked ones and finding a host's stream.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -55,12 +55,27 @@ pub struct Directory {
 struct Entries {
     enrolled: HashMap<String, Enrolled>,
     connections: HashMap<String, Vec<Connection>>,
+    /// Hosts with equal labels share them.
+    labels: HashSet<Arc<Labels>>,
 }
 
 struct Connection {
     address: SocketAddr,
     key: String,
     closer: CancellationToken,
+}
+
+impl Entries {
+    fn insert(&mut self, key: String, mut enrolled: Enrolled) -> Option<Enrolled> {
+        if self.labels.len() > 2 * self.enrolled.len() {
+            self.labels.retain(|labels| Arc::strong_count(labels) > 1);
+        }
+        match self.labels.get(&enrolled.labels) {
+            Some(shared) => enrolled.labels = shared.clone(),
+            None => _ = self.labels.insert(enrolled.labels.clone()),
+        }
+        self.enrolled.insert(key, enrolled)
+    }
 }
 
 impl Directory {
@@ -93,6 +108,7 @@ impl Directory {
         let mut entries = self.lock();
         let connections = entries.connections.entry(store_key(kind, name)).or_default();
         connections.retain(|connection| !connection.closer.is_cancelled() && connection.address != peer.address);
+        connections.reserve_exact(1);
         connections.push(Connection { address: peer.address, key: key.to_owned(), closer: peer.closer.clone() });
     }
 
@@ -104,7 +120,7 @@ impl Directory {
         }
         for Change { key, value, .. } in changes {
             let before = match value {
-                Some(value) => entries.enrolled.insert(key.clone(), enrolled(&key, &value)?),
+                Some(value) => entries.insert(key.clone(), enrolled(&key, &value)?),
                 None => entries.enrolled.remove(&key),
             };
             if let Some(before) = before {

@@ -13,8 +13,8 @@ mod registration;
 pub use directory::{Directory, Enrolled, watch_directory};
 pub use election::halt;
 pub use log_throttle::LogThrottle;
-pub use members::{Members, watch_members};
-pub use peers::Peers;
+pub use members::{ElectedLeader, Members, watch_members};
+pub use peers::{Peers, stay_connected};
 pub use reachability::Reachability;
 pub use registration::{Registered, RegistrationStatus, stay_registered};
 

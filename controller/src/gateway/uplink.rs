@@ -15,7 +15,7 @@ use tonic::{Response, Streaming};
 use tracing::{debug, warn};
 
 use crate::clock;
-use crate::cluster::{self, LogThrottle, Registered};
+use crate::cluster::{self, ElectedLeader, LogThrottle, Registered};
 use crate::node::Node;
 
 /// A batch on a link is closed once it is this large.
@@ -31,11 +31,8 @@ pub async fn stay_linked(node: Arc<Node>) -> anyhow::Result<()> {
         let (me, elected) = (registration.borrow_and_update().registered, members.borrow_and_update().leader.clone());
         let linked = async {
             let (Some(me), Some(elected)) = (me, &elected) else { return std::future::pending().await };
-            let ended = if elected.id == me.id {
-                link_here(&node, me).await
-            } else {
-                link_to(&node, me, &elected.address).await
-            };
+            let ended =
+                if elected.id == me.id { link_here(&node, me).await } else { link_to(&node, me, elected).await };
             match ended {
                 Err(error) if elected.id != me.id && log_throttle.allows(&elected.address, clock::steady()) => {
                     warn!("no link to the leader at {}, so agents cannot attach here: {error:#}", elected.address);
@@ -95,8 +92,9 @@ async fn link_here(node: &Node, me: Registered) -> anyhow::Result<()> {
     }
 }
 
-async fn link_to(node: &Node, me: Registered, address: &str) -> anyhow::Result<()> {
-    let mut leader = PeersClient::new(node.peers.dial(address).await?).max_decoding_message_size(MAX_MESSAGE_BYTES);
+async fn link_to(node: &Node, me: Registered, elected: &ElectedLeader) -> anyhow::Result<()> {
+    let channel = node.peers.for_link(elected.id, &elected.address).await?;
+    let mut leader = PeersClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let mut leader_messages = open(&mut leader, me, node.sessions.link()).await?.into_inner();
     while let Some(batch) = leader_messages.message().await? {
         node.sessions.handle_leader_messages(Vec::<LeaderMessage>::from_wire(batch.directives)?);

@@ -31,7 +31,8 @@ pub struct Peer {
 
 /// A connection whose handshake is done.
 pub struct Conn {
-    stream: TlsStream<Socket>,
+    /// Boxed, because the task that serves a connection has room for it several times over.
+    stream: Box<TlsStream<Socket>>,
     peer: Peer,
     closed: Pin<Box<WaitForCancellationFutureOwned>>,
     pub(super) quota: Option<ConnectionQuota>,
@@ -49,7 +50,7 @@ impl Conn {
         let closer = CancellationToken::new();
         let closed = Box::pin(closer.clone().cancelled_owned());
         Ok(Self {
-            stream,
+            stream: Box::new(stream),
             peer: Peer { identity: identity.map(Arc::new), address, via: via.into(), closer },
             closed,
             quota: None,
@@ -74,7 +75,7 @@ impl Conn {
         }
         match self.closed.as_mut().poll(cx) {
             Poll::Ready(()) => Err(io::Error::new(io::ErrorKind::ConnectionAborted, "closed by this controller")),
-            Poll::Pending => Ok(Pin::new(&mut self.stream)),
+            Poll::Pending => Ok(Pin::new(&mut *self.stream)),
         }
     }
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use futures::Stream;
 use leasehand_transport::{Backoff, Credentials, crypto_provider, parse_address, relay};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustls::ServerConfig;
 use rustls::server::{ClientHello, NoServerSessionStorage, ResolvesServerCert, WebPkiClientVerifier};
 use rustls::sign::CertifiedKey;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
@@ -22,6 +23,9 @@ use super::{Conn, Lobby, Pass, PkiError, Result};
 const BACKLOG: u32 = 16_384;
 /// Further connections wait in the backlog.
 const MAX_HANDSHAKES: usize = 1024;
+/// The accepted connections that may wait for their first turn on a core. A handshake computes for about a millisecond,
+/// and a thousand in the runtime's queue would hold up each step of a lease's renewal for as many.
+const MAX_STARTING: usize = 16;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A bound port that yields connections whose TLS handshakes are done.
@@ -37,6 +41,7 @@ pub struct Listener {
     /// Whether the oldest handshake gives way when there are too many. On the cluster's own port it does not, because a
     /// fleet that reconnects at once is slow to finish them, and would displace itself.
     displaces: bool,
+    starting: Arc<Semaphore>,
 }
 
 /// Changes the certificate of a running [`Listener`].
@@ -54,7 +59,10 @@ impl Listener {
         let tls = TlsHandle(watch::Sender::new(config));
         let address = parse_address(address)?;
         match listen(&address) {
-            Ok((socket, address)) => Ok(Self { socket, address, tls, relayed: false, displaces: true }),
+            Ok((socket, address)) => {
+                let starting = Arc::new(Semaphore::new(MAX_STARTING));
+                Ok(Self { socket, address, tls, relayed: false, displaces: true, starting })
+            }
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Err(PkiError::PortBusy(address)),
             Err(cause) => Err(PkiError::Listen { address, cause }),
         }
@@ -90,11 +98,11 @@ impl Listener {
                 Some(done) = handshakes.join_next() => if let Ok(Some(connection)) = done {
                     return connection;
                 },
-                (tcp, address) = self.accept(), if handshakes.len() < MAX_HANDSHAKES => {
+                (tcp, address, turn) = self.accept(), if handshakes.len() < MAX_HANDSHAKES => {
                     let acceptor = TlsAcceptor::from(self.tls.0.borrow().clone());
                     let relayed = self.relayed;
                     let task = handshakes.spawn(async move {
-                        let done = timeout(HANDSHAKE_TIMEOUT, handshake(acceptor, tcp, address, relayed)).await;
+                        let done = timeout(HANDSHAKE_TIMEOUT, handshake(acceptor, tcp, address, relayed, turn)).await;
                         let done = done.unwrap_or_else(|late| Err(late.into()));
                         done.inspect_err(|error| tracing::debug!(%address, %error, "a TLS handshake failed")).ok()
                     });
@@ -108,11 +116,12 @@ impl Listener {
     }
 
     /// The usual error is a lack of descriptors, which lasts a while and would otherwise make this spin.
-    async fn accept(&self) -> (TcpStream, SocketAddr) {
+    async fn accept(&self) -> (TcpStream, SocketAddr, OwnedSemaphorePermit) {
+        let turn = self.starting.clone().acquire_owned().await.expect("it is never closed");
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
         loop {
             match self.socket.accept().await {
-                Ok(accepted) => return accepted,
+                Ok((tcp, address)) => return (tcp, address, turn),
                 Err(error) => tracing::warn!(%error, "cannot accept a connection; check the limit on open files"),
             }
             sleep(backoff.next_delay()).await;
@@ -147,7 +156,15 @@ pub(crate) fn listen(address: &str) -> io::Result<(TcpListener, SocketAddr)> {
     Ok((socket.listen(BACKLOG)?, bound))
 }
 
-async fn handshake(acceptor: TlsAcceptor, mut tcp: TcpStream, address: SocketAddr, relayed: bool) -> io::Result<Conn> {
+async fn handshake(
+    acceptor: TlsAcceptor,
+    mut tcp: TcpStream,
+    address: SocketAddr,
+    relayed: bool,
+    turn: OwnedSemaphorePermit,
+) -> io::Result<Conn> {
+    begin(&tcp).await?;
+    drop(turn);
     // Without this, the second of two small replies waits 40 ms for an acknowledgement.
     tcp.set_nodelay(true)?;
     let path = if relayed { relay::read_path(&mut tcp).await } else { Ok(Vec::new()) };
@@ -157,6 +174,20 @@ async fn handshake(acceptor: TlsAcceptor, mut tcp: TcpStream, address: SocketAdd
             refusal.send(tcp).await;
             Err(io::Error::other(refusal))
         }
+    }
+}
+
+/// Returns when the runtime knows of whatever the caller has sent already, so that the handshake's work follows at once.
+///
+/// A caller that has given up while it was in the backlog is refused. After a long wait most have, and answering them
+/// would keep the wait long.
+async fn begin(tcp: &TcpStream) -> io::Result<()> {
+    let mut state = [PollFd::new(tcp, PollFlags::IN | PollFlags::RDHUP)];
+    poll(&mut state, Some(&Timespec::default()))?;
+    match state[0].revents() {
+        events if events.is_empty() => Ok(()),
+        PollFlags::IN => tcp.readable().await,
+        _ => Err(io::ErrorKind::ConnectionAborted.into()),
     }
 }
 

@@ -22,6 +22,8 @@ use crate::node::Node;
 const FIRST_READ_AFTER: Duration = Duration::from_millis(25);
 /// Each attempt that is running already adds to that, because a wide run's tiny jobs take longer.
 const FIRST_READ_SPREAD: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
+/// Past that bound each still adds this, so that the widest run does not keep its own results waiting behind reads.
+const FIRST_READ_PACE: Duration = Duration::from_micros(500);
 /// Ended attempts whose output is read at once, which bounds the calls on the blob store when history is replayed.
 const READ_AHEAD: usize = 16;
 
@@ -174,8 +176,9 @@ impl FollowSession {
 
     fn start_readers(&mut self, attempt: &Attempt) {
         let mut tasks = JoinSet::new();
+        let open = self.open.len() as u32;
         let first_read_after =
-            FIRST_READ_AFTER + (FIRST_READ_SPREAD.0 * self.open.len() as u32).min(FIRST_READ_SPREAD.1);
+            FIRST_READ_AFTER + (FIRST_READ_SPREAD.0 * open).min(FIRST_READ_SPREAD.1).max(FIRST_READ_PACE * open);
         let ends = [Stream::Stdout, Stream::Stderr].map(|stream| {
             let (end, mut ended) = watch::channel(None);
             let offset = self.positions.remove(&(attempt.id, stream)).unwrap_or(0);

@@ -22,6 +22,8 @@ use crate::node::Node;
 const LONG_POLL: Duration = Duration::from_secs(30);
 /// How long a reader looks in the blob store while a host is away, before it asks for the host again.
 const STORED_READ_WITHIN: Duration = Duration::from_millis(400);
+/// The pauses of a controller's readers grow by their own length for each time that there are this many.
+const UNHURRIED_READERS: usize = 200;
 /// The most bytes in one message. A connection that is not read keeps a few messages, and nothing can take those back.
 const MESSAGE_BYTES: usize = 256 << 10;
 
@@ -73,6 +75,8 @@ pub struct Reader {
     /// The reader has given up, and said so.
     cut: bool,
     backoff: Backoff,
+    /// Every reader of this controller holds one, so that they can be counted.
+    crowd: Arc<()>,
 }
 
 /// How long each kind of call on the blob store may take.
@@ -108,6 +112,7 @@ impl Reader {
     ) -> Reader {
         Reader {
             listing: Listing::new(node.blobs.clone(), attempt.id, stream),
+            crowd: node.readers.clone(),
             node,
             memory,
             attempt: attempt.id,
@@ -209,10 +214,10 @@ impl Reader {
                 }
                 _ if extent.is_some() => self.stored = tail_at,
                 _ if end.is_some() => return self.read_stored(tail_at, UNLIMITED).await,
-                Some(answer) if !answer.unknown => _ = timeout(self.backoff.next_delay(), self.end.changed()).await,
+                Some(answer) if !answer.unknown => _ = timeout(self.next_pause(), self.end.changed()).await,
                 // The host is away, or has forgotten the attempt because it has ended. What it stored can be read.
                 _ => {
-                    if timeout(self.backoff.next_delay(), self.end.changed()).await.is_err()
+                    if timeout(self.next_pause(), self.end.changed()).await.is_err()
                         && !self.listing.is_used_up(self.offset)
                         && let Ok(Ok(Some(chunk))) =
                             timeout(STORED_READ_WITHIN, self.read_stored(tail_at, UNLIMITED)).await
@@ -222,6 +227,12 @@ impl Reader {
                 }
             }
         }
+    }
+
+    /// Until the next look at a running attempt. Thousands of hosts can be away at once, and asking after each twice a
+    /// second would take the whole controller.
+    fn next_pause(&mut self) -> Duration {
+        self.backoff.next_delay() * (1 + Arc::strong_count(&self.crowd) / UNHURRIED_READERS) as u32
     }
 
     async fn read_of_lost(&mut self) -> Option<Chunk> {

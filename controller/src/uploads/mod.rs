@@ -140,23 +140,33 @@ async fn store_parts(
     // Refuse early if the whole upload cannot fit. This reserves nothing, and others write meanwhile, so each part
     // claims its own space below.
     disks.check(upload.size, Priority::Bulk).await.map_err(no_room)?;
-    let mut bytes = std::pin::pin!(bytes);
-    let (mut digest, mut buffer, mut size, mut index) = (Context::new(&SHA256), BytesMut::new(), 0, 0);
-    loop {
-        let next = bytes.next().await.transpose()?;
-        if let Some(next) = &next {
-            size += next.len() as u64;
-            digest.update(next);
-            buffer.reserve(PART_BYTES.min(upload.size as usize).saturating_sub(buffer.len()));
-            buffer.extend_from_slice(next);
-        }
-        while buffer.len() >= PART_BYTES || (next.is_none() && !buffer.is_empty()) {
-            let part = buffer.split_to(buffer.len().min(PART_BYTES)).freeze();
-            let _claim = disks.claim(part.len() as u64, Priority::Bulk).await.map_err(no_room)?;
-            blobs.put(&format!("{folder}/{index:08}"), part).await?;
-            index += 1;
-        }
-        if next.is_none() || size > upload.size {
+    let mut bytes = std::pin::pin!(bytes.fuse());
+    let (mut digest, mut buffer, mut size) = (Context::new(&SHA256), BytesMut::new(), 0);
+    let mut part = Bytes::new();
+    for index in 0_u64.. {
+        let store = async {
+            if !part.is_empty() {
+                let _claim = disks.claim(part.len() as u64, Priority::Bulk).await.map_err(no_room)?;
+                blobs.put(&format!("{folder}/{:08}", index - 1), part).await?;
+            }
+            Ok::<_, Status>(())
+        };
+        let receive = async {
+            while buffer.len() < PART_BYTES
+                && size <= upload.size
+                && let Some(next) = bytes.next().await.transpose()?
+            {
+                size += next.len() as u64;
+                digest.update(&next);
+                buffer.reserve(PART_BYTES.min(upload.size as usize).saturating_sub(buffer.len()));
+                buffer.extend_from_slice(&next);
+            }
+            if size > upload.size { Err(differs()) } else { Ok(buffer.split_to(buffer.len().min(PART_BYTES)).freeze()) }
+        };
+        // Each part is stored while the next arrives. A write always ends first, or it could outlive the clean-up.
+        let (stored, received) = tokio::join!(store, receive);
+        part = stored.and(received)?;
+        if part.is_empty() {
             break;
         }
     }

@@ -53,7 +53,9 @@ async fn standard_input_can_come_from_a_pipe() {
 async fn a_gibibyte_of_output_takes_little_memory_and_delays_no_heartbeat() {
     const LINE: u64 = 4096;
     const SIZE: u64 = 1 << 30;
-    let cluster = Cluster::builder().lease(Duration::from_secs(3)).start().await;
+    // Otherwise glibc keeps freed chunks for each thread that has had some, and the peak depends on the scheduler.
+    let builder = Cluster::builder().controller_env("MALLOC_MMAP_THRESHOLD_", "131072");
+    let cluster = builder.lease(Duration::from_secs(3)).start().await;
     let script = format!("yes {} | head -c {SIZE}; exit 7", "x".repeat(LINE as usize - 1));
     let mut run = cluster.cli(["run", "h1", "--shell", &script]).spawn_piped();
     let (printed, run_peak) = drain(&mut run).await;

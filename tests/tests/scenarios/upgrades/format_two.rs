@@ -40,7 +40,7 @@ pub async fn make(cluster: &mut Cluster) -> Value {
         "notifier add hook.yaml",
         "issuer add corp.yaml",
         "budget set web --hosts role=web --max-out 1",
-        "user add deployer --role operator --groups sre --own-runs --no-profile",
+        "user add caller --role viewer --groups sre --own-runs --no-profile",
         "ssh web-1 echo recorded",
     ] {
         run(line, 0).await;
