@@ -210,3 +210,25 @@ fn server_config(own: &Credentials) -> Result<Arc<ServerConfig>> {
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config))
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_caller_that_has_given_up_is_refused_unanswered() {
+        let (listener, address) = listen("127.0.0.1:0").unwrap();
+        let mut caller = TcpStream::connect(address).await.unwrap();
+        let (accepted, _) = listener.accept().await.unwrap();
+        begin(&accepted).await.unwrap();
+        caller.write_all(b"hello").await.unwrap();
+        begin(&accepted).await.unwrap();
+        drop(caller);
+        while !accepted.ready(tokio::io::Interest::READABLE).await.unwrap().is_read_closed() {
+            tokio::task::yield_now().await;
+        }
+        assert_eq!(begin(&accepted).await.unwrap_err().kind(), io::ErrorKind::ConnectionAborted);
+    }
+}

@@ -1,11 +1,17 @@
 //! A client that knows one controller of several carries on when that one fails.
 
+use std::collections::BTreeSet;
 use std::path::Path;
+use std::time::Duration;
 
-use leasehand_client::{HostState, JobState, Step, Workflow};
+use leasehand_client::{Controller, HostState, JobState, Step, Workflow};
 use leasehand_tests::etcd::EtcdCluster;
-use leasehand_tests::harness::{Cluster, GATE, Transcript, unused_address, wait_for, wait_until};
+use leasehand_tests::harness::{Cluster, GATE, Transcript, procfs, unused_address, wait_for, wait_until};
 use leasehand_transport::Credentials;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::task::JoinSet;
 
 use crate::restarts::assert_job_carries_on;
 
@@ -18,6 +24,48 @@ async fn a_job_carries_on_when_the_leader_is_killed() {
         cluster.controllers[leader].kill();
     })
     .await;
+}
+
+/// Silent connections stand for the hosts of the dead leader, which all dial at once.
+#[tokio::test]
+async fn a_follower_links_to_a_new_leader_that_is_too_busy_to_take_a_connection() {
+    const HANDSHAKES_AT_ONCE: usize = 1_024;
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let etcd = EtcdCluster::start(1).await;
+    let mut cluster = Cluster::builder().etcd(etcd.endpoints(), 3).hosts(0).start().await;
+    let leader = cluster.leader().await;
+    let others = Vec::from_iter((0..3).filter(|index| *index != leader));
+    let client = cluster.connect(&cluster.addresses[others[0]..=others[0]]).await;
+    let registered = async || Some(client.status().await.ok()?.controllers);
+    let mut before = wait_for("all to register", async || registered().await.filter(|all| all.len() == 3)).await;
+    before.retain(|controller| !controller.leader);
+    for index in &others {
+        cluster.connect(&cluster.addresses[*index..=*index]).await.hosts("").await.unwrap();
+    }
+
+    let crowd = |index: &usize| {
+        let address = cluster.addresses[*index].clone();
+        // Each is dropped after 5 s, and then dials again.
+        (0..HANDSHAKES_AT_ONCE * 2).map(move |_| {
+            let address = address.clone();
+            async move {
+                while let Ok(mut silent) = TcpStream::connect(&address).await {
+                    _ = silent.read_to_end(&mut Vec::new()).await;
+                }
+            }
+        })
+    };
+    let _crowd = JoinSet::from_iter(others.iter().flat_map(crowd));
+    let is_busy = |index: &usize| procfs::descriptors(cluster.controllers[*index].pid()) > Some(HANDSHAKES_AT_ONCE);
+    wait_until("the handshakes to fill", || others.iter().all(is_busy)).await;
+    cluster.controllers[leader].kill();
+    let has_new_leader = |all: &Vec<Controller>| all.len() == 2 && all.iter().any(|controller| controller.leader);
+    wait_for("a new leader", async || registered().await.filter(has_new_leader)).await;
+    // It evicts a follower that it has not heard for a TTL of 3 s.
+    tokio::time::sleep(Duration::from_secs(5)).await;
+    let ids = |all: Vec<Controller>| BTreeSet::from_iter(all.into_iter().map(|controller| controller.id));
+    assert_eq!(ids(registered().await.unwrap()), ids(before));
 }
 
 #[tokio::test]
