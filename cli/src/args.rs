@@ -120,7 +120,7 @@ mod tests {
     fn every_command_in_the_manual_parses() {
         let (mut count, mut mistakes) = (0, Vec::new());
         for (path, page) in pages() {
-            let page = page.replace("\\\n", "");
+            let page = page.replace("\\\n", "").replace("; echo", " && echo");
             let blocks = page.split("```").filter(|block| block.starts_with("sh\n") || block.starts_with("console\n"));
             for words in blocks.flat_map(str::lines).filter_map(shlex::split) {
                 let is_end = |word: &String| ["|", "&&", "&"].contains(&&**word) || word.starts_with(['<', '>']);
@@ -129,6 +129,10 @@ mod tests {
                     let Some(command) = first.map(|first| &command[first..]).filter(|it| it[0] == "leasehand") else {
                         continue;
                     };
+                    // A synopsis is no command, and `--config` needs its file.
+                    if command.iter().any(|word| word.starts_with("[--") || word == "--config") {
+                        continue;
+                    }
                     count += 1;
                     let error = Cli::try_parse_from(command).err().filter(clap::Error::use_stderr);
                     mistakes.extend(error.map(|error| format!("{}: {command:?}: {error}", path.display())));

@@ -33,6 +33,8 @@ pub const MAX_DURATION: Duration = Duration::from_secs(3650 * 86_400);
 pub const MAX_HOSTS: usize = 100_000;
 /// The names in all of a run's lists of hosts.
 pub const MAX_HOST_LIST_BYTES: usize = 8 << 20;
+/// The memory for the hosts of the stored runs whose lists are compressed. The store's size bounds that of the others.
+pub const MAX_PACKED_HOSTS_BYTES: usize = 512 << 20;
 /// Jobs in one run.
 pub const MAX_JOBS: usize = 1_000_000;
 /// Steps in one workflow.

@@ -131,6 +131,7 @@ impl Leader {
         let (after, trace) = (submission.after, submission.trace.clone());
         let (record, plan) = self.view().compiler().compile(submission)?;
         self.runs.check_room()?;
+        self.runs.check_room_for_hosts(&record)?;
         let is_viewer =
             |user: &&str| self.catalog.users.caller(&self.cx, user).is_ok_and(|rights| rights.role < Role::Operator);
         if let Some(caller) = record.caller().filter(is_viewer).filter(|_| !plan.is_rollback) {

@@ -12,7 +12,7 @@ use crate::request::{Origin, Sequel, Submission};
 use crate::rights::Rights;
 use crate::syntax::format_size;
 use crate::template::is_template;
-use crate::{Action, Assumed, HostName, Refusal, RefusalKind, Step, Workflow};
+use crate::{Action, Assumed, Refusal, RefusalKind, Step, Workflow};
 
 /// A record's key, id and author, which are not counted as the request's.
 const RECORD_OVERHEAD: usize = 512;
@@ -152,8 +152,7 @@ impl Compiler<'_> {
 
     /// Has a run's host names compressed if its record is too large without that.
     fn fit(self, run: &mut RunRecord) -> Result<(), Refusal> {
-        let lists = run.step_hosts.values().chain([&run.hosts, &run.left_out]);
-        let names = lists.map(|hosts| name_bytes(hosts)).sum();
+        let names = run.name_bytes();
         check_name_bytes(names)?;
         if names <= MAX_RUN_BYTES && self.check_size(Record::Run(Box::new(run.clone()))).is_ok() {
             return Ok(());
@@ -211,10 +210,6 @@ fn check_max_hosts(RunRecord { workflow, hosts, stage_hosts, .. }: &RunRecord, m
         return Err(Refusal::new(RefusalKind::Full, message));
     }
     Ok(())
-}
-
-pub(super) fn name_bytes(hosts: &[HostName]) -> usize {
-    hosts.iter().map(|name| name.as_str().len()).sum()
 }
 
 pub(super) fn check_name_bytes(bytes: usize) -> Result<(), Refusal> {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use super::Compiler;
-use super::compile::{check_name_bytes, name_bytes};
+use super::compile::check_name_bytes;
 use crate::admission::{clipped, ensure};
 use crate::context::cost;
 use crate::fleet::Connection;
@@ -90,7 +90,7 @@ impl<'a> Targets<'a> {
             let hosts = hosts.map_err(|error| placed(error, "step", &step.id))?;
             // Two thousand long lists would fill the memory before the finished record could be measured, so their
             // size is checked as they grow.
-            bytes += name_bytes(&hosts);
+            bytes += hosts.iter().map(|name| name.as_str().len()).sum::<usize>();
             check_name_bytes(bytes)?;
             step_hosts.insert(index, hosts);
         }

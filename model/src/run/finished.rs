@@ -4,8 +4,11 @@ use std::collections::BTreeMap;
 
 use super::Runs;
 use crate::context::LeaderContext;
-use crate::records::Write;
+use crate::records::{RunRecord, Write};
 use crate::{Run, RunId, Timestamp};
+
+/// Compressed lists of hosts count as a job for each so many bytes, so that their runs are soon archived.
+const JOB_BYTES: usize = 200;
 
 #[derive(Default)]
 pub(super) struct Finished {
@@ -32,7 +35,8 @@ pub struct Backlog {
 
 impl Finished {
     /// `jobs` is how many of its jobs have records.
-    pub fn insert(&mut self, run: Run, request: u64, jobs: usize) {
+    pub fn insert(&mut self, run: Run, record: &RunRecord, jobs: usize) {
+        let (request, jobs) = (record.request, jobs + record.packed_bytes() / JOB_BYTES);
         self.jobs += jobs;
         self.runs.insert(run.id, Entry { run, request, jobs });
     }
@@ -77,6 +81,7 @@ impl Runs {
                 && let Some(entry) = self.finished.runs.remove(id)
             {
                 self.finished.jobs -= entry.jobs;
+                self.packed.remove(id);
                 taken.push((*id, entry.request));
             }
         }

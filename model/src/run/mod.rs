@@ -44,10 +44,11 @@ use crate::catalog::Catalog;
 use crate::context::LeaderContext;
 use crate::fleet::Fleet;
 use crate::job::{JobChange, JobInfo, Jobs};
-use crate::limits::{MAX_CALLER_RUNS, MAX_LIVE_RUNS};
+use crate::limits::{MAX_CALLER_RUNS, MAX_LIVE_RUNS, MAX_PACKED_HOSTS_BYTES};
 use crate::plan::ExecutionPlan;
 use crate::records::{LastRun, Progress, Record, RunRecord, Stop, StopKind};
 use crate::request::Origin;
+use crate::syntax::format_size;
 use crate::trace::TraceContext;
 use crate::{
     Approval, AttemptId, Claimant, Event, EventKind, JobKey, Phase, Refusal, RefusalKind, Run, RunId, RunState, Step,
@@ -71,6 +72,8 @@ pub(crate) struct Runs {
     heirs: BTreeSet<(AttemptId, RunId)>,
     /// The live runs that have a pending request for approval.
     asking: BTreeSet<RunId>,
+    /// The [`RunRecord::packed_bytes`] of each run in the store that has any. A new leader reads finished runs too.
+    packed: BTreeMap<RunId, usize>,
     pub listeners: Listeners,
     /// Why nothing more can be stored.
     full: Option<String>,
@@ -102,6 +105,7 @@ impl Runs {
         tracing::begin(cx, &mut record, trace);
         let id = cx.next_run_id();
         record.id = id;
+        self.note_packed(&record);
         let (source, details) = (plan.origin.source(&record.user), crate::audit::of_run(&record));
         let is_manual = plan.origin == Origin::User;
         let mut execution = Execution::with_plan(record, plan);
@@ -128,8 +132,9 @@ impl Runs {
 
     /// Takes in a stored run. If it is live, the caller must then give it [`RunInput::Resume`].
     pub fn load(&mut self, mut stored: StoredRun) {
+        self.note_packed(&stored.record);
         match stored.progress.finished.take() {
-            Some(summary) => self.finished.insert(summary, stored.record.request, stored.jobs.len()),
+            Some(summary) => self.finished.insert(summary, &stored.record, stored.jobs.len()),
             None => _ = self.insert(stored.into()),
         }
     }
@@ -196,7 +201,7 @@ impl Runs {
                 self.by_caller.remove(caller);
             }
         }
-        self.finished.insert(execution.summary(), execution.record.request, execution.stored_count());
+        self.finished.insert(execution.summary(), &execution.record, execution.stored_count());
         Some(origin.clone())
     }
 
@@ -273,6 +278,20 @@ impl Runs {
         Err(Refusal::new(RefusalKind::Full, reason))
     }
 
+    /// Refuses a run whose compressed hosts would take the leader's memory far past what the store's size suggests.
+    pub fn check_room_for_hosts(&self, record: &RunRecord) -> Result<(), Refusal> {
+        if !record.packs_hosts || self.packed.values().sum::<usize>() + record.packed_bytes() <= MAX_PACKED_HOSTS_BYTES
+        {
+            return Ok(());
+        }
+        let (count, limit) = (self.packed.len(), format_size(MAX_PACKED_HOSTS_BYTES as u64));
+        let reason = format!(
+            "{count} runs with very long lists of hosts take all {limit} that such lists may have; wait for some, or \
+             cancel them"
+        );
+        Err(Refusal::new(RefusalKind::Full, reason))
+    }
+
     /// Refuses a viewer one more run of a runbook. They were trusted with that procedure, and not with the whole store.
     pub fn check_room_for_caller(&self, caller: &str) -> Result<(), Refusal> {
         if self.by_caller.get(caller).is_none_or(|count| *count < MAX_CALLER_RUNS) {
@@ -332,6 +351,11 @@ impl Runs {
             + self.heirs.len()
             + self.listeners.len()
             + self.asking.len()
+            + self.packed.len()
+    }
+
+    fn note_packed(&mut self, record: &RunRecord) {
+        self.packed.extend(record.packs_hosts.then(|| (record.id, record.packed_bytes())));
     }
 
     fn insert(&mut self, execution: Execution) -> &RunMachine {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Execution;
 use super::sequel::{Aftermath, Legacy, Purpose};
 use crate::admission::{clipped, ensure};
-use crate::limits::MAX_WARNINGS;
+use crate::limits::{MAX_RUN_BYTES, MAX_WARNINGS};
 use crate::records::{Kept, Mandate, RunRecord, StopKind};
 use crate::request::{Sequel, Submission};
 use crate::template::mentions_field;
@@ -45,16 +45,25 @@ impl Execution {
         })?;
         let warnings = if resume { Vec::new() } else { self.retry_warnings(&kept) };
         let gates = self.gates_for_retry(&kept, resume);
+        let done = &kept.stages[0].done.0;
+        let left = (0..).zip(&self.record.hosts).filter(|(index, _)| done.binary_search(index).is_err());
+        let hosts = Vec::from_iter(left.map(|(_, host)| host.clone()));
+        // The names of the hosts that are left become the target below, and a target is never stored compressed.
+        let is_too_wide = hosts.len() < self.record.hosts.len()
+            && (self.record.packs_hosts
+                || hosts.iter().map(|host| host.as_str().len() + 1).sum::<usize>() > MAX_RUN_BYTES / 2);
         // A playbook keeps all the run's hosts in its inventory, or a template that lists a group would get only a part.
-        if resume || self.has_stages() || self.can_roll_back() || workflow.all_steps().any(Step::is_playbook) {
+        if resume
+            || is_too_wide
+            || self.has_stages()
+            || self.can_roll_back()
+            || workflow.all_steps().any(Step::is_playbook)
+        {
             let mut submission = self.sequel(kept);
             submission.mandate.gates = gates;
             return Ok(Retry { submission, warnings });
         }
         // This needs nothing of the earlier run, so a controller of the first release could carry it on.
-        let done = &kept.stages[0].done.0;
-        let left = (0..).zip(&self.record.hosts).filter(|(index, _)| done.binary_search(index).is_err());
-        let hosts = Vec::from_iter(left.map(|(_, host)| host.clone()));
         let mut workflow = self.workflow_to_repeat();
         if hosts.len() < self.record.hosts.len() {
             workflow.hosts = hosts.iter().map(HostName::as_str).collect::<Vec<_>>().join(",");
@@ -191,6 +200,22 @@ impl Execution {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_retry_names_the_hosts_that_are_left_only_if_they_fit() {
+        for (count, is_named) in [(100, true), (30_000, false)] {
+            let hosts = Vec::from_iter((0..count).map(|number| format!("{number:040}").parse::<HostName>().unwrap()));
+            let job =
+                crate::Job { host: hosts.first().cloned(), state: crate::JobState::Succeeded, ..Default::default() };
+            let workflow = Workflow::new("all", Step::default());
+            let mut execution = Execution::new(RunRecord { workflow, hosts, ..Default::default() });
+            execution.keep(crate::records::JobRecord { job, ..Default::default() });
+            execution.progress.finished = Some(Run::default());
+            let Submission { workflow, sequel, .. } = execution.retry(false, &Aftermath::default()).unwrap().submission;
+            assert_eq!(workflow.hosts.split(',').count(), if is_named { count - 1 } else { 1 });
+            assert_eq!(sequel.map(|sequel| sequel.kept.stages[0].done.0.clone()), (!is_named).then(|| vec![0]));
+        }
+    }
 
     #[test]
     fn a_retry_does_not_bypass_the_run_that_was_to_come_first() {

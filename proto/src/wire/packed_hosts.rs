@@ -11,8 +11,8 @@ use crate::v1::{Compressed, Event, PackedHosts};
 
 /// A list of this size fits one entry of the audit trail beside the largest workflow.
 const MAX_PLAIN_AUDIT_BYTES: usize = 512 << 10;
-/// The names, and their framing.
-const MAX_UNPACKED_BYTES: usize = 2 * MAX_HOST_LIST_BYTES;
+/// The names, their framing, and the stages' indexes into them.
+const MAX_UNPACKED_BYTES: usize = 4 * MAX_HOST_LIST_BYTES;
 
 /// Takes the lists out of a record that needs it.
 pub(super) fn pack(record: &mut Kind) -> Option<Compressed> {
@@ -39,12 +39,13 @@ pub(super) fn unpack(record: &mut Kind, packed: &Compressed) -> Result<(), WireE
     Ok(())
 }
 
-fn exchange(record: &mut Kind, PackedHosts { hosts, left_out, step_hosts }: &mut PackedHosts) {
+fn exchange(record: &mut Kind, PackedHosts { hosts, left_out, step_hosts, stage_hosts }: &mut PackedHosts) {
     match record {
         Kind::Run(run) => {
             swap(&mut run.hosts, hosts);
             swap(&mut run.left_out, left_out);
             swap(&mut run.step_hosts, step_hosts);
+            swap(&mut run.stage_hosts, stage_hosts);
         }
         Kind::Event(Event { audit: Some(audit), .. }) => swap(&mut audit.hosts, hosts),
         _ => {}
@@ -54,7 +55,7 @@ fn exchange(record: &mut Kind, PackedHosts { hosts, left_out, step_hosts }: &mut
 #[cfg(test)]
 mod tests {
     use leasehand_types::limits::{MAX_HOSTS, MAX_RUN_BYTES};
-    use leasehand_types::records::{Record, RunRecord};
+    use leasehand_types::records::{Lanes, Record, RunRecord};
     use leasehand_types::{AuditDetails, HostName};
 
     use super::*;
@@ -85,7 +86,15 @@ mod tests {
     #[test]
     fn the_most_hosts_fit_a_record_and_come_back_whole() {
         let (hosts, left_out, step_hosts) = (names(MAX_HOSTS), names(3), [(2, names(5))].into());
-        let run = RunRecord { hosts: hosts.clone(), left_out, step_hosts, packs_hosts: true, ..Default::default() };
+        let stage_hosts = vec![Lanes((0..MAX_HOSTS as u32).collect()); 10];
+        let run = RunRecord {
+            hosts: hosts.clone(),
+            left_out,
+            step_hosts,
+            stage_hosts,
+            packs_hosts: true,
+            ..Default::default()
+        };
         for record in [Record::Run(Box::new(run)), audited(hosts)] {
             let bytes = stored(record).encoded_len();
             assert!(bytes < MAX_RUN_BYTES, "{bytes}");

@@ -11,7 +11,7 @@ use leasehand_model::leader::{Config, FOUNDER, Input, Leader, Member};
 use leasehand_model::limits::*;
 use leasehand_model::link::{Command, HostEvent, HostMessage, Report, SessionAction};
 use leasehand_model::records::{Grant, Head, HostRecord, Record};
-use leasehand_model::request::{Cancel, Submission};
+use leasehand_model::request::{Cancel, ForgetRuns, Submission};
 use leasehand_model::{Action, Content, ControllerId, Lock, Moment, Now, Outcome, Script, Step, Upload, Workflow};
 use serde_json::json;
 
@@ -59,6 +59,30 @@ fn the_most_hosts_can_be_committed_with_long_names() {
     let mut bench = Bench::of((0..MAX_HOSTS).map(name), features::KNOWN);
     assert_eq!(bench.carry_out(Workflow::new("all", step), MAX_STARTS), Ok(true));
     assert_eq!(bench.starts, 1);
+}
+
+#[test]
+fn compressed_lists_have_a_limit_together_and_give_their_room_back_when_archived() {
+    let Bench { mut leader, now, .. } = Bench::of((0..1_000).map(|number| format!("{number:0250}")), features::KNOWN);
+    let submit = |leader: &mut Leader, steps| {
+        let mut workflow = Workflow::new("all", Step::exec(["true"]));
+        workflow.steps[0].hosts = "all".into();
+        (workflow.steps, workflow.delay) = (vec![workflow.steps[0].clone(); steps], Duration::from_secs(60));
+        let submitted = leader.serve(now, Submission { workflow, user: FOUNDER.into(), ..Default::default() });
+        leader.take_transitions();
+        submitted.map(|submitted| submitted.run).map_err(|refusal| format!("{refusal:?}"))
+    };
+    let runs = Vec::from_iter((0..100).map_while(|_| submit(&mut leader, 32).ok()));
+    assert_eq!(runs.len(), MAX_PACKED_HOSTS_BYTES / (33 * 1_000 * (250 + 48)));
+    assert!(submit(&mut leader, 32).unwrap_err().contains("very long lists of hosts"));
+    submit(&mut leader, 1).unwrap();
+
+    leader.serve(now, Cancel { runs: runs[..1].to_vec(), ..Default::default() }).unwrap();
+    leader.work(now, u64::MAX);
+    assert!(submit(&mut leader, 32).is_err());
+    assert!(leader.view().backlog().jobs >= 5_000, "the archiver is to take it at once");
+    leader.serve(now, ForgetRuns(runs[..1].to_vec())).unwrap();
+    submit(&mut leader, 32).unwrap();
 }
 
 #[test]

@@ -79,6 +79,20 @@ impl RunRecord {
         all.into_iter().cloned().collect()
     }
 
+    /// The bytes of the names in all its lists of hosts.
+    pub fn name_bytes(&self) -> usize {
+        let lists = self.step_hosts.values().chain([&self.hosts, &self.left_out]);
+        lists.flatten().map(|name| name.as_str().len()).sum()
+    }
+
+    /// About the memory that its lists of hosts take, if they are stored compressed, and otherwise zero.
+    pub fn packed_bytes(&self) -> usize {
+        /// A name's pointer, its counts and its allocation.
+        const OVERHEAD: usize = 48;
+        let lists = self.step_hosts.values().chain([&self.hosts, &self.left_out]);
+        if self.packs_hosts { self.name_bytes() + OVERHEAD * lists.map(Vec::len).sum::<usize>() } else { 0 }
+    }
+
     /// Whether one of its targets matched this host.
     pub fn has_host(&self, host: &HostName) -> bool {
         self.step_hosts.values().chain([&self.hosts]).any(|hosts| hosts.binary_search(host).is_ok())

@@ -220,7 +220,7 @@ fn likely_mistakes_are_found_without_a_cluster() {
         ("run/*/finished", r#"{"text": "{{ text }}"}"#, None),
         ("runs/*/finished", "", Some("begin with `run/`")),
     ] {
-        let warnings = with_body(tag, body).warnings().concat();
+        let warnings = crate::notify::trial::warnings(&with_body(tag, body)).concat();
         assert!(warning.map_or(warnings.is_empty(), |words| warnings.contains(words)), "{body}: {warnings}");
     }
     for (url, is_good) in [("http://127.0.0.1:99999/", false), ("http://[::1]/", true), ("http://[::1]:80/", true)] {

@@ -57,6 +57,7 @@ pub struct Site {
     clock: FakeClock,
     address: String,
     facts: Value,
+    pub is_years_later: bool,
 }
 
 impl Site {
@@ -80,7 +81,7 @@ impl Site {
             assert!(text.contains(old), "{text}");
             fs::write(&file, text.replace(old, &address)).unwrap();
         }
-        Some(Site { sandbox, clock, address, facts })
+        Some(Site { sandbox, clock, address, facts, is_years_later: seconds_later >= YEARS })
     }
 
     async fn assert_all_is_there(&self) {
@@ -162,8 +163,19 @@ impl Site {
 
     async fn start_controller(&self) -> Process {
         let dir = self.sandbox.path("controller");
-        let controller =
-            self.cli(&["controller", "--dir", &dir, "--listen", &self.address, "--retain", "3650d"]).spawn();
+        let controller = self
+            .cli(&[
+                "controller",
+                "--dir",
+                &dir,
+                "--listen",
+                &self.address,
+                "--retain",
+                "3650d",
+                "--audit-retain",
+                "3650d",
+            ])
+            .spawn();
         controller.wait_to_print("registered").await;
         controller
     }

@@ -15,7 +15,7 @@ const FILES: [(&str, &str); 5] = [
     (
         "staged.yaml",
         "stages:
-  - {id: build, hosts: web-1, steps: [{save: {name: app, src: input}}]}
+  - {id: build, hosts: web-1, steps: [{save: {name: app, src: INPUT}}]}
   - {id: undone, hosts: web-1, steps: [{run: ['false']}], rollback: [{run: [echo, undone]}]}",
     ),
 ];
@@ -29,7 +29,7 @@ pub async fn make(cluster: &mut Cluster) -> Value {
         cluster.add_host(&letter.repeat(200), &[("role", "long")]).await;
     }
     let (sandbox, signer) = (&cluster.sandbox, Signer::new(URL, "first"));
-    FILES.iter().for_each(|(name, text)| _ = sandbox.write(name, text));
+    FILES.iter().for_each(|(name, text)| _ = sandbox.write(name, text.replace("INPUT", &sandbox.work("input"))));
     sandbox.write("jwks.json", signer.jwks().to_string());
     sandbox.write("corp.yaml", format!("name: corp\nclient_id: leasehand\nurl: {URL}\njwks: jwks.json\n{GRANTS}"));
     sandbox.write("token", signer.token_of("bob", "sre"));
@@ -81,15 +81,16 @@ pub async fn assert_is_there(site: &Site) {
     assert_eq!(listed("budget").await["out"][0]["run"], site.run("over_budget"));
     let users = site.json(&["user", "list"]).await;
     let has_user = |key: &str, value: Value| users.as_array().unwrap().iter().any(|user| user[key] == value);
-    assert!(has_user("own_runs", json!(true)) && has_user("subject", json!("bob")), "{users}");
+    // A user who signs in is forgotten in time.
+    assert!(has_user("own_runs", json!(true)) && (site.is_years_later || has_user("subject", json!("bob"))), "{users}");
 
     assert_eq!(shown("started").await["runbook"], "greet");
     assert_eq!(shown("asking").await["approvals"][0]["by"], json!(["group/sre"]));
     assert_eq!(shown("staged").await["stages"][1]["rollback"]["rolled_back"], 1);
     site.ok(&["artifacts", site.run("staged"), "app", "saved"]).await;
-    assert!(site.sandbox.read("saved/input") == "line\n".repeat(super::specimen::LINES));
+    assert!(site.sandbox.read("saved") == "line\n".repeat(super::specimen::LINES));
     assert_eq!(site.ok(&["replay", site.run("session")]).await.stdout.trim(), "recorded");
     assert_eq!(site.json(&["runs", "--host", &"y".repeat(200)]).await[0]["id"], site.run("wide"));
-    let trail = site.ok(&["audit", "--json"]).await.stdout;
+    let trail = site.ok(&["audit", "--limit", "5000", "--json"]).await.stdout;
     assert!(trail.contains("packed-hosts") && trail.contains(&"z".repeat(200)));
 }
