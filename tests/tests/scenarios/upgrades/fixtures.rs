@@ -99,6 +99,9 @@ impl Site {
             (self.cli(&["logs", self.run("unreported")]).run().await.stdout == "line\n".repeat(LINES)).then_some(())
         })
         .await;
+        if self.has_format_two() {
+            super::format_two::assert_host_is_out_of_budget(self).await;
+        }
         // A retry reads the run's input from the blobs again.
         let again = self.cli(&["retry", self.run("stored"), "--json"]).run().await.exits(1).json();
         assert_eq!(again["jobs"][0]["stdout"], format!("{LINES}\n"));

@@ -71,6 +71,11 @@ pub async fn make(cluster: &mut Cluster) -> Value {
     })
 }
 
+/// A host that is offline counts as that, so this needs its agent.
+pub async fn assert_host_is_out_of_budget(site: &Site) {
+    assert_eq!(site.json(&["budget", "list"]).await[0]["out"][0]["run"], site.run("over_budget"));
+}
+
 pub async fn assert_is_there(site: &Site) {
     let listed = async |kind| site.json(&[kind, "list"]).await[0].take();
     let shown = async |run| site.json(&["show", site.run(run)]).await;
@@ -78,7 +83,7 @@ pub async fn assert_is_there(site: &Site) {
     assert_eq!(listed("policy").await["record_sessions"], true);
     assert_eq!(listed("notifier").await["match"], json!(["never/*"]));
     assert_eq!(listed("issuer").await["url"], URL);
-    assert_eq!(listed("budget").await["out"][0]["run"], site.run("over_budget"));
+    assert_eq!(listed("budget").await["hosts"], "role=web");
     let users = site.json(&["user", "list"]).await;
     let has_user = |key: &str, value: Value| users.as_array().unwrap().iter().any(|user| user[key] == value);
     // A user who signs in is forgotten in time.
