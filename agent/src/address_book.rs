@@ -50,7 +50,7 @@ impl AddressBook {
         address_book
     }
 
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.order.len()
     }
 

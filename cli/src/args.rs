@@ -30,6 +30,7 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
+#[cfg_attr(not(server), expect(clippy::large_enum_variant, reason = "a process has one"))]
 pub enum Command {
     #[command(flatten)]
     Client(ClientCommand),
