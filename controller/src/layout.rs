@@ -1,7 +1,7 @@
 //! Where each record lives in the store, and how it is encoded.
 
 use bytes::Bytes;
-use leasehand_model::records::{Head, Key, Record, Write};
+use leasehand_model::records::{Head, Key, Record, Write, name_bytes};
 use leasehand_model::{ControllerId, Event, RunId};
 use leasehand_proto::{Wire, v1};
 use prost::Message;
@@ -174,8 +174,7 @@ fn run_folder(run: RunId) -> String {
 
 /// About what an event takes in memory, given its size in the store. Its hosts may be compressed there.
 pub(crate) fn expanded_size(event: &Event, stored: usize) -> usize {
-    let hosts = event.audit.iter().flat_map(|audit| &audit.hosts);
-    stored.max(hosts.map(|name| name.as_str().len()).sum())
+    stored.max(event.audit.as_ref().map_or(0, |audit| name_bytes(&audit.hosts)))
 }
 
 #[cfg(test)]

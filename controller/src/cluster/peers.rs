@@ -21,8 +21,8 @@ const PATIENT_KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(1
 /// Dials the other controllers with this controller's certificate.
 ///
 /// Use [`shared`](Self::shared) for ordinary calls, and [`forget`](Self::forget) the connection if it fails. Use
-/// [`for_link`](Self::for_link) for the link to the leader, which must not queue behind other traffic. After renewing the certificate, call
-/// [`replace`](Self::replace).
+/// [`for_link`](Self::for_link) for the link to the leader, which must not queue behind other traffic. After
+/// renewing the certificate, call [`replace`](Self::replace).
 pub struct Peers(Mutex<Inner>);
 
 struct Inner {

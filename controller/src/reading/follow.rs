@@ -22,7 +22,7 @@ use crate::node::Node;
 const FIRST_READ_AFTER: Duration = Duration::from_millis(25);
 /// Each attempt that is running already adds to that, because a wide run's tiny jobs take longer.
 const FIRST_READ_SPREAD: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
-/// Past that bound each still adds this, so that the widest run does not keep its own results waiting behind reads.
+/// Each adds at least this, whatever that bound, so that the widest run does not keep its own results waiting behind reads.
 const FIRST_READ_PACE: Duration = Duration::from_micros(500);
 /// Ended attempts whose output is read at once, which bounds the calls on the blob store when history is replayed.
 const READ_AHEAD: usize = 16;

@@ -8,7 +8,7 @@ use crate::admission::{clipped, ensure};
 use crate::context::cost;
 use crate::fleet::Connection;
 use crate::limits::MAX_JOBS;
-use crate::records::{Lanes, RunRecord};
+use crate::records::{Lanes, RunRecord, name_bytes};
 use crate::rights::Rights;
 use crate::{HostName, Refusal, Stage, Workflow};
 
@@ -90,7 +90,7 @@ impl<'a> Targets<'a> {
             let hosts = hosts.map_err(|error| placed(error, "step", &step.id))?;
             // Two thousand long lists would fill the memory before the finished record could be measured, so their
             // size is checked as they grow.
-            bytes += hosts.iter().map(|name| name.as_str().len()).sum::<usize>();
+            bytes += name_bytes(&hosts);
             check_name_bytes(bytes)?;
             step_hosts.insert(index, hosts);
         }

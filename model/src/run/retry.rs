@@ -6,7 +6,7 @@ use super::Execution;
 use super::sequel::{Aftermath, Legacy, Purpose};
 use crate::admission::{clipped, ensure};
 use crate::limits::{MAX_RUN_BYTES, MAX_WARNINGS};
-use crate::records::{Kept, Mandate, RunRecord, StopKind};
+use crate::records::{Kept, Mandate, RunRecord, StopKind, name_bytes};
 use crate::request::{Sequel, Submission};
 use crate::template::mentions_field;
 use crate::{HostName, Refusal, Run, RunState, Step, Workflow};
@@ -50,8 +50,7 @@ impl Execution {
         let hosts = Vec::from_iter(left.map(|(_, host)| host.clone()));
         // The names of the hosts that are left become the target below, and a target is never stored compressed.
         let is_too_wide = hosts.len() < self.record.hosts.len()
-            && (self.record.packs_hosts
-                || hosts.iter().map(|host| host.as_str().len() + 1).sum::<usize>() > MAX_RUN_BYTES / 2);
+            && (self.record.packs_hosts || name_bytes(&hosts) + hosts.len() > MAX_RUN_BYTES / 2);
         // A playbook keeps all the run's hosts in its inventory, or a template that lists a group would get only a part.
         if resume
             || is_too_wide

@@ -21,7 +21,7 @@ pub use self::head::{GENERATION_SHIFT, Head};
 pub use self::kept::{Kept, KeptAttempt, KeptBatch, KeptResult, KeptStage, ResumePoint};
 pub use self::logins::{IssuerRecord, LoginRecord, MatchedClaims, SignInRecord, fits};
 pub use self::notifiers::{NotifierCursor, NotifierRecord, OpenAlert};
-pub use self::runs::{JobRecord, LateResult, LostAttempt, Progress, Quarantine, RunRecord, Stop, StopKind};
+pub use self::runs::{JobRecord, LateResult, LostAttempt, Progress, Quarantine, RunRecord, Stop, StopKind, name_bytes};
 pub use self::stages::{FixedBatch, Lanes, Roster, RunPart, StageProgress};
 pub use self::triggers::{RuleCursor, RuleRecord, ScheduleCursor, ScheduleRecord};
 use crate::link::{Instance, Known};

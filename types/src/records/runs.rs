@@ -81,16 +81,19 @@ impl RunRecord {
 
     /// The bytes of the names in all its lists of hosts.
     pub fn name_bytes(&self) -> usize {
-        let lists = self.step_hosts.values().chain([&self.hosts, &self.left_out]);
-        lists.flatten().map(|name| name.as_str().len()).sum()
+        self.host_lists().map(name_bytes).sum()
+    }
+
+    fn host_lists(&self) -> impl Iterator<Item = &[HostName]> {
+        self.step_hosts.values().chain([&self.hosts, &self.left_out]).map(Vec::as_slice)
     }
 
     /// About the memory that its lists of hosts take, if they are stored compressed, and otherwise zero.
     pub fn packed_bytes(&self) -> usize {
         /// A name's pointer, its counts and its allocation.
         const OVERHEAD: usize = 48;
-        let lists = self.step_hosts.values().chain([&self.hosts, &self.left_out]);
-        if self.packs_hosts { self.name_bytes() + OVERHEAD * lists.map(Vec::len).sum::<usize>() } else { 0 }
+        let of_list = |hosts: &[HostName]| name_bytes(hosts) + OVERHEAD * hosts.len();
+        if self.packs_hosts { self.host_lists().map(of_list).sum() } else { 0 }
     }
 
     /// Whether one of its targets matched this host.
@@ -105,6 +108,11 @@ impl RunRecord {
             None => self.hosts.iter().collect(),
         }
     }
+}
+
+/// The bytes of these hosts' names together.
+pub fn name_bytes(hosts: &[HostName]) -> usize {
+    hosts.iter().map(|name| name.as_str().len()).sum()
 }
 
 /// How far a run has come.
