@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::RunId;
 use crate::records::{Grant, HostRecord};
 use crate::request::Submission;
 use crate::{HostState, Step, Timestamp, WaitKind, Workflow};
