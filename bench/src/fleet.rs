@@ -95,13 +95,15 @@ struct Agent {
     held: BTreeSet<AttemptId>,
     cues: watch::Receiver<Cue>,
     receipt: leasehand_client::Bytes,
+    /// The span over which the last controller asked that the next dial be spread.
+    redial: Duration,
 }
 
 impl Agent {
     fn new(credentials: Credentials, cues: watch::Receiver<Cue>) -> Agent {
         let instance = Instance { boot: "boot".into(), directory: credentials.identity().key.clone() };
-        let (held, receipt, lease) = Default::default();
-        Agent { credentials, state: AgentState::new(instance, lease), held, cues, receipt }
+        let (held, receipt, lease, redial) = Default::default();
+        Agent { credentials, state: AgentState::new(instance, lease), held, cues, receipt, redial }
     }
 
     async fn live(mut self) {
@@ -116,6 +118,7 @@ impl Agent {
                 backoff = addresses.backoff();
             }
             addresses.demote(&address);
+            sleep(AddressBook::pause(self.state.redial_within(now(), std::mem::take(&mut self.redial)))).await;
         }
     }
 
@@ -140,7 +143,7 @@ impl Agent {
         'linked: while let Some(deadline) = self.state.next_deadline() {
             tokio::select! {
                 biased;
-                message = inbound.next() => match message.and_then(Result::ok).and_then(|message| message.body) {
+                message = inbound.next() => match message.and_then(Result::ok).and_then(|message| self.open(message)) {
                     Some(Down::Attached(attached)) => {
                         let welcome = Welcome::from_wire(attached.welcome).unwrap();
                         (lease, self.receipt) = (Some(welcome.lease), attached.receipt);
@@ -176,6 +179,11 @@ impl Agent {
         }
         self.state.handle_closed();
         lease
+    }
+
+    fn open(&mut self, message: v1::GatewayMessage) -> Option<Down> {
+        self.redial = Duration::from_millis(message.redial_ms.into());
+        message.body
     }
 
     fn end(&mut self, attempt: AttemptId, ending: Ending) {

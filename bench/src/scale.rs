@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use leasehand_client::{Bytes, EventKind, JobState, Run, RunId, RunState, Step, Update};
-use leasehand_controller::store::{Op, Outcome, Span, Store};
+use leasehand_controller::store::{EtcdStore, Op, Outcome, Revision, Span, Store};
 use leasehand_tests::etcd::EtcdCluster;
 use leasehand_tests::harness::{Cluster, procfs};
 use tokio::time::sleep;
@@ -19,6 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(180);
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Only these rows
+    rows: Vec<Row>,
     /// How many simulated agents
     #[arg(long, default_value_t = 50_000)]
     hosts: usize,
@@ -30,83 +32,142 @@ pub struct Args {
     idle: u64,
 }
 
-pub async fn run(Args { hosts, lease, idle }: Args) {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Row {
+    Idle,
+    Run,
+    Silence,
+    Failover,
+    Sustained,
+}
+
+struct Field {
+    cluster: Cluster,
+    /// A fifth of the hosts, in the group `small`, and the rest.
+    groups: [Group; 2],
+    store: EtcdStore,
+    etcd: EtcdCluster,
+    hosts: usize,
+}
+
+pub async fn run(Args { rows, hosts, lease, idle }: Args) {
     let etcd = EtcdCluster::start(3).await;
     let builder = Cluster::builder().etcd(etcd.endpoints(), 4).lease(Duration::from_secs(lease));
-    let mut cluster = builder.hosts(0).start().await;
+    let cluster = builder.hosts(0).start().await;
     let (fifth, empty, began) = (hosts / 5, memory(&cluster), Instant::now());
-    let mut few = Group::start(&cluster, 0..fifth, "small").await;
-    let mut rest = Group::start(&cluster, fifth..hosts, "rest").await;
+    let few = Group::start(&cluster, 0..fifth, "small").await;
+    let rest = Group::start(&cluster, fifth..hosts, "rest").await;
     until_online(&cluster, hosts).await;
     println!("\n{hosts} hosts enrolled and attached in {:.1?}", began.elapsed());
 
     let store = etcd.store(&[0, 1, 2]).await;
-    let revision = async || store.range(&Span::key("any"), 1, None).await.unwrap().revision;
     // The enrolments' events move to the archive first.
-    let mut settled = 0;
-    while settled != revision().await {
-        settled = revision().await;
-        sleep(Duration::from_secs(12)).await;
+    settle(&store, Duration::from_secs(12)).await;
+    let mut field = Field { cluster, groups: [few, rest], store, etcd, hosts };
+    let wants = |row| rows.is_empty() || rows.contains(&row);
+    if wants(Row::Idle) {
+        field.idle(idle, empty).await;
     }
-    sleep(Duration::from_secs(idle)).await;
-    println!("\nidle for {idle} s");
-    judge("writes to the store", (revision().await - settled) as f64, AtMost(0.0));
-    judge("hosts that went offline", cluster.events("host/*/offline").await.len() as f64, AtMost(0.0));
-    let each = (memory(&cluster) - empty) as f64 / 1024.0 / hosts as f64;
-    judge("KiB for each host, over all controllers", each, AtMost(45.0));
-
-    println!("\na run on {hosts} hosts against one on {fifth}");
-    let (small, large) = (cost(&cluster, "group=small", fifth, 5).await, cost(&cluster, "all", hosts, 3).await);
-    println!("  {:.2} s and {:.1} MiB, against {:.2} s and {:.1} MiB", large.0, large.1, small.0, small.1);
-    judge("time", large.0 / small.0, AtMost(6.0));
-    judge("memory", large.1 / small.1, Target::None);
-
-    println!("\n{fifth} hosts fall silent at once, each in mid-job");
-    let run = hold(&cluster, "group=small", fifth).await;
-    few.cue(Cue::Freeze);
-    let silenced = UNIX_EPOCH.elapsed().unwrap();
-    assert_eq!(end_of(&cluster, run).await.counts.get(JobState::Lost) as usize, fifth);
-    let seen = UNIX_EPOCH.elapsed().unwrap() - silenced;
-    let deadline = AtMost(lease as f64 + LOST_AFTER_LEASE);
-    judge("seconds until a client has seen the last one lost", seen.as_secs_f64(), deadline);
-    few.cue(Cue::Release);
-    until_online(&cluster, hosts).await;
-
-    println!("\nthe leader is killed with a job on every host");
-    let (run, leader) = (hold(&cluster, "all", hosts).await, cluster.leader().await);
-    let offline = cluster.events("host/*/offline").await.len();
-    let status = cluster.client.status().await.unwrap();
-    let gone = status.controllers.into_iter().find(|controller| controller.leader).unwrap().id;
-    cluster.controllers[leader].kill();
-    let began = Instant::now();
-    until("every host to attach elsewhere", async || {
-        let listed = cluster.client.hosts("").await.unwrap_or_default();
-        listed.iter().filter(|host| !host.controller.is_empty() && host.controller != gone).count() == hosts
-    })
-    .await;
-    judge("seconds until all have attached again", began.elapsed().as_secs_f64(), Target::None);
-    [&mut few, &mut rest].into_iter().for_each(|group| group.cue(Cue::Release));
-    let succeeded = end_of(&cluster, run).await.counts.get(JobState::Succeeded) as usize;
-    judge("jobs that did not succeed", (hosts - succeeded) as f64, AtMost(0.0));
-    judge("hosts that went offline", (cluster.events("host/*/offline").await.len() - offline) as f64, AtMost(0.0));
-
-    println!("\nsustained, on the three controllers that remain");
-    let (began, mut jobs) = (Instant::now(), 0);
-    while began.elapsed() < Duration::from_secs(20) {
-        let runs = [(); 2].map(|()| execute(&cluster, "all", hosts));
-        jobs += hosts * futures::future::join_all(runs).await.len();
+    if wants(Row::Run) {
+        field.wide_run().await;
     }
-    let rate = jobs as f64 / began.elapsed().as_secs_f64();
-    // etcd is measured with the machine to itself.
-    cluster
-        .controllers
-        .iter_mut()
-        .filter(|controller| controller.is_running())
-        .for_each(|controller| controller.kill());
-    drop((few, rest));
-    let puts = put_rate(&etcd).await;
-    println!("  {rate:.0} jobs a second, and etcd alone takes {puts:.0} puts a second");
-    judge("jobs / puts", rate / puts, AtLeast(0.1));
+    if wants(Row::Silence) {
+        field.silence(lease).await;
+    }
+    if wants(Row::Failover) {
+        field.failover().await;
+    }
+    if wants(Row::Sustained) {
+        field.sustained().await;
+    }
+}
+
+impl Field {
+    /// `empty` is the controllers' memory before any host came.
+    async fn idle(&self, idle: u64, empty: u64) {
+        let Field { cluster, store, hosts, .. } = self;
+        let (hosts, settled) = (*hosts, revision(store).await);
+        sleep(Duration::from_secs(idle)).await;
+        println!("\nidle for {idle} s");
+        judge("writes to the store", (revision(store).await - settled) as f64, AtMost(0.0));
+        judge("hosts that went offline", cluster.events("host/*/offline").await.len() as f64, AtMost(0.0));
+        let each = (memory(cluster) - empty) as f64 / 1024.0 / hosts as f64;
+        judge("KiB for each host, over all controllers", each, AtMost(45.0));
+    }
+
+    async fn wide_run(&self) {
+        let (cluster, store, hosts, fifth) = (&self.cluster, &self.store, self.hosts, self.hosts / 5);
+        println!("\na run on {hosts} hosts against one on {fifth}");
+        let small = cost(cluster, store, "group=small", fifth, 5).await;
+        let large = cost(cluster, store, "all", hosts, 3).await;
+        println!("  {:.2} s and {:.1} MiB, against {:.2} s and {:.1} MiB", large.0, large.1, small.0, small.1);
+        judge("time", large.0 / small.0, AtMost(6.0));
+        judge("memory", large.1 / small.1, Target::None);
+    }
+
+    async fn silence(&mut self, lease: u64) {
+        let (cluster, few, hosts, fifth) = (&self.cluster, &mut self.groups[0], self.hosts, self.hosts / 5);
+        println!("\n{fifth} hosts fall silent at once, each in mid-job");
+        let run = hold(cluster, "group=small", fifth).await;
+        few.cue(Cue::Freeze);
+        let silenced = UNIX_EPOCH.elapsed().unwrap();
+        assert_eq!(end_of(cluster, run).await.counts.get(JobState::Lost) as usize, fifth);
+        let seen = UNIX_EPOCH.elapsed().unwrap() - silenced;
+        let deadline = AtMost(lease as f64 + LOST_AFTER_LEASE);
+        judge("seconds until a client has seen the last one lost", seen.as_secs_f64(), deadline);
+        few.cue(Cue::Release);
+        until_online(cluster, hosts).await;
+    }
+
+    async fn failover(&mut self) {
+        let (cluster, hosts) = (&mut self.cluster, self.hosts);
+        println!("\nthe leader is killed with a job on every host");
+        let (run, leader) = (hold(cluster, "all", hosts).await, cluster.leader().await);
+        let offline = cluster.events("host/*/offline").await.len();
+        let status = cluster.client.status().await.unwrap();
+        let gone = status.controllers.into_iter().find(|controller| controller.leader).unwrap().id;
+        let listed = cluster.client.hosts("").await.unwrap();
+        let sample = Vec::from_iter(
+            listed.iter().filter(|host| host.controller == gone).take(100).map(|host| host.name.as_str()),
+        );
+        cluster.controllers[leader].kill();
+        let began = Instant::now();
+        // A listing of the whole fleet takes the leader about a second, so a sample is watched first.
+        for (target, count) in [(&*sample.join(","), sample.len()), ("", hosts)] {
+            until("every host to attach elsewhere", async || {
+                let listed = cluster.client.hosts(target).await.unwrap_or_default();
+                listed.iter().filter(|host| !host.controller.is_empty() && host.controller != gone).count() == count
+            })
+            .await;
+        }
+        judge("seconds until all have attached again", began.elapsed().as_secs_f64(), Target::None);
+        self.groups.iter_mut().for_each(|group| group.cue(Cue::Release));
+        let succeeded = end_of(cluster, run).await.counts.get(JobState::Succeeded) as usize;
+        judge("jobs that did not succeed", (hosts - succeeded) as f64, AtMost(0.0));
+        judge("hosts that went offline", (cluster.events("host/*/offline").await.len() - offline) as f64, AtMost(0.0));
+    }
+
+    async fn sustained(self) {
+        let Field { mut cluster, groups, store, etcd, hosts } = self;
+        settle(&store, Duration::from_secs(3)).await;
+        println!("\nsustained, on the controllers that remain");
+        let (began, mut jobs) = (Instant::now(), 0);
+        while began.elapsed() < Duration::from_secs(20) {
+            let runs = [(); 2].map(|()| execute(&cluster, "all", hosts));
+            jobs += hosts * futures::future::join_all(runs).await.len();
+        }
+        let rate = jobs as f64 / began.elapsed().as_secs_f64();
+        // etcd is measured with the machine to itself.
+        cluster
+            .controllers
+            .iter_mut()
+            .filter(|controller| controller.is_running())
+            .for_each(|controller| controller.kill());
+        drop(groups);
+        let puts = put_rate(&etcd).await;
+        println!("  {rate:.0} jobs a second, and etcd alone takes {puts:.0} puts a second");
+        judge("jobs / puts", rate / puts, AtLeast(0.1));
+    }
 }
 
 /// The controllers' resident memory together.
@@ -133,8 +194,9 @@ pub async fn execute(cluster: &Cluster, target: &str, hosts: usize) {
 
 /// The mean seconds of some runs, and the MiB by which the controllers' peaks rose in the first.
 ///
-/// A short run's time depends on whether it meets a wave of heartbeats or the archiver, so it needs more rounds.
-async fn cost(cluster: &Cluster, target: &str, hosts: usize, rounds: usize) -> (f64, f64) {
+/// Each begins once the one before has been archived. A short run's time depends on whether it meets a wave of
+/// heartbeats, so it needs more rounds.
+async fn cost(cluster: &Cluster, store: &dyn Store, target: &str, hosts: usize, rounds: usize) -> (f64, f64) {
     let (mut seconds, mut rise, before) = (Vec::new(), None, memory(cluster));
     for controller in &cluster.controllers {
         // This sets the peak back to the present size.
@@ -146,9 +208,23 @@ async fn cost(cluster: &Cluster, target: &str, hosts: usize, rounds: usize) -> (
         seconds.push(began.elapsed().as_secs_f64());
         let peak: u64 = cluster.controllers.iter().filter_map(|controller| procfs::peak_memory(controller.pid())).sum();
         rise.get_or_insert(peak.saturating_sub(before));
-        sleep(Duration::from_secs(3)).await;
+        settle(store, Duration::from_secs(3)).await;
     }
     (seconds.iter().sum::<f64>() / rounds as f64, mebibytes(rise.unwrap()))
+}
+
+/// Waits until nothing has been written for `quiet`, and returns the store's revision.
+async fn settle(store: &dyn Store, quiet: Duration) -> Revision {
+    let mut settled = 0;
+    while settled != revision(store).await {
+        settled = revision(store).await;
+        sleep(quiet).await;
+    }
+    settled
+}
+
+async fn revision(store: &dyn Store) -> Revision {
+    store.range(&Span::key("any"), 1, None).await.unwrap().revision
 }
 
 /// Starts a job that stays running on every host of a target.

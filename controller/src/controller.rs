@@ -17,6 +17,7 @@ use crate::blobs::Blobs;
 use crate::cache::SharedReads;
 use crate::cluster::{self, Peers};
 use crate::disk::Disks;
+use crate::gateway::HostRuntime;
 use crate::marker::{self, MarkerError};
 use crate::metrics::{self, Meters};
 use crate::node::{Node, RECENT_RUNS};
@@ -40,6 +41,7 @@ pub struct Controller {
     node: Arc<Node>,
     /// If one of these ends, the controller cannot go on.
     loops: JoinSet<Result<()>>,
+    _host_runtime: HostRuntime,
 }
 
 impl Controller {
@@ -70,6 +72,7 @@ impl Controller {
             eviction.check().await;
         }
         let store = settings.open_store().await?;
+        let (_host_runtime, host_runtime) = HostRuntime::start()?;
         let node = Arc::new(Node {
             address: advertise.unwrap_or_else(|| reachable(listener.local_addr())),
             generation: join(&*store, &blobs, &authority, settings.etcd.is_some()).await?,
@@ -96,6 +99,7 @@ impl Controller {
             verifier: Default::default(),
             stopping: Default::default(),
             recorders: Default::default(),
+            host_runtime,
             meters,
             settings,
             authority,
@@ -118,7 +122,7 @@ impl Controller {
         if let Some(webhook) = webhook {
             loops.spawn(webhook.serve(node.clone()));
         }
-        Ok(Controller { node, loops })
+        Ok(Controller { node, loops, _host_runtime })
     }
 
     /// Where others reach it.

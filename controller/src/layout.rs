@@ -114,6 +114,12 @@ pub fn events_after(seq: u64) -> Span {
     Span { start: key(&Key::Event(seq.saturating_add(1))), end: Span::prefix(EVENTS).end }
 }
 
+/// The events after `seq`, up to `through`. etcd visits every key of a span to serve a page of it, so a reader of a long
+/// log asks for no more than it will take.
+pub fn events_between(seq: u64, through: u64) -> Span {
+    Span { start: events_after(seq).start, end: events_after(through).start }
+}
+
 pub fn late_results(run: RunId) -> Span {
     Span::prefix(&format!("{LATE}{run}-"))
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use leasehand_model::RunId;
 use leasehand_model::records::RunRecord;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -48,6 +49,8 @@ pub struct Node {
     pub peers: Peers,
     pub reachability: Reachability,
     pub sessions: Sessions,
+    /// See [`HostRuntime`](crate::gateway::HostRuntime).
+    pub host_runtime: Handle,
     pub log: Log,
     pub output_quotas: OutputQuotas,
     pub pipelines: Pipelines,

@@ -166,6 +166,12 @@ impl AgentState {
         }
     }
 
+    /// The longest pause before the next dial, where the last controller `asked` for so much. Half of what is left of the
+    /// lease is kept for the attach.
+    pub fn redial_within(&self, now: Moment, asked: Duration) -> Duration {
+        asked.min(self.lease.deadline(Duration::ZERO).since(now) / 2)
+    }
+
     pub fn take_actions(&mut self) -> Vec<AgentAction> {
         std::mem::take(&mut self.actions)
     }
@@ -254,4 +260,17 @@ impl AgentState {
 
 fn report(attempt: AttemptId, outcome: &Outcome) -> AgentAction {
     AgentAction::Send(FromAgent::Report(Box::new(Report { attempt, outcome: outcome.clone() })))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_before_a_dial_takes_no_more_than_half_of_the_lease_that_is_left() {
+        let lease = Lease { from: Moment(10_000), length: Duration::from_secs(30) };
+        let state = AgentState::new(Instance::default(), lease);
+        let within = |now, asked| state.redial_within(Moment(now), Duration::from_secs(asked)).as_secs();
+        assert_eq!([within(10_000, 4), within(10_000, 60), within(32_000, 60), within(41_000, 60)], [4, 15, 4, 0]);
+    }
 }

@@ -11,7 +11,7 @@ use leasehand_transport::{Backoff, Credentials, DialError, Proxy, Trust, explain
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
-use self::session::{Disconnect, Session};
+use self::session::{Disconnect, Ended, Session};
 use crate::address_book::AddressBook;
 use crate::bulk::BulkRouter;
 use crate::error::Fatal;
@@ -86,7 +86,7 @@ impl ControlLink {
             let (bulk, name) = (manager.context.bulk.clone(), self.name()?);
             let session =
                 Session::open(manager, &self.identity, self.address_book.given(), &address, channel, slots, facts);
-            let (disconnect, lease) = tokio::select! {
+            let Ended { disconnect, lease, redial_within } = tokio::select! {
                 ended = session.run() => ended?,
                 never = self.update_relay(&address, name, refused.then_some(&bulk)) => match never {},
             };
@@ -104,6 +104,8 @@ impl ControlLink {
             self.address_book.learn(self.identity.addresses());
             self.address_book.demote(&address);
             manager.run_until(self.recover(&address, disconnect)).await??;
+            let pause = AddressBook::pause(redial_within);
+            manager.run_until(tokio::time::sleep(pause)).await?;
         }
     }
 

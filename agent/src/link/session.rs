@@ -48,10 +48,21 @@ pub struct Session<'a> {
     route: Arc<BulkRoute>,
     /// The lease's length, once the attach has been answered.
     lease: Option<Duration>,
+    /// The span over which the controller last asked that the next dial be spread.
+    redial: Duration,
     tasks: JoinSet<()>,
     facts: &'a Facts,
     /// When the attach was made, and the facts that it carried, until it has been answered.
     attaching: Option<(Moment, FactFeed)>,
+}
+
+/// How a session ended.
+pub struct Ended {
+    pub disconnect: Disconnect,
+    /// The lease's length, if one was granted.
+    pub lease: Option<Duration>,
+    /// The longest pause before the next dial.
+    pub redial_within: Duration,
 }
 
 /// Why a session ended.
@@ -98,14 +109,14 @@ impl<'a> Session<'a> {
             queue,
             route,
             lease: None,
+            redial: Duration::ZERO,
             tasks: JoinSet::new(),
             facts,
             attaching: Some((now, feed)),
         }
     }
 
-    /// Returns why it ended, and the length of the lease if one was granted.
-    pub async fn run(mut self) -> Result<(Disconnect, Option<Duration>), Fatal> {
+    pub async fn run(mut self) -> Result<Ended, Fatal> {
         let disconnect = loop {
             let deadline = self.manager.state.next_deadline().unwrap_or(NEVER);
             tokio::select! {
@@ -134,10 +145,12 @@ impl<'a> Session<'a> {
         };
         self.manager.state.handle_closed();
         self.manager.context.bulk.switch(None);
-        Ok((disconnect, self.lease))
+        let redial_within = self.manager.state.redial_within(clock::now(), self.redial);
+        Ok(Ended { disconnect, lease: self.lease, redial_within })
     }
 
     fn handle(&mut self, message: v1::GatewayMessage) -> Result<(), WireError> {
+        self.redial = Duration::from_millis(message.redial_ms.into());
         let asked = match message.body {
             Some(Down::Attached(_)) => self.attaching.as_ref().map(|(sent, _)| *sent),
             Some(Down::Ack(echo)) => Some(Moment(echo)),

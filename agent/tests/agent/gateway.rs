@@ -105,7 +105,7 @@ impl Gateway {
 
     pub async fn send(&self, body: Down) {
         let link = self.until("a link", |state| state.link.clone()).await;
-        link.send(Ok(GatewayMessage { body: Some(body), wall_ms: None })).await.unwrap();
+        link.send(Ok(GatewayMessage { body: Some(body), ..Default::default() })).await.unwrap();
     }
 
     pub async fn order(&self, command: order::Command) {
@@ -224,7 +224,7 @@ impl Agents for Service {
             while let Ok(Some(AgentMessage { body: Some(message) })) = inbound.message().await {
                 let attaching = matches!(message, Up::Attach(_));
                 if let Some(reply) = gateway.hear(message) {
-                    let _ = link.send(Ok(GatewayMessage { body: Some(reply), wall_ms: None })).await;
+                    let _ = link.send(Ok(GatewayMessage { body: Some(reply), ..Default::default() })).await;
                 }
                 if attaching {
                     gateway.state().link = Some(link.clone());

@@ -61,7 +61,8 @@ impl Agents for Api {
             // The listener ends when the response does.
             let _ = &alive;
             let body = Some(encode(&node, &host, renew_at, relayed, protocol, *message)?);
-            Ok(v1::GatewayMessage { body, wall_ms: Some(crate::clock::timestamp(SystemTime::now()).0) })
+            let wall_ms = Some(crate::clock::timestamp(SystemTime::now()).0);
+            Ok(v1::GatewayMessage { body, wall_ms, redial_ms: node.sessions.redial_spread().as_millis() as u32 })
         });
         Ok(Response::new(messages.boxed()))
     }

@@ -57,7 +57,7 @@ use leasehand_model::limits::{MAX_ID_TOKEN_BYTES, MAX_OUTPUT_CHUNK};
 use leasehand_model::request::Call;
 use leasehand_proto::v1::*;
 use leasehand_proto::{DESCRIPTORS, MAX_MESSAGE_BYTES};
-use leasehand_transport::Keepalive;
+use leasehand_transport::{Keepalive, Kind};
 pub use rendezvous::SshRendezvous;
 pub use response_sink::ResponseSink;
 pub use saving::Saves;
@@ -65,6 +65,8 @@ pub use stalls::StallLimits;
 pub use status::refused;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::task::AbortOnDropHandle;
+use tonic::service::Routes;
 use tonic::transport::Server;
 
 use crate::leadership::LeaderHandle;
@@ -80,6 +82,8 @@ const MAX_STREAMS: u32 = 100_000;
 const MAX_ANONYMOUS_STREAMS: u32 = 4;
 /// Frees the connections of clients that vanished. Hosts' leases do not depend on it.
 const KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(30), timeout: Duration::from_secs(30) };
+/// Connections that may wait for their server. While hosts' threads are busy, others are accepted until this is full.
+const HANDOVER: usize = 1024;
 /// How much one call on the leader takes on, so that a long listing or a wide cancel yields to everything else.
 const SLICE: usize = 500;
 
@@ -100,7 +104,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
     let auth_layer = tower::layer::layer_fn(move |inner| auth::AuthService::new(node.clone(), inner));
     let enrolment = enrolment_server::EnrolmentServer::new(api.clone()).max_decoding_message_size(MAX_ENROLMENT_BYTES);
     let logins = logins_server::LoginsServer::new(api.clone()).max_decoding_message_size(MAX_LOGIN_BYTES);
-    let ((to_certified, certified), (to_anonymous, anonymous)) = (mpsc::channel(1), mpsc::channel(1));
+    let [(to_hosts, hosts), (to_others, others), (to_anonymous, anonymous)] = [(); 3].map(|()| mpsc::channel(HANDOVER));
     // HTTP/2's limits belong to a server, so callers without a certificate get one of their own.
     let anonymous = Server::builder()
         .initial_stream_window_size(64 << 10)
@@ -110,18 +114,7 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(enrolment.clone())
         .add_service(logins.clone())
         .serve_with_incoming(ReceiverStream::new(anonymous).map(anyhow::Ok));
-    let certified = Server::builder()
-        .max_concurrent_streams(MAX_STREAMS)
-        .initial_stream_window_size(4 << 20)
-        // An ssh session that nobody reads keeps its stream's window full, and must not fill the connection's.
-        .initial_connection_window_size(512 << 20)
-        .max_frame_size(leasehand_transport::FRAME_BYTES)
-        .http2_keepalive_interval(Some(KEEPALIVE.interval))
-        .http2_keepalive_timeout(Some(Keepalive::PING_TIMEOUT))
-        // h2 takes many resets in a short time for an attack, and closes the connection. A follower ends the long reads
-        // of thousands of attempts at once, so that limit must not apply.
-        .http2_max_pending_accept_reset_streams(Some(100_000))
-        .layer(auth_layer)
+    let routes = Routes::default()
         .add_service(runs_server::RunsServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(events_server::EventsServer::new(api.clone()))
         .add_service(artifacts_server::ArtifactsServer::new(api.clone()))
@@ -145,22 +138,39 @@ pub async fn serve(node: Arc<Node>, listener: Listener) -> anyhow::Result<()> {
         .add_service(
             agents_server::AgentsServer::new(api.clone()).max_decoding_message_size(MAX_OUTPUT_CHUNK + (64 << 10)),
         )
-        .add_service(peers_server::PeersServer::new(api).max_decoding_message_size(MAX_MESSAGE_BYTES))
+        .add_service(peers_server::PeersServer::new(api.clone()).max_decoding_message_size(MAX_MESSAGE_BYTES))
         .add_service(health)
         .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .serve_with_incoming(ReceiverStream::new(certified).map(anyhow::Ok));
-    let sorting = sort(listener, to_certified, to_anonymous);
-    tokio::try_join!(sorting, reporting, certified.err_into(), anonymous.err_into())?;
+        .add_service(reflection().build_v1alpha()?);
+    let mut server = Server::builder()
+        .max_concurrent_streams(MAX_STREAMS)
+        .initial_stream_window_size(4 << 20)
+        // An ssh session that nobody reads keeps its stream's window full, and must not fill the connection's.
+        .initial_connection_window_size(512 << 20)
+        .max_frame_size(leasehand_transport::FRAME_BYTES)
+        .http2_keepalive_interval(Some(KEEPALIVE.interval))
+        .http2_keepalive_timeout(Some(Keepalive::PING_TIMEOUT))
+        // h2 takes many resets in a short time for an attack, and closes the connection. A follower ends the long reads
+        // of thousands of attempts at once, so that limit must not apply.
+        .http2_max_pending_accept_reset_streams(Some(100_000))
+        .layer(auth_layer);
+    let hosts = ReceiverStream::new(hosts).map(|connection: Conn| anyhow::Ok(connection.adopted().watched(KEEPALIVE)));
+    let hosts = api.0.host_runtime.spawn(server.add_routes(routes.clone()).serve_with_incoming(hosts));
+    let hosts = async { Ok(AbortOnDropHandle::new(hosts).await??) };
+    let others = ReceiverStream::new(others).map(|connection: Conn| anyhow::Ok(connection.watched(KEEPALIVE)));
+    let others = server.add_routes(routes).serve_with_incoming(others);
+    let sorting = sort(listener, [to_hosts, to_others, to_anonymous]);
+    tokio::try_join!(sorting, reporting, hosts, others.err_into(), anonymous.err_into())?;
     Ok(())
 }
 
 /// Hands each connection to its server.
-async fn sort(listener: Listener, certified: mpsc::Sender<Conn>, anonymous: mpsc::Sender<Conn>) -> anyhow::Result<()> {
+async fn sort(listener: Listener, [hosts, others, anonymous]: [mpsc::Sender<Conn>; 3]) -> anyhow::Result<()> {
     let (mut incoming, mut limits) = (pin!(listener.incoming()), Anonymous::default());
     while let Some(connection) = incoming.next().await.transpose()? {
-        let sent = match connection.peer().identity {
-            Some(_) => certified.send(connection.watched(KEEPALIVE)),
+        let sent = match connection.peer().identity.as_ref().map(|identity| identity.kind) {
+            Some(Kind::Host) => hosts.send(connection),
+            Some(_) => others.send(connection),
             None => anonymous.send(limits.admit(connection)),
         };
         anyhow::ensure!(sent.await.is_ok(), "a gRPC server has stopped");

@@ -1,6 +1,7 @@
 //! Holds agents' streams, and carries control messages between them and the leader.
 
 mod receipt;
+mod runtime;
 mod sessions;
 mod uplink;
 
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use receipt::{check_receipt, receipt};
+pub use runtime::HostRuntime;
 pub use sessions::{Outbound, Sessions};
 pub use uplink::{in_batches, stay_linked};
 

@@ -16,6 +16,8 @@ use crate::clock;
 const STREAM_BACKLOG: usize = 16_384;
 /// Host messages that may wait for the leader. Reports wait for half of it to be free.
 const UPLINK_BACKLOG: usize = 65_536;
+/// About the CPU time that one attach takes from the controller that gets it, and from the leader and the store.
+const ATTACH_COST: Duration = Duration::from_millis(1);
 
 /// What goes out on an agent's stream. It is sent boxed, because every channel keeps room for 32 messages or more.
 pub enum Outbound {
@@ -42,12 +44,15 @@ struct Inner {
     welcomed: HashMap<HostName, SessionId>,
     uplink: Option<mpsc::Sender<HostMessage>>,
     last_read: u64,
+    addresses: Vec<String>,
 }
 
 struct Stream {
     host: HostName,
     outbound: mpsc::Sender<Box<Outbound>>,
     reads: HashMap<u64, oneshot::Sender<SpoolAnswer>>,
+    /// A controller has left since the agent was last told where they are.
+    has_old_addresses: bool,
 }
 
 impl Sessions {
@@ -55,7 +60,7 @@ impl Sessions {
         let (outbound, receiver) = mpsc::channel(STREAM_BACKLOG);
         let id = self.drive(|inner| {
             let id = inner.gateway.handle_hello(host.clone(), key, hello);
-            inner.streams.insert(id, Stream { host, outbound, reads: HashMap::new() });
+            inner.streams.insert(id, Stream { host, outbound, reads: HashMap::new(), has_old_addresses: false });
             id
         });
         (id, receiver)
@@ -133,12 +138,22 @@ impl Sessions {
         host_messages
     }
 
-    /// Tells every agent where the controllers are.
+    /// Tells every agent where the controllers are. A new address is told at once, since it may soon be the only one.
+    /// That one has gone waits for each agent's next heartbeat, because the cluster is then busy with a failover.
     pub fn broadcast_addresses(&self, addresses: Vec<String>) {
-        let inner = self.lock();
-        for id in inner.welcomed.values() {
-            _ = inner.streams[id].outbound.try_send(Outbound::Learn(addresses.clone()).into());
+        let inner = &mut *self.lock();
+        let is_urgent = addresses.iter().any(|address| !inner.addresses.contains(address));
+        for stream in inner.welcomed.values() {
+            let Some(stream) = inner.streams.get_mut(stream) else { continue };
+            stream.has_old_addresses =
+                !is_urgent || stream.outbound.try_send(Outbound::Learn(addresses.clone()).into()).is_err();
         }
+        inner.addresses = addresses;
+    }
+
+    /// How long the other controllers would need to take over this one's hosts.
+    pub fn redial_spread(&self) -> Duration {
+        ATTACH_COST * self.lock().welcomed.len() as u32
     }
 
     /// Asks a host whose stream is here for output. None if it is not here, or goes, or does not answer in time.
@@ -191,7 +206,10 @@ impl Inner {
     fn act(&mut self, action: GatewayAction) {
         match action {
             GatewayAction::Send(id, message) => {
-                let Some(stream) = self.streams.get(&id) else { return };
+                let Some(stream) = self.streams.get_mut(&id) else { return };
+                if std::mem::take(&mut stream.has_old_addresses) {
+                    _ = stream.outbound.try_send(Outbound::Learn(self.addresses.clone()).into());
+                }
                 if let ToAgent::Welcome(_) = message {
                     self.welcomed.insert(stream.host.clone(), id);
                 }
@@ -222,5 +240,35 @@ impl Inner {
             self.welcomed.remove(&stream.host);
         }
         Some(stream)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use leasehand_model::link::{SessionAction, Welcome};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_new_controller_is_told_at_once_and_one_that_has_gone_with_the_next_heartbeat() {
+        let (sessions, host) = (Sessions::default(), "h".parse::<HostName>().unwrap());
+        sessions.handle_confirmed(clock::steady(), Duration::from_secs(3600));
+        let (session, mut outbound) = sessions.open(host.clone(), String::new(), Box::default());
+        let action = SessionAction::Welcome(Welcome::default());
+        sessions.handle_leader_messages([LeaderMessage { host, session, action }]);
+        assert_eq!(sessions.redial_spread(), ATTACH_COST);
+        let mut told = || {
+            let list = |message: Box<Outbound>| if let Outbound::Learn(list) = *message { Some(list) } else { None };
+            Vec::from_iter(std::iter::from_fn(|| outbound.try_recv().ok()).filter_map(list))
+        };
+
+        sessions.broadcast_addresses(vec!["a".into(), "b".into()]);
+        assert_eq!(told(), [["a", "b"]]);
+        sessions.broadcast_addresses(vec!["b".into()]);
+        assert!(told().is_empty());
+        for beat in [1, 2] {
+            sessions.handle_message(session, FromAgent::Heartbeat(beat)).await;
+        }
+        assert_eq!(told(), [["b"]]);
     }
 }

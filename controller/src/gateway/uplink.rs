@@ -10,6 +10,7 @@ use leasehand_proto::v1::peers_client::PeersClient;
 use leasehand_proto::{MAX_MESSAGE_BYTES, Wire, v1};
 use prost::Message;
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tonic::transport::Channel;
 use tonic::{Response, Streaming};
 use tracing::{debug, warn};
@@ -29,10 +30,16 @@ pub async fn stay_linked(node: Arc<Node>) -> anyhow::Result<()> {
     let (mut backoff, log_throttle) = (cluster::backoff(), LogThrottle::default());
     loop {
         let (me, elected) = (registration.borrow_and_update().registered, members.borrow_and_update().leader.clone());
+        let mut here = JoinSet::new();
         let linked = async {
             let (Some(me), Some(elected)) = (me, &elected) else { return std::future::pending().await };
-            let ended =
-                if elected.id == me.id { link_here(&node, me).await } else { link_to(&node, me, elected).await };
+            let ended = if elected.id == me.id {
+                // Nothing is evicted for this link's delays, and there it spares each message a change of threads.
+                here.spawn_on(link_here(node.clone(), me), &node.host_runtime);
+                here.join_next().await.map_or(Ok(()), |ended| ended?)
+            } else {
+                link_to(&node, me, elected).await
+            };
             match ended {
                 Err(error) if elected.id != me.id && log_throttle.allows(&elected.address, clock::steady()) => {
                     warn!("no link to the leader at {}, so agents cannot attach here: {error:#}", elected.address);
@@ -46,6 +53,8 @@ pub async fn stay_linked(node: Arc<Node>) -> anyhow::Result<()> {
             _ = registration.wait_for(|registration| registration.registered != me) => true,
             _ = members.wait_for(|members| members.leader != elected) => true,
         };
+        // The next link must not begin while this one can still deliver.
+        here.shutdown().await;
         if moved {
             backoff.reset();
         }
@@ -68,7 +77,7 @@ pub fn in_batches<P: Message, T: Wire<P>>(items: mpsc::Receiver<T>, idle: Durati
     }))
 }
 
-async fn link_here(node: &Node, me: Registered) -> anyhow::Result<()> {
+async fn link_here(node: Arc<Node>, me: Registered) -> anyhow::Result<()> {
     let leading = node.leading.subscribe().wait_for(Option::is_some).await?.clone();
     let Some(leader) = leading else { return Ok(()) };
     let mut leader_messages = leader.link(me.id).await?;

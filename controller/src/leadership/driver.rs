@@ -115,6 +115,7 @@ impl<'a> Driver<'a> {
         let mut arrived = None;
         loop {
             self.update_members();
+            inbox.heard.take().into_iter().for_each(|gateway| self.note_heard(gateway));
             self.hear_gateways(arrived.take(), &mut inbox.gateways);
             let replies = self.take_calls(&mut inbox.calls);
             let decided = Instant::now();
@@ -147,6 +148,13 @@ impl<'a> Driver<'a> {
         }
     }
 
+    fn note_heard(&mut self, gateway: ControllerId) {
+        if gateway != self.me {
+            self.node.reachability.handle_heard();
+        }
+        self.tell(Input::Heard(gateway));
+    }
+
     fn hear_gateways(&mut self, mut arrived: Option<FromGateway>, inbox: &mut mpsc::Receiver<FromGateway>) {
         let began = Instant::now();
         loop {
@@ -174,10 +182,6 @@ impl<'a> Driver<'a> {
                 self.tell(Input::LinkOpened(id));
             }
             FromGateway::Messages(id, host_messages) => {
-                if id != self.me {
-                    self.node.reachability.handle_heard();
-                }
-                self.tell(Input::Heard(id));
                 self.host_messages.extend(host_messages.into_iter().map(|message| (id, message)));
             }
         }

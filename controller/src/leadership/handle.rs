@@ -1,6 +1,7 @@
 //! How the rest of the controller talks to the leader that runs in it.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use leasehand_model::leader::{Failure, Fault, View};
 use leasehand_model::link::{HostMessage, LeaderMessage};
@@ -22,15 +23,34 @@ pub(super) enum FromGateway {
     Messages(ControllerId, Vec<HostMessage>),
 }
 
+/// The gateways from which something has arrived since the leader last looked.
+///
+/// A wide run's results can keep the leader busy for longer than a TTL. A gateway whose messages wait behind those is not
+/// silent, and must not be evicted, so this goes round the queue.
+#[derive(Clone, Default)]
+pub(super) struct Heard(Arc<Mutex<BTreeSet<ControllerId>>>);
+
+impl Heard {
+    pub fn take(&self) -> BTreeSet<ControllerId> {
+        std::mem::take(&mut self.lock())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, BTreeSet<ControllerId>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 /// The leader's end of its handles.
 pub(super) struct Inbox {
     pub gateways: mpsc::Receiver<FromGateway>,
+    pub heard: Heard,
     pub calls: CallQueue<Work>,
 }
 
 #[derive(Clone)]
 pub struct LeaderHandle {
     gateways: mpsc::Sender<FromGateway>,
+    heard: Heard,
     calls: mpsc::Sender<Queued<Work>>,
     account: Arc<str>,
     requester: Requester,
@@ -52,8 +72,12 @@ pub enum CallError {
 impl LeaderHandle {
     pub(super) fn new(commits: watch::Receiver<Revision>) -> (LeaderHandle, Inbox) {
         let ((gateways, from_gateways), (calls, queued)) = (mpsc::channel(INBOX), mpsc::channel(INBOX));
-        let inbox = Inbox { gateways: from_gateways, calls: CallQueue::new(queued) };
-        (LeaderHandle { gateways, calls, account: "system".into(), requester: Requester::default(), commits }, inbox)
+        let heard = Heard::default();
+        let inbox = Inbox { gateways: from_gateways, heard: heard.clone(), calls: CallQueue::new(queued) };
+        (
+            LeaderHandle { gateways, heard, calls, account: "system".into(), requester: Requester::default(), commits },
+            inbox,
+        )
     }
 
     /// A handle whose calls take turns with those of other accounts, and keep their order among themselves.
@@ -89,6 +113,7 @@ impl LeaderHandle {
     }
 
     pub async fn notify(&self, gateway: ControllerId, host_messages: Vec<HostMessage>) -> Result<(), CallError> {
+        self.heard.lock().insert(gateway);
         self.gateways.send(FromGateway::Messages(gateway, host_messages)).await.map_err(|_| NOT_SENT)
     }
 
@@ -104,3 +129,23 @@ impl LeaderHandle {
 
 const IN_DOUBT: CallError = CallError::Deposed { in_doubt: true };
 const NOT_SENT: CallError = CallError::Deposed { in_doubt: false };
+
+#[cfg(test)]
+mod tests {
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_gateway_is_heard_while_its_messages_wait_behind_those_of_another() {
+        let (leader, inbox) = LeaderHandle::new(watch::channel(0).1);
+        let (busy, quiet) = (ControllerId(1), ControllerId(2));
+        for _ in 0..INBOX {
+            leader.notify(busy, Vec::new()).await.unwrap();
+        }
+        assert_eq!(inbox.heard.take(), [busy].into());
+        assert!(leader.notify(quiet, Vec::new()).now_or_never().is_none());
+        assert_eq!(inbox.heard.take(), [quiet].into());
+        assert_eq!(inbox.heard.take(), [].into());
+    }
+}

@@ -63,6 +63,12 @@ impl Conn {
         self
     }
 
+    /// Moves it to the current runtime. If there is no descriptor to spare for that, the first one goes on waking it.
+    pub fn adopted(mut self) -> Conn {
+        _ = self.stream.get_mut().0.adopt();
+        self
+    }
+
     /// The other end.
     pub fn peer(&self) -> &Peer {
         &self.peer

@@ -18,6 +18,8 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 
 use super::{Conn, Lobby, Pass, PkiError, Result};
+use crate::clock;
+use crate::cluster::LogThrottle;
 
 /// Room for a fleet that reconnects at once. The kernel lowers it to `net.core.somaxconn`.
 const BACKLOG: u32 = 16_384;
@@ -42,6 +44,7 @@ pub struct Listener {
     /// fleet that reconnects at once is slow to finish them, and would displace itself.
     displaces: bool,
     starting: Arc<Semaphore>,
+    log_throttle: LogThrottle,
 }
 
 /// Changes the certificate of a running [`Listener`].
@@ -61,7 +64,15 @@ impl Listener {
         match listen(&address) {
             Ok((socket, address)) => {
                 let starting = Arc::new(Semaphore::new(MAX_STARTING));
-                Ok(Self { socket, address, tls, relayed: false, displaces: true, starting })
+                Ok(Self {
+                    socket,
+                    address,
+                    tls,
+                    relayed: false,
+                    displaces: true,
+                    starting,
+                    log_throttle: Default::default(),
+                })
             }
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Err(PkiError::PortBusy(address)),
             Err(cause) => Err(PkiError::Listen { address, cause }),
@@ -122,7 +133,10 @@ impl Listener {
         loop {
             match self.socket.accept().await {
                 Ok((tcp, address)) => return (tcp, address, turn),
-                Err(error) => tracing::warn!(%error, "cannot accept a connection; check the limit on open files"),
+                Err(error) if self.log_throttle.allows("accept", clock::steady()) => {
+                    tracing::warn!(%error, "cannot accept a connection; check the limit on open files");
+                }
+                Err(_) => {}
             }
             sleep(backoff.next_delay()).await;
         }

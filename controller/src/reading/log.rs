@@ -134,8 +134,7 @@ impl Node {
             if let Some(recent) = self.log.recent_after(seq) {
                 return Ok(recent);
             }
-            let page = self.store.range(&layout::events_after(seq), PAGE, None).await?;
-            let stored = page.items.iter().map(|item| event(&item.key, &item.value)).collect::<Result<Vec<_>, _>>()?;
+            let stored = self.stored_events_after(seq).await?;
             let first = stored.first().map(|event| event.seq);
             if first == Some(seq.saturating_add(1)) || (first.is_none() && self.head().await?.event <= seq) {
                 break stored;
@@ -149,6 +148,18 @@ impl Node {
         };
         let unbroken = events.chunk_by(|one, next| one.seq + 1 == next.seq).next().map_or(0, <[Event]>::len);
         Ok(events.into_iter().take(unbroken).map(Arc::new).collect())
+    }
+
+    /// The first of those that the store has, wherever they begin.
+    async fn stored_events_after(&self, seq: u64) -> Result<Vec<Event>, StoreError> {
+        let (through, mut items) = (seq.saturating_add(PAGE as u64), Vec::new());
+        if through < *self.log.last.borrow() {
+            items = self.store.range(&layout::events_between(seq, through), PAGE, None).await?.items;
+        }
+        if items.is_empty() {
+            items = self.store.range(&layout::events_after(seq), PAGE, None).await?.items;
+        }
+        items.iter().map(|item| event(&item.key, &item.value)).collect()
     }
 }
 

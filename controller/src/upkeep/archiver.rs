@@ -57,7 +57,8 @@ async fn pass(upkeep: &Upkeep, mut held: Backlog, cutoff: Option<Timestamp>, ale
             && (drain
                 || through - oldest.seq >= if pressed { KEPT_EVENTS } else { BATCH_EVENTS }
                 || first_batch && is_old(Some(oldest.time)))
-            && let Some(last) = copy::events(&*upkeep.store, &upkeep.archive, through).await?
+            && let Some(last) =
+                copy::events(&*upkeep.store, &upkeep.archive, through.min(oldest.seq + BATCH_EVENTS - 1)).await?
         {
             upkeep.leader.serve(ForgetEvents(last)).await?;
             moved = true;

@@ -48,6 +48,12 @@ impl Socket {
         self.watchdog = Some(Watchdog::new(keepalive));
     }
 
+    /// Has the current runtime wait for this connection, in place of the one that opened it.
+    pub fn adopt(&mut self) -> io::Result<()> {
+        self.tcp = TcpStream::from_std(self.tcp.as_fd().try_clone_to_owned()?.into())?;
+        Ok(())
+    }
+
     /// HTTP/2 stops reading while a write is blocked, so both kinds of wait must end when the peer has gone.
     fn unless_expired<T>(&mut self, cx: &mut Context<'_>, result: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         match (result, &mut self.watchdog) {

@@ -75,6 +75,9 @@ impl RunRecord {
 
     /// What its targets matched, with those of its steps, in the order of their names.
     pub fn all_hosts(&self) -> Vec<HostName> {
+        if self.step_hosts.is_empty() {
+            return self.hosts.clone();
+        }
         let all = std::collections::BTreeSet::from_iter(self.hosts.iter().chain(self.step_hosts.values().flatten()));
         all.into_iter().cloned().collect()
     }
