@@ -114,6 +114,8 @@ fn parse() -> Result<(Cli, String), Code> {
     })
 }
 
+/// Not inlined, or the stack would grow at the start for the largest of the servers' futures.
+#[inline(never)]
 fn block_on(mut builder: Builder, command: impl Future<Output = Result<Code, Failure>>) -> Result<Code, Failure> {
     let runtime = builder.enable_all().build().map_err(|error| Failure::internal(format!("cannot start: {error}")))?;
     let result = runtime.block_on(command);

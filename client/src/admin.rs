@@ -5,9 +5,9 @@ use leasehand_types::limits::MAX_RUN_BYTES;
 use prost::Message;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use crate::budget::RetryBudget;
 use crate::error::{decode, is_transient};
 use crate::retry::{Effect, Failed, check_size, describe, in_doubt};
+use crate::retry_budget::RetryBudget;
 use crate::runs::request_id;
 use crate::stubs::{self, rpc};
 use crate::{

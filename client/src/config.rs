@@ -18,9 +18,9 @@ use prost::Message;
 use tokio::io::AsyncWriteExt;
 use tonic::Response;
 
-use crate::budget::RetryBudget;
 use crate::content::blocking;
 use crate::retry::Effect;
+use crate::retry_budget::RetryBudget;
 use crate::stubs::{self, rpc};
 use crate::{Bytes, Client, Error, Result, Runbook, Source, Upload};
 

@@ -13,8 +13,8 @@ use leasehand_proto::{Wire, v1};
 use leasehand_types::limits::{MAX_INLINE_CONTENT, MAX_UPLOAD_BYTES};
 use leasehand_types::syntax::format_size;
 
-use crate::budget::RetryBudget;
 use crate::retry::Effect;
+use crate::retry_budget::RetryBudget;
 use crate::{Bytes, Client, Content, Error, Result, Upload, stubs};
 
 const PIECE_BYTES: usize = 256 << 10;

@@ -10,9 +10,9 @@ use tokio::time::{Instant, timeout};
 use tonic::transport::Channel;
 use tonic::{Response, Status, Streaming};
 
-use crate::budget::RetryBudget;
 use crate::dial::Connection;
 use crate::error::is_transient;
+use crate::retry_budget::RetryBudget;
 use crate::session::Session;
 use crate::{Error, Result};
 

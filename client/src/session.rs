@@ -9,9 +9,9 @@ use leasehand_proto::{CONTROLLERS_HEADER, RENEW_HEADER};
 use leasehand_transport::{Keepalive, Proxy, parse_address};
 use tonic::metadata::MetadataMap;
 
-use crate::budget::RetryBudget;
 use crate::dial::{ConnectError, Connection, DialSettings, dial, renew};
 use crate::profile::Profile;
+use crate::retry_budget::RetryBudget;
 use crate::{Error, Result};
 
 /// For how long a first contact starts new rounds of dialling, which lets a controller finish starting.

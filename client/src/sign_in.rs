@@ -12,11 +12,11 @@ use tokio::time::timeout;
 use tonic::transport::Channel;
 use tonic::{Response, Status};
 
-use crate::budget::RetryBudget;
 use crate::dial::{DialSettings, dial_linked};
 use crate::error::{decode, is_transient};
 use crate::profile::Profile;
 use crate::retry::describe;
+use crate::retry_budget::RetryBudget;
 use crate::session::{Patience, Session};
 use crate::stubs::rpc;
 use crate::users::{check_writable, generate_key, local};

@@ -13,9 +13,9 @@ use leasehand_types::features::{TUNNELS, names};
 use tokio::sync::mpsc;
 use tonic::{Response, Streaming};
 
-use crate::budget::RetryBudget;
 use crate::error::{decode, is_transient};
 use crate::retry::Effect;
+use crate::retry_budget::RetryBudget;
 use crate::runs::request_id;
 use crate::session::Session;
 use crate::{Approval, Client, Error, Job, Result, RunId, Stream, TerminalSize, stubs};

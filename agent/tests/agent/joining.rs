@@ -2,9 +2,10 @@
 
 use std::fs;
 use std::process::Command;
+use std::time::Duration;
 
-use leasehand_proto::v1::Addresses;
 use leasehand_proto::v1::gateway_message::Body;
+use leasehand_proto::v1::{Addresses, GatewayMessage};
 use leasehand_transport::{Credentials, JoinToken};
 
 use crate::gateway::Gateway;
@@ -68,6 +69,17 @@ async fn a_controller_that_never_answers_does_not_keep_the_agent_from_another() 
     link.send(Err(tonic::Status::unavailable("moving"))).await.unwrap();
     assert_eq!(rig.run(rig.program(&["true"])).await.exit_code, Some(0));
     assert_eq!(rig.gateway.state().attaches.len(), 2);
+}
+
+#[tokio::test]
+async fn no_controller_can_put_off_the_next_dial_for_longer_than_the_lease() {
+    let mut rig = Rig::new().await;
+    rig.gateway.state().lease = Duration::from_secs(4);
+    rig.restart_agent().await;
+    let link = rig.gateway.state().link.take().unwrap();
+    link.send(Ok(GatewayMessage { redial_ms: u32::MAX, ..Default::default() })).await.unwrap();
+    link.send(Err(tonic::Status::unavailable("moving"))).await.unwrap();
+    assert_eq!(rig.run(rig.program(&["true"])).await.exit_code, Some(0));
 }
 
 #[tokio::test]

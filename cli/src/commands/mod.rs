@@ -57,6 +57,9 @@ mod ui;
 mod user;
 mod why;
 
+use futures::future::LocalBoxFuture;
+use futures::{FutureExt, TryFutureExt};
+
 #[cfg(not(server))]
 pub use self::{absent as agent, absent as ca, absent as controller, absent as dev, absent as init, absent as restore};
 use crate::context::{Context, Global};
@@ -123,61 +126,74 @@ pub enum ClientCommand {
     Backup(backup::Args),
 }
 
+type Running<'a> = LocalBoxFuture<'a, Result<Code, Failure>>;
+
+/// Gives each command a future and a stack frame of its own. In a shared one, every command would copy as much as the
+/// largest needs, and the fresh pages for that are a tenth of a short command's time.
+#[inline(never)]
+fn boxed<'a, F: Future<Output = Result<Code, Failure>> + 'a>(command: impl FnOnce() -> F) -> Running<'a> {
+    Box::pin(command())
+}
+
+/// The same for a command that has no exit code of its own.
+fn plain<'a, F: Future<Output = Result<(), Failure>> + 'a>(command: impl FnOnce() -> F) -> Running<'a> {
+    boxed(|| command().map_ok(|()| Code::Success))
+}
+
 impl ClientCommand {
-    pub async fn run(self, cx: &Context) -> Result<Code, Failure> {
-        let done = match self {
-            ClientCommand::Run(args) => return run::run(cx, *args).await,
-            ClientCommand::Apply(args) => return apply::run(cx, args).await,
-            ClientCommand::Start(args) => return start::run(cx, args).await,
-            ClientCommand::Sync(args) => return transfer::sync::run(cx, *args).await,
-            ClientCommand::Fetch(args) => return transfer::fetch::run(cx, *args).await,
-            ClientCommand::Attach(args) => return attach::run(cx, args).await,
-            ClientCommand::Retry(args) => return retry::run(cx, args).await,
-            ClientCommand::Rollback(args) => return rollback::run(cx, args).await,
-            ClientCommand::Ssh(args) => return Ok(ssh::run(cx, args).await),
-            ClientCommand::Ansible(args) => return ansible::run(cx, "ansible", args).await,
-            ClientCommand::AnsiblePlaybook(args) => return ansible::run(cx, "ansible-playbook", args).await,
+    pub fn run(self, cx: &Context) -> Running<'_> {
+        match self {
+            ClientCommand::Run(args) => boxed(|| run::run(cx, *args)),
+            ClientCommand::Apply(args) => boxed(|| apply::run(cx, args)),
+            ClientCommand::Start(args) => boxed(|| start::run(cx, args)),
+            ClientCommand::Sync(args) => boxed(|| transfer::sync::run(cx, *args)),
+            ClientCommand::Fetch(args) => boxed(|| transfer::fetch::run(cx, *args)),
+            ClientCommand::Attach(args) => boxed(|| attach::run(cx, args)),
+            ClientCommand::Retry(args) => boxed(|| retry::run(cx, args)),
+            ClientCommand::Rollback(args) => boxed(|| rollback::run(cx, args)),
+            ClientCommand::Ssh(args) => boxed(|| ssh::run(cx, args).map(Ok)),
+            ClientCommand::Ansible(args) => boxed(|| ansible::run(cx, "ansible", args)),
+            ClientCommand::AnsiblePlaybook(args) => boxed(|| ansible::run(cx, "ansible-playbook", args)),
             #[cfg(server)]
-            ClientCommand::RunPlay(args) => return ansible::runner::run(cx, args).await,
-            ClientCommand::Schedule(args) => return schedule::run(cx, args).await,
-            ClientCommand::Rule(args) => return rule::run(cx, args).await,
-            ClientCommand::Notifier(args) => return notifier::run(cx, args).await,
-            ClientCommand::Config(args) => return config::run(cx, args).await,
-            ClientCommand::Show(args) => show::run(cx, args).await,
-            ClientCommand::Logs(args) => logs::run(cx, args).await,
-            ClientCommand::Artifacts(args) => transfer::artifacts::run(cx, args).await,
-            ClientCommand::Output(args) => output::run(cx, args).await,
-            ClientCommand::Why(args) => why::run(cx, args).await,
-            ClientCommand::Cancel(args) => cancel::run(cx, args).await,
-            ClientCommand::Pause(args) => pause::pause(cx, args).await,
-            ClientCommand::Resume(args) => pause::resume(cx, args).await,
-            ClientCommand::Approvals(_) => approval::list(cx).await,
-            ClientCommand::Approve(args) => approval::approve(cx, args).await,
-            ClientCommand::Reject(args) => approval::reject(cx, args).await,
-            ClientCommand::Runs(args) => runs::run(cx, args).await,
-            ClientCommand::Hosts(args) => hosts::run(cx, args).await,
-            ClientCommand::Inventory(args) => ansible::inventory::run(cx, args).await,
-            ClientCommand::Locks(_) => locks::run(cx).await,
-            ClientCommand::Events(args) => events::run(cx, args).await,
-            ClientCommand::Emit(args) => emit::run(cx, args).await,
-            ClientCommand::Status(_) => status::run(cx).await,
-            ClientCommand::Ui(args) => ui::run(cx, args).await,
-            ClientCommand::Login(args) => login::log_in(cx, args).await,
-            ClientCommand::Logout(_) => login::log_out(cx).await,
-            ClientCommand::Whoami(_) => login::whoami(cx).await,
-            ClientCommand::Issuer(args) => issuer::run(cx, args).await,
-            ClientCommand::Replay(args) => replay::run(cx, args).await,
-            ClientCommand::Host(args) => host::run(cx, args).await,
-            ClientCommand::Token(args) => token::run(cx, args).await,
-            ClientCommand::User(args) => user::run(cx, args).await,
-            ClientCommand::Secret(args) => secret::run(cx, args).await,
-            ClientCommand::Budget(args) => budget::run(cx, args).await,
-            ClientCommand::Audit(args) => audit::run(cx, args).await,
-            ClientCommand::Runbook(args) => runbook::run(cx, args).await,
-            ClientCommand::Policy(args) => policy::run(cx, args).await,
-            ClientCommand::Backup(args) => backup::run(cx, args).await,
-        };
-        done.map(|()| Code::Success)
+            ClientCommand::RunPlay(args) => boxed(|| ansible::runner::run(cx, args)),
+            ClientCommand::Schedule(args) => boxed(|| schedule::run(cx, args)),
+            ClientCommand::Rule(args) => boxed(|| rule::run(cx, args)),
+            ClientCommand::Notifier(args) => boxed(|| notifier::run(cx, args)),
+            ClientCommand::Config(args) => boxed(|| config::run(cx, args)),
+            ClientCommand::Show(args) => plain(|| show::run(cx, args)),
+            ClientCommand::Logs(args) => plain(|| logs::run(cx, args)),
+            ClientCommand::Artifacts(args) => plain(|| transfer::artifacts::run(cx, args)),
+            ClientCommand::Output(args) => plain(|| output::run(cx, args)),
+            ClientCommand::Why(args) => plain(|| why::run(cx, args)),
+            ClientCommand::Cancel(args) => plain(|| cancel::run(cx, args)),
+            ClientCommand::Pause(args) => plain(|| pause::pause(cx, args)),
+            ClientCommand::Resume(args) => plain(|| pause::resume(cx, args)),
+            ClientCommand::Approvals(_) => plain(|| approval::list(cx)),
+            ClientCommand::Approve(args) => plain(|| approval::approve(cx, args)),
+            ClientCommand::Reject(args) => plain(|| approval::reject(cx, args)),
+            ClientCommand::Runs(args) => plain(|| runs::run(cx, args)),
+            ClientCommand::Hosts(args) => plain(|| hosts::run(cx, args)),
+            ClientCommand::Inventory(args) => plain(|| ansible::inventory::run(cx, args)),
+            ClientCommand::Locks(_) => plain(|| locks::run(cx)),
+            ClientCommand::Events(args) => plain(|| events::run(cx, args)),
+            ClientCommand::Emit(args) => plain(|| emit::run(cx, args)),
+            ClientCommand::Status(_) => plain(|| status::run(cx)),
+            ClientCommand::Ui(args) => plain(|| ui::run(cx, args)),
+            ClientCommand::Login(args) => plain(|| login::log_in(cx, args)),
+            ClientCommand::Logout(_) => plain(|| login::log_out(cx)),
+            ClientCommand::Whoami(_) => plain(|| login::whoami(cx)),
+            ClientCommand::Issuer(args) => plain(|| issuer::run(cx, args)),
+            ClientCommand::Replay(args) => plain(|| replay::run(cx, args)),
+            ClientCommand::Host(args) => plain(|| host::run(cx, args)),
+            ClientCommand::Token(args) => plain(|| token::run(cx, args)),
+            ClientCommand::User(args) => plain(|| user::run(cx, args)),
+            ClientCommand::Secret(args) => plain(|| secret::run(cx, args)),
+            ClientCommand::Budget(args) => plain(|| budget::run(cx, args)),
+            ClientCommand::Audit(args) => plain(|| audit::run(cx, args)),
+            ClientCommand::Runbook(args) => plain(|| runbook::run(cx, args)),
+            ClientCommand::Policy(args) => plain(|| policy::run(cx, args)),
+            ClientCommand::Backup(args) => plain(|| backup::run(cx, args)),
+        }
     }
 
     /// Parses the commands that scripts call in loops, without building every other command's options.

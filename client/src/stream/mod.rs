@@ -22,10 +22,10 @@ pub use self::follow::{Follower, Update};
 pub use self::output::OutputReader;
 pub use self::progress::Progress;
 pub use self::recording::RecordingReader;
-use crate::budget::RetryBudget;
 use crate::dial::Connection;
 use crate::error::is_transient;
 use crate::retry::{Effect, describe};
+use crate::retry_budget::RetryBudget;
 use crate::session::Session;
 use crate::{Client, Error, Result};
 

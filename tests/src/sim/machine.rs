@@ -1,13 +1,14 @@
 //! A host's machine: the agent's driver, its journal and its supervisors.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use leasehand_model::agent::{AgentAction, AgentState, Lease};
 use leasehand_model::link::{Closing, FromAgent, Instance, ToAgent};
 use leasehand_model::{AttemptId, HostName};
 
 use super::clock::Clock;
-use super::context::{SimContext, span};
+use super::context::{SimContext, millis, span};
 use super::network::{End, Node, Packet};
 use super::supervisor::Supervisor;
 use super::{Ms, SECOND, Sabotage};
@@ -228,8 +229,12 @@ impl Machine {
         }
         agent.state.handle_closed();
         let pause = ctx.rng.u64(agent.backoff / 2..=agent.backoff) + if closing.refused { REFUSAL_PAUSE } else { 0 };
+        // Half of the hosts are of a fleet so large that they wait as long as they may.
+        let is_crowded = agent.welcomed && self.name.as_str().bytes().last().is_some_and(|last| last % 2 == 0);
+        let asked = if is_crowded { Duration::MAX } else { Duration::ZERO };
+        let spread = millis(agent.state.redial_within(self.clock.steady(ctx.now), asked));
         agent.welcomed = false;
-        agent.redial = Some(ctx.now + pause);
+        agent.redial = Some(ctx.now + pause + spread);
         agent.backoff = (agent.backoff * 2).clamp(FIRST_BACKOFF, ctx.setup.lease / 5);
     }
 }
