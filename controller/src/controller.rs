@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use leasehand_transport::{Backoff, Credentials, files, parse_address};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -72,7 +72,8 @@ impl Controller {
             eviction.check().await;
         }
         let store = settings.open_store().await?;
-        let (_host_runtime, host_runtime) = HostRuntime::start()?;
+        let (_host_runtime, host_runtime) =
+            HostRuntime::start().context("cannot start the threads that serve hosts")?;
         let node = Arc::new(Node {
             address: advertise.unwrap_or_else(|| reachable(listener.local_addr())),
             generation: join(&*store, &blobs, &authority, settings.etcd.is_some()).await?,
@@ -115,7 +116,7 @@ impl Controller {
         loops.spawn(cluster::watch_directory(node.clone()));
         loops.spawn(cluster::stay_registered(node.clone()));
         loops.spawn(cluster::stay_connected(node.clone()));
-        loops.spawn(gateway::watch_silence(node.clone()));
+        loops.spawn_on(gateway::watch_silence(node.clone()), &node.host_runtime);
         loops.spawn(gateway::stay_linked(node.clone()));
         loops.spawn(reading::watch_log(node.clone()));
         loops.spawn(eviction.run());

@@ -104,8 +104,10 @@ impl ControlLink {
             self.address_book.learn(self.identity.addresses());
             self.address_book.demote(&address);
             manager.run_until(self.recover(&address, disconnect)).await??;
-            let pause = AddressBook::pause(redial_within);
-            manager.run_until(tokio::time::sleep(pause)).await?;
+            // A relay's pause would come out of the leases of the hosts behind it, which pause by themselves.
+            if self.relay.is_none() && !redial_within.is_zero() {
+                manager.run_until(tokio::time::sleep(AddressBook::pause(redial_within))).await?;
+            }
         }
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use leasehand_model::ControllerId;
 use leasehand_transport::{Credentials, CredentialsError, DialError, Dialer, Keepalive, Trust};
+use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
 use tonic::transport::Channel;
 
@@ -23,7 +24,11 @@ const PATIENT_KEEPALIVE: Keepalive = Keepalive { interval: Duration::from_secs(1
 /// Use [`shared`](Self::shared) for ordinary calls, and [`forget`](Self::forget) the connection if it fails. Use
 /// [`for_link`](Self::for_link) for the link to the leader, which must not queue behind other traffic. After
 /// renewing the certificate, call [`replace`](Self::replace).
-pub struct Peers(Mutex<Inner>);
+pub struct Peers {
+    inner: Mutex<Inner>,
+    /// The one on which this was made.
+    runtime: Handle,
+}
 
 struct Inner {
     dialer: Dialer,
@@ -33,7 +38,7 @@ struct Inner {
 
 impl Peers {
     pub fn new(credentials: &Credentials) -> Result<Peers, CredentialsError> {
-        Ok(Peers(Mutex::new(Inner::new(credentials)?)))
+        Ok(Peers { inner: Mutex::new(Inner::new(credentials)?), runtime: Handle::current() })
     }
 
     pub fn replace(&self, credentials: &Credentials) -> Result<(), CredentialsError> {
@@ -43,8 +48,14 @@ impl Peers {
 
     /// A connection of the caller's own, on which no bulk data can hold up its messages.
     pub async fn dial(&self, address: &str) -> Result<Channel, DialError> {
-        let dialer = self.lock().dialer.clone();
-        dialer.connect(address).await
+        let (dialer, address) = (self.lock().dialer.clone(), address.to_owned());
+        // A connection stays on the runtime that dials it. If a host's call were the first to need a shared one, users'
+        // calls would then wait behind hosts.
+        let dialling = self.runtime.spawn({
+            let address = address.clone();
+            async move { dialer.connect(&address).await }
+        });
+        dialling.await.unwrap_or_else(|error| Err(DialError::Unreachable { address, cause: error.to_string() }))
     }
 
     /// The same, for a stream that cannot be resumed, and so should outlast a short stall.
@@ -71,12 +82,12 @@ impl Peers {
     }
 
     fn lock(&self) -> MutexGuard<'_, Inner> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.inner.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-/// Connects to each other controller before it can come to lead. When a leader dies, all its hosts dial the others at
-/// once, and a link that had to wait behind them would come too late to keep this controller registered.
+/// Connects to each other controller before it can come to lead. When a leader dies, all its hosts dial the others,
+/// and a link that had to wait behind them would come too late to keep this controller registered.
 pub async fn stay_connected(node: Arc<Node>) -> anyhow::Result<()> {
     let mut members = node.members.subscribe();
     loop {
@@ -92,5 +103,32 @@ impl Inner {
     fn new(credentials: &Credentials) -> Result<Inner, CredentialsError> {
         let dialer = Dialer::new(Trust::Mutual(credentials))?.with_timeout(DIAL_WITHIN).with_keepalive(KEEPALIVE);
         Ok(Inner { dialer, shared: HashMap::new(), for_links: HashMap::new() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tonic_health::pb::HealthCheckRequest;
+    use tonic_health::pb::health_client::HealthClient;
+
+    use super::*;
+    use crate::pki::{self, Authority, Listener};
+
+    #[tokio::test]
+    async fn a_shared_connection_does_not_depend_on_the_runtime_that_first_needed_it() {
+        let dir = tempfile::tempdir().unwrap();
+        pki::init(dir.path(), &[]).unwrap();
+        let own = Authority::open(dir.path()).unwrap().own_credentials(&[]).unwrap();
+        let listener = Listener::bind("127.0.0.1:0", &own).unwrap();
+        let (address, peers) = (listener.local_addr().to_string(), Peers::new(&own).unwrap());
+        let health = tonic_health::server::health_reporter().1;
+        tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(health, listener.incoming()));
+
+        let elsewhere = move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            runtime.block_on(peers.shared(&address)).unwrap()
+        };
+        let channel = tokio::task::spawn_blocking(elsewhere).await.unwrap();
+        HealthClient::new(channel).check(HealthCheckRequest::default()).await.unwrap();
     }
 }

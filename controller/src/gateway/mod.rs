@@ -19,7 +19,8 @@ use crate::node::Node;
 /// After a pause this long, heartbeats may be lying unread in the sockets.
 const STALL: Duration = Duration::from_millis(600);
 
-/// Reports hosts whose leases have run out.
+/// Reports hosts whose leases have run out. It must run on the [`HostRuntime`], because it takes its own lateness as the
+/// sign that heartbeats may be unread.
 pub async fn watch_silence(node: Arc<Node>) -> anyhow::Result<()> {
     let mut watchdog = Watchdog::new(STALL);
     loop {

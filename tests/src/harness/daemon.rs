@@ -1,6 +1,11 @@
 //! A controller or agent that a test can kill, freeze and restart.
 
 use std::fs;
+use std::time::Duration;
+
+use nix::sys::ptrace;
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 
 use super::procfs::{self, Signal};
 use super::{Launch, Output, Process, wait_until};
@@ -60,6 +65,25 @@ impl Daemon {
         };
         let tasks = || fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
         wait_until("a daemon to freeze", || tasks().all(stopped)).await;
+    }
+
+    /// Stops only its threads of one name, for a while.
+    pub async fn hold_threads(&self, name: &str, length: Duration) {
+        let tasks = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap().flatten();
+        let named =
+            tasks.filter(|task| fs::read_to_string(task.path().join("comm")).is_ok_and(|own| own.trim() == name));
+        let ids = Vec::from_iter(named.map(|task| Pid::from_raw(task.file_name().to_str().unwrap().parse().unwrap())));
+        assert!(!ids.is_empty(), "no thread is named {name}");
+        // Only the thread that has seized another may let it go.
+        let hold = move || {
+            for id in &ids {
+                ptrace::seize(*id, ptrace::Options::empty()).and_then(|()| ptrace::interrupt(*id)).unwrap();
+                waitpid(*id, Some(WaitPidFlag::__WALL)).unwrap();
+            }
+            std::thread::sleep(length);
+            ids.into_iter().for_each(|id| ptrace::detach(id, None).unwrap());
+        };
+        tokio::task::spawn_blocking(hold).await.unwrap();
     }
 
     /// Lets it run again.

@@ -70,6 +70,17 @@ async fn a_job_that_ends_during_an_outage_longer_than_the_lease_keeps_its_result
 }
 
 #[tokio::test]
+async fn a_host_is_not_silent_while_the_threads_that_would_hear_it_are_behind() {
+    let lease = Duration::from_secs(3);
+    let cluster = Cluster::builder().lease(lease).start().await;
+    let run = cluster.submit("h1", cluster.shell(&format!("echo $$ > main; {GATE}"))).await;
+    cluster.sandbox.pid_in("main").await;
+    cluster.controllers[0].hold_threads("hosts", 2 * lease).await;
+    cluster.open_gate();
+    assert_eq!(cluster.transcript(run).await.job().state, JobState::Succeeded);
+}
+
+#[tokio::test]
 async fn history_and_output_survive_the_killing_of_the_controller_and_the_loss_of_the_host() {
     let mut cluster = Cluster::start(1).await;
     let small = cluster.execute("h1", Step::shell("echo small; echo error >&2; exit 3")).await;
