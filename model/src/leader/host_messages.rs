@@ -29,15 +29,19 @@ impl Leader {
         }
     }
 
-    /// A host ends an ssh session as cancelled when its client goes away. If nobody ordered that, the run is stopped
-    /// here, so that it shows why.
+    /// A host ends an ssh session as cancelled when its client, or a controller on the way, goes away. If nobody
+    /// ordered that, the run is stopped here, so that it shows why.
     fn stop_abandoned_session(&mut self, host: &HostName, Report { attempt, outcome }: &Report) {
         if outcome.ending == Ending::Cancelled
             && self.fleet.get(host).is_some_and(|host| host.running().contains(attempt))
             && self.runs.job(attempt.run, attempt.job).is_some_and(|job| job.options.kind == JobKind::Session)
             && self.runs.get(attempt.run).is_some_and(|run| run.execution().progress().stop.is_none())
         {
-            let stop = Stop { kind: StopKind::Cancel, reason: "its client went away".into(), ..Default::default() };
+            let stop = Stop {
+                kind: StopKind::Cancel,
+                reason: "the connection to its client was lost".into(),
+                ..Default::default()
+            };
             self.on_behalf_of(Culprit::Run(attempt.run), |leader| leader.tell_run(attempt.run, RunInput::Stop(stop)));
         }
     }

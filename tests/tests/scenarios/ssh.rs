@@ -109,7 +109,7 @@ async fn a_client_that_dies_cancels_its_job_even_behind_unread_input_and_is_no_e
             cluster.client.run("last").await.ok().filter(|run| run.state.is_final())
         })
         .await;
-        assert_eq!((run.state, &*run.reason), (RunState::Cancelled, "its client went away"));
+        assert_eq!((run.state, &*run.reason), (RunState::Cancelled, "the connection to its client was lost"));
         assert!(!procfs::is_alive(pid) && cluster.sandbox.read("complete").is_empty());
     }
 }
