@@ -10,6 +10,7 @@
 pub mod agent;
 pub mod gateway;
 pub mod id_token;
+pub mod interner;
 pub mod leader;
 pub mod notify;
 pub mod request;

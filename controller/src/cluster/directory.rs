@@ -1,9 +1,10 @@
 //! Every controller's copy of who is enrolled: for checking callers, closing revoked ones and finding a host's stream.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use leasehand_model::interner::Interner;
 use leasehand_model::leader::FOUNDER;
 use leasehand_model::records::{Key, Record};
 use leasehand_model::rights::{Labels, Rights};
@@ -55,8 +56,7 @@ pub struct Directory {
 struct Entries {
     enrolled: HashMap<String, Enrolled>,
     connections: HashMap<String, Vec<Connection>>,
-    /// Hosts with equal labels share them.
-    labels: HashSet<Arc<Labels>>,
+    labels: Interner<Labels>,
 }
 
 struct Connection {
@@ -67,13 +67,7 @@ struct Connection {
 
 impl Entries {
     fn insert(&mut self, key: String, mut enrolled: Enrolled) -> Option<Enrolled> {
-        if self.labels.len() > 2 * self.enrolled.len() {
-            self.labels.retain(|labels| Arc::strong_count(labels) > 1);
-        }
-        match self.labels.get(&enrolled.labels) {
-            Some(shared) => enrolled.labels = shared.clone(),
-            None => _ = self.labels.insert(enrolled.labels.clone()),
-        }
+        self.labels.intern(&mut enrolled.labels);
         self.enrolled.insert(key, enrolled)
     }
 }
@@ -192,7 +186,7 @@ fn enrolled(store_key: &str, value: &[u8]) -> Result<Enrolled, StoreError> {
             epoch: host.grant.epoch,
             revoked: host.revoked,
             key: host.key,
-            labels: Arc::new(host.labels),
+            labels: host.labels,
             ..Default::default()
         }),
         _ => Err(StoreError::Broken(format!("the record at {store_key} is neither a host nor a user"))),

@@ -93,7 +93,7 @@ impl HostEntry {
         Host {
             name: record.name.clone(),
             state: self.state(),
-            labels: record.labels.clone(),
+            labels: (*record.labels).clone(),
             facts: record.facts.clone(),
             controller: if self.has_epoch() { record.grant.controller.to_string() } else { String::new() },
             slots: record.slots,

@@ -1,5 +1,6 @@
 //! Adds, changes and removes hosts, and counts what takes their slots.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
@@ -19,14 +20,15 @@ impl Fleet {
     pub fn enrol(&mut self, cx: &mut LeaderContext, enrolment: &Enrolment, token: TokenSpec) {
         let Enrolment { name, key, token_id, .. } = enrolment;
         let data = json!({"host": name, "labels": token.labels, "token": token_id});
-        let record = HostRecord {
+        let mut record = HostRecord {
             name: name.clone(),
             key: key.clone(),
-            labels: token.labels,
+            labels: token.labels.into(),
             ephemeral: token.ephemeral,
             since: cx.now().wall,
             ..Default::default()
         };
+        self.labels.intern(&mut record.labels);
         self.hosts.insert(name.clone(), HostEntry::new(record));
         self.changed.push(name.clone());
         self.save(cx, name);
@@ -53,6 +55,7 @@ impl Fleet {
         let Some(host) = self.hosts.get_mut(&name).filter(|host| host.record != record) else { return false };
         let data = json!({"labels": record.labels, "draining": record.draining, "revoked": record.revoked});
         host.record = record;
+        self.labels.intern(&mut host.record.labels);
         self.changed.push(name.clone());
         self.save(cx, &name);
         cx.event(Event::new(EventKind::HostChanged, &name, source).data(data));
@@ -129,10 +132,11 @@ fn changed(record: &HostRecord, change: &HostChange) -> Result<HostRecord, Refus
         HostChange::Revoke => record.revoked = true,
         HostChange::Remove => {}
         HostChange::Label { set, remove } => {
-            record.labels.retain(|key, _| !remove.iter().any(|gone| gone.trim().eq_ignore_ascii_case(key)));
+            let labels = Arc::make_mut(&mut record.labels);
+            labels.retain(|key, _| !remove.iter().any(|gone| gone.trim().eq_ignore_ascii_case(key)));
             for (key, value) in set {
                 let (key, value) = check_label(key, value)?;
-                record.labels.insert(key, value);
+                labels.insert(key, value);
             }
             ensure(record.labels.len() <= MAX_LABELS, || {
                 format!("{} would have over {MAX_LABELS} labels", record.name)

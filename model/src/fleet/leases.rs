@@ -35,7 +35,9 @@ pub(crate) enum Replacement {
 
 impl Fleet {
     /// A new leader keeps a host's epoch if its controller's registration stands, so those must be set first.
-    pub fn load(&mut self, cx: &mut LeaderContext, record: HostRecord) {
+    pub fn load(&mut self, cx: &mut LeaderContext, mut record: HostRecord) {
+        self.labels.intern(&mut record.labels);
+        self.features.intern(&mut record.features);
         let name = record.name.clone();
         let mut host = HostEntry::new(record);
         if host.record.online
@@ -111,7 +113,8 @@ impl Fleet {
         host.record.facts = hello.facts.clone();
         host.record.slots = hello.slots;
         host.record.via = hello.via.clone();
-        host.record.features = hello.features.clone();
+        host.record.features = hello.features.clone().into();
+        self.features.intern(&mut host.record.features);
         let lingering = hello.attempts.iter().filter(|known| known.running && !host.running.contains(&known.attempt));
         host.record.lingering = lingering.take(MAX_SLOTS as usize).cloned().collect();
         host.connection = Connection::Attached;

@@ -18,11 +18,14 @@ pub use self::controllers::Member;
 use self::controllers::Peer;
 pub(crate) use self::host::{Connection, HostEntry};
 pub(crate) use self::leases::Replacement;
-use crate::rights::Rights;
+use crate::interner::Interner;
+use crate::rights::{Labels, Rights};
 use crate::{ControllerId, HostName, Moment};
 
 pub(crate) struct Fleet {
     hosts: BTreeMap<HostName, HostEntry>,
+    labels: Interner<Labels>,
+    features: Interner<Vec<String>>,
     controllers: BTreeMap<ControllerId, Peer>,
     /// The controllers whose hosts are being sent their orders again, each with the last host that has been.
     relinks: BTreeMap<ControllerId, Option<HostName>>,
@@ -35,8 +38,8 @@ pub(crate) struct Fleet {
 
 impl Fleet {
     pub fn new(available_since: Moment) -> Fleet {
-        let (hosts, controllers, relinks, changed) = Default::default();
-        Fleet { hosts, controllers, relinks, available_since, changed }
+        let (hosts, labels, features, controllers, relinks, changed) = Default::default();
+        Fleet { hosts, labels, features, controllers, relinks, available_since, changed }
     }
 
     /// A host that has come, gone or been relabelled since it was last returned.

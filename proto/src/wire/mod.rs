@@ -5,6 +5,7 @@
 //! [twins](leasehand_types::exhaustive).
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -222,6 +223,16 @@ impl<P, T: Wire<P>> Wire<P> for Box<T> {
 
     fn from_wire(wire: P) -> Result<Self, WireError> {
         T::from_wire(wire).map(Box::new)
+    }
+}
+
+impl<P, T: Wire<P> + Clone> Wire<P> for Arc<T> {
+    fn to_wire(self) -> P {
+        Arc::unwrap_or_clone(self).to_wire()
+    }
+
+    fn from_wire(wire: P) -> Result<Self, WireError> {
+        T::from_wire(wire).map(Arc::new)
     }
 }
 

@@ -12,6 +12,7 @@ mod stages;
 mod triggers;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -34,7 +35,7 @@ pub struct HostRecord {
     pub name: HostName,
     /// The fingerprint of its key.
     pub key: String,
-    pub labels: BTreeMap<String, String>,
+    pub labels: Arc<BTreeMap<String, String>>,
     pub facts: BTreeMap<String, String>,
     pub slots: u32,
     pub draining: bool,
@@ -51,7 +52,7 @@ pub struct HostRecord {
     /// The relays of its last attach.
     pub via: Vec<HostName>,
     /// The features that its agent knew at its last attach.
-    pub features: Vec<String>,
+    pub features: Arc<Vec<String>>,
 }
 
 /// An epoch, and to whom it was given.
