@@ -92,11 +92,6 @@ impl AddressBook {
         )
     }
 
-    /// A random pause, so that the hosts of a controller that has died do not all dial the others at once.
-    pub fn pause(within: Duration) -> Duration {
-        within.mul_f64(fastrand::Rng::with_seed(RandomState::new().hash_one(())).f64())
-    }
-
     /// Logs a problem, unless it is the one that was last logged for this address.
     pub fn warn_once(&mut self, address: &str, problem: String) {
         if self.logged.get(address) != Some(&problem) {

@@ -19,7 +19,7 @@ use leasehand_proto::v1::enrolment_client::EnrolmentClient;
 use leasehand_proto::v1::gateway_message::Body as Down;
 use leasehand_proto::{PROTOCOL, Wire, v1};
 use leasehand_tests::harness::Cluster;
-use leasehand_transport::{Credentials, Dialer, JoinToken, PrivateKey, Trust};
+use leasehand_transport::{Credentials, Dialer, JoinToken, PrivateKey, Trust, jitter};
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -118,7 +118,7 @@ impl Agent {
                 backoff = addresses.backoff();
             }
             addresses.demote(&address);
-            sleep(AddressBook::pause(self.state.redial_within(now(), std::mem::take(&mut self.redial)))).await;
+            sleep(jitter(self.state.redial_within(now(), std::mem::take(&mut self.redial)))).await;
         }
     }
 

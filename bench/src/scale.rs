@@ -132,7 +132,7 @@ impl Field {
         );
         cluster.controllers[leader].kill();
         let began = Instant::now();
-        // A listing of the whole fleet takes the leader about a second, so a sample is watched first.
+        // A listing of the whole fleet is much work for the leader, so a sample is watched first.
         for (target, count) in [(&*sample.join(","), sample.len()), ("", hosts)] {
             until("every host to attach elsewhere", async || {
                 let listed = cluster.client.hosts(target).await.unwrap_or_default();

@@ -10,27 +10,30 @@ pub struct Backoff {
     base: Duration,
     cap: Duration,
     step: Duration,
-    jitter: fastrand::Rng,
 }
 
 impl Backoff {
     /// Starts a schedule whose steps are zero, `base`, twice `base`, and so on up to `cap`.
     pub fn new(base: Duration, cap: Duration) -> Self {
-        let jitter = fastrand::Rng::with_seed(RandomState::new().hash_one(()));
-        Self { base, cap, step: Duration::ZERO, jitter }
+        Self { base, cap, step: Duration::ZERO }
     }
 
     /// How long to wait before the next try.
     pub fn next_delay(&mut self) -> Duration {
         let step = self.step;
         self.step = step.saturating_mul(2).max(self.base).min(self.cap);
-        step - (step / 2).mul_f64(self.jitter.f64())
+        step - jitter(step / 2)
     }
 
     /// Starts again, after a success.
     pub fn reset(&mut self) {
         self.step = Duration::ZERO;
     }
+}
+
+/// A random part of `span`, by which a fleet that failed together does not return together.
+pub fn jitter(span: Duration) -> Duration {
+    span.mul_f64(fastrand::Rng::with_seed(RandomState::new().hash_one(())).f64())
 }
 
 #[cfg(test)]

@@ -25,7 +25,7 @@ mod trust;
 pub mod tunnel;
 
 pub use address::{AddressError, DEFAULT_PORT, parse_address};
-pub use backoff::Backoff;
+pub use backoff::{Backoff, jitter};
 pub use credentials::{Credentials, parse_certificates};
 pub use dial::{DialError, Dialer, Windows, explain};
 pub use error::CredentialsError;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use leasehand_model::HostName;
-use leasehand_transport::{Backoff, Credentials, DialError, Proxy, Trust, explain, files};
+use leasehand_transport::{Backoff, Credentials, DialError, Proxy, Trust, explain, files, jitter};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 
@@ -106,7 +106,7 @@ impl ControlLink {
             manager.run_until(self.recover(&address, disconnect)).await??;
             // A relay's pause would come out of the leases of the hosts behind it, which pause by themselves.
             if self.relay.is_none() && !redial_within.is_zero() {
-                manager.run_until(tokio::time::sleep(AddressBook::pause(redial_within))).await?;
+                manager.run_until(tokio::time::sleep(jitter(redial_within))).await?;
             }
         }
     }
