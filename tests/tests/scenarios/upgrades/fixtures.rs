@@ -156,7 +156,8 @@ impl Site {
         string::encode(2, &format!("{id}.{:x}", fs::metadata(&journal).unwrap().ino()), &mut terms);
         bytes::encode(1, &terms, &mut addition);
         for file in fs::read_dir(&journal).unwrap().map(|entry| entry.unwrap().path().join("record")) {
-            let Ok(record) = fs::read(&file) else { continue };
+            // The record is empty in a spare directory, which an agent keeps for a few seconds after a job.
+            let Some(record) = fs::read(&file).ok().filter(|record| !record.is_empty()) else { continue };
             let (mut rest, mut length) = (record.as_slice(), Vec::<u8>::new());
             let first = decode_varint(&mut rest).unwrap() as usize;
             encode_varint((first + addition.len()) as u64, &mut length);
