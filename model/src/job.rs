@@ -14,6 +14,9 @@ use crate::{
     RunId, Step, WaitKind, Workflow,
 };
 
+/// An attempt keeps only this much of its job's reason, since a job may have a thousand.
+pub(crate) const MAX_ATTEMPT_REASON_BYTES: usize = 200;
+
 /// What the scheduler must know of a step to place, watch and retry its jobs, with every default filled in.
 #[derive(Clone, Debug)]
 pub(crate) struct JobOptions {

@@ -112,7 +112,7 @@ impl Leader {
             if let Some(attempt) = write_off_job(cx, job, progress) {
                 let step = record.workflow.all_steps().nth(job.job.key.step as usize).cloned().unwrap_or_default();
                 let options = JobOptions::new(&step, job.job.phase, &record.workflow);
-                scheduler.adopt_written_off(cx, fleet, &attempt, &job.instance, &options);
+                scheduler.adopt_written_off(cx, fleet, &attempt, job, &options);
             }
             cx.seal();
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::summary::event_of;
 use crate::admission::clipped;
 use crate::context::LeaderContext;
-use crate::job::job_event;
+use crate::job::{MAX_ATTEMPT_REASON_BYTES, job_event};
 use crate::records::{JobRecord, Progress, Record, RunRecord, StageProgress};
 use crate::{Attempt, EventKind, HostName, Job, JobState, Run, RunStage, RunState, Stage, StageState};
 
@@ -21,7 +21,7 @@ pub(crate) fn write_off_job(cx: &mut LeaderContext, record: &mut JobRecord, prog
     let mut lost = None;
     if let Some(attempt) = job.attempts.last_mut().filter(|attempt| attempt.state == JobState::Running) {
         attempt.state = JobState::Lost;
-        attempt.reason = clipped(&reason, 200);
+        attempt.reason = clipped(&reason, MAX_ATTEMPT_REASON_BYTES);
         attempt.finished_at = Some(cx.now().wall);
         lost = Some(attempt.clone());
     }

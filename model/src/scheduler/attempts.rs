@@ -8,7 +8,7 @@ use super::{Dispatcher, JobOwner, latest_attempt, live_job};
 use crate::admission::clipped;
 use crate::context::{Blame, Culprit, Flow, Task, Timer};
 use crate::fleet::Connection;
-use crate::job::{JobChange, JobInfo, JobKind};
+use crate::job::{JobChange, JobInfo, JobKind, MAX_ATTEMPT_REASON_BYTES};
 use crate::limits::MAX_DETAIL_BYTES;
 use crate::link::{self, Command, Report, Start};
 use crate::syntax::format_duration;
@@ -162,7 +162,7 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         let mut record = self.jobs.record_of(id.run, id.job);
         let Some(attempt) = record.job.attempts.last_mut() else { return };
         attempt.state = state;
-        attempt.reason = clipped(&reason, 200);
+        attempt.reason = clipped(&reason, MAX_ATTEMPT_REASON_BYTES);
         attempt.result = result;
         attempt.finished_at = Some(self.cx.now().wall);
         let host = attempt.host.clone();

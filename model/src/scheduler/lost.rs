@@ -5,12 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::{Dispatcher, JobOwner, Scheduler, latest_attempt, live_job};
+use crate::admission::clipped;
 use crate::context::{Blame, Culprit, LeaderContext, Timer};
 use crate::fleet::Fleet;
-use crate::job::{JobKind, JobOptions, job_event};
+use crate::job::{JobKind, JobOptions, MAX_ATTEMPT_REASON_BYTES, job_event};
 use crate::limits::MARGIN;
-use crate::link::{Command, Instance, Known};
-use crate::records::{Key, LateResult, LostAttempt, Record};
+use crate::link::{Command, Known};
+use crate::records::{JobRecord, Key, LateResult, LostAttempt, Record};
 use crate::syntax::format_duration;
 use crate::{Attempt, AttemptId, Ending, EventKind, HostName, Job, JobState, Outcome, RunId};
 
@@ -77,12 +78,12 @@ impl Scheduler {
         cx: &mut LeaderContext,
         fleet: &mut Fleet,
         attempt: &Attempt,
-        instance: &Instance,
+        record: &JobRecord,
         options: &JobOptions,
     ) {
         let grant = fleet.get(&attempt.host).map(|host| host.record().grant.clone()).unwrap_or_default();
         let lease_left = grant.ttl + grant.lease.max(options.lost_after);
-        self.save_lost(cx, lost_attempt(cx, attempt, instance, options, lease_left));
+        self.save_lost(cx, lost_attempt(cx, attempt, record, &attempt.reason, options, lease_left));
         // The host is told to end a guarded attempt that lingers as soon as its controller links.
         fleet.add_lingering(
             cx,
@@ -199,10 +200,10 @@ impl<J: JobOwner> Dispatcher<'_, J> {
 
     /// Records that a running attempt is about to end without its host's word. `lease_left` is how long it may yet be
     /// before the host sends it TERM.
-    pub(super) fn track_lost(&mut self, id: AttemptId, lease_left: Duration) {
+    pub(super) fn track_lost(&mut self, id: AttemptId, reason: &str, lease_left: Duration) {
         let info = live_job(&self.jobs, id.run, id.job);
         let (Some(attempt), Some(record)) = (latest_attempt(&self.jobs, id), info.record) else { return };
-        let mut lost = lost_attempt(self.cx, attempt, &record.instance, info.options, lease_left);
+        let mut lost = lost_attempt(self.cx, attempt, record, reason, info.options, lease_left);
         lost.reboot = info.options.kind == JobKind::Reboot;
         // A restore stops runs too, but asks for nothing to be killed.
         let is_cancelled = info.abort.is_some_and(|stop| stop.job_state() != JobState::Lost);
@@ -221,21 +222,15 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         };
         // A clone has a copy of the journal too. Only the instance that ran the attempt can say that it is dead, and
         // that one may yet return with the real result, or have to be told of a cancel.
-        let is_dead = lost.instance == host.record().grant.instance;
+        let reporter = host.record().grant.instance.clone();
+        let is_dead = lost.instance == reporter;
         let is_conclusive = is_dead || outcome.ending != Ending::Unknown;
+        // An agent repeats its report until it is answered, and its controller may have reported for it too.
+        if !is_conclusive && lost.reported_by.as_ref() == Some(&reporter) {
+            return;
+        }
         if !lost.reboot {
-            let (state, late_result) = (JobState::Lost, Some(outcome.clone()));
-            let attempt = Attempt {
-                id,
-                host: name.clone(),
-                state,
-                started_at: lost.started_at,
-                late_result,
-                ..Default::default()
-            };
-            let (host, step) = (Some(name.clone()), lost.step.clone());
-            let job =
-                Job { run: id.run, key: id.job, host, step, state, attempts: vec![attempt], ..Default::default() };
+            let job = job_with_late_result(lost, outcome.clone());
             let late = LateResult { attempt: id, outcome, reported_at: now.wall };
             self.jobs.late_result(self.cx, self.fleet, &late);
             self.cx.put(Record::Late(Box::new(late)));
@@ -243,6 +238,9 @@ impl<J: JobOwner> Dispatcher<'_, J> {
         }
         if is_conclusive {
             self.state.stop_expecting(self.cx, id, is_dead);
+        } else if let Some(lost) = self.state.lost.all.get_mut(&id) {
+            lost.reported_by = Some(reporter);
+            self.cx.put(Record::LostAttempt(Box::new(lost.clone())));
         }
     }
 
@@ -254,7 +252,7 @@ impl<J: JobOwner> Dispatcher<'_, J> {
 
     fn lose(&mut self, id: AttemptId, reason: String, lease_left: Duration) {
         self.on_behalf_of(Culprit::Run(id.run), |dispatcher| {
-            dispatcher.track_lost(id, lease_left);
+            dispatcher.track_lost(id, &reason, lease_left);
             dispatcher.end_attempt(id, JobState::Lost, reason, None);
         });
     }
@@ -264,20 +262,53 @@ impl<J: JobOwner> Dispatcher<'_, J> {
 fn lost_attempt(
     cx: &LeaderContext,
     attempt: &Attempt,
-    instance: &Instance,
+    record: &JobRecord,
+    reason: &str,
     options: &JobOptions,
     lease_left: Duration,
 ) -> LostAttempt {
     LostAttempt {
         attempt: attempt.id,
         host: attempt.host.clone(),
-        instance: instance.clone(),
+        instance: record.instance.clone(),
         step: options.step.clone(),
+        stage: record.job.stage.clone(),
+        phase: record.job.phase,
+        fence: attempt.fence,
         started_at: attempt.started_at,
+        lost_at: Some(cx.now().wall),
+        reason: clipped(reason, MAX_ATTEMPT_REASON_BYTES),
         locks: options.locks.clone(),
         hold: if options.is_guarded { lease_left + options.grace + MARGIN } else { Duration::ZERO },
         kill: options.is_guarded,
         reboot: false,
         forget: cx.now().steady + cx.config.retain,
+        reported_by: None,
+    }
+}
+
+/// The job as the event of a late result shows it. Its run may be gone, so all comes from the lost attempt's record.
+fn job_with_late_result(lost: &LostAttempt, outcome: Outcome) -> Job {
+    let attempt = Attempt {
+        id: lost.attempt,
+        host: lost.host.clone(),
+        state: JobState::Lost,
+        reason: lost.reason.clone(),
+        fence: lost.fence,
+        started_at: lost.started_at,
+        finished_at: lost.lost_at,
+        result: None,
+        late_result: Some(outcome),
+    };
+    Job {
+        run: lost.attempt.run,
+        key: lost.attempt.job,
+        host: Some(lost.host.clone()),
+        step: lost.step.clone(),
+        stage: lost.stage.clone(),
+        phase: lost.phase,
+        state: JobState::Lost,
+        attempts: vec![attempt],
+        ..Default::default()
     }
 }

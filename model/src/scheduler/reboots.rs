@@ -48,7 +48,7 @@ impl<J: JobOwner> Dispatcher<'_, J> {
             if info.abort.is_some() && connection != Connection::Offline {
                 return;
             }
-            self.track_lost(id, self.cx.config.lease);
+            self.track_lost(id, &reason, self.cx.config.lease);
         }
         self.end_attempt(id, state, reason, result);
     }

@@ -9,8 +9,9 @@ use crate::context::Timer;
 use crate::job::JobOptions;
 use crate::limits::MARGIN;
 use crate::link::Report;
+use crate::records::{Record, Write};
 use crate::windows::Windows;
-use crate::{Claimant, HostName, Job, JobState, Lock, Outcome, Step, Workflow};
+use crate::{Claimant, Ending, HostName, Job, JobState, Lock, Outcome, Step, Workflow};
 
 /// Runs of one job each.
 #[derive(Default)]
@@ -188,4 +189,20 @@ fn a_lost_attempt_keeps_its_lock_until_it_is_surely_dead() {
     bench.cx.pass(hold);
     bench.then(|dispatcher| dispatcher.state.release_lost(dispatcher.cx, id));
     assert_eq!(bench.state(waiter), JobState::Running);
+}
+
+#[test]
+fn a_rebooted_host_that_repeats_its_report_makes_one_late_result() {
+    let mut bench = Bench::new(1, 1);
+    let hosts = bench.fleet.names();
+    let run = bench.add(&hosts, &[], 0);
+    bench.owner.jobs.get_mut(&run).unwrap().1.instance.boot = "earlier".into();
+    bench.then(|dispatcher| dispatcher.lose_all(&hosts[0], "silence"));
+    let attempt = AttemptId { run, job: JobKey::default(), number: 1 };
+    let results_stored = [Ending::Unknown, Ending::Unknown, Ending::Exited, Ending::Exited].map(|ending| {
+        let outcome = Outcome { ending, ran: true, ..Default::default() };
+        bench.then(|dispatcher| dispatcher.report(&hosts[0], Report { attempt, outcome }));
+        bench.cx.take_writes().iter().filter(|write| matches!(write, Write::Put(Record::Late(_)))).count()
+    });
+    assert_eq!(results_stored, [1, 0, 1, 0]);
 }

@@ -34,6 +34,7 @@ message!(JobRecord => v1::JobRecord { job, instance, not_before = not_before_mom
 message!(FailedHost => v1::FailedHost { budget, host, run, fence });
 message!(LostAttempt => v1::Stray {
     attempt, host, instance, step, started_at = started_at_ms, locks, hold = hold_ms, kill, reboot, forget = forget_moment,
+    stage, phase, fence, lost_at = lost_at_ms, reason, reported_by,
 });
 message!(LateResult => v1::LateResult { attempt, outcome, reported_at = reported_at_ms });
 message!(EnabledFeatures => v1::EnabledFeatures { names, format });

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use leasehand_model::{AttemptId, EventKind, Job, JobKey, JobState, Run, RunId, RunState};
+use leasehand_model::{Attempt, AttemptId, EventKind, Job, JobKey, JobState, Run, RunId, RunState};
 
 use super::{Finding, Ledger};
 
@@ -18,16 +18,16 @@ struct Seen {
 
 pub fn check(ledger: &Ledger, finding: &mut Finding) {
     let history = ledger.history;
-    let mut seen = Seen::default();
+    let (mut seen, mut lost) = (Seen::default(), BTreeMap::new());
     for event in history.log.iter().map(|logged| &logged.event) {
         let Some(run) = event.run_id().filter(|run| !ledger.undone(*run)) else { continue };
         if event.kind == EventKind::JobLateResult {
-            for id in event.job.iter().flat_map(|job| &job.attempts).map(|attempt| attempt.id) {
-                finding.examined += 1;
-                let lost = seen.attempts.get(&id) == Some(&JobState::Lost);
-                finding.require(lost, || format!("{id} has a late result, and was not lost"));
-            }
+            event.job.iter().for_each(|job| check_late_result(job, &lost, finding));
             continue;
+        }
+        if let Some(job) = &event.job {
+            let attempts = job.attempts.iter().filter(|attempt| attempt.state == JobState::Lost);
+            lost.extend(attempts.map(|attempt| (attempt.id, (job, attempt))));
         }
         let job_over = event.job.as_ref().is_some_and(|job| seen.jobs.contains_key(&(run, job.key)));
         finding.require(!job_over && !seen.runs.contains_key(&run), || {
@@ -38,6 +38,22 @@ pub fn check(ledger: &Ledger, finding: &mut Finding) {
     // A sample may be older than the log's end, so only its final states are held against it.
     for view in history.samples.iter().chain(&history.finals).filter(|view| !ledger.undone(view.run.id)) {
         seen.note(Some(&view.run), &view.jobs, finding);
+    }
+}
+
+/// `lost` has each lost attempt and its job, as the event of the loss showed them.
+fn check_late_result(job: &Job, lost: &BTreeMap<AttemptId, (&Job, &Attempt)>, finding: &mut Finding) {
+    let describe = |job: &Job, attempt: &Attempt| {
+        (job.stage.clone(), job.phase, job.step.clone(), Attempt { late_result: None, ..attempt.clone() })
+    };
+    for attempt in &job.attempts {
+        finding.examined += 1;
+        let (id, now) = (attempt.id, describe(job, attempt));
+        let before = lost.get(&id).map(|(job, attempt)| describe(job, attempt));
+        finding.require(before.as_ref() == Some(&now), || match &before {
+            Some(before) => format!("the late result of {id} changed it from {before:?} to {now:?}"),
+            None => format!("{id} has a late result, and was not lost"),
+        });
     }
 }
 
@@ -74,6 +90,16 @@ mod tests {
     fn a_lost_attempt_that_turns_into_a_success_is_caught() {
         assert_caught(Final, "changed from lost to succeeded", |history| {
             history.finals[0].jobs[0].attempts[0].state = JobState::Succeeded;
+        });
+    }
+
+    #[test]
+    fn a_late_result_that_forgets_its_attempts_fence_is_caught() {
+        assert_caught(Final, "the late result of", |history| {
+            let mut late = history.log[LOSS].clone();
+            late.event.kind = EventKind::JobLateResult;
+            late.event.job.as_mut().unwrap().attempts[0].fence = 0;
+            history.log.push(late);
         });
     }
 

@@ -40,7 +40,10 @@ fn check_reading(Reading { attempt, stream, written, from, chunks, whole }: &Rea
         });
         let faithful = written.get(offset as usize..chunk.end() as usize) == Some(&chunk.data[..]);
         finding.require(faithful && (chunk.attempt, chunk.stream) == (*attempt, *stream), || {
-            format!("the {stream} of {attempt} from byte {offset} is not what the job wrote")
+            let rest = written.get(offset as usize..).unwrap_or_default();
+            let [read, wrote] = [&chunk.data[..], rest]
+                .map(|bytes| format!("{} bytes, \"{:.80}\"", bytes.len(), bytes.escape_ascii().to_string()));
+            format!("the {stream} of {attempt} from byte {offset} is not what the job wrote: {read}, against {wrote}")
         });
         position = chunk.end();
     }

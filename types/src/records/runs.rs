@@ -6,7 +6,9 @@ use std::time::Duration;
 use super::{Kept, Lanes, Mandate, StageProgress};
 use crate::link::Instance;
 use crate::trace::TraceContext;
-use crate::{AttemptId, ControllerId, HostName, Job, JobState, Lock, Moment, Outcome, Run, RunId, Timestamp, Workflow};
+use crate::{
+    AttemptId, ControllerId, HostName, Job, JobState, Lock, Moment, Outcome, Phase, Run, RunId, Timestamp, Workflow,
+};
 
 /// What is frozen when a run is submitted.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -219,7 +221,12 @@ pub struct LostAttempt {
     pub host: HostName,
     pub instance: Instance,
     pub step: String,
+    pub stage: String,
+    pub phase: Phase,
+    pub fence: u64,
     pub started_at: Timestamp,
+    pub lost_at: Option<Timestamp>,
+    pub reason: String,
     /// The locks that it keeps while it is held.
     pub locks: Vec<Lock>,
     /// How long a guarded attempt may yet live; zero once that has passed. A new leader waits it all again.
@@ -230,6 +237,8 @@ pub struct LostAttempt {
     pub reboot: bool,
     /// When to stop expecting the host.
     pub forget: Moment,
+    /// The last other instance, a later boot or a clone, to report that it does not know how the attempt ended.
+    pub reported_by: Option<Instance>,
 }
 
 /// A result that arrived after its attempt was lost.
