@@ -12,7 +12,7 @@ use leasehand_proto::v1::agents_server::{Agents, AgentsServer};
 use leasehand_proto::v1::enrolment_server::{Enrolment, EnrolmentServer};
 use leasehand_proto::v1::gateway_message::Body as Down;
 use leasehand_proto::v1::*;
-use leasehand_transport::{CONTROLLER_NAME, JoinToken, crypto_provider, fingerprint};
+use leasehand_transport::{CONTROLLER_NAME, JoinToken, crypto_provider, fingerprint, relay};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateSigningRequestParams, CertifiedIssuer, DnType, IsCa, KeyPair,
 };
@@ -119,12 +119,13 @@ impl Gateway {
             .add_service(AgentsServer::new(Service(self.clone())));
         let mut tasks = JoinSet::new();
         tasks.spawn(async { server.serve_with_incoming(ReceiverStream::new(incoming)).await.unwrap() });
-        while let Ok((tcp, _)) = listener.accept().await {
+        while let Ok((mut tcp, _)) = listener.accept().await {
             self.state().connections += 1;
             tcp.set_nodelay(true).unwrap();
-            let (handshake, accepted) = (tls.accept(tcp), accepted.clone());
+            let (tls, accepted) = (tls.clone(), accepted.clone());
             tasks.spawn(async move {
-                let Ok(mut secure) = handshake.await else { return };
+                let Ok(_) = relay::read_path(&mut tcp).await else { return };
+                let Ok(mut secure) = tls.accept(tcp).await else { return };
                 let (mut near, far) = tokio::io::duplex(1 << 20);
                 accepted.send(Ok(far)).await.unwrap();
                 let _ = tokio::io::copy_bidirectional(&mut secure, &mut near).await;

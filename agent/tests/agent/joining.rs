@@ -83,6 +83,19 @@ async fn no_controller_can_put_off_the_next_dial_for_longer_than_the_lease() {
 }
 
 #[tokio::test]
+async fn a_relay_dials_again_without_the_pause() {
+    let mut rig = Rig::new().await;
+    rig.gateway.state().lease = Duration::from_secs(86_400);
+    // A relay needs a fixed port, so it gets a loopback address that is this process's alone.
+    let own = std::net::Ipv4Addr::from_bits(0x7f80_0000 | std::process::id());
+    rig.start_agent(rig.agent_command(AGENT).args(["--relay", &format!("{own}:7411")])).await;
+    let link = rig.gateway.state().link.take().unwrap();
+    link.send(Ok(GatewayMessage { redial_ms: u32::MAX, ..Default::default() })).await.unwrap();
+    link.send(Err(tonic::Status::unavailable("moving"))).await.unwrap();
+    rig.gateway.until("the second attach", |state| (state.attaches.len() == 2).then_some(())).await;
+}
+
+#[tokio::test]
 async fn the_certificate_is_renewed_and_saved_while_the_link_stays_up() {
     let mut rig = Rig::new().await;
     rig.gateway.state().renew_in_ms = Some(500);
